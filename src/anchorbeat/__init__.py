@@ -1,0 +1,45 @@
+"""A Celery beat scheduler that loses no run and starts none twice."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from anchorbeat.control import Schedule
+    from anchorbeat.core.run import Run
+    from anchorbeat.declare import Recurrence, at, cron, every
+    from anchorbeat.errors import AnchorbeatError, InvalidSchedule
+    from anchorbeat.scheduler import Scheduler
+    from anchorbeat.worker import current_run
+
+__all__ = [
+    "AnchorbeatError",
+    "InvalidSchedule",
+    "Recurrence",
+    "Run",
+    "Schedule",
+    "Scheduler",
+    "at",
+    "cron",
+    "current_run",
+    "every",
+]
+
+# Every `celery` command imports this package, so each name is loaded when it is first used.
+_HOMES = {
+    "AnchorbeatError": "errors",
+    "InvalidSchedule": "errors",
+    "Recurrence": "declare",
+    "Run": "core.run",
+    "Schedule": "control",
+    "Scheduler": "scheduler",
+    "at": "declare",
+    "cron": "declare",
+    "current_run": "worker",
+    "every": "declare",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

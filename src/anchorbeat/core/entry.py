@@ -1,0 +1,95 @@
+"""An entry: a name, a trigger and a task, with the policy that says how to treat its runs."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from anchorbeat.core.run import Run
+from anchorbeat.triggers.base import Trigger
+from anchorbeat.triggers.instants import MINUTE
+from anchorbeat.triggers.jitter import delay
+
+CatchUp = Literal["all", "latest", "none"]
+Overlap = Literal["allow", "skip", "wait"]
+
+DEFAULT_SCHEDULE = "default"
+# In characters. At four bytes each, they fit a store's keys and table names.
+LONGEST_NAME = 500
+LONGEST_SCHEDULE_NAME = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """Durations are in microseconds."""
+
+    catch_up: CatchUp = "all"
+    catch_up_limit: int = 1000
+    grace: int = MINUTE
+    jitter: int = 0
+    overlap: Overlap = "allow"
+    when: Callable[[Run], object] | None = None
+    for_each: Callable[[Run], Iterable[tuple[Any, Any]]] | None = None
+    schedule: str = DEFAULT_SCHEDULE
+    # Under "latest", a missed run later than this is not sent (beat_cron_starting_deadline).
+    deadline: int | None = None
+
+
+class Polled(Trigger):
+    """A Celery schedule that cannot be foretold, only asked whether it is due now."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def is_due(self, last_run: int) -> tuple[bool, float]:
+        """Return whether a run is due, and the seconds until it is worth asking again."""
+
+    def after(self, instant: int) -> None:
+        return None
+
+    def before(self, instant: int) -> None:
+        return None
+
+    def count(self, after: int, until: int) -> int:
+        return 0
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    name: str
+    trigger: Trigger
+    task: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    options: Mapping[str, Any]
+    policy: Policy
+    # A chain, group or chord, as a Celery signature or its plain data. `task` then only labels it.
+    canvas: Mapping[str, Any] | None = None
+    # Only runs planned after this instant belong to the entry.
+    since: int = 0
+    # Added at run time, rather than declared in code.
+    stored: bool = False
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the times of sending do."""
+        jitter = self.policy.jitter
+        return f"{self.trigger.fingerprint}~{jitter}" if jitter else self.trigger.fingerprint
+
+    def due(self, planned: int) -> int:
+        """Return when a run is sent. Jitter stops short of the next run, so order is kept."""
+        longest = self.policy.jitter
+        if not longest:
+            return planned
+        following = self.trigger.after(planned)
+        if following is not None:
+            longest = min(longest, following - planned - 1)
+        return planned + delay(self.name, planned, longest)
+
+    def first_due_after(self, instant: int) -> int | None:
+        """Return the planned instant of the first run that is due strictly after an instant."""
+        if self.policy.jitter:
+            previous = self.trigger.before(instant + 1)
+            if previous is not None and previous > self.since and self.due(previous) > instant:
+                return previous
+        return self.trigger.after(max(instant, self.since))

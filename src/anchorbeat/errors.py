@@ -1,0 +1,29 @@
+"""Everything that anchorbeat raises on purpose."""
+
+
+class AnchorbeatError(Exception):
+    """A problem whose message is meant for the user, and says what to do."""
+
+
+class InvalidSchedule(AnchorbeatError, ValueError):
+    """A trigger or an entry that could run at a wrong time, or never."""
+
+
+class InvalidSetting(AnchorbeatError, ValueError):
+    """A Celery setting that anchorbeat cannot work with."""
+
+
+class UnknownEntry(AnchorbeatError, LookupError):
+    """No entry has that name."""
+
+
+class NewerFormat(AnchorbeatError):
+    """The state was written by a later release, and must be left alone."""
+
+
+class StoreUnavailable(AnchorbeatError):
+    """The store refused or did not answer. A write may or may not have been applied."""
+
+
+class BrokerUnavailable(AnchorbeatError):
+    """The broker refused or did not answer. A message may or may not have arrived."""
