@@ -13,6 +13,10 @@ class InvalidSetting(AnchorbeatError, ValueError):
     """A Celery setting that anchorbeat cannot work with."""
 
 
+class NoStore(InvalidSetting):
+    """Neither the settings nor the result backend give a place to keep the state."""
+
+
 class UnknownEntry(AnchorbeatError, LookupError):
     """No entry has that name."""
 

@@ -1,0 +1,127 @@
+"""The Celery settings that start with `anchorbeat_`, read and checked in one place."""
+
+import difflib
+import ipaddress
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, Self
+
+from anchorbeat.errors import InvalidSetting
+
+_PREFIX = "anchorbeat_"
+# In UTF-8 bytes. The namespace is part of every key, and databases limit those.
+_LONGEST_NAMESPACE = 100
+_LONGEST_CLAIM = timedelta(days=3650).total_seconds()
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    store_url: str | None = field(default=None, repr=False)
+    namespace: str = "celery"
+    # None: every schedule.
+    schedules: frozenset[str] | None = None
+    # In seconds.
+    claim_ttl: float | None = None
+    metrics_port: int | None = None
+    metrics_address: str = "127.0.0.1"
+
+    @classmethod
+    def of(cls, app: Any) -> Self:
+        """Read an app's settings. Raise InvalidSetting for a bad value or a misspelt name."""
+        given = _given(app)
+        # A script is "__main__" only where it was started, so that name would split the state.
+        if app.main and app.main not in ("__main__", "__mp_main__"):
+            given.setdefault("namespace", ("anchorbeat_namespace (the app's name)", app.main))
+        values = {}
+        for name, (spelling, value) in given.items():
+            read, remedy = _READERS[name]
+            try:
+                values[name] = read(value)
+            except (TypeError, ValueError):
+                shown = f"a {type(value).__name__} value" if name == "store_url" else repr(value)
+                raise InvalidSetting(f"{spelling} cannot be {shown}. Give {remedy}.") from None
+        return cls(**values)
+
+
+def _given(app: Any) -> dict[str, tuple[str, Any]]:
+    """Return the spelling and the value of each of our settings that has a value."""
+    app.conf.get("result_backend")  # Celery loads its configuration on the first read.
+    outer = re.compile(rf"^(celery|{re.escape((app.namespace or 'celery').rstrip('_'))})_", re.I)
+    given: dict[str, tuple[str, Any]] = {}
+    for layer in reversed(app.conf.maps):
+        found: dict[str, tuple[str, Any]] = {}
+        for spelling in layer:
+            if name := _recognize(spelling, outer.sub("", str(spelling)).lower()):
+                other, value = found.setdefault(name, (spelling, layer[spelling]))
+                if other != spelling and value != layer[spelling]:
+                    raise InvalidSetting(f"{other} and {spelling} disagree. Remove one of them.")
+        given |= found
+    # An empty string is what an unset environment variable usually turns into.
+    return {name: pair for name, pair in given.items() if pair[1] not in (None, "")}
+
+
+def _recognize(spelling: str, plain: str) -> str | None:
+    """Return the field that a setting is for, or None if the setting is someone else's."""
+    if not plain.startswith(_PREFIX[:2]):
+        return None
+    known = [_PREFIX + name for name in _READERS]
+    if plain in known:
+        return plain.removeprefix(_PREFIX)
+    cutoff = 0 if plain.startswith(_PREFIX) else 0.9
+    for nearest in difflib.get_close_matches(plain, known, 1, cutoff):
+        meant = spelling[: -len(plain)] + (nearest.upper() if spelling.isupper() else nearest)
+        raise InvalidSetting(
+            f"{spelling} is not a setting. Did you mean {meant}? There are {', '.join(known)}."
+        )
+    return None
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError
+    return value.strip()
+
+
+def _namespace(value: Any) -> str:
+    name = _text(value)
+    if len(name.encode()) > _LONGEST_NAMESPACE:
+        raise ValueError
+    return name
+
+
+def _schedules(value: Any) -> frozenset[str]:
+    if isinstance(value, str):
+        value = filter(str.strip, value.split(","))
+    if not (names := frozenset(map(_text, value))):
+        raise ValueError
+    return names
+
+
+def _seconds(value: Any) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else float(str(value))
+    if not 0 < seconds <= _LONGEST_CLAIM:
+        raise ValueError
+    return seconds
+
+
+def _port(value: Any) -> int:
+    if not 0 < (port := int(str(value))) < 65536:
+        raise ValueError
+    return port
+
+
+def _address(value: Any) -> str:
+    address = _text(value)
+    return address if re.fullmatch(r"[\w.-]+", address) else str(ipaddress.ip_address(address))
+
+
+_READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "store_url": (_text, 'a URL as text, such as "redis://localhost:6379/0"'),
+    "namespace": (_namespace, f'a name of at most {_LONGEST_NAMESPACE} bytes, such as "shop"'),
+    "schedules": (_schedules, 'one or more names, such as ["default", "reports"], or None for all'),
+    "claim_ttl": (_seconds, "seconds or a timedelta, above zero and up to ten years"),
+    "metrics_port": (_port, "a port from 1 to 65535, or None for no metrics"),
+    "metrics_address": (_address, 'a host or an IP address with no port, such as "0.0.0.0"'),
+}

@@ -1,0 +1,159 @@
+"""Commands to the Redis server that a backend names, on connections of our own.
+
+redis-py's client repeats commands that time out, and costs several times what the round trip
+does. So only its connections are used: they know TLS, authentication and the replies.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import redis
+from celery.backends.redis import SentinelBackend
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from anchorbeat.errors import InvalidSetting
+from anchorbeat.stores.base import TIMEOUT
+from anchorbeat.stores.connections import Pools, unavailable
+from anchorbeat.stores.redis.scripts import Script
+
+# Seconds for which Sentinel's answer is trusted. A deposed master accepts writes for a while.
+_MASTER_TRUSTED = 1.0
+# Settings of the backend's pool and retries, which our connections do not have.
+_CLIENT_PARAMS = {"max_connections", "retry_on_timeout", "retry_on_error", "timeout"}
+
+
+class Server:
+    def __init__(self, app: Any, backend_class: Any, url: str | None) -> None:
+        params = _backend_params(app, backend_class, url) | _impatient(TIMEOUT)
+        self._connection_class = params.pop("connection_class", redis.Connection)
+        self._secrets = [params.get("password"), params.get("ssl_password")]
+        self._master = None
+        if issubclass(backend_class, SentinelBackend):
+            self._master = _Master(params.pop("hosts", []), app.conf)
+            self._secrets.append(self._master.password)
+            self._connection_class = (
+                redis.SSLConnection if "ssl_cert_reqs" in params else redis.Connection
+            )
+            self.location = f"{self._master.location}/{params['db']}"
+        elif "path" in params:
+            params.pop("socket_keepalive", None)
+            self.location = f"redis+socket://{params['path']}?virtual_host={params['db']}"
+        else:
+            scheme = "rediss" if "ssl_cert_reqs" in params else "redis"
+            self.location = f"{scheme}://{params['host']}:{params['port']}/{params['db']}"
+        self._params = params | {"decode_responses": False, "protocol": 2}
+        self._pools: Pools[Any] = Pools(lambda connection: connection.disconnect())
+
+    def run(self, script: Script, keys: Sequence[bytes], *args: bytes) -> Any:
+        return self.call(b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *args, script=script)
+
+    def call(self, *command: bytes, script: Script | None = None) -> Any:
+        """Send a command, once, and return the reply."""
+        pool = self._pools.current()
+        try:
+            connection = pool.take()
+            try:
+                connection = self._ready(connection)
+                try:
+                    return _exchange(connection, command)
+                except redis.exceptions.NoScriptError:
+                    assert script
+                    return _exchange(connection, (b"EVAL", script.source, *command[2:]))
+            except BaseException:
+                # A reply may still be on its way, or the server may no longer be the master.
+                pool.discard(connection)
+                connection = None
+                raise
+            finally:
+                pool.give(connection)
+        except Exception as error:  # Credential providers and TLS raise errors of their own.
+            failure = unavailable(self.location, error, self._secrets)
+        raise failure
+
+    def close(self) -> None:
+        self._pools.current().close()
+
+    def _ready(self, idle: Any) -> Any:
+        """Return the idle connection if it is still good, or else a new one."""
+        address = self._master.address() if self._master else {}
+        if idle is not None:
+            if not address or address == {"host": idle.host, "port": idle.port}:
+                # A server that has hung up leaves the socket readable.
+                with suppress(redis.ConnectionError):
+                    if not idle.can_read():
+                        return idle
+            idle.disconnect()
+        connection = self._connection_class(**self._params | address)
+        connection.connect()
+        return connection
+
+
+class _Master:
+    """The address of the master, as the sentinels last gave it."""
+
+    def __init__(self, hosts: list[dict[str, Any]], conf: Any) -> None:
+        options = conf.result_backend_transport_options or {}
+        self._name = (hosts and hosts[0].get("master_name")) or options.get("master_name")
+        if not hosts or not self._name:
+            raise InvalidSetting(
+                "A sentinel:// store needs the master's name. Add: "
+                'result_backend_transport_options = {"master_name": "mymaster"}'
+            )
+        addresses = [(host["host"], host["port"]) for host in hosts]
+        # Even if all of them are silent, the search ends in time.
+        kwargs = (options.get("sentinel_kwargs") or {}) | _impatient(TIMEOUT / max(2, len(hosts)))
+        self._sentinel = redis.Sentinel(  # type: ignore[no-untyped-call, unused-ignore]
+            addresses, options.get("min_other_sentinels", 0), kwargs
+        )
+        self._address: dict[str, Any] = {}
+        self._trusted_until = 0.0
+        self.password = kwargs.get("password")
+        self.location = f"sentinel://{','.join(f'{h}:{p}' for h, p in addresses)}/{self._name}"
+
+    def address(self) -> dict[str, Any]:
+        if time.monotonic() >= self._trusted_until:
+            trusted = _MASTER_TRUSTED
+            try:
+                host, port = self._sentinel.discover_master(self._name)  # type: ignore[no-untyped-call, unused-ignore]
+                self._address = {"host": host, "port": port}
+            except redis.RedisError:
+                if not self._address:
+                    raise
+                # The master may well outlive its sentinels, and asking them again is slow.
+                trusted += TIMEOUT
+            self._trusted_until = time.monotonic() + trusted
+        return self._address
+
+
+def _backend_params(app: Any, backend_class: Any, url: str | None) -> dict[str, Any]:
+    try:
+        params = dict(backend_class(app=app, url=url).connparams)
+    except ValueError as error:
+        # Celery's complaints about TLS are fixed text. The others quote pieces of the URL.
+        about_tls = "ssl" in str(error).lower() and "redis" in str(error)
+        problem = " ".join(str(error).split()) if about_tls else ""
+    else:
+        return {name: value for name, value in params.items() if name not in _CLIENT_PARAMS}
+    raise InvalidSetting(
+        problem
+        or "The Redis URL cannot be read. Write redis://:password@host:6379/0, "
+        "and percent-encode any of / ? # @ in the password."
+    )
+
+
+def _impatient(seconds: float) -> dict[str, Any]:
+    return {
+        "socket_timeout": seconds,
+        "socket_connect_timeout": seconds,
+        "retry": Retry(NoBackoff(), 0),
+        "health_check_interval": 0,
+    }
+
+
+def _exchange(connection: Any, command: Sequence[bytes]) -> Any:
+    parts = [b"$%d\r\n%b\r\n" % (len(part), part) for part in command]
+    connection.send_packed_command([b"*%d\r\n%b" % (len(parts), b"".join(parts))], False)
+    return connection.read_response()

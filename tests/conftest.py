@@ -1,0 +1,91 @@
+"""Real servers, started when a test first asks for one."""
+
+import itertools
+import os
+
+import pytest
+
+from tests.servers import MariaDB, MissingServer, PostgreSQL, RabbitMQ, Redis
+
+# Slowest to start first: a test that uses several joins the group of the first.
+_HEAVY_SERVERS = ("rabbitmq", "mariadb")
+_REDIS_DATABASES = 1024
+_redis_databases = itertools.cycle(range(1, _REDIS_DATABASES))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the users of a heavy server on one xdist worker, so that it starts once.
+
+    A test uses a server if one of its fixtures or text parameters starts with the server's name.
+    """
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = [*getattr(item, "fixturenames", ()), *(p for p in parameters if isinstance(p, str))]
+        for server in _HEAVY_SERVERS:
+            if any(name.startswith(server) for name in names):
+                if not item.get_closest_marker("xdist_group"):
+                    item.add_marker(pytest.mark.xdist_group(server))
+                break
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    """Skip a test whose server is not installed, unless the servers are required."""
+    try:
+        return (yield)
+    except MissingServer as missing:
+        if os.environ.get("ANCHORBEAT_REQUIRE_SERVERS") == "1":
+            raise
+        pytest.skip(str(missing))
+
+
+# Some tests start a server of their own.
+pytest_runtest_call = pytest_runtest_setup
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with Redis(databases=_REDIS_DATABASES) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with PostgreSQL() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb_server():
+    with MariaDB() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rabbitmq_server():
+    with RabbitMQ() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    database = next(_redis_databases)
+    yield redis_server.url_of(database)
+    with redis_server.client(database) as client:
+        client.flushdb()
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    return postgres_server.new_database()
+
+
+@pytest.fixture
+def mariadb_url(mariadb_server):
+    return mariadb_server.new_database()
+
+
+@pytest.fixture
+def rabbitmq_url(rabbitmq_server):
+    return rabbitmq_server.new_virtual_host()

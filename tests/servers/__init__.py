@@ -1,0 +1,19 @@
+"""Real servers on loopback, for tests and benchmarks. Use each in a `with` block."""
+
+from tests.servers.databases import MariaDB, PostgreSQL
+from tests.servers.process import MissingServer, free_port, wait_until
+from tests.servers.proxy import Proxy
+from tests.servers.rabbitmq import RabbitMQ
+from tests.servers.redis import Redis, SentinelSet
+
+__all__ = [
+    "MariaDB",
+    "MissingServer",
+    "PostgreSQL",
+    "Proxy",
+    "RabbitMQ",
+    "Redis",
+    "SentinelSet",
+    "free_port",
+    "wait_until",
+]

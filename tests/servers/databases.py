@@ -1,0 +1,106 @@
+"""PostgreSQL and MariaDB. Unless `durable`, they skip the flushes that only a power cut needs."""
+
+import getpass
+import itertools
+import signal
+from contextlib import closing
+
+from tests.servers.process import Server, find_program
+
+
+class _Database(Server):
+    def __init__(self, *, durable=False):
+        super().__init__()
+        self.durable = durable
+        self._numbers = itertools.count(1)
+
+    @property
+    def url(self):
+        """In SQLAlchemy's form. Celery wants `db+` before it."""
+        return self.url_of(self.first_database)
+
+    def url_of(self, database):
+        return f"{self.scheme}://{self.user}@{self.host}:{self.port}/{database}"
+
+    def new_database(self):
+        """Create an empty database, and return its URL."""
+        name = f"test_{next(self._numbers)}"
+        self.execute(f"CREATE DATABASE {name}")
+        return self.url_of(name)
+
+    def execute(self, statement):
+        with closing(self.connect()) as connection, connection.cursor() as cursor:
+            cursor.execute(statement)
+            return cursor.fetchall() if cursor.description else None
+
+    def answers(self):
+        try:
+            return self.execute("SELECT 1")
+        except self.driver().OperationalError:
+            return False
+
+
+class PostgreSQL(_Database):
+    scheme, user, first_database = "postgresql+psycopg", "postgres", "postgres"
+    unprivileged = True
+    # Stops at once, as a crash would, but takes the child processes with it.
+    stop_signal = signal.SIGQUIT
+
+    def driver(self):
+        import psycopg
+
+        return psycopg
+
+    def connect(self):
+        return self.driver().connect(
+            host=self.host, port=self.port, user=self.user, autocommit=True
+        )
+
+    def prepare(self):
+        options = f"-D data -U {self.user} --auth=trust --encoding=UTF8 --locale=C --no-sync"
+        self.run(self._program("initdb"), *options.split())
+
+    def command(self):
+        options = f"-D data -h {self.host} -p {self.port} -k {self.folder}"
+        return [self._program("postgres"), *options.split(), f"--fsync={self.durable}"]
+
+    def _program(self, name):
+        return find_program(name, "/usr/lib/postgresql/*/bin")
+
+
+class MariaDB(_Database):
+    scheme, user, first_database = "mysql+pymysql", "root", "test"
+
+    def driver(self):
+        import pymysql
+
+        return pymysql
+
+    def connect(self):
+        return self.driver().connect(
+            host=self.host, port=self.port, user=self.user, autocommit=True
+        )
+
+    def prepare(self):
+        login = "--auth-root-authentication-method=normal"
+        self.run(find_program("mariadb-install-db"), *self._options(), login)
+
+    def command(self):
+        return [
+            find_program("mariadbd"),
+            *self._options(),
+            f"--bind-address={self.host}",
+            f"--port={self.port}",
+            f"--socket={self.folder}/mariadb.sock",
+        ]
+
+    def _options(self):
+        return [
+            "--no-defaults",
+            f"--user={getpass.getuser()}",
+            f"--datadir={self.folder}/data",
+            f"--tmpdir={self.folder}",
+            "--skip-name-resolve",
+            "--innodb-log-file-size=32M",
+            f"--innodb-flush-log-at-trx-commit={1 if self.durable else 2}",
+        ]
