@@ -42,4 +42,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # A worker that is started from code, without the `celery` command, needs the guard too.
+    import_module(f"{__name__}.plugin")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from anchorbeat.core.records import Cursor
 from anchorbeat.core.run import Run
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import MINUTE
@@ -86,10 +87,11 @@ class Entry:
             longest = min(longest, following - planned - 1)
         return planned + delay(self.name, planned, longest)
 
-    def first_due_after(self, instant: int) -> int | None:
-        """Return the planned instant of the first run that is due strictly after an instant."""
+    def dealt_with(self, cursor: Cursor) -> int:
+        """Return an instant such that the cursor has passed exactly the runs planned up to it."""
+        edge = cursor.edge(self.name)
         if self.policy.jitter:
-            previous = self.trigger.before(instant + 1)
-            if previous is not None and previous > self.since and self.due(previous) > instant:
-                return previous
-        return self.trigger.after(max(instant, self.since))
+            planned = self.trigger.before(edge + 1)
+            if planned is not None and self.due(planned) > edge:
+                edge = planned - 1
+        return max(edge, self.since)

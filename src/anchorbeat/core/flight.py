@@ -1,0 +1,71 @@
+"""Overlap control: the one run of an entry that is queued, running or retrying.
+
+The sender takes the entry's flight before it publishes. A worker that receives a step of the run
+holds that step, extends the flight for as long as it has the task, and closes the step at the end.
+If nobody extends it, the flight lapses. Each change is a compare-and-set on one cell.
+
+A message can outlive its flight, so workers also check on receipt that no other run has started.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from anchorbeat.core.records import dumps, instant, reader
+from anchorbeat.triggers.instants import MINUTE, SECOND
+
+# How long a flight lasts with no word from a worker: one that has a task, and one that has none.
+HELD = 30 * SECOND
+QUEUED = 10 * MINUTE
+
+_IN_QUEUE = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Flight:
+    # The run's task id.
+    run: str = ""
+    planned: int = 0
+    # By the store's clock: when it lapses or, once no step is open, when it ended.
+    until: int = 0
+    # Unfinished steps, each with the delivery that holds it. A plain task is step "0".
+    open: dict[str, str] = field(default_factory=dict)
+    started: bool = False
+    # A fan-out item's arguments, should the message have to be sent again.
+    item: Any = None
+
+    @classmethod
+    def taken(cls, run: str, planned: int, steps: Iterable[int], now: int) -> "Flight":
+        """Return a flight that lapses soon, in case its sender dies before publishing."""
+        return cls(run, planned, now + HELD, dict.fromkeys(map(str, steps), _IN_QUEUE))
+
+    def is_busy(self, now: int) -> bool:
+        return bool(self.open) and now < self.until
+
+    def is_stranded(self, now: int) -> bool:
+        """Whether no worker has seen the run in time: all are away, or the queue was purged."""
+        return bool(self.open) and not self.started and now >= self.until
+
+    def held(self, step: int, delivery: str, now: int) -> "Flight":
+        return self._with({**self.open, str(step): delivery}, now)
+
+    def requeued(self, step: int, now: int) -> "Flight":
+        return self.held(step, _IN_QUEUE, now)
+
+    def closed(self, steps: Iterable[int], now: int) -> "Flight":
+        done = set(map(str, steps))
+        return self._with({step: by for step, by in self.open.items() if step not in done}, now)
+
+    def _with(self, steps: dict[str, str], now: int) -> "Flight":
+        patience = QUEUED if _IN_QUEUE in steps.values() else HELD if steps else 0
+        return replace(self, open=steps, started=True, until=now + patience, item=None)
+
+    def dump(self) -> str:
+        return dumps({name: getattr(self, name) for name in self.__slots__})
+
+    @classmethod
+    @reader
+    def load(cls, text: str) -> "Flight":
+        flight = cls(**json.loads(text))
+        return replace(flight, until=instant(flight.until), open=dict(flight.open))

@@ -1,0 +1,149 @@
+"""Every entry and pause, in memory, kept current at a cost that follows the changes."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from datetime import tzinfo
+from typing import NamedTuple
+
+from anchorbeat.core.entry import Entry
+from anchorbeat.core.records import (
+    CHANGES,
+    ENTRIES,
+    META,
+    PAUSES,
+    Garbled,
+    Notice,
+    Pause,
+    check_format,
+)
+from anchorbeat.engine.context import logger, report_damage
+from anchorbeat.engine.stored import load_entry
+from anchorbeat.stores.base import Store
+
+_NOTICES_AT_ONCE = 20
+
+
+class Edit(NamedTuple):
+    old: Entry | None
+    new: Entry | None
+
+
+class Reloaded(Exception):
+    """The catalog lost track of the changes and started afresh: what was built on it is stale."""
+
+
+class Catalog:
+    def __init__(
+        self,
+        store: Store,
+        declared: Mapping[str, Entry],
+        zone: tzinfo,
+        served: Collection[str] | None = None,
+    ) -> None:
+        self._store, self._zone, self._served = store, zone, served
+        self.declared = declared
+        # Schedule name -> entry name -> entry, for the schedules that are served.
+        self.schedules: dict[str, dict[str, Entry]] = defaultdict(dict)
+        self.pauses: dict[str, Pause] = {}
+        # The text of each stored one-off: it is deleted after its run only if that is unchanged.
+        self.one_offs: dict[str, str] = {}
+        # The last notice that has been taken in, or None before the first load.
+        self.revision: int | None = None
+
+    def find(self, name: str) -> Entry | None:
+        for entries in self.schedules.values():
+            if name in entries:
+                return entries[name]
+        return None
+
+    def refresh(self) -> Iterator[Edit]:
+        """Catch up with the store, yielding each edit of a stored entry as it is taken in."""
+        if self.revision is None:
+            self._load()
+            raise Reloaded
+        while True:
+            head, records = self._store.tail(CHANGES, self.revision, _NOTICES_AT_ONCE)
+            if head == self.revision:
+                return
+            try:
+                if not records or records[0][0] != self.revision + 1:
+                    raise Garbled("notices are missing")
+                notices = [Notice.load(text) for _, text in records]
+            except Garbled:
+                self._load()
+                raise Reloaded from None
+            paused = list({name for notice in notices for name in notice.pauses})
+            edited = list({name for notice in notices for name in notice.started + notice.changed})
+            for name, text in zip(paused, self._store.get(PAUSES, paused), strict=True):
+                self._set_pause(name, text)
+            for name, text in zip(edited, self._store.get(ENTRIES, edited), strict=True):
+                yield self._set_entry(name, text)
+            self.revision = records[-1][0]
+            if self.revision == head:
+                return
+
+    def started_after(self, revision: int) -> set[str]:
+        """Return the entries that were added or given a new trigger since a revision."""
+        names: set[str] = set()
+        while revision < (self.revision or 0):
+            wanted = min((self.revision or 0) - revision, _NOTICES_AT_ONCE)
+            records = self._store.tail(CHANGES, revision, wanted).records
+            if not records:
+                break
+            for revision, text in records:
+                try:
+                    names.update(Notice.load(text).started)
+                except Garbled:
+                    report_damage(f"Change notice {revision}", "It is passed over.")
+        return names
+
+    def _load(self) -> None:
+        self.revision = None
+        check_format(self._store.get(META, ["format"])[0])
+        # Whatever changes during the scan has a later notice, and so is read again.
+        head = self._store.tail(CHANGES, 0, 0).head
+        for table in (self.schedules, self.pauses, self.one_offs):
+            table.clear()
+        for entry in self.declared.values():
+            self._add(entry)
+        for name, text in self._store.rows(ENTRIES):
+            self._set_entry(name, text)
+        for name, text in self._store.rows(PAUSES):
+            self._set_pause(name, text)
+        self.revision = head
+
+    def _add(self, entry: Entry) -> bool:
+        served = self._served is None or entry.policy.schedule in self._served
+        if served:
+            self.schedules[entry.policy.schedule][entry.name] = entry
+        return served
+
+    def _set_entry(self, name: str, text: str | None) -> Edit:
+        if name in self.declared:
+            if text is not None:
+                logger.warning("The stored entry %r is ignored: the code declares that name.", name)
+            return Edit(None, None)
+        old = self.find(name)
+        if old:
+            del self.schedules[old.policy.schedule][name]
+            self.one_offs.pop(name, None)
+        if text is None:
+            return Edit(old, None)
+        try:
+            new = load_entry(name, text, self._zone)
+        except Garbled as error:
+            report_damage(f"The stored entry {name!r} ({error})", "Add it again, or remove it.")
+            return Edit(old, None)
+        if not self._add(new):
+            return Edit(old, None)
+        if new.trigger.once:
+            self.one_offs[name] = text
+        return Edit(old, new)
+
+    def _set_pause(self, name: str, text: str | None) -> None:
+        self.pauses.pop(name, None)
+        try:
+            if text is not None:
+                self.pauses[name] = Pause.load(text)
+        except Garbled:
+            report_damage(f"The pause of {name!r}", "The entry runs: pause it again if need be.")

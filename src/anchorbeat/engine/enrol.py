@@ -1,0 +1,171 @@
+"""Bringing the stored roster in line with the entries in this process's code."""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from anchorbeat.core import roster
+from anchorbeat.core.entry import Entry
+from anchorbeat.core.outcome import JournalRecord, Outcome
+from anchorbeat.core.records import (
+    JOURNAL,
+    ROSTER,
+    SCHEDULES,
+    Checkpoint,
+    Cursor,
+    Enrolment,
+    Garbled,
+    gaps_table,
+)
+from anchorbeat.engine.catalog import Catalog
+from anchorbeat.engine.context import Context, report_damage
+from anchorbeat.stores.base import Change
+
+_ROWS_AT_ONCE = 5000
+_CLEANUP = "celery.backend_cleanup"
+
+# Entries of one deploy mostly have the same row.
+_load = lru_cache(maxsize=4096)(Enrolment.load)
+_dump = lru_cache(maxsize=4096)(Enrolment.dump)
+
+
+class _Revision(NamedTuple):
+    name: str
+    row: Enrolment | None
+    outcome: Outcome | None = None
+    owed_after: int | None = None
+
+
+class Enroller:
+    """Sets `since` on each code entry of a schedule that has just come under this leader."""
+
+    def __init__(
+        self, context: Context, catalog: Catalog, schedule: str, checkpoint: Checkpoint, now: int
+    ) -> None:
+        self._store, self._catalog, self._schedule = context.store, catalog, schedule
+        self._cursor, self._now = checkpoint.cursor, now
+        self._entries = code_entries(catalog, schedule)
+        self.digest = roster.digest(self._entries)
+        self._same_code = self.digest == checkpoint.digest
+        # Entries that the code lacks, but that may yet come back with what they are owed.
+        self.absent: set[str] = set()
+
+    def enrol(self, started: int, gaps: dict[str, str], commit: Callable[[Change], None]) -> None:
+        """Write what has changed, adding to `gaps`. Each entry's rows change together."""
+        revisions = list(self._revisions(min(started, self._now)))
+        for start in range(0, len(revisions), _ROWS_AT_ONCE):
+            change, log = Change(), JournalRecord(self._now)
+            for name, row, outcome, owed_after in revisions[start : start + _ROWS_AT_ONCE]:
+                change.put.setdefault(ROSTER, {})[name] = _dump(row) if row else None
+                if outcome:
+                    log.others.append(outcome)
+                if row is None and self._catalog.find(name) is None:
+                    log.forget.append(name)
+                if owed_after is not None and name not in gaps:
+                    gaps[name] = str(owed_after)
+                    change.put.setdefault(gaps_table(self._schedule), {})[name] = gaps[name]
+            if log:
+                change.append[JOURNAL] = [log.dump()]
+            commit(change)
+
+    def _revisions(self, started: int) -> Iterator[_Revision]:
+        rows = dict(self._store.rows(ROSTER))
+        first_seen = max(self._cursor.instant, started)
+        damaged: list[str] = []
+        for entry in self._entries:
+            text = rows.pop(entry.name, None)
+            known = _known(text)
+            if known is None and (text is not None or self._same_code):
+                damaged.append(entry.name)
+                admission = roster.Admission(self._cursor.instant or started)
+            else:
+                admission = roster.admit(entry, self._moved(known), first_seen, self._now)
+            entry.since = since = roster.plausible(admission.since, self._cursor, self._now)
+            if known != (entry.fingerprint, since, self._schedule, None, 0):
+                yield self._revise(entry, admission)
+        if damaged:
+            more = f" (and of {len(damaged) - 1} more)" if damaged[1:] else ""
+            report_damage(f"The record of {damaged[0]!r}{more}", "It goes on from the checkpoint.")
+        yield from self._departures(rows)
+
+    def _departures(self, rows: dict[str, str]) -> Iterator[_Revision]:
+        for name, text in rows.items():
+            known = _known(text)
+            if name in self._catalog.declared or (known and known.schedule != self._schedule):
+                continue
+            if known is None or roster.has_lapsed(known, self._now):
+                yield _Revision(name, None)
+                continue
+            self.absent.add(name)
+            if known.left is None:
+                removed = Outcome.of(name, "removed", self._now, self._now, "not in the code")
+                yield _Revision(name, known._replace(left=self._cursor, left_at=self._now), removed)
+
+    def _revise(self, entry: Entry, admission: roster.Admission) -> _Revision:
+        row = Enrolment(entry.fingerprint, entry.since, self._schedule)
+        if admission.dropped:
+            edited = Outcome.of(entry.name, "edited", entry.since, self._now, admission.dropped)
+            return _Revision(entry.name, row, edited)
+        if admission.resume:
+            return _Revision(entry.name, row, None, entry.dealt_with(admission.resume))
+        return _Revision(entry.name, row)
+
+    def _moved(self, known: Enrolment | None) -> Enrolment | None:
+        """An entry that comes from another named schedule goes on from that one's cursor."""
+        if known is None or known.left or known.schedule == self._schedule:
+            return known
+        try:
+            text = self._store.get(SCHEDULES, [f"checkpoint:{known.schedule}"])[0]
+            return known._replace(left=Checkpoint.load(text or "").cursor, left_at=self._now)
+        except Garbled:
+            return None
+
+
+def code_entries(catalog: Catalog, schedule: str) -> list[Entry]:
+    return [entry for entry in catalog.declared.values() if entry.policy.schedule == schedule]
+
+
+def introduce(context: Context, schedule: str, entries: list[Entry], now: int) -> None:
+    """As a standby: make the entries that the leader lacks owed from now, and say so."""
+    unserved: list[str] = []
+    for start in range(0, len(entries), _ROWS_AT_ONCE):
+        some = entries[start : start + _ROWS_AT_ONCE]
+        new: dict[str, str | None] = {}
+        for entry, text in zip(
+            some, context.store.get(ROSTER, [e.name for e in some]), strict=True
+        ):
+            known = _known(text)
+            if text is None:
+                new[entry.name] = _dump(
+                    Enrolment(entry.fingerprint, now, schedule, Cursor(now), now)
+                )
+            if text is None or (known and known.left):
+                unserved.append(entry.name)
+        if new:
+            context.store.commit(Change({ROSTER: dict.fromkeys(new)}, {ROSTER: new}))
+
+    subject = entries_subject(schedule)
+    if not unserved:
+        context.troubles.clear(subject)
+        return
+    shares_none = {*unserved, _CLEANUP} >= {entry.name for entry in entries}
+    context.troubles.report(
+        subject,
+        f"The leader of schedule {schedule!r} in namespace {context.namespace!r} lacks "
+        f"{len(unserved)} of this app's entries, such as {unserved[0]!r}, so they are not being "
+        "sent. In a rolling deploy they are caught up once this version leads. If the leader is "
+        "a different app, give each app its own anchorbeat_namespace.",
+        logging.ERROR if shares_none else logging.WARNING,
+    )
+
+
+def entries_subject(schedule: str) -> str:
+    return f"the entries of schedule {schedule!r}"
+
+
+def _known(text: str | None) -> Enrolment | None:
+    try:
+        return _load(text) if text else None
+    except Garbled:
+        return None

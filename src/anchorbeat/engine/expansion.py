@@ -1,0 +1,43 @@
+"""The messages of a run that only user code can tell: `when` and `for_each`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from anchorbeat.core.entry import Entry
+from anchorbeat.core.run import Run, derived_id
+from anchorbeat.core.send import Item, Send
+
+LONGEST_KEY = 1000
+
+
+class Vetoed(Exception):
+    """`when` said no."""
+
+
+def messages(run_send: Send) -> Iterator[Send]:
+    """Yield the messages for a run. This calls user code, which may be slow or raise."""
+    entry, planned, fixed_id = run_send.entry, run_send.planned, run_send.fixed_id
+    run = Run.of(entry.name, entry.trigger, planned)
+    if entry.policy.when and not entry.policy.when(run):
+        raise Vetoed
+    if entry.policy.for_each is None:
+        yield run_send
+        return
+    for pair in entry.policy.for_each(run):
+        item = _item(entry, pair)
+        yield Send(entry, planned, item, fixed_id and derived_id(f"{fixed_id}:{item.key}"))
+
+
+def _item(entry: Entry, pair: Any) -> Item:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"for_each of {entry.name!r} yielded {pair!r}: yield (key, args) pairs")
+    key, value = str(pair[0]), pair[1]
+    # A key that differs between processes would give the same item two ids, and two executions.
+    if " at 0x" in key or len(key.encode()) > LONGEST_KEY:
+        raise ValueError(
+            f"for_each of {entry.name!r} yielded the key {key[:80]!r}: use a number or a text "
+            f"of at most {LONGEST_KEY} bytes that is the same in every process"
+        )
+    if isinstance(value, Mapping):
+        return Item(key, (), dict(value))
+    return Item(key, tuple(value) if isinstance(value, tuple | list) else (value,), {})

@@ -1,0 +1,237 @@
+"""One entry that is behind the cursor, and how it works off the runs that it owes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from anchorbeat.core import catch_up
+from anchorbeat.core.entry import Entry, Polled
+from anchorbeat.core.outcome import JournalRecord, Kind, Outcome, Reason
+from anchorbeat.core.records import Cursor, Pause
+from anchorbeat.core.run import run_id
+from anchorbeat.core.send import Send, Setback, describe_error
+from anchorbeat.engine import expansion
+from anchorbeat.engine.context import Context
+from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
+
+_LONGEST_BACKOFF = 15 * SECOND
+_BUSY_POLL = SECOND // 4
+_LONGEST_USER_CODE_POLL = SECOND // 10
+# A run whose user code raises is tried this often, then until the next is due or for an hour.
+_LEAST_ATTEMPTS = 3
+
+
+@dataclass(slots=True)
+class _Expanding:
+    """A run whose messages are coming from user code."""
+
+    run: Send
+    messages: Iterator[Send | None]
+    exhausted: bool = False
+    put_back: list[Send] = field(default_factory=list)
+    sent: int = 0
+    skipped: Counter[tuple[Reason, str]] = field(default_factory=Counter)
+
+
+class Gap:
+    """Each turn is `offer`, then `settle` for each message offered, then `finish`."""
+
+    __slots__ = (
+        "_expanding",
+        "_failures",
+        "_idle_turns",
+        "_poll_again",
+        "_progressed",
+        "_setback",
+        "after",
+        "entry",
+        "turns",
+    )
+
+    def __init__(self, entry: Entry, after: int) -> None:
+        self.entry = entry
+        # Every run planned up to here has been dealt with.
+        self.after = after
+        self.turns = self._failures = self._idle_turns = self._poll_again = 0
+        self._expanding: _Expanding | None = None
+        self._setback: Setback | None = None
+        self._progressed = False
+
+    @property
+    def is_expanding(self) -> bool:
+        return self._expanding is not None and not self._expanding.put_back
+
+    def offer(
+        self, context: Context, cursor: Cursor, pause: Pause | None, room: int, log: JournalRecord
+    ) -> list[Send]:
+        """Return the next messages to send, recording the runs that are skipped on the way."""
+        self.turns += 1
+        policy = self.entry.policy
+        if self._expanding is None:
+            has_user_code = policy.when or policy.for_each
+            most = 1 if has_user_code or policy.overlap != "allow" else room
+            sends = self._due_runs(context.namespace, cursor, pause, most, log)
+            if not (sends and has_user_code):
+                return sends
+            self._expanding = _Expanding(sends[0], context.offload(expansion.messages(sends[0])))
+        elif pause and pause.covers(self._expanding.run.planned):
+            self._skip(self._expanding.run, "paused", pause.note, log)
+            return []
+        return self._next_messages(self._expanding, room, log)
+
+    def settle(self, send: Send, log: JournalRecord) -> None:
+        """Take note of what became of a message."""
+        setback, expanding = send.setback, self._expanding
+        reason = self._reason_to_skip(send, log.at)
+        if expanding:
+            self._progressed |= not setback or reason is not None
+            if not setback:
+                expanding.sent += 1
+            elif reason:
+                expanding.skipped[reason, setback.detail] += 1
+            else:
+                self._hold(send, setback, log)
+                send.setback = None
+                expanding.put_back.append(send)
+        elif self._setback:
+            pass  # An earlier run is held back, so this one will be sent again, after it.
+        elif not setback:
+            self._sent(send, log)
+        elif reason:
+            self._skip(send, reason, setback.detail, log)
+        else:
+            self._hold(send, setback, log)
+
+    def finish(self, log: JournalRecord) -> int:
+        """End the turn, and return how long to rest before the next."""
+        expanding, setback, progressed = self._expanding, self._setback, self._progressed
+        self._setback, self._progressed = None, False
+        if expanding and expanding.exhausted and not expanding.put_back:
+            self._conclude(expanding, log)
+        self._idle_turns = 0 if progressed else self._idle_turns + 1
+        if setback is None:
+            if self._expanding is None:
+                return self._poll_again
+            return 0 if progressed else _doubling(500, self._idle_turns, _LONGEST_USER_CODE_POLL)
+        if setback.kind == "outage" or (expanding and progressed):
+            return 0
+        if setback.kind == "busy":
+            return _doubling(_BUSY_POLL // 16, self._idle_turns, _BUSY_POLL)
+        self._failures += 1
+        return _doubling(SECOND // 8, self._failures, _LONGEST_BACKOFF)
+
+    def fail(self, error: Exception, log: JournalRecord) -> None:
+        """Hold the entry back because its trigger raised."""
+        run = Send(self.entry, self.after)
+        self._hold(run, Setback("failed", describe_error(error)), log)
+
+    def _due_runs(
+        self, namespace: str, cursor: Cursor, pause: Pause | None, most: int, log: JournalRecord
+    ) -> list[Send]:
+        entry, trigger = self.entry, self.entry.trigger
+        if isinstance(trigger, Polled):
+            is_due, seconds = trigger.is_due(self.after)
+            self._poll_again = min(max(int(seconds * SECOND), SECOND // 100), 5 * MINUTE)
+            # Only the last run is known to every process, so the id derives from that.
+            task_id = run_id(namespace, entry.name, self.after, "next")
+            send = Send(entry, max(cursor.instant, self.after + 1), None, task_id)
+            if is_due and pause and pause.covers(send.planned):
+                self._skip(send, "paused", pause.note, log)
+                return []
+            return [send] if is_due else []
+        now = cursor.edge(entry.name)
+        for skipped in catch_up.skips(entry, self.after, now, pause):
+            log.others.append(skipped)
+            self.after = skipped.last
+        sends: list[Send] = []
+        planned: int | None = self.after
+        while planned is not None and len(sends) < most:
+            try:
+                planned = trigger.after(planned)
+                if planned is None or entry.due(planned) > now:
+                    break
+            except Exception:
+                if sends:  # These go first; the next turn meets the error again.
+                    break
+                raise
+            sends.append(Send(entry, planned))
+        return sends
+
+    def _next_messages(self, expanding: _Expanding, room: int, log: JournalRecord) -> list[Send]:
+        sends, expanding.put_back = expanding.put_back, []
+        try:
+            while len(sends) < room and not expanding.exhausted:
+                send = next(expanding.messages)
+                if send is None:
+                    break
+                sends.append(send)
+        except StopIteration:
+            expanding.exhausted = True
+        except expansion.Vetoed:
+            self._skip(expanding.run, "veto", "", log)
+        except Exception as error:
+            if sends:  # What came before the error is sent first.
+                expanding.messages = _raising(error)
+                return sends
+            self._expanding = None
+            expanding.run.setback = Setback("failed", describe_error(error))
+            self.settle(expanding.run, log)
+            expanding.run.setback = None
+        return sends
+
+    def _reason_to_skip(self, send: Send, now: int) -> Reason | None:
+        kind = send.setback.kind if send.setback else None
+        if kind == "busy" and self.entry.policy.overlap == "skip":
+            return "overlap"
+        if kind == "invalid" or (kind == "failed" and self._is_hopeless(send.planned, now)):
+            return "error"
+        return None
+
+    def _is_hopeless(self, planned: int, now: int) -> bool:
+        if self._failures + 1 < _LEAST_ATTEMPTS:
+            return False
+        if self._failures * _LONGEST_BACKOFF > HOUR or isinstance(self.entry.trigger, Polled):
+            return True
+        following = self.entry.trigger.after(planned)
+        return following is not None and following <= now
+
+    def _conclude(self, expanding: _Expanding, log: JournalRecord) -> None:
+        run, fanned_out = expanding.run, self.entry.policy.for_each is not None
+        for (reason, detail), count in expanding.skipped.items():
+            what = f"{count} of its messages" if fanned_out else ""
+            self._skip(run, reason, ": ".join(filter(None, [what, detail])), log)
+        if expanding.sent or not expanding.skipped:
+            self._sent(run, log, f"{expanding.sent} messages" if fanned_out else "")
+
+    def _sent(self, send: Send, log: JournalRecord, detail: str = "") -> None:
+        if detail or send.fixed_id:
+            self._record(send, "sent", detail, log)
+        else:
+            log.sent[send.planned].append(self.entry.name)
+        self._move_past(send)
+
+    def _skip(self, send: Send, reason: Reason, detail: str, log: JournalRecord) -> None:
+        self._record(send, reason, detail, log)
+        self._move_past(send)
+
+    def _hold(self, send: Send, setback: Setback, log: JournalRecord) -> None:
+        if setback.kind in ("refused", "failed") and not (self._failures or self._setback):
+            self._record(send, "delayed", setback.detail, log)
+        self._setback = setback
+
+    def _record(self, send: Send, kind: Kind, detail: str, log: JournalRecord) -> None:
+        outcome = Outcome.of(self.entry.name, kind, send.planned, log.at, detail)
+        log.others.append(outcome._replace(task_id=send.fixed_id))
+
+    def _move_past(self, send: Send) -> None:
+        self.after, self._expanding, self._failures = send.planned, None, 0
+        self._progressed = True
+
+
+def _doubling(first: int, times: int, longest: int) -> int:
+    return min(first << min(times, 20), longest)
+
+
+def _raising(error: Exception) -> Iterator[Send]:
+    yield from ()
+    raise error

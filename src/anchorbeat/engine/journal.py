@@ -1,0 +1,140 @@
+"""Reading history, and folding the journal into it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from uuid import uuid4
+
+from anchorbeat.core.outcome import EntryHistory, JournalRecord, Outcome
+from anchorbeat.core.records import HISTORY, JOURNAL, META, Garbled, dumps
+from anchorbeat.stores.base import Change, Store, Swap
+
+FOLD_EVERY_SECONDS = 10
+# Folded records that stay, as the recent history of all entries together.
+KEPT_RECORDS = 500
+
+_PAGE = 20
+_RUNS_PER_FOLD = 200_000
+_ROWS_AT_ONCE = 500
+_TURN = "journal-turn"
+
+
+def append(store: Store, outcomes: list[Outcome]) -> None:
+    """Record outcomes that were decided outside the leader."""
+    store.commit(Change(append={JOURNAL: [JournalRecord(outcomes[0].at, others=outcomes).dump()]}))
+
+
+def history_of(store: Store, name: str) -> list[Outcome]:
+    """Return what is known of one entry, newest first."""
+    folded = _folded(store)
+    text = store.get(HISTORY, [name])[0]
+    history = _row(name, text)
+    # An entry that is gone has no row, but may still be in the records that are kept.
+    unfolded = max(folded, history.folded) if text else 0
+    for _, record in _records(store, unfolded, mentioning=name):
+        for planned, names in record.sent.items():
+            history.sent += [planned, record.at] * names.count(name)
+        history.add(outcome for outcome in record.others if outcome.name == name)
+    return sorted(history.outcomes(name), key=lambda outcome: (outcome.at, outcome.last))[::-1]
+
+
+def recent(store: Store) -> Iterator[Outcome]:
+    """Yield the outcomes of all entries, newest first."""
+    end = store.tail(JOURNAL, 0, 0).head
+    while end > 0:
+        start = max(end - _PAGE, 0)
+        page = [text for n, text in store.tail(JOURNAL, start, end - start).records if n <= end]
+        for text in reversed(page):
+            with suppress(Garbled):
+                outcomes = JournalRecord.load(text).outcomes()
+                yield from sorted(outcomes, key=lambda outcome: outcome.last, reverse=True)
+        end = start if page else 0
+
+
+def fold(store: Store) -> None:
+    """Move new journal records into the entries' rows, unless another process has that turn."""
+    folded, head = _folded(store), store.tail(JOURNAL, 0, 0).head
+    if folded == head:
+        return
+    turn = uuid4().hex
+
+    def keep_turn(held: str | None) -> bool:
+        return store.swap([Swap(_TURN, held, turn, FOLD_EVERY_SECONDS / 2)]) == [turn]
+
+    if not keep_turn(None):
+        return
+    folded = _folded(store) if folded < head else 0
+    while folded < head:
+        stretch = _Stretch(store, folded)
+        names = list(stretch.names)
+        for start in range(0, len(names), _ROWS_AT_ONCE):
+            if not keep_turn(turn):
+                return
+            some = names[start : start + _ROWS_AT_ONCE]
+            rows = map(stretch.folded_into, some, store.get(HISTORY, some))
+            store.commit(Change(put={HISTORY: dict(zip(some, rows, strict=True))}))
+        folded = stretch.last if stretch.last > folded else head
+        keep = store.tail(JOURNAL, 0, 0).head - folded + KEPT_RECORDS
+        store.commit(Change(put={META: {"folded": str(folded)}}, keep={JOURNAL: keep}))
+
+
+class _Stretch:
+    """Consecutive journal records, sorted by entry."""
+
+    def __init__(self, store: Store, after: int) -> None:
+        self.last = after
+        self._sent: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+        self._others: dict[str, list[tuple[int, Outcome]]] = defaultdict(list)
+        self._forgotten: dict[str, int] = {}
+        runs = 0
+        for self.last, record in _records(store, after):
+            for planned, names in record.sent.items():
+                run = (self.last, planned, record.at)
+                runs += len(names)
+                for name in names:
+                    self._sent[name].append(run)
+            for outcome in record.others:
+                self._others[outcome.name].append((self.last, outcome))
+            self._forgotten.update(dict.fromkeys(record.forget, self.last))
+            runs += len(record.others)
+            if runs >= _RUNS_PER_FOLD:
+                break
+        self.names = self._sent.keys() | self._others.keys() | self._forgotten.keys()
+
+    def folded_into(self, name: str, text: str | None) -> str | None:
+        history = _row(name, text)
+        if self._forgotten.get(name, 0) > history.folded:
+            history = EntryHistory(self._forgotten[name])
+        for number, planned, at in self._sent.get(name, ()):
+            if number > history.folded:
+                history.sent += (planned, at)
+        history.add(other for n, other in self._others.get(name, ()) if n > history.folded)
+        history.folded = max(history.folded, self.last)
+        return history.dump() if history.sent or history.others else None
+
+
+def _folded(store: Store) -> int:
+    text = store.get(META, ["folded"])[0] or ""
+    return int(text) if text.isdecimal() else 0
+
+
+def _row(name: str, text: str | None) -> EntryHistory:
+    with suppress(Garbled):
+        if text:
+            return EntryHistory.load(name, text)
+    return EntryHistory()
+
+
+def _records(
+    store: Store, after: int, mentioning: str | None = None
+) -> Iterator[tuple[int, JournalRecord]]:
+    needle = "" if mentioning is None else dumps(mentioning)
+    end = None
+    while end is None or after < end:
+        head, page = store.tail(JOURNAL, after, _PAGE)
+        end = head if end is None else end
+        for number, text in page:
+            if needle in text:
+                with suppress(Garbled):
+                    yield number, JournalRecord.load(text)
+        after = page[-1][0] if page else end

@@ -1,0 +1,93 @@
+"""Flights in the store, and the sender's side of overlap control (see core.flight)."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from kombu.utils import json as kombu_json
+
+from anchorbeat.core import canvas
+from anchorbeat.core.flight import QUEUED, Flight
+from anchorbeat.core.records import Garbled
+from anchorbeat.core.run import run_id
+from anchorbeat.core.send import Item, Send, Setback
+from anchorbeat.stores.base import Store, Swap
+
+# Long after a flight ends, it still tells a worker that a stale message has been overtaken.
+_KEPT_SECONDS = 7 * 24 * 3600
+
+BUSY = Setback("busy")
+
+
+def flight_key(name: str, key: str | None) -> str:
+    return "flight:" + run_id("", name, 0, key)
+
+
+def update(store: Store, keys: Sequence[str], change: Callable[[str, Flight, int], Flight]) -> None:
+    """Replace each flight by `change(key, flight, now)`, asking again where another write won."""
+    now = store.now()
+    pending = dict(zip(keys, store.peek(keys), strict=True))
+    while pending:
+        swaps = []
+        for key, text in pending.items():
+            flight = Flight()
+            with suppress(Garbled):
+                flight = Flight.load(text) if text else flight
+            changed = change(key, flight, now)
+            if changed is not flight:
+                swaps.append(Swap(key, text, changed.dump(), _KEPT_SECONDS))
+        results = zip(swaps, store.swap(swaps) if swaps else (), strict=True)
+        pending = {swap.key: held for swap, held in results if held != swap.new}
+
+
+def take_flights(store: Store, namespace: str, sends: Sequence[Send]) -> list[Send]:
+    """Mark each send whose entry is busy, and return the stranded runs to send again."""
+    by_key: dict[str, Send] = {}
+    for send in sends:
+        if by_key.setdefault(flight_key(send.entry.name, send.key), send) is not send:
+            send.setback = BUSY
+    stranded: dict[str, Send] = {}
+
+    def take(key: str, flight: Flight, now: int) -> Flight:
+        send = by_key[key]
+        entry, task_id = send.entry, send.task_id(namespace)
+        stranded.pop(key, None)
+        send.setback = None
+        if flight.run == task_id:  # A copy, which the worker will sort out.
+            return flight
+        if flight.is_busy(now):
+            send.setback = BUSY
+            return flight
+        if flight.is_stranded(now) and _must_run(send, flight):
+            item = Item(*kombu_json.loads(flight.item)) if flight.item else None
+            stranded[key] = Send(entry, flight.planned, item, flight.run)
+            send.setback = BUSY
+            return replace(flight, until=now + QUEUED)
+        steps = len(canvas.tasks(entry.canvas)) if entry.canvas else 1
+        taken = Flight.taken(task_id, send.planned, range(steps), now)
+        with suppress(TypeError, ValueError):  # An item that is not JSON cannot be sent again.
+            if send.item and entry.policy.overlap == "wait":
+                return replace(taken, item=kombu_json.dumps(send.item))
+        return taken
+
+    update(store, list(by_key), take)
+    return list(stranded.values())
+
+
+def confirm_flights(store: Store, namespace: str, sends: Sequence[Send]) -> None:
+    """After publishing: give runs that are now queued their full time, and free the rest."""
+    by_key = {flight_key(send.entry.name, send.key): send for send in sends}
+
+    def confirm(key: str, flight: Flight, now: int) -> Flight:
+        if flight.started or flight.run != by_key[key].task_id(namespace):
+            return flight
+        return Flight() if by_key[key].setback else replace(flight, until=now + QUEUED)
+
+    update(store, list(by_key), confirm)
+
+
+def _must_run(later: Send, flight: Flight) -> bool:
+    """Whether a stranded run is to be sent again, rather than make way for a later one."""
+    entry = later.entry
+    can_rebuild = later.item is None or flight.item is not None
+    return entry.policy.overlap == "wait" and can_rebuild and not entry.options.get("expires")

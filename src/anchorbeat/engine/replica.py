@@ -1,0 +1,171 @@
+"""One scheduler process: it follows the catalog, and leads whichever schedules it can."""
+
+import os
+import socket
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from datetime import tzinfo
+from uuid import uuid4
+
+from anchorbeat.core.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.engine import journal
+from anchorbeat.engine.catalog import Catalog, Reloaded
+from anchorbeat.engine.context import Context
+from anchorbeat.engine.lease import RENEWAL, LeaseLost
+from anchorbeat.engine.outage import Outage
+from anchorbeat.engine.seat import Seat
+from anchorbeat.errors import BrokerUnavailable, NewerFormat, StoreUnavailable
+from anchorbeat.triggers.instants import MINUTE, SECOND
+
+# How often the store is asked for changes, and for a free lease.
+POLL = SECOND // 2
+# The least rest after a batch, so that runs spread thinly by jitter still share round trips.
+_GATHER = SECOND // 50
+# A loop that has been stuck for longer than this no longer has its leases renewed for it.
+_WEDGED = MINUTE
+_MAKE_WAY_AFTER = 20 * SECOND
+_PREPARE_AHEAD = 2 * journal.FOLD_EVERY_SECONDS * SECOND
+_PREPARE_AT_ONCE = 100
+
+
+class Replica:
+    def __init__(
+        self,
+        context: Context,
+        declared: Mapping[str, Entry],
+        zone: tzinfo,
+        served: Collection[str] | None = None,
+    ) -> None:
+        self.context, self._clock = context, context.clock
+        self.name = f"{socket.gethostname()}:{os.getpid()}:{uuid4().hex[:6]}"
+        self.catalog = Catalog(context.store, declared, zone, served)
+        self.seats: dict[str, Seat] = {}
+        self._always_seated = served or [DEFAULT_SCHEDULE]
+        self._started = self._clock.now()
+        self._ticked_at = self._chores_at = self._clock.uptime()
+        self._store_outage = Outage(context, "the store", longest_rest=SECOND)
+        self._broker_outage = Outage(context, "the broker", longest_rest=3 * SECOND)
+        self._chores: Iterator[None] | None = None
+        self._to_prepare: list[str] = []
+
+    def tick(self, now: int | None = None) -> int:
+        """Do a bounded amount of work, and return the microseconds until there is more."""
+        now = self._clock.now() if now is None else now
+        self._ticked_at = self._clock.uptime()
+        try:
+            self._follow_changes(now)
+            sent = self.context.tally.total()
+            wait = min(self._serve(seat, now) for seat in self.seats.values())
+        except (StoreUnavailable, NewerFormat) as error:
+            return self._store_outage.note(error)
+        self._store_outage.end()
+        if wait and self.context.tally.total() > sent:
+            wait = max(wait, _GATHER)
+        return self._use_spare_time(now, wait) if wait >= _GATHER else wait
+
+    def run_once(self, sleep: Callable[[float], None]) -> bool:
+        """Send all that is due now. Return whether any schedule was this replica's to lead."""
+        now = self._clock.now()
+        while True:
+            wait = self.tick(now)
+            self._store_outage.raise_if_any()
+            self._broker_outage.raise_if_any()
+            leading = [seat for seat in self.seats.values() if seat.lease.is_held]
+            if all(seat.leader and seat.leader.is_settled(now) for seat in leading):
+                break
+            sleep(min(wait, _GATHER) / SECOND)
+        if leading:
+            list(self._do_chores())
+        return bool(leading)
+
+    def keep_leases(self) -> None:
+        """Renew from another thread what a busy loop has not, unless the loop seems stuck."""
+        if self._clock.uptime() - self._ticked_at > _WEDGED:
+            return
+        for seat in list(self.seats.values()):
+            if seat.lease.is_held and seat.lease.age > RENEWAL + POLL + SECOND // 10:
+                with suppress(LeaseLost, StoreUnavailable):  # The loop finds out by itself.
+                    seat.lease.renew()
+
+    def drop_state(self) -> None:
+        for seat in self.seats.values():
+            seat.drop_state()
+
+    def close(self) -> None:
+        """Give the leases back. Nothing is saved: whatever counts was saved with its batch."""
+        with suppress(StoreUnavailable):
+            for seat in self.seats.values():
+                seat.leave()
+
+    def _follow_changes(self, now: int) -> None:
+        if self.catalog.revision is None:
+            self.drop_state()
+        try:
+            for edit in self.catalog.refresh():
+                for schedule in {entry.policy.schedule for entry in edit if entry}:
+                    if schedule in self.seats and (leader := self.seats[schedule].leader):
+                        leader.follow(edit, now)
+        except Reloaded:
+            self.drop_state()
+        for schedule in (*self._always_seated, *self.catalog.schedules):
+            if schedule not in self.seats:
+                seat = Seat(self.context, self.catalog, schedule, self.name, self._started)
+                self.seats[schedule] = seat
+
+    def _serve(self, seat: Seat, now: int) -> int:
+        if not seat.lease.is_held:
+            seat.contend(now)
+            if not seat.lease.is_held:
+                return POLL
+            self._broker_outage.restart()
+            return 0
+        try:
+            can_send = self._broker_outage.rest() == 0
+            if can_send:
+                self.context.publisher.connect()
+            seat.lead(now, can_send=can_send)
+            if can_send:
+                self._broker_outage.end()
+        except BrokerUnavailable as error:
+            self._broker_outage.note(error)
+            if self._broker_outage.duration() > _MAKE_WAY_AFTER:
+                seat.make_way()
+        if rest := self._broker_outage.rest():
+            return min(rest, POLL)
+        if seat.leader is None:
+            return 0
+        waits = [POLL, seat.leader.backlog.wait()]
+        if (due := seat.leader.timetable.next_due()) is not None:
+            waits.append(max(due - self._clock.now(), 0))
+        return min(wait for wait in waits if wait is not None)
+
+    def _use_spare_time(self, now: int, wait: int) -> int:
+        leaders = [seat.leader for seat in self.seats.values() if seat.leader]
+        uptime = self._clock.uptime()
+        if leaders and self._chores is None and uptime >= self._chores_at:
+            self._chores_at = uptime + journal.FOLD_EVERY_SECONDS * SECOND
+            self._chores = self.context.offload(self._do_chores())
+            soon = now + _PREPARE_AHEAD
+            self._to_prepare = [name for one in leaders for name in one.timetable.due_by(soon)]
+        if self._chores is not None:
+            chores, self._chores = self._chores, None
+            with suppress(StopIteration):
+                next(chores)
+                self._chores = chores
+        deadline = uptime + min(wait - _GATHER // 2, SECOND // 10)
+        while self._to_prepare and self._clock.uptime() < deadline:
+            for name in self._to_prepare[-_PREPARE_AT_ONCE:]:
+                if entry := self.catalog.find(name):
+                    self.context.publisher.prepare(entry)
+            del self._to_prepare[-_PREPARE_AT_ONCE:]
+        if self._to_prepare and wait > SECOND // 10:
+            return 0
+        return max(wait - (self._clock.uptime() - uptime), 0)
+
+    def _do_chores(self) -> Iterator[None]:
+        with suppress(StoreUnavailable):  # The loop reports an outage.
+            journal.fold(self.context.store)
+            self.context.store.sweep()
+            for seat in list(self.seats.values()):
+                seat.live_standbys()
+        yield from ()

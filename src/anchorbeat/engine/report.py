@@ -1,0 +1,84 @@
+"""Telling people and programs about a batch once it is checkpointed: logs, signals, counts."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from anchorbeat import signals
+from anchorbeat.core.entry import Entry
+from anchorbeat.core.outcome import SKIPS, JournalRecord, Outcome
+from anchorbeat.core.run import Run
+from anchorbeat.core.send import Send
+from anchorbeat.engine.context import Context, logger
+
+# A larger batch is summed up in one line: logging a run costs more than sending it.
+_MOST_LINES = 100
+
+_LEVELS = {
+    "error": logging.ERROR,
+    "delayed": logging.ERROR,
+    "limit": logging.WARNING,
+    "missed": logging.WARNING,
+}
+
+
+class Reporter:
+    def __init__(self, context: Context, schedule: str, entries: Mapping[str, Entry]) -> None:
+        self._context, self._schedule, self._entries = context, schedule, entries
+        # The last error of each entry that has not been sent since, so that it is logged once.
+        self._errors: dict[str, str] = {}
+
+    def report(self, sent: Sequence[Send], log: JournalRecord) -> None:
+        self._report_sent(sent)
+        alike: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
+        for outcome in log.others:
+            if outcome.kind in SKIPS or outcome.kind == "delayed":
+                self._context.tally[self._schedule, outcome.kind] += max(outcome.runs, 1)
+                self._signal(outcome)
+                if self._is_news(outcome):
+                    alike[outcome.kind, outcome.detail].append(outcome)
+        for (kind, detail), outcomes in alike.items():
+            who = repr(outcomes[0].name)
+            if others := len({outcome.name for outcome in outcomes}) - 1:
+                who += f" and {others} more entries"
+            runs = sum(outcome.runs for outcome in outcomes)
+            what = "Holding back" if kind == "delayed" else f"Skipped ({kind}) {runs} run(s) of"
+            level, why = _LEVELS.get(kind, logging.INFO), f": {detail!r}" if detail else ""
+            logger.log(level, "%s %s%s", what, who, why, extra={"event": kind})
+
+    def _report_sent(self, sent: Sequence[Send]) -> None:
+        self._context.tally[self._schedule, "sent"] += len(sent)
+        if self._errors:
+            for send in sent:
+                if send.item is None:
+                    self._errors.pop(send.entry.name, None)
+        if len(sent) > _MOST_LINES:
+            logger.info("Sent %d due tasks", len(sent), extra={"event": "sent"})
+        elif logger.isEnabledFor(logging.INFO):
+            for send in sent:
+                entry = send.entry
+                logger.info(
+                    "Sent due task %r (%r)", entry.name, entry.task, extra={"event": "sent"}
+                )
+        if signals.run_sent.receivers:
+            for send in sent:
+                run = Run.of(send.entry.name, send.entry.trigger, send.planned, send.key)
+                task_id = send.task_id(self._context.namespace)
+                signals.run_sent.send(sender=run.name, run=run, task_id=task_id)
+
+    def _is_news(self, outcome: Outcome) -> bool:
+        if outcome.kind not in ("error", "delayed"):
+            return True
+        previous, self._errors[outcome.name] = self._errors.get(outcome.name), outcome.detail
+        return previous != outcome.detail
+
+    def _signal(self, outcome: Outcome) -> None:
+        entry = self._entries.get(outcome.name)
+        if entry is None or not (signals.run_skipped.receivers or signals.send_failed.receivers):
+            return
+        name, kind, detail = outcome.name, outcome.kind, outcome.detail
+        run = Run.of(name, entry.trigger, outcome.last)
+        if kind in ("error", "delayed"):
+            signals.send_failed.send(sender=name, run=run, detail=detail)
+        if kind in SKIPS:
+            signals.run_skipped.send(name, run=run, reason=kind, detail=detail, count=outcome.runs)

@@ -1,0 +1,71 @@
+"""Entries added at run time, as JSON. Reading one imports nothing and unpickles nothing."""
+
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import fields
+from datetime import tzinfo
+from functools import lru_cache
+from types import MappingProxyType
+from typing import Any
+
+from kombu.utils import json as kombu_json
+
+from anchorbeat.core.entry import Entry, Policy
+from anchorbeat.core.records import instant, reader
+from anchorbeat.triggers import rule_from_json
+from anchorbeat.triggers.base import Rule
+
+# As in Celery's messages, arguments may also be dates, decimals, UUIDs and bytes.
+_encode = kombu_json.JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False).encode
+_decode = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+_DEFAULTS = {field.name: field.default for field in fields(Policy)}
+
+
+def dump_entry(entry: Entry, rule: Rule) -> str:
+    """Return the same text for the same entry. Defaults are left out."""
+    data = {
+        "args": entry.args,
+        "kwargs": dict(entry.kwargs),
+        "options": dict(entry.options),
+        "canvas": entry.canvas,
+        "policy": _unusual(entry.policy),
+    }
+    data = {key: value for key, value in data.items() if value}
+    text: str = _encode(
+        {**data, "task": entry.task, "trigger": rule.to_json(), "since": entry.since}
+    )
+    return text
+
+
+@reader
+def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
+    data = _decode(text)
+    return Entry(
+        name,
+        rule_from_json(data["trigger"]).bind(name, zone),
+        sys.intern(data["task"]),
+        tuple(data.get("args", ())),
+        dict(data["kwargs"]) if "kwargs" in data else _NOTHING,
+        dict(data["options"]) if "options" in data else _NOTHING,
+        _policy(**data.get("policy", _NOTHING)),
+        data.get("canvas"),
+        instant(data["since"]),
+        stored=True,
+    )
+
+
+@lru_cache(maxsize=1024)
+def _unusual(policy: Policy) -> dict[str, Any]:
+    values = {name: getattr(policy, name) for name in _DEFAULTS}
+    return {name: value for name, value in values.items() if value != _DEFAULTS[name]}
+
+
+@lru_cache(maxsize=1024)
+def _policy(**values: Any) -> Policy:
+    for name, value in values.items():
+        if type(value) is not (int if name == "deadline" else type(_DEFAULTS[name])):
+            raise ValueError(f"{name} cannot be {value!r}")
+    return Policy(**values)

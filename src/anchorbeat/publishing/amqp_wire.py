@@ -1,0 +1,115 @@
+"""RabbitMQ: publisher confirms, always on, awaited for a whole batch at a time."""
+
+from collections import OrderedDict
+from functools import lru_cache, partial
+from typing import Any
+
+from amqp import spec
+from amqp.exceptions import ChannelError
+from amqp.method_framing import frame_writer
+from amqp.serialization import dumps
+from kombu import Connection
+
+from anchorbeat.core.send import Send, describe_error
+from anchorbeat.publishing.wire import TIMEOUT, Wire, refuse
+
+_METHOD_FRAME = 1
+# Small enough that the broker works on one part while the next is built.
+_WRITE_BYTES = 32_768
+
+
+class AmqpWire(Wire):
+    def __init__(self, connection: Connection) -> None:
+        connection.connection.sock.settimeout(TIMEOUT)
+        super().__init__(connection)
+        self._amqp = connection.connection
+        self._unwritten = bytearray()
+        self._frame = frame_writer(self._amqp, self)
+        # Delivery tag -> the run, and where its message was addressed.
+        self._unconfirmed: OrderedDict[int, tuple[Send | None, str]] = OrderedDict()
+        self._unroutable: set[str] = set()
+        self._good_exchanges: set[str] = set()
+        self._last_tag = 0
+        self.channel.basic_publish = self._publish
+        self.channel.events["basic_ack"].add(partial(self._on_confirm, None))
+        self.channel.events["basic_nack"].add(partial(self._on_confirm, "refused the message"))
+        self.channel.events["basic_return"].add(self._on_return)
+        self.channel.confirm_select()
+
+    def write(self, frames: bytes) -> None:
+        self._unwritten += frames
+
+    def flush(self) -> None:
+        try:
+            self._await_confirms()
+        except ChannelError as error:
+            self._reopen(error)
+
+    def in_doubt(self) -> list[Send | None]:
+        return [send for send, _ in self._unconfirmed.values()]
+
+    def survives(self, error: Exception) -> bool:
+        if isinstance(error, ChannelError):
+            self.guarded(partial(self._reopen, error))
+        return isinstance(error, ChannelError)
+
+    def _publish(self, message: Any, exchange: str, routing_key: str, **options: Any) -> None:
+        # A confirm alone would also be given for a queue that has been deleted.
+        mandatory = options.get("mandatory") or not exchange
+        if exchange in self._good_exchanges:
+            self._enqueue(message, exchange, routing_key, mandatory)
+            return
+
+        def try_exchange() -> None:
+            self._enqueue(message, exchange, routing_key, mandatory)
+            self._await_confirms()
+
+        # A missing or forbidden exchange closes the channel, taking other messages with it.
+        self.once_per_batch(exchange, try_exchange)
+        self._good_exchanges.add(exchange)
+
+    def _enqueue(self, message: Any, exchange: str, routing_key: str, mandatory: bool) -> None:
+        address = _address(exchange, routing_key, mandatory)
+        self._frame(_METHOD_FRAME, self.channel.channel_id, spec.Basic.Publish, address, message)
+        self._last_tag += 1
+        self._unconfirmed[self._last_tag] = (self.current, routing_key)
+        if len(self._unwritten) >= _WRITE_BYTES:
+            self._write_out()
+
+    def _write_out(self) -> None:
+        frames, self._unwritten = self._unwritten, bytearray()
+        if frames:
+            self._amqp.transport.write(frames)
+
+    def _await_confirms(self) -> None:
+        self._write_out()
+        while self._unconfirmed:
+            self._amqp.drain_events(timeout=TIMEOUT)
+        self._unroutable.clear()
+
+    def _on_confirm(self, fault: str | None, tag: int, multiple: bool) -> None:
+        while self._unconfirmed:
+            first = next(iter(self._unconfirmed)) if multiple else tag
+            if first > tag or first not in self._unconfirmed:
+                return
+            send, routing_key = self._unconfirmed.pop(first)
+            if fault or routing_key in self._unroutable:
+                refuse(send, f"The queue {routing_key!r} {fault or 'does not exist'}")
+
+    def _on_return(self, error: Exception, exchange: str, routing_key: str, message: Any) -> None:
+        self._unroutable.add(routing_key)
+        self._declared.clear()
+
+    def _reopen(self, error: Exception) -> None:
+        """Start afresh on a channel that the broker closed, and the client has opened again."""
+        for send in self.in_doubt():
+            refuse(send, describe_error(error))
+        for state in (self._unconfirmed, self._good_exchanges, self._declared, self._unwritten):
+            state.clear()
+        self._last_tag = 0
+        self.channel.confirm_select()
+
+
+@lru_cache(maxsize=1024)
+def _address(exchange: str, routing_key: str, mandatory: bool) -> bytes:
+    return bytes(dumps("Bssbb", (0, exchange, routing_key, mandatory, False)))

@@ -1,0 +1,137 @@
+"""Sending each message of one batch by the cheapest path that is right for it."""
+
+import json
+from contextlib import suppress
+from itertools import count
+from json.encoder import encode_basestring_ascii as quoted
+from typing import Any
+from uuid import uuid4
+
+from celery import Celery, signals
+from kombu import Producer
+
+from anchorbeat.core import canvas
+from anchorbeat.core.run import HEADER, header_times, labelled
+from anchorbeat.core.send import Send
+from anchorbeat.publishing.diversion import celery_sender, diverted
+from anchorbeat.publishing.envelope import NAME_HEADER, Blanks, Envelope
+from anchorbeat.publishing.plans import Plan, Plans, arguments
+from anchorbeat.publishing.redis_wire import RedisWire
+from anchorbeat.publishing.shape import apply, is_celerys_own
+from anchorbeat.publishing.wire import Refused, Wire, refuse
+
+# By shape and route. None where kombu does more than push one text.
+Envelopes = dict[Any, Envelope | None]
+
+_PUBLISH_SIGNALS = (signals.before_task_publish, signals.after_task_publish, signals.task_sent)
+
+
+class Batch:
+    def __init__(
+        self, app: Celery, namespace: str, wire: Wire, plans: Plans | None, envelopes: Envelopes
+    ) -> None:
+        self._app, self._namespace, self._wire = app, namespace, wire
+        self._plans, self._envelopes = plans, envelopes
+        self._celery_sender = celery_sender(app)
+        self._times: dict[tuple[int, int, str], tuple[dict[str, Any], str]] = {}
+        # Tokens look like UUIDs, because in an envelope they are also the delivery tag.
+        self._token_prefix, self._numbers = str(uuid4())[:-6], count()
+        self._sent_canvas = False
+        # django-celery-results has a column for the entry's name, and fills it from a header.
+        self._names_results = app.conf.result_backend == "django-db"
+        is_watched = (
+            any(signal.receivers for signal in _PUBLISH_SIGNALS)
+            or not is_celerys_own(Producer, "publish")
+            or getattr(self._celery_sender, "__module__", "") != "celery.app.amqp"
+        )
+        self._redis = wire if isinstance(wire, RedisWire) and not is_watched else None
+
+    def send(self, send: Send) -> None:
+        task_id = send.task_id(self._namespace)
+        token = f"{self._token_prefix}{next(self._numbers):06x}"
+        plan = self._plans.get(send.entry, send.item) if self._plans else None
+        if plan is None:
+            self._apply(send, task_id, token)
+            return
+        shape = plan.shape
+        route, expiry = shape.route(plan.call), shape.expiry()
+        redis, key = self._redis, None
+        if redis and not shape.sends_event:
+            key = shape if shape.fixed_route is not None else (shape, repr(route))
+            if envelope := self._envelopes.get(key):
+                blanks = self._blanks(send, plan, route, task_id, token, expiry)
+                redis.push(envelope.key, envelope.fill(blanks))
+                return
+            redis.pushed = []
+        message = shape.message(task_id, plan.call, expiry)
+        headers = self._headers(send, token, route.get("headers"))
+        self._hand_over(shape.name, message, {**route, "headers": headers})
+        if redis and key:
+            pushed, redis.pushed = redis.pushed, None
+            if key not in self._envelopes:
+                blanks = Blanks(*self._blanks(send, plan, route, task_id, token, expiry))
+                self._envelopes[key] = Envelope.learn(pushed or [], blanks)
+
+    def finish(self) -> None:
+        if self._sent_canvas and self._plans:
+            # A group subscribes to its results whatever it is told, and beat never reads them.
+            with suppress(Exception):
+                self._app.backend.result_consumer.stop()
+
+    def _apply(self, send: Send, task_id: str, token: str) -> None:
+        entry = send.entry
+        args, kwargs = arguments(entry, send.item)
+        headers = self._headers(send, token, entry.options.get("headers"))
+        with diverted(self._app, self._hand_over):
+            if entry.canvas is None:
+                apply(
+                    self._app,
+                    entry.task,
+                    args,
+                    kwargs,
+                    {**entry.options, "headers": headers},
+                    task_id,
+                )
+                return
+            self._sent_canvas = True
+            options = {name: value for name, value in entry.options.items() if name != "headers"}
+            steps = canvas.stamped(entry.canvas, task_id, headers)
+            self._app.signature(steps).apply_async(args, dict(kwargs), **options)
+
+    def _hand_over(self, name: str, message: Any, options: dict[str, Any]) -> None:
+        if message.sent_event and (header := (options.get("headers") or {}).get(HEADER)):
+            message.sent_event["kwargs"] = labelled(message.sent_event["kwargs"], header)
+        try:
+            # kombu's own retry could deliver one token twice, and so run the task twice.
+            self._celery_sender(self._wire.producer, name, message, **{**options, "retry": False})
+        except Refused as refusal:
+            refuse(self._wire.current, str(refusal))  # An override may swallow the exception.
+            raise
+
+    def _headers(self, send: Send, token: str, own: dict[str, Any] | None) -> dict[str, Any]:
+        header = {"entry": send.entry.name, "token": token, **self._shared(send)[0]}
+        if send.item:
+            header["key"] = send.item.key
+        headers = {**(own or {}), "celery_beat_task": True, HEADER: header}
+        if self._names_results:
+            headers[NAME_HEADER] = send.entry.name
+        return headers
+
+    def _blanks(
+        self, send: Send, plan: Plan, route: Any, task_id: str, token: str, expiry: str | None
+    ) -> tuple[str, ...]:
+        name = quoted(send.entry.name)
+        key = f', "key": {quoted(send.item.key)}' if send.item else ""
+        header = f'{{"entry": {name}, "token": "{token}"{key}, {self._shared(send)[1]}'
+        expires = f'"{expiry}"' if expiry else "null"
+        return (f'"{task_id}"', f'"{token}"', header, expires, name, *plan.encoded(route))
+
+    def _shared(self, send: Send) -> tuple[dict[str, Any], str]:
+        """Return the part of the header that many runs of a batch share, also as a JSON tail."""
+        entry = send.entry
+        key = (id(entry.trigger), send.planned, entry.policy.overlap)
+        shared = self._times.get(key)
+        if shared is None:
+            fields = {**header_times(entry.trigger, send.planned), "overlap": entry.policy.overlap}
+            shared = self._times[key] = (fields, json.dumps(fields)[1:])
+        return shared

@@ -1,0 +1,44 @@
+"""Opening the right wire for the app's broker, with timeouts that fit the lease."""
+
+from typing import Any
+
+from celery import Celery
+from kombu import Connection
+
+from anchorbeat.core.send import describe_error
+from anchorbeat.errors import BrokerUnavailable
+from anchorbeat.publishing.amqp_wire import AmqpWire
+from anchorbeat.publishing.redis_wire import RedisWire
+from anchorbeat.publishing.wire import TIMEOUT, Wire
+
+_SOCKET_TIMEOUTS = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
+
+
+def open_wire(app: Celery) -> Wire:
+    connection = app.connection_for_write(connect_timeout=TIMEOUT, heartbeat=0)
+    try:
+        kind = _tune(connection)
+        # Each address is tried once. Retrying is the engine's job: it has a lease to keep.
+        retries = max(len(connection.alt) - 1, 0)
+        connection.ensure_connection(max_retries=retries, interval_start=0, interval_step=0)
+        return kind(connection)
+    except Exception as error:
+        connection.collect()
+        raise BrokerUnavailable(f"{connection.as_uri()}: {describe_error(error)}") from None
+
+
+def _tune(connection: Connection) -> type[Wire]:
+    options: dict[str, Any] = connection.transport_options
+    options["max_retries"] = 0
+    families = {base.__module__ for base in connection.get_transport_cls().__mro__}
+    if "kombu.transport.pyamqp" in families:
+        # Its own confirms would be awaited one by one.
+        options["confirm_publish"] = False
+        return AmqpWire
+    if "kombu.transport.redis" in families:
+        # A retry inside the client would repeat a token, and so run a task twice.
+        options.update(_SOCKET_TIMEOUTS, retry_on_timeout=False)
+        options["sentinel_kwargs"] = {**(options.get("sentinel_kwargs") or {}), **_SOCKET_TIMEOUTS}
+        is_plain = connection.get_transport_cls().__module__ == "kombu.transport.redis"
+        return RedisWire if is_plain else Wire
+    return Wire

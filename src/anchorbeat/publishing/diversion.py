@@ -1,0 +1,65 @@
+"""Catching what `apply_async` is about to publish, however it was called or overridden."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from celery import Celery
+
+Sender = Callable[[str, Any, dict[str, Any]], None]
+
+_diverted_to: ContextVar[Sender | None] = ContextVar("anchorbeat_sender", default=None)
+
+
+class _Junction:
+    """Stands in for `app.amqp.send_task_message`. Other threads pass straight through."""
+
+    def __init__(self, send: Callable[..., Any]) -> None:
+        self.send = send
+
+    def __call__(self, producer: Any, name: str, message: Any, **options: Any) -> Any:
+        sender = _diverted_to.get()
+        if sender is None:
+            return self.send(producer, name, message, **options)
+        # A signal receiver may send tasks of its own, which are none of our business.
+        with _diverting(None):
+            return sender(name, message, options)
+
+
+def celery_sender(app: Celery) -> Callable[..., Any]:
+    """Return the function that fires the publish signals and hands a message to kombu."""
+    send = app.amqp.send_task_message
+    return send.send if isinstance(send, _Junction) else send  # type: ignore[no-any-return]
+
+
+@contextmanager
+def diverted(app: Celery, sender: Sender) -> Iterator[None]:
+    """Give `sender` each message that this thread sends, and run no task eagerly."""
+    if not isinstance(app.amqp.send_task_message, _Junction):
+        app.amqp.send_task_message = _Junction(app.amqp.send_task_message)
+    with _diverting(sender), _never_eager(app):
+        yield
+
+
+@contextmanager
+def _diverting(sender: Sender | None) -> Iterator[None]:
+    token = _diverted_to.set(sender)
+    try:
+        yield
+    finally:
+        _diverted_to.reset(token)
+
+
+@contextmanager
+def _never_eager(app: Celery) -> Iterator[None]:
+    if not app.conf.task_always_eager:
+        yield
+        return
+    # Under a namespace the prefixed spelling is looked up first, so that is the one to mask.
+    key = app.conf._to_keys("task_always_eager")[0]
+    app.conf.maps.insert(0, mask := {key: False})
+    try:
+        yield
+    finally:
+        app.conf.maps.remove(mask)

@@ -1,0 +1,104 @@
+"""The publisher that the engine uses with a real broker."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from celery import Celery
+from celery.exceptions import QueueNotFound
+from celery.result import denied_join_result
+from kombu.exceptions import EncodeError, SerializerNotInstalled
+
+from anchorbeat.core.entry import Entry
+from anchorbeat.core.send import Send, Setback, describe_error
+from anchorbeat.errors import BrokerUnavailable
+from anchorbeat.publishing.batch import Batch, Envelopes
+from anchorbeat.publishing.connect import open_wire
+from anchorbeat.publishing.plans import Plans
+from anchorbeat.publishing.redis_wire import RedisWire
+from anchorbeat.publishing.wire import UNSENDABLE, Refused, Wire, WireDown, refuse
+
+_INVALID = (EncodeError, SerializerNotInstalled, QueueNotFound, *UNSENDABLE)
+
+
+class CeleryPublisher:
+    def __init__(self, app: Celery, namespace: str, *, shares_process: bool = False) -> None:
+        """In a process shared with other work, take the plain path and set nothing global."""
+        self._app, self._namespace = app, namespace
+        self._plans = None if shares_process else Plans(app)
+        self._envelopes: Envelopes = {}
+        self._wire: Wire | None = None
+
+    def connect(self) -> None:
+        if self._wire is None:
+            self._wire = open_wire(self._app)
+
+    def close(self) -> None:
+        wire, self._wire = self._wire, None
+        self._envelopes.clear()
+        if wire is not None:
+            wire.close()
+
+    def prepare(self, entry: Entry) -> None:
+        if self._plans is not None:
+            # Whatever is wrong with the entry is met again, and reported, when it is sent.
+            with suppress(Exception), denied_join_result():
+                self._plans.prepare(entry, encode=isinstance(self._wire, RedisWire))
+
+    def publish(self, sends: Sequence[Send]) -> None:
+        try:
+            self.connect()
+        except BrokerUnavailable as error:
+            _hold_back(sends, str(error))
+            return
+        assert self._wire is not None
+        with ExitStack() as stack:
+            if self._plans is not None:
+                if self._plans.age():
+                    self._envelopes.clear()
+                # Without this, Redis's result backend would subscribe to every result.
+                stack.enter_context(denied_join_result())
+            self._publish(self._wire, sends)
+
+    def _publish(self, wire: Wire, sends: Sequence[Send]) -> None:
+        batch = Batch(self._app, self._namespace, wire, self._plans, self._envelopes)
+        # Once a run is held back, the entry's later runs must not overtake it.
+        held: dict[Entry, Setback] = {}
+        done = 0
+        try:
+            for send in sends:
+                if held and send.entry in held:
+                    send.setback = held[send.entry]
+                else:
+                    wire.current = send
+                    _attempt(batch, send)
+                    if wire.down:  # Also when an `apply_async` override has swallowed it.
+                        raise wire.down
+                    if send.setback and send.setback.kind != "invalid" and not send.item:
+                        held[send.entry] = send.setback
+                done += 1
+            wire.end_batch()
+        except (WireDown, Refused) as error:
+            wire.down = WireDown(str(error))
+            in_doubt = [send for send in wire.in_doubt() if send is not None]
+            _hold_back([*in_doubt, *sends[done:]], f"{wire.connection.as_uri()}: {error}")
+            self.close()
+        finally:
+            batch.finish()
+
+
+def _attempt(batch: Batch, send: Send) -> None:
+    try:
+        batch.send(send)
+    except WireDown:
+        raise
+    except Refused as refusal:
+        refuse(send, str(refusal))
+    except Exception as error:
+        kind = "invalid" if isinstance(error, _INVALID) else "failed"
+        send.setback = Setback(kind, describe_error(error))  # type: ignore[arg-type]
+
+
+def _hold_back(sends: Sequence[Send], detail: str) -> None:
+    outage = Setback("outage", detail)
+    for send in sends:
+        send.setback = outage

@@ -1,0 +1,124 @@
+"""A connection of our own to the broker, which can tell which messages have arrived."""
+
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from amqp.exceptions import FrameSyntaxError
+from kombu import Connection, Producer
+
+from anchorbeat.core.send import Send, Setback, describe_error
+
+# Seconds that the broker may stay silent.
+TIMEOUT = 3.0
+
+# What is raised over a message's own arguments, headers or properties.
+UNSENDABLE = (TypeError, ValueError, FrameSyntaxError, struct.error)
+
+
+class Refused(Exception):
+    """The broker, or its transport, turned one message down."""
+
+
+class WireDown(Exception):
+    """The connection is of no more use, and what it had not confirmed is in doubt."""
+
+
+class Wire:
+    """Any transport: a message has arrived once `publish` returns. Subclasses batch."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.channel = connection.default_channel
+        self.producer = _Producer(self)
+        # The run whose messages are being published.
+        self.current: Send | None = None
+        self.down: WireDown | None = None
+        self._declared: set[tuple[type, str]] = set()
+        self._declared_for_batch: set[tuple[type, str]] = set()
+        # Queues and exchanges that have failed in this batch are not tried again in it.
+        self._barred: dict[Any, Refused] = {}
+
+    def flush(self) -> None:
+        """Wait for the broker, and give each message that it turned down a setback."""
+
+    def in_doubt(self) -> list[Send | None]:
+        return []
+
+    def end_batch(self) -> None:
+        self.current = None
+        self.guarded(self.flush)
+        self._declared_for_batch.clear()
+        self._barred.clear()
+
+    def close(self) -> None:
+        with suppress(Exception):
+            # A polite close would wait for a broker that is not answering.
+            self.connection.collect() if self.down else self.connection.release()
+
+    def declare(self, entity: Any) -> None:
+        key = (type(entity), entity.name)
+        if key not in self._declared and key not in self._declared_for_batch:
+            self.once_per_batch(key, lambda: entity.bind(self.channel).declare())
+            (self._declared if entity.can_cache_declaration else self._declared_for_batch).add(key)
+
+    def once_per_batch(self, key: Any, attempt: Callable[[], object]) -> None:
+        """Make an attempt with nothing else under way, so that a failure is known to be its own."""
+        if key in self._barred:
+            raise Refused(*self._barred[key].args)
+        self.flush()
+        try:
+            self.guarded(attempt)
+        except Refused as refusal:
+            self._barred[key] = refusal
+            raise
+
+    def guarded(self, action: Callable[[], Any]) -> Any:
+        """Turn a transport's errors into Refused or WireDown."""
+        if self.down:
+            raise self.down
+        try:
+            return action()
+        except (Refused, *UNSENDABLE):
+            raise
+        except WireDown as down:
+            self.down = down
+            raise
+        except Exception as error:
+            if self.survives(error):
+                raise Refused(describe_error(error)) from error
+            self.down = WireDown(describe_error(error))
+            raise self.down from error
+
+    def survives(self, error: Exception) -> bool:
+        return not isinstance(error, (OSError, *self.connection.connection_errors))
+
+
+def refuse(send: Send | None, detail: str) -> None:
+    if send is not None and send.setback is None:
+        send.setback = Setback("refused", detail)
+
+
+class _Producer(Producer):
+    def __init__(self, wire: Wire) -> None:
+        super().__init__(wire.channel, auto_declare=False)
+        self._wire = wire
+
+    def publish(self, body: Any, **options: Any) -> Any:
+        if options.get("routing_key") != "task.sent":
+            return super().publish(body, **options)
+        # An event that is turned down is no reason to send its task again.
+        current, self._wire.current = self._wire.current, None
+        try:
+            with suppress(Refused):
+                return super().publish(body, **options)
+        finally:
+            self._wire.current = current
+
+    def maybe_declare(self, entity: Any, *_: Any, **__: Any) -> None:
+        self._wire.declare(entity)
+
+    def _publish(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wire.guarded(partial(super()._publish, *args, **kwargs))

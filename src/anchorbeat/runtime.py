@@ -1,0 +1,53 @@
+"""Assembling a replica for a Celery app, for beat and for the one-shot tick alike."""
+
+import sys
+from contextlib import suppress
+from threading import Event, Thread
+
+from celery import Celery
+
+from anchorbeat.core.records import META, check_format
+from anchorbeat.declare import declared_entries
+from anchorbeat.engine.context import Context, logger
+from anchorbeat.engine.replica import Replica
+from anchorbeat.engine.threads import Threads
+from anchorbeat.errors import StoreUnavailable
+from anchorbeat.publishing import CeleryPublisher
+from anchorbeat.settings import Settings
+from anchorbeat.stores import open_store
+
+_KEEPER_SECONDS = 1.0
+
+
+class Runtime:
+    def __init__(self, app: Celery) -> None:
+        settings, store = Settings.of(app), open_store(app)
+        declared = declared_entries(app)
+        with suppress(StoreUnavailable):  # The loop reports an outage, and outlives it.
+            check_format(store.get(META, ["format"])[0])
+            for hazard in store.hazards():
+                logger.warning("%s", hazard, extra={"event": "hazard"})
+        self._publisher = CeleryPublisher(app, settings.namespace)
+        offload = Threads(after_job=close_stale_connections).offload
+        context = Context(settings.namespace, store, self._publisher, offload=offload)
+        self.replica = Replica(context, declared, app.timezone, settings.schedules)
+        self._closed = Event()
+        Thread(target=self._keep_leases, name="anchorbeat-lease", daemon=True).start()
+
+    def close(self) -> None:
+        if not self._closed.is_set():
+            self._closed.set()
+            self.replica.close()
+            self._publisher.close()
+
+    def _keep_leases(self) -> None:
+        while not self._closed.wait(_KEEPER_SECONDS):
+            self.replica.keep_leases()
+
+
+def close_stale_connections() -> None:
+    """Do for user code in beat what Django does around each request."""
+    if database := sys.modules.get("django.db"):
+        with suppress(Exception):  # A connection that will not close is the next query's news.
+            if database.connections.all(initialized_only=True):
+                database.close_old_connections()
