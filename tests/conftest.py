@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tests.project import Project
 from tests.servers import MariaDB, MissingServer, PostgreSQL, RabbitMQ, Redis
 
 # Slowest to start first: a test that uses several joins the group of the first.
@@ -89,3 +90,10 @@ def mariadb_url(mariadb_server):
 @pytest.fixture
 def rabbitmq_url(rabbitmq_server):
     return rabbitmq_server.new_virtual_host()
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path)
+    yield project
+    project.close()

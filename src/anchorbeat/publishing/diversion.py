@@ -30,7 +30,7 @@ class _Junction:
 def celery_sender(app: Celery) -> Callable[..., Any]:
     """Return the function that fires the publish signals and hands a message to kombu."""
     send = app.amqp.send_task_message
-    return send.send if isinstance(send, _Junction) else send  # type: ignore[no-any-return]
+    return send.send if isinstance(send, _Junction) else send
 
 
 @contextmanager

@@ -57,4 +57,5 @@ class Envelope:
         return envelope if json.loads(again) == original else None
 
     def fill(self, blanks: tuple[str, ...]) -> str:
-        return self._text % self._order(blanks)
+        text: str = self._text % self._order(blanks)
+        return text

@@ -33,4 +33,4 @@ def follow_replacements(task: Any) -> None:
 
 
 def _header(request: Any) -> dict[str, Any] | None:
-    return request.get(HEADER) or (request.headers or {}).get(HEADER)  # type: ignore[no-any-return]
+    return request.get(HEADER) or (request.headers or {}).get(HEADER)

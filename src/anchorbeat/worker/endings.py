@@ -13,13 +13,14 @@ Ending = Literal["success", "failure", "again"]
 def watch(request: Any, on_end: Callable[[Ending], None]) -> None:
     """Call `on_end` when the request is over. If it is called more than once, the first counts."""
     # Celery builds the class per connection, above any that a task could name.
-    request.__class__ = _watching(type(request))
+    base: Any = type(request)
+    request.__class__ = _watching(base)
     request.anchorbeat_on_end = on_end
 
 
 @lru_cache(maxsize=1024)
 def _watching(base: Any) -> Any:
-    class Request(base):  # type: ignore[misc]
+    class Request(base):
         def on_success(self, result: tuple[Any, ...], **options: Any) -> Any:
             failed = result[0]  # Failures, too, come this way first.
             try:

@@ -1,0 +1,147 @@
+"""A Celery project in a temporary folder, with real beat and worker processes."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import suppress
+from itertools import count
+
+HEAD = """\
+import json, os, time
+from celery import Celery
+from anchorbeat import at, cron, current_run, every
+
+app = Celery("proj")
+app.conf.update({settings!r})
+
+
+def note(what, **facts):
+    run = current_run()
+    if run:
+        facts.update(entry=run.name, planned=run.scheduled_at.timestamp(), key=run.key)
+    with open({notes!r}, "a") as notes:
+        notes.write(json.dumps(dict(facts, what=what, at=time.time(), pid=os.getpid())) + "\\n")
+
+
+"""
+
+
+def wait_for(condition, seconds=60):
+    """Return the condition's first true value. The limit only ends a test that has failed."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "The condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+class Process(subprocess.Popen):
+    def __init__(self, command, log, **options):
+        self._log = log
+        with log.open("ab") as out:
+            super().__init__(command, stdout=out, stderr=out, start_new_session=True, **options)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for_log(self, text):
+        wait_for(lambda: text in self.log or self.poll() is not None)
+        assert text in self.log
+        return self
+
+    def kill(self):
+        """Kill it with its children, as the end of a container would."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.wait()
+
+
+class Project:
+    """Tasks call `note(what, **facts)`, and the test reads `notes(what)`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.processes = []
+        self.settings = {}
+        self._numbers = count()
+        self._notes = folder / "notes.jsonl"
+        self._notes.touch()
+
+    def write(self, source, *, broker=None, backend=None, **settings):
+        """Write proj.py. With no URLs it uses the filesystem broker and SQLite."""
+        settings["broker_url"] = broker or "filesystem://"
+        settings["result_backend"] = backend or f"db+sqlite:///{self.folder}/results.db"
+        if not broker:
+            queue = self.folder / "queue"
+            queue.mkdir(exist_ok=True)
+            folders = dict.fromkeys(["data_folder_in", "data_folder_out"], str(queue))
+            extra = {"control_folder": str(self.folder / "control"), "polling_interval": 0.05}
+            settings["broker_transport_options"] = folders | extra
+        self.settings = settings
+        head = HEAD.format(settings=settings, notes=str(self._notes))
+        (self.folder / "proj.py").write_text(head + textwrap.dedent(source))
+        # Python would not notice a rewrite of the same size within a second.
+        shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
+        return self
+
+    def app(self):
+        """Return an app for the test's own process, with the same settings and no tasks."""
+        from celery import Celery
+
+        app = Celery("proj", set_as_current=False)
+        app.conf.update(self.settings)
+        return app
+
+    def start(self, *arguments, **variables):
+        log = self.folder / f"{arguments[0]}-{next(self._numbers)}.log"
+        process = Process(_celery(arguments), log, cwd=self.folder, env=_environment(variables))
+        self.processes.append(process)
+        return process
+
+    def beat(self, *arguments, **variables):
+        return self.start("beat", "-S", "anchorbeat.Scheduler", "-lINFO", *arguments, **variables)
+
+    def worker(self, *arguments, pool="threads", concurrency=4, **variables):
+        quick = ["--without-mingle", "--without-gossip", f"-nworker{next(self._numbers)}@%h"]
+        sized = ["-P", pool, "-c", str(concurrency)]
+        return self.start("worker", "-lINFO", *quick, *sized, *arguments, **variables)
+
+    def run(self, *arguments, input=None, **variables):
+        return subprocess.run(
+            _celery(arguments),
+            cwd=self.folder,
+            env=_environment(variables),
+            input=input,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+
+    def notes(self, what, **facts):
+        notes = map(json.loads, self._notes.read_text().split("\n")[:-1])
+        return [note for note in notes if {"what": what, **facts}.items() <= note.items()]
+
+    def wait_for_notes(self, what, number=1, **facts):
+        wait_for(lambda: len(self.notes(what, **facts)) >= number)
+        return self.notes(what, **facts)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            print(f"--- {' '.join(process.args[5:])}\n{process.log[-4000:]}")
+
+
+def _celery(arguments):
+    return [sys.executable, "-m", "celery", "-A", "proj", *arguments]
+
+
+def _environment(variables):
+    inherited = {name: value for name, value in os.environ.items() if "CELERY" not in name}
+    own = {"PYTHONUNBUFFERED": "1", "C_FORCE_ROOT": "1"}
+    return inherited | own | variables
