@@ -21,6 +21,10 @@ class UnknownEntry(AnchorbeatError, LookupError):
     """No entry has that name."""
 
 
+class NotSent(AnchorbeatError):
+    """A run that was asked for by hand has been turned down."""
+
+
 class NewerFormat(AnchorbeatError):
     """The state was written by a later release, and must be left alone."""
 

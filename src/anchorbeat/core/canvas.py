@@ -8,6 +8,9 @@ from anchorbeat.core.run import HEADER, derived_id
 
 Signature = dict[str, Any]
 
+# Stands for what an earlier step returned.
+RESULT = object()
+
 
 def stamped(canvas: Mapping[str, Any], task_id: str, headers: Mapping[str, Any]) -> Signature:
     """Return a copy in which every id derives from the run's, and every task has our headers.
@@ -33,6 +36,16 @@ def tasks(canvas: Mapping[str, Any]) -> list[Any]:
     """Return the signatures of the plain tasks in a canvas."""
     parts = _parts(canvas)
     return [canvas] if parts is None else [task for part in parts for task in tasks(part)]
+
+
+def inputs(node: Mapping[str, Any], args: tuple[Any, ...]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Yield each plain task, with the arguments that Celery puts before its own."""
+    parts, args = _parts(node), () if node.get("immutable") else args
+    if parts is None:
+        yield node, args
+    for index, part in enumerate(parts or ()):
+        is_first = index == 0 or node["subtask_type"] == "group"
+        yield from inputs(part, (*args, *(node.get("args") or ())) if is_first else (RESULT,))
 
 
 def _parts(node: Mapping[str, Any]) -> list[Any] | None:

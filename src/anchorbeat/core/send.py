@@ -50,7 +50,11 @@ class Send:
         return self.fixed_id or run_id(namespace, self.entry.name, self.planned, self.key)
 
 
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(r"\1***@", text) if "@" in text else text
+
+
 def describe_error(error: BaseException) -> str:
     """Return one short line that is safe to log and to store."""
-    text = _PASSWORD.sub(r"\1***@", " ".join(f"{type(error).__name__}: {error}".split()))[:300]
+    text = without_passwords(" ".join(f"{type(error).__name__}: {error}".split()))[:300]
     return "".join(char if char.isprintable() else "?" for char in text)

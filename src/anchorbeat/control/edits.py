@@ -1,0 +1,231 @@
+"""Changing entries and pauses. Each commit expects the rows it read, and carries its notice."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
+from anchorbeat.control.access import Access, in_force
+from anchorbeat.control.drafts import Draft
+from anchorbeat.control.views import Effect
+from anchorbeat.core.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.core.outcome import JournalRecord, Outcome
+from anchorbeat.core.records import (
+    CHANGES,
+    ENTRIES,
+    FORMAT,
+    JOURNAL,
+    KEPT_NOTICES,
+    META,
+    PAUSES,
+    Notice,
+    Pause,
+)
+from anchorbeat.declare.keywords import entry_name, shown
+from anchorbeat.engine.stored import dump_entry
+from anchorbeat.errors import InvalidSchedule, StoreUnavailable
+from anchorbeat.stores import Change
+
+LONGEST_NOTE = 1000
+
+_ROWS_AT_ONCE = 1000
+_BYTES_AT_ONCE = 2_000_000
+_ATTEMPTS = 100
+
+T = TypeVar("T")
+
+
+class _Edit:
+    """One commit in the making."""
+
+    def __init__(self, access: Access) -> None:
+        self.access, self.now = access, access.clock.now()
+        self.notice, self.log = Notice([], [], []), JournalRecord(self.now)
+        self._format = access.checked_format()
+        self._change = Change({META: {"format": self._format}})
+
+    def read(self, table: str, names: Sequence[str]) -> list[str | None]:
+        texts = self.access.store.get(table, names)
+        self._change.expect.setdefault(table, {}).update(zip(names, texts, strict=True))
+        return texts
+
+    def write(self, table: str, name: str, text: str | None) -> None:
+        self._change.put.setdefault(table, {})[name] = text
+
+    def set_pause(self, name: str, pause: Pause | None) -> None:
+        self.write(PAUSES, name, pause.dump() if pause else None)
+        self.notice.pauses.append(name)
+
+    def commit(self) -> bool:
+        if not self._change.put:
+            return True
+        if self._format is None:
+            self.write(META, "format", str(FORMAT))
+        self._change.append[CHANGES] = [self.notice.dump()]
+        self._change.keep[CHANGES] = KEPT_NOTICES
+        if self.log:
+            self._change.append[JOURNAL] = [self.log.dump()]
+        return self.access.store.commit(self._change)
+
+
+def _apply(access: Access, plan: Callable[[_Edit], T], *, dry_run: bool = False) -> T:
+    for _ in range(_ATTEMPTS):
+        edit = _Edit(access)
+        result = plan(edit)
+        if dry_run or edit.commit():
+            return result
+    raise StoreUnavailable("Other processes keep changing the same entries. Try again.")
+
+
+def add(access: Access, drafts: Sequence[Draft], *, dry_run: bool = False) -> list[Effect]:
+    """Upsert entries whose names have passed `refuse_taken_names`."""
+    batches = (partial(_plan_add, batch) for batch in _batches(drafts))
+    return [effect for plan in batches for effect in _apply(access, plan, dry_run=dry_run)]
+
+
+def refuse_taken_names(access: Access, drafts: Sequence[Draft]) -> None:
+    seen: set[str] = set()
+    for batch in _batches(drafts):
+        names = [each.entry.name for each in batch]
+        for name in names:
+            if name in seen:
+                raise InvalidSchedule(f"Two entries are named {shown(name)}: keep one of them")
+            seen.add(name)
+        for name in access.in_code(names):
+            raise _declared_in_code(name, "overwritten")
+
+
+def remove(access: Access, name: str) -> bool:
+    is_declared = bool(access.in_code([entry_name(name)]))
+
+    def plan(edit: _Edit) -> bool:
+        if edit.read(ENTRIES, [name]) == [None]:
+            if is_declared:
+                raise _declared_in_code(name, "removed")
+            return False
+        edit.write(ENTRIES, name, None)
+        edit.notice.changed.append(name)
+        # Where the code has taken the name over, the pause and the history are its entry's.
+        if not is_declared:
+            edit.set_pause(name, None)
+            edit.log.others.append(Outcome.of(name, "removed", edit.now, edit.now))
+            edit.log.forget.append(name)
+        return True
+
+    return _apply(access, plan)
+
+
+def pause(access: Access, name: str, note: str) -> bool:
+    wanted = Pause(access.clock.now(), checked_note(note))
+
+    def plan(edit: _Edit) -> bool:
+        _require(edit, name)
+        return _plan_pauses({name: wanted}, edit) == 1
+
+    return _apply(access, plan)
+
+
+def pause_all(access: Access, pauses: Mapping[str, Pause], *, dry_run: bool) -> int:
+    """Pause names that need not exist yet, and return how many were not paused before."""
+    items = list(pauses.items())
+    batches = (dict(items[n : n + _ROWS_AT_ONCE]) for n in range(0, len(items), _ROWS_AT_ONCE))
+    return sum(_apply(access, partial(_plan_pauses, some), dry_run=dry_run) for some in batches)
+
+
+def resume(access: Access, name: str) -> bool:
+    def plan(edit: _Edit) -> bool:
+        current = in_force(edit.read(PAUSES, [entry_name(name)])[0])
+        if current is None:
+            _require(edit, name)
+            return False
+        edit.set_pause(name, current._replace(until=edit.now))
+        return True
+
+    return _apply(access, plan)
+
+
+def checked_note(note: object) -> str:
+    if not isinstance(note, str) or len(note) > LONGEST_NOTE:
+        raise InvalidSchedule(
+            f"{shown(note)} cannot be a note: use a text of at most {LONGEST_NOTE} characters"
+        )
+    return note
+
+
+def _plan_add(drafts: Sequence[Draft], edit: _Edit) -> list[Effect]:
+    effects: list[Effect] = []
+    texts = edit.read(ENTRIES, [each.entry.name for each in drafts])
+    for (entry, rule, _), old_text in zip(drafts, texts, strict=True):
+        name = entry.name
+        old = None if old_text is None else edit.access.load(name, old_text)
+        kept = old.since if isinstance(old, Entry) and _goes_on(old, entry, edit.now) else None
+        entry.since = _start(entry, edit.now) if kept is None else kept
+        text = dump_entry(entry, rule)
+        if text == old_text:
+            effects.append("unchanged")
+            continue
+        effects.append("added" if old is None else "updated")
+        edit.write(ENTRIES, name, text)
+        (edit.notice.started if kept is None else edit.notice.changed).append(name)
+        if kept is None and old is not None:
+            edited = Outcome.of(name, "edited", edit.now, edit.now, "the trigger changed")
+            edit.log.others.append(edited)
+        if entry.policy.schedule != DEFAULT_SCHEDULE:
+            edit.write(META, f"stored:{entry.policy.schedule}", "1")
+    return effects
+
+
+def _goes_on(old: Entry, new: Entry, now: int) -> bool:
+    """Whether the new entry plans the same runs as the old up to now, and so may keep its debts."""
+    if (old.fingerprint, old.policy.schedule) != (new.fingerprint, new.policy.schedule):
+        return False
+    return old.trigger == new.trigger or (
+        old.trigger.before(now + 1) == new.trigger.before(now + 1)
+        and old.trigger.count(old.since, now) == new.trigger.count(old.since, now)
+    )
+
+
+def _start(entry: Entry, now: int) -> int:
+    """A one-off is owed even if its time has passed, as a task with a past `eta` is."""
+    overdue = entry.trigger.before(now + 1) if entry.trigger.once else None
+    return now if overdue is None else overdue - 1
+
+
+def _plan_pauses(pauses: Mapping[str, Pause], edit: _Edit) -> int:
+    new = 0
+    for (name, wanted), text in zip(pauses.items(), edit.read(PAUSES, list(pauses)), strict=True):
+        current = in_force(text)
+        if current is None:
+            new += 1
+            edit.set_pause(name, wanted)
+        elif wanted.note and wanted.note != current.note:
+            edit.set_pause(name, current._replace(note=wanted.note))
+    return new
+
+
+def _require(edit: _Edit, name: str) -> None:
+    """The store is asked first, so that an entry can be paused while the code does not import."""
+    access = edit.access
+    if edit.read(ENTRIES, [entry_name(name)]) != [None] or access.enrolments([name]):
+        return
+    if name not in access.declared:
+        raise access.unknown(name)
+
+
+def _batches(drafts: Sequence[Draft]) -> Iterator[list[Draft]]:
+    batch: list[Draft] = []
+    size = 0
+    for each in drafts:
+        batch.append(each)
+        size += each.size
+        if len(batch) == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _declared_in_code(name: str, verb: str) -> InvalidSchedule:
+    return InvalidSchedule(
+        f"Entry {shown(name)} is declared in code, so it cannot be {verb} at run time: "
+        "change the code, or pause it"
+    )

@@ -1,0 +1,125 @@
+"""Who leads each schedule, and how far behind it is."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from anchorbeat.control.access import Access
+from anchorbeat.control.views import ReplicaView, ScheduleStatus, Status
+from anchorbeat.core.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.core.records import (
+    ENTRIES,
+    META,
+    SCHEDULES,
+    STANDBYS,
+    Checkpoint,
+    Cursor,
+    Garbled,
+    Pulse,
+    checkpoint_key,
+    dumps,
+    gaps_table,
+    load_gap,
+)
+from anchorbeat.triggers.instants import SECOND, to_datetime
+
+START_ONE = "Start one with: celery beat -S anchorbeat.Scheduler"
+
+_ROWS_AT_ONCE = 1000
+
+
+def status(access: Access, max_lag: float, needs_leader: bool) -> Status:
+    access.checked_format()
+    markers = (key.partition(":") for key, _ in access.store.rows(META))
+    names = {name for kind, _, name in markers if kind in ("schedule", "stored")}
+    declared = {entry.policy.schedule for entry in access.declared.values()}
+    known = [_schedule_status(access, n) for n in sorted({DEFAULT_SCHEDULE, *names, *declared})]
+    # Nobody has to lead a schedule that has no entries left.
+    schedules = [
+        each
+        for each in known
+        if each.leader or each.name in declared or _is_used(access, each.name)
+    ] or [each for each in known if each.name == DEFAULT_SCHEDULE]
+    problems = [text for each in schedules for text in _problems(each, max_lag, needs_leader)]
+    return Status(
+        not problems, tuple(problems), access.namespace, access.store.location, tuple(schedules)
+    )
+
+
+def leader_and_cursor(access: Access, schedule: str) -> tuple[ReplicaView | None, Cursor | None]:
+    pulse, checkpoint = access.store.get(SCHEDULES, [f"pulse:{schedule}", checkpoint_key(schedule)])
+    cursor = None
+    with suppress(Garbled):
+        cursor = Checkpoint.load(checkpoint or "").cursor
+    return _if_alive(pulse, access.store.now()), cursor if cursor and cursor.instant else None
+
+
+def gap_of(access: Access, entry: Entry) -> int | None:
+    return _gap(access.store.get(gaps_table(entry.policy.schedule), [entry.name])[0])
+
+
+def owed(entry: Entry, after: int, now: int) -> tuple[int, int | None]:
+    """Return how many runs planned after an instant are due, and the oldest of them."""
+    with suppress(Exception):  # A user's trigger. The leader reports it.
+        oldest = entry.trigger.after(after)
+        if oldest is not None and entry.due(oldest) <= now:
+            return entry.trigger.count(after, now), oldest
+    return 0, None
+
+
+def _schedule_status(access: Access, name: str) -> ScheduleStatus:
+    leader, cursor = leader_and_cursor(access, name)
+    now, store_now = access.clock.now(), access.store.now()
+    rows = access.store.scan(STANDBYS, prefix=f"{name}:", limit=_ROWS_AT_ONCE)
+    alive = ((key, _if_alive(text, store_now)) for key, text in rows)
+    standbys = tuple(one for key, one in alive if one and key == f"{name}:{one.name}")
+    behind = runs_owed = 0
+    waiting_since = cursor.instant if cursor else now
+    for entry, after in _backlog(access, name):
+        runs, oldest = owed(entry, after, now)
+        if oldest is not None:
+            behind, runs_owed = behind + 1, runs_owed + runs
+            if entry.policy.overlap != "wait":  # That waits for a task, not for the scheduler.
+                waiting_since = min(waiting_since, entry.due(oldest))
+    reached = to_datetime(cursor.instant, access.zone) if cursor else None
+    lag = max(now - waiting_since, 0) / SECOND if cursor else None
+    return ScheduleStatus(name, leader, standbys, reached, lag, behind, runs_owed)
+
+
+def _backlog(access: Access, schedule: str) -> Iterator[tuple[Entry, int]]:
+    rows = access.store.rows(gaps_table(schedule))
+    while gaps := dict(islice(rows, _ROWS_AT_ONCE)):
+        paused = access.pauses(list(gaps))
+        for entry in access.find_all([name for name in gaps if name not in paused]):
+            if isinstance(entry, Entry) and (after := _gap(gaps[entry.name])) is not None:
+                yield entry, max(after, entry.since)
+
+
+def _is_used(access: Access, schedule: str) -> bool:
+    needle = "" if schedule == DEFAULT_SCHEDULE else dumps(schedule)
+    entries = (access.load(n, text) for n, text in access.store.rows(ENTRIES) if needle in text)
+    return any(isinstance(entry, Entry) and entry.policy.schedule == schedule for entry in entries)
+
+
+def _problems(schedule: ScheduleStatus, max_lag: float, needs_leader: bool) -> Iterator[str]:
+    name, lag = schedule.name, schedule.lag
+    if needs_leader and schedule.leader is None:
+        yield f"No scheduler leads schedule {name!r}. {START_ONE}"
+    elif lag is None:
+        yield f"No scheduler has completed a pass over schedule {name!r} yet."
+    if lag is not None and lag > max_lag:
+        yield f"Schedule {name!r} is {lag:,.0f} s behind, and the limit is {max_lag:,g} s."
+
+
+def _if_alive(text: str | None, store_now: int) -> ReplicaView | None:
+    with suppress(Garbled):
+        pulse = Pulse.load(text or "")
+        if pulse.until > store_now:
+            return ReplicaView(pulse.replica, tuple(pulse.troubles))
+    return None
+
+
+def _gap(text: str | None) -> int | None:
+    with suppress(Garbled):
+        return load_gap(text or "")
+    return None

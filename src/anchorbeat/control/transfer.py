@@ -1,0 +1,164 @@
+"""Stored entries and pauses as a document: plain rows that people can read and edit.
+
+`read_document` turns a file into a `Document`. A reader for another scheduler's state only has to
+make one too, and `import_document` does the rest.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from kombu.utils import json as kombu_json
+
+from anchorbeat.control import edits
+from anchorbeat.control.access import Access, Damaged, in_force, instant_of
+from anchorbeat.control.drafts import Draft, draft
+from anchorbeat.control.listing import keywords
+from anchorbeat.control.views import Imported
+from anchorbeat.core.entry import Policy
+from anchorbeat.core.records import ENTRIES, FORMAT, PAUSES, Pause, check_format
+from anchorbeat.core.send import describe_error
+from anchorbeat.declare import Recurrence
+from anchorbeat.declare import keywords as check
+from anchorbeat.errors import InvalidSchedule
+from anchorbeat.triggers import duration, rule_from_json
+from anchorbeat.triggers.instants import to_datetime
+
+Row = Mapping[str, Any]
+T = TypeVar("T")
+
+_PAYLOAD = ("args", "kwargs", "options", "canvas")
+_ENTRY_KEYS = {"name", "task", "trigger", "deadline", *_PAYLOAD, *check.POLICY}
+
+
+@dataclass(frozen=True)
+class Document:
+    entries: Sequence[Row] = ()
+    pauses: Sequence[Row] = ()
+    # The zone of the triggers that name none.
+    timezone: str | None = None
+    # What could not be carried over, and why.
+    left_out: Sequence[str] = ()
+
+    def dumps(self) -> str:
+        """Return JSON with one row to a line, for grep and diff."""
+
+        def lines(rows: Sequence[Row]) -> str:
+            listed = ",\n".join(f"    {kombu_json.dumps(row)}" for row in rows)
+            return f"[\n{listed}\n  ]" if rows else "[]"
+
+        return (
+            f'{{\n  "anchorbeat": {FORMAT},\n  "timezone": {json.dumps(self.timezone)},\n'
+            f'  "entries": {lines(self.entries)},\n  "pauses": {lines(self.pauses)}\n}}\n'
+        )
+
+
+def export_document(access: Access) -> Document:
+    access.checked_format()
+    entries, left_out = [], []
+    for name, text in access.store.rows(ENTRIES):
+        entry = access.load(name, text)
+        if isinstance(entry, Damaged):
+            left_out.append(f"Entry {check.shown(name)} is left out, as {entry.problem}")
+            continue
+        stored = kombu_json.loads(text)
+        parts = {key: stored[key] for key in ("task", "trigger", *_PAYLOAD) if key in stored}
+        entries.append({"name": name, **parts, **keywords(entry.policy)})
+    pauses = [
+        {"name": name, "at": to_datetime(pause.at).isoformat(), "note": pause.note}
+        for name, text in access.store.rows(PAUSES)
+        if (pause := in_force(text))
+    ]
+    return Document(entries, pauses, str(access.zone), left_out)
+
+
+def read_document(content: bytes | str) -> Document:
+    try:
+        raw = content.encode() if isinstance(content, str) else content
+        data = json.loads(raw, object_pairs_hook=_object)
+    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise InvalidSchedule(f"The file is not valid JSON: {error}") from None
+    if not isinstance(data, dict) or "anchorbeat" not in data:
+        raise InvalidSchedule('The file is not an export: it lacks the key "anchorbeat"')
+    check_format(data["anchorbeat"])
+    check.refuse_unknown(data, {"anchorbeat", "timezone", "entries", "pauses"})
+    for key in ("entries", "pauses"):
+        if not isinstance(data.setdefault(key, []), list):
+            raise InvalidSchedule(f'"{key}" is {check.shown(data[key])}: use a list of rows')
+    return Document(data["entries"], data["pauses"], data.get("timezone"))
+
+
+def import_document(access: Access, document: Document, dry_run: bool) -> Imported:
+    drafts = list(_each(access, "entries", document.entries, _draft))
+    pauses = dict(_each(access, "pauses", document.pauses, _pause))
+    edits.refuse_taken_names(access, drafts)
+    warnings = [*document.left_out, *_warnings(access, document, drafts, pauses)]
+    # Pauses go first, so that no run slips out between the two.
+    paused = edits.pause_all(access, pauses, dry_run=dry_run)
+    effects = Counter(edits.add(access, drafts, dry_run=dry_run))
+    return Imported(
+        effects["added"], effects["updated"], effects["unchanged"], paused, tuple(warnings)
+    )
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Any:
+    if len(mapping := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {check.shown(key)} is given twice in {check.shown(mapping)}")
+    return kombu_json.object_hook(mapping)
+
+
+def _each(
+    access: Access, section: str, rows: Sequence[Row], read: Callable[[Access, Row], T]
+) -> Iterator[T]:
+    for number, row in enumerate(rows, 1):
+        try:
+            if not isinstance(row, Mapping) or "name" not in row:
+                raise InvalidSchedule(f'{check.shown(row)} is not an object with a "name"')
+            yield read(access, row)
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+            cause = str(error) if isinstance(error, InvalidSchedule) else describe_error(error)
+            name = check.shown(row["name"]) if isinstance(row, Mapping) and "name" in row else ""
+            label = f" ({name})" if name else ""
+            cause = cause.removeprefix(f"Entry {name}: ")
+            raise InvalidSchedule(f'Row {number} of "{section}"{label}: {cause}') from None
+
+
+def _draft(access: Access, row: Row) -> Draft:
+    check.refuse_unknown(row, _ENTRY_KEYS)
+    for key in ("task", "trigger"):
+        if not row.get(key):
+            raise InvalidSchedule(f'it has no "{key}"')
+    policy = check.amended(Policy(), row)
+    if "deadline" in row:
+        policy = replace(policy, deadline=duration(row["deadline"], "deadline"))
+    recurrence = Recurrence(
+        rule_from_json(row["trigger"]),
+        policy,
+        args=check.arguments(row.get("args")),
+        kwargs=check.mapping("kwargs", row.get("kwargs")),
+        options=check.sending_options(row.get("options")),
+    )
+    return draft(access, row["name"], row.get("canvas") or row["task"], recurrence)
+
+
+def _pause(access: Access, row: Row) -> tuple[str, Pause]:
+    check.refuse_unknown(row, {"name", "at", "note"})
+    at = instant_of(row["at"], access.zone) if row.get("at") else access.clock.now()
+    return check.entry_name(row["name"]), Pause(at, edits.checked_note(row.get("note") or ""))
+
+
+def _warnings(
+    access: Access, document: Document, drafts: Sequence[Draft], pauses: Mapping[str, Pause]
+) -> Iterator[str]:
+    if drafts and document.timezone not in (None, str(access.zone)):
+        yield (
+            f"The entries come from an app in {document.timezone}, and this one is in "
+            f"{access.zone}. Those whose triggers name no zone follow this app's."
+        )
+    others = sorted(pauses.keys() - {each.entry.name for each in drafts})
+    for name, entry in zip(others, access.find_all(others), strict=True):
+        if entry is None:
+            yield f"No entry is named {check.shown(name)}. Its pause applies once there is one."

@@ -1,0 +1,167 @@
+"""What `Schedule` answers with: frozen values, with aware datetimes and a JSON form."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from datetime import date, datetime
+from typing import Any, Literal
+
+from anchorbeat.core.outcome import SKIPS, Kind
+from anchorbeat.core.send import without_passwords
+
+Effect = Literal["added", "updated", "unchanged"]
+State = Literal["active", "paused", "finished", "broken"]
+
+
+@dataclass(frozen=True)
+class View:
+    def to_json(self) -> dict[str, Any]:
+        """Return plain data to show. Times are ISO 8601, and passwords in URLs are masked."""
+        return {each.name: _plain(getattr(self, each.name)) for each in fields(self)}
+
+
+@dataclass(frozen=True)
+class OutcomeView(View):
+    """What became of `runs` runs of an entry, planned from `first` to `last`."""
+
+    name: str
+    kind: Kind
+    first: datetime
+    last: datetime
+    runs: int
+    # When they were sent or skipped.
+    at: datetime
+    detail: str
+    # The kind and the detail, in words.
+    summary: str
+    task_id: str | None
+    # From the result backend, where it was asked and answered.
+    task_state: str | None = None
+    task_error: str | None = None
+
+    @property
+    def is_skip(self) -> bool:
+        return self.kind in SKIPS
+
+
+@dataclass(frozen=True)
+class PauseView(View):
+    at: datetime
+    note: str
+
+
+@dataclass(frozen=True)
+class EntryView(View):
+    name: str
+    source: Literal["code", "stored"]
+    state: State
+    # What follows is empty where a stored row cannot be read.
+    task: str = ""
+    # The tasks of a chain, group or chord.
+    steps: tuple[str, ...] = ()
+    trigger: str = ""
+    zone: str = ""
+    schedule: str = ""
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # The keywords that differ from their defaults. Durations are in seconds.
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    # In the past for a one-off that is still owed. None while paused, or if it cannot be foretold.
+    next_run: datetime | None = None
+    pause: PauseView | None = None
+    last: OutcomeView | None = None
+    # Why the state is "broken".
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Explanation(View):
+    name: str
+    # None once the entry is gone, and only its history is left.
+    entry: EntryView | None
+    # Sentences on the latest run, and on whatever keeps the entry from running.
+    findings: tuple[str, ...]
+    next_runs: tuple[datetime, ...]
+    history: tuple[OutcomeView, ...]
+
+
+@dataclass(frozen=True)
+class ComingRun(View):
+    planned: datetime
+    name: str
+    task: str
+
+
+@dataclass(frozen=True)
+class Counts(View):
+    declared: int
+    stored: int
+    paused: int
+
+
+@dataclass(frozen=True)
+class Backfill(View):
+    name: str
+    # Runs in the range, and the earliest and latest of them.
+    runs: int
+    first: datetime | None
+    last: datetime | None
+    sent: int = 0
+    # Runs that `when` said no to.
+    vetoed: int = 0
+
+
+@dataclass(frozen=True)
+class Imported(View):
+    added: int
+    updated: int
+    unchanged: int
+    paused: int
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ReplicaView(View):
+    name: str
+    troubles: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ScheduleStatus(View):
+    name: str
+    leader: ReplicaView | None
+    standbys: tuple[ReplicaView, ...]
+    # How far the schedule has got, and the seconds that it is behind. None before its first pass.
+    reached: datetime | None
+    lag: float | None
+    # The backlog: entries that are catching up apart from the rest, and what they owe.
+    entries_behind: int
+    runs_owed: int
+
+
+@dataclass(frozen=True)
+class Status(View):
+    healthy: bool
+    problems: tuple[str, ...]
+    namespace: str
+    store: str
+    schedules: tuple[ScheduleStatus, ...]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return without_passwords(value)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    if isinstance(value, View):
+        return value.to_json()
+    if isinstance(value, date):
+        return value.isoformat()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return without_passwords(repr(value))
