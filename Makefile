@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.has-sql
+	$(BIN)/python example_project/demo.py
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -n 4 --dist loadgroup $(TESTS)
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks $(BENCH)
+
+# Installs the project with one of its extras. PINS may hold further requirements.
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	@touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,86 @@
+"""Run the shop with a real beat and worker, kill beat, and watch the missed runs caught up."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from datetime import datetime
+from datetime import time as clock_time
+from pathlib import Path
+from queue import Queue
+from threading import Thread
+from zoneinfo import ZoneInfo
+
+CELERY = [sys.executable, "-m", "celery", "-A", "shop"]
+BEAT = [*CELERY, "beat", "-S", "anchorbeat.Scheduler"]
+WORKER = [*CELERY, "worker", "--pool=solo", "--loglevel=INFO", "--without-mingle"]
+IMPORTED = re.compile(r"Imported the payments from (\S+) to (\S+)")
+DOWNTIME_SECONDS = 9
+PATIENCE_SECONDS = 40
+
+
+def say(text: str) -> None:
+    print(f"\n{text}", flush=True)
+
+
+def demonstrate(processes: list[subprocess.Popen[str]]) -> list[tuple[str, str]]:
+    def start(command: list[str], stderr: int | None = None) -> subprocess.Popen[str]:
+        processes.append(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=stderr, text=True))
+        return processes[-1]
+
+    periods: list[tuple[str, str]] = []
+    imported: Queue[tuple[str, str]] = Queue()
+
+    def read(worker: subprocess.Popen[str]) -> None:
+        for line in worker.stderr or ():
+            if match := IMPORTED.search(line):
+                imported.put((match[1], match[2]))
+
+    def show_runs(number: int) -> None:
+        for _ in range(number):
+            periods.append(imported.get(timeout=PATIENCE_SECONDS))
+            now = datetime.now(ZoneInfo("Europe/Paris"))
+            planned = datetime.combine(now, clock_time.fromisoformat(periods[-1][1]), now.tzinfo)
+            late = (now - planned).seconds
+            remark = f"  <- caught up, {late} s late" if late > 1 else ""
+            print(f"  {now:%H:%M:%S}  ran the import planned for {periods[-1][1]}{remark}", flush=True)
+
+    Thread(target=read, args=[start(WORKER, subprocess.PIPE)], daemon=True).start()
+    say("The shop's schedule:\n")
+    subprocess.run([*CELERY, "schedule", "list"], check=True)
+
+    say("Starting beat. Payments are imported every 2 seconds.")
+    beat = start(BEAT)
+    show_runs(3)
+
+    say(f"Killing beat with SIGKILL, and leaving it dead for {DOWNTIME_SECONDS} seconds.")
+    beat.kill()
+    time.sleep(DOWNTIME_SECONDS)
+
+    say("Starting a new beat.")
+    start(BEAT)
+    show_runs(8)
+    return periods
+
+
+def main() -> None:
+    os.chdir(Path(__file__).parent)
+    processes: list[subprocess.Popen[str]] = []
+    with tempfile.TemporaryDirectory() as data:
+        os.environ["SHOP_DATA"] = data
+        try:
+            periods = demonstrate(processes)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+    ends, starts = [end for _, end in periods], {start for start, _ in periods}
+    if len(set(ends)) < len(ends) or len(starts.difference(ends)) > 1:
+        sys.exit("A run was lost or doubled.")
+    say(f"{len(periods)} runs cover the whole time: none was lost, and none ran twice.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A small multi-tenant shop, to show anchorbeat at work."""
