@@ -1,5 +1,13 @@
 """Everything that anchorbeat raises on purpose."""
 
+from reprlib import Repr
+
+_brief = Repr()
+_brief.maxstring = _brief.maxother = 100
+
+# How a message quotes a user's value: short, and with control characters escaped.
+shown = _brief.repr
+
 
 class AnchorbeatError(Exception):
     """A problem whose message is meant for the user, and says what to do."""

@@ -5,10 +5,13 @@ import ipaddress
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import timedelta, tzinfo
 from typing import Any, Self
 
-from anchorbeat.errors import InvalidSetting
+from tzlocal import get_localzone_name
+
+from anchorbeat.errors import InvalidSchedule, InvalidSetting
+from anchorbeat.triggers import zone_of
 
 _PREFIX = "anchorbeat_"
 # In UTF-8 bytes. The namespace is part of every key, and databases limit those.
@@ -43,6 +46,15 @@ class Settings:
                 shown = f"a {type(value).__name__} value" if name == "store_url" else repr(value)
                 raise InvalidSetting(f"{spelling} cannot be {shown}. Give {remedy}.") from None
         return cls(**values)
+
+
+def app_zone(app: Any) -> tzinfo:
+    """Return the zone of `app.timezone`, which would cache it and so hide a later setting."""
+    conf = app.conf
+    try:
+        return zone_of(conf.timezone or ("UTC" if conf.enable_utc else get_localzone_name()))
+    except InvalidSchedule as error:
+        raise InvalidSchedule(f"The setting timezone={error}") from None
 
 
 def _given(app: Any) -> dict[str, tuple[str, Any]]:

@@ -15,7 +15,7 @@ from anchorbeat.declare.entries import CANVASES, make_entry
 from anchorbeat.declare.keywords import NOTHING
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.declare.stock import as_recurrence, sharing_key
-from anchorbeat.errors import InvalidSchedule
+from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers.base import Trigger
 
 _BASIC_KEYS = frozenset({"task", "schedule", "args", "kwargs", "options"})
@@ -87,7 +87,7 @@ def _checked(item: Any) -> Mapping[str, Any]:
         item = {key: value for key, value in vars(item).items() if key in _KEYS}
     example = "{'task': 'proj.tasks.add', 'schedule': 60}"
     if not isinstance(item, Mapping):
-        raise InvalidSchedule(f"{check.shown(item)} is not a dict: write one like {example}")
+        raise InvalidSchedule(f"{shown(item)} is not a dict: write one like {example}")
     for word in _TIME_KEYWORDS:
         if word in item:
             raise _misplaced(word)

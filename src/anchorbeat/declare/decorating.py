@@ -16,8 +16,7 @@ from celery.canvas import Signature
 from celery.local import PromiseProxy, Proxy
 
 from anchorbeat.declare import registration
-from anchorbeat.declare.keywords import shown
-from anchorbeat.errors import InvalidSchedule
+from anchorbeat.errors import InvalidSchedule, shown
 
 if TYPE_CHECKING:
     from anchorbeat.declare.recurrence import Recurrence

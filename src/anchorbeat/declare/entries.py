@@ -11,7 +11,7 @@ from celery.utils.functional import _regen
 from anchorbeat.core.entry import Entry
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.recurrence import Recurrence
-from anchorbeat.errors import InvalidSchedule
+from anchorbeat.errors import InvalidSchedule, shown
 
 # The name of a canvas's task -> its kind, and the keyword arguments that hold its parts.
 CANVASES = {
@@ -36,7 +36,7 @@ def make_entry(name: str, target: Any, recurrence: Recurrence, zone: tzinfo) -> 
     elif isinstance(target, Mapping) and isinstance(target.get("task"), str):
         if target.get("immutable") and (args or kwargs):
             raise InvalidSchedule(
-                f"{check.shown(target)} is immutable, so it would ignore args and kwargs: "
+                f"{shown(target)} is immutable, so it would ignore args and kwargs: "
                 "make it with .s(), or give it the arguments itself"
             )
         task = target["task"]
@@ -44,9 +44,7 @@ def make_entry(name: str, target: Any, recurrence: Recurrence, zone: tzinfo) -> 
         kwargs = {**_unrolled(target).get("kwargs", {}), **kwargs}
         options = check.sending_options({**(target.get("options") or {}), **options})
     else:
-        raise InvalidSchedule(
-            f"{check.shown(target)} is not a task: use a task, its name or a signature"
-        )
+        raise InvalidSchedule(f"{shown(target)} is not a task: use a task, its name or a signature")
     trigger = recurrence.rule.bind(name, zone)
     entry = Entry(name, trigger, task, args, kwargs, options, recurrence.policy)
     if task in CANVASES:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from datetime import timedelta
 from difflib import get_close_matches
 from functools import partial
-from reprlib import Repr
 from types import MappingProxyType
 from typing import Any, TypedDict, get_args
 
@@ -14,7 +13,7 @@ from celery import Task
 
 from anchorbeat.core.entry import LONGEST_NAME, LONGEST_SCHEDULE_NAME, CatchUp, Overlap, Policy
 from anchorbeat.core.run import Run
-from anchorbeat.errors import InvalidSchedule
+from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import duration
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -25,10 +24,6 @@ RESERVED_OPTIONS = {
     "producer": "beat publishes through its own connection",
     "connection": "beat publishes through its own connection",
 }
-
-_brief = Repr()
-_brief.maxstring = _brief.maxother = 100
-shown = _brief.repr
 
 
 class Keywords(TypedDict, total=False):

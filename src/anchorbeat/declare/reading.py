@@ -12,9 +12,8 @@ from anchorbeat.declare.beat_schedule import ItemReader
 from anchorbeat.declare.decorating import decorated_tasks, never_tasks
 from anchorbeat.declare.entries import make_entry
 from anchorbeat.declare.handlers import swallowed_refusals
-from anchorbeat.declare.keywords import shown
-from anchorbeat.errors import InvalidSchedule
-from anchorbeat.triggers import zone_of
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.settings import app_zone
 
 _CLEANUP = "celery.backend_cleanup"
 
@@ -44,7 +43,7 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
     items = app.conf.beat_schedule or {}
     if not isinstance(items, Mapping):
         raise InvalidSchedule(f"beat_schedule is {shown(items)}: use a dict of entries by name")
-    zone = zone_of(_timezone(app))
+    zone = app_zone(app)
     entries: dict[str, Entry] = {}
 
     def add(label: Any, read: Callable[..., Entry], *parts: Any) -> None:
@@ -80,15 +79,6 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
             )
         )
     return entries
-
-
-def _timezone(app: Celery) -> Any:
-    try:
-        return app.timezone
-    except (KeyError, ValueError, OSError):
-        raise InvalidSchedule(
-            f"timezone={shown(app.conf.timezone)} is not a zone: use a name like 'Europe/Paris'"
-        ) from None
 
 
 def _results_need_cleaning(app: Celery) -> bool:

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field, fields
 from datetime import date, datetime, timedelta, tzinfo
 from typing import Any, Protocol, TypeVar, Unpack
 
-from celery import Celery, current_app
+from celery import current_app
 from dateutil.relativedelta import relativedelta
 
 from anchorbeat.core.entry import Policy
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.decorating import decorate
 from anchorbeat.declare.keywords import Keywords
-from anchorbeat.errors import InvalidSchedule
-from anchorbeat.triggers import at_rule, cron_rule, every_rule, zone_of
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.settings import app_zone
+from anchorbeat.triggers import at_rule, cron_rule, every_rule
 from anchorbeat.triggers.base import Rule, Trigger
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
@@ -50,7 +51,7 @@ class Recurrence:
         """Return the first run strictly after an aware datetime, in that datetime's zone."""
         if not isinstance(instant, datetime) or instant.utcoffset() is None:
             raise InvalidSchedule(
-                f"{check.shown(instant)} is not a datetime with a zone: "
+                f"{shown(instant)} is not a datetime with a zone: "
                 "pass one such as datetime.now(UTC)"
             )
         assert instant.tzinfo is not None
@@ -81,7 +82,7 @@ class Recurrence:
         return _build, (self.rule, self.policy, self.name, *payload)
 
     def _trigger(self) -> Trigger:
-        return self.rule.bind(self.name or _UNNAMED, _current_zone())
+        return self.rule.bind(self.name or _UNNAMED, app_zone(current_app))
 
 
 def every(
@@ -151,9 +152,4 @@ def _build(
 
 def _refuse_bare_decorator(value: object, example: str) -> None:
     if callable(value) and not hasattr(value, "next_after"):
-        raise InvalidSchedule(f"{check.shown(value)} is not a time: say when, as in {example}")
-
-
-def _current_zone() -> tzinfo:
-    # `app.timezone` would cache its answer, and so hide a later setting from the whole app.
-    return zone_of(Celery.timezone.func(current_app))
+        raise InvalidSchedule(f"{shown(value)} is not a time: say when, as in {example}")

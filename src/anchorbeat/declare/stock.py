@@ -7,11 +7,10 @@ from typing import Any
 from celery import Celery, schedules
 
 from anchorbeat.core.entry import Policy
-from anchorbeat.declare.keywords import shown
 from anchorbeat.declare.polled import PolledRule, clock_shift
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.declare.solar import SolarRule
-from anchorbeat.errors import InvalidSchedule
+from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import crontab_rule, every_rule
 from anchorbeat.triggers.base import Rule
 from anchorbeat.triggers.instants import SECOND

@@ -1,12 +1,32 @@
-"""The two shapes of "when": a rule as it was declared, and the trigger that it becomes."""
+"""The shapes of "when": a rule as it was declared, and the trigger that it becomes."""
 
 from abc import ABC, abstractmethod
-from datetime import tzinfo
-from typing import Any
+from datetime import datetime, tzinfo
+from typing import Any, NamedTuple
+
+from anchorbeat.triggers.wall_clock import WallClock
 
 
-class Trigger(ABC):
-    """A set of instants. Its answers depend on nothing but the question."""
+class Series(ABC):
+    """An ordered set of instants, or of readings of a wall clock."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def after(self, instant: int) -> int | None:
+        """Return the first run strictly after an instant."""
+
+    @abstractmethod
+    def before(self, instant: int) -> int | None:
+        """Return the last run strictly before an instant."""
+
+    @abstractmethod
+    def count(self, after: int, until: int) -> int:
+        """Return the number of runs in (after, until]."""
+
+
+class Trigger(Series):
+    """When an entry runs. Its answers depend on nothing but the question."""
 
     __slots__ = ()
 
@@ -22,18 +42,6 @@ class Trigger(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """A short text, the same in every process and release, that changes with the runs."""
-
-    @abstractmethod
-    def after(self, instant: int) -> int | None:
-        """Return the first run strictly after an instant."""
-
-    @abstractmethod
-    def before(self, instant: int) -> int | None:
-        """Return the last run strictly before an instant."""
-
-    @abstractmethod
-    def count(self, after: int, until: int) -> int:
-        """Return the number of runs in (after, until]."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -52,3 +60,34 @@ class Rule(ABC):
     @abstractmethod
     def to_json(self) -> dict[str, Any]:
         """Return plain data for `rule_from_json`, or raise InvalidSchedule if there is none."""
+
+
+class Anchor(NamedTuple):
+    """Where a pattern counts from."""
+
+    clock: WallClock
+    local: datetime
+    instant: int
+
+
+class Pattern(ABC):
+    """The part of a rule that repeats: an interval, a cron expression or a calendar rule."""
+
+    __slots__ = ()
+
+    def for_entry(self, name: str) -> "Pattern":
+        """Return the pattern with whatever depends on the entry's name filled in."""
+        return self
+
+    @abstractmethod
+    def runs(self, anchor: Anchor) -> Series: ...
+
+    @abstractmethod
+    def identity(self, anchor: Anchor) -> tuple[object, ...]:
+        """Return the plain values that decide the runs. Stored fingerprints depend on them."""
+
+    @abstractmethod
+    def describe(self, anchor: Anchor) -> str: ...
+
+    @abstractmethod
+    def to_json(self) -> dict[str, Any]: ...

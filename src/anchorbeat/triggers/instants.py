@@ -1,4 +1,7 @@
-"""Instants and durations are whole microseconds, so that arithmetic on them is exact."""
+"""Instants and durations are whole microseconds, so that arithmetic on them is exact.
+
+A reading of a wall clock is counted the same way, as if that clock showed UTC.
+"""
 
 from datetime import UTC, datetime, timedelta, tzinfo
 
@@ -7,14 +10,23 @@ MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 
+MICROSECOND = timedelta(microseconds=1)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
+_LOCAL_EPOCH = datetime(1970, 1, 1)
 
 
 def to_instant(moment: datetime) -> int:
     """Return the microseconds from the Unix epoch to an aware datetime."""
-    return (moment - _EPOCH) // _MICROSECOND
+    return (moment - _EPOCH) // MICROSECOND
 
 
 def to_datetime(instant: int, zone: tzinfo = UTC) -> datetime:
-    return (_EPOCH + _MICROSECOND * instant).astimezone(zone)
+    return (_EPOCH + MICROSECOND * instant).astimezone(zone)
+
+
+def to_reading(local: datetime) -> int:
+    return (local - _LOCAL_EPOCH) // MICROSECOND
+
+
+def to_local(reading: int) -> datetime:
+    return _LOCAL_EPOCH + MICROSECOND * reading

@@ -1,0 +1,15 @@
+"""When runs are due, as pure functions of time."""
+
+from anchorbeat.triggers.lengths import duration
+from anchorbeat.triggers.rules import at_rule, cron_rule, crontab_rule, every_rule, rule_from_json
+from anchorbeat.triggers.zones import zone_of
+
+__all__ = [
+    "at_rule",
+    "cron_rule",
+    "crontab_rule",
+    "duration",
+    "every_rule",
+    "rule_from_json",
+    "zone_of",
+]

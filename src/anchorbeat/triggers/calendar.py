@@ -1,0 +1,104 @@
+"""Readings of a wall clock that are chosen by day, and then by time of day.
+
+Days are numbered from 1 January 1970, and months from January of the year 0.
+"""
+
+from abc import abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+from anchorbeat.triggers.base import Series
+from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_local, to_reading
+
+# A search ends here. The rarest date, a leap day on a given weekday, takes up to 40 years.
+YEARS_SEARCHED = 50
+LONGEST_WAIT = YEARS_SEARCHED * 366 * DAY
+
+_MONTHS = range(12 * 2, 12 * 9999)
+
+
+class Calendar(Series):
+    __slots__ = ()
+
+    @abstractmethod
+    def days_in(self, month: int) -> Sequence[int]:
+        """Return the chosen days of a month, in order."""
+
+    @abstractmethod
+    def times_on(self, day: int) -> Sequence[int]:
+        """Return the microseconds after midnight, in order."""
+
+    def after(self, instant: int) -> int | None:
+        for day in self.days_from(instant // DAY):
+            times = self.times_on(day)
+            if (index := bisect_right(times, instant - day * DAY)) < len(times):
+                return day * DAY + times[index]
+        return None
+
+    def before(self, instant: int) -> int | None:
+        for day in self._days_back_from(instant // DAY):
+            times = self.times_on(day)
+            if index := bisect_left(times, instant - day * DAY):
+                return day * DAY + times[index - 1]
+        return None
+
+    def count(self, after: int, until: int) -> int:
+        first, last, total = after // DAY, until // DAY, 0
+        for month in range(month_of(first), month_of(last) + 1):
+            for day in self.days_in(month):
+                if first < day < last:
+                    total += len(self.times_on(day))
+                elif day in (first, last):
+                    times, midnight = self.times_on(day), day * DAY
+                    total += bisect_right(times, until - midnight)
+                    total -= bisect_right(times, after - midnight)
+        return total
+
+    def days_from(self, first: int) -> Iterator[int]:
+        start = month_of(first)
+        for month in range(start, min(start + 12 * YEARS_SEARCHED, _MONTHS.stop)):
+            days = self.days_in(month)
+            yield from days[bisect_left(days, first) :]
+
+    def _days_back_from(self, last: int) -> Iterator[int]:
+        start = month_of(last)
+        for month in range(start, max(start - 12 * YEARS_SEARCHED, _MONTHS.start), -1):
+            days = self.days_in(month)
+            yield from reversed(days[: bisect_right(days, last)])
+
+
+@dataclass(frozen=True, slots=True)
+class Times(Sequence[int]):
+    """Every combination of some hours, minutes and seconds, without a list of up to 86,400."""
+
+    hours: tuple[int, ...]
+    minutes: tuple[int, ...]
+    seconds: tuple[int, ...]
+    fraction: int = 0
+
+    def __len__(self) -> int:
+        return len(self.hours) * len(self.minutes) * len(self.seconds)
+
+    def __getitem__(self, index: Any) -> Any:
+        index, second = divmod(index, len(self.seconds))
+        hour, minute = divmod(index, len(self.minutes))
+        whole = self.hours[hour] * HOUR + self.minutes[minute] * MINUTE
+        return whole + self.seconds[second] * SECOND + self.fraction
+
+
+@lru_cache(maxsize=4096)
+def month_of(day: int) -> int:
+    local = to_local(day * DAY)
+    return 12 * local.year + local.month - 1
+
+
+def start_of(month: int) -> datetime:
+    return datetime(month // 12, month % 12 + 1, 1)
+
+
+def day_of(local: datetime) -> int:
+    return to_reading(local) // DAY

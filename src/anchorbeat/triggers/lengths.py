@@ -1,0 +1,147 @@
+"""Lengths of time, from numbers, timedeltas, ISO 8601 and words."""
+
+import math
+import re
+from datetime import timedelta
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
+from typing import NamedTuple
+
+from dateutil.relativedelta import relativedelta
+
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.triggers.instants import DAY, HOUR, MICROSECOND, MINUTE, SECOND
+
+AVERAGE_MONTH = 2_629_746 * SECOND
+
+_LONGEST_TEXT = 200
+_MOST_YEARS = 100
+
+_MONTHS = {"year": 12, "quarter": 3, "month": 1}
+_DAYS = {"fortnight": 14 * DAY, "week": 7 * DAY, "day": DAY}
+_ELAPSED = {"hour": HOUR, "minute": MINUTE, "second": SECOND, "millisecond": 1000, "microsecond": 1}
+_SPELLINGS = {
+    spelling: unit
+    for unit, others in {
+        "year": "y yr yrs yearly annually",
+        "quarter": "quarterly",
+        "month": "mo mos monthly",
+        "fortnight": "fortnightly",
+        "week": "w wk wks weekly",
+        "day": "d daily",
+        "hour": "h hr hrs hourly",
+        "minute": "m min mins",
+        "second": "s sec secs",
+        "millisecond": "ms msec",
+        "microsecond": "us µs μs usec",
+    }.items()
+    for spelling in (unit, f"{unit}s", *others.split())
+}
+
+_NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
+_TERM = re.compile(rf"{_NUMBER} ?([^\W\d]+)(?:,? and |, ?| )?")
+_ISO_UNITS = ("year", "month", "week", "day", "hour", "minute", "second")
+_ISO = re.compile(
+    f"p(?:{_NUMBER}y)?(?:{_NUMBER}m)?(?:{_NUMBER}w)?(?:{_NUMBER}d)?(?:t(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s)?)?"
+)
+
+Terms = dict[str, Fraction]
+
+
+class Length(NamedTuple):
+    months: int
+    microseconds: int
+    # Whether it is counted on the wall clock, rather than in elapsed time.
+    on_calendar: bool
+
+    def __str__(self) -> str:
+        """Return words that read back as the same length."""
+        sizes = dict(_ELAPSED)
+        if self.on_calendar:
+            whole_weeks = self.microseconds % _DAYS["week"] == 0
+            sizes = ({"week": _DAYS["week"]} if whole_weeks else {"day": DAY}) | sizes
+        amounts = dict(zip(("year", "month"), divmod(self.months, 12), strict=True))
+        rest = self.microseconds
+        for unit, size in sizes.items():
+            amounts[unit], rest = divmod(rest, size)
+        return " ".join(f"{n} {unit}{'s' * (n > 1)}" for unit, n in amounts.items() if n)
+
+
+def read_length(value: object) -> Length | None:
+    """Return None for what is no length at all, and raise for one that cannot be used."""
+    if isinstance(value, str):
+        return _from_text(value) if len(value) <= _LONGEST_TEXT else None
+    if isinstance(value, timedelta):
+        return _checked({"microsecond": Fraction(value // MICROSECOND)}, value)
+    if isinstance(value, relativedelta):
+        return _checked(_relative_terms(value), value)
+    if isinstance(value, int | float | Decimal | Fraction) and not isinstance(value, bool):
+        is_finite = isinstance(value, int) or math.isfinite(value)
+        return _checked({"second": Fraction(value)}, value) if is_finite else None
+    return None
+
+
+def duration(value: object, what: str) -> int:
+    """Return the microseconds of a keyword such as `grace`."""
+    try:
+        length = read_length(value)
+    except InvalidSchedule as error:
+        raise InvalidSchedule(f"{what}={error}") from None
+    if length is None or length.months:
+        raise InvalidSchedule(
+            f"{what}={shown(value)} is not a fixed length of time: "
+            "use seconds, a timedelta, or words such as '5 minutes' or '30 days'"
+        )
+    return length.microseconds
+
+
+@lru_cache(maxsize=4096)
+def _from_text(value: str) -> Length | None:
+    text = " ".join(value.lower().split()).removeprefix("every ")
+    terms = _text_terms(text.removeprefix("-"))
+    if not terms:
+        return None
+    sign = -1 if text.startswith("-") else 1
+    return _checked({unit: sign * amount for unit, amount in terms.items()}, value)
+
+
+def _text_terms(text: str) -> Terms | None:
+    if text in _SPELLINGS:
+        return {_SPELLINGS[text]: Fraction(1)}
+    if re.fullmatch(_NUMBER, text):
+        return {"second": Fraction(text)}
+    if match := _ISO.fullmatch(text):
+        return {unit: Fraction(n) for unit, n in zip(_ISO_UNITS, match.groups(), strict=True) if n}
+    found = _TERM.findall(text)
+    terms = {_SPELLINGS[word]: Fraction(n) for n, word in found if word in _SPELLINGS}
+    return terms if len(terms) == len(found) and not _TERM.sub("", text) else None
+
+
+def _relative_terms(value: relativedelta) -> Terms:
+    amounts = {unit: getattr(value, f"{unit}s") for unit in (*_ISO_UNITS, "microsecond")}
+    del amounts["week"]  # It is a view of the days.
+    if value != relativedelta(**{f"{unit}s": amount for unit, amount in amounts.items()}):
+        raise InvalidSchedule(
+            f"{shown(value)} names a date or time, and not only a length: "
+            "use its plural keywords, and give the date or time as start="
+        )
+    return {unit: Fraction(amount) for unit, amount in amounts.items()}
+
+
+def _checked(terms: Terms, value: object) -> Length:
+    months, days, elapsed = (
+        sum(amount * sizes[unit] for unit, amount in terms.items() if unit in sizes)
+        for sizes in (_MONTHS, _DAYS, _ELAPSED)
+    )
+    length = Length(int(months), round(days + elapsed), bool(months) or days >= DAY)
+    total = length.months * AVERAGE_MONTH + length.microseconds
+    if months != length.months:
+        remedy = "has a fraction of a month, and months differ in length: use days or weeks"
+    elif total <= 0 or min(terms.values()) < 0:
+        remedy = "is zero or negative: use a positive length, such as '10 minutes'"
+    elif total > _MOST_YEARS * 12 * AVERAGE_MONTH:
+        remedy = f"is too long: use at most {_MOST_YEARS} years (a number counts seconds)"
+    else:
+        return length
+    raise InvalidSchedule(f"{shown(value)} {remedy}")

@@ -1,0 +1,53 @@
+"""One-offs. There may be a million of them, so they are small."""
+
+from dataclasses import dataclass
+from datetime import datetime, tzinfo
+from typing import Any
+
+from anchorbeat.triggers import words
+from anchorbeat.triggers.base import Rule, Trigger
+from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.triggers.moments import instant_of
+from anchorbeat.triggers.zones import zone_name
+
+
+@dataclass(frozen=True, slots=True)
+class OneOff(Rule):
+    moment: datetime
+    zone: tzinfo | None
+
+    def bind(self, name: str, zone: tzinfo) -> Trigger:
+        zone = self.zone or zone
+        return _Once(instant_of(self.moment, zone), zone)
+
+    def to_json(self) -> dict[str, Any]:
+        data = {"at": self.moment.isoformat()}
+        return {**data, "tz": zone_name(self.zone)} if self.zone else data
+
+
+@dataclass(frozen=True, slots=True)
+class _Once(Trigger):
+    instant: int
+    shown_in: tzinfo
+
+    once = True
+
+    @property
+    def zone(self) -> tzinfo:
+        return self.shown_in
+
+    @property
+    def fingerprint(self) -> str:
+        return f"at:{self.instant}"
+
+    def after(self, instant: int) -> int | None:
+        return self.instant if instant < self.instant else None
+
+    def before(self, instant: int) -> int | None:
+        return self.instant if self.instant < instant else None
+
+    def count(self, after: int, until: int) -> int:
+        return int(after < self.instant <= until)
+
+    def describe(self) -> str:
+        return f"once, at {words.moment(to_datetime(self.instant, self.zone))}, {self.zone}"

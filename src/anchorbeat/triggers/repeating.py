@@ -1,0 +1,110 @@
+"""A pattern with its zone, bounds and exclusions, and the shared trigger that it becomes."""
+
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, tzinfo
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Any
+from weakref import WeakValueDictionary
+
+from anchorbeat.triggers import words
+from anchorbeat.triggers.base import Anchor, Pattern, Rule, Series, Trigger
+from anchorbeat.triggers.bounded import Bounded
+from anchorbeat.triggers.exclusions import Excluding, Exclusions
+from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.triggers.moments import DEFAULT_ANCHOR, instant_of
+from anchorbeat.triggers.wall_clock import wall_clock
+from anchorbeat.triggers.zones import zone_name
+
+
+@dataclass(frozen=True, slots=True)
+class Repeating(Rule):
+    pattern: Pattern
+    zone: tzinfo | None = None
+    start: datetime | None = None
+    until: datetime | None = None
+    exclusions: Exclusions | None = None
+
+    def bind(self, name: str, zone: tzinfo) -> Trigger:
+        pattern = self.pattern.for_entry(name)
+        return _shared(self, pattern, self.zone or zone)
+
+    def to_json(self) -> dict[str, Any]:
+        given = {
+            "tz": self.zone and zone_name(self.zone),
+            "start": self.start and self.start.isoformat(),
+            "until": self.until and self.until.isoformat(),
+            "exclude": self.exclusions and self.exclusions.to_json(),
+        }
+        return self.pattern.to_json() | {key: value for key, value in given.items() if value}
+
+
+class _RepeatingTrigger(Trigger):
+    """There is one for each distinct rule, so triggers compare and hash by identity."""
+
+    __slots__ = ("__weakref__", "_fingerprint", "_rule", "_runs")
+
+    def __init__(self, rule: Repeating) -> None:
+        self._rule, self._fingerprint = rule, ""
+        anchor = self._anchor()
+        runs = rule.pattern.runs(anchor)
+        if rule.start or rule.until:
+            last = None if rule.until is None else instant_of(rule.until, self.zone)
+            runs = Bounded(runs, anchor.instant if rule.start else None, last)
+        self._runs: Series = (
+            Excluding(runs, rule.exclusions, anchor.clock) if rule.exclusions else runs
+        )
+
+    @property
+    def zone(self) -> tzinfo:
+        return self._rule.zone or UTC
+
+    @property
+    def fingerprint(self) -> str:
+        # `until` and `exclude` only take runs away, so a change to them keeps what is owed.
+        if not self._fingerprint:
+            anchor = self._anchor()
+            identity = self._rule.pattern.identity(anchor), self._rule.start and anchor.instant
+            self._fingerprint = blake2b(repr(identity).encode(), digest_size=8).hexdigest()
+        return self._fingerprint
+
+    # The many entries that share a trigger ask it the same question, one after another.
+    @lru_cache(maxsize=16384)  # noqa: B019
+    def after(self, instant: int) -> int | None:
+        return self._runs.after(instant)
+
+    @lru_cache(maxsize=16384)  # noqa: B019
+    def before(self, instant: int) -> int | None:
+        return self._runs.before(instant)
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def count(self, after: int, until: int) -> int:
+        return self._runs.count(after, until) if after < until else 0
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def describe(self) -> str:
+        rule, anchor = self._rule, self._anchor()
+        parts = [rule.pattern.describe(anchor)]
+        if anchor.local.date() != DEFAULT_ANCHOR.date():
+            parts.append(f"from {words.moment(anchor.local)}")
+        if rule.until:
+            until = to_datetime(instant_of(rule.until, self.zone), self.zone)
+            parts.append(f"until {words.moment(until.replace(microsecond=0))}")
+        if rule.exclusions:
+            parts.append(rule.exclusions.describe())
+        return ", ".join([*parts, str(self.zone)])
+
+    def _anchor(self) -> Anchor:
+        start, zone = self._rule.start or DEFAULT_ANCHOR, self.zone
+        local = start.astimezone(zone).replace(tzinfo=None, fold=0) if start.tzinfo else start
+        return Anchor(wall_clock(zone), local, instant_of(start, zone))
+
+
+_in_use: WeakValueDictionary[Repeating, Trigger] = WeakValueDictionary()
+
+
+@lru_cache(maxsize=4096)
+def _shared(rule: Repeating, pattern: Pattern, zone: tzinfo) -> Trigger:
+    if rule.pattern is not pattern or rule.zone is not zone:
+        rule = replace(rule, pattern=pattern, zone=zone)
+    return _in_use.get(rule) or _in_use.setdefault(rule, _RepeatingTrigger(rule))

@@ -1,0 +1,189 @@
+"""Calendar rules. dateutil picks the days, and is asked about one month or year at a time.
+
+Left to itself it would walk from the rule's start for every question, and on to the year 9999 if
+nothing matches.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field, replace
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+from dateutil import rrule
+
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.triggers import words
+from anchorbeat.triggers.base import Anchor, Pattern, Series
+from anchorbeat.triggers.bounded import Bounded
+from anchorbeat.triggers.calendar import YEARS_SEARCHED, Calendar, Times, day_of, month_of, start_of
+from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_reading
+from anchorbeat.triggers.local_time import FixedTimes, RealTime
+from anchorbeat.triggers.rrule_syntax import FREQUENCIES, Parts
+
+_WITHIN_A_DAY = {"HOURLY": HOUR, "MINUTELY": MINUTE, "SECONDLY": SECOND}
+_UNITS = ("year", "month", "week", "day", "hour", "minute", "second")
+_EVERY_DAY = tuple((weekday, 0) for weekday in range(7))
+# An interval that puts dateutil's second period beyond its calendar.
+_ONLY_ONCE = 12 * 10_000
+_FIRST_MONDAY = 4
+
+
+@dataclass(frozen=True, slots=True)
+class CalendarRule(Pattern):
+    text: str = field(compare=False)
+    parts: Parts
+    skips_first: str | None
+
+    def runs(self, anchor: Anchor) -> Series:
+        parts, day = self.parts, day_of(anchor.local)
+        calendar = _RuleCalendar(_completed(parts, anchor.local), anchor.local)
+        skipped_to = {"day": day + 1, "month": day_of(start_of(month_of(day) + 1))}
+        first = max(to_reading(anchor.local), skipped_to.get(self.skips_first or "", day) * DAY)
+        if calendar.after(first - 1) is None:
+            raise InvalidSchedule(
+                f"{shown(self.text)} has no run in {YEARS_SEARCHED} years: "
+                "choose days and times that occur together"
+            )
+        readings = Bounded(
+            calendar, first, calendar.nth(first, parts.count) if parts.count else None
+        )
+        is_fixed = parts.freq not in _WITHIN_A_DAY or (parts.freq == "HOURLY" and parts.byhour)
+        return (FixedTimes if is_fixed else RealTime)(readings, anchor.clock)
+
+    def identity(self, anchor: Anchor) -> tuple[object, ...]:
+        where = to_reading(anchor.local), str(anchor.clock.zone)
+        return "rule", *astuple(self.parts), self.skips_first, *where
+
+    def describe(self, anchor: Anchor) -> str:
+        parts = _completed(self.parts, anchor.local)
+        unit, times = _UNITS[FREQUENCIES.index(parts.freq)], _times(parts, anchor.local)
+        period = f"every {unit}" if parts.interval == 1 else f"every {parts.interval} {unit}s"
+        said = [words.times_of_day(times), _days_in_words(parts, unit)]
+        if parts.freq in _WITHIN_A_DAY:
+            only = self.parts.byhour or self.parts.byminute or self.parts.bysecond
+            said = [period + "," * bool(only), said[0] if only else "", said[1]]
+        elif parts.interval > 1 or not said[1]:
+            said.append(period)
+        return " ".join(filter(None, said)) + f", {parts.count} times" * bool(parts.count)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"every": self.text}
+
+
+@dataclass(frozen=True, slots=True)
+class _RuleCalendar(Calendar):
+    parts: Parts
+    origin: datetime
+
+    def days_in(self, month: int) -> Sequence[int]:
+        parts, origin = self.parts, day_of(self.origin)
+        if parts.freq == "YEARLY":
+            if (month // 12 - self.origin.year) % parts.interval:
+                return ()
+            return [day for day in _picked(parts, month - month % 12) if month_of(day) == month]
+        if parts.freq == "MONTHLY":
+            return () if (month - month_of(origin)) % parts.interval else _picked(parts, month)
+        if parts.freq in _WITHIN_A_DAY or parts.interval == 1:
+            return _picked(parts, month)
+        length = 7 if parts.freq == "WEEKLY" else 1
+        origin -= (origin - _FIRST_MONDAY - parts.wkst) % length
+        return [
+            day for day in _picked(parts, month) if (day - origin) // length % parts.interval == 0
+        ]
+
+    def times_on(self, day: int) -> Sequence[int]:
+        times, unit = _times(self.parts, self.origin), _WITHIN_A_DAY.get(self.parts.freq)
+        if unit is None or self.parts.interval == 1:
+            return times
+        first = (to_reading(self.origin) - day * DAY) // unit % self.parts.interval
+        return _every_nth(times, unit, first, self.parts.interval)
+
+    def nth(self, first: int, n: int) -> int | None:
+        """Return the nth reading from the first on, or None if the calendar ends before it."""
+        reading: int | None = first - 1
+        while n and reading is not None:
+            reading, n = self.after(reading), n - 1
+        return reading
+
+
+def _completed(parts: Parts, origin: datetime) -> Parts:
+    """Fill in the days that the standard takes from the start."""
+    if parts.byweekno or parts.byyearday or parts.bymonthday or parts.byday:
+        return parts
+    if parts.freq == "YEARLY":
+        return replace(parts, bymonth=parts.bymonth or (origin.month,), bymonthday=(origin.day,))
+    if parts.freq == "MONTHLY":
+        return replace(parts, bymonthday=(origin.day,))
+    return replace(parts, byday=((origin.weekday(), 0),) if parts.freq == "WEEKLY" else _EVERY_DAY)
+
+
+@lru_cache(maxsize=4096)
+def _times(parts: Parts, origin: datetime) -> Times:
+    unit = _WITHIN_A_DAY.get(parts.freq, DAY)
+    return Times(
+        parts.byhour or (tuple(range(24)) if unit <= HOUR else (origin.hour,)),
+        parts.byminute or (tuple(range(60)) if unit <= MINUTE else (origin.minute,)),
+        parts.bysecond or (tuple(range(60)) if unit <= SECOND else (origin.second,)),
+        origin.microsecond,
+    )
+
+
+@lru_cache(maxsize=256)
+def _every_nth(times: Times, unit: int, first: int, interval: int) -> tuple[int, ...]:
+    """Return the times that fall in every nth hour, minute or second of a day."""
+    periods = range(first * unit, DAY, interval * unit)
+    spans = (range(bisect_left(times, at), bisect_left(times, at + unit)) for at in periods)
+    return tuple(times[index] for span in spans for index in span)
+
+
+@lru_cache(maxsize=16384)
+def _picked(parts: Parts, month: int) -> tuple[int, ...]:
+    """Return the days of a month or, for a yearly rule, of the year that it starts."""
+    days = rrule.rrule(
+        rrule.YEARLY if parts.freq == "YEARLY" else rrule.MONTHLY,
+        dtstart=start_of(month),
+        interval=_ONLY_ONCE,
+        wkst=parts.wkst,
+        bymonth=parts.bymonth or None,
+        byweekno=parts.byweekno or None,
+        byyearday=parts.byyearday or None,
+        bymonthday=parts.bymonthday or None,
+        byweekday=[rrule.weekday(weekday, n or None) for weekday, n in parts.byday] or None,
+        bysetpos=parts.bysetpos or None,
+    )
+    return tuple(map(day_of, days))
+
+
+def _days_in_words(parts: Parts, unit: str) -> str:
+    def positions(numbers: tuple[int, ...]) -> str:
+        from_end = [words.ordinal(n) for n in numbers if n < 0]
+        return words.listed(words.ranges((n for n in numbers if n > 0), words.ordinal) + from_end)
+
+    plain = [weekday + 1 for weekday, n in parts.byday if not n]
+    kinds = {(1, 2, 3, 4, 5): ["weekday"], (1, 2, 3, 4, 5, 6, 7): ["day"]}
+    period = "month" if parts.bymonth else unit
+    days = words.weekdays(plain) + [
+        f"the {words.ordinal(n)} {words.WEEKDAYS[weekday + 1]} of the {period}"
+        for weekday, n in parts.byday
+        if n
+    ]
+    conditions = [
+        f"the {positions(numbers)} {what}"
+        for numbers, what in (
+            (parts.bymonthday, "day of the month"),
+            (parts.byyearday, "day of the year"),
+            (parts.byweekno, "week of the year"),
+        )
+        if numbers
+    ]
+    if days and len(plain) < 7:
+        conditions.append(words.listed(days, "or" if conditions or parts.bysetpos else "and"))
+    said = " if it falls on ".join(conditions)
+    if parts.bysetpos:
+        is_simple = plain and not (parts.bymonthday or parts.byyearday or parts.byweekno)
+        kind = words.listed(kinds.get(tuple(plain), days), "or") if is_simple else f"match ({said})"
+        said = f"the {positions(parts.bysetpos)} {kind} of the {unit}"
+    months = f"in {words.months(parts.bymonth)}" if parts.bymonth else ""
+    return f"{'on ' * bool(said)}{said} {months}".strip()

@@ -1,0 +1,182 @@
+"""From what a user wrote, or what a store holds, to a checked rule."""
+
+from collections.abc import Callable, Collection
+from datetime import UTC, date, datetime
+from functools import lru_cache
+from typing import Any
+
+from dateutil.rrule import rrulebase
+
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.triggers import words
+from anchorbeat.triggers.base import Pattern, Rule
+from anchorbeat.triggers.cron import looks_like_cron, read_cron
+from anchorbeat.triggers.exclusions import read_exclusions
+from anchorbeat.triggers.instants import to_instant
+from anchorbeat.triggers.intervals import Interval
+from anchorbeat.triggers.lengths import read_length
+from anchorbeat.triggers.moments import instant_of, own_zone, portable, read_moment
+from anchorbeat.triggers.once import OneOff
+from anchorbeat.triggers.own import Foreign, OwnPattern
+from anchorbeat.triggers.repeating import Repeating
+from anchorbeat.triggers.rrule_syntax import Written, read_phrase, read_rrule
+from anchorbeat.triggers.rrules import CalendarRule
+from anchorbeat.triggers.zones import zone_of
+
+# A rule with no start is tried from here, since a trigger may not look at the clock.
+_TRIED_FROM = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
+
+
+def every_rule(
+    value: object, *, tz: Any = None, start: Any = None, until: Any = None, exclude: Any = None
+) -> Rule:
+    if start is not None:
+        start = read_moment(start, "start", time_alone=True)
+    if length := read_length(value):
+        return _repeating(Interval(length), tz, start, until, exclude)
+    if isinstance(value, str) and (written := read_phrase(value) or read_rrule(value)):
+        return _calendar_rule(written, tz, start, until, exclude)
+    if callable(getattr(value, "next_after", None)) and not isinstance(value, type):
+        return _repeating(OwnPattern(Foreign(value)), tz, start, until, exclude)
+    raise InvalidSchedule(f"{shown(value)} is not an interval: {_remedy(value)}")
+
+
+def cron_rule(
+    expression: object,
+    *,
+    second: Any = None,
+    tz: Any = None,
+    start: Any = None,
+    until: Any = None,
+    exclude: Any = None,
+) -> Rule:
+    start = None if start is None else read_moment(start, "start")
+    return _repeating(read_cron(expression, second), tz, start, until, exclude)
+
+
+def crontab_rule(
+    *,
+    minutes: Collection[int],
+    hours: Collection[int],
+    days: Collection[int],
+    months: Collection[int],
+    weekdays: Collection[int],
+    tz: Any = None,
+) -> Rule:
+    """Return the rule for the fields of a Celery `crontab`."""
+    fields = zip((minutes, hours, days, months, weekdays), (60, 24, 31, 12, 7), strict=True)
+    return _crontab(" ".join(_field(frozenset(each), size) for each, size in fields), tz=tz)
+
+
+def at_rule(moment: object, *, tz: Any = None) -> Rule:
+    read = read_moment(moment, "at")
+    zone = own_zone(read) if tz is None else zone_of(tz)
+    return OneOff(portable(read, zone), zone)
+
+
+def rule_from_json(data: object) -> Rule:
+    if not isinstance(data, dict) or len(kinds := data.keys() & _KINDS) != 1:
+        raise InvalidSchedule(
+            f"{shown(data)} is not a trigger: write one such as "
+            '{"every": "10 minutes"}, {"cron": "0 9 * * *"} or {"at": "2030-01-31"}'
+        )
+    [kind] = kinds
+    for key in data.keys() - _KEYS[kind] - kinds:
+        raise InvalidSchedule(
+            f"{shown(key)} does not go with {kind!r}: use {words.listed(sorted(_KEYS[kind]), 'or')}"
+        )
+    # Most repeating rules are shared by many entries, and hardly any one-off is.
+    is_common = kind != "at" and all(type(value) is str for value in data.values())
+    return (_built_once if is_common else _built)(kind, **data)
+
+
+def _built(kind: str, /, **data: Any) -> Rule:
+    return _KINDS[kind](data.pop(kind), **data)
+
+
+_built_once = lru_cache(maxsize=4096)(_built)
+
+
+@lru_cache(maxsize=4096)
+def _field(numbers: frozenset[int], size: int) -> str:
+    return "*" if len(numbers) == size else ",".join(words.ranges(numbers, to="-")) or "none"
+
+
+def _crontab(expression: object, *, tz: Any = None, start: Any = None, until: Any = None) -> Rule:
+    start = None if start is None else read_moment(start, "start")
+    return _repeating(read_cron(expression, is_celerys=True), tz, start, until, None)
+
+
+def _calendar_rule(written: Written, tz: Any, start: Any, until: Any, exclude: Any) -> Rule:
+    if (start and written.start) or (until is not None and written.until):
+        raise InvalidSchedule(
+            f"{shown(written.text)} has a start or end both in it and as a keyword: keep one"
+        )
+    start, until = start or written.start, written.until or until
+    if written.parts.count and not start:
+        raise InvalidSchedule(f"{shown(written.text)} counts from a start: add DTSTART or start=")
+    pattern = CalendarRule(written.text, written.parts, written.skips_first)
+    return _repeating(pattern, tz, start, until, exclude, written.exclude)
+
+
+def _repeating(
+    pattern: Pattern,
+    tz: Any,
+    start: date | None,
+    until: Any,
+    exclude: Any,
+    also_excluded: tuple[tuple[date, date], ...] = (),
+) -> Rule:
+    zone = own_zone(start) if tz is None else zone_of(tz)
+    rule = Repeating(
+        pattern,
+        zone,
+        None if start is None else portable(start, zone),
+        None if until is None else portable(read_moment(until, "until"), zone),
+        read_exclusions(exclude, also_excluded, zone),
+    )
+    if rule.until or rule.exclusions or isinstance(pattern, CalendarRule):
+        _refuse_if_empty(rule)
+    return rule
+
+
+def _refuse_if_empty(rule: Repeating) -> None:
+    # The app's zone is not known yet, so that of an aware `until` is the best stand-in.
+    zone = rule.zone or own_zone(rule.until) or UTC
+    first = _TRIED_FROM if rule.start is None else instant_of(rule.start, zone)
+    if rule.start and rule.until and instant_of(rule.until, zone) < first:
+        raise InvalidSchedule(f"until={rule.until} is before start={rule.start}: swap or move them")
+    # Whether these have a run depends on the entry's name, or on code that may not be ready.
+    if isinstance(rule.pattern, OwnPattern) or rule.pattern.for_entry("") is not rule.pattern:
+        return
+    trigger = rule.bind("", zone)
+    if trigger.after(first - 1) is None and rule.start:
+        raise InvalidSchedule(
+            f"'{trigger.describe()}' would never run: widen start and until, or exclude less"
+        )
+
+
+def _remedy(value: object) -> str:
+    if isinstance(value, rrulebase):
+        # Without a dtstart it starts when it is made, and nothing shows whether it was given one.
+        return "write the rule as text, as in every('FREQ=WEEKLY;BYDAY=MO', start='09:00')"
+    if isinstance(value, str) and looks_like_cron(value[:1000]):
+        return f"it looks like cron, so write cron({shown(value)})"
+    return (
+        "use seconds, a timedelta, a length such as '10 minutes' or 'PT1H', a phrase such as "
+        "'tuesday' or 'last weekday of the month', an RFC 5545 rule, or an object with next_after"
+    )
+
+
+_KINDS: dict[str, Callable[..., Rule]] = {
+    "every": every_rule,
+    "cron": cron_rule,
+    "crontab": _crontab,
+    "at": at_rule,
+}
+_KEYS = {
+    "every": {"tz", "start", "until", "exclude"},
+    "cron": {"tz", "start", "until", "exclude", "second"},
+    "crontab": {"tz", "start", "until"},
+    "at": {"tz"},
+}
