@@ -27,7 +27,9 @@ def say(text: str) -> None:
 
 def demonstrate(processes: list[subprocess.Popen[str]]) -> list[tuple[str, str]]:
     def start(command: list[str], stderr: int | None = None) -> subprocess.Popen[str]:
-        processes.append(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=stderr, text=True))
+        processes.append(
+            subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=stderr, text=True)
+        )
         return processes[-1]
 
     periods: list[tuple[str, str]] = []
@@ -45,7 +47,9 @@ def demonstrate(processes: list[subprocess.Popen[str]]) -> list[tuple[str, str]]
             planned = datetime.combine(now, clock_time.fromisoformat(periods[-1][1]), now.tzinfo)
             late = (now - planned).seconds
             remark = f"  <- caught up, {late} s late" if late > 1 else ""
-            print(f"  {now:%H:%M:%S}  ran the import planned for {periods[-1][1]}{remark}", flush=True)
+            print(
+                f"  {now:%H:%M:%S}  ran the import planned for {periods[-1][1]}{remark}", flush=True
+            )
 
     Thread(target=read, args=[start(WORKER, subprocess.PIPE)], daemon=True).start()
     say("The shop's schedule:\n")

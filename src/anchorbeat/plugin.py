@@ -13,6 +13,15 @@ def guard_worker(sender: Any, **_: Any) -> None:
     install(sender.app)
 
 
-@click.group()
-def schedule() -> None:
+class _LoadedOnUse(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        from anchorbeat.cli import COMMANDS
+
+        for command in COMMANDS:
+            self.add_command(command)
+        return super().parse_args(ctx, args)
+
+
+@click.group(cls=_LoadedOnUse)
+def schedule(**_preload_options: Any) -> None:
     """Inspect and operate the schedule."""

@@ -23,14 +23,14 @@ from anchorbeat.core.records import (
 from anchorbeat.core.send import describe_error
 from anchorbeat.declare import declared_entries
 from anchorbeat.declare.decorating import decorated_tasks
-from anchorbeat.declare.keywords import entry_name, shown
+from anchorbeat.declare.keywords import entry_name
 from anchorbeat.engine.context import Clock, Publisher
 from anchorbeat.engine.stored import load_entry
-from anchorbeat.errors import InvalidSchedule, UnknownEntry
+from anchorbeat.errors import InvalidSchedule, UnknownEntry, shown
 from anchorbeat.publishing import CeleryPublisher
-from anchorbeat.settings import Settings
+from anchorbeat.settings import Settings, app_zone
 from anchorbeat.stores import Store, open_store
-from anchorbeat.triggers import at_rule, zone_of
+from anchorbeat.triggers import at_rule
 
 Moment = date | str
 
@@ -79,7 +79,7 @@ class Access:
 
     @cached_property
     def zone(self) -> tzinfo:
-        return zone_of(self.app.timezone)
+        return app_zone(self.app)
 
     @contextmanager
     def publisher(self) -> Iterator[Publisher]:

@@ -14,8 +14,7 @@ from anchorbeat.core.entry import Entry, Polled
 from anchorbeat.core.records import ENTRIES
 from anchorbeat.core.send import describe_error
 from anchorbeat.declare import declaration_problems
-from anchorbeat.declare.keywords import shown
-from anchorbeat.errors import InvalidSetting
+from anchorbeat.errors import InvalidSetting, shown
 from anchorbeat.settings import Settings
 from anchorbeat.stores import open_store
 

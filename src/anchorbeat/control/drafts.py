@@ -12,9 +12,8 @@ from anchorbeat.control.access import Access
 from anchorbeat.control.checks import argument_problems
 from anchorbeat.core.entry import Entry
 from anchorbeat.declare import as_recurrence, make_entry
-from anchorbeat.declare.keywords import shown
 from anchorbeat.engine.stored import dump_entry
-from anchorbeat.errors import InvalidSchedule
+from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers.base import Rule
 from anchorbeat.triggers.instants import SECOND
 

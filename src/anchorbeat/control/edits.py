@@ -20,9 +20,9 @@ from anchorbeat.core.records import (
     Notice,
     Pause,
 )
-from anchorbeat.declare.keywords import entry_name, shown
+from anchorbeat.declare.keywords import entry_name
 from anchorbeat.engine.stored import dump_entry
-from anchorbeat.errors import InvalidSchedule, StoreUnavailable
+from anchorbeat.errors import InvalidSchedule, StoreUnavailable, shown
 from anchorbeat.stores import Change
 
 LONGEST_NOTE = 1000

@@ -13,10 +13,9 @@ from anchorbeat.core.entry import Polled
 from anchorbeat.core.outcome import Outcome
 from anchorbeat.core.run import derived_id
 from anchorbeat.core.send import Send, describe_error
-from anchorbeat.declare.keywords import shown
 from anchorbeat.engine import expansion, journal, overlap
 from anchorbeat.engine.context import Publisher
-from anchorbeat.errors import BrokerUnavailable, InvalidSchedule, NotSent
+from anchorbeat.errors import BrokerUnavailable, InvalidSchedule, NotSent, shown
 from anchorbeat.triggers.instants import to_datetime
 
 _AT_ONCE = 500

@@ -22,7 +22,7 @@ from anchorbeat.core.records import ENTRIES, FORMAT, PAUSES, Pause, check_format
 from anchorbeat.core.send import describe_error
 from anchorbeat.declare import Recurrence
 from anchorbeat.declare import keywords as check
-from anchorbeat.errors import InvalidSchedule
+from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import duration, rule_from_json
 from anchorbeat.triggers.instants import to_datetime
 
@@ -61,7 +61,7 @@ def export_document(access: Access) -> Document:
     for name, text in access.store.rows(ENTRIES):
         entry = access.load(name, text)
         if isinstance(entry, Damaged):
-            left_out.append(f"Entry {check.shown(name)} is left out, as {entry.problem}")
+            left_out.append(f"Entry {shown(name)} is left out, as {entry.problem}")
             continue
         stored = kombu_json.loads(text)
         parts = {key: stored[key] for key in ("task", "trigger", *_PAYLOAD) if key in stored}
@@ -86,7 +86,7 @@ def read_document(content: bytes | str) -> Document:
     check.refuse_unknown(data, {"anchorbeat", "timezone", "entries", "pauses"})
     for key in ("entries", "pauses"):
         if not isinstance(data.setdefault(key, []), list):
-            raise InvalidSchedule(f'"{key}" is {check.shown(data[key])}: use a list of rows')
+            raise InvalidSchedule(f'"{key}" is {shown(data[key])}: use a list of rows')
     return Document(data["entries"], data["pauses"], data.get("timezone"))
 
 
@@ -106,7 +106,7 @@ def import_document(access: Access, document: Document, dry_run: bool) -> Import
 def _object(pairs: list[tuple[str, Any]]) -> Any:
     if len(mapping := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {check.shown(key)} is given twice in {check.shown(mapping)}")
+        raise ValueError(f"the key {shown(key)} is given twice in {shown(mapping)}")
     return kombu_json.object_hook(mapping)
 
 
@@ -116,11 +116,11 @@ def _each(
     for number, row in enumerate(rows, 1):
         try:
             if not isinstance(row, Mapping) or "name" not in row:
-                raise InvalidSchedule(f'{check.shown(row)} is not an object with a "name"')
+                raise InvalidSchedule(f'{shown(row)} is not an object with a "name"')
             yield read(access, row)
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             cause = str(error) if isinstance(error, InvalidSchedule) else describe_error(error)
-            name = check.shown(row["name"]) if isinstance(row, Mapping) and "name" in row else ""
+            name = shown(row["name"]) if isinstance(row, Mapping) and "name" in row else ""
             label = f" ({name})" if name else ""
             cause = cause.removeprefix(f"Entry {name}: ")
             raise InvalidSchedule(f'Row {number} of "{section}"{label}: {cause}') from None
@@ -161,4 +161,4 @@ def _warnings(
     others = sorted(pauses.keys() - {each.entry.name for each in drafts})
     for name, entry in zip(others, access.find_all(others), strict=True):
         if entry is None:
-            yield f"No entry is named {check.shown(name)}. Its pause applies once there is one."
+            yield f"No entry is named {shown(name)}. Its pause applies once there is one."

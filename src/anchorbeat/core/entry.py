@@ -77,6 +77,12 @@ class Entry:
         jitter = self.policy.jitter
         return f"{self.trigger.fingerprint}~{jitter}" if jitter else self.trigger.fingerprint
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a run can be sent without asking user code or a flight."""
+        policy = self.policy
+        return policy.overlap == "allow" and not policy.when and not policy.for_each
+
     def due(self, planned: int) -> int:
         """Return when a run is sent. Jitter stops short of the next run, so order is kept."""
         longest = self.policy.jitter

@@ -10,8 +10,9 @@ A message can outlive its flight, so workers also check on receipt that no other
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
+from anchorbeat.core.clock_steps import CLOCK_CORRECTION
 from anchorbeat.core.records import dumps, instant, reader
 from anchorbeat.triggers.instants import MINUTE, SECOND
 
@@ -20,6 +21,8 @@ HELD = 30 * SECOND
 QUEUED = 10 * MINUTE
 
 _IN_QUEUE = ""
+
+Verdict = Literal["start", "wait", "overlap"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,8 @@ class Flight:
     until: int = 0
     # Unfinished steps, each with the delivery that holds it. A plain task is step "0".
     open: dict[str, str] = field(default_factory=dict)
+    # The broker is known to have had it; a worker has had it.
+    published: bool = False
     started: bool = False
     # A fan-out item's arguments, should the message have to be sent again.
     item: Any = None
@@ -41,11 +46,21 @@ class Flight:
         return cls(run, planned, now + HELD, dict.fromkeys(map(str, steps), _IN_QUEUE))
 
     def is_busy(self, now: int) -> bool:
-        return bool(self.open) and now < self.until
+        # One that would last much longer than any can was stamped by a wrong clock.
+        return bool(self.open) and now < self.until <= now + CLOCK_CORRECTION
 
     def is_stranded(self, now: int) -> bool:
         """Whether no worker has seen the run in time: all are away, or the queue was purged."""
-        return bool(self.open) and not self.started and now >= self.until
+        return self.published and not self.started and not self.is_busy(now)
+
+    def verdict(self, run: str, planned: int, now: int, *, may_skip: bool) -> Verdict:
+        """Say what a worker is to do with a run that it has just received."""
+        if self.run == run or not self.started:
+            return "start"
+        if self.is_busy(now):
+            return "overlap" if may_skip else "wait"
+        # It may have lain in the queue while another run came and went.
+        return "overlap" if may_skip and not self.open and self.until > planned else "start"
 
     def held(self, step: int, delivery: str, now: int) -> "Flight":
         return self._with({**self.open, str(step): delivery}, now)
@@ -68,4 +83,5 @@ class Flight:
     @reader
     def load(cls, text: str) -> "Flight":
         flight = cls(**json.loads(text))
-        return replace(flight, until=instant(flight.until), open=dict(flight.open))
+        planned, until = instant(flight.planned), instant(flight.until)
+        return replace(flight, planned=planned, until=until, open=dict(flight.open))

@@ -8,9 +8,9 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from anchorbeat.core.records import dumps, reader
+from anchorbeat.core.records import dumps, instant, reader
 
 # Sent runs and other outcomes are bounded separately, so that the first cannot hide the second.
 KEPT_PER_ENTRY = 30
@@ -42,6 +42,14 @@ class Outcome(NamedTuple):
         runs = 0 if kind in ("delayed", "edited", "removed") else 1
         return cls(name, kind, planned, planned, runs, at, detail)
 
+    @classmethod
+    def checked(cls, *fields: Any) -> "Outcome":
+        """Return what was read from the store, or raise ValueError."""
+        outcome = cls(*fields)
+        if tuple(map(type, outcome[:7])) != (str, str, int, int, int, int, str):
+            raise ValueError(f"{fields!r} is not an outcome")
+        return outcome
+
 
 @dataclass(slots=True)
 class JournalRecord:
@@ -68,7 +76,9 @@ class JournalRecord:
     @reader
     def load(cls, text: str) -> "JournalRecord":
         at, sent, others, forget = json.loads(text)
-        return cls(int(at), dict(sent), [Outcome(*other) for other in others], list(forget))
+        sent = {instant(planned): list(map(str, names)) for planned, names in sent}
+        others = [Outcome.checked(*other) for other in others]
+        return cls(instant(at), sent, others, list(map(str, forget)))
 
 
 @dataclass(slots=True)
@@ -109,4 +119,6 @@ class EntryHistory:
     @reader
     def load(cls, name: str, text: str) -> "EntryHistory":
         folded, sent, others = json.loads(text)
-        return cls(int(folded), list(sent), [Outcome(name, *other) for other in others])
+        if len(sent) % 2 or not {int}.issuperset(map(type, sent)):
+            raise ValueError("these are not pairs of instants")
+        return cls(int(folded), list(sent), [Outcome.checked(name, *other) for other in others])

@@ -10,7 +10,7 @@ from anchorbeat.errors import NewerFormat
 FORMAT = 1
 
 # Tables.
-META = "meta"  # "format", and "schedule:NAME" for each schedule that has ever been led
+META = "meta"  # "format"; "schedule:NAME" if ever led; "stored:NAME" if ever given a stored entry
 SCHEDULES = "schedules"  # "lease:NAME", "pulse:NAME" and "checkpoint:NAME"
 STANDBYS = "standbys"  # "SCHEDULE:REPLICA" -> Pulse
 ROSTER = "roster"  # name of an entry declared in code -> Enrolment
@@ -25,6 +25,10 @@ JOURNAL = "journal"  # outcomes, a batch to a record, on their way into HISTORY
 KEPT_NOTICES = 5000
 
 dumps = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def checkpoint_key(schedule: str) -> str:
+    return f"checkpoint:{schedule}"
 
 
 def gaps_table(schedule: str) -> str:
@@ -65,6 +69,11 @@ def instant(value: Any) -> int:
     if type(value) is not int or not -(2**55) < value < 2**57:
         raise ValueError(f"{value!r} is not an instant")
     return value
+
+
+@reader
+def load_gap(text: str) -> int:
+    return instant(json.loads(text))
 
 
 def _optional(read: Callable[[Any], T], value: Any) -> T | None:

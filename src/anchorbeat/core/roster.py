@@ -16,8 +16,6 @@ ROLLOUT = HOUR
 
 class Admission(NamedTuple):
     since: int
-    # Where the entry's runs were last dealt with, if that is not at the schedule's cursor.
-    resume: Cursor | None = None
     # Why runs that an earlier version planned will not be sent, if that is so.
     dropped: str = ""
 
@@ -29,7 +27,7 @@ def admit(entry: Entry, known: Enrolment | None, first_seen: int, now: int) -> A
         return Admission(max(first_seen, known.since), dropped="the trigger changed")
     if has_lapsed(known, now):
         return Admission(max(first_seen, known.since), dropped="it was absent from the code")
-    return Admission(known.since, known.left)
+    return Admission(known.since)
 
 
 def has_lapsed(known: Enrolment, now: int) -> bool:

@@ -34,6 +34,10 @@ class Run:
     def of(cls, name: str, trigger: Trigger, planned: int, key: str | None = None) -> "Run":
         return cls(name, *_moments(trigger, planned), key)
 
+    def to_header(self) -> dict[str, str | None]:
+        times = _times(self.scheduled_at, self.previous_at, self.next_at)
+        return {"entry": self.name, "key": self.key, **times}
+
     @classmethod
     def from_header(cls, header: Mapping[str, Any]) -> "Run":
         def moment(text: str) -> datetime:
@@ -51,12 +55,17 @@ class Run:
 
 def header_times(trigger: Trigger, planned: int) -> dict[str, str | None]:
     """Return the part of the header that all entries with one trigger have in common."""
-    scheduled_at, previous_at, next_at = _moments(trigger, planned)
+    return _times(*_moments(trigger, planned))
+
+
+def _times(
+    scheduled_at: datetime, previous_at: datetime | None, next_at: datetime | None
+) -> dict[str, str | None]:
     return {
         "scheduled_at": scheduled_at.isoformat(),
         "previous_at": previous_at.isoformat() if previous_at else None,
         "next_at": next_at.isoformat() if next_at else None,
-        "zone": getattr(trigger.zone, "key", None),
+        "zone": getattr(scheduled_at.tzinfo, "key", None),
     }
 
 

@@ -25,6 +25,10 @@ class Timetable:
             heapify(self._heap)
         return slot[2] if slot else None
 
+    def due_of(self, name: str) -> int | None:
+        slot = self._current.get(name)
+        return slot[0] if slot else None
+
     def pop(self, now: int) -> Slot | None:
         """Take out the first run that is due."""
         heap, current = self._heap, self._current

@@ -5,32 +5,31 @@ after downtime, when its queue refuses it, when it is paused, or when it waits o
 its previous run. It has a gap of its own until it has caught up, so it holds up no other entry.
 """
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from heapq import heappop, heappush
 from itertools import count
 
 from anchorbeat.core.entry import Entry, Polled
 from anchorbeat.core.outcome import JournalRecord
-from anchorbeat.core.records import Cursor, Pause, instant, reader
+from anchorbeat.core.records import Cursor, Pause
 from anchorbeat.core.send import Send
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.gap import Gap
 
 
-@reader
-def load_gap(text: str) -> int:
-    return instant(json.loads(text))
-
-
 class Backlog:
     def __init__(
-        self, context: Context, saved: dict[str, str], rejoin: Callable[[Entry, int | None], None]
+        self,
+        context: Context,
+        saved: dict[str, str],
+        absent: set[str],
+        rejoin: Callable[[Entry, int | None], None],
     ) -> None:
         self._context, self._rejoin = context, rejoin
         self.gaps: dict[str, Gap] = {}
         self._saved = saved
-        self._touched = set(saved)
+        # The rows of absent entries stay, for when they return or another schedule takes them.
+        self._touched = saved.keys() - absent
         # Gaps take equal turns, the entry that runs most often first: it has least time to lose.
         self._ready: list[tuple[int, int, int, Gap]] = []
         self._resting: list[tuple[int, int, Gap]] = []
@@ -45,7 +44,7 @@ class Backlog:
         heappush(self._ready, (0, period, self._ticket(gap), gap))
 
     def discard(self, name: str) -> None:
-        if self.gaps.pop(name, None):
+        if self.gaps.pop(name, None) or name in self._saved:
             self._tickets.pop(name, None)
             self._touched.add(name)
 
@@ -54,6 +53,10 @@ class Backlog:
         if self._ready:
             return 0
         return max(self._resting[0][0] - self._context.clock.uptime(), 0) if self._resting else None
+
+    def next_retry(self) -> int | None:
+        """Return the uptime at which a gap next wants a turn, other than to look at a flight."""
+        return min((at for at, _, gap in self._resting if not gap.is_blocked), default=None)
 
     def offer(
         self, cursor: Cursor, pauses: Mapping[str, Pause], room: int, log: JournalRecord

@@ -23,6 +23,10 @@ class Clock:
     def uptime(self) -> int:
         return time.monotonic_ns() // 1000
 
+    def watching_since(self, now: int) -> int:
+        """Return the instant from which a run counts as on time. The test kit takes long steps."""
+        return now
+
 
 class Publisher(Protocol):
     def connect(self) -> None:

@@ -1,7 +1,9 @@
 """Bringing the stored roster in line with the entries in this process's code."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,7 +18,9 @@ from anchorbeat.core.records import (
     Cursor,
     Enrolment,
     Garbled,
+    checkpoint_key,
     gaps_table,
+    load_gap,
 )
 from anchorbeat.engine.catalog import Catalog
 from anchorbeat.engine.context import Context, report_damage
@@ -35,39 +39,46 @@ class _Revision(NamedTuple):
     row: Enrolment | None
     outcome: Outcome | None = None
     owed_after: int | None = None
+    moved_from: str | None = None
 
 
 class Enroller:
     """Sets `since` on each code entry of a schedule that has just come under this leader."""
 
     def __init__(
-        self, context: Context, catalog: Catalog, schedule: str, checkpoint: Checkpoint, now: int
+        self,
+        context: Context,
+        catalog: Catalog,
+        schedule: str,
+        checkpoint: Checkpoint,
+        gaps: dict[str, str],
+        now: int,
     ) -> None:
         self._store, self._catalog, self._schedule = context.store, catalog, schedule
-        self._cursor, self._now = checkpoint.cursor, now
+        self._cursor, self._gaps, self._now = checkpoint.cursor, gaps, now
         self._entries = code_entries(catalog, schedule)
         self.digest = roster.digest(self._entries)
         self._same_code = self.digest == checkpoint.digest
-        # Entries that the code lacks, but that may yet come back with what they are owed.
+        # Entries that the schedule has lost, but that may yet claim what they are owed.
         self.absent: set[str] = set()
 
-    def enrol(self, started: int, gaps: dict[str, str], commit: Callable[[Change], None]) -> None:
-        """Write what has changed, adding to `gaps`. Each entry's rows change together."""
+    def enrol(self, started: int, commit: Callable[[Change], None]) -> None:
+        """Write what has changed, adding to the gaps. Each entry's rows change together."""
         revisions = list(self._revisions(min(started, self._now)))
         for start in range(0, len(revisions), _ROWS_AT_ONCE):
-            change, log = Change(), JournalRecord(self._now)
-            for name, row, outcome, owed_after in revisions[start : start + _ROWS_AT_ONCE]:
-                change.put.setdefault(ROSTER, {})[name] = _dump(row) if row else None
+            rows: dict[str, dict[str, str | None]] = defaultdict(dict)
+            log = JournalRecord(self._now)
+            for name, row, outcome, owed_after, origin in revisions[start : start + _ROWS_AT_ONCE]:
+                rows[ROSTER][name] = _dump(row) if row else None
                 if outcome:
                     log.others.append(outcome)
                 if row is None and self._catalog.find(name) is None:
                     log.forget.append(name)
-                if owed_after is not None and name not in gaps:
-                    gaps[name] = str(owed_after)
-                    change.put.setdefault(gaps_table(self._schedule), {})[name] = gaps[name]
-            if log:
-                change.append[JOURNAL] = [log.dump()]
-            commit(change)
+                if owed_after is not None:
+                    self._gaps[name] = rows[gaps_table(self._schedule)][name] = str(owed_after)
+                if origin is not None:
+                    rows[gaps_table(origin)][name] = None
+            commit(Change(put=dict(rows), append={JOURNAL: [log.dump()]} if log else {}))
 
     def _revisions(self, started: int) -> Iterator[_Revision]:
         rows = dict(self._store.rows(ROSTER))
@@ -78,12 +89,14 @@ class Enroller:
             known = _known(text)
             if known is None and (text is not None or self._same_code):
                 damaged.append(entry.name)
-                admission = roster.Admission(self._cursor.instant or started)
+                entry.since = 0
+                reached = _reached(entry, self._cursor, self._gaps.get(entry.name))
+                admission = roster.Admission(reached or started)
             else:
-                admission = roster.admit(entry, self._moved(known), first_seen, self._now)
+                admission = roster.admit(entry, known, first_seen, self._now)
             entry.since = since = roster.plausible(admission.since, self._cursor, self._now)
             if known != (entry.fingerprint, since, self._schedule, None, 0):
-                yield self._revise(entry, admission)
+                yield self._revise(entry, known, admission.dropped)
         if damaged:
             more = f" (and of {len(damaged) - 1} more)" if damaged[1:] else ""
             report_damage(f"The record of {damaged[0]!r}{more}", "It goes on from the checkpoint.")
@@ -91,35 +104,51 @@ class Enroller:
 
     def _departures(self, rows: dict[str, str]) -> Iterator[_Revision]:
         for name, text in rows.items():
-            known = _known(text)
-            if name in self._catalog.declared or (known and known.schedule != self._schedule):
+            known, has_moved = _known(text), name in self._catalog.declared
+            if known and known.schedule != self._schedule:
                 continue
             if known is None or roster.has_lapsed(known, self._now):
-                yield _Revision(name, None)
+                if not has_moved:
+                    yield _Revision(name, None)
                 continue
-            self.absent.add(name)
+            if self._catalog.find(name) is None or has_moved:
+                self.absent.add(name)
             if known.left is None:
                 removed = Outcome.of(name, "removed", self._now, self._now, "not in the code")
-                yield _Revision(name, known._replace(left=self._cursor, left_at=self._now), removed)
+                left = known._replace(left=self._cursor, left_at=self._now)
+                yield _Revision(name, left, None if has_moved else removed)
 
-    def _revise(self, entry: Entry, admission: roster.Admission) -> _Revision:
-        row = Enrolment(entry.fingerprint, entry.since, self._schedule)
-        if admission.dropped:
-            edited = Outcome.of(entry.name, "edited", entry.since, self._now, admission.dropped)
-            return _Revision(entry.name, row, edited)
-        if admission.resume:
-            return _Revision(entry.name, row, None, entry.dealt_with(admission.resume))
-        return _Revision(entry.name, row)
+    def _revise(self, entry: Entry, known: Enrolment | None, dropped: str) -> _Revision:
+        name, row = entry.name, Enrolment(entry.fingerprint, entry.since, self._schedule)
+        origin = known.schedule if known and known.schedule != self._schedule else None
+        if dropped:
+            edited = Outcome.of(name, "edited", entry.since, self._now, dropped)
+            return _Revision(name, row, edited, None, origin)
+        if known and origin is not None:
+            return _Revision(name, row, None, self._owed_from_elsewhere(entry, known), origin)
+        if known and known.left:
+            return _Revision(name, row, None, _reached(entry, known.left, self._gaps.get(name)))
+        return _Revision(name, row)
 
-    def _moved(self, known: Enrolment | None) -> Enrolment | None:
-        """An entry that comes from another named schedule goes on from that one's cursor."""
-        if known is None or known.left or known.schedule == self._schedule:
-            return known
+    def _owed_from_elsewhere(self, entry: Entry, known: Enrolment) -> int | None:
+        """An entry that comes from another named schedule goes on from where that one left it."""
+        # The cursor is read first: a run that it has passed is by then sent, or in the gap.
+        checkpoint = self._store.get(SCHEDULES, [checkpoint_key(known.schedule)])[0]
+        gap = self._store.get(gaps_table(known.schedule), [entry.name])[0]
         try:
-            text = self._store.get(SCHEDULES, [f"checkpoint:{known.schedule}"])[0]
-            return known._replace(left=Checkpoint.load(text or "").cursor, left_at=self._now)
+            return _reached(entry, known.left or Checkpoint.load(checkpoint or "").cursor, gap)
         except Garbled:
             return None
+
+
+def _reached(entry: Entry, cursor: Cursor, gap: str | None) -> int:
+    """Return the planned instant up to which a schedule has dealt with an entry."""
+    with suppress(Garbled):
+        return load_gap(gap or "")
+    try:
+        return entry.dealt_with(cursor)
+    except Exception:  # A user's trigger. The backlog reports it.
+        return cursor.edge(entry.name)
 
 
 def code_entries(catalog: Catalog, schedule: str) -> list[Entry]:

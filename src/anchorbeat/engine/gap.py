@@ -45,6 +45,7 @@ class Gap:
         "_setback",
         "after",
         "entry",
+        "is_blocked",
         "turns",
     )
 
@@ -56,6 +57,8 @@ class Gap:
         self._expanding: _Expanding | None = None
         self._setback: Setback | None = None
         self._progressed = False
+        # Whether its last turn ended on a run that had not finished.
+        self.is_blocked = False
 
     @property
     def is_expanding(self) -> bool:
@@ -68,10 +71,9 @@ class Gap:
         self.turns += 1
         policy = self.entry.policy
         if self._expanding is None:
-            has_user_code = policy.when or policy.for_each
-            most = 1 if has_user_code or policy.overlap != "allow" else room
+            most = room if self.entry.is_plain else 1
             sends = self._due_runs(context.namespace, cursor, pause, most, log)
-            if not (sends and has_user_code):
+            if not (sends and (policy.when or policy.for_each)):
                 return sends
             self._expanding = _Expanding(sends[0], context.offload(expansion.messages(sends[0])))
         elif pause and pause.covers(self._expanding.run.planned):
@@ -106,6 +108,7 @@ class Gap:
         """End the turn, and return how long to rest before the next."""
         expanding, setback, progressed = self._expanding, self._setback, self._progressed
         self._setback, self._progressed = None, False
+        self.is_blocked = setback is not None and setback.kind == "busy"
         if expanding and expanding.exhausted and not expanding.put_back:
             self._conclude(expanding, log)
         self._idle_turns = 0 if progressed else self._idle_turns + 1
@@ -115,7 +118,7 @@ class Gap:
             return 0 if progressed else _doubling(500, self._idle_turns, _LONGEST_USER_CODE_POLL)
         if setback.kind == "outage" or (expanding and progressed):
             return 0
-        if setback.kind == "busy":
+        if self.is_blocked:
             return _doubling(_BUSY_POLL // 16, self._idle_turns, _BUSY_POLL)
         self._failures += 1
         return _doubling(SECOND // 8, self._failures, _LONGEST_BACKOFF)

@@ -1,13 +1,14 @@
 """Reading history, and folding the journal into it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from uuid import uuid4
 
 from anchorbeat.core.outcome import EntryHistory, JournalRecord, Outcome
 from anchorbeat.core.records import HISTORY, JOURNAL, META, Garbled, dumps
 from anchorbeat.stores.base import Change, Store, Swap
+from anchorbeat.triggers.instants import DAY
 
 FOLD_EVERY_SECONDS = 10
 # Folded records that stay, as the recent history of all entries together.
@@ -38,6 +39,27 @@ def history_of(store: Store, name: str) -> list[Outcome]:
     return sorted(history.outcomes(name), key=lambda outcome: (outcome.at, outcome.last))[::-1]
 
 
+def last_outcomes(store: Store, names: Sequence[str]) -> dict[str, Outcome]:
+    """Return what became of the latest run of each entry, at the cost of reading them together."""
+    folded, wanted = _folded(store), set(names)
+    rows = zip(names, store.get(HISTORY, names), strict=True)
+    known = {name: _row(name, text).outcomes(name) for name, text in rows if text}
+    for _, record in _records(store, folded, mentioning=names[0] if len(names) == 1 else None):
+        for planned, sent in record.sent.items():
+            for name in wanted.intersection(sent):
+                known.setdefault(name, []).append(Outcome.of(name, "sent", planned, record.at))
+        for outcome in record.others:
+            if outcome.name in wanted:
+                known.setdefault(outcome.name, []).append(outcome)
+        for name in record.forget:
+            known.pop(name, None)
+    last = {}
+    for name, outcomes in known.items():
+        if of_runs := [each for each in outcomes if each.kind not in ("edited", "removed")]:
+            last[name] = max(reversed(of_runs), key=lambda each: (each.at, each.last))
+    return last
+
+
 def recent(store: Store) -> Iterator[Outcome]:
     """Yield the outcomes of all entries, newest first."""
     end = store.tail(JOURNAL, 0, 0).head
@@ -56,10 +78,11 @@ def fold(store: Store) -> None:
     folded, head = _folded(store), store.tail(JOURNAL, 0, 0).head
     if folded == head:
         return
-    turn = uuid4().hex
+    # The day is in the key, lest a turn taken under a clock that was far ahead never end.
+    key, turn = f"{_TURN}:{store.now() // DAY}", uuid4().hex
 
     def keep_turn(held: str | None) -> bool:
-        return store.swap([Swap(_TURN, held, turn, FOLD_EVERY_SECONDS / 2)]) == [turn]
+        return store.swap([Swap(key, held, turn, FOLD_EVERY_SECONDS / 2)]) == [turn]
 
     if not keep_turn(None):
         return

@@ -16,11 +16,12 @@ from anchorbeat.core.records import (
     Garbled,
     Notice,
     gaps_table,
+    load_gap,
 )
 from anchorbeat.core.send import Send, Setback
 from anchorbeat.core.timetable import Timetable
 from anchorbeat.engine import overlap
-from anchorbeat.engine.backlog import Backlog, load_gap
+from anchorbeat.engine.backlog import Backlog
 from anchorbeat.engine.catalog import Catalog, Edit
 from anchorbeat.engine.context import Context, report_damage
 from anchorbeat.engine.enrol import Enroller
@@ -50,11 +51,10 @@ class Leader:
         self._unreported: tuple[list[Send], JournalRecord] | None = None
 
         gaps = dict(context.store.rows(gaps_table(schedule)))
-        enroller = Enroller(context, catalog, schedule, ledger.checkpoint, now)
-        enroller.enrol(started, gaps, ledger.commit)
+        enroller = Enroller(context, catalog, schedule, ledger.checkpoint, gaps, now)
+        enroller.enrol(started, ledger.commit)
         self._digest = enroller.digest
-        kept = {name: text for name, text in gaps.items() if name not in enroller.absent}
-        self.backlog = Backlog(context, kept, self._plan)
+        self.backlog = Backlog(context, gaps, enroller.absent, self._plan)
         unseen = catalog.started_after(ledger.checkpoint.revision)
         for name, entry in self._entries.items():
             owed_after = self._owed_after(name, gaps[name], now) if name in gaps else None
@@ -67,10 +67,10 @@ class Leader:
             if new.name in self.backlog.gaps:
                 self.backlog.gaps[new.name].entry = new
             return
-        if old:
-            self.timetable.discard(old.name)
-            self.backlog.discard(old.name)
-            self._spent.discard(old.name)
+        if entry := old or new:
+            self.timetable.discard(entry.name)
+            self.backlog.discard(entry.name)
+            self._spent.discard(entry.name)
         if new:
             self._admit(new, now, None, is_new=True)
 
@@ -146,7 +146,7 @@ class Leader:
         """Move the cursor over up to a batch of runs, and return those that can simply be sent."""
         sends: list[Send] = []
         entries, pauses, pop = self._entries, self._catalog.pauses, self.timetable.pop
-        last = None
+        last, watched = None, self._context.clock.watching_since(now)
         aside: list[tuple[Entry, int, int]] = []
         for _ in range(BATCH):
             slot = pop(now)
@@ -154,7 +154,7 @@ class Leader:
                 break
             due, name, planned = last = slot
             entry = entries[name]
-            policy, late = entry.policy, now - due
+            policy, late = entry.policy, watched - due
             try:
                 following = entry.trigger.after(planned)
                 if (

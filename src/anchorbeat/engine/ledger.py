@@ -1,13 +1,9 @@
 """A leader's writes: each goes through the fence, and expects the checkpoint that it last saw."""
 
-from anchorbeat.core.records import SCHEDULES, Checkpoint, Cursor, Garbled
+from anchorbeat.core.records import SCHEDULES, Checkpoint, Cursor, Garbled, checkpoint_key
 from anchorbeat.engine.context import Context, report_damage
 from anchorbeat.engine.lease import RENEWAL, Lease, LeaseLost
 from anchorbeat.stores.base import Change
-
-
-def checkpoint_key(schedule: str) -> str:
-    return f"checkpoint:{schedule}"
 
 
 class Ledger:

@@ -29,6 +29,10 @@ class Outage:
             self._error = None
             self._troubles.clear(self._subject)
 
+    @property
+    def is_ongoing(self) -> bool:
+        return self._error is not None
+
     def restart(self) -> None:
         self._began = self._retry_at = self._clock.uptime()
 

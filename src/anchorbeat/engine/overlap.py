@@ -75,13 +75,16 @@ def take_flights(store: Store, namespace: str, sends: Sequence[Send]) -> list[Se
 
 
 def confirm_flights(store: Store, namespace: str, sends: Sequence[Send]) -> None:
-    """After publishing: give runs that are now queued their full time, and free the rest."""
+    """After publishing: give runs that are now queued their full time, and let the rest lapse."""
     by_key = {flight_key(send.entry.name, send.key): send for send in sends}
 
     def confirm(key: str, flight: Flight, now: int) -> Flight:
         if flight.started or flight.run != by_key[key].task_id(namespace):
             return flight
-        return Flight() if by_key[key].setback else replace(flight, until=now + QUEUED)
+        if by_key[key].setback is None:
+            return replace(flight, until=now + QUEUED, published=True)
+        # Under "wait" the flight may be all that is left of a run that is to be sent again.
+        return replace(flight, until=now)
 
     update(store, list(by_key), confirm)
 
@@ -89,5 +92,5 @@ def confirm_flights(store: Store, namespace: str, sends: Sequence[Send]) -> None
 def _must_run(later: Send, flight: Flight) -> bool:
     """Whether a stranded run is to be sent again, rather than make way for a later one."""
     entry = later.entry
-    can_rebuild = later.item is None or flight.item is not None
+    can_rebuild = flight.planned > entry.since and (later.item is None or flight.item is not None)
     return entry.policy.overlap == "wait" and can_rebuild and not entry.options.get("expires")

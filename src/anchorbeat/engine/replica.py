@@ -51,17 +51,25 @@ class Replica:
     def tick(self, now: int | None = None) -> int:
         """Do a bounded amount of work, and return the microseconds until there is more."""
         now = self._clock.now() if now is None else now
+        sent = self.context.tally.total()
+        wait = self.serve(now)
+        if wait and self.context.tally.total() > sent:
+            wait = max(wait, _GATHER)
+        has_time = wait >= _GATHER and not self._store_outage.is_ongoing
+        return self._use_spare_time(now, wait) if has_time else wait
+
+    def serve(self, now: int) -> int:
+        """Do the part of a tick that cannot be put off: a batch for each schedule."""
         self._ticked_at = self._clock.uptime()
         try:
             self._follow_changes(now)
-            sent = self.context.tally.total()
-            wait = min(self._serve(seat, now) for seat in self.seats.values())
+            wait = min(self._serve_seat(seat, now) for seat in self.seats.values())
         except (StoreUnavailable, NewerFormat) as error:
             return self._store_outage.note(error)
         self._store_outage.end()
-        if wait and self.context.tally.total() > sent:
-            wait = max(wait, _GATHER)
-        return self._use_spare_time(now, wait) if wait >= _GATHER else wait
+        if self._broker_outage.is_ongoing:
+            self._probe_broker()
+        return wait
 
     def run_once(self, sleep: Callable[[float], None]) -> bool:
         """Send all that is due now. Return whether any schedule was this replica's to lead."""
@@ -112,7 +120,18 @@ class Replica:
                 seat = Seat(self.context, self.catalog, schedule, self.name, self._started)
                 self.seats[schedule] = seat
 
-    def _serve(self, seat: Seat, now: int) -> int:
+    def _probe_broker(self) -> None:
+        """As a standby, which sends nothing: find out when the broker is back."""
+        if self._broker_outage.rest() or any(seat.lease.is_held for seat in self.seats.values()):
+            return
+        try:
+            self.context.publisher.connect()
+        except BrokerUnavailable as error:
+            self._broker_outage.note(error)
+        else:
+            self._broker_outage.end()
+
+    def _serve_seat(self, seat: Seat, now: int) -> int:
         if not seat.lease.is_held:
             seat.contend(now)
             if not seat.lease.is_held:

@@ -16,13 +16,14 @@ from anchorbeat.core.records import (
     Garbled,
     Pulse,
     check_format,
+    checkpoint_key,
 )
 from anchorbeat.engine import enrol
 from anchorbeat.engine.catalog import Catalog
 from anchorbeat.engine.context import Context, logger
 from anchorbeat.engine.leader import Leader
 from anchorbeat.engine.lease import DURATION, RENEWAL, Lease, LeaseLost
-from anchorbeat.engine.ledger import Ledger, checkpoint_key
+from anchorbeat.engine.ledger import Ledger
 from anchorbeat.stores.base import Change
 from anchorbeat.triggers.instants import SECOND, to_datetime
 

@@ -78,12 +78,12 @@ def _open_backend(app: Any, backend: Any, prefix: str, namespace: str) -> Store 
         from anchorbeat.stores.sql import SqlStore, sources
 
         if _DATABASE in family:
-            database = sources.of_backend(app.conf, url)
+            source = sources.of_backend(app.conf, url)
         elif _FILES in family:
-            database = sources.of_folder(url)
+            source = sources.of_folder(url)
         else:
-            database = sources.of_django(backend_class.TaskModel)
-        return SqlStore(database, f"{namespace}:{prefix}" if prefix else namespace)
+            source = sources.of_django(backend_class.TaskModel)
+        return SqlStore(source, f"{namespace}:{prefix}" if prefix else namespace)
 
 
 @contextmanager

@@ -1,0 +1,50 @@
+"""What all subcommands share: the app's `Schedule`, and errors as one line and an exit code."""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import wraps
+from typing import Any, NoReturn
+
+import click
+from celery import Celery
+from celery.exceptions import ImproperlyConfigured
+
+from anchorbeat.cli.terminal import warn
+from anchorbeat.control import Schedule
+from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, StoreUnavailable
+
+# 2 is click's, for a command that is typed wrongly. 69 is what Celery's own commands use.
+FAILED = 1
+UNAVAILABLE = 69
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a subcommand of a function whose first parameter is the schedule."""
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        @wraps(function)
+        def invoke(**options: Any) -> None:
+            try:
+                with closing(Schedule(current_app())) as schedule:
+                    function(schedule, **options)
+            except StoreUnavailable as error:
+                fail(f"Cannot use the store. {error}", UNAVAILABLE)
+            except BrokerUnavailable as error:
+                fail(f"Cannot use the broker. {error}", UNAVAILABLE)
+            except (AnchorbeatError, ImproperlyConfigured) as error:
+                fail(str(error))
+
+        return click.command(name)(invoke)
+
+    return decorate
+
+
+def current_app() -> Celery:
+    return click.get_current_context().obj.app
+
+
+def fail(message: str, code: int = FAILED) -> NoReturn:
+    warn(f"Error: {message}")
+    raise click.exceptions.Exit(code)

@@ -1,0 +1,194 @@
+"""list, show, next and history."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+
+import click
+
+from anchorbeat.cli.command import command, json_option
+from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, print_table, say, warn
+from anchorbeat.cli.wording import clock_time, counted, dated, distance
+from anchorbeat.control import Schedule
+from anchorbeat.control.views import EntryView, OutcomeView
+from anchorbeat.declare import cron, every
+
+# An alias, a star, or a minute and an hour: no interval or phrase starts so.
+_CRON = re.compile(r"\s*[@#]|.*\*|\s*[\dH?,/()-]+\s+[\dH#?,/()-]+(\s|$)")
+_HOW_MANY = click.IntRange(1, 100_000)
+
+_at_option = click.option("--at", metavar="TIME", help="Look ahead from this time, not from now.")
+_prefix_option = click.option("--prefix", default="", help="Only names that start with this.")
+
+
+@command("list")
+@_prefix_option
+@click.option("--search", default="", help="Only names that contain this, in any case.")
+@click.option("--after", metavar="NAME", help="Start after this name, for the next page.")
+@click.option("-n", "--limit", type=_HOW_MANY, metavar="N", help="At most this many entries.")
+@_at_option
+@click.option("--all", "finished", is_flag=True, help="Include entries that have no run left.")
+@json_option
+def list_(
+    schedule: Schedule,
+    prefix: str,
+    search: str,
+    after: str | None,
+    limit: int | None,
+    at: str | None,
+    finished: bool,
+    as_json: bool,
+) -> None:
+    """List the entries, each with its next run."""
+    entries = schedule.list(
+        prefix=prefix, search=search, after=after, limit=limit, at=at, finished=finished
+    )
+    if as_json:
+        return print_json(entries)
+    if not entries:
+        return say("No entries." if finished else "No entries. --all includes finished ones.")
+    now = schedule.now()
+    header = ("NAME", "TRIGGER", "NEXT RUN", "", "LAST RUN")
+    rows = ((e.name, e.trigger, *_next_run(e, now), _last_run(e, now)) for e in entries)
+    print_table(header, rows, shorten={"NAME", "TRIGGER"})
+    if len(entries) == limit:
+        warn(f"For the next page, add --after {entries[-1].name!r}")
+    return None
+
+
+@command("show")
+@click.argument("name")
+@json_option
+def show(schedule: Schedule, name: str, as_json: bool) -> None:
+    """Explain an entry: when it runs, and why it did not."""
+    explanation, now = schedule.explain(name), schedule.now()
+    if as_json:
+        return print_json(explanation)
+    say(name, bold=True)
+    if entry := explanation.entry:
+        print_facts(_facts(entry))
+    _print_findings(explanation.findings)
+    if explanation.next_runs:
+        say()
+        say("Next runs", bold=True)
+        for planned in explanation.next_runs:
+            print_paragraph(dated(planned, now))
+    if explanation.history:
+        say()
+        _print_outcomes(explanation.history, now, with_names=False)
+    return None
+
+
+@command("next")
+@click.argument("expression", required=False)
+@click.option("-n", "--limit", type=_HOW_MANY, metavar="N", default=10, help="How many runs.")
+@_prefix_option
+@_at_option
+@click.option("--tz", metavar="ZONE", help="The expression's zone, if not the app's.")
+@click.option("--name", default="", help="The entry name that hashed cron fields go by.")
+@json_option
+def next_(
+    schedule: Schedule,
+    expression: str | None,
+    limit: int,
+    prefix: str,
+    at: str | None,
+    tz: str | None,
+    name: str,
+    as_json: bool,
+) -> None:
+    """Show the coming runs of all entries, or of an expression.
+
+    EXPRESSION is a cron expression, an interval or a calendar phrase, in quotes.
+    """
+    now = schedule.now()
+    if expression is None:
+        if tz or name:
+            raise click.UsageError("--tz and --name are for an expression.")
+        runs = schedule.upcoming(limit, prefix=prefix, at=at)
+        if as_json:
+            return print_json(runs)
+        if not runs:
+            return say("No run is coming.")
+        times = [run.planned.astimezone(now.tzinfo) for run in runs]
+        rows = (
+            (clock_time(time), distance(time, now), run.name, run.task)
+            for time, run in zip(times, runs, strict=True)
+        )
+        return print_table(("PLANNED", "", "NAME", "TASK"), rows, shorten={"NAME", "TASK"})
+    trigger = cron(expression, tz=tz) if _CRON.match(expression) else every(expression, tz=tz)
+    words, times = schedule.preview(trigger, limit, at=at, name=name)
+    if as_json:
+        return print_json([{"planned": time.isoformat()} for time in times])
+    say(words, bold=True)
+    for time in times:
+        print_paragraph(dated(time, now))
+    return None
+
+
+@command("history")
+@click.argument("name", required=False)
+@click.option("-n", "--limit", type=_HOW_MANY, metavar="N", default=30, help="How many lines.")
+@json_option
+def history(schedule: Schedule, name: str | None, limit: int, as_json: bool) -> None:
+    """Show what became of recent runs, of one entry or of all."""
+    findings: Sequence[str] = ()
+    outcomes: Sequence[OutcomeView]
+    if name is None:
+        outcomes = schedule.history(limit=limit)
+    else:
+        explanation = schedule.explain(name, runs=0, outcomes=limit)
+        outcomes, findings = explanation.history, explanation.findings
+    if as_json:
+        return print_json(outcomes)
+    if outcomes:
+        _print_outcomes(outcomes, schedule.now(), with_names=name is None)
+    else:
+        say("No run has been recorded.")
+    return _print_findings(findings)
+
+
+def _next_run(entry: EntryView, now: datetime) -> tuple[str, str]:
+    if entry.next_run:
+        return clock_time(entry.next_run), distance(entry.next_run, now)
+    return "cannot be foretold" if entry.state == "active" else entry.state, ""
+
+
+def _last_run(entry: EntryView, now: datetime) -> str:
+    last = entry.last
+    return f"{'skipped' if last.is_skip else last.kind} {distance(last.at, now)}" if last else ""
+
+
+def _facts(entry: EntryView) -> dict[str, str]:
+    arguments = [*map(repr, entry.args), *(f"{k}={v!r}" for k, v in entry.kwargs.items())]
+    return {
+        "Task": entry.task and f"{entry.task}({', '.join(arguments)})",
+        "Steps": ", ".join(entry.steps),
+        "Options": ", ".join(f"{key}={value!r}" for key, value in entry.options.items()),
+        "Runs": entry.trigger,
+        "Zone": entry.zone,
+        "Keywords": ", ".join(f"{key}={value!r}" for key, value in entry.keywords.items()),
+        "Source": "declared in code" if entry.source == "code" else "added at run time",
+        "State": entry.state,
+    }
+
+
+def _print_findings(findings: Sequence[str]) -> None:
+    if findings:
+        say()
+    for finding in findings:
+        print_paragraph(finding)
+
+
+def _print_outcomes(outcomes: Sequence[OutcomeView], now: datetime, *, with_names: bool) -> None:
+    def row(outcome: OutcomeView) -> tuple[str, ...]:
+        what = outcome.summary
+        if outcome.runs > 1:
+            what = f"{counted(outcome.runs, 'run')} from {outcome.first:%Y-%m-%d %H:%M} {what}"
+        if outcome.task_state:
+            what += f": {outcome.task_state}"
+        name, when = outcome.name if with_names else "", distance(outcome.at, now)
+        return clock_time(outcome.last), name, when, what, outcome.task_id or ""
+
+    header = ("PLANNED", "NAME", "DECIDED", "OUTCOME", "TASK ID")
+    print_table(header, map(row, outcomes), shorten={"NAME", "OUTCOME", "TASK ID"})

@@ -1,0 +1,117 @@
+"""run, backfill and tick: the commands that publish."""
+
+import logging
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import NoReturn
+
+import click
+
+from anchorbeat.cli.command import command, current_app, fail, json_option
+from anchorbeat.cli.terminal import print_json, say, warn
+from anchorbeat.cli.wording import clock_time, counted
+from anchorbeat.control import Schedule
+from anchorbeat.engine.context import logger
+from anchorbeat.runtime import Runtime
+
+# A backfill of more runs than this has to be confirmed.
+_MOST_UNASKED = 100
+_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR"], case_sensitive=False)
+
+
+@command("run")
+@click.argument("name")
+@json_option
+def run(schedule: Schedule, name: str, as_json: bool) -> None:
+    """Send an extra run now. The planned runs stay as they are."""
+    outcome = schedule.run_now(name)
+    if as_json:
+        print_json(outcome)
+    else:
+        say(f"Sent {name!r}: {outcome.detail or f'task {outcome.task_id}'}")
+
+
+@command("backfill")
+@click.argument("name")
+@click.option("--from", "start", required=True, metavar="TIME", help="The range's start.")
+@click.option("--until", metavar="TIME", help="Its end, also inclusive. The default is now.")
+@click.option("--again", is_flag=True, help="Also execute runs that workers have had lately.")
+@click.option("--dry-run", is_flag=True, help="Only count the runs.")
+@click.option("-y", "--yes", is_flag=True, help=f"Send over {_MOST_UNASKED} runs without asking.")
+@json_option
+def backfill(
+    schedule: Schedule,
+    name: str,
+    start: str,
+    until: str | None,
+    again: bool,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Send an entry's runs for a past range, oldest first."""
+    result = schedule.backfill(name, start, until, dry_run=True)
+    first, last, runs = result.first, result.last, counted(result.runs, "run")
+    tell = warn if as_json else say
+    if first and last:
+        tell(f"{runs} of {name!r}, from {clock_time(first)} to {clock_time(last)}.")
+    else:
+        tell(f"{name!r} has no run in that range.")
+    if first and last and not dry_run:
+        if result.runs > _MOST_UNASKED and not yes:
+            if not sys.stdin.isatty():
+                fail(f"Add --yes to send {runs}.")
+            click.confirm("Send them?", abort=True, err=True)
+        with click.progressbar(length=result.runs, show_pos=True, file=sys.stderr) as bar:
+            result = schedule.backfill(name, first, last, again=again, progress=bar.update)
+        vetoed = f" Its `when` said no to {result.vetoed:,}." if result.vetoed else ""
+        copies = "" if again else " Workers drop any that they have had lately, unless --again."
+        tell(f"Sent {counted(result.sent, 'run')}.{vetoed}{copies}")
+    if as_json:
+        print_json(result)
+
+
+@command("tick")
+@click.option("-l", "--loglevel", type=_LEVELS, default="INFO", help="What to log.")
+def tick(_: Schedule, loglevel: str) -> None:
+    """Send what is due and exit, for cron or a CronJob."""
+    with _logging(loglevel.upper()), _exiting_on_sigterm(), closing(Runtime(current_app())) as own:
+        if not own.replica.run_once(time.sleep):
+            logger.info("Another scheduler leads, so there is nothing to do")
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(self.format(record))
+
+
+@contextmanager
+def _logging(level: str) -> Iterator[None]:
+    handler, before = _Handler(), (logger.level, logger.propagate)
+    handler.setFormatter(logging.Formatter("[%(asctime)s: %(levelname)s] %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Unwind, so that the lease is given back."""
+
+    def leave(number: int, _: object) -> NoReturn:
+        sys.exit(128 + number)
+
+    before = signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,101 @@
+"""All that the commands print goes through here, so that users' text stays text."""
+
+import json
+import shutil
+import sys
+import textwrap
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import click
+
+from anchorbeat.control.views import View
+from anchorbeat.core.send import without_passwords
+
+_GUTTER = "  "
+_NARROWEST = 12
+
+
+def clean(text: str) -> str:
+    """Mask passwords, and spell out whatever a terminal would act on or not show."""
+    text = without_passwords(text)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def say(text: str = "", **style: Any) -> None:
+    _echo(clean(text), style)
+
+
+def warn(text: str) -> None:
+    click.echo(clean(text), err=True)
+
+
+def print_json(answer: View | Iterable[View | dict[str, Any]] | dict[str, Any]) -> None:
+    click.echo(json.dumps(answer, indent=2, default=View.to_json))
+
+
+def print_paragraph(text: str, **style: Any) -> None:
+    for line in _wrapped(text, 2):
+        _echo(_GUTTER + line, style)
+
+
+def print_facts(facts: dict[str, str]) -> None:
+    """Print labelled values, leaving out the empty ones."""
+    indent = max(map(len, facts)) + len(_GUTTER)
+    for label, value in facts.items():
+        for number, line in enumerate(_wrapped(value, indent + 2) if value else ()):
+            _echo(_GUTTER + ("" if number else label).ljust(indent) + line, {})
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], shorten: Collection[str] = ()
+) -> None:
+    """Print aligned columns. On a terminal, those named in `shorten` are cut to make it fit."""
+    table = [list(header), *([clean(cell) for cell in row] for row in rows)]
+    filled = [n for n in range(len(header)) if any(row[n] for row in table[1:])]
+    widths = {n: max(_width(row[n]) for row in table) for n in filled}
+    flexible = [n for n in filled if header[n] in shorten]
+    if columns := _columns():
+        excess = sum(widths.values()) + len(_GUTTER) * (len(filled) - 1) - columns
+        for _ in range(excess if flexible else 0):
+            widest = max(flexible, key=widths.__getitem__)
+            widths[widest] -= widths[widest] > _NARROWEST
+    for number, row in enumerate(table):
+        line = _GUTTER.join(_fitted(row[n], width) for n, width in widths.items())
+        _echo(line.rstrip(), {} if number else {"bold": True})
+
+
+def _echo(line: str, style: dict[str, Any]) -> None:
+    is_styled = style and not click.get_current_context().obj.no_color
+    click.echo(click.style(line, **style) if is_styled else line)
+
+
+def _columns() -> int | None:
+    """A pipe gets whole lines, for grep."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def _wrapped(text: str, indent: int) -> list[str]:
+    columns = _columns()
+    if columns is None:
+        return [clean(text)]
+    return textwrap.wrap(clean(text), max(columns - indent, _NARROWEST), break_on_hyphens=False)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    visible = (char for char in text if unicodedata.category(char) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in visible)
+
+
+def _fitted(text: str, width: int) -> str:
+    if _width(text) > width:
+        text = text[:width]
+        while _width(text) >= width:
+            text = text[:-1]
+        text += "…"
+    return text + " " * (width - _width(text))

@@ -1,0 +1,81 @@
+"""status and check, whose exit codes are for probes and for CI."""
+
+from datetime import datetime
+
+import click
+
+from anchorbeat.cli.command import FAILED, command, json_option
+from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, say
+from anchorbeat.cli.wording import counted, dated, span
+from anchorbeat.control import Schedule
+from anchorbeat.control.views import ScheduleStatus
+from anchorbeat.triggers import duration
+from anchorbeat.triggers.instants import SECOND
+
+
+@command("status")
+@click.option(
+    "--max-lag", default="60s", show_default=True, metavar="DURATION", help="Fail beyond this lag."
+)
+@click.option("--lag-only", is_flag=True, help="Expect no leader, as with `schedule tick`.")
+@json_option
+def status(schedule: Schedule, max_lag: str, lag_only: bool, as_json: bool) -> None:
+    """Show leaders, standbys, lag and backlog. Fail if unhealthy."""
+    seconds = duration(max_lag, "--max-lag") / SECOND
+    report = schedule.status(max_lag=seconds, needs_leader=not lag_only)
+    if as_json:
+        print_json(report)
+    else:
+        say(f"Namespace {report.namespace!r} in {report.store}")
+        for each in report.schedules:
+            _print_schedule(each, schedule.now())
+        say()
+        for problem in report.problems:
+            say(problem, fg="red")
+        if report.healthy:
+            say("Healthy.", fg="green")
+    if not report.healthy:
+        raise click.exceptions.Exit(FAILED)
+
+
+@command("check")
+@click.option(
+    "--remote",
+    multiple=True,
+    metavar="PATTERN",
+    help="Tasks that only other apps have, such as 'billing.*'. Can be repeated.",
+)
+@click.option("--stored", is_flag=True, help="Also check stored entries. This needs the store.")
+@json_option
+def check(schedule: Schedule, remote: tuple[str, ...], stored: bool, as_json: bool) -> None:
+    """Find mistakes in the entries and settings, with no server."""
+    problems = schedule.check(remote=remote, stored=stored)
+    if as_json:
+        print_json({"ok": not problems, "problems": problems})
+    elif problems:
+        for problem in problems:
+            say(problem)
+        say(f"{counted(len(problems), 'problem')}.", fg="red")
+    else:
+        say("No problems.", fg="green")
+    if problems:
+        raise click.exceptions.Exit(FAILED)
+
+
+def _print_schedule(schedule: ScheduleStatus, now: datetime) -> None:
+    leader, behind = schedule.leader, schedule.entries_behind
+    owed = f"{counted(schedule.runs_owed, 'run')} owed by {counted(behind, 'entry', 'entries')}"
+    say()
+    say(f"Schedule {schedule.name!r}", bold=True)
+    print_facts(
+        {
+            "Leader": leader.name if leader else "none",
+            "Standbys": ", ".join(standby.name for standby in schedule.standbys) or "none",
+            "Reached": dated(schedule.reached, now) if schedule.reached else "",
+            "Lag": "" if schedule.lag is None else span(schedule.lag),
+            "Backlog": owed if behind else "none",
+        }
+    )
+    for replica in filter(None, (leader, *schedule.standbys)):
+        for trouble in replica.troubles:
+            print_paragraph(f"{replica.name}: {trouble}", fg="yellow")

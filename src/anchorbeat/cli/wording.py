@@ -1,0 +1,33 @@
+"""Times and amounts as people say them."""
+
+from datetime import datetime
+
+_UNITS = (("y", 365.25 * 86400, 2), ("d", 86400, 2), ("h", 3600, 2), ("min", 60, 1.5))
+
+
+def clock_time(moment: datetime) -> str:
+    seconds = ":%S" if moment.second or moment.microsecond else ""
+    return moment.strftime(f"%a %Y-%m-%d %H:%M{seconds} %Z")
+
+
+def span(seconds: float) -> str:
+    for unit, length, least in _UNITS:
+        if seconds >= least * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def distance(moment: datetime, now: datetime) -> str:
+    # Subtracting two datetimes of one zone would ignore a clock change between them.
+    seconds = moment.timestamp() - now.timestamp()
+    if abs(seconds) < 1:
+        return "now"
+    return f"in {span(seconds)}" if seconds > 0 else f"{span(-seconds)} ago"
+
+
+def dated(moment: datetime, now: datetime) -> str:
+    return f"{clock_time(moment)} ({distance(moment, now)})"
+
+
+def counted(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"

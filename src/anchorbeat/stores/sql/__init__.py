@@ -1,0 +1,5 @@
+"""The store on SQLite, PostgreSQL, MySQL and MariaDB."""
+
+from anchorbeat.stores.sql.store import SqlStore
+
+__all__ = ["SqlStore"]

@@ -1,0 +1,192 @@
+"""Statements on a database, with deadlines, on connections that are ours alone."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine, event
+from sqlalchemy.exc import DBAPIError, NoSuchModuleError
+from sqlalchemy.schema import CreateTable
+
+from anchorbeat.errors import InvalidSetting
+from anchorbeat.stores.base import TIMEOUT
+from anchorbeat.stores.connections import Pools, unavailable
+from anchorbeat.stores.sql.dialects import DEADLINE, DIALECTS, Dialect
+from anchorbeat.stores.sql.tables import Tables
+from anchorbeat.stores.sql.watchdog import Watch
+
+Result = TypeVar("Result")
+
+_DRIVER_PACKAGES = {"MySQLdb": "mysqlclient", "psycopg": "'psycopg[binary]'"}
+
+
+@dataclass(frozen=True, repr=False)
+class Source:
+    """How to reach a database."""
+
+    url: URL
+    engine_options: dict[str, Any] = field(default_factory=dict)
+    engine_callback: Callable[[Any], object] | None = None
+    schema: str | None = None
+    on_connect: Sequence[str] = ()
+
+
+class Session:
+    """One connection, on which each statement commits by itself unless in a `transaction`."""
+
+    def __init__(self, connection: Connection, dialect: Dialect) -> None:
+        self._connection = connection
+        self._driver: Any = connection.connection.dbapi_connection
+        self._dialect = dialect
+        self.answers = 0
+
+    def execute(self, statement: Any, parameters: Any = None) -> CursorResult[Any]:
+        watch = Watch(self._driver.fileno(), DEADLINE) if self._dialect.needs_watchdog else None
+        try:
+            if isinstance(statement, str):
+                result = self._connection.exec_driver_sql(statement)
+            else:
+                result = self._connection.execute(statement, parameters)
+        finally:
+            if watch:
+                watch.cancel()
+        self.answers += 1
+        return result
+
+    def execute_each(self, statements: Sequence[Any]) -> None:
+        for statement in statements:
+            self.execute(statement).close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """After an error the session is closed, which rolls back without waiting for a reply."""
+        self.execute_each(self._dialect.begin)
+        yield
+        self.execute_each(["COMMIT", *self._dialect.after_transaction])
+
+    def close(self) -> None:
+        self._connection.invalidate()
+        self._connection.close()
+
+
+class Database:
+    def __init__(self, source: Source) -> None:
+        url = source.url
+        if url.get_backend_name() not in DIALECTS:
+            raise InvalidSetting(
+                f"The state cannot be kept in {url.get_backend_name()!r}. Set anchorbeat_store_url "
+                "to a Redis server, or to a PostgreSQL, MySQL, MariaDB or SQLite database."
+            )
+        self.dialect = DIALECTS[url.get_backend_name()]
+        self.tables = Tables(source.schema)
+        self._engine = _create_engine(source, self.dialect)
+        self._source = source
+        self._engine_callback = source.engine_callback
+        self._pools = Pools(Session.close)
+
+        given = {**url.query, **source.engine_options.get("connect_args", {})}
+        self._secrets = [url.password, *(v for name, v in given.items() if "passw" in name)]
+        host = url.host or given.get("host") or given.get("unix_socket") or ""
+        port = f":{url.port}" if url.port else ""
+        self.location = f"{url.get_backend_name()}://{host}{port}/{url.database or ''}"
+
+    def run(self, work: Callable[[Session], Result]) -> Result:
+        """Do some work on a connection. Create the tables if it turns out to need them."""
+        started = time.monotonic()
+        try:
+            try:
+                return self._attempt(work)
+            except DBAPIError as error:
+                if not self.dialect.is_missing_table(error.orig):
+                    raise
+            self._attempt(self._create_tables)
+            return self._attempt(work)
+        except Exception as error:  # Drivers and engine callbacks raise errors of their own.
+            cause = getattr(error, "orig", None) or error
+            if _is_disconnect(error) and time.monotonic() - started >= DEADLINE:
+                cause = TimeoutError(f"no answer within {DEADLINE} s")
+            failure = unavailable(self.location, cause, self._secrets)
+        raise failure
+
+    def close(self) -> None:
+        self._pools.current().close()
+
+    def _attempt(self, work: Callable[[Session], Result]) -> Result:
+        pool = self._pools.current()
+        session = pool.take()
+        try:
+            if session is not None:
+                answers, started = session.answers, time.monotonic()
+                try:
+                    return work(session)
+                except DBAPIError as error:
+                    # A connection that died while idle fails at once, on the first statement.
+                    # That is a read, a BEGIN or a swap, and each of those is safe to repeat.
+                    at_once = session.answers == answers and time.monotonic() - started < TIMEOUT
+                    if not (at_once and _is_disconnect(error)):
+                        raise
+                pool.discard(session)
+            session = self._connect()
+            session.execute_each([*self._source.on_connect, *self.dialect.on_connect])
+            return work(session)
+        except BaseException:
+            if session is not None:
+                pool.discard(session)
+                session = None
+            raise
+        finally:
+            pool.give(session)
+
+    def _connect(self) -> Session:
+        if self._engine_callback:
+            self._engine_callback(self._engine)
+            self._engine_callback = None
+        connection = self._engine.connect()
+        driver: Any = connection.connection.dbapi_connection
+        # SQLAlchemy begins once on this connection, and a listener may make that a real BEGIN.
+        connection.begin()
+        driver.commit()
+        if watch := connection.info.pop("watch", None):
+            watch.cancel()
+        self.dialect.prepare(driver)
+        return Session(connection, self.dialect)
+
+    def _create_tables(self, session: Session) -> None:
+        creations = [CreateTable(table, if_not_exists=True) for table in self.tables.all()]
+        with session.transaction():
+            session.execute_each([*self.dialect.before_creating, *creations])
+
+
+def _create_engine(source: Source, dialect: Dialect) -> Any:
+    options = {
+        name: value
+        for name, value in source.engine_options.items()
+        if "pool" not in name and name != "max_overflow"
+    }
+    options |= {"poolclass": NullPool, "isolation_level": "AUTOCOMMIT", "hide_parameters": True}
+    try:
+        ours = dialect.connect_args(source.url)
+        options["connect_args"] = options.get("connect_args", {}) | ours
+        engine = create_engine(source.url, **options)
+    except ModuleNotFoundError as error:
+        package = _DRIVER_PACKAGES.get(str(error.name), error.name)
+        raise InvalidSetting(f"The store needs a driver. Run: pip install {package}") from None
+    except NoSuchModuleError:
+        raise InvalidSetting(
+            f"SQLAlchemy has no driver {source.url.drivername!r}. "
+            "Use psycopg or psycopg2 for PostgreSQL, and pymysql or mysqldb for MySQL."
+        ) from None
+
+    if dialect.needs_watchdog:
+        # SQLAlchemy asks a new connection some questions of its own before it hands it over.
+        @event.listens_for(engine, "connect", insert=True)
+        def watch(driver: Any, record: Any) -> None:
+            record.info["watch"] = Watch(driver.fileno(), DEADLINE)
+
+    return engine
+
+
+def _is_disconnect(error: Exception) -> bool:
+    return isinstance(error, DBAPIError) and error.connection_invalidated

@@ -1,0 +1,50 @@
+"""Deadlines for PostgreSQL's drivers, which would wait for ever on a silent server."""
+
+import _socket
+import importlib
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+_PATROL = 0.2
+
+# For each process, the deadline of every watched socket.
+_deadlines: dict[int, dict[_socket.socket, float]] = {}
+
+
+class Watch:
+    """Shuts a connection down unless cancelled in time, which wakes whatever waits on it."""
+
+    def __init__(self, descriptor: int, seconds: float) -> None:
+        first: dict[_socket.socket, float] = {}
+        self._deadlines = _deadlines.setdefault(os.getpid(), first)
+        if self._deadlines is first:
+            _unpatched("_thread", "start_new_thread")(_patrol, (first,))
+        # A copy, so that the number cannot have passed to another file by the deadline.
+        self._socket = _socket.socket(fileno=os.dup(descriptor))
+        self._deadlines[self._socket] = time.monotonic() + seconds
+
+    def cancel(self) -> None:
+        # Whoever removes the socket is the one to close it.
+        if self._deadlines.pop(self._socket, None):
+            self._socket.close()
+
+
+def _patrol(deadlines: dict[_socket.socket, float]) -> None:
+    sleep = _unpatched("time", "sleep")
+    while True:
+        sleep(_PATROL)
+        for socket, deadline in deadlines.copy().items():
+            if deadline <= time.monotonic() and deadlines.pop(socket, None):
+                with suppress(OSError):
+                    socket.shutdown(_socket.SHUT_RDWR)
+                socket.close()
+
+
+def _unpatched(module: str, name: str) -> Any:
+    """The patrol needs a real thread: a driver that waits in C stops every greenlet."""
+    if monkey := sys.modules.get("gevent.monkey"):
+        return monkey.get_original(module, name)
+    return getattr(importlib.import_module(module), name)

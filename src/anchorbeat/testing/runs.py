@@ -1,0 +1,99 @@
+"""What a timeline shows, and how to call a task as if it had been scheduled."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from anchorbeat.core.run import HEADER, Run
+from anchorbeat.core.send import Send
+from anchorbeat.publishing.plans import arguments
+from anchorbeat.triggers.instants import to_datetime
+
+
+class SentRun:
+    """One message. Its fields are worked out when asked for, as a year has very many."""
+
+    def __init__(self, send: Send, sent_at: int) -> None:
+        self._send, self._sent_at = send, sent_at
+
+    @property
+    def name(self) -> str:
+        return self._send.entry.name
+
+    @property
+    def task(self) -> str:
+        return self._send.entry.task
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return tuple(self._arguments[0])
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return dict(self._arguments[1])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self._send.entry.options)
+
+    @property
+    def key(self) -> str | None:
+        return self._send.key
+
+    @property
+    def scheduled_at(self) -> datetime:
+        return to_datetime(self._send.planned, self._send.entry.trigger.zone)
+
+    @property
+    def previous_at(self) -> datetime | None:
+        return self._run.previous_at
+
+    @property
+    def next_at(self) -> datetime | None:
+        return self._run.next_at
+
+    @property
+    def sent_at(self) -> datetime:
+        return to_datetime(self._sent_at, self._send.entry.trigger.zone)
+
+    def __repr__(self) -> str:
+        key = "" if self.key is None else f" [{self.key!r}]"
+        return f"<SentRun {self.name!r}{key} for {self.scheduled_at}, sent {self.sent_at}>"
+
+    @cached_property
+    def _run(self) -> Run:
+        return Run.of(self.name, self._send.entry.trigger, self._send.planned, self.key)
+
+    @cached_property
+    def _arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        return arguments(self._send.entry, self._send.item)
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """An entry's runs from `first` to `last`, none of which was sent."""
+
+    name: str
+    reason: str
+    first: datetime
+    last: datetime
+    count: int
+    detail: str
+
+
+def call_task(
+    task: Any,
+    run: Run | SentRun,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Any:
+    """Call a task here and now, with `current_run()` giving `run`, and return its result.
+
+    A run from a timeline brings its own arguments, unless others are given.
+    """
+    if isinstance(run, SentRun):
+        args, kwargs = run.args if args is None else args, run.kwargs if kwargs is None else kwargs
+        run = run._run
+    return task.apply(args, kwargs, headers={HEADER: run.to_header()}, throw=True).result

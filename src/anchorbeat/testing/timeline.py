@@ -1,0 +1,136 @@
+"""One app's scheduler, in time that the test moves."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
+from operator import attrgetter
+from unittest.mock import patch
+
+from celery import Celery
+
+from anchorbeat.control import Schedule
+from anchorbeat.control.access import Moment, instant_of
+from anchorbeat.core.outcome import SKIPS, JournalRecord
+from anchorbeat.core.records import JOURNAL
+from anchorbeat.declare import declared_entries
+from anchorbeat.engine.context import Context
+from anchorbeat.engine.replica import Replica
+from anchorbeat.settings import Settings, app_zone
+from anchorbeat.stores.memory import MemoryStore
+from anchorbeat.testing.runs import SentRun, Skip
+from anchorbeat.testing.stand_ins import Recorder, StridingClock
+from anchorbeat.triggers import duration
+from anchorbeat.triggers.instants import to_datetime
+
+Span = timedelta | float | str
+
+
+class Timeline:
+    """Beat, started at `start`. Times without a zone are in the app's.
+
+    `durations` says how long tasks take, by entry name or task name. The others take no time.
+    """
+
+    def __init__(
+        self, app: Celery, start: Moment, *, durations: Mapping[str, Span] | None = None
+    ) -> None:
+        self._app, self._zone = app, app_zone(app)
+        self._clock = StridingClock(instant_of(start, self._zone))
+        self._store = MemoryStore(self._clock.now)
+        spans = {name: duration(span, "durations") for name, span in (durations or {}).items()}
+        self._recorder = Recorder(self._store, self._clock, spans)
+        self._replica: Replica | None = None
+        self.restart()
+
+    @property
+    def now(self) -> datetime:
+        return to_datetime(self._clock.instant, self._zone)
+
+    @property
+    def schedule(self) -> Schedule:
+        """A Schedule whose changes are made in this timeline, at its present time."""
+        return Schedule(self._app, store=self._store, clock=self._clock, publisher=self._recorder)
+
+    def runs(self, name: str | None = None) -> list[SentRun]:
+        """Return all that has been sent, or one entry's part of it, in the order of sending."""
+        return [run for run in self._recorder.runs if name is None or run.name == name]
+
+    def skips(self, name: str | None = None) -> list[Skip]:
+        """Return the runs that were not sent, and why."""
+        records = self._store.tail(JOURNAL, 0, self._store.tail(JOURNAL, 0, 0).head).records
+        return [
+            Skip(o.name, o.kind, self._moment(o.first), self._moment(o.last), o.runs, o.detail)
+            for _, text in records
+            for o in JournalRecord.load(text).others
+            if o.kind in SKIPS and name in (None, o.name)
+        ]
+
+    def run_for(self, span: Span) -> list[SentRun]:
+        """Let time pass with beat up, and return what it sends."""
+        return self._run(self._after(span))
+
+    def run_until(self, moment: Moment) -> list[SentRun]:
+        """As `run_for`. A run at that very moment is included."""
+        return self._run(self._future(moment))
+
+    def down_for(self, span: Span) -> None:
+        """Let time pass with no beat. The next `run_for` or `run_until` starts a new one."""
+        self._stop(self._after(span))
+
+    def down_until(self, moment: Moment) -> None:
+        self._stop(self._future(moment))
+
+    def restart(self, app: Celery | None = None) -> list[SentRun]:
+        """Start a new beat, which for a deploy has another app's entries. Return what it sends."""
+        self._stop(self._clock.instant)
+        self._app = app or self._app
+        self._zone = app_zone(self._app)
+        return self._run(self._clock.instant)
+
+    def _stop(self, until: int) -> None:
+        if self._replica:
+            self._replica.close()
+        self._replica = None
+        self._clock.stride_began = self._clock.instant = until
+
+    def _run(self, end: int) -> list[SentRun]:
+        app, clock, runs = self._app, self._clock, self._recorder.runs
+        if self._replica is None:
+            context = Context(Settings.of(app).namespace, self._store, self._recorder, clock)
+            self._replica = Replica(context, declared_entries(app), self._zone)
+        replica, first = self._replica, len(runs)
+        # Celery's own schedule classes ask the app for the time.
+        with patch.object(app, "now", lambda: self.now):
+            self._stride(replica, clock.instant)
+            entries = (e for some in replica.catalog.schedules.values() for e in some.values())
+            watched = [entry.name for entry in entries if not entry.is_plain]
+            while clock.instant < end:
+                stops = (stop for stop in self._stops(replica, watched) if stop is not None)
+                self._stride(replica, min([end, *stops]))
+        runs[first:] = sorted(runs[first:], key=attrgetter("_sent_at"))
+        return runs[first:]
+
+    def _stride(self, replica: Replica, until: int) -> None:
+        self._clock.instant = until
+        while replica.serve(until) == 0:
+            pass
+        self._clock.stride_began = until
+
+    def _stops(self, replica: Replica, watched: list[str]) -> Iterator[int | None]:
+        """Yield the instants at which more may happen than a run being sent when it is due."""
+        yield self._recorder.next_ending()
+        for seat in replica.seats.values():
+            if seat.leader:
+                yield seat.leader.backlog.next_retry()
+                yield from map(seat.leader.timetable.due_of, watched)
+
+    def _after(self, span: Span) -> int:
+        return self._clock.instant + duration(span, "span")
+
+    def _future(self, moment: Moment) -> int:
+        instant = instant_of(moment, self._zone)
+        if instant < self._clock.instant:
+            raise ValueError(f"{moment!r} has passed: the timeline is at {self.now}")
+        return instant
+
+    def _moment(self, instant: int) -> datetime:
+        return to_datetime(instant, self._zone)

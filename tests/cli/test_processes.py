@@ -1,0 +1,71 @@
+"""The real `celery` command."""
+
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+
+from anchorbeat import Schedule, at
+from tests.project import wait_for
+
+TASKS = """
+@app.task
+def work(n):
+    note("work", n=n)
+"""
+
+
+def test_other_commands_do_not_load_the_command_line():
+    script = "import sys, celery.bin.celery; print(*sorted(sys.modules))"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert [m for m in modules if "anchorbeat" in m] == ["anchorbeat", "anchorbeat.plugin"]
+
+
+def test_ticks_on_many_hosts_send_each_run_once(project, redis_server, redis_url):
+    project.write(TASKS, broker=redis_url, backend=redis_url)
+    schedule, past = Schedule(project.app()), datetime.now(UTC) - timedelta(minutes=5)
+    schedule.add_many((f"n{n}", "proj.work", at(past, args=[n])) for n in range(200))
+    ticks = [project.start("schedule", "tick") for _ in range(4)]
+    assert [tick.wait(60) for tick in ticks] == [0] * 4
+    with redis_server.client(int(redis_url.rpartition("/")[2])) as client:
+        queued = [json.loads(message) for message in client.lrange("celery", 0, -1)]
+    assert len(queued) == len({message["headers"]["id"] for message in queued}) == 200
+    assert any("Sent 200 due tasks" in tick.log for tick in ticks)
+    [default] = schedule.status().schedules
+    assert (default.leader, default.standbys) == (None, ())
+
+
+def test_a_tick_that_is_terminated_gives_the_lease_back(project):
+    project.write("""
+        def stuck(run):
+            note("asked")
+            time.sleep(60)
+
+        @every(0.2, when=stuck)
+        @app.task
+        def work(): ...
+    """)
+    schedule = Schedule(project.app())
+    assert project.run("schedule", "tick").returncode == 0
+    tick = project.start("schedule", "tick")
+    project.wait_for_notes("asked")
+    assert schedule.status().schedules[0].leader
+    tick.terminate()
+    assert tick.wait(30) == 143
+    assert schedule.status().schedules[0].leader is None
+
+
+def test_a_worker_executes_a_repeated_backfill_once(project):
+    project.write(TASKS)
+    project.worker(concurrency=1)
+    schedule = Schedule(project.app())
+    assert (
+        project.run("schedule", "add", "a", "proj.work", "--every=1d", "--args=[7]").returncode == 0
+    )
+    for _ in range(2):
+        schedule.backfill("a", "2020-01-01", "2020-01-03")
+    task_id = json.loads(project.run("schedule", "run", "a", "--json").stdout)["task_id"]
+    wait_for(lambda: schedule.explain("a").history[0].task_state == "SUCCESS")
+    assert schedule.history("a")[0].task_id == task_id
+    planned = [note["planned"] for note in project.notes("work", n=7, entry="a")]
+    assert len(planned) == len(set(planned)) == 4

@@ -1,0 +1,82 @@
+import threading
+
+import pytest
+
+from anchorbeat import at, cron, every
+from anchorbeat.control import outcomes
+from anchorbeat.core.send import Setback
+from anchorbeat.errors import UnknownEntry
+from tests.control.world import moment
+
+
+def findings(world, name="a"):
+    return " ".join(world.schedule.explain(name).findings)
+
+
+def test_before_any_scheduler(world):
+    world.declare("a", every("1 hour"))
+    assert "No scheduler has seen it" in findings(world)
+    assert "No scheduler has ever run" in findings(world)
+    assert world.schedule.explain("a", runs=2).next_runs == (moment("11:00"), moment("12:00"))
+
+
+def test_a_run_from_before_the_entry(world):
+    world.declare("a", cron("0 3 * * *"))
+    world.start()
+    assert "03:00:00 UTC, does not count" in findings(world)
+
+
+def test_while_the_scheduler_is_down_and_after(world):
+    world.declare("a", every("1 hour", catch_up="none"))
+    world.start()
+    world.stop()
+    world.until("12:30")
+    assert "2 runs are still owed, from 2026-03-02 11:00" in findings(world)
+    assert "The last one got as far as 2026-03-02 10:00:30" in findings(world)
+    world.start()
+    assert findings(world) == (
+        "The latest run, planned for 2026-03-02 12:00:00 UTC, was skipped: "
+        'no scheduler could send it in time (catch_up="none").'
+    )
+
+
+def test_a_queue_that_refuses(world):
+    world.declare("a", every("1 hour"))
+    world.start()
+    world.publisher.setback = Setback("refused", "queue is full")
+    world.until("11:05")
+    assert "held back, and still owed (queue is full)" in findings(world)
+    assert "1 run is still owed" in findings(world)
+
+
+def test_a_one_off_that_is_gone(world):
+    world.start()
+    world.schedule.add("a", "t", at(moment("10:02")))
+    world.until("10:05")
+    explanation = world.schedule.explain("a")
+    assert explanation.entry is None
+    assert [outcome.kind for outcome in explanation.history] == ["sent"]
+    with pytest.raises(UnknownEntry):
+        world.schedule.explain("b")
+
+
+def test_a_task_that_failed(world):
+    world.app.conf.result_backend = "cache+memory://"
+    world.declare("a", every("1 hour"))
+    world.start()
+    world.until("11:05")
+    assert "was sent. The backend has no result" in findings(world)
+    world.app.backend.mark_as_failure(world.publisher.sends[0].task_id("shop"), KeyError("iban"))
+    assert "was sent. Its task failed with KeyError: 'iban'" in findings(world)
+
+
+def test_a_backend_that_hangs_is_not_waited_for(world, monkeypatch):
+    world.app.conf.result_backend = "cache+memory://"
+    world.declare("a", every("1 hour"))
+    world.schedule.run_now("a")
+    released = threading.Event()
+    monkeypatch.setattr(type(world.app.backend), "get_task_meta", lambda *a, **k: released.wait())
+    monkeypatch.setattr(outcomes, "TIMEOUT", 0.05)
+    [outcome] = world.schedule.explain("a").history
+    released.set()
+    assert outcome.task_state is None

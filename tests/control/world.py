@@ -1,0 +1,103 @@
+"""An app, a `Schedule` and a real replica, on one store in memory and a clock that is moved."""
+
+from datetime import UTC
+
+from celery import Celery
+
+from anchorbeat import Schedule
+from anchorbeat.declare import declared_entries
+from anchorbeat.engine.context import Context
+from anchorbeat.engine.replica import Replica
+from anchorbeat.stores.memory import MemoryStore
+from anchorbeat.triggers.instants import SECOND, to_datetime
+from tests.engine.rig import HandClock, instant
+
+
+def moment(text):
+    return to_datetime(instant(text))
+
+
+class Recorder:
+    def __init__(self):
+        self.sends = []
+        self.setback = None
+
+    def connect(self):
+        pass
+
+    def prepare(self, entry):
+        pass
+
+    def publish(self, sends):
+        for send in sends:
+            send.setback = self.setback
+        self.sends += [send for send in sends if not send.setback]
+
+
+def new_app(**settings):
+    app = Celery("shop", set_as_current=False)
+    app.conf.update(result_expires=None, anchorbeat_store_url="memory://", timezone="UTC")
+    app.conf.update(settings)
+
+    @app.task(name="shop.report", shared=False)
+    def report(*args, **kwargs):
+        pass
+
+    @app.task(name="billing.close_month", shared=False)
+    def close_month(account=None):
+        pass
+
+    @app.task(name="shop.ping", shared=False)
+    def ping():
+        pass
+
+    return app
+
+
+class World:
+    def __init__(self):
+        self.clock = HandClock(instant("10:00:30"))
+        self.store = MemoryStore(self.clock.now)
+        self.publisher = Recorder()
+        self.app = new_app()
+        self.report = self.app.tasks["shop.report"]
+        self.beat = None
+
+    @property
+    def schedule(self):
+        """A new one each time, as each process has."""
+        return Schedule(self.app, store=self.store, clock=self.clock, publisher=self.publisher)
+
+    def declare(self, name, trigger, task="shop.report", **item):
+        entry = {"task": task, "schedule": trigger, **item}
+        self.app.conf.beat_schedule = {**self.app.conf.beat_schedule, name: entry}
+
+    def replica(self):
+        context = Context("shop", self.store, self.publisher, self.clock)
+        replica = Replica(context, declared_entries(self.app), UTC)
+        replica.run_once(self.sleep)
+        return replica
+
+    def start(self):
+        """Start beat, or replace it."""
+        self.stop()
+        self.beat = self.replica()
+
+    def stop(self):
+        if self.beat:
+            self.beat.close()
+        self.beat = None
+
+    def until(self, time, step=60):
+        """Let time pass, with a pass of beat (if it runs) every `step` seconds."""
+        while (left := instant(time) - self.clock.now()) > 0:
+            self.clock.advance(min(step * SECOND, left) if self.beat else left)
+            if self.beat:
+                self.beat.run_once(self.sleep)
+
+    def sleep(self, seconds):
+        self.clock.advance(max(round(seconds * SECOND), 1))
+
+    def sent(self, name, form="%H:%M"):
+        mine = (send for send in self.publisher.sends if send.entry.name == name)
+        return [format(to_datetime(send.planned), form) for send in mine]

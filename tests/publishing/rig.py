@@ -1,0 +1,51 @@
+"""An app, our publisher, and a way to read what reached the broker."""
+
+from datetime import UTC
+from uuid import uuid4
+
+from celery import Celery
+
+from anchorbeat.core.entry import Entry, Policy
+from anchorbeat.core.send import Send
+from anchorbeat.publishing import CeleryPublisher
+from anchorbeat.triggers import every_rule
+from anchorbeat.triggers.instants import MINUTE
+
+PLANNED = 29_460_000 * MINUTE
+EVERY_MINUTE = every_rule("1 minute").bind("", UTC)
+
+
+class Rig:
+    def __init__(self, broker, **settings):
+        self.app = Celery("rig", set_as_current=False)
+        self.app.conf.update(broker_url=broker, **settings)
+        self.publisher = CeleryPublisher(self.app, "rig")
+
+    def task(self, **options):
+        def work(first=None, second=None, *, flag=None):
+            raise AssertionError("The scheduler only enqueues")
+
+        return self.app.task(work, **{"name": "work", "shared": False, **options})
+
+    def entry(self, name=None, task="work", args=(), kwargs=None, canvas=None, **options):
+        name = name or uuid4().hex
+        return Entry(name, EVERY_MINUTE, task, args, kwargs or {}, options, Policy(), canvas)
+
+    def publish(self, *entries, run=0):
+        sends = [Send(entry, PLANNED + run * MINUTE) for entry in entries]
+        self.publisher.publish(sends)
+        return sends
+
+    def drain(self, queue="celery"):
+        with self.app.connection_for_read() as connection:
+            channel = connection.default_channel
+            raw = iter(lambda: channel.basic_get(queue, no_ack=True), None)
+            return [channel.message_to_python(message) for message in raw]
+
+    def close(self):
+        self.publisher.close()
+        self.app.close()
+
+
+def setbacks(sends):
+    return [send.setback and send.setback.kind for send in sends]
