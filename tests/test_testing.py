@@ -47,7 +47,11 @@ def test_long_strides_send_what_a_beat_that_stops_at_every_run_does():
     runs = Timeline(app_with(**code), "2026-03-02 09:00", durations=durations).run_for("91 minutes")
     assert runs == sorted(runs, key=lambda run: run.sent_at)
     seen = [(run.name, to_instant(run.scheduled_at), to_instant(run.sent_at)) for run in runs]
-    assert sorted(seen) == sorted((m.name, m.planned, m.sent_at) for m in rig.broker.sent)
+    real = [(m.name, m.planned, m.sent_at) for m in rig.broker.sent]
+    for ours, theirs in zip(sorted(seen), sorted(real), strict=True):
+        # A real beat only looks now and then whether a waiting run can go.
+        assert ours[:2] == theirs[:2]
+        assert 0 <= theirs[2] - ours[2] <= (MINUTE // 60 if ours[0] == "waits" else 0)
 
 
 def test_a_run_shows_its_message_and_times_in_the_triggers_zone():

@@ -13,7 +13,7 @@ from anchorbeat.engine.replica import Replica
 from anchorbeat.engine.threads import Threads
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.publishing import CeleryPublisher
-from anchorbeat.settings import Settings
+from anchorbeat.settings import Settings, app_zone
 from anchorbeat.stores import open_store
 
 _KEEPER_SECONDS = 1.0
@@ -30,7 +30,7 @@ class Runtime:
         self._publisher = CeleryPublisher(app, settings.namespace)
         offload = Threads(after_job=close_stale_connections).offload
         context = Context(settings.namespace, store, self._publisher, offload=offload)
-        self.replica = Replica(context, declared, app.timezone, settings.schedules)
+        self.replica = Replica(context, declared, app_zone(app), settings.schedules)
         self._closed = Event()
         Thread(target=self._keep_leases, name="anchorbeat-lease", daemon=True).start()
 

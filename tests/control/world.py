@@ -96,7 +96,7 @@ class World:
                 self.beat.run_once(self.sleep)
 
     def sleep(self, seconds):
-        self.clock.advance(max(round(seconds * SECOND), 1))
+        self.clock.advance(round(seconds * SECOND))
 
     def sent(self, name, form="%H:%M"):
         mine = (send for send in self.publisher.sends if send.entry.name == name)

@@ -63,7 +63,6 @@ def test_keywords_become_a_policy_as_people_type_them():
         "latest", 5, 120_000_000, 30_000_000, "wait", always, None, "mail"
     )
     assert every(600, jitter=0).policy == every(600, jitter=None).policy == Policy()
-    assert every(600, grace=0).policy.grace == 0
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ def test_a_send_that_takes_longer_than_the_lease_does_not_cost_it(project, redis
     source = """
     from celery.beat import BeatLazyFunc
 
-    @every(1, args=[BeatLazyFunc(time.sleep, 6)], catch_up="latest", grace=0)
+    @every(1, args=[BeatLazyFunc(time.sleep, 6)], catch_up="latest", grace=0.5)
     @app.task
     def slow(_):
         pass

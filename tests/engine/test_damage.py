@@ -53,7 +53,7 @@ def outlives(damage, *, restarts):
     if restarts:
         rig.restart(CODE)
     rig.run_until("10:35")
-    assert clock_times(rig.sent("job")) == clock_times(rig.sent("other")) == ALL_RUNS
+    assert clock_times(rig.executed("job")) == clock_times(rig.executed("other")) == ALL_RUNS
     assert [outcome.last for outcome in rig.history("job")][-2:] == instants("10:20", "10:30")
 
 

@@ -248,7 +248,13 @@ class World:
     def _drain(self, process):
         for _ in range(20_000):
             wait, had_messages = process.do(process.replica.tick), bool(self.queue)
-            if wait and not had_messages and wait >= SECOND // 4:
+            if wait >= SECOND // 4 and not had_messages and not self._is_retrying(process):
                 return
             self._pass(wait)
         raise Broken("the backlog never ends")
+
+    def _is_retrying(self, process):
+        """Each run of a poisoned entry is tried a few times, with rests, before it is given up."""
+        leader = process.replica.seats["default"].leader
+        gap = leader and leader.backlog.gaps.get("bad")
+        return gap and gap.entry.trigger.after(gap.after) <= self._calm_at

@@ -15,10 +15,12 @@ from tests.worker.rig import send
 TASKS = """
 from celery import group
 from anchorbeat.core import flight
+from anchorbeat.engine import overlap
 from anchorbeat.worker import flights
 
 # The real figures are 30 s and 10 minutes, which no test can wait for.
-flight.HELD, flight.QUEUED, flights._EXTEND_SECONDS = 3_000_000, int(os.getenv("QUEUED", 60_000_000)), 0.3
+flight.HELD, flights._EXTEND_SECONDS = 3_000_000, 0.3
+flight.QUEUED = overlap.QUEUED = int(os.getenv("QUEUED", 60_000_000))
 
 @app.task(name="work", bind=True)
 def work(self, *args, seconds=0, gate=None, retries=0, fails=False):

@@ -63,16 +63,20 @@ class Leader:
     def follow(self, edit: Edit, now: int) -> None:
         """Take in a change to a stored entry."""
         old, new = (e if e and e.policy.schedule == self._schedule else None for e in edit)
-        if old and new and not new.trigger.once and _same_runs(old, new):
-            if new.name in self.backlog.gaps:
-                self.backlog.gaps[new.name].entry = new
-            return
+        owed_after = None
+        if old and new and not new.trigger.once and _goes_on(old, new):
+            if gap := self.backlog.gaps.get(new.name):
+                gap.entry = new
+            if gap or old.trigger == new.trigger:
+                return
+            # Its `until` or `exclude` has changed, from some time after its last run.
+            owed_after = old.trigger.before(old.dealt_with(self.cursor) + 1) or old.since
         if entry := old or new:
             self.timetable.discard(entry.name)
             self.backlog.discard(entry.name)
             self._spent.discard(entry.name)
         if new:
-            self._admit(new, now, None, is_new=True)
+            self._admit(new, now, owed_after, is_new=True)
 
     def step(self, now: int) -> None:
         """Send one batch of what is due. What a server's outage stops stays owed."""
@@ -241,7 +245,5 @@ class Leader:
             self._reporter.report(*batch)
 
 
-def _same_runs(old: Entry, new: Entry) -> bool:
-    return (
-        old.since == new.since and old.trigger == new.trigger and old.fingerprint == new.fingerprint
-    )
+def _goes_on(old: Entry, new: Entry) -> bool:
+    return old.since == new.since and old.fingerprint == new.fingerprint

@@ -59,8 +59,7 @@ def take_flights(store: Store, namespace: str, sends: Sequence[Send]) -> list[Se
             send.setback = BUSY
             return flight
         if flight.is_stranded(now) and _must_run(send, flight):
-            item = Item(*kombu_json.loads(flight.item)) if flight.item else None
-            stranded[key] = Send(entry, flight.planned, item, flight.run)
+            stranded[key] = Send(entry, flight.planned, _item_of(flight), flight.run)
             send.setback = BUSY
             return replace(flight, until=now + QUEUED)
         steps = len(canvas.tasks(entry.canvas)) if entry.canvas else 1
@@ -87,6 +86,13 @@ def confirm_flights(store: Store, namespace: str, sends: Sequence[Send]) -> None
         return replace(flight, until=now)
 
     update(store, list(by_key), confirm)
+
+
+def _item_of(flight: Flight) -> Item | None:
+    if not flight.item:
+        return None
+    key, args, kwargs = kombu_json.loads(flight.item)
+    return Item(key, tuple(args), kwargs)
 
 
 def _must_run(later: Send, flight: Flight) -> bool:

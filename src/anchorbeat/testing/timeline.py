@@ -18,7 +18,7 @@ from anchorbeat.settings import Settings, app_zone
 from anchorbeat.stores.memory import MemoryStore
 from anchorbeat.testing.runs import SentRun, Skip
 from anchorbeat.testing.stand_ins import Recorder, StridingClock
-from anchorbeat.triggers import duration
+from anchorbeat.triggers import duration, every_rule
 from anchorbeat.triggers.instants import to_datetime
 
 Span = timedelta | float | str
@@ -124,7 +124,8 @@ class Timeline:
                 yield from map(seat.leader.timetable.due_of, watched)
 
     def _after(self, span: Span) -> int:
-        return self._clock.instant + duration(span, "span")
+        steps = every_rule(span, start=self.now).bind("", self._zone)
+        return steps.after(self._clock.instant) or self._clock.instant
 
     def _future(self, moment: Moment) -> int:
         instant = instant_of(moment, self._zone)

@@ -72,7 +72,10 @@ class _Asked(Series):
 
     def before(self, instant: int) -> int | None:
         def run_after(earlier: int) -> int | None:
-            run = self.after(earlier)
+            try:
+                run = self.after(earlier)
+            except InvalidSchedule:  # The runs before the point where it is stuck are still good.
+                return None
             return run if run is not None and run < instant else None
 
         reach = SECOND
@@ -89,11 +92,11 @@ class _Asked(Series):
         return found
 
     def count(self, after: int, until: int) -> int:
-        run = self.after(after)
         for counted in range(_MOST_COUNTED):
+            run = self.after(after) if after < until else None
             if run is None or run > until:
                 return counted
-            run = self.after(run)
+            after = run
         raise InvalidSchedule(
             f"{type(self.source).__name__} has over {_MOST_COUNTED:,} runs to count: "
             "use every() or cron() for runs this frequent"

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from threading import Event, Thread
-from typing import Any, Literal
+from typing import Any
 from uuid import uuid4
 
 from celery.signals import task_received
 
-from anchorbeat.core.flight import HELD, Flight
+from anchorbeat.core.flight import HELD, Flight, Verdict
 from anchorbeat.core.outcome import Outcome
 from anchorbeat.engine import journal, overlap
 from anchorbeat.errors import StoreUnavailable
@@ -19,8 +19,6 @@ from anchorbeat.stores.base import Store
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.worker.delivery import Delivery
 from anchorbeat.worker.endings import Ending, watch
-
-Verdict = Literal["start", "wait", "overlap"]
 
 _EXTEND_SECONDS = HELD / SECOND / 6
 
@@ -67,14 +65,10 @@ class Flights:
 
         def enter(_: str, flight: Flight, now: int) -> Flight:
             nonlocal verdict
-            verdict = "start"
+            verdict = flight.verdict(run, planned, now, may_skip=may_skip)
+            if verdict != "start":
+                return flight
             if flight.run != run:
-                if flight.started and flight.is_busy(now):
-                    verdict = "overlap" if may_skip else "wait"
-                elif may_skip and flight.started and not flight.open and flight.until > planned:
-                    verdict = "overlap"  # It lay in the queue while another run came and went.
-                if verdict != "start":
-                    return flight
                 flight = Flight.taken(run, planned, hold.later_steps, now)
             return flight.held(hold.step, hold.name, now)
 

@@ -15,6 +15,7 @@ from celery import Celery
 from celery.exceptions import InvalidTaskError
 from celery.utils.imports import symbol_by_name
 
+from anchorbeat.core.flight import Verdict
 from anchorbeat.core.run import HEADER
 from anchorbeat.engine.context import Troubles, logger
 from anchorbeat.errors import InvalidSetting, NoStore, StoreUnavailable
@@ -24,7 +25,7 @@ from anchorbeat.stores.base import Store
 from anchorbeat.worker.claim import claim
 from anchorbeat.worker.current import follow_replacements
 from anchorbeat.worker.delivery import Delivery
-from anchorbeat.worker.flights import Flights, Verdict
+from anchorbeat.worker.flights import Flights
 
 _RETRY_SECONDS = 0.25
 # Brokers take back a message that stays unacknowledged for long, and it would then run twice.
