@@ -1,6 +1,6 @@
 """The subcommands of `celery schedule`: thin views over `Schedule`."""
 
-from anchorbeat.cli import changing, files, reading, sending, watching
+from anchorbeat.cli import changing, files, flower, reading, sending, watching
 
 COMMANDS = [
     reading.list_,
@@ -18,4 +18,5 @@ COMMANDS = [
     sending.tick,
     files.export,
     files.import_,
+    flower.flower,
 ]

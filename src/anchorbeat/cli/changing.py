@@ -7,9 +7,9 @@ import click
 
 from anchorbeat.cli.command import command, current_app, fail
 from anchorbeat.cli.terminal import say
-from anchorbeat.cli.wording import dated
 from anchorbeat.control import Schedule
 from anchorbeat.control.checks import no_such_task
+from anchorbeat.control.wording import dated
 from anchorbeat.declare import Recurrence, at, cron, every
 
 

@@ -6,8 +6,10 @@ import click
 
 from anchorbeat.cli.command import command, json_option
 from anchorbeat.cli.terminal import print_json, say, warn
-from anchorbeat.cli.wording import counted
 from anchorbeat.control import Schedule
+from anchorbeat.control.moving_in import SCHEDULERS
+from anchorbeat.control.transfer import Document
+from anchorbeat.control.wording import counted
 
 
 @command("export")
@@ -22,15 +24,32 @@ def export(schedule: Schedule, file: TextIO) -> None:
 
 
 @command("import")
-@click.argument("file", type=click.File("rb"))
-@click.option("--dry-run", is_flag=True, help="Check the file and count, but change nothing.")
+@click.argument("file", type=click.File("rb"), required=False)
+@click.option("--from", "scheduler", type=click.Choice(SCHEDULERS), help="Read this scheduler.")
+@click.option("--url", help="RedBeat's Redis, if not the one in the app's settings.")
+@click.option("--dry-run", is_flag=True, help="Check and count, but change nothing.")
 @json_option
-def import_(schedule: Schedule, file: BinaryIO, dry_run: bool, as_json: bool) -> None:
-    """Add the entries and pauses of an export: all, or none.
+def import_(
+    schedule: Schedule,
+    file: BinaryIO | None,
+    scheduler: str | None,
+    url: str | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Add the entries and pauses of an export, or of another scheduler.
 
-    FILE may be - for standard input.
+    FILE may be - for standard input, and is taken whole or not at all. With --from, whatever
+    cannot be carried over is named and left out, and the other scheduler's data is only read.
     """
-    result = schedule.import_(file.read(), dry_run=dry_run)
+    source: Document | bytes
+    if scheduler and not file:
+        source = schedule.export_from(scheduler, url=url)
+    elif file and not scheduler and url is None:
+        source = file.read()
+    else:
+        raise click.UsageError("Give either a FILE or --from. --url goes with --from redbeat.")
+    result = schedule.import_(source, dry_run=dry_run)
     if as_json:
         return print_json(result)
     for warning in result.warnings:

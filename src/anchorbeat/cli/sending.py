@@ -12,8 +12,8 @@ import click
 
 from anchorbeat.cli.command import command, current_app, fail, json_option
 from anchorbeat.cli.terminal import print_json, say, warn
-from anchorbeat.cli.wording import clock_time, counted
 from anchorbeat.control import Schedule
+from anchorbeat.control.wording import clock_time, counted
 from anchorbeat.engine.context import logger
 from anchorbeat.runtime import Runtime
 

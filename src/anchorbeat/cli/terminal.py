@@ -11,18 +11,10 @@ from typing import Any
 import click
 
 from anchorbeat.control.views import View
-from anchorbeat.core.send import without_passwords
+from anchorbeat.control.wording import clean
 
 _GUTTER = "  "
 _NARROWEST = 12
-
-
-def clean(text: str) -> str:
-    """Mask passwords, and spell out whatever a terminal would act on or not show."""
-    text = without_passwords(text)
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def say(text: str = "", **style: Any) -> None:

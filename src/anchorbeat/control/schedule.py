@@ -13,6 +13,8 @@ from celery import Celery
 from anchorbeat.control import checks, edits, explaining, health, listing, sending, transfer
 from anchorbeat.control.access import Access, Moment, instant_of
 from anchorbeat.control.drafts import draft
+from anchorbeat.control.forecast import Forecast, Forecaster
+from anchorbeat.control.moving_in import read_scheduler
 from anchorbeat.control.outcomes import outcome_view
 from anchorbeat.control.transfer import Document
 from anchorbeat.control.views import (
@@ -55,6 +57,7 @@ class Schedule:
         self._access = Access(app, store, clock or Clock(), publisher, declared)
         # A catalog is taken out while in use, which unlike a lock is safe across a fork.
         self._spare_catalog: dict[None, Catalog] = {}
+        self._spare_forecaster: dict[None, Forecaster] = {}
 
     def add(self, name: str, task: Any, trigger: Any) -> Effect:
         """Store an entry, or replace the one of that name. Adding the same again writes nothing.
@@ -150,6 +153,13 @@ class Schedule:
         self._spare_catalog[None] = catalog
         return found
 
+    def forecast(self) -> Forecast:
+        """Count the next 24 hours' runs by the quarter hour. The first call loads all entries."""
+        forecaster = self._spare_forecaster.pop(None, None) or Forecaster(self._access)
+        found = forecaster.forecast()
+        self._spare_forecaster[None] = forecaster
+        return found
+
     def preview(
         self, trigger: Any, limit: int = 20, *, at: Moment | None = None, name: str = ""
     ) -> tuple[str, builtins.list[datetime]]:
@@ -189,6 +199,10 @@ class Schedule:
         """Add a document's entries and pauses. If any row is refused, none is written."""
         document = source if isinstance(source, Document) else transfer.read_document(source)
         return transfer.import_document(self._access, document, dry_run)
+
+    def export_from(self, scheduler: str, *, url: str | None = None) -> Document:
+        """Return what "redbeat" or "django-celery-beat" holds, for `import_`."""
+        return read_scheduler(self._access, scheduler, url)
 
     def unknown(self, name: str) -> UnknownEntry:
         """Return the error for a name that no entry has, with the names that are close to it."""

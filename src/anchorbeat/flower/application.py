@@ -1,0 +1,51 @@
+"""Flower's application, with our routes, our templates and a tab in its navigation."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from flower.app import Flower, rewrite_handler
+from tornado.template import Loader, Template
+from tornado.web import url
+
+from anchorbeat.control import Schedule
+from anchorbeat.flower import api, pages
+from anchorbeat.flower.handler import EXPECTED
+
+# A name goes in the query: in a path, browsers and proxies would rewrite its slashes and dots.
+ROUTES = [
+    url("/schedule", pages.Overview, name="schedule"),
+    url("/schedule/forecast", pages.Picture, name="schedule-forecast"),
+    url("/schedule/entry", pages.Entry, name="schedule-entry"),
+    url("/schedule/entry/(pause|resume|run)", pages.Change, name="schedule-change"),
+    url("/api/schedule", api.Overview),
+    url("/api/schedule/forecast", api.Forecast),
+    url("/api/schedule/entry", api.Entry),
+]
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+class FlowerWithSchedule(Flower):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings, template_loader=_Templates(settings["template_path"]))
+        prefix = self.options.url_prefix
+        self.add_handlers(".*", [rewrite_handler(r, prefix) if prefix else r for r in ROUTES])
+        self.schedule = Schedule(self.capp)
+        # Threads of our own, so that a store that hangs takes none from Flower's other pages.
+        self.schedule_threads = ThreadPoolExecutor(8, "anchorbeat-page")
+        # One, so that all entries are loaded once however many people are looking.
+        self.forecast_thread = ThreadPoolExecutor(1, "anchorbeat-forecast")
+        # Connect and read the code's entries now, not for the first visitor, who is told any error.
+        with suppress(*EXPECTED):
+            self.schedule.list(limit=1)
+
+
+class _Templates(Loader):
+    def _create_template(self, name: str) -> Template:
+        ours = _TEMPLATES / name
+        source = (ours if ours.exists() else Path(self.root, name)).read_text("utf-8")
+        if name == "navbar.html":
+            source = source.replace("</ul>", '{% include "schedule_tab.html" %}</ul>', 1)
+        return Template(source, name=name, loader=self)
