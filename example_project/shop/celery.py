@@ -13,7 +13,7 @@ RABBITMQ = os.environ.get("SHOP_RABBITMQ_URL")
 
 app = Celery("shop", include=["shop.tasks"])
 app.conf.update(
-    broker_url=RABBITMQ or REDIS or "filesystem://",
+    broker_url=RABBITMQ or REDIS or "filesystem://localhost",
     result_backend=REDIS or f"db+sqlite:///{DATA / 'results.db'}",
     timezone="Europe/Paris",
 )

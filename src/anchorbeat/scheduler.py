@@ -1,10 +1,12 @@
 """The class behind `celery beat -S anchorbeat.Scheduler`."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from celery import Celery, beat
 
 from anchorbeat.engine.context import logger
+from anchorbeat.errors import InvalidSetting
 from anchorbeat.runtime import Runtime, close_stale_connections
 from anchorbeat.settings import Settings
 from anchorbeat.stores import open_store
@@ -18,8 +20,8 @@ class Scheduler(beat.Scheduler):
         super().__init__(app, *args, lazy=True, **options)
         self._ticking = False
         self._settings, self._location = Settings.of(app), open_store(app).location
-        # Beat makes a lazy instance just for its banner.
-        self._runtime = None if lazy else Runtime(app)
+        # Made by the first tick: the banner's instance has none, and `beat_init` may add entries.
+        self._runtime: Runtime | None = None
 
     @property
     def info(self) -> str:
@@ -32,7 +34,7 @@ class Scheduler(beat.Scheduler):
     def tick(self, *_: Any, **__: Any) -> float:
         """Send what is due, and return the seconds until there is more to do."""
         if self._runtime is None:
-            self._runtime = Runtime(self.app)
+            self._runtime = self._start()
         self._ticking = True
         try:
             close_stale_connections()
@@ -52,3 +54,18 @@ class Scheduler(beat.Scheduler):
         # SIGTERM calls this in the middle of a tick, and again once the tick has been unwound.
         if self._runtime is not None and not self._ticking:
             self._runtime.close()
+
+    def _start(self) -> Runtime:
+        if self.schedule:  # Filled by `add` and `update_from_dict`.
+            self.app.conf.beat_schedule.update(self.schedule)
+        runtime, settings = Runtime(self.app), self._settings
+        if settings.metrics_port:
+            if not find_spec("prometheus_client"):
+                raise InvalidSetting(
+                    "anchorbeat_metrics_port is set, but prometheus-client is missing. "
+                    "Install it, or anchorbeat's extra [metrics]."
+                )
+            from anchorbeat.metrics import serve_metrics
+
+            serve_metrics(runtime.replica, settings.metrics_address, settings.metrics_port)
+        return runtime

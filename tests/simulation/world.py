@@ -140,7 +140,8 @@ class World:
         self._worker.work()
 
     def _on_start(self, message):
-        beside = {(other.name, other.key) for other in self._worker.running}
+        # A run that was sent before its entry had overlap control is not followed.
+        beside = {(m.name, m.key) for m in self._worker.running if m.overlap != "allow"}
         self.model.executed(message.name, message.planned, message.key, beside)
 
     def _idle_process(self):

@@ -1,7 +1,9 @@
 """Sending each message of one batch by the cheapest path that is right for it."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
@@ -18,6 +20,7 @@ from anchorbeat.publishing.envelope import NAME_HEADER, Blanks, Envelope
 from anchorbeat.publishing.plans import Plan, Plans, arguments
 from anchorbeat.publishing.redis_wire import RedisWire
 from anchorbeat.publishing.shape import apply, is_celerys_own
+from anchorbeat.publishing.stock_hook import is_hooked, send_through_hook
 from anchorbeat.publishing.wire import Refused, Wire, refuse
 
 # By shape and route. None where kombu does more than push one text.
@@ -37,6 +40,7 @@ class Batch:
         # Tokens look like UUIDs, because in an envelope they are also the delivery tag.
         self._token_prefix, self._numbers = str(uuid4())[:-6], count()
         self._sent_canvas = False
+        self._is_hooked = plans is not None and is_hooked()
         # django-celery-results has a column for the entry's name, and fills it from a header.
         self._names_results = app.conf.result_backend == "django-db"
         is_watched = (
@@ -49,9 +53,12 @@ class Batch:
     def send(self, send: Send) -> None:
         task_id = send.task_id(self._namespace)
         token = f"{self._token_prefix}{next(self._numbers):06x}"
+        if self._is_hooked:
+            send_through_hook(self._app, send.entry, partial(self._apply, send, task_id, token))
+            return
         plan = self._plans.get(send.entry, send.item) if self._plans else None
         if plan is None:
-            self._apply(send, task_id, token)
+            self._apply(send, task_id, token, send.entry.options)
             return
         shape = plan.shape
         route, expiry = shape.route(plan.call), shape.expiry()
@@ -78,23 +85,16 @@ class Batch:
             with suppress(Exception):
                 self._app.backend.result_consumer.stop()
 
-    def _apply(self, send: Send, task_id: str, token: str) -> None:
+    def _apply(self, send: Send, task_id: str, token: str, options: Mapping[str, Any]) -> None:
         entry = send.entry
         args, kwargs = arguments(entry, send.item)
-        headers = self._headers(send, token, entry.options.get("headers"))
+        headers = self._headers(send, token, options.get("headers"))
         with diverted(self._app, self._hand_over):
             if entry.canvas is None:
-                apply(
-                    self._app,
-                    entry.task,
-                    args,
-                    kwargs,
-                    {**entry.options, "headers": headers},
-                    task_id,
-                )
+                apply(self._app, entry.task, args, kwargs, {**options, "headers": headers}, task_id)
                 return
             self._sent_canvas = True
-            options = {name: value for name, value in entry.options.items() if name != "headers"}
+            options = {name: value for name, value in options.items() if name != "headers"}
             steps = canvas.stamped(entry.canvas, task_id, headers)
             self._app.signature(steps).apply_async(args, dict(kwargs), **options)
 

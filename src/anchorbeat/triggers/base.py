@@ -47,6 +47,10 @@ class Trigger(Series):
     def describe(self) -> str:
         """Say when it runs, in plain words."""
 
+    def outline(self) -> dict[str, Any]:
+        """Return a repeating rule as data, with its zone and hashes filled in, if it has such."""
+        return {}
+
 
 class Rule(ABC):
     """A checked declaration that still lacks what only its entry knows."""

@@ -1,5 +1,6 @@
 """A pattern with its zone, bounds and exclusions, and the shared trigger that it becomes."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
@@ -7,6 +8,7 @@ from hashlib import blake2b
 from typing import Any
 from weakref import WeakValueDictionary
 
+from anchorbeat.errors import InvalidSchedule
 from anchorbeat.triggers import words
 from anchorbeat.triggers.base import Anchor, Pattern, Rule, Series, Trigger
 from anchorbeat.triggers.bounded import Bounded
@@ -93,6 +95,11 @@ class _RepeatingTrigger(Trigger):
         if rule.exclusions:
             parts.append(rule.exclusions.describe())
         return ", ".join([*parts, str(self.zone)])
+
+    def outline(self) -> dict[str, Any]:
+        with suppress(InvalidSchedule):
+            return self._rule.to_json()
+        return {}
 
     def _anchor(self) -> Anchor:
         start, zone = self._rule.start or DEFAULT_ANCHOR, self.zone

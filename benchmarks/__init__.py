@@ -1,0 +1,1 @@
+"""Benchmarks of real processes and servers. Run them with `make bench`, on an idle machine."""

@@ -1,0 +1,123 @@
+"""What people wait for: `Schedule`, the command line, the Flower page and the test kit."""
+
+import subprocess
+import sys
+import time
+from functools import partial
+from statistics import median
+from urllib.request import ProxyHandler, build_opener
+
+from celery import Celery
+
+from anchorbeat import Schedule, cron, every
+from anchorbeat.testing import Timeline
+from benchmarks.running import mixed_entries
+from benchmarks.stage import Stage, timed
+from tests.servers import free_port
+
+COMMANDS = [
+    "list",
+    "list --prefix entry-99",
+    "show entry-4",
+    "next",
+    "status",
+    "history",
+    "pause entry-4",
+    "resume entry-4",
+    "run entry-4",
+    "add new noop --every 1h",
+    "remove new",
+    "backfill entry-4 --from 2025-01-01 --until 2026-01-01 --yes",
+    "check",
+    "export saved.json",
+    "import saved.json",
+]
+
+
+def filled(stage, number):
+    stage.write()
+    schedule = Schedule(stage.app)
+    seconds = timed(schedule.add_many, mixed_entries(number))
+    stage.beat()
+    stage.ready()
+    return schedule, seconds
+
+
+def calls(number, setup=lambda stage: None):
+    with Stage() as stage:
+        setup(stage)
+        schedule, seconds = filled(stage, number)
+        actions = {
+            "add": lambda i: schedule.add(f"new-{i}", "noop", cron("#daily")),
+            "pause": lambda i: schedule.pause(f"entry-{i}"),
+            "show": lambda i: schedule.explain(f"entry-{i}"),
+            "list 50": lambda i: schedule.list(after=f"entry-{i}", limit=50),
+        }
+        figures = {
+            f"{name} ms": median(timed(action, i) for i in range(50)) * 1e3
+            for name, action in actions.items()
+        }
+        return {**figures, "adding all s": seconds}
+
+
+def commands(number):
+    with Stage() as stage:
+        filled(stage, number)
+
+        def run(command):
+            done = stage.project.run("schedule", *command.split())
+            assert done.returncode == 0, done.stderr
+
+        return {f"{' '.join(each.split()[:2])} s": timed(run, each) for each in COMMANDS}
+
+
+def flower(number):
+    with Stage() as stage:
+        filled(stage, number)
+        port, opener = free_port(), build_opener(ProxyHandler({}))
+        process = stage.project.start("schedule", "flower", "--address=127.0.0.1", f"--port={port}")
+        process.wait_for_log("Visit me")
+        time.sleep(3)
+
+        def fetch(path):
+            with opener.open(f"http://127.0.0.1:{port}/{path}") as page:
+                page.read()
+
+        pages = {"first page": "schedule", "again": "schedule", "search": "schedule?search=y-9999"}
+        return {f"{name} ms": timed(fetch, path) * 1e3 for name, path in pages.items()}
+
+
+def test_kit():
+    app = Celery("kit", set_as_current=False)
+    recurrences = [
+        every("10 minutes"),
+        every("hour", jitter=300),
+        cron("0 9 * * 1-5"),
+        cron("30 2 * * *", overlap="skip"),
+        cron("0 18 LW * *", overlap="wait"),
+    ]
+    app.conf.timezone = "Europe/Paris"
+    app.conf.beat_schedule = {str(each): {"task": "t", "schedule": each} for each in recurrences}
+    beat = Timeline(app, "2026-01-01")
+    return {"s": timed(beat.run_for, "1 year"), "runs": len(beat.runs())}
+
+
+def plug_in():
+    script = (
+        "import celery.bin.base, time; began = time.perf_counter(); import anchorbeat.plugin; "
+        "print(time.perf_counter() - began)"
+    )
+    return {"ms": float(subprocess.check_output([sys.executable, "-c", script])) * 1e3}
+
+
+MEASURES = {
+    "calls": {
+        f"{store}, {number:,}": partial(calls, number, *setup)
+        for store, setup in (("Redis", ()), ("PostgreSQL", (Stage.use_postgresql,)))
+        for number in (100, 100_000)
+    },
+    "commands": {f"{number:,}": partial(commands, number) for number in (100, 100_000)},
+    "flower": {f"{number:,}": partial(flower, number) for number in (100, 100_000)},
+    "test-kit": {"a year": test_kit},
+    "plug-in": {"import": plug_in},
+}

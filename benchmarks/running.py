@@ -1,0 +1,165 @@
+"""A beat that keeps running: steady load, start-up, idling, lateness, failover, and the worker."""
+
+import json
+import math
+import random
+import time
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from statistics import median, quantiles
+from zoneinfo import available_timezones
+
+from anchorbeat import Schedule, at, cron, every
+from benchmarks.stage import OURS, REDBEAT, Stage, sleep_until
+
+
+def idle_entries(number):
+    hour = (time.gmtime().tm_hour + 12) % 24
+    return f"declare({number}, lambda i: crontab(minute=i % 60, hour={hour}))\n"
+
+
+def steady(scheduler, entries, seconds):
+    """Each entry is due every second. The window opens and closes between two of them."""
+    with Stage() as stage:
+        stage.write(f"declare({entries}, lambda i: 1.0)")
+        beat = stage.beat(scheduler)
+        stage.ready()
+        began = math.ceil(time.time() + 1) + 0.9
+        sleep_until(began)
+        stage.client.delete("celery")
+        cpu, received, sizes = beat.cpu(), 0, []
+        for second in range(1, seconds + 1):
+            sleep_until(began + second)
+            received += stage.client.pipeline().llen("celery").unlink("celery").execute()[0]
+            sizes.append(beat.megabytes())
+        return {
+            "CPU µs a message": (beat.cpu() - cpu) / received * 1e6,
+            "% delivered": received / (entries * seconds) * 100,
+            "MB halfway": max(sizes[: seconds // 2]),
+            "MB at the end": max(sizes),
+        }
+
+
+def start_and_idle(scheduler):
+    with Stage() as stage:
+        stage.write(idle_entries(100_000))
+        beat = stage.beat(scheduler)
+        stage.ready()
+        start_up = beat.cpu()
+        time.sleep(2)
+        cpu = beat.cpu()
+        time.sleep(20)
+        idle = (beat.cpu() - cpu) / 20
+        return {"start-up CPU s": start_up, "idle CPU ms/s": idle * 1e3, "MB": beat.megabytes()}
+
+
+def mixed_entries(number):
+    """Digests in many zones, hashed crons, intervals with jitter, and one-offs."""
+    chance, zones = random.Random(number), sorted(available_timezones())[:400]
+    now = datetime.now(UTC)
+    kinds = [
+        lambda: cron(
+            f"{chance.randrange(60)} {chance.randrange(24)} * * *", tz=chance.choice(zones)
+        ),
+        lambda: cron("#weekly"),
+        lambda: every(f"{chance.randint(1, 30)} days", tz=chance.choice(zones), jitter="1 hour"),
+        lambda: at(now + timedelta(days=1 + 30 * chance.random())),
+    ]
+    for i in range(number):
+        yield f"entry-{i}", {"task": "noop", "args": [i]}, kinds[i % 4]()
+
+
+def stored(number):
+    with Stage() as stage:
+        stage.write()
+        empty = stage.beat()
+        stage.ready()
+        base_cpu, base_size = empty.cpu(), empty.megabytes()
+        empty.process.terminate(), empty.process.wait()
+        Schedule(stage.app).add_many(mixed_entries(number))
+        stage.client.delete("sentinel")
+        beat = stage.beat()
+        stage.ready()
+        seconds, cpu = time.time() - beat.started, beat.cpu() - base_cpu
+        time.sleep(3)
+        return {
+            "start-up s": seconds,
+            "CPU µs an entry": cpu / number * 1e6,
+            "bytes an entry": (beat.megabytes() - base_size) / number * 1e6,
+        }
+
+
+def failover(number, stop):
+    with Stage() as stage:
+        stage.write(idle_entries(number) + "entries['sentinel']['schedule'] = 0.1")
+        leader = stage.beat().process
+        stage.ready()
+        stage.beat(OURS, "-lINFO").process.wait_for_log("Standing by")
+        time.sleep(3 + random.random())
+        began = time.time()
+        getattr(leader, stop)()
+        time.sleep(0.05)
+        stage.client.delete("sentinel")
+        return {"s": stage.fills(1, queue="sentinel") - began}
+
+
+def lateness(seconds=30):
+    with Stage() as stage:
+        stage.write(idle_entries(100_000) + "entries['sentinel']['schedule'] = 0.1")
+        stage.beat()
+        stage.ready()
+        time.sleep(2)
+        stage.client.delete("sentinel")
+        late = []
+        for _ in range(10 * seconds):
+            _, message = stage.client.brpop("sentinel", timeout=4)
+            now, run = time.time(), json.loads(message)["headers"]["anchorbeat"]
+            late.append((now - datetime.fromisoformat(run["scheduled_at"]).timestamp()) * 1e3)
+        p99 = quantiles(late, n=100, method="inclusive")[-1]
+        return {"p99 ms": p99, "median ms": median(late), "most ms": max(late)}
+
+
+def worker_throughput(claimed, number=10_000):
+    """The same messages both times, but for the name of the header that asks for a claim."""
+    with Stage() as stage:
+        stage.write(
+            f"declare(1, lambda i: every(60, for_each=lambda _: zip(*[range({number})] * 2)))"
+        )
+        stage.project.run("schedule", "run", "entry-0").check_returncode()
+        messages = stage.client.lrange("celery", 0, -1)
+        if not claimed:
+            unmarked = (each.replace(b'"anchorbeat":', b'"unguarded":') for each in messages)
+            stage.client.pipeline().delete("celery").rpush("celery", *unmarked).execute()
+        stage.project.start("worker", "-c2", "--without-mingle", "--without-gossip")
+
+        def down_to(length):
+            while stage.length() > length:
+                time.sleep(0.02)
+            return time.time()
+
+        began = down_to(number - 500)
+        return {"tasks a second": (number - 500) / (down_to(0) - began)}
+
+
+MEASURES = {
+    "steady": {
+        "anchorbeat": partial(steady, OURS, 1000, 20),
+        "RedBeat": partial(steady, REDBEAT, 1000, 20),
+    },
+    "sustained": {"10,000 a second": partial(steady, OURS, 10_000, 60)},
+    "start-up": {
+        "anchorbeat": partial(start_and_idle, OURS),
+        "RedBeat": partial(start_and_idle, REDBEAT),
+    },
+    "million": {"100,000": partial(stored, 100_000), "1,000,000": partial(stored, 1_000_000)},
+    "failover": {
+        f"{signal}, {number:,}": partial(failover, number, stop)
+        for signal, stop in (("SIGKILL", "kill"), ("SIGTERM", "terminate"))
+        for number in (100, 100_000)
+    },
+    "lateness": {"beside 100,000": lateness},
+    "claim": {
+        "no claim": partial(worker_throughput, False),
+        "claim": partial(worker_throughput, True),
+    },
+}
