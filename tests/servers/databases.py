@@ -24,7 +24,8 @@ class _Database(Server):
 
     def new_database(self):
         """Create an empty database, and return its URL."""
-        name = f"test_{next(self._numbers)}"
+        # MariaDB opens a database whose name starts with "test_" to every user.
+        name = f"scratch_{next(self._numbers)}"
         self.execute(f"CREATE DATABASE {name}")
         return self.url_of(name)
 
@@ -80,6 +81,13 @@ class MariaDB(_Database):
         return self.driver().connect(
             host=self.host, port=self.port, user=self.user, autocommit=True
         )
+
+    def new_user(self, url, privileges):
+        """Return the URL with a user who has these privileges in its database, and no others."""
+        name = url.rpartition("/")[2]
+        self.execute(f"CREATE USER {name}@'{self.host}'")
+        self.execute(f"GRANT {privileges} ON {name}.* TO {name}@'{self.host}'")
+        return url.replace(f"{self.user}@", f"{name}@")
 
     def prepare(self):
         login = "--auth-root-authentication-method=normal"

@@ -41,8 +41,12 @@ class Proxy:
         if listener is not None:
             self._hang_up(listener)
             self._acceptor.join()
-        self._hang_up(*self._sockets.copy())
+        self.cut()
         self._flowing.set()
+
+    def cut(self):
+        """Cut every connection, and go on accepting new ones."""
+        self._hang_up(*self._sockets.copy())
 
     def black_hole(self):
         """Accept connections and pass nothing on, not even a close, until `restore`."""

@@ -3,6 +3,7 @@
 import os
 import queue
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -64,10 +65,16 @@ class Pools(Generic[Connection]):
     def __init__(self, disconnect: Callable[[Connection], object]) -> None:
         self._disconnect = disconnect
         self._by_process: dict[int, Pool[Connection]] = {}
+        weakref.finalize(self, _close_own, self._by_process)
 
     def current(self) -> Pool[Connection]:
         pid = os.getpid()
         return self._by_process.get(pid) or self._by_process.setdefault(pid, Pool(self._disconnect))
+
+
+def _close_own(pools: dict[int, Pool[Connection]]) -> None:
+    if pool := pools.get(os.getpid()):
+        pool.close()
 
 
 def unavailable(location: str, error: BaseException, secrets: Iterable[object]) -> StoreUnavailable:

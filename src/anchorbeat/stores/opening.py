@@ -1,9 +1,11 @@
 """From an app's settings to its store, without touching the network or the disk."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from typing import Any
 from urllib.parse import quote
 
@@ -60,8 +62,13 @@ def open_store(app: Any) -> Store:
 def _open_backend(app: Any, backend: Any, prefix: str, namespace: str) -> Store | None:
     """Return a store beside a backend's results, or None if that kind cannot keep state."""
     with _naming_extras():
+        # Celery would report a missing library as a bad backend.
         if str(backend).startswith(("db+", "database+")):
-            import sqlalchemy  # noqa: F401 - Celery would report its absence as a bad backend
+            import_module("sqlalchemy")
+        elif str(backend).startswith(("redis", "sentinel")):
+            import_module("redis")
+        elif str(backend).startswith("django"):
+            _set_up_django()
         try:
             backend_class, url = by_url(backend, app.loader)
         except (ImportError, ImproperlyConfigured, AttributeError):
@@ -86,6 +93,16 @@ def _open_backend(app: Any, backend: Any, prefix: str, namespace: str) -> Store 
         return SqlStore(source, f"{namespace}:{prefix}" if prefix else namespace)
 
 
+def _set_up_django() -> None:
+    """The backend imports models, and Celery sets Django up only when it imports the tasks."""
+    if os.environ.get("DJANGO_SETTINGS_MODULE"):
+        import django
+        from django.apps import apps
+
+        if not apps.loading:
+            django.setup()
+
+
 @contextmanager
 def _naming_extras() -> Iterator[None]:
     try:
@@ -101,11 +118,11 @@ def _naming_extras() -> Iterator[None]:
 
 def _app_for(url: str, app: Any) -> Any:
     """Return a blank app to read a URL with: the backend's password is not for another server."""
-    blank = Celery(set_as_current=False, fixups=[])
-    blank.conf.result_backend_transport_options = app.conf.result_backend_transport_options
+    settings = {"result_backend_transport_options": app.conf.result_backend_transport_options}
     if url.startswith("rediss://"):
-        blank.conf.redis_backend_use_ssl = {"ssl_cert_reqs": "required"}
-    return blank
+        settings["redis_backend_use_ssl"] = {"ssl_cert_reqs": "required"}
+    # Given no source, it would read the module that CELERY_CONFIG_MODULE names.
+    return Celery(set_as_current=False, fixups=[], config_source=settings)
 
 
 def _global_keyprefix(app: Any) -> str:

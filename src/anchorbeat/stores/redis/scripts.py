@@ -76,7 +76,7 @@ if first > last then return head end
 return {head, first, cjson.encode(redis.call('LRANGE', KEYS[1], first - head - 1, last - head - 1))}
 """)
 
-# KEYS: the layout's version, then two for each step. ARGV: the steps, as [action, items].
+# KEYS: one to try a write on, then two for each step. ARGV: the steps, as [action, items].
 COMMIT = Script(
     _IN_BATCHES,
     """

@@ -4,6 +4,7 @@ redis-py's client repeats commands that time out, and costs several times what t
 does. So only its connections are used: they know TLS, authentication and the replies.
 """
 
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -45,6 +46,13 @@ class Server:
             scheme = "rediss" if "ssl_cert_reqs" in params else "redis"
             self.location = f"{scheme}://{params['host']}:{params['port']}/{params['db']}"
         self._params = params | {"decode_responses": False, "protocol": 2}
+        try:
+            self._connection_class(**self._params)  # It does not connect yet.
+        except TypeError:
+            raise InvalidSetting(
+                f"redis-py does not know one of the options for {self.location}. "
+                "Check the spelling of those after the ? in the URL."
+            ) from None
         self._pools: Pools[Any] = Pools(lambda connection: connection.disconnect())
 
     def run(self, script: Script, keys: Sequence[bytes], *args: bytes) -> Any:
@@ -66,6 +74,8 @@ class Server:
                 # A reply may still be on its way, or the server may no longer be the master.
                 pool.discard(connection)
                 connection = None
+                if self._master:
+                    self._master.doubt()
                 raise
             finally:
                 pool.give(connection)
@@ -96,7 +106,7 @@ class _Master:
 
     def __init__(self, hosts: list[dict[str, Any]], conf: Any) -> None:
         options = conf.result_backend_transport_options or {}
-        self._name = (hosts and hosts[0].get("master_name")) or options.get("master_name")
+        self._name: Any = (hosts and hosts[0].get("master_name")) or options.get("master_name")
         if not hosts or not self._name:
             raise InvalidSetting(
                 "A sentinel:// store needs the master's name. Add: "
@@ -127,9 +137,14 @@ class _Master:
             self._trusted_until = time.monotonic() + trusted
         return self._address
 
+    def doubt(self) -> None:
+        self._trusted_until = 0.0
+
 
 def _backend_params(app: Any, backend_class: Any, url: str | None) -> dict[str, Any]:
     try:
+        if re.search(r"[?#][^=]*@", url or ""):
+            raise ValueError  # The start of the password would be taken for a port.
         params = dict(backend_class(app=app, url=url).connparams)
     except ValueError as error:
         # Celery's complaints about TLS are fixed text. The others quote pieces of the URL.

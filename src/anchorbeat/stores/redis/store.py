@@ -58,7 +58,7 @@ class RedisStore(Store):
         return LogPage(head, list(enumerate(_from_json(records), first)))
 
     def commit(self, change: Change) -> bool:
-        keys, steps = [self._root + b"layout"], []
+        keys, steps = [self._root + b"probe"], []
         for action, pair, items in self._steps(change):
             if items != []:
                 keys += pair

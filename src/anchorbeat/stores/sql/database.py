@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine, event
-from sqlalchemy.exc import DBAPIError, NoSuchModuleError
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateTable
 
 from anchorbeat.errors import InvalidSetting
@@ -69,6 +69,7 @@ class Session:
     def close(self) -> None:
         self._connection.invalidate()
         self._connection.close()
+        self._driver.close()
 
 
 class Database:
@@ -144,6 +145,8 @@ class Database:
             self._engine_callback(self._engine)
             self._engine_callback = None
         connection = self._engine.connect()
+        # Or a forked child, as it exits, would roll back and hang up on its parent's connection.
+        connection.detach()
         driver: Any = connection.connection.dbapi_connection
         # SQLAlchemy begins once on this connection, and a listener may make that a real BEGIN.
         connection.begin()
@@ -166,6 +169,12 @@ def _create_engine(source: Source, dialect: Dialect) -> Any:
         if "pool" not in name and name != "max_overflow"
     }
     options |= {"poolclass": NullPool, "isolation_level": "AUTOCOMMIT", "hide_parameters": True}
+    kind, _, driver = source.url.drivername.partition("+")
+    if driver and driver not in dialect.drivers:
+        raise InvalidSetting(
+            f"The store cannot use the driver {driver!r}. Set anchorbeat_store_url to the same "
+            f"database, with a URL that starts with {kind}+{dialect.drivers[0]}://"
+        )
     try:
         ours = dialect.connect_args(source.url)
         options["connect_args"] = options.get("connect_args", {}) | ours
@@ -173,11 +182,6 @@ def _create_engine(source: Source, dialect: Dialect) -> Any:
     except ModuleNotFoundError as error:
         package = _DRIVER_PACKAGES.get(str(error.name), error.name)
         raise InvalidSetting(f"The store needs a driver. Run: pip install {package}") from None
-    except NoSuchModuleError:
-        raise InvalidSetting(
-            f"SQLAlchemy has no driver {source.url.drivername!r}. "
-            "Use psycopg or psycopg2 for PostgreSQL, and pymysql or mysqldb for MySQL."
-        ) from None
 
     if dialect.needs_watchdog:
         # SQLAlchemy asks a new connection some questions of its own before it hands it over.

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sqlalchemy import (
@@ -29,6 +29,8 @@ DEADLINE = _STALL + 1
 
 
 class Dialect(ABC):
+    # Those whose timeouts and errors we know.
+    drivers: Sequence[str]
     # The database's clock, in microseconds.
     now: ColumnElement[int]
     # Statements to run on a new connection, around a transaction, and around creating tables.
@@ -60,8 +62,9 @@ class Dialect(ABC):
         rows = zip(*columns.values(), strict=True)
         return [dict(zip(columns, row, strict=True), **shared) for row in rows]
 
-    def among_keys(self, column: Any) -> Any:
-        return column.in_(bindparam("keys", expanding=True))
+    def among_keys(self, table: Table, within: Callable[[Any], Any]) -> Any:
+        """Match the rows of the parameter `keys`. `within` fixes the rest of the primary key."""
+        return within(table) & table.c.key.in_(bindparam("keys", expanding=True))
 
 
 def _on_conflict(insert: Any, only_if: Any = None) -> Any:
@@ -73,6 +76,7 @@ def _on_conflict(insert: Any, only_if: Any = None) -> Any:
 
 
 class _SQLite(Dialect):
+    drivers = ("pysqlite",)
     now = literal_column("anchorbeat_now()", BigInteger)
     # Takes the write lock at once. A reader that upgrades later would fail without waiting.
     begin = ("BEGIN IMMEDIATE",)
@@ -93,6 +97,7 @@ class _SQLite(Dialect):
 
 
 class _PostgreSQL(Dialect):
+    drivers = ("psycopg", "psycopg2")
     now = literal_column("(extract(epoch FROM statement_timestamp()) * 1e6)::bigint", BigInteger)
     # Nothing is set on the session, which a pooler may lend to others between transactions.
     begin = (
@@ -133,14 +138,21 @@ class _PostgreSQL(Dialect):
     def bulk_parameters(self, shared: dict[str, Any], columns: dict[str, list[Any]]) -> Any:
         return shared | {f"{name}s": values for name, values in columns.items()}
 
-    def among_keys(self, column: Any) -> Any:
-        return column == any_(self._array("keys", column))
+    def among_keys(self, table: Table, within: Callable[[Any], Any]) -> Any:
+        # Each key is looked up alone. Given the list, a planner whose statistics predate a bulk
+        # add reads the whole table for it.
+        wanted, other = func.unnest(self._array("keys", table.c.key)).alias("wanted"), table.alias()
+        place: ColumnElement[Any] = literal_column("ctid")
+        found = select(place).where(within(other), other.c.key == literal_column("wanted"))
+        places = select(found.scalar_subquery()).select_from(wanted)
+        return place == any_(func.array(places.scalar_subquery()))
 
     def _array(self, name: str, column: Any) -> Any:
         return cast(bindparam(name), postgresql.ARRAY(column.type, dimensions=1))
 
 
 class _MySQL(Dialect):
+    drivers = ("pymysql", "mysqldb")
     now = literal_column("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))", BigInteger)
     on_connect = (
         # Repeatable read locks the gaps between rows, where other namespaces write.

@@ -1,6 +1,7 @@
 """The database behind each kind of result backend, read from settings alone."""
 
 import os
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -61,21 +62,26 @@ def of_django(model: Any) -> Source:
         )
         if role := options.get("assume_role"):
             on_connect = [f"SET ROLE {django.ops.quote_name(role)}"]
-    return Source(url, {"connect_args": arguments}, on_connect=on_connect)
+    return Source(_unless_private(url), {"connect_args": arguments}, on_connect=on_connect)
 
 
 def _parse(text: Any) -> URL:
     url = None
     with suppress(ArgumentError, ValueError):
         url = make_url(text)
-    # A bare @ in the password would put the rest of the password in the host.
-    if url is None or "@" in (url.host or ""):
+    # A bare @ in the password would put the rest of it in the host or the database's name.
+    if url is None or "@" in (url.host or "") or re.search(r"://[^:/]*:[^@]*@[^=]*@", str(text)):
         raise InvalidSetting(
             "The database URL cannot be read. Write postgresql://user:password@host:5432/name, "
             "and percent-encode any of / ? # @ in the password."
         )
     if url.get_backend_name() == "postgres":
         return url.set(drivername=url.drivername.replace("postgres", "postgresql", 1))
+    return _unless_private(url)
+
+
+def _unless_private(url: URL) -> URL:
+    """Each connection to SQLite's `:memory:` would have a database of its own."""
     if url.get_backend_name() == "sqlite" and url.database in (None, "", ":memory:"):
         raise InvalidSetting(
             "An SQLite database in memory cannot keep the state. Name a file, such as "

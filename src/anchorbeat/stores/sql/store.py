@@ -15,6 +15,7 @@ from anchorbeat.stores.sql.tables import LONGEST_SCOPE
 _BATCH_ROWS = 5000
 _BATCH_BYTES = 2_000_000
 _BATCH_SWAPS = 250
+_SWEPT_AT_ONCE = 20_000
 
 
 class SqlStore(Store):
@@ -67,8 +68,8 @@ class SqlStore(Store):
         return self._database.run(partial(self._swap_many, swaps)) if swaps else []
 
     def sweep(self) -> None:
-        if keys := [key for (key,) in self._fetch(self._sql.expired, limit=_BATCH_ROWS)]:
-            self._database.run(lambda session: session.execute(self._sql.free, {"keys": keys}))
+        if last := self._fetch(self._sql.last_to_free, limit=_SWEPT_AT_ONCE)[0][0]:
+            self._database.run(lambda session: session.execute(self._sql.free, {"last": last}))
 
     def close(self) -> None:
         self._database.close()
@@ -152,7 +153,7 @@ def _look_up(
 ) -> list[str | None]:
     values: list[str | None] = []
     for _, batch in _batches(enumerate(keys)):
-        rows = session.execute(statement, {"keys": batch, **parameters}).all()
+        rows: Sequence[Any] = session.execute(statement, {"keys": batch, **parameters}).all()
         found = {key: _text(value) for key, value in rows}
         values += map(found.get, batch)
     return values

@@ -10,6 +10,13 @@ from anchorbeat.stores.base import LONGEST_KEY, LONGEST_TABLE
 # With the longest table and key, this stays inside PostgreSQL's limit for an index entry.
 LONGEST_SCOPE = 400
 
+_STORAGE: dict[str, Any] = {
+    "mysql_engine": "InnoDB",
+    "mariadb_engine": "InnoDB",
+    # Keeps rows in the order of their keys, and so has one tree fewer to write.
+    "sqlite_with_rowid": False,
+}
+
 
 class Tables:
     def __init__(self, schema: str | None) -> None:
@@ -33,15 +40,14 @@ class Tables:
             UniqueConstraint("expires", "scope", "key"),
         )
         # One row for each scope, which a commit writes first in order to take its turn.
-        self.locks = self._table("locks", _number("layout"))
+        self.locks = self._table("locks", _number("taken"))
 
     def all(self) -> list[Table]:
         return list(self._metadata.tables.values())
 
     def _table(self, name: str, *parts: Any) -> Table:
         scope = _key("scope", LONGEST_SCOPE)
-        innodb: dict[str, Any] = {"mysql_engine": "InnoDB", "mariadb_engine": "InnoDB"}
-        return Table(f"anchorbeat_{name}", self._metadata, scope, *parts, **innodb)
+        return Table(f"anchorbeat_{name}", self._metadata, scope, *parts, **_STORAGE)
 
 
 def _key(name: str, length: int) -> Column[bytes]:

@@ -37,7 +37,7 @@ def _patrol(deadlines: dict[_socket.socket, float]) -> None:
     while True:
         sleep(_PATROL)
         for socket, deadline in deadlines.copy().items():
-            if deadline <= time.monotonic() and deadlines.pop(socket, None):
+            if deadline <= time.monotonic() and deadlines.pop(socket, None) is not None:
                 with suppress(OSError):
                     socket.shutdown(_socket.SHUT_RDWR)
                 socket.close()

@@ -1,0 +1,192 @@
+"""From settings to a store: what is accepted, what is refused, and what is never printed."""
+
+import subprocess
+import sys
+import traceback
+from urllib.parse import quote
+
+import pytest
+from sqlalchemy import make_url
+
+from anchorbeat.errors import InvalidSetting, NoStore, StoreUnavailable
+from anchorbeat.stores import Change, Swap, open_store
+from tests.servers import Redis, free_port
+from tests.stores.places import PASSWORD, database, new_app, point_django_at, store_at
+
+SECRET = quote(PASSWORD, safe="")
+
+
+def refusal(kind, call):
+    with pytest.raises(kind) as raised:
+        call()
+    assert "hunter2" not in "".join(traceback.format_exception(raised.value.with_traceback(None)))
+    return str(raised.value)
+
+
+def use_everything(store):
+    rows, log = {"t": {"a": "1", "b": None}}, {"log": ["x", "y"]}
+    assert store.commit(Change({"t": {"a": None}}, rows, {"t": {"c": "1"}}, log, {"log": 1}))
+    assert (store.get("t", ["a"]), list(store.rows("t"))) == (["1"], [("a", "1")])
+    assert (store.count("t"), store.tail("log", 0, 5)) == (1, (2, [(2, "y")]))
+    assert store.commit(Change(retire={"t": {"a": "1"}}, keep={"log": 0}))
+    assert store.swap([Swap("cell", None, "1", 60), Swap("brief", None, "1", 1e-6)])[0] == "1"
+    assert store.swap([Swap("cell", "1", "2", 60)]) == store.peek(["cell"]) == ["2"]
+    store.sweep()
+    assert store.now() and store.hazards() == []
+
+
+@pytest.mark.parametrize(
+    ("url", "location"),
+    [
+        ("redis://:{}@127.0.0.1:{}/3", "redis://127.0.0.1:{}/3"),
+        ("REDIS://user:{}@127.0.0.1:{}", "redis://127.0.0.1:{}/0"),
+        ("rediss://:{}@127.0.0.1:{}/3", "rediss://127.0.0.1:{}/3"),
+        ("sentinel://:{}@127.0.0.1:{}/3", "sentinel://127.0.0.1:{}/main/3"),
+        ("postgres+psycopg://user:{}@127.0.0.1:{}/shop", "postgresql://127.0.0.1:{}/shop"),
+        ("db+postgresql+psycopg://u@127.0.0.1:{1}/a?password={0}", "postgresql://127.0.0.1:{}/a"),
+        ("mysql+pymysql://user@host:{}@127.0.0.1:{}/shop", "mysql://127.0.0.1:{}/shop"),
+        ("mariadb+pymysql://user:{}@127.0.0.1:{}/shop", "mariadb://127.0.0.1:{}/shop"),
+    ],
+)
+def test_opening_needs_no_server_and_shows_no_password(url, location):
+    port = free_port()
+    options = {"master_name": "main", "sentinel_kwargs": {"password": PASSWORD}}
+    store = store_at(url.format(SECRET, port), result_backend_transport_options=options)
+    assert store.location == location.format(port)
+    assert refusal(StoreUnavailable, store.now).startswith(store.location)
+
+
+@pytest.mark.parametrize("kind", ["redis", "postgres", "mariadb"])
+def test_a_login_that_is_turned_down_shows_no_password(empty_url):
+    url = make_url(empty_url).set(username="nobody", password=PASSWORD)
+    store = store_at(url.render_as_string(hide_password=False))
+    assert refusal(StoreUnavailable, store.now).startswith(store.location)
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [None, "disabled", "rpc://", "cache+memory://", f"mongodb://u:{SECRET}@127.0.0.1", "nonsense"],
+)
+def test_a_backend_that_cannot_keep_state_is_refused_with_the_line_to_add(backend):
+    message = refusal(NoStore, lambda: open_store(new_app(result_backend=backend)))
+    settings = {}
+    exec(message.rpartition("database: ")[2], {}, settings)
+    assert open_store(new_app(result_backend=backend, **settings)).location.startswith("redis://")
+
+
+def test_the_line_to_add_follows_the_settings_namespace():
+    app = new_app()
+    app.config_from_object({"CELERY_RESULT_BACKEND": "rpc://"}, namespace="CELERY")
+    assert " CELERY_ANCHORBEAT_STORE_URL = " in refusal(NoStore, lambda: open_store(app))
+
+
+@pytest.mark.parametrize(
+    ("url", "remedy"),
+    [
+        ("amqp://user:hunter2@127.0.0.1", "redis://"),
+        ("user:hunter2@127.0.0.1:6379", "redis://"),
+        ("rpc://", "redis://"),
+        ("redis://:hunter2/x@127.0.0.1", "percent-encode"),
+        ("redis://:12/hunter2@127.0.0.1", "percent-encode"),
+        ("redis://127.0.0.1:12#hunter2@127.0.0.1", "percent-encode"),
+        ("redis://127.0.0.1/0?pasword=hunter2", "spelling"),
+        ("redis://127.0.0.1/0?ssl_cert_reqs=required", "rediss"),
+        ("sentinel://:hunter2@127.0.0.1", "master_name"),
+        ("postgresql://user:a@hunter2@127.0.0.1/shop", "percent-encode"),
+        ("postgresql://user:a@b/hunter2@127.0.0.1/shop", "percent-encode"),
+        ("postgresql://user:hunter2/shop", "percent-encode"),
+        ("postgresql+asyncpg://user:hunter2@127.0.0.1/shop", "postgresql+psycopg://"),
+        ("mysql+mysqlconnector://user:hunter2@127.0.0.1/shop", "mysql+pymysql://"),
+        ("db+oracle://user:hunter2@127.0.0.1/shop", "PostgreSQL"),
+        ("sqlite://", "Name a file"),
+        ("file://", "needs a folder"),
+    ],
+)
+def test_a_bad_url_is_refused_with_a_remedy(url, remedy):
+    assert remedy in refusal(InvalidSetting, lambda: store_at(url))
+
+
+def test_djangos_database_in_memory_is_refused():
+    point_django_at("sqlite:///:memory:")
+    assert "memory://" in refusal(InvalidSetting, lambda: store_at("django-db"))
+
+
+def test_a_missing_library_is_named_with_its_extra():
+    script = """
+import sys
+sys.modules.update(redis=None, sqlalchemy=None)
+from celery import Celery
+from anchorbeat.errors import InvalidSetting
+from anchorbeat.stores import open_store
+
+for backend in ["redis://", "db+sqlite:///state.db", "file:///results"]:
+    try:
+        open_store(Celery(backend=backend))
+    except InvalidSetting as error:
+        print(str(error).split()[-1])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert printed == [f"'celery-anchorbeat[{extra}]'" for extra in ("redis", "sql", "sql")]
+
+
+def test_the_store_url_gets_none_of_the_backends_settings(redis_url, tmp_path, monkeypatch):
+    (tmp_path / "other_settings.py").write_text("redis_password = 'for the backend'")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("CELERY_CONFIG_MODULE", "other_settings")
+    use_everything(store_at(redis_url, result_backend="rpc://", redis_password="for the backend"))
+
+
+def test_the_backends_separate_settings_are_used(guarded_redis):
+    tls = {"ssl_cert_reqs": "required", "ssl_ca_certs": str(guarded_redis.folder / "cert.pem")}
+    place = {"redis_host": guarded_redis.host, "redis_port": guarded_redis.port, "redis_db": 5}
+    app = new_app(result_backend="redis", redis_password=PASSWORD, redis_backend_use_ssl=tls)
+    app.conf.update(place, result_backend_transport_options={"global_keyprefix": "site"})
+    use_everything(open_store(app))
+    with guarded_redis.client(5) as client:
+        assert {key.rpartition(b"}")[0] for key in client.scan_iter()} == {b"site_anchorbeat:{shop"}
+
+
+def test_a_certificate_is_checked_unless_the_url_says_otherwise(guarded_redis):
+    url = guarded_redis.url.partition("?")[0]
+    assert "CERTIFICATE_VERIFY_FAILED" in refusal(StoreUnavailable, store_at(url).now)
+    assert store_at(f"{url}?ssl_cert_reqs=none").count("t") == 0
+
+
+def test_the_tables_join_the_backends_schema(postgres_url):
+    with database(postgres_url) as execute:
+        execute("CREATE SCHEMA jobs")
+    options = {"database_table_schemas": {"task": "jobs"}}
+    options["database_engine_options"] = {"pool_size": 3, "connect_args": {"sslmode": "disable"}}
+    use_everything(open_store(new_app(result_backend=f"db+{postgres_url}", **options)))
+    with database(postgres_url) as execute:
+        assert execute("SELECT count(*) FROM jobs.anchorbeat_heads").scalar() == 1
+
+
+def test_the_documented_redis_permissions_are_enough():
+    commands = (
+        "select time eval evalsha get set del incrby hget hmget hset hdel hlen hkeys "
+        "zadd zrem zcard zrangebylex rpush lrange llen ltrim"
+    )
+    rules = ["on", ">pass", "~anchorbeat:*", *(f"+{name}" for name in commands.split())]
+    with Redis() as server, server.client() as client:
+        client.execute_command("ACL", "SETUSER", "beat", *rules)
+        use_everything(store_at(server.url_of(1).replace("//", "//beat:pass@")))
+
+
+def test_the_documented_postgresql_permissions_are_enough(postgres_url):
+    name = make_url(postgres_url).database
+    with database(postgres_url) as execute:
+        execute(f"CREATE USER {name}; REVOKE CREATE ON SCHEMA public FROM PUBLIC")
+    store = store_at(postgres_url.replace("postgres@", f"{name}@"))
+    assert "permission denied" in refusal(StoreUnavailable, lambda: store.count("t"))
+    store_at(postgres_url).count("t")
+    with database(postgres_url) as execute:
+        execute(f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {name}")
+    use_everything(store)
+
+
+def test_the_documented_mariadb_permissions_are_enough(mariadb_server, mariadb_url):
+    store = store_at(mariadb_server.new_user(mariadb_url, "SELECT, INSERT, UPDATE, DELETE"))
+    assert "CREATE command denied" in refusal(StoreUnavailable, lambda: store.count("t"))
+    store_at(mariadb_url).count("t")
+    use_everything(store)
