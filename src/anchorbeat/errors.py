@@ -41,5 +41,9 @@ class StoreUnavailable(AnchorbeatError):
     """The store refused or did not answer. A write may or may not have been applied."""
 
 
+class SourceUnavailable(AnchorbeatError):
+    """The scheduler to import from cannot be read."""
+
+
 class BrokerUnavailable(AnchorbeatError):
     """The broker refused or did not answer. A message may or may not have arrived."""

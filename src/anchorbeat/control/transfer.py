@@ -91,7 +91,7 @@ def read_document(content: bytes | str) -> Document:
 
 
 def import_document(access: Access, document: Document, dry_run: bool) -> Imported:
-    drafts = list(_each(access, "entries", document.entries, _draft))
+    drafts = list(_each(access, "entries", document.entries, draft_of))
     pauses = dict(_each(access, "pauses", document.pauses, _pause))
     edits.refuse_taken_names(access, drafts)
     warnings = [*document.left_out, *_warnings(access, document, drafts, pauses)]
@@ -126,7 +126,7 @@ def _each(
             raise InvalidSchedule(f'Row {number} of "{section}"{label}: {cause}') from None
 
 
-def _draft(access: Access, row: Row) -> Draft:
+def draft_of(access: Access, row: Row) -> Draft:
     check.refuse_unknown(row, _ENTRY_KEYS)
     for key in ("task", "trigger"):
         if not row.get(key):

@@ -25,7 +25,7 @@ _IGNORED_KEYS = {"name", "app", "last_run_at", "total_run_count"}
 _POLICY_KEYS = {"schedule_name" if word == "schedule" else word: word for word in check.POLICY}
 _KEYS = {*_BASIC_KEYS, *_IGNORED_KEYS, *_POLICY_KEYS, "relative"}
 _TIME_KEYWORDS = ("tz", "start", "until", "exclude")
-_SPECIAL_OPTIONS = frozenset({*_POLICY_KEYS, *check.RESERVED_OPTIONS, "tz"})
+_SPECIAL_OPTIONS = frozenset({*_POLICY_KEYS, *check.RESERVED_OPTIONS, "tz", "expire_seconds"})
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 
 
@@ -67,6 +67,8 @@ class ItemReader:
         recurrence = as_recurrence(value, self._app)
         if "tz" in options:
             raise _misplaced("tz")
+        if "expire_seconds" in options:  # The only spelling that django-celery-beat honours.
+            options.setdefault("expires", options.pop("expire_seconds"))
         if recurrence is not value:  # It worked under stock beat, so it must not stop start-up.
             options = {k: v for k, v in options.items() if k not in check.RESERVED_OPTIONS}
         # `add_periodic_task` files every keyword that it does not know under options.
