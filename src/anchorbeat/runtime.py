@@ -46,8 +46,7 @@ class Runtime:
 
 
 def close_stale_connections() -> None:
-    """Do for user code in beat what Django does around each request."""
+    """Close this thread's Django connections: by its next run, a kept one may have gone stale."""
     if database := sys.modules.get("django.db"):
         with suppress(Exception):  # A connection that will not close is the next query's news.
-            if database.connections.all(initialized_only=True):
-                database.close_old_connections()
+            database.connections.close_all()

@@ -1,0 +1,1 @@
+"""The shop's tenants, and what is done for them on a schedule."""

@@ -1,0 +1,101 @@
+"""The Django example, under a real beat and a real worker."""
+
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psycopg
+
+from tests.project import wait_for
+
+EXAMPLE = Path(__file__).parents[2] / "example_django"
+
+# The example's app, and an entry that uses the ORM in beat's main thread and in a helper.
+PROJECT = """
+from pathlib import Path
+from celery.beat import BeatLazyFunc
+from shopsite.celery import app
+
+def count_tenants(caller):
+    from django.db import connection
+    from tenants.models import Tenant
+    if (order := Path(f"drop-{caller}")).exists():
+        order.unlink()
+        connection.cursor().execute("SELECT pg_terminate_backend(pg_backend_pid())")
+    return Tenant.objects.count()
+
+@app.task
+def echo(value):
+    return value
+
+lazy = echo.s(BeatLazyFunc(count_tenants, "lazy"))
+app.add_periodic_task(1, lazy, name="count", when=lambda run: count_tenants("when"))
+"""
+
+
+def migrated(project, **variables):
+    (project.folder / "proj.py").write_text(PROJECT)
+    variables |= {"PYTHONPATH": str(EXAMPLE), "SHOP_DATA": str(project.folder)}
+    manage = [sys.executable, EXAMPLE / "manage.py", "migrate"]
+    subprocess.run(manage, env=os.environ | variables, check=True, capture_output=True)
+    return variables
+
+
+def test_the_example_runs_with_no_server(project, schedule_json):
+    variables = migrated(project)
+    project.worker(**variables)
+    project.start("beat", "-lINFO", **variables).wait_for_log("namespace -> 'shop'")
+    with closing(sqlite3.connect(project.folder / "shop.sqlite3")) as database:
+        results = "SELECT DISTINCT periodic_task_name FROM django_celery_results_taskresult"
+        wait_for(lambda: {("import-payments",), ("count",)} <= {*database.execute(results)})
+    # This one has no reason of its own to import the task modules, which sets Django up.
+    assert "import-payments" in {run["name"] for run in schedule_json("history", **variables)}
+    assert project.run("schedule", "check", **variables).returncode == 0
+
+
+def test_connections_that_the_database_drops_cost_no_run(
+    project, postgres_server, postgres_url, redis_url
+):
+    server, name = postgres_server, postgres_url.rpartition("/")[2]
+    where = {"PGHOST": server.host, "PGPORT": str(server.port), "PGUSER": server.user}
+    variables = migrated(project, PGDATABASE=name, SHOP_REDIS_URL=redis_url, **where)
+    project.worker(pool="prefork", concurrency=1, **variables)
+    beat = project.start("beat", "-lINFO", PGAPPNAME=f"beat {name}", **variables)
+    with psycopg.connect(postgres_url.replace("+psycopg", ""), autocommit=True) as database:
+
+        def rows(query, *values):
+            return database.execute(query, values).fetchall()
+
+        def wait_for_runs_after_now():
+            now = datetime.now(UTC)
+            imported = "SELECT FROM tenants_paymentimport WHERE start > %s"
+            counted = (
+                "SELECT FROM django_celery_results_taskresult "
+                "WHERE periodic_task_name = 'count' AND result = '3' AND date_created > %s"
+            )
+            wait_for(lambda: rows(imported, now) and rows(counted, now))
+
+        wait_for_runs_after_now()
+        of_beat = "FROM pg_stat_activity WHERE application_name = %s"
+        # Between runs, only the store has connections: none of the ORM's is left to go stale.
+        wait_for(lambda: not rows(f"SELECT {of_beat} AND query ~ 'tenants_|CLOSE'", f"beat {name}"))
+        assert rows(f"SELECT pg_terminate_backend(pid) {of_beat}", f"beat {name}")
+        for caller in ("when", "lazy"):  # These lose theirs in the middle of a query.
+            order = project.folder / f"drop-{caller}"
+            order.touch()
+            wait_for(lambda order=order: not order.exists())
+        wait_for_runs_after_now()
+
+        spans = """
+            SELECT name, count(*) - extract(epoch FROM max("end") - min(start))
+            FROM tenants_paymentimport JOIN tenants_tenant ON tenant_id = tenants_tenant.id
+            GROUP BY name
+        """
+        # As many rows as seconds covered: none is missing, and none is there twice.
+        wait_for(lambda: dict(rows(spans)) == {"bakery": 0, "teahouse": 0})
+    assert "Skipped" not in beat.log
+    assert "Unexpected error" not in beat.log
