@@ -65,6 +65,11 @@ class PostgreSQL(_Database):
         options = f"-D data -h {self.host} -p {self.port} -k {self.folder}"
         return [self._program("postgres"), *options.split(), f"--fsync={self.durable}"]
 
+    def client(self, program, *arguments):
+        """Run one of the client programs, and return what it printed."""
+        login = ["-h", self.host, "-p", self.port, "-U", self.user]
+        return self.run(self._program(program), *login, *arguments)
+
     def _program(self, name):
         return find_program(name, "/usr/lib/postgresql/*/bin")
 
@@ -101,6 +106,10 @@ class MariaDB(_Database):
             f"--port={self.port}",
             f"--socket={self.folder}/mariadb.sock",
         ]
+
+    def client(self, program, *arguments):
+        login = ["--no-defaults", "-h", self.host, "-P", self.port, "-u", self.user]
+        return self.run(find_program(program), *login, *arguments)
 
     def _options(self):
         return [

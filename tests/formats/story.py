@@ -1,0 +1,87 @@
+"""The morning that every sample holds. Add to it only together with a new format."""
+
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+
+from celery import chain
+from celery.schedules import crontab
+
+from anchorbeat import Schedule, at, cron, every
+from anchorbeat.core.send import Setback
+from anchorbeat.declare import declared_entries
+from anchorbeat.engine import journal
+from anchorbeat.engine.context import Context
+from anchorbeat.engine.replica import Replica
+from anchorbeat.stores import open_store
+from anchorbeat.triggers.instants import MINUTE, to_datetime
+from anchorbeat.worker.claim import claim
+from tests.engine.rig import Broker, HandClock, instant
+from tests.stores.places import new_app
+
+CENTURY = timedelta(days=36500).total_seconds()
+ODD_NAME = 'digest:"Zoë" 😀 '
+
+
+def stored_entries(app):
+    task = app.signature("shop.report")
+    arguments = [42, "é", Decimal("1.50"), datetime(2026, 1, 1, tzinfo=UTC)]
+    policy = {"catch_up": "latest", "grace": 30, "jitter": 20, "schedule": "reports"}
+    return [
+        ("elapsed", task, every("45 minutes", start="2026-03-02 09:00", until="2026-03-02 11:30")),
+        ("monthly", task, every("1 month", start="2026-01-02 11:00")),
+        ("phrase", task, every("weekday", start="11:05")),
+        ("rrule", task, every("FREQ=MONTHLY;BYDAY=1MO;BYHOUR=11;BYMINUTE=10;BYSECOND=0")),
+        ("cron", task, cron("15 12 * * 1", tz="Europe/Paris", second=30)),
+        ("hashed", task, cron("H 11 * * *")),
+        ("excluded", task, cron("0 11 * * *", exclude=[date(2026, 3, 2)])),
+        ("crontab", task, crontab(minute=20, hour=11)),
+        ("once", task, at("2026-03-02 11:25")),
+        ("policy", task, every("30 minutes", **policy)),
+        ("paused", task, every("10 minutes")),
+        ("canvas", chain(task, task), cron("35 11 * * *")),
+        (ODD_NAME, task.clone(arguments, {"a": None}, queue="mail"), cron("40 11 * * *")),
+    ]
+
+
+class Shop:
+    """An app on a real store, with a clock that is moved by hand and a broker that pretends."""
+
+    def __init__(self, url, time):
+        declared = {"tick": every("10 minutes"), "stuck": every("20 minutes")}
+        items = {name: {"task": "shop.report", "schedule": each} for name, each in declared.items()}
+        self.app = new_app(anchorbeat_store_url=url, beat_schedule=items, result_expires=None)
+        self.store, self.clock = open_store(self.app), HandClock(instant(time))
+        self.broker = Broker(self.clock)
+        self.schedule = Schedule(self.app, store=self.store, clock=self.clock)
+        context = Context("shop", self.store, self.broker, self.clock)
+        self.replica = Replica(context, declared_entries(self.app), UTC)
+        self.replica.name = f"beat-{time}"
+
+    def run_until(self, time):
+        while self.clock.now() < instant(time):
+            self.clock.advance(MINUTE)
+            while self.replica.serve(self.clock.now()) == 0:
+                pass
+
+    def sent(self):
+        runs = {}
+        for message in self.broker.sent:
+            runs.setdefault(message.name, []).append(f"{to_datetime(message.planned):%H:%M}")
+        return runs
+
+
+def live_the_morning(url):
+    """Run from 10:01 to 10:45 on Monday 2 March 2026, and end as a killed beat does."""
+    shop = Shop(url, "10:00")
+    shop.run_until("10:01")
+    shop.schedule.add_many(stored_entries(shop.app))
+    shop.schedule.add("done", "shop.report", at("2026-03-02 10:05"))
+    shop.run_until("10:25")
+    shop.schedule.pause("paused", note="for the audit")
+    shop.broker.setbacks["stuck"] = Setback("refused", "the queue is full")
+    shop.run_until("10:35")
+    journal.fold(shop.store)
+    shop.run_until("10:45")
+    last = [message for message in shop.broker.sent if message.name == "tick"][-1]
+    claim(shop.store, last.task_id, {"token": "the first sending"}, CENTURY)
+    shop.store.close()
