@@ -71,7 +71,8 @@ def _times(
 
 def labelled(kwargsrepr: str | None, header: Mapping[str, Any]) -> str:
     """Add the entry and its planned time to the one free text that monitors such as Flower show."""
-    return f"{kwargsrepr or '{}'} [{header['entry']!r} at {header['scheduled_at']}]"
+    # As a comment, because Flower's search reads that text as a Python literal.
+    return f"{kwargsrepr or '{}'}  # {header['entry']!r} at {header['scheduled_at']}"
 
 
 def run_id(namespace: str, name: str, planned: int, key: str | None = None) -> str:
