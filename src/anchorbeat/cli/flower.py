@@ -1,7 +1,6 @@
 """flower."""
 
 from importlib import import_module
-from importlib.util import find_spec
 
 import click
 
@@ -16,9 +15,10 @@ def flower(context: click.Context, options: tuple[str, ...]) -> None:
 
     OPTIONS are Flower's own, such as --port=5555 or --basic-auth=USER:PASSWORD.
     """
-    if find_spec("flower") is None:
-        fail("Flower is not installed. Install anchorbeat with its `flower` extra.")
-    import_module("anchorbeat.flower")
+    try:
+        import_module("anchorbeat.flower")
+    except ImportError as error:
+        fail(f"{error}. Install anchorbeat with its `flower` extra.")
     original = import_module("flower.command").flower
     with original.make_context("flower", list(options), parent=context.find_root()) as own:
         original.invoke(own)

@@ -1,0 +1,66 @@
+"""A real Flower process, and a visitor without a browser."""
+
+import json
+import re
+from base64 import b64encode
+from contextlib import closing
+from http.client import HTTPConnection
+from typing import NamedTuple
+from urllib.parse import urlencode
+
+from tests.servers import free_port
+from tests.servers.process import HOST
+
+LOGIN = "ada:lovelace"
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: object
+    text: str
+
+
+class Flower:
+    def __init__(self, project, *arguments, login=None, prefix="", **variables):
+        self.port, self.login, self.prefix = free_port(), login, prefix
+        options = [f"--address={HOST}", f"--port={self.port}"]
+        options += [f"--basic-auth={login}"] * bool(login)
+        options += [f"--url-prefix={prefix.strip('/')}"] * bool(prefix)
+        self.process = project.start(*arguments, *options, **variables).wait_for_log("Visit me")
+        self.url = f"http://{HOST}:{self.port}{prefix}"
+
+    def send(self, method, path, *, form=None, headers=(), login=True):
+        """Send a request, and return its connection without waiting for the answer."""
+        headers = {"Content-Type": "application/x-www-form-urlencoded", **dict(headers)}
+        if login := self.login if login is True else login:
+            headers["Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
+        connection = HTTPConnection(HOST, self.port, timeout=60)
+        connection.request(method, self.prefix + path, form and urlencode(form), headers)
+        return connection
+
+    def request(self, method, path, **options):
+        return answer_on(self.send(method, path, **options))
+
+    def get(self, path, **query):
+        return self.request("GET", f"{path}?{urlencode(query)}")
+
+    def json(self, path, **query):
+        answer = self.get(path, **query)
+        assert answer.status == 200, answer.text
+        return json.loads(answer.text)
+
+    def token(self):
+        """Return the XSRF token that Flower gives a browser."""
+        return re.search("_xsrf=([^;]+)", self.get("/tasks").headers["Set-Cookie"])[1]
+
+    def change(self, change, name, headers=(), **form):
+        """Submit one of the entry page's forms, as a browser would."""
+        token, path = self.token(), f"/schedule/entry/{change}?{urlencode({'name': name})}"
+        headers = {"Cookie": f"_xsrf={token}", **dict(headers)}
+        return self.request("POST", path, form={"_xsrf": token, **form}, headers=headers)
+
+
+def answer_on(connection):
+    with closing(connection):
+        response = connection.getresponse()
+        return Answer(response.status, response.headers, response.read().decode())

@@ -1,0 +1,148 @@
+"""What the pages and the API say."""
+
+import html
+import re
+from select import select
+
+import pytest
+
+from anchorbeat import every
+from tests.flower.rig import Flower, answer_on
+
+pytestmark = pytest.mark.xdist_group("flower")
+
+
+def links(page, start):
+    found = map(html.unescape, re.findall(r'href="([^"#]*)', page))
+    return [link for link in found if link.startswith(start)]
+
+
+def test_a_missing_scheduler_is_announced_on_both_pages(site):
+    for path in ("/schedule", "/schedule/entry"):
+        assert "No scheduler is running" in site.flower.get(path, name="nightly").text
+
+
+def test_the_api_gives_what_the_command_line_prints(site):
+    site.schedule.add("json", "shop.report", every("1 year", args=[1]))
+    answer = site.flower.json("/api/schedule", search="JSON")
+    assert answer["entries"] == [site.schedule.get("json").to_json()]
+    assert (answer["status"]["healthy"], answer["counts"]["declared"]) == (False, 1)
+    assert answer["next_after"] is None
+    runs = site.flower.json("/api/schedule/entry", name="nightly")["next_runs"]
+    assert [run[10:] for run in runs] == ["T03:00:00+00:00"] * 10
+
+
+def test_the_picture_follows_edits(site):
+    def runs():
+        return site.flower.json("/api/schedule/forecast")["runs"]
+
+    before = runs()
+    site.schedule.add("busy", "shop.report", every("1 second"))
+    assert runs() == before + 86_400
+    assert f"{before + 86_400:,} runs" in site.flower.get("/schedule/forecast").text
+    site.schedule.pause("busy")
+    assert runs() == before
+
+
+def test_the_pages_of_a_search_hold_each_entry_once(site):
+    names = [f"user&{n:03}" for n in range(120)]
+    site.schedule.add_many((name, "shop.report", every("1 day")) for name in names)
+    pages, following = [], ["/schedule?search=USER%26"]
+    while following:
+        page = site.flower.request("GET", following[0]).text
+        pages.append([html.unescape(name) for name in re.findall(r">(user&amp;\d+)<", page)])
+        following = [link for link in links(page, "/schedule?") if "after=" in link]
+    assert pages == [names[:50], names[50:100], names[100:]]
+
+
+@pytest.mark.parametrize("name", ["../..", " a/b?c=d#e ", "50%25+1", "日報", "tab\tand\r\nline"])
+def test_any_name_leads_to_its_own_entry(site, name):
+    site.schedule.add(name, "shop.report", every("1 day"))
+    [link] = links(site.flower.get("/schedule", search=name).text, "/schedule/entry")
+    assert site.flower.request("GET", link).status == 200
+    answer = site.flower.change("pause", name, note="<why> & how")
+    assert answer.headers["Location"] == f"{link}&done=pause"
+    assert site.schedule.get(name).pause.note == "<why> & how"
+
+
+def test_passwords_and_unprintable_text_are_not_shown(site):
+    secret = "amqp://user:hunter2@host"
+    site.schedule.add("secret", "shop.report", every("1 day", args=[secret], kwargs={"a": secret}))
+    site.schedule.pause("secret", f"{secret} \u202e \ud800")
+    for path in ("/schedule", "/schedule/entry", "/api/schedule", "/api/schedule/entry"):
+        page = site.flower.get(path, name="secret", search="secret").text
+        assert r"***@host \u202e \ud800" in page
+        assert "hunter2" not in page
+        assert site.password not in page
+
+
+def test_bad_requests_say_what_is_wrong(site):
+    flower = site.flower
+    for answer, status, words in [
+        (flower.get("/schedule/entry", name="nihgtly"), 404, "Did you mean 'nightly'?"),
+        (flower.get("/api/schedule/entry", name="100%s"), 404, "No entry is named '100%s'"),
+        (flower.change("run", "nihgtly"), 404, "Did you mean 'nightly'?"),
+        (flower.get("/schedule/entry"), 400, "cannot be a name"),
+        (flower.get("/api/schedule", limit="0"), 400, "limit is '0': use 1 to 1000"),
+        (flower.get("/schedule", limit="²"), 400, "limit is '²': use 1 to 1000"),
+        (flower.change("pause", "nightly", note="x" * 5000), 400, "cannot be a note"),
+    ]:
+        assert answer.status == status
+        assert words in html.unescape(answer.text)
+
+
+def test_a_run_that_would_overlap_is_refused_with_the_reason(site):
+    site.schedule.add("single", "shop.report", every("1 day", overlap="skip"))
+    queued = site.queued()
+    first, second = (site.flower.change("run", "single") for _ in range(2))
+    assert (first.status, second.status, site.queued()) == (303, 409, queued + 1)
+    assert "still queued or running" in second.text
+
+
+def test_run_now_with_the_broker_down_says_so(site):
+    site.broker.kill()
+    try:
+        answer = site.flower.change("run", "nightly")
+    finally:
+        site.broker.start()
+    assert answer.status == 503
+    assert "Cannot use the broker" in answer.text
+
+
+def test_a_store_that_hangs_gives_a_message_and_holds_up_no_other_page(site):
+    flower, paths = site.flower, ["/schedule", "/schedule/forecast", "/api/schedule"]
+    site.proxy.black_hole()
+    try:
+        waiting = [flower.send("GET", path) for path in paths]
+        assert flower.get("/tasks").status == 200
+        assert select([each.sock for each in waiting], [], [], 0)[0] == []
+        answers = [*map(answer_on, waiting)]
+        site.proxy.refuse()
+        answers.append(flower.change("pause", "nightly"))
+    finally:
+        site.proxy.restore()
+    for answer in answers:
+        assert answer.status == 503
+        assert "Cannot use the store" in answer.text
+        assert site.password not in answer.text
+    assert [flower.get(path).status for path in paths] == [200] * 3
+
+
+def test_flower_starts_without_a_store_and_the_page_says_what_to_set(project, redis_url):
+    project.write("", broker=redis_url, backend="rpc://")
+    flower = Flower(project, "schedule", "flower")
+    assert links(flower.get("/workers").text, "/schedule") == ["/schedule"]
+    assert "anchorbeat_store_url" in flower.get("/schedule").text
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("import sys; sys.modules['flower'] = None", "`flower` extra"),
+        ("import flower; flower.VERSION = (2, 0, 1)", "needs Flower 2.2 or later"),
+    ],
+)
+def test_a_missing_or_old_flower_is_one_line(project, source, words):
+    done = project.write(source).run("schedule", "flower", "--address=127.0.0.1", "--port=0")
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert words in done.stderr
