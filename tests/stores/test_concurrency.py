@@ -110,7 +110,8 @@ def test_a_child_that_ends_leaves_its_parent_connected(empty_url):
 
     def let_go(_):
         stores.clear()
-        gc.collect()
+        while gc.collect():
+            pass
 
     in_processes(let_go, 1)
     assert (stores[0].count("t"), len(connections)) == (1, before)
