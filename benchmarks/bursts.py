@@ -66,7 +66,11 @@ def apply_async_loop():
     with Stage() as stage:
         stage.use_rabbitmq()
         stage.write()
-        task = stage.app.task(name="noop", ignore_result=True)(lambda number: None)
+
+        @stage.app.task(name="noop", ignore_result=True, shared=False)
+        def task(number):
+            pass
+
         with stage.app.producer_or_acquire() as producer:
             task.apply_async([0], producer=producer)
             began = time.time()

@@ -53,7 +53,7 @@ class Stage(ExitStack):
         return super().__exit__(kind, *rest)
 
     def use_postgresql(self):
-        self.backend = self.enter_context(PostgreSQL(durable=True)).new_database()
+        self.backend = "db+" + self.enter_context(PostgreSQL(durable=True)).new_database()
 
     def use_rabbitmq(self):
         self.broker = self.enter_context(RabbitMQ()).new_virtual_host()

@@ -1,7 +1,9 @@
 """Assembling a replica for a Celery app, for beat and for the one-shot tick alike."""
 
+import gc
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from threading import Event, Thread
 
 from celery import Celery
@@ -22,14 +24,17 @@ _KEEPER_SECONDS = 1.0
 class Runtime:
     def __init__(self, app: Celery) -> None:
         settings, store = Settings.of(app), open_store(app)
-        declared = declared_entries(app)
+        with _loading():
+            declared = declared_entries(app)
         with suppress(StoreUnavailable):  # The loop reports an outage, and outlives it.
             check_format(store.get(META, ["format"])[0])
             for hazard in store.hazards():
                 logger.warning("%s", hazard, extra={"event": "hazard"})
         self._publisher = CeleryPublisher(app, settings.namespace)
         offload = Threads(after_job=close_stale_connections).offload
-        context = Context(settings.namespace, store, self._publisher, offload=offload)
+        context = Context(
+            settings.namespace, store, self._publisher, offload=offload, loading=_loading
+        )
         self.replica = Replica(context, declared, app_zone(app), settings.schedules)
         self._closed = Event()
         Thread(target=self._keep_leases, name="anchorbeat-lease", daemon=True).start()
@@ -43,6 +48,19 @@ class Runtime:
     def _keep_leases(self) -> None:
         while not self._closed.wait(_KEEPER_SECONDS):
             self.replica.keep_leases()
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """Hide what is built from the cycle collector: a pass over a million entries takes seconds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def close_stale_connections() -> None:

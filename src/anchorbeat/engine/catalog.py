@@ -59,7 +59,7 @@ class Catalog:
     def refresh(self) -> Iterator[Edit]:
         """Catch up with the store, yielding each edit of a stored entry as it is taken in."""
         if self.revision is None:
-            self._load()
+            self.load()
             raise Reloaded
         while True:
             head, records = self._store.tail(CHANGES, self.revision, _NOTICES_AT_ONCE)
@@ -70,7 +70,7 @@ class Catalog:
                     raise Garbled("notices are missing")
                 notices = [Notice.load(text) for _, text in records]
             except Garbled:
-                self._load()
+                self.load()
                 raise Reloaded from None
             paused = list({name for notice in notices for name in notice.pauses})
             edited = list({name for notice in notices for name in notice.started + notice.changed})
@@ -97,7 +97,7 @@ class Catalog:
                     report_damage(f"Change notice {revision}", "It is passed over.")
         return names
 
-    def _load(self) -> None:
+    def load(self) -> None:
         self.revision = None
         check_format(self._store.get(META, ["format"])[0])
         # Whatever changes during the scan has a later notice, and so is read again.

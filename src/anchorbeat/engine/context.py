@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -65,6 +66,8 @@ class Context:
     # Runs an iterator away from the loop, yielding None while its next value is not ready.
     # Without one, user code runs in the loop, as the test kit wants.
     offload: Callable[[Iterator[Any]], Iterator[Any]] = iter
+    # Surrounds the building of state that is large and lasts.
+    loading: Callable[[], AbstractContextManager[object]] = nullcontext
     troubles: Troubles = field(default_factory=Troubles)
     # Runs by (schedule, kind of outcome), since the process started.
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)

@@ -1,6 +1,7 @@
 """One schedule under this replica's lead. Each step is a batch: plan, publish, checkpoint."""
 
 from contextlib import suppress
+from functools import partial
 
 from anchorbeat.core import roster
 from anchorbeat.core.clock_steps import CLOCK_CORRECTION
@@ -48,6 +49,8 @@ class Leader:
         self.timetable = Timetable()
         # Stored one-offs with no run left, to be deleted with the next checkpoint.
         self._spent: set[str] = set()
+        # Not a method: the backlog keeps it, and a cycle would outlive this leader (see `loading`).
+        self._plan = partial(_plan, self.timetable, self._spent)
         self._unreported: tuple[list[Send], JournalRecord] | None = None
 
         gaps = dict(context.store.rows(gaps_table(schedule)))
@@ -140,12 +143,6 @@ class Leader:
             return None
         return after if after <= max(now, self.cursor.instant) + CLOCK_CORRECTION else None
 
-    def _plan(self, entry: Entry, planned: int | None) -> None:
-        if planned is not None:
-            self.timetable.put(entry.name, entry.due(planned), planned)
-        elif entry.stored and entry.trigger.once:
-            self._spent.add(entry.name)
-
     def _take_due(self, now: int) -> list[Send]:
         """Move the cursor over up to a batch of runs, and return those that can simply be sent."""
         sends: list[Send] = []
@@ -233,7 +230,7 @@ class Leader:
             change.put[PAUSES] = dict.fromkeys(paused)
             change.append[CHANGES] = [Notice([], names, paused).dump()]
             change.keep[CHANGES] = KEPT_NOTICES
-            self._spent = set()
+            self._spent.clear()
         if log:
             change.append[JOURNAL] = [log.dump()]
         self._ledger.stage(change, self.cursor, self._catalog.revision or 0, self._digest)
@@ -243,6 +240,13 @@ class Leader:
         batch, self._unreported = self._unreported, None
         if batch and (batch[0] or batch[1]):
             self._reporter.report(*batch)
+
+
+def _plan(timetable: Timetable, spent: set[str], entry: Entry, planned: int | None) -> None:
+    if planned is not None:
+        timetable.put(entry.name, entry.due(planned), planned)
+    elif entry.stored and entry.trigger.once:
+        spent.add(entry.name)
 
 
 def _goes_on(old: Entry, new: Entry) -> bool:

@@ -108,6 +108,8 @@ class Replica:
     def _follow_changes(self, now: int) -> None:
         if self.catalog.revision is None:
             self.drop_state()
+            with self.context.loading():
+                self.catalog.load()
         try:
             for edit in self.catalog.refresh():
                 for schedule in {entry.policy.schedule for entry in edit if entry}:

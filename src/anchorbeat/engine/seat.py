@@ -72,7 +72,8 @@ class Seat:
             if self._ledger and self._correction(self._ledger.checkpoint, now):
                 self.drop_state()
             if self.leader is None:
-                self.leader = self._open(now)
+                with self._context.loading():
+                    self.leader = self._open(now)
             self._watch_clock(self.leader.cursor, now)
             if can_send and self.lease.is_trusted:
                 self.leader.step(now)
