@@ -71,11 +71,10 @@ def apply_async_loop():
         def task(number):
             pass
 
-        with stage.app.producer_or_acquire() as producer:
-            task.apply_async([0], producer=producer)
-            began = time.time()
-            for number in range(NUMBER):
-                task.apply_async([number], producer=producer)
+        task.apply_async([0])
+        began = time.time()
+        for number in range(NUMBER):
+            task.apply_async([number])
         return {"ms": (stage.fills(NUMBER + 1) - began) * 1e3}
 
 

@@ -68,3 +68,12 @@ def test_a_named_schedule_needs_a_leader_only_while_it_has_entries(world):
     world.schedule.remove("a")
     world.start()
     assert [each.name for each in world.schedule.status().schedules] == ["default"]
+
+
+def test_a_huge_backlog_is_sampled(world):
+    world.schedule.add_many((f"e{n}", world.report, every("10 minutes")) for n in range(1200))
+    world.start()
+    world.publisher.setback = Setback("refused", "full")
+    world.until("10:25", step=600)
+    [default] = world.schedule.status().schedules
+    assert (default.entries_behind, default.runs_owed, default.is_sampled) == (1200, 2200, True)

@@ -10,7 +10,7 @@ from anchorbeat.core import records
 from anchorbeat.core.records import CHANGES, ENTRIES, JOURNAL, META, SCHEDULES, Notice
 from anchorbeat.declare import make_entry
 from anchorbeat.engine import overlap
-from anchorbeat.engine.stored import dump_entry
+from anchorbeat.engine.stored import dump_entry, stamped
 from anchorbeat.errors import NewerFormat
 from anchorbeat.stores.base import Change, Swap
 from anchorbeat.stores.memory import MemoryStore
@@ -91,7 +91,7 @@ def store_entry(rig, name, notices=()):
     recurrence = every("10 minutes")
     entry = make_entry(name, "task", recurrence, UTC)
     entry.since = rig.clock.now()
-    row = {name: dump_entry(entry, recurrence.rule)}
+    row = {name: stamped(dump_entry(entry, recurrence.rule), entry.since)}
     rig.store.commit(Change(put={ENTRIES: row}, append={CHANGES: list(notices)}))
 
 

@@ -11,7 +11,8 @@ from kombu import Exchange, Queue, serialization
 
 from anchorbeat.core.run import HEADER, Run, derived_id, run_id
 from anchorbeat.core.send import Item, Send
-from anchorbeat.publishing.envelope import Envelope
+from anchorbeat.publishing.amqp_envelope import AmqpEnvelope
+from anchorbeat.publishing.redis_envelope import RedisEnvelope
 from tests.publishing.rig import PLANNED, setbacks
 
 FAR = datetime(2090, 1, 1, tzinfo=UTC)
@@ -132,18 +133,22 @@ def test_messages_are_equal(rig, request, broker, case):
     assert len({message.headers[HEADER]["token"] for message in ours}) == len(ours)
 
 
-def test_plain_messages_on_redis_take_the_envelope_path(rig, redis_url, monkeypatch):
-    filled, fill = [], Envelope.fill
-    monkeypatch.setattr(Envelope, "fill", lambda *call: filled.append(1) or fill(*call))
-    rig = rig(redis_url)
+@pytest.mark.parametrize(
+    ("broker", "kind"), [("redis_url", RedisEnvelope), ("rabbitmq_url", AmqpEnvelope)]
+)
+def test_plain_messages_take_the_envelope_path(rig, request, monkeypatch, broker, kind):
+    filled, fill = [], kind.fill
+    monkeypatch.setattr(kind, "fill", lambda *call: filled.append(1) or fill(*call))
+    rig = rig(request.getfixturevalue(broker))
     rig.task()
     rig.publish(*(rig.entry(args=(n,)) for n in range(10)))
     assert len(filled) == 10  # The first is the check that the envelope is right.
     assert [message.decode()[0] for message in rig.drain()] == [[n] for n in range(10)]
 
 
-def test_the_header_and_the_id_name_the_run(rig, redis_url):
-    rig = rig(redis_url)
+@pytest.mark.parametrize("broker", ["redis_url", "rabbitmq_url"])
+def test_the_header_and_the_id_name_the_run(rig, request, broker):
+    rig = rig(request.getfixturevalue(broker))
     rig.task()
     entry = rig.entry('the "naïve" 100%s', args=(Decimal("1.5"),))
     items = [None, None, Item('key "1"', (2,), {"flag": 3})]

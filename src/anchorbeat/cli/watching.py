@@ -64,7 +64,8 @@ def check(schedule: Schedule, remote: tuple[str, ...], stored: bool, as_json: bo
 
 def _print_schedule(schedule: ScheduleStatus, now: datetime) -> None:
     leader, behind = schedule.leader, schedule.entries_behind
-    owed = f"{counted(schedule.runs_owed, 'run')} owed by {counted(behind, 'entry', 'entries')}"
+    runs = "at least " * schedule.is_sampled + counted(schedule.runs_owed, "run")
+    owed = f"{runs} owed by {counted(behind, 'entry', 'entries')}"
     say()
     say(f"Schedule {schedule.name!r}", bold=True)
     print_facts(

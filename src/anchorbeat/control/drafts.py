@@ -16,6 +16,7 @@ from anchorbeat.engine.stored import dump_entry
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers.base import Rule
 from anchorbeat.triggers.instants import SECOND
+from anchorbeat.triggers.lengths import read_length
 
 # In bytes of JSON.
 LARGEST_ENTRY = 256 * 1024
@@ -25,8 +26,7 @@ DEEPEST_NESTING = 50
 
 class Draft(NamedTuple):
     entry: Entry
-    rule: Rule
-    size: int
+    dumped: str
 
 
 def draft(access: Access, name: str, task: Any, trigger: Any) -> Draft:
@@ -40,26 +40,26 @@ def draft(access: Access, name: str, task: Any, trigger: Any) -> Draft:
                 raise InvalidSchedule(
                     f"{keyword}= is a function, which cannot be stored: declare the entry in code"
                 )
-        size = _measured(entry, recurrence.rule)
-        _refuse_too_frequent(entry, access.clock.now())
+        dumped = _dumped(entry, recurrence.rule)
+        _refuse_too_frequent(entry)
         for problem in argument_problems(access.app, entry):
             raise InvalidSchedule(problem)
     except InvalidSchedule as error:
         raise InvalidSchedule(f"Entry {shown(name)}: {error}") from None
-    return Draft(entry, recurrence.rule, size)
+    return Draft(entry, dumped)
 
 
-def _measured(entry: Entry, rule: Rule) -> int:
-    size, failure = 0, None
+def _dumped(entry: Entry, rule: Rule) -> str:
+    dumped, failure = "", None
     try:
-        size = len(dump_entry(entry, rule))
+        dumped = dump_entry(entry, rule)
     except InvalidSchedule:
         raise
     except (TypeError, ValueError, RecursionError) as error:
         failure = error
-    if size > LARGEST_ENTRY:
+    if len(dumped) > LARGEST_ENTRY:
         raise InvalidSchedule(
-            f"it takes {size:,} bytes, and the limit is {LARGEST_ENTRY:,}: "
+            f"it takes {len(dumped):,} bytes, and the limit is {LARGEST_ENTRY:,}: "
             "pass an id, and let the task fetch the data"
         )
     for part in ("args", "kwargs", "options", "canvas"):
@@ -67,7 +67,7 @@ def _measured(entry: Entry, rule: Rule) -> int:
             _refuse_lossy(value, part, 0)
     if failure:
         raise InvalidSchedule(f"it cannot be stored as JSON: {failure}")
-    return size
+    return dumped
 
 
 def _refuse_lossy(value: Any, part: str, depth: int) -> None:
@@ -103,11 +103,11 @@ def _survives(value: Any) -> bool:
     return False
 
 
-def _refuse_too_frequent(entry: Entry, now: int) -> None:
-    first = entry.trigger.after(now)
-    second = None if first is None else entry.trigger.after(first)
-    if first is not None and second is not None and second - first < SHORTEST_INTERVAL:
+def _refuse_too_frequent(entry: Entry) -> None:
+    # Only an interval can be shorter than a second.
+    length = read_length(entry.trigger.outline().get("every"))
+    if length and not length.months and length.microseconds < SHORTEST_INTERVAL:
         raise InvalidSchedule(
-            f"it would run every {(second - first) / SECOND:g} s: "
+            f"it would run every {length.microseconds / SECOND:g} s: "
             f"a stored entry needs at least {SHORTEST_INTERVAL / SECOND:g} s between runs"
         )

@@ -21,7 +21,7 @@ from anchorbeat.core.records import (
     Pause,
 )
 from anchorbeat.declare.keywords import entry_name
-from anchorbeat.engine.stored import dump_entry
+from anchorbeat.engine.stored import stamped
 from anchorbeat.errors import InvalidSchedule, StoreUnavailable, shown
 from anchorbeat.stores import Change
 
@@ -154,12 +154,12 @@ def checked_note(note: object) -> str:
 def _plan_add(drafts: Sequence[Draft], edit: _Edit) -> list[Effect]:
     effects: list[Effect] = []
     texts = edit.read(ENTRIES, [each.entry.name for each in drafts])
-    for (entry, rule, _), old_text in zip(drafts, texts, strict=True):
+    for (entry, dumped), old_text in zip(drafts, texts, strict=True):
         name = entry.name
         old = None if old_text is None else edit.access.load(name, old_text)
         kept = old.since if isinstance(old, Entry) and _goes_on(old, entry, edit.now) else None
         entry.since = _start(entry, edit.now) if kept is None else kept
-        text = dump_entry(entry, rule)
+        text = stamped(dumped, entry.since)
         if text == old_text:
             effects.append("unchanged")
             continue
@@ -216,7 +216,7 @@ def _batches(drafts: Sequence[Draft]) -> Iterator[list[Draft]]:
     size = 0
     for each in drafts:
         batch.append(each)
-        size += each.size
+        size += len(each.dumped)
         if len(batch) == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE:
             yield batch
             batch, size = [], 0

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 
 from anchorbeat.control.access import Access
 from anchorbeat.control.views import ReplicaView, ScheduleStatus, Status
@@ -73,9 +72,12 @@ def _schedule_status(access: Access, name: str) -> ScheduleStatus:
     rows = access.store.scan(STANDBYS, prefix=f"{name}:", limit=_ROWS_AT_ONCE)
     alive = ((key, _if_alive(text, store_now)) for key, text in rows)
     standbys = tuple(one for key, one in alive if one and key == f"{name}:{one.name}")
-    behind = runs_owed = 0
+    # A status must be quick when it matters most, so a huge backlog is only sampled.
+    gaps = dict(access.store.scan(gaps_table(name), limit=_ROWS_AT_ONCE))
+    unread = max(access.store.count(gaps_table(name)) - len(gaps), 0) * (len(gaps) == _ROWS_AT_ONCE)
+    behind = runs_owed = unread
     waiting_since = cursor.instant if cursor else now
-    for entry, after in _backlog(access, name):
+    for entry, after in _backlog(access, gaps):
         runs, oldest = owed(entry, after, now)
         if oldest is not None:
             behind, runs_owed = behind + 1, runs_owed + runs
@@ -83,16 +85,14 @@ def _schedule_status(access: Access, name: str) -> ScheduleStatus:
                 waiting_since = min(waiting_since, entry.due(oldest))
     reached = to_datetime(cursor.instant, access.zone) if cursor else None
     lag = max(now - waiting_since, 0) / SECOND if cursor else None
-    return ScheduleStatus(name, leader, standbys, reached, lag, behind, runs_owed)
+    return ScheduleStatus(name, leader, standbys, reached, lag, behind, runs_owed, bool(unread))
 
 
-def _backlog(access: Access, schedule: str) -> Iterator[tuple[Entry, int]]:
-    rows = access.store.rows(gaps_table(schedule))
-    while gaps := dict(islice(rows, _ROWS_AT_ONCE)):
-        paused = access.pauses(list(gaps))
-        for entry in access.find_all([name for name in gaps if name not in paused]):
-            if isinstance(entry, Entry) and (after := _gap(gaps[entry.name])) is not None:
-                yield entry, max(after, entry.since)
+def _backlog(access: Access, gaps: dict[str, str]) -> Iterator[tuple[Entry, int]]:
+    paused = access.pauses(list(gaps))
+    for entry in access.find_all([name for name in gaps if name not in paused]):
+        if isinstance(entry, Entry) and (after := _gap(gaps[entry.name])) is not None:
+            yield entry, max(after, entry.since)
 
 
 def _is_used(access: Access, schedule: str) -> bool:

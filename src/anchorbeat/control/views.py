@@ -138,6 +138,8 @@ class ScheduleStatus(View):
     # The backlog: entries that are catching up apart from the rest, and what they owe.
     entries_behind: int
     runs_owed: int
+    # Beyond a thousand entries, each further one counts as owing one run, and adds no lag.
+    is_sampled: bool
 
 
 @dataclass(frozen=True)

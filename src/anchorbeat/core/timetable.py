@@ -1,29 +1,40 @@
 """The next run of each entry, in the order of sending. A tick costs only what is due."""
 
 from collections.abc import Iterator
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 
 # Due instant, entry name, planned instant.
 Slot = tuple[int, str, int]
 
 
 class Timetable:
+    """A heap of instants, each with its runs. In a heap of runs, a burst would cost n log n."""
+
     def __init__(self) -> None:
-        self._heap: list[Slot] = []
-        # A slot in the heap counts only while it is the one here, which makes removal cheap.
+        self._instants: list[int] = []
+        self._slots: dict[int, list[Slot]] = {}
+        # The instant whose slots are in order, with the first at the end.
+        self._sorted: int | None = None
+        # A slot counts only while it is the one here, which makes removal cheap.
         self._current: dict[str, Slot] = {}
+        self._discarded = 0
 
     def put(self, name: str, due: int, planned: int) -> None:
         self._current[name] = slot = (due, name, planned)
-        heappush(self._heap, slot)
+        if due in self._slots:
+            self._slots[due].append(slot)
+        else:
+            self._slots[due] = [slot]
+            heappush(self._instants, due)
+        if due == self._sorted:
+            self._sorted = None
 
-    def discard(self, name: str) -> int | None:
-        """Take an entry out, and return the run that it was waiting for."""
-        slot = self._current.pop(name, None)
-        if len(self._heap) > 2 * len(self._current) + 1000:
-            self._heap = list(self._current.values())
-            heapify(self._heap)
-        return slot[2] if slot else None
+    def discard(self, name: str) -> None:
+        self._discarded += self._current.pop(name, None) is not None
+        if self._discarded > len(self._current) + 1000:
+            self._instants, self._slots, self._discarded = [], {}, 0
+            for due, other, planned in list(self._current.values()):
+                self.put(other, due, planned)
 
     def due_of(self, name: str) -> int | None:
         slot = self._current.get(name)
@@ -31,24 +42,31 @@ class Timetable:
 
     def pop(self, now: int) -> Slot | None:
         """Take out the first run that is due."""
-        heap, current = self._heap, self._current
-        while heap and heap[0][0] <= now:
-            slot = heappop(heap)
-            if current.get(slot[1]) is slot:
-                return current.pop(slot[1])
-        return None
+        due = self.next_due()
+        if due is None or due > now:
+            return None
+        if due != self._sorted:
+            self._sorted = due
+            self._slots[due].sort(reverse=True)
+            self.next_due()  # Drops the void slots that have come to the end.
+        return self._current.pop(self._slots[due].pop()[1])
 
     def next_due(self) -> int | None:
-        heap = self._heap
-        while heap and self._current.get(heap[0][1]) is not heap[0]:
-            heappop(heap)
-        return heap[0][0] if heap else None
+        while self._instants:
+            due = self._instants[0]
+            slots = self._slots[due]
+            while slots:
+                if self._current.get(slots[-1][1]) is slots[-1]:
+                    return due
+                slots.pop()
+            del self._slots[heappop(self._instants)]
+        return None
 
     def due_by(self, instant: int) -> Iterator[str]:
         """Yield the names that are due by an instant, in no order, leaving them in place."""
-        heap, branches = self._heap, [0]
+        heap, branches = self._instants, [0]
         while branches:
             index = branches.pop()
-            if index < len(heap) and heap[index][0] <= instant:
-                yield heap[index][1]
+            if index < len(heap) and heap[index] <= instant:
+                yield from (name for _, name, _ in self._slots[heap[index]])
                 branches += (2 * index + 1, 2 * index + 2)

@@ -25,7 +25,7 @@ _DEFAULTS = {field.name: field.default for field in fields(Policy)}
 
 
 def dump_entry(entry: Entry, rule: Rule) -> str:
-    """Return the same text for the same entry. Defaults are left out."""
+    """Return the same text for the same entry, without its `since`. Defaults are left out."""
     data = {
         "args": entry.args,
         "kwargs": dict(entry.kwargs),
@@ -34,10 +34,13 @@ def dump_entry(entry: Entry, rule: Rule) -> str:
         "policy": _unusual(entry.policy),
     }
     data = {key: value for key, value in data.items() if value}
-    text: str = _encode(
-        {**data, "task": entry.task, "trigger": rule.to_json(), "since": entry.since}
-    )
+    text: str = _encode({**data, "task": entry.task, "trigger": rule.to_json()})
     return text
+
+
+def stamped(dumped: str, since: int) -> str:
+    """Return the row. An entry is checked before it is known from when it is owed."""
+    return f'{{"since":{since},{dumped[1:]}'
 
 
 @reader

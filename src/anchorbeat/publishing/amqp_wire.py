@@ -11,6 +11,7 @@ from amqp.serialization import dumps
 from kombu import Connection
 
 from anchorbeat.core.send import Send, describe_error
+from anchorbeat.publishing.amqp_envelope import AmqpEnvelope
 from anchorbeat.publishing.wire import TIMEOUT, Wire, refuse
 
 _METHOD_FRAME = 1
@@ -19,6 +20,8 @@ _WRITE_BYTES = 32_768
 
 
 class AmqpWire(Wire):
+    envelope_kind = AmqpEnvelope
+
     def __init__(self, connection: Connection) -> None:
         connection.connection.sock.settimeout(TIMEOUT)
         super().__init__(connection)
@@ -30,6 +33,8 @@ class AmqpWire(Wire):
         self._unroutable: set[str] = set()
         self._good_exchanges: set[str] = set()
         self._last_tag = 0
+        # What was declared for the message that is being recorded. A queue can be deleted.
+        self._needs: list[Any] = []
         self.channel.basic_publish = self._publish
         self.channel.events["basic_ack"].add(partial(self._on_confirm, None))
         self.channel.events["basic_nack"].add(partial(self._on_confirm, "refused the message"))
@@ -38,6 +43,18 @@ class AmqpWire(Wire):
 
     def write(self, frames: bytes) -> None:
         self._unwritten += frames
+
+    def push(
+        self, message: Any, exchange: str, routing_key: str, mandatory: bool, needs: Any
+    ) -> None:
+        for entity in needs:
+            self.declare(entity)
+        self.guarded(partial(self._send, message, exchange, routing_key, mandatory))
+
+    def declare(self, entity: Any) -> None:
+        if self.recorded is not None:
+            self._needs.append(entity)
+        super().declare(entity)
 
     def flush(self) -> None:
         try:
@@ -56,6 +73,12 @@ class AmqpWire(Wire):
     def _publish(self, message: Any, exchange: str, routing_key: str, **options: Any) -> None:
         # A confirm alone would also be given for a queue that has been deleted.
         mandatory = options.get("mandatory") or not exchange
+        needs, self._needs = self._needs, []
+        if self.recorded is not None:
+            self.recorded.append((message, exchange, routing_key, mandatory, needs))
+        self._send(message, exchange, routing_key, mandatory)
+
+    def _send(self, message: Any, exchange: str, routing_key: str, mandatory: bool) -> None:
         if exchange in self._good_exchanges:
             self._enqueue(message, exchange, routing_key, mandatory)
             return

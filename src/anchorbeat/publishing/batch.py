@@ -1,11 +1,9 @@
 """Sending each message of one batch by the cheapest path that is right for it."""
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 from uuid import uuid4
 
@@ -18,12 +16,11 @@ from anchorbeat.core.send import Send
 from anchorbeat.publishing.diversion import celery_sender, diverted
 from anchorbeat.publishing.envelope import NAME_HEADER, Blanks, Envelope
 from anchorbeat.publishing.plans import Plan, Plans, arguments
-from anchorbeat.publishing.redis_wire import RedisWire
 from anchorbeat.publishing.shape import apply, is_celerys_own
 from anchorbeat.publishing.stock_hook import is_hooked, send_through_hook
 from anchorbeat.publishing.wire import Refused, Wire, refuse
 
-# By shape and route. None where kombu does more than push one text.
+# By shape and route. None where kombu does more than send one message.
 Envelopes = dict[Any, Envelope | None]
 
 _PUBLISH_SIGNALS = (signals.before_task_publish, signals.after_task_publish, signals.task_sent)
@@ -36,19 +33,18 @@ class Batch:
         self._app, self._namespace, self._wire = app, namespace, wire
         self._plans, self._envelopes = plans, envelopes
         self._celery_sender = celery_sender(app)
-        self._times: dict[tuple[int, int, str], tuple[dict[str, Any], str]] = {}
+        self._times: dict[tuple[int, int, str], tuple[dict[str, Any], Any]] = {}
         # Tokens look like UUIDs, because in an envelope they are also the delivery tag.
         self._token_prefix, self._numbers = str(uuid4())[:-6], count()
         self._sent_canvas = False
         self._is_hooked = plans is not None and is_hooked()
-        # django-celery-results has a column for the entry's name, and fills it from a header.
         self._names_results = app.conf.result_backend == "django-db"
         is_watched = (
             any(signal.receivers for signal in _PUBLISH_SIGNALS)
             or not is_celerys_own(Producer, "publish")
             or getattr(self._celery_sender, "__module__", "") != "celery.app.amqp"
         )
-        self._redis = wire if isinstance(wire, RedisWire) and not is_watched else None
+        self._envelope_kind = None if is_watched else wire.envelope_kind
 
     def send(self, send: Send) -> None:
         task_id = send.task_id(self._namespace)
@@ -62,28 +58,36 @@ class Batch:
             return
         shape = plan.shape
         route, expiry = shape.route(plan.call), shape.expiry()
-        redis, key = self._redis, None
-        if redis and not shape.sends_event:
-            key = shape if shape.fixed_route is not None else (shape, repr(route))
-            if envelope := self._envelopes.get(key):
-                blanks = self._blanks(send, plan, route, task_id, token, expiry)
-                redis.push(envelope.key, envelope.fill(blanks))
-                return
-            redis.pushed = []
-        message = shape.message(task_id, plan.call, expiry)
-        headers = self._headers(send, token, route.get("headers"))
-        self._hand_over(shape.name, message, {**route, "headers": headers})
-        if redis and key:
-            pushed, redis.pushed = redis.pushed, None
-            if key not in self._envelopes:
-                blanks = Blanks(*self._blanks(send, plan, route, task_id, token, expiry))
-                self._envelopes[key] = Envelope.learn(pushed or [], blanks)
+        kind = None if shape.sends_event else self._envelope_kind
+        if kind is None:
+            self._send_planned(send, plan, route, task_id, token, expiry)
+            return
+        fields, call = self._shared(send)[1], plan.encoded(route, kind)
+        blanks = Blanks(task_id, token, send.entry.name, send.key, expiry, fields, call)
+        key = shape if shape.fixed_route is not None else (shape, repr(route))
+        if envelope := self._envelopes.get(key):
+            self._wire.push(*envelope.fill(blanks))
+            return
+        self._wire.recorded = recorded = list[tuple[Any, ...]]()
+        try:
+            self._send_planned(send, plan, route, task_id, token, expiry)
+        finally:
+            self._wire.recorded = None
+        if key not in self._envelopes:
+            self._envelopes[key] = kind.learn(recorded[0], blanks) if len(recorded) == 1 else None
 
     def finish(self) -> None:
         if self._sent_canvas and self._plans:
             # A group subscribes to its results whatever it is told, and beat never reads them.
             with suppress(Exception):
                 self._app.backend.result_consumer.stop()
+
+    def _send_planned(
+        self, send: Send, plan: Plan, route: Any, task_id: str, token: str, expiry: str | None
+    ) -> None:
+        message = plan.shape.message(task_id, plan.call, expiry)
+        headers = self._headers(send, token, route.get("headers"))
+        self._hand_over(plan.shape.name, message, {**route, "headers": headers})
 
     def _apply(self, send: Send, task_id: str, token: str, options: Mapping[str, Any]) -> None:
         entry = send.entry
@@ -117,21 +121,13 @@ class Batch:
             headers[NAME_HEADER] = send.entry.name
         return headers
 
-    def _blanks(
-        self, send: Send, plan: Plan, route: Any, task_id: str, token: str, expiry: str | None
-    ) -> tuple[str, ...]:
-        name = quoted(send.entry.name)
-        key = f', "key": {quoted(send.item.key)}' if send.item else ""
-        header = f'{{"entry": {name}, "token": "{token}"{key}, {self._shared(send)[1]}'
-        expires = f'"{expiry}"' if expiry else "null"
-        return (f'"{task_id}"', f'"{token}"', header, expires, name, *plan.encoded(route))
-
-    def _shared(self, send: Send) -> tuple[dict[str, Any], str]:
-        """Return the part of the header that many runs of a batch share, also as a JSON tail."""
+    def _shared(self, send: Send) -> tuple[dict[str, Any], Any]:
+        """Return the part of the header that many runs of a batch share, also encoded."""
         entry = send.entry
         key = (id(entry.trigger), send.planned, entry.policy.overlap)
         shared = self._times.get(key)
         if shared is None:
             fields = {**header_times(entry.trigger, send.planned), "overlap": entry.policy.overlap}
-            shared = self._times[key] = (fields, json.dumps(fields)[1:])
+            kind = self._envelope_kind
+            shared = self._times[key] = (fields, kind.encode_fields(fields) if kind else None)
         return shared

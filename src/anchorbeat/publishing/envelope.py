@@ -1,61 +1,42 @@
-"""The text that kombu wrote to Redis for one message, with blanks for what differs in the next."""
+"""What kombu made of one message, with blanks for what differs in the next.
 
-import json
-import re
-from operator import itemgetter
-from typing import NamedTuple
-from uuid import uuid4
+An envelope is learnt from a message that went the ordinary way, and is kept only if filling it in
+gives that message back. So it follows whatever Celery, kombu and the settings put in a message.
+"""
 
-from anchorbeat.core.run import HEADER
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
 
+# django-celery-results has a column for the entry's name, and fills it from this header.
 NAME_HEADER = "periodic_task_name"
 
 
 class Blanks(NamedTuple):
-    """Each is a piece of JSON."""
-
     task_id: str
-    delivery_tag: str
-    header: str
-    expires: str
+    token: str
     name: str
-    argsrepr: str
-    kwargsrepr: str
-    body: str
+    key: str | None
+    expires: str | None
+    # From `encode_fields`: the rest of our header, which many runs of a batch share.
+    fields: Any
+    # From `encode_call`: what all runs of an entry share.
+    call: Any
 
 
-class Envelope:
-    def __init__(self, key: str, text: str, order: list[int]) -> None:
-        self.key, self._text, self._order = key, text, itemgetter(*order)
+class Envelope(ABC):
+    @staticmethod
+    @abstractmethod
+    def encode_fields(fields: dict[str, Any]) -> Any: ...
+
+    @staticmethod
+    @abstractmethod
+    def encode_call(argsrepr: str, kwargsrepr: str, body: bytes) -> Any: ...
 
     @classmethod
-    def learn(cls, pushed: list[tuple[str, str]], blanks: Blanks) -> "Envelope | None":
-        """Return an envelope, provided that filling it in gives back the message it came from."""
-        if len(pushed) != 1:
-            return None
-        [(key, payload)] = pushed
-        original, message = json.loads(payload), json.loads(payload)
-        headers, properties = message["headers"], message["properties"]
-        # A named exchange has bindings, which may change at any time.
-        if properties["delivery_info"]["exchange"]:
-            return None
-        secret, task_id = uuid4().hex, headers["id"]
-        mark = Blanks(*(f"{secret}{index}" for index in range(len(Blanks._fields))))
-        for fields in (headers, properties):
-            fields.update(
-                {name: mark.task_id for name, value in fields.items() if value == task_id}
-            )
-        headers.update(argsrepr=mark.argsrepr, kwargsrepr=mark.kwargsrepr, expires=mark.expires)
-        headers[HEADER] = mark.header
-        if NAME_HEADER in headers:
-            headers[NAME_HEADER] = mark.name
-        properties["delivery_tag"], message["body"] = mark.delivery_tag, mark.body
-        parts = re.split(rf'"{secret}(\d)"', json.dumps(message).replace("%", "%%"))
-        envelope = cls(key, "%s".join(parts[::2]), [int(index) for index in parts[1::2]])
-        tag = json.dumps(original["properties"]["delivery_tag"])
-        again = envelope.fill(blanks._replace(delivery_tag=tag))
-        return envelope if json.loads(again) == original else None
+    @abstractmethod
+    def learn(cls, recorded: Any, blanks: Blanks) -> Self | None:
+        """Return the envelope of the one message that a wire has recorded, if it can have one."""
 
-    def fill(self, blanks: tuple[str, ...]) -> str:
-        text: str = self._text % self._order(blanks)
-        return text
+    @abstractmethod
+    def fill(self, blanks: Blanks) -> tuple[Any, ...]:
+        """Return the arguments for the wire's `push`."""

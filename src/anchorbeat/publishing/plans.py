@@ -2,10 +2,8 @@
 
 import pickle
 import time
-from base64 import b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass
-from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
 from celery import Celery
@@ -13,6 +11,7 @@ from celery.beat import BeatLazyFunc
 
 from anchorbeat.core.entry import Entry
 from anchorbeat.core.send import Item
+from anchorbeat.publishing.envelope import Envelope
 from anchorbeat.publishing.shape import Call, Shape
 
 _KEPT_SECONDS = 90
@@ -23,15 +22,14 @@ _MOST_PLANS = 150_000
 class Plan:
     shape: Shape
     call: Call
-    _encoded: tuple[str, str, str] | None = None
+    _encoded: Any = None
 
-    def encoded(self, route: Mapping[str, Any]) -> tuple[str, str, str]:
-        """Return the two reprs and the body, as the JSON of a Redis envelope."""
+    def encoded(self, route: Mapping[str, Any], kind: type[Envelope]) -> Any:
         if self._encoded is not None:
             return self._encoded
-        body = b64encode(self.shape.serialized(self.call, route)).decode()
-        encoded = quoted(self.call.argsrepr), quoted(self.call.kwargsrepr), f'"{body}"'
-        if self.shape.fixed_route is not None:
+        body = self.shape.serialized(self.call, route)
+        encoded = kind.encode_call(self.call.argsrepr, self.call.kwargsrepr, body)
+        if self.shape.fixed_route is not None:  # A router may choose another serializer.
             self._encoded = encoded
         return encoded
 
@@ -68,11 +66,11 @@ class Plans:
             self._recent[entry] = plan
         return plan
 
-    def prepare(self, entry: Entry, *, encode: bool) -> None:
+    def prepare(self, entry: Entry, kind: type[Envelope] | None) -> None:
         if len(self._recent) < _MOST_PLANS and not has_lazy_arguments(entry):
             plan = None if entry.policy.for_each else self.get(entry, None)
-            if plan and encode and plan.shape.fixed_route is not None:
-                plan.encoded(plan.shape.fixed_route)
+            if plan and kind and plan.shape.fixed_route is not None:
+                plan.encoded(plan.shape.fixed_route, kind)
 
     def _plan(self, entry: Entry, item: Item | None) -> Plan | None:
         try:

@@ -14,7 +14,6 @@ from anchorbeat.errors import BrokerUnavailable
 from anchorbeat.publishing.batch import Batch, Envelopes
 from anchorbeat.publishing.connect import open_wire
 from anchorbeat.publishing.plans import Plans
-from anchorbeat.publishing.redis_wire import RedisWire
 from anchorbeat.publishing.wire import UNSENDABLE, Refused, Wire, WireDown, refuse
 
 _INVALID = (EncodeError, SerializerNotInstalled, QueueNotFound, *UNSENDABLE)
@@ -42,7 +41,7 @@ class CeleryPublisher:
         if self._plans is not None:
             # Whatever is wrong with the entry is met again, and reported, when it is sent.
             with suppress(Exception), denied_join_result():
-                self._plans.prepare(entry, encode=isinstance(self._wire, RedisWire))
+                self._plans.prepare(entry, self._wire.envelope_kind if self._wire else None)
 
     def publish(self, sends: Sequence[Send]) -> None:
         try:

@@ -7,6 +7,7 @@ from typing import Any
 from kombu import Connection
 
 from anchorbeat.core.send import Send, describe_error
+from anchorbeat.publishing.redis_envelope import RedisEnvelope
 from anchorbeat.publishing.wire import Wire, WireDown, refuse
 
 _MOST_BYTES = 4 << 20
@@ -15,6 +16,8 @@ _OF_ONE_KEY = ("WRONGTYPE", "permissions to access")
 
 
 class RedisWire(Wire):
+    envelope_kind = RedisEnvelope
+
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._client = self.channel._create_client()
@@ -23,8 +26,6 @@ class RedisWire(Wire):
         self._broadcasts: list[tuple[str, str, Send | None]] = []
         self._bindings: dict[str, Any] = {}
         self._bytes = 0
-        # While this is a list, it collects the keys and texts that kombu pushes.
-        self.pushed: list[tuple[str, str]] | None = None
         deferring = _DeferringClient(self)
         self.channel.conn_or_acquire = lambda client=None: nullcontext(client or deferring)
 
@@ -71,8 +72,8 @@ class _DeferringClient:
         self._wire = wire
 
     def lpush(self, key: str, payload: str) -> None:
-        if self._wire.pushed is not None:
-            self._wire.pushed.append((key, payload))
+        if self._wire.recorded is not None:
+            self._wire.recorded.append((key, payload))
         self._wire.push(key, payload)
 
     def publish(self, topic: str, payload: str) -> None:

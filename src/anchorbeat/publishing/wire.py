@@ -10,6 +10,7 @@ from amqp.exceptions import FrameSyntaxError
 from kombu import Connection, Producer
 
 from anchorbeat.core.send import Send, Setback, describe_error
+from anchorbeat.publishing.envelope import Envelope
 
 # Seconds that the broker may stay silent.
 TIMEOUT = 3.0
@@ -29,6 +30,8 @@ class WireDown(Exception):
 class Wire:
     """Any transport: a message has arrived once `publish` returns. Subclasses batch."""
 
+    envelope_kind: type[Envelope] | None = None
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.channel = connection.default_channel
@@ -36,10 +39,16 @@ class Wire:
         # The run whose messages are being published.
         self.current: Send | None = None
         self.down: WireDown | None = None
+        # While this is a list, it collects the arguments of each `push`.
+        self.recorded: list[tuple[Any, ...]] | None = None
         self._declared: set[tuple[type, str]] = set()
         self._declared_for_batch: set[tuple[type, str]] = set()
         # Queues and exchanges that have failed in this batch are not tried again in it.
         self._barred: dict[Any, Refused] = {}
+
+    def push(self, *filled: Any, **_: Any) -> None:
+        """Add what an envelope gives to the batch."""
+        raise NotImplementedError
 
     def flush(self) -> None:
         """Wait for the broker, and give each message that it turned down a setback."""

@@ -55,6 +55,7 @@ class Length(NamedTuple):
     # Whether it is counted on the wall clock, rather than in elapsed time.
     on_calendar: bool
 
+    @lru_cache(maxsize=1024)  # noqa: B019
     def __str__(self) -> str:
         """Return words that read back as the same length."""
         sizes = dict(_ELAPSED)
