@@ -14,3 +14,9 @@ def rig():
     yield make
     for made in rigs:
         made.close()
+
+
+@pytest.fixture(params=["redis", "rabbitmq"])
+def broker(request):
+    server = request.getfixturevalue(f"{request.param}_server")
+    return server, request.getfixturevalue(f"{request.param}_url")

@@ -17,12 +17,6 @@ def short_patience(monkeypatch, request):
         monkeypatch.setattr(connect, "TIMEOUT", 1.0)
 
 
-@pytest.fixture(params=["redis", "rabbitmq"])
-def broker(request):
-    server = request.getfixturevalue(f"{request.param}_server")
-    return server, request.getfixturevalue(f"{request.param}_url")
-
-
 def test_a_bad_message_hurts_only_itself(rig, broker):
     rig = rig(broker[1], task_create_missing_queues=False)
     rig.task()
@@ -119,6 +113,30 @@ def test_rabbitmq_closing_the_channel_over_one_message_spares_the_rest(rig, rabb
     for run in range(2):
         assert setbacks(rig.publish(*entries, run=run)) == [None, "refused"] * 3 + [None]
     assert len(rig.drain()) == 8
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("options", [{"expires": 10**9}, {"user_id": "someone else"}])
+def test_a_message_that_rabbitmq_never_accepts_does_not_keep_others_back(
+    rig, rabbitmq_url, options, place
+):
+    rig = rig(rabbitmq_url)
+    rig.task()
+    entries = [rig.entry() for _ in range(3)]
+    entries.insert(place, bad := rig.entry(**options))
+    rig.publish(*entries)
+    for run in range(2):
+        refused = [send.entry for send in rig.publish(*entries, run=run) if send.setback]
+        assert refused == [bad]
+
+
+def test_headers_too_large_for_rabbitmq_do_not_cost_the_connection(rig, rabbitmq_url):
+    rig = rig(rabbitmq_url)
+    rig.task()
+    large = "x" * 200_000
+    sends = rig.publish(rig.entry(), rig.entry(headers={"large": large}), rig.entry(args=(large,)))
+    assert setbacks(sends) == [None, "invalid", None]
+    assert len(rig.drain()) == 2
 
 
 def test_a_rabbitmq_queue_that_was_deleted_is_declared_again(rig, rabbitmq_url):

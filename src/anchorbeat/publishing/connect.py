@@ -6,7 +6,7 @@ from celery import Celery
 from kombu import Connection
 
 from anchorbeat.core.send import describe_error
-from anchorbeat.errors import BrokerUnavailable
+from anchorbeat.errors import BrokerUnavailable, InvalidSetting
 from anchorbeat.publishing.amqp_wire import AmqpWire
 from anchorbeat.publishing.redis_wire import RedisWire
 from anchorbeat.publishing.wire import TIMEOUT, Wire
@@ -15,7 +15,14 @@ _SOCKET_TIMEOUTS = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT
 
 
 def open_wire(app: Celery) -> Wire:
-    connection = app.connection_for_write(connect_timeout=TIMEOUT, heartbeat=0)
+    try:
+        connection = app.connection_for_write(connect_timeout=TIMEOUT, heartbeat=0)
+        connection.as_uri()
+    except (ValueError, TypeError, KeyError):  # What they say may quote a password.
+        raise InvalidSetting(
+            "broker_url cannot be read. Write SCHEME://USER:PASSWORD@HOST:PORT/PATH with a scheme "
+            "that kombu has, and percent-encode any of / ? # @ in the password."
+        ) from None
     try:
         kind = _tune(connection)
         # Each address is tried once. Retrying is the engine's job: it has a lease to keep.

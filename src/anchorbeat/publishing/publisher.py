@@ -1,5 +1,6 @@
 """The publisher that the engine uses with a real broker."""
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
@@ -17,6 +18,8 @@ from anchorbeat.publishing.plans import Plans
 from anchorbeat.publishing.wire import UNSENDABLE, Refused, Wire, WireDown, refuse
 
 _INVALID = (EncodeError, SerializerNotInstalled, QueueNotFound, *UNSENDABLE)
+# Load balancers and firewalls drop a connection that has been silent for a minute or so.
+_IDLE_SECONDS = 10
 
 
 class CeleryPublisher:
@@ -26,10 +29,16 @@ class CeleryPublisher:
         self._plans = None if shares_process else Plans(app)
         self._envelopes: Envelopes = {}
         self._wire: Wire | None = None
+        self._used_at = 0.0
 
     def connect(self) -> None:
-        if self._wire is None:
-            self._wire = open_wire(self._app)
+        if self._wire is not None:
+            if time.monotonic() - self._used_at < _IDLE_SECONDS:
+                return
+            if not self._wire.answers():
+                self.close()
+        self._wire = self._wire or open_wire(self._app)
+        self._used_at = time.monotonic()
 
     def close(self) -> None:
         wire, self._wire = self._wire, None
@@ -76,6 +85,7 @@ class CeleryPublisher:
                         held[send.entry] = send.setback
                 done += 1
             wire.end_batch()
+            self._used_at = time.monotonic()
         except (WireDown, Refused) as error:
             wire.down = WireDown(str(error))
             in_doubt = [send for send in wire.in_doubt() if send is not None]

@@ -8,7 +8,7 @@ from kombu import Connection
 
 from anchorbeat.core.send import Send, describe_error
 from anchorbeat.publishing.redis_envelope import RedisEnvelope
-from anchorbeat.publishing.wire import Wire, WireDown, refuse
+from anchorbeat.publishing.wire import Refused, Wire, WireDown, refuse
 
 _MOST_BYTES = 4 << 20
 # Errors about one key, as opposed to the whole server's being full, read-only or loading.
@@ -61,6 +61,21 @@ class RedisWire(Wire):
         pushes = [send for sends in self._senders.values() for send in sends]
         return pushes + [send for *_, send in self._broadcasts]
 
+    def ping(self) -> None:
+        self._client.ping()
+
+    def bindings(self, key: str) -> Any:
+        """Return an exchange's bindings. Without any, kombu would silently drop the message."""
+        if key not in self._bindings:
+            self._bindings[key] = self._client.smembers(key)
+        if not self._bindings[key]:
+            # Redis may have been restarted. Both we and kombu remember what has been declared.
+            self._declared.clear()
+            self.channel.state.clear()
+            del self._bindings[key]
+            raise Refused(f"No queue is bound to the exchange ({key!r} is empty)")
+        return self._bindings[key]
+
     def survives(self, error: Exception) -> bool:
         return any(mark in str(error) for mark in _OF_ONE_KEY)
 
@@ -80,10 +95,7 @@ class _DeferringClient:
         self._wire._broadcasts.append((topic, payload, self._wire.current))
 
     def smembers(self, key: str) -> Any:
-        bindings = self._wire._bindings
-        if key not in bindings:
-            bindings[key] = self._wire._client.smembers(key)
-        return bindings[key]
+        return self._wire.bindings(key)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._wire._client, name)

@@ -56,6 +56,14 @@ class Wire:
     def in_doubt(self) -> list[Send | None]:
         return []
 
+    def ping(self) -> None:
+        """Make a round trip that changes nothing, where the transport keeps a connection open."""
+
+    def answers(self) -> bool:
+        with suppress(Refused, WireDown):
+            self.guarded(self.ping)
+        return self.down is None
+
     def end_batch(self) -> None:
         self.current = None
         self.guarded(self.flush)
