@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from threading import Event, Thread
 
 from celery import Celery
@@ -31,7 +32,7 @@ class Runtime:
             for hazard in store.hazards():
                 logger.warning("%s", hazard, extra={"event": "hazard"})
         self._publisher = CeleryPublisher(app, settings.namespace)
-        offload = Threads(after_job=close_stale_connections).offload
+        offload = Threads(partial(_as_user_code, app)).offload
         context = Context(
             settings.namespace, store, self._publisher, offload=offload, loading=_loading
         )
@@ -61,6 +62,16 @@ def _loading() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def _as_user_code(app: Celery) -> Iterator[None]:
+    # In a new thread, `current_app` and every `shared_task` would belong to a blank app.
+    app.set_current()
+    try:
+        yield
+    finally:
+        close_stale_connections()
 
 
 def close_stale_connections() -> None:

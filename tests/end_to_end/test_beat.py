@@ -155,7 +155,8 @@ def test_signals_tell_of_leadership_and_of_each_run(project):
             note(signal.name, sender=str(sender), reason=reason)
         signal.connect(receiver, weak=False)
 
-    for signal in [task_success, *(s for s in vars(signals).values() if isinstance(s, signals.Signal))]:
+    ours = [each for each in vars(signals).values() if isinstance(each, signals.Signal)]
+    for signal in [task_success, *ours]:
         listen(signal)
     """
     project.write(source).worker()

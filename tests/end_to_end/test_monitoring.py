@@ -116,7 +116,10 @@ def work(fails=False):
 app.conf.beat_schedule = {
     "stock": {"task": "work", "schedule": crontab(minute=0, hour="9-17")},
     "interval": {"task": "work", "schedule": 3600, "args": [True]},
-    "ours": {"task": "work", "schedule": cron("H(5-5) * * * *", tz="Asia/Tokyo", catch_up="latest")},
+    "ours": {
+        "task": "work",
+        "schedule": cron("H(5-5) * * * *", tz="Asia/Tokyo", catch_up="latest"),
+    },
     "monitors cannot follow": {"task": "work", "schedule": every("1 month", catch_up="latest")},
 }
 

@@ -3,7 +3,7 @@ from anchorbeat.core.outcome import KEPT_PER_ENTRY, Outcome
 from anchorbeat.core.records import JOURNAL, META
 from anchorbeat.engine import journal
 from anchorbeat.stores.base import Change
-from anchorbeat.triggers.instants import DAY, MINUTE
+from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
 from tests.engine.rig import Rig, instant, instants
 
 
@@ -60,3 +60,14 @@ def test_folding_goes_on_after_a_clock_that_was_far_ahead_is_put_right():
         record(rig, "manual", "08:00")
         fold(rig)
     assert rig.store.get(META, ["folded"]) == ["2"]
+
+
+def test_a_leader_that_never_has_time_to_spare_still_trims_the_journal():
+    rig = Rig("10:00")
+    rig.broker.after_each = lambda message: rig.clock.advance(SECOND)
+    replica = rig.spawn({"job": every(1)})
+    replica.tick()
+    rig.clock.advance(SECOND)
+    assert {replica.tick() for _ in range(2 * journal.KEPT_RECORDS)} == {0}
+    head, records = rig.store.tail(JOURNAL, 0, 10_000)
+    assert len(records) < journal.KEPT_RECORDS + 100 < head

@@ -64,6 +64,18 @@ def test_an_outage_is_logged_once_and_caught_up(server, caplog):
     assert len(events(caplog, "trouble")) == len(events(caplog, "recovered")) == 1
 
 
+def test_an_idle_schedule_does_not_end_the_outage_that_another_one_meets(caplog):
+    rig = Rig("09:59:59")
+    rig.broker.setbacks["job"] = Setback("outage", "It accepts connections, but is full")
+    rig.start({"job": every("hour", schedule="reports")})
+    rig.run_until("10:00:15")
+    assert len(events(caplog, "trouble")) == 1 and not events(caplog, "recovered")
+    assert rig.broker.attempts["job"] < 15
+    rig.broker.setbacks.clear()
+    rig.run_until("10:00:19")
+    assert rig.sent("job") == instants("10:00") and len(events(caplog, "recovered")) == 1
+
+
 def test_a_batch_is_not_sent_again_while_its_checkpoint_cannot_be_written():
     rig = Rig("09:59:59")
     rig.start(CODE)
@@ -154,6 +166,30 @@ def test_a_one_shot_tick_does_not_wait_for_a_refusing_queue():
     assert run_once(rig) and rig.clock.now() < instant("10:00:31")
     rig.broker.setbacks.clear()
     assert run_once(rig) and rig.sent("job") == instants("10:00")
+
+
+def test_a_one_shot_tick_gives_up_a_run_whose_user_code_keeps_raising():
+    rig, code = Rig("09:59:30"), {"job": every("minute", when=lambda r: 1 / r.scheduled_at.minute)}
+    for time in ("09:59:30", "10:00:30", "10:01:30"):
+        rig.skip_to(time)
+        run_once(rig, code)
+    assert rig.skips("job") == [("error", *instants("10:00", "10:00"), 1)]
+    assert rig.sent("job") == instants("10:01")
+
+
+def test_a_one_shot_tick_that_waits_for_user_code_goes_on_sending_other_entries():
+    rig, code = Rig("09:59:30"), {**CODE, "slow": every("hour", when=bool)}
+
+    def slowly(values, kind):
+        while rig.clock.now() < instant("10:02:40"):
+            yield None
+        yield from values
+
+    run_once(rig, code)
+    rig.skip_to("10:00:01")
+    rig.spawn(code, offload=slowly).run_once(lambda seconds: rig.clock.advance(SECOND))
+    assert clock_times(rig.sent("job")) == ["10:00", "10:01", "10:02"]
+    assert rig.sent("slow") == instants("10:00")
 
 
 def test_a_one_shot_tick_raises_for_an_outage():

@@ -1,7 +1,9 @@
 """`when`, `for_each` and Celery schedules that can only be asked."""
 
 from collections import Counter
+from contextlib import contextmanager
 from datetime import UTC
+from itertools import repeat
 from threading import Event
 
 import pytest
@@ -10,7 +12,7 @@ from anchorbeat import every
 from anchorbeat.core.entry import Polled
 from anchorbeat.engine.leader import BATCH
 from anchorbeat.engine.threads import Threads
-from anchorbeat.triggers.instants import MINUTE, SECOND
+from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants, leads
 
 PATIENCE = 30
@@ -48,6 +50,19 @@ def test_user_code_that_keeps_raising_costs_its_own_runs_only(keyword, caplog):
     assert sum(runs for *_, runs in rig.skips("bad")) == 3
     [line] = events(caplog, "delayed") + events(caplog, "error")
     assert "ZeroDivisionError" in line.getMessage()
+
+
+def test_an_error_that_returns_after_a_good_fan_out_is_logged_again(caplog):
+    rig = Rig("09:59")
+
+    def tenants(run):
+        if run.scheduled_at.hour != 11 and rig.clock.now() % HOUR < SECOND:
+            raise ConnectionError
+        yield "a", ()
+
+    rig.start({"job": every("hour", for_each=tenants)})
+    rig.run_until("12:01")
+    assert len(rig.sent("job")) == 3 and len(events(caplog, "delayed")) == 2
 
 
 def test_items_before_an_error_are_executed_once_and_the_rest_follow():
@@ -99,7 +114,13 @@ def test_slow_user_code_holds_up_neither_other_entries_nor_the_lease():
         entered.set()
         return released.wait(PATIENCE)
 
-    offload = Threads(after_job=lambda: released.is_set() and done.set()).offload
+    @contextmanager
+    def around_job():
+        yield
+        if released.is_set():
+            done.set()
+
+    offload = Threads(around_job).offload
     replica = rig.start({"slow": every("hour", when=slow), "fine": every(1)}, offload=offload)
     rig.run_until("10:00:09")
     assert entered.wait(PATIENCE)
@@ -110,6 +131,16 @@ def test_slow_user_code_holds_up_neither_other_entries_nor_the_lease():
         rig.clock.advance(SECOND // 10)
         rig.settle()
     assert rig.sent("slow") == instants("10:00")
+
+
+def test_user_code_that_hangs_is_reported(caplog):
+    rig = Rig("09:59:59")
+    rig.start({"job": every("hour", when=bool)}, offload=lambda *_: repeat(None))
+    rig.run_until("10:00:55")
+    assert not rig.history("job")
+    rig.run_until("10:03")
+    [outcome], [line] = rig.history("job"), events(caplog, "delayed")
+    assert outcome.kind == "delayed" and "has not answered" in line.getMessage()
 
 
 def test_a_thread_stops_reading_items_that_nobody_wants():
@@ -123,7 +154,7 @@ def test_a_thread_stops_reading_items_that_nobody_wants():
         finally:
             closed.set()
 
-    values = Threads(after_job=lambda: None).offload(endless())
+    values = Threads().offload(endless())
     assert next(filter(None, values)) == 1
     values.close()
     assert closed.wait(PATIENCE) and len(produced) <= BATCH + 2
@@ -135,7 +166,7 @@ def test_sys_exit_in_a_thread_is_an_ordinary_error():
         raise SystemExit
 
     with pytest.raises(RuntimeError):
-        for _ in Threads(after_job=lambda: None).offload(exiting()):
+        for _ in Threads().offload(exiting()):
             pass
 
 

@@ -2,7 +2,7 @@
 
 from anchorbeat import every
 from anchorbeat.triggers.instants import MINUTE, SECOND
-from tests.engine.rig import Rig, clock_times, instant, instants
+from tests.engine.rig import Rig, clock_times, events, instant, instants
 
 
 def slow_first_run(overlap, minutes=12, **keywords):
@@ -74,11 +74,13 @@ def purged(code):
     return rig
 
 
-def test_wait_sends_a_run_again_if_no_worker_ever_received_it():
+def test_wait_sends_a_run_again_if_no_worker_ever_received_it(caplog):
     rig = purged({"job": every("hour", overlap="wait", for_each=lambda run: [("k", [7])])})
     rig.run_until("11:00:01")
     executed = [(m.planned, m.args) for m in rig.worker.executed]
     assert executed == [(instant("10:00"), (7,)), (instant("11:00"), (7,))]
+    [warning] = events(caplog, "stranded")
+    assert "'job'" in warning.getMessage()
 
 
 def test_a_run_to_be_sent_again_outlives_a_refusal():

@@ -111,6 +111,17 @@ def test_a_worker_that_returns_runs_one_of_the_runs_that_piled_up(project, redis
     assert sum(outcome.runs for outcome in history(project, "work")) == 3
 
 
+def test_skip_queues_one_run_while_no_worker_is_there(project, redis_url):
+    project.write(TASKS + 'declare("skip", overlap="skip")', broker=redis_url, backend=redis_url)
+    project.beat()
+    wait_for(lambda: sum(outcome.runs for outcome in history(project, "skip")) > 8)
+    [queued] = [outcome for outcome in history(project, "skip") if outcome.kind == "sent"]
+    returned = time.time()
+    project.worker()
+    planned = [note["planned"] for note in project.wait_for_notes("start", 3)]
+    assert planned[0] == queued.first / 1e6 and planned[1] > returned
+
+
 def test_a_waiting_run_that_was_purged_is_sent_again(project, redis_url):
     project.write(TASKS + 'declare("wait", overlap="wait")', broker=redis_url, backend=redis_url)
     project.beat(QUEUED="1000000")

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -64,8 +64,8 @@ class Context:
     publisher: Publisher
     clock: Clock = field(default_factory=Clock)
     # Runs an iterator away from the loop, yielding None while its next value is not ready.
-    # Without one, user code runs in the loop, as the test kit wants.
-    offload: Callable[[Iterator[Any]], Iterator[Any]] = iter
+    # Jobs of one kind share threads. By default user code runs in the loop, as the test kit wants.
+    offload: Callable[[Iterator[Any], Hashable], Iterator[Any]] = lambda values, kind: values
     # Surrounds the building of state that is large and lasts.
     loading: Callable[[], AbstractContextManager[object]] = nullcontext
     troubles: Troubles = field(default_factory=Troubles)

@@ -1,6 +1,8 @@
 """The messages of a run that only user code can tell: `when` and `for_each`."""
 
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Hashable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from anchorbeat.core.entry import Entry
@@ -26,6 +28,16 @@ def messages(run_send: Send) -> Iterator[Send]:
     for pair in entry.policy.for_each(run):
         item = _item(entry, pair)
         yield Send(entry, planned, item, fixed_id and derived_id(f"{fixed_id}:{item.key}"))
+
+
+def functions(entry: Entry) -> Hashable:
+    """Return what is the same for entries that call the same code, even through closures."""
+    return _code(entry.policy.when), _code(entry.policy.for_each)
+
+
+def _code(function: Any) -> object:
+    function = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    return getattr(function, "__code__", type(function))
 
 
 def _item(entry: Entry, pair: Any) -> Item:

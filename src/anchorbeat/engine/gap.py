@@ -19,6 +19,7 @@ _BUSY_POLL = SECOND // 4
 _LONGEST_USER_CODE_POLL = SECOND // 10
 # A run whose user code raises is tried this often, then until the next is due or for an hour.
 _LEAST_ATTEMPTS = 3
+_LONG_SILENCE = MINUTE
 
 
 @dataclass(slots=True)
@@ -27,6 +28,8 @@ class _Expanding:
 
     run: Send
     messages: Iterator[Send | None]
+    # The uptime of its last answer, or None once its silence has been reported.
+    heard_at: int | None
     exhausted: bool = False
     put_back: list[Send] = field(default_factory=list)
     sent: int = 0
@@ -42,6 +45,7 @@ class Gap:
         "_idle_turns",
         "_poll_again",
         "_progressed",
+        "_retries_soon",
         "_setback",
         "after",
         "entry",
@@ -56,30 +60,32 @@ class Gap:
         self.turns = self._failures = self._idle_turns = self._poll_again = 0
         self._expanding: _Expanding | None = None
         self._setback: Setback | None = None
-        self._progressed = False
+        self._progressed = self._retries_soon = False
         # Whether its last turn ended on a run that had not finished.
         self.is_blocked = False
 
     @property
-    def is_expanding(self) -> bool:
-        return self._expanding is not None and not self._expanding.put_back
+    def awaits_user_code(self) -> bool:
+        """Whether user code is at work, or has raised and has not yet had its few attempts."""
+        return self._retries_soon or (self._expanding is not None and not self._expanding.put_back)
 
     def offer(
         self, context: Context, cursor: Cursor, pause: Pause | None, room: int, log: JournalRecord
     ) -> list[Send]:
         """Return the next messages to send, recording the runs that are skipped on the way."""
         self.turns += 1
-        policy = self.entry.policy
+        policy, uptime = self.entry.policy, context.clock.uptime()
         if self._expanding is None:
             most = room if self.entry.is_plain else 1
             sends = self._due_runs(context.namespace, cursor, pause, most, log)
             if not (sends and (policy.when or policy.for_each)):
                 return sends
-            self._expanding = _Expanding(sends[0], context.offload(expansion.messages(sends[0])))
+            job = expansion.messages(sends[0]), expansion.functions(self.entry)
+            self._expanding = _Expanding(sends[0], context.offload(*job), uptime)
         elif pause and pause.covers(self._expanding.run.planned):
             self._skip(self._expanding.run, "paused", pause.note, log)
             return []
-        return self._next_messages(self._expanding, room, log)
+        return self._next_messages(self._expanding, room, uptime, log)
 
     def settle(self, send: Send, log: JournalRecord) -> None:
         """Take note of what became of a message."""
@@ -108,7 +114,9 @@ class Gap:
         """End the turn, and return how long to rest before the next."""
         expanding, setback, progressed = self._expanding, self._setback, self._progressed
         self._setback, self._progressed = None, False
-        self.is_blocked = setback is not None and setback.kind == "busy"
+        kind = setback.kind if setback else None
+        self.is_blocked = kind == "busy"
+        self._retries_soon = kind == "failed" and self._failures + 1 < _LEAST_ATTEMPTS
         if expanding and expanding.exhausted and not expanding.put_back:
             self._conclude(expanding, log)
         self._idle_turns = 0 if progressed else self._idle_turns + 1
@@ -160,13 +168,17 @@ class Gap:
             sends.append(Send(entry, planned))
         return sends
 
-    def _next_messages(self, expanding: _Expanding, room: int, log: JournalRecord) -> list[Send]:
+    def _next_messages(
+        self, expanding: _Expanding, room: int, uptime: int, log: JournalRecord
+    ) -> list[Send]:
         sends, expanding.put_back = expanding.put_back, []
         try:
             while len(sends) < room and not expanding.exhausted:
                 send = next(expanding.messages)
                 if send is None:
+                    self._watch_silence(expanding, uptime, log)
                     break
+                expanding.heard_at = uptime
                 sends.append(send)
         except StopIteration:
             expanding.exhausted = True
@@ -181,6 +193,12 @@ class Gap:
             self.settle(expanding.run, log)
             expanding.run.setback = None
         return sends
+
+    def _watch_silence(self, expanding: _Expanding, uptime: int, log: JournalRecord) -> None:
+        if expanding.heard_at is not None and uptime - expanding.heard_at > _LONG_SILENCE:
+            expanding.heard_at = None
+            detail = "its `when` or `for_each` has not answered for a minute"
+            self._record(expanding.run, "delayed", detail, log)
 
     def _reason_to_skip(self, send: Send, now: int) -> Reason | None:
         kind = send.setback.kind if send.setback else None

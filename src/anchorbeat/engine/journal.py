@@ -6,7 +6,7 @@ from contextlib import suppress
 from uuid import uuid4
 
 from anchorbeat.core.outcome import EntryHistory, JournalRecord, Outcome
-from anchorbeat.core.records import HISTORY, JOURNAL, META, Garbled, dumps
+from anchorbeat.core.records import ENTRIES, HISTORY, JOURNAL, META, ROSTER, Garbled, dumps
 from anchorbeat.stores.base import Change, Store, Swap
 from anchorbeat.triggers.instants import DAY
 
@@ -27,7 +27,7 @@ def append(store: Store, outcomes: list[Outcome]) -> None:
 
 def history_of(store: Store, name: str) -> list[Outcome]:
     """Return what is known of one entry, newest first."""
-    folded = _folded(store)
+    folded = last_folded(store)
     text = store.get(HISTORY, [name])[0]
     history = _row(name, text)
     # An entry that is gone has no row, but may still be in the records that are kept.
@@ -41,7 +41,7 @@ def history_of(store: Store, name: str) -> list[Outcome]:
 
 def last_outcomes(store: Store, names: Sequence[str]) -> dict[str, Outcome]:
     """Return what became of the latest run of each entry, at the cost of reading them together."""
-    folded, wanted = _folded(store), set(names)
+    folded, wanted = last_folded(store), set(names)
     rows = zip(names, store.get(HISTORY, names), strict=True)
     known = {name: _row(name, text).outcomes(name) for name, text in rows if text}
     for _, record in _records(store, folded, mentioning=names[0] if len(names) == 1 else None):
@@ -75,7 +75,7 @@ def recent(store: Store) -> Iterator[Outcome]:
 
 def fold(store: Store) -> None:
     """Move new journal records into the entries' rows, unless another process has that turn."""
-    folded, head = _folded(store), store.tail(JOURNAL, 0, 0).head
+    folded, head = last_folded(store), store.tail(JOURNAL, 0, 0).head
     if folded == head:
         return
     # The day is in the key, lest a turn taken under a clock that was far ahead never end.
@@ -86,7 +86,7 @@ def fold(store: Store) -> None:
 
     if not keep_turn(None):
         return
-    folded = _folded(store) if folded < head else 0
+    folded = last_folded(store) if folded < head else 0
     while folded < head:
         stretch = _Stretch(store, folded)
         names = list(stretch.names)
@@ -94,8 +94,13 @@ def fold(store: Store) -> None:
             if not keep_turn(turn):
                 return
             some = names[start : start + _ROWS_AT_ONCE]
-            rows = map(stretch.folded_into, some, store.get(HISTORY, some))
-            store.commit(Change(put={HISTORY: dict(zip(some, rows, strict=True))}))
+            old = dict(zip(some, store.get(HISTORY, some), strict=True))
+            rows = {name: stretch.folded_into(name, text) for name, text in old.items()}
+            # A run may be recorded after its entry's removal, and must not start a new row.
+            gone = [n for n in some if rows[n] and (old[n] is None or n in stretch.forgotten)]
+            for table in (ROSTER, ENTRIES):
+                gone = [n for n, text in zip(gone, store.get(table, gone), strict=True) if not text]
+            store.commit(Change(put={HISTORY: rows | dict.fromkeys(gone)}))
         folded = stretch.last if stretch.last > folded else head
         keep = store.tail(JOURNAL, 0, 0).head - folded + KEPT_RECORDS
         store.commit(Change(put={META: {"folded": str(folded)}}, keep={JOURNAL: keep}))
@@ -108,7 +113,7 @@ class _Stretch:
         self.last = after
         self._sent: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
         self._others: dict[str, list[tuple[int, Outcome]]] = defaultdict(list)
-        self._forgotten: dict[str, int] = {}
+        self.forgotten: dict[str, int] = {}
         runs = 0
         for self.last, record in _records(store, after):
             for planned, names in record.sent.items():
@@ -118,16 +123,16 @@ class _Stretch:
                     self._sent[name].append(run)
             for outcome in record.others:
                 self._others[outcome.name].append((self.last, outcome))
-            self._forgotten.update(dict.fromkeys(record.forget, self.last))
+            self.forgotten.update(dict.fromkeys(record.forget, self.last))
             runs += len(record.others)
             if runs >= _RUNS_PER_FOLD:
                 break
-        self.names = self._sent.keys() | self._others.keys() | self._forgotten.keys()
+        self.names = self._sent.keys() | self._others.keys() | self.forgotten.keys()
 
     def folded_into(self, name: str, text: str | None) -> str | None:
         history = _row(name, text)
-        if self._forgotten.get(name, 0) > history.folded:
-            history = EntryHistory(self._forgotten[name])
+        if self.forgotten.get(name, 0) > history.folded:
+            history = EntryHistory(self.forgotten[name])
         for number, planned, at in self._sent.get(name, ()):
             if number > history.folded:
                 history.sent += (planned, at)
@@ -136,7 +141,7 @@ class _Stretch:
         return history.dump() if history.sent or history.others else None
 
 
-def _folded(store: Store) -> int:
+def last_folded(store: Store) -> int:
     text = store.get(META, ["folded"])[0] or ""
     return int(text) if text.isdecimal() else 0
 

@@ -113,7 +113,7 @@ class Leader:
             self._ledger.has_saved
             and (due is None or due > now)
             and self.backlog.wait() != 0
-            and not any(gap.is_expanding for gap in self.backlog.gaps.values())
+            and not any(gap.awaits_user_code for gap in self.backlog.gaps.values())
         )
 
     def _admit(self, entry: Entry, now: int, owed_after: int | None, *, is_new: bool) -> None:

@@ -10,7 +10,7 @@ class Outage:
         self._clock, self._troubles = context.clock, context.troubles
         self._subject, self._longest_rest = subject, longest_rest
         self._error: AnchorbeatError | None = None
-        self._began = self._retry_at = self._rest = 0
+        self._began = self._retry_at = self._rest = self.failures = 0
 
     def note(self, error: AnchorbeatError) -> int:
         """Count a failure, and return how long to rest."""
@@ -18,6 +18,7 @@ class Outage:
         if self._error is None:
             self._began, self._rest = uptime, SECOND // 50
         self._error = error
+        self.failures += 1
         self._rest = min(2 * self._rest, self._longest_rest)
         self._retry_at = uptime + self._rest
         message = f"Cannot use {self._subject}. Runs stay owed until it is back. {error}"

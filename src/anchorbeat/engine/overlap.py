@@ -11,6 +11,7 @@ from anchorbeat.core.flight import QUEUED, Flight
 from anchorbeat.core.records import Garbled
 from anchorbeat.core.run import run_id
 from anchorbeat.core.send import Item, Send, Setback
+from anchorbeat.engine.context import logger
 from anchorbeat.stores.base import Store, Swap
 
 # Long after a flight ends, it still tells a worker that a stale message has been overtaken.
@@ -47,6 +48,7 @@ def take_flights(store: Store, namespace: str, sends: Sequence[Send]) -> list[Se
         if by_key.setdefault(flight_key(send.entry.name, send.key), send) is not send:
             send.setback = BUSY
     stranded: dict[str, Send] = {}
+    unseen: set[str] = set()
 
     def take(key: str, flight: Flight, now: int) -> Flight:
         send = by_key[key]
@@ -58,10 +60,12 @@ def take_flights(store: Store, namespace: str, sends: Sequence[Send]) -> list[Se
         if flight.is_busy(now):
             send.setback = BUSY
             return flight
-        if flight.is_stranded(now) and _must_run(send, flight):
-            stranded[key] = Send(entry, flight.planned, _item_of(flight), flight.run)
-            send.setback = BUSY
-            return replace(flight, until=now + QUEUED)
+        if flight.is_stranded(now):
+            unseen.add(entry.name)
+            if _must_run(send, flight):
+                stranded[key] = Send(entry, flight.planned, _item_of(flight), flight.run)
+                send.setback = BUSY
+                return replace(flight, until=now + QUEUED)
         steps = len(canvas.tasks(entry.canvas)) if entry.canvas else 1
         taken = Flight.taken(task_id, send.planned, range(steps), now)
         with suppress(TypeError, ValueError):  # An item that is not JSON cannot be sent again.
@@ -70,6 +74,15 @@ def take_flights(store: Store, namespace: str, sends: Sequence[Send]) -> list[Se
         return taken
 
     update(store, list(by_key), take)
+    if unseen:
+        logger.warning(
+            "No worker has reported the last run of %r%s. If workers do receive it, give them "
+            "anchorbeat, this store and the namespace %r: overlap control needs all three.",
+            min(unseen),
+            f" and {len(unseen) - 1} more entries" if len(unseen) > 1 else "",
+            namespace,
+            extra={"event": "stranded"},
+        )
     return list(stranded.values())
 
 

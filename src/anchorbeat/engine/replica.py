@@ -24,6 +24,10 @@ _GATHER = SECOND // 50
 # A loop that has been stuck for longer than this no longer has its leases renewed for it.
 _WEDGED = MINUTE
 _MAKE_WAY_AFTER = 20 * SECOND
+# Chores wait for spare time, but no longer than this: the journal grows until it is folded.
+_CHORES_OVERDUE = MINUTE
+# A one-shot tick that is kept this long, by slow user code say, takes on what has come due since.
+_LONG_PASS = 30 * SECOND
 _PREPARE_AHEAD = 2 * journal.FOLD_EVERY_SECONDS * SECOND
 _PREPARE_AT_ONCE = 100
 
@@ -55,20 +59,25 @@ class Replica:
         wait = self.serve(now)
         if wait and self.context.tally.total() > sent:
             wait = max(wait, _GATHER)
-        has_time = wait >= _GATHER and not self._store_outage.is_ongoing
-        return self._use_spare_time(now, wait) if has_time else wait
+        if self._store_outage.is_ongoing:
+            return wait
+        if wait >= _GATHER or self._ticked_at > self._chores_at + _CHORES_OVERDUE:
+            return self._use_spare_time(now, wait)
+        return wait
 
     def serve(self, now: int) -> int:
         """Do the part of a tick that cannot be put off: a batch for each schedule."""
         self._ticked_at = self._clock.uptime()
+        failures = self._broker_outage.failures
+        may_retry = self._broker_outage.is_ongoing and not self._broker_outage.rest()
         try:
             self._follow_changes(now)
             wait = min(self._serve_seat(seat, now) for seat in self.seats.values())
         except (StoreUnavailable, NewerFormat) as error:
             return self._store_outage.note(error)
         self._store_outage.end()
-        if self._broker_outage.is_ongoing:
-            self._probe_broker()
+        if may_retry and self._broker_outage.failures == failures:
+            self._end_broker_outage()
         return wait
 
     def run_once(self, sleep: Callable[[float], None]) -> bool:
@@ -82,6 +91,8 @@ class Replica:
             if all(seat.leader and seat.leader.is_settled(now) for seat in leading):
                 break
             sleep(min(wait, _GATHER) / SECOND)
+            if self._clock.now() - now > _LONG_PASS:
+                now = self._clock.now()
         if leading:
             list(self._do_chores())
         return bool(leading)
@@ -122,10 +133,8 @@ class Replica:
                 seat = Seat(self.context, self.catalog, schedule, self.name, self._started)
                 self.seats[schedule] = seat
 
-    def _probe_broker(self) -> None:
-        """As a standby, which sends nothing: find out when the broker is back."""
-        if self._broker_outage.rest() or any(seat.lease.is_held for seat in self.seats.values()):
-            return
+    def _end_broker_outage(self) -> None:
+        """No schedule has met it again. But a standby sends nothing, so it has to connect."""
         try:
             self.context.publisher.connect()
         except BrokerUnavailable as error:
@@ -145,8 +154,6 @@ class Replica:
             if can_send:
                 self.context.publisher.connect()
             seat.lead(now, can_send=can_send)
-            if can_send:
-                self._broker_outage.end()
         except BrokerUnavailable as error:
             self._broker_outage.note(error)
             if self._broker_outage.duration() > _MAKE_WAY_AFTER:
@@ -165,7 +172,7 @@ class Replica:
         uptime = self._clock.uptime()
         if leaders and self._chores is None and uptime >= self._chores_at:
             self._chores_at = uptime + journal.FOLD_EVERY_SECONDS * SECOND
-            self._chores = self.context.offload(self._do_chores())
+            self._chores = self.context.offload(self._do_chores(), "chores")
             soon = now + _PREPARE_AHEAD
             self._to_prepare = [name for one in leaders for name in one.timetable.due_by(soon)]
         if self._chores is not None:

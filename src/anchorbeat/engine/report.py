@@ -30,6 +30,8 @@ class Reporter:
 
     def report(self, sent: Sequence[Send], log: JournalRecord) -> None:
         self._report_sent(sent)
+        if self._errors:
+            self._forget_errors(log)
         alike: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
         for outcome in log.others:
             if outcome.kind in SKIPS or outcome.kind == "delayed":
@@ -48,10 +50,6 @@ class Reporter:
 
     def _report_sent(self, sent: Sequence[Send]) -> None:
         self._context.tally[self._schedule, "sent"] += len(sent)
-        if self._errors:
-            for send in sent:
-                if send.item is None:
-                    self._errors.pop(send.entry.name, None)
         if len(sent) > _MOST_LINES:
             logger.info("Sent %d due tasks", len(sent), extra={"event": "sent"})
         elif logger.isEnabledFor(logging.INFO):
@@ -65,6 +63,14 @@ class Reporter:
                 run = Run.of(send.entry.name, send.entry.trigger, send.planned, send.key)
                 task_id = send.task_id(self._context.namespace)
                 signals.run_sent.send(sender=run.name, run=run, task_id=task_id)
+
+    def _forget_errors(self, log: JournalRecord) -> None:
+        well = {name for names in log.sent.values() for name in names}
+        well |= {outcome.name for outcome in log.others if outcome.kind == "sent"}
+        for name in well - {outcome.name for outcome in log.others if outcome.kind == "error"}:
+            self._errors.pop(name, None)
+        if len(self._errors) > 2 * len(self._entries):  # Most of them are gone.
+            self._errors = {name: e for name, e in self._errors.items() if name in self._entries}
 
     def _is_news(self, outcome: Outcome) -> bool:
         if outcome.kind not in ("error", "delayed"):

@@ -1,27 +1,27 @@
 """Spare threads, so that slow user code holds up neither the loop nor the process's exit."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from queue import Empty, Full, Queue, SimpleQueue
 from threading import Event, Semaphore, Thread
 from typing import Any
 
-# Each thread may hold a database connection of the user's.
+# For each kind of job. Each thread may hold a database connection of the user's.
 MOST_THREADS = 32
 
 _VALUES_AHEAD = 2000
 
 
 class Threads:
-    """A pool of daemon threads: the standard executor would make SIGTERM wait for its jobs."""
+    """Each kind of job has a pool of its own, so that one that hangs starves no other."""
 
-    def __init__(self, after_job: Callable[[], None]) -> None:
-        self._after_job = after_job
-        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._idle = Semaphore(0)
-        self._started = 0
+    def __init__(
+        self, around_job: Callable[[], AbstractContextManager[object]] = nullcontext
+    ) -> None:
+        self._pools: dict[Hashable, _Pool] = defaultdict(lambda: _Pool(around_job))
 
-    def offload(self, values: Iterator[Any]) -> Iterator[Any]:
+    def offload(self, values: Iterator[Any], kind: Hashable = None) -> Iterator[Any]:
         """Yield the same values, and None whenever the next is not ready. Memory is bounded."""
         ready: Queue[tuple[Any, BaseException | None]] = Queue(_VALUES_AHEAD)
         abandoned = Event()
@@ -35,14 +35,14 @@ class Threads:
 
         def produce() -> None:
             try:
-                if all(map(hand_over, values)):
+                if not abandoned.is_set() and all(map(hand_over, values)):
                     hand_over(None, StopIteration())
             except BaseException as error:
                 hand_over(None, error if isinstance(error, Exception) else RuntimeError(error))
             finally:
                 getattr(values, "close", lambda: None)()
 
-        self._submit(produce)
+        self._pools[kind].submit(produce)
         try:
             while True:
                 try:
@@ -57,7 +57,17 @@ class Threads:
         finally:
             abandoned.set()
 
-    def _submit(self, job: Callable[[], None]) -> None:
+
+class _Pool:
+    """Daemon threads: the standard executor would make SIGTERM wait for its jobs."""
+
+    def __init__(self, around_job: Callable[[], AbstractContextManager[object]]) -> None:
+        self._around_job = around_job
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._idle = Semaphore(0)
+        self._started = 0
+
+    def submit(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
         if not self._idle.acquire(blocking=False) and self._started < MOST_THREADS:
             self._started += 1
@@ -66,9 +76,6 @@ class Threads:
     def _work(self) -> None:
         while True:
             job = self._jobs.get()
-            with suppress(Exception):  # The job has handed over its own error.
-                try:
-                    job()
-                finally:
-                    self._after_job()
+            with suppress(Exception), self._around_job():  # The job hands over its own error.
+                job()
             self._idle.release()
