@@ -6,13 +6,13 @@ from celery import Celery, _state
 
 from anchorbeat.declare import decorating
 
-_OWN_MODULES = ("celery.app.builtins", "anchorbeat.declare.registration")
+_BUILT_IN = "celery.app.builtins"
 
 
 @pytest.fixture
 def new_app(monkeypatch):
     """Makes apps that see no task or app of any other test, although Celery shares them."""
-    finalizers = {each for each in _state._on_app_finalizers if each.__module__ in _OWN_MODULES}
+    finalizers = {each for each in _state._on_app_finalizers if each.__module__ == _BUILT_IN}
     monkeypatch.setattr(_state, "_on_app_finalizers", finalizers)
     monkeypatch.setattr(_state, "_apps", WeakSet())
     monkeypatch.setattr(_state._tls, "current_app", _state._tls.current_app)

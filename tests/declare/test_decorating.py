@@ -115,6 +115,18 @@ def test_a_copy_in_another_app_is_not_scheduled_but_a_shared_task_is(new_app, fi
     assert set(declared_entries(first)) == {"all", "own"}
 
 
+@pytest.mark.parametrize("above", [False, True])
+@pytest.mark.parametrize("owner_first", [False, True])
+def test_a_task_that_is_not_lazy_is_scheduled_by_its_own_app_only(new_app, above, owner_first):
+    owner, other = new_app(), new_app()
+    names = {f"t{number}" for number in range(20)}  # Celery copies tasks in no order.
+    for name in names:
+        decorators = [every(60), owner.task(name=name, lazy=False)]
+        decorated(*(decorators if above else decorators[::-1]))
+    (owner if owner_first else other).finalize()
+    assert (set(declared_entries(owner)), set(declared_entries(other))) == (names, set())
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_apps_that_use_the_same_task_name_keep_their_own_schedules(new_app):
     for number in range(6):
@@ -148,3 +160,12 @@ def test_what_cannot_be_decorated(app):
         every(60)(app.signature("a") | app.signature("b"))
     with pytest.raises(InvalidSchedule, match="decorate a task"):
         every(60)("proj.add")
+    with pytest.raises(InvalidSchedule, match="args="):
+        every(60)(functools.partial(decorated(app.task), 1))
+
+
+@pytest.mark.parametrize("word", ["tz", "start", "until", "exclude"])
+def test_a_time_keyword_is_not_taken_for_an_option(app, word):
+    app.add_periodic_task(60, app.signature("t"), **{word: "2030-01-01"})
+    with pytest.raises(InvalidSchedule, match=f"'{word}' is part of the schedule"):
+        declared_entries(app)

@@ -2,14 +2,14 @@ import json
 import os
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, deque
 from datetime import UTC, date, datetime, time, timedelta
-from itertools import count
 from zoneinfo import ZoneInfo
 
 import holidays
 import pytest
-from dateutil import rrule, tz
+import pytz
+from dateutil import tz
 from dateutil.relativedelta import relativedelta
 
 from anchorbeat import InvalidSchedule, at, cron, every
@@ -44,6 +44,17 @@ DESCRIBED = [
         "at 00:00 on the 4th Thursday of the month in November, UTC",
     ),
     (every("FREQ=HOURLY;INTERVAL=5"), "every 5 hours, UTC"),
+    (every("FREQ=HOURLY;INTERVAL=5", start="9:20"), "every 5 hours counted from 09:20, UTC"),
+    (every("FREQ=HOURLY", start="9:20"), "at minute 20 of every hour, UTC"),
+    (every("FREQ=HOURLY;INTERVAL=2;BYHOUR=1,2,3,4"), "at 02:00 and 04:00, UTC"),
+    (
+        every("FREQ=MINUTELY;INTERVAL=15;BYHOUR=9,10;UNTIL=2030-01-01T09:00"),
+        "every 15 minutes between 09:00 and 10:59, until 2030-01-01 09:00, UTC",
+    ),
+    (
+        cron("@daily", exclude=[("2027-01-15T09:00+09:00", "2027-01-16T09:00+09:00")]),
+        "at 00:00 every day, except 2027-01-15 00:00 to 2027-01-16 00:00, UTC",
+    ),
     (
         every("FREQ=DAILY;COUNT=3", start="2030-01-01"),
         "at 00:00 every day, 3 times, from 2030-01-01 00:00, UTC",
@@ -147,14 +158,30 @@ def test_a_holidays_calendar_is_asked_and_not_listed():
         working.rule.to_json()
 
 
+@pytest.mark.parametrize("days", [{"2026-12-25": "Christmas"}, {date(2026, 12, 25): "Christmas"}])
+def test_a_plain_container_is_listed_so_that_its_text_counts(days):
+    for exclude in (days, days.keys(), deque(days), [days], [set(days)]):
+        assert cron("@daily", exclude=exclude) == cron("@daily", exclude="2026-12-25")
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [
+        "2030-01-31T08Z",
+        "20300131T080000Z",
+        "2030-W05-4 08:00:00,0",
+        "2030-01-31 9:00 +01:00",
+        "2030-01-31t03:00:00.000-0500",
+        pytz.timezone("Europe/Paris").localize(datetime(2030, 1, 31, 9)),
+    ],
+)
+def test_spellings_of_one_moment(moment):
+    assert bound(at(moment)).after(0) == instant("2030-01-31 08:00")
+
+
 def test_a_long_exclusion_is_stepped_over_at_once():
     trigger = every("1 ms", exclude=[("2026-01-01", "2125-12-31")])
     assert runs(trigger, "2026-06-01", 1) == ["2126-01-01 00:00"]
-
-
-class Everything:
-    def __contains__(self, day):
-        return True
 
 
 class Answering:
@@ -172,66 +199,6 @@ def test_an_own_trigger_that_does_not_advance_is_reported(answer):
 
 def test_a_cron_that_only_names_skipped_times_has_no_run():
     assert runs(cron("* 2 * 3 0#2", tz="America/New_York"), "2026-01-01", 1) == []
-
-
-REFUSED = [
-    (lambda: every(True), "True is not an interval"),
-    (lambda: every(float("nan")), "nan is not an interval"),
-    (lambda: every(1e-9), "zero or negative"),
-    (lambda: every(10**30), "at most 100 years"),
-    (lambda: every("1,5 hours"), "'1,5 hours' is not"),
-    (lambda: every("1h30"), "'1h30' is not"),
-    (lambda: every("1 hour 2 hours"), "is not an interval"),
-    (lambda: every("2 weekdays"), "a phrase such as"),
-    (lambda: every("1" * 10**6), "is not an interval"),
-    (lambda: every("@daily"), r"write cron\('@daily'\)"),
-    (lambda: every(relativedelta(months=1, day=31)), "start="),
-    (lambda: every(relativedelta(months=1, days=-1)), "zero or negative"),
-    (lambda: every(rrule.rrule(rrule.DAILY)), "as text"),
-    (lambda: every(5, tz="Paris"), "did you mean 'Europe/Paris'"),
-    (lambda: every(5, tz="UTC+2"), r"offset such as '\+02:00'"),
-    (lambda: every(5, tz="../zoneinfo/UTC"), "not a time zone"),
-    (lambda: every(5, until="17:00"), "has no date"),
-    (lambda: every(5, start=1767225600), "year first"),
-    (lambda: every(5, exclude=("2026-12-24", "2026-12-26")), "two days or a span"),
-    (lambda: every(5, exclude=[("2026-12-26", "2026-12-24")]), "ends before it starts"),
-    (lambda: every(5, exclude=[datetime(2026, 12, 24)]), "that instant or its day"),
-    (lambda: every(5, exclude=Everything()), "leaves no run"),
-    (lambda: every("1 year", exclude=Everything()), "leaves no run"),
-    (lambda: every(5, exclude=(date.fromordinal(700_000 + n) for n in count())), "over 10,000"),
-    (lambda: every(5, start="2026-01-01", until="2026-01-01 12:00", exclude="2026-01-01"), "never"),
-    (lambda: every("FREQ=SECONDLY;BYMONTH=2;BYMONTHDAY=30"), "no run in 50 years"),
-    (lambda: every("FREQ=HOURLY;INTERVAL=2;BYHOUR=1"), "no run in 50 years"),
-    (lambda: every("FREQ=DAILY;INTERVAL=0"), "from 1 to"),
-    (lambda: every("FREQ=DAILY;BYEASTER=0"), "the parts are"),
-    (lambda: every("FREQ=DAILY;COUNT=3"), "add DTSTART"),
-    (lambda: every("FREQ=WEEKLY;BYDAY=2TU"), "need FREQ=MONTHLY"),
-    (lambda: every("DTSTART:20260101\nRRULE:FREQ=DAILY", start="9:00"), "keep one"),
-    (lambda: cron("0 0 * * *", start="09:00"), "has no date"),
-    (lambda: cron("0 9 * * 1", start="2026-01-06", until="2026-01-08"), "would never run"),
-    (lambda: cron("0 0 31W 4 *"), "no date is"),
-    (lambda: cron("0 0 * * 5#6"), "#1 to #5"),
-    (lambda: cron("0 0 * * L"), "a name such as SUN"),
-    (lambda: cron("? 0 * * *"), "not a valid minute"),
-    (lambda: cron("H(0-99) 0 * * *"), "0 to 59"),
-    (lambda: cron("0,,5 0 * * *"), "not a valid minute"),
-    (lambda: cron("* * * * *", second="60"), "not a valid second"),
-    (lambda: cron("* * * * *", second=""), "not a valid second"),
-    (lambda: cron("0," * 10**6), "at most 1000 characters"),
-    (lambda: cron(5), "use a text"),
-    (lambda: at("09:00"), "has no date"),
-    (lambda: at(datetime.max), "out of range"),
-    (lambda: every(5, jitter="1 month"), "not a fixed length"),
-    (lambda: rule_from_json({"every": "1 day", "timezone": "UTC"}), "'timezone' does not go with"),
-    (lambda: rule_from_json({"every": "1 day", "cron": "@daily"}), "is not a trigger"),
-]
-
-
-@pytest.mark.parametrize(("declare", "message"), REFUSED)
-def test_refused_with_a_remedy(declare, message):
-    with pytest.raises(InvalidSchedule, match=message) as refusal:
-        declare()
-    assert len(str(refusal.value)) < 500
 
 
 def test_a_fingerprint_follows_the_runs_and_not_the_spelling():

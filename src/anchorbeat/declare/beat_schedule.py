@@ -24,8 +24,9 @@ _IGNORED_KEYS = {"name", "app", "last_run_at", "total_run_count"}
 # Key -> our keyword. In an item, "schedule" already says when.
 _POLICY_KEYS = {"schedule_name" if word == "schedule" else word: word for word in check.POLICY}
 _KEYS = {*_BASIC_KEYS, *_IGNORED_KEYS, *_POLICY_KEYS, "relative"}
-_TIME_KEYWORDS = ("tz", "start", "until", "exclude")
-_SPECIAL_OPTIONS = frozenset({*_POLICY_KEYS, *check.RESERVED_OPTIONS, "tz", "expire_seconds"})
+_SPECIAL_OPTIONS = frozenset(
+    {*_POLICY_KEYS, *check.TIME, *check.RESERVED_OPTIONS, "expire_seconds"}
+)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 
 
@@ -65,8 +66,7 @@ class ItemReader:
         if item.get("relative") and isinstance(value, int | float | timedelta):
             value = schedules.schedule(value, relative=True)
         recurrence = as_recurrence(value, self._app)
-        if "tz" in options:
-            raise _misplaced("tz")
+        _refuse_time_keywords(options)
         if "expire_seconds" in options:  # The only spelling that django-celery-beat honours.
             options.setdefault("expires", options.pop("expire_seconds"))
         if recurrence is not value:  # It worked under stock beat, so it must not stop start-up.
@@ -90,9 +90,7 @@ def _checked(item: Any) -> Mapping[str, Any]:
     example = "{'task': 'proj.tasks.add', 'schedule': 60}"
     if not isinstance(item, Mapping):
         raise InvalidSchedule(f"{shown(item)} is not a dict: write one like {example}")
-    for word in _TIME_KEYWORDS:
-        if word in item:
-            raise _misplaced(word)
+    _refuse_time_keywords(item)
     check.refuse_unknown(item, _KEYS)
     for key in ("task", "schedule"):
         if item.get(key) is None:
@@ -100,10 +98,13 @@ def _checked(item: Any) -> Mapping[str, Any]:
     return item
 
 
-def _misplaced(word: str) -> InvalidSchedule:
-    return InvalidSchedule(
-        f"{word!r} is part of the schedule: write every(..., {word}=...) or cron(..., {word}=...)"
-    )
+def _refuse_time_keywords(given: Mapping[str, Any]) -> None:
+    for word in check.TIME:
+        if word in given:
+            raise InvalidSchedule(
+                f"{word!r} is part of the schedule: "
+                f"write every(..., {word}=...) or cron(..., {word}=...)"
+            )
 
 
 def _name(key: Any, task: Any, recurrence: Recurrence) -> Any:

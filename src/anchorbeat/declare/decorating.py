@@ -54,8 +54,11 @@ def decorate(target: Any, recurrence: "Recurrence") -> None:
         raise InvalidSchedule(
             f"a signature cannot be decorated: call app.add_periodic_task(schedule, {target!r})"
         )
-    if not callable(target) or not hasattr(target, "__dict__"):
-        raise InvalidSchedule(f"{shown(target)} cannot be scheduled: decorate a task")
+    # Celery makes no task of what has no name, such as a `partial`.
+    if not (callable(target) and hasattr(target, "__dict__") and hasattr(target, "__name__")):
+        raise InvalidSchedule(
+            f"{shown(target)} cannot be scheduled: decorate a task, and give arguments as args="
+        )
     name = getattr(target, "__qualname__", type(target).__qualname__)
     mark = _Mark(recurrence, label=f"{target.__module__}.{name}")
     _add(target, mark)

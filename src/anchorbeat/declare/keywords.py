@@ -17,6 +17,8 @@ from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import duration
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
+# The keywords that shape a repeating trigger.
+TIME = ("tz", "start", "until", "exclude")
 
 # Options of `apply_async` that the scheduler must choose itself.
 RESERVED_OPTIONS = {

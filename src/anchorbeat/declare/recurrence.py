@@ -17,6 +17,7 @@ from anchorbeat.settings import app_zone
 from anchorbeat.triggers import at_rule, cron_rule, every_rule
 from anchorbeat.triggers.base import Rule, Trigger
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
+from anchorbeat.triggers.moments import read_moment
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 Zone = str | tzinfo | None
@@ -55,6 +56,7 @@ class Recurrence:
                 "pass one such as datetime.now(UTC)"
             )
         assert instant.tzinfo is not None
+        read_moment(instant, "instant")
         following = self._trigger().after(to_instant(instant))
         return None if following is None else to_datetime(following, instant.tzinfo)
 
@@ -95,8 +97,8 @@ def every(
     **keywords: Unpack[Keywords],
 ) -> Recurrence:
     """Run at an interval ("10 minutes"), on a calendar phrase or rule, or by your own trigger."""
-    check.refuse_unknown(keywords, {*Keywords.__annotations__, "tz", "start", "until", "exclude"})
-    _refuse_bare_decorator(interval, '@every("10 minutes")')
+    check.refuse_unknown(keywords, {*Keywords.__annotations__, *check.TIME})
+    _refuse_decorators(interval, '@every("10 minutes")')
     rule = every_rule(interval, tz=tz, start=start, until=until, exclude=exclude)
     return _declared(rule, keywords)
 
@@ -112,10 +114,8 @@ def cron(
     **keywords: Unpack[Keywords],
 ) -> Recurrence:
     """Run by a five-field cron expression, or an alias such as "@daily" or "#hourly"."""
-    check.refuse_unknown(
-        keywords, {*Keywords.__annotations__, "second", "tz", "start", "until", "exclude"}
-    )
-    _refuse_bare_decorator(expression, '@cron("0 9 * * *")')
+    check.refuse_unknown(keywords, {*Keywords.__annotations__, *check.TIME, "second"})
+    _refuse_decorators(expression, '@cron("0 9 * * *")')
     rule = cron_rule(expression, second=second, tz=tz, start=start, until=until, exclude=exclude)
     return _declared(rule, keywords)
 
@@ -123,13 +123,17 @@ def cron(
 def at(moment: Moment, *, tz: Zone = None, **keywords: Unpack[Keywords]) -> Recurrence:
     """Run once."""
     check.refuse_unknown(keywords, {*Keywords.__annotations__, "tz"})
-    _refuse_bare_decorator(moment, '@at("2030-01-01 09:00")')
+    _refuse_decorators(moment, '@at("2030-01-01 09:00")')
     return _declared(at_rule(moment, tz=tz), keywords)
 
 
 def _declared(rule: Rule, keywords: Keywords) -> Recurrence:
     payload = (keywords.get(key) for key in ("name", "args", "kwargs", "options"))
-    return _build(rule, check.amended(_USUAL, keywords), *payload)
+    recurrence = _build(rule, check.amended(_USUAL, keywords), *payload)
+    for word in recurrence.options:
+        if word in check.POLICY or word in check.TIME:
+            raise InvalidSchedule(f"{word!r} would do nothing in options: give it as {word}=")
+    return recurrence
 
 
 def _build(
@@ -150,6 +154,8 @@ def _build(
     )
 
 
-def _refuse_bare_decorator(value: object, example: str) -> None:
+def _refuse_decorators(value: object, example: str) -> None:
+    if isinstance(value, Recurrence):  # As a trigger of one's own, it would lose its keywords.
+        raise InvalidSchedule(f"{shown(value)} is already a schedule: give the keywords to it")
     if callable(value) and not hasattr(value, "next_after"):
         raise InvalidSchedule(f"{shown(value)} is not a time: say when, as in {example}")

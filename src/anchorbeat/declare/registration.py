@@ -9,6 +9,7 @@ from inspect import getclosurevars, isfunction
 from typing import Any, NamedTuple
 
 from celery import Celery, Task, _state
+from celery.app import base
 
 from anchorbeat.errors import InvalidSchedule
 
@@ -35,9 +36,7 @@ def own_functions(app: Celery, task: Task) -> list[Any]:
     """Return the functions that were declared as a task for this app, rather than for another."""
     own, copied = getattr(app, _ORIGINS, None) or _Origins({}, set())
     body = _body(task)
-    # A task made with lazy=False leaves no record, but its module holds it.
-    is_own = id(body) not in copied or getattr(body, "__globals__", {}).get(body.__name__) is task
-    return [*own.get(task.name, ()), *([body] if is_own else [])]
+    return [*own.get(task.name, ()), *([] if id(body) in copied else [body])]
 
 
 def everything_registered() -> Iterator[Any]:
@@ -50,10 +49,9 @@ def everything_registered() -> Iterator[Any]:
             yield from (type(task), _body(task))
 
 
-@_state.connect_on_app_finalize
-def _note_origins(app: Celery) -> None:
-    """Runs while an app's own lazy tasks can still be told from the rest."""
-    own: dict[str, list[Any]] = {}
+def _finalize_noting_origins(app: Celery) -> None:
+    """Until the finalizers have run, every task that an app has or awaits is its own."""
+    own = {name: [_body(task)] for name, task in app._tasks.items()}
 
     def adopt(promise: Any, function: Any) -> None:
         own.setdefault(promise.name, []).append(function)
@@ -65,6 +63,12 @@ def _note_origins(app: Celery) -> None:
         if function := _cells(finalizer).get("fun"):
             offered[finalizer.__module__ == Celery.__module__].add(id(function))
     setattr(app, _ORIGINS, _Origins(own, copied=offered[True] - offered[False]))
+    _run_finalizers(app)
+
+
+# As one more finalizer it could come too late: they run in no order.
+_run_finalizers = base._announce_app_finalized
+base._announce_app_finalized = _finalize_noting_origins
 
 
 def _promised_function(promise: Any) -> Any:

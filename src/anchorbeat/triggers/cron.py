@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 from anchorbeat.errors import InvalidSchedule, shown
@@ -12,10 +13,13 @@ from anchorbeat.triggers.base import Anchor, Pattern, Series
 from anchorbeat.triggers.calendar import Calendar, Times, day_of
 from anchorbeat.triggers.cron_days import CronDays, read_days
 from anchorbeat.triggers.cron_fields import (
+    DAY,
     FIELDS,
     HOUR,
     MINUTE,
+    MONTH,
     SECOND,
+    hashed_variants,
     is_hashed,
     read_field,
     without_hashes,
@@ -124,9 +128,19 @@ def _read_cron(expression: str, second: str, is_celerys: bool) -> Cron:
         if (fields := len(cron.expression.split())) != len(FIELDS):
             raise InvalidSchedule(_about_length(expression, fields))
         cron.for_entry(None)._read()
+        _check_hashed_dates(cron)
     except InvalidSchedule as error:
         raise InvalidSchedule(f"cron({shown(expression)}): {error}") from None
     return cron
+
+
+def _check_hashed_dates(cron: Cron) -> None:
+    """Refuse a date that only some names would draw, such as the 31st of a hashed month."""
+    _, _, day, month, _ = cron.expression.split()
+    if is_hashed(day) or is_hashed(month):
+        weekday = cron.for_entry(None).expression.split()[-1]
+        for date in product(hashed_variants(DAY, day), hashed_variants(MONTH, month)):
+            Cron(" ".join(["0 0", *date, weekday]))._read()
 
 
 def _tidied(text: str) -> str:

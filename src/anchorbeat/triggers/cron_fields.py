@@ -70,7 +70,15 @@ def without_hashes(field: Field, text: str, name: str | None) -> str:
     if not is_hashed(text):
         return text
     digest = blake2b(f"{field.name}:{name}".encode(), digest_size=8).digest()
-    pick = 0 if name is None else int.from_bytes(digest)
+    return _picked(field, text, 0 if name is None else int.from_bytes(digest))
+
+
+def hashed_variants(field: Field, text: str) -> list[str]:
+    """Return the field as different names would have it, with each choice of each item."""
+    return list(dict.fromkeys(_picked(field, text, pick) for pick in range(len(field.values))))
+
+
+def _picked(field: Field, text: str, pick: int) -> str:
     choices = (_hashed_choices(field, item) for item in text.split(","))
     return ",".join(choice[pick % len(choice)] for choice in choices)
 

@@ -1,10 +1,10 @@
 """Days and spans on which a trigger does not run."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta, tzinfo
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
@@ -42,8 +42,13 @@ class Exclusions:
             merged.append((first, last))
         return merged
 
-    def describe(self) -> str:
-        named = [" to ".join(map(words.moment, dict.fromkeys(span))) for span in self.spans]
+    def describe(self, zone: tzinfo) -> str:
+        def local(end: date) -> str:
+            if isinstance(end, datetime) and end.tzinfo:
+                end = end.astimezone(zone)
+            return words.moment(end)
+
+        named = [" to ".join(dict.fromkeys(map(local, span))) for span in self.spans]
         if len(named) > _MOST_NAMED:
             named = [f"{len(named):,} dates or spans"]
         named += [f"the days in {type(each.value).__name__}" for each in self.calendars]
@@ -143,7 +148,7 @@ def _items(value: Any) -> list[Any]:
         return []
     if isinstance(value, str) or _is_calendar(value) or not isinstance(value, Iterable):
         return [value]
-    items = list(islice(value, _MOST_ITEMS + 1))
+    items = list(islice(chain.from_iterable(map(_members, value)), _MOST_ITEMS + 1))
     if len(items) > _MOST_ITEMS:
         raise InvalidSchedule(f"exclude= has over {_MOST_ITEMS:,} items: use spans, or a calendar")
     is_pair = isinstance(value, tuple) and len(value) == 2
@@ -155,10 +160,15 @@ def _items(value: Any) -> list[Any]:
     return items
 
 
+def _members(item: Any) -> Iterable[Any]:
+    return item if isinstance(item, Set | Mapping) and not _is_calendar(item) else [item]
+
+
 def _is_calendar(value: object) -> bool:
     # A `holidays` calendar is a dict that fills itself when asked, so it must not be listed.
-    plain = str, bytes, list, tuple, set, frozenset, range
-    return isinstance(value, Container) and not isinstance(value, plain)
+    # A plain container must: asked for a date, it would not find that date written as text.
+    owner = next((kind for kind in type(value).__mro__ if "__contains__" in vars(kind)), list)
+    return owner.__module__ not in ("builtins", "collections")
 
 
 def _ends(item: Any) -> tuple[date, date]:

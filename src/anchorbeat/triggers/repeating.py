@@ -93,7 +93,7 @@ class _RepeatingTrigger(Trigger):
             until = to_datetime(instant_of(rule.until, self.zone), self.zone)
             parts.append(f"until {words.moment(until.replace(microsecond=0))}")
         if rule.exclusions:
-            parts.append(rule.exclusions.describe())
+            parts.append(rule.exclusions.describe(self.zone))
         return ", ".join([*parts, str(self.zone)])
 
     def outline(self) -> dict[str, Any]:

@@ -28,6 +28,8 @@ _LIMITS = {
     "BYSECOND": (0, 59),
     "BYSETPOS": (-366, 366),
 }
+# A line's name and parameters. Its value may have colons too.
+_HEAD = re.compile(r'([\w-]+(?:;(?:"[^"]*"|[^:"])*)?):')
 _BY_DAY = re.compile(rf"([+-]?(?:[1-4]?[1-9]|[1-5]0|5[1-3]))?({'|'.join(DAY_CODES)})")
 
 _DAY_NAMES = {
@@ -99,7 +101,8 @@ def read_rrule(value: str) -> Written | None:
 def _written(lines: list[str]) -> Written:
     rules, starts, excluded = [], [], []
     for line in lines:
-        head, _, body = line.rpartition(":")
+        head = match[1] if (match := _HEAD.match(line)) else ""
+        body = line.removeprefix(f"{head}:")
         name = head.partition(";")[0].upper()
         if name in ("", "RRULE"):
             rules.append(body.upper().strip(";"))
@@ -141,6 +144,8 @@ def _parts(text: str) -> Parts:
     parts = Parts(**values)
     if parts.freq not in FREQUENCIES[:2] and (parts.bysetpos or any(n for _, n in parts.byday)):
         raise InvalidSchedule("BYSETPOS and a numbered BYDAY need FREQ=MONTHLY or FREQ=YEARLY")
+    if (parts.freq == "MONTHLY" or parts.bymonth) and any(abs(n) > 5 for _, n in parts.byday):
+        raise InvalidSchedule("a weekday comes at most five times a month: number BYDAY up to 5")
     if parts.bysetpos and max(map(len, (parts.byhour, parts.byminute, parts.bysecond))) > 1:
         raise InvalidSchedule("BYSETPOS picks days here: give it a single time of day")
     if len({bool(n) for _, n in parts.byday}) > 1:  # dateutil would ask a day to match both.

@@ -7,7 +7,7 @@ nothing matches.
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, time
 from functools import lru_cache
 from typing import Any
 
@@ -62,8 +62,7 @@ class CalendarRule(Pattern):
         period = f"every {unit}" if parts.interval == 1 else f"every {parts.interval} {unit}s"
         said = [words.times_of_day(times), _days_in_words(parts, unit)]
         if parts.freq in _WITHIN_A_DAY:
-            only = self.parts.byhour or self.parts.byminute or self.parts.bysecond
-            said = [period + "," * bool(only), said[0] if only else "", said[1]]
+            said[0] = _steps_in_words(parts, anchor.local, unit, period)
         elif parts.interval > 1 or not said[1]:
             said.append(period)
         return " ".join(filter(None, said)) + f", {parts.count} times" * bool(parts.count)
@@ -154,6 +153,20 @@ def _picked(parts: Parts, month: int) -> tuple[int, ...]:
         bysetpos=parts.bysetpos or None,
     )
     return tuple(map(day_of, days))
+
+
+def _steps_in_words(parts: Parts, origin: datetime, unit: str, period: str) -> str:
+    """Say at which times a rule that repeats within a day runs."""
+    times, name = _times(parts, origin), f"{unit}s"
+    if (24 if unit == "hour" else 60) % parts.interval == 0:  # Then every day has the same ones.
+        first = getattr(origin, unit)
+        kept: Any = tuple(n for n in getattr(times, name) if (n - first) % parts.interval == 0)
+        return words.times_of_day(replace(times, **{name: kept}))
+    if origin.time() != time():
+        period += f" counted from {words.time_of_day(origin.time())}"
+    if parts.byhour or parts.byminute or parts.bysecond:
+        period += f", where that matches '{words.times_of_day(times)}'"
+    return period
 
 
 def _days_in_words(parts: Parts, unit: str) -> str:

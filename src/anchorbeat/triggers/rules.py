@@ -15,7 +15,7 @@ from anchorbeat.triggers.exclusions import read_exclusions
 from anchorbeat.triggers.instants import to_instant
 from anchorbeat.triggers.intervals import Interval
 from anchorbeat.triggers.lengths import read_length
-from anchorbeat.triggers.moments import instant_of, own_zone, portable, read_moment
+from anchorbeat.triggers.moments import DEFAULT_ANCHOR, instant_of, own_zone, portable, read_moment
 from anchorbeat.triggers.once import OneOff
 from anchorbeat.triggers.own import Foreign, OwnPattern
 from anchorbeat.triggers.repeating import Repeating
@@ -113,8 +113,11 @@ def _calendar_rule(written: Written, tz: Any, start: Any, until: Any, exclude: A
             f"{shown(written.text)} has a start or end both in it and as a keyword: keep one"
         )
     start, until = start or written.start, written.until or until
-    if written.parts.count and not start:
-        raise InvalidSchedule(f"{shown(written.text)} counts from a start: add DTSTART or start=")
+    # A time alone is on the default anchor's day, so the count would have run out long ago.
+    if written.parts.count and (not start or start.toordinal() == DEFAULT_ANCHOR.toordinal()):
+        raise InvalidSchedule(
+            f"{shown(written.text)} counts from a start: add DTSTART, or start= with a date"
+        )
     pattern = CalendarRule(written.text, written.parts, written.skips_first)
     return _repeating(pattern, tz, start, until, exclude, written.exclude)
 
