@@ -2,9 +2,11 @@
 
 import argparse
 import sys
+from pathlib import Path
 from statistics import median
 
 from benchmarks import bursts, interfaces, running
+from benchmarks.chart import PANELS, chart
 
 MEASURES = {**bursts.MEASURES, **running.MEASURES, **interfaces.MEASURES}
 
@@ -14,15 +16,27 @@ def number(value):
 
 
 def table(name, results):
-    columns = dict.fromkeys(column for rounds in results.values() for column in rounds[0])
+    columns = dict.fromkeys(column for figures in results.values() for column in figures)
     rows = [[name, *columns]]
-    for label, rounds in results.items():
-        medians = {column: median(each[column] for each in rounds) for column in rounds[0]}
-        rows.append([label, *(number(medians[c]) if c in medians else "" for c in columns)])
+    for label, figures in results.items():
+        rows.append([label, *(number(figures[c]) if c in figures else "" for c in columns)])
     if len(columns) > 6:
         rows = list(zip(*rows, strict=True))
     rows.insert(1, ["---"] * len(rows[0]))
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def measure(name, trials, rounds):
+    results = {label: [] for label in trials}
+    for _ in range(rounds):
+        for label, trial in trials.items():
+            results[label].append(figures := trial())
+            shown = ", ".join(f"{number(value)} {unit}" for unit, value in figures.items())
+            print(f"  {name}, {label}: {shown}", file=sys.stderr)
+    return {
+        label: {unit: median(figures[unit] for figures in each) for unit in each[0]}
+        for label, each in results.items()
+    }
 
 
 def main():
@@ -30,18 +44,19 @@ def main():
     parser.add_argument("measures", nargs="*", help=f"default: all of {', '.join(MEASURES)}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=[""], help="trials whose labels start so")
+    parser.add_argument("--chart", type=Path, help=f"draw {', '.join(PANELS)} into this SVG file")
     options = parser.parse_args()
     for unknown in set(options.measures).difference(MEASURES):
         parser.error(f"{unknown!r} is not one of {', '.join(MEASURES)}")
-    for name in options.measures or MEASURES:
+    medians = {}
+    for name in dict.fromkeys(
+        [*(PANELS if options.chart else ()), *(options.measures or MEASURES)]
+    ):
         trials = {k: v for k, v in MEASURES[name].items() if k.startswith(tuple(options.only))}
-        results = {label: [] for label in trials}
-        for _ in range(options.rounds):
-            for label, trial in trials.items():
-                results[label].append(figures := trial())
-                shown = ", ".join(f"{number(value)} {unit}" for unit, value in figures.items())
-                print(f"  {name}, {label}: {shown}", file=sys.stderr)
-        print(table(name, results), end="\n\n", flush=True)
+        medians[name] = measure(name, trials, options.rounds)
+        print(table(name, medians[name]), end="\n\n", flush=True)
+    if options.chart:
+        options.chart.write_text(chart(medians))
 
 
 main()

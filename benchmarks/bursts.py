@@ -7,7 +7,7 @@ from functools import partial
 
 from anchorbeat import Schedule, at
 from anchorbeat.triggers.instants import SECOND, to_datetime
-from benchmarks.stage import OURS, REDBEAT, STOCK, Stage, sleep_until, timed
+from benchmarks.stage import OURS, REDBEAT, Stage, sleep_until, timed
 from tests.servers import Proxy
 
 NUMBER = 10_000
@@ -142,7 +142,6 @@ MEASURES = {
     "burst": {
         "anchorbeat": partial(on_the_minute, OURS),
         "RedBeat": partial(on_the_minute, REDBEAT),
-        "stock beat, for 40 s": partial(on_the_minute, STOCK),
     },
     "large-burst": {
         "10,000": partial(beside_a_standby, 10_000),

@@ -14,7 +14,6 @@ from tests.servers import PostgreSQL, RabbitMQ, Redis
 
 OURS = "anchorbeat.Scheduler"
 REDBEAT = "redbeat.RedBeatScheduler"
-STOCK = "celery.beat.PersistentScheduler"
 
 POLL = 0.003
 
