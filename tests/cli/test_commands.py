@@ -35,6 +35,20 @@ def test_a_run_by_hand_does_not_move_the_trigger(world, cli):
     assert world.sent("report") == ["11:30", "01:00"]
 
 
+def test_an_entry_added_just_before_a_burst_runs_with_it(world, cli):
+    """Situation 22."""
+    nine = {"task": "shop.report", "trigger": {"cron": "0 9 * * *"}}
+    rows = [{"name": f"t:{n}", **nine} for n in range(10_000)]
+    world.until("2026-03-03 08:59:50")
+    cli("import", "-", input=json.dumps({"anchorbeat": 1, "entries": rows}))
+    world.start()
+    world.until("2026-03-03 08:59:58")
+    cli("add", "t:5000a", "shop.report", "--cron", "0 9 * * *")
+    world.until("2026-03-03 09:00:05", step=1)
+    names = [send.entry.name for send in world.publisher.sends]
+    assert len(names) == len(set(names)) == len(json.loads(cli("list", "--json"))) == 10_001
+
+
 def test_a_one_off_is_booked_moved_and_cancelled(world, cli):
     """Situation 23."""
     add = ["add", "trial", "shop.report", "--args", "[42]", "--at"]
@@ -43,7 +57,12 @@ def test_a_one_off_is_booked_moved_and_cancelled(world, cli):
     )
     assert "Unchanged" in cli(*add, "2026-04-01 10:00")
     assert "Updated" in cli(*add, "2026-04-02 10:00")
-    cli("remove", "trial")
+    cli("add", "cancelled", "shop.report", "--at", "2026-04-01 10:00")
+    cli("remove", "cancelled")
+    for day in ("03-15", "04-01", "04-03", "04-04"):
+        world.start()
+        world.until(f"2026-{day} 12:00", step=43200)
+    assert (world.sent("trial", "%m-%d %H:%M"), world.sent("cancelled")) == (["04-02 10:00"], [])
     assert json.loads(cli("list", "--all", "--json")) == []
 
 
@@ -80,7 +99,7 @@ def test_list_hides_what_has_finished_and_looks_ahead(world, cli):
     assert "Mon 2026-03-02 10:05 UTC  in 4 min" in cli("list")
     assert "finished" in cli("list", "--all")
     assert "2027-01-01 00:05" in cli("list", "--at", "2027-01-01")
-    assert "--after 'old'" in cli("list", "--all", "--limit", "1")
+    assert "--after old" in cli("list", "--all", "--limit", "1")
 
 
 @pytest.mark.parametrize(
@@ -142,6 +161,12 @@ def test_export_and_import(world, cli, tmp_path):
         ("add a shop.ping --every 1h --args [1", 2, "not JSON"),
         ("add a shop.ping --every 1h --at 2030-01-01", 2, "exactly one"),
         ("add a shop.ping --every never", 1, "never"),
+        ('add a shop.ping --every 1h --options {"queue":5}', 1, "queue=5 is not valid"),
+        ("list --prefix caf\udce9", 1, "not valid Unicode"),
+        ("list --after caf\udce9", 1, "not valid Unicode"),
+        ("next #daily --name caf\udce9", 1, "not valid Unicode"),
+        ("next 1h --prefix a", 2, "--prefix is for entries"),
+        ("export .", 1, "directory"),
         ("next 1h --tz Mars/Base", 1, "Mars/Base"),
         ("list --at 03/04/2026", 1, "03/04/2026"),
         ("status --max-lag soon", 1, "soon"),

@@ -1,11 +1,17 @@
 """The real `celery` command."""
 
 import json
+import os
+import resource
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
+from functools import partial
+from subprocess import PIPE
 
-from anchorbeat import Schedule, at
+import pytest
+
+from anchorbeat import Schedule, at, every
 from tests.project import wait_for
 
 TASKS = """
@@ -69,3 +75,30 @@ def test_a_worker_executes_a_repeated_backfill_once(project):
     assert schedule.history("a")[0].task_id == task_id
     planned = [note["planned"] for note in project.notes("work", n=7, entry="a")]
     assert len(planned) == len(set(planned)) == 4
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_output_that_cannot_be_written_fails_without_a_traceback(project, unbuffered):
+    project.write(TASKS)
+    Schedule(project.app()).add_many(
+        (f"報{n}", "proj.work", every(60, args=[n])) for n in range(3000)
+    )
+
+    def start(command, **options):
+        environment = os.environ | {"PYTHONUNBUFFERED": unbuffered, "PYTHONIOENCODING": "latin-1"}
+        words = [sys.executable, "-m", "celery", "-A", "proj", "schedule", command]
+        return subprocess.Popen(words, cwd=project.folder, env=environment, stderr=PIPE, **options)
+
+    with start("list", stdout=PIPE) as listing:
+        assert rb"\u58310 " in listing.stdout.read(1000)
+        listing.stdout.close()
+        assert listing.stderr.read() == b""
+
+    little_room = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
+    with (
+        (project.folder / "export.json").open("w") as file,
+        start("export", stdout=file, preexec_fn=little_room) as export,
+    ):
+        printed = export.stderr.read()
+    assert printed.startswith(b"Error: Cannot write the output")
+    assert export.returncode != 0

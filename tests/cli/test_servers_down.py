@@ -65,3 +65,13 @@ def test_with_a_zone_that_does_not_exist(invoke):
     app = app_with(timezone="Mars/Base")
     for arguments in ("list", "next 1h", "check", "tick"):
         assert "Mars/Base" in invoke(app, *arguments.split(), code=1).output
+
+
+@pytest.mark.parametrize("url", ["redis://:hunter2/x@{}/0", "nothing://app:hunter2@{}"])
+def test_with_a_broker_url_that_cannot_be_read(invoke, refusing, tmp_path, url):
+    store, broker = f"sqlite:///{tmp_path}/s.db", url.format(refusing.partition("@")[2])
+    app = app_with(anchorbeat_store_url=store, broker_url=broker)
+    for arguments in ("run a", "tick"):
+        printed = invoke(app, *arguments.split(), code=1).output
+        assert "broker_url cannot be read" in printed
+        assert "hunter2" not in printed

@@ -22,6 +22,7 @@ def test_a_sound_app_has_no_problems(world):
         ({"args": [{1, 2}]}, "do not fit the json serializer"),
         ({"options": {"serializer": "nope"}}, "do not fit the nope serializer"),
         ({"options": {"queue": "nowhere"}}, "cannot be routed"),
+        ({"options": {"countdown": "soon"}}, "countdown='soon' is not valid"),
         ({"trigger": at("2020-01-01")}, "will never run again"),
         ({"trigger": every(60, until="2020-01-01")}, "will never run again"),
         ({"trigger": -5}, "-5"),

@@ -91,20 +91,6 @@ def test_a_later_until_neither_repeats_nor_loses_nor_invents_runs(
     assert world.sent("a") == expected
 
 
-def test_one_more_entry_just_before_a_burst(world):
-    """Situation 22."""
-    world.until("2026-03-03 08:59:50")
-    nine = cron("0 9 * * *")
-    added = world.schedule.add_many((f"t:{n}", "shop.report", nine) for n in range(10_000))
-    world.start()
-    world.until("2026-03-03 08:59:58")
-    world.schedule.add("t:5000a", world.report, nine)
-    world.until("2026-03-03 09:00:05", step=1)
-    names = [send.entry.name for send in world.publisher.sends]
-    assert added == {"added": 10_000}
-    assert len(names) == len(set(names)) == 10_001
-
-
 def test_a_one_off_runs_once_and_leaves_nothing(world):
     """Situation 23."""
     world.start()

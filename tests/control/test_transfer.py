@@ -96,6 +96,8 @@ def test_another_zone_and_a_pause_of_nothing_are_pointed_out(world):
         ({"trigger": {"what": 1}}, ""),
         ({"args": "42"}, "not a list"),
         ({"args": [float("inf")]}, "inf in args"),
+        ({"args": [{"__type__": "decimal", "__value__": "x"}]}, "Celery reserves"),
+        ({"canvas": "another.task"}, "use a dict"),
         ({"overlap": "maybe"}, "'maybe' is not valid"),
         ({"catchup": "all"}, "did you mean 'catch_up'"),
         ({"when": "os.system"}, "not valid"),
@@ -125,8 +127,10 @@ def test_a_bad_row_is_named_and_nothing_is_imported(world, change, cause):
         (b'{"anchorbeat": 1, "entrys": []}', "did you mean 'entries'"),
         (b'{"anchorbeat": 1, "pauses": [], "pauses": []}', "'pauses' is given twice"),
         (b'{"anchorbeat": 1, "pauses": ["a"]}', 'Row 1 of "pauses"'),
+        (b'{"anchorbeat": 1, "pauses": [{"name": "a"}, {"name": "a"}]}', "Row 2 .* row 1 has"),
+        (b'{"anchorbeat": 2.0}', '"anchorbeat" is 2.0'),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused(world, text, cause):
     with pytest.raises(InvalidSchedule, match=cause):

@@ -1,7 +1,8 @@
 """What all subcommands share: the app's `Schedule`, and errors as one line and an exit code."""
 
-from collections.abc import Callable
-from contextlib import closing
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import wraps
 from typing import Any, NoReturn
 
@@ -27,7 +28,7 @@ def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
         @wraps(function)
         def invoke(**options: Any) -> None:
             try:
-                with closing(Schedule(current_app())) as schedule:
+                with _collecting_seldom(), closing(Schedule(current_app())) as schedule:
                     function(schedule, **options)
             except StoreUnavailable as error:
                 fail(f"Cannot use the store. {error}", UNAVAILABLE)
@@ -39,6 +40,17 @@ def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
         return click.command(name)(invoke)
 
     return decorate
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Spare the passes that the cycle collector makes over a long list while it is being built."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def current_app() -> Celery:

@@ -5,7 +5,7 @@ from typing import BinaryIO, TextIO
 import click
 
 from anchorbeat.cli.command import command, json_option
-from anchorbeat.cli.terminal import print_json, say, warn
+from anchorbeat.cli.terminal import print_json, say, warn, write_lines
 from anchorbeat.control import Schedule
 from anchorbeat.control.moving_in import SCHEDULERS
 from anchorbeat.control.transfer import Document
@@ -13,12 +13,12 @@ from anchorbeat.control.wording import counted
 
 
 @command("export")
-@click.argument("file", type=click.File("w", atomic=True), default="-")
+@click.argument("file", type=click.File("w", lazy=True), default="-")
 @click.option("--json", is_flag=True, expose_value=False, help="It is JSON in any case.")
 def export(schedule: Schedule, file: TextIO) -> None:
     """Write the stored entries and all pauses as JSON."""
     document = schedule.export()
-    file.write(document.dumps())
+    write_lines(document.dumps().splitlines(), file)
     for problem in document.left_out:
         warn(f"Warning: {problem}")
 

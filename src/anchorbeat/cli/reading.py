@@ -1,6 +1,7 @@
 """list, show, next and history."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -52,7 +53,7 @@ def list_(
     rows = ((e.name, e.trigger, *_next_run(e, now), _last_run(e, now)) for e in entries)
     print_table(header, rows, shorten={"NAME", "TRIGGER"})
     if len(entries) == limit:
-        warn(f"For the next page, add --after {entries[-1].name!r}")
+        warn(f"For the next page, add --after {shlex.quote(entries[-1].name)}")
     return None
 
 
@@ -116,6 +117,8 @@ def next_(
             for time, run in zip(times, runs, strict=True)
         )
         return print_table(("PLANNED", "", "NAME", "TASK"), rows, shorten={"NAME", "TASK"})
+    if prefix:
+        raise click.UsageError("--prefix is for entries, not for an expression.")
     trigger = cron(expression, tz=tz) if _CRON.match(expression) else every(expression, tz=tz)
     words, times = schedule.preview(trigger, limit, at=at, name=name)
     if as_json:

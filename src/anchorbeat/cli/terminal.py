@@ -6,7 +6,8 @@ import sys
 import textwrap
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TextIO
 
 import click
 
@@ -15,6 +16,7 @@ from anchorbeat.control.wording import clean
 
 _GUTTER = "  "
 _NARROWEST = 12
+_LINES_AT_ONCE = 200
 
 
 def say(text: str = "", **style: Any) -> None:
@@ -25,8 +27,29 @@ def warn(text: str) -> None:
     click.echo(clean(text), err=True)
 
 
-def print_json(answer: View | Iterable[View | dict[str, Any]] | dict[str, Any]) -> None:
-    click.echo(json.dumps(answer, indent=2, default=View.to_json))
+def print_json(answer: View | Sequence[View | dict[str, Any]] | dict[str, Any]) -> None:
+    """Print an object indented, and a list with a row to a line, for grep."""
+    if isinstance(answer, View | dict) or not answer:
+        write_lines([json.dumps(answer, indent=2, default=View.to_json)])
+        return
+    encode = json.JSONEncoder(default=View.to_json).encode
+    rows = (f"  {encode(row)}{',' * (n < len(answer))}" for n, row in enumerate(answer, 1))
+    write_lines(chain("[", rows, "]"))
+
+
+def write_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
+    """Write many lines at a time. What the stream's encoding lacks is spelled out."""
+    rest, encoding = iter(lines), getattr(file or sys.stdout, "encoding", None) or "utf-8"
+    while some := list(islice(rest, _LINES_AT_ONCE)):
+        text = "\n".join(some).encode(encoding, "backslashreplace").decode(encoding)
+        try:
+            click.echo(text, file, nl=False)
+            # An unbuffered stream hides a short write, as to a full disk, but fails the next one.
+            click.echo(file=file)
+        except BrokenPipeError:
+            raise  # Click leaves quietly.
+        except OSError as error:
+            raise click.ClickException(f"Cannot write the output: {error.strerror}") from None
 
 
 def print_paragraph(text: str, **style: Any) -> None:
@@ -55,14 +78,14 @@ def print_table(
         for _ in range(excess if flexible else 0):
             widest = max(flexible, key=widths.__getitem__)
             widths[widest] -= widths[widest] > _NARROWEST
-    for number, row in enumerate(table):
-        line = _GUTTER.join(_fitted(row[n], width) for n, width in widths.items())
-        _echo(line.rstrip(), {} if number else {"bold": True})
+    lines = (_GUTTER.join([_fitted(row[n], widths[n]) for n in filled]).rstrip() for row in table)
+    _echo(next(lines), {"bold": True})
+    write_lines(lines)
 
 
 def _echo(line: str, style: dict[str, Any]) -> None:
     is_styled = style and not click.get_current_context().obj.no_color
-    click.echo(click.style(line, **style) if is_styled else line)
+    write_lines([click.style(line, **style) if is_styled else line])
 
 
 def _columns() -> int | None:
@@ -85,6 +108,8 @@ def _width(text: str) -> int:
 
 
 def _fitted(text: str, width: int) -> str:
+    if text.isascii() and len(text) <= width:
+        return text.ljust(width)
     if _width(text) > width:
         text = text[:width]
         while _width(text) >= width:

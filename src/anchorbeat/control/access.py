@@ -171,6 +171,11 @@ def in_force(text: str | None) -> Pause | None:
     return None
 
 
+def checked_text(text: str) -> str:
+    """Refuse a part of a name that no name could have, such as bytes typed in another encoding."""
+    return entry_name(text) if text.strip() else text
+
+
 def suggestion(name: str, known: Sequence[str]) -> str:
     """Return " Did you mean ...?", or nothing if no name is close."""
     typed = name.strip().casefold()

@@ -1,12 +1,13 @@
 """Mistakes that would otherwise show only when a run is due. Finding them needs no server."""
 
 from collections.abc import Collection, Iterator, Mapping
+from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from celery import Celery, Task
 from celery.beat import BeatLazyFunc
-from kombu import serialization
+from kombu import Exchange, Queue, serialization
 
 from anchorbeat.control.access import Access, Damaged, suggestion
 from anchorbeat.core import canvas
@@ -17,6 +18,18 @@ from anchorbeat.declare import declaration_problems
 from anchorbeat.errors import InvalidSetting, shown
 from anchorbeat.settings import Settings
 from anchorbeat.stores import open_store
+
+# Options that Celery passes on unchecked, to fail only in the broker's client or in a worker.
+_OPTIONS: dict[str, tuple[tuple[type, ...], str]] = {
+    "queue": ((str, Queue), "a queue's name"),
+    "exchange": ((str, Exchange), "an exchange's name"),
+    "routing_key": ((str,), "a text"),
+    "countdown": ((int, float), "a number of seconds"),
+    "expires": ((int, float, datetime, str), "a number of seconds, or a datetime"),
+    "headers": ((Mapping,), "a dict"),
+    "link": ((Mapping, list, tuple), "a signature"),
+    "link_error": ((Mapping, list, tuple), "a signature"),
+}
 
 
 class _Call(NamedTuple):
@@ -51,7 +64,10 @@ def problems(access: Access, remote: Collection[str], stored: bool) -> Iterator[
 
 
 def argument_problems(app: Celery, entry: Entry) -> Iterator[str]:
-    """Make the check that `apply_async` will, on those tasks that this process has."""
+    """Check the options, and the arguments of those tasks that this process has."""
+    for call in _calls(entry) if entry.canvas else ():
+        yield from _option_problems(call.options)
+    yield from _option_problems(entry.options)
     if entry.policy.for_each:
         return  # Its items bring the rest of the arguments.
     for call in _calls(entry):
@@ -107,6 +123,12 @@ def _sending_problems(app: Celery, task: Task | None, call: _Call) -> Iterator[s
         serialization.dumps((args, kwargs), serializer)
     except Exception as error:
         yield f"the arguments do not fit the {serializer} serializer: {describe_error(error)}"
+
+
+def _option_problems(options: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in options.items():
+        if key in _OPTIONS and value is not None and not isinstance(value, _OPTIONS[key][0]):
+            yield f"the option {key}={shown(value)} is not valid: use {_OPTIONS[key][1]}"
 
 
 def _calls(entry: Entry) -> Iterator[_Call]:

@@ -81,7 +81,9 @@ def _refuse_lossy(value: Any, part: str, depth: int) -> None:
             _refuse_lossy(item, part, depth + 1)
     elif isinstance(value, Mapping):
         if value.keys() == {"__type__", "__value__"}:
-            raise InvalidSchedule(f"{shown(value)} in {part} has keys that Celery reserves")
+            raise InvalidSchedule(
+                f"{shown(value)} in {part} has keys that Celery reserves for its own types"
+            )
         for key, item in value.items():
             if not isinstance(key, str):
                 raise InvalidSchedule(f"the key {shown(key)} in {part} is not text: use str(key)")

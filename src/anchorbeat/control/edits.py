@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from anchorbeat.control.access import Access, in_force
 from anchorbeat.control.drafts import Draft
+from anchorbeat.control.outcomes import keep_bounded
 from anchorbeat.control.views import Effect
 from anchorbeat.core.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.core.outcome import JournalRecord, Outcome
@@ -71,7 +72,11 @@ def _apply(access: Access, plan: Callable[[_Edit], T], *, dry_run: bool = False)
     for _ in range(_ATTEMPTS):
         edit = _Edit(access)
         result = plan(edit)
-        if dry_run or edit.commit():
+        if dry_run:
+            return result
+        if edit.commit():
+            if edit.log:
+                keep_bounded(access)
             return result
     raise StoreUnavailable("Other processes keep changing the same entries. Try again.")
 
@@ -153,6 +158,7 @@ def checked_note(note: object) -> str:
 
 def _plan_add(drafts: Sequence[Draft], edit: _Edit) -> list[Effect]:
     effects: list[Effect] = []
+    moved: list[str] = []
     texts = edit.read(ENTRIES, [each.entry.name for each in drafts])
     for (entry, dumped), old_text in zip(drafts, texts, strict=True):
         name = entry.name
@@ -169,8 +175,14 @@ def _plan_add(drafts: Sequence[Draft], edit: _Edit) -> list[Effect]:
         if kept is None and old is not None:
             edited = Outcome.of(name, "edited", edit.now, edit.now, "the trigger changed")
             edit.log.others.append(edited)
+            if entry.trigger.once:
+                moved.append(name)
         if entry.policy.schedule != DEFAULT_SCHEDULE:
             edit.write(META, f"stored:{entry.policy.schedule}", "1")
+    # A lifted pause covers all that is planned before its end, and a one-off may now be.
+    for name, pause_text in zip(moved, edit.read(PAUSES, moved), strict=True):
+        if pause_text and not in_force(pause_text):
+            edit.set_pause(name, None)
     return effects
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from anchorbeat.control.access import Access
+from anchorbeat.control.census import Census
 from anchorbeat.control.views import ReplicaView, ScheduleStatus, Status
 from anchorbeat.core.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.core.records import (
-    ENTRIES,
     META,
     SCHEDULES,
     STANDBYS,
@@ -16,7 +16,6 @@ from anchorbeat.core.records import (
     Garbled,
     Pulse,
     checkpoint_key,
-    dumps,
     gaps_table,
     load_gap,
 )
@@ -27,7 +26,7 @@ START_ONE = "Start one with: celery beat -S anchorbeat.Scheduler"
 _ROWS_AT_ONCE = 1000
 
 
-def status(access: Access, max_lag: float, needs_leader: bool) -> Status:
+def status(access: Access, census: Census, max_lag: float, needs_leader: bool) -> Status:
     access.checked_format()
     markers = (key.partition(":") for key, _ in access.store.rows(META))
     names = {name for kind, _, name in markers if kind in ("schedule", "stored")}
@@ -35,9 +34,7 @@ def status(access: Access, max_lag: float, needs_leader: bool) -> Status:
     known = [_schedule_status(access, n) for n in sorted({DEFAULT_SCHEDULE, *names, *declared})]
     # Nobody has to lead a schedule that has no entries left.
     schedules = [
-        each
-        for each in known
-        if each.leader or each.name in declared or _is_used(access, each.name)
+        each for each in known if each.leader or each.name in declared or census.is_used(each.name)
     ] or [each for each in known if each.name == DEFAULT_SCHEDULE]
     problems = [text for each in schedules for text in _problems(each, max_lag, needs_leader)]
     return Status(
@@ -93,12 +90,6 @@ def _backlog(access: Access, gaps: dict[str, str]) -> Iterator[tuple[Entry, int]
     for entry in access.find_all([name for name in gaps if name not in paused]):
         if isinstance(entry, Entry) and (after := _gap(gaps[entry.name])) is not None:
             yield entry, max(after, entry.since)
-
-
-def _is_used(access: Access, schedule: str) -> bool:
-    needle = "" if schedule == DEFAULT_SCHEDULE else dumps(schedule)
-    entries = (access.load(n, text) for n, text in access.store.rows(ENTRIES) if needle in text)
-    return any(isinstance(entry, Entry) and entry.policy.schedule == schedule for entry in entries)
 
 
 def _problems(schedule: ScheduleStatus, max_lag: float, needs_leader: bool) -> Iterator[str]:

@@ -7,13 +7,13 @@ from contextlib import suppress
 from heapq import merge
 from itertools import islice, takewhile
 
-from anchorbeat.control.access import Access, Damaged, in_force
+from anchorbeat.control.access import Access, Damaged, checked_text
 from anchorbeat.control.outcomes import outcome_view
-from anchorbeat.control.views import ComingRun, Counts, EntryView, PauseView, State
+from anchorbeat.control.views import ComingRun, EntryView, PauseView, State
 from anchorbeat.core import canvas
 from anchorbeat.core.entry import Entry, Policy, Polled
 from anchorbeat.core.outcome import Outcome
-from anchorbeat.core.records import ENTRIES, PAUSES, Pause
+from anchorbeat.core.records import ENTRIES, Pause
 from anchorbeat.core.send import describe_error
 from anchorbeat.declare.keywords import POLICY
 from anchorbeat.engine import journal
@@ -32,6 +32,8 @@ def entries(
 ) -> Iterator[Entry | Damaged]:
     """Yield entries in name order. Only those whose names match are decoded."""
     access.checked_format()
+    for text in (prefix, after or ""):
+        checked_text(text)
     names, wanted = access.declared_names, search.casefold()
     first = max(bisect_left(names, prefix), 0 if after is None else bisect_right(names, after))
     in_code = takewhile(lambda name: name.startswith(prefix), islice(names, first, None))
@@ -51,13 +53,6 @@ def views(
         pauses, last = access.pauses(names), journal.last_outcomes(access.store, names)
         for entry in some:
             yield _view(access, entry, now, pauses.get(entry.name), last.get(entry.name))
-
-
-def counts(access: Access) -> Counts:
-    paused = [name for name, text in access.store.rows(PAUSES) if in_force(text)]
-    rows = zip(paused, access.store.get(ENTRIES, paused), strict=True)
-    existing = sum(text is not None or name in access.declared for name, text in rows)
-    return Counts(len(access.declared), access.store.count(ENTRIES), existing)
 
 
 def planned_runs(trigger: Trigger, after: int) -> Iterator[int]:
@@ -83,6 +78,8 @@ def coming_runs(catalog: Catalog, after: int, prefix: str) -> Iterator[ComingRun
 
 def keywords(policy: Policy) -> dict[str, object]:
     """Return the keywords that would declare a policy."""
+    if policy == _USUAL:
+        return {}
     values = {word: getattr(policy, word) for word in (*POLICY, "deadline")}
     return {
         word: value / SECOND if word in DURATIONS else getattr(value, "__qualname__", value)

@@ -10,12 +10,19 @@ from typing import Any
 from celery import Celery
 
 from anchorbeat.control.access import Access
+from anchorbeat.control.health import leader_and_cursor
 from anchorbeat.control.views import OutcomeView
+from anchorbeat.core.entry import DEFAULT_SCHEDULE
 from anchorbeat.core.outcome import Kind, Outcome
+from anchorbeat.core.records import JOURNAL
 from anchorbeat.core.run import run_id
 from anchorbeat.core.send import describe_error
+from anchorbeat.engine import journal
+from anchorbeat.errors import StoreUnavailable
 from anchorbeat.stores.base import TIMEOUT
 from anchorbeat.triggers.instants import to_datetime
+
+_MOST_UNFOLDED = 500
 
 _WORDS: dict[Kind, str] = {
     "sent": "sent",
@@ -31,6 +38,20 @@ _WORDS: dict[Kind, str] = {
     "veto": "skipped: its `when` said no",
     "error": "skipped: it could not be sent",
 }
+
+
+def record(access: Access, outcome: Outcome) -> None:
+    journal.append(access.store, [outcome])
+    keep_bounded(access)
+
+
+def keep_bounded(access: Access) -> None:
+    """Fold the journal, which only that shortens, if it has grown and no leader is there to."""
+    store = access.store
+    with suppress(StoreUnavailable):  # What the caller asked for has been done.
+        unfolded = store.tail(JOURNAL, 0, 0).head - journal.last_folded(store)
+        if unfolded > _MOST_UNFOLDED and leader_and_cursor(access, DEFAULT_SCHEDULE)[0] is None:
+            journal.fold(store)
 
 
 def outcome_view(access: Access, outcome: Outcome, zone: tzinfo) -> OutcomeView:

@@ -11,7 +11,8 @@ from typing import Any
 from celery import Celery
 
 from anchorbeat.control import checks, edits, explaining, health, listing, sending, transfer
-from anchorbeat.control.access import Access, Moment, instant_of
+from anchorbeat.control.access import Access, Moment, checked_text, instant_of
+from anchorbeat.control.census import Census
 from anchorbeat.control.drafts import draft
 from anchorbeat.control.forecast import Forecast, Forecaster
 from anchorbeat.control.moving_in import read_scheduler
@@ -29,6 +30,7 @@ from anchorbeat.control.views import (
     Status,
 )
 from anchorbeat.core.entry import Entry
+from anchorbeat.core.records import ENTRIES
 from anchorbeat.core.send import without_passwords
 from anchorbeat.declare import as_recurrence
 from anchorbeat.engine import journal
@@ -55,6 +57,7 @@ class Schedule:
         declared: Mapping[str, Entry] | None = None,
     ) -> None:
         self._access = Access(app, store, clock or Clock(), publisher, declared)
+        self._census = Census(self._access)
         # A catalog is taken out while in use, which unlike a lock is safe across a fork.
         self._spare_catalog: dict[None, Catalog] = {}
         self._spare_forecaster: dict[None, Forecaster] = {}
@@ -131,7 +134,9 @@ class Schedule:
         return [*islice((view for view in views if finished or view.state != "finished"), limit)]
 
     def counts(self) -> Counts:
-        return listing.counts(self._access)
+        access = self._access
+        access.checked_format()
+        return Counts(len(access.declared), access.store.count(ENTRIES), self._census.paused())
 
     def upcoming(
         self,
@@ -164,7 +169,8 @@ class Schedule:
         self, trigger: Any, limit: int = 20, *, at: Moment | None = None, name: str = ""
     ) -> tuple[str, builtins.list[datetime]]:
         """Return a trigger in words, and its coming runs. Hashed fields depend on the name."""
-        bound = as_recurrence(trigger, self._access.app).rule.bind(name, self._access.zone)
+        rule = as_recurrence(trigger, self._access.app).rule
+        bound = rule.bind(checked_text(name), self._access.zone)
         runs = islice(listing.planned_runs(bound, self._instant(at)), limit)
         return bound.describe(), [to_datetime(planned, bound.zone) for planned in runs]
 
@@ -177,12 +183,14 @@ class Schedule:
         access = self._access
         access.checked_format()
         store = access.store
-        outcomes = journal.recent(store) if name is None else journal.history_of(store, name)
+        outcomes = (
+            journal.recent(store) if name is None else journal.history_of(store, checked_text(name))
+        )
         return [outcome_view(access, each, access.zone) for each in islice(outcomes, limit)]
 
     def status(self, *, max_lag: float = 60, needs_leader: bool = True) -> Status:
         """Return each schedule's leader, standbys, lag in seconds and backlog, with a verdict."""
-        return health.status(self._access, max_lag, needs_leader)
+        return health.status(self._access, self._census, max_lag, needs_leader)
 
     def check(self, *, remote: Collection[str] = (), stored: bool = False) -> builtins.list[str]:
         """Return the mistakes in the settings and the code's entries, without using a server.

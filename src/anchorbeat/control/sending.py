@@ -7,13 +7,13 @@ from uuid import uuid4
 
 from anchorbeat.control.access import Access, Moment, instant_of
 from anchorbeat.control.listing import planned_runs
-from anchorbeat.control.outcomes import outcome_view
+from anchorbeat.control.outcomes import outcome_view, record
 from anchorbeat.control.views import Backfill, OutcomeView
 from anchorbeat.core.entry import Polled
 from anchorbeat.core.outcome import Outcome
 from anchorbeat.core.run import derived_id
 from anchorbeat.core.send import Send, describe_error
-from anchorbeat.engine import expansion, journal, overlap
+from anchorbeat.engine import expansion, overlap
 from anchorbeat.engine.context import Publisher
 from anchorbeat.errors import BrokerUnavailable, InvalidSchedule, NotSent, shown
 from anchorbeat.triggers.instants import to_datetime
@@ -40,7 +40,7 @@ def run_now(access: Access, name: str) -> OutcomeView:
     if entry.policy.for_each:
         detail = f"{sent} messages" + f", and {busy} left out as still running" * bool(busy)
         outcome = outcome._replace(detail=detail, task_id=None)
-    journal.append(access.store, [outcome])
+    record(access, outcome)
     return outcome_view(access, outcome, entry.trigger.zone)
 
 
@@ -109,7 +109,7 @@ class Backfiller:
         is_one_task = runs == 1 and not entry.policy.for_each
         task_id = last.task_id(access.namespace) if is_one_task else None
         span = first.planned, last.planned, runs, access.clock.now()
-        journal.append(access.store, [Outcome(entry.name, "backfill", *span, task_id=task_id)])
+        record(access, Outcome(entry.name, "backfill", *span, task_id=task_id))
 
 
 def _deliver(

@@ -29,6 +29,9 @@ from anchorbeat.triggers.instants import to_datetime
 Row = Mapping[str, Any]
 T = TypeVar("T")
 
+_encode = kombu_json.JSONEncoder().encode
+_decode = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
+
 _PAYLOAD = ("args", "kwargs", "options", "canvas")
 _ENTRY_KEYS = {"name", "task", "trigger", "deadline", *_PAYLOAD, *check.POLICY}
 
@@ -46,7 +49,7 @@ class Document:
         """Return JSON with one row to a line, for grep and diff."""
 
         def lines(rows: Sequence[Row]) -> str:
-            listed = ",\n".join(f"    {kombu_json.dumps(row)}" for row in rows)
+            listed = ",\n".join(f"    {_encode(row)}" for row in rows)
             return f"[\n{listed}\n  ]" if rows else "[]"
 
         return (
@@ -63,7 +66,7 @@ def export_document(access: Access) -> Document:
         if isinstance(entry, Damaged):
             left_out.append(f"Entry {shown(name)} is left out, as {entry.problem}")
             continue
-        stored = kombu_json.loads(text)
+        stored = _decode(text)
         parts = {key: stored[key] for key in ("task", "trigger", *_PAYLOAD) if key in stored}
         entries.append({"name": name, **parts, **keywords(entry.policy)})
     pauses = [
@@ -78,10 +81,12 @@ def read_document(content: bytes | str) -> Document:
     try:
         raw = content.encode() if isinstance(content, str) else content
         data = json.loads(raw, object_pairs_hook=_object)
-    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidSchedule(f"The file is not valid JSON: {error}") from None
     if not isinstance(data, dict) or "anchorbeat" not in data:
         raise InvalidSchedule('The file is not an export: it lacks the key "anchorbeat"')
+    if type(data["anchorbeat"]) is not int:
+        raise InvalidSchedule(f'"anchorbeat" is {shown(data["anchorbeat"])}: write {FORMAT}')
     check_format(data["anchorbeat"])
     check.refuse_unknown(data, {"anchorbeat", "timezone", "entries", "pauses"})
     for key in ("entries", "pauses"):
@@ -107,16 +112,22 @@ def _object(pairs: list[tuple[str, Any]]) -> Any:
     if len(mapping := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {shown(key)} is given twice in {shown(mapping)}")
-    return kombu_json.object_hook(mapping)
+    try:
+        return kombu_json.object_hook(mapping)
+    except (ValueError, TypeError, AttributeError, ArithmeticError):
+        return mapping  # It is refused later, when its row is known.
 
 
 def _each(
     access: Access, section: str, rows: Sequence[Row], read: Callable[[Access, Row], T]
 ) -> Iterator[T]:
+    numbers: dict[str, int] = {}
     for number, row in enumerate(rows, 1):
         try:
             if not isinstance(row, Mapping) or "name" not in row:
                 raise InvalidSchedule(f'{shown(row)} is not an object with a "name"')
+            if (first := numbers.setdefault(check.entry_name(row["name"]), number)) != number:
+                raise InvalidSchedule(f"row {first} has the same name: keep one of them")
             yield read(access, row)
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             cause = str(error) if isinstance(error, InvalidSchedule) else describe_error(error)
@@ -141,13 +152,15 @@ def draft_of(access: Access, row: Row) -> Draft:
         kwargs=check.mapping("kwargs", row.get("kwargs")),
         options=check.sending_options(row.get("options")),
     )
-    return draft(access, row["name"], row.get("canvas") or row["task"], recurrence)
+    return draft(
+        access, row["name"], check.mapping("canvas", row.get("canvas")) or row["task"], recurrence
+    )
 
 
 def _pause(access: Access, row: Row) -> tuple[str, Pause]:
     check.refuse_unknown(row, {"name", "at", "note"})
     at = instant_of(row["at"], access.zone) if row.get("at") else access.clock.now()
-    return check.entry_name(row["name"]), Pause(at, edits.checked_note(row.get("note") or ""))
+    return row["name"], Pause(at, edits.checked_note(row.get("note") or ""))
 
 
 def _warnings(

@@ -37,9 +37,10 @@ class FlowerWithSchedule(Flower):
         self.schedule_threads = ThreadPoolExecutor(8, "anchorbeat-page")
         # One, so that all entries are loaded once however many people are looking.
         self.forecast_thread = ThreadPoolExecutor(1, "anchorbeat-forecast")
-        # Connect and read the code's entries now, not for the first visitor, who is told any error.
+        # Connect, and read what is kept in memory, before the first visitor, who is told any error.
         with suppress(*EXPECTED):
-            self.schedule.list(limit=1)
+            self.schedule.counts()
+            self.schedule.status()
 
 
 class _Templates(Loader):
