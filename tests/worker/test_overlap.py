@@ -83,6 +83,26 @@ declare("canvas", steps, overlap="wait")
     assert sum(outcome.kind == "sent" for outcome in history(project, "expiring")) > 3
 
 
+def test_a_run_lasts_exactly_as_long_as_what_replaces_its_task(project, redis_url):
+    entries = """
+@app.task(name="replaced", bind=True)
+def replaced(self, *_, by):
+    return self.replace(app.signature(by))
+
+slow, failing = work.si(seconds=0.3), work.si(fails=True)
+declare("in a chain", replaced.si(by=slow) | work.si(), overlap="wait")
+declare("by a group", replaced.si(by=group(slow, work.si())) | work.si(), overlap="wait")
+declare("nested", replaced.si(by=replaced.si(by=slow) | work.si()), overlap="wait")
+declare("failing", replaced.si(by=slow | failing | work.si()), overlap="wait")
+"""
+    project.write(TASKS + entries, broker=redis_url, backend=redis_url)
+    project.worker(concurrency=8).wait_for_log("ready.")
+    project.beat(QUEUED="600000000")
+    for name in ["in a chain", "by a group", "nested", "failing"]:
+        wait_for(lambda name=name: len(spans(project, name)) >= 3)
+        assert_apart(spans(project, name))
+
+
 @pytest.mark.parametrize("victim", ["child", "worker"])
 def test_a_long_task_keeps_its_entry_until_it_is_killed(project, redis_url, victim):
     entry = 'declare("long", overlap="skip", kwargs={"gate": "go"})'

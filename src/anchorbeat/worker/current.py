@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from uuid import uuid4
 
 from celery import current_task
 
@@ -23,13 +24,20 @@ def follow_replacements(task: Any) -> None:
         if header := _header(task.request):
             for step in canvas.tasks(replacement):
                 options = step["options"]
-                # The step that inherits the task's id is the one whose end ends the run.
-                ends_run = options.get("task_id") == task.request.id
-                own = header if ends_run else {**header, "overlap": "allow"}
-                options["headers"] = {**(options.get("headers") or {}), HEADER: own}
+                own = _part_of(header, task.request.id, options.get("task_id"))
+                # The rest of the task's chain is here too, and keeps the header that it has.
+                options["headers"] = {HEADER: own, **(options.get("headers") or {})}
         return send(replacement)
 
     task.on_replace = on_replace
+
+
+def _part_of(header: dict[str, Any], replaced_id: str, task_id: str | None) -> dict[str, Any]:
+    """The task that inherits the id takes over the step. Others are new steps, which it needs."""
+    step, later = header.get("step", 0), header.get("later", [])
+    if task_id != replaced_id:
+        step, later = uuid4().int >> 80, [step, *later]
+    return {"run": replaced_id, **header, "step": step, "later": later}
 
 
 def _header(request: Any) -> dict[str, Any] | None:
