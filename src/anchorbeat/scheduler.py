@@ -1,12 +1,15 @@
 """The class behind `celery beat -S anchorbeat.Scheduler`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+import click
 from celery import Celery, beat
 
 from anchorbeat.engine.context import logger
-from anchorbeat.errors import InvalidSetting
+from anchorbeat.errors import AnchorbeatError, InvalidSetting
 from anchorbeat.runtime import Runtime, close_stale_connections
 from anchorbeat.settings import Settings
 from anchorbeat.stores import open_store
@@ -18,8 +21,9 @@ class Scheduler(beat.Scheduler):
 
     def __init__(self, app: Celery, *args: Any, lazy: bool = False, **options: Any) -> None:
         super().__init__(app, *args, lazy=True, **options)
-        self._ticking = False
-        self._settings, self._location = Settings.of(app), open_store(app).location
+        self._ticking = self._cannot_start = False
+        with self._exiting_on_mistakes():
+            self._settings, self._location = Settings.of(app), open_store(app).location
         # Made by the first tick: the banner's instance has none, and `beat_init` may add entries.
         self._runtime: Runtime | None = None
 
@@ -34,7 +38,8 @@ class Scheduler(beat.Scheduler):
     def tick(self, *_: Any, **__: Any) -> float:
         """Send what is due, and return the seconds until there is more to do."""
         if self._runtime is None:
-            self._runtime = self._start()
+            with self._exiting_on_mistakes():
+                self._runtime = self._start()
         self._ticking = True
         try:
             close_stale_connections()
@@ -54,6 +59,20 @@ class Scheduler(beat.Scheduler):
         # SIGTERM calls this in the middle of a tick, and again once the tick has been unwound.
         if self._runtime is not None and not self._ticking:
             self._runtime.close()
+        if self._cannot_start:
+            raise SystemExit(1)  # Beat swallows the one from `tick`, and would exit with 0.
+
+    @contextmanager
+    def _exiting_on_mistakes(self) -> Iterator[None]:
+        """Under the `celery` command, which would bury the remedy in tracebacks, log one line."""
+        try:
+            yield
+        except AnchorbeatError as error:
+            if click.get_current_context(silent=True) is None:
+                raise
+            logger.critical("Beat cannot start. %s", error, extra={"event": "cannot-start"})
+            self._cannot_start = True
+            raise SystemExit(1) from None
 
     def _start(self) -> Runtime:
         if self.schedule:  # Filled by `add` and `update_from_dict`.

@@ -58,6 +58,7 @@ def test_a_mistake_stops_start_up_with_its_remedy(project, source, settings, exp
     result = project.write(source, **settings).run("beat", "-S", "anchorbeat.Scheduler")
     assert result.returncode == 1
     assert all(text in result.stdout + result.stderr for text in expected)
+    assert "Traceback" not in result.stdout + result.stderr
 
 
 def test_standbys_take_over_from_a_leader_that_stops_dies_or_freezes(project, redis_url):
