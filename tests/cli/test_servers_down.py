@@ -75,3 +75,9 @@ def test_with_a_broker_url_that_cannot_be_read(invoke, refusing, tmp_path, url):
         printed = invoke(app, *arguments.split(), code=1).output
         assert "broker_url cannot be read" in printed
         assert "hunter2" not in printed
+
+
+def test_a_queue_that_is_not_text_is_not_taken_for_an_outage(invoke, redis_url, tmp_path):
+    app = app_with(anchorbeat_store_url=f"sqlite:///{tmp_path}/s.db", broker_url=redis_url)
+    app.conf.beat_schedule["a"]["options"] = {"queue": 5}
+    assert "Cannot use the broker" not in invoke(app, "run", "a", code=1).output

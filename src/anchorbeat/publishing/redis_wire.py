@@ -77,7 +77,8 @@ class RedisWire(Wire):
         return self._bindings[key]
 
     def survives(self, error: Exception) -> bool:
-        return any(mark in str(error) for mark in _OF_ONE_KEY)
+        # kombu raises AttributeError over a queue whose name is not text.
+        return isinstance(error, AttributeError) or any(mark in str(error) for mark in _OF_ONE_KEY)
 
 
 class _DeferringClient:
