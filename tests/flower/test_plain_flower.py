@@ -48,8 +48,11 @@ def test_runs_copies_and_skips(project, redis_url, sent_events):
     second = schedule.run_now("single").task_id
     worker = project.worker("--task-events")
     project.beat()
-    row(first, "STARTED")
-    assert "{}  # 'single' at " in row(second, "SKIPPED")["kwargs"]
+    # The worker takes both at once, so either may be the one that runs.
+    [skipped] = wait_for(lambda: rows(state="SKIPPED"))
+    [started] = {first, second} - {skipped}
+    row(started, "STARTED")
+    assert "{}  # 'single' at " in row(skipped, "SKIPPED")["kwargs"]
 
     # Runs that beat skips are never messages.
     schedule.add("single", "shop.slow", every("1 second", overlap="skip"))
@@ -72,9 +75,9 @@ def test_runs_copies_and_skips(project, redis_url, sent_events):
     assert [rows()[task_id][key] for key in kept] == [real[key] for key in kept]
 
     (project.folder / "finish").touch()
-    row(first, "SUCCESS")
+    row(started, "SUCCESS")
     states = {key: each["state"] for key, each in rows(taskname="shop.slow").items()}
-    assert states == {first: "SUCCESS", second: "SKIPPED"}
+    assert states == {started: "SUCCESS", skipped: "SKIPPED"}
 
     metrics = flower.get("/metrics").text
     assert set(re.findall(r'task="([^"]+)"', metrics)) == {"shop.report", "shop.slow"}
