@@ -137,3 +137,11 @@ def test_a_task_is_called_under_a_run():
     with pytest.raises(ZeroDivisionError):
         call_task(ratio, run, kwargs={"divisor": 0})
     assert ratio(1) == (None, 1)
+
+
+def test_a_mistyped_name_is_refused():
+    beat = Timeline(app_with(digest=cron("@daily")), "2026-03-02 09:00")
+    assert beat.runs("digest") == beat.skips("digest") == []
+    for ask in (beat.runs, beat.skips):
+        with pytest.raises(LookupError, match="Did you mean 'digest'"):
+            ask("digets")

@@ -13,6 +13,8 @@ from anchorbeat.errors import InvalidSetting
 from anchorbeat.triggers.instants import SECOND
 
 _OUTCOMES = ("sent", "delayed", *get_args(Reason))
+# Those that have been open longest come first.
+_GAPS_READ = 1000
 
 
 def serve_metrics(replica: Replica, address: str, port: int) -> None:
@@ -44,7 +46,7 @@ class _ReplicaCollector(Collector):
         )
         leads = gauge("leader", "1 if this replica leads the schedule")
         entries = gauge("entries", "Entries in the schedule")
-        lag = gauge("lag_seconds", "How far the leader is behind the clock")
+        lag = gauge("lag_seconds", "The age of the checkpoint, or of the oldest run owed")
         backlog = gauge("backlog_entries", "Entries that are catching up, or waiting")
         for name, seat in self._replica.seats.copy().items():
             for outcome in _OUTCOMES:
@@ -52,7 +54,9 @@ class _ReplicaCollector(Collector):
             leads.add_metric([name], seat.lease.is_trusted)
             entries.add_metric([name], len(catalog.schedules.get(name, ())))
             if leader := seat.leader:
-                lag.add_metric([name], max(context.clock.now() - leader.cursor.instant, 0) / SECOND)
+                now, gaps = context.clock.now(), [*leader.backlog.gaps.values()][:_GAPS_READ]
+                waits = (gap.entry.lateness(gap.after, now) for gap in gaps)
+                lag.add_metric([name], max(0, now - leader.cursor.instant, *waits) / SECOND)
                 backlog.add_metric([name], len(leader.backlog.gaps))
         reachable = gauge("server_up", "0 while the server refuses or does not answer", "server")
         for server in ("store", "broker"):

@@ -4,6 +4,7 @@ import socket
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.project import wait_for
@@ -32,12 +33,14 @@ def listening(process):
     return [tuple(each.laddr) for each in sockets if each.status == "LISTEN"]
 
 
-def test_metrics_are_served_on_loopback_only_if_a_port_is_set(project, redis_server, redis_url):
+@pytest.mark.parametrize("victim", ["store", "broker"])
+def test_metrics_are_served_on_loopback_if_a_port_is_set(project, redis_server, redis_url, victim):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with Proxy(redis_server) as proxy:
-        backend = redis_url.replace(str(redis_server.port), str(proxy.port))
-        project.write(TICKING, broker=redis_url, backend=backend, anchorbeat_metrics_port=port)
+        urls = {"broker": redis_url, "backend": redis_url}
+        urls[victim.replace("store", "backend")] = proxy.through(redis_url)
+        project.write(TICKING, **urls, anchorbeat_metrics_port=port)
         leader = project.beat().wait_for_log("Leading")
         wait_for(lambda: scrape(port)["runs_total", "default", "veto"] >= 2)
         figures = scrape(port)
@@ -47,12 +50,13 @@ def test_metrics_are_served_on_loopback_only_if_a_port_is_set(project, redis_ser
         assert listening(leader) == [("127.0.0.1", port)]
 
         project.beat().wait_for_log("its own anchorbeat_metrics_port")
-        project.write(TICKING, broker=redis_url, backend=backend)
+        project.write(TICKING, **urls)
         assert listening(project.beat().wait_for_log("Standing by")) == []
 
         proxy.refuse()
         wait_for(lambda: scrape(port)["lag_seconds", "default"] > 1)
-        assert [scrape(port)["server_up", each] for each in ("store", "broker")] == [0, 1]
+        down = [each for each in ("store", "broker") if not scrape(port)["server_up", each]]
+        assert down == [victim]
 
 
 OPEN_TELEMETRY = """

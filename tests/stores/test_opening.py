@@ -126,7 +126,7 @@ for backend in ["redis://", "db+sqlite:///state.db", "file:///results"]:
         print(str(error).split()[-1])
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert printed == [f"'celery-anchorbeat[{extra}]'" for extra in ("redis", "sql", "sql")]
+    assert printed == ["'celery[redis]'", "sqlalchemy", "sqlalchemy"]
 
 
 def test_the_store_url_gets_none_of_the_backends_settings(redis_url, tmp_path, monkeypatch):

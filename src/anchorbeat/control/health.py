@@ -73,15 +73,14 @@ def _schedule_status(access: Access, name: str) -> ScheduleStatus:
     gaps = dict(access.store.scan(gaps_table(name), limit=_ROWS_AT_ONCE))
     unread = max(access.store.count(gaps_table(name)) - len(gaps), 0) * (len(gaps) == _ROWS_AT_ONCE)
     behind = runs_owed = unread
-    waiting_since = cursor.instant if cursor else now
+    lateness = max(now - cursor.instant, 0) if cursor else 0
     for entry, after in _backlog(access, gaps):
         runs, oldest = owed(entry, after, now)
         if oldest is not None:
             behind, runs_owed = behind + 1, runs_owed + runs
-            if entry.policy.overlap != "wait":  # That waits for a task, not for the scheduler.
-                waiting_since = min(waiting_since, entry.due(oldest))
+            lateness = max(lateness, entry.lateness(after, now))
     reached = to_datetime(cursor.instant, access.zone) if cursor else None
-    lag = max(now - waiting_since, 0) / SECOND if cursor else None
+    lag = lateness / SECOND if cursor else None
     return ScheduleStatus(name, leader, standbys, reached, lag, behind, runs_owed, bool(unread))
 
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -92,6 +93,14 @@ class Entry:
         if following is not None:
             longest = min(longest, following - planned - 1)
         return planned + delay(self.name, planned, longest)
+
+    def lateness(self, after: int, now: int) -> int:
+        """Return how long the first run planned after an instant has waited for the scheduler."""
+        if self.policy.overlap != "wait":  # That waits for a task.
+            with suppress(Exception):  # A user's trigger. The leader reports it.
+                if (planned := self.trigger.after(after)) is not None:
+                    return max(now - self.due(planned), 0)
+        return 0
 
     def dealt_with(self, cursor: Cursor) -> int:
         """Return an instant such that the cursor has passed exactly the runs planned up to it."""

@@ -24,7 +24,7 @@ _DATABASE = "celery.backends.database.DatabaseBackend"
 _FILES = "celery.backends.filesystem.FilesystemBackend"
 _DJANGO = "django_celery_results.backends.database.DatabaseBackend"
 
-_EXTRAS = {"redis": "redis", "sqlalchemy": "sql"}
+_LIBRARIES = {"redis": "'celery[redis]'", "sqlalchemy": "sqlalchemy"}
 _BARE_SQL = re.compile(r"(sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://")
 
 
@@ -109,10 +109,10 @@ def _naming_extras() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         library = str(error.name).partition(".")[0]
-        if library not in _EXTRAS:
+        if library not in _LIBRARIES:
             raise
         raise InvalidSetting(
-            f"The store needs {library}. Run: pip install 'celery-anchorbeat[{_EXTRAS[library]}]'"
+            f"The store needs {library}. Run: pip install {_LIBRARIES[library]}"
         ) from None
 
 

@@ -52,10 +52,12 @@ class Timeline:
 
     def runs(self, name: str | None = None) -> list[SentRun]:
         """Return all that has been sent, or one entry's part of it, in the order of sending."""
+        self._refuse_unknown(name)
         return [run for run in self._recorder.runs if name is None or run.name == name]
 
     def skips(self, name: str | None = None) -> list[Skip]:
         """Return the runs that were not sent, and why."""
+        self._refuse_unknown(name)
         records = self._store.tail(JOURNAL, 0, self._store.tail(JOURNAL, 0, 0).head).records
         return [
             Skip(o.name, o.kind, self._moment(o.first), self._moment(o.last), o.runs, o.detail)
@@ -85,6 +87,12 @@ class Timeline:
         self._app = app or self._app
         self._zone = app_zone(self._app)
         return self._run(self._clock.instant)
+
+    def _refuse_unknown(self, name: str | None) -> None:
+        """With a mistyped name, a test that expects no runs could never fail."""
+        schedule = self.schedule
+        if name is not None and not (schedule.get(name) or schedule.history(name, limit=1)):
+            raise schedule.unknown(name)
 
     def _stop(self, until: int) -> None:
         if self._replica:
