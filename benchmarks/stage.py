@@ -15,8 +15,6 @@ from tests.servers import PostgreSQL, RabbitMQ, Redis
 OURS = "anchorbeat.Scheduler"
 REDBEAT = "redbeat.RedBeatScheduler"
 
-POLL = 0.003
-
 # The sentinel's first message shows that beat has finished starting.
 APP = """
 from datetime import UTC, datetime
@@ -42,6 +40,7 @@ class Stage(ExitStack):
         self.project = Project(Path(self.enter_context(TemporaryDirectory())))
         self.redis = self.enter_context(Redis())
         self.client = self.enter_context(self.redis.client())
+        self._poll = 0.003
         self.broker, self.backend = self.redis.url_of(0), self.redis.url_of(1)
 
     def __exit__(self, kind, *rest):
@@ -56,6 +55,7 @@ class Stage(ExitStack):
 
     def use_rabbitmq(self):
         self.broker = self.enter_context(RabbitMQ()).new_virtual_host()
+        self._poll = 0.02  # Counting a queue's messages takes the queue away from receiving them.
 
     def write(self, source=""):
         self.project.write(APP + source, broker=self.broker, backend=self.backend, timezone="UTC")
@@ -79,7 +79,7 @@ class Stage(ExitStack):
         """Return the time at which a queue holds a number of messages, or when patience ends."""
         end = time.time() + seconds
         while self.length(queue) < number and time.time() < end:
-            time.sleep(POLL)
+            time.sleep(self._poll)
         return time.time()
 
     @cached_property
