@@ -216,3 +216,12 @@ def test_the_cost_of_a_tick_does_not_depend_on_idle_entries():
     (few_trips, few_calls), (many_trips, many_calls) = cost(10), cost(5000)
     assert many_trips == few_trips
     assert many_calls <= few_calls * 1.01
+
+
+def test_runs_that_come_due_during_a_batch_are_gathered_into_the_next():
+    rig = Rig("10:00")
+    replica = rig.start({"dense": every("1 ms")})
+    rig.broker.after_each = lambda message: rig.clock.advance(2000)
+    rig.clock.advance(1000)
+    assert replica.tick() > 0
+    assert len(rig.sent("dense")) == 1

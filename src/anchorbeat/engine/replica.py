@@ -164,7 +164,8 @@ class Replica:
             return 0
         waits = [POLL, seat.leader.backlog.wait()]
         if (due := seat.leader.timetable.next_due()) is not None:
-            waits.append(max(due - self._clock.now(), 0))
+            # Zero means a full batch is waiting. What came due during this one can be gathered.
+            waits.append(max(due - self._clock.now(), int(due > now)))
         return min(wait for wait in waits if wait is not None)
 
     def _use_spare_time(self, now: int, wait: int) -> int:
