@@ -7,7 +7,6 @@ from anchorbeat.cli import terminal
 
 
 def test_a_pause_outlives_a_deploy(world, cli):
-    """Situation 18."""
     world.declare("sync", every("1 hour"))
     world.start()
     world.until("10:10")
@@ -23,7 +22,6 @@ def test_a_pause_outlives_a_deploy(world, cli):
 
 
 def test_a_run_by_hand_does_not_move_the_trigger(world, cli):
-    """Situation 21."""
     world.declare("report", every("24 hours", start="01:00"))
     world.start()
     world.until("11:30")
@@ -36,7 +34,6 @@ def test_a_run_by_hand_does_not_move_the_trigger(world, cli):
 
 
 def test_an_entry_added_just_before_a_burst_runs_with_it(world, cli):
-    """Situation 22."""
     nine = {"task": "shop.report", "trigger": {"cron": "0 9 * * *"}}
     rows = [{"name": f"t:{n}", **nine} for n in range(10_000)]
     world.until("2026-03-03 08:59:50")
@@ -50,7 +47,6 @@ def test_an_entry_added_just_before_a_burst_runs_with_it(world, cli):
 
 
 def test_a_one_off_is_booked_moved_and_cancelled(world, cli):
-    """Situation 23."""
     add = ["add", "trial", "shop.report", "--args", "[42]", "--at"]
     assert "Added: 'trial'. Next run: Wed 2026-04-01 10:00 UTC (in 30 d)" in cli(
         *add, "2026-04-01 10:00"
@@ -67,7 +63,6 @@ def test_a_one_off_is_booked_moved_and_cancelled(world, cli):
 
 
 def test_check_suggests_the_task_that_was_meant(world, cli):
-    """Situation 24."""
     assert cli("check") == "No problems.\n"
     world.declare("month", every("1 month"), "billing.close")
     assert "Did you mean 'billing.close_month'?" in cli("check", code=1)

@@ -92,7 +92,6 @@ def test_a_later_until_neither_repeats_nor_loses_nor_invents_runs(
 
 
 def test_a_one_off_runs_once_and_leaves_nothing(world):
-    """Situation 23."""
     world.start()
     for name in ("kept", "moved", "cancelled"):
         world.schedule.add(name, world.report.s(name), at("2026-04-01 10:00"))
