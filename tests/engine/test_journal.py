@@ -62,10 +62,11 @@ def test_folding_goes_on_after_a_clock_that_was_far_ahead_is_put_right():
     assert rig.store.get(META, ["folded"]) == ["2"]
 
 
-def test_a_leader_that_never_has_time_to_spare_still_trims_the_journal():
+def test_a_leader_that_never_has_time_to_spare_still_trims_the_journal(monkeypatch):
+    monkeypatch.setattr("anchorbeat.engine.leader.BATCH", 1)  # A full one is always waiting.
     rig = Rig("10:00")
     rig.broker.after_each = lambda message: rig.clock.advance(SECOND)
-    replica = rig.spawn({"job": every(1)})
+    replica = rig.spawn({"job": every(1), "other": every(1)})
     replica.tick()
     rig.clock.advance(SECOND)
     assert {replica.tick() for _ in range(2 * journal.KEPT_RECORDS)} == {0}
