@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sqlalchemy import event
+from sqlalchemy import NullPool, create_engine, event, inspect
 
 from anchorbeat.stores import Change, Swap, open_store
 from tests.stores.places import DURABLE, ENGINES, EVERY, new_app, store_at
@@ -131,3 +131,11 @@ claim = lambda n: store.swap([Swap(str(n // 2), None, str(n), 3600)]) == [str(n)
 print(sum(pool.Pool(200).map(claim, range(200))))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "100\n"
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_claims_made_in_one_microsecond_have_only_their_key_to_collide_on(empty_url):
+    store_at(empty_url).count("t")
+    schema = inspect(create_engine(empty_url, poolclass=NullPool))
+    indexes = schema.get_indexes("anchorbeat_cells")
+    assert [(each["column_names"], each["unique"]) for each in indexes] == [(["expires"], False)]

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.schema import CreateTable
 
 from anchorbeat.errors import InvalidSetting
 from anchorbeat.stores.base import TIMEOUT
@@ -157,7 +156,7 @@ class Database:
         return Session(connection, self.dialect)
 
     def _create_tables(self, session: Session) -> None:
-        creations = [CreateTable(table, if_not_exists=True) for table in self.tables.all()]
+        creations = self.tables.creations(self._engine.dialect.name)
         with session.transaction():
             session.execute_each([*self.dialect.before_creating, *creations])
 
