@@ -46,7 +46,8 @@ def test_runs_copies_and_skips(project, redis_url, sent_events):
     first = schedule.run_now("single").task_id
     overlap.update(open_store(app), [overlap.flight_key("single", None)], lambda *_: Flight())
     second = schedule.run_now("single").task_id
-    worker = project.worker("--task-events")
+    # Before 5.7, Celery loses the events that a pool's thread sends during a flush.
+    worker = project.worker("--task-events", pool="prefork")
     project.beat()
     # The worker takes both at once, so either may be the one that runs.
     [skipped] = wait_for(lambda: rows(state="SKIPPED"))
