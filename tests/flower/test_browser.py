@@ -54,7 +54,7 @@ def after_refresh(page, locator):
 def test_find_pause_resume_run_and_follow_the_link(project, redis_url, page):
     project.write(SOURCE, broker=redis_url, backend=redis_url)
     (project.folder / "flowerconfig.py").write_text("import anchorbeat.flower\n")
-    project.worker("--task-events")
+    project.worker("--task-events", pool="prefork")
     beat = project.beat()
     flower = Flower(project, "flower", login=LOGIN, prefix="/ops")
     schedule = Schedule(project.app())
