@@ -37,7 +37,8 @@ def entries(
     names, wanted = access.declared_names, search.casefold()
     first = max(bisect_left(names, prefix), 0 if after is None else bisect_right(names, after))
     in_code = takewhile(lambda name: name.startswith(prefix), islice(names, first, None))
-    rows = _stored_rows(access, prefix, after, page if page and not search else _LARGEST_PAGE)
+    first_page = page if page and not search else _LARGEST_PAGE
+    rows = access.store.rows(ENTRIES, prefix=prefix, after=after, page=first_page)
     stored = (row for row in rows if row[0] not in access.declared)
     for name, text in merge(((name, "") for name in in_code), stored):
         if wanted in name.casefold():
@@ -86,16 +87,6 @@ def keywords(policy: Policy) -> dict[str, object]:
         for word, value in values.items()
         if value != getattr(_USUAL, word)
     }
-
-
-def _stored_rows(
-    access: Access, prefix: str, after: str | None, page: int
-) -> Iterator[tuple[str, str]]:
-    while rows := access.store.scan(ENTRIES, prefix=prefix, after=after, limit=page):
-        yield from rows
-        if len(rows) < page:
-            return
-        after, page = rows[-1][0], min(2 * page, _LARGEST_PAGE)
 
 
 def _runs_of(group: Sequence[Entry], after: int) -> Iterator[tuple[int, str, Entry]]:

@@ -103,12 +103,12 @@ class Store(ABC):
     def close(self) -> None:  # noqa: B027 - optional
         """Drop the connections. A later call opens new ones."""
 
-    def rows(self, table: str) -> Iterator[tuple[str, str]]:
-        """Yield a whole table, a page at a time. This is not a snapshot."""
-        after = None
-        while True:
-            page = self.scan(table, after=after, limit=_PAGE)
-            yield from page
-            if len(page) < _PAGE:
+    def rows(
+        self, table: str, *, prefix: str = "", after: str | None = None, page: int = _PAGE
+    ) -> Iterator[tuple[str, str]]:
+        """Yield all that `scan` finds, in pages that grow from `page`. This is not a snapshot."""
+        while found := self.scan(table, prefix=prefix, after=after, limit=page):
+            yield from found
+            if len(found) < page:
                 return
-            after = page[-1][0]
+            after, page = found[-1][0], min(2 * page, _PAGE)
