@@ -36,6 +36,7 @@ _WORDS: dict[Kind, str] = {
     "paused": "skipped: the entry was paused",
     "overlap": "skipped: the run before had not finished",
     "veto": "skipped: its `when` said no",
+    "declined": "skipped: the task's own `apply_async` did not send it",
     "error": "skipped: it could not be sent",
 }
 

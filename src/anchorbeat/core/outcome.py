@@ -8,16 +8,16 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from anchorbeat.core.records import dumps, instant, reader
 
 # Sent runs and other outcomes are bounded separately, so that the first cannot hide the second.
 KEPT_PER_ENTRY = 30
 
-Reason = Literal["missed", "limit", "paused", "overlap", "veto", "error"]
+Reason = Literal["missed", "limit", "paused", "overlap", "veto", "declined", "error"]
 Kind = Literal["sent", "manual", "backfill", "delayed", "edited", "removed"] | Reason
-SKIPS = frozenset({"missed", "limit", "paused", "overlap", "veto", "error"})
+SKIPS = frozenset(get_args(Reason))
 
 
 class Outcome(NamedTuple):

@@ -19,9 +19,10 @@ class Setback(NamedTuple):
     busy      the run before it has not finished
     failed    user code raised: try again a few times
     invalid   it can never be built
+    declined  the task's own `apply_async` chose not to publish it: never tried again
     """
 
-    kind: Literal["outage", "refused", "busy", "failed", "invalid"]
+    kind: Literal["outage", "refused", "busy", "failed", "invalid", "declined"]
     detail: str = ""
 
 

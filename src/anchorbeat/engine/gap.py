@@ -204,6 +204,8 @@ class Gap:
         kind = send.setback.kind if send.setback else None
         if kind == "busy" and self.entry.policy.overlap == "skip":
             return "overlap"
+        if kind == "declined":
+            return "declined"
         if kind == "invalid" or (kind == "failed" and self._is_hopeless(send.planned, now)):
             return "error"
         return None

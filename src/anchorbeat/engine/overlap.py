@@ -93,8 +93,11 @@ def confirm_flights(store: Store, namespace: str, sends: Sequence[Send]) -> None
     def confirm(key: str, flight: Flight, now: int) -> Flight:
         if flight.started or flight.run != by_key[key].task_id(namespace):
             return flight
-        if by_key[key].setback is None:
+        setback = by_key[key].setback
+        if setback is None:
             return replace(flight, until=now + QUEUED, published=True)
+        if setback.kind == "declined" and not flight.published:
+            return Flight()
         # Under "wait" the flight may be all that is left of a run that is to be sent again.
         return replace(flight, until=now)
 
