@@ -9,6 +9,7 @@ from threading import Event, Thread
 
 from celery import Celery
 
+from anchorbeat.core.brokers import addresses
 from anchorbeat.core.records import META, check_format
 from anchorbeat.declare import declared_entries
 from anchorbeat.engine.context import Context, logger
@@ -36,6 +37,7 @@ class Runtime:
         context = Context(
             settings.namespace, store, self._publisher, offload=offload, loading=_loading
         )
+        context.broker = addresses(app.conf.broker_write_url, app.conf.broker_transport_options)
         self.replica = Replica(context, declared, app_zone(app), settings.schedules)
         self._closed = Event()
         Thread(target=self._keep_leases, name="anchorbeat-lease", daemon=True).start()

@@ -68,6 +68,8 @@ class Context:
     offload: Callable[[Iterator[Any], Hashable], Iterator[Any]] = lambda values, kind: values
     # Surrounds the building of state that is large and lasts.
     loading: Callable[[], AbstractContextManager[object]] = nullcontext
+    # The addresses that the publisher sends to, for comparing with other replicas.
+    broker: tuple[str, ...] = ()
     troubles: Troubles = field(default_factory=Troubles)
     # Runs by (schedule, kind of outcome), since the process started.
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)
