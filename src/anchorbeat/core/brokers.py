@@ -4,7 +4,6 @@ Replicas that share a schedule and not a broker are two environments on one stor
 only the leader's workers get any run.
 """
 
-import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -56,7 +55,7 @@ def _address(url: str, options: Mapping[str, Any]) -> str:
     port = "" if parts.port in (None, *_USUAL_PORTS.get(family, ())) else f":{parts.port}"
     paths = [unquote(parts.path[1:]), *parse_qs(parts.query).get("virtual_host", ())]
     if family == "filesystem":
-        paths = [os.path.normpath(options.get("data_folder_out", "data_out")).lstrip("/")]
+        paths = [str(options.get("data_folder_out", "data_out")).removeprefix("./").strip("/")]
     path = "".join(f"/{part}" for part in paths if part not in ("", _USUAL_PATHS.get(family)))
     query = "&".join(f"{name}={options[name]}" for name in _SEPARATING if options.get(name))
     return f"{family}://{host}{port}{path}{'?' * bool(query)}{query}"
