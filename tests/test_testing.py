@@ -8,6 +8,7 @@ from celery.beat import BeatLazyFunc
 from celery.schedules import BaseSchedule
 
 from anchorbeat import InvalidSchedule, Run, at, cron, current_run, every
+from anchorbeat.errors import UnknownEntry
 from anchorbeat.testing import Timeline, call_task
 from anchorbeat.triggers.instants import MINUTE, to_instant
 from tests.engine.rig import Rig
@@ -145,3 +146,34 @@ def test_a_mistyped_name_is_refused():
     for ask in (beat.runs, beat.skips):
         with pytest.raises(LookupError, match="Did you mean 'digest'"):
             ask("digets")
+
+
+def shop():
+    app = Celery("shop", set_as_current=False)
+    app.conf.result_expires = None
+    app.conf.beat_schedule = {"sync": {"task": "t", "schedule": every("1 hour", overlap="skip")}}
+    return app
+
+
+def test_a_date_as_an_end_is_its_whole_day():
+    beat = Timeline(shop(), "2026-03-01 20:30")
+    assert [run.scheduled_at.hour for run in beat.run_until("2026-03-01")] == [21, 22, 23]
+    beat.down_until("2026-03-02")
+    assert f"{beat.now:%d %H:%M}" == "02 23:59"
+
+
+def test_a_mistyped_duration_is_refused_when_time_passes():
+    beat = Timeline(shop(), "2026-03-01", durations={"synk": "90 minutes"})
+    with pytest.raises(UnknownEntry, match=r"'synk'.*Did you mean 'sync'"):
+        beat.run_for("1 day")
+
+
+def test_a_duration_may_be_for_an_entry_that_is_added_later():
+    beat = Timeline(shop(), "2026-03-01 00:30", durations={"early": 60, "late": "90 minutes"})
+    beat.schedule.add("early", "t", every("1 day"))
+    with pytest.warns(UserWarning, match="'late', which names no entry") as caught:
+        beat.run_for("10 minutes")
+    assert len(caught) == 1
+    beat.schedule.add("late", "t", every("1 hour", overlap="skip"))
+    beat.run_for("3 hours")
+    assert [run.scheduled_at.hour for run in beat.runs("late")] == [1, 3]

@@ -74,8 +74,18 @@ def test_a_backfill_has_the_ids_of_the_planned_runs_unless_again(world):
 
 def test_a_dry_run_counts_without_sending(world):
     world.declare("a", every("1 second"))
-    assert world.schedule.backfill("a", "2025-01-01", "2026-01-01", dry_run=True).runs == 31_536_001
+    assert world.schedule.backfill("a", "2025-01-01", "2025-12-31", dry_run=True).runs == 31_536_000
     assert world.publisher.sends == []
+
+
+def test_a_date_as_the_end_of_a_range_is_its_whole_day(world):
+    world.declare("a", every("1 hour"))
+    schedule = world.schedule
+    assert schedule.backfill("a", "2026-03-01", "2026-03-01").sent == 24
+    assert schedule.backfill("a", "2026-03-02", "2026-03-02").last <= schedule.now()
+    assert len(schedule.upcoming(99, at="2026-03-04 20:30", until="2026-03-04")) == 3
+    with pytest.raises(InvalidSchedule, match="in the future"):
+        schedule.backfill("a", "2026-03-02", "2026-03-03")
 
 
 def test_a_backfill_honours_when_and_for_each(world):

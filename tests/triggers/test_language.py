@@ -31,7 +31,7 @@ DESCRIBED = [
     ),
     (
         every("quarter", until="2030-01-01"),
-        "every 3 months on the 1st at 00:00, until 2030-01-01 00:00, UTC",
+        "every 3 months on the 1st at 00:00, until the end of 2030-01-01, UTC",
     ),
     (every("Monday and Friday", start="9:00"), "at 09:00 on Monday and Friday, UTC"),
     (every("weekday"), "at 00:00 on Monday to Friday, UTC"),

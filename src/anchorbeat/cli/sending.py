@@ -37,7 +37,7 @@ def run(schedule: Schedule, name: str, as_json: bool) -> None:
 @command("backfill")
 @click.argument("name")
 @click.option("--from", "start", required=True, metavar="TIME", help="The range's start.")
-@click.option("--until", metavar="TIME", help="Its end, also inclusive. The default is now.")
+@click.option("--until", metavar="TIME", help="Its end, or last day. The default is now.")
 @click.option("--again", is_flag=True, help="Also execute runs that workers have had lately.")
 @click.option("--dry-run", is_flag=True, help="Only count the runs.")
 @click.option("-y", "--yes", is_flag=True, help=f"Send over {_MOST_UNASKED} runs without asking.")

@@ -30,7 +30,7 @@ from anchorbeat.errors import InvalidSchedule, UnknownEntry, shown
 from anchorbeat.publishing import CeleryPublisher
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.stores import Store, open_store
-from anchorbeat.triggers import at_rule
+from anchorbeat.triggers.moments import read_instant
 
 Moment = date | str
 
@@ -186,9 +186,4 @@ def suggestion(name: str, known: Sequence[str]) -> str:
     return f" Did you mean {listed}?" if close else ""
 
 
-def instant_of(moment: Moment, zone: tzinfo) -> int:
-    """Read a time as `at()` does."""
-    instant = at_rule(moment, tz=None).bind("", zone).after(-(2**55))
-    if instant is None:
-        raise InvalidSchedule(f"{shown(moment)} is too long ago")
-    return instant
+instant_of = read_instant

@@ -11,7 +11,7 @@ from typing import Any
 from celery import Celery
 
 from anchorbeat.control import checks, edits, explaining, health, listing, sending, transfer
-from anchorbeat.control.access import Access, Moment, checked_text, instant_of
+from anchorbeat.control.access import Access, Moment, checked_text
 from anchorbeat.control.census import Census
 from anchorbeat.control.drafts import draft
 from anchorbeat.control.forecast import Forecast, Forecaster
@@ -39,6 +39,7 @@ from anchorbeat.engine.context import Clock, Publisher
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.stores import Store
 from anchorbeat.triggers.instants import to_datetime, to_instant
+from anchorbeat.triggers.moments import read_end, read_instant
 
 
 class Schedule:
@@ -152,7 +153,7 @@ class Schedule:
         catalog = catalog or Catalog(access.store, access.declared, access.zone)
         runs = listing.coming_runs(catalog, self._instant(at), prefix)
         if until is not None:
-            end = self._instant(until)
+            end = read_end(until, access.zone)
             runs = takewhile(lambda run: to_instant(run.planned) <= end, runs)
         found = [*islice(runs, limit)]
         self._spare_catalog[None] = catalog
@@ -226,4 +227,4 @@ class Schedule:
 
     def _instant(self, moment: Moment | None) -> int:
         access = self._access
-        return access.clock.now() if moment is None else instant_of(moment, access.zone)
+        return access.clock.now() if moment is None else read_instant(moment, access.zone)

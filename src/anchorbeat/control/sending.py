@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice, takewhile
 from uuid import uuid4
 
-from anchorbeat.control.access import Access, Moment, instant_of
+from anchorbeat.control.access import Access, Moment
 from anchorbeat.control.listing import planned_runs
 from anchorbeat.control.outcomes import outcome_view, record
 from anchorbeat.control.views import Backfill, OutcomeView
@@ -17,6 +17,7 @@ from anchorbeat.engine import expansion, overlap
 from anchorbeat.engine.context import Publisher
 from anchorbeat.errors import BrokerUnavailable, InvalidSchedule, NotSent, shown
 from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.triggers.moments import read_end, read_instant
 
 _AT_ONCE = 500
 _BUSY_POLL_SECONDS = 0.25
@@ -49,11 +50,13 @@ class Backfiller:
         self._access = access
         self._entry = entry = access.require(name)
         now, zone = access.clock.now(), entry.trigger.zone
-        self._after = instant_of(start, zone) - 1
-        self._until = now if until is None else instant_of(until, zone)
+        self._after = read_instant(start, zone, "start") - 1
+        # Today is a valid end, although its day is not over.
+        end_begins = now if until is None else read_instant(until, zone, "until")
+        self._until = now if until is None else min(now, read_end(until, zone))
         if isinstance(entry.trigger, Polled):
             raise InvalidSchedule(f"Entry {shown(name)} has a schedule that cannot list its runs")
-        if (latest := max(self._after + 1, self._until)) > now:
+        if (latest := max(self._after + 1, end_begins)) > now:
             raise InvalidSchedule(
                 f"{to_datetime(latest, zone)} is in the future: a backfill sends only past runs"
             )

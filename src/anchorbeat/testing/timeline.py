@@ -1,5 +1,6 @@
 """One app's scheduler, in time that the test moves."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 from operator import attrgetter
@@ -8,18 +9,20 @@ from unittest.mock import patch
 from celery import Celery
 
 from anchorbeat.control import Schedule
-from anchorbeat.control.access import Moment, instant_of
+from anchorbeat.control.access import Moment, suggestion
 from anchorbeat.core.outcome import SKIPS, JournalRecord
 from anchorbeat.core.records import JOURNAL
 from anchorbeat.declare import declared_entries
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.replica import Replica
+from anchorbeat.errors import UnknownEntry, shown
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.stores.memory import MemoryStore
 from anchorbeat.testing.runs import SentRun, Skip
 from anchorbeat.testing.stand_ins import Recorder, StridingClock
 from anchorbeat.triggers import duration, every_rule
 from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.triggers.moments import read_end, read_instant
 
 Span = timedelta | float | str
 
@@ -34,10 +37,11 @@ class Timeline:
         self, app: Celery, start: Moment, *, durations: Mapping[str, Span] | None = None
     ) -> None:
         self._app, self._zone = app, app_zone(app)
-        self._clock = StridingClock(instant_of(start, self._zone))
+        self._clock = StridingClock(read_instant(start, self._zone, "start"))
         self._store = MemoryStore(self._clock.now)
         spans = {name: duration(span, "durations") for name, span in (durations or {}).items()}
         self._recorder = Recorder(self._store, self._clock, spans)
+        self._durations, self._unmatched = spans, set(spans)
         self._replica: Replica | None = None
         self.restart()
 
@@ -71,7 +75,7 @@ class Timeline:
         return self._run(self._after(span))
 
     def run_until(self, moment: Moment) -> list[SentRun]:
-        """As `run_for`. A run at that very moment is included."""
+        """As `run_for`. A run at that very moment is included, and so is all of a date's day."""
         return self._run(self._future(moment))
 
     def down_for(self, span: Span) -> None:
@@ -94,6 +98,16 @@ class Timeline:
         if name is not None and not (schedule.get(name) or schedule.history(name, limit=1)):
             raise schedule.unknown(name)
 
+    def _check_durations(self, in_use: set[str]) -> None:
+        """A key that matches nothing is a typo, or is for an entry that the test adds later."""
+        self._unmatched -= in_use | self._app.tasks.keys()
+        for key in sorted(self._unmatched):
+            problem = f"durations has {shown(key)}, which names no entry or task."
+            if meant := suggestion(key, sorted(in_use - self._durations.keys())):
+                raise UnknownEntry(problem + meant)
+            warnings.warn(f"{problem} It applies once there is one.", stacklevel=4)
+        self._unmatched.clear()
+
     def _stop(self, until: int) -> None:
         if self._replica:
             self._replica.close()
@@ -109,7 +123,9 @@ class Timeline:
         # Celery's own schedule classes ask the app for the time.
         with patch.object(app, "now", lambda: self.now):
             self._stride(replica, clock.instant)
-            entries = (e for some in replica.catalog.schedules.values() for e in some.values())
+            entries = [e for some in replica.catalog.schedules.values() for e in some.values()]
+            if self._unmatched and clock.instant < end:
+                self._check_durations({name for e in entries for name in (e.name, e.task)})
             watched = [entry.name for entry in entries if not entry.is_plain]
             while clock.instant < end:
                 stops = (stop for stop in self._stops(replica, watched) if stop is not None)
@@ -136,7 +152,7 @@ class Timeline:
         return steps.after(self._clock.instant) or self._clock.instant
 
     def _future(self, moment: Moment) -> int:
-        instant = instant_of(moment, self._zone)
+        instant = read_end(moment, self._zone)
         if instant < self._clock.instant:
             raise ValueError(f"{moment!r} has passed: the timeline is at {self.now}")
         return instant

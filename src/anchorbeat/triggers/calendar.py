@@ -5,7 +5,7 @@ Days are numbered from 1 January 1970, and months from January of the year 0.
 
 from abc import abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
@@ -14,11 +14,11 @@ from typing import Any
 from anchorbeat.triggers.base import Series
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_local, to_reading
 
-# A search ends here. The rarest date, a leap day on a given weekday, takes up to 40 years.
+# The rarest date, a leap day on a given weekday, comes within 40 years.
 YEARS_SEARCHED = 50
 LONGEST_WAIT = YEARS_SEARCHED * 366 * DAY
 
-_MONTHS = range(12 * 2, 12 * 9999)
+YEARS = range(2, 9999)
 
 
 class Calendar(Series):
@@ -31,6 +31,15 @@ class Calendar(Series):
     @abstractmethod
     def times_on(self, day: int) -> Sequence[int]:
         """Return the microseconds after midnight, in order."""
+
+    @abstractmethod
+    def count_days(self, first: int, stop: int) -> int:
+        """Return the number of readings on the days from `first` to the one before `stop`."""
+
+    def months_from(self, month: int, step: int) -> Iterable[int]:
+        """Return the months to search, forwards for a step of 1 and backwards for -1."""
+        months = range(month, month + step * 12 * YEARS_SEARCHED, step)
+        return (each for each in months if each // 12 in YEARS)
 
     def after(self, instant: int) -> int | None:
         for day in self.days_from(instant // DAY):
@@ -47,28 +56,22 @@ class Calendar(Series):
         return None
 
     def count(self, after: int, until: int) -> int:
-        first, last, total = after // DAY, until // DAY, 0
-        for month in range(month_of(first), month_of(last) + 1):
-            for day in self.days_in(month):
-                if first < day < last:
-                    total += len(self.times_on(day))
-                elif day in (first, last):
-                    times, midnight = self.times_on(day), day * DAY
-                    total += bisect_right(times, until - midnight)
-                    total -= bisect_right(times, after - midnight)
-        return total
+        whole_days = self.count_days(after // DAY, until // DAY)
+        return whole_days - self._count_since_midnight(after) + self._count_since_midnight(until)
 
     def days_from(self, first: int) -> Iterator[int]:
-        start = month_of(first)
-        for month in range(start, min(start + 12 * YEARS_SEARCHED, _MONTHS.stop)):
+        for month in self.months_from(month_of(first), 1):
             days = self.days_in(month)
             yield from days[bisect_left(days, first) :]
 
     def _days_back_from(self, last: int) -> Iterator[int]:
-        start = month_of(last)
-        for month in range(start, max(start - 12 * YEARS_SEARCHED, _MONTHS.start), -1):
+        for month in self.months_from(month_of(last), -1):
             days = self.days_in(month)
             yield from reversed(days[: bisect_right(days, last)])
+
+    def _count_since_midnight(self, reading: int) -> int:
+        day, time = divmod(reading, DAY)
+        return bisect_right(self.times_on(day), time) if day in self.days_in(month_of(day)) else 0
 
 
 @dataclass(frozen=True, slots=True)

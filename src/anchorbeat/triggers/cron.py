@@ -1,7 +1,9 @@
 """Cron expressions: by the Unix rules, or by those of Celery's `crontab`."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
@@ -10,8 +12,9 @@ from typing import Any
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import words
 from anchorbeat.triggers.base import Anchor, Pattern, Series
-from anchorbeat.triggers.calendar import Calendar, Times, day_of
+from anchorbeat.triggers.calendar import Calendar, Times, day_of, month_of
 from anchorbeat.triggers.cron_days import CronDays, read_days
+from anchorbeat.triggers.cron_dialects import equivalents
 from anchorbeat.triggers.cron_fields import (
     DAY,
     FIELDS,
@@ -104,6 +107,11 @@ class _CronCalendar(Calendar):
     def times_on(self, day: int) -> Sequence[int]:
         return self.times
 
+    def count_days(self, first: int, stop: int) -> int:
+        months = map(self.days_in, range(month_of(first), month_of(stop) + 1))
+        days = sum(bisect_left(each, stop) - bisect_left(each, first) for each in months)
+        return days * len(self.times)
+
 
 def read_cron(expression: object, second: object = None, *, is_celerys: bool = False) -> Cron:
     second = "0" if second is None else str(second) if type(second) is int else second
@@ -149,15 +157,25 @@ def _tidied(text: str) -> str:
 
 def _about_length(expression: str, fields: int) -> str:
     if fields > len(FIELDS):
-        return (
-            f"it has {fields} fields, and tools disagree on whether a sixth is seconds or years: "
-            "write five, and give seconds as second="
-        )
+        return f"it has {fields} fields, which tools read differently: {_in_five(expression)}"
     if fields == 1 and looks_like_cron(expression):
         return f"there is no such alias: use one of {', '.join(_ALIASES).lower()}"
     if read_length(expression):
         return f"it is a length of time: write every({shown(expression)})"
     return "write five fields (minute, hour, day of month, month, weekday), as in '0 9 * * MON'"
+
+
+def _in_five(expression: str) -> str:
+    tools: dict[str, list[str]] = {}
+    for each in equivalents(_tidied(expression).split()):
+        with suppress(InvalidSchedule):
+            _read_cron(each.expression, each.second, False)
+            tools.setdefault(str(each), []).append(each.tool)
+    advice = [f"if it is from {' or '.join(names)}, write {call}" for call, names in tools.items()]
+    return "; ".join(advice) or (
+        "write five, with weekdays by name, since Quartz and AWS count Sunday as 1. "
+        "Give seconds as second=, and years as start= and until="
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import takewhile
 
 from croniter import croniter
@@ -54,6 +54,21 @@ def read_days(days: str, months: str, weekdays: str, needs_both: bool) -> CronDa
 
 @lru_cache(maxsize=65536)
 def _in_month(fields: CronDays, month: int) -> tuple[int, ...]:
+    # croniter is slow, and there are only 28 kinds of month to ask it about.
+    whole = _whole(month)
+    alike = _month_like(whole[0] % 7, len(whole))
+    shift = whole[0] - _whole(alike)[0]
+    return tuple(day + shift for day in _chosen(fields, alike))
+
+
+@cache
+def _month_like(weekday: int, length: int) -> int:
+    months = ((month, _whole(month)) for month in range(12 * 2001, 12 * 2029))
+    return next(month for month, days in months if (days[0] % 7, len(days)) == (weekday, length))
+
+
+@lru_cache(maxsize=16384)
+def _chosen(fields: CronDays, month: int) -> tuple[int, ...]:
     whole = _whole(month)
     by_day = {whole[day - 1] for day in fields.days.numbers if day <= len(whole)}
     for special in fields.days.specials:

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta, tzinfo
+from datetime import UTC, date, datetime, tzinfo
 from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
@@ -13,7 +13,13 @@ from anchorbeat.triggers import words
 from anchorbeat.triggers.base import Series
 from anchorbeat.triggers.calendar import LONGEST_WAIT
 from anchorbeat.triggers.instants import DAY, to_local
-from anchorbeat.triggers.moments import instant_of, portable, read_moment
+from anchorbeat.triggers.moments import (
+    instant_of,
+    last_instant_of,
+    portable,
+    portable_end,
+    read_moment,
+)
 from anchorbeat.triggers.own import Foreign
 from anchorbeat.triggers.wall_clock import WallClock
 
@@ -134,9 +140,7 @@ def read_exclusions(
         if _is_calendar(item):
             calendars.append(Foreign(item))
         else:
-            first, last = (
-                portable(end, zone) if isinstance(end, datetime) else end for end in _ends(item)
-            )
+            first, last = (portable_end(end, zone) for end in _ends(item))
             spans.append((first, last))
     if not spans and not calendars:
         return None
@@ -189,7 +193,4 @@ def _ends(item: Any) -> tuple[date, date]:
 
 def _instants(span: tuple[date, date], zone: tzinfo) -> Span:
     first, last = span
-    start = instant_of(portable(first, None), zone)
-    if isinstance(last, datetime):
-        return start, instant_of(last, zone)
-    return start, instant_of(portable(last + timedelta(days=1), None), zone) - 1
+    return instant_of(portable(first, None), zone), last_instant_of(last, zone)

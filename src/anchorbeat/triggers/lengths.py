@@ -41,6 +41,7 @@ _SPELLINGS = {
 
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
 _TERM = re.compile(rf"{_NUMBER} ?([^\W\d]+)(?:,? and |, ?| )?")
+_LONE_M = re.compile(r"(?<![^\W\d])[mM](?![^\W\d])")
 _ISO_UNITS = ("year", "month", "week", "day", "hour", "minute", "second")
 _ISO = re.compile(
     f"p(?:{_NUMBER}y)?(?:{_NUMBER}m)?(?:{_NUMBER}w)?(?:{_NUMBER}d)?(?:t(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s)?)?"
@@ -103,8 +104,27 @@ def _from_text(value: str) -> Length | None:
     terms = _text_terms(text.removeprefix("-"))
     if not terms:
         return None
+    if _may_mean_months(value, text, list(terms)):
+        amount = f"{float(terms['minute']):g}"
+        minutes = f"{amount}m" if len(terms) == 1 else f"{amount}min"
+        raise InvalidSchedule(
+            f"{shown(value)} could mean minutes or months: "
+            f"write '{minutes}' for minutes, or '{amount}mo' for months"
+        )
     sign = -1 if text.startswith("-") else 1
     return _checked({unit: sign * amount for unit, amount in terms.items()}, value)
+
+
+def _may_mean_months(value: str, text: str, units: list[str]) -> bool:
+    """Many tools write months as M, and people do in "1y6m". The units beside it may settle it."""
+    letter = _LONE_M.search(value)
+    if not letter or _ISO.fullmatch(text.removeprefix("-")):
+        return False
+    place = units.index("minute")
+    before, after = ["", *units][place], [*units, ""][place + 1]
+    if before == "hour" or after == "second":
+        return False
+    return letter[0] == "M" or before == "year" or after in _DAYS
 
 
 def _text_terms(text: str) -> Terms | None:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from anchorbeat.triggers.base import Series
-from anchorbeat.triggers.calendar import LONGEST_WAIT
+from anchorbeat.triggers.calendar import YEARS_SEARCHED
 from anchorbeat.triggers.instants import DAY
 from anchorbeat.triggers.wall_clock import WallClock
+
+# Each try after the first is at a time that the clocks skip, which they do about once a year.
+_MOST_TRIES = 2 * YEARS_SEARCHED
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +45,7 @@ class RealTime(Series):
     clock: WallClock
 
     def after(self, instant: int) -> int | None:
-        start = instant
-        while instant - start < LONGEST_WAIT:
+        for _ in range(_MOST_TRIES):
             for after, until, offset in self.clock.steady_spans(instant, instant + 2 * DAY):
                 reading = self.readings.after(after + offset)
                 if reading is not None and reading - offset <= until:
@@ -55,8 +57,7 @@ class RealTime(Series):
         return None
 
     def before(self, instant: int) -> int | None:
-        start = instant
-        while start - instant < LONGEST_WAIT:
+        for _ in range(_MOST_TRIES):
             spans = list(self.clock.steady_spans(instant - 2 * DAY - 1, instant - 1))
             for after, until, offset in reversed(spans):
                 reading = self.readings.before(until + offset + 1)

@@ -1,10 +1,10 @@
-"""Points in time as people give them: datetimes, dates and ISO 8601 text."""
+"""Points in time as people give them: datetimes, dates and text."""
 
-import re
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 
 from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.triggers.date_syntax import meanings
 from anchorbeat.triggers.instants import to_instant, to_reading
 from anchorbeat.triggers.wall_clock import wall_clock
 from anchorbeat.triggers.zones import zone_of
@@ -13,17 +13,13 @@ from anchorbeat.triggers.zones import zone_of
 DEFAULT_ANCHOR = datetime(2001, 1, 1)
 
 _YEARS = range(1900, 9000)
-_SHORT_HOUR = re.compile(r"(?:^|(?<=[ T]))(\d:)")
-# Python reads more: "09.30" as a fraction of a second, and "2030-01-31+02:00" as two o'clock.
-_TIME = r"\d\d(?::?\d\d(?::?\d\d(?:[.,]\d+)?)?(?: ?[+-][\d:]+)?)?(?: ?Z)?"
-_ISO = re.compile(rf"(?:\d{{4}}-?[\dW][\d-]{{2,5}})?(?:(?:^|[ T])(?P<time>{_TIME}))?")
 # No zone is further from UTC, so "09:00-17:00" is a span and not an offset.
 _WIDEST_OFFSET = timedelta(hours=14)
 
 
 def read_moment(value: object, what: str, *, time_alone: bool = False) -> date:
     """Return a datetime, or a date if that is all there is."""
-    moment = _parsed(value) if isinstance(value, str) else value
+    moment = _parsed(value, what) if isinstance(value, str) else value
     if isinstance(moment, time):
         if not time_alone:
             raise InvalidSchedule(
@@ -79,6 +75,27 @@ def instant_of(moment: datetime, zone: tzinfo) -> int:
     return wall_clock(zone).first_reaches(to_reading(moment))
 
 
+def last_instant_of(end: date, zone: tzinfo) -> int:
+    """Return the last instant that an end includes. A date stands for all of its day."""
+    if isinstance(end, datetime):
+        return instant_of(end, zone)
+    return instant_of(portable(end + timedelta(days=1), None), zone) - 1
+
+
+def read_instant(value: object, zone: tzinfo, what: str = "at") -> int:
+    """Read a time as `at()` does. A date is the midnight that starts it."""
+    return instant_of(portable(read_moment(value, what), None), zone)
+
+
+def read_end(value: object, zone: tzinfo) -> int:
+    return last_instant_of(read_moment(value, "until"), zone)
+
+
+def portable_end(end: date, zone: tzinfo | None) -> date:
+    """As `portable`, but a date stays one: when its day ends depends on the zone."""
+    return portable(end, zone) if isinstance(end, datetime) else end
+
+
 def _is_in(moment: datetime, zone: tzinfo) -> bool:
     # pytz has no fold: it marks the second pass of an hour by the offset alone.
     with suppress(InvalidSchedule):
@@ -87,11 +104,11 @@ def _is_in(moment: datetime, zone: tzinfo) -> bool:
     return False
 
 
-def _parsed(text: str) -> date | time | None:
-    text = _SHORT_HOUR.sub(r"0\1", " ".join(text[:100].upper().split()))
-    if match := _ISO.fullmatch(text):
-        with suppress(ValueError):
-            if text[2:3] == ":":
-                return time.fromisoformat(text)
-            return (datetime if match["time"] else date).fromisoformat(text)
-    return None
+def _parsed(text: str, what: str) -> date | time | None:
+    found = meanings(text)
+    if len(found) > 1:
+        raise InvalidSchedule(
+            f"{what}={shown(text)} could have the day or the month first: "
+            f"write the year first, as '{found[0]}' or '{found[1]}'"
+        )
+    return found[0] if found else None

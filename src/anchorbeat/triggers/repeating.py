@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, date, datetime, tzinfo
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
@@ -14,7 +14,7 @@ from anchorbeat.triggers.base import Anchor, Pattern, Rule, Series, Trigger
 from anchorbeat.triggers.bounded import Bounded
 from anchorbeat.triggers.exclusions import Excluding, Exclusions
 from anchorbeat.triggers.instants import to_datetime
-from anchorbeat.triggers.moments import DEFAULT_ANCHOR, instant_of
+from anchorbeat.triggers.moments import DEFAULT_ANCHOR, instant_of, last_instant_of
 from anchorbeat.triggers.wall_clock import wall_clock
 from anchorbeat.triggers.zones import zone_name
 
@@ -24,7 +24,7 @@ class Repeating(Rule):
     pattern: Pattern
     zone: tzinfo | None = None
     start: datetime | None = None
-    until: datetime | None = None
+    until: date | None = None
     exclusions: Exclusions | None = None
 
     def bind(self, name: str, zone: tzinfo) -> Trigger:
@@ -51,7 +51,7 @@ class _RepeatingTrigger(Trigger):
         anchor = self._anchor()
         runs = rule.pattern.runs(anchor)
         if rule.start or rule.until:
-            last = None if rule.until is None else instant_of(rule.until, self.zone)
+            last = None if rule.until is None else last_instant_of(rule.until, self.zone)
             runs = Bounded(runs, anchor.instant if rule.start else None, last)
         self._runs: Series = (
             Excluding(runs, rule.exclusions, anchor.clock) if rule.exclusions else runs
@@ -89,9 +89,11 @@ class _RepeatingTrigger(Trigger):
         parts = [rule.pattern.describe(anchor)]
         if anchor.local.date() != DEFAULT_ANCHOR.date():
             parts.append(f"from {words.moment(anchor.local)}")
-        if rule.until:
+        if isinstance(rule.until, datetime):
             until = to_datetime(instant_of(rule.until, self.zone), self.zone)
             parts.append(f"until {words.moment(until.replace(microsecond=0))}")
+        elif rule.until:
+            parts.append(f"until the end of {rule.until}")
         if rule.exclusions:
             parts.append(rule.exclusions.describe(self.zone))
         return ", ".join([*parts, str(self.zone)])

@@ -118,8 +118,6 @@ def _written(lines: list[str]) -> Written:
     ends = [item for item in items if item.startswith("UNTIL=")][:1]
     text = ";".join(item for item in items if item not in ends)
     until = read_moment(ends[0].removeprefix("UNTIL="), "UNTIL") if ends else None
-    if until and not isinstance(until, datetime):  # The standard includes all of that day.
-        until = datetime.combine(until, datetime.max.time())
     spans = tuple((moment, moment) for moment in excluded)
     return Written(text, _parts(text), starts[0] if starts else None, until, spans)
 

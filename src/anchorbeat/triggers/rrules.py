@@ -1,33 +1,29 @@
-"""Calendar rules. dateutil picks the days, and is asked about one month or year at a time.
+"""Calendar rules as patterns: their runs, and their words."""
 
-Left to itself it would walk from the rule's start for every question, and on to the year 9999 if
-nothing matches.
-"""
-
-from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
 from datetime import datetime, time
 from functools import lru_cache
 from typing import Any
 
-from dateutil import rrule
-
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import words
 from anchorbeat.triggers.base import Anchor, Pattern, Series
 from anchorbeat.triggers.bounded import Bounded
-from anchorbeat.triggers.calendar import YEARS_SEARCHED, Calendar, Times, day_of, month_of, start_of
+from anchorbeat.triggers.calendar import (
+    LONGEST_WAIT,
+    YEARS_SEARCHED,
+    Times,
+    day_of,
+    month_of,
+    start_of,
+)
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_reading
 from anchorbeat.triggers.local_time import FixedTimes, RealTime
+from anchorbeat.triggers.rrule_calendar import WITHIN_A_DAY, RuleCalendar
 from anchorbeat.triggers.rrule_syntax import FREQUENCIES, Parts
 
-_WITHIN_A_DAY = {"HOURLY": HOUR, "MINUTELY": MINUTE, "SECONDLY": SECOND}
 _UNITS = ("year", "month", "week", "day", "hour", "minute", "second")
 _EVERY_DAY = tuple((weekday, 0) for weekday in range(7))
-# An interval that puts dateutil's second period beyond its calendar.
-_ONLY_ONCE = 12 * 10_000
-_FIRST_MONDAY = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +34,12 @@ class CalendarRule(Pattern):
 
     def runs(self, anchor: Anchor) -> Series:
         parts, day = self.parts, day_of(anchor.local)
-        calendar = _RuleCalendar(_completed(parts, anchor.local), anchor.local)
+        calendar = RuleCalendar(
+            _completed(parts, anchor.local), anchor.local, _times(parts, anchor.local)
+        )
         skipped_to = {"day": day + 1, "month": day_of(start_of(month_of(day) + 1))}
         first = max(to_reading(anchor.local), skipped_to.get(self.skips_first or "", day) * DAY)
-        if calendar.after(first - 1) is None:
+        if (run := calendar.after(first - 1)) is None or run - first > LONGEST_WAIT:
             raise InvalidSchedule(
                 f"{shown(self.text)} has no run in {YEARS_SEARCHED} years: "
                 "choose days and times that occur together"
@@ -49,7 +47,7 @@ class CalendarRule(Pattern):
         readings = Bounded(
             calendar, first, calendar.nth(first, parts.count) if parts.count else None
         )
-        is_fixed = parts.freq not in _WITHIN_A_DAY or (parts.freq == "HOURLY" and parts.byhour)
+        is_fixed = parts.freq not in WITHIN_A_DAY or (parts.freq == "HOURLY" and parts.byhour)
         return (FixedTimes if is_fixed else RealTime)(readings, anchor.clock)
 
     def identity(self, anchor: Anchor) -> tuple[object, ...]:
@@ -61,7 +59,7 @@ class CalendarRule(Pattern):
         unit, times = _UNITS[FREQUENCIES.index(parts.freq)], _times(parts, anchor.local)
         period = f"every {unit}" if parts.interval == 1 else f"every {parts.interval} {unit}s"
         said = [words.times_of_day(times), _days_in_words(parts, unit)]
-        if parts.freq in _WITHIN_A_DAY:
+        if parts.freq in WITHIN_A_DAY:
             said[0] = _steps_in_words(parts, anchor.local, unit, period)
         elif parts.interval > 1 or not said[1]:
             said.append(period)
@@ -69,42 +67,6 @@ class CalendarRule(Pattern):
 
     def to_json(self) -> dict[str, Any]:
         return {"every": self.text}
-
-
-@dataclass(frozen=True, slots=True)
-class _RuleCalendar(Calendar):
-    parts: Parts
-    origin: datetime
-
-    def days_in(self, month: int) -> Sequence[int]:
-        parts, origin = self.parts, day_of(self.origin)
-        if parts.freq == "YEARLY":
-            if (month // 12 - self.origin.year) % parts.interval:
-                return ()
-            return [day for day in _picked(parts, month - month % 12) if month_of(day) == month]
-        if parts.freq == "MONTHLY":
-            return () if (month - month_of(origin)) % parts.interval else _picked(parts, month)
-        if parts.freq in _WITHIN_A_DAY or parts.interval == 1:
-            return _picked(parts, month)
-        length = 7 if parts.freq == "WEEKLY" else 1
-        origin -= (origin - _FIRST_MONDAY - parts.wkst) % length
-        return [
-            day for day in _picked(parts, month) if (day - origin) // length % parts.interval == 0
-        ]
-
-    def times_on(self, day: int) -> Sequence[int]:
-        times, unit = _times(self.parts, self.origin), _WITHIN_A_DAY.get(self.parts.freq)
-        if unit is None or self.parts.interval == 1:
-            return times
-        first = (to_reading(self.origin) - day * DAY) // unit % self.parts.interval
-        return _every_nth(times, unit, first, self.parts.interval)
-
-    def nth(self, first: int, n: int) -> int | None:
-        """Return the nth reading from the first on, or None if the calendar ends before it."""
-        reading: int | None = first - 1
-        while n and reading is not None:
-            reading, n = self.after(reading), n - 1
-        return reading
 
 
 def _completed(parts: Parts, origin: datetime) -> Parts:
@@ -120,39 +82,13 @@ def _completed(parts: Parts, origin: datetime) -> Parts:
 
 @lru_cache(maxsize=4096)
 def _times(parts: Parts, origin: datetime) -> Times:
-    unit = _WITHIN_A_DAY.get(parts.freq, DAY)
+    unit = WITHIN_A_DAY.get(parts.freq, DAY)
     return Times(
         parts.byhour or (tuple(range(24)) if unit <= HOUR else (origin.hour,)),
         parts.byminute or (tuple(range(60)) if unit <= MINUTE else (origin.minute,)),
         parts.bysecond or (tuple(range(60)) if unit <= SECOND else (origin.second,)),
         origin.microsecond,
     )
-
-
-@lru_cache(maxsize=256)
-def _every_nth(times: Times, unit: int, first: int, interval: int) -> tuple[int, ...]:
-    """Return the times that fall in every nth hour, minute or second of a day."""
-    periods = range(first * unit, DAY, interval * unit)
-    spans = (range(bisect_left(times, at), bisect_left(times, at + unit)) for at in periods)
-    return tuple(times[index] for span in spans for index in span)
-
-
-@lru_cache(maxsize=16384)
-def _picked(parts: Parts, month: int) -> tuple[int, ...]:
-    """Return the days of a month or, for a yearly rule, of the year that it starts."""
-    days = rrule.rrule(
-        rrule.YEARLY if parts.freq == "YEARLY" else rrule.MONTHLY,
-        dtstart=start_of(month),
-        interval=_ONLY_ONCE,
-        wkst=parts.wkst,
-        bymonth=parts.bymonth or None,
-        byweekno=parts.byweekno or None,
-        byyearday=parts.byyearday or None,
-        bymonthday=parts.bymonthday or None,
-        byweekday=[rrule.weekday(weekday, n or None) for weekday, n in parts.byday] or None,
-        bysetpos=parts.bysetpos or None,
-    )
-    return tuple(map(day_of, days))
 
 
 def _steps_in_words(parts: Parts, origin: datetime, unit: str, period: str) -> str:

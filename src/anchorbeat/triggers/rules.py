@@ -15,7 +15,15 @@ from anchorbeat.triggers.exclusions import read_exclusions
 from anchorbeat.triggers.instants import to_instant
 from anchorbeat.triggers.intervals import Interval
 from anchorbeat.triggers.lengths import read_length
-from anchorbeat.triggers.moments import DEFAULT_ANCHOR, instant_of, own_zone, portable, read_moment
+from anchorbeat.triggers.moments import (
+    DEFAULT_ANCHOR,
+    instant_of,
+    last_instant_of,
+    own_zone,
+    portable,
+    portable_end,
+    read_moment,
+)
 from anchorbeat.triggers.once import OneOff
 from anchorbeat.triggers.own import Foreign, OwnPattern
 from anchorbeat.triggers.repeating import Repeating
@@ -135,7 +143,7 @@ def _repeating(
         pattern,
         zone,
         None if start is None else portable(start, zone),
-        None if until is None else portable(read_moment(until, "until"), zone),
+        None if until is None else portable_end(read_moment(until, "until"), zone),
         read_exclusions(exclude, also_excluded, zone),
     )
     if rule.until or rule.exclusions or isinstance(pattern, CalendarRule):
@@ -147,7 +155,7 @@ def _refuse_if_empty(rule: Repeating) -> None:
     # The app's zone is not known yet, so that of an aware `until` is the best stand-in.
     zone = rule.zone or own_zone(rule.until) or UTC
     first = _TRIED_FROM if rule.start is None else instant_of(rule.start, zone)
-    if rule.start and rule.until and instant_of(rule.until, zone) < first:
+    if rule.start and rule.until and last_instant_of(rule.until, zone) < first:
         raise InvalidSchedule(f"until={rule.until} is before start={rule.start}: swap or move them")
     # Whether these have a run depends on the entry's name, or on code that may not be ready.
     if isinstance(rule.pattern, OwnPattern) or rule.pattern.for_entry("") is not rule.pattern:
