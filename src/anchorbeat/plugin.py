@@ -1,16 +1,40 @@
 """What every `celery` command imports, through an entry point. It must stay light."""
 
+import os
 from typing import Any
 
 import click
-from celery.signals import worker_init
+from celery.signals import beat_embedded_init, beat_init, worker_init
+
+# The worker's main process, as the beat that it forks remembers it.
+_worker_pid: int | None = None
 
 
 @worker_init.connect
 def guard_worker(sender: Any, **_: Any) -> None:
+    from anchorbeat.start_up import CheckWorker
     from anchorbeat.worker.guard import install
 
+    global _worker_pid
+    _worker_pid = os.getpid()
     install(sender.app)
+    sender.app.steps["worker"].add(CheckWorker)
+
+
+@beat_init.connect
+def check_beat(sender: Any, **_: Any) -> None:
+    from anchorbeat.start_up import check_scheduler
+
+    if _worker_pid is None:  # Otherwise the worker has done it.
+        check_scheduler(sender.app, sender.scheduler_cls)
+
+
+@beat_embedded_init.connect
+def tie_beat_to_worker(sender: Any, **_: Any) -> None:
+    from anchorbeat.scheduler import Scheduler
+
+    if isinstance(sender.scheduler, Scheduler):
+        sender.scheduler.worker_pid = _worker_pid or os.getppid()
 
 
 class _LoadedOnUse(click.Group):

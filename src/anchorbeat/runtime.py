@@ -12,6 +12,7 @@ from celery import Celery
 from anchorbeat.core.brokers import addresses
 from anchorbeat.core.records import META, check_format
 from anchorbeat.declare import declared_entries
+from anchorbeat.declare.mistakes import quiet_mistakes
 from anchorbeat.engine.context import Context, logger
 from anchorbeat.engine.replica import Replica
 from anchorbeat.engine.threads import Threads
@@ -28,6 +29,8 @@ class Runtime:
         settings, store = Settings.of(app), open_store(app)
         with _loading():
             declared = declared_entries(app)
+        for mistake in quiet_mistakes(app, declared.values()):
+            logger.warning("%s", mistake, extra={"event": "mistake"})
         with suppress(StoreUnavailable):  # The loop reports an outage, and outlives it.
             check_format(store.get(META, ["format"])[0])
             for hazard in store.hazards():

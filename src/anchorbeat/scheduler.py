@@ -1,5 +1,6 @@
 """The class behind `celery beat -S anchorbeat.Scheduler`."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -8,6 +9,8 @@ from typing import Any
 import click
 from celery import Celery, beat
 
+from anchorbeat.declare import Recurrence
+from anchorbeat.declare.schedulers import override_problems
 from anchorbeat.engine.context import logger
 from anchorbeat.errors import AnchorbeatError, InvalidSetting
 from anchorbeat.runtime import Runtime, close_stale_connections
@@ -16,13 +19,28 @@ from anchorbeat.stores import open_store
 from anchorbeat.triggers.instants import SECOND
 
 
+class _Entry(beat.ScheduleEntry):
+    """What `add` and `update_from_dict` make. Celery's own class takes no `Recurrence`."""
+
+    def __init__(self, *args: Any, **fields: Any) -> None:
+        ours = fields.pop("schedule") if isinstance(fields.get("schedule"), Recurrence) else None
+        super().__init__(*args, **fields)
+        if ours:
+            self.schedule = ours
+
+
 class Scheduler(beat.Scheduler):
+    Entry = _Entry
     max_interval: float = 0.5
+    # Under `worker -B`, the process that this one must not outlive.
+    worker_pid: int | None = None
 
     def __init__(self, app: Celery, *args: Any, lazy: bool = False, **options: Any) -> None:
         super().__init__(app, *args, lazy=True, **options)
         self._ticking = self._cannot_start = False
         with self._exiting_on_mistakes():
+            if problems := override_problems(type(self)):
+                raise InvalidSetting(" ".join(problems))
             self._settings, self._location = Settings.of(app), open_store(app).location
         # Made by the first tick: the banner's instance has none, and `beat_init` may add entries.
         self._runtime: Runtime | None = None
@@ -35,8 +53,15 @@ class Scheduler(beat.Scheduler):
             f"    . namespace -> {self._settings.namespace!r}, schedules: {served}"
         )
 
+    def setup_schedule(self) -> None:
+        """Called before the first tick, for a subclass to add entries."""
+
     def tick(self, *_: Any, **__: Any) -> float:
         """Send what is due, and return the seconds until there is more to do."""
+        if self.worker_pid and os.getppid() != self.worker_pid:
+            # Nothing would ever stop this process, and it would lead with the old code for ever.
+            logger.warning("Stopping, because the worker is gone.", extra={"event": "orphaned"})
+            raise SystemExit
         if self._runtime is None:
             with self._exiting_on_mistakes():
                 self._runtime = self._start()
@@ -75,6 +100,7 @@ class Scheduler(beat.Scheduler):
             raise SystemExit(1) from None
 
     def _start(self) -> Runtime:
+        self.setup_schedule()
         if self.schedule:  # Filled by `add` and `update_from_dict`.
             self.app.conf.beat_schedule.update(self.schedule)
         runtime, settings = Runtime(self.app), self._settings

@@ -7,6 +7,7 @@ import pytest
 
 from anchorbeat import InvalidSchedule, at, cron, every
 from anchorbeat.core.entry import Policy
+from anchorbeat.declare.callbacks import Callback
 
 NOON = datetime(2026, 3, 2, 12, tzinfo=UTC)
 
@@ -15,8 +16,8 @@ def always(run):
     return True
 
 
-async def later(run):
-    return True
+def yielding(run):
+    yield False
 
 
 def test_next_after_answers_in_the_zone_it_was_asked_in():
@@ -60,7 +61,7 @@ def test_keywords_become_a_policy_as_people_type_them():
         schedule=" mail ",
     )
     assert recurrence.policy == Policy(
-        "latest", 5, 120_000_000, 30_000_000, "wait", always, None, "mail"
+        "latest", 5, 120_000_000, 30_000_000, "wait", Callback("when", always), None, "mail"
     )
     assert every(600, jitter=0).policy == every(600, jitter=None).policy == Policy()
 
@@ -68,7 +69,9 @@ def test_keywords_become_a_policy_as_people_type_them():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: every("1 day", tz="Europe/Paris", args=[[1]], kwargs={"a": [2]}, when=always),
+        lambda: every(
+            "1 day", tz="Europe/Paris", args=[[1]], kwargs={"a": [2]}, when=Callback("when", always)
+        ),
         lambda: cron("H 9 * * *", name="n", options={"queue": "q"}, exclude=[NOON.date()]),
         lambda: at(NOON),
     ],
@@ -112,7 +115,7 @@ def test_it_describes_itself():
         ({"grace": "soon"}, "soon"),
         ({"when": True}, "function of the run"),
         ({"when": lambda: True}, "one parameter"),
-        ({"when": later}, "async"),
+        ({"when": yielding}, "always true"),
         ({"for_each": [1]}, "function of the run"),
         ({"name": " "}, "not blank"),
         ({"name": 7}, "7 cannot be a name"),

@@ -15,6 +15,8 @@ from anchorbeat.core.entry import Entry, Polled
 from anchorbeat.core.records import ENTRIES
 from anchorbeat.core.send import describe_error
 from anchorbeat.declare import declaration_problems
+from anchorbeat.declare.mistakes import mistyped_options, task_problems
+from anchorbeat.declare.schedulers import is_ours, override_problems, scheduler_class
 from anchorbeat.errors import InvalidSetting, shown
 from anchorbeat.settings import Settings
 from anchorbeat.stores import open_store
@@ -47,6 +49,7 @@ def problems(access: Access, remote: Collection[str], stored: bool) -> Iterator[
     except InvalidSetting as error:
         yield str(error)
         stored = False
+    yield from _scheduler_problems(app)
     if undeclarable := declaration_problems(app):
         yield from undeclarable
         return
@@ -66,8 +69,8 @@ def problems(access: Access, remote: Collection[str], stored: bool) -> Iterator[
 def argument_problems(app: Celery, entry: Entry) -> Iterator[str]:
     """Check the options, and the arguments of those tasks that this process has."""
     for call in _calls(entry) if entry.canvas else ():
-        yield from _option_problems(call.options)
-    yield from _option_problems(entry.options)
+        yield from _option_problems(app, call.task, call.options)
+    yield from _option_problems(app, entry.task, entry.options)
     if entry.policy.for_each:
         return  # Its items bring the rest of the arguments.
     for call in _calls(entry):
@@ -88,12 +91,23 @@ def no_such_task(app: Celery, name: str) -> str:
     return f"no task is named {shown(name)}.{suggestion(name, own) or remedy}"
 
 
+def _scheduler_problems(app: Celery) -> Iterator[str]:
+    name = app.conf.beat_scheduler
+    try:
+        kind = scheduler_class(name)
+    except Exception as error:
+        yield f"beat_scheduler={shown(name)} cannot be imported: {describe_error(error)}"
+    else:
+        yield from override_problems(kind) if is_ours(kind) else ()
+
+
 def _of(access: Access, entry: Entry, remote: Collection[str]) -> Iterator[str]:
     app = access.app
     for call in _calls(entry):
         task = app.tasks.get(call.task)
         if task is None and not any(fnmatchcase(call.task, pattern) for pattern in remote):
             yield no_such_task(app, call.task)
+        yield from task_problems(app, call.task)
         yield from _sending_problems(app, task, call)
     yield from argument_problems(app, entry)
     if isinstance(entry.trigger, Polled) or (entry.stored and entry.trigger.once):
@@ -125,7 +139,8 @@ def _sending_problems(app: Celery, task: Task | None, call: _Call) -> Iterator[s
         yield f"the arguments do not fit the {serializer} serializer: {describe_error(error)}"
 
 
-def _option_problems(options: Mapping[str, Any]) -> Iterator[str]:
+def _option_problems(app: Celery, task: str, options: Mapping[str, Any]) -> Iterator[str]:
+    yield from mistyped_options(app, task, options)
     for key, value in options.items():
         if key in _OPTIONS and value is not None and not isinstance(value, _OPTIONS[key][0]):
             yield f"the option {key}={shown(value)} is not valid: use {_OPTIONS[key][1]}"

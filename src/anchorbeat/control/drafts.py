@@ -11,7 +11,7 @@ from kombu.utils import json as kombu_json
 from anchorbeat.control.access import Access
 from anchorbeat.control.checks import argument_problems
 from anchorbeat.core.entry import Entry
-from anchorbeat.declare import as_recurrence, make_entry
+from anchorbeat.declare import make_entry, read_schedule
 from anchorbeat.engine.stored import dump_entry
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers.base import Rule
@@ -31,7 +31,7 @@ class Draft(NamedTuple):
 
 def draft(access: Access, name: str, task: Any, trigger: Any) -> Draft:
     try:
-        recurrence = as_recurrence(trigger, access.app)
+        recurrence = read_schedule(trigger, access.app)
         if recurrence.name not in (None, name):
             raise InvalidSchedule(f"its trigger says name={recurrence.name!r}: keep one name")
         entry = make_entry(name, task, recurrence, access.zone)

@@ -11,7 +11,7 @@ from celery.beat import ScheduleEntry
 
 from anchorbeat.core.entry import LONGEST_NAME, Entry, Policy
 from anchorbeat.declare import keywords as check
-from anchorbeat.declare.entries import CANVASES, make_entry
+from anchorbeat.declare.entries import CANVASES, make_entry, read_schedule
 from anchorbeat.declare.keywords import NOTHING
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.declare.stock import as_recurrence, sharing_key
@@ -65,7 +65,7 @@ class ItemReader:
         value, options = item["schedule"], dict(check.mapping("options", item.get("options")))
         if item.get("relative") and isinstance(value, int | float | timedelta):
             value = schedules.schedule(value, relative=True)
-        recurrence = as_recurrence(value, self._app)
+        recurrence = read_schedule(value, self._app)
         _refuse_time_keywords(options)
         if "expire_seconds" in options:  # The only spelling that django-celery-beat honours.
             options.setdefault("expires", options.pop("expire_seconds"))

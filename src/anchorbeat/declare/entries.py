@@ -1,16 +1,18 @@
 """An entry made from its three parts: a name, something to send, and a recurrence."""
 
+import re
 from collections.abc import Mapping
-from datetime import tzinfo
+from datetime import date, tzinfo
 from typing import Any
 
-from celery import Task
+from celery import Celery, Task
 from celery.canvas import Signature
 from celery.utils.functional import _regen
 
 from anchorbeat.core.entry import Entry
 from anchorbeat.declare import keywords as check
-from anchorbeat.declare.recurrence import Recurrence
+from anchorbeat.declare.recurrence import Recurrence, at
+from anchorbeat.declare.stock import as_recurrence
 from anchorbeat.errors import InvalidSchedule, shown
 
 # The name of a canvas's task -> its kind, and the keyword arguments that hold its parts.
@@ -19,6 +21,21 @@ CANVASES = {
     "celery.group": ("group", ("tasks",)),
     "celery.chord": ("chord", ("header", "body", "kwargs")),
 }
+_DATE = re.compile(r"\s*\d{4}-\d\d-\d\d")
+
+
+def read_schedule(value: Any, app: Celery) -> Recurrence:
+    """Read what says when an entry runs. A date or a datetime means once."""
+    if isinstance(value, date):
+        return at(value)
+    try:
+        return as_recurrence(value, app)
+    except InvalidSchedule:
+        if isinstance(value, str) and _DATE.match(value):
+            raise InvalidSchedule(
+                f"{shown(value)} is not an interval: to run once, write at({shown(value)})"
+            ) from None
+        raise
 
 
 def make_entry(name: str, target: Any, recurrence: Recurrence, zone: tzinfo) -> Entry:

@@ -1,7 +1,7 @@
 """The keywords that every kind of declaration shares, and the checks on their values."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from difflib import get_close_matches
@@ -13,6 +13,7 @@ from celery import Task
 
 from anchorbeat.core.entry import LONGEST_NAME, LONGEST_SCHEDULE_NAME, CatchUp, Overlap, Policy
 from anchorbeat.core.run import Run
+from anchorbeat.declare.callbacks import Callback
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import duration
 
@@ -27,6 +28,8 @@ RESERVED_OPTIONS = {
     "connection": "beat publishes through its own connection",
 }
 
+_Items = Iterable[tuple[Any, Any]] | AsyncIterable[tuple[Any, Any]]
+
 
 class Keywords(TypedDict, total=False):
     name: str | None
@@ -39,8 +42,22 @@ class Keywords(TypedDict, total=False):
     grace: float | timedelta | str
     overlap: Overlap
     when: Callable[[Run], object] | None
-    for_each: Callable[[Run], Iterable[tuple[Any, Any]]] | None
+    for_each: Callable[[Run], _Items | Awaitable[_Items]] | None
     schedule: str
+
+
+class IntervalKeywords(Keywords, total=False):
+    years: int
+    months: int
+    weeks: float
+    days: float
+    hours: float
+    minutes: float
+    seconds: float
+    milliseconds: float
+
+
+UNITS = [word for word in IntervalKeywords.__annotations__ if word not in Keywords.__annotations__]
 
 
 def refuse_unknown(given: Iterable[Any], known: Collection[str]) -> None:
@@ -133,9 +150,9 @@ def _callback(keyword: str, value: Any) -> Any:
         return None
     if not callable(value) or isinstance(value, Task):
         raise InvalidSchedule(f"{keyword}={shown(value)} is not valid: use a function of the run")
-    # An unawaited coroutine is true, so such a `when` would never say no.
-    if inspect.iscoroutinefunction(value) or inspect.isasyncgenfunction(value):
-        raise InvalidSchedule(f"{keyword}={shown(value)} is async: use a plain function")
+    yields = inspect.isgeneratorfunction(value) or inspect.isasyncgenfunction(value)
+    if yields and keyword == "when":
+        raise InvalidSchedule(f"when={shown(value)} yields, so it is always true: use return")
     try:
         inspect.signature(value, follow_wrapped=False).bind("the run")
     except TypeError:
@@ -144,7 +161,7 @@ def _callback(keyword: str, value: Any) -> Any:
         ) from None
     except ValueError:  # Some built-in functions do not tell their parameters.
         pass
-    return value
+    return Callback(keyword, value)
 
 
 def _schedule_name(value: object) -> str:

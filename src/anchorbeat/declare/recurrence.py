@@ -1,7 +1,7 @@
 """`every()`, `cron()` and `at()`, and the one kind of value that they return."""
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from datetime import date, datetime, timedelta, tzinfo
 from typing import Any, Protocol, TypeVar, Unpack
 
@@ -11,7 +11,8 @@ from dateutil.relativedelta import relativedelta
 from anchorbeat.core.entry import Policy
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.decorating import decorate
-from anchorbeat.declare.keywords import Keywords
+from anchorbeat.declare.keywords import IntervalKeywords, Keywords
+from anchorbeat.declare.schedulers import HOW_TO_CHOOSE
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.settings import app_zone
 from anchorbeat.triggers import at_rule, cron_rule, every_rule
@@ -87,24 +88,39 @@ class Recurrence:
         return self.rule.bind(self.name or _UNNAMED, app_zone(current_app))
 
 
+def _refuse_change(recurrence: Recurrence, name: str, value: object) -> None:
+    # Giving it an app is the first thing that any other scheduler does with a schedule.
+    if name == "app":
+        raise InvalidSchedule(f"Only anchorbeat can run {recurrence!r}. {HOW_TO_CHOOSE}")
+    raise FrozenInstanceError(f"cannot assign to field {name!r}")
+
+
+# A frozen dataclass may not define this in its body.
+Recurrence.__setattr__ = _refuse_change  # type: ignore[assignment,method-assign]
+
+
 def every(
-    interval: float | timedelta | relativedelta | str | OwnTrigger,
+    interval: float | timedelta | relativedelta | str | OwnTrigger | None = None,
     *,
     tz: Zone = None,
     start: Moment | None = None,
     until: Moment | None = None,
     exclude: Exclusions = None,
-    **keywords: Unpack[Keywords],
+    **keywords: Unpack[IntervalKeywords],
 ) -> Recurrence:
     """Run at an interval ("10 minutes"), on a calendar phrase or rule, or by your own trigger."""
-    check.refuse_unknown(keywords, {*Keywords.__annotations__, *check.TIME})
+    _refuse_crontab_fields(keywords, 'write every(minutes=5), or for set times cron("30 9 * * *")')
+    check.refuse_unknown(keywords, {*IntervalKeywords.__annotations__, *check.TIME})
+    interval = _interval_in_words(interval, keywords) or interval
+    if isinstance(interval, date):
+        raise InvalidSchedule(f"{shown(interval)} is not an interval: to run once, write at(...)")
     _refuse_decorators(interval, '@every("10 minutes")')
     rule = every_rule(interval, tz=tz, start=start, until=until, exclude=exclude)
     return _declared(rule, keywords)
 
 
 def cron(
-    expression: str,
+    expression: str | None = None,
     *,
     second: str | int | None = None,
     tz: Zone = None,
@@ -114,14 +130,20 @@ def cron(
     **keywords: Unpack[Keywords],
 ) -> Recurrence:
     """Run by a five-field cron expression, or an alias such as "@daily" or "#hourly"."""
+    _refuse_crontab_fields(keywords, 'write the five fields as text, as in cron("30 9 * * mon")')
     check.refuse_unknown(keywords, {*Keywords.__annotations__, *check.TIME, "second"})
     _refuse_decorators(expression, '@cron("0 9 * * *")')
     rule = cron_rule(expression, second=second, tz=tz, start=start, until=until, exclude=exclude)
     return _declared(rule, keywords)
 
 
-def at(moment: Moment, *, tz: Zone = None, **keywords: Unpack[Keywords]) -> Recurrence:
+def at(
+    moment: Moment | None = None, *, tz: Zone = None, **keywords: Unpack[Keywords]
+) -> Recurrence:
     """Run once."""
+    _refuse_crontab_fields(
+        keywords, 'write at("2030-01-01 09:30"), or to repeat cron("30 9 * * *")'
+    )
     check.refuse_unknown(keywords, {*Keywords.__annotations__, "tz"})
     _refuse_decorators(moment, '@at("2030-01-01 09:00")')
     return _declared(at_rule(moment, tz=tz), keywords)
@@ -154,8 +176,25 @@ def _build(
     )
 
 
+def _interval_in_words(interval: object, keywords: Mapping[str, Any]) -> str:
+    """Read `minutes=5` as "5 minutes", so that the two cannot differ in meaning."""
+    amounts = {unit: keywords[unit] for unit in check.UNITS if unit in keywords}
+    for unit, amount in amounts.items():
+        if interval is not None:
+            raise InvalidSchedule(f"{shown(interval)} and {unit}= both say how often: keep one")
+        if not isinstance(amount, int | float) or isinstance(amount, bool) or amount < 0:
+            raise InvalidSchedule(f"{unit}={shown(amount)} is not valid: use a positive number")
+    return " ".join(f"{amount} {unit}" for unit, amount in amounts.items())
+
+
+def _refuse_crontab_fields(keywords: Mapping[str, Any], remedy: str) -> None:
+    for word in ("minute", "hour", "day", "day_of_week", "day_of_month", "month", "month_of_year"):
+        if word in keywords:
+            raise InvalidSchedule(f"{word!r} is not a keyword here: {remedy}")
+
+
 def _refuse_decorators(value: object, example: str) -> None:
     if isinstance(value, Recurrence):  # As a trigger of one's own, it would lose its keywords.
         raise InvalidSchedule(f"{shown(value)} is already a schedule: give the keywords to it")
-    if callable(value) and not hasattr(value, "next_after"):
+    if value is None or (callable(value) and not hasattr(value, "next_after")):
         raise InvalidSchedule(f"{shown(value)} is not a time: say when, as in {example}")

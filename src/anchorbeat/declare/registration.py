@@ -35,7 +35,7 @@ def behind_shared_task(proxy: Any) -> tuple[Any, Callable[[Celery], str]]:
 def own_functions(app: Celery, task: Task) -> list[Any]:
     """Return the functions that were declared as a task for this app, rather than for another."""
     own, copied = getattr(app, _ORIGINS, None) or _Origins({}, set())
-    body = _body(task)
+    body = task_body(task)
     return [*own.get(task.name, ()), *([] if id(body) in copied else [body])]
 
 
@@ -46,12 +46,12 @@ def everything_registered() -> Iterator[Any]:
     for app in list(_state._get_active_apps()):
         yield from map(_promised_function, list(app._pending))
         for task in list(app._tasks.values()):
-            yield from (type(task), _body(task))
+            yield from (type(task), task_body(task))
 
 
 def _finalize_noting_origins(app: Celery) -> None:
     """Until the finalizers have run, every task that an app has or awaits is its own."""
-    own = {name: [_body(task)] for name, task in app._tasks.items()}
+    own = {name: [task_body(task)] for name, task in app._tasks.items()}
 
     def adopt(promise: Any, function: Any) -> None:
         own.setdefault(promise.name, []).append(function)
@@ -73,11 +73,11 @@ base._announce_app_finalized = _finalize_noting_origins
 
 def _promised_function(promise: Any) -> Any:
     if promise.__evaluated__():
-        return _body(promise._get_current_object())
+        return task_body(promise._get_current_object())
     return object.__getattribute__(promise, "_Proxy__args")[0]
 
 
-def _body(task: Task) -> Any:
+def task_body(task: Task) -> Any:
     """Return the function that a task was made from, without Celery's own wrappers."""
     run = getattr(task, "_orig_run", task.run)  # Set by autoretry_for.
     function = getattr(run, "__func__", run)
