@@ -28,7 +28,7 @@ def status(schedule: Schedule, max_lag: str, lag_only: bool, as_json: bool) -> N
     else:
         say(f"Namespace {report.namespace!r} in {report.store}")
         for each in report.schedules:
-            _print_schedule(each, schedule.now())
+            _print_schedule(each, schedule.now(), report.problems)
         say()
         for problem in report.problems:
             say(problem, fg="red")
@@ -62,7 +62,7 @@ def check(schedule: Schedule, remote: tuple[str, ...], stored: bool, as_json: bo
         raise click.exceptions.Exit(FAILED)
 
 
-def _print_schedule(schedule: ScheduleStatus, now: datetime) -> None:
+def _print_schedule(schedule: ScheduleStatus, now: datetime, problems: tuple[str, ...]) -> None:
     leader, behind = schedule.leader, schedule.entries_behind
     runs = "at least " * schedule.is_sampled + counted(schedule.runs_owed, "run")
     owed = f"{runs} owed by {counted(behind, 'entry', 'entries')}"
@@ -79,4 +79,5 @@ def _print_schedule(schedule: ScheduleStatus, now: datetime) -> None:
     )
     for replica in filter(None, (leader, *schedule.standbys)):
         for trouble in replica.troubles:
-            print_paragraph(f"{replica.name}: {trouble}", fg="yellow")
+            if trouble not in problems:
+                print_paragraph(f"{replica.name}: {trouble}", fg="yellow")

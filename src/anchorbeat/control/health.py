@@ -6,6 +6,7 @@ from contextlib import suppress
 from anchorbeat.control.access import Access
 from anchorbeat.control.census import Census
 from anchorbeat.control.views import ReplicaView, ScheduleStatus, Status
+from anchorbeat.core import brokers
 from anchorbeat.core.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.core.records import (
     META,
@@ -99,13 +100,17 @@ def _problems(schedule: ScheduleStatus, max_lag: float, needs_leader: bool) -> I
         yield f"No scheduler has completed a pass over schedule {name!r} yet."
     if lag is not None and lag > max_lag:
         yield f"Schedule {name!r} is {lag:,.0f} s behind, and the limit is {max_lag:,g} s."
+    if leader := schedule.leader:
+        for other in dict.fromkeys(standby.broker for standby in schedule.standbys):
+            if brokers.differ(leader.broker, other):
+                yield brokers.conflict(name, leader.broker, other)
 
 
 def _if_alive(text: str | None, store_now: int) -> ReplicaView | None:
     with suppress(Garbled):
         pulse = Pulse.load(text or "")
         if pulse.until > store_now:
-            return ReplicaView(pulse.replica, tuple(pulse.troubles))
+            return ReplicaView(pulse.replica, tuple(pulse.troubles), pulse.broker)
     return None
 
 

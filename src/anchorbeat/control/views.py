@@ -125,6 +125,8 @@ class Imported(View):
 class ReplicaView(View):
     name: str
     troubles: tuple[str, ...]
+    # Its broker's addresses, without credentials.
+    broker: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,8 @@ class Pulse(NamedTuple):
     # The replica's own clock when it wrote this.
     clock: int
     troubles: list[str]
+    # The addresses that it sends to. Older releases give none.
+    broker: tuple[str, ...] = ()
 
     def dump(self) -> str:
         return dumps(self._asdict())
@@ -142,7 +144,9 @@ class Pulse(NamedTuple):
     def load(cls, text: str) -> "Pulse":
         data = json.loads(text)
         troubles = [str(trouble) for trouble in data["troubles"]]
-        return cls(str(data["replica"]), instant(data["until"]), instant(data["clock"]), troubles)
+        broker = tuple(str(address) for address in data.get("broker", ()))
+        until, clock = instant(data["until"]), instant(data["clock"])
+        return cls(str(data["replica"]), until, clock, troubles, broker)
 
 
 class Enrolment(NamedTuple):

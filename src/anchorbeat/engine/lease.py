@@ -121,7 +121,7 @@ class Lease:
     def _pulse(self) -> str:
         troubles = list(self._context.troubles.current.values())
         until = self._store_now() + DURATION
-        return Pulse(self._replica, until, self._clock.now(), troubles).dump()
+        return Pulse(self._replica, until, self._clock.now(), troubles, self._context.broker).dump()
 
     def _store_now(self, *, fresh: bool = False) -> int:
         if fresh or self._clock.uptime() - self._clock_read_at >= _CLOCK_READING_LASTS:

@@ -196,5 +196,5 @@ class Replica:
             journal.fold(self.context.store)
             self.context.store.sweep()
             for seat in list(self.seats.values()):
-                seat.live_standbys()
+                seat.watch_standbys()
         yield from ()

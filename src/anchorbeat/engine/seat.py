@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from anchorbeat import signals
-from anchorbeat.core import clock_steps, roster
+from anchorbeat.core import brokers, clock_steps, roster
 from anchorbeat.core.records import (
     FORMAT,
     META,
@@ -52,6 +52,8 @@ class Seat:
         if self.lease.is_free(pulse) and not abstains:
             self._acquire(lease, pulse, text)
             return
+        with suppress(Garbled):
+            self._compare_brokers(Pulse.load(pulse or "").broker, [self._context.broker])
         self.lease.stand_by()
         theirs = self._last_seen.digest if self._last_seen else ""
         if theirs and theirs != self._compared_with:
@@ -83,7 +85,7 @@ class Seat:
 
     def make_way(self) -> None:
         """Hand over to a standby, if there is one: it may be able to reach the broker."""
-        if self.lease.is_held and self.live_standbys():
+        if self.lease.is_held and self._live_standbys():
             self._abstain_until = self._context.clock.uptime() + DURATION
             self.leave()
 
@@ -101,18 +103,32 @@ class Seat:
             self._last_seen = self._ledger.checkpoint
         self.leader = self._ledger = None
 
-    def live_standbys(self) -> int:
-        """Count the standbys, and delete the rows of those that have died."""
+    def watch_standbys(self) -> None:
+        standbys = self._live_standbys()
+        if self.lease.is_held:
+            self._compare_brokers(self._context.broker, [each.broker for each in standbys])
+
+    def _live_standbys(self) -> list[Pulse]:
+        """Return the standbys, and delete the rows of those that have died."""
         store = self._context.store
         rows = store.scan(STANDBYS, prefix=f"{self.schedule}:", limit=1000)
-        dead, now = dict(rows), store.now()
+        live, dead, now = [], dict(rows), store.now()
         for key, text in rows:
             with suppress(Garbled):
-                if Pulse.load(text).until > now:
+                if (pulse := Pulse.load(text)).until > now:
+                    live.append(pulse)
                     del dead[key]
         if dead:
             store.commit(Change(retire={STANDBYS: dead}))
-        return len(rows) - len(dead)
+        return live
+
+    def _compare_brokers(self, leader: tuple[str, ...], standbys: list[tuple[str, ...]]) -> None:
+        """Only report it: while a broker is being moved, the standby must be able to take over."""
+        subject = f"the brokers of schedule {self.schedule!r}"
+        if other := next((each for each in standbys if brokers.differ(leader, each)), None):
+            self._context.troubles.report(subject, brokers.conflict(self.schedule, leader, other))
+        else:
+            self._context.troubles.clear(subject)
 
     def _acquire(self, lease: str | None, pulse: str | None, checkpoint: str | None) -> None:
         marker = f"schedule:{self.schedule}"
