@@ -170,7 +170,15 @@ def test_the_documented_redis_permissions_are_enough():
     rules = ["on", ">pass", "~anchorbeat:*", *(f"+{name}" for name in commands.split())]
     with Redis() as server, server.client() as client:
         client.execute_command("ACL", "SETUSER", "beat", *rules)
-        use_everything(store_at(server.url_of(1).replace("//", "//beat:pass@")))
+        url = server.url_of(1).replace("//", "//beat:pass@")
+        use_everything(open_store(new_app(result_backend=url, redis_client_name="shop")))
+
+
+def test_the_client_name_applies_where_it_is_allowed():
+    with Redis() as server, server.client() as client:
+        store = open_store(new_app(result_backend=server.url, redis_client_name="shop"))
+        store.now()
+        assert "shop" in [each["name"] for each in client.client_list()]
 
 
 def test_the_documented_postgresql_permissions_are_enough(postgres_url):

@@ -1,4 +1,4 @@
-"""From an app's settings to its store, without touching the network or the disk."""
+"""From an app's settings to its store, without touching the network or creating a file."""
 
 import os
 import re
@@ -39,7 +39,7 @@ def open_store(app: Any) -> Store:
     prefix = _global_keyprefix(app)
     if settings.store_url is None:
         backend = app.backend_cls or app.conf.result_backend
-        if store := _open_backend(app, backend, prefix, namespace):
+        if store := _open_backend(app, app, backend, prefix, namespace):
             return store
         problem = f"The result backend ({_kind(backend)}) cannot" if backend else "No backend can"
         raise NoStore(
@@ -51,7 +51,7 @@ def open_store(app: Any) -> Store:
     if url == "memory://":
         return _shared_memory(prefix, namespace)
     backend = f"db+{url}" if _BARE_SQL.match(url) else url
-    if store := _open_backend(_app_for(url, app), backend, prefix, namespace):
+    if store := _open_backend(app, _app_for(url, app), backend, prefix, namespace):
         return store
     raise InvalidSetting(
         f"{_spelled(app)} cannot be {_kind(url)}. Give a URL that starts with redis://, rediss://, "
@@ -59,8 +59,11 @@ def open_store(app: Any) -> Store:
     )
 
 
-def _open_backend(app: Any, backend: Any, prefix: str, namespace: str) -> Store | None:
-    """Return a store beside a backend's results, or None if that kind cannot keep state."""
+def _open_backend(app: Any, reader: Any, backend: Any, prefix: str, namespace: str) -> Store | None:
+    """Return a store beside a backend's results, or None if that kind cannot keep state.
+
+    `reader` is the app whose connection settings apply.
+    """
     with _naming_extras():
         # Celery would report a missing library as a bad backend.
         if str(backend).startswith(("db+", "database+")):
@@ -70,7 +73,7 @@ def _open_backend(app: Any, backend: Any, prefix: str, namespace: str) -> Store 
         elif str(backend).startswith("django"):
             _set_up_django()
         try:
-            backend_class, url = by_url(backend, app.loader)
+            backend_class, url = by_url(backend, reader.loader)
         except (ImportError, ImproperlyConfigured, AttributeError):
             return None
         family = {f"{base.__module__}.{base.__name__}" for base in backend_class.__mro__}
@@ -78,18 +81,19 @@ def _open_backend(app: Any, backend: Any, prefix: str, namespace: str) -> Store 
         if _REDIS in family:
             from anchorbeat.stores.redis import RedisStore, Server
 
-            return RedisStore(Server(app, backend_class, url), prefix, namespace)
+            return RedisStore(Server(reader, backend_class, url), prefix, namespace)
         if family.isdisjoint({_DATABASE, _FILES, _DJANGO}):
             return None
 
         from anchorbeat.stores.sql import SqlStore, sources
 
         if _DATABASE in family:
-            source = sources.of_backend(app.conf, url)
+            source = sources.of_backend(reader.conf, url)
         elif _FILES in family:
             source = sources.of_folder(url)
         else:
             source = sources.of_django(backend_class.TaskModel)
+        source = sources.with_absolute_path(source, app)
         return SqlStore(source, f"{namespace}:{prefix}" if prefix else namespace)
 
 

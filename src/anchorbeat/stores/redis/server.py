@@ -30,6 +30,7 @@ class Server:
     def __init__(self, app: Any, backend_class: Any, url: str | None) -> None:
         params = _backend_params(app, backend_class, url) | _impatient(TIMEOUT)
         self._connection_class = params.pop("connection_class", redis.Connection)
+        self._client_name = params.pop("client_name", None)
         self._secrets = [params.get("password"), params.get("ssl_password")]
         self._master = None
         if issubclass(backend_class, SentinelBackend):
@@ -98,6 +99,10 @@ class Server:
             idle.disconnect()
         connection = self._connection_class(**self._params | address)
         connection.connect()
+        if self._client_name:
+            # redis-py would drop the connection of a user who may not name it.
+            with suppress(redis.ResponseError):
+                _exchange(connection, (b"CLIENT", b"SETNAME", str(self._client_name).encode()))
         return connection
 
 

@@ -3,13 +3,16 @@
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+from urllib.parse import quote, unquote
 
 from celery.utils.imports import symbol_by_name
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from anchorbeat.errors import InvalidSetting
+from anchorbeat.stores.sql import relative_paths
 from anchorbeat.stores.sql.database import Source
 
 # Django's own conversions of values, which SQLAlchemy does not expect.
@@ -33,7 +36,7 @@ def of_folder(url: str | None) -> Source:
         folder = folder.removeprefix("localhost")
     if not folder:
         raise InvalidSetting("A file:// store needs a folder, such as file:///var/lib/celery.")
-    path = os.path.abspath(os.path.join(folder, "anchorbeat.sqlite3"))
+    path = os.path.join(folder, "anchorbeat.sqlite3")
     return Source(URL.create("sqlite", database=path))
 
 
@@ -63,6 +66,24 @@ def of_django(model: Any) -> Source:
         if role := options.get("assume_role"):
             on_connect = [f"SET ROLE {django.ops.quote_name(role)}"]
     return Source(_unless_private(url), {"connect_args": arguments}, on_connect=on_connect)
+
+
+def with_absolute_path(source: Source, app: Any) -> Source:
+    """Make an SQLite file the same one in every process, whatever its working directory."""
+    url = source.url
+    if url.get_backend_name() != "sqlite":
+        return source
+    path = url.database or ""
+    if is_uri := "uri" in url.query and path.startswith("file:"):
+        path = path.removeprefix("file:")
+    if os.path.isabs(path) or "mode=memory" in path or url.query.get("mode") == "memory":
+        return source
+    if is_uri:
+        name, mark, query = path.partition("?")
+        path = f"file:{quote(str(relative_paths.resolve(unquote(name), app)))}{mark}{query}"
+    else:
+        path = str(relative_paths.resolve(path, app))
+    return replace(source, url=url.set(database=path))
 
 
 def _parse(text: Any) -> URL:
