@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import click
 from celery import Celery
 from celery.exceptions import ImproperlyConfigured
+from celery.loaders.default import Loader as DefaultLoader
 
 from anchorbeat.cli.terminal import warn
 from anchorbeat.control import Schedule
@@ -27,6 +28,9 @@ def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
     def decorate(function: Callable[..., None]) -> click.Command:
         @wraps(function)
         def invoke(**options: Any) -> None:
+            # `next EXPRESSION` is the one command that reads nothing of an app.
+            if not options.get("expression"):
+                _require_app()
             try:
                 with _collecting_seldom(), closing(Schedule(current_app())) as schedule:
                     function(schedule, **options)
@@ -51,6 +55,19 @@ def _collecting_seldom() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+def _require_app() -> None:
+    """Given no app and no configuration module, Celery makes up an empty app."""
+    app, root = current_app(), click.get_current_context().find_root()
+    if root.params.get("app", True) or type(app.loader) is not DefaultLoader:
+        return
+    app.conf.get("result_backend")  # Celery loads its configuration on the first read.
+    if not app.loader.configured:
+        raise click.UsageError(
+            "No app is given. Put -A before `schedule`, as in `celery -A proj schedule "
+            f"{click.get_current_context().info_name}`, or set CELERY_APP."
+        )
 
 
 def current_app() -> Celery:

@@ -1,0 +1,108 @@
+"""Set-ups that look as if they work, with real processes."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.project import wait_for
+
+ADD = "from proj import app; import anchorbeat as a; a.Schedule(app).add('a', 't', a.every(60))"
+
+
+def python(folder, *arguments, **variables):
+    folder.mkdir(exist_ok=True)
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+
+
+def importable(folder):
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
+
+
+def test_two_brokers_on_one_schedule_are_reported_until_one_has_moved(project, redis_url):
+    source = """
+        app.conf.broker_transport_options = {"global_keyprefix": os.environ.get("SITE")}
+        app.conf.beat_schedule = {"a": {"task": "work", "schedule": 1}}
+
+        @app.task(name="work")
+        def work():
+            note("work")
+    """
+    project.write(source, broker=redis_url)
+    staging = project.beat(SITE="staging").wait_for_log("Leading schedule")
+    production = project.beat(SITE="production")
+    project.worker(SITE="production")
+    for beat in (production, staging):
+        beat.wait_for_log("ERROR/MainProcess] The leader of schedule 'default' sends to")
+    status = project.run("schedule", "status")
+    assert status.returncode == 1
+    assert status.stdout.count("global_keyprefix=production") == 1
+
+    staging.terminate()
+    project.wait_for_notes("work")
+    wait_for(lambda: project.run("schedule", "status").returncode == 0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"anchorbeat_store_url": "sqlite:///state.db"},
+        {"backend": "db+sqlite:///file:state.db?uri=true"},
+        {"backend": "file://."},
+    ],
+)
+def test_a_relative_path_is_one_store_from_any_folder(project, settings):
+    project.write("", **settings)
+    web = project.folder / "web"
+    added = python(web, "-c", ADD, **importable(project.folder))
+    assert added.returncode == 0, added.stderr
+    listed = json.loads(project.run("schedule", "list", "--json", "--prefix=a").stdout)
+    assert [entry["name"] for entry in listed] == ["a"]
+    assert not list(web.iterdir())
+
+
+def test_a_schedule_in_the_working_directory_is_never_passed_over(project):
+    web = project.folder / "web"
+    project.write("", anchorbeat_store_url=f"sqlite:///{web}/state.db")
+    assert python(web, "-c", ADD, **importable(project.folder)).returncode == 0
+    project.write("", anchorbeat_store_url="sqlite:///state.db")
+    error = python(web, "-c", ADD, **importable(project.folder)).stderr.splitlines()[-1]
+    assert f"{project.folder}/state.db" in error
+    assert f"{web}/state.db" in error
+
+
+def test_a_package_with_another_name_is_found_by_its_app(tmp_path):
+    (tmp_path / "proj").mkdir()
+    (tmp_path / "proj/__init__.py").write_text("from proj.celery import app")
+    source = "from celery import Celery; app = Celery('shop', backend='db+sqlite:///state.db')"
+    (tmp_path / "proj/celery.py").write_text(source)
+    (tmp_path / "web").mkdir()
+    (tmp_path / "web/views.py").write_text(ADD)
+    assert python(tmp_path / "web", "views.py", **importable(tmp_path)).returncode == 0
+    assert list(tmp_path.rglob("state.db")) == [tmp_path / "state.db"]
+
+
+def test_a_relative_path_needs_a_project_folder(tmp_path):
+    source = "from celery import Celery; app = Celery('shop', backend='db+sqlite:///state.db')"
+    result = python(tmp_path, "-c", ADD.replace("from proj import app", source))
+    assert f"absolute path, such as {tmp_path}/state.db" in result.stderr
+
+
+def test_a_missing_app_is_named_as_the_cause(tmp_path):
+    def schedule(*arguments):
+        return python(tmp_path, "-m", "celery", "schedule", *arguments)
+
+    refused = schedule("list")
+    assert refused.returncode == 2
+    assert "celery -A proj schedule list" in refused.stderr
+    assert schedule("next", "0 9 * * *").returncode == 0
+    (tmp_path / "celeryconfig.py").write_text("anchorbeat_store_url = 'memory://'")
+    assert schedule("list").returncode == 0
