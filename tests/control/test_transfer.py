@@ -63,8 +63,8 @@ def test_importing_ones_own_export_changes_nothing(world):
 
 def test_imported_entries_start_now_but_an_owed_one_off_stays_owed(world):
     world.declare("code", every("1 hour"))
-    world.schedule.add("hourly", "t", every("1 hour"))
-    world.schedule.add("once", "t", at(moment("11:00")))
+    world.schedule.add("hourly", "shop.report", every("1 hour"))
+    world.schedule.add("once", "shop.report", at(moment("11:00")))
     world.schedule.pause("code", "incident")
     other = World()
     other.declare("code", every("1 hour"))
@@ -80,7 +80,7 @@ def test_imported_entries_start_now_but_an_owed_one_off_stays_owed(world):
 def test_another_zone_and_a_pause_of_nothing_are_pointed_out(world):
     world.declare("code", every(60))
     world.schedule.pause("code")
-    world.schedule.add("a", "t", cron("0 9 * * *"))
+    world.schedule.add("a", "shop.report", cron("0 9 * * *"))
     other = World()
     other.app.conf.timezone = "Asia/Tokyo"
     zone, pause = other.schedule.import_(world.schedule.export()).warnings

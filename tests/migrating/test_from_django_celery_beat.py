@@ -72,10 +72,12 @@ task("sunrise", solar=SolarSchedule.objects.create(event="sunrise", latitude=48,
 """
 
 
-def written(project, *, aware):
+def written(project, *, aware, more=""):
     project.write(SOURCE, timezone="Asia/Tokyo")
     (project.folder / "settings.py").write_text(SETTINGS.format(aware=aware))
-    subprocess.run([sys.executable, "-c", WRITER], cwd=project.folder, env=DJANGO, check=True)
+    subprocess.run(
+        [sys.executable, "-c", WRITER + more], cwd=project.folder, env=DJANGO, check=True
+    )
     return Schedule(project.app())
 
 
@@ -146,3 +148,34 @@ def test_its_spelling_of_expires_is_honoured_in_code(project):
 def test_an_app_without_it_is_told_what_to_set(project):
     with pytest.raises(InvalidSetting, match="INSTALLED_APPS"):
         Schedule(project.write("").app()).export_from("django-celery-beat")
+
+
+OVERDUE = """
+PeriodicTask.objects.exclude(name="overdue").delete()
+month = IntervalSchedule.objects.create(every=30, period="days")
+task("monthly", interval=month, last_run_at=now - 30 * day - timedelta(minutes=2))
+task("daily", crontab=nine, last_run_at=now - 3 * day)
+task("never-ran", interval=month, start_time=now - day)
+task("not-due", interval=month, last_run_at=now - 29 * day)
+task("off", interval=month, last_run_at=now - 31 * day, enabled=False)
+"""
+
+
+def test_overdue_runs_are_owed_and_a_second_import_resends_none(project, schedule_json):
+    ours = written(project, aware=True, more=OVERDUE)
+
+    def import_and_tick():
+        result = schedule_json("import", "--from", "django-celery-beat", **DJANGO)
+        assert project.run("schedule", "tick").returncode == 0
+        sent = [each for each in ours.history() if each.kind == "sent"]
+        return result, sorted((each.name, each.runs) for each in sent)
+
+    first, sent = import_and_tick()
+    assert first["warnings"][0].endswith("at once: 'daily', 'monthly', 'never-ran'")
+    assert sent == [(name, 1) for name in ("daily", "monthly", "never-ran", "overdue")]
+    assert ours.history("monthly")[0].first == NOW - timedelta(minutes=2)
+
+    second, sent_in_all = import_and_tick()
+    assert (second["added"], second["updated"], sent_in_all) == (0, 0, sent)
+    [warning] = second["warnings"]
+    assert "'overdue' is left out: it was imported before" in warning

@@ -154,3 +154,19 @@ def test_import_takes_one_source(app, arguments):
     result = CliRunner().invoke(plugin.schedule, ["import", *arguments], obj=context)
     assert result.exit_code == 2
     assert "either a FILE or --from" in result.output
+
+
+def test_a_one_off_that_redbeat_has_sent_since_an_earlier_import_is_pointed_out(app):
+    ours = Schedule(app)
+    entry = save(app, "once", rrule("DAILY", NOW - HOUR, count=1), last_run_at=NOW - 2 * HOUR)
+    assert ours.import_(ours.export_from("redbeat")).added == 1
+    next(entry)
+    [warning] = ours.export_from("redbeat").left_out
+    assert warning.endswith("remove it, or it will still run")
+
+
+def test_an_overdue_entry_is_owed_from_its_last_run(app):
+    save(app, "daily", schedule(24 * HOUR), last_run_at=NOW - 25 * HOUR)
+    document = Schedule(app).export_from("redbeat")
+    assert datetime.fromisoformat(document.entries[0]["owed_after"]) == NOW - 25 * HOUR
+    assert document.left_out[0].endswith("sent at once: 'daily'")

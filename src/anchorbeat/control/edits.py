@@ -43,11 +43,17 @@ class _Edit:
         self.notice, self.log = Notice([], [], []), JournalRecord(self.now)
         self._format = access.checked_format()
         self._change = Change({META: {"format": self._format}})
+        self._led: dict[str, bool] = {}
 
     def read(self, table: str, names: Sequence[str]) -> list[str | None]:
         texts = self.access.store.get(table, names)
         self._change.expect.setdefault(table, {}).update(zip(names, texts, strict=True))
         return texts
+
+    def has_been_led(self, schedule: str) -> bool:
+        if schedule not in self._led:
+            self._led[schedule] = self.access.store.get(META, [f"schedule:{schedule}"]) != [None]
+        return self._led[schedule]
 
     def write(self, table: str, name: str, text: str | None) -> None:
         self._change.put.setdefault(table, {})[name] = text
@@ -164,8 +170,13 @@ def _plan_add(drafts: Sequence[Draft], edit: _Edit) -> list[Effect]:
         name = entry.name
         old = None if old_text is None else edit.access.load(name, old_text)
         kept = old.since if isinstance(old, Entry) and _goes_on(old, entry, edit.now) else None
-        entry.since = _start(entry, edit.now) if kept is None else kept
-        text = stamped(dumped, entry.since)
+        owed_after = 0 if entry.trigger.once else entry.since
+        # An imported entry brings its last run elsewhere. That is news until a scheduler has led.
+        if owed_after and (old is None or not edit.has_been_led(entry.policy.schedule)):
+            since, kept = owed_after, kept if kept == owed_after else None
+        else:
+            since = _start(entry, edit.now) if kept is None else kept
+        text = stamped(dumped, since)
         if text == old_text:
             effects.append("unchanged")
             continue

@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 from kombu.utils import json as kombu_json
 
-from anchorbeat.control import edits
-from anchorbeat.control.access import Access, Damaged, in_force, instant_of
+from anchorbeat.control import edits, imported_one_offs
+from anchorbeat.control.access import Access, Damaged, in_force, instant_of, suggestion
 from anchorbeat.control.drafts import Draft, draft
 from anchorbeat.control.listing import keywords
 from anchorbeat.control.views import Imported
+from anchorbeat.core import canvas
 from anchorbeat.core.entry import Policy
 from anchorbeat.core.records import ENTRIES, FORMAT, PAUSES, Pause, check_format
 from anchorbeat.core.send import describe_error
@@ -33,7 +34,7 @@ _encode = kombu_json.JSONEncoder().encode
 _decode = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
 
 _PAYLOAD = ("args", "kwargs", "options", "canvas")
-_ENTRY_KEYS = {"name", "task", "trigger", "deadline", *_PAYLOAD, *check.POLICY}
+_ENTRY_KEYS = {"name", "task", "trigger", "deadline", "owed_after", *_PAYLOAD, *check.POLICY}
 
 
 @dataclass(frozen=True)
@@ -96,13 +97,24 @@ def read_document(content: bytes | str) -> Document:
 
 
 def import_document(access: Access, document: Document, dry_run: bool) -> Imported:
+    if document.entries:
+        access.app.loader.import_default_modules()  # The rows are checked against the tasks.
     drafts = list(_each(access, "entries", document.entries, draft_of))
     pauses = dict(_each(access, "pauses", document.pauses, _pause))
     edits.refuse_taken_names(access, drafts)
-    warnings = [*document.left_out, *_warnings(access, document, drafts, pauses)]
+    spent = imported_one_offs.spent(access, [each.entry for each in drafts])
+    drafts = [each for each in drafts if each.entry.name not in spent]
+    warnings = [
+        *document.left_out,
+        *(f"Entry {shown(name)} is left out: {imported_one_offs.REASON}" for name in sorted(spent)),
+        *_unknown_tasks(access, drafts),
+        *_warnings(access, document, drafts, pauses),
+    ]
     # Pauses go first, so that no run slips out between the two.
     paused = edits.pause_all(access, pauses, dry_run=dry_run)
     effects = Counter(edits.add(access, drafts, dry_run=dry_run))
+    if not dry_run:
+        imported_one_offs.remember(access, [each.entry for each in drafts])
     return Imported(
         effects["added"], effects["updated"], effects["unchanged"], paused, tuple(warnings)
     )
@@ -148,19 +160,53 @@ def draft_of(access: Access, row: Row) -> Draft:
     recurrence = Recurrence(
         rule_from_json(row["trigger"]),
         policy,
-        args=check.arguments(row.get("args")),
-        kwargs=check.mapping("kwargs", row.get("kwargs")),
-        options=check.sending_options(row.get("options")),
+        args=check.arguments(_value(row, "args")),
+        kwargs=check.mapping("kwargs", _value(row, "kwargs")),
+        options=check.sending_options(_value(row, "options")),
     )
-    return draft(
-        access, row["name"], check.mapping("canvas", row.get("canvas")) or row["task"], recurrence
-    )
+    task = check.mapping("canvas", row.get("canvas")) or row["task"]
+    drafted = draft(access, row["name"], task, recurrence)
+    if row.get("owed_after"):
+        drafted.entry.since = min(instant_of(row["owed_after"], access.zone), access.clock.now())
+    return drafted
+
+
+def _value(row: Row, key: str) -> Any:
+    """Accept a list or a dict that is JSON inside a text, as django-celery-beat keeps them."""
+    value = row.get(key)
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{", "("))):
+        return value
+    try:
+        return json.loads(value, object_pairs_hook=_object)
+    except (ValueError, RecursionError):
+        example = '[42, "a"]' if key == "args" else '{"a": 42}'
+        raise InvalidSchedule(
+            f'"{key}" is the text {shown(value)}, which is not JSON: '
+            f"write it like {example}, with no quotes around it"
+        ) from None
 
 
 def _pause(access: Access, row: Row) -> tuple[str, Pause]:
     check.refuse_unknown(row, {"name", "at", "note"})
     at = instant_of(row["at"], access.zone) if row.get("at") else access.clock.now()
     return row["name"], Pause(at, edits.checked_note(row.get("note") or ""))
+
+
+def _unknown_tasks(access: Access, drafts: Sequence[Draft]) -> Iterator[str]:
+    """These are imported all the same, since another app's workers may have them."""
+    users: dict[str, list[str]] = {}
+    for entry, _ in drafts:
+        steps = canvas.inputs(entry.canvas, entry.args) if entry.canvas else ()
+        for task in {step["task"] for step, _ in steps} or {entry.task}:
+            if task not in access.app.tasks:
+                users.setdefault(task, []).append(entry.name)
+    own = [task for task in access.app.tasks if not task.startswith("celery.")]
+    for task, (first, *others) in sorted(users.items()):
+        more = f" and {len(others):,} more" if others else ""
+        yield (
+            f"Entry {shown(first)}{more}: no task is named {shown(task)}."
+            f"{suggestion(task, own) or ' It runs only if another app has that task.'}"
+        )
 
 
 def _warnings(

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from celery import schedules
 
+from anchorbeat.control import imported_one_offs
 from anchorbeat.control.access import Access
 from anchorbeat.control.listing import keywords
 from anchorbeat.control.transfer import Document, Row, draft_of
+from anchorbeat.core.records import ENTRIES
 from anchorbeat.core.send import describe_error
 from anchorbeat.declare import as_recurrence
 from anchorbeat.declare.keywords import NOTHING, RESERVED_OPTIONS
@@ -57,7 +59,7 @@ class Finished(Exception):
 
 
 def as_document(access: Access, source: Source, in_code: Collection[str]) -> Document:
-    rows, pauses, left_out, left_to_code, overdue = [], [], [], [], []
+    rows, pauses, left_out, left_to_code, overdue, behind = [], [], [], [], [], []
     for entry in sorted(source.entries, key=lambda entry: entry.name):
         is_paused, problem = not entry.enabled, ""
         try:
@@ -66,15 +68,22 @@ def as_document(access: Access, source: Source, in_code: Collection[str]) -> Doc
             elif entry.name == _CLEANUP:
                 raise Finished("it is added by itself wherever results need cleaning")
             else:
-                row = _row(access, entry.name, entry.define())
-                trigger = draft_of(access, row).entry.trigger
-                if trigger.after(access.clock.now()) is None:
-                    if is_paused or not trigger.once:
+                row = _row(access, entry.name, entry.define(), is_paused=is_paused)
+                ours, now = draft_of(access, row).entry, access.clock.now()
+                first = ours.trigger.after(ours.since or now)
+                if first is None:
+                    if is_paused or not ours.trigger.once:
                         raise Finished
+                    if imported_one_offs.spent(access, [ours]):
+                        raise Finished(imported_one_offs.REASON)
                     overdue.append(entry.name)  # The source would still send it.
+                elif first <= now and access.store.get(ENTRIES, [entry.name]) == [None]:
+                    behind.append(entry.name)
                 rows.append(row)
         except Finished as error:
             is_paused, problem = False, str(error) or "it has no run left"
+            if access.store.get(ENTRIES, [entry.name]) != [None]:
+                problem += ". An entry of that name is stored here: remove it, or it will still run"
         except InvalidSchedule as error:
             problem = str(error).removeprefix(f"Entry {shown(entry.name)}: ")
         except Exception as error:  # The source's own code is reading whatever it was given.
@@ -86,6 +95,7 @@ def as_document(access: Access, source: Source, in_code: Collection[str]) -> Doc
     if not source.entries:
         left_out.append(f"{source.scheduler} has no entries in {source.location}")
     remarks = {
+        "These are overdue, and the latest run of each will be sent at once": behind,
         "These one-offs are overdue, and will be sent at once": overdue,
         "These run as the code declares them": left_to_code,
         **source.remarks,
@@ -94,7 +104,7 @@ def as_document(access: Access, source: Source, in_code: Collection[str]) -> Doc
     return Document(rows, pauses, None, left_out)
 
 
-def _row(access: Access, name: str, given: Definition) -> Row:
+def _row(access: Access, name: str, given: Definition, *, is_paused: bool) -> Row:
     now = access.clock.now()
     if given.until and to_instant(given.until) < now:
         raise Finished(f"it expired at {given.until:%Y-%m-%d %H:%M %Z}")
@@ -117,7 +127,14 @@ def _row(access: Access, name: str, given: Definition) -> Row:
         "kwargs": given.kwargs,
         "options": {k: v for k, v in given.options.items() if k not in RESERVED_OPTIONS},
         **({} if "at" in timing else keywords(recurrence.policy) | {"catch_up": "latest"}),
+        **({} if "at" in timing or is_paused else _debt(given, now)),
     }
+
+
+def _debt(given: Definition, now: int) -> dict[str, str]:
+    """The source would still send what has come due since its last run, or from its start on."""
+    after = given.counted_from or (given.start and given.start - timedelta(microseconds=1))
+    return {"owed_after": after.isoformat()} if after and to_instant(after) <= now else {}
 
 
 def _bounds(given: Definition, zone: str | None, access: Access) -> dict[str, str]:
