@@ -8,9 +8,10 @@ import tempfile
 import time
 from datetime import datetime
 from datetime import time as clock_time
+from itertools import pairwise
 from pathlib import Path
 from queue import Queue
-from threading import Thread
+from threading import Event, Thread
 from zoneinfo import ZoneInfo
 
 CELERY = [sys.executable, "-m", "celery", "-A", "shop"]
@@ -34,11 +35,14 @@ def demonstrate(processes: list[subprocess.Popen[str]]) -> list[tuple[str, str]]
 
     periods: list[tuple[str, str]] = []
     imported: Queue[tuple[str, str]] = Queue()
+    is_ready = Event()
 
     def read(worker: subprocess.Popen[str]) -> None:
         for line in worker.stderr or ():
             if match := IMPORTED.search(line):
                 imported.put((match[1], match[2]))
+            elif line.endswith(" ready.\n"):
+                is_ready.set()
 
     def show_runs(number: int) -> None:
         for _ in range(number):
@@ -55,6 +59,9 @@ def demonstrate(processes: list[subprocess.Popen[str]]) -> list[tuple[str, str]]
     say("The shop's schedule:\n")
     subprocess.run([*CELERY, "schedule", "list"], check=True)
 
+    # On SQLite the worker creates the queue's tables, and beat must not do so at the same time.
+    if not is_ready.wait(PATIENCE_SECONDS):
+        sys.exit("The worker did not start.")
     say("Starting beat. Payments are imported every 2 seconds.")
     beat = start(BEAT)
     show_runs(3)
@@ -80,10 +87,9 @@ def main() -> None:
             for process in processes:
                 process.kill()
                 process.wait()
-    ends, starts = [end for _, end in periods], {start for start, _ in periods}
-    if len(set(ends)) < len(ends) or len(starts.difference(ends)) > 1:
-        sys.exit("A run was lost or doubled.")
-    say(f"{len(periods)} runs cover the whole time: none was lost, and none ran twice.")
+    if any(end != start for (_, end), (start, _) in pairwise(periods)):
+        sys.exit("A run was lost, doubled or out of order.")
+    say(f"{len(periods)} runs cover the whole time, in order: none was lost, and none ran twice.")
 
 
 if __name__ == "__main__":

@@ -9,18 +9,13 @@ DATA = Path(os.environ.get("SHOP_DATA", ".data")).resolve()
 REDIS = os.environ.get("SHOP_REDIS_URL")
 RABBITMQ = os.environ.get("SHOP_RABBITMQ_URL")
 
-(DATA / "queue").mkdir(parents=True, exist_ok=True)
+DATA.mkdir(parents=True, exist_ok=True)
 
 app = Celery("shop", include=["shop.tasks"])
 app.conf.update(
-    broker_url=RABBITMQ or REDIS or "filesystem://localhost",
+    broker_url=RABBITMQ or REDIS or f"sqla+sqlite:///{DATA / 'queue.db'}",
     result_backend=REDIS or f"db+sqlite:///{DATA / 'results.db'}",
     timezone="Europe/Paris",
 )
 if not (RABBITMQ or REDIS):
-    app.conf.broker_transport_options = {
-        "data_folder_in": str(DATA / "queue"),
-        "data_folder_out": str(DATA / "queue"),
-        "control_folder": str(DATA / "control"),
-        "polling_interval": 0.1,
-    }
+    app.conf.broker_transport_options = {"polling_interval": 0.1}

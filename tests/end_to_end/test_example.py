@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,4 +15,7 @@ def test_the_demo_catches_up_what_a_killed_beat_missed(request, server):
     variables = {VARIABLES[server]: request.getfixturevalue(server)} if server else {}
     output = subprocess.check_output([sys.executable, DEMO], env=os.environ | variables, text=True)
     assert "caught up" in output
+    times = re.findall(r"planned for (\d\d):(\d\d):(\d\d)", output)
+    seconds = [int(minute) * 60 + int(second) for _, minute, second in times]
+    assert [(each - seconds[0]) % 3600 for each in seconds] == list(range(0, 22, 2))
     assert "none was lost, and none ran twice" in output
