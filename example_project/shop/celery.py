@@ -17,5 +17,3 @@ app.conf.update(
     result_backend=REDIS or f"db+sqlite:///{DATA / 'results.db'}",
     timezone="Europe/Paris",
 )
-if not (RABBITMQ or REDIS):
-    app.conf.broker_transport_options = {"polling_interval": 0.1}
