@@ -49,7 +49,7 @@ def test_the_store_is_down(invoke, refusing, scheme):
 def test_the_broker_is_down(invoke, refusing, tmp_path, scheme):
     store = f"sqlite:///{tmp_path}/s.db"
     app = app_with(anchorbeat_store_url=store, broker_url=f"{scheme}://{refusing}/0")
-    for arguments in ("run a", "backfill a --from 2020-01-01 --until 2020-01-01", "tick"):
+    for arguments in ("run a", "backfill a --from 2020-01-01 --until 2020-01-01T00:00", "tick"):
         printed = invoke(app, *arguments.split(), code=69).stderr
         assert "Error: Cannot use the broker" in printed
         assert "hunter2" not in printed
