@@ -3,15 +3,17 @@
 import random
 from collections import defaultdict
 from datetime import UTC, datetime, time, timedelta
-from itertools import pairwise
+from itertools import pairwise, product
 from zoneinfo import ZoneInfo
 
+import celery
 import pytest
 from celery import beat
 from celery.schedules import crontab, schedule, solar
 
 from anchorbeat.declare import declared_entries
-from anchorbeat.triggers.instants import DAY, HOUR, SECOND, to_datetime, to_instant
+from anchorbeat.testing import Timeline
+from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_datetime, to_instant
 
 START = to_instant(datetime(2026, 1, 7, 10, 17, 23, tzinfo=UTC))
 END = START + 365 * DAY
@@ -94,24 +96,115 @@ def test_crontabs_agree_except_while_the_clocks_change(new_app, zone):
     assert compared > 1500
 
 
-def test_a_crontabs_own_zone_is_the_one_that_this_celery_uses(new_app):
+def test_a_crontabs_own_zone_is_kept(new_app):
     app = on_fake_clock(new_app(timezone="Asia/Kolkata"))
     tokyo = ZoneInfo("Asia/Tokyo")
-
-    def tokyo_now():
-        return app.now().astimezone(tokyo)
 
     class InTokyo(crontab):
         tz = tokyo
 
-    kinds = [
-        crontab(0, 9, 1, nowfun=tokyo_now),
-        InTokyo(0, 9, 1),
-        InTokyo(0, 9, 1, nowfun=tokyo_now),
-    ]
+    kinds = [InTokyo(0, 9, 1), InTokyo(0, 9, 1, nowfun=lambda: app.now().astimezone(tokyo))]
     for value, stock, ours in both(app, kinds):
         assert whole_seconds(stock) == ours, value
     assert to_datetime(ours[0], tokyo).hour == 9
+
+
+def test_the_zone_of_nowfun_counts_although_celery_has_stopped_following_it(new_app):
+    app, kolkata = on_fake_clock(new_app(timezone="UTC")), ZoneInfo("Asia/Kolkata")
+    ((_, stock, ours),) = both(app, [crontab(0, 9, nowfun=lambda: app.now().astimezone(kolkata))])
+    assert {to_datetime(run, kolkata).time() for run in ours} == {time(9)}
+    assert (whole_seconds(stock) == ours) == (celery.VERSION < (5, 7))
+
+
+def test_an_hourly_crontab_also_runs_in_the_hour_that_is_repeated(new_app):
+    app = on_fake_clock(new_app(timezone="Europe/Berlin"))
+    ((_, stock, ours),) = both(app, [crontab(30, "*", day_of_month=25, month_of_year=10)])
+    assert len(ours) == 25 and len(stock) == 24 and set(whole_seconds(stock)) < set(ours)
+
+
+def run_stock(app, until):
+    stock = StockBeat(app, max_interval=300)
+    stock.sent = defaultdict(list)
+    tick_until(stock, until)
+    return stock
+
+
+def tick_until(stock, until):
+    while stock.app.instant <= until:
+        stock.app.instant += max(round((stock.tick() or 0) * SECOND), 0) + 1
+
+
+def run_ours(app, until):
+    app.conf.anchorbeat_store_url = "memory://"
+    timeline = Timeline(app, start=to_datetime(START))
+    timeline.run_until(to_datetime(until))
+    return timeline
+
+
+class AfterTheLast(schedule):
+    def is_due(self, last_run_at):
+        left = (last_run_at + self.run_every - self.now()).total_seconds()
+        return (True, self.seconds) if left <= 0 else (False, left)
+
+
+class OnWeekdays(crontab):
+    def is_due(self, last_run_at):
+        is_due, wait = super().is_due(last_run_at)
+        return is_due and self.now().weekday() < 5, wait
+
+
+class Always(schedule):
+    def is_due(self, last_run_at):
+        return True, self.seconds
+
+
+class InOfficeHours(schedule):
+    def is_due(self, last_run_at):
+        return 9 <= self.now().hour < 17, self.seconds
+
+
+# Older versions ask again at once after a yes, and so send these two without end.
+trusts_the_wait = pytest.mark.skipif(celery.VERSION < (5, 7), reason="stock beat floods")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: AfterTheLast(5000),
+        lambda: OnWeekdays(15, "*/6"),
+        pytest.param(lambda: Always(3600), marks=trusts_the_wait),
+        pytest.param(lambda: InOfficeHours(7000), marks=trusts_the_wait),
+    ],
+)
+def test_a_schedule_with_its_own_is_due_runs_when_it_does_under_stock_beat(new_app, make):
+    theirs, mine = (new_app(beat_schedule={"job": {"task": "t", "schedule": make()}}) for _ in "ab")
+    stock = run_stock(on_fake_clock(theirs), START + 9 * DAY).sent["job"]
+    ours = run_ours(mine, START + 9 * DAY - SECOND).runs()
+    assert len(ours) > 20
+    stock = [sent for sent in stock if sent < START + 9 * DAY - SECOND]
+    for sent, run in zip(stock, ours, strict=True):
+        assert abs(sent - to_instant(run.scheduled_at)) < SECOND
+
+
+@pytest.mark.parametrize(("first", "second"), [*product([10, 30, 50], [5, 15, 40])])
+def test_a_redrawn_crontab_runs_as_under_stock_beat_but_never_twice(new_app, first, second):
+    def drawn(minute):
+        return new_app(beat_schedule={"job": {"task": "t", "schedule": crontab(minute, 0)}})
+
+    midnight = (START // DAY + 2) * DAY
+    restart, end = midnight + 20 * MINUTE, midnight + 2 * DAY - HOUR
+    stock = run_stock(on_fake_clock(drawn(first)), restart - 5 * MINUTE)
+    # What a restart does with the entries that stock beat has saved.
+    stock.app.instant, stock._heap = restart, None
+    stock.merge_inplace(drawn(second).conf.beat_schedule)
+    tick_until(stock, end)
+    timeline = run_ours(drawn(first), restart)
+    timeline.restart(drawn(second))
+    timeline.run_until(to_datetime(end))
+
+    ours = [to_instant(run.sent_at) for run in timeline.runs()]
+    assert set(ours) <= set(whole_seconds(stock.sent["job"]))
+    assert [sent // DAY - midnight // DAY for sent in ours] == [-1, 0, 1]
 
 
 def test_intervals_keep_their_length_and_only_move_to_the_grid(new_app):

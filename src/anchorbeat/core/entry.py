@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from anchorbeat.core.records import Cursor
@@ -81,8 +82,21 @@ class Entry:
     @property
     def is_plain(self) -> bool:
         """Whether a run can be sent without asking user code or a flight."""
-        policy = self.policy
-        return policy.overlap == "allow" and not policy.when and not policy.for_each
+        return self.policy.overlap == "allow" and not (self.has_callbacks or self.has_own_trigger)
+
+    @property
+    def has_callbacks(self) -> bool:
+        """Whether its messages depend on `when`, `for_each` or a lazy argument."""
+        return bool(self.policy.when or self.policy.for_each or self.lazy_arguments)
+
+    @property
+    def lazy_arguments(self) -> list[Any]:
+        return [value for value in (*self.args, *self.kwargs.values()) if is_lazy(value)]
+
+    @property
+    def has_own_trigger(self) -> bool:
+        """Whether its times come from the user's code: a `next_after` or an `is_due`."""
+        return not (self.stored or self.trigger.once or _is_data(self.trigger))
 
     def due(self, planned: int) -> int:
         """Return when a run is sent. Jitter stops short of the next run, so order is kept."""
@@ -105,8 +119,18 @@ class Entry:
     def dealt_with(self, cursor: Cursor) -> int:
         """Return an instant such that the cursor has passed exactly the runs planned up to it."""
         edge = cursor.edge(self.name)
-        if self.policy.jitter:
+        if self.policy.jitter and edge > self.since:
             planned = self.trigger.before(edge + 1)
             if planned is not None and self.due(planned) > edge:
                 edge = planned - 1
         return max(edge, self.since)
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether it is Celery's BeatLazyFunc, which is known by name since the core has no Celery."""
+    return callable(value) and any(kind.__name__ == "BeatLazyFunc" for kind in type(value).__mro__)
+
+
+@lru_cache(maxsize=4096)
+def _is_data(trigger: Trigger) -> bool:
+    return bool(trigger.outline())

@@ -5,6 +5,7 @@ from datetime import timedelta, tzinfo
 from hashlib import sha256
 from typing import Any, NoReturn
 
+from celery import VERSION
 from celery.beat import DEFAULT_MAX_INTERVAL
 from celery.utils.time import maybe_make_aware
 
@@ -64,7 +65,10 @@ class _PolledSchedule(Polled):
         moment = to_datetime(last_run) + clock_shift(self._schedule)
         moment = moment.astimezone(now.tzinfo) if now.tzinfo else moment.replace(tzinfo=None)
         due, wait = self._schedule.is_due(moment)
-        return bool(due), float(DEFAULT_MAX_INTERVAL if wait is None else wait)
+        wait = float(DEFAULT_MAX_INTERVAL if wait is None else wait)
+        if not due and VERSION < (5, 7):  # Their beat asks again whenever it wakes.
+            wait = min(wait, DEFAULT_MAX_INTERVAL)
+        return bool(due), wait
 
     def describe(self) -> str:
         return f"whenever {type(self._schedule).__name__} says it is due"

@@ -70,6 +70,9 @@ class _Solar(Trigger):
         event = " ".join(self.event.split("_")[:: 1 if self.event == "solar_noon" else -1])
         return f"at {event}, latitude {self.latitude:g}, longitude {self.longitude:g}"
 
+    def outline(self) -> dict[str, Any]:
+        return {"solar": self.event, "latitude": self.latitude, "longitude": self.longitude}
+
     def _half_day(self, instant: int) -> int:
         """Number the half-days of mean solar time. Even ones are mornings."""
         return int((instant / SECOND + self.longitude / 360 * _DAY) // _HALF_DAY)

@@ -1,6 +1,5 @@
 """Celery's own schedule types, with the meaning that they have under stock beat."""
 
-import logging
 from datetime import date, timedelta, tzinfo
 from typing import Any
 
@@ -14,8 +13,6 @@ from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import crontab_rule, every_rule
 from anchorbeat.triggers.base import Rule
 from anchorbeat.triggers.instants import SECOND
-
-logger = logging.getLogger("anchorbeat")
 
 _LATEST = Policy(catch_up="latest")
 _TIMING_METHODS = (
@@ -101,15 +98,13 @@ def _interval(value: Any, app: Celery) -> Rule:
 
 
 def _crontab(value: Any, app: Celery) -> Rule:
-    # Celery 5.5 and 5.6 follow the zone of `nowfun`, and 5.7 follows `tz`. Asking suits them all.
-    now = value.maybe_make_aware(value.now())
-    zone = value.remaining_delta(now)[0].tzinfo
-    if value.nowfun and str(now.tzinfo) != str(zone):
-        logger.warning(
-            "%r runs in %s, as it does under this Celery's own beat, although its nowfun is in %s. "
-            "To choose the zone, write cron(..., tz=...).",
-            *(value, zone, now.tzinfo),
-        )
+    now = value.now()
+    # Celery 5.5 and 5.6 follow the zone of `nowfun`, and 5.7 only follows `tz`. A `nowfun` is
+    # written to choose the zone, so it counts on every version, unless `tz` has been set too.
+    if value.nowfun and now.tzinfo and value.tz is app.timezone:
+        zone = now.tzinfo
+    else:
+        zone = value.remaining_delta(value.maybe_make_aware(now))[0].tzinfo
     return crontab_rule(**_fields(value), tz=_other_than_apps(zone, app))
 
 

@@ -3,13 +3,14 @@
 An entry leaves the timetable for the backlog whenever it needs more than "send this run now":
 after downtime, when its queue refuses it, when it is paused, or when it waits on user code or on
 its previous run. It has a gap of its own until it has caught up, so it holds up no other entry.
+An entry whose trigger is the user's own code is always here, so that the loop never calls that.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from heapq import heappop, heappush
 from itertools import count
 
-from anchorbeat.core.entry import Entry, Polled
+from anchorbeat.core.entry import Entry
 from anchorbeat.core.outcome import JournalRecord
 from anchorbeat.core.records import Cursor, Pause
 from anchorbeat.core.send import Send
@@ -33,6 +34,8 @@ class Backlog:
         # Gaps take equal turns, the entry that runs most often first: it has least time to lose.
         self._ready: list[tuple[int, int, int, Gap]] = []
         self._resting: list[tuple[int, int, Gap]] = []
+        # Resting goes by uptime. These wait for their next run, by the wall clock.
+        self._sleeping: list[tuple[int, int, Gap]] = []
         self._serving: dict[str, Gap] = {}
         # The heaps hold a gap's latest ticket and may hold void ones.
         self._tickets: dict[str, int] = {}
@@ -52,20 +55,36 @@ class Backlog:
         """Return the time until some gap wants a turn."""
         if self._ready:
             return 0
-        return max(self._resting[0][0] - self._context.clock.uptime(), 0) if self._resting else None
+        clock = self._context.clock
+        waits = [at - clock.uptime() for at, _, _ in self._resting[:1]]
+        waits += [at - clock.now() for at, _, _ in self._sleeping[:1]]
+        return max(min(waits), 0) if waits else None
+
+    def is_settled(self, now: int) -> bool:
+        """Whether all that was due by an instant is sent, or waits on a queue or on a task."""
+        return not (
+            self._ready
+            or (self._resting and self._resting[0][0] <= self._context.clock.uptime())
+            or (self._sleeping and self._sleeping[0][0] <= now)
+            or any(gap.awaits_user_code for gap in self.gaps.values())
+        )
 
     def next_retry(self) -> int | None:
         """Return the uptime at which a gap next wants a turn, other than to look at a flight."""
-        return min((at for at, _, gap in self._resting if not gap.is_blocked), default=None)
+        clock = self._context.clock
+        turns = [at for at, _, gap in self._resting if not gap.is_blocked]
+        turns += [at - clock.now() + clock.uptime() for at, _, _ in self._sleeping[:1]]
+        return min(turns, default=None)
 
     def offer(
         self, cursor: Cursor, pauses: Mapping[str, Pause], room: int, log: JournalRecord
     ) -> Iterator[Send]:
         uptime = self._context.clock.uptime()
-        while self._resting and self._resting[0][0] <= uptime:
-            _, ticket, gap = heappop(self._resting)
-            # One that was only waiting for something goes before those with much to send.
-            heappush(self._ready, (0, 0, ticket, gap))
+        for waiting, reached in (self._resting, uptime), (self._sleeping, cursor.instant):
+            while waiting and waiting[0][0] <= reached:
+                _, ticket, gap = heappop(waiting)
+                # One that was only waiting for something goes before those with much to send.
+                heappush(self._ready, (0, 0, ticket, gap))
         while self._ready and room > 0:
             *_, ticket, gap = heappop(self._ready)
             name = gap.entry.name
@@ -101,11 +120,12 @@ class Backlog:
         uptime = self._context.clock.uptime()
         for gap in serving.values():
             rest = gap.finish(log)
-            if not rest and self._close(gap, cursor):
-                continue
             if rest:
                 heappush(self._resting, (uptime + rest, self._ticket(gap), gap))
-            else:
+            elif gap.entry.has_own_trigger and gap.is_up_to_date(cursor.instant):
+                if gap.next_due is not None:
+                    heappush(self._sleeping, (gap.next_due, self._ticket(gap), gap))
+            elif gap.entry.has_own_trigger or not self._close(gap, cursor):
                 heappush(self._ready, (gap.turns, 0, self._ticket(gap), gap))
 
     def unsaved(self) -> dict[str, str | None]:
@@ -124,8 +144,6 @@ class Backlog:
 
     def _close(self, gap: Gap, cursor: Cursor) -> bool:
         entry = gap.entry
-        if isinstance(entry.trigger, Polled):
-            return False
         try:
             planned = entry.trigger.after(gap.after)
             if planned is not None and entry.due(planned) <= cursor.edge(entry.name):

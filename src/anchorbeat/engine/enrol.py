@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from anchorbeat.core import roster
+from anchorbeat.core import redraws, roster
 from anchorbeat.core.entry import Entry
 from anchorbeat.core.outcome import JournalRecord, Outcome
 from anchorbeat.core.records import (
@@ -23,7 +23,7 @@ from anchorbeat.core.records import (
     load_gap,
 )
 from anchorbeat.engine.catalog import Catalog
-from anchorbeat.engine.context import Context, report_damage
+from anchorbeat.engine.context import Context, logger, report_damage
 from anchorbeat.stores.base import Change
 
 _ROWS_AT_ONCE = 5000
@@ -92,6 +92,9 @@ class Enroller:
                 entry.since = 0
                 reached = _reached(entry, self._cursor, self._gaps.get(entry.name))
                 admission = roster.Admission(reached or started)
+            elif known and (redrawn := self._redrawn(entry, known, first_seen)):
+                yield redrawn
+                continue
             else:
                 admission = roster.admit(entry, known, first_seen, self._now)
             entry.since = since = roster.plausible(admission.since, self._cursor, self._now)
@@ -101,6 +104,22 @@ class Enroller:
             more = f" (and of {len(damaged) - 1} more)" if damaged[1:] else ""
             report_damage(f"The record of {damaged[0]!r}{more}", "It goes on from the checkpoint.")
         yield from self._departures(rows)
+
+    def _redrawn(self, entry: Entry, known: Enrolment, first_seen: int) -> _Revision | None:
+        if known.fingerprint == entry.fingerprint or known.left or known.schedule != self._schedule:
+            return None
+        if (earlier := redraws.earlier_draw(entry, known.fingerprint)) is None:
+            return None
+        name, now = entry.name, self._now
+        earlier.since = roster.plausible(known.since, self._cursor, now)
+        reached = max(_reached(earlier, self._cursor, self._gaps.get(name)), earlier.since)
+        entry.since = since = redraws.since(entry, earlier, reached, first_seen)
+        detail = "its time moved"
+        if (entry.trigger.after(first_seen) or since + 1) <= since:
+            detail += ", and this hour has had its run already"
+            logger.info("Entry %r: %s", name, detail, extra={"event": "edited"})
+        edited = Outcome.of(name, "edited", min(since, now), now, detail)
+        return _Revision(name, Enrolment(entry.fingerprint, since, self._schedule), edited, since)
 
     def _departures(self, rows: dict[str, str]) -> Iterator[_Revision]:
         for name, text in rows.items():

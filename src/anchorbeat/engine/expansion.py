@@ -1,11 +1,12 @@
-"""The messages of a run that only user code can tell: `when` and `for_each`."""
+"""The messages of a run that only user code can tell: `when`, `for_each`, lazy arguments."""
 
 import inspect
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from anchorbeat.core.entry import Entry
+from anchorbeat.core.entry import Entry, is_lazy
 from anchorbeat.core.run import Run, derived_id
 from anchorbeat.core.send import Item, Send
 
@@ -23,16 +24,27 @@ def messages(run_send: Send) -> Iterator[Send]:
     if entry.policy.when and not entry.policy.when(run):
         raise Vetoed
     if entry.policy.for_each is None:
-        yield run_send
+        yield Send(_evaluated(entry), planned, None, fixed_id)
         return
     for pair in entry.policy.for_each(run):
         item = _item(entry, pair)
-        yield Send(entry, planned, item, fixed_id and derived_id(f"{fixed_id}:{item.key}"))
+        task_id = fixed_id and derived_id(f"{fixed_id}:{item.key}")
+        yield Send(_evaluated(entry), planned, item, task_id)
 
 
 def functions(entry: Entry) -> Hashable:
     """Return what is the same for entries that call the same code, even through closures."""
-    return _code(entry.policy.when), _code(entry.policy.for_each)
+    lazy = (getattr(value, "_func", value) for value in entry.lazy_arguments)
+    return tuple(map(_code, (entry.policy.when, entry.policy.for_each, *lazy)))
+
+
+def _evaluated(entry: Entry) -> Entry:
+    """Return the entry, or a copy in which each lazy argument has become its value."""
+    if not entry.lazy_arguments:
+        return entry
+    args = tuple(value() if is_lazy(value) else value for value in entry.args)
+    kwargs = {key: value() if is_lazy(value) else value for key, value in entry.kwargs.items()}
+    return replace(entry, args=args, kwargs=kwargs)
 
 
 def _code(function: Any) -> object:

@@ -11,6 +11,7 @@ from anchorbeat.core.records import Cursor, Pause
 from anchorbeat.core.run import run_id
 from anchorbeat.core.send import Send, Setback, describe_error
 from anchorbeat.engine import expansion
+from anchorbeat.engine.asking import Question
 from anchorbeat.engine.context import Context
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 
@@ -40,16 +41,19 @@ class Gap:
     """Each turn is `offer`, then `settle` for each message offered, then `finish`."""
 
     __slots__ = (
+        "_awaits_trigger",
         "_expanding",
         "_failures",
         "_idle_turns",
-        "_poll_again",
+        "_is_unfinished",
         "_progressed",
+        "_question",
         "_retries_soon",
         "_setback",
         "after",
         "entry",
         "is_blocked",
+        "next_due",
         "turns",
     )
 
@@ -57,28 +61,37 @@ class Gap:
         self.entry = entry
         # Every run planned up to here has been dealt with.
         self.after = after
-        self.turns = self._failures = self._idle_turns = self._poll_again = 0
+        self.turns = self._failures = self._idle_turns = 0
+        # When its trigger last said that there would be more to do, if ever.
+        self.next_due: int | None = None
+        self._question: Question | None = None
         self._expanding: _Expanding | None = None
         self._setback: Setback | None = None
-        self._progressed = self._retries_soon = False
+        self._progressed = self._retries_soon = self._awaits_trigger = self._is_unfinished = False
         # Whether its last turn ended on a run that had not finished.
         self.is_blocked = False
 
     @property
     def awaits_user_code(self) -> bool:
         """Whether user code is at work, or has raised and has not yet had its few attempts."""
-        return self._retries_soon or (self._expanding is not None and not self._expanding.put_back)
+        is_expanding = self._expanding is not None and not self._expanding.put_back
+        return self._retries_soon or self._awaits_trigger or is_expanding
+
+    def is_up_to_date(self, now: int) -> bool:
+        """Whether it has dealt with all that its trigger last said was due, and no more is."""
+        return not self._is_unfinished and (self.next_due is None or self.next_due > now)
 
     def offer(
         self, context: Context, cursor: Cursor, pause: Pause | None, room: int, log: JournalRecord
     ) -> list[Send]:
         """Return the next messages to send, recording the runs that are skipped on the way."""
         self.turns += 1
-        policy, uptime = self.entry.policy, context.clock.uptime()
+        entry, uptime = self.entry, context.clock.uptime()
         if self._expanding is None:
-            most = room if self.entry.is_plain else 1
-            sends = self._due_runs(context.namespace, cursor, pause, most, log)
-            if not (sends and (policy.when or policy.for_each)):
+            has_callbacks = entry.has_callbacks
+            most = 1 if has_callbacks or entry.policy.overlap != "allow" else room
+            sends = self._due_runs(context, cursor, pause, most, log)
+            if not (sends and has_callbacks):
                 return sends
             job = expansion.messages(sends[0]), expansion.functions(self.entry)
             self._expanding = _Expanding(sends[0], context.offload(*job), uptime)
@@ -119,10 +132,11 @@ class Gap:
         self._retries_soon = kind == "failed" and self._failures + 1 < _LEAST_ATTEMPTS
         if expanding and expanding.exhausted and not expanding.put_back:
             self._conclude(expanding, log)
+        self._is_unfinished = bool(setback or self._expanding)
         self._idle_turns = 0 if progressed else self._idle_turns + 1
         if setback is None:
-            if self._expanding is None:
-                return self._poll_again
+            if self._expanding is None and not self._awaits_trigger:
+                return 0
             return 0 if progressed else _doubling(500, self._idle_turns, _LONGEST_USER_CODE_POLL)
         if setback.kind == "outage" or (expanding and progressed):
             return 0
@@ -133,40 +147,45 @@ class Gap:
 
     def fail(self, error: Exception, log: JournalRecord) -> None:
         """Hold the entry back because its trigger raised."""
+        self._question, self._awaits_trigger = None, False
         run = Send(self.entry, self.after)
         self._hold(run, Setback("failed", describe_error(error)), log)
 
     def _due_runs(
-        self, namespace: str, cursor: Cursor, pause: Pause | None, most: int, log: JournalRecord
+        self, context: Context, cursor: Cursor, pause: Pause | None, most: int, log: JournalRecord
     ) -> list[Send]:
-        entry, trigger = self.entry, self.entry.trigger
-        if isinstance(trigger, Polled):
-            is_due, seconds = trigger.is_due(self.after)
-            self._poll_again = min(max(int(seconds * SECOND), SECOND // 100), 5 * MINUTE)
-            # Only the last run is known to every process, so the id derives from that.
-            task_id = run_id(namespace, entry.name, self.after, "next")
-            send = Send(entry, max(cursor.instant, self.after + 1), None, task_id)
-            if is_due and pause and pause.covers(send.planned):
-                self._skip(send, "paused", pause.note, log)
-                return []
-            return [send] if is_due else []
-        now = cursor.edge(entry.name)
-        for skipped in catch_up.skips(entry, self.after, now, pause):
+        entry, now = self.entry, cursor.edge(self.entry.name)
+        if not entry.has_own_trigger:
+            plan = catch_up.plan(entry, self.after, now, pause, most)
+        elif answer := self._ask(context, now, pause, most, log):
+            plan = answer
+        else:
+            return []
+        self.next_due = plan.next_due
+        for skipped in plan.skipped:
             log.others.append(skipped)
             self.after = skipped.last
-        sends: list[Send] = []
-        planned: int | None = self.after
-        while planned is not None and len(sends) < most:
-            try:
-                planned = trigger.after(planned)
-                if planned is None or entry.due(planned) > now:
-                    break
-            except Exception:
-                if sends:  # These go first; the next turn meets the error again.
-                    break
-                raise
-            sends.append(Send(entry, planned))
-        return sends
+        task_id = None
+        if isinstance(entry.trigger, Polled):
+            # Only the last run is known to every process, so the id derives from that.
+            task_id = run_id(context.namespace, entry.name, self.after, "next")
+        return [Send(entry, planned, None, task_id) for planned in plan.runs]
+
+    def _ask(
+        self, context: Context, now: int, pause: Pause | None, most: int, log: JournalRecord
+    ) -> catch_up.Plan | None:
+        is_polled = isinstance(self.entry.trigger, Polled)
+        if self._question is None or (self._question.pause != pause and not is_polled):
+            self._question = Question(context, self.entry, self.after, now, pause, most)
+            self._idle_turns = 0
+        plan = self._question.plan(now, pause)
+        self._awaits_trigger = plan is None
+        if plan is None:
+            self._watch_silence(self._question, context.clock.uptime(), log)
+        elif not (is_polled and plan.runs):
+            # An `is_due` may not say yes twice, so its yes is kept until the run is dealt with.
+            self._question = None
+        return plan
 
     def _next_messages(
         self, expanding: _Expanding, room: int, uptime: int, log: JournalRecord
@@ -194,11 +213,15 @@ class Gap:
             expanding.run.setback = None
         return sends
 
-    def _watch_silence(self, expanding: _Expanding, uptime: int, log: JournalRecord) -> None:
-        if expanding.heard_at is not None and uptime - expanding.heard_at > _LONG_SILENCE:
-            expanding.heard_at = None
-            detail = "its `when` or `for_each` has not answered for a minute"
-            self._record(expanding.run, "delayed", detail, log)
+    def _watch_silence(self, call: _Expanding | Question, uptime: int, log: JournalRecord) -> None:
+        if call.heard_at is None or uptime - call.heard_at <= _LONG_SILENCE:
+            return
+        call.heard_at = None
+        if isinstance(call, Question):
+            run, who = Send(self.entry, self.after), "its trigger"
+        else:
+            run, who = call.run, "its `when`, `for_each` or lazy argument"
+        self._record(run, "delayed", f"{who} has not answered for a minute", log)
 
     def _reason_to_skip(self, send: Send, now: int) -> Reason | None:
         kind = send.setback.kind if send.setback else None
@@ -248,7 +271,7 @@ class Gap:
 
     def _move_past(self, send: Send) -> None:
         self.after, self._expanding, self._failures = send.planned, None, 0
-        self._progressed = True
+        self._question, self._progressed = None, True
 
 
 def _doubling(first: int, times: int, longest: int) -> int:

@@ -51,6 +51,8 @@ class Leader:
         self._spent: set[str] = set()
         # Not a method: the backlog keeps it, and a cycle would outlive this leader (see `loading`).
         self._plan = partial(_plan, self.timetable, self._spent)
+        # Entries in the code whose runs need user code or a flight. Checking each run would cost.
+        self._not_plain = {n for n, e in self._entries.items() if not (e.stored or e.is_plain)}
         self._unreported: tuple[list[Send], JournalRecord] | None = None
 
         gaps = dict(context.store.rows(gaps_table(schedule)))
@@ -109,12 +111,8 @@ class Leader:
     def is_settled(self, now: int) -> bool:
         """Whether all that is due has been sent, but for what waits on a queue or on a task."""
         due = self.timetable.next_due()
-        return (
-            self._ledger.has_saved
-            and (due is None or due > now)
-            and self.backlog.wait() != 0
-            and not any(gap.awaits_user_code for gap in self.backlog.gaps.values())
-        )
+        is_sent = due is None or due > now
+        return self._ledger.has_saved and is_sent and self.backlog.is_settled(now)
 
     def _admit(self, entry: Entry, now: int, owed_after: int | None, *, is_new: bool) -> None:
         if entry.stored and entry.trigger.once:
@@ -127,6 +125,9 @@ class Leader:
         after = entry.since if is_new else max(entry.since, self.cursor.edge(entry.name))
         try:
             after = after if is_new else entry.dealt_with(self.cursor)
+            if entry.has_own_trigger:
+                self.backlog.add(entry, after)
+                return
             planned = entry.trigger.after(after)
             if is_new and planned is not None and entry.due(planned) <= self.cursor.instant:
                 self.backlog.add(entry, after)
@@ -148,6 +149,7 @@ class Leader:
         sends: list[Send] = []
         entries, pauses, pop = self._entries, self._catalog.pauses, self.timetable.pop
         last, watched = None, self._context.clock.watching_since(now)
+        not_plain = self._not_plain
         aside: list[tuple[Entry, int, int]] = []
         for _ in range(BATCH):
             slot = pop(now)
@@ -163,8 +165,7 @@ class Leader:
                     or (late > _STEP_ASIDE and following is not None and following <= now)
                     or (name in pauses and pauses[name].covers(planned))
                     or policy.overlap != "allow"
-                    or policy.when
-                    or policy.for_each
+                    or name in not_plain
                 ):
                     aside.append((entry, planned, (following or planned) - planned))
                 else:

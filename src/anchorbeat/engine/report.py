@@ -10,6 +10,7 @@ from anchorbeat.core.outcome import SKIPS, JournalRecord, Outcome
 from anchorbeat.core.run import Run
 from anchorbeat.core.send import Send
 from anchorbeat.engine.context import Context, logger
+from anchorbeat.triggers.instants import to_datetime
 
 # A larger batch is summed up in one line: logging a run costs more than sending it.
 _MOST_LINES = 100
@@ -83,7 +84,10 @@ class Reporter:
         if entry is None or not (signals.run_skipped.receivers or signals.send_failed.receivers):
             return
         name, kind, detail = outcome.name, outcome.kind, outcome.detail
-        run = Run.of(name, entry.trigger, outcome.last)
+        if kind == "delayed" and entry.has_own_trigger:  # It may be the trigger that hangs.
+            run = Run(name, to_datetime(outcome.last, entry.trigger.zone), None, None)
+        else:
+            run = Run.of(name, entry.trigger, outcome.last)
         if kind in ("error", "delayed"):
             signals.send_failed.send(sender=name, run=run, detail=detail)
         if kind in SKIPS:
