@@ -63,6 +63,9 @@ def test_a_script_has_one_namespace_however_it_was_started(main):
         ("metrics_port", "9808", 9808),
         ("metrics_address", "0.0.0.0", "0.0.0.0"),
         ("metrics_address", "::", "::"),
+        ("always_apply_async", True, True),
+        ("always_apply_async", "1", True),
+        ("always_apply_async", "False", False),
     ],
 )
 def test_values_are_read_as_settings_and_environments_give_them(configure, name, value, expected):

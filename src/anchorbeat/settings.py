@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta, tzinfo
 from typing import Any, Self
 
+from celery.utils.serialization import strtobool
 from tzlocal import get_localzone_name
 
 from anchorbeat.errors import InvalidSchedule, InvalidSetting
@@ -29,6 +30,7 @@ class Settings:
     claim_ttl: float | None = None
     metrics_port: int | None = None
     metrics_address: str = "127.0.0.1"
+    always_apply_async: bool = False
 
     @classmethod
     def of(cls, app: Any) -> Self:
@@ -118,6 +120,10 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
+def _flag(value: Any) -> bool:
+    return bool(strtobool(str(value).strip()))
+
+
 def _port(value: Any) -> int:
     if not 0 < (port := int(str(value))) < 65536:
         raise ValueError
@@ -136,4 +142,5 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "claim_ttl": (_seconds, "seconds or a timedelta, above zero and up to ten years"),
     "metrics_port": (_port, "a port from 1 to 65535, or None for no metrics"),
     "metrics_address": (_address, 'a host or an IP address with no port, such as "0.0.0.0"'),
+    "always_apply_async": (_flag, "True or False"),
 }

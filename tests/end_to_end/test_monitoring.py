@@ -119,6 +119,10 @@ def work(fails=False):
 
 app.conf.beat_schedule = {
     "stock": {"task": "work", "schedule": crontab(minute=0, hour="9-17")},
+    "jittered": {
+        "task": "work",
+        "schedule": cron("0 2 * * *", jitter="30 minutes", catch_up="latest"),
+    },
     "interval": {"task": "work", "schedule": 3600, "args": [True]},
     "ours": {
         "task": "work",
@@ -138,7 +142,7 @@ def test_sentry_traces_each_run_and_checks_in_to_its_beat_monitors(project, redi
     assert project.run("schedule", "tick", SHIFT=str(-32 * 86400)).returncode == 0
     project.beat(), project.worker()
     check_ins = {}
-    for note in project.wait_for_notes("check-in", 6):
+    for note in project.wait_for_notes("check-in", 8):
         check_ins.setdefault(note["monitor_slug"], []).append(note)
 
     def summary(opened, closed):
@@ -149,9 +153,15 @@ def test_sentry_traces_each_run_and_checks_in_to_its_beat_monitors(project, redi
 
     assert {slug: summary(*notes[:2]) for slug, notes in check_ins.items()} == {
         "stock": ("ok", {"type": "crontab", "value": "0 9-17 * * *"}, "UTC"),
+        "jittered": ("ok", {"type": "crontab", "value": "0 2 * * *"}, "UTC"),
         "interval": ("error", {"type": "interval", "value": 1, "unit": "hour"}, "UTC"),
         "ours": ("ok", {"type": "crontab", "value": "5 * * * *"}, "Asia/Tokyo"),
     }
-    runs = project.wait_for_notes("ran", 4)
+    margins = {
+        slug: {note["monitor_config"].get("checkin_margin") for note in notes}
+        for slug, notes in check_ins.items()
+    }
+    assert margins == {"jittered": {31}, "stock": {None}, "interval": {None}, "ours": {None}}
+    runs = project.wait_for_notes("ran", 5)
     assert len({note["trace"] for note in runs}) == len(runs)
     assert {note["entry"] for note in runs} == {*check_ins, "monitors cannot follow"}

@@ -8,6 +8,7 @@ from amqp import Message
 from amqp.serialization import decode_properties_basic, dumps
 
 from anchorbeat.core.run import HEADER
+from anchorbeat.publishing import known_fields
 from anchorbeat.publishing.envelope import NAME_HEADER, Blanks, Envelope
 
 _OWN_HEADERS = {HEADER, NAME_HEADER, "argsrepr", "kwargsrepr", "expires"}
@@ -45,8 +46,13 @@ class AmqpEnvelope(Envelope):
         return _text_row("argsrepr", argsrepr) + _text_row("kwargsrepr", kwargsrepr), body
 
     @classmethod
-    def learn(cls, recorded: tuple[Any, ...], blanks: Blanks) -> Self | None:
+    def learn(cls, recorded: tuple[Any, ...], blanks: Blanks, headers: set[str]) -> Self | None:
         message, *address = recorded
+        if not (
+            message.properties.keys() <= known_fields.AMQP_PROPERTIES
+            and message.properties["application_headers"].keys() <= headers
+        ):
+            return None
         envelope = cls(message, tuple(address), blanks.task_id)
         body = message.body.encode() if isinstance(message.body, str) else message.body
         packed, again = envelope.fill(blanks)[0]

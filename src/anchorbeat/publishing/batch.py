@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 from uuid import uuid4
@@ -12,15 +12,19 @@ from kombu import Producer
 
 from anchorbeat.core import canvas
 from anchorbeat.core.run import HEADER, header_times, labelled
-from anchorbeat.core.send import Send
-from anchorbeat.publishing.diversion import celery_sender, diverted
+from anchorbeat.core.send import Send, Setback
+from anchorbeat.errors import StoreUnavailable
+from anchorbeat.publishing import known_fields
+from anchorbeat.publishing.diversion import Sender, celery_sender, diverted
 from anchorbeat.publishing.envelope import NAME_HEADER, Blanks, Envelope
+from anchorbeat.publishing.overrides import AlreadyReceived, Overrides, overrides_apply_async
 from anchorbeat.publishing.plans import Plan, Plans, arguments
-from anchorbeat.publishing.shape import apply, is_celerys_own
+from anchorbeat.publishing.shape import BEAT_HEADER, FixedRouter, apply, is_celerys_own
 from anchorbeat.publishing.stock_hook import is_hooked, send_through_hook
 from anchorbeat.publishing.wire import Refused, Wire, refuse
+from anchorbeat.task_locks import TaskCall
 
-# By shape and route. None where kombu does more than send one message.
+# By shape and route. None where kombu does more than send one message of known fields.
 Envelopes = dict[Any, Envelope | None]
 
 _PUBLISH_SIGNALS = (signals.before_task_publish, signals.after_task_publish, signals.task_sent)
@@ -28,17 +32,23 @@ _PUBLISH_SIGNALS = (signals.before_task_publish, signals.after_task_publish, sig
 
 class Batch:
     def __init__(
-        self, app: Celery, namespace: str, wire: Wire, plans: Plans | None, envelopes: Envelopes
+        self,
+        app: Celery,
+        namespace: str,
+        wire: Wire,
+        plans: Plans | None,
+        envelopes: Envelopes,
+        overrides: Overrides,
     ) -> None:
         self._app, self._namespace, self._wire = app, namespace, wire
-        self._plans, self._envelopes = plans, envelopes
+        self._plans, self._envelopes, self._overrides = plans, envelopes, overrides
         self._celery_sender = celery_sender(app)
         self._times: dict[tuple[int, int, str], tuple[dict[str, Any], Any]] = {}
         # Tokens look like UUIDs, because in an envelope they are also the delivery tag.
         self._token_prefix, self._numbers = str(uuid4())[:-6], count()
         self._sent_canvas = False
         self._is_hooked = plans is not None and is_hooked()
-        self._names_results = app.conf.result_backend == "django-db"
+        self._store_outage: StoreUnavailable | None = None
         is_watched = (
             any(signal.receivers for signal in _PUBLISH_SIGNALS)
             or not is_celerys_own(Producer, "publish")
@@ -49,21 +59,31 @@ class Batch:
     def send(self, send: Send) -> None:
         task_id = send.task_id(self._namespace)
         token = f"{self._token_prefix}{next(self._numbers):06x}"
-        if self._is_hooked:
-            send_through_hook(self._app, send.entry, partial(self._apply, send, task_id, token))
-            return
-        plan = self._plans.get(send.entry, send.item) if self._plans else None
+        entry = send.entry
+        plan = self._plans.get(entry, send.item) if self._plans and not self._is_hooked else None
         if plan is None:
-            self._apply(send, task_id, token, send.entry.options)
+            send_with = partial(self._apply, send, task_id, token, *arguments(entry, send.item))
+            if self._is_hooked:
+                send_through_hook(self._app, entry, send_with)
+            else:
+                send_with(entry.options)
             return
         shape = plan.shape
-        route, expiry = shape.route(plan.call), shape.expiry()
+        if (route := shape.fixed_route) is None:
+            args, kwargs = plan.call.args, dict(plan.call.kwargs)
+            route = shape.route(args, kwargs)
+            if not route.keys() <= known_fields.ROUTE or kwargs != plan.call.kwargs:
+                # Routers are not asked twice: one may be taking turns between queues.
+                options = {**entry.options, "router": FixedRouter(route)}
+                self._apply(send, task_id, token, args, kwargs, options)
+                return
+        expiry = shape.expiry()
         kind = None if shape.sends_event else self._envelope_kind
         if kind is None:
             self._send_planned(send, plan, route, task_id, token, expiry)
             return
         fields, call = self._shared(send)[1], plan.encoded(route, kind)
-        blanks = Blanks(task_id, token, send.entry.name, send.key, expiry, fields, call)
+        blanks = Blanks(task_id, token, entry.name, send.key, expiry, fields, call)
         key = shape if shape.fixed_route is not None else (shape, repr(route))
         if envelope := self._envelopes.get(key):
             self._wire.push(*envelope.fill(blanks))
@@ -74,7 +94,9 @@ class Batch:
         finally:
             self._wire.recorded = None
         if key not in self._envelopes:
-            self._envelopes[key] = kind.learn(recorded[0], blanks) if len(recorded) == 1 else None
+            headers = {*known_fields.HEADERS, *self._headers(send, token, route)}
+            is_single = len(recorded) == 1
+            self._envelopes[key] = kind.learn(recorded[0], blanks, headers) if is_single else None
 
     def finish(self) -> None:
         if self._sent_canvas and self._plans:
@@ -86,21 +108,63 @@ class Batch:
         self, send: Send, plan: Plan, route: Any, task_id: str, token: str, expiry: str | None
     ) -> None:
         message = plan.shape.message(task_id, plan.call, expiry)
-        headers = self._headers(send, token, route.get("headers"))
+        headers = self._headers(send, token, route)
         self._hand_over(plan.shape.name, message, {**route, "headers": headers})
 
-    def _apply(self, send: Send, task_id: str, token: str, options: Mapping[str, Any]) -> None:
-        entry = send.entry
-        args, kwargs = arguments(entry, send.item)
-        headers = self._headers(send, token, options.get("headers"))
-        with diverted(self._app, self._hand_over):
-            if entry.canvas is None:
-                apply(self._app, entry.task, args, kwargs, {**options, "headers": headers}, task_id)
+    def _apply(
+        self,
+        send: Send,
+        task_id: str,
+        token: str,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        options: Mapping[str, Any],
+    ) -> None:
+        app, entry = self._app, send.entry
+        headers = self._headers(send, token, options)
+        steps = canvas.stamped(entry.canvas, task_id, headers) if entry.canvas else None
+        calls = (
+            _first_calls(app, steps, args, kwargs)
+            if steps
+            else [TaskCall(app.tasks.get(entry.task), task_id, args, kwargs)]
+        )
+        is_overridden = any(overrides_apply_async(call.task) for call in calls)
+        is_published = False
+
+        def call_celery(sender: Sender) -> None:
+            with diverted(app, sender):
+                if steps:
+                    self._sent_canvas = True
+                    rest = {name: value for name, value in options.items() if name != "headers"}
+                    app.signature(steps).apply_async(args, dict(kwargs), **rest)
+                else:
+                    # Our headers are added after routing, where they displace none of a route's.
+                    # But an override may publish by a way of its own.
+                    given = {**options, "headers": headers} if is_overridden else options
+                    apply(app, entry.task, args, kwargs, given, task_id)
+
+        def publish(name: str, message: Any, routed: dict[str, Any]) -> None:
+            nonlocal is_published
+            is_the_run = name == entry.task or message.properties["correlation_id"] == task_id
+            if is_the_run and not steps:
+                routed = {**routed, "headers": self._headers(send, token, routed)}
+            self._hand_over(name, message, routed)
+            is_published |= is_the_run or HEADER in (routed.get("headers") or ())
+
+        if not is_overridden:
+            call_celery(publish)
+        elif self._store_outage:  # Each wait for the store would take seconds.
+            raise self._store_outage
+        else:
+            try:
+                self._overrides.send(self._wire, send, calls, call_celery, publish)
+            except AlreadyReceived:
                 return
-            self._sent_canvas = True
-            options = {name: value for name, value in options.items() if name != "headers"}
-            steps = canvas.stamped(entry.canvas, task_id, headers)
-            self._app.signature(steps).apply_async(args, dict(kwargs), **options)
+            except StoreUnavailable as error:
+                self._store_outage = error
+                raise
+        if calls and not is_published and not send.setback:
+            send.setback = Setback("declined", "the task's apply_async published nothing")
 
     def _hand_over(self, name: str, message: Any, options: dict[str, Any]) -> None:
         if message.sent_event and (header := (options.get("headers") or {}).get(HEADER)):
@@ -112,14 +176,20 @@ class Batch:
             refuse(self._wire.current, str(refusal))  # An override may swallow the exception.
             raise
 
-    def _headers(self, send: Send, token: str, own: dict[str, Any] | None) -> dict[str, Any]:
+    def _headers(self, send: Send, token: str, options: Mapping[str, Any]) -> dict[str, Any]:
         header = {"entry": send.entry.name, "token": token, **self._shared(send)[0]}
         if send.item:
             header["key"] = send.item.key
-        headers = {**(own or {}), "celery_beat_task": True, HEADER: header}
+        headers = {**(options.get("headers") or {}), BEAT_HEADER: True, HEADER: header}
         if self._names_results:
             headers[NAME_HEADER] = send.entry.name
         return headers
+
+    @cached_property
+    def _names_results(self) -> bool:
+        """Whether django-celery-results keeps the results, however the backend was named."""
+        modules = {base.__module__ for base in type(self._app.backend).__mro__}
+        return "django_celery_results.backends.database" in modules
 
     def _shared(self, send: Send) -> tuple[dict[str, Any], Any]:
         """Return the part of the header that many runs of a batch share, also encoded."""
@@ -131,3 +201,21 @@ class Batch:
             kind = self._envelope_kind
             shared = self._times[key] = (fields, kind.encode_fields(fields) if kind else None)
         return shared
+
+
+def _first_calls(
+    app: Celery, steps: canvas.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> list[TaskCall]:
+    """Return the calls that start a canvas. Workers send the rest."""
+    headers = [step["options"]["headers"][HEADER] for step in canvas.tasks(steps)]
+    waiting = {number for header in headers for number in header["later"]}
+    return [
+        TaskCall(
+            app.tasks.get(step["task"]),
+            step["options"]["task_id"],
+            (*before, *step["args"]),
+            step["kwargs"] if step.get("immutable") else {**step["kwargs"], **kwargs},
+        )
+        for step, before in canvas.inputs(steps, args)
+        if step["options"]["headers"][HEADER]["step"] not in waiting
+    ]

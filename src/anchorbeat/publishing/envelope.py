@@ -1,7 +1,7 @@
 """What kombu made of one message, with blanks for what differs in the next.
 
 An envelope is learnt from a message that went the ordinary way, and is kept only if filling it in
-gives that message back. So it follows whatever Celery, kombu and the settings put in a message.
+gives that message back, and if the message has no field that might differ in the next one.
 """
 
 from abc import ABC, abstractmethod
@@ -34,8 +34,8 @@ class Envelope(ABC):
 
     @classmethod
     @abstractmethod
-    def learn(cls, recorded: Any, blanks: Blanks) -> Self | None:
-        """Return the envelope of the one message that a wire has recorded, if it can have one."""
+    def learn(cls, recorded: Any, blanks: Blanks, headers: set[str]) -> Self | None:
+        """Return the envelope of a recorded message, unless it has more than the known headers."""
 
     @abstractmethod
     def fill(self, blanks: Blanks) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from anchorbeat.core.entry import Entry
 from anchorbeat.core.send import Item
 from anchorbeat.publishing.envelope import Envelope
 from anchorbeat.publishing.shape import Call, Shape
+from anchorbeat.settings import Settings
 
 _KEPT_SECONDS = 90
 _MOST_PLANS = 150_000
@@ -37,6 +38,7 @@ class Plan:
 class Plans:
     def __init__(self, app: Celery) -> None:
         self._app = app
+        self._always_apply_async = Settings.of(app).always_apply_async
         self._shapes: dict[tuple[str, bytes], Shape | None] = {}
         # Two generations: what neither has used is let go, so memory follows what is due.
         self._recent: dict[Entry, Plan] = {}
@@ -57,7 +59,7 @@ class Plans:
         """Return the plan for one message, or None if only `apply_async` can send it."""
         if item is None and (plan := self._recent.get(entry)):
             return plan
-        if entry.canvas is not None:
+        if entry.canvas is not None or self._always_apply_async:
             return None
         if item is not None or has_lazy_arguments(entry):
             return self._plan(entry, item)

@@ -11,13 +11,17 @@ from kombu.exceptions import EncodeError, SerializerNotInstalled
 
 from anchorbeat.core.entry import Entry
 from anchorbeat.core.send import Send, Setback, describe_error
-from anchorbeat.errors import BrokerUnavailable
+from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.publishing.batch import Batch, Envelopes
 from anchorbeat.publishing.connect import open_wire
+from anchorbeat.publishing.overrides import Overrides
 from anchorbeat.publishing.plans import Plans
 from anchorbeat.publishing.wire import UNSENDABLE, Refused, Wire, WireDown, refuse
+from anchorbeat.task_locks import is_lock_refusal
 
 _INVALID = (EncodeError, SerializerNotInstalled, QueueNotFound, *UNSENDABLE)
+# Setbacks after which a run is not tried again.
+_FINAL = ("invalid", "declined")
 # Load balancers and firewalls drop a connection that has been silent for a minute or so.
 _IDLE_SECONDS = 10
 
@@ -28,6 +32,7 @@ class CeleryPublisher:
         self._app, self._namespace = app, namespace
         self._plans = None if shares_process else Plans(app)
         self._envelopes: Envelopes = {}
+        self._overrides = Overrides(app, namespace)
         self._wire: Wire | None = None
         self._used_at = 0.0
 
@@ -43,6 +48,7 @@ class CeleryPublisher:
     def close(self) -> None:
         wire, self._wire = self._wire, None
         self._envelopes.clear()
+        self._overrides.close()
         if wire is not None:
             wire.close()
 
@@ -68,7 +74,9 @@ class CeleryPublisher:
             self._publish(self._wire, sends)
 
     def _publish(self, wire: Wire, sends: Sequence[Send]) -> None:
-        batch = Batch(self._app, self._namespace, wire, self._plans, self._envelopes)
+        batch = Batch(
+            self._app, self._namespace, wire, self._plans, self._envelopes, self._overrides
+        )
         # Once a run is held back, the entry's later runs must not overtake it.
         held: dict[Entry, Setback] = {}
         done = 0
@@ -81,7 +89,7 @@ class CeleryPublisher:
                     _attempt(batch, send)
                     if wire.down:  # Also when an `apply_async` override has swallowed it.
                         raise wire.down
-                    if send.setback and send.setback.kind != "invalid" and not send.item:
+                    if send.setback and send.setback.kind not in _FINAL and not send.item:
                         held[send.entry] = send.setback
                 done += 1
             wire.end_batch()
@@ -100,11 +108,15 @@ def _attempt(batch: Batch, send: Send) -> None:
         batch.send(send)
     except WireDown:
         raise
-    except Refused as refusal:
+    except (Refused, StoreUnavailable) as refusal:
         refuse(send, str(refusal))
     except Exception as error:
-        kind = "invalid" if isinstance(error, _INVALID) else "failed"
-        send.setback = Setback(kind, describe_error(error))  # type: ignore[arg-type]
+        if is_lock_refusal(error):
+            send.setback = Setback("declined", "the task is already queued or running")
+        elif isinstance(error, _INVALID):
+            send.setback = Setback("invalid", describe_error(error))
+        else:
+            send.setback = Setback("failed", describe_error(error))
 
 
 def _hold_back(sends: Sequence[Send], detail: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from uuid import uuid4
 
 from anchorbeat.core.run import HEADER
+from anchorbeat.publishing import known_fields
 from anchorbeat.publishing.envelope import NAME_HEADER, Blanks, Envelope
 
 # In the order in which `fill` lists them.
@@ -28,21 +29,27 @@ class RedisEnvelope(Envelope):
         return quoted(argsrepr), quoted(kwargsrepr), f'"{b64encode(body).decode()}"'
 
     @classmethod
-    def learn(cls, recorded: tuple[str, str], blanks: Blanks) -> Self | None:
+    def learn(cls, recorded: tuple[str, str], blanks: Blanks, headers: set[str]) -> Self | None:
         key, payload = recorded
         original, message = json.loads(payload), json.loads(payload)
-        headers, properties = message["headers"], message["properties"]
+        if not (
+            message.keys() <= known_fields.REDIS_PARTS
+            and message["properties"].keys() <= known_fields.REDIS_PROPERTIES
+            and message["headers"].keys() <= headers
+        ):
+            return None
+        table, properties = message["headers"], message["properties"]
         # A named exchange has bindings, which may change at any time.
         if properties["delivery_info"]["exchange"]:
             return None
         secret = uuid4().hex
         mark = {hole: f"{secret}{index}" for index, hole in enumerate(_HOLES)}
-        for part in (headers, properties):
+        for part in (table, properties):
             part.update({name: mark["id"] for name in part if part[name] == blanks.task_id})
-        headers.update({name: mark[name] for name in ("argsrepr", "kwargsrepr", "expires")})
-        headers[HEADER] = mark["header"]
-        if NAME_HEADER in headers:
-            headers[NAME_HEADER] = mark["name"]
+        table.update({name: mark[name] for name in ("argsrepr", "kwargsrepr", "expires")})
+        table[HEADER] = mark["header"]
+        if NAME_HEADER in table:
+            table[NAME_HEADER] = mark["name"]
         properties["delivery_tag"], message["body"] = mark["tag"], mark["body"]
         parts = re.split(rf'"{secret}(\d)"', json.dumps(message).replace("%", "%%"))
         envelope = cls(key, "%s".join(parts[::2]), [int(index) for index in parts[1::2]])

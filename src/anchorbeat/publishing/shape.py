@@ -6,17 +6,18 @@ from datetime import UTC, datetime, timedelta
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from celery import Celery
+from celery import VERSION, Celery
 from celery.app.amqp import task_message
 from celery.app.routes import MapRoute
 from celery.utils.saferepr import saferepr
 from kombu import compression, serialization
 
+from anchorbeat.publishing import known_fields
 from anchorbeat.publishing.diversion import diverted
 
+BEAT_HEADER = "celery_beat_task"
+
 _PROBE_ID = "anchorbeat-probe"
-# Options that make Celery read the clock or the broker, or that need the real task id.
-_UNSHAPELY = frozenset({"countdown", "eta", "router", "route_name", "chain", "chord"})
 
 
 class Call(NamedTuple):
@@ -34,19 +35,31 @@ def is_celerys_own(owner: object, method: str) -> bool:
     return str(function.__globals__.get("__name__")).startswith(("celery.", "kombu."))
 
 
-class _Unrouted:
-    """A router that leaves the options as they are, so that each call can be routed later."""
+class FixedRouter:
+    """Stands in for Celery's router. It keeps the options that it is asked about."""
+
+    def __init__(self, answer: Mapping[str, Any]) -> None:
+        self._answer = answer
+        self.options: dict[str, Any] = {}
 
     def route(self, options: dict[str, Any], *_: Any) -> dict[str, Any]:
-        return options
+        self.options = options
+        return dict(self._answer)
 
 
 class Shape:
     def __init__(
-        self, app: Celery, name: str, message: Any, options: dict[str, Any], expires: float | None
+        self,
+        app: Celery,
+        name: str,
+        message: Any,
+        before_routing: dict[str, Any],
+        after_routing: dict[str, Any],
+        expires: float | None,
     ) -> None:
+        """The two sets of options are what Celery asks its router about, and what it then adds."""
         self._app, self.name, self._task = app, name, app.tasks.get(name)
-        self._message, self._options = message, options
+        self._message, self._before, self._after = message, before_routing, after_routing
         self._id_headers = [key for key, value in message.headers.items() if value == _PROBE_ID]
         self._expires = None if expires is None else timedelta(seconds=expires)
         self._levels = app.conf.get("task_repr_maxlevels", 3)
@@ -56,9 +69,12 @@ class Shape:
         self.sends_event = message.sent_event is not None
         self._serializer = app.conf.task_serializer
         self._compression = app.conf.task_compression
+        # Set if it is the same for every call, and needs no `apply_async`.
         self.fixed_route: dict[str, Any] | None = None
-        if all(type(route) is MapRoute for route in app.amqp.router.routes):
-            self.fixed_route = self.route(self.call((), {}, check=False))
+        router = app.amqp.router
+        if is_celerys_own(router, "route") and all(type(r) is MapRoute for r in router.routes):
+            route = self.route((), {})
+            self.fixed_route = route if route.keys() <= known_fields.ROUTE else None
 
     @classmethod
     def of(
@@ -69,7 +85,7 @@ class Shape:
         expires = options.get("expires", getattr(task, "expires", None))
         if (
             app.conf.task_protocol != 2
-            or not _UNSHAPELY.isdisjoint(options)
+            or not options.keys() <= known_fields.OPTIONS
             or not isinstance(expires, int | float | None)
             or (expires or 0) < 0
             or not is_celerys_own(app, "send_task")
@@ -79,29 +95,33 @@ class Shape:
         ):
             return None
         caught: list[Any] = []
+        router = FixedRouter({})
         with diverted(app, lambda *sent: caught.extend(sent)):
-            apply(app, name, args, kwargs, {**options, "router": _Unrouted()}, _PROBE_ID)
-        _, message, unrouted = caught
-        shape = cls(app, name, message, unrouted, expires if message.headers["expires"] else None)
+            apply(app, name, args, kwargs, {**options, "router": router}, _PROBE_ID)
+        _, message, added = caught
+        if not known_fields.cover(message, added):
+            return None
+        expires = expires if message.headers["expires"] else None
+        shape = cls(app, name, message, router.options, added, expires)
         call = shape.call(args, kwargs)
         reprs = (message.headers["argsrepr"], message.headers["kwargsrepr"])
         return shape if reprs == (call.argsrepr, call.kwargsrepr) else None
 
-    def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], *, check: bool = True) -> Call:
-        if check and self._checks:
+    def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        if self._checks:
             self._checks(*args, **kwargs)
         amqp, levels = self._app.amqp, self._levels
         argsrepr = saferepr(args, amqp.argsrepr_maxsize, levels) if args else "()"
         kwargsrepr = saferepr(dict(kwargs), amqp.kwargsrepr_maxsize, levels) if kwargs else "{}"
         return Call(args, kwargs, argsrepr, kwargsrepr)
 
-    def route(self, call: Call) -> dict[str, Any]:
-        if self.fixed_route is not None:
-            return self.fixed_route
-        route: dict[str, Any] = self._app.amqp.router.route(
-            dict(self._options), self.name, call.args, dict(call.kwargs), self._task
-        )
-        return route
+    def route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Ask the app's routers, which are free to change the headers and `kwargs`."""
+        options = dict(self._before)
+        if options.get("headers") is not None:
+            options["headers"] = dict(options["headers"])
+        route = self._app.amqp.router.route(options, self.name, args, kwargs, self._task)
+        return {**route, **self._after}
 
     def expiry(self) -> str | None:
         if self._expires is None:
@@ -149,6 +169,9 @@ def apply(
 ) -> None:
     """Send a task as stock beat does: through the task if it is known here, else by name."""
     options = {**options, "task_id": task_id, "add_to_parent": False}
+    # Celery's beat adds this header from 5.7 on. Routers see it, and it displaces a route's own.
+    if VERSION >= (5, 7):
+        options["headers"] = {**(options.get("headers") or {}), BEAT_HEADER: True}
     if task := app.tasks.get(name):
         task.apply_async(args, dict(kwargs), **options)
     else:

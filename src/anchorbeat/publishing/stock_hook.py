@@ -4,6 +4,7 @@ That is where Sentry starts a trace for each run, and opens the check-in of a be
 """
 
 from collections.abc import Callable
+from math import ceil
 from typing import Any
 
 from celery import Celery, beat, schedules
@@ -11,7 +12,7 @@ from celery import Celery, beat, schedules
 from anchorbeat.core.entry import Entry
 from anchorbeat.publishing.shape import is_celerys_own
 from anchorbeat.triggers.base import Trigger
-from anchorbeat.triggers.instants import SECOND
+from anchorbeat.triggers.instants import MINUTE, SECOND
 from anchorbeat.triggers.lengths import read_length
 
 Options = dict[str, Any]
@@ -25,7 +26,7 @@ def is_hooked() -> bool:
 
 def send_through_hook(app: Celery, entry: Entry, send: Callable[[Options], None]) -> None:
     """Call `send` with the entry's options, as the tools have changed them."""
-    options = {**entry.options, "headers": dict(entry.options.get("headers") or {})}
+    options = {**entry.options, "headers": _Headers(entry)}
     stock_entry = beat.ScheduleEntry(
         name=entry.name,
         task=entry.task,
@@ -39,6 +40,23 @@ def send_through_hook(app: Celery, entry: Entry, send: Callable[[Options], None]
     beat.Scheduler.apply_entry(scheduler, stock_entry)
     if scheduler.error:
         raise scheduler.error
+
+
+class _Headers(dict[str, Any]):
+    """An entry's headers, which widen a Sentry monitor's margin to cover the entry's jitter.
+
+    Sentry has no option for that. It puts the monitor's settings here just before it checks in.
+    """
+
+    def __init__(self, entry: Entry) -> None:
+        super().__init__(entry.options.get("headers") or {})
+        self._jitter = entry.policy.jitter
+
+    def update(self, *others: Any, **more: Any) -> None:
+        super().update(*others, **more)
+        if self._jitter and (monitor := self.get("sentry-monitor-config")):
+            # In minutes, on top of the one that Sentry allows by default.
+            monitor.setdefault("checkin_margin", ceil(self._jitter / MINUTE) + 1)
 
 
 class _StandIn:

@@ -8,6 +8,7 @@ from typing import Any
 
 from amqp.exceptions import FrameSyntaxError
 from kombu import Connection, Producer
+from kombu.exceptions import OperationalError
 
 from anchorbeat.core.send import Send, Setback, describe_error
 from anchorbeat.publishing.envelope import Envelope
@@ -19,11 +20,12 @@ TIMEOUT = 3.0
 UNSENDABLE = (TypeError, ValueError, FrameSyntaxError, struct.error)
 
 
-class Refused(Exception):
+# Both are what a task's own `apply_async` expects a failed send to raise.
+class Refused(OperationalError):
     """The broker, or its transport, turned one message down."""
 
 
-class WireDown(Exception):
+class WireDown(OperationalError):
     """The connection is of no more use, and what it had not confirmed is in doubt."""
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from anchorbeat.engine.copies import claim_key
 from anchorbeat.stores.base import Store, Swap
 
 _DAY = 24 * 3600
@@ -16,7 +17,7 @@ _RUNS = 1000
 
 def claim(store: Store, task_id: str, header: Mapping[str, Any], seconds: float | None) -> bool:
     token = header["token"]
-    swap = Swap(f"claim:{task_id}", None, token, seconds or _lifetime(header))
+    swap = Swap(claim_key(task_id), None, token, seconds or _lifetime(header))
     return store.swap([swap]) == [token]
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from anchorbeat import signals
 from anchorbeat.core.run import HEADER, Run, labelled
+from anchorbeat.core.send import describe_error
 from anchorbeat.engine.context import logger
 from anchorbeat.engine.overlap import flight_key
+from anchorbeat.task_locks import TaskCall, release_lock
 from anchorbeat.triggers.instants import to_instant
 
 _FIELDS = frozenset({"entry", "token", "scheduled_at", "next_at", "overlap"})
@@ -89,6 +91,10 @@ class Delivery:
     def skip(self) -> None:
         """Drop the run, leaving it in a final state wherever someone may be waiting on it."""
         self.drop()
+        try:
+            release_lock(TaskCall.from_body(self.task, self.task_id, self.message.decode()))
+        except Exception as error:
+            logger.warning("Could not free the task's lock for %s: %s", self, describe_error(error))
         run, why = Run.from_header(self.header), "Skipped: the previous run had not finished"
         with suppress(Exception):  # The skip is on record; the backend's outage is Celery's news.
             if not self.task.ignore_result:

@@ -13,7 +13,7 @@ from celery.signals import task_received
 
 from anchorbeat.core.flight import HELD, Flight, Verdict
 from anchorbeat.core.outcome import Outcome
-from anchorbeat.engine import journal, overlap
+from anchorbeat.engine import copies, journal, overlap
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.stores.base import Store
 from anchorbeat.triggers.instants import SECOND
@@ -82,14 +82,8 @@ class Flights:
         return verdict
 
     def forget_copy(self, delivery: Delivery) -> None:
-        """End a flight that was taken for a copy: no worker would ever start it."""
-
-        def end(_: str, flight: Flight, now: int) -> Flight:
-            is_for_copy = flight.run == delivery.run_id and not flight.started
-            return Flight() if is_for_copy else flight
-
         if delivery.header["overlap"] != "allow":
-            overlap.update(self._store, [delivery.flight_key], end)
+            copies.forget_copy(self._store, delivery.flight_key, delivery.run_id)
 
     @contextmanager
     def following(self) -> Iterator[None]:

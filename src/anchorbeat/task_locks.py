@@ -1,0 +1,47 @@
+"""The locks that celery-singleton and celery-once take in `apply_async`.
+
+Both free a lock when its task ends, so one whose message never starts must be freed for them.
+Neither package is imported: a task is recognised by its base classes.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+
+class TaskCall(NamedTuple):
+    task: Any
+    task_id: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    @classmethod
+    def from_body(cls, task: Any, task_id: str, body: Any) -> Self:
+        """Read a message body of either protocol."""
+        args, kwargs = (body["args"], body["kwargs"]) if isinstance(body, dict) else body[:2]
+        return cls(task, task_id, args, kwargs)
+
+
+def is_lock_refusal(error: Exception) -> bool:
+    """Whether `apply_async` raised this to say that the task is already queued or running."""
+    return _is_from("celery_singleton", error) or _is_from("celery_once", error)
+
+
+def release_lock(call: TaskCall) -> None:
+    """Free the lock that this call is known to have taken."""
+    task = call.task
+    if _is_from("celery_once", task):
+        task.once_backend.clear_lock(task.get_key(call.args, call.kwargs))
+    release_leftover_lock(call)
+
+
+def release_leftover_lock(call: TaskCall) -> None:
+    """Free a lock that is held under this call's task id. celery-once's locks name no holder."""
+    task = call.task
+    if _is_from("celery_singleton", task):
+        lock = task.generate_lock(task.name, call.args, call.kwargs)
+        if task.get_existing_task_id(lock) == call.task_id:
+            task.unlock(lock)
+
+
+def _is_from(package: str, value: object) -> bool:
+    return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
