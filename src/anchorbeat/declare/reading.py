@@ -12,6 +12,7 @@ from anchorbeat.declare.beat_schedule import ItemReader
 from anchorbeat.declare.decorating import decorated_tasks, never_tasks
 from anchorbeat.declare.entries import make_entry
 from anchorbeat.declare.handlers import swallowed_refusals
+from anchorbeat.declare.moving_start import refuse_moving_start
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.settings import app_zone
 
@@ -49,6 +50,7 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
     def add(label: Any, read: Callable[..., Entry], *parts: Any) -> None:
         try:
             entry = read(label, *parts)
+            refuse_moving_start(entry.trigger)
         except Exception as error:  # A user's own schedule class may raise anything.
             cause = str(error) if isinstance(error, InvalidSchedule) else repr(error)
             problem = InvalidSchedule(f"Entry {shown(label)}: {cause}")
