@@ -126,11 +126,13 @@ def test_named_schedules_are_led_by_different_beats(project, redis_url):
 
 def test_a_send_that_takes_longer_than_the_lease_does_not_cost_it(project, redis_url):
     source = """
-    from celery.beat import BeatLazyFunc
+    from celery.signals import before_task_publish
 
-    @every(1, args=[BeatLazyFunc(time.sleep, 6)], catch_up="latest", grace=0.5)
+    before_task_publish.connect(lambda **_: time.sleep(6), weak=False)
+
+    @every(1, catch_up="latest", grace=0.5)
     @app.task
-    def slow(_):
+    def slow():
         pass
     """
     project.write(source, broker=redis_url, backend=redis_url)
