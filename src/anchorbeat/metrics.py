@@ -54,10 +54,11 @@ class _ReplicaCollector(Collector):
             leads.add_metric([name], seat.lease.is_trusted)
             entries.add_metric([name], len(catalog.schedules.get(name, ())))
             if leader := seat.leader:
-                now, gaps = context.clock.now(), [*leader.backlog.gaps.values()][:_GAPS_READ]
-                waits = (gap.entry.lateness(gap.after, now) for gap in gaps)
+                now = context.clock.now()
+                gaps = [gap for gap in [*leader.backlog.gaps.values()] if not gap.is_asleep(now)]
+                waits = (gap.lateness(now) for gap in gaps[:_GAPS_READ])
                 lag.add_metric([name], max(0, now - leader.cursor.instant, *waits) / SECOND)
-                backlog.add_metric([name], len(leader.backlog.gaps))
+                backlog.add_metric([name], len(gaps))
         reachable = gauge("server_up", "0 while the server refuses or does not answer", "server")
         for server in ("store", "broker"):
             reachable.add_metric([server], f"the {server}" not in context.troubles.current)

@@ -122,7 +122,7 @@ class Backlog:
             rest = gap.finish(log)
             if rest:
                 heappush(self._resting, (uptime + rest, self._ticket(gap), gap))
-            elif gap.entry.has_own_trigger and gap.is_up_to_date(cursor.instant):
+            elif gap.is_asleep(cursor.instant):
                 if gap.next_due is not None:
                     heappush(self._sleeping, (gap.next_due, self._ticket(gap), gap))
             elif gap.entry.has_own_trigger or not self._close(gap, cursor):

@@ -77,9 +77,15 @@ class Gap:
         is_expanding = self._expanding is not None and not self._expanding.put_back
         return self._retries_soon or self._awaits_trigger or is_expanding
 
-    def is_up_to_date(self, now: int) -> bool:
-        """Whether it has dealt with all that its trigger last said was due, and no more is."""
-        return not self._is_unfinished and (self.next_due is None or self.next_due > now)
+    def is_asleep(self, now: int) -> bool:
+        """Whether it only waits for the time that the user's own trigger has named."""
+        is_done = self.entry.has_own_trigger and not (self._is_unfinished or self._awaits_trigger)
+        return is_done and (self.next_due is None or self.next_due > now)
+
+    def lateness(self, now: int) -> int:
+        if self.entry.has_own_trigger and self._awaits_trigger:  # Asking again could hang too.
+            return max(now - (self.next_due or now), 0)
+        return self.entry.lateness(self.after, now)
 
     def offer(
         self, context: Context, cursor: Cursor, pause: Pause | None, room: int, log: JournalRecord
