@@ -17,6 +17,7 @@ def new_app(monkeypatch):
     monkeypatch.setattr(_state, "_apps", WeakSet())
     monkeypatch.setattr(_state._tls, "current_app", _state._tls.current_app)
     monkeypatch.setattr(decorating, "_awaiting_task", WeakSet())
+    monkeypatch.setattr(decorating, "_on_shared_tasks", [])
 
     def make(**settings):
         app = Celery("proj", broker="memory://", fixups=[])

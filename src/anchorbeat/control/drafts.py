@@ -12,6 +12,7 @@ from anchorbeat.control.access import Access
 from anchorbeat.control.checks import argument_problems
 from anchorbeat.core.entry import Entry
 from anchorbeat.declare import make_entry, read_schedule
+from anchorbeat.declare.handlers import noting_refusals
 from anchorbeat.engine.stored import dump_entry
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers.base import Rule
@@ -29,6 +30,7 @@ class Draft(NamedTuple):
     dumped: str
 
 
+@noting_refusals()
 def draft(access: Access, name: str, task: Any, trigger: Any) -> Draft:
     try:
         recurrence = read_schedule(trigger, access.app)

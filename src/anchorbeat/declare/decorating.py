@@ -6,7 +6,7 @@ evaluates a lazy task, since that would finalize an app that may not be configur
 
 import gc
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -16,6 +16,7 @@ from celery.canvas import Signature
 from celery.local import PromiseProxy, Proxy
 
 from anchorbeat.declare import registration
+from anchorbeat.declare.handlers import noting_refusals
 from anchorbeat.errors import InvalidSchedule, shown
 
 if TYPE_CHECKING:
@@ -27,15 +28,16 @@ _MARKS = "_anchorbeat_marks"
 @dataclass(eq=False)
 class _Mark:
     recurrence: "Recurrence"
-    # Above @shared_task: gives the name of the one task that is meant, in any app.
-    task_name: Callable[[Celery], str] | None = None
     label: str = ""
 
 
 # Marks on what was not a task yet. Only used to find those that never became one.
 _awaiting_task: WeakSet[_Mark] = WeakSet()
+# Schedules above @shared_task, with its proxy. Like the task, they are for every app.
+_on_shared_tasks: list[tuple[Any, "Recurrence"]] = []
 
 
+@noting_refusals()
 def decorate(target: Any, recurrence: "Recurrence") -> None:
     for layer in _layers(target):
         # `isinstance` would ask a proxy for its class, and so evaluate it.
@@ -44,8 +46,11 @@ def decorate(target: Any, recurrence: "Recurrence") -> None:
             layer.__then__(_add, layer, _Mark(recurrence))
             return
         if issubclass(kind, Proxy):
-            function, task_name = registration.behind_shared_task(layer)
-            _add(function, _Mark(recurrence, task_name))
+            if not registration.is_shared_task(layer):
+                raise InvalidSchedule(
+                    "this proxy is not a task: decorate an @app.task or a @shared_task"
+                )
+            _on_shared_tasks.append((layer, recurrence))
             return
         if issubclass(kind, Task):
             _add(layer, _Mark(recurrence))
@@ -63,14 +68,17 @@ def decorate(target: Any, recurrence: "Recurrence") -> None:
     mark = _Mark(recurrence, label=f"{target.__module__}.{name}")
     _add(target, mark)
     _awaiting_task.add(mark)
+    registration.watch_origins()
 
 
 def decorated_tasks(app: Celery) -> Iterator[tuple[str, "Recurrence"]]:
     """Yield the name of each decorated task of a finalized app, once for each decorator."""
     for name, task in sorted(app.tasks.items()):
         for mark in _marks(task, type(task), *registration.own_functions(app, task)):
-            if mark.task_name is None or mark.task_name(app) == name:
-                yield name, mark.recurrence
+            yield name, mark.recurrence
+    for proxy, recurrence in _on_shared_tasks:
+        if name := registration.shared_task_name(app, proxy):
+            yield name, recurrence
 
 
 def never_tasks() -> list[str]:

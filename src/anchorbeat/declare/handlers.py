@@ -1,31 +1,41 @@
 """Bad declarations in `on_after_configure` and `on_after_finalize` handlers.
 
 Celery logs what a signal handler raises and carries on, so beat would start without the entry.
-The log record is the only trace, and is caught here on its way.
+Each refusal is therefore noted on the app as it is raised.
 """
 
-import logging
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from traceback import walk_stack
 
 from celery import Celery
-from celery.utils.dispatch import signal
+from celery.utils.dispatch import Signal
 
 from anchorbeat.errors import InvalidSchedule
 
 _REFUSALS = "_anchorbeat_refusals"
 
 
+@contextmanager
+def noting_refusals() -> Iterator[None]:
+    """Decorates each function that users call to declare an entry."""
+    try:
+        yield
+    except InvalidSchedule as error:
+        for frame, _ in walk_stack(inspect.currentframe()):
+            if frame.f_code.co_name == "send" and frame.f_globals["__name__"] == Signal.__module__:
+                if isinstance(app := frame.f_locals.get("sender"), Celery):
+                    handler = getattr(frame.f_locals.get("receiver"), "__qualname__", "")
+                    vars(app).setdefault(_REFUSALS, {})[error] = handler, frame
+                break
+        raise
+
+
 def swallowed_refusals(app: Celery) -> list[str]:
-    return list(vars(app).get(_REFUSALS, ()))
-
-
-def _note_refusal(record: logging.LogRecord) -> bool:
-    _, error, traceback = record.exc_info or (None, None, None)
-    if isinstance(error, InvalidSchedule) and traceback:
-        sending = traceback.tb_frame.f_locals  # Those of `Signal.send`.
-        if isinstance(app := sending.get("sender"), Celery):
-            handler = getattr(sending.get("receiver"), "__qualname__", "")
-            vars(app).setdefault(_REFUSALS, []).append(f"In the handler {handler}: {error}")
-    return True
-
-
-signal.logger.addFilter(_note_refusal)
+    # A traceback begins where its error was caught. The handler may have dealt with it itself.
+    return [
+        f"In the handler {handler}: {error}"
+        for error, (handler, sending) in vars(app).get(_REFUSALS, {}).items()
+        if error.__traceback__ and error.__traceback__.tb_frame is sending
+    ]

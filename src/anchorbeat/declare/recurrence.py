@@ -11,6 +11,7 @@ from dateutil.relativedelta import relativedelta
 from anchorbeat.core.entry import Policy
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.decorating import decorate
+from anchorbeat.declare.handlers import noting_refusals
 from anchorbeat.declare.keywords import IntervalKeywords, Keywords
 from anchorbeat.declare.schedulers import HOW_TO_CHOOSE
 from anchorbeat.errors import InvalidSchedule, shown
@@ -99,6 +100,7 @@ def _refuse_change(recurrence: Recurrence, name: str, value: object) -> None:
 Recurrence.__setattr__ = _refuse_change  # type: ignore[assignment,method-assign]
 
 
+@noting_refusals()
 def every(
     interval: float | timedelta | relativedelta | str | OwnTrigger | None = None,
     *,
@@ -119,6 +121,7 @@ def every(
     return _declared(rule, keywords)
 
 
+@noting_refusals()
 def cron(
     expression: str | None = None,
     *,
@@ -137,6 +140,7 @@ def cron(
     return _declared(rule, keywords)
 
 
+@noting_refusals()
 def at(
     moment: Moment | None = None, *, tz: Zone = None, **keywords: Unpack[Keywords]
 ) -> Recurrence:
