@@ -6,8 +6,8 @@ import pytest
 
 from anchorbeat import at, every
 from anchorbeat.control import outcomes
-from anchorbeat.core.records import CHANGES, ENTRIES, HISTORY, JOURNAL, PAUSES, gaps_table
 from anchorbeat.engine import journal
+from anchorbeat.model.records import CHANGES, ENTRIES, HISTORY, JOURNAL, PAUSES, gaps_table
 from anchorbeat.stores import Change
 
 

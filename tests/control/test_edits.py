@@ -9,8 +9,8 @@ from celery.beat import BeatLazyFunc
 from celery.schedules import crontab
 
 from anchorbeat import InvalidSchedule, Schedule, at, cron, every
-from anchorbeat.core.records import CHANGES, ENTRIES, HISTORY, META, PAUSES, gaps_table
 from anchorbeat.errors import NewerFormat, UnknownEntry
+from anchorbeat.model.records import CHANGES, ENTRIES, HISTORY, META, PAUSES, gaps_table
 from anchorbeat.stores import Change
 from tests.control.world import moment
 

@@ -4,8 +4,8 @@ import pytest
 
 from anchorbeat import at, cron, every
 from anchorbeat.control import outcomes
-from anchorbeat.core.send import Setback
 from anchorbeat.errors import UnknownEntry
+from anchorbeat.model.message import SendError
 from tests.control.world import moment
 
 
@@ -43,7 +43,7 @@ def test_while_the_scheduler_is_down_and_after(world):
 def test_a_queue_that_refuses(world):
     world.declare("a", every("1 hour"))
     world.start()
-    world.publisher.setback = Setback("refused", "queue is full")
+    world.publisher.setback = SendError("refused", "queue is full")
     world.until("11:05")
     assert "held back, and still owed (queue is full)" in findings(world)
     assert "1 run is still owed" in findings(world)

@@ -1,9 +1,9 @@
 import pytest
 
 from anchorbeat import InvalidSchedule, every
-from anchorbeat.core.send import Setback
 from anchorbeat.engine import overlap
 from anchorbeat.errors import BrokerUnavailable, NotSent
+from anchorbeat.model.message import SendError
 from tests.control.world import moment
 
 
@@ -52,7 +52,7 @@ def test_run_now_respects_overlap(world):
 
 def test_a_run_that_the_broker_did_not_take_is_an_error_and_blocks_nothing(world):
     world.declare("a", every("1 hour", overlap="skip"))
-    world.publisher.setback = Setback("outage", "refused")
+    world.publisher.setback = SendError("outage", "refused")
     with pytest.raises(BrokerUnavailable, match="was not sent: refused"):
         world.schedule.run_now("a")
     assert world.schedule.history("a") == []
@@ -115,7 +115,7 @@ def test_a_backfill_sends_each_run_when_the_one_before_has_finished(world, polic
 
 def test_a_backfill_that_is_cut_short_records_how_far_it_got(world):
     def break_the_broker(runs):
-        world.publisher.setback = Setback("outage", "gone")
+        world.publisher.setback = SendError("outage", "gone")
 
     world.declare("a", every("1 minute"))
     with pytest.raises(BrokerUnavailable, match="for 2026-03-01 08:20"):

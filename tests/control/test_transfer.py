@@ -7,7 +7,7 @@ from celery import chord
 from celery.schedules import crontab
 
 from anchorbeat import InvalidSchedule, Schedule, at, cron, every
-from anchorbeat.core.records import CHANGES
+from anchorbeat.model.records import CHANGES
 from tests.control.world import World, moment, new_app
 
 NAMES = [

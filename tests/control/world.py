@@ -5,9 +5,9 @@ from datetime import UTC
 from celery import Celery
 
 from anchorbeat import Schedule
-from anchorbeat.declare import declared_entries
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.replica import Replica
+from anchorbeat.integration.declare import declared_entries
 from anchorbeat.stores.memory import MemoryStore
 from anchorbeat.triggers.instants import SECOND, to_datetime
 from tests.engine.rig import HandClock, instant

@@ -4,7 +4,7 @@ import celery.app.builtins  # noqa: F401
 import pytest
 from celery import Celery, _state
 
-from anchorbeat.declare import decorating
+from anchorbeat.integration.declare import decorating
 
 _BUILT_IN = "celery.app.builtins"
 

@@ -11,7 +11,7 @@ import pytest
 from celery import beat
 from celery.schedules import crontab, schedule, solar
 
-from anchorbeat.declare import declared_entries
+from anchorbeat.integration.declare import declared_entries
 from anchorbeat.testing import Timeline
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_datetime, to_instant
 

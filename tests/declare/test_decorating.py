@@ -4,7 +4,7 @@ import pytest
 from celery import Task, shared_task
 
 from anchorbeat import InvalidSchedule, cron, every
-from anchorbeat.declare import declaration_problems, declared_entries
+from anchorbeat.integration.declare import declaration_problems, declared_entries
 
 
 def logged(function):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from celery import Celery
 
 from anchorbeat import InvalidSchedule, every
-from anchorbeat.declare import declaration_problems, declared_entries
+from anchorbeat.integration.declare import declaration_problems, declared_entries
 
 COMPARISON = """
 import logging, sys

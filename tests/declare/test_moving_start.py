@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from anchorbeat import InvalidSchedule, cron, every
-from anchorbeat.declare import declaration_problems, declared_entries
+from anchorbeat.integration.declare import declaration_problems, declared_entries
 
 
 @pytest.mark.parametrize("zone", ["UTC", "Asia/Tokyo", "America/New_York"])

@@ -7,9 +7,9 @@ from celery.beat import BeatLazyFunc, ScheduleEntry
 from celery.schedules import BaseSchedule, crontab
 
 from anchorbeat import InvalidSchedule, every
-from anchorbeat.core import canvas
-from anchorbeat.core.entry import Policy
-from anchorbeat.declare import declaration_problems, declared_entries, make_entry
+from anchorbeat.integration.declare import declaration_problems, declared_entries, make_entry
+from anchorbeat.model import canvas
+from anchorbeat.model.entry import Policy
 
 
 def only(app):

@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from anchorbeat import InvalidSchedule, at, cron, every
-from anchorbeat.core.entry import Policy
-from anchorbeat.declare.callbacks import Callback
+from anchorbeat.integration.declare.callbacks import Callback
+from anchorbeat.model.entry import Policy
 
 NOON = datetime(2026, 3, 2, 12, tzinfo=UTC)
 

@@ -6,8 +6,8 @@ import pytest
 from celery.schedules import crontab, schedule, solar
 
 from anchorbeat import InvalidSchedule
-from anchorbeat.core.entry import Polled
-from anchorbeat.declare import as_recurrence
+from anchorbeat.integration.declare import as_recurrence
+from anchorbeat.model.entry import Polled
 from anchorbeat.triggers.instants import DAY, HOUR, SECOND, to_datetime, to_instant
 
 NEW_YEAR = to_instant(datetime(2026, 1, 1, tzinfo=UTC))

@@ -13,7 +13,7 @@ ENTRIES = 12
 SOURCE = f"""
 import random, signal
 from anchorbeat.engine import lease
-from anchorbeat.publishing import CeleryPublisher
+from anchorbeat.integration.publish import CeleryPublisher
 
 # Each death would otherwise cost the test five seconds.
 lease.DURATION = 200_000

@@ -6,7 +6,7 @@ from celery_singleton.util import generate_lock
 from redis import Redis
 
 from anchorbeat import Schedule
-from anchorbeat.core.run import run_id
+from anchorbeat.model.run import run_id
 from anchorbeat.triggers.instants import HOUR
 from tests.project import wait_for
 from tests.servers import Proxy

@@ -5,17 +5,17 @@ from datetime import UTC, datetime
 from itertools import count
 from typing import NamedTuple
 
-from anchorbeat.core.flight import Flight
-from anchorbeat.core.outcome import SKIPS
-from anchorbeat.core.send import Setback
-from anchorbeat.declare import make_entry
 from anchorbeat.engine import journal, overlap
 from anchorbeat.engine.context import Clock, Context
 from anchorbeat.engine.replica import Replica
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
+from anchorbeat.integration.declare import make_entry
+from anchorbeat.integration.worker.claim import claim
+from anchorbeat.model.flight import Flight
+from anchorbeat.model.message import SendError
+from anchorbeat.model.outcome import SKIPS
 from anchorbeat.stores.memory import MemoryStore
 from anchorbeat.triggers.instants import DAY, SECOND, to_datetime, to_instant
-from anchorbeat.worker.claim import claim
 
 NAMESPACE = "shop"
 _tokens = count()
@@ -94,7 +94,7 @@ class Broker:
         self.largest_batch = max(self.largest_batch, len(sends))
         for send in sends:
             self.attempts[send.entry.name] += 1
-            outage = Setback("outage", "Connection reset") if self.is_down else None
+            outage = SendError("outage", "Connection reset") if self.is_down else None
             send.setback = outage or self.setbacks.get(send.entry.name)
             if send.setback is None:
                 message = Message.of(send, self.clock.now())

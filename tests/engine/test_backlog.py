@@ -4,9 +4,9 @@ import tracemalloc
 from datetime import timedelta
 
 from anchorbeat import every
-from anchorbeat.core.records import gaps_table
-from anchorbeat.core.send import Setback
-from anchorbeat.engine.leader import BATCH
+from anchorbeat.engine.dispatcher import BATCH
+from anchorbeat.model.message import SendError
+from anchorbeat.model.records import gaps_table
 from anchorbeat.triggers.instants import MINUTE, SECOND
 from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants
 
@@ -61,7 +61,7 @@ def test_a_new_leader_goes_on_where_a_catch_up_stopped():
 
 def test_a_refusing_queue_is_tried_with_backoff_and_loses_nothing(caplog):
     rig, code = Rig("09:59:30"), {"full": every("minute"), "fine": every("minute")}
-    rig.broker.setbacks["full"] = Setback("refused", "queue is full")
+    rig.broker.setbacks["full"] = SendError("refused", "queue is full")
     rig.start(code)
     rig.run_until("10:00:59")
     assert 5 < rig.broker.attempts["full"] < 15
@@ -78,7 +78,7 @@ def test_a_refusing_queue_is_tried_with_backoff_and_loses_nothing(caplog):
 
 def test_a_message_that_cannot_be_built_is_skipped_and_logged_once(caplog):
     rig = Rig("09:59:30")
-    rig.broker.setbacks["bad"] = Setback("invalid", "not JSON")
+    rig.broker.setbacks["bad"] = SendError("invalid", "not JSON")
     rig.start({"bad": every("minute"), "fine": every("minute")})
     rig.run_until("10:02:30")
     assert rig.broker.attempts["bad"] == len(rig.sent("fine")) == 3
@@ -89,7 +89,7 @@ def test_a_message_that_cannot_be_built_is_skipped_and_logged_once(caplog):
 def test_runs_of_one_entry_in_one_batch_stay_in_order_when_one_is_refused():
     rig = Rig("10:00")
     rig.start({"job": every(1)})
-    rig.broker.after_each = lambda _: rig.broker.setbacks.update(job=Setback("refused"))
+    rig.broker.after_each = lambda _: rig.broker.setbacks.update(job=SendError("refused"))
     rig.skip_to("10:00:03")
     rig.settle()
     assert len(rig.sent("job")) == 1

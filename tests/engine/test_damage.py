@@ -6,12 +6,12 @@ from datetime import UTC
 import pytest
 
 from anchorbeat import every
-from anchorbeat.core import records
-from anchorbeat.core.records import CHANGES, ENTRIES, JOURNAL, META, SCHEDULES, Notice
-from anchorbeat.declare import make_entry
 from anchorbeat.engine import overlap
 from anchorbeat.engine.stored import dump_entry, stamped
 from anchorbeat.errors import NewerFormat
+from anchorbeat.integration.declare import make_entry
+from anchorbeat.model import records
+from anchorbeat.model.records import CHANGES, ENTRIES, JOURNAL, META, SCHEDULES, Notice
 from anchorbeat.stores.base import Change, Swap
 from anchorbeat.stores.memory import MemoryStore
 from tests.engine.rig import Rig, clock_times, events, instants

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from anchorbeat import every
-from anchorbeat.core.send import Setback
+from anchorbeat.model.message import SendError
 from tests.engine.rig import Rig, events, instants
 
 
@@ -14,7 +14,7 @@ def test_a_declined_run_is_recorded_and_never_tried_again(overlap, caplog):
     caplog.set_level(logging.INFO, "anchorbeat")
     rig = Rig("09:59")
     rig.start({"job": every("hour", overlap=overlap)})
-    rig.broker.setbacks["job"] = Setback("declined", "AlreadyQueued")
+    rig.broker.setbacks["job"] = SendError("declined", "AlreadyQueued")
     rig.run_until("10:00")
     rig.broker.setbacks.clear()
     rig.run_until("11:30")

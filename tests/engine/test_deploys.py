@@ -5,8 +5,8 @@ import logging
 import pytest
 
 from anchorbeat import cron, every
-from anchorbeat.core.records import HISTORY, ROSTER, gaps_table
-from anchorbeat.core.send import Setback
+from anchorbeat.model.message import SendError
+from anchorbeat.model.records import HISTORY, ROSTER, gaps_table
 from tests.engine.rig import Rig, clock_times, events, instants, leads
 
 OFTEN = every("5 minutes")
@@ -31,7 +31,7 @@ def test_an_entry_that_only_a_standby_has_is_caught_up_when_that_one_leads(caplo
 
 def test_an_entry_is_caught_up_after_an_older_version_has_led_for_a_while():
     rig = Rig("09:58")
-    rig.broker.setbacks["added"] = Setback("refused")
+    rig.broker.setbacks["added"] = SendError("refused")
     rig.start(NEW)
     rig.run_until("10:02")
     rig.restart(OLD)
@@ -54,7 +54,7 @@ def test_an_entry_that_returns_after_over_an_hour_starts_afresh():
 
 def test_an_entry_that_stays_away_leaves_nothing_behind():
     rig = Rig("09:58")
-    rig.broker.setbacks["added"] = Setback("refused")
+    rig.broker.setbacks["added"] = SendError("refused")
     rig.start(NEW)
     rig.run_until("10:01")
     rig.restart(OLD)
@@ -110,7 +110,7 @@ def test_an_entry_that_moves_takes_what_it_is_owed_with_it(route):
     rig = Rig("09:58")
     rig.start(code(route[0]))
     rig.run_until("10:01")
-    rig.broker.setbacks["job"] = Setback("refused")
+    rig.broker.setbacks["job"] = SendError("refused")
     rig.run_until("10:06")
     rig.broker.setbacks.clear()
     rig.restart(code(route[1]), at="10:12")

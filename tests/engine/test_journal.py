@@ -1,7 +1,7 @@
 from anchorbeat import every
-from anchorbeat.core.outcome import KEPT_PER_ENTRY, Outcome
-from anchorbeat.core.records import JOURNAL, META
 from anchorbeat.engine import journal
+from anchorbeat.model.outcome import KEPT_PER_ENTRY, Outcome
+from anchorbeat.model.records import JOURNAL, META
 from anchorbeat.stores.base import Change
 from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
 from tests.engine.rig import Rig, instant, instants
@@ -63,7 +63,7 @@ def test_folding_goes_on_after_a_clock_that_was_far_ahead_is_put_right():
 
 
 def test_a_leader_that_never_has_time_to_spare_still_trims_the_journal(monkeypatch):
-    monkeypatch.setattr("anchorbeat.engine.leader.BATCH", 1)  # A full one is always waiting.
+    monkeypatch.setattr("anchorbeat.engine.dispatcher.BATCH", 1)  # A full one is always waiting.
     rig = Rig("10:00")
     rig.broker.after_each = lambda message: rig.clock.advance(SECOND)
     replica = rig.spawn({"job": every(1), "other": every(1)})

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from anchorbeat import every, signals
-from anchorbeat.core.send import Setback
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
+from anchorbeat.model.message import SendError
 from anchorbeat.triggers.instants import HOUR, SECOND
 from tests.engine.rig import Broker, Rig, clock_times, events, instant, instants, leads
 
@@ -66,7 +66,7 @@ def test_an_outage_is_logged_once_and_caught_up(server, caplog):
 
 def test_an_idle_schedule_does_not_end_the_outage_that_another_one_meets(caplog):
     rig = Rig("09:59:59")
-    rig.broker.setbacks["job"] = Setback("outage", "It accepts connections, but is full")
+    rig.broker.setbacks["job"] = SendError("outage", "It accepts connections, but is full")
     rig.start({"job": every("hour", schedule="reports")})
     rig.run_until("10:00:15")
     assert len(events(caplog, "trouble")) == 1 and not events(caplog, "recovered")
@@ -116,7 +116,7 @@ def heard():
 
 def test_signals_tell_of_each_event(heard):
     rig = Rig("09:59:30")
-    rig.broker.setbacks["bad"] = Setback("invalid", "not JSON")
+    rig.broker.setbacks["bad"] = SendError("invalid", "not JSON")
     replica = rig.start({**CODE, "bad": every("minute")})
     rig.run_until("10:00")
     rig.stop(replica)
@@ -162,7 +162,7 @@ def test_a_one_shot_tick_does_not_wait_for_a_refusing_queue():
     rig = Rig("09:59:30")
     run_once(rig)
     rig.skip_to("10:00:30")
-    rig.broker.setbacks["job"] = Setback("refused")
+    rig.broker.setbacks["job"] = SendError("refused")
     assert run_once(rig) and rig.clock.now() < instant("10:00:31")
     rig.broker.setbacks.clear()
     assert run_once(rig) and rig.sent("job") == instants("10:00")

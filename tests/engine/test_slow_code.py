@@ -10,9 +10,9 @@ from celery.beat import BeatLazyFunc
 from celery.schedules import BaseSchedule
 
 from anchorbeat import every, signals
-from anchorbeat.core.send import Setback
-from anchorbeat.declare import as_recurrence
 from anchorbeat.engine.threads import Threads
+from anchorbeat.integration.declare import as_recurrence
+from anchorbeat.model.message import SendError
 from anchorbeat.triggers.instants import SECOND, to_datetime
 from tests.engine.rig import Rig, clock_times, instants, leads
 
@@ -116,7 +116,7 @@ def test_is_due_is_not_asked_again_before_the_time_that_it_named():
 
 def test_a_yes_from_is_due_outlasts_a_refusal_by_the_broker():
     rig, answers = Rig("10:00"), iter([(True, 3600)])
-    rig.broker.setbacks["job"] = Setback("refused", "full")
+    rig.broker.setbacks["job"] = SendError("refused", "full")
     rig.start({"job": polled(rig, lambda: next(answers, (False, 3600)))})
     rig.run_until("10:02")
     rig.broker.setbacks.clear()

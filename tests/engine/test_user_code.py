@@ -9,9 +9,9 @@ from threading import Event
 import pytest
 
 from anchorbeat import every
-from anchorbeat.core.entry import Polled
-from anchorbeat.engine.leader import BATCH
+from anchorbeat.engine.dispatcher import BATCH
 from anchorbeat.engine.threads import Threads
+from anchorbeat.model.entry import Polled
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants, leads
 

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from anchorbeat import Schedule, every
-from anchorbeat.core.flight import Flight
 from anchorbeat.engine import overlap
+from anchorbeat.model.flight import Flight
 from anchorbeat.stores import open_store
 from tests.flower.rig import LOGIN, Flower
 from tests.project import wait_for

@@ -7,14 +7,14 @@ from celery import chain
 from celery.schedules import crontab
 
 from anchorbeat import Schedule, at, cron, every
-from anchorbeat.core.send import Setback
-from anchorbeat.declare import declared_entries
 from anchorbeat.engine import journal
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.replica import Replica
+from anchorbeat.integration.declare import declared_entries
+from anchorbeat.integration.worker.claim import claim
+from anchorbeat.model.message import SendError
 from anchorbeat.stores import open_store
 from anchorbeat.triggers.instants import MINUTE, to_datetime
-from anchorbeat.worker.claim import claim
 from tests.engine.rig import Broker, HandClock, instant
 from tests.stores.places import new_app
 
@@ -78,7 +78,7 @@ def live_the_morning(url):
     shop.schedule.add("done", "shop.report", at("2026-03-02 10:05"))
     shop.run_until("10:25")
     shop.schedule.pause("paused", note="for the audit")
-    shop.broker.setbacks["stuck"] = Setback("refused", "the queue is full")
+    shop.broker.setbacks["stuck"] = SendError("refused", "the queue is full")
     shop.run_until("10:35")
     journal.fold(shop.store)
     shop.run_until("10:45")

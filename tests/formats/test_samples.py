@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from anchorbeat.core.records import FORMAT, META
 from anchorbeat.errors import NewerFormat
-from anchorbeat.runtime import Runtime
+from anchorbeat.integration.runtime import Runtime
+from anchorbeat.integration.worker.claim import claim
+from anchorbeat.model.records import FORMAT, META
 from anchorbeat.stores import Change
-from anchorbeat.worker.claim import claim
 from tests.formats.dumps import FILES, dump, load
 from tests.formats.story import ODD_NAME, Shop, stored_entries
 

@@ -5,9 +5,9 @@ from uuid import uuid4
 
 from celery import Celery
 
-from anchorbeat.core.entry import Entry, Policy
-from anchorbeat.core.send import Send
-from anchorbeat.publishing import CeleryPublisher
+from anchorbeat.integration.publish import CeleryPublisher
+from anchorbeat.model.entry import Entry, Policy
+from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.triggers import every_rule
 from anchorbeat.triggers.instants import MINUTE
 
@@ -32,7 +32,7 @@ class Rig:
         return Entry(name, EVERY_MINUTE, task, args, kwargs or {}, options, Policy(), canvas)
 
     def publish(self, *entries, run=0):
-        sends = [Send(entry, PLANNED + run * MINUTE) for entry in entries]
+        sends = [OutgoingMessage(entry, PLANNED + run * MINUTE) for entry in entries]
         self.publisher.publish(sends)
         return sends
 

@@ -5,7 +5,7 @@ from celery.beat import BeatLazyFunc
 from kombu import Exchange, Queue
 
 from anchorbeat.errors import BrokerUnavailable
-from anchorbeat.publishing import amqp_wire, connect
+from anchorbeat.integration.publish import amqp_connection, connect
 from tests.publishing.rig import setbacks
 from tests.servers import Proxy, Redis
 
@@ -13,7 +13,7 @@ from tests.servers import Proxy, Redis
 @pytest.fixture(autouse=True)
 def short_patience(monkeypatch, request):
     if "hang" in request.node.name or "blocked" in request.node.name:
-        monkeypatch.setattr(amqp_wire, "TIMEOUT", 1.0)
+        monkeypatch.setattr(amqp_connection, "TIMEOUT", 1.0)
         monkeypatch.setattr(connect, "TIMEOUT", 1.0)
 
 

@@ -6,7 +6,7 @@ import pytest
 from celery.app import amqp
 from kombu import Producer
 
-from anchorbeat.publishing.shape import Shape
+from anchorbeat.integration.publish.template import TaskTemplate
 from tests.publishing.rig import setbacks
 
 
@@ -53,7 +53,7 @@ def test_a_field_that_kombu_sets_for_each_message(rig, broker, monkeypatch, part
     ],
 )
 def test_what_takes_a_fast_path(rig, redis_url, monkeypatch, settings, options, copies):
-    copied, message = [], Shape.message
-    monkeypatch.setattr(Shape, "message", lambda *call: copied.append(1) or message(*call))
+    copied, message = [], TaskTemplate.message
+    monkeypatch.setattr(TaskTemplate, "message", lambda *call: copied.append(1) or message(*call))
     assert len(three_messages(rig(redis_url, **settings), **options)) == 3
     assert bool(copied) == copies

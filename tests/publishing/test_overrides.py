@@ -10,9 +10,9 @@ from kombu import Queue
 from kombu.exceptions import OperationalError
 from redis import Redis
 
-from anchorbeat.core.run import HEADER, run_id
+from anchorbeat.integration.worker.claim import claim
+from anchorbeat.model.run import HEADER, run_id
 from anchorbeat.stores import open_store
-from anchorbeat.worker.claim import claim
 from tests.publishing.rig import PLANNED, setbacks
 from tests.servers import Proxy
 

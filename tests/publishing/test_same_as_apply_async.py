@@ -9,10 +9,10 @@ from celery import Task, signals, signature
 from celery.beat import BeatLazyFunc
 from kombu import Exchange, Queue, serialization
 
-from anchorbeat.core.run import HEADER, Run, derived_id, run_id
-from anchorbeat.core.send import Item, Send
-from anchorbeat.publishing.amqp_envelope import AmqpEnvelope
-from anchorbeat.publishing.redis_envelope import RedisEnvelope
+from anchorbeat.integration.publish.amqp_envelope import AmqpEnvelope
+from anchorbeat.integration.publish.redis_envelope import RedisEnvelope
+from anchorbeat.model.message import Item, OutgoingMessage
+from anchorbeat.model.run import HEADER, Run, derived_id, run_id
 from tests.publishing.rig import PLANNED, setbacks
 
 FAR = datetime(2090, 1, 1, tzinfo=UTC)
@@ -152,7 +152,7 @@ def test_the_header_and_the_id_name_the_run(rig, request, broker):
     rig.task()
     entry = rig.entry('the "naïve" 100%s', args=(Decimal("1.5"),))
     items = [None, None, Item('key "1"', (2,), {"flag": 3})]
-    rig.publisher.publish([Send(entry, PLANNED, item) for item in items])
+    rig.publisher.publish([OutgoingMessage(entry, PLANNED, item) for item in items])
 
     first, copy, item = rig.drain()
     run = Run.of(entry.name, entry.trigger, PLANNED)

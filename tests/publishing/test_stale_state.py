@@ -4,7 +4,7 @@ import pytest
 from kombu import Exchange, Queue
 
 from anchorbeat.errors import BrokerUnavailable
-from anchorbeat.publishing import publisher
+from anchorbeat.integration.publish import publisher
 from tests.publishing.rig import setbacks
 from tests.servers import Proxy
 

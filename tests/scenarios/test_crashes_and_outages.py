@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from anchorbeat import cron, every
-from anchorbeat.core.records import ROSTER, SCHEDULES
+from anchorbeat.model.records import ROSTER, SCHEDULES
 from anchorbeat.stores.base import Change
 from anchorbeat.triggers.instants import DAY, HOUR, SECOND
 from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants, leads

@@ -9,7 +9,7 @@ from celery import Celery
 from celery.schedules import crontab
 
 from anchorbeat import cron, every
-from anchorbeat.declare import as_recurrence
+from anchorbeat.integration.declare import as_recurrence
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, to_datetime
 from tests.engine.rig import Rig, clock_times, instant, instants
 

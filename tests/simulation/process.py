@@ -4,10 +4,10 @@ from copy import deepcopy
 from datetime import UTC
 from functools import partial
 
-from anchorbeat.core.send import Setback
 from anchorbeat.engine.context import Clock, Context
 from anchorbeat.engine.replica import Replica
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
+from anchorbeat.model.message import SendError
 from tests.engine.rig import NAMESPACE, Crash, Message, entries
 from tests.simulation.apps import recurrence
 from tests.simulation.model import SECOND, SKEW
@@ -66,20 +66,20 @@ class Process(Clock):
             self.meet_fate()
             name = send.entry.name
             if outage or world.now < world.broker_down_until:
-                send.setback = outage = Setback("outage")
+                send.setback = outage = SendError("outage")
             elif name in self.code and self.code[name].poison:
-                send.setback = Setback("invalid")
+                send.setback = SendError("invalid")
             elif name in refused or world.now < world.refusing_until.get(name, 0):
                 world.seen["refusal"] += 1
                 refused.add(name)
-                send.setback = Setback("refused")
+                send.setback = SendError("refused")
             else:
                 world.model.published(name, send.planned, self._tick_began, world.now)
                 world.queue.append(Message.of(send, world.now))
                 world.seen["message"] += 1
                 if self._rng.random() < world.danger:
                     world.seen["unconfirmed message"] += 1
-                    send.setback = outage = Setback("outage")
+                    send.setback = outage = SendError("outage")
 
 
 class _Store:

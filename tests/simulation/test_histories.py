@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from anchorbeat.core.records import SCHEDULES
-from anchorbeat.engine.leader import Leader
+from anchorbeat.engine.dispatcher import Dispatcher
+from anchorbeat.model.records import SCHEDULES
 from anchorbeat.stores.memory import MemoryStore
 from tests.simulation.model import Broken
 from tests.simulation.world import simulate
@@ -39,7 +39,7 @@ def test_a_seed_always_gives_the_same_history():
 
 
 def test_checkpointing_before_publishing_is_caught(monkeypatch):
-    step, deliver, batches = Leader.step, Leader._deliver, {}
+    step, deliver, batches = Dispatcher.step, Dispatcher._deliver, {}
 
     def put_off(leader, *batch):
         batches[leader] = batch
@@ -49,8 +49,8 @@ def test_checkpointing_before_publishing_is_caught(monkeypatch):
         if leader in batches:
             deliver(leader, *batches.pop(leader))
 
-    monkeypatch.setattr(Leader, "_deliver", put_off)
-    monkeypatch.setattr(Leader, "step", step_then_deliver)
+    monkeypatch.setattr(Dispatcher, "_deliver", put_off)
+    monkeypatch.setattr(Dispatcher, "step", step_then_deliver)
     with pytest.raises(Broken, match="vanished"):
         simulate_all(range(200))
 

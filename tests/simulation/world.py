@@ -11,7 +11,7 @@ from unittest.mock import patch
 from celery import Celery
 
 from anchorbeat.control import Schedule
-from anchorbeat.engine import leader
+from anchorbeat.engine import dispatcher
 from anchorbeat.engine.context import Clock, logger
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.stores.memory import MemoryStore
@@ -28,7 +28,7 @@ def simulate(seed):
     """Raise Broken if a promise is not kept. Return how often each kind of trouble came up."""
     world = World(Random(seed))
     # Small batches end between entries that are due together.
-    batch = patch.object(leader, "BATCH", world.rng.choice([2, 3, 8, 2000]))
+    batch = patch.object(dispatcher, "BATCH", world.rng.choice([2, 3, 8, 2000]))
     with batch, patch.object(logger, "handle"), patch.object(logger, "level", logging.CRITICAL):
         try:
             world.live()
@@ -257,5 +257,5 @@ class World:
     def _is_retrying(self, process):
         """Each run of a poisoned entry is tried a few times, with rests, before it is given up."""
         leader = process.replica.seats["default"].leader
-        gap = leader and leader.backlog.gaps.get("bad")
+        gap = leader and dispatcher.backlog.gaps.get("bad")
         return gap and gap.entry.trigger.after(gap.after) <= self._calm_at

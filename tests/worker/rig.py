@@ -2,9 +2,9 @@
 
 from datetime import UTC
 
-from anchorbeat.core.entry import Entry, Policy
-from anchorbeat.core.send import Send
-from anchorbeat.publishing import CeleryPublisher
+from anchorbeat.integration.publish import CeleryPublisher
+from anchorbeat.model.entry import Entry, Policy
+from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.triggers import every_rule
 from anchorbeat.triggers.instants import HOUR
 
@@ -15,7 +15,7 @@ def send(app, task, *args, copies=1, run=0, name=None, canvas=None, overlap="all
     """Return the task id."""
     trigger = every_rule("2 hours").bind("", UTC)
     entry = Entry(name or task, trigger, task, args, {}, options, Policy(overlap=overlap), canvas)
-    sends = [Send(entry, EIGHT_O_CLOCK + 2 * run * HOUR) for _ in range(copies)]
+    sends = [OutgoingMessage(entry, EIGHT_O_CLOCK + 2 * run * HOUR) for _ in range(copies)]
     publisher = CeleryPublisher(app, "proj")
     publisher.publish(sends)
     publisher.close()

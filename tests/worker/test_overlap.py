@@ -14,9 +14,9 @@ from tests.worker.rig import send
 
 TASKS = """
 from celery import group
-from anchorbeat.core import flight
+from anchorbeat.model import flight
 from anchorbeat.engine import overlap
-from anchorbeat.worker import flights
+from anchorbeat.integration.worker import flights
 
 # The real figures are 30 s and 10 minutes, which no test can wait for.
 flight.HELD, flights._EXTEND_SECONDS = 3_000_000, 0.3

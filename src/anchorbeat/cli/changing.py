@@ -9,8 +9,8 @@ from anchorbeat.cli.command import command, current_app, fail
 from anchorbeat.cli.terminal import say
 from anchorbeat.control import Schedule
 from anchorbeat.control.checks import no_such_task
-from anchorbeat.control.wording import dated
-from anchorbeat.declare import Recurrence, at, cron, every
+from anchorbeat.control.formatting import dated
+from anchorbeat.integration.declare import Recurrence, at, cron, every
 
 
 def _json(_: click.Context, __: click.Parameter, text: str | None) -> Any:

@@ -7,9 +7,9 @@ import click
 from anchorbeat.cli.command import command, json_option
 from anchorbeat.cli.terminal import print_json, say, warn, write_lines
 from anchorbeat.control import Schedule
-from anchorbeat.control.moving_in import SCHEDULERS
+from anchorbeat.control.formatting import counted
+from anchorbeat.control.importers import SCHEDULERS
 from anchorbeat.control.transfer import Document
-from anchorbeat.control.wording import counted
 
 
 @command("export")

@@ -10,9 +10,9 @@ import click
 from anchorbeat.cli.command import command, json_option
 from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, print_table, say, warn
 from anchorbeat.control import Schedule
+from anchorbeat.control.formatting import clock_time, counted, dated, distance
 from anchorbeat.control.views import EntryView, OutcomeView
-from anchorbeat.control.wording import clock_time, counted, dated, distance
-from anchorbeat.declare import cron, every
+from anchorbeat.integration.declare import cron, every
 
 # An alias, a star, or a minute and an hour: no interval or phrase starts so.
 _CRON = re.compile(r"\s*[@#]|.*\*|\s*[\dH?,/()-]+\s+[\dH#?,/()-]+(\s|$)")

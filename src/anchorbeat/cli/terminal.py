@@ -11,8 +11,8 @@ from typing import Any, TextIO
 
 import click
 
+from anchorbeat.control.formatting import clean
 from anchorbeat.control.views import View
-from anchorbeat.control.wording import clean
 
 _GUTTER = "  "
 _NARROWEST = 12

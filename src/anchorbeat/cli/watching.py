@@ -7,8 +7,8 @@ import click
 from anchorbeat.cli.command import FAILED, command, json_option
 from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, say
 from anchorbeat.control import Schedule
+from anchorbeat.control.formatting import counted, dated, span
 from anchorbeat.control.views import ScheduleStatus
-from anchorbeat.control.wording import counted, dated, span
 from anchorbeat.triggers import duration
 from anchorbeat.triggers.instants import SECOND
 

@@ -7,9 +7,9 @@ threads need no lock.
 from collections.abc import Iterable
 from contextlib import suppress
 
-from anchorbeat.control.access import Access, in_force
-from anchorbeat.core.entry import DEFAULT_SCHEDULE, Entry
-from anchorbeat.core.records import CHANGES, ENTRIES, PAUSES, Garbled, Notice, dumps
+from anchorbeat.control.context import ControlContext, in_force
+from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.model.records import CHANGES, ENTRIES, PAUSES, CorruptRecord, Notice, dumps
 
 # Beyond this many changes, reading the table is hardly slower than following them.
 _MOST_NOTICES = 1000
@@ -17,7 +17,7 @@ _MOST_NAMES = 5000
 
 
 class Census:
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: ControlContext) -> None:
         self._access = access
         self._paused: tuple[int | None, frozenset[str]] = None, frozenset()
         self._unused_at: dict[str, int] = {}
@@ -59,7 +59,7 @@ class Census:
         head, names = store.tail(CHANGES, 0, 0).head, set[str]()
         if revision is None or not 0 <= head - revision <= _MOST_NOTICES:
             return head, None
-        with suppress(Garbled):
+        with suppress(CorruptRecord):
             while revision < head and len(names) <= _MOST_NAMES:
                 records = store.tail(CHANGES, revision, min(head - revision, 50)).records
                 if not records or records[0][0] != revision + 1:

@@ -9,15 +9,15 @@ from celery import Celery, Task
 from celery.beat import BeatLazyFunc
 from kombu import Exchange, Queue, serialization
 
-from anchorbeat.control.access import Access, Damaged, suggestion
-from anchorbeat.core import canvas
-from anchorbeat.core.entry import Entry, Polled
-from anchorbeat.core.records import ENTRIES
-from anchorbeat.core.send import describe_error
-from anchorbeat.declare import declaration_problems
-from anchorbeat.declare.mistakes import mistyped_options, task_problems
-from anchorbeat.declare.schedulers import is_ours, override_problems, scheduler_class
+from anchorbeat.control.context import ControlContext, Damaged, suggestion
 from anchorbeat.errors import InvalidSetting, shown
+from anchorbeat.integration.declare import declaration_problems
+from anchorbeat.integration.declare.mistakes import mistyped_options, task_problems
+from anchorbeat.integration.declare.schedulers import is_ours, override_problems, scheduler_class
+from anchorbeat.model import canvas
+from anchorbeat.model.entry import Entry, Polled
+from anchorbeat.model.message import describe_error
+from anchorbeat.model.records import ENTRIES
 from anchorbeat.settings import Settings
 from anchorbeat.stores import open_store
 
@@ -41,7 +41,7 @@ class _Call(NamedTuple):
     options: Mapping[str, Any]
 
 
-def problems(access: Access, remote: Collection[str], stored: bool) -> Iterator[str]:
+def problems(access: ControlContext, remote: Collection[str], stored: bool) -> Iterator[str]:
     app = access.app
     try:
         Settings.of(app)
@@ -101,7 +101,7 @@ def _scheduler_problems(app: Celery) -> Iterator[str]:
         yield from override_problems(kind) if is_ours(kind) else ()
 
 
-def _of(access: Access, entry: Entry, remote: Collection[str]) -> Iterator[str]:
+def _of(access: ControlContext, entry: Entry, remote: Collection[str]) -> Iterator[str]:
     app = access.app
     for call in _calls(entry):
         task = app.tasks.get(call.task)

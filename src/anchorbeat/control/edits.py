@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
-from anchorbeat.control.access import Access, in_force
-from anchorbeat.control.drafts import Draft
+from anchorbeat.control.context import ControlContext, in_force
 from anchorbeat.control.outcomes import keep_bounded
+from anchorbeat.control.validation import Draft
 from anchorbeat.control.views import Effect
-from anchorbeat.core.entry import DEFAULT_SCHEDULE, Entry
-from anchorbeat.core.outcome import JournalRecord, Outcome
-from anchorbeat.core.records import (
+from anchorbeat.engine.stored import stamped
+from anchorbeat.errors import InvalidSchedule, StoreUnavailable, shown
+from anchorbeat.integration.declare.keywords import entry_name
+from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.model.outcome import JournalRecord, Outcome
+from anchorbeat.model.records import (
     CHANGES,
     ENTRIES,
     FORMAT,
@@ -21,9 +24,6 @@ from anchorbeat.core.records import (
     Notice,
     Pause,
 )
-from anchorbeat.declare.keywords import entry_name
-from anchorbeat.engine.stored import stamped
-from anchorbeat.errors import InvalidSchedule, StoreUnavailable, shown
 from anchorbeat.stores import Change
 
 LONGEST_NOTE = 1000
@@ -38,7 +38,7 @@ T = TypeVar("T")
 class _Edit:
     """One commit in the making."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: ControlContext) -> None:
         self.access, self.now = access, access.clock.now()
         self.notice, self.log = Notice([], [], []), JournalRecord(self.now)
         self._format = access.checked_format()
@@ -74,7 +74,7 @@ class _Edit:
         return self.access.store.commit(self._change)
 
 
-def _apply(access: Access, plan: Callable[[_Edit], T], *, dry_run: bool = False) -> T:
+def _apply(access: ControlContext, plan: Callable[[_Edit], T], *, dry_run: bool = False) -> T:
     for _ in range(_ATTEMPTS):
         edit = _Edit(access)
         result = plan(edit)
@@ -87,13 +87,13 @@ def _apply(access: Access, plan: Callable[[_Edit], T], *, dry_run: bool = False)
     raise StoreUnavailable("Other processes keep changing the same entries. Try again.")
 
 
-def add(access: Access, drafts: Sequence[Draft], *, dry_run: bool = False) -> list[Effect]:
+def add(access: ControlContext, drafts: Sequence[Draft], *, dry_run: bool = False) -> list[Effect]:
     """Upsert entries whose names have passed `refuse_taken_names`."""
     batches = (partial(_plan_add, batch) for batch in _batches(drafts))
     return [effect for plan in batches for effect in _apply(access, plan, dry_run=dry_run)]
 
 
-def refuse_taken_names(access: Access, drafts: Sequence[Draft]) -> None:
+def refuse_taken_names(access: ControlContext, drafts: Sequence[Draft]) -> None:
     seen: set[str] = set()
     for batch in _batches(drafts):
         names = [each.entry.name for each in batch]
@@ -105,7 +105,7 @@ def refuse_taken_names(access: Access, drafts: Sequence[Draft]) -> None:
             raise _declared_in_code(name, "overwritten")
 
 
-def remove(access: Access, name: str) -> bool:
+def remove(access: ControlContext, name: str) -> bool:
     is_declared = bool(access.in_code([entry_name(name)]))
 
     def plan(edit: _Edit) -> bool:
@@ -125,7 +125,7 @@ def remove(access: Access, name: str) -> bool:
     return _apply(access, plan)
 
 
-def pause(access: Access, name: str, note: str) -> bool:
+def pause(access: ControlContext, name: str, note: str) -> bool:
     wanted = Pause(access.clock.now(), checked_note(note))
 
     def plan(edit: _Edit) -> bool:
@@ -135,14 +135,14 @@ def pause(access: Access, name: str, note: str) -> bool:
     return _apply(access, plan)
 
 
-def pause_all(access: Access, pauses: Mapping[str, Pause], *, dry_run: bool) -> int:
+def pause_all(access: ControlContext, pauses: Mapping[str, Pause], *, dry_run: bool) -> int:
     """Pause names that need not exist yet, and return how many were not paused before."""
     items = list(pauses.items())
     batches = (dict(items[n : n + _ROWS_AT_ONCE]) for n in range(0, len(items), _ROWS_AT_ONCE))
     return sum(_apply(access, partial(_plan_pauses, some), dry_run=dry_run) for some in batches)
 
 
-def resume(access: Access, name: str) -> bool:
+def resume(access: ControlContext, name: str) -> bool:
     def plan(edit: _Edit) -> bool:
         current = in_force(edit.read(PAUSES, [entry_name(name)])[0])
         if current is None:

@@ -5,12 +5,12 @@ from datetime import datetime
 from itertools import islice
 
 from anchorbeat.control import health, listing
-from anchorbeat.control.access import Access
+from anchorbeat.control.context import ControlContext
 from anchorbeat.control.outcomes import outcome_view, with_task_states
 from anchorbeat.control.views import EntryView, Explanation, OutcomeView
-from anchorbeat.core.entry import Entry
-from anchorbeat.core.records import Cursor
 from anchorbeat.engine import journal
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.records import Cursor
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
 # A healthy leader's checkpoint is about a second old.
@@ -23,7 +23,7 @@ _TASK_STATES = {
 }
 
 
-def explain(access: Access, name: str, runs: int, outcomes: int) -> Explanation:
+def explain(access: ControlContext, name: str, runs: int, outcomes: int) -> Explanation:
     entry, now = access.find(name), access.clock.now()
     zone = entry.trigger.zone if isinstance(entry, Entry) else access.zone
     known = [outcome_view(access, each, zone) for each in journal.history_of(access.store, name)]
@@ -45,7 +45,7 @@ def explain(access: Access, name: str, runs: int, outcomes: int) -> Explanation:
 
 
 def _findings(
-    access: Access, entry: Entry, view: EntryView, history: Sequence[OutcomeView], now: int
+    access: ControlContext, entry: Entry, view: EntryView, history: Sequence[OutcomeView], now: int
 ) -> Iterator[str]:
     schedule = entry.policy.schedule
     leader, cursor = health.leader_and_cursor(access, schedule)
@@ -70,7 +70,7 @@ def _findings(
         yield f"No scheduler has ever run schedule {schedule!r}. {health.START_ONE}"
 
 
-def _since(access: Access, entry: Entry) -> int | None:
+def _since(access: ControlContext, entry: Entry) -> int | None:
     if entry.stored:
         return entry.since
     known = access.enrolments([entry.name]).get(entry.name)
@@ -103,7 +103,7 @@ def _task_state(outcome: OutcomeView) -> str:
 
 
 def _debt(
-    access: Access, entry: Entry, since: int, cursor: Cursor | None, now: int
+    access: ControlContext, entry: Entry, since: int, cursor: Cursor | None, now: int
 ) -> Iterator[str]:
     after = health.gap_of(access, entry)
     if after is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 
-from anchorbeat.control.access import Access
+from anchorbeat.control.context import ControlContext
 from anchorbeat.control.views import View
 from anchorbeat.engine.catalog import Catalog, Reloaded
 from anchorbeat.triggers.base import Trigger
@@ -37,7 +37,7 @@ class Forecast(View):
 class Forecaster:
     """Keeps its counts of whole quarters, so that asking again costs little more than the edits."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: ControlContext) -> None:
         self._access = access
         self._catalog = Catalog(access.store, access.declared, access.zone)
         # The runs of the `_counted` entries, in the whole quarters from `_first` on.

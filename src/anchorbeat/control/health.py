@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from anchorbeat.control.access import Access
 from anchorbeat.control.census import Census
+from anchorbeat.control.context import ControlContext
 from anchorbeat.control.views import ReplicaView, ScheduleStatus, Status
-from anchorbeat.core import brokers
-from anchorbeat.core.entry import DEFAULT_SCHEDULE, Entry
-from anchorbeat.core.records import (
+from anchorbeat.model import brokers
+from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.model.records import (
     META,
     SCHEDULES,
     STANDBYS,
     Checkpoint,
+    CorruptRecord,
     Cursor,
-    Garbled,
-    Pulse,
+    Heartbeat,
     checkpoint_key,
     gaps_table,
     load_gap,
@@ -27,7 +27,7 @@ START_ONE = "Start one with: celery beat -S anchorbeat.Scheduler"
 _ROWS_AT_ONCE = 1000
 
 
-def status(access: Access, census: Census, max_lag: float, needs_leader: bool) -> Status:
+def status(access: ControlContext, census: Census, max_lag: float, needs_leader: bool) -> Status:
     access.checked_format()
     markers = (key.partition(":") for key, _ in access.store.rows(META))
     names = {name for kind, _, name in markers if kind in ("schedule", "stored")}
@@ -43,15 +43,17 @@ def status(access: Access, census: Census, max_lag: float, needs_leader: bool) -
     )
 
 
-def leader_and_cursor(access: Access, schedule: str) -> tuple[ReplicaView | None, Cursor | None]:
+def leader_and_cursor(
+    access: ControlContext, schedule: str
+) -> tuple[ReplicaView | None, Cursor | None]:
     pulse, checkpoint = access.store.get(SCHEDULES, [f"pulse:{schedule}", checkpoint_key(schedule)])
     cursor = None
-    with suppress(Garbled):
+    with suppress(CorruptRecord):
         cursor = Checkpoint.load(checkpoint or "").cursor
     return _if_alive(pulse, access.store.now()), cursor if cursor and cursor.instant else None
 
 
-def gap_of(access: Access, entry: Entry) -> int | None:
+def gap_of(access: ControlContext, entry: Entry) -> int | None:
     return _gap(access.store.get(gaps_table(entry.policy.schedule), [entry.name])[0])
 
 
@@ -64,7 +66,7 @@ def owed(entry: Entry, after: int, now: int) -> tuple[int, int | None]:
     return 0, None
 
 
-def _schedule_status(access: Access, name: str) -> ScheduleStatus:
+def _schedule_status(access: ControlContext, name: str) -> ScheduleStatus:
     leader, cursor = leader_and_cursor(access, name)
     now, store_now = access.clock.now(), access.store.now()
     rows = access.store.scan(STANDBYS, prefix=f"{name}:", limit=_ROWS_AT_ONCE)
@@ -85,7 +87,7 @@ def _schedule_status(access: Access, name: str) -> ScheduleStatus:
     return ScheduleStatus(name, leader, standbys, reached, lag, behind, runs_owed, bool(unread))
 
 
-def _backlog(access: Access, gaps: dict[str, str]) -> Iterator[tuple[Entry, int]]:
+def _backlog(access: ControlContext, gaps: dict[str, str]) -> Iterator[tuple[Entry, int]]:
     paused = access.pauses(list(gaps))
     for entry in access.find_all([name for name in gaps if name not in paused]):
         if isinstance(entry, Entry) and (after := _gap(gaps[entry.name])) is not None:
@@ -107,14 +109,14 @@ def _problems(schedule: ScheduleStatus, max_lag: float, needs_leader: bool) -> I
 
 
 def _if_alive(text: str | None, store_now: int) -> ReplicaView | None:
-    with suppress(Garbled):
-        pulse = Pulse.load(text or "")
+    with suppress(CorruptRecord):
+        pulse = Heartbeat.load(text or "")
         if pulse.until > store_now:
             return ReplicaView(pulse.replica, tuple(pulse.troubles), pulse.broker)
     return None
 
 
 def _gap(text: str | None) -> int | None:
-    with suppress(Garbled):
+    with suppress(CorruptRecord):
         return load_gap(text or "")
     return None

@@ -6,9 +6,9 @@ second import would find it overdue, and send it again.
 
 from collections.abc import Sequence
 
-from anchorbeat.control.access import Access
-from anchorbeat.core.entry import Entry
-from anchorbeat.core.records import ENTRIES
+from anchorbeat.control.context import ControlContext
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.records import ENTRIES
 from anchorbeat.stores import Change
 
 REASON = "it was imported before, and has since run or been removed"
@@ -18,13 +18,13 @@ _TABLE = "imported"
 _ROWS_AT_ONCE = 1000
 
 
-def remember(access: Access, entries: Sequence[Entry]) -> None:
+def remember(access: ControlContext, entries: Sequence[Entry]) -> None:
     rows = [(each.name, each.trigger.fingerprint) for each in entries if each.trigger.once]
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         access.store.commit(Change(put={_TABLE: dict(rows[start : start + _ROWS_AT_ONCE])}))
 
 
-def spent(access: Access, entries: Sequence[Entry]) -> set[str]:
+def spent(access: ControlContext, entries: Sequence[Entry]) -> set[str]:
     """Return the names of the overdue one-offs that were imported before, and are gone."""
     now = access.clock.now()
     overdue = [each for each in entries if each.trigger.once and each.trigger.after(now) is None]

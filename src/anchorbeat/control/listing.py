@@ -7,17 +7,17 @@ from contextlib import suppress
 from heapq import merge
 from itertools import islice, takewhile
 
-from anchorbeat.control.access import Access, Damaged, checked_text
+from anchorbeat.control.context import ControlContext, Damaged, checked_text
 from anchorbeat.control.outcomes import outcome_view
 from anchorbeat.control.views import ComingRun, EntryView, PauseView, State
-from anchorbeat.core import canvas
-from anchorbeat.core.entry import Entry, Policy, Polled
-from anchorbeat.core.outcome import Outcome
-from anchorbeat.core.records import ENTRIES, Pause
-from anchorbeat.core.send import describe_error
-from anchorbeat.declare.keywords import POLICY
 from anchorbeat.engine import journal
 from anchorbeat.engine.catalog import Catalog, Reloaded
+from anchorbeat.integration.declare.keywords import POLICY
+from anchorbeat.model import canvas
+from anchorbeat.model.entry import Entry, Policy, Polled
+from anchorbeat.model.message import describe_error
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.records import ENTRIES, Pause
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
@@ -28,7 +28,11 @@ _USUAL = Policy()
 
 
 def entries(
-    access: Access, prefix: str = "", search: str = "", after: str | None = None, page: int = 0
+    access: ControlContext,
+    prefix: str = "",
+    search: str = "",
+    after: str | None = None,
+    page: int = 0,
 ) -> Iterator[Entry | Damaged]:
     """Yield entries in name order. Only those whose names match are decoded."""
     access.checked_format()
@@ -46,7 +50,7 @@ def entries(
 
 
 def views(
-    access: Access, found: Iterable[Entry | Damaged], now: int, page: int
+    access: ControlContext, found: Iterable[Entry | Damaged], now: int, page: int
 ) -> Iterator[EntryView]:
     rest = iter(found)
     while some := list(islice(rest, min(page or _LARGEST_PAGE, _LARGEST_PAGE))):
@@ -98,7 +102,11 @@ def _runs_of(group: Sequence[Entry], after: int) -> Iterator[tuple[int, str, Ent
 
 
 def _view(
-    access: Access, entry: Entry | Damaged, now: int, pause: Pause | None, last: Outcome | None
+    access: ControlContext,
+    entry: Entry | Damaged,
+    now: int,
+    pause: Pause | None,
+    last: Outcome | None,
 ) -> EntryView:
     zone = entry.trigger.zone if isinstance(entry, Entry) else access.zone
     paused = PauseView(to_datetime(pause.at, zone), pause.note) if pause else None

@@ -9,16 +9,16 @@ from typing import Any
 
 from celery import Celery
 
-from anchorbeat.control.access import Access
+from anchorbeat.control.context import ControlContext
 from anchorbeat.control.health import leader_and_cursor
 from anchorbeat.control.views import OutcomeView
-from anchorbeat.core.entry import DEFAULT_SCHEDULE
-from anchorbeat.core.outcome import Kind, Outcome
-from anchorbeat.core.records import JOURNAL
-from anchorbeat.core.run import run_id
-from anchorbeat.core.send import describe_error
 from anchorbeat.engine import journal
 from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model.entry import DEFAULT_SCHEDULE
+from anchorbeat.model.message import describe_error
+from anchorbeat.model.outcome import Kind, Outcome
+from anchorbeat.model.records import JOURNAL
+from anchorbeat.model.run import run_id
 from anchorbeat.stores.base import TIMEOUT
 from anchorbeat.triggers.instants import to_datetime
 
@@ -41,12 +41,12 @@ _WORDS: dict[Kind, str] = {
 }
 
 
-def record(access: Access, outcome: Outcome) -> None:
+def record(access: ControlContext, outcome: Outcome) -> None:
     journal.append(access.store, [outcome])
     keep_bounded(access)
 
 
-def keep_bounded(access: Access) -> None:
+def keep_bounded(access: ControlContext) -> None:
     """Fold the journal, which only that shortens, if it has grown and no leader is there to."""
     store = access.store
     with suppress(StoreUnavailable):  # What the caller asked for has been done.
@@ -55,7 +55,7 @@ def keep_bounded(access: Access) -> None:
             journal.fold(store)
 
 
-def outcome_view(access: Access, outcome: Outcome, zone: tzinfo) -> OutcomeView:
+def outcome_view(access: ControlContext, outcome: Outcome, zone: tzinfo) -> OutcomeView:
     name, kind, first, last, runs, at, detail, task_id = outcome
     # A fan-out says how many messages it sent, and each has an id of its own.
     if kind == "sent" and not (task_id or detail):

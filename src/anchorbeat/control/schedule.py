@@ -11,13 +11,13 @@ from typing import Any
 from celery import Celery
 
 from anchorbeat.control import checks, edits, explaining, health, listing, sending, transfer
-from anchorbeat.control.access import Access, Moment, checked_text
 from anchorbeat.control.census import Census
-from anchorbeat.control.drafts import draft
+from anchorbeat.control.context import ControlContext, Moment, checked_text
 from anchorbeat.control.forecast import Forecast, Forecaster
-from anchorbeat.control.moving_in import read_scheduler
+from anchorbeat.control.importers import read_scheduler
 from anchorbeat.control.outcomes import outcome_view
 from anchorbeat.control.transfer import Document
+from anchorbeat.control.validation import draft
 from anchorbeat.control.views import (
     Backfill,
     ComingRun,
@@ -29,17 +29,17 @@ from anchorbeat.control.views import (
     OutcomeView,
     Status,
 )
-from anchorbeat.core.entry import Entry
-from anchorbeat.core.records import ENTRIES
-from anchorbeat.core.send import without_passwords
-from anchorbeat.declare import as_recurrence
 from anchorbeat.engine import journal
 from anchorbeat.engine.catalog import Catalog
 from anchorbeat.engine.context import Clock, Publisher
 from anchorbeat.errors import UnknownEntry
+from anchorbeat.integration.declare import as_recurrence
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.message import without_passwords
+from anchorbeat.model.records import ENTRIES
 from anchorbeat.stores import Store
+from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime, to_instant
-from anchorbeat.triggers.moments import read_end, read_instant
 
 
 class Schedule:
@@ -57,7 +57,7 @@ class Schedule:
         publisher: Publisher | None = None,
         declared: Mapping[str, Entry] | None = None,
     ) -> None:
-        self._access = Access(app, store, clock or Clock(), publisher, declared)
+        self._access = ControlContext(app, store, clock or Clock(), publisher, declared)
         self._census = Census(self._access)
         # A catalog is taken out while in use, which unlike a lock is safe across a fork.
         self._spare_catalog: dict[None, Catalog] = {}

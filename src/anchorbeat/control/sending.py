@@ -5,28 +5,28 @@ from dataclasses import replace
 from itertools import islice, takewhile
 from uuid import uuid4
 
-from anchorbeat.control.access import Access, Moment
+from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.listing import planned_runs
 from anchorbeat.control.outcomes import outcome_view, record
 from anchorbeat.control.views import Backfill, OutcomeView
-from anchorbeat.core.entry import Polled
-from anchorbeat.core.outcome import Outcome
-from anchorbeat.core.run import derived_id
-from anchorbeat.core.send import Send, describe_error
 from anchorbeat.engine import expansion, overlap
 from anchorbeat.engine.context import Publisher
 from anchorbeat.errors import BrokerUnavailable, InvalidSchedule, NotSent, shown
+from anchorbeat.model.entry import Polled
+from anchorbeat.model.message import OutgoingMessage, describe_error
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.run import derived_id
+from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
-from anchorbeat.triggers.moments import read_end, read_instant
 
 _AT_ONCE = 500
 _BUSY_POLL_SECONDS = 0.25
 
 
-def run_now(access: Access, name: str) -> OutcomeView:
+def run_now(access: ControlContext, name: str) -> OutcomeView:
     entry, now = access.require(name), access.clock.now()
     entry = replace(entry, policy=replace(entry.policy, when=None))
-    run = Send(entry, now, fixed_id=str(uuid4()))
+    run = OutgoingMessage(entry, now, fixed_id=str(uuid4()))
     sent = busy = 0
     with access.publisher() as publisher:
         for sends in _chunks(_messages(run)):
@@ -46,7 +46,9 @@ def run_now(access: Access, name: str) -> OutcomeView:
 
 
 class Backfiller:
-    def __init__(self, access: Access, name: str, start: Moment, until: Moment | None) -> None:
+    def __init__(
+        self, access: ControlContext, name: str, start: Moment, until: Moment | None
+    ) -> None:
         self._access = access
         self._entry = entry = access.require(name)
         now, zone = access.clock.now(), entry.trigger.zone
@@ -80,11 +82,12 @@ class Backfiller:
         salt = uuid4().hex
         instants = takewhile(self._until.__ge__, planned_runs(entry.trigger, self._after))
         runs = (
-            Send(entry, t, None, derived_id(f"{salt}:{t}") if again else None) for t in instants
+            OutgoingMessage(entry, t, None, derived_id(f"{salt}:{t}") if again else None)
+            for t in instants
         )
         is_plain = policy.overlap == "allow" and not (policy.when or policy.for_each)
         sent = vetoed = 0
-        ends: list[Send] = []
+        ends: list[OutgoingMessage] = []
         try:
             with self._access.publisher() as publisher:
                 for some in _chunks(runs, _AT_ONCE if is_plain else 1):
@@ -101,13 +104,16 @@ class Backfiller:
         return replace(self.plan(), sent=sent, vetoed=vetoed)
 
     def _send_all(
-        self, publisher: Publisher, messages: Iterable[Send], sleep: Callable[[float], object]
+        self,
+        publisher: Publisher,
+        messages: Iterable[OutgoingMessage],
+        sleep: Callable[[float], object],
     ) -> None:
         for sends in _chunks(messages):
             while sends := _deliver(self._access, publisher, sends, worker_waits=False):
                 sleep(_BUSY_POLL_SECONDS)
 
-    def _record(self, first: Send, last: Send, runs: int) -> None:
+    def _record(self, first: OutgoingMessage, last: OutgoingMessage, runs: int) -> None:
         access, entry = self._access, self._entry
         is_one_task = runs == 1 and not entry.policy.for_each
         task_id = last.task_id(access.namespace) if is_one_task else None
@@ -116,8 +122,12 @@ class Backfiller:
 
 
 def _deliver(
-    access: Access, publisher: Publisher, sends: Sequence[Send], *, worker_waits: bool
-) -> list[Send]:
+    access: ControlContext,
+    publisher: Publisher,
+    sends: Sequence[OutgoingMessage],
+    *,
+    worker_waits: bool,
+) -> list[OutgoingMessage]:
     """Publish messages of one entry, and return those that overlap control holds back."""
     store, namespace, entry = access.store, access.namespace, sends[0].entry
     is_exclusive = entry.policy.overlap != "allow"
@@ -136,7 +146,7 @@ def _deliver(
     return [] if worker_waits else busy
 
 
-def _messages(run: Send) -> Iterator[Send]:
+def _messages(run: OutgoingMessage) -> Iterator[OutgoingMessage]:
     try:
         yield from expansion.messages(run)
     except expansion.Vetoed:
@@ -145,11 +155,13 @@ def _messages(run: Send) -> Iterator[Send]:
         raise NotSent(f"{_label(run)} was stopped by {describe_error(error)}") from error
 
 
-def _chunks(sends: Iterable[Send], size: int = _AT_ONCE) -> Iterator[list[Send]]:
+def _chunks(
+    sends: Iterable[OutgoingMessage], size: int = _AT_ONCE
+) -> Iterator[list[OutgoingMessage]]:
     rest = iter(sends)
     return iter(lambda: list(islice(rest, size)), [])
 
 
-def _label(send: Send) -> str:
+def _label(send: OutgoingMessage) -> str:
     planned = to_datetime(send.planned, send.entry.trigger.zone)
     return f"The run of {shown(send.entry.name)} for {planned.isoformat(' ', 'seconds')}"

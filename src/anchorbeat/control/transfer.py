@@ -13,17 +13,17 @@ from typing import Any, TypeVar
 from kombu.utils import json as kombu_json
 
 from anchorbeat.control import edits, imported_one_offs
-from anchorbeat.control.access import Access, Damaged, in_force, instant_of, suggestion
-from anchorbeat.control.drafts import Draft, draft
+from anchorbeat.control.context import ControlContext, Damaged, in_force, instant_of, suggestion
 from anchorbeat.control.listing import keywords
+from anchorbeat.control.validation import Draft, draft
 from anchorbeat.control.views import Imported
-from anchorbeat.core import canvas
-from anchorbeat.core.entry import Policy
-from anchorbeat.core.records import ENTRIES, FORMAT, PAUSES, Pause, check_format
-from anchorbeat.core.send import describe_error
-from anchorbeat.declare import Recurrence
-from anchorbeat.declare import keywords as check
 from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.integration.declare import Recurrence
+from anchorbeat.integration.declare import keywords as check
+from anchorbeat.model import canvas
+from anchorbeat.model.entry import Policy
+from anchorbeat.model.message import describe_error
+from anchorbeat.model.records import ENTRIES, FORMAT, PAUSES, Pause, check_format
 from anchorbeat.triggers import duration, rule_from_json
 from anchorbeat.triggers.instants import to_datetime
 
@@ -59,7 +59,7 @@ class Document:
         )
 
 
-def export_document(access: Access) -> Document:
+def export_document(access: ControlContext) -> Document:
     access.checked_format()
     entries, left_out = [], []
     for name, text in access.store.rows(ENTRIES):
@@ -96,7 +96,7 @@ def read_document(content: bytes | str) -> Document:
     return Document(data["entries"], data["pauses"], data.get("timezone"))
 
 
-def import_document(access: Access, document: Document, dry_run: bool) -> Imported:
+def import_document(access: ControlContext, document: Document, dry_run: bool) -> Imported:
     if document.entries:
         access.app.loader.import_default_modules()  # The rows are checked against the tasks.
     drafts = list(_each(access, "entries", document.entries, draft_of))
@@ -131,7 +131,10 @@ def _object(pairs: list[tuple[str, Any]]) -> Any:
 
 
 def _each(
-    access: Access, section: str, rows: Sequence[Row], read: Callable[[Access, Row], T]
+    access: ControlContext,
+    section: str,
+    rows: Sequence[Row],
+    read: Callable[[ControlContext, Row], T],
 ) -> Iterator[T]:
     numbers: dict[str, int] = {}
     for number, row in enumerate(rows, 1):
@@ -149,7 +152,7 @@ def _each(
             raise InvalidSchedule(f'Row {number} of "{section}"{label}: {cause}') from None
 
 
-def draft_of(access: Access, row: Row) -> Draft:
+def draft_of(access: ControlContext, row: Row) -> Draft:
     check.refuse_unknown(row, _ENTRY_KEYS)
     for key in ("task", "trigger"):
         if not row.get(key):
@@ -186,13 +189,13 @@ def _value(row: Row, key: str) -> Any:
         ) from None
 
 
-def _pause(access: Access, row: Row) -> tuple[str, Pause]:
+def _pause(access: ControlContext, row: Row) -> tuple[str, Pause]:
     check.refuse_unknown(row, {"name", "at", "note"})
     at = instant_of(row["at"], access.zone) if row.get("at") else access.clock.now()
     return row["name"], Pause(at, edits.checked_note(row.get("note") or ""))
 
 
-def _unknown_tasks(access: Access, drafts: Sequence[Draft]) -> Iterator[str]:
+def _unknown_tasks(access: ControlContext, drafts: Sequence[Draft]) -> Iterator[str]:
     """These are imported all the same, since another app's workers may have them."""
     users: dict[str, list[str]] = {}
     for entry, _ in drafts:
@@ -210,7 +213,7 @@ def _unknown_tasks(access: Access, drafts: Sequence[Draft]) -> Iterator[str]:
 
 
 def _warnings(
-    access: Access, document: Document, drafts: Sequence[Draft], pauses: Mapping[str, Pause]
+    access: ControlContext, document: Document, drafts: Sequence[Draft], pauses: Mapping[str, Pause]
 ) -> Iterator[str]:
     if drafts and document.timezone not in (None, str(access.zone)):
         yield (

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from datetime import date, datetime
 from typing import Any, Literal
 
-from anchorbeat.core.outcome import SKIPS, Kind
-from anchorbeat.core.send import without_passwords
+from anchorbeat.model.message import without_passwords
+from anchorbeat.model.outcome import SKIPS, Kind
 
 Effect = Literal["added", "updated", "unchanged"]
 State = Literal["active", "paused", "finished", "broken"]

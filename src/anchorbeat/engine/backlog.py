@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping
 from heapq import heappop, heappush
 from itertools import count
 
-from anchorbeat.core.entry import Entry
-from anchorbeat.core.outcome import JournalRecord
-from anchorbeat.core.records import Cursor, Pause
-from anchorbeat.core.send import Send
 from anchorbeat.engine.context import Context
-from anchorbeat.engine.gap import Gap
+from anchorbeat.engine.gap import BacklogEntry
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.outcome import JournalRecord
+from anchorbeat.model.records import Cursor, Pause
 
 
 class Backlog:
@@ -27,22 +27,22 @@ class Backlog:
         rejoin: Callable[[Entry, int | None], None],
     ) -> None:
         self._context, self._rejoin = context, rejoin
-        self.gaps: dict[str, Gap] = {}
+        self.gaps: dict[str, BacklogEntry] = {}
         self._saved = saved
         # The rows of absent entries stay, for when they return or another schedule takes them.
         self._touched = saved.keys() - absent
         # Gaps take equal turns, the entry that runs most often first: it has least time to lose.
-        self._ready: list[tuple[int, int, int, Gap]] = []
-        self._resting: list[tuple[int, int, Gap]] = []
+        self._ready: list[tuple[int, int, int, BacklogEntry]] = []
+        self._resting: list[tuple[int, int, BacklogEntry]] = []
         # Resting goes by uptime. These wait for their next run, by the wall clock.
-        self._sleeping: list[tuple[int, int, Gap]] = []
-        self._serving: dict[str, Gap] = {}
+        self._sleeping: list[tuple[int, int, BacklogEntry]] = []
+        self._serving: dict[str, BacklogEntry] = {}
         # The heaps hold a gap's latest ticket and may hold void ones.
         self._tickets: dict[str, int] = {}
         self._numbers = count()
 
     def add(self, entry: Entry, after: int, period: int = 0) -> None:
-        self.gaps[entry.name] = gap = Gap(entry, after)
+        self.gaps[entry.name] = gap = BacklogEntry(entry, after)
         self._touched.add(entry.name)
         heappush(self._ready, (0, period, self._ticket(gap), gap))
 
@@ -78,7 +78,7 @@ class Backlog:
 
     def offer(
         self, cursor: Cursor, pauses: Mapping[str, Pause], room: int, log: JournalRecord
-    ) -> Iterator[Send]:
+    ) -> Iterator[OutgoingMessage]:
         uptime = self._context.clock.uptime()
         for waiting, reached in (self._resting, uptime), (self._sleeping, cursor.instant):
             while waiting and waiting[0][0] <= reached:
@@ -99,14 +99,14 @@ class Backlog:
             room -= max(len(sends), 1)
             yield from sends
 
-    def take_over(self, send: Send, log: JournalRecord) -> None:
+    def take_over(self, send: OutgoingMessage, log: JournalRecord) -> None:
         """Settle a message from the timetable that met a setback, or came after one that did."""
         name = send.entry.name
         if name not in self._serving:
-            self._serving[name] = self.gaps[name] = Gap(send.entry, send.planned - 1)
+            self._serving[name] = self.gaps[name] = BacklogEntry(send.entry, send.planned - 1)
         self.settle(send, log)
 
-    def settle(self, send: Send, log: JournalRecord) -> None:
+    def settle(self, send: OutgoingMessage, log: JournalRecord) -> None:
         gap = self._serving[send.entry.name]
         try:
             gap.settle(send, log)
@@ -142,7 +142,7 @@ class Backlog:
         self._touched = set()
         return rows
 
-    def _close(self, gap: Gap, cursor: Cursor) -> bool:
+    def _close(self, gap: BacklogEntry, cursor: Cursor) -> bool:
         entry = gap.entry
         try:
             planned = entry.trigger.after(gap.after)
@@ -154,6 +154,6 @@ class Backlog:
         self._rejoin(entry, planned)
         return True
 
-    def _ticket(self, gap: Gap) -> int:
+    def _ticket(self, gap: BacklogEntry) -> int:
         self._tickets[gap.entry.name] = ticket = next(self._numbers)
         return ticket

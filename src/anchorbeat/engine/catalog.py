@@ -5,19 +5,19 @@ from collections.abc import Collection, Iterator, Mapping
 from datetime import tzinfo
 from typing import NamedTuple
 
-from anchorbeat.core.entry import Entry
-from anchorbeat.core.records import (
+from anchorbeat.engine.context import logger, report_damage
+from anchorbeat.engine.stored import load_entry
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.records import (
     CHANGES,
     ENTRIES,
     META,
     PAUSES,
-    Garbled,
+    CorruptRecord,
     Notice,
     Pause,
     check_format,
 )
-from anchorbeat.engine.context import logger, report_damage
-from anchorbeat.engine.stored import load_entry
 from anchorbeat.stores.base import Store
 
 _NOTICES_AT_ONCE = 20
@@ -67,9 +67,9 @@ class Catalog:
                 return
             try:
                 if not records or records[0][0] != self.revision + 1:
-                    raise Garbled("notices are missing")
+                    raise CorruptRecord("notices are missing")
                 notices = [Notice.load(text) for _, text in records]
-            except Garbled:
+            except CorruptRecord:
                 self.load()
                 raise Reloaded from None
             paused = list({name for notice in notices for name in notice.pauses})
@@ -93,7 +93,7 @@ class Catalog:
             for revision, text in records:
                 try:
                     names.update(Notice.load(text).started)
-                except Garbled:
+                except CorruptRecord:
                     report_damage(f"Change notice {revision}", "It is passed over.")
         return names
 
@@ -131,7 +131,7 @@ class Catalog:
             return Edit(old, None)
         try:
             new = load_entry(name, text, self._zone)
-        except Garbled as error:
+        except CorruptRecord as error:
             report_damage(f"The stored entry {name!r} ({error})", "Add it again, or remove it.")
             return Edit(old, None)
         if not self._add(new):
@@ -145,5 +145,5 @@ class Catalog:
         try:
             if text is not None:
                 self.pauses[name] = Pause.load(text)
-        except Garbled:
+        except CorruptRecord:
             report_damage(f"The pause of {name!r}", "The entry runs: pause it again if need be.")

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from anchorbeat.core.entry import Entry
-from anchorbeat.core.send import Send
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.stores.base import Store
 
 logger = logging.getLogger("anchorbeat")
@@ -36,11 +36,11 @@ class Publisher(Protocol):
     def prepare(self, entry: Entry) -> None:
         """Work out ahead of time what is the same for every run of an entry."""
 
-    def publish(self, sends: Sequence[Send]) -> None:
+    def publish(self, sends: Sequence[OutgoingMessage]) -> None:
         """Return once each message is with the broker or has a setback."""
 
 
-class Troubles:
+class Alerts:
     """What is wrong at present. Each subject is logged once when it goes wrong, once when over."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class Context:
     loading: Callable[[], AbstractContextManager[object]] = nullcontext
     # The addresses that the publisher sends to, for comparing with other replicas.
     broker: tuple[str, ...] = ()
-    troubles: Troubles = field(default_factory=Troubles)
+    troubles: Alerts = field(default_factory=Alerts)
     # Runs by (schedule, kind of outcome), since the process started.
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)
 

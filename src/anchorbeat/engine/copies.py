@@ -1,7 +1,7 @@
 """What senders and workers both need to know about a second message for one run."""
 
-from anchorbeat.core.flight import Flight
 from anchorbeat.engine import overlap
+from anchorbeat.model.flight import Flight
 from anchorbeat.stores.base import Store
 
 

@@ -7,36 +7,36 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from anchorbeat.core import redraws, roster
-from anchorbeat.core.entry import Entry
-from anchorbeat.core.outcome import JournalRecord, Outcome
-from anchorbeat.core.records import (
+from anchorbeat.engine.catalog import Catalog
+from anchorbeat.engine.context import Context, logger, report_damage
+from anchorbeat.model import redraws, roster
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.outcome import JournalRecord, Outcome
+from anchorbeat.model.records import (
     JOURNAL,
     ROSTER,
     SCHEDULES,
     Checkpoint,
+    CorruptRecord,
     Cursor,
-    Enrolment,
-    Garbled,
+    DeclaredEntry,
     checkpoint_key,
     gaps_table,
     load_gap,
 )
-from anchorbeat.engine.catalog import Catalog
-from anchorbeat.engine.context import Context, logger, report_damage
 from anchorbeat.stores.base import Change
 
 _ROWS_AT_ONCE = 5000
 _CLEANUP = "celery.backend_cleanup"
 
 # Entries of one deploy mostly have the same row.
-_load = lru_cache(maxsize=4096)(Enrolment.load)
-_dump = lru_cache(maxsize=4096)(Enrolment.dump)
+_load = lru_cache(maxsize=4096)(DeclaredEntry.load)
+_dump = lru_cache(maxsize=4096)(DeclaredEntry.dump)
 
 
 class _Revision(NamedTuple):
     name: str
-    row: Enrolment | None
+    row: DeclaredEntry | None
     outcome: Outcome | None = None
     owed_after: int | None = None
     moved_from: str | None = None
@@ -105,7 +105,7 @@ class Enroller:
             report_damage(f"The record of {damaged[0]!r}{more}", "It goes on from the checkpoint.")
         yield from self._departures(rows)
 
-    def _redrawn(self, entry: Entry, known: Enrolment, first_seen: int) -> _Revision | None:
+    def _redrawn(self, entry: Entry, known: DeclaredEntry, first_seen: int) -> _Revision | None:
         if known.fingerprint == entry.fingerprint or known.left or known.schedule != self._schedule:
             return None
         if (earlier := redraws.earlier_draw(entry, known.fingerprint)) is None:
@@ -119,7 +119,9 @@ class Enroller:
             detail += ", and this hour has had its run already"
             logger.info("Entry %r: %s", name, detail, extra={"event": "edited"})
         edited = Outcome.of(name, "edited", min(since, now), now, detail)
-        return _Revision(name, Enrolment(entry.fingerprint, since, self._schedule), edited, since)
+        return _Revision(
+            name, DeclaredEntry(entry.fingerprint, since, self._schedule), edited, since
+        )
 
     def _departures(self, rows: dict[str, str]) -> Iterator[_Revision]:
         for name, text in rows.items():
@@ -137,8 +139,8 @@ class Enroller:
                 left = known._replace(left=self._cursor, left_at=self._now)
                 yield _Revision(name, left, None if has_moved else removed)
 
-    def _revise(self, entry: Entry, known: Enrolment | None, dropped: str) -> _Revision:
-        name, row = entry.name, Enrolment(entry.fingerprint, entry.since, self._schedule)
+    def _revise(self, entry: Entry, known: DeclaredEntry | None, dropped: str) -> _Revision:
+        name, row = entry.name, DeclaredEntry(entry.fingerprint, entry.since, self._schedule)
         origin = known.schedule if known and known.schedule != self._schedule else None
         if dropped:
             edited = Outcome.of(name, "edited", entry.since, self._now, dropped)
@@ -149,20 +151,20 @@ class Enroller:
             return _Revision(name, row, None, _reached(entry, known.left, self._gaps.get(name)))
         return _Revision(name, row)
 
-    def _owed_from_elsewhere(self, entry: Entry, known: Enrolment) -> int | None:
+    def _owed_from_elsewhere(self, entry: Entry, known: DeclaredEntry) -> int | None:
         """An entry that comes from another named schedule goes on from where that one left it."""
         # The cursor is read first: a run that it has passed is by then sent, or in the gap.
         checkpoint = self._store.get(SCHEDULES, [checkpoint_key(known.schedule)])[0]
         gap = self._store.get(gaps_table(known.schedule), [entry.name])[0]
         try:
             return _reached(entry, known.left or Checkpoint.load(checkpoint or "").cursor, gap)
-        except Garbled:
+        except CorruptRecord:
             return None
 
 
 def _reached(entry: Entry, cursor: Cursor, gap: str | None) -> int:
     """Return the planned instant up to which a schedule has dealt with an entry."""
-    with suppress(Garbled):
+    with suppress(CorruptRecord):
         return load_gap(gap or "")
     try:
         return entry.dealt_with(cursor)
@@ -186,7 +188,7 @@ def introduce(context: Context, schedule: str, entries: list[Entry], now: int) -
             known = _known(text)
             if text is None:
                 new[entry.name] = _dump(
-                    Enrolment(entry.fingerprint, now, schedule, Cursor(now), now)
+                    DeclaredEntry(entry.fingerprint, now, schedule, Cursor(now), now)
                 )
             if text is None or (known and known.left):
                 unserved.append(entry.name)
@@ -212,8 +214,8 @@ def entries_subject(schedule: str) -> str:
     return f"the entries of schedule {schedule!r}"
 
 
-def _known(text: str | None) -> Enrolment | None:
+def _known(text: str | None) -> DeclaredEntry | None:
     try:
         return _load(text) if text else None
-    except Garbled:
+    except CorruptRecord:
         return None

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from anchorbeat.core.entry import Entry, is_lazy
-from anchorbeat.core.run import Run, derived_id
-from anchorbeat.core.send import Item, Send
+from anchorbeat.model.entry import Entry, is_lazy
+from anchorbeat.model.message import Item, OutgoingMessage
+from anchorbeat.model.run import Run, derived_id
 
 LONGEST_KEY = 1000
 
@@ -17,19 +17,19 @@ class Vetoed(Exception):
     """`when` said no."""
 
 
-def messages(run_send: Send) -> Iterator[Send]:
+def messages(run_send: OutgoingMessage) -> Iterator[OutgoingMessage]:
     """Yield the messages for a run. This calls user code, which may be slow or raise."""
     entry, planned, fixed_id = run_send.entry, run_send.planned, run_send.fixed_id
     run = Run.of(entry.name, entry.trigger, planned)
     if entry.policy.when and not entry.policy.when(run):
         raise Vetoed
     if entry.policy.for_each is None:
-        yield Send(_evaluated(entry), planned, None, fixed_id)
+        yield OutgoingMessage(_evaluated(entry), planned, None, fixed_id)
         return
     for pair in entry.policy.for_each(run):
         item = _item(entry, pair)
         task_id = fixed_id and derived_id(f"{fixed_id}:{item.key}")
-        yield Send(_evaluated(entry), planned, item, task_id)
+        yield OutgoingMessage(_evaluated(entry), planned, item, task_id)
 
 
 def functions(entry: Entry) -> Hashable:

@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from anchorbeat.core import catch_up
-from anchorbeat.core.entry import Entry, Polled
-from anchorbeat.core.outcome import JournalRecord, Kind, Outcome, Reason
-from anchorbeat.core.records import Cursor, Pause
-from anchorbeat.core.run import run_id
-from anchorbeat.core.send import Send, Setback, describe_error
 from anchorbeat.engine import expansion
 from anchorbeat.engine.asking import Question
 from anchorbeat.engine.context import Context
+from anchorbeat.model import catch_up
+from anchorbeat.model.entry import Entry, Polled
+from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
+from anchorbeat.model.outcome import JournalRecord, Kind, Outcome, Reason
+from anchorbeat.model.records import Cursor, Pause
+from anchorbeat.model.run import run_id
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 
 _LONGEST_BACKOFF = 15 * SECOND
@@ -27,17 +27,17 @@ _LONG_SILENCE = MINUTE
 class _Expanding:
     """A run whose messages are coming from user code."""
 
-    run: Send
-    messages: Iterator[Send | None]
+    run: OutgoingMessage
+    messages: Iterator[OutgoingMessage | None]
     # The uptime of its last answer, or None once its silence has been reported.
     heard_at: int | None
     exhausted: bool = False
-    put_back: list[Send] = field(default_factory=list)
+    put_back: list[OutgoingMessage] = field(default_factory=list)
     sent: int = 0
     skipped: Counter[tuple[Reason, str]] = field(default_factory=Counter)
 
 
-class Gap:
+class BacklogEntry:
     """Each turn is `offer`, then `settle` for each message offered, then `finish`."""
 
     __slots__ = (
@@ -66,7 +66,7 @@ class Gap:
         self.next_due: int | None = None
         self._question: Question | None = None
         self._expanding: _Expanding | None = None
-        self._setback: Setback | None = None
+        self._setback: SendError | None = None
         self._progressed = self._retries_soon = self._awaits_trigger = self._is_unfinished = False
         # Whether its last turn ended on a run that had not finished.
         self.is_blocked = False
@@ -89,7 +89,7 @@ class Gap:
 
     def offer(
         self, context: Context, cursor: Cursor, pause: Pause | None, room: int, log: JournalRecord
-    ) -> list[Send]:
+    ) -> list[OutgoingMessage]:
         """Return the next messages to send, recording the runs that are skipped on the way."""
         self.turns += 1
         entry, uptime = self.entry, context.clock.uptime()
@@ -106,7 +106,7 @@ class Gap:
             return []
         return self._next_messages(self._expanding, room, uptime, log)
 
-    def settle(self, send: Send, log: JournalRecord) -> None:
+    def settle(self, send: OutgoingMessage, log: JournalRecord) -> None:
         """Take note of what became of a message."""
         setback, expanding = send.setback, self._expanding
         reason = self._reason_to_skip(send, log.at)
@@ -154,12 +154,12 @@ class Gap:
     def fail(self, error: Exception, log: JournalRecord) -> None:
         """Hold the entry back because its trigger raised."""
         self._question, self._awaits_trigger = None, False
-        run = Send(self.entry, self.after)
-        self._hold(run, Setback("failed", describe_error(error)), log)
+        run = OutgoingMessage(self.entry, self.after)
+        self._hold(run, SendError("failed", describe_error(error)), log)
 
     def _due_runs(
         self, context: Context, cursor: Cursor, pause: Pause | None, most: int, log: JournalRecord
-    ) -> list[Send]:
+    ) -> list[OutgoingMessage]:
         entry, now = self.entry, cursor.edge(self.entry.name)
         if not entry.has_own_trigger:
             plan = catch_up.plan(entry, self.after, now, pause, most)
@@ -175,11 +175,11 @@ class Gap:
         if isinstance(entry.trigger, Polled):
             # Only the last run is known to every process, so the id derives from that.
             task_id = run_id(context.namespace, entry.name, self.after, "next")
-        return [Send(entry, planned, None, task_id) for planned in plan.runs]
+        return [OutgoingMessage(entry, planned, None, task_id) for planned in plan.runs]
 
     def _ask(
         self, context: Context, now: int, pause: Pause | None, most: int, log: JournalRecord
-    ) -> catch_up.Plan | None:
+    ) -> catch_up.PreparedCall | None:
         is_polled = isinstance(self.entry.trigger, Polled)
         if self._question is None or (self._question.pause != pause and not is_polled):
             self._question = Question(context, self.entry, self.after, now, pause, most)
@@ -195,7 +195,7 @@ class Gap:
 
     def _next_messages(
         self, expanding: _Expanding, room: int, uptime: int, log: JournalRecord
-    ) -> list[Send]:
+    ) -> list[OutgoingMessage]:
         sends, expanding.put_back = expanding.put_back, []
         try:
             while len(sends) < room and not expanding.exhausted:
@@ -214,7 +214,7 @@ class Gap:
                 expanding.messages = _raising(error)
                 return sends
             self._expanding = None
-            expanding.run.setback = Setback("failed", describe_error(error))
+            expanding.run.setback = SendError("failed", describe_error(error))
             self.settle(expanding.run, log)
             expanding.run.setback = None
         return sends
@@ -224,12 +224,12 @@ class Gap:
             return
         call.heard_at = None
         if isinstance(call, Question):
-            run, who = Send(self.entry, self.after), "its trigger"
+            run, who = OutgoingMessage(self.entry, self.after), "its trigger"
         else:
             run, who = call.run, "its `when`, `for_each` or lazy argument"
         self._record(run, "delayed", f"{who} has not answered for a minute", log)
 
-    def _reason_to_skip(self, send: Send, now: int) -> Reason | None:
+    def _reason_to_skip(self, send: OutgoingMessage, now: int) -> Reason | None:
         kind = send.setback.kind if send.setback else None
         if kind == "busy" and self.entry.policy.overlap == "skip":
             return "overlap"
@@ -255,27 +255,27 @@ class Gap:
         if expanding.sent or not expanding.skipped:
             self._sent(run, log, f"{expanding.sent} messages" if fanned_out else "")
 
-    def _sent(self, send: Send, log: JournalRecord, detail: str = "") -> None:
+    def _sent(self, send: OutgoingMessage, log: JournalRecord, detail: str = "") -> None:
         if detail or send.fixed_id:
             self._record(send, "sent", detail, log)
         else:
             log.sent[send.planned].append(self.entry.name)
         self._move_past(send)
 
-    def _skip(self, send: Send, reason: Reason, detail: str, log: JournalRecord) -> None:
+    def _skip(self, send: OutgoingMessage, reason: Reason, detail: str, log: JournalRecord) -> None:
         self._record(send, reason, detail, log)
         self._move_past(send)
 
-    def _hold(self, send: Send, setback: Setback, log: JournalRecord) -> None:
+    def _hold(self, send: OutgoingMessage, setback: SendError, log: JournalRecord) -> None:
         if setback.kind in ("refused", "failed") and not (self._failures or self._setback):
             self._record(send, "delayed", setback.detail, log)
         self._setback = setback
 
-    def _record(self, send: Send, kind: Kind, detail: str, log: JournalRecord) -> None:
+    def _record(self, send: OutgoingMessage, kind: Kind, detail: str, log: JournalRecord) -> None:
         outcome = Outcome.of(self.entry.name, kind, send.planned, log.at, detail)
         log.others.append(outcome._replace(task_id=send.fixed_id))
 
-    def _move_past(self, send: Send) -> None:
+    def _move_past(self, send: OutgoingMessage) -> None:
         self.after, self._expanding, self._failures = send.planned, None, 0
         self._question, self._progressed = None, True
 
@@ -284,6 +284,6 @@ def _doubling(first: int, times: int, longest: int) -> int:
     return min(first << min(times, 20), longest)
 
 
-def _raising(error: Exception) -> Iterator[Send]:
+def _raising(error: Exception) -> Iterator[OutgoingMessage]:
     yield from ()
     raise error

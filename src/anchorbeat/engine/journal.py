@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from uuid import uuid4
 
-from anchorbeat.core.outcome import EntryHistory, JournalRecord, Outcome
-from anchorbeat.core.records import ENTRIES, HISTORY, JOURNAL, META, ROSTER, Garbled, dumps
+from anchorbeat.model.outcome import EntryHistory, JournalRecord, Outcome
+from anchorbeat.model.records import ENTRIES, HISTORY, JOURNAL, META, ROSTER, CorruptRecord, dumps
 from anchorbeat.stores.base import Change, Store, Swap
 from anchorbeat.triggers.instants import DAY
 
@@ -67,7 +67,7 @@ def recent(store: Store) -> Iterator[Outcome]:
         start = max(end - _PAGE, 0)
         page = [text for n, text in store.tail(JOURNAL, start, end - start).records if n <= end]
         for text in reversed(page):
-            with suppress(Garbled):
+            with suppress(CorruptRecord):
                 outcomes = JournalRecord.load(text).outcomes()
                 yield from sorted(outcomes, key=lambda outcome: outcome.last, reverse=True)
         end = start if page else 0
@@ -147,7 +147,7 @@ def last_folded(store: Store) -> int:
 
 
 def _row(name: str, text: str | None) -> EntryHistory:
-    with suppress(Garbled):
+    with suppress(CorruptRecord):
         if text:
             return EntryHistory.load(name, text)
     return EntryHistory()
@@ -163,6 +163,6 @@ def _records(
         end = head if end is None else end
         for number, text in page:
             if needle in text:
-                with suppress(Garbled):
+                with suppress(CorruptRecord):
                     yield number, JournalRecord.load(text)
         after = page[-1][0] if page else end

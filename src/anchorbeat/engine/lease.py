@@ -13,9 +13,9 @@ import json
 from contextlib import suppress
 from uuid import uuid4
 
-from anchorbeat.core import records
-from anchorbeat.core.records import SCHEDULES, STANDBYS, Garbled, Pulse
 from anchorbeat.engine.context import Context
+from anchorbeat.model import records
+from anchorbeat.model.records import SCHEDULES, STANDBYS, CorruptRecord, Heartbeat
 from anchorbeat.stores.base import Change
 from anchorbeat.triggers.instants import SECOND
 
@@ -57,8 +57,8 @@ class Lease:
     def is_free(self, pulse: str | None) -> bool:
         uptime = self._clock.uptime()
         try:
-            last = Pulse.load(pulse or "")
-        except Garbled:
+            last = Heartbeat.load(pulse or "")
+        except CorruptRecord:
             return True
         if pulse != self._watched[0]:
             self._watched = (pulse, uptime)
@@ -121,7 +121,9 @@ class Lease:
     def _pulse(self) -> str:
         troubles = list(self._context.troubles.current.values())
         until = self._store_now() + DURATION
-        return Pulse(self._replica, until, self._clock.now(), troubles, self._context.broker).dump()
+        return Heartbeat(
+            self._replica, until, self._clock.now(), troubles, self._context.broker
+        ).dump()
 
     def _store_now(self, *, fresh: bool = False) -> int:
         if fresh or self._clock.uptime() - self._clock_read_at >= _CLOCK_READING_LASTS:

@@ -6,18 +6,18 @@ from dataclasses import replace
 
 from kombu.utils import json as kombu_json
 
-from anchorbeat.core import canvas
-from anchorbeat.core.flight import QUEUED, Flight
-from anchorbeat.core.records import Garbled
-from anchorbeat.core.run import run_id
-from anchorbeat.core.send import Item, Send, Setback
 from anchorbeat.engine.context import logger
+from anchorbeat.model import canvas
+from anchorbeat.model.flight import QUEUED, Flight
+from anchorbeat.model.message import Item, OutgoingMessage, SendError
+from anchorbeat.model.records import CorruptRecord
+from anchorbeat.model.run import run_id
 from anchorbeat.stores.base import Store, Swap
 
 # Long after a flight ends, it still tells a worker that a stale message has been overtaken.
 _KEPT_SECONDS = 7 * 24 * 3600
 
-BUSY = Setback("busy")
+BUSY = SendError("busy")
 
 
 def flight_key(name: str, key: str | None) -> str:
@@ -32,7 +32,7 @@ def update(store: Store, keys: Sequence[str], change: Callable[[str, Flight, int
         swaps = []
         for key, text in pending.items():
             flight = Flight()
-            with suppress(Garbled):
+            with suppress(CorruptRecord):
                 flight = Flight.load(text) if text else flight
             changed = change(key, flight, now)
             if changed is not flight:
@@ -41,13 +41,15 @@ def update(store: Store, keys: Sequence[str], change: Callable[[str, Flight, int
         pending = {swap.key: held for swap, held in results if held != swap.new}
 
 
-def take_flights(store: Store, namespace: str, sends: Sequence[Send]) -> list[Send]:
+def take_flights(
+    store: Store, namespace: str, sends: Sequence[OutgoingMessage]
+) -> list[OutgoingMessage]:
     """Mark each send whose entry is busy, and return the stranded runs to send again."""
-    by_key: dict[str, Send] = {}
+    by_key: dict[str, OutgoingMessage] = {}
     for send in sends:
         if by_key.setdefault(flight_key(send.entry.name, send.key), send) is not send:
             send.setback = BUSY
-    stranded: dict[str, Send] = {}
+    stranded: dict[str, OutgoingMessage] = {}
     unseen: set[str] = set()
 
     def take(key: str, flight: Flight, now: int) -> Flight:
@@ -63,7 +65,7 @@ def take_flights(store: Store, namespace: str, sends: Sequence[Send]) -> list[Se
         if flight.is_stranded(now):
             unseen.add(entry.name)
             if _must_run(send, flight):
-                stranded[key] = Send(entry, flight.planned, _item_of(flight), flight.run)
+                stranded[key] = OutgoingMessage(entry, flight.planned, _item_of(flight), flight.run)
                 send.setback = BUSY
                 return replace(flight, until=now + QUEUED)
         steps = len(canvas.tasks(entry.canvas)) if entry.canvas else 1
@@ -86,7 +88,7 @@ def take_flights(store: Store, namespace: str, sends: Sequence[Send]) -> list[Se
     return list(stranded.values())
 
 
-def confirm_flights(store: Store, namespace: str, sends: Sequence[Send]) -> None:
+def confirm_flights(store: Store, namespace: str, sends: Sequence[OutgoingMessage]) -> None:
     """After publishing: give runs that are now queued their full time, and let the rest lapse."""
     by_key = {flight_key(send.entry.name, send.key): send for send in sends}
 
@@ -111,7 +113,7 @@ def _item_of(flight: Flight) -> Item | None:
     return Item(key, tuple(args), kwargs)
 
 
-def _must_run(later: Send, flight: Flight) -> bool:
+def _must_run(later: OutgoingMessage, flight: Flight) -> bool:
     """Whether a stranded run is to be sent again, rather than make way for a later one."""
     entry = later.entry
     can_rebuild = flight.planned > entry.since and (later.item is None or flight.item is not None)

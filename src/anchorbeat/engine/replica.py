@@ -7,14 +7,14 @@ from contextlib import suppress
 from datetime import tzinfo
 from uuid import uuid4
 
-from anchorbeat.core.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.engine import journal
 from anchorbeat.engine.catalog import Catalog, Reloaded
 from anchorbeat.engine.context import Context
+from anchorbeat.engine.elector import Elector
 from anchorbeat.engine.lease import RENEWAL, LeaseLost
 from anchorbeat.engine.outage import Outage
-from anchorbeat.engine.seat import Seat
 from anchorbeat.errors import BrokerUnavailable, NewerFormat, StoreUnavailable
+from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.triggers.instants import MINUTE, SECOND
 
 # How often the store is asked for changes, and for a free lease.
@@ -43,7 +43,7 @@ class Replica:
         self.context, self._clock = context, context.clock
         self.name = f"{socket.gethostname()}:{os.getpid()}:{uuid4().hex[:6]}"
         self.catalog = Catalog(context.store, declared, zone, served)
-        self.seats: dict[str, Seat] = {}
+        self.seats: dict[str, Elector] = {}
         self._always_seated = served or [DEFAULT_SCHEDULE]
         self._started = self._clock.now()
         self._ticked_at = self._chores_at = self._clock.uptime()
@@ -130,7 +130,7 @@ class Replica:
             self.drop_state()
         for schedule in (*self._always_seated, *self.catalog.schedules):
             if schedule not in self.seats:
-                seat = Seat(self.context, self.catalog, schedule, self.name, self._started)
+                seat = Elector(self.context, self.catalog, schedule, self.name, self._started)
                 self.seats[schedule] = seat
 
     def _end_broker_outage(self) -> None:
@@ -142,7 +142,7 @@ class Replica:
         else:
             self._broker_outage.end()
 
-    def _serve_seat(self, seat: Seat, now: int) -> int:
+    def _serve_seat(self, seat: Elector, now: int) -> int:
         if not seat.lease.is_held:
             seat.contend(now)
             if not seat.lease.is_held:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from anchorbeat import signals
-from anchorbeat.core.entry import Entry
-from anchorbeat.core.outcome import SKIPS, JournalRecord, Outcome
-from anchorbeat.core.run import Run
-from anchorbeat.core.send import Send
 from anchorbeat.engine.context import Context, logger
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.outcome import SKIPS, JournalRecord, Outcome
+from anchorbeat.model.run import Run
 from anchorbeat.triggers.instants import to_datetime
 
 # A larger batch is summed up in one line: logging a run costs more than sending it.
@@ -29,7 +29,7 @@ class Reporter:
         # The last error of each entry that has not been sent since, so that it is logged once.
         self._errors: dict[str, str] = {}
 
-    def report(self, sent: Sequence[Send], log: JournalRecord) -> None:
+    def report(self, sent: Sequence[OutgoingMessage], log: JournalRecord) -> None:
         self._report_sent(sent)
         if self._errors:
             self._forget_errors(log)
@@ -49,7 +49,7 @@ class Reporter:
             level, why = _LEVELS.get(kind, logging.INFO), f": {detail!r}" if detail else ""
             logger.log(level, "%s %s%s", what, who, why, extra={"event": kind})
 
-    def _report_sent(self, sent: Sequence[Send]) -> None:
+    def _report_sent(self, sent: Sequence[OutgoingMessage]) -> None:
         self._context.tally[self._schedule, "sent"] += len(sent)
         if len(sent) > _MOST_LINES:
             logger.info("Sent %d due tasks", len(sent), extra={"event": "sent"})

@@ -11,8 +11,8 @@ from typing import Any
 
 from kombu.utils import json as kombu_json
 
-from anchorbeat.core.entry import Entry, Policy
-from anchorbeat.core.records import instant, reader
+from anchorbeat.model.entry import Entry, Policy
+from anchorbeat.model.records import instant, reader
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.base import Rule
 

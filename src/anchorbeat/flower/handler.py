@@ -11,9 +11,8 @@ from tornado.web import HTTPError
 
 from anchorbeat.control import Schedule
 from anchorbeat.control.forecast import Forecast
+from anchorbeat.control.formatting import clean
 from anchorbeat.control.views import Explanation
-from anchorbeat.control.wording import clean
-from anchorbeat.core.outcome import KEPT_PER_ENTRY
 from anchorbeat.errors import (
     AnchorbeatError,
     BrokerUnavailable,
@@ -23,6 +22,7 @@ from anchorbeat.errors import (
     UnknownEntry,
     shown,
 )
+from anchorbeat.model.outcome import KEPT_PER_ENTRY
 
 T = TypeVar("T")
 

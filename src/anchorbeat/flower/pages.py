@@ -7,7 +7,7 @@ from flower.api import BaseApiHandler
 from flower.utils.tasks import get_task_by_id
 from tornado.web import HTTPError, RequestHandler, authenticated
 
-from anchorbeat.control import Schedule, wording
+from anchorbeat.control import Schedule, formatting
 from anchorbeat.control.edits import LONGEST_NOTE
 from anchorbeat.control.views import OutcomeView
 from anchorbeat.flower.handler import Failure, ScheduleHandler
@@ -27,7 +27,7 @@ class _Page(ScheduleHandler):
         words = ("clean", "clock_time", "counted", "distance", "span")
         return {
             **super().get_template_namespace(),
-            **{word: getattr(wording, word) for word in words},
+            **{word: getattr(formatting, word) for word in words},
             "link": self.link,
             "task_of": self.task_of,
         }

@@ -6,16 +6,16 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from anchorbeat.core.run import HEADER, Run
-from anchorbeat.core.send import Send
-from anchorbeat.publishing.plans import arguments
+from anchorbeat.integration.publish.prepared import arguments
+from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.run import HEADER, Run
 from anchorbeat.triggers.instants import to_datetime
 
 
 class SentRun:
     """One message. Its fields are worked out when asked for, as a year has very many."""
 
-    def __init__(self, send: Send, sent_at: int) -> None:
+    def __init__(self, send: OutgoingMessage, sent_at: int) -> None:
         self._send, self._sent_at = send, sent_at
 
     @property

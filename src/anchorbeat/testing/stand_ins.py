@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from heapq import heappop, heappush
 
-from anchorbeat.core.entry import Entry
-from anchorbeat.core.flight import Flight
-from anchorbeat.core.send import Send
 from anchorbeat.engine import overlap
 from anchorbeat.engine.context import Clock
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.flight import Flight
+from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.stores.base import Store
 from anchorbeat.testing.runs import SentRun
 from anchorbeat.triggers.instants import SECOND
@@ -44,7 +44,7 @@ class Recorder:
     def prepare(self, entry: Entry) -> None:
         pass
 
-    def publish(self, sends: Sequence[Send]) -> None:
+    def publish(self, sends: Sequence[OutgoingMessage]) -> None:
         began, now = self._clock.stride_began, self._clock.instant
         for send in sends:
             entry = send.entry
@@ -61,7 +61,7 @@ class Recorder:
             heappop(self._endings)
         return self._endings[0] if self._endings else None
 
-    def _start(self, send: Send, now: int) -> None:
+    def _start(self, send: OutgoingMessage, now: int) -> None:
         entry = send.entry
         end = now + self._durations.get(entry.name, self._durations.get(entry.task, 0))
 

@@ -9,20 +9,20 @@ from unittest.mock import patch
 from celery import Celery
 
 from anchorbeat.control import Schedule
-from anchorbeat.control.access import Moment, suggestion
-from anchorbeat.core.outcome import SKIPS, JournalRecord
-from anchorbeat.core.records import JOURNAL
-from anchorbeat.declare import declared_entries
+from anchorbeat.control.context import Moment, suggestion
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.replica import Replica
 from anchorbeat.errors import UnknownEntry, shown
+from anchorbeat.integration.declare import declared_entries
+from anchorbeat.model.outcome import SKIPS, JournalRecord
+from anchorbeat.model.records import JOURNAL
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.stores.memory import MemoryStore
 from anchorbeat.testing.runs import SentRun, Skip
 from anchorbeat.testing.stand_ins import Recorder, StridingClock
 from anchorbeat.triggers import duration, every_rule
+from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
-from anchorbeat.triggers.moments import read_end, read_instant
 
 Span = timedelta | float | str
 

@@ -1,8 +1,8 @@
 """When runs are due, as pure functions of time."""
 
-from anchorbeat.triggers.lengths import duration
+from anchorbeat.triggers.clocks.zones import zone_of
+from anchorbeat.triggers.intervals.durations import duration
 from anchorbeat.triggers.rules import at_rule, cron_rule, crontab_rule, every_rule, rule_from_json
-from anchorbeat.triggers.zones import zone_of
 
 __all__ = [
     "at_rule",

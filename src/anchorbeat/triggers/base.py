@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from datetime import datetime, tzinfo
 from typing import Any, NamedTuple
 
-from anchorbeat.triggers.wall_clock import WallClock
+from anchorbeat.triggers.clocks.wall_clock import WallClock
 
 
 class Series(ABC):

@@ -9,19 +9,19 @@ from operator import itemgetter
 from typing import Any
 
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.triggers import words
+from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import Series
-from anchorbeat.triggers.calendar import LONGEST_WAIT
-from anchorbeat.triggers.instants import DAY, to_local
-from anchorbeat.triggers.moments import (
+from anchorbeat.triggers.calendar.days import LONGEST_WAIT
+from anchorbeat.triggers.clocks.datetimes import (
     instant_of,
     last_instant_of,
     portable,
     portable_end,
     read_moment,
 )
-from anchorbeat.triggers.own import Foreign
-from anchorbeat.triggers.wall_clock import WallClock
+from anchorbeat.triggers.clocks.wall_clock import WallClock
+from anchorbeat.triggers.custom import Foreign
+from anchorbeat.triggers.instants import DAY, to_local
 
 _MOST_ITEMS = 10_000
 _MOST_NAMED = 3
@@ -52,13 +52,13 @@ class Exclusions:
         def local(end: date) -> str:
             if isinstance(end, datetime) and end.tzinfo:
                 end = end.astimezone(zone)
-            return words.moment(end)
+            return describe.moment(end)
 
         named = [" to ".join(dict.fromkeys(map(local, span))) for span in self.spans]
         if len(named) > _MOST_NAMED:
             named = [f"{len(named):,} dates or spans"]
         named += [f"the days in {type(each.value).__name__}" for each in self.calendars]
-        return f"except {words.listed(named)}"
+        return f"except {describe.listed(named)}"
 
     def to_json(self) -> list[Any]:
         for calendar in self.calendars:

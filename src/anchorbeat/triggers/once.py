@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from typing import Any
 
-from anchorbeat.triggers import words
+from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import Rule, Trigger
+from anchorbeat.triggers.clocks.datetimes import instant_of
+from anchorbeat.triggers.clocks.zones import zone_name
 from anchorbeat.triggers.instants import to_datetime
-from anchorbeat.triggers.moments import instant_of
-from anchorbeat.triggers.zones import zone_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,4 +50,4 @@ class _Once(Trigger):
         return int(after < self.instant <= until)
 
     def describe(self) -> str:
-        return f"once, at {words.moment(to_datetime(self.instant, self.zone))}, {self.zone}"
+        return f"once, at {describe.moment(to_datetime(self.instant, self.zone))}, {self.zone}"

@@ -9,14 +9,14 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from anchorbeat.errors import InvalidSchedule
-from anchorbeat.triggers import words
+from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import Anchor, Pattern, Rule, Series, Trigger
 from anchorbeat.triggers.bounded import Bounded
+from anchorbeat.triggers.clocks.datetimes import DEFAULT_ANCHOR, instant_of, last_instant_of
+from anchorbeat.triggers.clocks.wall_clock import wall_clock
+from anchorbeat.triggers.clocks.zones import zone_name
 from anchorbeat.triggers.exclusions import Excluding, Exclusions
 from anchorbeat.triggers.instants import to_datetime
-from anchorbeat.triggers.moments import DEFAULT_ANCHOR, instant_of, last_instant_of
-from anchorbeat.triggers.wall_clock import wall_clock
-from anchorbeat.triggers.zones import zone_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,10 +88,10 @@ class _RepeatingTrigger(Trigger):
         rule, anchor = self._rule, self._anchor()
         parts = [rule.pattern.describe(anchor)]
         if anchor.local.date() != DEFAULT_ANCHOR.date():
-            parts.append(f"from {words.moment(anchor.local)}")
+            parts.append(f"from {describe.moment(anchor.local)}")
         if isinstance(rule.until, datetime):
             until = to_datetime(instant_of(rule.until, self.zone), self.zone)
-            parts.append(f"until {words.moment(until.replace(microsecond=0))}")
+            parts.append(f"until {describe.moment(until.replace(microsecond=0))}")
         elif rule.until:
             parts.append(f"until the end of {rule.until}")
         if rule.exclusions:

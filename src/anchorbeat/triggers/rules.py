@@ -8,14 +8,11 @@ from typing import Any
 from dateutil.rrule import rrulebase
 
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.triggers import words
+from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import Pattern, Rule
-from anchorbeat.triggers.cron import looks_like_cron, read_cron
-from anchorbeat.triggers.exclusions import read_exclusions
-from anchorbeat.triggers.instants import to_instant
-from anchorbeat.triggers.intervals import Interval
-from anchorbeat.triggers.lengths import read_length
-from anchorbeat.triggers.moments import (
+from anchorbeat.triggers.calendar.rule import CalendarRule
+from anchorbeat.triggers.calendar.syntax import Written, read_phrase, read_rrule
+from anchorbeat.triggers.clocks.datetimes import (
     DEFAULT_ANCHOR,
     instant_of,
     last_instant_of,
@@ -24,12 +21,15 @@ from anchorbeat.triggers.moments import (
     portable_end,
     read_moment,
 )
+from anchorbeat.triggers.clocks.zones import zone_of
+from anchorbeat.triggers.cron.expression import looks_like_cron, read_cron
+from anchorbeat.triggers.custom import Foreign, OwnPattern
+from anchorbeat.triggers.exclusions import read_exclusions
+from anchorbeat.triggers.instants import to_instant
+from anchorbeat.triggers.intervals.durations import read_length
+from anchorbeat.triggers.intervals.interval import Interval
 from anchorbeat.triggers.once import OneOff
-from anchorbeat.triggers.own import Foreign, OwnPattern
 from anchorbeat.triggers.repeating import Repeating
-from anchorbeat.triggers.rrule_syntax import Written, read_phrase, read_rrule
-from anchorbeat.triggers.rrules import CalendarRule
-from anchorbeat.triggers.zones import zone_of
 
 # A rule with no start is tried from here, since a trigger may not look at the clock.
 _TRIED_FROM = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
@@ -90,9 +90,8 @@ def rule_from_json(data: object) -> Rule:
         )
     [kind] = kinds
     for key in data.keys() - _KEYS[kind] - kinds:
-        raise InvalidSchedule(
-            f"{shown(key)} does not go with {kind!r}: use {words.listed(sorted(_KEYS[kind]), 'or')}"
-        )
+        keys = describe.listed(sorted(_KEYS[kind]), "or")
+        raise InvalidSchedule(f"{shown(key)} does not go with {kind!r}: use {keys}")
     # Most repeating rules are shared by many entries, and hardly any one-off is.
     is_common = kind != "at" and all(type(value) is str for value in data.values())
     return (_built_once if is_common else _built)(kind, **data)
@@ -107,7 +106,7 @@ _built_once = lru_cache(maxsize=4096)(_built)
 
 @lru_cache(maxsize=4096)
 def _field(numbers: frozenset[int], size: int) -> str:
-    return "*" if len(numbers) == size else ",".join(words.ranges(numbers, to="-")) or "none"
+    return "*" if len(numbers) == size else ",".join(describe.ranges(numbers, to="-")) or "none"
 
 
 def _crontab(expression: object, *, tz: Any = None, start: Any = None, until: Any = None) -> Rule:

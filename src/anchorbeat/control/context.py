@@ -1,0 +1,189 @@
+"""What every operation needs from the app and the store. Each is opened when first used."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from datetime import date, tzinfo
+from difflib import get_close_matches
+from functools import cached_property
+from typing import NamedTuple
+
+from celery import Celery
+
+from anchorbeat.engine.context import Clock, Publisher
+from anchorbeat.engine.stored import load_entry
+from anchorbeat.errors import InvalidSchedule, UnknownEntry, shown
+from anchorbeat.integration.declare import declared_entries
+from anchorbeat.integration.declare.decorating import decorated_tasks
+from anchorbeat.integration.declare.keywords import entry_name
+from anchorbeat.integration.publish import CeleryPublisher
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.message import describe_error
+from anchorbeat.model.records import (
+    ENTRIES,
+    META,
+    PAUSES,
+    ROSTER,
+    CorruptRecord,
+    DeclaredEntry,
+    Pause,
+    check_format,
+)
+from anchorbeat.settings import Settings, app_zone
+from anchorbeat.stores import Store, open_store
+from anchorbeat.triggers.clocks.datetimes import read_instant
+
+Moment = date | str
+
+_NAMES_COMPARED = 1000
+
+
+class Damaged(NamedTuple):
+    """A stored row that cannot be read as an entry."""
+
+    name: str
+    problem: str
+
+
+class ControlContext:
+    def __init__(
+        self,
+        app: Celery,
+        store: Store | None,
+        clock: Clock,
+        publisher: Publisher | None,
+        declared: Mapping[str, Entry] | None,
+    ) -> None:
+        self.app, self.clock = app, clock
+        self._store, self._publisher, self._declared = store, publisher, declared
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            self._store = open_store(self.app)
+        return self._store
+
+    @property
+    def declared(self) -> Mapping[str, Entry]:
+        """The entries in the code. This imports the app's task modules."""
+        if self._declared is None:
+            self._declared = declared_entries(self.app)
+        return self._declared
+
+    @cached_property
+    def declared_names(self) -> list[str]:
+        return sorted(self.declared)
+
+    @cached_property
+    def namespace(self) -> str:
+        return Settings.of(self.app).namespace
+
+    @cached_property
+    def zone(self) -> tzinfo:
+        return app_zone(self.app)
+
+    @contextmanager
+    def publisher(self) -> Iterator[Publisher]:
+        """Lend a connection that no other thread or process has."""
+        if self._publisher is not None:
+            yield self._publisher
+            return
+        with closing(CeleryPublisher(self.app, self.namespace, shares_process=True)) as own:
+            yield own
+
+    def close(self) -> None:
+        if self._store is not None:
+            self._store.close()
+
+    def checked_format(self) -> str | None:
+        stored = self.store.get(META, ["format"])[0]
+        check_format(stored)
+        return stored
+
+    def find(self, name: str) -> Entry | Damaged | None:
+        self.checked_format()
+        return self.find_all([entry_name(name)])[0]
+
+    def find_all(self, names: Sequence[str]) -> list[Entry | Damaged | None]:
+        rows = zip(names, self.store.get(ENTRIES, names), strict=True)
+        return [
+            self.declared.get(name) or (None if text is None else self.load(name, text))
+            for name, text in rows
+        ]
+
+    def require(self, name: str) -> Entry:
+        found = self.find(name)
+        if found is None:
+            raise self.unknown(name)
+        if isinstance(found, Damaged):
+            raise InvalidSchedule(f"Entry {shown(name)}: {found.problem}")
+        return found
+
+    def load(self, name: str, text: str) -> Entry | Damaged:
+        try:
+            return load_entry(name, text, self.zone)
+        except CorruptRecord as error:
+            cause = describe_error(error.__cause__ or error)
+            return Damaged(name, f"its stored row is garbled ({cause}): add it again or remove it")
+
+    def pauses(self, names: Sequence[str]) -> dict[str, Pause]:
+        """Return the pauses that are in force."""
+        rows = zip(names, self.store.get(PAUSES, names), strict=True)
+        return {name: pause for name, text in rows if (pause := in_force(text))}
+
+    def enrolments(self, names: Sequence[str]) -> dict[str, DeclaredEntry]:
+        """Return what is known of those entries that the latest leader has in its code."""
+        found = {}
+        for name, text in zip(names, self.store.get(ROSTER, names), strict=True):
+            if text:
+                with suppress(CorruptRecord):
+                    found[name] = DeclaredEntry.load(text)
+        return {name: known for name, known in found.items() if known.left is None}
+
+    def in_code(self, names: Sequence[str]) -> list[str]:
+        """Return the names that the leader's code declares, or the code imported here so far.
+
+        A web process that adds an entry should not have to import every task module.
+        """
+        known = self.enrolments(names).keys()
+        if self._declared is not None:
+            return [name for name in names if name in known or name in self._declared]
+        items, decorated = self.app.conf.beat_schedule or {}, self._decorated_names
+        return [name for name in names if name in known or name in items or name in decorated]
+
+    def unknown(self, name: str) -> UnknownEntry:
+        if self.enrolments([name]):
+            return UnknownEntry(f"The scheduler's code declares {shown(name)}, but not this app's.")
+        # Of very many names, those that start the same way are the likeliest to be meant.
+        prefixes = {"", name[: len(name) // 2], name[:-1]}
+        pages = (self.store.scan(ENTRIES, prefix=p, limit=_NAMES_COMPARED) for p in prefixes)
+        names = [*self.declared_names, *(stored for page in pages for stored, _ in page)]
+        return UnknownEntry(f"No entry is named {shown(name)}.{suggestion(name, names)}")
+
+    @cached_property
+    def _decorated_names(self) -> set[str]:
+        return {recurrence.name or task for task, recurrence in decorated_tasks(self.app)}
+
+
+def in_force(text: str | None) -> Pause | None:
+    with suppress(CorruptRecord):
+        if text and (pause := Pause.load(text)).until is None:
+            return pause
+    return None
+
+
+def checked_text(text: str) -> str:
+    """Refuse a part of a name that no name could have, such as bytes typed in another encoding."""
+    return entry_name(text) if text.strip() else text
+
+
+def suggestion(name: str, known: Sequence[str]) -> str:
+    """Return " Did you mean ...?", or nothing if no name is close."""
+    typed = name.strip().casefold()
+    by_spelling = {other.casefold(): other for other in known}
+    close = [spelling for spelling in by_spelling if typed in spelling]
+    close = sorted(close, key=len)[:3] or get_close_matches(typed, by_spelling, cutoff=0.7)
+    listed = " or ".join(shown(by_spelling[spelling]) for spelling in close)
+    return f" Did you mean {listed}?" if close else ""
+
+
+instant_of = read_instant

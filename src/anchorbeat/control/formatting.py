@@ -1,0 +1,43 @@
+"""Text, times and amounts for people, on the command line and in Flower."""
+
+from datetime import datetime
+
+from anchorbeat.model.message import without_passwords
+
+_UNITS = (("y", 365.25 * 86400, 2), ("d", 86400, 2), ("h", 3600, 2), ("min", 60, 1.5))
+
+
+def clean(text: str) -> str:
+    """Mask passwords, and spell out whatever a screen would act on or not show."""
+    text = without_passwords(text)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def clock_time(moment: datetime) -> str:
+    seconds = ":%S" if moment.second or moment.microsecond else ""
+    return moment.strftime(f"%a %Y-%m-%d %H:%M{seconds} %Z")
+
+
+def span(seconds: float) -> str:
+    for unit, length, least in _UNITS:
+        if seconds >= least * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def distance(moment: datetime, now: datetime) -> str:
+    # Subtracting two datetimes of one zone would ignore a clock change between them.
+    seconds = moment.timestamp() - now.timestamp()
+    if abs(seconds) < 1:
+        return "now"
+    return f"in {span(seconds)}" if seconds > 0 else f"{span(-seconds)} ago"
+
+
+def dated(moment: datetime, now: datetime) -> str:
+    return f"{clock_time(moment)} ({distance(moment, now)})"
+
+
+def counted(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"

@@ -1,0 +1,117 @@
+"""An entry on its way into the store, and the refusal of whatever cannot be kept there."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from celery.beat import BeatLazyFunc
+from kombu.utils import json as kombu_json
+
+from anchorbeat.control.checks import argument_problems
+from anchorbeat.control.context import ControlContext
+from anchorbeat.engine.stored import dump_entry
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.integration.declare import make_entry, read_schedule
+from anchorbeat.integration.declare.handlers import noting_refusals
+from anchorbeat.model.entry import Entry
+from anchorbeat.triggers.base import Rule
+from anchorbeat.triggers.instants import SECOND
+from anchorbeat.triggers.intervals.durations import read_length
+
+# In bytes of JSON.
+LARGEST_ENTRY = 256 * 1024
+SHORTEST_INTERVAL = SECOND // 10
+DEEPEST_NESTING = 50
+
+
+class Draft(NamedTuple):
+    entry: Entry
+    dumped: str
+
+
+@noting_refusals()
+def draft(access: ControlContext, name: str, task: Any, trigger: Any) -> Draft:
+    try:
+        recurrence = read_schedule(trigger, access.app)
+        if recurrence.name not in (None, name):
+            raise InvalidSchedule(f"its trigger says name={recurrence.name!r}: keep one name")
+        entry = make_entry(name, task, recurrence, access.zone)
+        for keyword in ("when", "for_each"):
+            if getattr(entry.policy, keyword):
+                raise InvalidSchedule(
+                    f"{keyword}= is a function, which cannot be stored: declare the entry in code"
+                )
+        dumped = _dumped(entry, recurrence.rule)
+        _refuse_too_frequent(entry)
+        for problem in argument_problems(access.app, entry):
+            raise InvalidSchedule(problem)
+    except InvalidSchedule as error:
+        raise InvalidSchedule(f"Entry {shown(name)}: {error}") from None
+    return Draft(entry, dumped)
+
+
+def _dumped(entry: Entry, rule: Rule) -> str:
+    dumped, failure = "", None
+    try:
+        dumped = dump_entry(entry, rule)
+    except InvalidSchedule:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        failure = error
+    if len(dumped) > LARGEST_ENTRY:
+        raise InvalidSchedule(
+            f"it takes {len(dumped):,} bytes, and the limit is {LARGEST_ENTRY:,}: "
+            "pass an id, and let the task fetch the data"
+        )
+    for part in ("args", "kwargs", "options", "canvas"):
+        if value := getattr(entry, part):
+            _refuse_lossy(value, part, 0)
+    if failure:
+        raise InvalidSchedule(f"it cannot be stored as JSON: {failure}")
+    return dumped
+
+
+def _refuse_lossy(value: Any, part: str, depth: int) -> None:
+    """Raise for whatever would come back from JSON as something else."""
+    if value is None or isinstance(value, str | int):
+        return
+    if depth > DEEPEST_NESTING:
+        raise InvalidSchedule(f"{part} is nested more than {DEEPEST_NESTING} deep: flatten it")
+    if isinstance(value, list | tuple):
+        for item in value:
+            _refuse_lossy(item, part, depth + 1)
+    elif isinstance(value, Mapping):
+        if value.keys() == {"__type__", "__value__"}:
+            raise InvalidSchedule(
+                f"{shown(value)} in {part} has keys that Celery reserves for its own types"
+            )
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise InvalidSchedule(f"the key {shown(key)} in {part} is not text: use str(key)")
+            _refuse_lossy(item, part, depth + 1)
+    elif isinstance(value, BeatLazyFunc):
+        raise InvalidSchedule(f"a BeatLazyFunc in {part} cannot be stored: compute it in the task")
+    elif not _survives(value):
+        raise InvalidSchedule(
+            f"{shown(value)} in {part} cannot be stored as JSON: use text, finite numbers, "
+            "lists, dicts, dates, decimals or UUIDs"
+        )
+
+
+def _survives(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    with suppress(TypeError, ValueError):
+        return bool(kombu_json.loads(kombu_json.dumps(value)) == value)
+    return False
+
+
+def _refuse_too_frequent(entry: Entry) -> None:
+    # Only an interval can be shorter than a second.
+    length = read_length(entry.trigger.outline().get("every"))
+    if length and not length.months and length.microseconds < SHORTEST_INTERVAL:
+        raise InvalidSchedule(
+            f"it would run every {length.microseconds / SECOND:g} s: "
+            f"a stored entry needs at least {SHORTEST_INTERVAL / SECOND:g} s between runs"
+        )

@@ -1,0 +1,1 @@
+"""The only user of Celery's and kombu's internals."""

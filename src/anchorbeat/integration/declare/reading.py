@@ -1,0 +1,91 @@
+"""Everything that an app declares in code."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from celery import Celery
+from celery.app import backends
+from celery.schedules import crontab
+
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.integration.declare.beat_schedule import ItemReader
+from anchorbeat.integration.declare.decorating import decorated_tasks, never_tasks
+from anchorbeat.integration.declare.entries import make_entry
+from anchorbeat.integration.declare.handlers import swallowed_refusals
+from anchorbeat.integration.declare.moving_start import refuse_moving_start
+from anchorbeat.model.entry import Entry
+from anchorbeat.settings import app_zone
+
+_CLEANUP = "celery.backend_cleanup"
+
+
+def declared_entries(app: Celery) -> dict[str, Entry]:
+    """Import the app's task modules and return its entries, or raise for the first problem."""
+
+    def stop(problem: InvalidSchedule) -> None:
+        raise problem
+
+    return _read(app, stop)
+
+
+def declaration_problems(app: Celery) -> list[str]:
+    """Return every reason that `declared_entries` has to raise."""
+    problems: list[InvalidSchedule] = []
+    try:
+        _read(app, problems.append)
+    except InvalidSchedule as problem:  # Raised while importing, so the rest cannot be read.
+        problems.append(problem)
+    return [str(problem) for problem in problems]
+
+
+def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, Entry]:
+    app.loader.import_default_modules()
+    app.finalize()
+    items = app.conf.beat_schedule or {}
+    if not isinstance(items, Mapping):
+        raise InvalidSchedule(f"beat_schedule is {shown(items)}: use a dict of entries by name")
+    zone = app_zone(app)
+    entries: dict[str, Entry] = {}
+
+    def add(label: Any, read: Callable[..., Entry], *parts: Any) -> None:
+        try:
+            entry = read(label, *parts)
+            refuse_moving_start(entry.trigger)
+        except Exception as error:  # A user's own schedule class may raise anything.
+            cause = str(error) if isinstance(error, InvalidSchedule) else repr(error)
+            problem = InvalidSchedule(f"Entry {shown(label)}: {cause}")
+            problem.__cause__ = error
+            return report(problem)
+        first = entries.setdefault(entry.name, entry)
+        if first is not entry:
+            tasks = " and ".join(dict.fromkeys([first.task, entry.task]))
+            message = f"Two entries are named {shown(entry.name)} (for {tasks})"
+            report(InvalidSchedule(f"{message}: give each its own with name="))
+        return None
+
+    read_item = ItemReader(app, zone).entry
+    for key, item in items.items():
+        add(key, read_item, item)
+    for task, recurrence in decorated_tasks(app):
+        add(recurrence.name or task, make_entry, task, recurrence, zone)
+    if _CLEANUP not in entries and _results_need_cleaning(app):
+        nightly = {"schedule": crontab(minute=0, hour=4), "options": {"expires": 12 * 3600}}
+        add(_CLEANUP, read_item, {"task": _CLEANUP, **nightly})
+    for message in swallowed_refusals(app):
+        report(InvalidSchedule(message))
+    for label in never_tasks():
+        report(
+            InvalidSchedule(
+                f"{label} has a schedule but is not a task: add @app.task or @shared_task (or "
+                "register the class), and use functools.wraps in any decorator between the two"
+            )
+        )
+    return entries
+
+
+def _results_need_cleaning(app: Celery) -> bool:
+    if not app.conf.result_expires:
+        return False
+    # Only the class is consulted: making a database backend may connect.
+    backend, _ = backends.by_url(app.backend_cls or app.conf.result_backend, app.loader)
+    return not getattr(backend, "supports_autoexpire", False)

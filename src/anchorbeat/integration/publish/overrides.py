@@ -1,0 +1,128 @@
+"""Sending through a task's own `apply_async`, which may take a lock or decline to publish.
+
+Such a method takes a normal return to mean that the task will run. So its messages are confirmed
+one at a time, while it can still see the failure, and it is not called for a copy that a worker
+would drop.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from traceback import walk_tb
+from typing import Any
+
+from celery import Celery, Task
+
+from anchorbeat.engine import copies
+from anchorbeat.engine.overlap import flight_key
+from anchorbeat.errors import NoStore
+from anchorbeat.integration.publish.connection import BrokerConnection, Refused
+from anchorbeat.integration.publish.intercept import Sender
+from anchorbeat.integration.task_locks import TaskCall, release_leftover_lock, release_lock
+from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.stores import open_store
+from anchorbeat.stores.base import Store
+
+
+class AlreadyReceived(Exception):
+    """A worker has had this run, so nothing more is published for it."""
+
+
+def overrides_apply_async(task: Any) -> bool:
+    """Tracing tools wrap the method on `Task` itself, which does not count."""
+    inherited = inspect.getattr_static(Task, "apply_async")
+    return task is not None and inspect.getattr_static(task, "apply_async") is not inherited
+
+
+class Overrides:
+    def __init__(self, app: Celery, namespace: str) -> None:
+        self._app, self._namespace = app, namespace
+        # A lock's server is often the broker, and so is away just when a send has failed.
+        self._unreleased: list[TaskCall] = []
+
+    def send(
+        self,
+        wire: BrokerConnection,
+        send: OutgoingMessage,
+        calls: Sequence[TaskCall],
+        apply: Callable[[Sender], None],
+        publish: Sender,
+    ) -> None:
+        """Run `apply`, which makes these calls. Raise AlreadyReceived if the run is a copy."""
+        wire.guarded(wire.flush)
+        try:
+            new = [call for call in calls if not self._was_received(call.task_id)]
+            if not new:
+                raise AlreadyReceived
+            self._release_pending()
+            for call in new:  # A sender may have died between taking the lock and publishing.
+                release_leftover_lock(call)
+            apply(partial(self._confirmed, wire, send, publish))
+        except AlreadyReceived:
+            if self._store and send.entry.policy.overlap != "allow":
+                key = flight_key(send.entry.name, send.key)
+                copies.forget_copy(self._store, key, send.task_id(self._namespace))
+            raise
+        except Exception as error:
+            if len(calls) == 1 and _failed_to_build(error):
+                self._release(calls[0])
+            wire.answers()  # If the broker has gone too, this is an outage and not a bad entry.
+            raise
+
+    def close(self) -> None:
+        if store := self.__dict__.get("_store"):
+            store.close()
+
+    def _confirmed(
+        self,
+        wire: BrokerConnection,
+        send: OutgoingMessage,
+        publish: Sender,
+        name: str,
+        message: Any,
+        options: Any,
+    ) -> None:
+        task_id = message.properties["correlation_id"]
+        call = TaskCall.from_body(self._app.tasks.get(name), task_id, message.body)
+        try:
+            # Asked again, now that any lock is held. If no worker has had the run yet, then
+            # whichever of its messages starts will end later, and free that lock.
+            if self._was_received(task_id):
+                raise AlreadyReceived
+            publish(name, message, options)
+            wire.guarded(wire.flush)
+            if send.setback:
+                raise Refused(send.setback.detail)
+        except Exception as error:
+            self._release(call)
+            # The rest of a group may not have been sent yet.
+            if not (isinstance(error, AlreadyReceived) and send.entry.canvas):
+                raise
+
+    @cached_property
+    def _store(self) -> Store | None:
+        try:
+            return open_store(self._app)
+        except NoStore:
+            return None
+
+    def _was_received(self, task_id: str) -> bool:
+        return self._store is not None and copies.was_received(self._store, task_id)
+
+    def _release(self, call: TaskCall) -> None:
+        self._unreleased.append(call)
+        self._release_pending()
+
+    def _release_pending(self) -> None:
+        for call in self._unreleased.copy():
+            with suppress(Exception):
+                with suppress(FileNotFoundError):  # A lock file that has gone already.
+                    release_lock(call)
+                self._unreleased.remove(call)
+
+
+def _failed_to_build(error: Exception) -> bool:
+    """Whether the override had called Celery, which failed before there was a message to send."""
+    _, *below = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
+    return Task.__module__ in below and __name__ not in below

@@ -1,0 +1,178 @@
+"""What `apply_async` builds for one task with one set of options, worked out once."""
+
+import inspect
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from celery import VERSION, Celery
+from celery.app.amqp import task_message
+from celery.app.routes import MapRoute
+from celery.utils.saferepr import saferepr
+from kombu import compression, serialization
+
+from anchorbeat.integration.publish import known_fields
+from anchorbeat.integration.publish.intercept import diverted
+
+BEAT_HEADER = "celery_beat_task"
+
+_PROBE_ID = "anchorbeat-probe"
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    argsrepr: str
+    kwargsrepr: str
+
+
+def is_celerys_own(owner: object, method: str) -> bool:
+    """Whether a method is neither overridden nor wrapped, as tracing tools do."""
+    function = inspect.getattr_static(owner, method, None)
+    if type(function) is not FunctionType:
+        return False
+    return str(function.__globals__.get("__name__")).startswith(("celery.", "kombu."))
+
+
+class FixedRouter:
+    """Stands in for Celery's router. It keeps the options that it is asked about."""
+
+    def __init__(self, answer: Mapping[str, Any]) -> None:
+        self._answer = answer
+        self.options: dict[str, Any] = {}
+
+    def route(self, options: dict[str, Any], *_: Any) -> dict[str, Any]:
+        self.options = options
+        return dict(self._answer)
+
+
+class TaskTemplate:
+    def __init__(
+        self,
+        app: Celery,
+        name: str,
+        message: Any,
+        before_routing: dict[str, Any],
+        after_routing: dict[str, Any],
+        expires: float | None,
+    ) -> None:
+        """The two sets of options are what Celery asks its router about, and what it then adds."""
+        self._app, self.name, self._task = app, name, app.tasks.get(name)
+        self._message, self._before, self._after = message, before_routing, after_routing
+        self._id_headers = [key for key, value in message.headers.items() if value == _PROBE_ID]
+        self._expires = None if expires is None else timedelta(seconds=expires)
+        self._levels = app.conf.get("task_repr_maxlevels", 3)
+        self._checks = (
+            getattr(self._task, "__header__", None) if self._task and self._task.typing else None
+        )
+        self.sends_event = message.sent_event is not None
+        self._serializer = app.conf.task_serializer
+        self._compression = app.conf.task_compression
+        # Set if it is the same for every call, and needs no `apply_async`.
+        self.fixed_route: dict[str, Any] | None = None
+        router = app.amqp.router
+        if is_celerys_own(router, "route") and all(type(r) is MapRoute for r in router.routes):
+            route = self.route((), {})
+            self.fixed_route = route if route.keys() <= known_fields.ROUTE else None
+
+    @classmethod
+    def of(
+        cls, app: Celery, name: str, options: Mapping[str, Any], args: Any, kwargs: Any
+    ) -> "TaskTemplate | None":
+        """Learn a shape from one call, which is not sent. None means: use `apply_async`."""
+        task = app.tasks.get(name)
+        expires = options.get("expires", getattr(task, "expires", None))
+        if (
+            app.conf.task_protocol != 2
+            or not options.keys() <= known_fields.OPTIONS
+            or not isinstance(expires, int | float | None)
+            or (expires or 0) < 0
+            or not is_celerys_own(app, "send_task")
+            or not is_celerys_own(app.amqp, "as_task_v2")
+            or (task and not all(is_celerys_own(task, m) for m in ("apply_async", "shadow_name")))
+            or getattr(task, "_dump_pydantic_arguments", None)
+        ):
+            return None
+        caught: list[Any] = []
+        router = FixedRouter({})
+        with diverted(app, lambda *sent: caught.extend(sent)):
+            apply(app, name, args, kwargs, {**options, "router": router}, _PROBE_ID)
+        _, message, added = caught
+        if not known_fields.cover(message, added):
+            return None
+        expires = expires if message.headers["expires"] else None
+        shape = cls(app, name, message, router.options, added, expires)
+        call = shape.call(args, kwargs)
+        reprs = (message.headers["argsrepr"], message.headers["kwargsrepr"])
+        return shape if reprs == (call.argsrepr, call.kwargsrepr) else None
+
+    def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        if self._checks:
+            self._checks(*args, **kwargs)
+        amqp, levels = self._app.amqp, self._levels
+        argsrepr = saferepr(args, amqp.argsrepr_maxsize, levels) if args else "()"
+        kwargsrepr = saferepr(dict(kwargs), amqp.kwargsrepr_maxsize, levels) if kwargs else "{}"
+        return Call(args, kwargs, argsrepr, kwargsrepr)
+
+    def route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Ask the app's routers, which are free to change the headers and `kwargs`."""
+        options = dict(self._before)
+        if options.get("headers") is not None:
+            options["headers"] = dict(options["headers"])
+        route = self._app.amqp.router.route(options, self.name, args, kwargs, self._task)
+        return {**route, **self._after}
+
+    def expiry(self) -> str | None:
+        if self._expires is None:
+            return None
+        return (datetime.now(UTC) + self._expires).astimezone(self._app.timezone).isoformat()
+
+    def message(self, task_id: str, call: Call, expiry: str | None) -> Any:
+        """Return a message whose parts signal receivers are free to change."""
+        headers, properties, _, event = self._message
+        own = dict.fromkeys(self._id_headers, task_id)
+        headers = {
+            **headers,
+            **own,
+            "argsrepr": call.argsrepr,
+            "kwargsrepr": call.kwargsrepr,
+            "expires": expiry,
+            "timelimit": list(headers["timelimit"]),
+            "stamps": dict(headers["stamps"] or {}),
+        }
+        if event:
+            ids = {"uuid": task_id, "root_id": headers["root_id"]}
+            event = {
+                **event,
+                **ids,
+                "args": call.argsrepr,
+                "kwargs": call.kwargsrepr,
+                "expires": expiry,
+            }
+        return task_message(
+            headers, {**properties, "correlation_id": task_id}, self._body(call), event
+        )
+
+    def serialized(self, call: Call, route: Mapping[str, Any]) -> bytes:
+        body = serialization.dumps(self._body(call), route.get("serializer") or self._serializer)[2]
+        if method := route.get("compression") or self._compression:
+            body = compression.compress(body, method)[0]
+        return body.encode() if isinstance(body, str) else bytes(body)
+
+    def _body(self, call: Call) -> tuple[Any, ...]:
+        return call.args, dict(call.kwargs), dict(self._message.body[2])
+
+
+def apply(
+    app: Celery, name: str, args: Any, kwargs: Any, options: Mapping[str, Any], task_id: str
+) -> None:
+    """Send a task as stock beat does: through the task if it is known here, else by name."""
+    options = {**options, "task_id": task_id, "add_to_parent": False}
+    # Celery's beat adds this header from 5.7 on. Routers see it, and it displaces a route's own.
+    if VERSION >= (5, 7):
+        options["headers"] = {**(options.get("headers") or {}), BEAT_HEADER: True}
+    if task := app.tasks.get(name):
+        task.apply_async(args, dict(kwargs), **options)
+    else:
+        app.send_task(name, args, dict(kwargs), **options)

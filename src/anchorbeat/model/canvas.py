@@ -1,0 +1,93 @@
+"""Chains, groups and chords, handled as the plain data that Celery's signatures are."""
+
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import Any
+
+from anchorbeat.model.run import HEADER, derived_id
+
+Signature = dict[str, Any]
+
+# Stands for what an earlier step returned.
+RESULT = object()
+
+
+def stamped(canvas: Mapping[str, Any], task_id: str, headers: Mapping[str, Any]) -> Signature:
+    """Return a copy in which every id derives from the run's, and every task has our headers.
+
+    As with `apply_async(task_id=...)`, the run's id names a group itself, else the last task.
+    """
+    copy = _copy(canvas)
+    _assign_ids(copy, task_id, (derived_id(f"{task_id}/{n}") for n in count()))
+    steps = list(_steps(copy, []))
+    numbers = {id(task): number for number, (task, _) in enumerate(steps)}
+    for number, (task, later) in enumerate(steps):
+        own = {"run": task_id, "step": number, "later": [numbers[id(other)] for other in later]}
+        own = {**headers[HEADER], **own}
+        task["options"]["headers"] = {
+            **headers,
+            **(task["options"].get("headers") or {}),
+            HEADER: own,
+        }
+    return copy
+
+
+def tasks(canvas: Mapping[str, Any]) -> list[Any]:
+    """Return the signatures of the plain tasks in a canvas."""
+    parts = _parts(canvas)
+    return [canvas] if parts is None else [task for part in parts for task in tasks(part)]
+
+
+def inputs(node: Mapping[str, Any], args: tuple[Any, ...]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Yield each plain task, with the arguments that Celery puts before its own."""
+    parts, args = _parts(node), () if node.get("immutable") else args
+    if parts is None:
+        yield node, args
+    for index, part in enumerate(parts or ()):
+        is_first = index == 0 or node["subtask_type"] == "group"
+        yield from inputs(part, (*args, *(node.get("args") or ())) if is_first else (RESULT,))
+
+
+def _parts(node: Mapping[str, Any]) -> list[Any] | None:
+    kind, kwargs = node.get("subtask_type"), node.get("kwargs") or {}
+    if kind in ("chain", "group"):
+        return list(kwargs["tasks"])
+    if kind == "chord":
+        header = kwargs["header"]
+        if not isinstance(header, Mapping):
+            header = {"task": "celery.group", "subtask_type": "group", "kwargs": {"tasks": header}}
+        return [header, kwargs["body"]]
+    return None
+
+
+def _copy(node: Mapping[str, Any]) -> Signature:
+    copy = {
+        "args": (),
+        **node,
+        "kwargs": dict(node.get("kwargs") or {}),
+        "options": dict(node.get("options") or {}),
+    }
+    parts = [_copy(part) for part in _parts(node) or ()]
+    if node.get("subtask_type") == "chord":
+        copy["kwargs"].update(header=parts[0], body=parts[1])
+    elif parts:
+        copy["kwargs"]["tasks"] = parts
+    return copy
+
+
+def _assign_ids(node: Signature, task_id: str, spare: Iterator[str]) -> None:
+    node["options"]["task_id"] = task_id
+    parts = _parts(node) or []
+    for part in parts:
+        ends_it = part is parts[-1] and node["subtask_type"] != "group"
+        _assign_ids(part, task_id if ends_it else next(spare), spare)
+
+
+def _steps(node: Signature, later: list[Signature]) -> Iterator[tuple[Signature, list[Signature]]]:
+    """Yield each task with those that can only start once it has succeeded."""
+    parts = _parts(node)
+    if parts is None:
+        yield node, later
+    for index, part in enumerate(parts or ()):
+        rest = [] if node["subtask_type"] == "group" else (parts or [])[index + 1 :]
+        yield from _steps(part, [task for other in rest for task in tasks(other)] + later)

@@ -1,0 +1,136 @@
+"""An entry: a name, a trigger and a task, with the policy that says how to treat its runs."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+from anchorbeat.model.records import Cursor
+from anchorbeat.model.run import Run
+from anchorbeat.triggers.base import Trigger
+from anchorbeat.triggers.instants import MINUTE
+from anchorbeat.triggers.jitter import delay
+
+CatchUp = Literal["all", "latest", "none"]
+Overlap = Literal["allow", "skip", "wait"]
+
+DEFAULT_SCHEDULE = "default"
+# In characters. At four bytes each, they fit a store's keys and table names.
+LONGEST_NAME = 500
+LONGEST_SCHEDULE_NAME = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """Durations are in microseconds."""
+
+    catch_up: CatchUp = "all"
+    catch_up_limit: int = 1000
+    grace: int = MINUTE
+    jitter: int = 0
+    overlap: Overlap = "allow"
+    when: Callable[[Run], object] | None = None
+    for_each: Callable[[Run], Iterable[tuple[Any, Any]]] | None = None
+    schedule: str = DEFAULT_SCHEDULE
+    # Under "latest", a missed run later than this is not sent (beat_cron_starting_deadline).
+    deadline: int | None = None
+
+
+class Polled(Trigger):
+    """A Celery schedule that cannot be foretold, only asked whether it is due now."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def is_due(self, last_run: int) -> tuple[bool, float]:
+        """Return whether a run is due, and the seconds until it is worth asking again."""
+
+    def after(self, instant: int) -> None:
+        return None
+
+    def before(self, instant: int) -> None:
+        return None
+
+    def count(self, after: int, until: int) -> int:
+        return 0
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    name: str
+    trigger: Trigger
+    task: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    options: Mapping[str, Any]
+    policy: Policy
+    # A chain, group or chord, as a Celery signature or its plain data. `task` then only labels it.
+    canvas: Mapping[str, Any] | None = None
+    # Only runs planned after this instant belong to the entry.
+    since: int = 0
+    # Added at run time, rather than declared in code.
+    stored: bool = False
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the times of sending do."""
+        jitter = self.policy.jitter
+        return f"{self.trigger.fingerprint}~{jitter}" if jitter else self.trigger.fingerprint
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a run can be sent without asking user code or a flight."""
+        return self.policy.overlap == "allow" and not (self.has_callbacks or self.has_own_trigger)
+
+    @property
+    def has_callbacks(self) -> bool:
+        """Whether its messages depend on `when`, `for_each` or a lazy argument."""
+        return bool(self.policy.when or self.policy.for_each or self.lazy_arguments)
+
+    @property
+    def lazy_arguments(self) -> list[Any]:
+        return [value for value in (*self.args, *self.kwargs.values()) if is_lazy(value)]
+
+    @property
+    def has_own_trigger(self) -> bool:
+        """Whether its times come from the user's code: a `next_after` or an `is_due`."""
+        return not (self.stored or self.trigger.once or _is_data(self.trigger))
+
+    def due(self, planned: int) -> int:
+        """Return when a run is sent. Jitter stops short of the next run, so order is kept."""
+        longest = self.policy.jitter
+        if not longest:
+            return planned
+        following = self.trigger.after(planned)
+        if following is not None:
+            longest = min(longest, following - planned - 1)
+        return planned + delay(self.name, planned, longest)
+
+    def lateness(self, after: int, now: int) -> int:
+        """Return how long the first run planned after an instant has waited for the scheduler."""
+        if self.policy.overlap != "wait":  # That waits for a task.
+            with suppress(Exception):  # A user's trigger. The leader reports it.
+                if (planned := self.trigger.after(after)) is not None:
+                    return max(now - self.due(planned), 0)
+        return 0
+
+    def dealt_with(self, cursor: Cursor) -> int:
+        """Return an instant such that the cursor has passed exactly the runs planned up to it."""
+        edge = cursor.edge(self.name)
+        if self.policy.jitter and edge > self.since:
+            planned = self.trigger.before(edge + 1)
+            if planned is not None and self.due(planned) > edge:
+                edge = planned - 1
+        return max(edge, self.since)
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether it is Celery's BeatLazyFunc, which is known by name since the core has no Celery."""
+    return callable(value) and any(kind.__name__ == "BeatLazyFunc" for kind in type(value).__mro__)
+
+
+@lru_cache(maxsize=4096)
+def _is_data(trigger: Trigger) -> bool:
+    return bool(trigger.outline())

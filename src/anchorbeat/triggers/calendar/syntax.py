@@ -1,0 +1,174 @@
+"""The text of RFC 5545 recurrence rules, and the calendar phrases that stand for some of them."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, datetime
+from typing import Any, NamedTuple
+
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.triggers import describe
+from anchorbeat.triggers.clocks.datetimes import read_moment
+from anchorbeat.triggers.clocks.zones import zone_of
+
+FREQUENCIES = ("YEARLY", "MONTHLY", "WEEKLY", "DAILY", "HOURLY", "MINUTELY", "SECONDLY")
+DAY_CODES = ("MO", "TU", "WE", "TH", "FR", "SA", "SU")
+
+_LONGEST_RULE = 10_000
+# Each part's lowest and highest number. Where negative ones count from the end, zero is invalid.
+_LIMITS = {
+    "INTERVAL": (1, 10_000),
+    "COUNT": (1, 10_000),
+    "BYMONTH": (1, 12),
+    "BYWEEKNO": (-53, 53),
+    "BYYEARDAY": (-366, 366),
+    "BYMONTHDAY": (-31, 31),
+    "BYHOUR": (0, 23),
+    "BYMINUTE": (0, 59),
+    "BYSECOND": (0, 59),
+    "BYSETPOS": (-366, 366),
+}
+# A line's name and parameters. Its value may have colons too.
+_HEAD = re.compile(r'([\w-]+(?:;(?:"[^"]*"|[^:"])*)?):')
+_BY_DAY = re.compile(rf"([+-]?(?:[1-4]?[1-9]|[1-5]0|5[1-3]))?({'|'.join(DAY_CODES)})")
+
+_DAY_NAMES = {
+    spelling: code
+    for name, code in zip(map(str.lower, describe.WEEKDAYS[1:]), DAY_CODES, strict=True)
+    for spelling in (name, f"{name}s", name[:3])
+} | dict.fromkeys(("weekday", "weekdays"), ",".join(DAY_CODES[:5]))
+_POSITIONS = {"first": 1, "second": 2, "third": 3, "fourth": 4, "fifth": 5, "last": -1}
+_POSITIONS |= {describe.ordinal(n): n for n in range(1, 6)}
+_OF_MONTH = re.compile(r"(?:the )?(\w+) (\w+) of (?:(the|each|every|next) )?month")
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    freq: str
+    interval: int = 1
+    count: int | None = None
+    wkst: int = 0
+    bymonth: tuple[int, ...] = ()
+    byweekno: tuple[int, ...] = ()
+    byyearday: tuple[int, ...] = ()
+    bymonthday: tuple[int, ...] = ()
+    # A weekday from Monday as 0, and which of them in the month or year: 0 for all.
+    byday: tuple[tuple[int, int], ...] = ()
+    byhour: tuple[int, ...] = ()
+    byminute: tuple[int, ...] = ()
+    bysecond: tuple[int, ...] = ()
+    bysetpos: tuple[int, ...] = ()
+
+
+class Written(NamedTuple):
+    """A rule, and what its text says that otherwise comes as keywords."""
+
+    text: str
+    parts: Parts
+    start: date | None = None
+    until: date | None = None
+    exclude: tuple[tuple[date, date], ...] = ()
+    # For "next": "day" or "month", if the one that holds the start has no run.
+    skips_first: str | None = None
+
+
+def read_phrase(value: str) -> Written | None:
+    text = " ".join(value[:200].lower().split()).removeprefix("every ")
+    if match := _OF_MONTH.fullmatch(text):
+        days = ",".join(DAY_CODES) if match[2] == "day" else _DAY_NAMES.get(match[2])
+        if not days or match[1] not in _POSITIONS:
+            return None
+        parts = _parts(f"FREQ=MONTHLY;BYDAY={days};BYSETPOS={_POSITIONS[match[1]]}")
+        return Written(text, parts, skips_first="month" if match[3] == "next" else None)
+    names = re.split(r",? and |, ?", re.sub("^(next|1) ", "", text))
+    if not all(name in _DAY_NAMES for name in names):
+        return None
+    parts = _parts(f"FREQ=WEEKLY;BYDAY={','.join(_DAY_NAMES[name] for name in names)}")
+    return Written(text, parts, skips_first="day" if text.startswith("next") else None)
+
+
+def read_rrule(value: str) -> Written | None:
+    if "FREQ" not in value[:_LONGEST_RULE].upper():
+        return None
+    try:
+        if len(value) > _LONGEST_RULE:
+            raise InvalidSchedule(f"it is too long: use at most {_LONGEST_RULE:,} characters")
+        return _written(re.sub(r"\s*([;,=:])\s*", r"\1", value).split())
+    except InvalidSchedule as error:
+        raise InvalidSchedule(f"every({shown(value)}): {error}") from None
+
+
+def _written(lines: list[str]) -> Written:
+    rules, starts, excluded = [], [], []
+    for line in lines:
+        head = match[1] if (match := _HEAD.match(line)) else ""
+        body = line.removeprefix(f"{head}:")
+        name = head.partition(";")[0].upper()
+        if name in ("", "RRULE"):
+            rules.append(body.upper().strip(";"))
+        elif name == "DTSTART":
+            starts.append(_moment(name, head, body))
+        elif name == "EXDATE":
+            excluded += [_moment(name, head, item) for item in body.split(",")]
+        else:
+            raise InvalidSchedule(f"{shown(name)} is not supported: use DTSTART, RRULE and EXDATE")
+    if len(rules) != 1 or len(starts) > 1:
+        raise InvalidSchedule("write one RRULE and at most one DTSTART; stack decorators for more")
+    items = rules[0].split(";")
+    ends = [item for item in items if item.startswith("UNTIL=")][:1]
+    text = ";".join(item for item in items if item not in ends)
+    until = read_moment(ends[0].removeprefix("UNTIL="), "UNTIL") if ends else None
+    spans = tuple((moment, moment) for moment in excluded)
+    return Written(text, _parts(text), starts[0] if starts else None, until, spans)
+
+
+def _moment(name: str, head: str, text: str) -> date:
+    moment = read_moment(text, name)
+    zone = re.search(r';TZID="?([^;"]+)', head, re.IGNORECASE)
+    if zone and isinstance(moment, datetime):
+        return moment.replace(tzinfo=moment.tzinfo or zone_of(zone[1]))
+    return moment
+
+
+def _parts(text: str) -> Parts:
+    values: dict[str, Any] = {}
+    for item in text.split(";"):
+        name, _, value = item.partition("=")
+        if name.lower() in values:
+            raise InvalidSchedule(f"{name} is given twice: keep one")
+        values[name.lower()] = _value(name, value)
+    if "freq" not in values:
+        raise InvalidSchedule("FREQ is missing: start with one such as FREQ=WEEKLY")
+    parts = Parts(**values)
+    if parts.freq not in FREQUENCIES[:2] and (parts.bysetpos or any(n for _, n in parts.byday)):
+        raise InvalidSchedule("BYSETPOS and a numbered BYDAY need FREQ=MONTHLY or FREQ=YEARLY")
+    if (parts.freq == "MONTHLY" or parts.bymonth) and any(abs(n) > 5 for _, n in parts.byday):
+        raise InvalidSchedule("a weekday comes at most five times a month: number BYDAY up to 5")
+    if parts.bysetpos and max(map(len, (parts.byhour, parts.byminute, parts.bysecond))) > 1:
+        raise InvalidSchedule("BYSETPOS picks days here: give it a single time of day")
+    if len({bool(n) for _, n in parts.byday}) > 1:  # dateutil would ask a day to match both.
+        raise InvalidSchedule("BYDAY mixes numbered and plain days: write a rule for each kind")
+    return parts
+
+
+def _value(name: str, text: str) -> object:
+    if name in ("FREQ", "WKST"):
+        choices = FREQUENCIES if name == "FREQ" else DAY_CODES
+        if text in choices:
+            return text if name == "FREQ" else choices.index(text)
+        remedy = f"use one of {', '.join(choices)}"
+    elif name == "BYDAY":
+        matches = [_BY_DAY.fullmatch(item) for item in text.split(",")]
+        if all(matches):
+            return tuple(sorted({(DAY_CODES.index(m[2]), int(m[1] or 0)) for m in matches if m}))
+        remedy = "use days such as MO,FR, or numbered ones such as 2TU or -1FR"
+    elif name in _LIMITS:
+        low, high = _LIMITS[name]
+        with suppress(ValueError):
+            numbers = sorted(set(map(int, text.split(","))))
+            if all(low <= n <= high and (n or not low) for n in numbers):
+                return tuple(numbers) if name.startswith("BY") else int(text)
+        remedy = f"use whole numbers from {low} to {high}{', but not 0' * (low < 0)}"
+    else:
+        remedy = f"the parts are FREQ, UNTIL, WKST, BYDAY, {', '.join(_LIMITS)}"
+    raise InvalidSchedule(f"{shown(f'{name}={text}')} is not valid: {remedy}")

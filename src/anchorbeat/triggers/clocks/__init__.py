@@ -1,0 +1,1 @@
+"""Zones, what their clocks show, and times as people write them."""

@@ -1,0 +1,114 @@
+"""Points in time as people give them: datetimes, dates and text."""
+
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta, timezone, tzinfo
+
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.triggers.clocks.date_syntax import meanings
+from anchorbeat.triggers.clocks.wall_clock import wall_clock
+from anchorbeat.triggers.clocks.zones import zone_of
+from anchorbeat.triggers.instants import to_instant, to_reading
+
+# A Monday and the first day of a year, by which most zones had the offset that they have today.
+DEFAULT_ANCHOR = datetime(2001, 1, 1)
+
+_YEARS = range(1900, 9000)
+# No zone is further from UTC, so "09:00-17:00" is a span and not an offset.
+_WIDEST_OFFSET = timedelta(hours=14)
+
+
+def read_moment(value: object, what: str, *, time_alone: bool = False) -> date:
+    """Return a datetime, or a date if that is all there is."""
+    moment = _parsed(value, what) if isinstance(value, str) else value
+    if isinstance(moment, time):
+        if not time_alone:
+            raise InvalidSchedule(
+                f"{what}={shown(value)} has no date: write it as '2030-01-31 09:00'"
+            )
+        moment = datetime.combine(DEFAULT_ANCHOR, moment)
+    if not isinstance(moment, date):
+        raise InvalidSchedule(
+            f"{what}={shown(value)} is not a date or time that can be read in only one way: "
+            "write the year first, a 24-hour time and no zone's name, "
+            "as in '2030-01-31' or '2030-01-31 21:00'"
+        )
+    if moment.year not in _YEARS:
+        raise InvalidSchedule(
+            f"{what}={shown(value)} is out of range: use a year from {_YEARS[0]} to {_YEARS[-1]}"
+        )
+    if isinstance(moment, datetime) and moment.tzinfo:
+        _check_offset(moment, what, value)
+    return moment
+
+
+def _check_offset(moment: datetime, what: str, value: object) -> None:
+    if hasattr(moment.tzinfo, "localize") and moment.tzname() == "LMT":
+        raise InvalidSchedule(
+            f"{what}={moment} has the offset of over a century ago that pytz gives to tzinfo=: "
+            f"use the zone's localize(), or ZoneInfo('{moment.tzinfo}')"
+        )
+    if abs(moment.utcoffset() or timedelta()) > _WIDEST_OFFSET:
+        raise InvalidSchedule(
+            f"{what}={shown(value)} has an offset that no zone has: give a single time"
+        )
+
+
+def own_zone(moment: date | None) -> tzinfo | None:
+    return zone_of(moment.tzinfo) if isinstance(moment, datetime) and moment.tzinfo else None
+
+
+def portable(moment: date, zone: tzinfo | None) -> datetime:
+    """Return a datetime that ISO 8601 can hold: naive if it is in `zone`, else with an offset."""
+    if not isinstance(moment, datetime):
+        return datetime.combine(moment, time())
+    local = datetime.combine(moment.date(), moment.time().replace(fold=0))
+    if (offset := moment.utcoffset()) is None:
+        return local
+    if zone and not moment.fold and _is_in(moment, zone):
+        return local
+    return local.replace(tzinfo=timezone(offset))
+
+
+def instant_of(moment: datetime, zone: tzinfo) -> int:
+    if moment.tzinfo:
+        return to_instant(moment)
+    return wall_clock(zone).first_reaches(to_reading(moment))
+
+
+def last_instant_of(end: date, zone: tzinfo) -> int:
+    """Return the last instant that an end includes. A date stands for all of its day."""
+    if isinstance(end, datetime):
+        return instant_of(end, zone)
+    return instant_of(portable(end + timedelta(days=1), None), zone) - 1
+
+
+def read_instant(value: object, zone: tzinfo, what: str = "at") -> int:
+    """Read a time as `at()` does. A date is the midnight that starts it."""
+    return instant_of(portable(read_moment(value, what), None), zone)
+
+
+def read_end(value: object, zone: tzinfo) -> int:
+    return last_instant_of(read_moment(value, "until"), zone)
+
+
+def portable_end(end: date, zone: tzinfo | None) -> date:
+    """As `portable`, but a date stays one: when its day ends depends on the zone."""
+    return portable(end, zone) if isinstance(end, datetime) else end
+
+
+def _is_in(moment: datetime, zone: tzinfo) -> bool:
+    # pytz has no fold: it marks the second pass of an hour by the offset alone.
+    with suppress(InvalidSchedule):
+        same_offset = moment.replace(tzinfo=zone).utcoffset() == moment.utcoffset()
+        return same_offset and zone_of(moment.tzinfo) == zone
+    return False
+
+
+def _parsed(text: str, what: str) -> date | time | None:
+    found = meanings(text)
+    if len(found) > 1:
+        raise InvalidSchedule(
+            f"{what}={shown(text)} could have the day or the month first: "
+            f"write the year first, as '{found[0]}' or '{found[1]}'"
+        )
+    return found[0] if found else None

@@ -1,0 +1,193 @@
+"""Cron expressions: by the Unix rules, or by those of Celery's `crontab`."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.triggers import describe
+from anchorbeat.triggers.base import Anchor, Pattern, Series
+from anchorbeat.triggers.calendar.days import Calendar, Times, day_of, month_of
+from anchorbeat.triggers.clocks.datetimes import DEFAULT_ANCHOR
+from anchorbeat.triggers.clocks.local_time import FixedTimes, RealTime
+from anchorbeat.triggers.cron.days import CronDays, read_days
+from anchorbeat.triggers.cron.dialects import equivalents
+from anchorbeat.triggers.cron.fields import (
+    DAY,
+    FIELDS,
+    HOUR,
+    MINUTE,
+    MONTH,
+    SECOND,
+    hashed_variants,
+    is_hashed,
+    read_field,
+    without_hashes,
+)
+from anchorbeat.triggers.intervals.durations import read_length
+
+_LONGEST_EXPRESSION = 1000
+_LONG_PERIODS = {"WEEKLY": "* * {}", "MONTHLY": "{} * *", "YEARLY": "{0} {0} *"}
+_LONG_PERIODS["ANNUALLY"] = _LONG_PERIODS["YEARLY"]
+_ALIASES = {
+    "@HOURLY": "0 * * * *",
+    "@DAILY": "0 0 * * *",
+    "@MIDNIGHT": "0 0 * * *",
+    "@WEEKLY": "0 0 * * 0",
+    "@MONTHLY": "0 0 1 * *",
+    "@YEARLY": "0 0 1 1 *",
+    "@ANNUALLY": "0 0 1 1 *",
+    "#HOURLY": "H * * * *",
+    "#DAILY": "H H * * *",
+    "#MIDNIGHT": "H H(0-2) * * *",
+    **{f"#{word}": f"H H {days.format('H')}" for word, days in _LONG_PERIODS.items()},
+    **{f"#{word}@MIDNIGHT": f"H H(0-2) {days.format('H')}" for word, days in _LONG_PERIODS.items()},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Cron(Pattern):
+    # Five fields in capitals, with one space between them.
+    expression: str
+    second: str = "0"
+    # Celery's meaning: a day must match both the day of month and the weekday.
+    is_celerys: bool = False
+
+    def for_entry(self, name: str | None) -> "Cron":
+        if not _has_hashes(self.expression, self.second):
+            return self
+        pairs = zip(FIELDS, self.expression.split(), strict=True)
+        expression = " ".join(without_hashes(field, text, name) for field, text in pairs)
+        return Cron(expression, without_hashes(SECOND, self.second, name))
+
+    def runs(self, anchor: Anchor) -> Series:
+        return (RealTime if self._follows_real_time() else FixedTimes)(self._read(), anchor.clock)
+
+    def identity(self, anchor: Anchor) -> tuple[object, ...]:
+        days, times = (calendar := self._read()).days, calendar.times
+        when = *days.identity(), times.hours, times.minutes, times.seconds
+        return "cron", *when, self._follows_real_time(), str(anchor.clock.zone)
+
+    def describe(self, anchor: Anchor) -> str:
+        calendar = self._read()
+        days = calendar.days.describe() or ("every day" if describe.are_few(calendar.times) else "")
+        return f"{describe.times_of_day(calendar.times)} {days}".strip()
+
+    def to_json(self) -> dict[str, Any]:
+        data = {"crontab" if self.is_celerys else "cron": self.expression}
+        return data if self.second == "0" else {**data, "second": self.second}
+
+    def _follows_real_time(self) -> bool:
+        minute, hour, _ = self.expression.split(maxsplit=2)
+        if self.is_celerys:  # It keeps the values of its fields, and not their spelling.
+            return len(read_field(HOUR, hour).numbers) == 24
+        return "*" in (minute[0], hour[0])
+
+    def _read(self) -> "_CronCalendar":
+        minute, hour, day, month, weekday = self.expression.split()
+        needs_both = self.is_celerys or day[0] in "*?" or weekday[0] in "*?"
+        hours, minutes = read_field(HOUR, hour).numbers, read_field(MINUTE, minute).numbers
+        times = Times(hours, minutes, read_field(SECOND, self.second).numbers)
+        return _CronCalendar(_possible_days(day, month, weekday, needs_both), times)
+
+
+@dataclass(frozen=True, slots=True)
+class _CronCalendar(Calendar):
+    days: CronDays
+    times: Times
+
+    def days_in(self, month: int) -> Sequence[int]:
+        return self.days.in_month(month)
+
+    def times_on(self, day: int) -> Sequence[int]:
+        return self.times
+
+    def count_days(self, first: int, stop: int) -> int:
+        months = map(self.days_in, range(month_of(first), month_of(stop) + 1))
+        days = sum(bisect_left(each, stop) - bisect_left(each, first) for each in months)
+        return days * len(self.times)
+
+
+def read_cron(expression: object, second: object = None, *, is_celerys: bool = False) -> Cron:
+    second = "0" if second is None else str(second) if type(second) is int else second
+    for text, example in ((expression, "'0 9 * * *'"), (second, "second='*/15'")):
+        if not isinstance(text, str) or len(text) > _LONGEST_EXPRESSION:
+            raise InvalidSchedule(
+                f"{shown(text)} is not valid in cron(): "
+                f"use a text of at most {_LONGEST_EXPRESSION} characters, such as {example}"
+            )
+    return _read_cron(expression, second, is_celerys)
+
+
+def looks_like_cron(text: str) -> bool:
+    return text.strip()[:1] in ("@", "#") or ("*" in text and len(text.split()) >= 5)
+
+
+@lru_cache(maxsize=4096)
+def _read_cron(expression: str, second: str, is_celerys: bool) -> Cron:
+    text = _tidied(expression)
+    cron = Cron(_ALIASES.get(text, text), _tidied(second), is_celerys)
+    try:
+        if (fields := len(cron.expression.split())) != len(FIELDS):
+            raise InvalidSchedule(_about_length(expression, fields))
+        cron.for_entry(None)._read()
+        _check_hashed_dates(cron)
+    except InvalidSchedule as error:
+        raise InvalidSchedule(f"cron({shown(expression)}): {error}") from None
+    return cron
+
+
+def _check_hashed_dates(cron: Cron) -> None:
+    """Refuse a date that only some names would draw, such as the 31st of a hashed month."""
+    _, _, day, month, _ = cron.expression.split()
+    if is_hashed(day) or is_hashed(month):
+        weekday = cron.for_entry(None).expression.split()[-1]
+        for date in product(hashed_variants(DAY, day), hashed_variants(MONTH, month)):
+            Cron(" ".join(["0 0", *date, weekday]))._read()
+
+
+def _tidied(text: str) -> str:
+    return re.sub(" ?, ?", ",", " ".join(text.upper().split()))
+
+
+def _about_length(expression: str, fields: int) -> str:
+    if fields > len(FIELDS):
+        return f"it has {fields} fields, which tools read differently: {_in_five(expression)}"
+    if fields == 1 and looks_like_cron(expression):
+        return f"there is no such alias: use one of {', '.join(_ALIASES).lower()}"
+    if read_length(expression):
+        return f"it is a length of time: write every({shown(expression)})"
+    return "write five fields (minute, hour, day of month, month, weekday), as in '0 9 * * MON'"
+
+
+def _in_five(expression: str) -> str:
+    tools: dict[str, list[str]] = {}
+    for each in equivalents(_tidied(expression).split()):
+        with suppress(InvalidSchedule):
+            _read_cron(each.expression, each.second, False)
+            tools.setdefault(str(each), []).append(each.tool)
+    advice = [f"if it is from {' or '.join(names)}, write {call}" for call, names in tools.items()]
+    return "; ".join(advice) or (
+        "write five, with weekdays by name, since Quartz and AWS count Sunday as 1. "
+        "Give seconds as second=, and years as start= and until="
+    )
+
+
+@lru_cache(maxsize=4096)
+def _has_hashes(expression: str, second: str) -> bool:
+    return any(map(is_hashed, (*expression.split(), second)))
+
+
+@lru_cache(maxsize=65536)
+def _possible_days(day: str, month: str, weekday: str, needs_both: bool) -> CronDays:
+    days = read_days(day, month, weekday, needs_both)
+    if next(_CronCalendar(days, Times((), (), ())).days_from(day_of(DEFAULT_ANCHOR)), None):
+        return days
+    raise InvalidSchedule(
+        f"no date is {days.describe()}: choose a day that exists, or L for a month's last"
+    )

@@ -1,5 +1,0 @@
-"""The worker's side: dropping copies, keeping runs apart, and `current_run()`."""
-
-from anchorbeat.worker.current import current_run
-
-__all__ = ["current_run"]

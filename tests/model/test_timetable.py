@@ -1,0 +1,22 @@
+from random import Random
+
+from anchorbeat.model.timetable import Timetable
+
+
+def test_it_agrees_with_a_sorted_dictionary():
+    rng, timetable, expected = Random(1), Timetable(), {}
+    for _ in range(20_000):
+        name, due, roll = f"n{rng.randrange(50)}", rng.randrange(100), rng.random()
+        if roll < 0.6:
+            timetable.put(name, due, due)
+            expected[name] = due
+        elif roll < 0.9:
+            timetable.discard(name)
+            expected.pop(name, None)
+        else:
+            first = min(((at, n, at) for n, at in expected.items() if at <= due), default=None)
+            assert timetable.pop(due) == first
+            expected.pop(first and first[1], None)
+        assert timetable.due_of(name) == expected.get(name)
+        assert timetable.next_due() == min(expected.values(), default=None)
+        assert set(timetable.due_by(due)) >= {n for n, at in expected.items() if at <= due}
