@@ -5,17 +5,20 @@ from datetime import UTC, datetime
 from itertools import count
 from typing import NamedTuple
 
-from anchorbeat.engine import journal, overlap
-from anchorbeat.engine.context import Clock, Context
+from anchorbeat.engine.context import Context
 from anchorbeat.engine.replica import Replica
+from anchorbeat.engine.stored import load_entry
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.integration.declare import make_entry
-from anchorbeat.integration.worker.claim import claim
-from anchorbeat.model.flight import Flight
+from anchorbeat.model import header
+from anchorbeat.model.clock import Clock
+from anchorbeat.model.members import Survey
 from anchorbeat.model.message import SendError
-from anchorbeat.model.outcome import SKIPS
+from anchorbeat.repository import Repository, runs
+from anchorbeat.repository.tables import DEADLINES, PROGRESS, RUNS, index
 from anchorbeat.stores.memory import MemoryStore
-from anchorbeat.triggers.instants import DAY, SECOND, to_datetime, to_instant
+from anchorbeat.triggers.instants import HOUR, SECOND, to_datetime, to_instant
+from tests.engine.worker import Worker
 
 NAMESPACE = "shop"
 _tokens = count()
@@ -35,6 +38,10 @@ def entries(recurrences):
     return {name: make_entry(name, "task", value, UTC) for name, value in recurrences.items()}
 
 
+def read_entry(name, text):
+    return load_entry(name, text, UTC)
+
+
 class Message(NamedTuple):
     name: str
     planned: int
@@ -44,13 +51,20 @@ class Message(NamedTuple):
     overlap: str
     args: tuple
     sent_at: int
+    previous: int | None
+    header: tuple
 
     @classmethod
-    def of(cls, send, now):
-        entry, task_id, token = send.entry, send.task_id(NAMESPACE), str(next(_tokens))
-        args = entry.args + (send.item.args if send.item else ())
-        policy = entry.policy
-        return cls(entry.name, send.planned, send.key, task_id, token, policy.overlap, args, now)
+    def of(cls, message, store, now):
+        entry, task_id, token = message.entry, message.task_id(NAMESPACE), str(next(_tokens))
+        args = entry.args + (message.item.args if message.item else ())
+        fields = header.shared_fields(message, store, now)
+        fields |= header.own_fields(message, task_id, token)
+        previous = message.run.previous_at
+        return cls(
+            *(entry.name, message.planned, message.item_key, task_id, token, entry.policy.overlap),
+            *(args, now, previous and to_instant(previous), tuple(fields.items())),
+        )
 
 
 class Crash(BaseException):
@@ -90,85 +104,35 @@ class Broker:
     def prepare(self, entry):
         pass
 
-    def publish(self, sends):
-        self.largest_batch = max(self.largest_batch, len(sends))
-        for send in sends:
-            self.attempts[send.entry.name] += 1
+    def publish(self, messages, store, now):
+        self.largest_batch = max(self.largest_batch, len(messages))
+        results = []
+        for outgoing in messages:
+            self.attempts[outgoing.entry.name] += 1
             outage = SendError("outage", "Connection reset") if self.is_down else None
-            send.setback = outage or self.setbacks.get(send.entry.name)
-            if send.setback is None:
-                message = Message.of(send, self.clock.now())
+            results.append(outage or self.setbacks.get(outgoing.entry.name) or "celery")
+            if results[-1] == "celery":
+                message = Message.of(outgoing, store, now)
                 self.sent.append(message)
                 self.queue.append(message)
                 self.after_each(message)
+        return results
 
 
-class Worker:
-    """Claims and flights as in a real worker, around tasks that only take time."""
+class Inspector:
+    def __init__(self, broker, workers):
+        self._broker, self._workers = broker, workers
+        # Names of workers that answer and do not report, and the task ids that have results.
+        self.strangers, self.results = set(), set()
 
-    def __init__(self, store, queue, uptime):
-        self._store, self._queue, self._uptime = store, queue, uptime
-        self.duration = lambda message: 0
-        self.on_start = lambda message: None
-        self.is_away = False
-        self.executed, self.skipped = [], []
-        # Message -> when it ends.
-        self.running = {}
+    def survey(self, queues):
+        self._broker.connect()
+        names = {worker.hostname for worker in self._workers if not worker.is_away}
+        empty = frozenset(() if self._broker.queue else queues)
+        return Survey(empty, {"celery": frozenset(names | self.strangers)})
 
-    def work(self):
-        for message in list(self.running):
-            self._tend(message)
-        if not self.is_away:
-            self._queue[:] = [message for message in self._queue if not self._receive(message)]
-
-    def kill(self):
-        self.running.clear()
-
-    def _receive(self, message):
-        """Return whether the message leaves the queue."""
-        if not claim(self._store, message.task_id, {"token": message.token}, 7 * DAY / SECOND):
-            self._change(message, lambda f, _: Flight() if _awaits(f, message) else f)
-            return True
-        verdicts = ["start"]
-
-        def enter(flight, now):
-            run, may_skip = message.task_id, message.overlap == "skip"
-            verdicts.append(flight.verdict(run, message.planned, now, may_skip=may_skip))
-            if verdicts[-1] != "start":
-                return flight
-            mine = flight if flight.run == run else Flight.taken(run, message.planned, [], now)
-            return mine.held(0, message.token, now)
-
-        self._change(message, enter)
-        if verdicts[-1] == "overlap":
-            self.skipped.append(message)
-        elif verdicts[-1] == "start":
-            self.on_start(message)
-            self.executed.append(message)
-            self.running[message] = self._uptime() + self.duration(message)
-            self._tend(message)
-        return verdicts[-1] != "wait"
-
-    def _tend(self, message):
-        has_ended = self.running[message] <= self._uptime()
-        if has_ended:
-            del self.running[message]
-
-        def tend(flight, now):
-            if flight.open.get("0") != message.token:
-                return flight
-            return flight.closed([0], now) if has_ended else flight.held(0, message.token, now)
-
-        self._change(message, tend)
-
-    def _change(self, message, change):
-        if message.overlap != "allow":
-            key = overlap.flight_key(message.name, message.key)
-            overlap.update(self._store, [key], lambda _, flight, now: change(flight, now))
-
-
-def _awaits(flight, message):
-    return flight.run == message.task_id and not flight.started
+    def with_results(self, task_ids):
+        return self.results.intersection(task_ids)
 
 
 class Connection:
@@ -190,14 +154,16 @@ class Rig:
         self.store = MemoryStore(self.clock.now)
         self.connection = Connection(self.store)
         self.broker = Broker(self.clock)
-        self.worker = Worker(self.store, self.broker.queue, self.clock.uptime)
+        self.worker = Worker(self.store, self.broker.queue, self.clock)
+        self.inspector = Inspector(self.broker, [self.worker])
+        self.repository = Repository(self.store)
         self.replicas = []
 
     def spawn(self, recurrences, served=None, **context):
         """Return a replica that has not ticked, and that the rig leaves alone."""
-        context = {"clock": self.clock, **context}
-        context = Context(NAMESPACE, self.connection, self.broker, **context)
-        return Replica(context, entries(recurrences), UTC, served)
+        usual = {"clock": self.clock, "inspector": self.inspector, "spare_publisher": self.broker}
+        wiring = NAMESPACE, Repository(self.connection), self.broker, entries(recurrences)
+        return Replica(Context(*wiring, read_entry, **usual | context), served)
 
     def start(self, recurrences, served=None, **context):
         self.replicas.append(replica := self.spawn(recurrences, served, **context))
@@ -245,29 +211,42 @@ class Rig:
         return [message.planned for message in self.worker.executed if message.name == name]
 
     def history(self, name):
-        return journal.history_of(self.store, name)[::-1]
+        return runs.history_of(self.repository, name).outcomes[::-1]
 
     def skips(self, name):
-        return [(o.kind, o.first, o.last, o.runs) for o in self.history(name) if o.kind in SKIPS]
+        return [(o.kind, o.first, o.last, o.runs) for o in self.history(name) if o.is_skip]
 
     def _waits(self):
         yield from (end - self.clock.uptime() for end in self.worker.running.values())
+        # Workers have to show that they live, and beat has to look for runs that are stuck.
+        if self.repository.indexes(RUNS):
+            yield 5 * SECOND
         for replica in self.replicas:
-            if replica.context.troubles.current.keys() & {"the store", "the broker"}:
+            if replica.context.alerts.current.keys() & {"the store", "the broker"}:
                 yield SECOND // 2
                 continue
-            for seat in replica.seats.values():
-                if seat.leader is None:
-                    yield SECOND
-                    continue
-                if (due := seat.leader.timetable.next_due()) is not None:
-                    yield max(due - replica.context.clock.now(), 1)
-                if wait := seat.leader.backlog.wait():
-                    yield wait
+            for elector in replica.electors.values():
+                yield (
+                    SECOND
+                    if elector.dispatcher is None
+                    else self._wait(elector, replica.context.clock)
+                )
+
+    def _wait(self, elector, clock):
+        """Return the time until a leader has something to do, in steps as long as can be."""
+        entries, now = elector.dispatcher.entries, clock.now()
+        repository, schedule = self.repository, elector.schedule
+        dues = [entries.timetable.next_due(), *(hold.until for hold in entries.holds)]
+        indexes = [(PROGRESS, kind) for kind in ("next", "paused")]
+        for codec, kind in [*indexes, (DEADLINES, "watched"), (DEADLINES, "overdue")]:
+            rows = repository.due(codec, index(kind, schedule), after=(now + 1, ""), limit=1)
+            dues += [due for due, *_ in rows]
+        waits = [max(due - now, 1) for due in dues if due is not None]
+        return min([*waits, entries.backlog.wait() or HOUR])
 
 
 def leads(replica):
-    return any(seat.lease.is_held for seat in replica.seats.values())
+    return any(elector.lease.is_held for elector in replica.electors.values())
 
 
 def events(caplog, event):

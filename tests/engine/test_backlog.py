@@ -3,10 +3,11 @@
 import tracemalloc
 from datetime import timedelta
 
+from anchorbeat.model.records import gaps_table
+
 from anchorbeat import every
 from anchorbeat.engine.dispatcher import BATCH
 from anchorbeat.model.message import SendError
-from anchorbeat.model.records import gaps_table
 from anchorbeat.triggers.instants import MINUTE, SECOND
 from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants
 

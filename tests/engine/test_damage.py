@@ -4,6 +4,7 @@ import json
 from datetime import UTC
 
 import pytest
+from anchorbeat.model.records import CHANGES, ENTRIES, JOURNAL, META, SCHEDULES, Notice
 
 from anchorbeat import every
 from anchorbeat.engine import overlap
@@ -11,7 +12,6 @@ from anchorbeat.engine.stored import dump_entry, stamped
 from anchorbeat.errors import NewerFormat
 from anchorbeat.integration.declare import make_entry
 from anchorbeat.model import records
-from anchorbeat.model.records import CHANGES, ENTRIES, JOURNAL, META, SCHEDULES, Notice
 from anchorbeat.stores.base import Change, Swap
 from anchorbeat.stores.memory import MemoryStore
 from tests.engine.rig import Rig, clock_times, events, instants
@@ -123,7 +123,7 @@ def test_a_newer_format_is_refused_and_left_alone(put):
     rig.store.commit(Change(put=put))
     replica = rig.start(CODE)
     rig.run_until("09:55:05")
-    assert "format 2" in replica.context.troubles.current["the store"]
+    assert "format 2" in replica.context.alerts.current["the store"]
     with pytest.raises(NewerFormat):
         replica.run_once(sleep=lambda seconds: None)
     replica.close()

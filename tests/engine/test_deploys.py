@@ -3,10 +3,10 @@
 import logging
 
 import pytest
+from anchorbeat.model.records import HISTORY, ROSTER, gaps_table
 
 from anchorbeat import cron, every
 from anchorbeat.model.message import SendError
-from anchorbeat.model.records import HISTORY, ROSTER, gaps_table
 from tests.engine.rig import Rig, clock_times, events, instants, leads
 
 OFTEN = every("5 minutes")
@@ -26,7 +26,7 @@ def test_an_entry_that_only_a_standby_has_is_caught_up_when_that_one_leads(caplo
     rig.run_until("10:15")
     assert clock_times(rig.sent("added")) == ["10:05", "10:10", "10:15"]
     assert clock_times(rig.sent("kept")) == ["10:00", "10:05", "10:10", "10:15"]
-    assert not new.context.troubles.current
+    assert not new.context.alerts.current
 
 
 def test_an_entry_is_caught_up_after_an_older_version_has_led_for_a_while():

@@ -1,7 +1,8 @@
+from anchorbeat.model.records import JOURNAL, META
+
 from anchorbeat import every
 from anchorbeat.engine import journal
 from anchorbeat.model.outcome import KEPT_PER_ENTRY, Outcome
-from anchorbeat.model.records import JOURNAL, META
 from anchorbeat.stores.base import Change
 from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
 from tests.engine.rig import Rig, instant, instants

@@ -95,7 +95,7 @@ def test_a_leader_cut_off_from_the_broker_makes_way_and_notices_when_it_is_back(
     assert leads(second) and rig.sent("job") == instants("10:00")
     cut_off.is_down = False
     rig.run_until("10:00:25")
-    assert not first.context.troubles.current
+    assert not first.context.alerts.current
 
 
 @pytest.fixture

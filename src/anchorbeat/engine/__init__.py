@@ -1,1 +1,1 @@
-"""The loop that beat, the one-shot tick and the test kit all run."""
+"""Beat's decisions: the loop that beat, the one-shot tick and the test kit all run."""

@@ -1,58 +1,71 @@
-"""The entries that the cursor does not speak for, and whose turn it is.
+"""The entries that need more than "send this run now", and whose turn it is.
 
-An entry leaves the timetable for the backlog whenever it needs more than "send this run now":
-after downtime, when its queue refuses it, when it is paused, or when it waits on user code or on
-its previous run. It has a gap of its own until it has caught up, so it holds up no other entry.
-An entry whose trigger is the user's own code is always here, so that the loop never calls that.
+An entry leaves the timetable for the backlog after downtime, when its queue refuses it, when it is
+paused, or when it waits on user code or on its previous run. It stays until it has caught up, and
+holds up no other entry. One whose trigger is the user's own code is always here, so that the loop
+never calls that.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from heapq import heappop, heappush
 from itertools import count
 
+from anchorbeat.engine.backlog_entry import BacklogEntry, Status, Turn
 from anchorbeat.engine.context import Context
-from anchorbeat.engine.gap import BacklogEntry
-from anchorbeat.model.entry import Entry
-from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.model.outcome import JournalRecord
-from anchorbeat.model.records import Cursor, Pause
+from anchorbeat.engine.loader import LoadedEntry
+from anchorbeat.model.message import OutgoingMessage, SendError
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.pause import Hold
+
+# No more entries are loaded while this many are waiting for a turn.
+_MOST_READY = 10_000
 
 
 class Backlog:
     def __init__(
-        self,
-        context: Context,
-        saved: dict[str, str],
-        absent: set[str],
-        rejoin: Callable[[Entry, int | None], None],
+        self, context: Context, loaded: Mapping[str, LoadedEntry], holds: Sequence[Hold]
     ) -> None:
-        self._context, self._rejoin = context, rejoin
-        self.gaps: dict[str, BacklogEntry] = {}
-        self._saved = saved
-        # The rows of absent entries stay, for when they return or another schedule takes them.
-        self._touched = saved.keys() - absent
-        # Gaps take equal turns, the entry that runs most often first: it has least time to lose.
+        self._context, self._loaded, self._holds = context, loaded, holds
+        self._entries: dict[str, BacklogEntry] = {}
+        # Entries take equal turns, the one that runs most often first: it has least time to lose.
         self._ready: list[tuple[int, int, int, BacklogEntry]] = []
+        # Resting goes by uptime. Sleeping is for an entry's next run, and goes by the wall clock.
         self._resting: list[tuple[int, int, BacklogEntry]] = []
-        # Resting goes by uptime. These wait for their next run, by the wall clock.
         self._sleeping: list[tuple[int, int, BacklogEntry]] = []
         self._serving: dict[str, BacklogEntry] = {}
-        # The heaps hold a gap's latest ticket and may hold void ones.
+        # The heaps hold an entry's latest ticket, and may hold void ones.
         self._tickets: dict[str, int] = {}
         self._numbers = count()
 
-    def add(self, entry: Entry, after: int, period: int = 0) -> None:
-        self.gaps[entry.name] = gap = BacklogEntry(entry, after)
-        self._touched.add(entry.name)
-        heappush(self._ready, (0, period, self._ticket(gap), gap))
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    @property
+    def is_swamped(self) -> bool:
+        return len(self._ready) > _MOST_READY
+
+    def add(self, one: LoadedEntry, period: int = 0) -> None:
+        self._entries[one.entry.name] = behind = BacklogEntry(self._context, one)
+        heappush(self._ready, (0, period, self._ticket(behind), behind))
+
+    def take_over(self, one: LoadedEntry) -> None:
+        """Add an entry in the middle of its turn: a message from the timetable was not sent."""
+        self.discard(name := one.entry.name)
+        self._serving[name] = self._entries[name] = BacklogEntry(self._context, one)
+
+    def wake(self, name: str) -> None:
+        behind = self._entries[name]
+        heappush(self._ready, (0, 0, self._ticket(behind), behind))
 
     def discard(self, name: str) -> None:
-        if self.gaps.pop(name, None) or name in self._saved:
-            self._tickets.pop(name, None)
-            self._touched.add(name)
+        self._entries.pop(name, None)
+        self._tickets.pop(name, None)
 
     def wait(self) -> int | None:
-        """Return the time until some gap wants a turn."""
+        """Return the time until some entry wants a turn."""
         if self._ready:
             return 0
         clock = self._context.clock
@@ -60,100 +73,66 @@ class Backlog:
         waits += [at - clock.now() for at, _, _ in self._sleeping[:1]]
         return max(min(waits), 0) if waits else None
 
+    def next_retry(self) -> int | None:
+        """Return the uptime of the next turn that is not only to see whether a run has ended."""
+        clock = self._context.clock
+        turns = [at for at, _, each in self._resting if each.status is not Status.BLOCKED]
+        turns += [at - clock.now() + clock.uptime() for at, _, _ in self._sleeping[:1]]
+        return min(turns, default=None)
+
     def is_settled(self, now: int) -> bool:
         """Whether all that was due by an instant is sent, or waits on a queue or on a task."""
         return not (
             self._ready
-            or (self._resting and self._resting[0][0] <= self._context.clock.uptime())
             or (self._sleeping and self._sleeping[0][0] <= now)
-            or any(gap.awaits_user_code for gap in self.gaps.values())
+            or any(each.status is Status.ASKING for each in self._entries.values())
         )
 
-    def next_retry(self) -> int | None:
-        """Return the uptime at which a gap next wants a turn, other than to look at a flight."""
-        clock = self._context.clock
-        turns = [at for at, _, gap in self._resting if not gap.is_blocked]
-        turns += [at - clock.now() + clock.uptime() for at, _, _ in self._sleeping[:1]]
-        return min(turns, default=None)
+    def oldest_due(self) -> int | None:
+        """Return when the oldest run that waits for the scheduler was due."""
+        late = (each for each in self._entries.copy().values() if each.status is not Status.BLOCKED)
+        return min(filter(None, (each.loaded.progress.due for each in late)), default=None)
 
-    def offer(
-        self, cursor: Cursor, pauses: Mapping[str, Pause], room: int, log: JournalRecord
-    ) -> Iterator[OutgoingMessage]:
-        uptime = self._context.clock.uptime()
-        for waiting, reached in (self._resting, uptime), (self._sleeping, cursor.instant):
+    def offer(self, now: int, room: int, notes: list[Outcome]) -> list[OutgoingMessage]:
+        uptime, messages = self._context.clock.uptime(), list[OutgoingMessage]()
+        for waiting, reached in (self._resting, uptime), (self._sleeping, now):
             while waiting and waiting[0][0] <= reached:
-                _, ticket, gap = heappop(waiting)
+                _, ticket, behind = heappop(waiting)
                 # One that was only waiting for something goes before those with much to send.
-                heappush(self._ready, (0, 0, ticket, gap))
+                heappush(self._ready, (0, 0, ticket, behind))
         while self._ready and room > 0:
-            *_, ticket, gap = heappop(self._ready)
-            name = gap.entry.name
-            if self._tickets.get(name) != ticket:
-                continue
-            self._serving[name] = gap
-            try:
-                sends = gap.offer(self._context, cursor, pauses.get(name), room, log)
-            except Exception as error:
-                gap.fail(error, log)
-                sends = []
-            room -= max(len(sends), 1)
-            yield from sends
+            *_, ticket, behind = heappop(self._ready)
+            name = behind.loaded.entry.name
+            if self._tickets.get(name) == ticket:
+                self._serving[name] = behind
+                offered = behind.offer(now, room, self._holds, notes)
+                room -= max(len(offered), 1)
+                messages += offered
+        return messages
 
-    def take_over(self, send: OutgoingMessage, log: JournalRecord) -> None:
-        """Settle a message from the timetable that met a setback, or came after one that did."""
-        name = send.entry.name
-        if name not in self._serving:
-            self._serving[name] = self.gaps[name] = BacklogEntry(send.entry, send.planned - 1)
-        self.settle(send, log)
+    def settle(
+        self, message: OutgoingMessage, result: str | SendError, now: int, notes: list[Outcome]
+    ) -> None:
+        error = result if isinstance(result, SendError) else None
+        self._serving[message.entry.name].settle(message, error, now, notes)
 
-    def settle(self, send: OutgoingMessage, log: JournalRecord) -> None:
-        gap = self._serving[send.entry.name]
-        try:
-            gap.settle(send, log)
-        except Exception as error:
-            gap.fail(error, log)
-
-    def finish(self, cursor: Cursor, log: JournalRecord) -> None:
-        """End the turns: each gap closes, rests, or queues for another."""
+    def finish(self, now: int, notes: list[Outcome]) -> Iterator[tuple[LoadedEntry, Turn]]:
+        """End the turns. Each entry is queued for another, unless the caller discards it."""
         serving, self._serving = self._serving, {}
-        self._touched.update(serving)
         uptime = self._context.clock.uptime()
-        for gap in serving.values():
-            rest = gap.finish(log)
-            if rest:
-                heappush(self._resting, (uptime + rest, self._ticket(gap), gap))
-            elif gap.is_asleep(cursor.instant):
-                if gap.next_due is not None:
-                    heappush(self._sleeping, (gap.next_due, self._ticket(gap), gap))
-            elif gap.entry.has_own_trigger or not self._close(gap, cursor):
-                heappush(self._ready, (gap.turns, 0, self._ticket(gap), gap))
+        for name, behind in serving.items():
+            turn = behind.finish(now, notes)
+            yield behind.loaded, turn
+            if self._entries.get(name) is not behind:
+                continue
+            ticket = self._ticket(behind)
+            if turn.rest:
+                heappush(self._resting, (uptime + turn.rest, ticket, behind))
+            elif turn.status is not Status.UP_TO_DATE:
+                heappush(self._ready, (behind.turns, 0, ticket, behind))
+            elif turn.due is not None:
+                heappush(self._sleeping, (turn.due, ticket, behind))
 
-    def unsaved(self) -> dict[str, str | None]:
-        """Return the rows to write, and count them as written."""
-        rows: dict[str, str | None] = {}
-        for name in self._touched:
-            text = str(self.gaps[name].after) if name in self.gaps else None
-            if text != self._saved.get(name):
-                rows[name] = text
-                if text is None:
-                    del self._saved[name]
-                else:
-                    self._saved[name] = text
-        self._touched = set()
-        return rows
-
-    def _close(self, gap: BacklogEntry, cursor: Cursor) -> bool:
-        entry = gap.entry
-        try:
-            planned = entry.trigger.after(gap.after)
-            if planned is not None and entry.due(planned) <= cursor.edge(entry.name):
-                return False
-        except Exception:
-            return False  # Its next turn meets the same error, and reports it.
-        self.discard(entry.name)
-        self._rejoin(entry, planned)
-        return True
-
-    def _ticket(self, gap: BacklogEntry) -> int:
-        self._tickets[gap.entry.name] = ticket = next(self._numbers)
+    def _ticket(self, behind: BacklogEntry) -> int:
+        self._tickets[behind.loaded.entry.name] = ticket = next(self._numbers)
         return ticket

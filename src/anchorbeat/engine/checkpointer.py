@@ -1,60 +1,70 @@
-"""A leader's writes: each goes through the fence, and expects the checkpoint that it last saw."""
+"""A leader's writes: each goes through the fence, and expects the checkpoint that it last wrote."""
 
-from anchorbeat.engine.context import Context, report_damage
-from anchorbeat.engine.lease import RENEWAL, Lease, LeaseLost
-from anchorbeat.model.records import SCHEDULES, Checkpoint, CorruptRecord, Cursor, checkpoint_key
-from anchorbeat.stores.base import Change
+from anchorbeat.engine.context import Context
+from anchorbeat.engine.lease import RENEWAL, LeaseKeeper, LeaseLost
+from anchorbeat.model.checkpoint import Checkpoint
+from anchorbeat.repository import Writes
+from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS
+
+
+class EntryTaken(Exception):
+    """Another schedule's leader has taken over an entry, so what is in memory may be stale."""
 
 
 class Checkpointer:
-    def __init__(self, context: Context, lease: Lease, schedule: str, fallback: Checkpoint) -> None:
-        self._store, self._lease, self.schedule = context.store, lease, schedule
-        self._key = checkpoint_key(schedule)
-        self._text = self._store.get(SCHEDULES, [self._key])[0]
-        self._staged: tuple[Change, Checkpoint] | None = None
+    def __init__(
+        self,
+        context: Context,
+        lease: LeaseKeeper,
+        schedule: str,
+        checkpoint: Checkpoint,
+        handover: str | None,
+    ) -> None:
+        self._repository, self._clock, self._lease = context.repository, context.clock, lease
+        self.schedule, self._handover = schedule, handover
+        self.saved = checkpoint
+        # The checkpoint and the rows that the next `save` writes.
+        self.checkpoint, self.writes = checkpoint, Writes()
         self._saved_at: int | None = None
-        self._clock = context.clock
-        try:
-            self.checkpoint = Checkpoint.load(self._text or "")
-        except CorruptRecord:
-            report_damage(
-                f"The checkpoint of schedule {schedule!r}",
-                "It goes on from the last one that this process saw, or else from now.",
-            )
-            self.checkpoint = fallback
+        # Set while it is unknown whether a write has been applied.
+        self._in_doubt: tuple[Checkpoint, Writes] | None = None
 
     @property
     def has_saved(self) -> bool:
-        return self._saved_at is not None
+        return self._saved_at is not None and not self.is_in_doubt
 
-    def commit(self, change: Change) -> None:
-        change.expect.setdefault(SCHEDULES, {})[self._key] = self._text
-        if not self._lease.commit(change):
-            raise LeaseLost
+    @property
+    def is_stale(self) -> bool:
+        return self._saved_at is None or self._clock.uptime() - self._saved_at >= RENEWAL
 
-    def stage(self, change: Change, cursor: Cursor, revision: int, digest: str) -> None:
-        """Set what `save` is to write. With nothing to add, that is once a second."""
-        is_stale = self._saved_at is None or self._clock.uptime() - self._saved_at >= RENEWAL
-        if change.put or change.append or is_stale:
-            last = self.checkpoint
-            self._staged = (
-                change,
-                Checkpoint(cursor, revision, digest, last.high, last.serial + 1),
-            )
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._in_doubt is not None
 
     def save(self) -> None:
-        """Write what is staged. If the store is away it stays staged, so nothing is sent twice."""
-        if self._staged is None:
+        """Commit. If the store is away, the next call makes the same write, and no other."""
+        if self._in_doubt is None:
+            self._in_doubt = self.checkpoint._replace(serial=self.saved.serial + 1), self.writes
+            self.writes = Writes()
+        (checkpoint, writes), schedule = self._in_doubt, self.schedule
+        writes.expect(CHECKPOINTS, schedule, self.saved)
+        writes.expect(HANDOVERS, schedule, self._handover)
+        writes.put(CHECKPOINTS, schedule, checkpoint)
+        if not self._lease.commit(writes):
+            self._find_out_why(checkpoint)
+        self.saved, self._in_doubt, self._saved_at = checkpoint, None, self._clock.uptime()
+
+    def discard(self) -> None:
+        """Forget what has not been written."""
+        self.checkpoint, self.writes = self.saved, Writes()
+
+    def _find_out_why(self, attempted: Checkpoint) -> None:
+        self._lease.renew()
+        found = self._repository.get_from([CHECKPOINTS, HANDOVERS], [self.schedule])
+        stored, handover = (rows.get(self.schedule) for rows in found)
+        if stored == attempted:  # An earlier attempt was applied, although its answer never came.
             return
-        change, checkpoint = self._staged
-        text = checkpoint.dump()
-        change.put.setdefault(SCHEDULES, {})[self._key] = text
-        try:
-            self.commit(change)
-        except LeaseLost:
-            # An earlier attempt may have been applied although its answer never came.
-            if self._store.get(SCHEDULES, [self._key]) != [text]:
-                raise
-            self._lease.renew()
-        self._text, self.checkpoint, self._staged = text, checkpoint, None
-        self._saved_at = self._clock.uptime()
+        if stored != self.saved or handover == self._handover:
+            raise LeaseLost
+        self._handover, self._in_doubt = handover, None
+        raise EntryTaken

@@ -1,79 +1,81 @@
-"""What the engine is given from outside: time, a store, a publisher and spare threads."""
+"""What the engine is given from outside: entries, time, a store, a broker and spare threads."""
 
-import logging
-import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from anchorbeat.errors import CorruptRecord
+from anchorbeat.model.alerts import Alerts
+from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.stores.base import Store
-
-logger = logging.getLogger("anchorbeat")
-
-
-class Clock:
-    """Microseconds. Runs follow `now`, which may step; waits follow `uptime`, which may not."""
-
-    def now(self) -> int:
-        return time.time_ns() // 1000
-
-    def uptime(self) -> int:
-        return time.monotonic_ns() // 1000
-
-    def watching_since(self, now: int) -> int:
-        """Return the instant from which a run counts as on time. The test kit takes long steps."""
-        return now
+from anchorbeat.model.history import DEFAULT_LENGTH
+from anchorbeat.model.members import Survey
+from anchorbeat.model.message import Publisher
+from anchorbeat.repository import Repository
+from anchorbeat.repository.codec import report_damage
+from anchorbeat.triggers.instants import DAY, SECOND
 
 
-class Publisher(Protocol):
-    def connect(self) -> None:
-        """Be connected, or raise BrokerUnavailable."""
+class Inspector(Protocol):
+    """Asks the broker, the workers and the result backend. It may be slow, and may raise."""
 
-    def prepare(self, entry: Entry) -> None:
-        """Work out ahead of time what is the same for every run of an entry."""
+    def survey(self, queues: Collection[str]) -> Survey: ...
 
-    def publish(self, sends: Sequence[OutgoingMessage]) -> None:
-        """Return once each message is with the broker or has a setback."""
+    def with_results(self, task_ids: Sequence[str]) -> set[str]:
+        """Return the tasks that the result backend knows of."""
 
 
-class Alerts:
-    """What is wrong at present. Each subject is logged once when it goes wrong, once when over."""
+class Signals:
+    """Fires `anchorbeat.signals`. This one has no receivers."""
 
-    def __init__(self) -> None:
-        self.current: dict[str, str] = {}
+    def is_heard(self, signal: str) -> bool:
+        return False
 
-    def report(self, subject: str, message: str, level: int = logging.ERROR) -> None:
-        if subject not in self.current:
-            logger.log(level, "%s", message, extra={"event": "trouble", "subject": subject})
-        self.current[subject] = message
-
-    def clear(self, subject: str) -> None:
-        if self.current.pop(subject, None) is not None:
-            extra = {"event": "recovered", "subject": subject}
-            logger.warning("Back to normal: %s.", subject, extra=extra)
+    def send(self, signal: str, sender: str, **arguments: Any) -> None:
+        pass
 
 
 @dataclass(slots=True)
 class Context:
     namespace: str
-    store: Store
+    repository: Repository
     publisher: Publisher
+    # The entries in the code, and how to read one that is stored.
+    declared: Mapping[str, Entry]
+    read_entry: Callable[[str, str], Entry]
+    # Stands for the app's zone and the version of tzdata.
+    zones: str = ""
     clock: Clock = field(default_factory=Clock)
-    # Runs an iterator away from the loop, yielding None while its next value is not ready.
-    # Jobs of one kind share threads. By default user code runs in the loop, as the test kit wants.
-    offload: Callable[[Iterator[Any], Hashable], Iterator[Any]] = lambda values, kind: values
-    # Surrounds the building of state that is large and lasts.
-    loading: Callable[[], AbstractContextManager[object]] = nullcontext
+    signals: Signals = field(default_factory=Signals)
+    # For finding lost runs and sending them again, away from the loop.
+    inspector: Inspector | None = None
+    spare_publisher: Publisher | None = None
     # The addresses that the publisher sends to, for comparing with other replicas.
     broker: tuple[str, ...] = ()
-    troubles: Alerts = field(default_factory=Alerts)
-    # Runs by (schedule, kind of outcome), since the process started.
+    history_length: int = DEFAULT_LENGTH
+    # How long a one-off that has run, a removed entry and a run that was given up are remembered.
+    memory: int = 7 * DAY
+    # How far ahead entries are loaded.
+    lookahead: int = 30 * SECOND
+    # Runs an iterator away from the loop, yielding None while its next value is not ready.
+    # Jobs of one kind share threads. By default they run in the loop, as the test kit wants.
+    offload: Callable[[Iterator[Any], Hashable], Iterator[Any]] = lambda values, kind: values
+    # Surrounds the building of many objects at once.
+    loading: Callable[[], AbstractContextManager[object]] = nullcontext
+    alerts: Alerts = field(default_factory=Alerts)
+    # Since the process started: runs by (schedule, kind of outcome or final state), and a function
+    # that is told each finished run's schedule and duration.
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)
+    on_duration: Callable[[str, int], object] = lambda schedule, duration: None
 
-
-def report_damage(what: str, remedy: str) -> None:
-    logger.error("%s is missing or garbled. %s", what, remedy, extra={"event": "damage"})
+    def entry(self, name: str, stored: str | None) -> Entry | None:
+        """Return the entry of a name, given its row if it has one. The code wins over the store."""
+        if name in self.declared or stored is None:
+            return self.declared.get(name)
+        try:
+            return self.read_entry(name, stored)
+        except CorruptRecord as error:
+            report_damage(f"The stored entry {name!r} ({error})", "Add it again, or remove it.")
+            return None

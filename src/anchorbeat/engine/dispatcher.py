@@ -1,258 +1,232 @@
-"""One schedule under this replica's lead. Each step is a batch: plan, publish, checkpoint."""
+"""One schedule under this replica's lead. Each step takes in changes, loads, sends and checkpoints.
 
-from contextlib import suppress
-from functools import partial
+A run that is on time and needs no question asked goes straight from the timetable to the broker.
+Anything else moves its entry to the backlog until it has caught up.
+"""
 
-from anchorbeat.engine import overlap
-from anchorbeat.engine.backlog import Backlog
-from anchorbeat.engine.catalog import Catalog, Edit
+from collections.abc import Sequence
+
+from anchorbeat.engine import reconcile
 from anchorbeat.engine.checkpointer import Checkpointer
-from anchorbeat.engine.context import Context, report_damage
-from anchorbeat.engine.enrol import Enroller
+from anchorbeat.engine.context import Context
+from anchorbeat.engine.loader import LoadedEntry, Recollection
 from anchorbeat.engine.report import Reporter
+from anchorbeat.engine.working_set import WorkingSet
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
-from anchorbeat.model import roster
-from anchorbeat.model.clock_steps import CLOCK_CORRECTION
-from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.message import OutgoingMessage, SendError
-from anchorbeat.model.outcome import JournalRecord
-from anchorbeat.model.records import (
-    CHANGES,
-    ENTRIES,
-    JOURNAL,
-    KEPT_NOTICES,
-    PAUSES,
-    CorruptRecord,
-    Cursor,
-    Notice,
-    gaps_table,
-    load_gap,
-)
-from anchorbeat.model.timetable import Timetable
-from anchorbeat.stores.base import Change
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.pause import hold_on
+from anchorbeat.repository import runs
+from anchorbeat.repository.tables import DECLARED, INBOX, NOTES, Note, index, note_key
 from anchorbeat.triggers.instants import SECOND
 
 BATCH = 2000
+# In a burst, this many runs share a checkpoint, if they leave within this time.
+_MOST_UNSAVED = 10 * BATCH
+_LONGEST_UNSAVED = SECOND // 2
 # An entry that is this late, and due again already, steps aside to let the others be on time.
 _STEP_ASIDE = 10 * SECOND
+_INBOX_ITEMS = 50
 
 
 class Dispatcher:
     def __init__(
-        self, context: Context, catalog: Catalog, ledger: Checkpointer, started: int, now: int
+        self,
+        context: Context,
+        checkpointer: Checkpointer,
+        store_identity: str,
+        recollection: Recollection | None,
     ) -> None:
-        self._context, self._catalog, self._ledger = context, catalog, ledger
-        self._schedule = schedule = ledger.schedule
-        self._entries = catalog.schedules[schedule]
-        self._reporter = Reporter(context, schedule, self._entries)
-        self.cursor = ledger.checkpoint.cursor
-        self.timetable = Timetable()
-        # Stored one-offs with no run left, to be deleted with the next checkpoint.
-        self._spent: set[str] = set()
-        # Not a method: the backlog keeps it, and a cycle would outlive this leader (see `loading`).
-        self._plan = partial(_plan, self.timetable, self._spent)
-        # Entries in the code whose runs need user code or a flight. Checking each run would cost.
-        self._not_plain = {n for n, e in self._entries.items() if not (e.stored or e.is_plain)}
-        self._unreported: tuple[list[OutgoingMessage], JournalRecord] | None = None
+        self._context, self._checkpointer = context, checkpointer
+        self.store_identity, self._schedule = store_identity, checkpointer.schedule
+        self.entries = WorkingSet(context, checkpointer, recollection)
+        self._reporter = Reporter(context, self._schedule)
+        # Since the last checkpoint: each batch that was sent, with its time, and other outcomes.
+        self._sent: list[tuple[list[tuple[OutgoingMessage, str]], int]] = []
+        self._notes: list[Outcome] = []
+        self._unsaved_since = 0
+        self._has_more_changes = False
 
-        gaps = dict(context.store.rows(gaps_table(schedule)))
-        enroller = Enroller(context, catalog, schedule, ledger.checkpoint, gaps, now)
-        enroller.enrol(started, ledger.commit)
-        self._digest = enroller.digest
-        self.backlog = Backlog(context, gaps, enroller.absent, self._plan)
-        unseen = catalog.started_after(ledger.checkpoint.revision)
-        for name, entry in self._entries.items():
-            owed_after = self._owed_after(name, gaps[name], now) if name in gaps else None
-            self._admit(entry, now, owed_after, is_new=name in unseen)
+    @property
+    def reached(self) -> int:
+        return self._checkpointer.checkpoint.reached
 
-    def follow(self, edit: Edit, now: int) -> None:
-        """Take in a change to a stored entry."""
-        old, new = (e if e and e.policy.schedule == self._schedule else None for e in edit)
-        owed_after = None
-        if old and new and not new.trigger.once and _goes_on(old, new):
-            if gap := self.backlog.gaps.get(new.name):
-                gap.entry = new
-            if gap or old.trigger == new.trigger:
-                return
-            # Its `until` or `exclude` has changed, from some time after its last run.
-            owed_after = old.trigger.before(old.dealt_with(self.cursor) + 1) or old.since
-        if entry := old or new:
-            self.timetable.discard(entry.name)
-            self.backlog.discard(entry.name)
-            self._spent.discard(entry.name)
-        if new:
-            self._admit(new, now, owed_after, is_new=True)
-
-    def step(self, now: int) -> None:
+    def step(self, now: int, *, has_inbox: bool) -> None:
         """Send one batch of what is due. What a server's outage stops stays owed."""
-        self._save_and_report()
-        log = JournalRecord(now)
+        if self._checkpointer.is_in_doubt:
+            self._save(now)
+        # Changes come first, which is why a pause made at the last moment still wins.
+        self._has_more_changes = has_inbox and self._take_in_changes(now)
+        self.entries.load(now, self._notes)
+
         on_time = self._take_due(now)
+        errors = self._send_on_time(on_time, now)
         late: list[OutgoingMessage] = []
-        next_due = self.timetable.next_due()
-        if next_due is None or next_due > now:
-            if now >= self.cursor.instant:
-                self.cursor = Cursor(now)
-            late += self.backlog.offer(self.cursor, self._catalog.pauses, BATCH - len(on_time), log)
+        if not errors and not self.entries.has_due_runs(now):
+            late = self.entries.backlog.offer(now, BATCH - len(on_time), self._notes)
+            errors = self._send_late(late, now)
+        self.entries.end_turns(now, self._notes)
 
-        sends = on_time + late
-        if sends:
-            self._deliver(on_time, late)
-        sent = [send for send in sends if send.setback is None]
-        outage = next((s.setback for s in sends if s.setback and s.setback.kind == "outage"), None)
-        self._settle(on_time, late, log)
-
-        self._stage(log)
-        self._unreported = (sent, log)
-        self._save_and_report()
-        if outage:
+        if errors or late or not self._is_in_burst(now):
+            self._save(now)
+        if outage := next((error for error in errors if error.kind == "outage"), None):
             raise BrokerUnavailable(outage.detail)
+
+    def wait(self, now: int) -> int | None:
+        """Return the time until there is more to do. Zero means that a full batch is waiting."""
+        return 0 if self._has_more_changes else self.entries.wait(now)
 
     def is_settled(self, now: int) -> bool:
         """Whether all that is due has been sent, but for what waits on a queue or on a task."""
-        due = self.timetable.next_due()
-        is_sent = due is None or due > now
-        return self._ledger.has_saved and is_sent and self.backlog.is_settled(now)
+        return (
+            self._checkpointer.has_saved
+            and not self._has_more_changes
+            and self.entries.is_settled(now)
+        )
 
-    def _admit(self, entry: Entry, now: int, owed_after: int | None, *, is_new: bool) -> None:
-        if entry.stored and entry.trigger.once:
-            is_new = True  # It is deleted with its run, so while it exists it is owed.
-        elif entry.stored:
-            entry.since = roster.plausible(entry.since, self.cursor, now)
-        if owed_after is not None or isinstance(entry.trigger, Polled):
-            self.backlog.add(entry, max(owed_after or 0, entry.since))
-            return
-        after = entry.since if is_new else max(entry.since, self.cursor.edge(entry.name))
-        try:
-            after = after if is_new else entry.dealt_with(self.cursor)
-            if entry.has_own_trigger:
-                self.backlog.add(entry, after)
-                return
-            planned = entry.trigger.after(after)
-            if is_new and planned is not None and entry.due(planned) <= self.cursor.instant:
-                self.backlog.add(entry, after)
-            else:
-                self._plan(entry, planned)
-        except Exception:  # A user's trigger. The backlog reports it, and keeps trying.
-            self.backlog.add(entry, after)
+    def recollection(self) -> Recollection:
+        return self.entries.recollection(self.reached)
 
-    def _owed_after(self, name: str, text: str, now: int) -> int | None:
-        try:
-            after = load_gap(text)
-        except CorruptRecord:
-            report_damage(f"The backlog of {name!r}", "It goes on from the checkpoint.")
-            return None
-        return after if after <= max(now, self.cursor.instant) + CLOCK_CORRECTION else None
+    def _take_in_changes(self, now: int) -> bool:
+        """Read the inbox, most urgent first, and return whether more is waiting there."""
+        context, entries = self._context, self.entries
+        inbox = index("changed", self._schedule)
+        # A bulk import that is due far ahead waits until nothing else is to be done.
+        until = entries.horizon(now) if entries.has_due_runs(now) else 2**59
+        items = context.repository.due(INBOX, inbox, until=until, limit=_INBOX_ITEMS)
+        if not items:
+            return False
+        self._save(now)
+        taken, names, indexed = [], dict[str, None](), list[str]()
+        for due, key, item in items:
+            if len(names) + len(indexed) >= BATCH:
+                break
+            taken.append(key)
+            if item and not item.names:
+                entries.read_holds(now)
+            elif item and item.indexed_in != (context.zones or None):
+                names.update(dict.fromkeys(item.names))
+            elif item and due <= entries.horizon(now):
+                indexed += item.names
+        self._adopt([name for name in names if name in context.declared], now)
+        entries.reload(list(names), now, self._notes)
+        entries.reload(
+            [name for name in indexed if name not in names], now, self._notes, is_indexed=True
+        )
+        for key in taken:
+            self._checkpointer.writes.put(INBOX, key, None)
+        self._save(now)
+        return len(taken) < len(items) or len(items) == _INBOX_ITEMS
+
+    def _adopt(self, names: list[str], now: int) -> None:
+        """Take on code entries that another schedule's leader has let go of."""
+        context = self._context
+        known = context.repository.get_many(DECLARED, names)
+        ours = (context.declared[name] for name, row in known.items() if row.left_at is not None)
+        if free := [entry for entry in ours if entry.policy.schedule == self._schedule]:
+            reconcile.declare(context, self._checkpointer, free, known, now, now)
+            self._checkpointer.save()
 
     def _take_due(self, now: int) -> list[OutgoingMessage]:
-        """Move the cursor over up to a batch of runs, and return those that can simply be sent."""
-        sends: list[OutgoingMessage] = []
-        entries, pauses, pop = self._entries, self._catalog.pauses, self.timetable.pop
-        last, watched = None, self._context.clock.watching_since(now)
-        not_plain = self._not_plain
-        aside: list[tuple[Entry, int, int]] = []
+        """Take up to a batch of runs off the timetable, and return those that can simply be sent."""
+        entries, messages = self.entries, list[OutgoingMessage]()
+        loaded, pop, holds = entries.loaded, entries.timetable.pop, entries.holds
+        watched = self._context.clock.watching_since(now)
         for _ in range(BATCH):
-            slot = pop(now)
-            if slot is None:
+            if (slot := pop(now)) is None:
                 break
-            due, name, planned = last = slot
-            entry = entries[name]
-            policy, late = entry.policy, watched - due
+            due, name, planned = slot
+            one = loaded[name]
+            entry, progress, late = one.entry, one.progress, watched - due
             try:
                 following = entry.trigger.after(planned)
                 if (
-                    late > policy.grace
+                    not one.is_plain
+                    or late > entry.policy.grace
+                    or planned <= entry.since
                     or (late > _STEP_ASIDE and following is not None and following <= now)
-                    or (name in pauses and pauses[name].covers(planned))
-                    or policy.overlap != "allow"
-                    or name in not_plain
+                    or (one.pauses and _is_paused(one, planned))
+                    or (holds and hold_on(name, holds, now))
                 ):
-                    aside.append((entry, planned, (following or planned) - planned))
-                else:
-                    self._plan(entry, following)
-                    sends.append(OutgoingMessage(entry, planned))
-            except Exception:
-                aside.append((entry, planned, 0))
-        if aside:
-            sends = self._step_aside(aside, sends)
-        if last:
-            self.cursor = Cursor(last[0], last[1])
-        return sends
-
-    def _step_aside(
-        self, aside: list[tuple[Entry, int, int]], sends: list[OutgoingMessage]
-    ) -> list[OutgoingMessage]:
-        """Move entries to the backlog, each with any earlier runs of it that are in this batch."""
-        for entry, planned, period in aside:
-            self.backlog.add(entry, planned - 1, period)
-        gaps = self.backlog.gaps
-        for send in sends:
-            if gap := gaps.get(send.entry.name):
-                gap.after = min(gap.after, send.planned - 1)
-        return [send for send in sends if send.entry.name not in gaps]
-
-    def _deliver(self, on_time: list[OutgoingMessage], late: list[OutgoingMessage]) -> None:
-        store, namespace = self._context.store, self._context.namespace
-        exclusive = [send for send in late if send.entry.policy.overlap != "allow"]
-        stranded: list[OutgoingMessage] = []
-        if exclusive:
-            try:
-                stranded = overlap.take_flights(store, namespace, exclusive)
-            except StoreUnavailable as error:
-                for send in exclusive:
-                    send.setback = SendError("refused", str(error))
-            exclusive = [send for send in exclusive if send.setback is None] + stranded
-        self._context.publisher.publish(on_time + [s for s in late if not s.setback] + stranded)
-        if exclusive:
-            with suppress(StoreUnavailable):  # Unconfirmed flights lapse soon, which is safe.
-                overlap.confirm_flights(store, namespace, exclusive)
-
-    def _settle(
-        self, on_time: list[OutgoingMessage], late: list[OutgoingMessage], log: JournalRecord
-    ) -> None:
-        behind: set[str] = set()
-        for send in on_time:
-            name = send.entry.name
-            if send.setback is None and name not in behind:
-                log.sent[send.planned].append(name)
+                    entries.backlog.add(one, (following or planned) - planned)
+                    continue
+                message = OutgoingMessage(entry, planned, planned, progress.last)
+                entries.plan(one, following, now)
+            except Exception:  # The backlog reports it, and keeps trying.
+                entries.backlog.add(one)
                 continue
-            behind.add(name)
-            self.timetable.discard(name)
-            self._spent.discard(name)
-            self.backlog.take_over(send, log)
-        for send in late:
-            self.backlog.settle(send, log)
-        self.backlog.finish(self.cursor, log)
+            progress.position = progress.last = planned
+            messages.append(message)
+        return messages
 
-    def _stage(self, log: JournalRecord) -> None:
-        change = Change()
-        if gaps := self.backlog.unsaved():
-            change.put[gaps_table(self._schedule)] = gaps
-        if self._spent:
-            log.forget = names = sorted(self._spent)
-            paused = [name for name in names if name in self._catalog.pauses]
-            change.retire[ENTRIES] = {name: self._catalog.one_offs[name] for name in names}
-            change.put[PAUSES] = dict.fromkeys(paused)
-            change.append[CHANGES] = [Notice([], names, paused).dump()]
-            change.keep[CHANGES] = KEPT_NOTICES
-            self._spent.clear()
-        if log:
-            change.append[JOURNAL] = [log.dump()]
-        self._ledger.stage(change, self.cursor, self._catalog.revision or 0, self._digest)
+    def _send_on_time(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
+        results = self._publish(messages, now)
+        errors = [result for result in results if isinstance(result, SendError)]
+        behind: set[str] = set()
+        for message, result in zip(messages, results, strict=True) if errors else ():
+            name = message.entry.name
+            if isinstance(result, SendError) and name not in behind:
+                behind.add(name)
+                self.entries.fall_behind(message)
+            if name in behind:
+                self.entries.backlog.settle(message, result, now, self._notes)
+        return errors
 
-    def _save_and_report(self) -> None:
-        self._ledger.save()
-        batch, self._unreported = self._unreported, None
-        if batch and (batch[0] or batch[1]):
-            self._reporter.report(*batch)
+    def _send_late(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
+        results: dict[OutgoingMessage, str | SendError] = {}
+        if exclusive := [each for each in messages if each.entry.policy.overlap != "allow"]:
+            try:
+                turns = runs.take_turns(self._context.repository, exclusive, now)
+                results = {
+                    m: SendError("busy") for m, ok in zip(exclusive, turns, strict=True) if not ok
+                }
+            except StoreUnavailable as error:
+                results = dict.fromkeys(exclusive, SendError("refused", str(error)))
+        free = [message for message in messages if message not in results]
+        results.update(zip(free, self._publish(free, now), strict=True))
+        for message in messages:
+            self.entries.backlog.settle(message, results[message], now, self._notes)
+        return [result for result in results.values() if isinstance(result, SendError)]
+
+    def _publish(self, messages: list[OutgoingMessage], now: int) -> Sequence[str | SendError]:
+        if not messages:
+            return []
+        results = self._context.publisher.publish(messages, self.store_identity, now)
+        if not self._sent:
+            self._unsaved_since = self._context.clock.uptime()
+        pairs = zip(messages, results, strict=True)
+        if sent := [(message, queue) for message, queue in pairs if isinstance(queue, str)]:
+            self._sent.append((sent, now))
+        return results
+
+    def _is_in_burst(self, now: int) -> bool:
+        return (
+            self.entries.has_due_runs(now)
+            and sum(len(sent) for sent, _ in self._sent) < _MOST_UNSAVED
+            and self._context.clock.uptime() - self._unsaved_since < _LONGEST_UNSAVED
+        )
+
+    def _save(self, now: int) -> None:
+        """Write each sent run's record together with its entry's new position."""
+        checkpointer = self._checkpointer
+        if not checkpointer.is_in_doubt:
+            writes = checkpointer.writes
+            for sent, sent_at in self._sent:
+                runs.add_queued(writes, sent, sent_at)
+            for outcome in self._notes:
+                writes.put(NOTES, note_key(outcome), Note(outcome, self._schedule))
+            self.entries.stage()
+            reached = max(self.reached, self.entries.reached(now))
+            checkpointer.checkpoint = checkpointer.checkpoint._replace(reached=reached)
+            if not (writes or checkpointer.is_stale):
+                self.entries.unload(now)
+                return
+        checkpointer.save()
+        sent_now = [message for sent, _ in self._sent for message, _ in sent]
+        notes, self._sent, self._notes = self._notes, [], []
+        self._reporter.report(sent_now, notes, self.entries.loaded)
+        self.entries.unload(now)
 
 
-def _plan(timetable: Timetable, spent: set[str], entry: Entry, planned: int | None) -> None:
-    if planned is not None:
-        timetable.put(entry.name, entry.due(planned), planned)
-    elif entry.stored and entry.trigger.once:
-        spent.add(entry.name)
-
-
-def _goes_on(old: Entry, new: Entry) -> bool:
-    return old.since == new.since and old.fingerprint == new.fingerprint
+def _is_paused(one: LoadedEntry, planned: int) -> bool:
+    return not one.pauses[-1].is_before(planned) or any(p.until is None for p in one.pauses)

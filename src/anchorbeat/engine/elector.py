@@ -1,84 +1,75 @@
 """This replica's place at one named schedule: standing by, or leading."""
 
 import logging
-from contextlib import suppress
 from functools import cached_property
 
-from anchorbeat import signals
-from anchorbeat.engine import enrol
-from anchorbeat.engine.catalog import Catalog
-from anchorbeat.engine.checkpointer import Checkpointer
-from anchorbeat.engine.context import Context, logger
+from anchorbeat.engine import reconcile
+from anchorbeat.engine.checkpointer import Checkpointer, EntryTaken
+from anchorbeat.engine.context import Context
 from anchorbeat.engine.dispatcher import Dispatcher
-from anchorbeat.engine.lease import DURATION, RENEWAL, Lease, LeaseLost
-from anchorbeat.model import brokers, clock_steps, roster
-from anchorbeat.model.records import (
-    FORMAT,
-    META,
-    SCHEDULES,
-    STANDBYS,
-    Checkpoint,
-    CorruptRecord,
-    Cursor,
-    Heartbeat,
-    check_format,
-    checkpoint_key,
-)
-from anchorbeat.stores.base import Change
+from anchorbeat.engine.lease import DURATION, RENEWAL, LeaseKeeper, LeaseLost
+from anchorbeat.engine.loader import Recollection
+from anchorbeat.model import brokers, declared
+from anchorbeat.model.alerts import logger
+from anchorbeat.model.checkpoint import Checkpoint
+from anchorbeat.model.members import Heartbeat
+from anchorbeat.repository import Transaction, Writes, upgrade
+from anchorbeat.repository.codec import report_damage
+from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, HEARTBEATS, LEASES, STANDBYS
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
 
 class Elector:
-    def __init__(
-        self, context: Context, catalog: Catalog, schedule: str, replica: str, started: int
-    ) -> None:
-        self._context, self._catalog, self._started = context, catalog, started
-        self.schedule = schedule
-        self.lease = Lease(context, schedule, replica)
-        self.leader: Dispatcher | None = None
-        self._ledger: Checkpointer | None = None
-        # The way back if the store loses the checkpoint.
+    def __init__(self, context: Context, schedule: str, replica: str, started: int) -> None:
+        self._context, self._started, self.schedule = context, started, schedule
+        self.lease = LeaseKeeper(context, schedule, replica)
+        self.dispatcher: Dispatcher | None = None
+        self._checkpointer: Checkpointer | None = None
+        self._is_reconciled = False
+        self._store_identity = ""
+        # The way back if the store loses what it had: the last checkpoint seen, and what this
+        # replica knew when it last led. The second counts only once the store has been found out.
         self._last_seen: Checkpoint | None = None
+        self._remembered: Recollection | None = None
+        self._recollection: Recollection | None = None
         self._compared_with: str | None = None
         self._abstain_until: int | None = None
 
     def contend(self, now: int) -> None:
         """Take the lease if it is free, and otherwise be ready to."""
-        store, key = self._context.store, checkpoint_key(self.schedule)
-        lease, pulse, text = store.get(SCHEDULES, [*self.lease.keys, key])
-        with suppress(CorruptRecord):
-            self._last_seen = Checkpoint.load(text or "")
-        abstains = self._abstain_until and self._context.clock.uptime() < self._abstain_until
-        if self.lease.is_free(pulse) and not abstains:
-            self._acquire(lease, pulse, text)
+        context, schedule = self._context, self.schedule
+        found = context.repository.get_from([HEARTBEATS, CHECKPOINTS], [schedule])
+        heartbeat, checkpoint = (rows.get(schedule) for rows in found)
+        if heartbeat:
+            self._compare_brokers(heartbeat.broker, [context.broker])
+        abstains = self._abstain_until and context.clock.uptime() < self._abstain_until
+        if self.lease.is_free(heartbeat) and not abstains:
+            self._acquire(heartbeat, now)
             return
-        with suppress(CorruptRecord):
-            self._compare_brokers(Heartbeat.load(pulse or "").broker, [self._context.broker])
+        if checkpoint and checkpoint.serial >= (self._last_seen or checkpoint).serial:
+            self._last_seen, self._remembered = checkpoint, None
         self.lease.stand_by()
-        theirs = self._last_seen.digest if self._last_seen else ""
+        theirs = checkpoint.digest if checkpoint else ""
         if theirs and theirs != self._compared_with:
             if self._compared_with is None:
                 self._log("Standing by for schedule %r", "standby")
             if theirs == self._digest:
-                self._context.troubles.clear(enrol.entries_subject(self.schedule))
+                context.alerts.clear(reconcile.entries_subject(schedule))
             else:
-                entries = enrol.code_entries(self._catalog, self.schedule)
-                enrol.introduce(self._context, self.schedule, entries, now)
+                reconcile.introduce(context, schedule, now)
             self._compared_with = theirs
 
-    def lead(self, now: int, *, can_send: bool) -> None:
-        """Do one step's work. The catalog must have been refreshed since the lease was taken."""
+    def lead(self, now: int, *, can_send: bool, has_inbox: bool) -> None:
+        """Do one step's work."""
         try:
             if not self.lease.is_trusted or (not can_send and self.lease.age >= RENEWAL):
                 self.lease.renew()
-            if self._ledger and self._correction(self._ledger.checkpoint, now):
-                self.drop_state()
-            if self.leader is None:
-                with self._context.loading():
-                    self.leader = self._open(now)
-            self._watch_clock(self.leader.cursor, now)
+            dispatcher = self._ready_dispatcher(now)
+            self._watch_clock(dispatcher.reached, now)
             if can_send and self.lease.is_trusted:
-                self.leader.step(now)
+                dispatcher.step(now, has_inbox=has_inbox)
+        except EntryTaken:
+            self.drop_state()
         except LeaseLost:
             self.lease.forget()
             self._step_down("Lost the lease of schedule %r, and standing by", logging.WARNING)
@@ -89,99 +80,120 @@ class Elector:
             self._abstain_until = self._context.clock.uptime() + DURATION
             self.leave()
 
-    def leave(self) -> None:
+    def leave(self, *, for_good: bool = False) -> None:
         was_leading = self.lease.is_held
         try:
-            self.lease.release()
+            self.lease.release(for_good=for_good)
         finally:
             if was_leading:
                 self._step_down("Gave up the lease of schedule %r", logging.INFO)
 
     def drop_state(self) -> None:
         """Forget everything that the next step can read again from the store."""
-        if self._ledger:
-            self._last_seen = self._ledger.checkpoint
-        self.leader = self._ledger = None
+        self.dispatcher = None
+        if self._checkpointer:
+            self._checkpointer.discard()
 
     def watch_standbys(self) -> None:
         standbys = self._live_standbys()
         if self.lease.is_held:
             self._compare_brokers(self._context.broker, [each.broker for each in standbys])
 
+    def _acquire(self, heartbeat: Heartbeat | None, now: int) -> None:
+        context, schedule, last_seen = self._context, self.schedule, self._last_seen
+        self._store_identity = upgrade.ensure_current(context.repository).identity
+        stored: Checkpoint | None = None
+        was_led, handover = False, None
+
+        def read_checkpoint(tx: Transaction) -> None:
+            nonlocal stored, was_led, handover
+            was_led = last_seen is not None or tx.peek(LEASES, schedule) is not None
+            stored, handover = tx.get(CHECKPOINTS, schedule), tx.peek(HANDOVERS, schedule)
+            # Written back, so that the row is exactly what the leader's commits will expect.
+            tx.put(CHECKPOINTS, schedule, stored or last_seen or Checkpoint(now * was_led))
+
+        if not self.lease.acquire(heartbeat, read_checkpoint):
+            return
+        checkpoint = stored or last_seen or Checkpoint(now * was_led)
+        self._recollection = None
+        if was_led and (stored is None or stored.serial < (last_seen or stored).serial):
+            report_damage(
+                f"The latest state of schedule {schedule!r}",
+                "The store has lost writes or gone back in time. What it lists now is what runs.",
+            )
+            self._recollection = self._remembered
+        self._checkpointer = Checkpointer(context, self.lease, schedule, checkpoint, handover)
+        self._is_reconciled, self._compared_with = False, None
+        context.alerts.clear(reconcile.entries_subject(schedule))
+        self._log("Leading schedule %r", "leading")
+        context.signals.send("leadership_gained", schedule)
+
+    def _ready_dispatcher(self, now: int) -> Dispatcher:
+        context, checkpointer = self._context, self._checkpointer
+        assert checkpointer is not None
+        if checkpointer.is_in_doubt and self.dispatcher is None:
+            checkpointer.save()
+            checkpointer.discard()
+        before = checkpointer.checkpoint
+        if not checkpointer.is_in_doubt and (
+            corrected := before.corrected(now, context.repository.now)
+        ):
+            logger.error(
+                "The clock has been corrected: schedule %r had reached %s, and goes on from %s",
+                *(self.schedule, to_datetime(before.reached), to_datetime(corrected.reached)),
+                extra={"event": "clock-corrected"},
+            )
+            self.drop_state()
+            checkpointer.checkpoint = corrected
+            self._recollection = None if corrected.high else Recollection(corrected.reached, {})
+        if self.dispatcher is None:
+            with context.loading():
+                if not self._is_reconciled:
+                    started = min(self._started, now)
+                    reconcile.reconcile(context, checkpointer, started, now, self._recollection)
+                    self._is_reconciled = True
+                wiring = context, checkpointer, self._store_identity, self._recollection
+                self.dispatcher = Dispatcher(*wiring)
+        return self.dispatcher
+
     def _live_standbys(self) -> list[Heartbeat]:
-        """Return the standbys, and delete the rows of those that have died."""
-        store = self._context.store
-        rows = store.scan(STANDBYS, prefix=f"{self.schedule}:", limit=1000)
-        live, dead, now = [], dict(rows), store.now()
-        for key, text in rows:
-            with suppress(CorruptRecord):
-                if (pulse := Heartbeat.load(text)).until > now:
-                    live.append(pulse)
-                    del dead[key]
+        """Return the standbys, and delete the rows of any that have died, of whatever schedule."""
+        repository, dead = self._context.repository, Writes()
+        rows = list(repository.scan(STANDBYS))
+        now = repository.now() if rows else 0
+        for key, heartbeat in rows:
+            if heartbeat.until <= now:
+                dead.put(STANDBYS, key, None)
         if dead:
-            store.commit(Change(retire={STANDBYS: dead}))
-        return live
+            repository.commit(dead)
+        return [h for key, h in rows if h.until > now and key == f"{self.schedule}:{h.replica}"]
 
     def _compare_brokers(self, leader: tuple[str, ...], standbys: list[tuple[str, ...]]) -> None:
         """Only report it: while a broker is being moved, the standby must be able to take over."""
         subject = f"the brokers of schedule {self.schedule!r}"
         if other := next((each for each in standbys if brokers.differ(leader, each)), None):
-            self._context.troubles.report(subject, brokers.conflict(self.schedule, leader, other))
+            self._context.alerts.report(subject, brokers.conflict(self.schedule, leader, other))
         else:
-            self._context.troubles.clear(subject)
+            self._context.alerts.clear(subject)
 
-    def _acquire(self, lease: str | None, pulse: str | None, checkpoint: str | None) -> None:
-        marker = f"schedule:{self.schedule}"
-        stored_format, has_been_led = self._context.store.get(META, ["format", marker])
-        check_format(stored_format)
-        change = Change(
-            {META: {"format": stored_format}}, {META: {"format": str(FORMAT), marker: "1"}}
-        )
-        if not (has_been_led or lease or checkpoint or self._last_seen):
-            # Nothing has ever been sent, so each entry is owed from its own `since`.
-            first = Checkpoint(Cursor(0), self._catalog.revision or 0)
-            change.put[SCHEDULES] = {checkpoint_key(self.schedule): first.dump()}
-        if self.lease.acquire(lease, pulse, change):
-            self._compared_with = None
-            self._context.troubles.clear(enrol.entries_subject(self.schedule))
-            self._log("Leading schedule %r", "leading")
-            signals.leadership_gained.send(sender=self.schedule)
-
-    def _open(self, now: int) -> Dispatcher:
-        fallback = self._last_seen or Checkpoint(Cursor(now), self._catalog.revision or 0)
-        ledger = Checkpointer(self._context, self.lease, self.schedule, fallback)
-        if corrected := self._correction(ledger.checkpoint, now):
-            logger.error(
-                "The clock has been corrected: schedule %r had reached %s, and goes on from %s",
-                self.schedule,
-                to_datetime(ledger.checkpoint.cursor.instant),
-                to_datetime(corrected.cursor.instant),
-                extra={"event": "clock-corrected"},
-            )
-            ledger.checkpoint = corrected
-        leader = Dispatcher(self._context, self._catalog, ledger, self._started, now)
-        self._ledger = ledger
-        return leader
-
-    def _correction(self, checkpoint: Checkpoint, now: int) -> Checkpoint | None:
-        return clock_steps.corrected(checkpoint, now, self._context.store.now)
-
-    def _watch_clock(self, cursor: Cursor, now: int) -> None:
-        if cursor.instant - now > 2 * SECOND:
+    def _watch_clock(self, reached: int, now: int) -> None:
+        if reached - now > 2 * SECOND:
             message = (
                 f"The clock is behind schedule {self.schedule!r}, which has already reached "
-                f"{to_datetime(cursor.instant):%Y-%m-%d %H:%M:%S} UTC. Nothing is sent until "
-                "then, so that no run is repeated."
+                f"{to_datetime(reached):%Y-%m-%d %H:%M:%S} UTC. No run up to then is repeated."
             )
-            self._context.troubles.report(self._clock_subject, message, logging.WARNING)
-        elif cursor.instant <= now:
-            self._context.troubles.clear(self._clock_subject)
+            self._context.alerts.report(self._clock_subject, message, logging.WARNING)
+        elif reached <= now:
+            self._context.alerts.clear(self._clock_subject)
 
     def _step_down(self, message: str, level: int) -> None:
-        self.drop_state()
-        self._context.troubles.current.pop(self._clock_subject, None)
+        if self._checkpointer:
+            self._last_seen = self._checkpointer.saved
+        self._remembered = self.dispatcher.recollection() if self.dispatcher else None
+        self.dispatcher = self._checkpointer = None
+        self._context.alerts.current.pop(self._clock_subject, None)
         self._log(message, "stepped-down", level)
-        signals.leadership_lost.send(sender=self.schedule)
+        self._context.signals.send("leadership_lost", self.schedule)
 
     def _log(self, message: str, event: str, level: int = logging.INFO) -> None:
         logger.log(level, message, self.schedule, extra={"event": event})
@@ -192,4 +204,4 @@ class Elector:
 
     @cached_property
     def _digest(self) -> str:
-        return roster.digest(enrol.code_entries(self._catalog, self.schedule))
+        return declared.digest(reconcile.code_entries(self._context, self.schedule))

@@ -5,18 +5,18 @@ to be unchanged, so a leader that has been replaced can change nothing: this is 
 needs no clock. Clocks only decide when a standby may replace a silent leader, and when a leader
 stops sending for fear that this has happened.
 
-Beside the lease is the holder's pulse. It is dead when the store's clock passes its expiry, or
+Beside the lease is the holder's heartbeat. It is dead when the store's clock passes its expiry, or
 when a standby has watched it stay the same for as long, in case that clock has stepped back.
 """
 
-import json
-from contextlib import suppress
+from collections.abc import Callable
 from uuid import uuid4
 
 from anchorbeat.engine.context import Context
-from anchorbeat.model import records
-from anchorbeat.model.records import SCHEDULES, STANDBYS, CorruptRecord, Heartbeat
-from anchorbeat.stores.base import Change
+from anchorbeat.model.checkpoint import Lease
+from anchorbeat.model.members import Heartbeat
+from anchorbeat.repository import Transaction, Writes
+from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, HEARTBEATS, LEASES, STANDBYS
 from anchorbeat.triggers.instants import SECOND
 
 DURATION = 5 * SECOND
@@ -29,17 +29,15 @@ class LeaseLost(Exception):
     """Another replica leads, or the state that this one led has gone."""
 
 
-class Lease:
+class LeaseKeeper:
     def __init__(self, context: Context, schedule: str, replica: str) -> None:
-        self._context, self._store, self._clock = context, context.store, context.clock
-        self._replica = replica
-        self._key, self._pulse_key = f"lease:{schedule}", f"pulse:{schedule}"
+        self._context, self._repository, self._clock = context, context.repository, context.clock
+        self._schedule, self._replica = schedule, replica
         self._standby_key = f"{schedule}:{replica}"
-        self.keys = (self._key, self._pulse_key)
-        self._held: str | None = None
+        self._held: Lease | None = None
         self._renewed_at = self._clock_read_at = self._stood_by_at = -_CLOCK_READING_LASTS
         self._store_offset = 0
-        self._watched: tuple[str | None, int] = (None, 0)
+        self._watched: tuple[Heartbeat | None, int] = (None, 0)
 
     @property
     def is_held(self) -> bool:
@@ -47,87 +45,89 @@ class Lease:
 
     @property
     def is_trusted(self) -> bool:
-        return self.is_held and self._clock.uptime() - self._renewed_at < _TRUSTED
+        return self.is_held and self.age < _TRUSTED
 
     @property
     def age(self) -> int:
         """The time since it was last renewed."""
         return self._clock.uptime() - self._renewed_at
 
-    def is_free(self, pulse: str | None) -> bool:
+    def is_free(self, last: Heartbeat | None) -> bool:
         uptime = self._clock.uptime()
-        try:
-            last = Heartbeat.load(pulse or "")
-        except CorruptRecord:
-            return True
-        if pulse != self._watched[0]:
-            self._watched = (pulse, uptime)
-        if last.replica == self._replica or uptime - self._watched[1] >= DURATION:
+        if last != self._watched[0]:
+            self._watched = (last, uptime)
+        if last is None or last.replica == self._replica or uptime - self._watched[1] >= DURATION:
             return True
         # The estimate saves a round trip while the leader is well, but is not acted on.
         return self._store_now() >= last.until and self._store_now(fresh=True) >= last.until
 
-    def acquire(self, lease: str | None, pulse: str | None, change: Change) -> bool:
-        """Take over from the lease and pulse just read, together with a change."""
-        term = 1
-        with suppress(ValueError, TypeError, LookupError):
-            term = int(json.loads(lease or "")["term"]) + 1
-        mine = records.dumps({"holder": self._replica, "term": term, "nonce": uuid4().hex[:8]})
-        change.expect.setdefault(SCHEDULES, {}).update({self._key: lease, self._pulse_key: pulse})
-        change.put.setdefault(SCHEDULES, {})[self._key] = mine
-        change.put[STANDBYS] = {self._standby_key: None}
+    def acquire(self, last: Heartbeat | None, also: Callable[[Transaction], None]) -> bool:
+        """Take over, unless the holder's heartbeat has changed since it was found dead."""
         self._store_now(fresh=True)
-        if self._commit_with_pulse(change):
-            self._held = mine
+        mine, began = Lease(self._replica, uuid4().hex[:12]), self._clock.uptime()
+        schedule, heartbeat = self._schedule, self._heartbeat()
+
+        def take(tx: Transaction) -> bool:
+            tx.will_read(LEASES, schedule)
+            tx.will_read(CHECKPOINTS, schedule)
+            if tx.get(HEARTBEATS, schedule) != last:
+                return False
+            tx.get(LEASES, schedule)
+            tx.put(LEASES, schedule, mine)
+            tx.put(HEARTBEATS, schedule, heartbeat)
+            tx.put(STANDBYS, self._standby_key, None)
+            also(tx)
+            return True
+
+        if self._repository.transact(take):
+            self._held, self._renewed_at = mine, began
         return self.is_held
 
-    def commit(self, change: Change) -> bool:
+    def commit(self, writes: Writes) -> bool:
         """Write through the fence, which also renews the lease."""
-        held = self._held
-        change.expect.setdefault(SCHEDULES, {})[self._key] = held
-        return held is not None and self._commit_with_pulse(change)
+        held, began = self._held, self._clock.uptime()
+        if held is None:
+            return False
+        writes.expect(LEASES, self._schedule, held)
+        writes.put(HEARTBEATS, self._schedule, self._heartbeat())
+        if committed := self._repository.commit(writes):
+            self._renewed_at = began
+        return committed
 
     def renew(self) -> None:
-        if not self.commit(Change()):
+        if not self.commit(Writes()):
             raise LeaseLost
 
     def stand_by(self) -> None:
         """Show in `status` that this replica could take over."""
         if self._clock.uptime() - self._stood_by_at >= 2 * RENEWAL:
-            self._stood_by_at = self._clock.uptime()
-            self._store.commit(Change(put={STANDBYS: {self._standby_key: self._pulse()}}))
+            self._stood_by_at, writes = self._clock.uptime(), Writes()
+            writes.put(STANDBYS, self._standby_key, self._heartbeat())
+            self._repository.commit(writes)
 
     def forget(self) -> None:
         self._held = None
 
-    def release(self) -> None:
-        """Let a standby take over at once, and leave no sign of this replica."""
-        held, self._held = self._held, None
+    def release(self, *, for_good: bool = False) -> None:
+        """Let a standby take over at once. A schedule that is over for good leaves no row."""
+        held, self._held, writes, schedule = self._held, None, Writes(), self._schedule
         if held is not None:
-            vacant = records.dumps({**json.loads(held), "holder": None})
-            put = {self._key: vacant, self._pulse_key: None}
-            self._store.commit(Change({SCHEDULES: {self._key: held}}, {SCHEDULES: put}))
+            writes.expect(LEASES, schedule, held)
+            writes.put(LEASES, schedule, None if for_good else held._replace(holder=None))
+            for codec in (HEARTBEATS, CHECKPOINTS, HANDOVERS) if for_good else (HEARTBEATS,):
+                writes.put(codec, schedule, None)
         elif self._stood_by_at > -_CLOCK_READING_LASTS:
-            self._store.commit(Change(put={STANDBYS: {self._standby_key: None}}))
+            writes.put(STANDBYS, self._standby_key, None)
+        if writes:
+            self._repository.commit(writes)
 
-    def _commit_with_pulse(self, change: Change) -> bool:
-        began = self._clock.uptime()
-        change.put.setdefault(SCHEDULES, {})[self._pulse_key] = self._pulse()
-        committed = self._store.commit(change)
-        if committed:
-            self._renewed_at = began
-        return committed
-
-    def _pulse(self) -> str:
-        troubles = list(self._context.troubles.current.values())
-        until = self._store_now() + DURATION
-        return Heartbeat(
-            self._replica, until, self._clock.now(), troubles, self._context.broker
-        ).dump()
+    def _heartbeat(self) -> Heartbeat:
+        alerts, until = list(self._context.alerts.current.values()), self._store_now() + DURATION
+        return Heartbeat(self._replica, until, self._clock.now(), alerts, self._context.broker)
 
     def _store_now(self, *, fresh: bool = False) -> int:
         if fresh or self._clock.uptime() - self._clock_read_at >= _CLOCK_READING_LASTS:
-            now = self._store.now()
+            now = self._repository.now()
             self._clock_read_at = self._clock.uptime()
             self._store_offset = now - self._clock_read_at
         return self._clock.uptime() + self._store_offset

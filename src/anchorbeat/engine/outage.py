@@ -7,7 +7,7 @@ from anchorbeat.triggers.instants import SECOND
 
 class Outage:
     def __init__(self, context: Context, subject: str, longest_rest: int) -> None:
-        self._clock, self._troubles = context.clock, context.troubles
+        self._clock, self._alerts = context.clock, context.alerts
         self._subject, self._longest_rest = subject, longest_rest
         self._error: AnchorbeatError | None = None
         self._began = self._retry_at = self._rest = self.failures = 0
@@ -22,13 +22,13 @@ class Outage:
         self._rest = min(2 * self._rest, self._longest_rest)
         self._retry_at = uptime + self._rest
         message = f"Cannot use {self._subject}. Runs stay owed until it is back. {error}"
-        self._troubles.report(self._subject, message)
+        self._alerts.report(self._subject, message)
         return self._rest
 
     def end(self) -> None:
         if self._error is not None:
             self._error = None
-            self._troubles.clear(self._subject)
+            self._alerts.clear(self._subject)
 
     @property
     def is_ongoing(self) -> bool:

@@ -1,20 +1,28 @@
-"""One scheduler process: it follows the catalog, and leads whichever schedules it can."""
+"""One scheduler process: it leads whichever schedules it can, and does the chores for those."""
 
 import os
 import socket
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from datetime import tzinfo
 from uuid import uuid4
 
-from anchorbeat.engine import journal
-from anchorbeat.engine.catalog import Catalog, Reloaded
+from anchorbeat.engine.chores import Chores
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.elector import Elector
 from anchorbeat.engine.lease import RENEWAL, LeaseLost
 from anchorbeat.engine.outage import Outage
 from anchorbeat.errors import BrokerUnavailable, NewerFormat, StoreUnavailable
-from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.model.entry import DEFAULT_SCHEDULE
+from anchorbeat.repository import upgrade
+from anchorbeat.repository.tables import (
+    ALL,
+    INBOX,
+    LEASES,
+    NOTES,
+    PROGRESS,
+    RUNS,
+    read_index,
+)
 from anchorbeat.triggers.instants import MINUTE, SECOND
 
 # How often the store is asked for changes, and for a free lease.
@@ -24,46 +32,40 @@ _GATHER = SECOND // 50
 # A loop that has been stuck for longer than this no longer has its leases renewed for it.
 _WEDGED = MINUTE
 _MAKE_WAY_AFTER = 20 * SECOND
-# Chores wait for spare time, but no longer than this: the journal grows until it is folded.
-_CHORES_OVERDUE = MINUTE
+# How often to look which named schedules there are, apart from those that have changes.
+_DISCOVERY = 10 * SECOND
 # A one-shot tick that is kept this long, by slow user code say, takes on what has come due since.
 _LONG_PASS = 30 * SECOND
-_PREPARE_AHEAD = 2 * journal.FOLD_EVERY_SECONDS * SECOND
 _PREPARE_AT_ONCE = 100
 
 
 class Replica:
-    def __init__(
-        self,
-        context: Context,
-        declared: Mapping[str, Entry],
-        zone: tzinfo,
-        served: Collection[str] | None = None,
-    ) -> None:
-        self.context, self._clock = context, context.clock
+    def __init__(self, context: Context, served: Collection[str] | None = None) -> None:
+        self.context, self._clock, self._served = context, context.clock, served
         self.name = f"{socket.gethostname()}:{os.getpid()}:{uuid4().hex[:6]}"
-        self.catalog = Catalog(context.store, declared, zone, served)
-        self.seats: dict[str, Elector] = {}
-        self._always_seated = served or [DEFAULT_SCHEDULE]
+        self.electors: dict[str, Elector] = {}
+        self.chores = Chores(context, self.electors)
+        declared = {entry.policy.schedule for entry in context.declared.values()}
+        self._always_served = set(served or {DEFAULT_SCHEDULE, *declared})
+        # Schedules that have a lease and nothing else. Whoever leads one deletes its last rows.
+        self._over: set[str] = set()
         self._started = self._clock.now()
-        self._ticked_at = self._chores_at = self._clock.uptime()
+        self._ticked_at = self._clock.uptime()
+        self._discovered_at: int | None = None
         self._store_outage = Outage(context, "the store", longest_rest=SECOND)
         self._broker_outage = Outage(context, "the broker", longest_rest=3 * SECOND)
-        self._chores: Iterator[None] | None = None
-        self._to_prepare: list[str] = []
 
     def tick(self, now: int | None = None) -> int:
         """Do a bounded amount of work, and return the microseconds until there is more."""
         now = self._clock.now() if now is None else now
-        sent = self.context.tally.total()
+        sent = self._sent()
         wait = self.serve(now)
-        if wait and self.context.tally.total() > sent:
+        if wait and self._sent() > sent:
             wait = max(wait, _GATHER)
         if self._store_outage.is_ongoing:
             return wait
-        if wait >= _GATHER or self._ticked_at > self._chores_at + _CHORES_OVERDUE:
-            return self._use_spare_time(now, wait)
-        return wait
+        self.chores.start_those_due(is_busy=wait == 0)
+        return self._prepare(wait) if wait >= _GATHER else wait
 
     def serve(self, now: int) -> int:
         """Do the part of a tick that cannot be put off: a batch for each schedule."""
@@ -71,9 +73,11 @@ class Replica:
         failures = self._broker_outage.failures
         may_retry = self._broker_outage.is_ongoing and not self._broker_outage.rest()
         try:
-            self._follow_changes(now)
-            wait = min(self._serve_seat(seat, now) for seat in self.seats.values())
+            changed = self._find_schedules()
+            electors = list(self.electors.values())
+            wait = min(self._serve(each, now, each.schedule in changed) for each in electors)
         except (StoreUnavailable, NewerFormat) as error:
+            self.chores.recovery.note_store_failure()
             return self._store_outage.note(error)
         self._store_outage.end()
         if may_retry and self._broker_outage.failures == failures:
@@ -84,54 +88,84 @@ class Replica:
         """Send all that is due now. Return whether any schedule was this replica's to lead."""
         now = self._clock.now()
         while True:
-            wait = self.tick(now)
+            wait = self.serve(now)
             self._store_outage.raise_if_any()
             self._broker_outage.raise_if_any()
-            leading = [seat for seat in self.seats.values() if seat.lease.is_held]
-            if all(seat.leader and seat.leader.is_settled(now) for seat in leading):
+            leading = [each for each in self.electors.values() if each.lease.is_held]
+            if all(each.dispatcher and each.dispatcher.is_settled(now) for each in leading):
                 break
             sleep(min(wait, _GATHER) / SECOND)
             if self._clock.now() - now > _LONG_PASS:
                 now = self._clock.now()
-        if leading:
-            list(self._do_chores())
+        self.chores.do_all()
         return bool(leading)
 
     def keep_leases(self) -> None:
         """Renew from another thread what a busy loop has not, unless the loop seems stuck."""
         if self._clock.uptime() - self._ticked_at > _WEDGED:
             return
-        for seat in list(self.seats.values()):
-            if seat.lease.is_held and seat.lease.age > RENEWAL + POLL + SECOND // 10:
+        for elector in list(self.electors.values()):
+            if elector.lease.is_held and elector.lease.age > RENEWAL + POLL + SECOND // 10:
                 with suppress(LeaseLost, StoreUnavailable):  # The loop finds out by itself.
-                    seat.lease.renew()
+                    elector.lease.renew()
 
     def drop_state(self) -> None:
-        for seat in self.seats.values():
-            seat.drop_state()
+        for elector in self.electors.values():
+            elector.drop_state()
 
     def close(self) -> None:
-        """Give the leases back. Nothing is saved: whatever counts was saved with its batch."""
+        """Give the leases back. A burst that is cut short is sent again, and dropped by workers."""
         with suppress(StoreUnavailable):
-            for seat in self.seats.values():
-                seat.leave()
+            for elector in self.electors.values():
+                elector.leave()
 
-    def _follow_changes(self, now: int) -> None:
-        if self.catalog.revision is None:
-            self.drop_state()
-            with self.context.loading():
-                self.catalog.load()
+    def _find_schedules(self) -> set[str]:
+        """Have an elector for each schedule to serve, and return those that have changes."""
+        repository, uptime = self.context.repository, self._clock.uptime()
+        if self._discovered_at is None:
+            upgrade.ensure_current(repository)
+        changed = {read_index(name)[1] for name in repository.indexes(INBOX)}
+        wanted = self._always_served | changed
+        if self._discovered_at is None or uptime - self._discovered_at >= _DISCOVERY:
+            names = [
+                name for codec in (PROGRESS, RUNS, NOTES) for name in repository.indexes(codec)
+            ]
+            indexes = (read_index(name) for name in names if name != ALL)
+            wanted |= {schedule for kind, schedule, _ in indexes if kind != "worker"}
+            self._over = {schedule for schedule, _ in repository.scan(LEASES)} - wanted
+            for schedule in self.electors.keys() - wanted - self._over:
+                self.electors.pop(schedule).leave()
+            self._discovered_at = uptime
+            wanted |= self._over
+        self._over -= changed
+        for schedule in sorted(wanted - self.electors.keys()):
+            if self._served is None or schedule in self._served:
+                self.electors[schedule] = Elector(self.context, schedule, self.name, self._started)
+        return changed
+
+    def _serve(self, elector: Elector, now: int, has_inbox: bool) -> int:
+        if not elector.lease.is_held:
+            elector.contend(now)
+            if not elector.lease.is_held:
+                return POLL
+            self._broker_outage.restart()
+            return 0
+        if elector.schedule in self._over:
+            self.electors.pop(elector.schedule).leave(for_good=True)
+            return POLL
         try:
-            for edit in self.catalog.refresh():
-                for schedule in {entry.policy.schedule for entry in edit if entry}:
-                    if schedule in self.seats and (leader := self.seats[schedule].leader):
-                        leader.follow(edit, now)
-        except Reloaded:
-            self.drop_state()
-        for schedule in (*self._always_seated, *self.catalog.schedules):
-            if schedule not in self.seats:
-                seat = Elector(self.context, self.catalog, schedule, self.name, self._started)
-                self.seats[schedule] = seat
+            can_send = self._broker_outage.rest() == 0
+            if can_send:
+                self.context.publisher.connect()
+            elector.lead(now, can_send=can_send, has_inbox=has_inbox)
+        except BrokerUnavailable as error:
+            self._broker_outage.note(error)
+            if self._broker_outage.duration() > _MAKE_WAY_AFTER:
+                elector.make_way()
+        if rest := self._broker_outage.rest():
+            return min(rest, POLL)
+        wait = elector.dispatcher.wait(now) if elector.dispatcher else 0
+        return POLL if wait is None else min(wait, POLL)
 
     def _end_broker_outage(self) -> None:
         """No schedule has met it again. But a standby sends nothing, so it has to connect."""
@@ -142,59 +176,22 @@ class Replica:
         else:
             self._broker_outage.end()
 
-    def _serve_seat(self, seat: Elector, now: int) -> int:
-        if not seat.lease.is_held:
-            seat.contend(now)
-            if not seat.lease.is_held:
-                return POLL
-            self._broker_outage.restart()
-            return 0
-        try:
-            can_send = self._broker_outage.rest() == 0
-            if can_send:
-                self.context.publisher.connect()
-            seat.lead(now, can_send=can_send)
-        except BrokerUnavailable as error:
-            self._broker_outage.note(error)
-            if self._broker_outage.duration() > _MAKE_WAY_AFTER:
-                seat.make_way()
-        if rest := self._broker_outage.rest():
-            return min(rest, POLL)
-        if seat.leader is None:
-            return 0
-        waits = [POLL, seat.leader.backlog.wait()]
-        if (due := seat.leader.timetable.next_due()) is not None:
-            # Zero means a full batch is waiting. What came due during this one can be gathered.
-            waits.append(max(due - self._clock.now(), int(due > now)))
-        return min(wait for wait in waits if wait is not None)
+    def _sent(self) -> int:
+        return sum(self.context.tally[schedule, "sent"] for schedule in self.electors)
 
-    def _use_spare_time(self, now: int, wait: int) -> int:
-        leaders = [seat.leader for seat in self.seats.values() if seat.leader]
-        uptime = self._clock.uptime()
-        if leaders and self._chores is None and uptime >= self._chores_at:
-            self._chores_at = uptime + journal.FOLD_EVERY_SECONDS * SECOND
-            self._chores = self.context.offload(self._do_chores(), "chores")
-            soon = now + _PREPARE_AHEAD
-            self._to_prepare = [name for one in leaders for name in one.timetable.due_by(soon)]
-        if self._chores is not None:
-            chores, self._chores = self._chores, None
-            with suppress(StopIteration):
-                next(chores)
-                self._chores = chores
-        deadline = uptime + min(wait - _GATHER // 2, SECOND // 10)
-        while self._to_prepare and self._clock.uptime() < deadline:
-            for name in self._to_prepare[-_PREPARE_AT_ONCE:]:
-                if entry := self.catalog.find(name):
-                    self.context.publisher.prepare(entry)
-            del self._to_prepare[-_PREPARE_AT_ONCE:]
-        if self._to_prepare and wait > SECOND // 10:
-            return 0
-        return max(wait - (self._clock.uptime() - uptime), 0)
-
-    def _do_chores(self) -> Iterator[None]:
-        with suppress(StoreUnavailable):  # The loop reports an outage.
-            journal.fold(self.context.store)
-            self.context.store.sweep()
-            for seat in list(self.seats.values()):
-                seat.watch_standbys()
-        yield from ()
+    def _prepare(self, wait: int) -> int:
+        """Use spare time to prepare the messages of entries that have been loaded."""
+        began = self._clock.uptime()
+        deadline = began + min(wait - _GATHER // 2, SECOND // 10)
+        for elector in self.electors.values():
+            entries = elector.dispatcher.entries if elector.dispatcher else None
+            while entries and entries.unprepared:
+                if self._clock.uptime() >= deadline:
+                    return (
+                        0 if wait > SECOND // 10 else max(wait - (self._clock.uptime() - began), 0)
+                    )
+                for name in entries.unprepared[-_PREPARE_AT_ONCE:]:
+                    if one := entries.loaded.get(name):
+                        self.context.publisher.prepare(one.entry)
+                del entries.unprepared[-_PREPARE_AT_ONCE:]
+        return max(wait - (self._clock.uptime() - began), 0)

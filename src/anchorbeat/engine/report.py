@@ -4,40 +4,45 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from anchorbeat import signals
-from anchorbeat.engine.context import Context, logger
-from anchorbeat.model.entry import Entry
+from anchorbeat.engine.context import Context
+from anchorbeat.engine.loader import LoadedEntry
+from anchorbeat.model.alerts import logger
 from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.model.outcome import SKIPS, JournalRecord, Outcome
+from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.run import Run
-from anchorbeat.triggers.instants import to_datetime
 
 # A larger batch is summed up in one line: logging a run costs more than sending it.
 _MOST_LINES = 100
-
+_MOST_ERRORS_REMEMBERED = 100_000
 _LEVELS = {
     "error": logging.ERROR,
     "delayed": logging.ERROR,
     "limit": logging.WARNING,
     "missed": logging.WARNING,
+    "edited": logging.WARNING,
 }
 
 
 class Reporter:
-    def __init__(self, context: Context, schedule: str, entries: Mapping[str, Entry]) -> None:
-        self._context, self._schedule, self._entries = context, schedule, entries
+    def __init__(self, context: Context, schedule: str) -> None:
+        self._context, self._schedule, self._signals = context, schedule, context.signals
         # The last error of each entry that has not been sent since, so that it is logged once.
         self._errors: dict[str, str] = {}
 
-    def report(self, sent: Sequence[OutgoingMessage], log: JournalRecord) -> None:
+    def report(
+        self,
+        sent: Sequence[OutgoingMessage],
+        notes: Sequence[Outcome],
+        loaded: Mapping[str, LoadedEntry],
+    ) -> None:
         self._report_sent(sent)
         if self._errors:
-            self._forget_errors(log)
+            self._forget_errors(sent, notes)
         alike: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
-        for outcome in log.others:
-            if outcome.kind in SKIPS or outcome.kind == "delayed":
+        for outcome in notes:
+            if outcome.is_skip or outcome.kind == "delayed":
                 self._context.tally[self._schedule, outcome.kind] += max(outcome.runs, 1)
-                self._signal(outcome)
+                self._signal(outcome, loaded.get(outcome.name))
                 if self._is_news(outcome):
                     alike[outcome.kind, outcome.detail].append(outcome)
         for (kind, detail), outcomes in alike.items():
@@ -54,24 +59,21 @@ class Reporter:
         if len(sent) > _MOST_LINES:
             logger.info("Sent %d due tasks", len(sent), extra={"event": "sent"})
         elif logger.isEnabledFor(logging.INFO):
-            for send in sent:
-                entry = send.entry
+            for entry in (message.entry for message in sent):
                 logger.info(
                     "Sent due task %r (%r)", entry.name, entry.task, extra={"event": "sent"}
                 )
-        if signals.run_sent.receivers:
-            for send in sent:
-                run = Run.of(send.entry.name, send.entry.trigger, send.planned, send.key)
-                task_id = send.task_id(self._context.namespace)
-                signals.run_sent.send(sender=run.name, run=run, task_id=task_id)
+        if sent and self._signals.is_heard("run_sent"):
+            for message in sent:
+                run, task_id = message.run, message.task_id(self._context.namespace)
+                self._signals.send("run_sent", run.name, run=run, task_id=task_id)
 
-    def _forget_errors(self, log: JournalRecord) -> None:
-        well = {name for names in log.sent.values() for name in names}
-        well |= {outcome.name for outcome in log.others if outcome.kind == "sent"}
-        for name in well - {outcome.name for outcome in log.others if outcome.kind == "error"}:
+    def _forget_errors(self, sent: Sequence[OutgoingMessage], notes: Sequence[Outcome]) -> None:
+        failed = {outcome.name for outcome in notes if outcome.kind in ("error", "delayed")}
+        for name in {message.entry.name for message in sent} - failed:
             self._errors.pop(name, None)
-        if len(self._errors) > 2 * len(self._entries):  # Most of them are gone.
-            self._errors = {name: e for name, e in self._errors.items() if name in self._entries}
+        if len(self._errors) > _MOST_ERRORS_REMEMBERED:
+            self._errors.clear()
 
     def _is_news(self, outcome: Outcome) -> bool:
         if outcome.kind not in ("error", "delayed"):
@@ -79,16 +81,17 @@ class Reporter:
         previous, self._errors[outcome.name] = self._errors.get(outcome.name), outcome.detail
         return previous != outcome.detail
 
-    def _signal(self, outcome: Outcome) -> None:
-        entry = self._entries.get(outcome.name)
-        if entry is None or not (signals.run_skipped.receivers or signals.send_failed.receivers):
+    def _signal(self, outcome: Outcome, loaded: LoadedEntry | None) -> None:
+        signals = self._signals
+        if loaded is None or not (
+            signals.is_heard("run_skipped") or signals.is_heard("send_failed")
+        ):
             return
         name, kind, detail = outcome.name, outcome.kind, outcome.detail
-        if kind == "delayed" and entry.has_own_trigger:  # It may be the trigger that hangs.
-            run = Run(name, to_datetime(outcome.last, entry.trigger.zone), None, None)
-        else:
-            run = Run.of(name, entry.trigger, outcome.last)
+        run = Run.of(name, loaded.entry.trigger, outcome.last)
         if kind in ("error", "delayed"):
-            signals.send_failed.send(sender=name, run=run, detail=detail)
-        if kind in SKIPS:
-            signals.run_skipped.send(name, run=run, reason=kind, detail=detail, count=outcome.runs)
+            signals.send("send_failed", name, run=run, detail=detail)
+        if outcome.is_skip:
+            signals.send(
+                "run_skipped", name, run=run, reason=kind, detail=detail, count=outcome.runs
+            )

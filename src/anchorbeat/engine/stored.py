@@ -12,7 +12,9 @@ from typing import Any
 from kombu.utils import json as kombu_json
 
 from anchorbeat.model.entry import Entry, Policy
-from anchorbeat.model.records import instant, reader
+from anchorbeat.repository.codec import instant
+
+reader = lambda f: f
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.base import Rule
 

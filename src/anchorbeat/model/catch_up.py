@@ -1,27 +1,31 @@
 """Which of an entry's overdue runs are to be sent, and which are not."""
 
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import NamedTuple
 
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome, Reason
-from anchorbeat.model.records import Pause
+from anchorbeat.model.pause import Pause, Pauses, in_force
 from anchorbeat.model.run import Run
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import SECOND
 
 
-class PreparedCall(NamedTuple):
+class Plan(NamedTuple):
+    # Oldest first. What is skipped is always older than what is sent.
     skipped: list[Outcome]
     # The planned instants to send now.
     runs: list[int]
     # When there is more to do after those, if ever.
     next_due: int | None
+    # A pause that runs from before it, or a one-off, are waiting out.
+    waits_for: Pause | None = None
 
 
-def plan(entry: Entry, after: int, now: int, pause: Pause | None, most: int) -> PreparedCall:
+def plan(entry: Entry, after: int, now: int, pauses: Pauses, most: int) -> Plan:
     """Decide on the runs planned after `after`, sending no more than `most` of them."""
-    trigger, skipped = entry.trigger, skips(entry, after, now, pause)
+    trigger, skipped = entry.trigger, skips(entry, after, now, pauses)
     # A trigger remembers its answers. Asking a user's own for each run's neighbours here means
     # that publishing and signals, which need them, do not wait for it.
     may_be_slow = entry.has_own_trigger
@@ -32,67 +36,94 @@ def plan(entry: Entry, after: int, now: int, pause: Pause | None, most: int) -> 
     runs: list[int] = []
     try:
         while (planned := trigger.after(runs[-1] if runs else after)) is not None:
-            if (due := entry.due(planned)) > now or len(runs) == most:
-                return PreparedCall(skipped, runs, due)
+            due = entry.due(planned)
+            if due > now or len(runs) == most or _pause_over(entry, planned, pauses):
+                return Plan(skipped, runs, due)
+            if pauses and (pause := in_force(pauses, now)):
+                return Plan(skipped, runs, due, pause)
             if may_be_slow:
                 Run.of(entry.name, trigger, planned)
             runs.append(planned)
     except Exception:
         if not (runs or skipped):
             raise
-        return PreparedCall(
-            skipped, runs, now
-        )  # These go first. The next plan meets the error again.
-    return PreparedCall(skipped, runs, None)
+        return Plan(skipped, runs, now)  # These go first. The next plan meets the error again.
+    return Plan(skipped, runs, None)
 
 
-def skips(entry: Entry, after: int, now: int, pause: Pause | None) -> list[Outcome]:
-    """Return the skipped stretches among the runs planned after `after`, oldest first.
-
-    What is skipped is always older than what is sent, so sending goes on after the last stretch.
-    """
-    trigger, policy = entry.trigger, entry.policy
-    found: list[Outcome] = []
-
-    def skip(until: int, reason: Reason, detail: str) -> None:
-        nonlocal after
-        first = trigger.after(after)
-        if first is not None and first <= until:
-            last = trigger.before(until + 1) or first
-            runs = trigger.count(after, last)
-            found.append(Outcome(entry.name, reason, first, last, runs, now, detail))
-            after = last
-
+def skips(entry: Entry, after: int, now: int, pauses: Pauses = ()) -> list[Outcome]:
+    """Return the stretches to skip before the next run is sent, oldest first."""
+    trigger, found = entry.trigger, list[Outcome]()
     newest = _last_due_before(entry, now + 1)
-    if newest is None or newest <= after:
-        return found
-    if pause:
-        skip(newest if pause.until is None else min(newest, pause.until), "paused", pause.note)
+    while (first := trigger.after(after)) is not None:
+        stretches: list[tuple[int, Reason, str]] = []
+        pause = _pause_over(entry, first, pauses)
+        if pause and pause.cancels:
+            stretches = [(pause.until or now, "cancelled", pause.note)]
+        elif newest is None or newest < first:
+            break
+        elif pause:
+            stretches = [(min(newest, pause.until or newest), "paused", pause.note)]
+        elif not in_force(pauses, now):
+            stretches = list(_missed(entry, after, newest, now, pauses))
+        before = after
+        for until, reason, detail in stretches:
+            if (first := trigger.after(after)) is not None and first <= until:
+                last = trigger.before(until + 1) or first
+                runs = trigger.count(after, last)
+                found.append(Outcome(entry.name, reason, first, last, runs, now, detail))
+                after = last
+        # Only a pause can put more to skip behind what the policy has skipped.
+        following = trigger.after(after) if pauses and after > before else None
+        if following is None or not (pause or _pause_over(entry, following, pauses)):
+            break
+    return found
+
+
+def _pause_over(entry: Entry, planned: int, pauses: Pauses) -> Pause | None:
+    """Return the pause that skips a run. A one-off waits for a pause to end instead."""
+    once = entry.trigger.once
+    position = entry.position_of(planned)
+    return next((p for p in pauses if p.covers(position) and (p.cancels or not once)), None)
+
+
+def _missed(
+    entry: Entry, after: int, newest: int, now: int, pauses: Pauses
+) -> Iterator[tuple[int, Reason, str]]:
+    """Yield how far the entry's policy skips, and why, as far as the next pause."""
+    trigger, policy = entry.trigger, entry.policy
+    ahead = next((pause for pause in pauses if pause.at > after and not pause.cancels), None)
+    if ahead and not trigger.once:
+        newest = min(newest, trigger.before(ahead.at) or after)
+
+    def is_superseded(planned: int) -> bool:
+        following = trigger.after(planned)
+        while following is not None and (pause := _pause_over(entry, following, pauses)):
+            following = trigger.after(pause.until or now)
+        return following is not None and entry.due(following) <= now
 
     missed = _last_due_before(entry, now - policy.grace)
-    if missed is not None and missed > after:
+    if missed is not None and (missed := min(missed, newest)) > after:
         if policy.catch_up == "all":
             if (expired := _last_expired(entry, missed, now)) is not None:
                 # Each message gets a fresh expiry, so the worker would not drop these.
-                is_newest = not _superseded(entry, expired, now)
-                skip(expired - is_newest, "missed", "older than its `expires`")
-            excess = trigger.count(after, missed) - policy.catch_up_limit
-            if excess > 0:
+                expired -= not is_superseded(expired)
+                yield expired, "missed", "older than its `expires`"
+                after = max(after, expired)
+            if (excess := trigger.count(after, missed) - policy.catch_up_limit) > 0:
                 limit = f"catch_up_limit={policy.catch_up_limit}"
-                skip(_nth(trigger, after, missed, excess), "limit", limit)
+                yield _nth(trigger, after, missed, excess), "limit", limit
         elif policy.catch_up == "none":
-            skip(missed, "missed", 'catch_up="none"')
-        elif _superseded(entry, missed, now):
-            skip(missed, "missed", 'catch_up="latest"')
-        elif policy.deadline is not None and now - missed > policy.deadline:
-            skip(missed, "missed", "beat_cron_starting_deadline")
+            yield missed, "missed", 'catch_up="none"'
+        elif is_superseded(missed):
+            yield missed, "missed", 'catch_up="latest"'
+        elif policy.starting_deadline is not None and now - missed > policy.starting_deadline:
+            yield missed, "missed", "beat_cron_starting_deadline"
         else:
-            skip(missed - 1, "missed", 'catch_up="latest"')
-
-    if policy.overlap == "skip":
+            yield missed - 1, "missed", 'catch_up="latest"'
+    if policy.overlap in ("skip", "replace"):
         # Of runs that are due together only one could start, and the newest is worth most.
-        skip(newest - 1, "overlap", "")
-    return found
+        yield newest - 1, "overlap", ""
 
 
 def _last_due_before(entry: Entry, instant: int) -> int | None:
@@ -111,11 +142,6 @@ def _last_expired(entry: Entry, missed: int, now: int) -> int | None:
         return None
     expired = _last_due_before(entry, now - round(seconds * SECOND))
     return None if expired is None else min(expired, missed)
-
-
-def _superseded(entry: Entry, planned: int, now: int) -> bool:
-    following = entry.trigger.after(planned)
-    return following is not None and entry.due(following) <= now
 
 
 def _nth(trigger: Trigger, after: int, until: int, n: int) -> int:

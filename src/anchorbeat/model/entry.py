@@ -2,19 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
-from anchorbeat.model.records import Cursor
 from anchorbeat.model.run import Run
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import MINUTE
 from anchorbeat.triggers.jitter import delay
 
 CatchUp = Literal["all", "latest", "none"]
-Overlap = Literal["allow", "skip", "wait"]
+Overlap = Literal["allow", "skip", "wait", "replace"]
 
 DEFAULT_SCHEDULE = "default"
 # In characters. At four bytes each, they fit a store's keys and table names.
@@ -35,7 +33,11 @@ class Policy:
     for_each: Callable[[Run], Iterable[tuple[Any, Any]]] | None = None
     schedule: str = DEFAULT_SCHEDULE
     # Under "latest", a missed run later than this is not sent (beat_cron_starting_deadline).
+    starting_deadline: int | None = None
     deadline: int | None = None
+    pause_after: int | None = None
+    renamed_from: str | None = None
+    immediately: bool = False
 
 
 class Polled(Trigger):
@@ -72,6 +74,7 @@ class Entry:
     since: int = 0
     # Added at run time, rather than declared in code.
     stored: bool = False
+    earlier: tuple[tuple[Trigger | None, int], ...] = ()
 
     @property
     def fingerprint(self) -> str:
@@ -108,22 +111,16 @@ class Entry:
             longest = min(longest, following - planned - 1)
         return planned + delay(self.name, planned, longest)
 
-    def lateness(self, after: int, now: int) -> int:
-        """Return how long the first run planned after an instant has waited for the scheduler."""
-        if self.policy.overlap != "wait":  # That waits for a task.
-            with suppress(Exception):  # A user's trigger. The leader reports it.
-                if (planned := self.trigger.after(after)) is not None:
-                    return max(now - self.due(planned), 0)
+    def position_of(self, planned: int) -> int:
+        return max(planned, self.since) if self.trigger.once else planned
+
+    @property
+    def delay(self) -> int:
         return 0
 
-    def dealt_with(self, cursor: Cursor) -> int:
-        """Return an instant such that the cursor has passed exactly the runs planned up to it."""
-        edge = cursor.edge(self.name)
-        if self.policy.jitter and edge > self.since:
-            planned = self.trigger.before(edge + 1)
-            if planned is not None and self.due(planned) > edge:
-                edge = planned - 1
-        return max(edge, self.since)
+    @property
+    def call(self) -> str:
+        return "x"
 
 
 def is_lazy(value: Any) -> bool:

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, Sequence
 
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.run import run_id
+from anchorbeat.model.record import *
+from anchorbeat.model.run import Run, run_id
 
 _PASSWORD = re.compile(r"(://[^\s:/]*:)\S*@")
 
@@ -38,17 +39,45 @@ class Item(NamedTuple):
 class OutgoingMessage:
     entry: Entry
     planned: int
+    position: int
+    previous: int | None = None
     item: Item | None = None
-    # Set only where the id does not derive from the planned instant.
     fixed_id: str | None = None
-    setback: SendError | None = None
+    request: str = ""
+    kind: SentBy = "sent"
 
     @property
-    def key(self) -> str | None:
+    def item_key(self) -> str | None:
         return self.item.key if self.item else None
 
+    @property
+    def key(self) -> RunKey:
+        key = self.item.key if self.item else None
+        if self.kind == "backfill":
+            key = f"{self.planned}:{key}"
+        return RunKey(self.entry.name, self.position, self.request, part_of(key))
+
+    @property
+    def run(self) -> Run:
+        return Run.of(
+            self.entry.name, self.entry.trigger, self.planned, self.item_key, self.previous
+        )
+
     def task_id(self, namespace: str) -> str:
-        return self.fixed_id or run_id(namespace, self.entry.name, self.planned, self.key)
+        instant = self.planned if self.request else self.position
+        return self.fixed_id or run_id(namespace, self.entry.name, instant, self.item_key)
+
+    def record(self, sent_at: int) -> RunRecord:
+        planned = None if self.planned == self.position else self.planned
+        return RunRecord(sent_at, self.entry.policy.schedule, self.kind, planned)
+
+
+class Publisher(Protocol):
+    def connect(self) -> None: ...
+    def prepare(self, entry: Entry) -> None: ...
+    def publish(
+        self, messages: Sequence[OutgoingMessage], store: str, now: int
+    ) -> list[str | SendError]: ...
 
 
 def without_passwords(text: str) -> str:

@@ -1,30 +1,45 @@
-"""What became of runs, and how that is kept.
+"""What became of an entry's runs: one line of its history."""
 
-A batch's outcomes are one journal record, written with the checkpoint. Records are later folded
-into one row for each entry, many at a time, so that history costs a burst almost nothing.
-"""
+from collections import Counter
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, get_args
 
-import json
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, get_args
+from anchorbeat.model.record import (
+    FAILURES,
+    UNFINISHED,
+    RunKey,
+    RunRecord,
+    RunState,
+    SentBy,
+    overall,
+)
+from anchorbeat.model.run import run_id
 
-from anchorbeat.model.records import dumps, instant, reader
-
-# Sent runs and other outcomes are bounded separately, so that the first cannot hide the second.
-KEPT_PER_ENTRY = 30
-
-Reason = Literal["missed", "limit", "paused", "overlap", "veto", "declined", "error"]
-Kind = Literal["sent", "manual", "backfill", "delayed", "edited", "removed"] | Reason
+Reason = Literal[
+    "missed", "limit", "paused", "overlap", "veto", "declined", "error", "edited", "cancelled"
+]
+Kind = SentBy | Reason | Literal["delayed", "removed"]
+SENT = frozenset(get_args(SentBy))
 SKIPS = frozenset(get_args(Reason))
+
+# How many steps or items an outcome names. Failures come first.
+_KEPT_PARTS = 10
+
+
+class Part(NamedTuple):
+    """A step of a canvas, by its task's name, or an item of a fan-out, by its key."""
+
+    label: str
+    state: str
+    task_id: str | None
+    error: str
 
 
 class Outcome(NamedTuple):
-    """The fate of an entry's runs planned from `first` to `last`, decided at `at`.
+    """The fate of `runs` runs planned from `first` to `last`, decided at `at`.
 
-    "edited" and "removed" count no runs: they say that whatever was still owed is dropped.
-    "delayed" says that a run is still owed, and why.
+    "delayed" says that a run is still owed, and why. It counts no run, and nor does "removed", or
+    an "edited" that dropped none.
     """
 
     name: str
@@ -36,89 +51,94 @@ class Outcome(NamedTuple):
     detail: str = ""
     # Given only where it cannot be derived from the name and the planned instant.
     task_id: str | None = None
+    # The rest is for runs that were sent.
+    state: RunState | None = None
+    started_at: int | None = None
+    finished_at: int | None = None
+    worker: str = ""
+    error: str = ""
+    # For a canvas, a fan-out or a backfill: how many parts are in each state, and a few of them.
+    counts: Mapping[str, int] | None = None
+    parts: tuple[Part, ...] = ()
+    # As in the key of its records.
+    position: int = 0
+    request: str = ""
+    # For skipped runs: the planned time of the run before them, so that stretches can be joined.
+    follows: int | None = None
 
     @classmethod
     def of(cls, name: str, kind: Kind, planned: int, at: int, detail: str = "") -> "Outcome":
         runs = 0 if kind in ("delayed", "edited", "removed") else 1
-        return cls(name, kind, planned, planned, runs, at, detail)
+        return cls(name, kind, planned, planned, runs, at, detail, position=planned)
 
     @classmethod
-    def checked(cls, *fields: Any) -> "Outcome":
-        """Return what was read from the store, or raise ValueError."""
-        outcome = cls(*fields)
-        if tuple(map(type, outcome[:7])) != (str, str, int, int, int, int, str):
-            raise ValueError(f"{fields!r} is not an outcome")
-        return outcome
-
-
-@dataclass(slots=True)
-class JournalRecord:
-    at: int
-    # The common outcome, in a form that is cheap to write: planned instant -> entry names.
-    sent: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
-    others: list[Outcome] = field(default_factory=list)
-    # Entries that are gone, and whose history rows go with them.
-    forget: list[str] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return bool(self.sent or self.others or self.forget)
-
-    def outcomes(self) -> Iterator[Outcome]:
-        yield from self.others
-        for planned, names in self.sent.items():
-            for name in names:
-                yield Outcome(name, "sent", planned, planned, 1, self.at)
-
-    def dump(self) -> str:
-        return dumps([self.at, list(self.sent.items()), self.others, self.forget])
-
-    @classmethod
-    @reader
-    def load(cls, text: str) -> "JournalRecord":
-        at, sent, others, forget = json.loads(text)
-        sent = {instant(planned): list(map(str, names)) for planned, names in sent}
-        others = [Outcome.checked(*other) for other in others]
-        return cls(instant(at), sent, others, list(map(str, forget)))
-
-
-@dataclass(slots=True)
-class EntryHistory:
-    # The last journal record that is included, which makes folding safe to repeat.
-    folded: int = 0
-    # Planned and sent instants, one after the other.
-    sent: list[int] = field(default_factory=list)
-    others: list[Outcome] = field(default_factory=list)
-
-    def add(self, outcomes: Iterable[Outcome]) -> None:
-        for outcome in outcomes:
-            if self.others and self._continues(self.others[-1], outcome):
-                earlier = self.others.pop()
-                outcome = outcome._replace(first=earlier.first, runs=earlier.runs + outcome.runs)
-            self.others.append(outcome)
-
-    def _continues(self, earlier: Outcome, later: Outcome) -> bool:
-        """Whether two outcomes are one unbroken stretch of runs, skipped for one reason."""
-        return (
-            later.kind in SKIPS
-            and (earlier.kind, earlier.detail) == (later.kind, later.detail)
-            and earlier.last < later.first
-            and not any(earlier.last < planned < later.first for planned in self.sent[::2])
+    def of_record(cls, key: RunKey, record: RunRecord) -> "Outcome":
+        planned, state = record.planned or key.position, record.state
+        if state is None:
+            at = record.finished_at or record.sent_at
+            skipped = cls.of(key.name, "overlap", planned, at, "by the worker")
+            return skipped._replace(task_id=record.task_id)
+        steps = list(record.steps.values())
+        worst = next((step for step in steps if step.state == state), None)
+        parts = [Part(s.task, s.state, s.task_id, s.error) for s in steps if s.task_id]
+        return cls(
+            *(key.name, record.kind, planned, planned, 1, record.sent_at, "", record.task_id),
+            state,
+            record.started_at,
+            record.finished_at,
+            worst.worker.rpartition("#")[0] if worst else "",
+            worst.error if worst else "",
+            record.counts if len(steps) > 1 else None,
+            _few(parts),
+            key.position,
+            key.request,
         )
 
-    def outcomes(self, name: str) -> list[Outcome]:
-        pairs = zip(self.sent[::2], self.sent[1::2], strict=True)
-        return [
-            Outcome(name, "sent", planned, planned, 1, at) for planned, at in pairs
-        ] + self.others
+    @property
+    def is_skip(self) -> bool:
+        return self.kind in SKIPS and self.runs > 0
 
-    def dump(self) -> str:
-        others = [outcome[1:] for outcome in self.others[-KEPT_PER_ENTRY:]]
-        return dumps([self.folded, self.sent[-2 * KEPT_PER_ENTRY :], others])
+    @property
+    def is_finished(self) -> bool:
+        return self.state is not None and self.state not in UNFINISHED
 
-    @classmethod
-    @reader
-    def load(cls, name: str, text: str) -> "EntryHistory":
-        folded, sent, others = json.loads(text)
-        if len(sent) % 2 or not {int}.issuperset(map(type, sent)):
-            raise ValueError("these are not pairs of instants")
-        return cls(int(folded), list(sent), [Outcome.checked(name, *other) for other in others])
+    @property
+    def first_error(self) -> str:
+        return self.error or next((part.error for part in self.parts if part.error), "")
+
+    def renamed(self, name: str, namespace: str) -> "Outcome":
+        """Return it under another name, with the task id that the old name gave."""
+        is_derived = self.kind == "sent" and self.counts is None and not self.task_id
+        task_id = run_id(namespace, self.name, self.position) if is_derived else self.task_id
+        return self._replace(name=name, task_id=task_id)
+
+    def with_item(self, key: RunKey, record: RunRecord) -> "Outcome":
+        """Count one more item of a fan-out or a backfill."""
+        item, state = Outcome.of_record(key, record), record.state or "skipped"
+        counts = Counter(self.counts) + Counter([state]) - Counter([record.recorded_as or ""])
+        label = record.item or ""
+        others = [
+            part for part in self.parts if (part.label, part.task_id) != (label, item.task_id)
+        ]
+        return self._replace(
+            first=min(self.first, item.first),
+            last=max(self.last, item.last),
+            at=min(self.at, record.sent_at),
+            started_at=min(filter(None, [self.started_at, item.started_at]), default=None),
+            finished_at=max(filter(None, [self.finished_at, item.finished_at]), default=None),
+            counts=counts,
+            parts=_few([*others, Part(label, state, item.task_id, item.error)]),
+        )
+
+    def summed_up(self, *, is_complete: bool) -> "Outcome":
+        """Give a fan-out or a backfill the state of its items. `error` says that it broke off."""
+        if not is_complete:
+            return self._replace(state="running" if self.started_at else "queued")
+        state = overall([*(self.counts or ()), *["failed"] * bool(self.error)]) or "succeeded"
+        return self._replace(state=state, finished_at=self.finished_at or self.at)
+
+
+def _few(parts: list[Part]) -> tuple[Part, ...]:
+    if len(parts) > _KEPT_PARTS:
+        parts = sorted(parts, key=lambda part: part.state not in FAILURES)
+    return tuple(parts[:_KEPT_PARTS])

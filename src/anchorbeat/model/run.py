@@ -29,10 +29,19 @@ class Run:
     next_at: datetime | None
     # The item's key, in a task sent by `for_each`.
     key: str | None = None
+    last_success_at: datetime | None = None
 
     @classmethod
-    def of(cls, name: str, trigger: Trigger, planned: int, key: str | None = None) -> "Run":
-        return cls(name, *_moments(trigger, planned), key)
+    def of(
+        cls,
+        name: str,
+        trigger: Trigger,
+        planned: int,
+        key: str | None = None,
+        previous: int | None = None,
+    ) -> "Run":
+        a, b, c = _moments(trigger, planned)
+        return cls(name, a, b if previous is None else to_datetime(previous, trigger.zone), c, key)
 
     def to_header(self) -> dict[str, str | None]:
         times = _times(self.scheduled_at, self.previous_at, self.next_at)

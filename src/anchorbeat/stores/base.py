@@ -1,100 +1,135 @@
 """What a store must do. It keeps text and knows nothing of schedules.
 
-A store has three kinds of space, all private to one namespace:
-
-- tables of rows, ordered by the UTF-8 bytes of their keys, which never expire;
-- logs, whose records are numbered 1, 2, 3 ... in commit order, without holes;
-- cells, single values that expire.
+A store has tables of rows, all private to one namespace. A row has a key and a body. It may also
+have a place in one of its table's indexes, which are named freely and ordered by an instant.
+Nothing expires by itself.
 
 Every method is thread-safe, works after a fork, and gives up within a few seconds by raising
 StoreUnavailable. Bytes that are not UTF-8 are read back with replacement characters.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from anchorbeat.stores.format1 import Format1
 
 # Seconds that one network operation may take: well inside the lease.
 TIMEOUT = 2.0
-
 # In UTF-8 bytes: what every supported database can index.
-LONGEST_KEY = 2000
-LONGEST_TABLE = 200
+LONGEST_KEY = 2100
+LONGEST_INDEX = 200
+# Beyond any instant that a row can have, as its negative is before any.
+END_OF_TIME = 2**60
 
-_PAGE = 5000
+
+class Table(NamedTuple):
+    name: str
+    # Whether it can be scanned by key. On Redis that costs about 100 bytes a row.
+    is_ordered: bool = True
+    # Whether it can be counted. In SQL that costs a further write when rows come or go.
+    is_counted: bool = False
+
+    def require_ordered(self) -> None:
+        if not self.is_ordered:
+            raise ValueError(f"The table {self.name!r} cannot be scanned without is_ordered.")
+
+    def require_counted(self) -> None:
+        if not self.is_counted:
+            raise ValueError(f"The table {self.name!r} cannot be counted without is_counted.")
+
+
+# A body, the name of its index (None for no index), and its instant there. Bulk writes are many,
+# so this is a plain tuple.
+Row = tuple[str, str | None, int]
+
+
+class Due(NamedTuple):
+    """A row as an index lists it: in order of the instant, and then of the key's bytes."""
+
+    due: int
+    key: str
+    body: str
 
 
 @dataclass(slots=True)
 class Change:
-    """Writes that are applied together or not at all. The outer key is a table or a log."""
+    """Writes that are applied together or not at all."""
 
-    # Rows that must hold exactly these values (None: be absent), or nothing is written.
-    expect: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    # Rows that must have exactly these bodies (None: be absent), or nothing is written.
+    expect: dict[Table, dict[str, str | None]] = field(default_factory=dict)
     # Rows to write (None: to delete).
-    put: dict[str, dict[str, str | None]] = field(default_factory=dict)
-    # Rows to delete if they still hold these values. The others stay, and fail nothing.
-    retire: dict[str, dict[str, str]] = field(default_factory=dict)
-    append: dict[str, list[str]] = field(default_factory=dict)
-    # How many of its newest records a log keeps, after the appends. Numbers are never reused.
-    keep: dict[str, int] = field(default_factory=dict)
+    put: dict[Table, dict[str, Row | None]] = field(default_factory=dict)
+    # Rows to write after those, only where there is none. The others stay, and fail nothing.
+    add: dict[Table, dict[str, Row]] = field(default_factory=dict)
+
+    def writes(self, table: Table) -> tuple[Mapping[str, Row | None], Mapping[str, Row]]:
+        """Return what to put in a table and what to add to it, with no key in both."""
+        put, add = self.put.get(table, {}), self.add.get(table, {})
+        if not put or not add or put.keys().isdisjoint(add):
+            return put, add
+        return (
+            {key: row or add.get(key) for key, row in put.items()},
+            {key: row for key, row in add.items() if key not in put},
+        )
 
 
-class LogPage(NamedTuple):
-    # The number of the last record ever appended, or 0.
-    head: int
-    records: list[tuple[int, str]]
-
-
-class Swap(NamedTuple):
-    """Write `new` to a cell, for `seconds`, if it holds `old` (None: is absent or expired)."""
-
-    key: str
-    old: str | None
-    new: str
-    seconds: float
+class Applied(NamedTuple):
+    # For each change, whether its expectations held.
+    committed: list[bool]
+    # For each table, the bodies of the rows that were asked for, after the changes.
+    bodies: dict[Table, list[str | None]]
 
 
 class Store(ABC):
     # Where the state is, for people. Never holds a password.
     location: str
+    format1: "Format1"
 
     @abstractmethod
     def now(self) -> int:
         """Return the store's clock, in microseconds since the Unix epoch."""
 
     @abstractmethod
-    def get(self, table: str, keys: Sequence[str]) -> list[str | None]:
-        """Return the value of each key, or None where there is no row."""
+    def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
+        """Apply each change by itself, in order, and then read rows. Either may be empty.
+
+        A change sees what the earlier ones wrote. Rows of different tables are read in the order
+        of `read`, or all at one moment.
+        """
 
     @abstractmethod
     def scan(
-        self, table: str, *, prefix: str = "", after: str | None = None, limit: int
+        self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
-        """Return the first rows whose keys start with `prefix` and come after `after`."""
+        """Return the first rows of an ordered table with keys that start with `prefix`."""
 
     @abstractmethod
-    def count(self, table: str) -> int:
-        """Return the number of rows."""
+    def scan_due(
+        self,
+        table: Table,
+        index: str,
+        *,
+        after: tuple[int, str] | None = None,
+        until: int = END_OF_TIME,
+        limit: int,
+        reverse: bool = False,
+    ) -> list[Due]:
+        """Return the first (or last) rows of an index past an instant and key, up to an instant."""
 
     @abstractmethod
-    def tail(self, log: str, after: int, limit: int) -> LogPage:
-        """Return the oldest kept records numbered above `after`. The limit may be 0."""
+    def count(self, table: Table) -> int:
+        """Return the number of rows in a counted table, at a cost that does not grow with it."""
 
     @abstractmethod
-    def commit(self, change: Change) -> bool:
-        """Apply a change atomically. Return False if an expectation failed."""
+    def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
+        """Return the number of rows from each edge up to just before the next."""
 
     @abstractmethod
-    def peek(self, keys: Sequence[str]) -> list[str | None]:
-        """Return the value of each cell, or None where it is absent or has expired."""
-
-    @abstractmethod
-    def swap(self, swaps: Sequence[Swap]) -> list[str | None]:
-        """Try each swap by itself (the keys are distinct), and return what its cell now holds."""
-
-    def sweep(self) -> None:  # noqa: B027 - optional
-        """Free a bounded number of expired cells, where the server does not do so itself."""
+    def indexes(self, table: Table) -> list[str]:
+        """Return the names of the indexes that have rows, in order."""
 
     def hazards(self) -> list[str]:
         """Describe the server's settings that could lose our state, each with its remedy."""
@@ -102,13 +137,3 @@ class Store(ABC):
 
     def close(self) -> None:  # noqa: B027 - optional
         """Drop the connections. A later call opens new ones."""
-
-    def rows(
-        self, table: str, *, prefix: str = "", after: str | None = None, page: int = _PAGE
-    ) -> Iterator[tuple[str, str]]:
-        """Yield all that `scan` finds, in pages that grow from `page`. This is not a snapshot."""
-        while found := self.scan(table, prefix=prefix, after=after, limit=page):
-            yield from found
-            if len(found) < page:
-                return
-            after, page = found[-1][0], min(2 * page, _PAGE)

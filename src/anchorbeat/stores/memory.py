@@ -2,22 +2,44 @@
 
 import threading
 import time
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 
-from anchorbeat.stores.base import Change, LogPage, Store, Swap
+from anchorbeat.stores.base import END_OF_TIME, Applied, Change, Due, Row, Store, Table
+from anchorbeat.stores.format1 import MemoryFormat1
 
 
 def _wall_clock() -> int:
     return time.time_ns() // 1000
 
 
-@dataclass(slots=True)
-class _Log:
-    head: int = 0
-    records: list[tuple[int, str]] = field(default_factory=list)
+class _Rows:
+    """One table. Code points sort as their UTF-8 bytes do."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, Row] = {}
+        self.indexes: dict[str, list[tuple[int, str]]] = {}
+        # Sorted when a scan needs it.
+        self.sorted_keys: list[str] | None = None
+
+    def bodies(self, keys: Sequence[str]) -> list[str | None]:
+        return [row and row[0] for row in map(self.rows.get, keys)]
+
+    def write(self, key: str, row: Row | None) -> None:
+        old = self.rows.pop(key, None)
+        if old and old[1] is not None:
+            places = self.indexes[old[1]]
+            del places[bisect_left(places, (old[2], key))]
+            if not places:
+                del self.indexes[old[1]]
+        if row:
+            self.rows[key] = row
+            if row[1] is not None:
+                insort(self.indexes.setdefault(row[1], []), (row[2], key))
+        if not (old and row):
+            self.sorted_keys = None
 
 
 class MemoryStore(Store):
@@ -26,85 +48,65 @@ class MemoryStore(Store):
     def __init__(self, clock: Callable[[], int] = _wall_clock) -> None:
         self._clock = clock
         self._lock = threading.RLock()
-        self._tables: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        # Sorted when a scan needs it. Code points sort as their UTF-8 bytes do.
-        self._sorted_keys: dict[str, list[str]] = {}
-        self._logs: defaultdict[str, _Log] = defaultdict(_Log)
-        self._cells: dict[str, tuple[str, int]] = {}
-        self._cells_after_sweep = 0
+        self._tables: defaultdict[str, _Rows] = defaultdict(_Rows)
+        self.format1 = MemoryFormat1(self)
 
     def now(self) -> int:
         return self._clock()
 
-    def get(self, table: str, keys: Sequence[str]) -> list[str | None]:
+    def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
         with self._lock:
-            return list(map(self._tables[table].get, keys))
+            return Applied(
+                [self._commit(change) for change in changes],
+                {table: self._tables[table.name].bodies(keys) for table, keys in read.items()},
+            )
 
     def scan(
-        self, table: str, *, prefix: str = "", after: str | None = None, limit: int
+        self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
+        table.require_ordered()
         with self._lock:
-            rows = self._tables[table]
-            if (keys := self._sorted_keys.get(table)) is None:
-                keys = self._sorted_keys[table] = sorted(rows)
+            kept = self._tables[table.name]
+            if (keys := kept.sorted_keys) is None:
+                keys = kept.sorted_keys = sorted(kept.rows)
             first = bisect_left(keys, prefix)
             if after is not None:
                 first = bisect_right(keys, after, first)
-            return [(k, rows[k]) for k in keys[first : first + limit] if k.startswith(prefix)]
+            found = keys[first : first + limit]
+            return [(key, kept.rows[key][0]) for key in found if key.startswith(prefix)]
 
-    def count(self, table: str) -> int:
-        return len(self._tables[table])
-
-    def tail(self, log: str, after: int, limit: int) -> LogPage:
+    def scan_due(
+        self,
+        table: Table,
+        index: str,
+        *,
+        after: tuple[int, str] | None = None,
+        until: int = END_OF_TIME,
+        limit: int,
+        reverse: bool = False,
+    ) -> list[Due]:
         with self._lock:
-            kept = self._logs[log]
-            first = max(0, len(kept.records) - (kept.head - after))
-            return LogPage(kept.head, kept.records[first : first + limit])
+            kept = self._tables[table.name]
+            places = kept.indexes.get(index, [])
+            first = 0 if after is None else bisect_right(places, after)
+            span = range(first, bisect_left(places, (until + 1, "")))
+            found = [places[at] for at in (span[::-1] if reverse else span)[:limit]]
+            return [Due(due, key, kept.rows[key][0]) for due, key in found]
 
-    def commit(self, change: Change) -> bool:
+    def count(self, table: Table) -> int:
+        table.require_counted()
         with self._lock:
-            for table, rows in change.expect.items():
-                if self.get(table, list(rows)) != list(rows.values()):
-                    return False
-            for table, rows in change.put.items():
-                for key, value in rows.items():
-                    self._write(table, key, value)
-            for table, retired in change.retire.items():
-                for key, value in retired.items():
-                    if self._tables[table].get(key) == value:
-                        self._write(table, key, None)
-            for name, records in change.append.items():
-                log = self._logs[name]
-                log.records.extend(enumerate(records, log.head + 1))
-                log.head += len(records)
-            for name, newest in change.keep.items():
-                kept = self._logs[name].records
-                del kept[: max(0, len(kept) - newest)]
-            return True
+            return len(self._tables[table.name].rows)
 
-    def peek(self, keys: Sequence[str]) -> list[str | None]:
+    def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
         with self._lock:
-            now = self._clock()
-            return [self._cell(key, now) for key in keys]
+            places = self._tables[table.name].indexes.get(index, [])
+            ranks = [bisect_left(places, (edge, "")) for edge in edges]
+            return [max(0, end - start) for start, end in pairwise(ranks)]
 
-    def swap(self, swaps: Sequence[Swap]) -> list[str | None]:
+    def indexes(self, table: Table) -> list[str]:
         with self._lock:
-            now = self._clock()
-            held = []
-            for key, old, new, seconds in swaps:
-                if (value := self._cell(key, now)) == old:
-                    value = new
-                    self._cells[key] = new, now + round(seconds * 1e6)
-                held.append(value)
-            return held
-
-    def sweep(self) -> None:
-        with self._lock:
-            # Waiting for the cells to double keeps the cost for each of them constant.
-            if len(self._cells) > 2 * self._cells_after_sweep:
-                now = self._clock()
-                self._cells = {key: cell for key, cell in self._cells.items() if cell[1] > now}
-                self._cells_after_sweep = len(self._cells)
+            return sorted(self._tables[table.name].indexes)
 
     def hazards(self) -> list[str]:
         return [
@@ -112,16 +114,17 @@ class MemoryStore(Store):
             "sees it. Outside tests, set anchorbeat_store_url to a Redis server or an SQL database."
         ]
 
-    def _write(self, table: str, key: str, value: str | None) -> None:
-        rows = self._tables[table]
-        size = len(rows)
-        if value is None:
-            rows.pop(key, None)
-        else:
-            rows[key] = value
-        if len(rows) != size:
-            self._sorted_keys.pop(table, None)
-
-    def _cell(self, key: str, now: int) -> str | None:
-        cell = self._cells.get(key)
-        return cell[0] if cell and cell[1] > now else None
+    def _commit(self, change: Change) -> bool:
+        for table, expected in change.expect.items():
+            if self._tables[table.name].bodies(list(expected)) != list(expected.values()):
+                return False
+        for table, rows in change.put.items():
+            kept = self._tables[table.name]
+            for key, row in rows.items():
+                kept.write(key, row)
+        for table, added in change.add.items():
+            kept = self._tables[table.name]
+            for key, row in added.items():
+                if key not in kept.rows:
+                    kept.write(key, row)
+        return True

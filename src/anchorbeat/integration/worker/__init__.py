@@ -1,5 +1,5 @@
-"""The worker's side: dropping copies, keeping runs apart, and `current_run()`."""
+"""The worker's side: the guard in its main process, and the hooks around a task."""
 
-from anchorbeat.integration.worker.current import current_run
+from anchorbeat.integration.worker.execution import current_run
 
 __all__ = ["current_run"]

@@ -1,34 +1,25 @@
-"""The Lua that runs in Redis.
+"""The Lua that runs in Redis, and the keys that it keeps after the namespace's prefix.
 
-A table is a hash of rows and a sorted set of their keys. A log is a list and the number of its
-last record. Bulk data travels as one JSON text, which both ends read in C; cjson passes bytes
-above 127 through as they are, so a garbled value stays inside its own quotes.
+    rows:TABLE       a hash from each key to its body, which for a row in an index comes after
+                     the byte 254, the instant, the index's name and the byte 254 again
+    index:TABLE      a sorted set of the keys of an ordered table
+    due:TABLE:INDEX  a sorted set with the instant and then the key of each row in an index
+    indexes:TABLE    a sorted set of the names of the indexes that have rows
+
+All scores are 0, so members sort by their bytes. An instant is stored in 8 bytes. It travels as 19
+digits, since Lua's numbers are too coarse. Bulk data travels as one JSON text, which both ends read
+in C; cjson passes bytes above 127 through as they are, so a garbled value stays inside its quotes.
 """
 
+import json
 from hashlib import sha1
+from typing import Any
 
-# Lua can unpack only a few thousand values at a time.
-_IN_BATCHES = """
-local function batches(command, key, items, call)
-  local replies = {}
-  for first = 1, #items, 2000 do
-    local last = math.min(first + 1999, #items)
-    local reply = (call or redis.call)(command, key, unpack(items, first, last))
-    if command == 'HMGET' then
-      for i = 1, #reply do replies[first + i - 1] = reply[i] or cjson.null end
-    end
-  end
-  return replies
-end
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
-local function index(key, names, step, call)
-  local members, size = {}, 0
-  for i = 1, #names, step do
-    members[size + 1], members[size + 2], size = '0', names[i], size + 2
-  end
-  batches('ZADD', key, members, call)
-end
-"""
+
+def from_json(reply: bytes) -> Any:
+    return json.loads(reply.decode(errors="replace"))
 
 
 class Script:
@@ -37,117 +28,211 @@ class Script:
         self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 
-# KEYS: rows. ARGV: the keys.
-GET = Script(_IN_BATCHES, "return cjson.encode(batches('HMGET', KEYS[1], cjson.decode(ARGV[1])))")
+# The one key that these scripts are given is `probe`. The others share its prefix, and so its slot.
+_SHARED = r"""
+local root, null, sub = string.sub(KEYS[1], 1, -6), cjson.null, string.sub
 
-# KEYS: rows, index. ARGV: from, to, limit. The hash is the truth: an index that was edited by
-# hand is mended, if the server accepts writes.
-SCAN = Script(
-    _IN_BATCHES,
-    """
-if redis.call('HLEN', KEYS[1]) > redis.call('ZCARD', KEYS[2]) then
-  index(KEYS[2], redis.call('HKEYS', KEYS[1]), 1, redis.pcall)
+-- Lua can unpack only a few thousand values at a time.
+local function batches(command, key, items, call)
+  for first = 1, #items, 2000 do
+    (call or redis.call)(command, key, unpack(items, first, math.min(first + 1999, #items)))
+  end
 end
-local from, limit, keys, values, size = ARGV[1], tonumber(ARGV[3]), {}, {}, 0
+
+local function fetch(name, keys)
+  local values, hash = {}, root .. 'rows:' .. name
+  for first = 1, #keys, 2000 do
+    local reply = redis.call('HMGET', hash, unpack(keys, first, math.min(first + 1999, #keys)))
+    if #keys <= 2000 then return reply end
+    for i = 1, #reply do values[first + i - 1] = reply[i] end
+  end
+  return values
+end
+
+-- Returns the body of a stored value, and its index and instant if it has them.
+local function parse(value)
+  if not value then return null end
+  local last = string.byte(value) == 254 and string.find(value, '\254', 10, true)
+  if not last then return value end
+  return sub(value, last + 1), sub(value, 10, last - 1), sub(value, 2, 9)
+end
+
+local function due_key(name, index)
+  return root .. 'due:' .. string.gsub(name, '[:\\]', '\\%0') .. ':' .. index
+end
+
+local function with_scores(members)
+  local scored = {}
+  for i = 1, #members do scored[2 * i - 1], scored[2 * i] = '0', members[i] end
+  return scored
+end
+
+local function unlist_if_empty(name, index, call)
+  if call('ZCARD', due_key(name, index)) == 0 then
+    call('ZREM', root .. 'indexes:' .. name, index)
+  end
+end
+"""
+
+# ARGV: the table, the key.
+BODY = Script(_SHARED, "return (parse(fetch(ARGV[1], {ARGV[2]})[1] or ''))")
+
+# ARGV: the table, from, to, limit. The hash is the truth: an index that was edited by hand is
+# mended, if the server accepts writes.
+SCAN = Script(
+    _SHARED,
+    """
+local hash, order = root .. 'rows:' .. ARGV[1], root .. 'index:' .. ARGV[1]
+if redis.call('HLEN', hash) > redis.call('ZCARD', order) then
+  batches('ZADD', order, with_scores(redis.call('HKEYS', hash)), redis.pcall)
+end
+local from, limit, keys, bodies, size = ARGV[2], tonumber(ARGV[4]), {}, {}, 0
 while size < limit do
-  local names = redis.call('ZRANGEBYLEX', KEYS[2], from, ARGV[2], 'LIMIT', 0, limit - size)
-  if #names == 0 then break end
-  for i, value in ipairs(batches('HMGET', KEYS[1], names)) do
-    if value == cjson.null then
-      redis.pcall('ZREM', KEYS[2], names[i])
-    else
+  local found = redis.call('ZRANGEBYLEX', order, from, ARGV[3], 'LIMIT', 0, limit - size)
+  if #found == 0 then break end
+  for i, value in ipairs(fetch(ARGV[1], found)) do
+    if value then
       size = size + 1
-      keys[size], values[size] = names[i], value
+      keys[size], bodies[size] = found[i], parse(value)
+    else
+      redis.pcall('ZREM', order, found[i])
     end
   end
-  from = '(' .. names[#names]
+  from = '(' .. found[#found]
 end
-return cjson.encode({keys, values})
+return cjson.encode({keys, bodies})
 """,
 )
 
-# KEYS: records, head. ARGV: after, limit. Returns the head alone if there is nothing to read.
-TAIL = Script("""
-local size = redis.call('LLEN', KEYS[1])
-local head = math.max(tonumber(redis.call('GET', KEYS[2]) or 0), size)
-local first = math.max(tonumber(ARGV[1]), head - size) + 1
-local last = math.min(first + tonumber(ARGV[2]) - 1, head)
-if first > last then return head end
-return {head, first, cjson.encode(redis.call('LRANGE', KEYS[1], first - head - 1, last - head - 1))}
-""")
-
-# KEYS: one to try a write on, then two for each step. ARGV: the steps, as [action, items].
-COMMIT = Script(
-    _IN_BATCHES,
+# ARGV: the table, the index, the command for the direction, from, to, limit.
+SCAN_DUE = Script(
+    _SHARED,
     """
-local steps = cjson.decode(ARGV[1])
-
--- A script cannot roll back, so everything that can fail comes before the first real write.
-for n, step in ipairs(steps) do
-  local action, items, main, side = step[1], step[2], KEYS[2 * n], KEYS[2 * n + 1]
-  if action == 'expect' then
-    for i = 1, #items, 2 do
-      if (redis.call('HGET', main, items[i]) or cjson.null) ~= items[i + 1] then return 0 end
+local name, order, from, limit = ARGV[1], due_key(ARGV[1], ARGV[2]), ARGV[4], tonumber(ARGV[6])
+local dues, keys, bodies, size, digits = {}, {}, {}, 0, {}
+while size < limit do
+  local members, found = redis.call(ARGV[3], order, from, ARGV[5], 'LIMIT', 0, limit - size), {}
+  if #members == 0 then break end
+  for i = 1, #members do found[i] = sub(members[i], 9) end
+  for i, value in ipairs(fetch(name, found)) do
+    local body, index, due = parse(value)
+    if index == ARGV[2] and due == sub(members[i], 1, 8) then
+      digits[due] = digits[due] or string.format('%010.0f%09.0f', struct.unpack('>I4I4', due))
+      size = size + 1
+      dues[size], keys[size], bodies[size] = digits[due], found[i], body
+    else
+      redis.pcall('ZREM', order, members[i])
+      unlist_if_empty(name, ARGV[2], redis.pcall)
     end
-  elseif action == 'append' or action == 'keep' then
-    redis.call('LLEN', main)
-    if not string.find(redis.call('GET', side) or '1', '^[1-9]%d*$') then
-      return redis.error_reply(side .. ' does not hold a number')
-    end
-  else
-    redis.call('HLEN', main)
-    redis.call('ZCARD', side)
   end
+  from = '(' .. members[#members]
 end
--- A full or read-only server refuses this. Once it has accepted one write, it accepts the rest.
-redis.call('SET', KEYS[1], '1')
+return cjson.encode({dues, keys, bodies})
+""",
+)
 
-for n, step in ipairs(steps) do
-  local action, items, main, side = step[1], step[2], KEYS[2 * n], KEYS[2 * n + 1]
-  if action == 'put' then
-    batches('HSET', main, items)
-    index(side, items, 2)
-  elseif action == 'delete' then
-    batches('HDEL', main, items)
-    batches('ZREM', side, items)
-  elseif action == 'retire' then
-    for i = 1, #items, 2 do
-      if redis.call('HGET', main, items[i]) == items[i + 1] then
-        redis.call('HDEL', main, items[i])
-        redis.call('ZREM', side, items[i])
+# ARGV: the table, the index, the edges.
+COUNT_DUE = Script(
+    _SHARED,
+    """
+local order, counts = due_key(ARGV[1], ARGV[2]), {}
+for i = 3, #ARGV - 1 do
+  counts[i - 2] = redis.call('ZLEXCOUNT', order, '[' .. ARGV[i], '(' .. ARGV[i + 1])
+end
+return cjson.encode(counts)
+""",
+)
+
+# ARGV: [changes, reads]. A change is [expectations, writes], each a list with an item for a table.
+APPLY = Script(
+    _SHARED,
+    r"""
+local function holds(expectations)
+  for _, expected in ipairs(expectations) do
+    for i, value in ipairs(fetch(expected[1], expected[2])) do
+      if parse(value) ~= expected[3][i] then return false end
+    end
+  end
+  return true
+end
+
+local places = {}
+local function read_place(text)
+  local due = struct.pack('>I4I4', tonumber(sub(text, 1, 10)), tonumber(sub(text, 11, 19)))
+  local index = sub(text, 20)
+  places[text] = {index, due, '\254' .. due .. index .. '\254'}
+  return places[text]
+end
+
+local function push(lists, name, item)
+  local list = lists[name]
+  if list then list[#list + 1] = item else lists[name] = {item} end
+end
+
+-- Returns a function that writes to one table. The rows after the first `puts` are only added.
+-- A script cannot roll back, so whatever can fail, as a key of the wrong type does, fails here.
+local function prepare(name, is_ordered, puts, keys, bodies, texts)
+  local set, size, new, gone, entering, leaving = {}, 0, {}, {}, {}, {}
+  for i, value in ipairs(fetch(name, keys)) do
+    if i <= puts or not value then
+      local key, body, index, due = keys[i], bodies[i], nil, nil
+      if texts[i] ~= null then
+        local place = places[texts[i]] or read_place(texts[i])
+        index, due, body = place[1], place[2], place[3] .. body
+      end
+      local _, old_index, old_due = parse(value)
+      if index ~= old_index or due ~= old_due then
+        if old_index then push(leaving, old_index, old_due .. key) end
+        if index then push(entering, index, due .. key) end
+      end
+      if body == null then
+        gone[#gone + 1] = key
+      else
+        set[size + 1], set[size + 2], size = key, body, size + 2
+        if is_ordered and not value then new[#new + 1] = key end
       end
     end
-  elseif action == 'append' then
-    batches('RPUSH', main, items)
-    redis.call('INCRBY', side, #items)
-  elseif action == 'keep' then
-    if items > 0 then redis.call('LTRIM', main, -items, -1) else redis.call('DEL', main) end
+  end
+
+  local hash, order = root .. 'rows:' .. name, root .. 'index:' .. name
+  local names = root .. 'indexes:' .. name
+  if #new + #gone > 0 then redis.call('ZCARD', order) end
+  if next(entering) or next(leaving) then redis.call('ZCARD', names) end
+  for index in pairs(entering) do redis.call('ZCARD', due_key(name, index)) end
+  for index in pairs(leaving) do redis.call('ZCARD', due_key(name, index)) end
+
+  return function()
+    batches('HSET', hash, set)
+    batches('HDEL', hash, gone)
+    batches('ZADD', order, with_scores(new))
+    batches('ZREM', order, gone)
+    for index, members in pairs(entering) do
+      batches('ZADD', due_key(name, index), with_scores(members))
+      redis.call('ZADD', names, '0', index)
+    end
+    for index, members in pairs(leaving) do
+      batches('ZREM', due_key(name, index), members)
+      if not entering[index] then unlist_if_empty(name, index, redis.call) end
+    end
   end
 end
-return 1
+
+local request, committed, found, is_writable = cjson.decode(ARGV[1]), {}, {}, false
+for n, change in ipairs(request[1]) do
+  committed[n] = holds(change[1])
+  if committed[n] and #change[2] > 0 then
+    local writes = {}
+    for i, rows in ipairs(change[2]) do writes[i] = prepare(unpack(rows)) end
+    -- A full or read-only server refuses this. Once it has accepted one write, it accepts the rest.
+    is_writable = is_writable or redis.call('SET', KEYS[1], '1')
+    for _, write in ipairs(writes) do write() end
+  end
+end
+for n, read in ipairs(request[2]) do
+  local values = fetch(read[1], read[2])
+  for i = 1, #values do values[i] = parse(values[i]) end
+  found[n] = values
+end
+return cjson.encode({committed, found})
 """,
 )
-
-# KEYS: the cells.
-PEEK = Script("""
-local held = {}
-for i, key in ipairs(KEYS) do held[i] = redis.call('GET', key) or cjson.null end
-return cjson.encode(held)
-""")
-
-# KEYS: the cells. ARGV, for each: '=' and the old value (or nothing), the new one, milliseconds.
-# Returns 1 if every swap was made, which is the usual case and the cheapest reply to read.
-SWAP = Script("""
-local held, all = {}, true
-for i, key in ipairs(KEYS) do
-  local value = redis.call('GET', key)
-  if (value and '=' .. value or '') == ARGV[3 * i - 2] then
-    value = ARGV[3 * i - 1]
-    redis.call('SET', key, value, 'PX', ARGV[3 * i])
-  else
-    all = false
-  end
-  held[i] = value or cjson.null
-end
-return all and 1 or cjson.encode(held)
-""")

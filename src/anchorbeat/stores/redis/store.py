@@ -1,22 +1,19 @@
 """The store's operations, as calls to the Lua scripts."""
 
-import json
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+import struct
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.stores.base import Change, LogPage, Store, Swap
+from anchorbeat.stores.base import END_OF_TIME, Applied, Change, Due, Row, Store, Table
 from anchorbeat.stores.redis import scripts
+from anchorbeat.stores.redis.format1 import RedisFormat1
+from anchorbeat.stores.redis.scripts import Script, from_json, to_json
 from anchorbeat.stores.redis.server import Server
 
-_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
-
-
-def _from_json(reply: bytes) -> Any:
-    return json.loads(reply.decode(errors="replace"))
+# Added to an instant, this gives a positive number of 19 digits.
+_OFFSET = 3 * 10**18
 
 
 class RedisStore(Store):
@@ -24,63 +21,59 @@ class RedisStore(Store):
         self._server = server
         # The braces are a hash tag: they keep all our keys on one shard.
         self._root = f"{prefix}anchorbeat:{{{namespace}}}:".encode()
+        self._probe = [self._root + b"probe"]
         self.location = server.location
+        self.format1 = RedisFormat1(self, server, self._root)
 
     def now(self) -> int:
         seconds, microseconds = self._server.call(b"TIME")
         return int(seconds) * 1_000_000 + int(microseconds)
 
-    def get(self, table: str, keys: Sequence[str]) -> list[str | None]:
-        if not keys:
-            return []
-        names = _to_json(list(keys)).encode()
-        return list(_from_json(self._server.run(scripts.GET, self._table(table)[:1], names)))
+    def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
+        reads = [(table.name, list(keys)) for table, keys in read.items()]
+        request = to_json([list(map(self._encode, changes)), reads])
+        committed, bodies = self._run(scripts.APPLY, request.encode(errors="surrogateescape"))
+        # Lua sends an empty list as {}.
+        return Applied(list(committed), dict(zip(read, map(list, bodies), strict=True)))
 
     def scan(
-        self, table: str, *, prefix: str = "", after: str | None = None, limit: int
+        self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
+        table.require_ordered()
         start = f"[{prefix}" if after is None or after < prefix else f"({after}"
         # No text has the byte 0xFF, so this is above every key with the prefix.
         end = b"(%b\xff" % prefix.encode() if prefix else b"+"
-        page = self._server.run(
-            scripts.SCAN, self._table(table), start.encode(), end, b"%d" % limit
-        )
-        return list(zip(*_from_json(page), strict=True))
+        page = self._run(scripts.SCAN, table.name.encode(), start.encode(), end, b"%d" % limit)
+        return list(zip(*page, strict=True))
 
-    def count(self, table: str) -> int:
-        return int(self._server.call(b"HLEN", self._table(table)[0]))
+    def scan_due(
+        self,
+        table: Table,
+        index: str,
+        *,
+        after: tuple[int, str] | None = None,
+        until: int = END_OF_TIME,
+        limit: int,
+        reverse: bool = False,
+    ) -> list[Due]:
+        start = b"-" if after is None else b"(" + _pack(after[0]) + after[1].encode()
+        end = b"(" + _pack(until + 1)
+        span = (b"ZREVRANGEBYLEX", end, start) if reverse else (b"ZRANGEBYLEX", start, end)
+        names = table.name.encode(), index.encode()
+        page = self._run(scripts.SCAN_DUE, *names, *span, b"%d" % limit)
+        return [Due(int(due) - _OFFSET, key, body) for due, key, body in zip(*page, strict=True)]
 
-    def tail(self, log: str, after: int, limit: int) -> LogPage:
-        reply = self._server.run(scripts.TAIL, self._log(log), b"%d" % after, b"%d" % limit)
-        if isinstance(reply, int):
-            return LogPage(reply, [])
-        head, first, records = reply
-        return LogPage(head, list(enumerate(_from_json(records), first)))
+    def count(self, table: Table) -> int:
+        table.require_counted()
+        return int(self._server.call(b"HLEN", self._key(b"rows", table)))
 
-    def commit(self, change: Change) -> bool:
-        keys, steps = [self._root + b"probe"], []
-        for action, pair, items in self._steps(change):
-            if items != []:
-                keys += pair
-                steps.append((action, items))
-        payload = _to_json(steps).encode(errors="surrogateescape")
-        return bool(self._server.run(scripts.COMMIT, keys, payload))
+    def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
+        names = table.name.encode(), index.encode()
+        return list(self._run(scripts.COUNT_DUE, *names, *map(_pack, edges)))
 
-    def peek(self, keys: Sequence[str]) -> list[str | None]:
-        if not keys:
-            return []
-        return list(_from_json(self._server.run(scripts.PEEK, [self._cell(key) for key in keys])))
-
-    def swap(self, swaps: Sequence[Swap]) -> list[str | None]:
-        if not swaps:
-            return []
-        keys, args = [], list[bytes]()
-        for key, old, new, seconds in swaps:
-            keys.append(self._cell(key))
-            expected = b"" if old is None else b"=" + old.encode()
-            args += expected, new.encode(), b"%d" % max(1, math.ceil(seconds * 1000))
-        reply = self._server.run(scripts.SWAP, keys, *args)
-        return [swap.new for swap in swaps] if reply == 1 else list(_from_json(reply))
+    def indexes(self, table: Table) -> list[str]:
+        names = self._server.call(b"ZRANGEBYLEX", self._key(b"indexes", table), b"-", b"+")
+        return [name.decode(errors="replace") for name in names]
 
     def hazards(self) -> list[str]:
         try:
@@ -91,52 +84,63 @@ class RedisStore(Store):
             return []
         info = dict(re.findall(r"(\w+):(\S+)", report))
         policy = info.get("maxmemory_policy", "noeviction")
-        if policy == "noeviction" or info.get("maxmemory") == "0":
+        # The volatile policies evict only keys with a TTL, which rows never have.
+        if not policy.startswith("allkeys") or info.get("maxmemory") == "0":
             return []
-        loss = (
-            "the schedule's state, and missed runs would be lost"
-            if policy.startswith("allkeys")
-            else "the workers' claims, and a run could start twice"
-        )
         return [
-            f"Redis has maxmemory-policy {policy}: when full, it may evict {loss}. "
+            f"Redis has maxmemory-policy {policy}: when full, it may evict the schedule's state, "
+            "and missed runs would be lost. "
             "Set maxmemory-policy to noeviction, or anchorbeat_store_url to another server."
         ]
 
     def close(self) -> None:
         self._server.close()
 
-    def _steps(self, change: Change) -> Iterator[tuple[str, tuple[bytes, bytes], object]]:
-        for table, rows in change.expect.items():
-            yield "expect", self._table(table), self._as_stored(table, rows)
-        for table, rows in change.put.items():
-            pair = self._table(table)
-            yield "put", pair, [part for row in rows.items() if row[1] is not None for part in row]
-            yield "delete", pair, [key for key, value in rows.items() if value is None]
-        for table, retired in change.retire.items():
-            yield "retire", self._table(table), self._as_stored(table, retired)
-        for log, records in change.append.items():
-            yield "append", self._log(log), records
-        for log, newest in change.keep.items():
-            yield "keep", self._log(log), newest
+    def _run(self, script: Script, *args: bytes) -> Any:
+        return from_json(self._server.run(script, self._probe, *args))
 
-    def _as_stored(self, table: str, rows: Mapping[str, str | None]) -> list[str | None]:
-        """Flatten rows to compare. One that was read garbled must match the bytes it came from."""
-        exact = dict(rows)
-        for key, value in rows.items():
-            if value and "\N{REPLACEMENT CHARACTER}" in value:
-                stored = self._server.call(b"HGET", self._table(table)[0], key.encode())
-                if stored and stored.decode(errors="replace") == value:
-                    exact[key] = stored.decode(errors="surrogateescape")
-        return list(chain.from_iterable(exact.items()))
+    def _encode(self, change: Change) -> tuple[list[Any], list[Any]]:
+        writes = []
+        for table in change.put | change.add if change.add else change.put:
+            put, add = change.writes(table)
+            if put or add:
+                rows = [*put.values(), *add.values()]
+                writes.append(
+                    (table.name, table.is_ordered, len(put), [*put, *add], *_columns(rows))
+                )
+        expected = [
+            (table.name, list(rows), self._as_stored(table, rows))
+            for table, rows in change.expect.items()
+        ]
+        return expected, writes
 
-    def _table(self, table: str) -> tuple[bytes, bytes]:
-        name = table.encode()
-        return self._root + b"rows:" + name, self._root + b"index:" + name
+    def _as_stored(self, table: Table, rows: Mapping[str, str | None]) -> list[str | None]:
+        """List bodies to compare. One that was read garbled must match the bytes it came from."""
+        exact = []
+        for key, body in rows.items():
+            if body and "\N{REPLACEMENT CHARACTER}" in body:
+                stored = self._server.run(
+                    scripts.BODY, self._probe, table.name.encode(), key.encode()
+                )
+                if stored and stored.decode(errors="replace") == body:
+                    exact.append(stored.decode(errors="surrogateescape"))
+                    continue
+            exact.append(body)
+        return exact
 
-    def _log(self, log: str) -> tuple[bytes, bytes]:
-        name = log.encode()
-        return self._root + b"log:" + name, self._root + b"head:" + name
+    def _key(self, kind: bytes, table: Table) -> bytes:
+        return b"%b%b:%b" % (self._root, kind, table.name.encode())
 
-    def _cell(self, key: str) -> bytes:
-        return self._root + b"cell:" + key.encode()
+
+def _columns(rows: list[Row | None]) -> tuple[list[str | None], list[str | None]]:
+    """Return the bodies, and each row's place: the digits of its instant and then its index."""
+    return (
+        [row and row[0] for row in rows],
+        [f"{row[2] + _OFFSET}{row[1]}" if row and row[1] is not None else None for row in rows],
+    )
+
+
+def _pack(instant: int) -> bytes:
+    """Return an instant as the scripts store it: 8 bytes that sort as it does."""
+    within = max(-END_OF_TIME, min(instant, END_OF_TIME))
+    return struct.pack(">II", *divmod(within + _OFFSET, 10**9))

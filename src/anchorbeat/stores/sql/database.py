@@ -1,5 +1,6 @@
 """Statements on a database, with deadlines, on connections that are ours alone."""
 
+import selectors
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from anchorbeat.errors import InvalidSetting
 from anchorbeat.stores.base import TIMEOUT
 from anchorbeat.stores.connections import Pools, unavailable
 from anchorbeat.stores.sql.dialects import DEADLINE, DIALECTS, Dialect
+from anchorbeat.stores.sql.session import Conflict, Session, UndoneConflict
 from anchorbeat.stores.sql.tables import Tables
 from anchorbeat.stores.sql.watchdog import Watch
 
@@ -32,43 +34,64 @@ class Source:
     on_connect: Sequence[str] = ()
 
 
-class Session:
+class _OwnSession:
     """One connection, on which each statement commits by itself unless in a `transaction`."""
 
     def __init__(self, connection: Connection, dialect: Dialect) -> None:
         self._connection = connection
         self._driver: Any = connection.connection.dbapi_connection
         self._dialect = dialect
+        # The statements that have, or may have, taken effect.
         self.answers = 0
 
-    def execute(self, statement: Any, parameters: Any = None) -> CursorResult[Any]:
-        watch = Watch(self._driver.fileno(), DEADLINE) if self._dialect.needs_watchdog else None
-        try:
-            if isinstance(statement, str):
-                result = self._connection.exec_driver_sql(statement)
-            else:
-                result = self._connection.execute(statement, parameters)
-        finally:
-            if watch:
-                watch.cancel()
-        self.answers += 1
-        return result
+    def fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
+        result = self._send(self._dialect.spell(statement), parameters)
+        return result.all() if result.returns_rows else []
 
-    def execute_each(self, statements: Sequence[Any]) -> None:
+    def fetch_once(self, statement: str, *parameters: Any) -> Sequence[Any]:
+        # A server that has hung up leaves the socket readable. Let a harmless statement meet that.
+        if _is_readable(self._driver.fileno()):
+            self.fetch("SELECT 1")
+        self.answers += 1
+        return self.fetch(statement, *parameters)
+
+    def execute(self, statement: str, *parameters: Any) -> int:
+        with self._send(self._dialect.spell(statement), parameters) as result:
+            return result.rowcount
+
+    def execute_many(self, statement: str, rows: list[tuple[Any, ...]]) -> None:
+        self._send(self._dialect.spell(statement), rows).close()
+
+    def execute_each(self, statements: Sequence[str]) -> None:
         for statement in statements:
-            self.execute(statement).close()
+            self._send(statement, None).close()
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self, *, snapshot: bool = False) -> Iterator[None]:
         """After an error the session is closed, which rolls back without waiting for a reply."""
-        self.execute_each(self._dialect.begin)
-        yield
+        self.execute_each(self._dialect.begin_snapshot if snapshot else self._dialect.begin)
+        try:
+            yield
+        except Conflict as conflict:
+            end = "COMMIT" if isinstance(conflict, UndoneConflict) else "ROLLBACK"
+            self.execute_each([end, *self._dialect.after_transaction])
+            raise
         self.execute_each(["COMMIT", *self._dialect.after_transaction])
 
     def close(self) -> None:
         self._connection.invalidate()
         self._connection.close()
         self._driver.close()
+
+    def _send(self, statement: str, parameters: Any) -> CursorResult[Any]:
+        watch = Watch(self._driver.fileno(), DEADLINE) if self._dialect.needs_watchdog else None
+        try:
+            result = self._connection.exec_driver_sql(statement, parameters or None)
+        finally:
+            if watch:
+                watch.cancel()
+        self.answers += 1
+        return result
 
 
 class Database:
@@ -80,11 +103,12 @@ class Database:
                 "to a Redis server, or to a PostgreSQL, MySQL, MariaDB or SQLite database."
             )
         self.dialect = DIALECTS[url.get_backend_name()]
-        self.tables = Tables(source.schema)
         self._engine = _create_engine(source, self.dialect)
+        schemas = self._engine.get_execution_options().get("schema_translate_map") or {}
+        self.tables = Tables(schemas.get(source.schema, source.schema), self._engine.dialect)
         self._source = source
         self._engine_callback = source.engine_callback
-        self._pools = Pools(Session.close)
+        self._pools = Pools(_OwnSession.close)
 
         given = {**url.query, **source.engine_options.get("connect_args", {})}
         self._secrets = [url.password, *(v for name, v in given.items() if "passw" in name)]
@@ -97,12 +121,12 @@ class Database:
         started = time.monotonic()
         try:
             try:
-                return self._attempt(work)
+                return self._outlast_deadlocks(work)
             except DBAPIError as error:
-                if not self.dialect.is_missing_table(error.orig):
+                if not self.dialect.is_missing(error.orig):
                     raise
-            self._attempt(self._create_tables)
-            return self._attempt(work)
+            self._outlast_deadlocks(lambda session: self.dialect.create(session, self.tables))
+            return self._outlast_deadlocks(work)
         except Exception as error:  # Drivers and engine callbacks raise errors of their own.
             cause = getattr(error, "orig", None) or error
             if _is_disconnect(error) and time.monotonic() - started >= DEADLINE:
@@ -112,6 +136,16 @@ class Database:
 
     def close(self) -> None:
         self._pools.current().close()
+
+    def _outlast_deadlocks(self, work: Callable[[Session], Result]) -> Result:
+        """Repeat work that the server rolled back. InnoDB takes locks that no order avoids."""
+        give_up = time.monotonic() + DEADLINE
+        while True:
+            try:
+                return self._attempt(work)
+            except DBAPIError as error:
+                if not self.dialect.is_deadlock(error.orig) or time.monotonic() > give_up:
+                    raise
 
     def _attempt(self, work: Callable[[Session], Result]) -> Result:
         pool = self._pools.current()
@@ -139,7 +173,7 @@ class Database:
         finally:
             pool.give(session)
 
-    def _connect(self) -> Session:
+    def _connect(self) -> _OwnSession:
         if self._engine_callback:
             self._engine_callback(self._engine)
             self._engine_callback = None
@@ -153,12 +187,7 @@ class Database:
         if watch := connection.info.pop("watch", None):
             watch.cancel()
         self.dialect.prepare(driver)
-        return Session(connection, self.dialect)
-
-    def _create_tables(self, session: Session) -> None:
-        creations = self.tables.creations(self._engine.dialect.name)
-        with session.transaction():
-            session.execute_each([*self.dialect.before_creating, *creations])
+        return _OwnSession(connection, self.dialect)
 
 
 def _create_engine(source: Source, dialect: Dialect) -> Any:
@@ -189,6 +218,12 @@ def _create_engine(source: Source, dialect: Dialect) -> Any:
             record.info["watch"] = Watch(driver.fileno(), DEADLINE)
 
     return engine
+
+
+def _is_readable(descriptor: int) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(descriptor, selectors.EVENT_READ)
+        return bool(selector.select(0))
 
 
 def _is_disconnect(error: Exception) -> bool:

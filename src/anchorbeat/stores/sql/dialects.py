@@ -1,26 +1,17 @@
-"""What differs between the databases: timeouts, clocks, transactions and bulk statements."""
+"""What differs between the databases: timeouts, clocks, transactions, errors and spellings."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import (
-    URL,
-    BigInteger,
-    ColumnElement,
-    Table,
-    any_,
-    bindparam,
-    case,
-    cast,
-    func,
-    literal_column,
-    select,
-)
-from sqlalchemy.dialects import mysql, postgresql, sqlite
+from sqlalchemy import URL
 
-from anchorbeat.stores.base import TIMEOUT
+from anchorbeat.stores.base import LONGEST_KEY, TIMEOUT
+from anchorbeat.stores.sql import procedure
+from anchorbeat.stores.sql.session import Session
+from anchorbeat.stores.sql.tables import BY_DUE, LONGEST_DUE_INDEX, Tables
+from anchorbeat.stores.sql.writers import MySQLWriter, SQLiteWriter, Writer
 
 # Whole seconds for which the server lets a client stall inside a transaction.
 _STALL = int(TIMEOUT)
@@ -31,55 +22,62 @@ DEADLINE = _STALL + 1
 class Dialect(ABC):
     # Those whose timeouts and errors we know.
     drivers: Sequence[str]
+    writer: type[Writer]
     # The database's clock, in microseconds.
-    now: ColumnElement[int]
-    # Statements to run on a new connection, around a transaction, and around creating tables.
+    now: str
+    # Statements to run on a new connection, around a transaction, and before creating tables.
     on_connect: Sequence[str] = ()
     begin: Sequence[str]
+    begin_snapshot: Sequence[str]
     after_transaction: Sequence[str] = ()
     before_creating: Sequence[str] = ()
     # Whether the driver has no timeout of its own for a connection that is established.
     needs_watchdog = False
+    # Clauses that keep a planner on the index, whatever its statistics say.
+    by_key = by_due = ""
+    limit = "LIMIT %s"
 
     @abstractmethod
     def connect_args(self, url: URL) -> dict[str, Any]: ...
 
     @abstractmethod
-    def is_missing_table(self, error: Any) -> bool: ...
+    def is_missing(self, error: Any) -> bool:
+        """Tell whether a statement needs something that `create` makes."""
 
     @abstractmethod
-    def upsert(self, table: Table, only_if: Any = None, **values: Any) -> Any:
-        """Insert a row, or overwrite the one with its key. Count no row if `only_if` fails."""
+    def create(self, session: Session, tables: Tables) -> None:
+        """Make what is missing, while other processes do the same or use the tables."""
+
+    @abstractmethod
+    def has_table(self, session: Session, tables: Tables, short: str) -> bool: ...
+
+    def is_deadlock(self, error: Any) -> bool:
+        """Tell whether the server rolled a transaction back for the sake of another."""
+        return False
 
     def prepare(self, driver_connection: Any) -> None:  # noqa: B027 - optional
         """Adjust a new connection."""
 
-    def bulk_upsert(self, table: Table) -> Any:
-        return self.upsert(table)
+    def spell(self, statement: str) -> str:
+        return statement
 
-    def bulk_parameters(self, shared: dict[str, Any], columns: dict[str, list[Any]]) -> Any:
-        """Arrange values for `bulk_upsert`: the scope and name, and a list for each other one."""
-        rows = zip(*columns.values(), strict=True)
-        return [dict(zip(columns, row, strict=True), **shared) for row in rows]
+    def past(self, due: int, key: bytes) -> tuple[str, list[Any]]:
+        """Return a condition for the rows after a place in an index, and its parameters."""
+        return "(due, `key`) > (%s, %s)", [due, key]
 
-    def among_keys(self, table: Table, within: Callable[[Any], Any]) -> Any:
-        """Match the rows of the parameter `keys`. `within` fixes the rest of the primary key."""
-        return within(table) & table.c.key.in_(bindparam("keys", expanding=True))
-
-
-def _on_conflict(insert: Any, only_if: Any = None) -> Any:
-    table = insert.table
-    changes = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
-    return insert.on_conflict_do_update(
-        index_elements=list(table.primary_key), set_=changes, where=only_if
-    )
+    def unless_present(self, primary_key: str) -> str:
+        """Return the end of an INSERT that leaves an existing row as it is, and locks it."""
+        return f"ON CONFLICT ({primary_key}) DO UPDATE SET scope = excluded.scope WHERE false"
 
 
 class _SQLite(Dialect):
     drivers = ("pysqlite",)
-    now = literal_column("anchorbeat_now()", BigInteger)
+    writer = SQLiteWriter
+    now = "anchorbeat_now()"
     # Takes the write lock at once. A reader that upgrades later would fail without waiting.
     begin = ("BEGIN IMMEDIATE",)
+    begin_snapshot = ("BEGIN",)
+    by_due = f"INDEXED BY {BY_DUE}"
 
     def connect_args(self, url: URL) -> dict[str, Any]:
         return {"timeout": DEADLINE, "check_same_thread": False}
@@ -89,26 +87,50 @@ class _SQLite(Dialect):
         # SQLite lets a person type text into a column of bytes.
         driver_connection.text_factory = bytes
 
-    def is_missing_table(self, error: Any) -> bool:
-        return "no such table" in str(error)
+    def spell(self, statement: str) -> str:
+        return statement.replace("%s", "?")
 
-    def upsert(self, table: Table, only_if: Any = None, **values: Any) -> Any:
-        return _on_conflict(sqlite.insert(table).values(**values), only_if)
+    def is_missing(self, error: Any) -> bool:
+        return any(words in str(error) for words in ("no such ", "no column"))
+
+    def create(self, session: Session, tables: Tables) -> None:
+        with session.transaction():
+            for creation in tables.creations():
+                session.execute(creation)
+            if not self._has(session, tables, BY_DUE):
+                session.execute(f"ALTER TABLE {tables.rows} ADD due_index BLOB")
+                session.execute(f"ALTER TABLE {tables.rows} ADD due BIGINT")
+                session.execute(
+                    f"CREATE INDEX {tables.rows}_by_due ON anchorbeat_rows (due_index, due, `key`)"
+                    " WHERE due_index IS NOT NULL"
+                )
+
+    def has_table(self, session: Session, tables: Tables, short: str) -> bool:
+        return self._has(session, tables, f"anchorbeat_{short}")
+
+    def _has(self, session: Session, tables: Tables, name: str) -> bool:
+        catalog = tables.rows.removesuffix("anchorbeat_rows") + "sqlite_master"
+        return bool(session.fetch(f"SELECT 1 FROM {catalog} WHERE name = %s", name))
 
 
 class _PostgreSQL(Dialect):
     drivers = ("psycopg", "psycopg2")
-    now = literal_column("(extract(epoch FROM statement_timestamp()) * 1e6)::bigint", BigInteger)
+    writer = procedure.PostgreSQLWriter
+    now = "(extract(epoch FROM statement_timestamp()) * 1e6)::bigint"
     # Nothing is set on the session, which a pooler may lend to others between transactions.
-    begin = (
-        "BEGIN ISOLATION LEVEL READ COMMITTED;"
+    _timeouts = (
         f"SET LOCAL idle_in_transaction_session_timeout = '{_STALL}s';"
         f"SET LOCAL tcp_user_timeout = '{_STALL}s';"
-        f"SET LOCAL statement_timeout = '{DEADLINE}s'",
+        f"SET LOCAL statement_timeout = '{DEADLINE}s'"
     )
+    begin = (f"BEGIN ISOLATION LEVEL READ COMMITTED;{_timeouts}",)
+    begin_snapshot = (f"BEGIN ISOLATION LEVEL REPEATABLE READ;{_timeouts}",)
     # IF NOT EXISTS does not see a table that another transaction is still creating.
     before_creating = ("SELECT pg_advisory_xact_lock(hashtext('anchorbeat'))",)
     needs_watchdog = True
+    # Given a limit that it cannot see, the planner picks the plan that starts soonest. Otherwise
+    # it sorts all the rows whenever it believes them to be few.
+    limit = "LIMIT (SELECT %s)"
 
     def connect_args(self, url: URL) -> dict[str, Any]:
         arguments: dict[str, Any] = {"connect_timeout": _STALL}
@@ -120,42 +142,55 @@ class _PostgreSQL(Dialect):
             arguments["cursor_factory"] = ClientCursor
         return arguments
 
-    def is_missing_table(self, error: Any) -> bool:
-        return bool(error.diag.sqlstate == "42P01")
+    def spell(self, statement: str) -> str:
+        return statement.replace("`", "")
 
-    def upsert(self, table: Table, only_if: Any = None, **values: Any) -> Any:
-        return _on_conflict(postgresql.insert(table).values(**values), only_if)
+    def is_missing(self, error: Any) -> bool:
+        # A table, a column or a function.
+        return error.diag.sqlstate in ("42P01", "42703", "42883")
 
-    def bulk_upsert(self, table: Table) -> Any:
-        values = [
-            bindparam(column.name, type_=column.type)
-            if column.name in ("scope", "name")
-            else func.unnest(self._array(f"{column.name}s", column))
-            for column in table.c
+    def is_deadlock(self, error: Any) -> bool:
+        # The second comes where the database's default isolation is above READ COMMITTED.
+        return error.diag.sqlstate in ("40P01", "40001")
+
+    def create(self, session: Session, tables: Tables) -> None:
+        # Runs come and go quickly. By default their remains would pile up at the head of the
+        # index until they were a fifth of the table.
+        columns = f"""
+            ALTER TABLE {tables.rows} ADD IF NOT EXISTS due_index bytea,
+                ADD IF NOT EXISTS due bigint, SET (autovacuum_vacuum_scale_factor = 0.005,
+                autovacuum_vacuum_threshold = 2000, vacuum_index_cleanup = on)"""
+        index = f"""
+            CREATE INDEX {BY_DUE} ON {tables.rows} (due_index, due, key)
+                WHERE due_index IS NOT NULL"""
+        # Both lock the table even if they have nothing to do, so they are tried only if needed.
+        if_needed = "DO $do$ BEGIN IF to_regclass($name${}$name$) IS NULL THEN {}; END IF; END $do$"
+        # Each step is a transaction in one message. On a big table the server thus finishes the
+        # index after we have stopped waiting, and readers go on meanwhile.
+        start = [
+            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",
+            "SET LOCAL client_min_messages = warning",
+            "SET LOCAL statement_timeout = 0",
+            f"SET LOCAL lock_timeout = '{_STALL}s'",
+            *self.before_creating,
         ]
-        return _on_conflict(postgresql.insert(table).from_select(list(table.c), select(*values)))
+        by_due = tables.name("rows_by_due")
+        for step in (
+            [*tables.creations(), if_needed.format(by_due, columns)],
+            [if_needed.format(by_due, index), procedure.definition(tables, DEADLINE)],
+        ):
+            session.execute(";".join([*start, *step]))
 
-    def bulk_parameters(self, shared: dict[str, Any], columns: dict[str, list[Any]]) -> Any:
-        return shared | {f"{name}s": values for name, values in columns.items()}
-
-    def among_keys(self, table: Table, within: Callable[[Any], Any]) -> Any:
-        # Each key is looked up alone. Given the list, a planner whose statistics predate a bulk
-        # add reads the whole table for it.
-        wanted, other = func.unnest(self._array("keys", table.c.key)).alias("wanted"), table.alias()
-        place: ColumnElement[Any] = literal_column("ctid")
-        found = select(place).where(within(other), other.c.key == literal_column("wanted"))
-        places = select(found.scalar_subquery()).select_from(wanted)
-        return place == any_(func.array(places.scalar_subquery()))
-
-    def _array(self, name: str, column: Any) -> Any:
-        return cast(bindparam(name), postgresql.ARRAY(column.type, dimensions=1))
+    def has_table(self, session: Session, tables: Tables, short: str) -> bool:
+        return bool(session.fetch("SELECT to_regclass(%s) IS NOT NULL", tables.name(short))[0][0])
 
 
 class _MySQL(Dialect):
     drivers = ("pymysql", "mysqldb")
-    now = literal_column("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))", BigInteger)
+    writer = MySQLWriter
+    now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
     on_connect = (
-        # Repeatable read locks the gaps between rows, where other namespaces write.
+        # Repeatable read locks the gaps between rows, where others write.
         "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
         f"SET SESSION innodb_lock_wait_timeout = {DEADLINE}, lock_wait_timeout = {DEADLINE},"
         f" net_read_timeout = {_STALL}, net_write_timeout = {_STALL},"
@@ -163,7 +198,10 @@ class _MySQL(Dialect):
     )
     # MySQL has no timeout for idle transactions, so the one for idle sessions stands in.
     begin = (f"SET SESSION wait_timeout = {_STALL}", "BEGIN")
+    begin_snapshot = ("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", *begin)
     after_transaction = ("SET SESSION wait_timeout = DEFAULT",)
+    by_key = MySQLWriter.by_key
+    by_due = f"FORCE INDEX ({BY_DUE})"
 
     def connect_args(self, url: URL) -> dict[str, Any]:
         return {
@@ -174,20 +212,46 @@ class _MySQL(Dialect):
             "client_flag": 0,
         }
 
-    def is_missing_table(self, error: Any) -> bool:
-        return bool(error.args[:1] == (1146,))
+    def is_missing(self, error: Any) -> bool:
+        # A table, a column or an index.
+        return error.args[:1] in ((1146,), (1054,), (1176,))
 
-    def upsert(self, table: Table, only_if: Any = None, **values: Any) -> Any:
-        insert = mysql.insert(table).values(**values)
-        # Assigned in order, so `only_if` may read the last column and no other.
-        changes = []
-        for column in table.c:
-            if not column.primary_key:
-                new: Any = insert.inserted[column.name]
-                changes.append(
-                    (column.name, new if only_if is None else case((only_if, new), else_=column))
-                )
-        return insert.on_duplicate_key_update(changes)
+    def is_deadlock(self, error: Any) -> bool:
+        return bool(error.args[:1] == (1213,))
+
+    def create(self, session: Session, tables: Tables) -> None:
+        for creation in tables.creations():
+            session.execute(creation)
+        if self._has(session, tables, "rows", "due"):
+            return
+        try:
+            # One statement, which others read and write through. Format 1 had shorter keys.
+            session.execute(
+                f"ALTER TABLE {tables.rows} MODIFY `key` VARBINARY({LONGEST_KEY}) NOT NULL,"
+                f" ADD due_index VARBINARY({LONGEST_DUE_INDEX}), ADD due BIGINT,"
+                f" ADD INDEX {BY_DUE} (due_index, due, `key`)"
+            )
+        except Exception as error:
+            # Another process has just added the columns.
+            if getattr(error, "orig", error).args[:1] != (1060,):
+                raise
+
+    def has_table(self, session: Session, tables: Tables, short: str) -> bool:
+        return self._has(session, tables, short, "scope")
+
+    def past(self, due: int, key: bytes) -> tuple[str, list[Any]]:
+        # It would not seek for a comparison of pairs.
+        return "(due > %s OR due = %s AND `key` > %s)", [due, due, key]
+
+    def unless_present(self, primary_key: str) -> str:
+        return "ON DUPLICATE KEY UPDATE scope = scope"
+
+    def _has(self, session: Session, tables: Tables, short: str, column: str) -> bool:
+        statement = (
+            "SELECT 1 FROM information_schema.columns WHERE table_schema = COALESCE(%s, DATABASE())"
+            " AND table_name = %s AND column_name = %s"
+        )
+        return bool(session.fetch(statement, tables.schema, f"anchorbeat_{short}", column))
 
 
 DIALECTS: dict[str, Dialect] = {

@@ -1,21 +1,25 @@
-"""The store's operations, as SQL."""
+"""The store's operations, as SQL. Each is a function of a session, which `_run` provides."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import groupby
+from itertools import pairwise
 from typing import Any
 
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.stores.base import Change, LogPage, Store, Swap
-from anchorbeat.stores.sql.database import Database, Session, Source
-from anchorbeat.stores.sql.statements import Statements
+from anchorbeat.stores.base import END_OF_TIME, TIMEOUT, Applied, Change, Due, Store, Table
+from anchorbeat.stores.sql.database import Database, Source
+from anchorbeat.stores.sql.format1 import SqlFormat1
+from anchorbeat.stores.sql.merging import Bodies, expected_keys, merge_all, merge_given
+from anchorbeat.stores.sql.session import Conflict, Session, index_prefix, text
 from anchorbeat.stores.sql.tables import LONGEST_SCOPE
+from anchorbeat.stores.sql.writers import Keys
 
-# The most rows, and roughly bytes, in one statement, so that each ends within its deadline.
-_BATCH_ROWS = 5000
-_BATCH_BYTES = 2_000_000
-_BATCH_SWAPS = 250
-_SWEPT_AT_ONCE = 20_000
+# A table of up to this many rows is simply counted, so it is right even after edits by hand.
+_FEW_ROWS = 1000
+_COUNTED_AT_ONCE = 200_000
+_SPANS_AT_ONCE = 200
 
 
 class SqlStore(Store):
@@ -27,151 +31,132 @@ class SqlStore(Store):
                 "Shorten one of them."
             )
         self._database = Database(source)
-        self._sql = Statements(self._database.tables, self._database.dialect, self._scope)
+        self._run = self._database.run
+        self._dialect, tables = self._database.dialect, self._database.tables
+        self._writer = self._dialect.writer(tables, self._scope)
+        self._in_table = f"FROM {tables.rows} {self._dialect.by_key} WHERE scope = %s AND name = %s"
+        self._in_index = f"FROM {tables.rows} {self._dialect.by_due} WHERE due_index"
+        self._counts = tables.counts
         self.location = self._database.location
+        self.format1 = SqlFormat1(self, self._database, self._scope)
 
     def now(self) -> int:
-        return int(self._fetch(self._sql.now)[0][0])
+        return int(self._fetch(f"SELECT {self._dialect.now}")[0][0])
 
-    def get(self, table: str, keys: Sequence[str]) -> list[str | None]:
-        return self._database.run(lambda session: self._get(session, table, keys))
+    def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
+        return self._run(partial(self._apply, changes, read))
 
     def scan(
-        self, table: str, *, prefix: str = "", after: str | None = None, limit: int
+        self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
+        table.require_ordered()
         # The first key after another is that key and a NUL. No text has the byte 0xFF.
         start = prefix if after is None else max(prefix, after + "\0")
-        bounds = {"start": start.encode(), "end": prefix.encode() + b"\xff"}
-        rows = self._fetch(self._sql.scan, name=table.encode(), limit=limit, **bounds)
-        return [(_text(key), _text(value)) for key, value in rows]
+        statement = (
+            f"SELECT `key`, value {self._in_table} AND `key` >= %s AND `key` < %s"
+            f" ORDER BY `key` {self._dialect.limit}"
+        )
+        bounds = start.encode(), prefix.encode() + b"\xff"
+        rows = self._fetch(statement, self._scope, table.name.encode(), *bounds, limit)
+        return [(text(key), text(value)) for key, value in rows]
 
-    def count(self, table: str) -> int:
-        return int(self._fetch(self._sql.count, name=table.encode())[0][0])
+    def scan_due(
+        self,
+        table: Table,
+        index: str,
+        *,
+        after: tuple[int, str] | None = None,
+        until: int = END_OF_TIME,
+        limit: int,
+        reverse: bool = False,
+    ) -> list[Due]:
+        past, place = self._dialect.past(after[0], after[1].encode()) if after else ("true", [])
+        statement = (
+            f"SELECT due, `key`, value {self._in_index} = %s AND {past} AND due <= %s"
+            f" ORDER BY {'due DESC, `key` DESC' if reverse else 'due, `key`'} {self._dialect.limit}"
+        )
+        rows = self._fetch(statement, self._index(table, index), *place, until, limit)
+        return [Due(due, text(key), text(value)) for due, key, value in rows]
 
-    def tail(self, log: str, after: int, limit: int) -> LogPage:
-        head = self._database.run(lambda session: self._head(session, log))
-        if head <= after or not limit:
-            return LogPage(head, [])
-        span = {"first": after + 1, "last": head, "limit": limit}
-        records = self._fetch(self._sql.tail, name=log.encode(), **span)
-        return LogPage(head, [(number, _text(value)) for number, value in records])
+    def count(self, table: Table) -> int:
+        table.require_counted()
+        return self._run(partial(self._count, table.name.encode()))
 
-    def commit(self, change: Change) -> bool:
-        return self._database.run(partial(self._commit, change))
+    def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
+        spans, name = list(pairwise(edges)), self._index(table, index)
+        count = f"(SELECT count(*) {self._in_index} = %s AND due >= %s AND due < %s)"
+        counts: list[int] = []
+        for first in range(0, len(spans), _SPANS_AT_ONCE):
+            batch = spans[first : first + _SPANS_AT_ONCE]
+            parameters = [part for span in batch for part in (name, *span)]
+            counts += self._fetch(f"SELECT {', '.join([count] * len(batch))}", *parameters)[0]
+        return counts
 
-    def peek(self, keys: Sequence[str]) -> list[str | None]:
-        return self._database.run(lambda session: _look_up(session, self._sql.peek, keys))
-
-    def swap(self, swaps: Sequence[Swap]) -> list[str | None]:
-        if len(swaps) == 1:
-            return [self._database.run(partial(self._swap_one, swaps[0]))]
-        return self._database.run(partial(self._swap_many, swaps)) if swaps else []
-
-    def sweep(self) -> None:
-        if last := self._fetch(self._sql.last_to_free, limit=_SWEPT_AT_ONCE)[0][0]:
-            self._database.run(lambda session: session.execute(self._sql.free, {"last": last}))
+    def indexes(self, table: Table) -> list[str]:
+        statement = (
+            f"SELECT due_index {self._in_index} >= %s AND due_index < %s"
+            f" ORDER BY due_index {self._dialect.limit}"
+        )
+        names, start = [], (prefix := self._index(table, ""))
+        # One seek for each name, however many rows it has.
+        while found := self._fetch(statement, start, prefix + b"\xff", 1):
+            names.append(text(found[0][0][len(prefix) :]))
+            start = bytes(found[0][0]) + b"\0"
+        return names
 
     def close(self) -> None:
         self._database.close()
 
-    def _fetch(self, statement: Any, **parameters: Any) -> Sequence[Any]:
-        return self._database.run(lambda session: session.execute(statement, parameters).all())
+    def _fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
+        return self._run(lambda session: session.fetch(statement, *parameters))
 
-    def _get(self, session: Session, table: str, keys: Iterable[str]) -> list[str | None]:
-        return _look_up(session, self._sql.get, keys, name=table.encode())
+    def _index(self, table: Table, index: str) -> bytes:
+        return index_prefix(self._scope, table.name) + index.encode()
 
-    def _head(self, session: Session, log: str) -> int:
-        return session.execute(self._sql.head, {"name": log.encode()}).scalar() or 0
+    def _apply(self, changes: Sequence[Change], read: Keys, session: Session) -> Applied:
+        """Try all the changes as one. After a conflict, read what they expect and try the rest."""
+        merged, committed = merge_all(changes), [True] * len(changes)
+        stored: Bodies = {}
+        give_up = None
+        while merged is None or merged.expect or merged.put or merged.add:
+            if merged is not None:
+                with suppress(Conflict):
+                    return Applied(committed, self._writer.commit(session, merged, read))
+            # What failed a change is not read again, so each round leaves fewer to try.
+            doubted = expected_keys([merged] if stored and merged else changes)
+            for table, bodies in self._writer.read(session, doubted).items():
+                stored.setdefault(table, {}).update(zip(doubted[table], bodies, strict=True))
+            tried, (merged, committed) = committed, merge_given(changes, stored)
+            if committed == tried:
+                give_up = give_up or time.monotonic() + TIMEOUT
+                if time.monotonic() > give_up:
+                    raise TimeoutError("the expected rows keep changing")
+        return Applied(committed, self._writer.read(session, read))
 
-    def _commit(self, change: Change, session: Session) -> bool:
-        with session.transaction():
-            # Commits take turns, so they are serializable and logs are numbered in their order.
-            session.execute(self._sql.lock)
-            for table, rows in change.expect.items():
-                if self._get(session, table, rows) != list(rows.values()):
-                    return False
-            for table, rows in change.put.items():
-                kept = [(key.encode(), value) for key, value in rows.items() if value is not None]
-                self._write(session, self._sql.put, table, "key", kept)
-                self._delete(session, table, [key for key in rows if rows[key] is None])
-            for table, retired in change.retire.items():
-                held = zip(retired, self._get(session, table, retired), strict=True)
-                self._delete(session, table, [key for key, value in held if value == retired[key]])
-            for log in change.append | change.keep:
-                self._extend(session, log, change.append.get(log, []), change.keep.get(log))
-        return True
+    def _count(self, name: bytes, session: Session) -> int:
+        ours = self._scope, name
+        first = f"SELECT 1 AS one {self._in_table} ORDER BY `key` {self._dialect.limit}"
+        [[few]] = session.fetch(f"SELECT count(*) FROM ({first}) AS few", *ours, _FEW_ROWS + 1)
+        if few <= _FEW_ROWS:
+            return int(few)
+        sums = f"SELECT min(slot), sum(total) FROM {self._counts} WHERE scope = %s AND name = %s"
+        [[lowest, total]] = session.fetch(sums, *ours)
+        if lowest == 0:
+            return int(total)
+        # Slot 0 holds the number of rows that no writer counted, as those from format 1.
+        with session.transaction(snapshot=True):
+            [[lowest, total]] = session.fetch(sums, *ours)
+            size = self._count_rows(name, session)
+        if lowest != 0:
+            ending = self._dialect.unless_present("scope, name, slot")
+            insert = f"INSERT INTO {self._counts} VALUES (%s, %s, 0, %s) {ending}"
+            session.execute(insert, *ours, size - int(total or 0))
+        return size
 
-    def _extend(self, session: Session, log: str, records: list[str], keep: int | None) -> None:
-        name, head = log.encode(), self._head(session, log)
-        if records:
-            self._write(session, self._sql.append, log, "number", enumerate(records, head + 1))
-            head += len(records)
-            session.execute(self._sql.set_head, {"scope": self._scope, "name": name, "head": head})
-        if keep is not None and head > keep:
-            session.execute(self._sql.trim, {"name": name, "last": head - keep})
-
-    def _write(
-        self, session: Session, upsert: Any, name: str, column: str, rows: Iterable[tuple[Any, str]]
-    ) -> None:
-        shared = {"scope": self._scope, "name": name.encode()}
-        for keys, values in _batches(rows):
-            columns = {column: keys, "value": values}
-            session.execute(upsert, self._database.dialect.bulk_parameters(shared, columns))
-
-    def _delete(self, session: Session, table: str, keys: list[str]) -> None:
-        for _, batch in _batches(enumerate(keys)):
-            session.execute(self._sql.delete, {"name": table.encode(), "keys": batch})
-
-    def _swap_one(self, swap: Swap, session: Session) -> str | None:
-        statement = self._sql.fill if swap.old is None else self._sql.replace
-        while session.execute(statement, _swap_parameters(swap)).rowcount == 0:
-            [held] = _look_up(session, self._sql.peek, [swap.key])
-            # If it has come to hold `old` since the attempt, the attempt deserves another go.
-            if held != swap.old or held == swap.new:
-                return held
-        return swap.new
-
-    def _swap_many(self, swaps: Sequence[Swap], session: Session) -> list[str | None]:
-        with session.transaction():
-            # In the order of their keys, so that two batches cannot wait for each other.
-            for is_empty, group in groupby(sorted(swaps), lambda swap: swap.old is None):
-                statement = self._sql.fill if is_empty else self._sql.replace
-                parameters = list(map(_swap_parameters, group))
-                for first in range(0, len(parameters), _BATCH_SWAPS):
-                    session.execute(statement, parameters[first : first + _BATCH_SWAPS])
-            return _look_up(session, self._sql.peek, [swap.key for swap in swaps])
-
-
-def _swap_parameters(swap: Swap) -> dict[str, Any]:
-    old = {} if swap.old is None else {"old": swap.old.encode()}
-    lifetime = round(swap.seconds * 1e6)
-    return {"cell": swap.key.encode(), "new": swap.new.encode(), "lifetime": lifetime, **old}
-
-
-def _look_up(
-    session: Session, statement: Any, keys: Iterable[str], **parameters: Any
-) -> list[str | None]:
-    values: list[str | None] = []
-    for _, batch in _batches(enumerate(keys)):
-        rows: Sequence[Any] = session.execute(statement, {"keys": batch, **parameters}).all()
-        found = {key: _text(value) for key, value in rows}
-        values += map(found.get, batch)
-    return values
-
-
-def _batches(pairs: Iterable[tuple[Any, str]]) -> Iterator[tuple[list[Any], list[bytes]]]:
-    """Split labelled texts into batches, each as its labels and its encoded texts."""
-    labels, encoded, size = [], [], 0
-    for label, text in pairs:
-        labels.append(label)
-        encoded.append(text.encode())
-        size += len(encoded[-1])
-        if len(labels) == _BATCH_ROWS or size >= _BATCH_BYTES:
-            yield labels, encoded
-            labels, encoded, size = [], [], 0
-    if labels:
-        yield labels, encoded
-
-
-def _text(stored: bytes) -> str:
-    return stored.decode(errors="replace")
+    def _count_rows(self, name: bytes, session: Session) -> int:
+        """Count in pages, so that no statement outlasts its deadline."""
+        rest, size, start = f"{self._in_table} AND `key` >= %s", 0, b""
+        skip = f"SELECT `key` {rest} ORDER BY `key` {self._dialect.limit} OFFSET {_COUNTED_AT_ONCE}"
+        while found := session.fetch(skip, self._scope, name, start, 1):
+            size, start = size + _COUNTED_AT_ONCE, bytes(found[0][0])
+        return size + int(session.fetch(f"SELECT count(*) {rest}", self._scope, name, start)[0][0])

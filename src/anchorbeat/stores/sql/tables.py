@@ -1,17 +1,23 @@
-"""Our tables. Text is kept as UTF-8 bytes, which no collation or character set can alter."""
+"""Our tables. Text is kept as UTF-8 bytes, which no collation or character set can alter.
+
+`rows` has every row. One that is in an index has a `due_index` and a `due`. `counts` has numbers
+whose sum is the size of a counted table: a writer adds to any one that nobody else has locked.
+"""
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Index, LargeBinary, MetaData, Table, UniqueConstraint
+from sqlalchemy import BigInteger, Column, LargeBinary, MetaData, Table
 from sqlalchemy.dialects.mysql import LONGBLOB, VARBINARY
-from sqlalchemy.schema import CreateIndex, CreateTable
+from sqlalchemy.schema import CreateTable
 
-from anchorbeat.stores.base import LONGEST_KEY, LONGEST_TABLE
+from anchorbeat.stores.base import LONGEST_INDEX, LONGEST_KEY
 
-# With the longest table and key, this stays inside PostgreSQL's limit for an index entry.
+# With a table's name and the longest key, this stays inside PostgreSQL's limit for an index entry.
 LONGEST_SCOPE = 400
+LONGEST_DUE_INDEX = 12 + LONGEST_INDEX
+BY_DUE = "anchorbeat_rows_by_due"
 
-_MYSQL: Any = ("mysql", "mariadb")
+MYSQL: Any = ("mysql", "mariadb")
 _STORAGE: dict[str, Any] = {
     "mysql_engine": "InnoDB",
     "mariadb_engine": "InnoDB",
@@ -21,51 +27,37 @@ _STORAGE: dict[str, Any] = {
 
 
 class Tables:
-    def __init__(self, schema: str | None) -> None:
-        self._metadata = MetaData(schema=schema)
-        self.rows = self._table(
-            "rows", _key("name", LONGEST_TABLE), _key("key", LONGEST_KEY), _value()
-        )
-        self.logs = self._table(
-            "logs",
-            _key("name", LONGEST_TABLE),
-            Column("number", BigInteger, primary_key=True, autoincrement=False),
-            _value(),
-        )
-        self.heads = self._table("heads", _key("name", LONGEST_TABLE), _number("head"))
-        self.cells = self._table(
-            "cells",
-            _key("key", LONGEST_KEY),
-            _value(),
-            _number("expires"),
-            # The index for sweeping. MySQL can only create one "if not exists" with its table.
-            UniqueConstraint("expires", "scope", "key").ddl_if(dialect=_MYSQL),
-        )
-        # Elsewhere it must not be unique: in PostgreSQL, two upserts of one key in the same
-        # microsecond would collide on it, outside their ON CONFLICT.
-        self._by_expiry = Index("anchorbeat_cells_by_expiry", self.cells.c.expires)
-        # One row for each scope, which a commit writes first in order to take its turn.
-        self.locks = self._table("locks", _number("taken"))
+    def __init__(self, schema: str | None, dialect: Any) -> None:
+        self.schema = schema
+        self._dialect = dialect
+        self.rows, self.counts = self.name("rows"), self.name("counts")
 
-    def creations(self, dialect: str) -> list[Any]:
-        tables = [CreateTable(each, if_not_exists=True) for each in self._metadata.tables.values()]
-        index = CreateIndex(self._by_expiry, if_not_exists=True)
-        return tables if dialect in _MYSQL else [*tables, index]
+    def name(self, short: str) -> str:
+        """Return the full name of one of our objects, as a statement spells it."""
+        quote = self._dialect.identifier_preparer.quote_schema
+        return f"{quote(self.schema)}.anchorbeat_{short}" if self.schema else f"anchorbeat_{short}"
 
-    def _table(self, name: str, *parts: Any) -> Table:
-        scope = _key("scope", LONGEST_SCOPE)
-        return Table(f"anchorbeat_{name}", self._metadata, scope, *parts, **_STORAGE)
+    def creations(self) -> list[str]:
+        """Each dialect adds the columns for indexes, as it must to a table from format 1."""
+        slot = Column("slot", BigInteger, primary_key=True, autoincrement=False)
+        return [
+            self.creation("counts", key("name", 200), slot, number("total")),
+            self.creation("rows", key("name", 200), key("key", LONGEST_KEY), value()),
+        ]
+
+    def creation(self, short: str, *parts: Any) -> str:
+        metadata, scope = MetaData(schema=self.schema), key("scope", LONGEST_SCOPE)
+        table = Table(f"anchorbeat_{short}", metadata, scope, *parts, **_STORAGE)
+        return str(CreateTable(table, if_not_exists=True).compile(dialect=self._dialect))
 
 
-def _key(name: str, length: int) -> Column[bytes]:
-    kind = LargeBinary().with_variant(VARBINARY(length), *_MYSQL)
-    return Column(name, kind, primary_key=True)
+def key(name: str, length: int) -> Column[bytes]:
+    return Column(name, LargeBinary().with_variant(VARBINARY(length), *MYSQL), primary_key=True)
 
 
-def _value() -> Column[bytes]:
-    kind = LargeBinary().with_variant(LONGBLOB(), *_MYSQL)
-    return Column("value", kind, nullable=False)
+def value() -> Column[bytes]:
+    return Column("value", LargeBinary().with_variant(LONGBLOB(), *MYSQL), nullable=False)
 
 
-def _number(name: str) -> Column[int]:
+def number(name: str) -> Column[int]:
     return Column(name, BigInteger, nullable=False)

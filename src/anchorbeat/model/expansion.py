@@ -8,7 +8,7 @@ from typing import Any
 
 from anchorbeat.model.entry import Entry, is_lazy
 from anchorbeat.model.message import Item, OutgoingMessage
-from anchorbeat.model.run import Run, derived_id
+from anchorbeat.model.run import derived_id
 
 LONGEST_KEY = 1000
 
@@ -20,16 +20,16 @@ class Vetoed(Exception):
 def messages(run_send: OutgoingMessage) -> Iterator[OutgoingMessage]:
     """Yield the messages for a run. This calls user code, which may be slow or raise."""
     entry, planned, fixed_id = run_send.entry, run_send.planned, run_send.fixed_id
-    run = Run.of(entry.name, entry.trigger, planned)
+    run = run_send.run
     if entry.policy.when and not entry.policy.when(run):
         raise Vetoed
     if entry.policy.for_each is None:
-        yield OutgoingMessage(_evaluated(entry), planned, None, fixed_id)
+        yield replace(run_send, entry=_evaluated(entry))
         return
     for pair in entry.policy.for_each(run):
         item = _item(entry, pair)
         task_id = fixed_id and derived_id(f"{fixed_id}:{item.key}")
-        yield OutgoingMessage(_evaluated(entry), planned, item, task_id)
+        yield replace(run_send, entry=_evaluated(entry), item=item, fixed_id=task_id)
 
 
 def functions(entry: Entry) -> Hashable:

@@ -1,0 +1,186 @@
+"""What a worker writes to a run's record when it takes a message, and when it is done with one.
+
+A message starts only if its step is open. A run with no record is open only while the scheduler
+has not passed it: from then on it has a record until it has ended. So a copy never runs, however
+late it comes, and a store that has gone back in time makes no worker drop a real run.
+"""
+
+from typing import NamedTuple
+
+from anchorbeat.admission.delivery import Delivery, Ending, Verdict
+from anchorbeat.model.header import Header
+from anchorbeat.model.record import Latest, RunRecord, Step, part_of
+from anchorbeat.repository import Transaction
+from anchorbeat.repository.tables import (
+    GIVEN_UP,
+    HISTORY,
+    LATEST,
+    META,
+    PROGRESS,
+    RUNS,
+    WORKERS,
+    worker_key,
+)
+
+
+class Worker(NamedTuple):
+    name: str
+    now: int
+    # Both by the store's clock.
+    store_now: int
+    store_failed_at: int
+
+
+def take(tx: Transaction, delivery: Delivery, worker: Worker, *, starts: bool) -> Verdict:
+    """Record a delivery as prefetched or, if it `starts`, as running. This is safe to repeat."""
+    header = delivery.header
+    record = tx.get(RUNS, header.key) or _without_record(tx, header)
+    if record is None:
+        return "copy"
+    _add_steps(record, header)
+    step = record.steps.setdefault(header.step, Step())
+    if (step.worker, step.delivery) != (worker.name, delivery.id) or not step.is_held:
+        verdict = _rival_verdict(tx, step, delivery, worker)
+        if verdict != "start":
+            return verdict
+    if record.recorded_as:
+        tx.put(GIVEN_UP, header.key, None)
+    if record.is_cancelled:
+        record.end(header.step, "revoked", worker.now, "Cancelled", header.later)
+        tx.put(RUNS, header.key, record)
+        return "copy"
+
+    verdict = "start" if header.overlap == "allow" else _take_turn(tx, delivery, record, worker.now)
+    step.worker, step.delivery, step.token = worker.name, delivery.id, header.token
+    step.attempt, step.error, record.needs_resend = delivery.attempt, "", False
+    if len(record.steps) > 1:
+        step.task, step.task_id = delivery.task, delivery.task_id
+    if verdict == "overlap":
+        step.state = "skipped"
+    elif verdict == "start" and starts:
+        step.state, record.started_at = "running", record.started_at or worker.now
+    else:
+        step.state = "prefetched"
+    if step.state == "prefetched" and len(record.steps) == 1 and not step.attempt:
+        record.started_at = None
+    record.item, record.task_id = header.item, header.run_id
+    record.update_finished(worker.now)
+    tx.put(RUNS, header.key, record)
+    return verdict
+
+
+def finish(tx: Transaction, delivery: Delivery, worker: Worker, ending: Ending) -> None:
+    """Record how a delivery ended, unless another has taken over its step."""
+    header = delivery.header
+    record = tx.get(RUNS, header.key) or tx.get(GIVEN_UP, header.key)
+    step = record.steps.get(header.step) if record else None
+    if not record or not step or (step.worker, step.delivery) != (worker.name, delivery.id):
+        return
+    if not step.is_held and step.state != "interrupted":  # It may have been given up too soon.
+        return
+    if record.recorded_as:
+        tx.put(GIVEN_UP, header.key, None)
+    goes_on = ending.state in ("queued", "retrying")
+    if goes_on and record.is_cancelled:
+        ending, goes_on = ending._replace(state="revoked", error="Cancelled"), False
+    continues = goes_on or (ending.state == "succeeded" and ending.continues)
+    record.end(
+        header.step, ending.state, ending.at, ending.error, () if continues else header.later
+    )
+    if ending.state == "queued":
+        step.delivery = ""
+    if len(record.steps) == 1 and not step.attempt:
+        record.started_at = ending.started_at
+    record.queue = delivery.queue if goes_on and len(record.steps) == 1 else ""
+    record.expected_at = 0 if record.is_finished else ending.eta or ending.at
+    if record.state == "succeeded":
+        key, latest = _latest(tx, header)
+        latest.add_success(header.planned)
+        tx.put(LATEST, key, latest)
+    tx.put(RUNS, header.key, record)
+
+
+def queued_record(header: Header) -> RunRecord:
+    """Return the record that the sender writes for a message."""
+    planned = None if header.planned == header.key.position else header.planned
+    return RunRecord(header.sent_at, header.schedule, header.kind, planned)
+
+
+def latest_key(header: Header) -> tuple[str, str]:
+    return header.key.name, part_of(header.item)
+
+
+def _without_record(tx: Transaction, header: Header) -> RunRecord | None:
+    """Return the record to go on from, or None if the run has ended."""
+    key = header.key
+    tx.will_read(GIVEN_UP, key)
+    if key.request:
+        history = tx.get(HISTORY, key.name)
+        passed = history.last_by_hand if history else None
+    else:
+        progress = tx.get(PROGRESS, key.name)
+        passed = progress.position if progress else None
+    if record := tx.get(GIVEN_UP, key):
+        return record
+    if passed is None:
+        meta = tx.get(META, "store")
+        passed = meta.forgotten if meta else 0
+    return None if key.position <= passed else queued_record(header)
+
+
+def _add_steps(record: RunRecord, header: Header) -> None:
+    """The sender knows a canvas as one message, so the first worker to get a step lists them."""
+    if len(record.steps) < header.steps:
+        first = record.steps.get(0) or Step()
+        for number in range(header.steps):
+            record.steps.setdefault(number, Step(first.state))
+
+
+def _rival_verdict(tx: Transaction, step: Step, delivery: Delivery, worker: Worker) -> Verdict:
+    """Judge a delivery that does not hold its step."""
+    is_same_message = delivery.header.token == step.token
+    if delivery.attempt != step.attempt:
+        has_ended = step.state in ("succeeded", "failed", "revoked", "expired", "skipped")
+        return "start" if delivery.attempt > step.attempt and not has_ended else "copy"
+    if step.state in ("queued", "lost", "untracked"):
+        return "copy" if step.state == "untracked" and step.delivery else "start"
+    if step.state == "prefetched":
+        # The broker has taken it back from that worker, which will find that it may not start.
+        return "start" if is_same_message else "copy"
+    if step.state == "interrupted":
+        return "start" if is_same_message and delivery.acks_late else "copy"
+    if step.state != "running" or not is_same_message:
+        return "copy"
+    # The first delivery may yet be given back or interrupted. Until then this one must stay.
+    holder = tx.get(WORKERS, worker_key(step.worker)) if delivery.acks_late else None
+    if holder and holder.is_dead(worker.store_now, worker.store_failed_at):
+        return "start"
+    if holder and holder.until < worker.store_now and holder.suspected_at is None:
+        tx.put(WORKERS, worker_key(step.worker), holder._replace(suspected_at=worker.store_now))
+    return "wait"
+
+
+def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int) -> Verdict:
+    """Under overlap control, let a run go ahead only when the last one taken has ended."""
+    header = delivery.header
+    key, latest = _latest(tx, header)
+    if latest.taken == header.key:
+        return "start"
+    may_skip = header.overlap == "skip" and delivery.begins_run and not record.recorded_as
+    if latest.taken:
+        other = tx.get(RUNS, latest.taken)
+        if other and not other.is_finished:
+            return "overlap" if may_skip else "wait"
+        if may_skip and not header.key.request and latest.taken.overtakes(header.key, now):
+            return "overlap"  # It has lain in the queue while a newer run came and went.
+    latest.taken = header.key
+    tx.put(LATEST, key, latest)
+    return "start"
+
+
+def _latest(tx: Transaction, header: Header) -> tuple[tuple[str, str], Latest]:
+    key = latest_key(header)
+    latest = tx.get(LATEST, key) or Latest()
+    if header.item is not None:
+        latest.keep_key(max(header.planned, header.sent_at), header.period)
+    return key, latest

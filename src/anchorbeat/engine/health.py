@@ -1,0 +1,122 @@
+"""What follows from an entry's history: failing, paused after failures, overdue."""
+
+from collections.abc import Sequence
+
+from anchorbeat.engine.context import Context
+from anchorbeat.model import deadlines
+from anchorbeat.model.alerts import logger
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.history import History
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.pause import Pause, in_force
+from anchorbeat.model.record import FAILURES
+from anchorbeat.model.run import Run, run_id
+from anchorbeat.repository import Transaction
+from anchorbeat.repository.tables import (
+    DEADLINES,
+    FAILING,
+    INBOX,
+    PAUSES,
+    Changed,
+    Deadline,
+    new_key,
+)
+from anchorbeat.triggers.instants import to_datetime
+
+_NEVER = 2**59
+
+
+def will_read(tx: Transaction, name: str, entry: Entry | None) -> None:
+    tx.will_read(DEADLINES, name)
+    if entry and (entry.policy.deadline or entry.policy.pause_after):
+        tx.will_read(PAUSES, name)
+
+
+def update(
+    tx: Transaction, entry: Entry | None, history: History, failures: int, schedule: str, now: int
+) -> list[int]:
+    """`failures` is the count before the latest runs. Return the runs that are newly overdue."""
+    name = history.name
+    if bool(history.failures) != bool(failures):
+        tx.put(FAILING, name, "1" if history.failures and entry else None)
+    if (
+        entry
+        and (limit := entry.policy.pause_after)
+        and history.failures // limit > failures // limit
+    ):
+        _pause(tx, entry, history.failures, now)
+    if entry is None or entry.policy.deadline is None:
+        if tx.peek(DEADLINES, name):
+            history.excused = None
+            tx.put(DEADLINES, name, None)
+        return []
+    row = tx.get(DEADLINES, name)
+    since = row.since if row else None
+    if history.excused is None:
+        # Runs from before the deadline was set are not held to it.
+        history.excused = now if since is None or history.outcomes[1:] else since - 1
+    elif since is not None:
+        history.excused = max(history.excused, since - 1)
+    pauses = tx.peek(PAUSES, name) or ()
+    lateness = deadlines.judge(entry, history, pauses, now)
+    if (first := deadlines.first_awaited(entry, history, pauses)) is not None:
+        history.excused = min(first - 1, now)  # The skips that excuse it may leave the history.
+    history.reported = max([history.reported, *lateness.unreported])
+    due = lateness.next_check or _NEVER
+    tx.put(DEADLINES, name, Deadline(entry.policy.schedule, due, None, lateness.overdue))
+    return lateness.unreported
+
+
+def signal(
+    context: Context, entry: Entry | None, finished: Sequence[Outcome], overdue: Sequence[int]
+) -> None:
+    if context.signals.is_heard("run_finished"):
+        for outcome in finished:
+            name, planned = outcome.name, outcome.last
+            run = (
+                Run.of(name, entry.trigger, planned)
+                if entry
+                else Run(name, to_datetime(planned), None, None)
+            )
+            task_id = outcome.task_id or run_id(context.namespace, name, outcome.position)
+            context.signals.send(
+                "run_finished",
+                name,
+                run=run,
+                state=outcome.state,
+                task_id=task_id,
+                error=outcome.first_error,
+            )
+    if entry and context.signals.is_heard("run_overdue"):
+        for planned in overdue:
+            context.signals.send(
+                "run_overdue", entry.name, run=Run.of(entry.name, entry.trigger, planned)
+            )
+
+
+def report(
+    context: Context, schedule: str, name: str, finished: Sequence[Outcome], overdue: Sequence[int]
+) -> None:
+    """Count and log. A failed task has been logged by its worker."""
+    for outcome in finished:
+        context.tally[schedule, f"finished:{outcome.state}"] += 1
+        if outcome.started_at and outcome.finished_at:
+            context.on_duration(schedule, max(outcome.finished_at - outcome.started_at, 0))
+    if given_up := [each for each in finished if each.state in FAILURES - {"failed"}]:
+        last = given_up[-1]
+        logger.warning(
+            "%d run(s) of %r did not finish. The one for %s was %s",
+            *(len(given_up), name, to_datetime(last.last), last.state),
+            extra={"event": last.state},
+        )
+    if overdue:
+        planned = to_datetime(overdue[-1])
+        logger.error("The run of %r for %s is overdue", name, planned, extra={"event": "overdue"})
+
+
+def _pause(tx: Transaction, entry: Entry, failures: int, now: int) -> None:
+    pauses = tx.get(PAUSES, entry.name) or ()
+    if not in_force(pauses, now):
+        note = f"{failures} failed run(s) in a row (pause_after={entry.policy.pause_after})"
+        tx.put(PAUSES, entry.name, (*pauses, Pause(now, note)))
+        tx.put(INBOX, new_key(), Changed([entry.name], entry.policy.schedule))

@@ -1,0 +1,184 @@
+"""Which entries a leader has in memory: those that are due soon, found through the index."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from anchorbeat.engine import handover
+from anchorbeat.engine.checkpointer import Checkpointer
+from anchorbeat.engine.context import Context
+from anchorbeat.model.checkpoint import CLOCK_CORRECTION
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.pause import Pauses
+from anchorbeat.model.progress import Phase, Progress
+from anchorbeat.repository import Repository
+from anchorbeat.repository.codec import report_damage
+from anchorbeat.repository.tables import DEADLINES, ENTRIES, PAUSES, PROGRESS, Deadline, index
+
+PAGE = 2000
+
+
+@dataclass(slots=True, eq=False)
+class LoadedEntry:
+    # With the trigger that plans its runs from here on.
+    entry: Entry
+    progress: Progress
+    pauses: Pauses
+    # Whether a run that is on time can simply be sent.
+    is_plain: bool
+    # Whether loading has changed its progress, which has then to be written.
+    is_changed: bool = False
+
+
+class Recollection(NamedTuple):
+    """What a leader knows to have been dealt with, although the store may say otherwise."""
+
+    reached: int
+    # For the entries that it had in memory, some of which were behind.
+    progress: Mapping[str, Progress]
+
+
+class Cursor:
+    """A place in one index. Every row up to it has been loaded."""
+
+    def __init__(self, repository: Repository, phase: Phase, schedule: str) -> None:
+        self._repository, self.phase, self._index = repository, phase, index(phase, schedule)
+        self._after: tuple[int, str] | None = None
+
+    @property
+    def instant(self) -> int:
+        """Every row that is due before this has been loaded."""
+        return self._after[0] if self._after else -(2**55)
+
+    def page(self, until: int) -> list[tuple[int, str, Progress | None]]:
+        return self._repository.due(
+            PROGRESS, self._index, after=self._after, until=until, limit=PAGE
+        )
+
+    def move_past(self, page: Sequence[tuple[int, str, object]], until: int) -> None:
+        self._after = page[-1][:2] if len(page) == PAGE else (until + 1, "")
+
+    def rewind(self) -> None:
+        self._after = None
+
+
+class Loader:
+    """Reads entries, and stages whatever has to be put right in their rows."""
+
+    def __init__(
+        self, context: Context, checkpointer: Checkpointer, recollection: Recollection | None
+    ) -> None:
+        self._context, self._checkpointer = context, checkpointer
+        self._schedule = checkpointer.schedule
+        self.recollection = recollection
+        # An entry whose progress has been lost goes on from here.
+        self.fallback = checkpointer.checkpoint.reached
+
+    def load(
+        self,
+        rows: Sequence[tuple[int, str, Progress | None]],
+        phase: Phase,
+        now: int,
+        notes: list[Outcome],
+    ) -> list[LoadedEntry]:
+        """Load rows of an index."""
+        declared, names = self._context.declared, [name for _, name, _ in rows]
+        tables = [PAUSES] if all(name in declared for name in names) else [PAUSES, ENTRIES]
+        pauses, *stored = self._context.repository.get_from(tables, names)  # type: ignore[arg-type]
+        loaded = []
+        for due, name, progress in rows:
+            entry = self._ours(name, stored[0].get(name) if stored else None, progress, now)
+            if entry:
+                # A row that cannot be read still has its place in the index.
+                before = progress.position if progress else None
+                since = min(due - entry.policy.jitter - 1, now)
+                progress = progress or Progress(since, None, self._schedule)
+                progress.phase, progress.due = phase, due
+                self._recollect(entry, progress)
+                loaded.append(
+                    one := self._loaded(entry, progress, pauses.get(name, ()), now, notes)
+                )
+                one.is_changed |= progress.position != before
+        return loaded
+
+    def load_changed(self, names: list[str], now: int, notes: list[Outcome]) -> list[LoadedEntry]:
+        """Load entries by name, whatever state their rows are in."""
+        context, schedule, writes = self._context, self._schedule, self._checkpointer.writes
+        tables = context.repository.get_from([ENTRIES, PROGRESS, PAUSES, DEADLINES], names)
+        stored, found, pauses, watched = tables
+        loaded, renamed = [], set()
+        # Those that are gone come last: a new entry may have taken their place.
+        for name in sorted(names, key=lambda name: name not in stored):
+            progress = found.get(name)
+            entry = None if name in renamed else self._ours(name, stored.get(name), progress, now)
+            if entry is None:
+                continue
+            old = entry.policy.renamed_from
+            if old and entry.stored and progress is None:
+                progress = handover.rename(context, writes, old, entry, now)
+                pauses[name] = context.repository.get(PAUSES, name) or ()
+                renamed.add(old)
+            if progress and progress.schedule != schedule:
+                # Two versions of the code may disagree. The one that started to lead last decides.
+                progress = handover.take(context, name, schedule) if entry.stored else None
+                if progress is None:
+                    continue
+            progress = progress or self._restart(entry, now)
+            if entry.policy.deadline or name in watched:
+                since = entry.since if entry.stored else None
+                writes.put(DEADLINES, name, Deadline(schedule, 0, since))
+            loaded.append(one := self._loaded(entry, progress, pauses.get(name, ()), now, notes))
+            one.is_changed |= progress is not found.get(name)
+        return loaded
+
+    def _ours(
+        self, name: str, text: str | None, progress: Progress | None, now: int
+    ) -> Entry | None:
+        entry = self._context.entry(name, text)
+        is_gone = entry is None and text is None
+        if is_gone and progress and progress.schedule == self._schedule and not progress.renamed_to:
+            # The position closes any run that was sent and never checkpointed.
+            position, until = max(now, progress.position), now + self._context.memory
+            spent = Progress(position, call=progress.call, phase="spent", due=until)
+            self._checkpointer.writes.put(PROGRESS, name, spent)
+        elif entry is None and progress and progress.schedule == self._schedule:
+            self._checkpointer.writes.put(PROGRESS, name, replace(progress, due=None))
+        return entry if entry and entry.policy.schedule == self._schedule else None
+
+    def _restart(self, entry: Entry, now: int) -> Progress:
+        if entry.stored and (entry.since > self.fallback or entry.trigger.once):
+            return Progress.start(entry, entry.since)
+        report_damage(f"The progress of {entry.name!r}", "It goes on from the checkpoint.")
+        return Progress(min(self.fallback or now, now), None, self._schedule)
+
+    def _recollect(self, entry: Entry, progress: Progress) -> None:
+        if self.recollection is None:
+            return
+        reached, known = self.recollection
+        if remembered := known.get(entry.name):
+            last = remembered.last
+        elif entry.has_own_trigger or progress.phase != "next":
+            return
+        elif (last := entry.trigger.before(reached + 1)) is not None and entry.due(last) > reached:
+            last = entry.trigger.before(last)
+        if last is not None and progress.position < entry.position_of(last) <= reached:
+            progress.move_past(entry, last)
+
+    def _loaded(
+        self, entry: Entry, progress: Progress, pauses: Pauses, now: int, notes: list[Outcome]
+    ) -> LoadedEntry:
+        checkpoint, before = self._checkpointer.checkpoint, (progress.position, progress.edit)
+        latest = max(now, checkpoint.reached) + CLOCK_CORRECTION
+        if entry.since > latest and not entry.trigger.once:  # Stamped by a clock far ahead.
+            entry = replace(entry, since=checkpoint.rewound_to or now, earlier=())
+        if progress.position > latest and not entry.trigger.once:
+            position = checkpoint.rewound_to or now
+            progress = Progress(position, None, self._schedule)
+        if entry.since > progress.position:
+            notes += progress.follow_edits(entry, now)
+        if progress.edit:
+            entry = replace(entry, trigger=progress.trigger(entry))
+        is_usual = not (progress.edit or progress.begun)
+        is_changed = before != (progress.position, progress.edit)
+        return LoadedEntry(entry, progress, pauses, is_usual and entry.is_plain, is_changed)

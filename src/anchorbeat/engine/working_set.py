@@ -1,0 +1,244 @@
+"""The entries that a leader has in memory. Each is in the timetable or in the backlog.
+
+Entries are loaded as the index brings them within reach, and let go once their next run is beyond
+it. The index may list an entry too early, which costs a read, but never too late.
+"""
+
+from contextlib import suppress
+
+from anchorbeat.engine.backlog import Backlog
+from anchorbeat.engine.backlog_entry import Status
+from anchorbeat.engine.checkpointer import Checkpointer
+from anchorbeat.engine.context import Context
+from anchorbeat.engine.loader import PAGE, Cursor, LoadedEntry, Loader, Recollection
+from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.pause import Hold, hold_on
+from anchorbeat.model.progress import Phase
+from anchorbeat.model.timetable import Timetable
+from anchorbeat.repository.tables import HOLDS, PROGRESS
+from anchorbeat.triggers.instants import SECOND
+
+# Beyond this many entries in memory, only those that are due already are loaded.
+MOST_LOADED = 110_000
+# Beyond this many in the backlog, those that have to wait do so in the store, for this long.
+_MOST_BEHIND = 20_000
+_PUT_OFF = 15 * SECOND
+
+
+class WorkingSet:
+    def __init__(
+        self, context: Context, checkpointer: Checkpointer, recollection: Recollection | None
+    ) -> None:
+        self._context, self._checkpointer = context, checkpointer
+        self.loader = Loader(context, checkpointer, recollection)
+        self.loaded: dict[str, LoadedEntry] = {}
+        self.timetable, self.holds = Timetable(), list[Hold]()
+        self.backlog = Backlog(context, self.loaded, self.holds)
+        phases: tuple[Phase, ...] = ("next", "waiting", "paused", "held")
+        self._cursors = [Cursor(context.repository, each, checkpointer.schedule) for each in phases]
+        self._next, self._held = self._cursors[0], self._cursors[-1]
+        # Those whose rows are to be written, and those that can then be let go.
+        self._changed: set[LoadedEntry] = set()
+        self._leaving: set[LoadedEntry] = set()
+        # An entry whose next run is due after this is not kept.
+        self._kept_until = 0
+        self._rewind_at: int | None = None
+        self._has_holds = False
+        # Names that have been loaded, and whose messages could be prepared in spare time.
+        self.unprepared: list[str] = []
+
+    def horizon(self, now: int) -> int:
+        """Return the instant up to which an entry that changes must be in memory."""
+        return max(now + self._context.lookahead, self._next.instant)
+
+    def has_due_runs(self, now: int) -> bool:
+        return (due := self.timetable.next_due()) is not None and due <= now
+
+    def reached(self, now: int) -> int:
+        """Return the instant up to which every run has been sent, or is in the backlog."""
+        due = self.timetable.next_due()
+        return min(now, self._next.instant - 1, now if due is None else due - 1)
+
+    def wait(self, now: int) -> int | None:
+        if self._cursor_to_move(now):
+            return 0
+        waits = [self.backlog.wait()]
+        if (due := self.timetable.next_due()) is not None:
+            # What came due during this step is not a full batch, and can be gathered.
+            waits.append(max(due - self._context.clock.now(), int(due > now)))
+        return min((wait for wait in waits if wait is not None), default=None)
+
+    def is_settled(self, now: int) -> bool:
+        is_loaded = all(cursor.instant > now for cursor in self._cursors)
+        return is_loaded and not self.has_due_runs(now) and self.backlog.is_settled(now)
+
+    def recollection(self, reached: int) -> Recollection:
+        return Recollection(reached, {name: one.progress for name, one in self.loaded.items()})
+
+    def read_holds(self, now: int) -> None:
+        holds = [hold for _, hold in self._context.repository.scan(HOLDS)]
+        self.holds[:] = [hold for hold in holds if hold.is_in_force(now)]
+        self._has_holds = True
+        self._held.rewind()
+
+    def load(self, now: int, notes: list[Outcome]) -> None:
+        """Load pages of the indexes: those that are due, or one that soon will be."""
+        if not self._has_holds or not all(hold.is_in_force(now) for hold in self.holds):
+            self.read_holds(now)
+        if self._rewind_at is not None and self._context.clock.uptime() >= self._rewind_at:
+            self._rewind_at = None
+            for cursor in self._cursors[:2]:
+                cursor.rewind()
+        self._set_kept_until(now)
+        rows = 0
+        while rows < PAGE and (wanted := self._cursor_to_move(now)):
+            rows += self._load_page(*wanted, now, notes)
+
+    def reload(
+        self, names: list[str], now: int, notes: list[Outcome], *, is_indexed: bool = False
+    ) -> None:
+        """Take in entries that have changed. All that was sent must have been checkpointed."""
+        if not names:
+            return
+        self._set_kept_until(now)
+        found = {one.entry.name: one for one in self.loader.load_changed(names, now, notes)}
+        for name in names:
+            old, new = self.loaded.get(name), found.get(name)
+            if old and new and name in self.backlog and not new.entry.stored:
+                old.pauses = new.pauses  # It may be in the middle of a fan-out.
+                self.backlog.wake(name)
+                continue
+            if old:
+                self._drop(old)
+            if new:
+                self._admit(new, now, is_indexed=is_indexed)
+
+    def plan(self, one: LoadedEntry, planned: int | None, now: int) -> None:
+        """Put an entry's next run in the timetable, or let it go until that is due soon."""
+        entry, progress = one.entry, one.progress
+        self._changed.add(one)
+        if planned is not None:
+            progress.phase = "next"
+            progress.due = due = entry.due(planned)
+            if due <= self._kept_until:
+                self.timetable.put(entry.name, due, planned)
+                return
+        elif entry.stored and entry.trigger.once:
+            progress.call = progress.call or entry.call
+            progress.phase, progress.due = "spent", now + self._context.memory
+        else:
+            progress.due = None
+        self._leaving.add(one)
+
+    def fall_behind(self, message: OutgoingMessage) -> None:
+        """Go back to before a run from the timetable that was not sent."""
+        one = self.loaded[message.entry.name]
+        progress = one.progress
+        progress.position, progress.last, progress.call = message.planned - 1, message.previous, ""
+        self.timetable.discard(one.entry.name)
+        self._leaving.discard(one)
+        self.backlog.take_over(one)
+
+    def end_turns(self, now: int, notes: list[Outcome]) -> None:
+        is_crowded = len(self.backlog) > _MOST_BEHIND
+        for one, turn in self.backlog.finish(now, notes):
+            progress, name = one.progress, one.entry.name
+            place = progress.phase, progress.due
+            if turn.status is Status.UP_TO_DATE and not one.entry.has_own_trigger:
+                self.backlog.discard(name)
+                self._admit(one, now)
+                continue
+            progress.phase, progress.due = _PHASES.get(turn.status, "next"), turn.due
+            if turn.has_moved or place != (progress.phase, progress.due):
+                self._changed.add(one)
+            is_put_off = is_crowded and turn.status in (Status.BLOCKED, Status.RETRYING)
+            if is_put_off or turn.status in (Status.HELD, Status.PAUSED):
+                self.backlog.discard(name)
+                self._changed.add(one)
+                self._leaving.add(one)
+                self._look_again(turn.status, turn.due, is_put_off)
+
+    def stage(self) -> None:
+        writes = self._checkpointer.writes
+        for one in self._changed:
+            writes.put(PROGRESS, one.entry.name, one.progress)
+        self._changed = set()
+
+    def unload(self, now: int) -> None:
+        """Let go of the entries that are not due soon, now that their rows have been written."""
+        for one in self._leaving:
+            self.loaded.pop(one.entry.name, None)
+        self._leaving = set()
+        if self._next.instant > now:
+            self.loader.recollection = None
+
+    def _cursor_to_move(self, now: int) -> tuple[Cursor, int] | None:
+        """Return a cursor that has rows to load, and how far."""
+        if self._leaving or self.backlog.is_swamped:
+            return None  # A cursor must not pass an entry whose row is about to be written.
+        lookahead, is_full = self._context.lookahead, len(self.loaded) >= MOST_LOADED
+        is_busy = self.has_due_runs(now)
+        for cursor in self._cursors:
+            if cursor.instant <= now and not (is_busy and len(self.loaded) > 5 * PAGE):
+                return cursor, now if is_full else now + lookahead
+            if cursor.instant <= now + lookahead * 2 // 3 and not (is_busy or is_full):
+                return cursor, now + lookahead
+        return None
+
+    def _load_page(self, cursor: Cursor, until: int, now: int, notes: list[Outcome]) -> int:
+        page = cursor.page(until)
+        rows = [row for row in page if row[1] not in self.loaded]
+        if cursor is self._held:
+            rows = [row for row in rows if not hold_on(row[1], self.holds, now)]
+        with self._context.loading():
+            found = self.loader.load(rows, cursor.phase, now, notes)
+            cursor.move_past(page, until)
+            self._set_kept_until(now)
+            for one in found:
+                self._admit(one, now, is_indexed=cursor is self._next)
+        return len(page)
+
+    def _set_kept_until(self, now: int) -> None:
+        """An entry that runs every minute stays, which saves loading it each time."""
+        soon = now + 3 * self._context.lookahead if len(self.loaded) < MOST_LOADED else now
+        self._kept_until = max(soon, self._next.instant)
+
+    def _admit(self, one: LoadedEntry, now: int, *, is_indexed: bool = False) -> None:
+        entry, progress = one.entry, one.progress
+        self.loaded[entry.name] = one
+        listed_at, was_changed, one.is_changed = progress.due, one.is_changed, False
+        with suppress(Exception):  # The backlog reports what a trigger raises, and keeps trying.
+            if not (entry.has_own_trigger or progress.begun):
+                self.plan(one, entry.trigger.after(progress.owed_after(entry)), now)
+                is_listed = is_indexed and listed_at in (None, progress.due)
+                if is_listed and progress.phase == "next" and not was_changed:
+                    self._changed.discard(one)
+                if one not in self._leaving:
+                    self.unprepared.append(entry.name)
+                return
+        if was_changed:
+            progress.due = progress.due or now
+            self._changed.add(one)
+        self.backlog.add(one)
+
+    def _drop(self, one: LoadedEntry) -> None:
+        del self.loaded[one.entry.name]
+        self.timetable.discard(one.entry.name)
+        self.backlog.discard(one.entry.name)
+        self._changed.discard(one)
+        self._leaving.discard(one)
+
+    def _look_again(self, status: Status, due: int | None, is_put_off: bool) -> None:
+        """See to it that a cursor will come to an entry that is let go behind it."""
+        if is_put_off:
+            self._rewind_at = self._rewind_at or self._context.clock.uptime() + _PUT_OFF
+        elif status is Status.PAUSED and due is not None and due < self._cursors[2].instant:
+            self._cursors[2].rewind()
+
+
+_PHASES: dict[Status, Phase] = {
+    Status.BLOCKED: "waiting",
+    Status.HELD: "held",
+    Status.PAUSED: "paused",
+}

@@ -1,0 +1,202 @@
+"""What happens around a scheduled task's body, in whichever process or thread runs it."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar, Token
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from uuid import uuid4
+
+from celery import current_task, signals, states
+from celery.exceptions import Ignore, Retry
+
+from anchorbeat.admission import Ending
+from anchorbeat.integration.worker.mailboxes import ANSWER, ARRIVAL, ENDING, Mailboxes
+from anchorbeat.model import canvas, header
+from anchorbeat.model.clock import Clock
+from anchorbeat.model.header import HEADER, Fields
+from anchorbeat.model.message import describe_error
+from anchorbeat.model.run import Run
+from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
+
+# The field, added to the header by the main process, that holds a slot and a delivery's id.
+SLOT = "slot"
+# After this long without an answer, a task makes room for others and goes back to the broker.
+_PATIENCE_SECONDS = 3.0
+_clock = Clock()
+
+
+@dataclass(slots=True)
+class _Execution:
+    request: Any
+    fields: Fields
+    slot: int | None = None
+    started_at: int | None = None
+    had_chain: bool = False
+    # Whether it has sent a retry or a replacement of itself, and a later step of its canvas.
+    has_successor: bool = False
+    has_sent_step: bool = False
+    token: "Token[_Execution | None] | None" = None
+
+
+_current: ContextVar[_Execution | None] = ContextVar("anchorbeat_execution", default=None)
+
+
+def current_run() -> Run | None:
+    """Return the run that the calling task belongs to, or None if it was not scheduled."""
+    if current_task:
+        fields = _fields(current_task.request)
+    else:  # A thread or a coroutine that the task has started has only its context.
+        fields = execution.fields if (execution := _current.get()) else None
+    return header.run_of(fields) if fields else None
+
+
+class Hooks:
+    def __init__(self, mailboxes: Mailboxes) -> None:
+        self._mailboxes = mailboxes
+        self._watches_publishing = False
+        signals.task_postrun.connect(self._after, weak=False)
+
+    def add_to(self, task: Any) -> None:
+        # Celery calls the instance's `before_start`, but only if its class has one of its own.
+        before_start: Callable[..., Any] = getattr(task.before_start, "ungated", task.before_start)
+
+        def gated(task_id: str, args: Any, kwargs: Any) -> Any:
+            self._before(task)
+            return before_start(task_id, args, kwargs)
+
+        gated.ungated = before_start  # type: ignore[attr-defined]
+        type(task).before_start, task.before_start = type(task).before_start, gated
+        _follow_replacements(task)
+
+    def _before(self, task: Any) -> None:
+        request = task.request
+        if (fields := _fields(request)) is None:
+            return
+        if not self._watches_publishing:  # Not before now: a receiver would slow an embedded beat.
+            self._watches_publishing = True
+            signals.before_task_publish.connect(_on_publish, dispatch_uid=__name__)
+        execution = _Execution(request, fields, had_chain=bool(request.chain))
+        execution.token = _current.set(execution)
+        if place := fields.pop(SLOT, None):
+            self._await_permission(task, execution, *place)
+        execution.started_at = _clock.now()
+
+    def _await_permission(self, task: Any, execution: _Execution, slot: int, delivery: str) -> None:
+        """Return once the store has the run as started, so that nobody will send it again."""
+        mailboxes, began, rest = self._mailboxes, time.monotonic(), 0.0
+        # The arrival is written first: the main process takes a permission back, then reads that.
+        mailboxes.write(slot, ARRIVAL, _clock.now())
+        execution.slot = slot
+        while True:
+            owner, answer, last_success = mailboxes.read(slot, ANSWER) or (delivery, None, None)
+            if owner != delivery:
+                execution.slot = None
+            if owner != delivery or answer == "drop":
+                raise Ignore
+            if answer == "start":
+                moment = last_success and to_datetime(last_success).isoformat()
+                execution.fields["last_success_at"] = moment
+                return
+            is_late = answer == "give back" or time.monotonic() - began > _PATIENCE_SECONDS
+            if is_late and _give_back(task):
+                raise Ignore
+            if not rest:
+                mailboxes.doorbell.ring()
+            rest = 1.0 if is_late else min(rest * 1.5 + 0.0002, 0.02)
+            time.sleep(rest)
+
+    def _after(self, task: Any, state: str | None, retval: Any, **_: Any) -> None:
+        execution, request = _current.get(), task.request
+        if execution is None or execution.request is not request:
+            # Celery may have failed before it came to `before_start`.
+            if place := (_fields(request) or {}).pop(SLOT, None):
+                error = describe_error(sys.exception() or RuntimeError("it could not be started"))
+                self._mailboxes.write(place[0], ENDING, Ending("failed", _clock.now(), error))
+            return
+        assert execution.token is not None
+        _current.reset(execution.token)
+        if execution.slot is not None:
+            self._mailboxes.write(execution.slot, ENDING, _ending(task, execution, state, retval))
+
+
+def _ending(task: Any, execution: _Execution, state: str | None, result: Any) -> Ending:
+    ending = Ending("succeeded", _clock.now(), started_at=execution.started_at)
+    if execution.started_at is None:
+        return ending._replace(state="queued")
+    if isinstance(result, Retry):
+        error = describe_error(result.exc) if result.exc else ""
+        return ending._replace(state="retrying", error=error, eta=_eta(result.when, ending.at))
+    if execution.has_successor and state in (states.SUCCESS, states.IGNORED):
+        return ending._replace(state="retrying")
+    if state == states.SUCCESS:
+        # A task can end its chain early, by clearing `request.chain`.
+        return ending._replace(continues=execution.has_sent_step or not execution.had_chain)
+    if state == states.IGNORED:
+        return ending._replace(state="revoked", error="The task raised Ignore")
+    if state == states.REJECTED and result.requeue and task.acks_late:
+        return ending._replace(state="queued")
+    cause = result if state else sys.exception()
+    cause = getattr(cause, "exc", None) or cause
+    error = describe_error(cause) if isinstance(cause, BaseException) else ""
+    has_failed = state is not None or isinstance(cause, Exception)
+    return ending._replace(state="failed" if has_failed else "interrupted", error=error)
+
+
+def _eta(when: object, now: int) -> int | None:
+    if isinstance(when, datetime):
+        return to_instant(when) if when.tzinfo else None
+    return now + round(when * SECOND) if isinstance(when, int | float) else None
+
+
+def _give_back(task: Any) -> bool:
+    """Send the task again as it came, since Celery has acknowledged its message by now."""
+    with suppress(Exception):
+        signature = task.signature_from_request(task.request, retries=task.request.retries)
+        # Not through the task's own `apply_async`, which may take it for a duplicate.
+        options = {**signature.options, "countdown": 1, "task_type": task, "add_to_parent": False}
+        task.app.send_task(task.name, signature.args, signature.kwargs, **options)
+        return True
+    return False
+
+
+def _on_publish(headers: dict[str, Any], body: Any, **_: Any) -> None:
+    """Keep a retry in its run, whatever headers the user gives it."""
+    if (execution := _current.get()) is None:
+        return
+    request, message = execution.request, headers if "id" in headers else body
+    if message["id"] == request.id and message.get("retries", 0) > request.retries:
+        headers[HEADER], execution.has_successor = execution.fields, True
+    elif isinstance(fields := headers.get(HEADER), dict) and header.is_for(fields, message["id"]):
+        execution.has_sent_step = True
+
+
+def _follow_replacements(task: Any) -> None:
+    """Make what `task.replace()` sends belong to the same run: Celery would drop our header."""
+    send: Callable[[Any], Any] = task.on_replace
+
+    def on_replace(replacement: Any) -> Any:
+        if fields := _fields(task.request):
+            fields = {**fields, "id": task.request.id}
+            for step in canvas.tasks(replacement):
+                options = step["options"]
+                task_id, headers = options.get("task_id"), options.get("headers") or {}
+                # The rest of the task's chain is here too, and keeps the header that it has.
+                if task_id == task.request.id or headers.get(HEADER, {}).get("id", "") != task_id:
+                    own = header.for_replacement(
+                        fields, task.request.retries, task_id, uuid4().int >> 80
+                    )
+                    options["headers"] = {**headers, HEADER: own}
+            if execution := _current.get():
+                execution.has_successor = True
+        return send(replacement)
+
+    task.on_replace = on_replace
+
+
+def _fields(request: Any) -> Fields | None:
+    fields = request.get(HEADER) or (request.headers or {}).get(HEADER)
+    return fields if isinstance(fields, dict) and header.is_for(fields, request.id) else None

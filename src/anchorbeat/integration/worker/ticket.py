@@ -1,0 +1,89 @@
+"""What a worker's main process knows of one delivery, from its receipt to its ending."""
+
+import weakref
+from dataclasses import dataclass, field
+from threading import Event
+from typing import Any, Literal
+
+from celery.worker import state as worker_state
+
+from anchorbeat.admission import Delivery, Ending
+from anchorbeat.integration.worker.mailboxes import ANSWER, ARRIVAL, ENDING, Mailboxes
+from anchorbeat.integration.worker.received import Received
+from anchorbeat.triggers.instants import SECOND
+
+# new      the store has not yet said whether it may start
+# decided  the consumer has yet to act on the verdict
+# handed   Celery has it
+Stage = Literal["new", "decided", "handed"]
+Answer = Literal["start", "drop", "give back"]
+
+# Celery says why a request has ended a moment after it has.
+_SIGNAL_DELAY = SECOND // 2
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Ticket:
+    """Instants are uptimes, but for those in endings."""
+
+    received: Received
+    delivery: Delivery
+    received_at: int
+    # Set for a task whose start cannot be gated, and which is so recorded as started at once.
+    is_ungated: bool = False
+    stage: Stage = "new"
+    decided: Event | None = None
+    # Whether the store may have it as this worker's, and as running.
+    is_on_record: bool = False
+    is_recorded_running: bool = False
+    ask_at: int = 0
+    # Whether the consumer may prefetch one more message while this one waits.
+    is_set_aside: bool = False
+    slot: int | None = None
+    answer: Answer | None = None
+    answered_at: int = 0
+    arrived_at: int | None = None
+    request: "weakref.ref[Any] | None" = None
+    # What a signal in the main process says of its end, should the task itself not.
+    signalled: Ending | None = None
+    ending: Ending | None = None
+    is_being_stopped: bool = False
+    _doubted_at: int | None = field(default=None, init=False)
+
+    def tell(
+        self, mailboxes: Mailboxes, answer: Answer | None, now: int, last_success: int | None = None
+    ) -> None:
+        if self.slot is None:
+            self.slot = mailboxes.take()
+        self.answer, self.answered_at = answer, now
+        mailboxes.write(self.slot, ANSWER, (self.delivery.id, answer, last_success))
+
+    def observe(self, mailboxes: Mailboxes, uptime: int, now: int) -> None:
+        """Find out whether the task has come to start, or has ended."""
+        assert self.slot is not None
+        is_gone = self._is_gone()  # First: a task writes its ending before Celery lets go of it.
+        self.arrived_at = self.arrived_at or mailboxes.read(self.slot, ARRIVAL)
+        written = mailboxes.read(self.slot, ENDING)
+        ending = Ending(*written) if written else None
+        if ending and ending.state != "interrupted":
+            self.ending = ending
+        elif self.signalled and (ending or is_gone):
+            self.ending = self.signalled._replace(started_at=self.arrived_at)
+        elif ending or is_gone:
+            self._doubted_at = self._doubted_at or uptime
+            if uptime - self._doubted_at >= _SIGNAL_DELAY:
+                self.ending = ending or self._unexplained_ending(now)
+
+    def _is_gone(self) -> bool:
+        request = self.request() if self.request else None
+        return request is None or bool(
+            (request.time_start or self.signalled) and request not in worker_state.active_requests
+        )
+
+    def _unexplained_ending(self, now: int) -> Ending:
+        if self.is_ungated:
+            return Ending("untracked", now)
+        if self.arrived_at and self.is_recorded_running:
+            return Ending("interrupted", now, "Its process ended", self.arrived_at)
+        # Celery drops the requests that it has not started when it loses its connection.
+        return Ending("queued", now)

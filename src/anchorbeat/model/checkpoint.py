@@ -1,0 +1,45 @@
+"""Who leads a schedule, how far it has got, and what to do when the wall clock is far from that.
+
+After a small step back of the clock, no run is repeated, since each entry has its own position. A
+checkpoint that is further ahead than CLOCK_CORRECTION must have followed a wrong clock, and waiting
+for it could take years, so the schedule is rewound.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from anchorbeat.triggers.instants import HOUR
+
+CLOCK_CORRECTION = 3 * HOUR
+
+
+class Lease(NamedTuple):
+    holder: str | None
+    # Never repeats, so that a replica that leads again is not taken for its earlier self.
+    term: str
+
+
+class Checkpoint(NamedTuple):
+    # Every run due up to here has been sent or skipped, or is in the backlog.
+    reached: int = 0
+    # Makes each write differ from the last, and shows when the store has gone back in time.
+    serial: int = 0
+    # Stands for the leader's code entries, so that a standby can tell whether it has others.
+    digest: str = ""
+    # The zone and tzdata under which every entry has been indexed. Empty while that is redone.
+    indexed_in: str = ""
+    # Where the schedule stood before it was rewound to follow a corrected clock, and where after.
+    high: int | None = None
+    rewound_to: int | None = None
+
+    def corrected(self, now: int, store_now: Callable[[], int]) -> "Checkpoint | None":
+        """Return the checkpoint to go on from, if the clock has made this one wrong."""
+        reached, high = self.reached, self.high
+        # One replica with a slow clock must not rewind the others, so the store has to agree.
+        if reached - now > CLOCK_CORRECTION and reached - store_now() > CLOCK_CORRECTION:
+            high = max(reached, high or reached)
+            return self._replace(reached=now, high=high, rewound_to=now, indexed_in="")
+        # The clock has leapt back to where it was: it was the rewind that followed a wrong clock.
+        if high is not None and now >= high > reached + CLOCK_CORRECTION:
+            return self._replace(reached=high, high=None, rewound_to=None)
+        return None

@@ -1,0 +1,172 @@
+"""The header of a scheduled message: the one contract between beats and workers of any release.
+
+    version       2. Messages of the first release have none
+    entry, key    the entry's name, and the item's key in a fan-out
+    id            the task id that this header is for. On any other message it means nothing
+    token         differs between sendings of one run, and is kept by redeliveries and retries
+    scheduled_at, previous_at, next_at, zone      what `current_run()` gives
+    overlap       the entry's policy
+    store         the identity of the store that has the run's record
+    schedule      the named schedule
+    sent_at       when it was sent, in microseconds
+    position, request, part, kind      the record's key and kind, where they cannot be derived
+    run, step, steps, later      in a canvas: the run's own task id, this step's number, how many
+                                 there are, and those that can only start if this one succeeds
+    attempt       after `replace()`, what is added to the message's count of retries
+
+Workers of the first release read entry, key, token, the times, overlap, run, step and later, so
+those must keep their meaning. A worker ignores fields that it does not know.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from anchorbeat.model.entry import DEFAULT_SCHEDULE, Overlap
+from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.record import RunKey, SentBy, part_of
+from anchorbeat.model.run import Run
+from anchorbeat.triggers.instants import to_instant
+
+HEADER = "anchorbeat"
+VERSION = 2
+
+Fields = dict[str, Any]
+
+
+def shared_fields(message: OutgoingMessage, store: str, sent_at: int) -> Fields:
+    """Return the fields that are the same for the messages that have one `sharing_key`."""
+    policy = message.entry.policy
+    fields = {"version": VERSION, **_times(message.run), "overlap": policy.overlap}
+    fields |= {"store": store, "schedule": policy.schedule, "sent_at": sent_at}
+    if message.position != message.planned or message.request:
+        fields["position"] = message.position
+    if message.request:
+        fields |= {"request": message.request, "part": message.key.part, "kind": message.kind}
+    return fields
+
+
+def sharing_key(message: OutgoingMessage) -> object:
+    entry = message.entry
+    if message.request or message.position != message.planned:
+        return message
+    policy = entry.policy
+    return id(entry.trigger), message.planned, message.previous, policy.overlap, policy.schedule
+
+
+def own_fields(message: OutgoingMessage, task_id: str, token: str) -> Fields:
+    fields = {"entry": message.entry.name, "id": task_id, "token": token}
+    return {**fields, "key": message.item.key} if message.item else fields
+
+
+def for_step(fields: Fields, task_id: str, step: int, steps: int, later: list[int]) -> Fields:
+    """Return the header of one task in a canvas."""
+    own = {"id": task_id, "run": fields["id"], "step": step, "steps": steps, "later": later}
+    return {**fields, **own}
+
+
+def for_replacement(fields: Fields, retries: int, task_id: str | None, new_step: int) -> Fields:
+    """The task that inherits the id takes over the step. Others are new steps, which it needs."""
+    step, later = fields.get("step", 0), fields.get("later", [])
+    own = {"id": task_id, "step": step, "attempt": fields.get("attempt", 0) + retries + 1}
+    if task_id != fields.get("id"):
+        own |= {"step": new_step, "later": [step, *later]}
+    return {"run": fields.get("id"), **fields, **own}
+
+
+def for_run(run: Run) -> Fields:
+    """Return just what `current_run()` reads."""
+    last_success_at = run.last_success_at and run.last_success_at.isoformat()
+    return {"entry": run.name, "key": run.key, "last_success_at": last_success_at, **_times(run)}
+
+
+def run_of(fields: Mapping[str, Any]) -> Run:
+    def moment(text: str) -> datetime:
+        parsed = datetime.fromisoformat(text)
+        return parsed.astimezone(ZoneInfo(fields["zone"]) if fields["zone"] else planned.tzinfo)
+
+    planned = datetime.fromisoformat(fields["scheduled_at"])
+    previous_at, next_at, last_success_at = (
+        moment(text) if (text := fields.get(name)) else None
+        for name in ("previous_at", "next_at", "last_success_at")
+    )
+    scheduled_at = moment(fields["scheduled_at"])
+    return Run(
+        fields["entry"], scheduled_at, previous_at, next_at, fields.get("key"), last_success_at
+    )
+
+
+def is_for(fields: Mapping[str, Any], task_id: str) -> bool:
+    """Whether a header is the task's own, and not one that a user has passed on to another."""
+    return fields.get("id") in (None, task_id)
+
+
+def labelled(kwargsrepr: str | None, fields: Mapping[str, Any]) -> str:
+    """Add the entry and its planned time to the one free text that monitors such as Flower show."""
+    # As a comment, because Flower's search reads that text as a Python literal.
+    return f"{kwargsrepr or '{}'}  # {fields['entry']!r} at {fields['scheduled_at']}"
+
+
+@dataclass(slots=True)
+class Header:
+    """The fields as a worker needs them."""
+
+    version: int
+    key: RunKey
+    item: str | None
+    token: str
+    planned: int
+    # The time to the entry's next run, or 0.
+    period: int
+    overlap: Overlap
+    store: str
+    schedule: str
+    sent_at: int
+    kind: SentBy
+    run_id: str | None
+    step: int
+    steps: int
+    later: tuple[int, ...]
+    attempt: int
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> "Header":
+        """Raise LookupError, TypeError or ValueError for what is no header."""
+        get, planned = fields.get, _instant(fields["scheduled_at"])
+        item = None if get("key") is None else str(fields["key"])
+        position, part = int(get("position", planned)), get("part") or part_of(item)
+        return cls(
+            int(get("version", 1)),
+            RunKey(str(fields["entry"]), position, str(get("request", "")), str(part)),
+            item,
+            str(fields["token"]),
+            planned,
+            _instant(fields["next_at"]) - planned if fields["next_at"] else 0,
+            fields["overlap"],
+            str(get("store", "")),
+            str(get("schedule", DEFAULT_SCHEDULE)),
+            int(get("sent_at", 0)),
+            get("kind", "sent"),
+            get("run") or get("id"),
+            int(get("step", 0)),
+            int(get("steps", 1)),
+            tuple(map(int, get("later", ()))),
+            int(get("attempt", 0)),
+        )
+
+
+@lru_cache(maxsize=256)
+def _instant(text: str) -> int:
+    return to_instant(datetime.fromisoformat(text))
+
+
+def _times(run: Run) -> Fields:
+    return {
+        "scheduled_at": run.scheduled_at.isoformat(),
+        "previous_at": run.previous_at.isoformat() if run.previous_at else None,
+        "next_at": run.next_at.isoformat() if run.next_at else None,
+        "zone": getattr(run.scheduled_at.tzinfo, "key", None),
+    }

@@ -1,0 +1,62 @@
+"""The signs of life that beats and workers leave in the store."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from anchorbeat.triggers.instants import SECOND
+
+WORKER_HEARTBEAT = 3 * SECOND
+# A worker is suspect once it has been silent for this long, and dead once it has been suspect for
+# as long again. The second wait lets it report after an outage of the store.
+WORKER_SILENCE = 15 * SECOND
+
+
+class Heartbeat(NamedTuple):
+    """A replica's sign of life."""
+
+    replica: str
+    # By the store's clock.
+    until: int
+    # The replica's own clock when it wrote this.
+    clock: int
+    alerts: list[str]
+    # The addresses that it sends to.
+    broker: tuple[str, ...] = ()
+
+
+class WorkerHeartbeat(NamedTuple):
+    # Celery's name for the worker, "#" and a random id, since a restarted one has the same name.
+    worker: str
+    # By the store's clock.
+    until: int
+    queues: tuple[str, ...] = ()
+    # Names of other workers that have lately given runs back because they cannot use the store.
+    cut_off: tuple[str, ...] = ()
+    # Set by a process that has found it silent. Its next heartbeat clears this.
+    suspected_at: int | None = None
+
+    @property
+    def hostname(self) -> str:
+        return self.worker.rpartition("#")[0]
+
+    def is_dead(self, now: int, store_failed_at: int) -> bool:
+        """`store_failed_at` is when the asker last could not use the store."""
+        if self.suspected_at is None:
+            return False
+        return now - max(self.suspected_at, store_failed_at) >= WORKER_SILENCE
+
+
+class QueueReport(NamedTuple):
+    """Says that a worker that reports has served a queue."""
+
+    # When the newest run that it has received from there was sent, or 0.
+    reached: int
+    expires_at: int
+
+
+class Survey(NamedTuple):
+    """What the broker and the workers that answer through it say about some queues."""
+
+    empty: frozenset[str]
+    # Queue -> the names of the workers that consume it.
+    consumers: Mapping[str, frozenset[str]]

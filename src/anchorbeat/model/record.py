@@ -1,0 +1,213 @@
+"""The record of one sent run, from the moment it is queued until it has ended.
+
+A plain task has one step. A chain, group or chord has one for each of its tasks, and each item of
+a fan-out has a record of its own. A step changes state like this:
+
+    queued, retrying   -> prefetched, running   a worker receives it
+    prefetched         -> running               the pool starts it
+    prefetched         -> queued                its worker gives it back, or dies
+    running            -> retrying, queued      another message carries on
+    running            -> succeeded, failed     the task ends
+    running            -> interrupted           its worker dies
+    queued, retrying   -> lost, untracked       no worker that reports has it, and nor has the broker
+    any unfinished     -> revoked, expired
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Literal, NamedTuple
+
+from anchorbeat.model.entry import DEFAULT_SCHEDULE
+from anchorbeat.triggers.instants import DAY, MINUTE
+
+RunState = Literal[
+    "queued",
+    "running",
+    "retrying",
+    "succeeded",
+    "failed",
+    "revoked",
+    "expired",
+    "interrupted",
+    "lost",
+    "untracked",
+]
+# "skipped": a worker skipped the run for overlap, or an earlier step kept this one from starting.
+StepState = RunState | Literal["prefetched", "skipped"]
+SentBy = Literal["sent", "manual", "backfill", "rerun"]
+
+UNFINISHED = frozenset({"queued", "prefetched", "running", "retrying"})
+FAILURES = frozenset({"failed", "interrupted", "lost"})
+# A run with several steps or items has the first of these that any of them has.
+_PRECEDENCE: tuple[RunState, ...] = (
+    *("running", "retrying", "queued", "failed", "interrupted"),
+    *("lost", "revoked", "expired", "untracked", "succeeded"),
+)
+
+
+class RunKey(NamedTuple):
+    """What every process calls a record."""
+
+    name: str
+    # Its place among the entry's runs: the planned instant, or when it was asked for if later.
+    position: int
+    # Empty for a run that the scheduler plans. A random id for each request to send by hand.
+    request: str = ""
+    # Tells apart the messages of a fan-out or a backfill.
+    part: str = ""
+
+    def overtakes(self, other: "RunKey", now: int) -> bool:
+        """Whether it is the later run. One from the future was sent under a wrong clock."""
+        return other.position < self.position <= now + MINUTE
+
+
+def part_of(key: str | None) -> str:
+    """Return a short stand-in for a fan-out key, which may be long."""
+    return "" if key is None else blake2b(key.encode(), digest_size=10).hexdigest()
+
+
+def overall(states: Iterable[str]) -> RunState | None:
+    """Return the state of a whole, or None if all its parts were skipped."""
+    present = {"queued" if state == "prefetched" else state for state in states}
+    return next((state for state in _PRECEDENCE if state in present), None)
+
+
+@dataclass(slots=True)
+class Step:
+    state: StepState = "queued"
+    # The worker that has or had it, and that worker's id for its delivery of the message.
+    worker: str = ""
+    delivery: str = ""
+    # Differs between the sendings of a message, and not between its redeliveries or retries.
+    token: str = ""
+    # Rises with each retry and each `replace()`.
+    attempt: int = 0
+    error: str = ""
+    # Kept only in a canvas, to show its steps.
+    task: str = ""
+    task_id: str = ""
+
+    @property
+    def is_held(self) -> bool:
+        return self.state in ("prefetched", "running")
+
+
+@dataclass(slots=True)
+class RunRecord:
+    sent_at: int
+    schedule: str = DEFAULT_SCHEDULE
+    kind: SentBy = "sent"
+    # Given only where they cannot be derived from the record's key.
+    planned: int | None = None
+    task_id: str | None = None
+    # The fan-out key.
+    item: str | None = None
+    # Empty until a worker has had the run.
+    steps: dict[int, Step] = field(default_factory=dict)
+    started_at: int | None = None
+    finished_at: int | None = None
+    # Where its next message waits, if that is known, and when a worker should get to it.
+    queue: str = ""
+    expected_at: int = 0
+    # Whether it is known not to have started and to be in no queue, and how often that happened.
+    needs_resend: bool = False
+    resends: int = 0
+    is_cancelled: bool = False
+    # The state that history has, if the run was given up and has since turned up again.
+    recorded_as: RunState | None = None
+
+    @property
+    def state(self) -> RunState | None:
+        state = overall(step.state for step in self.steps.values()) if self.steps else "queued"
+        is_between_steps = state == "queued" and len(self.steps) > 1 and self.started_at
+        return "running" if is_between_steps else state
+
+    @property
+    def is_finished(self) -> bool:
+        return self.finished_at is not None
+
+    @property
+    def can_resend(self) -> bool:
+        """Whether sending the run afresh is right: nothing of it has started."""
+        return not any(step.state != "queued" or step.attempt for step in self.steps.values())
+
+    @property
+    def holder(self) -> str:
+        """A worker that has one of its steps, if any does."""
+        return next((step.worker for step in self.steps.values() if step.is_held), "")
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(step.state for step in self.steps.values())
+
+    def end(
+        self, number: int, state: StepState, now: int, error: str = "", later: Iterable[int] = ()
+    ) -> None:
+        """End a step, and the `later` ones that now cannot start."""
+        step = self.steps.setdefault(number, Step())
+        step.state, step.error = state, error
+        for other in later:
+            if (waiting := self.steps.get(other)) and waiting.state == "queued":
+                waiting.state = "skipped"
+        self.update_finished(now)
+
+    def end_unheld(self, state: StepState, now: int, error: str = "") -> None:
+        """End every step that is waiting for a worker."""
+        for number, step in list(self.steps.items()) or [(0, Step())]:
+            if step.state in ("queued", "retrying"):
+                self.end(number, state, now, error)
+
+    def cancel(self, now: int, why: str) -> None:
+        """Revoke what has not started. The workers stop the rest when they see the mark."""
+        self.is_cancelled = True
+        for number, step in list(self.steps.items()):
+            if step.state == "prefetched":
+                self.end(number, "revoked", now, why)
+        self.end_unheld("revoked", now, why)
+
+    def abandon(self, worker: str, now: int) -> None:
+        """Take back the steps of a worker that has died."""
+        for step in self.steps.values():
+            if step.worker == worker and step.state == "prefetched":
+                step.state, step.delivery = "queued", ""
+            elif step.worker == worker and step.state == "running":
+                step.state, step.error = "interrupted", "Its worker stopped answering"
+        if "interrupted" in self.counts and not self.holder:
+            self.end_unheld("skipped", now)
+        self.needs_resend, self.expected_at = self.can_resend, now
+        self.update_finished(now)
+
+    def update_finished(self, now: int) -> None:
+        is_over = self.steps and not any(step.state in UNFINISHED for step in self.steps.values())
+        self.finished_at = now if is_over else None
+
+
+# How many planned times of successes are kept. Runs that finish out of order need a few.
+_KEPT_SUCCESSES = 8
+# A fan-out key is remembered for this long after its next few runs would have come.
+_KEY_MEMORY = 35 * DAY
+
+
+@dataclass(slots=True)
+class Latest:
+    """What a starting run needs to know of the earlier runs of its entry, or of its fan-out key."""
+
+    # Planned instants, in order.
+    successes: list[int] = field(default_factory=list)
+    # Under overlap control, the last run that a worker took. No other starts until it has ended.
+    taken: RunKey | None = None
+    # Under overlap control, the last run that was sent. No other is sent until it has ended.
+    sent: RunKey | None = None
+    # When a fan-out key is forgotten unless it runs again.
+    expires_at: int | None = None
+
+    def success_before(self, planned: int) -> int | None:
+        return max((success for success in self.successes if success < planned), default=None)
+
+    def keep_key(self, now: int, period: int = 0) -> None:
+        self.expires_at = max(now + 3 * period + _KEY_MEMORY, self.expires_at or 0)
+
+    def add_success(self, planned: int) -> None:
+        self.successes = sorted({*self.successes, planned})[-_KEPT_SUCCESSES:]

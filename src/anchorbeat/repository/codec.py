@@ -1,0 +1,75 @@
+"""How one kind of value is kept in one table."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, fields
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+from anchorbeat.errors import CorruptRecord, shown
+from anchorbeat.stores.base import Row, Table
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+logger = logging.getLogger("anchorbeat")
+
+dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, CorruptRecord)
+
+
+def _itself(key: Any) -> Any:
+    return key
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Codec(Generic[K, V]):
+    table: Table
+    load: Callable[[K, str], V]
+    # Gives the body, and the row's place in an index.
+    dump: Callable[[V], Row]
+    key_text: Callable[[K], str] = _itself
+    key_of: Callable[[str], K] = _itself
+
+    def read(self, key: K, body: str | None) -> V | None:
+        """A row that cannot be read is logged, and counts as absent."""
+        if body is None:
+            return None
+        try:
+            return self.load(key, body)
+        except UNREADABLE:
+            report_damage(f"The row {shown(key)} of {self.table.name!r}", "It is passed over.")
+            return None
+
+
+def report_damage(what: str, remedy: str) -> None:
+    logger.error("%s is missing or garbled. %s", what, remedy, extra={"event": "damage"})
+
+
+def instant(value: Any) -> int:
+    if type(value) is not int or not -(2**55) < value <= 2**60:
+        raise ValueError(f"{value!r} is not an instant")
+    return value
+
+
+def optional_instant(value: Any) -> int | None:
+    return None if value is None else instant(value)
+
+
+def unusual(value: Any) -> dict[str, Any]:
+    """Return the fields of a dataclass or a named tuple that differ from their defaults."""
+    kind: type = type(value)
+    pairs = ((name, getattr(value, name), default) for name, default in _defaults(kind))
+    return {name: given for name, given, default in pairs if given != default}
+
+
+@cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    if issubclass(kind, tuple):
+        return list(kind._field_defaults.items())  # type: ignore[attr-defined]
+    return [
+        (each.name, each.default if each.default_factory is MISSING else each.default_factory())
+        for each in fields(kind)
+        if each.default is not MISSING or each.default_factory is not MISSING
+    ]

@@ -1,0 +1,126 @@
+"""What beat and `Schedule` both do with the records of runs."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+
+from anchorbeat.model.history import DEFAULT_LENGTH, History
+from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
+from anchorbeat.repository.codec import Codec
+from anchorbeat.repository.repository import Repository
+from anchorbeat.repository.tables import (
+    DEADLINES,
+    FAILING,
+    HISTORY,
+    LATEST,
+    NOTES,
+    PROGRESS,
+    RUNS,
+    prefix_of,
+    queued_row,
+)
+from anchorbeat.repository.transaction import Transaction, Writes
+from anchorbeat.stores.base import Row
+
+# A weekend without workers may leave very many records. History shows only the newest.
+_MOST_UNSETTLED = 2000
+
+
+def records_of(
+    repository: Repository,
+    name: str,
+    position: int | None = None,
+    request: str = "",
+    *,
+    codec: Codec[RunKey, RunRecord] = RUNS,
+    page: int = 100,
+) -> Iterator[tuple[RunKey, RunRecord]]:
+    """Yield an entry's records, newest first, or only those of one run."""
+    rows = repository.scan(codec, prefix=prefix_of(name, position, request), page=page)
+    # Another name may start with this one and the separator.
+    return ((key, record) for key, record in rows if key.name == name)
+
+
+def add_queued(writes: Writes, sent: Sequence[tuple[OutgoingMessage, str]], sent_at: int) -> None:
+    """Record messages, each with its queue, unless a worker has been quicker."""
+    rows = writes.change.add.setdefault(RUNS.table, {})
+    # A burst has thousands of rows that are alike.
+    alike: dict[object, Row] = {}
+    for message, queue in sent:
+        entry = message.entry
+        kind = (queue, entry.delay) if message.position == message.planned else message
+        if (row := alike.get(kind)) is None:
+            row = alike[kind] = queued_row(message.record(sent_at), queue, entry.delay)
+        rows[RUNS.key_text(message.key)] = row
+
+
+def take_turns(repository: Repository, messages: Sequence[OutgoingMessage], now: int) -> list[bool]:
+    return repository.transact_all([partial(take_turn, message=m, now=now) for m in messages])
+
+
+def take_turn(tx: Transaction, message: OutgoingMessage, now: int) -> bool:
+    """Under overlap control, return whether a run may be sent, and if so make it the last one."""
+    key, latest_key = message.key, (message.entry.name, part_of(message.item_key))
+    latest = tx.peek(LATEST, latest_key) or Latest()
+    if latest.sent and not (key.request or latest.sent.request) and latest.sent.overtakes(key, now):
+        return (
+            True  # A leader that has been replaced is sending a copy, which no worker will start.
+        )
+    others = {latest.sent or key, latest.taken or key} - {key}
+    tx.will_read(RUNS, *others)
+    for other in others:
+        if (record := tx.peek(RUNS, other)) and not record.is_finished:
+            if message.entry.policy.overlap != "replace":
+                return False
+            cancel(tx, other, now, "Replaced by a newer run")
+    tx.get(LATEST, latest_key)
+    latest.sent = key
+    if message.item:
+        latest.keep_key(now)
+    tx.put(LATEST, latest_key, latest)
+    return True
+
+
+def cancel(tx: Transaction, key: RunKey, now: int, why: str) -> bool:
+    """Cancel a run, and return whether it had still to finish."""
+    record = tx.get(RUNS, key)
+    if record is None or record.is_finished or record.is_cancelled:
+        return False
+    record.cancel(now, why)
+    tx.put(RUNS, key, record)
+    return True
+
+
+def history_of(repository: Repository, name: str, length: int = DEFAULT_LENGTH) -> History:
+    """Return an entry's history, together with the runs and notes that are not yet part of it."""
+    # Those come first: if one is settled meanwhile, it is found twice rather than never.
+    records = list(islice(records_of(repository, name), _MOST_UNSETTLED))
+    notes = repository.scan(NOTES, prefix=prefix_of(name), page=100)
+    outcomes = [note.outcome for key, note in islice(notes, _MOST_UNSETTLED) if key.name == name]
+    history = repository.get(HISTORY, name) or History(name)
+    known = {(each.kind, each.last) for each in history.others}
+    for outcome in sorted(outcomes, key=lambda each: (each.at, each.last)):
+        if (outcome.kind, outcome.last) not in known:
+            history.add(outcome)
+    wholes = {(each.position, each.request): True for each in outcomes if each.kind == "sent"}
+    for key, record in reversed(records):
+        settled = history.find(key.position, key.request)
+        if key.part or not (settled and settled.is_finished) or record.recorded_as:
+            history.add_record(key, record)
+        if key.part:
+            whole = key.position, key.request
+            wholes[whole] = wholes.get(whole, True) and len(records) < _MOST_UNSETTLED
+    progress = repository.get(PROGRESS, name) if wholes else None
+    for (position, request), is_complete in wholes.items():
+        is_sent = bool(request) or progress is None or position <= progress.position
+        history.sum_up(position, request, is_complete=is_complete and is_sent)
+    del history.sent[:-length], history.others[:-length]
+    return history
+
+
+def forget_outcomes(writes: Writes, name: str) -> None:
+    """Delete an entry's history and health. Rows for fan-out keys and given-up runs expire."""
+    for codec in (HISTORY, FAILING, DEADLINES):
+        writes.put(codec, name, None)
+    writes.put(LATEST, (name, ""), None)
