@@ -13,6 +13,7 @@ DURABLE = [*REDIS, *SQL]
 EVERY = ["memory", *DURABLE]
 # One for each implementation, for tests that do not depend on the way there.
 SERVERS = ["redis", "postgres", "mariadb"]
+DATABASES = ["sqlite", "postgres", "mariadb"]
 ENGINES = ["sqlite", *SERVERS]
 
 PASSWORD = "s3cret/hunter2"

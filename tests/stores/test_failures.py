@@ -12,31 +12,33 @@ from sqlalchemy import event, make_url
 
 from anchorbeat.engine.lease import DURATION
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.stores import Change, Swap, open_store
+from anchorbeat.stores import Change, open_store
 from anchorbeat.stores.base import TIMEOUT
 from anchorbeat.stores.sql.dialects import DEADLINE
 from tests.servers import Proxy, Redis, SentinelSet, wait_until
 from tests.stores.places import ENGINES, PASSWORD, SERVERS, as_backend, database, new_app, store_at
+from tests.stores.rows import T, U, commit, get, listed, plain, write
 
-CLAIM = Swap("claim", None, "token", 3600)
-WRITE = Change(put={"t": {"a": "new", "b": "new"}}, append={"log": ["new"]})
+WRITE = Change(put={T: plain({"a": "new", "b": "new"})}, add={U: {"c": ("new", "i", 1)}})
+# Too many rows for one statement, so that every database needs a transaction.
+BULK = Change(put={T: plain(dict.fromkeys(["a", *map(str, range(5001))], "late"))})
 
 
 def used(store):
-    assert store.commit(Change(put={"t": {"a": "old"}}))
+    write(store, a="old")
     return store
 
 
 def operations(store):
     return [
         store.now,
-        partial(store.get, "t", ["a"]),
-        partial(store.scan, "t", limit=1),
-        partial(store.count, "t"),
-        partial(store.tail, "log", 0, 1),
-        partial(store.commit, Change(expect={"t": {"a": "old"}})),
-        partial(store.peek, ["claim"]),
-        partial(store.swap, [CLAIM]),
+        partial(get, store, "a"),
+        partial(store.scan, T, limit=1),
+        partial(store.scan_due, T, "i", limit=1),
+        partial(store.count, T),
+        partial(store.count_due, T, "i", [0, 1]),
+        partial(store.indexes, T),
+        partial(commit, store, {T: {"a": "old"}}),
     ]
 
 
@@ -52,15 +54,14 @@ def succeeds(call):
 
 
 def assert_only_reads_work(store, cause):
-    assert cause in failure(partial(store.commit, WRITE))
-    assert (list(store.rows("t")), store.tail("log", 0, 5)) == ([("a", "old")], (0, []))
+    assert cause in failure(partial(store.apply, [WRITE], {}))
+    assert (listed(store), get(store, "a"), store.indexes(U)) == ([("a", "old")], ["old"], [])
 
 
 def assert_recovered(store):
-    assert store.get("t", ["a"]) == ["old"]
-    assert store.commit(WRITE)
-    assert store.swap([CLAIM]) == ["token"]
-    assert store.tail("log", 0, 5) == (1, [(1, "new")])
+    assert get(store, "a") == ["old"]
+    assert store.apply([WRITE], {T: ["a"]}) == ([True], {T: ["new"]})
+    assert store.scan_due(U, "i", limit=5) == [(1, "c", "new")]
 
 
 def with_listener(url, name, listener):
@@ -110,11 +111,12 @@ def test_a_commit_whose_connection_is_cut_is_never_applied_twice(server, empty_u
     with ThreadPoolExecutor() as threads, Proxy(server) as proxy:
         store = used(store_at(proxy.through(empty_url)))
         proxy.delay(0.1)
-        commit = threads.submit(succeeds, partial(store.commit, WRITE))
-        wait_until(lambda: direct.tail("log", 0, 0).head)
+        change = Change({T: {"a": "old"}}, WRITE.put)
+        attempt = threads.submit(succeeds, partial(store.apply, [change], {}))
+        wait_until(lambda: get(direct, "a") == ["new"])
         proxy.cut()
-        commit.result()
-    assert direct.tail("log", 0, 5) == (1, [(1, "new")])
+        # A second go would find the row changed, and report a failed expectation.
+        assert attempt.result() in (None, ([True], {}))
 
 
 def test_a_full_redis():
@@ -123,8 +125,7 @@ def test_a_full_redis():
         client.config_set("maxmemory", 1)
         assert_only_reads_work(store, "maxmemory")
         # Deleting is allowed on a full server, and would let the rest of a script through.
-        failure(partial(store.commit, Change(put={"t": {"a": None}, "u": {"a": "new"}})))
-        failure(partial(store.swap, [CLAIM]))
+        failure(partial(commit, store, put={T: {"a": None}, U: plain({"a": "new"})}))
         client.config_set("maxmemory", 0)
         assert_recovered(store)
 
@@ -134,8 +135,8 @@ def test_a_full_sqlite_file(tmp_path):
         driver.execute("PRAGMA max_page_count = 500")
 
     store = used(with_listener(f"sqlite:///{tmp_path}/state.db", "connect", limit))
-    too_much = Change(put=WRITE.put, append={"log": ["x" * 5_000_000]})
-    assert "full" in failure(partial(store.commit, too_much))
+    too_much = Change(put=WRITE.put, add={U: plain({"a": "x" * 5_000_000})})
+    assert "full" in failure(partial(store.apply, [too_much], {}))
     assert_recovered(store)
 
 
@@ -146,7 +147,6 @@ def test_a_read_only_redis(redis_server):
             master.black_hole()  # So that the new replica keeps its data.
             client.replicaof(master.host, master.port)
             assert_only_reads_work(store, "read only")
-            failure(partial(store.swap, [CLAIM]))
             client.replicaof("no", "one")
         assert_recovered(store)
 
@@ -157,7 +157,7 @@ def test_a_read_only_postgresql(postgres_server, postgres_url):
     postgres_server.execute(f"{setting} = on")
     store.close()
     assert_only_reads_work(store, "read-only")
-    failure(partial(store.swap, [CLAIM]))
+    failure(partial(write, store, a="new"))  # This drops the connection that the reads made.
     postgres_server.execute(f"{setting} = off")
     assert_recovered(store)
 
@@ -167,7 +167,6 @@ def test_a_read_only_mariadb(mariadb_server, mariadb_url):
     mariadb_server.execute("SET GLOBAL read_only = ON")
     try:
         assert_only_reads_work(store, "read-only")
-        failure(partial(store.swap, [CLAIM]))
     finally:
         mariadb_server.execute("SET GLOBAL read_only = OFF")
     assert_recovered(store)
@@ -195,12 +194,12 @@ def test_the_server_ends_the_transaction_of_a_frozen_client(empty_url):
 
     store = with_listener(empty_url, "before_cursor_execute", freeze)
     with ThreadPoolExecutor() as threads:
-        error = threads.submit(failure, partial(store.commit, Change(put={"t": {"a": "late"}})))
+        error = threads.submit(failure, partial(store.apply, [BULK], {}))
         assert frozen.wait(30)
-        assert other.commit(Change({"t": {"a": "old"}}, {"t": {"a": "taken over"}}))
+        assert commit(other, {T: {"a": "old"}}, {T: plain({"a": "taken over"})})
         thawed.set()
         error.result()
-    assert store.get("t", ["a"]) == ["taken over"]
+    assert get(store, "a") == ["taken over"]
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres", "mariadb"])
@@ -208,13 +207,13 @@ def test_a_signal_that_unwinds_a_commit_leaves_no_lock_and_no_half(empty_url):
     other, exits = used(store_at(empty_url)), [SystemExit()]
 
     def interrupt(connection, cursor, statement, *_):
-        if statement.startswith("INSERT INTO anchorbeat_logs") and exits:
+        if statement == "COMMIT" and exits:
             raise exits.pop()
 
     store = with_listener(empty_url, "before_cursor_execute", interrupt)
     with pytest.raises(SystemExit):
-        store.commit(WRITE)
-    assert other.commit(Change(expect={"t": {"a": "old"}}))
+        store.apply([BULK], {})
+    assert commit(other, {T: {"a": "old"}})
     assert_recovered(store)
 
 
@@ -228,7 +227,7 @@ def test_a_store_outlives_the_loss_of_its_data(kind, empty_url, redis_server):
     else:
         with database(empty_url) as execute:
             execute("DROP TABLE anchorbeat_rows")
-    assert store.count("t") == 0
+    assert store.count(T) == 0
     assert_recovered(used(store))
 
 
@@ -240,11 +239,11 @@ def test_sentinel_failover_and_then_the_loss_of_the_sentinels():
     with SentinelSet(password=PASSWORD) as servers:
         store = used(behind(servers))
         servers.fail_over()
-        wait_until(lambda: succeeds(partial(store.commit, Change())))
+        wait_until(lambda: succeeds(partial(commit, store, put={U: {"a": None}})))
         servers.sentinels[0].kill()
         with servers.master.client() as client:
             client.config_set("maxmemory", 1)
-            failure(partial(store.commit, WRITE))  # An error makes it ask the sentinels again.
+            failure(partial(store.apply, [WRITE], {}))  # An error makes it ask the sentinels again.
             client.config_set("maxmemory", 0)
         assert_recovered(store)
         assert "hunter2" not in failure(behind(servers).now)
@@ -262,7 +261,7 @@ def test_a_silent_sentinel_is_passed_over(sentinels):
     ("policy", "memory", "loss"),
     [
         ("allkeys-lru", "1gb", "the schedule's state"),
-        ("volatile-ttl", "1gb", "claims"),
+        ("volatile-ttl", "1gb", None),
         ("allkeys-lru", 0, None),
         ("noeviction", "1gb", None),
     ],

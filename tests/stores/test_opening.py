@@ -9,9 +9,10 @@ import pytest
 from sqlalchemy import make_url
 
 from anchorbeat.errors import InvalidSetting, NoStore, StoreUnavailable
-from anchorbeat.stores import Change, Swap, open_store
+from anchorbeat.stores import open_store
 from tests.servers import Redis, free_port
 from tests.stores.places import PASSWORD, database, new_app, point_django_at, store_at
+from tests.stores.rows import T, commit, get, listed
 
 SECRET = quote(PASSWORD, safe="")
 
@@ -24,14 +25,12 @@ def refusal(kind, call):
 
 
 def use_everything(store):
-    rows, log = {"t": {"a": "1", "b": None}}, {"log": ["x", "y"]}
-    assert store.commit(Change({"t": {"a": None}}, rows, {"t": {"c": "1"}}, log, {"log": 1}))
-    assert (store.get("t", ["a"]), list(store.rows("t"))) == (["1"], [("a", "1")])
-    assert (store.count("t"), store.tail("log", 0, 5)) == (1, (2, [(2, "y")]))
-    assert store.commit(Change(retire={"t": {"a": "1"}}, keep={"log": 0}))
-    assert store.swap([Swap("cell", None, "1", 60), Swap("brief", None, "1", 1e-6)])[0] == "1"
-    assert store.swap([Swap("cell", "1", "2", 60)]) == store.peek(["cell"]) == ["2"]
-    store.sweep()
+    assert commit(store, {T: {"a": None}}, {T: {"a": ("1", "i", 2), "b": None}})
+    assert (get(store, "a"), listed(store), store.indexes(T)) == (["1"], [("a", "1")], ["i"])
+    for reverse in (False, True):
+        assert store.scan_due(T, "i", limit=1, reverse=reverse) == [(2, "a", "1")]
+    assert (store.count(T), store.count_due(T, "i", [0, 5])) == (1, [1])
+    assert commit(store, put={T: {"a": None}})
     assert store.now() and store.hazards() == []
 
 
@@ -149,7 +148,7 @@ def test_the_backends_separate_settings_are_used(guarded_redis):
 def test_a_certificate_is_checked_unless_the_url_says_otherwise(guarded_redis):
     url = guarded_redis.url.partition("?")[0]
     assert "CERTIFICATE_VERIFY_FAILED" in refusal(StoreUnavailable, store_at(url).now)
-    assert store_at(f"{url}?ssl_cert_reqs=none").count("t") == 0
+    assert store_at(f"{url}?ssl_cert_reqs=none").count(T) == 0
 
 
 def test_the_tables_join_the_backends_schema(postgres_url):
@@ -159,13 +158,13 @@ def test_the_tables_join_the_backends_schema(postgres_url):
     options["database_engine_options"] = {"pool_size": 3, "connect_args": {"sslmode": "disable"}}
     use_everything(open_store(new_app(result_backend=f"db+{postgres_url}", **options)))
     with database(postgres_url) as execute:
-        assert execute("SELECT count(*) FROM jobs.anchorbeat_heads").scalar() == 1
+        assert execute("SELECT count(*) FROM jobs.anchorbeat_counts").scalar() == 1
 
 
 def test_the_documented_redis_permissions_are_enough():
     commands = (
-        "select time eval evalsha get set del incrby hget hmget hset hdel hlen hkeys "
-        "zadd zrem zcard zrangebylex rpush lrange llen ltrim"
+        "select time eval evalsha set hmget hset hdel hlen hkeys "
+        "zadd zrem zcard zrangebylex zrevrangebylex zlexcount"
     )
     rules = ["on", ">pass", "~anchorbeat:*", *(f"+{name}" for name in commands.split())]
     with Redis() as server, server.client() as client:
@@ -186,8 +185,8 @@ def test_the_documented_postgresql_permissions_are_enough(postgres_url):
     with database(postgres_url) as execute:
         execute(f"CREATE USER {name}; REVOKE CREATE ON SCHEMA public FROM PUBLIC")
     store = store_at(postgres_url.replace("postgres@", f"{name}@"))
-    assert "permission denied" in refusal(StoreUnavailable, lambda: store.count("t"))
-    store_at(postgres_url).count("t")
+    assert "permission denied" in refusal(StoreUnavailable, lambda: store.count(T))
+    store_at(postgres_url).count(T)
     with database(postgres_url) as execute:
         execute(f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {name}")
     use_everything(store)
@@ -195,6 +194,6 @@ def test_the_documented_postgresql_permissions_are_enough(postgres_url):
 
 def test_the_documented_mariadb_permissions_are_enough(mariadb_server, mariadb_url):
     store = store_at(mariadb_server.new_user(mariadb_url, "SELECT, INSERT, UPDATE, DELETE"))
-    assert "CREATE command denied" in refusal(StoreUnavailable, lambda: store.count("t"))
-    store_at(mariadb_url).count("t")
+    assert "CREATE command denied" in refusal(StoreUnavailable, lambda: store.count(T))
+    store_at(mariadb_url).count(T)
     use_everything(store)

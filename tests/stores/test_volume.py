@@ -3,11 +3,9 @@
 import pytest
 from sqlalchemy import NullPool, create_engine, event
 
-from anchorbeat.stores import Change, Swap, open_store
-from tests.servers import wait_until
-from tests.stores.places import ENGINES, as_backend, database, new_app, store_at
-
-CLAIM = Swap("claim", None, "token", 3600)
+from anchorbeat.stores import Change, open_store
+from tests.stores.places import DATABASES, ENGINES, as_backend, database, new_app, store_at
+from tests.stores.rows import T, U, commit, get, listed, plain, write
 
 
 def watched_store(url):
@@ -18,65 +16,85 @@ def watched_store(url):
         event.listen(engine, "before_cursor_execute", lambda *call: statements.append(call[2:4]))
 
     store = open_store(new_app(result_backend=as_backend(url), database_engine_callback=watch))
-    store.count("t")
+    store.count(T)
     statements.clear()
     return store, statements
 
 
 @pytest.mark.parametrize("kind", ["memory", *ENGINES])
 def test_many_rows_and_large_values(store):
-    rows = {f"{n:05}": str(n) for n in range(10_001)} | {"large": "é" * 1_500_000}
-    change = Change({"t": dict.fromkeys(rows)}, {"t": rows}, append={"log": [*rows.values()]})
-    assert store.commit(change)
-    assert list(store.rows("t")) == list(rows.items())
-    assert store.tail("log", 0, 20_000) == (len(rows), list(enumerate(rows.values(), 1)))
-    assert store.commit(Change(retire={"t": rows}))
-    assert store.count("t") == 0
-    swaps = [Swap(str(n), None, str(-n), 3600) for n in range(600)]
-    assert store.swap(swaps) == [swap.new for swap in swaps]
+    bodies = {f"{n:05}": str(n) for n in range(10_001)} | {"large": "é" * 1_500_000}
+    rows = {key: (body, "i", 0) for key, body in bodies.items()}
+    assert not commit(store, {U: {"a": "missing"}}, {T: rows})
+    assert commit(store, {T: dict.fromkeys(rows)}, {T: rows})
+    assert (listed(store), get(store, *rows)) == (list(bodies.items()), list(bodies.values()))
+    assert store.scan_due(T, "i", limit=20_000) == [(0, *row) for row in bodies.items()]
+    assert store.count_due(T, "i", range(-500, 2)) == [0] * 500 + [len(rows)]
+    assert commit(store, {T: bodies}, {T: dict.fromkeys(rows)})
+    assert (store.count(T), store.indexes(T)) == (0, [])
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgres", "mariadb"])
-def test_a_claim_and_an_idle_poll_are_one_statement_each(empty_url):
+@pytest.mark.parametrize("kind", DATABASES)
+def test_the_count_of_a_big_table_follows_every_kind_of_write(empty_url, monkeypatch):
+    monkeypatch.setattr("anchorbeat.stores.sql.store._COUNTED_AT_ONCE", 500)
     store, statements = watched_store(empty_url)
-    assert (store.swap([CLAIM]), len(statements)) == (["token"], 1)
-    assert (store.tail("changes", 0, 100), len(statements)) == ((0, []), 2)
+    write(store, **dict.fromkeys(map(str, range(1200)), "x"))
+    assert store.count(T) == 1200
+    for expect, put, add, growth in [
+        ({}, {"0": "y", "a": "y"}, {}, 1),
+        ({}, {"1": None, "never": None}, {}, -1),
+        ({}, {}, {"2": "y", "b": "y"}, 1),
+        ({"3": "x", "4": "x", "absent": None}, {"3": None, "4": "y"}, {}, -1),
+        ({"c": None, "d": None}, {"c": "y", "d": None}, {}, 1),
+        ({"z": "wrong"}, {"e": "y"}, {}, 0),
+    ]:
+        before = store.count(T)
+        commit(store, {T: expect}, {T: plain(put)}, {T: plain(add)})
+        statements.clear()
+        assert (store.count(T), len(statements)) == (before + growth, 2)
 
 
-def test_a_claim_a_poll_and_a_batch_are_one_round_trip_each(redis_server, redis_url):
+@pytest.mark.parametrize("kind", DATABASES)
+def test_a_read_is_one_statement(empty_url):
+    store, statements = watched_store(empty_url)
+    assert store.apply([], {T: ["a"], U: ["b"]}).bodies == {T: [None], U: [None]}
+    assert len(statements) == 1
+
+
+def batch_of(turn):
+    return [Change({T: {key + turn: None}}, {T: {key + turn: ("1", "i", 0)}}) for key in "abc"]
+
+
+def test_a_batch_and_a_read_are_one_statement_on_postgresql(postgres_url):
+    store, statements = watched_store(postgres_url)
+    assert store.apply(batch_of("1"), {T: ["a1"]}) == ([True] * 3, {T: ["1"]})
+    assert len(statements) == 1
+
+
+def test_a_batch_and_a_read_are_one_round_trip_on_redis(redis_server, redis_url):
     store = store_at(redis_url)
-
-    def work():
-        store.swap([CLAIM])
-        store.tail("changes", 0, 100)
-        store.commit(Change({"t": {"a": None}}, {"t": {"b": "1"}}, append={"journal": ["x"]}))
-
-    work()
+    store.apply(batch_of("1"), {})
     with redis_server.client() as client:
         before = client.info("stats")["total_reads_processed"]
-        work()
-        assert client.info("stats")["total_reads_processed"] - before == 3 + 1
+        assert store.apply(batch_of("2"), {T: ["a2"]}) == ([True] * 3, {T: ["1"]})
+        assert client.info("stats")["total_reads_processed"] - before == 1 + 1
 
 
-def test_postgresql_finds_keys_without_reading_the_table_after_a_bulk_add(postgres_url):
-    store, statements = watched_store(postgres_url)
-    store.commit(Change(put={"other": {"a": "1"}}))
-    with database(postgres_url) as execute:
-        execute("ANALYZE")
-    store.commit(Change(put={"t": {str(n): "value" * 40 for n in range(5000)}}))
-    assert store.get("t", ["7", "none"]) == ["value" * 40, None]
-    statement, parameters = statements[-1]
-    with create_engine(postgres_url, poolclass=NullPool).connect() as connection:
-        plan = connection.exec_driver_sql(f"EXPLAIN ANALYZE {statement}", parameters).scalars()
-        assert "Rows Removed" not in "\n".join(plan)
-
-
-@pytest.mark.parametrize("kind", ["sqlite", "postgres", "mariadb"])
-def test_a_sweep_frees_expired_cells_even_of_an_abandoned_namespace(empty_url):
-    store, abandoned = store_at(empty_url), store_at(empty_url, anchorbeat_namespace="old")
-    for each in (abandoned, store):
-        each.swap([CLAIM, Swap("brief", None, "token", 0.001)])
-    wait_until(lambda: store.peek(["brief"]) == [None])
-    store.sweep()
+@pytest.mark.parametrize("kind", DATABASES)
+def test_indexes_are_used_after_a_bulk_add_that_the_statistics_have_missed(kind, empty_url):
+    store, statements = watched_store(empty_url)
+    write(store, U, a="1")
     with database(empty_url) as execute:
-        assert execute("SELECT count(*) FROM anchorbeat_cells").scalar() == 2
+        execute("ANALYZE TABLE anchorbeat_rows" if kind == "mariadb" else "ANALYZE")
+    commit(store, put={T: {str(n): ("value" * 40, "i", 0) for n in range(5000)}})
+    statements.clear()
+    store.scan_due(T, "i", after=(0, "4"), limit=500)
+    store.scan_due(T, "i", until=0, limit=500, reverse=True)
+    store.count_due(T, "i", [1, 2])
+    store.indexes(T)
+    explain = "EXPLAIN QUERY PLAN" if kind == "sqlite" else "EXPLAIN"
+    with create_engine(empty_url, poolclass=NullPool).connect() as connection:
+        for statement, parameters in statements:
+            plan = str(connection.exec_driver_sql(f"{explain} {statement}", parameters).all())
+            assert "anchorbeat_rows_by_due" in plan
+            assert not any(sign in plan for sign in ["Sort", "filesort", "TEMP", "Filter"])
