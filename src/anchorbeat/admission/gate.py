@@ -15,6 +15,7 @@ from anchorbeat.repository.tables import LATEST, META, QUEUES, RUNS, WORKERS, Me
 from anchorbeat.triggers.instants import DAY
 
 _QUEUE_MEMORY = 30 * DAY
+_GO = ("start", "untracked")
 
 
 class Gate:
@@ -24,6 +25,7 @@ class Gate:
         self._repository, self._clock = repository, clock
         self.name = f"{hostname}#{uuid4().hex[:8]}"
         self._cache = Cache()
+        self._old_rules = upgrade.OldRules(repository, self.name)
         self._meta: Meta | None = None
         # What to add to the uptime to get the store's time. None before the first heartbeat.
         self._store_offset: int | None = None
@@ -68,6 +70,7 @@ class Gate:
         self._meta = self._repository.get(META, "store")
         now = self._repository.now()
         self._store_offset = now - self._clock.uptime()
+        self._old_rules.extend(now)
         beat = WorkerHeartbeat(self.name, now + WORKER_SILENCE, queues, cut_off)
 
         def write(tx: Transaction) -> None:
@@ -87,10 +90,7 @@ class Gate:
         offset, uptime = self._store_offset or 0, self._clock.uptime()
         failed_at = 0 if self._failed_at is None else self._failed_at + offset
         worker = rules.Worker(self.name, self._clock.now(), uptime + offset, failed_at)
-        upgrade.end_flights(self._repository, [each.header for each, _ in ended])
-        refused = upgrade.claim(
-            self._repository, self._meta, [(d.task_id, d.header) for d, _ in wanted]
-        )
+        self._old_rules.end(ended, worker.store_now)
 
         self._cache.trim()
         jobs: list[Callable[[Transaction], Any]] = [
@@ -99,20 +99,40 @@ class Gate:
             if self._is_ours(delivery)
         ]
         first_verdict = len(jobs)
-        for (delivery, starts), is_copy in zip(wanted, refused, strict=True):
+        for delivery, starts in wanted:
             header, queue = delivery.header, delivery.queue
             # The usual message finds the record as its sender wrote it, so needs no read first.
             self._cache.guess(RUNS, header.key, rules.queued_record(header))
             self._reached[queue] = max(header.sent_at, self._reached.get(queue, 0))
-            jobs.append(partial(self._take, delivery, worker, starts, is_copy))
-        return self._repository.transact_all(jobs, self._cache)[first_verdict:]
+            jobs.append(partial(self._take, delivery, worker, starts))
+        verdicts = self._repository.transact_all(jobs, self._cache)[first_verdict:]
+        return self._under_old_rules(wanted, verdicts, worker)
+
+    def _under_old_rules(
+        self, wanted: Sequence[tuple[Delivery, bool]], verdicts: list[Verdict], worker: rules.Worker
+    ) -> list[Verdict]:
+        """Turn down what older workers have run or are in the way of, and say so in its record."""
+        claims_until = self._meta.claims_until if self._meta else 0
+        allowed = [pair for pair, verdict in zip(wanted, verdicts, strict=True) if verdict in _GO]
+        refused = self._old_rules.refusals(allowed, claims_until, worker.store_now)
+        jobs: list[Callable[[Transaction], Any]] = []
+        for delivery, _ in allowed:
+            if delivery not in refused or not self._is_ours(delivery):
+                continue
+            if refused[delivery] == "wait":
+                jobs.append(partial(rules.take, delivery=delivery, worker=worker, starts=False))
+                continue
+            ending = Ending("untracked" if refused[delivery] == "copy" else "skipped", worker.now)
+            jobs.append(partial(rules.finish, delivery=delivery, worker=worker, ending=ending))
+        self._repository.transact_all(jobs, self._cache)
+        return [refused.get(d, verdict) for (d, _), verdict in zip(wanted, verdicts, strict=True)]
 
     def _take(
-        self, delivery: Delivery, worker: rules.Worker, starts: bool, is_copy: bool, tx: Transaction
+        self, delivery: Delivery, worker: rules.Worker, starts: bool, tx: Transaction
     ) -> Verdict:
         header = delivery.header
-        if is_copy or not self._is_ours(delivery):
-            return "copy" if is_copy else "untracked"
+        if not self._is_ours(delivery):
+            return "untracked"
         tx.read_afterwards(LATEST, rules.latest_key(header))
         return rules.take(tx, delivery, worker, starts=starts)
 

@@ -16,7 +16,7 @@ from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.model.message import OutgoingMessage, SendError
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import hold_on
-from anchorbeat.repository import runs
+from anchorbeat.repository import runs, upgrade
 from anchorbeat.repository.tables import DECLARED, INBOX, NOTES, Note, index, note_key
 from anchorbeat.triggers.instants import SECOND
 
@@ -173,9 +173,10 @@ class Dispatcher:
         return errors
 
     def _send_late(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
-        results: dict[OutgoingMessage, str | SendError] = {}
+        context, results = self._context, dict[OutgoingMessage, str | SendError]()
         if exclusive := [each for each in messages if each.entry.policy.overlap != "allow"]:
             try:
+                upgrade.end_unreported(context.repository, context.claims_until, exclusive, now)
                 turns = runs.take_turns(self._context.repository, exclusive, now)
                 results = {
                     m: SendError("busy") for m, ok in zip(exclusive, turns, strict=True) if not ok

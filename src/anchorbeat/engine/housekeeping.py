@@ -8,7 +8,7 @@ from typing import Any
 
 from anchorbeat.engine.context import Context
 from anchorbeat.model.progress import Progress
-from anchorbeat.repository import Cache, Transaction, Writes, runs
+from anchorbeat.repository import Cache, Transaction, Writes, runs, upgrade
 from anchorbeat.repository.codec import Codec
 from anchorbeat.repository.tables import (
     ALL,
@@ -49,6 +49,7 @@ def sweep(context: Context, store_identity: str) -> bool:
             partial(_forget, context, name, cache.last_seen(PROGRESS, name), is_running, now)
         )
     repository.transact_all(jobs, cache)
+    upgrade.tidy(repository, context.claims_until, now)
     return _PAGE in (*pages, len(spent))
 
 

@@ -20,7 +20,7 @@ from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import FAILURES, Latest, RunKey, RunRecord
 from anchorbeat.model.run import run_id
-from anchorbeat.repository import Cache, Transaction, Writes, runs
+from anchorbeat.repository import Cache, Transaction, Writes, runs, upgrade
 from anchorbeat.repository.tables import (
     DEADLINES,
     ENTRIES,
@@ -221,6 +221,8 @@ def _how_long_to_keep(context: Context, key: RunKey, record: RunRecord) -> int:
     state = record.state
     if state in ("interrupted", "lost") or (state == "failed" and key.part):
         return context.memory
+    if state == "untracked" and upgrade.has_old_workers(context.claims_until, record.sent_at):
+        return context.memory  # Its retry or its next step may come to a worker that reports.
     return HOUR if state == "untracked" and not record.started_at else 0
 
 

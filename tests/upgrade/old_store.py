@@ -1,0 +1,93 @@
+"""Format 1 as the first release writes it, put straight into a store of the engine's rig."""
+
+import json
+from datetime import UTC
+
+from anchorbeat.integration.declare import make_entry
+from anchorbeat.model.run import run_id
+from anchorbeat.stores.base import Change, Table
+from anchorbeat.stores.format1 import LogPage, MemoryFormat1, Swap
+from anchorbeat.triggers.instants import DAY, to_datetime
+from tests.engine.rig import NAMESPACE, Message, Rig, instant
+
+
+class _WithLogs(MemoryFormat1):
+    def __init__(self, store):
+        super().__init__(store)
+        self.logs = {"changes": [], "journal": []}
+
+    def tail(self, log, after, limit):
+        records = list(enumerate(self.logs[log], 1))
+        return LogPage(len(records), records[after : after + limit])
+
+    def drop_log(self, log):
+        self.logs[log] = []
+
+
+class OldRig(Rig):
+    """Its store is as an older leader has left it, with the cursor at the start."""
+
+    def __init__(self, start, cursor_name=None):
+        super().__init__(start)
+        self.cells = self.store.format1 = _WithLogs(self.store)
+        self.put("meta", "format", 1)
+        self.put("meta", "schedule:default", 1)
+        self.put("schedules", "lease:default", {"holder": "old", "term": 1, "nonce": "4559b490"})
+        cursor = [instant(start), cursor_name]
+        checkpoint = {"format": 1, "cursor": cursor, "revision": 0, "digest": "", "high": None}
+        self.put("schedules", "checkpoint:default", {**checkpoint, "serial": 9})
+
+    def put(self, table, key, data):
+        text = data if isinstance(data, str) else json.dumps(data)
+        rows = {Table(table, is_counted=table == "entries"): {key: (text, None, 0)}}
+        self.store.apply([Change(put=rows)], {})
+
+    def rows(self, table):
+        return dict(self.store.scan(Table(table), limit=10_000))
+
+    def append(self, log, data):
+        self.cells.logs[log].append(json.dumps(data))
+
+    def enrol(self, recurrences, since, *absence):
+        for name, recurrence in recurrences.items():
+            entry = make_entry(name, "task", recurrence, UTC)
+            jitter = f"~{entry.policy.jitter}" if entry.policy.jitter else ""
+            row = [entry.trigger.fingerprint + jitter, instant(since), "default", *absence]
+            self.put("roster", name, row)
+
+    def store_entry(self, name, trigger, since, **policy):
+        row = {"since": since, "policy": policy, "task": "task", "trigger": trigger}
+        self.put("entries", name, row)
+
+    def record_sent(self, name, *planned):
+        for each in planned:
+            self.append("journal", [each, [[each, [name]]], [], []])
+
+    def queue_old_message(self, name, time, token="old", overlap="allow"):
+        planned = instant(time)
+        times = {"scheduled_at": to_datetime(planned).isoformat(), "zone": "UTC"}
+        header = {"entry": name, "token": token, "overlap": overlap, **times}
+        header |= {"previous_at": None, "next_at": None}
+        task_id, fields = run_id(NAMESPACE, name, planned), tuple(header.items())
+        message = Message(name, planned, None, task_id, token, overlap, (), planned, None, fields)
+        self.broker.queue.append(message)
+        return message
+
+    def claim(self, message):
+        """As an older worker does on receipt. Return whether it would run the message."""
+        swap = Swap(f"claim:{message.task_id}", None, message.token, 7 * DAY / 1e6)
+        return self.cells.swap([swap]) == [message.token]
+
+    def flight(self, name):
+        [text] = self.cells.peek([_flight_key(name)])
+        return text and json.loads(text)
+
+    def set_flight(self, message, until, open_steps, *, started=True):
+        flight = {"run": message.task_id, "planned": message.planned, "until": instant(until)}
+        flight |= {"open": open_steps, "published": True, "started": started, "item": None}
+        key = _flight_key(message.name)
+        self.cells.swap([Swap(key, *self.cells.peek([key]), json.dumps(flight), 3600)])
+
+
+def _flight_key(name):
+    return "flight:" + run_id("", name, 0)
