@@ -47,3 +47,7 @@ class SourceUnavailable(AnchorbeatError):
 
 class BrokerUnavailable(AnchorbeatError):
     """The broker refused or did not answer. A message may or may not have arrived."""
+
+
+class CorruptRecord(Exception):
+    """A record that cannot be read. It must cost no more than what it describes."""

@@ -25,7 +25,7 @@ def test_a_run_by_hand_does_not_move_the_trigger(world, cli):
     world.declare("report", every("24 hours", start="01:00"))
     world.start()
     world.until("11:30")
-    assert cli("run", "report").split()[-1] == world.publisher.sends[0].task_id("shop")
+    assert cli("run", "report").split()[-1] == world.publisher.messages[0].task_id("shop")
     [row] = json.loads(cli("list", "--json"))
     assert (row["name"], row["task"]) == ("report", "shop.report")
     assert row["next_run"] == "2026-03-03T01:00:00+00:00"
@@ -42,7 +42,7 @@ def test_an_entry_added_just_before_a_burst_runs_with_it(world, cli):
     world.until("2026-03-03 08:59:58")
     cli("add", "t:5000a", "shop.report", "--cron", "0 9 * * *")
     world.until("2026-03-03 09:00:05", step=1)
-    names = [send.entry.name for send in world.publisher.sends]
+    names = [outgoing.entry.name for outgoing in world.publisher.messages]
     assert len(names) == len(set(names)) == len(json.loads(cli("list", "--json"))) == 10_001
 
 

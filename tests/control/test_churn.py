@@ -6,8 +6,8 @@ import pytest
 
 from anchorbeat import at, every
 from anchorbeat.control import outcomes
-from anchorbeat.engine import journal
 from anchorbeat.model.records import CHANGES, ENTRIES, HISTORY, JOURNAL, PAUSES, gaps_table
+from anchorbeat.repository import journal
 from anchorbeat.stores import Change
 
 
@@ -53,7 +53,12 @@ def test_endless_churn_leaves_a_bounded_history(world, monkeypatch, with_beat):
 def test_an_entry_removed_while_its_run_is_being_sent_leaves_no_history(world, monkeypatch):
     world.schedule.add("a", "t", every("1 hour"))
     world.start()
-    monkeypatch.setattr(world.publisher, "publish", lambda sends: world.schedule.remove("a"))
+
+    def publish(messages):
+        world.schedule.remove("a")
+        return ["celery"] * len(messages)
+
+    monkeypatch.setattr(world.publisher, "publish", publish)
     world.until("11:05")
     assert [outcome.kind for outcome in world.schedule.history()] == ["sent", "removed"]
     assert world.store.count(HISTORY) == 0

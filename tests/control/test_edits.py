@@ -57,7 +57,7 @@ def test_new_arguments_keep_what_is_owed(world):
     assert world.schedule.add("a", world.report.s(2), every("1 hour")) == "updated"
     world.start()
     assert world.sent("a") == ["11:00"]
-    assert world.publisher.sends[0].entry.args == (2,)
+    assert world.publisher.messages[0].entry.args == (2,)
 
 
 def test_a_new_trigger_fires_nothing_from_before_the_edit(world):

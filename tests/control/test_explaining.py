@@ -43,7 +43,7 @@ def test_while_the_scheduler_is_down_and_after(world):
 def test_a_queue_that_refuses(world):
     world.declare("a", every("1 hour"))
     world.start()
-    world.publisher.setback = SendError("refused", "queue is full")
+    world.publisher.error = SendError("refused", "queue is full")
     world.until("11:05")
     assert "held back, and still owed (queue is full)" in findings(world)
     assert "1 run is still owed" in findings(world)
@@ -66,7 +66,7 @@ def test_a_task_that_failed(world):
     world.start()
     world.until("11:05")
     assert "was sent. The backend has no result" in findings(world)
-    world.app.backend.mark_as_failure(world.publisher.sends[0].task_id("shop"), KeyError("iban"))
+    world.app.backend.mark_as_failure(world.publisher.messages[0].task_id("shop"), KeyError("iban"))
     assert "was sent. Its task failed with KeyError: 'iban'" in findings(world)
 
 

@@ -30,7 +30,7 @@ def test_lag_alone_serves_a_one_shot_tick(world):
 def test_a_backlog_is_lag_unless_it_is_paused(world):
     world.declare("a", every("10 minutes"))
     world.start()
-    world.publisher.setback = SendError("refused", "queue is full")
+    world.publisher.error = SendError("refused", "queue is full")
     world.until("10:25")
     [default] = world.schedule.status().schedules
     assert (default.entries_behind, default.runs_owed, default.lag) == (1, 2, 900)
@@ -73,7 +73,7 @@ def test_a_named_schedule_needs_a_leader_only_while_it_has_entries(world):
 def test_a_huge_backlog_is_sampled(world):
     world.schedule.add_many((f"e{n}", world.report, every("10 minutes")) for n in range(1200))
     world.start()
-    world.publisher.setback = SendError("refused", "full")
+    world.publisher.error = SendError("refused", "full")
     world.until("10:25", step=600)
     [default] = world.schedule.status().schedules
     assert (default.entries_behind, default.runs_owed, default.is_sampled) == (1200, 2200, True)

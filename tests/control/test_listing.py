@@ -58,7 +58,7 @@ def test_each_row_has_its_last_outcome_whether_folded_or_not(world):
     world.schedule.run_now("c")
     last = [entry.last for entry in world.schedule.list()]
     assert [outcome.kind for outcome in last] == ["sent", "paused", "manual"]
-    assert last[0].task_id == world.publisher.sends[0].task_id("shop")
+    assert last[0].task_id == world.publisher.messages[0].task_id("shop")
 
 
 def test_upcoming_merges_all_entries_and_follows_changes(world):

@@ -1,20 +1,23 @@
 import pytest
 
 from anchorbeat import InvalidSchedule, every
-from anchorbeat.engine import overlap
 from anchorbeat.errors import BrokerUnavailable, NotSent
 from anchorbeat.model.message import SendError
+from anchorbeat.repository import overlap
 from tests.control.world import moment
+from tests.engine.rig import repository_of
 
 
 def ids(world):
-    return [send.task_id("shop") for send in world.publisher.sends]
+    return [outgoing.task_id("shop") for outgoing in world.publisher.messages]
 
 
 def finish(world, name):
     """Do what a worker does when the entry's task ends."""
     key = overlap.flight_key(name, None)
-    overlap.update(world.store, [key], lambda _, flight, now: flight.closed([0], now))
+    overlap.update(
+        repository_of(world.store), [key], lambda _, flight, now: flight.closed([0], now)
+    )
 
 
 def test_run_now_works_while_paused_and_ignores_when(world):
@@ -52,11 +55,11 @@ def test_run_now_respects_overlap(world):
 
 def test_a_run_that_the_broker_did_not_take_is_an_error_and_blocks_nothing(world):
     world.declare("a", every("1 hour", overlap="skip"))
-    world.publisher.setback = SendError("outage", "refused")
+    world.publisher.error = SendError("outage", "refused")
     with pytest.raises(BrokerUnavailable, match="was not sent: refused"):
         world.schedule.run_now("a")
     assert world.schedule.history("a") == []
-    world.publisher.setback = None
+    world.publisher.error = None
     assert world.schedule.run_now("a").kind == "manual"
 
 
@@ -75,7 +78,7 @@ def test_a_backfill_has_the_ids_of_the_planned_runs_unless_again(world):
 def test_a_dry_run_counts_without_sending(world):
     world.declare("a", every("1 second"))
     assert world.schedule.backfill("a", "2025-01-01", "2025-12-31", dry_run=True).runs == 31_536_000
-    assert world.publisher.sends == []
+    assert world.publisher.messages == []
 
 
 def test_a_date_as_the_end_of_a_range_is_its_whole_day(world):
@@ -105,7 +108,7 @@ def test_a_backfill_sends_each_run_when_the_one_before_has_finished(world, polic
     sent_at_each_wait = []
 
     def sleep(seconds):
-        sent_at_each_wait.append(len(world.publisher.sends))
+        sent_at_each_wait.append(len(world.publisher.messages))
         finish(world, "a")
 
     world.schedule.backfill("a", moment("08:00"), sleep=sleep)
@@ -115,7 +118,7 @@ def test_a_backfill_sends_each_run_when_the_one_before_has_finished(world, polic
 
 def test_a_backfill_that_is_cut_short_records_how_far_it_got(world):
     def break_the_broker(runs):
-        world.publisher.setback = SendError("outage", "gone")
+        world.publisher.error = SendError("outage", "gone")
 
     world.declare("a", every("1 minute"))
     with pytest.raises(BrokerUnavailable, match="for 2026-03-01 08:20"):

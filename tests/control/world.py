@@ -1,16 +1,13 @@
 """An app, a `Schedule` and a real replica, on one store in memory and a clock that is moved."""
 
-from datetime import UTC
-
 from celery import Celery
 
 from anchorbeat import Schedule
-from anchorbeat.engine.context import Context
 from anchorbeat.engine.replica import Replica
 from anchorbeat.integration.declare import declared_entries
 from anchorbeat.stores.memory import MemoryStore
 from anchorbeat.triggers.instants import SECOND, to_datetime
-from tests.engine.rig import HandClock, instant
+from tests.engine.rig import HandClock, instant, new_context
 
 
 def moment(text):
@@ -19,8 +16,8 @@ def moment(text):
 
 class Recorder:
     def __init__(self):
-        self.sends = []
-        self.setback = None
+        self.messages = []
+        self.error = None
 
     def connect(self):
         pass
@@ -28,10 +25,9 @@ class Recorder:
     def prepare(self, entry):
         pass
 
-    def publish(self, sends):
-        for send in sends:
-            send.setback = self.setback
-        self.sends += [send for send in sends if not send.setback]
+    def publish(self, messages):
+        self.messages += [] if self.error else messages
+        return [self.error or "celery"] * len(messages)
 
 
 def new_app(**settings):
@@ -73,8 +69,8 @@ class World:
         self.app.conf.beat_schedule = {**self.app.conf.beat_schedule, name: entry}
 
     def replica(self):
-        context = Context("shop", self.store, self.publisher, self.clock)
-        replica = Replica(context, declared_entries(self.app), UTC)
+        context = new_context("shop", self.store, self.publisher, self.clock)
+        replica = Replica(context, declared_entries(self.app))
         replica.run_once(self.sleep)
         return replica
 
@@ -99,5 +95,5 @@ class World:
         self.clock.advance(round(seconds * SECOND))
 
     def sent(self, name, form="%H:%M"):
-        mine = (send for send in self.publisher.sends if send.entry.name == name)
-        return [format(to_datetime(send.planned), form) for send in mine]
+        mine = (outgoing for outgoing in self.publisher.messages if outgoing.entry.name == name)
+        return [format(to_datetime(outgoing.planned), form) for outgoing in mine]

@@ -132,7 +132,7 @@ app.conf.beat_schedule = {
 }
 
 if shift := os.getenv("SHIFT"):
-    from anchorbeat.engine.context import Clock
+    from anchorbeat.model.clock import Clock
     Clock.now = lambda self: time.time_ns() // 1000 + int(shift) * 1_000_000
 """
 

@@ -8,9 +8,9 @@ from redis import Redis
 from anchorbeat import Schedule
 from anchorbeat.model.run import run_id
 from anchorbeat.triggers.instants import HOUR
+from tests.integration.worker.rig import EIGHT_O_CLOCK, send
 from tests.project import wait_for
 from tests.servers import Proxy
-from tests.worker.rig import EIGHT_O_CLOCK, send
 
 TASKS = """
 from celery_once import QueueOnce

@@ -5,17 +5,19 @@ from datetime import UTC, datetime
 from itertools import count
 from typing import NamedTuple
 
-from anchorbeat.engine import journal, overlap
-from anchorbeat.engine.context import Clock, Context
+from anchorbeat.admission import Delivery, Gate
 from anchorbeat.engine.replica import Replica
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.integration.declare import make_entry
-from anchorbeat.integration.worker.claim import claim
-from anchorbeat.model.flight import Flight
+from anchorbeat.integration.runtime import engine_context
+from anchorbeat.integration.stores import open_repository
+from anchorbeat.model.clock import Clock
+from anchorbeat.model.header import Header
 from anchorbeat.model.message import SendError
 from anchorbeat.model.outcome import SKIPS
+from anchorbeat.repository import journal
 from anchorbeat.stores.memory import MemoryStore
-from anchorbeat.triggers.instants import DAY, SECOND, to_datetime, to_instant
+from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
 NAMESPACE = "shop"
 _tokens = count()
@@ -46,11 +48,13 @@ class Message(NamedTuple):
     sent_at: int
 
     @classmethod
-    def of(cls, send, now):
-        entry, task_id, token = send.entry, send.task_id(NAMESPACE), str(next(_tokens))
-        args = entry.args + (send.item.args if send.item else ())
+    def of(cls, outgoing, now):
+        entry, task_id, token = outgoing.entry, outgoing.task_id(NAMESPACE), str(next(_tokens))
+        args = entry.args + (outgoing.item.args if outgoing.item else ())
         policy = entry.policy
-        return cls(entry.name, send.planned, send.key, task_id, token, policy.overlap, args, now)
+        return cls(
+            entry.name, outgoing.planned, outgoing.key, task_id, token, policy.overlap, args, now
+        )
 
 
 class Crash(BaseException):
@@ -78,7 +82,7 @@ class Broker:
         self.sent, self.queue = [], []
         self.is_down = False
         # Entry name -> what happens to its messages.
-        self.setbacks = {}
+        self.errors = {}
         self.attempts = Counter()
         self.largest_batch = 0
         self.after_each = lambda message: None
@@ -90,30 +94,34 @@ class Broker:
     def prepare(self, entry):
         pass
 
-    def publish(self, sends):
-        self.largest_batch = max(self.largest_batch, len(sends))
-        for send in sends:
-            self.attempts[send.entry.name] += 1
-            outage = SendError("outage", "Connection reset") if self.is_down else None
-            send.setback = outage or self.setbacks.get(send.entry.name)
-            if send.setback is None:
-                message = Message.of(send, self.clock.now())
-                self.sent.append(message)
-                self.queue.append(message)
-                self.after_each(message)
+    def publish(self, messages):
+        self.largest_batch = max(self.largest_batch, len(messages))
+        return [self._publish(outgoing) for outgoing in messages]
+
+    def _publish(self, outgoing):
+        self.attempts[outgoing.entry.name] += 1
+        outage = SendError("outage", "Connection reset") if self.is_down else None
+        if error := outage or self.errors.get(outgoing.entry.name):
+            return error
+        message = Message.of(outgoing, self.clock.now())
+        self.sent.append(message)
+        self.queue.append(message)
+        self.after_each(message)
+        return "celery"
 
 
 class Worker:
-    """Claims and flights as in a real worker, around tasks that only take time."""
+    """A real worker's decisions, around tasks that only take time."""
 
     def __init__(self, store, queue, uptime):
-        self._store, self._queue, self._uptime = store, queue, uptime
+        self._gate, self._queue, self._uptime = Gate(repository_of(store), store), queue, uptime
         self.duration = lambda message: 0
         self.on_start = lambda message: None
         self.is_away = False
         self.executed, self.skipped = [], []
         # Message -> when it ends.
         self.running = {}
+        self._deliveries = {}
 
     def work(self):
         for message in list(self.running):
@@ -126,49 +134,32 @@ class Worker:
 
     def _receive(self, message):
         """Return whether the message leaves the queue."""
-        if not claim(self._store, message.task_id, {"token": message.token}, 7 * DAY / SECOND):
-            self._change(message, lambda f, _: Flight() if _awaits(f, message) else f)
-            return True
-        verdicts = ["start"]
-
-        def enter(flight, now):
-            run, may_skip = message.task_id, message.overlap == "skip"
-            verdicts.append(flight.verdict(run, message.planned, now, may_skip=may_skip))
-            if verdicts[-1] != "start":
-                return flight
-            mine = flight if flight.run == run else Flight.taken(run, message.planned, [], now)
-            return mine.held(0, message.token, now)
-
-        self._change(message, enter)
-        if verdicts[-1] == "overlap":
+        header = Header(message.name, message.key, message.token, message.planned, message.overlap)
+        verdict = self._gate.admit(delivery := Delivery(message.task_id, header))
+        if verdict == "overlap":
             self.skipped.append(message)
-        elif verdicts[-1] == "start":
+        elif verdict == "start":
             self.on_start(message)
             self.executed.append(message)
             self.running[message] = self._uptime() + self.duration(message)
+            self._deliveries[message] = delivery
             self._tend(message)
-        return verdicts[-1] != "wait"
+        return verdict != "wait"
 
     def _tend(self, message):
-        has_ended = self.running[message] <= self._uptime()
-        if has_ended:
-            del self.running[message]
-
-        def tend(flight, now):
-            if flight.open.get("0") != message.token:
-                return flight
-            return flight.closed([0], now) if has_ended else flight.held(0, message.token, now)
-
-        self._change(message, tend)
-
-    def _change(self, message, change):
-        if message.overlap != "allow":
-            key = overlap.flight_key(message.name, message.key)
-            overlap.update(self._store, [key], lambda _, flight, now: change(flight, now))
+        delivery = self._deliveries[message]
+        if self.running[message] <= self._uptime():
+            del self.running[message], self._deliveries[message]
+            delivery.ending = "success"
+        self._gate.report([delivery])
 
 
-def _awaits(flight, message):
-    return flight.run == message.task_id and not flight.started
+def repository_of(store):
+    return open_repository(None, store)
+
+
+def new_context(namespace, store, publisher, clock, **rest):
+    return engine_context(namespace, repository_of(store), publisher, UTC, clock=clock, **rest)
 
 
 class Connection:
@@ -196,8 +187,8 @@ class Rig:
     def spawn(self, recurrences, served=None, **context):
         """Return a replica that has not ticked, and that the rig leaves alone."""
         context = {"clock": self.clock, **context}
-        context = Context(NAMESPACE, self.connection, self.broker, **context)
-        return Replica(context, entries(recurrences), UTC, served)
+        context = new_context(NAMESPACE, self.connection, self.broker, **context)
+        return Replica(context, entries(recurrences), served)
 
     def start(self, recurrences, served=None, **context):
         self.replicas.append(replica := self.spawn(recurrences, served, **context))
@@ -245,7 +236,7 @@ class Rig:
         return [message.planned for message in self.worker.executed if message.name == name]
 
     def history(self, name):
-        return journal.history_of(self.store, name)[::-1]
+        return journal.history_of(repository_of(self.store), name)[::-1]
 
     def skips(self, name):
         return [(o.kind, o.first, o.last, o.runs) for o in self.history(name) if o.kind in SKIPS]
@@ -253,21 +244,21 @@ class Rig:
     def _waits(self):
         yield from (end - self.clock.uptime() for end in self.worker.running.values())
         for replica in self.replicas:
-            if replica.context.troubles.current.keys() & {"the store", "the broker"}:
+            if replica.context.alerts.current.keys() & {"the store", "the broker"}:
                 yield SECOND // 2
                 continue
-            for seat in replica.seats.values():
-                if seat.leader is None:
+            for elector in replica.electors.values():
+                if elector.leader is None:
                     yield SECOND
                     continue
-                if (due := seat.leader.timetable.next_due()) is not None:
+                if (due := elector.leader.timetable.next_due()) is not None:
                     yield max(due - replica.context.clock.now(), 1)
-                if wait := seat.leader.backlog.wait():
+                if wait := elector.leader.backlog.wait():
                     yield wait
 
 
 def leads(replica):
-    return any(seat.lease.is_held for seat in replica.seats.values())
+    return any(elector.lease.is_held for elector in replica.electors.values())
 
 
 def events(caplog, event):

@@ -35,7 +35,7 @@ def test_a_long_catch_up_does_not_delay_another_entry():
 
 def test_a_long_catch_up_takes_bounded_memory():
     rig, replica = a_year_behind()
-    rig.broker.publish = lambda sends: None
+    rig.broker.publish = lambda messages: ["celery"] * len(messages)
     tracemalloc.start()
     for _ in range(10):
         replica.tick()
@@ -61,7 +61,7 @@ def test_a_new_leader_goes_on_where_a_catch_up_stopped():
 
 def test_a_refusing_queue_is_tried_with_backoff_and_loses_nothing(caplog):
     rig, code = Rig("09:59:30"), {"full": every("minute"), "fine": every("minute")}
-    rig.broker.setbacks["full"] = SendError("refused", "queue is full")
+    rig.broker.errors["full"] = SendError("refused", "queue is full")
     rig.start(code)
     rig.run_until("10:00:59")
     assert 5 < rig.broker.attempts["full"] < 15
@@ -71,14 +71,14 @@ def test_a_refusing_queue_is_tried_with_backoff_and_loses_nothing(caplog):
 
     rig.restart(code)
     rig.run_until("10:02:30")
-    del rig.broker.setbacks["full"]
+    del rig.broker.errors["full"]
     rig.run_until("10:03")
     assert clock_times(rig.sent("full")) == ["10:00", "10:01", "10:02", "10:03"]
 
 
 def test_a_message_that_cannot_be_built_is_skipped_and_logged_once(caplog):
     rig = Rig("09:59:30")
-    rig.broker.setbacks["bad"] = SendError("invalid", "not JSON")
+    rig.broker.errors["bad"] = SendError("invalid", "not JSON")
     rig.start({"bad": every("minute"), "fine": every("minute")})
     rig.run_until("10:02:30")
     assert rig.broker.attempts["bad"] == len(rig.sent("fine")) == 3
@@ -89,12 +89,12 @@ def test_a_message_that_cannot_be_built_is_skipped_and_logged_once(caplog):
 def test_runs_of_one_entry_in_one_batch_stay_in_order_when_one_is_refused():
     rig = Rig("10:00")
     rig.start({"job": every(1)})
-    rig.broker.after_each = lambda _: rig.broker.setbacks.update(job=SendError("refused"))
+    rig.broker.after_each = lambda _: rig.broker.errors.update(job=SendError("refused"))
     rig.skip_to("10:00:03")
     rig.settle()
     assert len(rig.sent("job")) == 1
     rig.broker.after_each = lambda _: None
-    rig.broker.setbacks.clear()
+    rig.broker.errors.clear()
     rig.run_until("10:00:04")
     assert rig.sent("job") == instants("10:00:01", "10:00:02", "10:00:03", "10:00:04")
 

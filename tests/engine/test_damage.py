@@ -6,12 +6,12 @@ from datetime import UTC
 import pytest
 
 from anchorbeat import every
-from anchorbeat.engine import overlap
-from anchorbeat.engine.stored import dump_entry, stamped
 from anchorbeat.errors import NewerFormat
 from anchorbeat.integration.declare import make_entry
+from anchorbeat.integration.declare.stored import dump_entry, stamped
 from anchorbeat.model import records
 from anchorbeat.model.records import CHANGES, ENTRIES, JOURNAL, META, SCHEDULES, Notice
+from anchorbeat.repository import overlap
 from anchorbeat.stores.base import Change, Swap
 from anchorbeat.stores.memory import MemoryStore
 from tests.engine.rig import Rig, clock_times, events, instants
@@ -89,8 +89,7 @@ def test_a_wiped_store_is_rebuilt_from_what_the_replica_remembers(caplog):
 
 def store_entry(rig, name, notices=()):
     recurrence = every("10 minutes")
-    entry = make_entry(name, "task", recurrence, UTC)
-    entry.since = rig.clock.now()
+    entry = make_entry(name, "task", recurrence, UTC).owed_from(rig.clock.now())
     row = {name: stamped(dump_entry(entry, recurrence.rule), entry.since)}
     rig.store.commit(Change(put={ENTRIES: row}, append={CHANGES: list(notices)}))
 
@@ -123,7 +122,7 @@ def test_a_newer_format_is_refused_and_left_alone(put):
     rig.store.commit(Change(put=put))
     replica = rig.start(CODE)
     rig.run_until("09:55:05")
-    assert "format 2" in replica.context.troubles.current["the store"]
+    assert "format 2" in replica.context.alerts.current["the store"]
     with pytest.raises(NewerFormat):
         replica.run_once(sleep=lambda seconds: None)
     replica.close()

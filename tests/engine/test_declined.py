@@ -14,9 +14,9 @@ def test_a_declined_run_is_recorded_and_never_tried_again(overlap, caplog):
     caplog.set_level(logging.INFO, "anchorbeat")
     rig = Rig("09:59")
     rig.start({"job": every("hour", overlap=overlap)})
-    rig.broker.setbacks["job"] = SendError("declined", "AlreadyQueued")
+    rig.broker.errors["job"] = SendError("declined", "AlreadyQueued")
     rig.run_until("10:00")
-    rig.broker.setbacks.clear()
+    rig.broker.errors.clear()
     rig.run_until("11:30")
     assert rig.sent("job") == instants("11:00") and rig.broker.attempts["job"] == 2
     assert [(o.kind, o.detail) for o in rig.history("job")] == [

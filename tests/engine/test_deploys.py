@@ -26,16 +26,16 @@ def test_an_entry_that_only_a_standby_has_is_caught_up_when_that_one_leads(caplo
     rig.run_until("10:15")
     assert clock_times(rig.sent("added")) == ["10:05", "10:10", "10:15"]
     assert clock_times(rig.sent("kept")) == ["10:00", "10:05", "10:10", "10:15"]
-    assert not new.context.troubles.current
+    assert not new.context.alerts.current
 
 
 def test_an_entry_is_caught_up_after_an_older_version_has_led_for_a_while():
     rig = Rig("09:58")
-    rig.broker.setbacks["added"] = SendError("refused")
+    rig.broker.errors["added"] = SendError("refused")
     rig.start(NEW)
     rig.run_until("10:02")
     rig.restart(OLD)
-    rig.broker.setbacks.clear()
+    rig.broker.errors.clear()
     rig.run_until("10:07")
     rig.restart(OLD)
     rig.restart(NEW, at="10:12")
@@ -54,7 +54,7 @@ def test_an_entry_that_returns_after_over_an_hour_starts_afresh():
 
 def test_an_entry_that_stays_away_leaves_nothing_behind():
     rig = Rig("09:58")
-    rig.broker.setbacks["added"] = SendError("refused")
+    rig.broker.errors["added"] = SendError("refused")
     rig.start(NEW)
     rig.run_until("10:01")
     rig.restart(OLD)
@@ -110,9 +110,9 @@ def test_an_entry_that_moves_takes_what_it_is_owed_with_it(route):
     rig = Rig("09:58")
     rig.start(code(route[0]))
     rig.run_until("10:01")
-    rig.broker.setbacks["job"] = SendError("refused")
+    rig.broker.errors["job"] = SendError("refused")
     rig.run_until("10:06")
-    rig.broker.setbacks.clear()
+    rig.broker.errors.clear()
     rig.restart(code(route[1]), at="10:12")
     rig.restart(code(route[0]), at="10:17")
     rig.run_until("10:20")

@@ -1,19 +1,21 @@
 from anchorbeat import every
-from anchorbeat.engine import journal
 from anchorbeat.model.outcome import KEPT_PER_ENTRY, Outcome
 from anchorbeat.model.records import JOURNAL, META
+from anchorbeat.repository import journal
 from anchorbeat.stores.base import Change
 from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
-from tests.engine.rig import Rig, instant, instants
+from tests.engine.rig import Rig, instant, instants, repository_of
 
 
 def fold(rig):
     rig.clock.advance(MINUTE)
-    journal.fold(rig.store)
+    journal.fold(repository_of(rig.store))
 
 
 def record(rig, kind, planned):
-    journal.append(rig.store, [Outcome.of("job", kind, instant(planned), rig.clock.now())])
+    journal.append(
+        repository_of(rig.store), [Outcome.of("job", kind, instant(planned), rig.clock.now())]
+    )
 
 
 def test_history_is_bounded_and_sent_runs_do_not_push_out_a_skip():
@@ -23,7 +25,7 @@ def test_history_is_bounded_and_sent_runs_do_not_push_out_a_skip():
     kinds = [outcome.kind for outcome in rig.history("job")]
     assert kinds == ["veto"] + ["sent"] * KEPT_PER_ENTRY
     assert len(rig.store.tail(JOURNAL, 0, 10_000).records) == journal.KEPT_RECORDS
-    assert next(journal.recent(rig.store)).last == instant("10:00")
+    assert next(journal.recent(repository_of(rig.store))).last == instant("10:00")
 
 
 def test_folding_joins_an_unbroken_stretch_of_skips():

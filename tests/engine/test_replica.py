@@ -66,12 +66,12 @@ def test_an_outage_is_logged_once_and_caught_up(server, caplog):
 
 def test_an_idle_schedule_does_not_end_the_outage_that_another_one_meets(caplog):
     rig = Rig("09:59:59")
-    rig.broker.setbacks["job"] = SendError("outage", "It accepts connections, but is full")
+    rig.broker.errors["job"] = SendError("outage", "It accepts connections, but is full")
     rig.start({"job": every("hour", schedule="reports")})
     rig.run_until("10:00:15")
     assert len(events(caplog, "trouble")) == 1 and not events(caplog, "recovered")
     assert rig.broker.attempts["job"] < 15
-    rig.broker.setbacks.clear()
+    rig.broker.errors.clear()
     rig.run_until("10:00:19")
     assert rig.sent("job") == instants("10:00") and len(events(caplog, "recovered")) == 1
 
@@ -95,7 +95,7 @@ def test_a_leader_cut_off_from_the_broker_makes_way_and_notices_when_it_is_back(
     assert leads(second) and rig.sent("job") == instants("10:00")
     cut_off.is_down = False
     rig.run_until("10:00:25")
-    assert not first.context.troubles.current
+    assert not first.context.alerts.current
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def heard():
 
 def test_signals_tell_of_each_event(heard):
     rig = Rig("09:59:30")
-    rig.broker.setbacks["bad"] = SendError("invalid", "not JSON")
+    rig.broker.errors["bad"] = SendError("invalid", "not JSON")
     replica = rig.start({**CODE, "bad": every("minute")})
     rig.run_until("10:00")
     rig.stop(replica)
@@ -162,9 +162,9 @@ def test_a_one_shot_tick_does_not_wait_for_a_refusing_queue():
     rig = Rig("09:59:30")
     run_once(rig)
     rig.skip_to("10:00:30")
-    rig.broker.setbacks["job"] = SendError("refused")
+    rig.broker.errors["job"] = SendError("refused")
     assert run_once(rig) and rig.clock.now() < instant("10:00:31")
-    rig.broker.setbacks.clear()
+    rig.broker.errors.clear()
     assert run_once(rig) and rig.sent("job") == instants("10:00")
 
 

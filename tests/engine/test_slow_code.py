@@ -116,9 +116,9 @@ def test_is_due_is_not_asked_again_before_the_time_that_it_named():
 
 def test_a_yes_from_is_due_outlasts_a_refusal_by_the_broker():
     rig, answers = Rig("10:00"), iter([(True, 3600)])
-    rig.broker.setbacks["job"] = SendError("refused", "full")
+    rig.broker.errors["job"] = SendError("refused", "full")
     rig.start({"job": polled(rig, lambda: next(answers, (False, 3600)))})
     rig.run_until("10:02")
-    rig.broker.setbacks.clear()
+    rig.broker.errors.clear()
     rig.run_until("12:00")
     assert clock_times(rig.sent("job")) == ["10:02"]

@@ -6,9 +6,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from anchorbeat import Schedule, every
-from anchorbeat.engine import overlap
+from anchorbeat.integration.stores import open_store
 from anchorbeat.model.flight import Flight
-from anchorbeat.stores import open_store
+from anchorbeat.repository import overlap
+from tests.engine.rig import repository_of
 from tests.flower.rig import LOGIN, Flower
 from tests.project import wait_for
 
@@ -44,7 +45,9 @@ def test_runs_copies_and_skips(project, redis_url, sent_events):
     # Two runs reach the queue, as when the first has lain there until its flight lapsed.
     schedule.add("single", "shop.slow", every("1 year", overlap="skip"))
     first = schedule.run_now("single").task_id
-    overlap.update(open_store(app), [overlap.flight_key("single", None)], lambda *_: Flight())
+    overlap.update(
+        repository_of(open_store(app)), [overlap.flight_key("single", None)], lambda *_: Flight()
+    )
     second = schedule.run_now("single").task_id
     # Before 5.7, Celery loses the events that a pool's thread sends during a flush.
     worker = project.worker("--task-events", pool="prefork")

@@ -7,15 +7,14 @@ from celery import chain
 from celery.schedules import crontab
 
 from anchorbeat import Schedule, at, cron, every
-from anchorbeat.engine import journal
-from anchorbeat.engine.context import Context
 from anchorbeat.engine.replica import Replica
 from anchorbeat.integration.declare import declared_entries
-from anchorbeat.integration.worker.claim import claim
+from anchorbeat.integration.stores import open_store
 from anchorbeat.model.message import SendError
-from anchorbeat.stores import open_store
+from anchorbeat.repository import journal
+from anchorbeat.repository.claims import claim
 from anchorbeat.triggers.instants import MINUTE, to_datetime
-from tests.engine.rig import Broker, HandClock, instant
+from tests.engine.rig import Broker, HandClock, instant, new_context, repository_of
 from tests.stores.places import new_app
 
 CENTURY = timedelta(days=36500).total_seconds()
@@ -53,8 +52,8 @@ class Shop:
         self.store, self.clock = open_store(self.app), HandClock(instant(time))
         self.broker = Broker(self.clock)
         self.schedule = Schedule(self.app, store=self.store, clock=self.clock)
-        context = Context("shop", self.store, self.broker, self.clock)
-        self.replica = Replica(context, declared_entries(self.app), UTC)
+        context = new_context("shop", self.store, self.broker, self.clock)
+        self.replica = Replica(context, declared_entries(self.app))
         self.replica.name = f"beat-{time}"
 
     def run_until(self, time):
@@ -78,10 +77,10 @@ def live_the_morning(url):
     shop.schedule.add("done", "shop.report", at("2026-03-02 10:05"))
     shop.run_until("10:25")
     shop.schedule.pause("paused", note="for the audit")
-    shop.broker.setbacks["stuck"] = SendError("refused", "the queue is full")
+    shop.broker.errors["stuck"] = SendError("refused", "the queue is full")
     shop.run_until("10:35")
-    journal.fold(shop.store)
+    journal.fold(repository_of(shop.store))
     shop.run_until("10:45")
     last = [message for message in shop.broker.sent if message.name == "tick"][-1]
-    claim(shop.store, last.task_id, {"token": "the first sending"}, CENTURY)
+    claim(repository_of(shop.store), last.task_id, "the first sending", CENTURY)
     shop.store.close()

@@ -7,9 +7,10 @@ import pytest
 
 from anchorbeat.errors import NewerFormat
 from anchorbeat.integration.runtime import Runtime
-from anchorbeat.integration.worker.claim import claim
 from anchorbeat.model.records import FORMAT, META
+from anchorbeat.repository.claims import claim
 from anchorbeat.stores import Change
+from tests.engine.rig import repository_of
 from tests.formats.dumps import FILES, dump, load
 from tests.formats.story import ODD_NAME, Shop, stored_entries
 
@@ -45,8 +46,8 @@ def test_the_entries_pause_history_and_claim_are_all_there(shop):
     assert history(shop, "tick") == [("sent", f"10:{tens}0") for tens in "1234"]
     assert ("paused", "10:30") in history(shop, "paused")
     task_id = shop.schedule.history("tick")[0].task_id
-    assert not claim(shop.store, task_id, {"token": "a copy"}, 60)
-    assert claim(shop.store, task_id, {"token": "the first sending"}, 60)
+    assert not claim(repository_of(shop.store), task_id, "a copy", 60)
+    assert claim(repository_of(shop.store), task_id, "the first sending", 60)
 
 
 def test_beat_goes_on_from_where_the_sample_ends(shop, caplog):

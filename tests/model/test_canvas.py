@@ -1,7 +1,7 @@
 from celery import chain, chord, group, signature
 
 from anchorbeat.model import canvas
-from anchorbeat.model.run import HEADER
+from anchorbeat.model.header import HEADER
 
 HEADERS = {HEADER: {"entry": "job"}}
 A, B, C, D = map(signature, "abcd")

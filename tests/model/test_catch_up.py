@@ -29,7 +29,7 @@ def skipped(now, pause=None, **policy):
         ("12:00:30", {"catch_up_limit": 1}, ("limit", "10:00")),
         ("12:30", {"catch_up": "latest"}, ("missed", "11:00")),
         ("12:00:30", {"catch_up": "latest"}, ("missed", "11:00")),
-        ("12:30", {"catch_up": "latest", "deadline": 10 * MINUTE}, ("missed", "12:00")),
+        ("12:30", {"catch_up": "latest", "starting_deadline": 10 * MINUTE}, ("missed", "12:00")),
         ("12:01:00", {"catch_up": "none"}, ("missed", "11:00")),
         ("12:01:00.000001", {"catch_up": "none"}, ("missed", "12:00")),
         ("12:30", {"catch_up": "none", "grace": DAY}, None),

@@ -87,10 +87,11 @@ def test_a_run_to_be_sent_again_outlives_a_refusal():
     rig = purged({"job": every("hour", overlap="wait")})
     publish = rig.broker.publish
 
-    def fail_once(sends):
+    def fail_once(messages):
         rig.broker.is_down, rig.broker.publish = True, publish
-        publish(sends)
+        results = publish(messages)
         rig.broker.is_down = False
+        return results
 
     rig.broker.publish = fail_once
     rig.run_until("11:00:05")

@@ -137,7 +137,9 @@ class Model:
     def journalled(self, text, now):
         _, sent, others, _ = json.loads(text)
         settled = {(name, planned) for planned, names in sent for name in names}
-        for name, kind, first, last, runs, *_ in others:
+        for name, kind, first, last, runs, *rest in others:
+            if "by the worker" in rest:
+                continue  # The leader has recorded it as sent. See `skipped_by_worker`.
             if kind in ("edited", "removed"):
                 for span in self._spans[name]:
                     span.dropped |= span.ended < FOREVER

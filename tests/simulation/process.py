@@ -1,14 +1,13 @@
 """One scheduler process, with fate waiting before each of its calls to the store or the broker."""
 
 from copy import deepcopy
-from datetime import UTC
 from functools import partial
 
-from anchorbeat.engine.context import Clock, Context
 from anchorbeat.engine.replica import Replica
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
+from anchorbeat.model.clock import Clock
 from anchorbeat.model.message import SendError
-from tests.engine.rig import NAMESPACE, Crash, Message, entries
+from tests.engine.rig import NAMESPACE, Crash, Message, entries, new_context
 from tests.simulation.apps import recurrence
 from tests.simulation.model import SECOND, SKEW
 
@@ -24,8 +23,8 @@ class Process(Clock):
         self.is_busy = False
         world.model.started(code, world.now)
         declared = entries({name: recurrence(spec) for name, spec in code.items()})
-        context = Context(NAMESPACE, _Store(self, world), self, self)
-        self.replica = Replica(context, declared, UTC, world.schedules)
+        context = new_context(NAMESPACE, _Store(self, world), self, self)
+        self.replica = Replica(context, declared, world.schedules)
 
     def do(self, action):
         """Return what one of the replica's methods does, or None if the process dies in it."""
@@ -60,26 +59,28 @@ class Process(Clock):
     def prepare(self, entry):
         pass
 
-    def publish(self, sends):
-        world, outage, refused = self._world, None, set()
-        for send in sends:
+    def publish(self, messages):
+        world, outage, refused, results = self._world, None, set(), []
+        for outgoing in messages:
             self.meet_fate()
-            name = send.entry.name
+            name, result = outgoing.entry.name, "celery"
             if outage or world.now < world.broker_down_until:
-                send.setback = outage = SendError("outage")
+                result = outage = SendError("outage")
             elif name in self.code and self.code[name].poison:
-                send.setback = SendError("invalid")
+                result = SendError("invalid")
             elif name in refused or world.now < world.refusing_until.get(name, 0):
                 world.seen["refusal"] += 1
                 refused.add(name)
-                send.setback = SendError("refused")
+                result = SendError("refused")
             else:
-                world.model.published(name, send.planned, self._tick_began, world.now)
-                world.queue.append(Message.of(send, world.now))
+                world.model.published(name, outgoing.planned, self._tick_began, world.now)
+                world.queue.append(Message.of(outgoing, world.now))
                 world.seen["message"] += 1
                 if self._rng.random() < world.danger:
                     world.seen["unconfirmed message"] += 1
-                    send.setback = outage = SendError("outage")
+                    result = outage = SendError("outage")
+            results.append(result)
+        return results
 
 
 class _Store:

@@ -43,6 +43,7 @@ def test_checkpointing_before_publishing_is_caught(monkeypatch):
 
     def put_off(leader, *batch):
         batches[leader] = batch
+        return {}
 
     def step_then_deliver(leader, now):
         step(leader, now)

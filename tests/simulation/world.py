@@ -12,8 +12,9 @@ from celery import Celery
 
 from anchorbeat.control import Schedule
 from anchorbeat.engine import dispatcher
-from anchorbeat.engine.context import Clock, logger
 from anchorbeat.errors import UnknownEntry
+from anchorbeat.model.alerts import logger
+from anchorbeat.model.clock import Clock
 from anchorbeat.stores.memory import MemoryStore
 from tests.engine.rig import NAMESPACE, Worker, entries
 from tests.simulation import apps
@@ -256,6 +257,6 @@ class World:
 
     def _is_retrying(self, process):
         """Each run of a poisoned entry is tried a few times, with rests, before it is given up."""
-        leader = process.replica.seats["default"].leader
-        gap = leader and dispatcher.backlog.gaps.get("bad")
+        leader = process.replica.electors["default"].leader
+        gap = leader and leader.backlog.gaps.get("bad")
         return gap and gap.entry.trigger.after(gap.after) <= self._calm_at

@@ -4,7 +4,7 @@ from uuid import uuid4
 
 import pytest
 
-from anchorbeat.stores import open_store
+from anchorbeat.integration.stores import open_store
 from tests.servers import Redis, SentinelSet
 from tests.stores.places import PASSWORD, as_backend, new_app, point_django_at
 

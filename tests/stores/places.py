@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from celery import Celery
 from sqlalchemy import NullPool, create_engine, make_url, text
 
-from anchorbeat.stores import open_store
+from anchorbeat.integration.stores import open_store
 
 REDIS = ["redis", "redis-sentinel", "redis-tls", "redis-socket"]
 SQL = ["sqlite", "postgres", "mariadb", "file", "django-sqlite", "django-postgres"]

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import NullPool, create_engine, event, inspect
 
-from anchorbeat.stores import Change, Swap, open_store
+from anchorbeat.integration.stores import open_store
+from anchorbeat.stores import Change, Swap
 from tests.stores.places import DURABLE, ENGINES, EVERY, new_app, store_at
 
 ROUNDS = 3

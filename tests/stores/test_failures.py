@@ -12,7 +12,8 @@ from sqlalchemy import event, make_url
 
 from anchorbeat.engine.lease import DURATION
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.stores import Change, Swap, open_store
+from anchorbeat.integration.stores import open_store
+from anchorbeat.stores import Change, Swap
 from anchorbeat.stores.base import TIMEOUT
 from anchorbeat.stores.sql.dialects import DEADLINE
 from tests.servers import Proxy, Redis, SentinelSet, wait_until

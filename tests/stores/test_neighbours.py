@@ -3,7 +3,8 @@
 import pytest
 
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.stores import Change, Swap, open_store
+from anchorbeat.integration.stores import open_store
+from anchorbeat.stores import Change, Swap
 from tests.servers import wait_until
 from tests.stores.places import DURABLE, ENGINES, REDIS, database, migrate, new_app, store_at
 

@@ -9,7 +9,8 @@ import pytest
 from sqlalchemy import make_url
 
 from anchorbeat.errors import InvalidSetting, NoStore, StoreUnavailable
-from anchorbeat.stores import Change, Swap, open_store
+from anchorbeat.integration.stores import open_store
+from anchorbeat.stores import Change, Swap
 from tests.servers import Redis, free_port
 from tests.stores.places import PASSWORD, database, new_app, point_django_at, store_at
 
@@ -117,7 +118,7 @@ import sys
 sys.modules.update(redis=None, sqlalchemy=None)
 from celery import Celery
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.stores import open_store
+from anchorbeat.integration.stores import open_store
 
 for backend in ["redis://", "db+sqlite:///state.db", "file:///results"]:
     try:

@@ -3,7 +3,8 @@
 import pytest
 from sqlalchemy import NullPool, create_engine, event
 
-from anchorbeat.stores import Change, Swap, open_store
+from anchorbeat.integration.stores import open_store
+from anchorbeat.stores import Change, Swap
 from tests.servers import wait_until
 from tests.stores.places import ENGINES, as_backend, database, new_app, store_at
 

@@ -14,8 +14,8 @@ from anchorbeat.cli.command import command, current_app, fail, json_option
 from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted
-from anchorbeat.engine.context import logger
 from anchorbeat.integration.runtime import Runtime
+from anchorbeat.model.alerts import logger
 
 # A backfill of more runs than this has to be confirmed.
 _MOST_UNASKED = 100

@@ -6,13 +6,14 @@ import sys
 import textwrap
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, TextIO
 
 import click
 
 from anchorbeat.control.formatting import clean
 from anchorbeat.control.views import View
+from anchorbeat.model.batches import batches
 
 _GUTTER = "  "
 _NARROWEST = 12
@@ -39,8 +40,8 @@ def print_json(answer: View | Sequence[View | dict[str, Any]] | dict[str, Any]) 
 
 def write_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
     """Write many lines at a time. What the stream's encoding lacks is spelled out."""
-    rest, encoding = iter(lines), getattr(file or sys.stdout, "encoding", None) or "utf-8"
-    while some := list(islice(rest, _LINES_AT_ONCE)):
+    encoding = getattr(file or sys.stdout, "encoding", None) or "utf-8"
+    for some in batches(lines, _LINES_AT_ONCE):
         text = "\n".join(some).encode(encoding, "backslashreplace").decode(encoding)
         try:
             click.echo(text, file, nl=False)

@@ -4,33 +4,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from datetime import date, tzinfo
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from celery import Celery
 
-from anchorbeat.engine.context import Clock, Publisher
-from anchorbeat.engine.stored import load_entry
-from anchorbeat.errors import InvalidSchedule, UnknownEntry, shown
+from anchorbeat.errors import CorruptRecord, InvalidSchedule, UnknownEntry, shown
 from anchorbeat.integration.declare import declared_entries
 from anchorbeat.integration.declare.decorating import decorated_tasks
 from anchorbeat.integration.declare.keywords import entry_name
+from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.integration.publish import CeleryPublisher
+from anchorbeat.integration.stores import open_repository
+from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.message import describe_error
+from anchorbeat.model.message import Publisher, describe_error
 from anchorbeat.model.records import (
     ENTRIES,
-    META,
     PAUSES,
     ROSTER,
-    CorruptRecord,
     DeclaredEntry,
     Pause,
-    check_format,
 )
+from anchorbeat.repository import Repository
+from anchorbeat.repository.catalog import Catalog
 from anchorbeat.settings import Settings, app_zone
-from anchorbeat.stores import Store, open_store
-from anchorbeat.triggers.clocks.datetimes import read_instant
+from anchorbeat.stores import Store
 
 Moment = date | str
 
@@ -56,11 +55,9 @@ class ControlContext:
         self.app, self.clock = app, clock
         self._store, self._publisher, self._declared = store, publisher, declared
 
-    @property
-    def store(self) -> Store:
-        if self._store is None:
-            self._store = open_store(self.app)
-        return self._store
+    @cached_property
+    def repository(self) -> Repository:
+        return open_repository(self.app, self._store)
 
     @property
     def declared(self) -> Mapping[str, Entry]:
@@ -91,20 +88,18 @@ class ControlContext:
             yield own
 
     def close(self) -> None:
-        if self._store is not None:
-            self._store.close()
+        if self._store is not None or "repository" in vars(self):
+            self.repository.close()
 
-    def checked_format(self) -> str | None:
-        stored = self.store.get(META, ["format"])[0]
-        check_format(stored)
-        return stored
+    def catalog(self) -> Catalog:
+        return Catalog(self.repository, self.declared, partial(load_entry, zone=self.zone))
 
     def find(self, name: str) -> Entry | Damaged | None:
-        self.checked_format()
+        self.repository.checked_format()
         return self.find_all([entry_name(name)])[0]
 
     def find_all(self, names: Sequence[str]) -> list[Entry | Damaged | None]:
-        rows = zip(names, self.store.get(ENTRIES, names), strict=True)
+        rows = zip(names, self.repository.get(ENTRIES, names), strict=True)
         return [
             self.declared.get(name) or (None if text is None else self.load(name, text))
             for name, text in rows
@@ -127,13 +122,13 @@ class ControlContext:
 
     def pauses(self, names: Sequence[str]) -> dict[str, Pause]:
         """Return the pauses that are in force."""
-        rows = zip(names, self.store.get(PAUSES, names), strict=True)
+        rows = zip(names, self.repository.get(PAUSES, names), strict=True)
         return {name: pause for name, text in rows if (pause := in_force(text))}
 
-    def enrolments(self, names: Sequence[str]) -> dict[str, DeclaredEntry]:
+    def declarations(self, names: Sequence[str]) -> dict[str, DeclaredEntry]:
         """Return what is known of those entries that the latest leader has in its code."""
         found = {}
-        for name, text in zip(names, self.store.get(ROSTER, names), strict=True):
+        for name, text in zip(names, self.repository.get(ROSTER, names), strict=True):
             if text:
                 with suppress(CorruptRecord):
                     found[name] = DeclaredEntry.load(text)
@@ -144,18 +139,18 @@ class ControlContext:
 
         A web process that adds an entry should not have to import every task module.
         """
-        known = self.enrolments(names).keys()
+        known = self.declarations(names).keys()
         if self._declared is not None:
             return [name for name in names if name in known or name in self._declared]
         items, decorated = self.app.conf.beat_schedule or {}, self._decorated_names
         return [name for name in names if name in known or name in items or name in decorated]
 
     def unknown(self, name: str) -> UnknownEntry:
-        if self.enrolments([name]):
+        if self.declarations([name]):
             return UnknownEntry(f"The scheduler's code declares {shown(name)}, but not this app's.")
         # Of very many names, those that start the same way are the likeliest to be meant.
         prefixes = {"", name[: len(name) // 2], name[:-1]}
-        pages = (self.store.scan(ENTRIES, prefix=p, limit=_NAMES_COMPARED) for p in prefixes)
+        pages = (self.repository.scan(ENTRIES, prefix=p, limit=_NAMES_COMPARED) for p in prefixes)
         names = [*self.declared_names, *(stored for page in pages for stored, _ in page)]
         return UnknownEntry(f"No entry is named {shown(name)}.{suggestion(name, names)}")
 
@@ -184,6 +179,3 @@ def suggestion(name: str, known: Sequence[str]) -> str:
     close = sorted(close, key=len)[:3] or get_close_matches(typed, by_spelling, cutoff=0.7)
     listed = " or ".join(shown(by_spelling[spelling]) for spelling in close)
     return f" Did you mean {listed}?" if close else ""
-
-
-instant_of = read_instant

@@ -6,11 +6,12 @@ from typing import TypeVar
 
 from anchorbeat.control.context import ControlContext, in_force
 from anchorbeat.control.outcomes import keep_bounded
-from anchorbeat.control.validation import Draft
+from anchorbeat.control.validation import ValidEntry
 from anchorbeat.control.views import Effect
-from anchorbeat.engine.stored import stamped
 from anchorbeat.errors import InvalidSchedule, StoreUnavailable, shown
 from anchorbeat.integration.declare.keywords import entry_name
+from anchorbeat.integration.declare.stored import stamped
+from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.outcome import JournalRecord, Outcome
 from anchorbeat.model.records import (
@@ -24,7 +25,7 @@ from anchorbeat.model.records import (
     Notice,
     Pause,
 )
-from anchorbeat.stores import Change
+from anchorbeat.repository import Change
 
 LONGEST_NOTE = 1000
 
@@ -38,21 +39,23 @@ T = TypeVar("T")
 class _Edit:
     """One commit in the making."""
 
-    def __init__(self, access: ControlContext) -> None:
-        self.access, self.now = access, access.clock.now()
+    def __init__(self, context: ControlContext) -> None:
+        self.context, self.now = context, context.clock.now()
         self.notice, self.log = Notice([], [], []), JournalRecord(self.now)
-        self._format = access.checked_format()
+        self._format = context.repository.checked_format()
         self._change = Change({META: {"format": self._format}})
         self._led: dict[str, bool] = {}
 
     def read(self, table: str, names: Sequence[str]) -> list[str | None]:
-        texts = self.access.store.get(table, names)
+        texts = self.context.repository.get(table, names)
         self._change.expect.setdefault(table, {}).update(zip(names, texts, strict=True))
         return texts
 
     def has_been_led(self, schedule: str) -> bool:
         if schedule not in self._led:
-            self._led[schedule] = self.access.store.get(META, [f"schedule:{schedule}"]) != [None]
+            self._led[schedule] = self.context.repository.get(META, [f"schedule:{schedule}"]) != [
+                None
+            ]
         return self._led[schedule]
 
     def write(self, table: str, name: str, text: str | None) -> None:
@@ -71,42 +74,44 @@ class _Edit:
         self._change.keep[CHANGES] = KEPT_NOTICES
         if self.log:
             self._change.append[JOURNAL] = [self.log.dump()]
-        return self.access.store.commit(self._change)
+        return self.context.repository.commit(self._change)
 
 
-def _apply(access: ControlContext, plan: Callable[[_Edit], T], *, dry_run: bool = False) -> T:
+def _apply(context: ControlContext, plan: Callable[[_Edit], T], *, dry_run: bool = False) -> T:
     for _ in range(_ATTEMPTS):
-        edit = _Edit(access)
+        edit = _Edit(context)
         result = plan(edit)
         if dry_run:
             return result
         if edit.commit():
             if edit.log:
-                keep_bounded(access)
+                keep_bounded(context)
             return result
     raise StoreUnavailable("Other processes keep changing the same entries. Try again.")
 
 
-def add(access: ControlContext, drafts: Sequence[Draft], *, dry_run: bool = False) -> list[Effect]:
+def add(
+    context: ControlContext, entries: Sequence[ValidEntry], *, dry_run: bool = False
+) -> list[Effect]:
     """Upsert entries whose names have passed `refuse_taken_names`."""
-    batches = (partial(_plan_add, batch) for batch in _batches(drafts))
-    return [effect for plan in batches for effect in _apply(access, plan, dry_run=dry_run)]
+    plans = (partial(_plan_add, batch) for batch in _batches(entries))
+    return [effect for plan in plans for effect in _apply(context, plan, dry_run=dry_run)]
 
 
-def refuse_taken_names(access: ControlContext, drafts: Sequence[Draft]) -> None:
+def refuse_taken_names(context: ControlContext, entries: Sequence[ValidEntry]) -> None:
     seen: set[str] = set()
-    for batch in _batches(drafts):
+    for batch in _batches(entries):
         names = [each.entry.name for each in batch]
         for name in names:
             if name in seen:
                 raise InvalidSchedule(f"Two entries are named {shown(name)}: keep one of them")
             seen.add(name)
-        for name in access.in_code(names):
+        for name in context.in_code(names):
             raise _declared_in_code(name, "overwritten")
 
 
-def remove(access: ControlContext, name: str) -> bool:
-    is_declared = bool(access.in_code([entry_name(name)]))
+def remove(context: ControlContext, name: str) -> bool:
+    is_declared = bool(context.in_code([entry_name(name)]))
 
     def plan(edit: _Edit) -> bool:
         if edit.read(ENTRIES, [name]) == [None]:
@@ -122,27 +127,26 @@ def remove(access: ControlContext, name: str) -> bool:
             edit.log.forget.append(name)
         return True
 
-    return _apply(access, plan)
+    return _apply(context, plan)
 
 
-def pause(access: ControlContext, name: str, note: str) -> bool:
-    wanted = Pause(access.clock.now(), checked_note(note))
+def pause(context: ControlContext, name: str, note: str) -> bool:
+    wanted = Pause(context.clock.now(), checked_note(note))
 
     def plan(edit: _Edit) -> bool:
         _require(edit, name)
         return _plan_pauses({name: wanted}, edit) == 1
 
-    return _apply(access, plan)
+    return _apply(context, plan)
 
 
-def pause_all(access: ControlContext, pauses: Mapping[str, Pause], *, dry_run: bool) -> int:
+def pause_all(context: ControlContext, pauses: Mapping[str, Pause], *, dry_run: bool) -> int:
     """Pause names that need not exist yet, and return how many were not paused before."""
-    items = list(pauses.items())
-    batches = (dict(items[n : n + _ROWS_AT_ONCE]) for n in range(0, len(items), _ROWS_AT_ONCE))
-    return sum(_apply(access, partial(_plan_pauses, some), dry_run=dry_run) for some in batches)
+    plans = (partial(_plan_pauses, dict(some)) for some in batches(pauses.items(), _ROWS_AT_ONCE))
+    return sum(_apply(context, plan, dry_run=dry_run) for plan in plans)
 
 
-def resume(access: ControlContext, name: str) -> bool:
+def resume(context: ControlContext, name: str) -> bool:
     def plan(edit: _Edit) -> bool:
         current = in_force(edit.read(PAUSES, [entry_name(name)])[0])
         if current is None:
@@ -151,7 +155,7 @@ def resume(access: ControlContext, name: str) -> bool:
         edit.set_pause(name, current._replace(until=edit.now))
         return True
 
-    return _apply(access, plan)
+    return _apply(context, plan)
 
 
 def checked_note(note: object) -> str:
@@ -162,13 +166,13 @@ def checked_note(note: object) -> str:
     return note
 
 
-def _plan_add(drafts: Sequence[Draft], edit: _Edit) -> list[Effect]:
+def _plan_add(entries: Sequence[ValidEntry], edit: _Edit) -> list[Effect]:
     effects: list[Effect] = []
     moved: list[str] = []
-    texts = edit.read(ENTRIES, [each.entry.name for each in drafts])
-    for (entry, dumped), old_text in zip(drafts, texts, strict=True):
+    texts = edit.read(ENTRIES, [each.entry.name for each in entries])
+    for (entry, dumped), old_text in zip(entries, texts, strict=True):
         name = entry.name
-        old = None if old_text is None else edit.access.load(name, old_text)
+        old = None if old_text is None else edit.context.load(name, old_text)
         kept = old.since if isinstance(old, Entry) and _goes_on(old, entry, edit.now) else None
         owed_after = 0 if entry.trigger.once else entry.since
         # An imported entry brings its last run elsewhere. That is news until a scheduler has led.
@@ -227,17 +231,17 @@ def _plan_pauses(pauses: Mapping[str, Pause], edit: _Edit) -> int:
 
 def _require(edit: _Edit, name: str) -> None:
     """The store is asked first, so that an entry can be paused while the code does not import."""
-    access = edit.access
-    if edit.read(ENTRIES, [entry_name(name)]) != [None] or access.enrolments([name]):
+    context = edit.context
+    if edit.read(ENTRIES, [entry_name(name)]) != [None] or context.declarations([name]):
         return
-    if name not in access.declared:
-        raise access.unknown(name)
+    if name not in context.declared:
+        raise context.unknown(name)
 
 
-def _batches(drafts: Sequence[Draft]) -> Iterator[list[Draft]]:
-    batch: list[Draft] = []
+def _batches(entries: Sequence[ValidEntry]) -> Iterator[list[ValidEntry]]:
+    batch: list[ValidEntry] = []
     size = 0
-    for each in drafts:
+    for each in entries:
         batch.append(each)
         size += len(each.dumped)
         if len(batch) == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE:

@@ -8,9 +8,9 @@ from anchorbeat.control import health, listing
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.outcomes import outcome_view, with_task_states
 from anchorbeat.control.views import EntryView, Explanation, OutcomeView
-from anchorbeat.engine import journal
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.records import Cursor
+from anchorbeat.model.records import Cursor, gaps_table
+from anchorbeat.repository import journal
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
 # A healthy leader's checkpoint is about a second old.
@@ -23,21 +23,23 @@ _TASK_STATES = {
 }
 
 
-def explain(access: ControlContext, name: str, runs: int, outcomes: int) -> Explanation:
-    entry, now = access.find(name), access.clock.now()
-    zone = entry.trigger.zone if isinstance(entry, Entry) else access.zone
-    known = [outcome_view(access, each, zone) for each in journal.history_of(access.store, name)]
+def explain(context: ControlContext, name: str, runs: int, outcomes: int) -> Explanation:
+    entry, now = context.find(name), context.clock.now()
+    zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
+    known = [
+        outcome_view(context, each, zone) for each in journal.history_of(context.repository, name)
+    ]
     if entry is None and not known:
-        raise access.unknown(name)
-    history = with_task_states(access.app, known[:outcomes])
-    view = next(listing.views(access, [entry], now, 1)) if entry else None
+        raise context.unknown(name)
+    history = with_task_states(context.app, known[:outcomes])
+    view = next(listing.views(context, [entry], now, 1)) if entry else None
     coming: list[datetime] = []
     if view is None:
         findings = ["The entry no longer exists. A one-off is deleted after its run."]
     elif view.problem or not isinstance(entry, Entry):
         findings = [f"It cannot run, as {view.problem}."]
     else:
-        findings = list(_findings(access, entry, view, history + known[outcomes:], now))
+        findings = list(_findings(context, entry, view, history + known[outcomes:], now))
         if view.next_run:
             planned = listing.planned_runs(entry.trigger, to_instant(view.next_run) - 1)
             coming = [to_datetime(instant, zone) for instant in islice(planned, runs)]
@@ -45,11 +47,11 @@ def explain(access: ControlContext, name: str, runs: int, outcomes: int) -> Expl
 
 
 def _findings(
-    access: ControlContext, entry: Entry, view: EntryView, history: Sequence[OutcomeView], now: int
+    context: ControlContext, entry: Entry, view: EntryView, history: Sequence[OutcomeView], now: int
 ) -> Iterator[str]:
     schedule = entry.policy.schedule
-    leader, cursor = health.leader_and_cursor(access, schedule)
-    since = _since(access, entry)
+    leader, cursor = health.leader_and_cursor(context, schedule)
+    since = _since(context, entry)
     if view.pause:
         note = f": {view.pause.note}" if view.pause.note else "."
         yield f"It has been paused since {_time(view.pause.at)}{note}"
@@ -58,7 +60,7 @@ def _findings(
     else:
         yield from _latest_run(entry, since, history, now)
         if not view.pause:
-            yield from _debt(access, entry, since, cursor, now)
+            yield from _debt(context, entry, since, cursor, now)
     if view.state == "finished":
         yield "Its trigger has no run left."
     if leader:
@@ -70,10 +72,10 @@ def _findings(
         yield f"No scheduler has ever run schedule {schedule!r}. {health.START_ONE}"
 
 
-def _since(access: ControlContext, entry: Entry) -> int | None:
+def _since(context: ControlContext, entry: Entry) -> int | None:
     if entry.stored:
         return entry.since
-    known = access.enrolments([entry.name]).get(entry.name)
+    known = context.declarations([entry.name]).get(entry.name)
     return known.since if known and known.fingerprint == entry.fingerprint else None
 
 
@@ -103,13 +105,13 @@ def _task_state(outcome: OutcomeView) -> str:
 
 
 def _debt(
-    access: ControlContext, entry: Entry, since: int, cursor: Cursor | None, now: int
+    context: ControlContext, entry: Entry, since: int, cursor: Cursor | None, now: int
 ) -> Iterator[str]:
-    after = health.gap_of(access, entry)
-    if after is None:
-        is_untouched = cursor is None or (entry.stored and entry.trigger.once)
-        after = entry.dealt_with(cursor) if cursor and not is_untouched else since
-    runs, oldest = health.owed(entry, max(after, since), now - _IN_HAND)
+    [gap] = context.repository.get(gaps_table(entry.policy.schedule), [entry.name])
+    # A stored one-off is deleted with its run, so the cursor says nothing of one that exists.
+    if cursor is None or (entry.stored and entry.trigger.once):
+        cursor = Cursor(0)
+    runs, oldest = health.owed(entry, max(entry.dealt_with(cursor, gap), since), now - _IN_HAND)
     if oldest is not None:
         what = "1 run is" if runs == 1 else f"{runs:,} runs are"
         waits = " Each waits for the one before to finish." * (entry.policy.overlap == "wait")

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.views import View
-from anchorbeat.engine.catalog import Catalog, Reloaded
+from anchorbeat.repository.catalog import Reloaded
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import DAY, MINUTE, to_datetime
 
@@ -37,16 +37,16 @@ class Forecast(View):
 class Forecaster:
     """Keeps its counts of whole quarters, so that asking again costs little more than the edits."""
 
-    def __init__(self, access: ControlContext) -> None:
-        self._access = access
-        self._catalog = Catalog(access.store, access.declared, access.zone)
+    def __init__(self, context: ControlContext) -> None:
+        self._context = context
+        self._catalog = context.catalog()
         # The runs of the `_counted` entries, in the whole quarters from `_first` on.
         self._first = 0
         self._counted: Counter[Trigger] = Counter()
         self._runs: Counter[int] = Counter()
 
     def forecast(self) -> Forecast:
-        entries, now, zone = self._entries(), self._access.clock.now(), self._access.zone
+        entries, now, zone = self._entries(), self._context.clock.now(), self._context.zone
         first = (now // _QUARTER + 1) * _QUARTER
         last = first - _QUARTER + DAY
         if first != self._first:

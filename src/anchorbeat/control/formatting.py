@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from anchorbeat.model.message import without_passwords
+from anchorbeat.model.masking import without_passwords
 
 _UNITS = (("y", 365.25 * 86400, 2), ("d", 86400, 2), ("h", 3600, 2), ("min", 60, 1.5))
 

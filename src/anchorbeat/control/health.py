@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from anchorbeat.control.census import Census
 from anchorbeat.control.context import ControlContext
+from anchorbeat.control.counting import Counting
 from anchorbeat.control.views import ReplicaView, ScheduleStatus, Status
+from anchorbeat.errors import CorruptRecord
 from anchorbeat.model import brokers
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.records import (
@@ -13,7 +14,6 @@ from anchorbeat.model.records import (
     SCHEDULES,
     STANDBYS,
     Checkpoint,
-    CorruptRecord,
     Cursor,
     Heartbeat,
     checkpoint_key,
@@ -27,34 +27,42 @@ START_ONE = "Start one with: celery beat -S anchorbeat.Scheduler"
 _ROWS_AT_ONCE = 1000
 
 
-def status(access: ControlContext, census: Census, max_lag: float, needs_leader: bool) -> Status:
-    access.checked_format()
-    markers = (key.partition(":") for key, _ in access.store.rows(META))
+def status(
+    context: ControlContext, counting: Counting, max_lag: float, needs_leader: bool
+) -> Status:
+    context.repository.checked_format()
+    markers = (key.partition(":") for key, _ in context.repository.rows(META))
     names = {name for kind, _, name in markers if kind in ("schedule", "stored")}
-    declared = {entry.policy.schedule for entry in access.declared.values()}
-    known = [_schedule_status(access, n) for n in sorted({DEFAULT_SCHEDULE, *names, *declared})]
+    declared = {entry.policy.schedule for entry in context.declared.values()}
+    known = [_schedule_status(context, n) for n in sorted({DEFAULT_SCHEDULE, *names, *declared})]
     # Nobody has to lead a schedule that has no entries left.
     schedules = [
-        each for each in known if each.leader or each.name in declared or census.is_used(each.name)
+        each
+        for each in known
+        if each.leader or each.name in declared or counting.is_used(each.name)
     ] or [each for each in known if each.name == DEFAULT_SCHEDULE]
     problems = [text for each in schedules for text in _problems(each, max_lag, needs_leader)]
     return Status(
-        not problems, tuple(problems), access.namespace, access.store.location, tuple(schedules)
+        not problems,
+        tuple(problems),
+        context.namespace,
+        context.repository.location,
+        tuple(schedules),
     )
 
 
 def leader_and_cursor(
-    access: ControlContext, schedule: str
+    context: ControlContext, schedule: str
 ) -> tuple[ReplicaView | None, Cursor | None]:
-    pulse, checkpoint = access.store.get(SCHEDULES, [f"pulse:{schedule}", checkpoint_key(schedule)])
+    heartbeat, checkpoint = context.repository.get(
+        SCHEDULES, [f"pulse:{schedule}", checkpoint_key(schedule)]
+    )
     cursor = None
     with suppress(CorruptRecord):
         cursor = Checkpoint.load(checkpoint or "").cursor
-    return _if_alive(pulse, access.store.now()), cursor if cursor and cursor.instant else None
-
-
-def gap_of(access: ControlContext, entry: Entry) -> int | None:
-    return _gap(access.store.get(gaps_table(entry.policy.schedule), [entry.name])[0])
+    return _if_alive(
+        heartbeat, context.repository.now()
+    ), cursor if cursor and cursor.instant else None
 
 
 def owed(entry: Entry, after: int, now: int) -> tuple[int, int | None]:
@@ -66,30 +74,32 @@ def owed(entry: Entry, after: int, now: int) -> tuple[int, int | None]:
     return 0, None
 
 
-def _schedule_status(access: ControlContext, name: str) -> ScheduleStatus:
-    leader, cursor = leader_and_cursor(access, name)
-    now, store_now = access.clock.now(), access.store.now()
-    rows = access.store.scan(STANDBYS, prefix=f"{name}:", limit=_ROWS_AT_ONCE)
+def _schedule_status(context: ControlContext, name: str) -> ScheduleStatus:
+    leader, cursor = leader_and_cursor(context, name)
+    now, store_now = context.clock.now(), context.repository.now()
+    rows = context.repository.scan(STANDBYS, prefix=f"{name}:", limit=_ROWS_AT_ONCE)
     alive = ((key, _if_alive(text, store_now)) for key, text in rows)
     standbys = tuple(one for key, one in alive if one and key == f"{name}:{one.name}")
     # A status must be quick when it matters most, so a huge backlog is only sampled.
-    gaps = dict(access.store.scan(gaps_table(name), limit=_ROWS_AT_ONCE))
-    unread = max(access.store.count(gaps_table(name)) - len(gaps), 0) * (len(gaps) == _ROWS_AT_ONCE)
+    gaps = dict(context.repository.scan(gaps_table(name), limit=_ROWS_AT_ONCE))
+    unread = max(context.repository.count(gaps_table(name)) - len(gaps), 0) * (
+        len(gaps) == _ROWS_AT_ONCE
+    )
     behind = runs_owed = unread
     lateness = max(now - cursor.instant, 0) if cursor else 0
-    for entry, after in _backlog(access, gaps):
+    for entry, after in _backlog(context, gaps):
         runs, oldest = owed(entry, after, now)
         if oldest is not None:
             behind, runs_owed = behind + 1, runs_owed + runs
             lateness = max(lateness, entry.lateness(after, now))
-    reached = to_datetime(cursor.instant, access.zone) if cursor else None
+    reached = to_datetime(cursor.instant, context.zone) if cursor else None
     lag = lateness / SECOND if cursor else None
     return ScheduleStatus(name, leader, standbys, reached, lag, behind, runs_owed, bool(unread))
 
 
-def _backlog(access: ControlContext, gaps: dict[str, str]) -> Iterator[tuple[Entry, int]]:
-    paused = access.pauses(list(gaps))
-    for entry in access.find_all([name for name in gaps if name not in paused]):
+def _backlog(context: ControlContext, gaps: dict[str, str]) -> Iterator[tuple[Entry, int]]:
+    paused = context.pauses(list(gaps))
+    for entry in context.find_all([name for name in gaps if name not in paused]):
         if isinstance(entry, Entry) and (after := _gap(gaps[entry.name])) is not None:
             yield entry, max(after, entry.since)
 
@@ -110,9 +120,9 @@ def _problems(schedule: ScheduleStatus, max_lag: float, needs_leader: bool) -> I
 
 def _if_alive(text: str | None, store_now: int) -> ReplicaView | None:
     with suppress(CorruptRecord):
-        pulse = Heartbeat.load(text or "")
-        if pulse.until > store_now:
-            return ReplicaView(pulse.replica, tuple(pulse.troubles), pulse.broker)
+        heartbeat = Heartbeat.load(text or "")
+        if heartbeat.until > store_now:
+            return ReplicaView(heartbeat.replica, tuple(heartbeat.troubles), heartbeat.broker)
     return None
 
 

@@ -10,54 +10,53 @@ from itertools import islice, takewhile
 from anchorbeat.control.context import ControlContext, Damaged, checked_text
 from anchorbeat.control.outcomes import outcome_view
 from anchorbeat.control.views import ComingRun, EntryView, PauseView, State
-from anchorbeat.engine import journal
-from anchorbeat.engine.catalog import Catalog, Reloaded
-from anchorbeat.integration.declare.keywords import POLICY
+from anchorbeat.integration.declare.stored import unusual
 from anchorbeat.model import canvas
+from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry, Policy, Polled
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.records import ENTRIES, Pause
+from anchorbeat.repository import journal
+from anchorbeat.repository.catalog import Catalog, Reloaded
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
 DURATIONS = ("grace", "jitter", "deadline")
 
 _LARGEST_PAGE = 2000
-_USUAL = Policy()
 
 
 def entries(
-    access: ControlContext,
+    context: ControlContext,
     prefix: str = "",
     search: str = "",
     after: str | None = None,
     page: int = 0,
 ) -> Iterator[Entry | Damaged]:
     """Yield entries in name order. Only those whose names match are decoded."""
-    access.checked_format()
+    context.repository.checked_format()
     for text in (prefix, after or ""):
         checked_text(text)
-    names, wanted = access.declared_names, search.casefold()
+    names, wanted = context.declared_names, search.casefold()
     first = max(bisect_left(names, prefix), 0 if after is None else bisect_right(names, after))
     in_code = takewhile(lambda name: name.startswith(prefix), islice(names, first, None))
     first_page = page if page and not search else _LARGEST_PAGE
-    rows = access.store.rows(ENTRIES, prefix=prefix, after=after, page=first_page)
-    stored = (row for row in rows if row[0] not in access.declared)
+    rows = context.repository.rows(ENTRIES, prefix=prefix, after=after, page=first_page)
+    stored = (row for row in rows if row[0] not in context.declared)
     for name, text in merge(((name, "") for name in in_code), stored):
         if wanted in name.casefold():
-            yield access.declared.get(name) or access.load(name, text)
+            yield context.declared.get(name) or context.load(name, text)
 
 
 def views(
-    access: ControlContext, found: Iterable[Entry | Damaged], now: int, page: int
+    context: ControlContext, found: Iterable[Entry | Damaged], now: int, page: int
 ) -> Iterator[EntryView]:
-    rest = iter(found)
-    while some := list(islice(rest, min(page or _LARGEST_PAGE, _LARGEST_PAGE))):
+    for some in batches(found, min(page or _LARGEST_PAGE, _LARGEST_PAGE)):
         names = [entry.name for entry in some]
-        pauses, last = access.pauses(names), journal.last_outcomes(access.store, names)
+        pauses, last = context.pauses(names), journal.last_outcomes(context.repository, names)
         for entry in some:
-            yield _view(access, entry, now, pauses.get(entry.name), last.get(entry.name))
+            yield _view(context, entry, now, pauses.get(entry.name), last.get(entry.name))
 
 
 def planned_runs(trigger: Trigger, after: int) -> Iterator[int]:
@@ -83,13 +82,9 @@ def coming_runs(catalog: Catalog, after: int, prefix: str) -> Iterator[ComingRun
 
 def keywords(policy: Policy) -> dict[str, object]:
     """Return the keywords that would declare a policy."""
-    if policy == _USUAL:
-        return {}
-    values = {word: getattr(policy, word) for word in (*POLICY, "deadline")}
     return {
         word: value / SECOND if word in DURATIONS else getattr(value, "__qualname__", value)
-        for word, value in values.items()
-        if value != getattr(_USUAL, word)
+        for word, value in unusual(policy).items()
     }
 
 
@@ -102,21 +97,21 @@ def _runs_of(group: Sequence[Entry], after: int) -> Iterator[tuple[int, str, Ent
 
 
 def _view(
-    access: ControlContext,
+    context: ControlContext,
     entry: Entry | Damaged,
     now: int,
     pause: Pause | None,
     last: Outcome | None,
 ) -> EntryView:
-    zone = entry.trigger.zone if isinstance(entry, Entry) else access.zone
+    zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
     paused = PauseView(to_datetime(pause.at, zone), pause.note) if pause else None
-    outcome = outcome_view(access, last, zone) if last else None
+    outcome = outcome_view(context, last, zone) if last else None
     if isinstance(entry, Damaged):
         name, problem = entry
         return EntryView(name, "stored", "broken", pause=paused, last=outcome, problem=problem)
     trigger, planned, error = entry.trigger, None, None
     # A stored one-off is deleted with its run, so until then it is still to come.
-    is_owed = entry.stored and trigger.once and now <= access.clock.now()
+    is_owed = entry.stored and trigger.once and now <= context.clock.now()
     try:
         planned = trigger.after(entry.since if is_owed else now)
     except Exception as raised:

@@ -12,17 +12,17 @@ from celery import Celery
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.health import leader_and_cursor
 from anchorbeat.control.views import OutcomeView
-from anchorbeat.engine import journal
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.outcome import Kind, Outcome
-from anchorbeat.model.records import JOURNAL
 from anchorbeat.model.run import run_id
-from anchorbeat.stores.base import TIMEOUT
+from anchorbeat.repository import journal
 from anchorbeat.triggers.instants import to_datetime
 
 _MOST_UNFOLDED = 500
+# Seconds that the result backend gets to answer.
+TIMEOUT = 2.0
 
 _WORDS: dict[Kind, str] = {
     "sent": "sent",
@@ -41,25 +41,25 @@ _WORDS: dict[Kind, str] = {
 }
 
 
-def record(access: ControlContext, outcome: Outcome) -> None:
-    journal.append(access.store, [outcome])
-    keep_bounded(access)
+def record(context: ControlContext, outcome: Outcome) -> None:
+    journal.append(context.repository, [outcome])
+    keep_bounded(context)
 
 
-def keep_bounded(access: ControlContext) -> None:
+def keep_bounded(context: ControlContext) -> None:
     """Fold the journal, which only that shortens, if it has grown and no leader is there to."""
-    store = access.store
+    repository = context.repository
     with suppress(StoreUnavailable):  # What the caller asked for has been done.
-        unfolded = store.tail(JOURNAL, 0, 0).head - journal.last_folded(store)
-        if unfolded > _MOST_UNFOLDED and leader_and_cursor(access, DEFAULT_SCHEDULE)[0] is None:
-            journal.fold(store)
+        unfolded = journal.unfolded(repository)
+        if unfolded > _MOST_UNFOLDED and leader_and_cursor(context, DEFAULT_SCHEDULE)[0] is None:
+            journal.fold(repository)
 
 
-def outcome_view(access: ControlContext, outcome: Outcome, zone: tzinfo) -> OutcomeView:
+def outcome_view(context: ControlContext, outcome: Outcome, zone: tzinfo) -> OutcomeView:
     name, kind, first, last, runs, at, detail, task_id = outcome
     # A fan-out says how many messages it sent, and each has an id of its own.
     if kind == "sent" and not (task_id or detail):
-        task_id = run_id(access.namespace, name, last)
+        task_id = run_id(context.namespace, name, last)
     summary = f"{_WORDS.get(kind, kind)} ({detail})" if detail else _WORDS.get(kind, kind)
     began, ended, decided = (to_datetime(instant, zone) for instant in (first, last, at))
     return OutcomeView(name, kind, began, ended, runs, decided, detail, summary, task_id)

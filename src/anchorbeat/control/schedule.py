@@ -11,13 +11,13 @@ from typing import Any
 from celery import Celery
 
 from anchorbeat.control import checks, edits, explaining, health, listing, sending, transfer
-from anchorbeat.control.census import Census
 from anchorbeat.control.context import ControlContext, Moment, checked_text
+from anchorbeat.control.counting import Counting
 from anchorbeat.control.forecast import Forecast, Forecaster
 from anchorbeat.control.importers import read_scheduler
 from anchorbeat.control.outcomes import outcome_view
 from anchorbeat.control.transfer import Document
-from anchorbeat.control.validation import draft
+from anchorbeat.control.validation import validate
 from anchorbeat.control.views import (
     Backfill,
     ComingRun,
@@ -29,14 +29,15 @@ from anchorbeat.control.views import (
     OutcomeView,
     Status,
 )
-from anchorbeat.engine import journal
-from anchorbeat.engine.catalog import Catalog
-from anchorbeat.engine.context import Clock, Publisher
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.integration.declare import as_recurrence
+from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.message import without_passwords
+from anchorbeat.model.masking import without_passwords
+from anchorbeat.model.message import Publisher
 from anchorbeat.model.records import ENTRIES
+from anchorbeat.repository import journal
+from anchorbeat.repository.catalog import Catalog
 from anchorbeat.stores import Store
 from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime, to_instant
@@ -57,8 +58,8 @@ class Schedule:
         publisher: Publisher | None = None,
         declared: Mapping[str, Entry] | None = None,
     ) -> None:
-        self._access = ControlContext(app, store, clock or Clock(), publisher, declared)
-        self._census = Census(self._access)
+        self._context = ControlContext(app, store, clock or Clock(), publisher, declared)
+        self._counting = Counting(self._context)
         # A catalog is taken out while in use, which unlike a lock is safe across a fork.
         self._spare_catalog: dict[None, Catalog] = {}
         self._spare_forecaster: dict[None, Forecaster] = {}
@@ -73,25 +74,25 @@ class Schedule:
 
     def add_many(self, entries: Iterable[tuple[str, Any, Any]]) -> Counter[Effect]:
         """Add `(name, task, trigger)` triples. If any is refused, none is written."""
-        drafts = [draft(self._access, *entry) for entry in entries]
-        edits.refuse_taken_names(self._access, drafts)
-        return Counter(edits.add(self._access, drafts))
+        valid = [validate(self._context, *entry) for entry in entries]
+        edits.refuse_taken_names(self._context, valid)
+        return Counter(edits.add(self._context, valid))
 
     def remove(self, name: str) -> bool:
         """Delete a stored entry with its pause and history. Return whether there was one."""
-        return edits.remove(self._access, name)
+        return edits.remove(self._context, name)
 
     def pause(self, name: str, note: str = "") -> bool:
         """Skip an entry's runs until it is resumed. Return False if it was paused already."""
-        return edits.pause(self._access, name, note)
+        return edits.pause(self._context, name, note)
 
     def resume(self, name: str) -> bool:
         """Go on with the next planned run. Return False if the entry was not paused."""
-        return edits.resume(self._access, name)
+        return edits.resume(self._context, name)
 
     def run_now(self, name: str) -> OutcomeView:
         """Send one extra run from this process. The planned runs stay as they are."""
-        return sending.run_now(self._access, name)
+        return sending.run_now(self._context, name)
 
     def backfill(
         self,
@@ -109,12 +110,12 @@ class Schedule:
         They have their usual ids, so workers drop those they have had lately, unless `again`.
         `progress` is told how many more runs have been dealt with.
         """
-        backfiller = sending.Backfiller(self._access, name, start, until)
+        backfiller = sending.Backfiller(self._context, name, start, until)
         return backfiller.plan() if dry_run else backfiller.send(again, progress, sleep)
 
     def get(self, name: str) -> EntryView | None:
-        access, entry = self._access, self._access.find(name)
-        return next(listing.views(access, [entry], access.clock.now(), 1)) if entry else None
+        context, entry = self._context, self._context.find(name)
+        return next(listing.views(context, [entry], context.clock.now(), 1)) if entry else None
 
     def list(
         self,
@@ -130,14 +131,16 @@ class Schedule:
 
         `search` is a part of the name, in any case. `at` is the time to look ahead from.
         """
-        found = listing.entries(self._access, prefix, search, after, limit or 0)
-        views = listing.views(self._access, found, self._instant(at), limit or 0)
+        found = listing.entries(self._context, prefix, search, after, limit or 0)
+        views = listing.views(self._context, found, self._instant(at), limit or 0)
         return [*islice((view for view in views if finished or view.state != "finished"), limit)]
 
     def counts(self) -> Counts:
-        access = self._access
-        access.checked_format()
-        return Counts(len(access.declared), access.store.count(ENTRIES), self._census.paused())
+        context = self._context
+        context.repository.checked_format()
+        return Counts(
+            len(context.declared), context.repository.count(ENTRIES), self._counting.paused()
+        )
 
     def upcoming(
         self,
@@ -148,12 +151,12 @@ class Schedule:
         until: Moment | None = None,
     ) -> builtins.list[ComingRun]:
         """Return the coming runs of all entries. The first call loads them all; others follow."""
-        access = self._access
+        context = self._context
         catalog = self._spare_catalog.pop(None, None)
-        catalog = catalog or Catalog(access.store, access.declared, access.zone)
+        catalog = catalog or context.catalog()
         runs = listing.coming_runs(catalog, self._instant(at), prefix)
         if until is not None:
-            end = read_end(until, access.zone)
+            end = read_end(until, context.zone)
             runs = takewhile(lambda run: to_instant(run.planned) <= end, runs)
         found = [*islice(runs, limit)]
         self._spare_catalog[None] = catalog
@@ -161,7 +164,7 @@ class Schedule:
 
     def forecast(self) -> Forecast:
         """Count the next 24 hours' runs by the quarter hour. The first call loads all entries."""
-        forecaster = self._spare_forecaster.pop(None, None) or Forecaster(self._access)
+        forecaster = self._spare_forecaster.pop(None, None) or Forecaster(self._context)
         found = forecaster.forecast()
         self._spare_forecaster[None] = forecaster
         return found
@@ -170,61 +173,61 @@ class Schedule:
         self, trigger: Any, limit: int = 20, *, at: Moment | None = None, name: str = ""
     ) -> tuple[str, builtins.list[datetime]]:
         """Return a trigger in words, and its coming runs. Hashed fields depend on the name."""
-        rule = as_recurrence(trigger, self._access.app).rule
-        bound = rule.bind(checked_text(name), self._access.zone)
+        rule = as_recurrence(trigger, self._context.app).rule
+        bound = rule.bind(checked_text(name), self._context.zone)
         runs = islice(listing.planned_runs(bound, self._instant(at)), limit)
         return bound.describe(), [to_datetime(planned, bound.zone) for planned in runs]
 
     def explain(self, name: str, *, runs: int = 5, outcomes: int = 10) -> Explanation:
         """Return an entry with its next runs, its history, and why it is not running if so."""
-        return explaining.explain(self._access, name, runs, outcomes)
+        return explaining.explain(self._context, name, runs, outcomes)
 
     def history(self, name: str | None = None, *, limit: int = 50) -> builtins.list[OutcomeView]:
         """Return what became of recent runs, newest first, of one entry or of all."""
-        access = self._access
-        access.checked_format()
-        store = access.store
-        outcomes = (
-            journal.recent(store) if name is None else journal.history_of(store, checked_text(name))
-        )
-        return [outcome_view(access, each, access.zone) for each in islice(outcomes, limit)]
+        context = self._context
+        context.repository.checked_format()
+        if name is None:
+            outcomes = journal.recent(context.repository)
+        else:
+            outcomes = iter(journal.history_of(context.repository, checked_text(name)))
+        return [outcome_view(context, each, context.zone) for each in islice(outcomes, limit)]
 
     def status(self, *, max_lag: float = 60, needs_leader: bool = True) -> Status:
         """Return each schedule's leader, standbys, lag in seconds and backlog, with a verdict."""
-        return health.status(self._access, self._census, max_lag, needs_leader)
+        return health.status(self._context, self._counting, max_lag, needs_leader)
 
     def check(self, *, remote: Collection[str] = (), stored: bool = False) -> builtins.list[str]:
         """Return the mistakes in the settings and the code's entries, without using a server.
 
         `remote` has patterns for tasks that only other apps have. `stored` also checks the store.
         """
-        return [*map(without_passwords, checks.problems(self._access, remote, stored))]
+        return [*map(without_passwords, checks.problems(self._context, remote, stored))]
 
     def export(self) -> Document:
         """Return the stored entries and all pauses. Its `dumps()` is what `import_` reads."""
-        return transfer.export_document(self._access)
+        return transfer.export_document(self._context)
 
     def import_(self, source: Document | bytes | str, *, dry_run: bool = False) -> Imported:
         """Add a document's entries and pauses. If any row is refused, none is written."""
         document = source if isinstance(source, Document) else transfer.read_document(source)
-        return transfer.import_document(self._access, document, dry_run)
+        return transfer.import_document(self._context, document, dry_run)
 
     def export_from(self, scheduler: str, *, url: str | None = None) -> Document:
         """Return what "redbeat" or "django-celery-beat" holds, for `import_`."""
-        return read_scheduler(self._access, scheduler, url)
+        return read_scheduler(self._context, scheduler, url)
 
     def unknown(self, name: str) -> UnknownEntry:
         """Return the error for a name that no entry has, with the names that are close to it."""
-        return self._access.unknown(name)
+        return self._context.unknown(name)
 
     def now(self) -> datetime:
         """Return the time in the app's zone, to tell how far off the other times are."""
-        return to_datetime(self._access.clock.now(), self._access.zone)
+        return to_datetime(self._context.clock.now(), self._context.zone)
 
     def close(self) -> None:
         """Drop the connections to the store. A later call opens new ones."""
-        self._access.close()
+        self._context.close()
 
     def _instant(self, moment: Moment | None) -> int:
-        access = self._access
-        return access.clock.now() if moment is None else read_instant(moment, access.zone)
+        context = self._context
+        return context.clock.now() if moment is None else read_instant(moment, context.zone)

@@ -1,21 +1,22 @@
 """Runs that are sent by hand, from the caller's process: one now, or a range of past ones."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import takewhile
 from uuid import uuid4
 
 from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.listing import planned_runs
 from anchorbeat.control.outcomes import outcome_view, record
 from anchorbeat.control.views import Backfill, OutcomeView
-from anchorbeat.engine import expansion, overlap
-from anchorbeat.engine.context import Publisher
 from anchorbeat.errors import BrokerUnavailable, InvalidSchedule, NotSent, shown
+from anchorbeat.model import expansion
+from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Polled
-from anchorbeat.model.message import OutgoingMessage, describe_error
+from anchorbeat.model.message import OutgoingMessage, Publisher, describe_error
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.run import derived_id
+from anchorbeat.repository import overlap
 from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
 
@@ -23,15 +24,17 @@ _AT_ONCE = 500
 _BUSY_POLL_SECONDS = 0.25
 
 
-def run_now(access: ControlContext, name: str) -> OutcomeView:
-    entry, now = access.require(name), access.clock.now()
+def run_now(context: ControlContext, name: str) -> OutcomeView:
+    entry, now = context.require(name), context.clock.now()
     entry = replace(entry, policy=replace(entry.policy, when=None))
     run = OutgoingMessage(entry, now, fixed_id=str(uuid4()))
     sent = busy = 0
-    with access.publisher() as publisher:
-        for sends in _chunks(_messages(run)):
-            held = _deliver(access, publisher, sends, worker_waits=entry.policy.overlap == "wait")
-            sent, busy = sent + len(sends) - len(held), busy + len(held)
+    with context.publisher() as publisher:
+        for messages in batches(_messages(run), _AT_ONCE):
+            held = _deliver(
+                context, publisher, messages, worker_waits=entry.policy.overlap == "wait"
+            )
+            sent, busy = sent + len(messages) - len(held), busy + len(held)
     if busy and not sent:
         raise NotSent(
             f'Entry {shown(name)} has overlap="skip", and a run of it is still queued or running. '
@@ -41,17 +44,17 @@ def run_now(access: ControlContext, name: str) -> OutcomeView:
     if entry.policy.for_each:
         detail = f"{sent} messages" + f", and {busy} left out as still running" * bool(busy)
         outcome = outcome._replace(detail=detail, task_id=None)
-    record(access, outcome)
-    return outcome_view(access, outcome, entry.trigger.zone)
+    record(context, outcome)
+    return outcome_view(context, outcome, entry.trigger.zone)
 
 
 class Backfiller:
     def __init__(
-        self, access: ControlContext, name: str, start: Moment, until: Moment | None
+        self, context: ControlContext, name: str, start: Moment, until: Moment | None
     ) -> None:
-        self._access = access
-        self._entry = entry = access.require(name)
-        now, zone = access.clock.now(), entry.trigger.zone
+        self._context = context
+        self._entry = entry = context.require(name)
+        now, zone = context.clock.now(), entry.trigger.zone
         self._after = read_instant(start, zone, "start") - 1
         # Today is a valid end, although its day is not over.
         end_begins = now if until is None else read_instant(until, zone, "until")
@@ -78,21 +81,20 @@ class Backfiller:
     def send(
         self, again: bool, progress: Callable[[int], object], sleep: Callable[[float], object]
     ) -> Backfill:
-        entry, policy = self._entry, self._entry.policy
-        salt = uuid4().hex
+        entry, salt = self._entry, uuid4().hex
         instants = takewhile(self._until.__ge__, planned_runs(entry.trigger, self._after))
         runs = (
             OutgoingMessage(entry, t, None, derived_id(f"{salt}:{t}") if again else None)
             for t in instants
         )
-        is_plain = policy.overlap == "allow" and not (policy.when or policy.for_each)
         sent = vetoed = 0
         ends: list[OutgoingMessage] = []
         try:
-            with self._access.publisher() as publisher:
-                for some in _chunks(runs, _AT_ONCE if is_plain else 1):
+            with self._context.publisher() as publisher:
+                for some in batches(runs, _AT_ONCE if entry.is_plain else 1):
                     try:
-                        self._send_all(publisher, some if is_plain else _messages(some[0]), sleep)
+                        messages = some if entry.is_plain else _messages(some[0])
+                        self._send_all(publisher, messages, sleep)
                         sent, ends = sent + len(some), [(ends or some)[0], some[-1]]
                     except expansion.Vetoed:
                         vetoed += 1
@@ -109,41 +111,35 @@ class Backfiller:
         messages: Iterable[OutgoingMessage],
         sleep: Callable[[float], object],
     ) -> None:
-        for sends in _chunks(messages):
-            while sends := _deliver(self._access, publisher, sends, worker_waits=False):
+        for some in batches(messages, _AT_ONCE):
+            while some := _deliver(self._context, publisher, some, worker_waits=False):
                 sleep(_BUSY_POLL_SECONDS)
 
     def _record(self, first: OutgoingMessage, last: OutgoingMessage, runs: int) -> None:
-        access, entry = self._access, self._entry
+        context, entry = self._context, self._entry
         is_one_task = runs == 1 and not entry.policy.for_each
-        task_id = last.task_id(access.namespace) if is_one_task else None
-        span = first.planned, last.planned, runs, access.clock.now()
-        record(access, Outcome(entry.name, "backfill", *span, task_id=task_id))
+        task_id = last.task_id(context.namespace) if is_one_task else None
+        span = first.planned, last.planned, runs, context.clock.now()
+        record(context, Outcome(entry.name, "backfill", *span, task_id=task_id))
 
 
 def _deliver(
-    access: ControlContext,
+    context: ControlContext,
     publisher: Publisher,
-    sends: Sequence[OutgoingMessage],
+    messages: list[OutgoingMessage],
     *,
     worker_waits: bool,
 ) -> list[OutgoingMessage]:
     """Publish messages of one entry, and return those that overlap control holds back."""
-    store, namespace, entry = access.store, access.namespace, sends[0].entry
-    is_exclusive = entry.policy.overlap != "allow"
     publisher.connect()
-    stranded = overlap.take_flights(store, namespace, sends) if is_exclusive else []
-    busy = [replace(send, setback=None) for send in sends if send.setback]
-    flying = stranded + [send for send in sends if not send.setback]
-    outgoing = flying + busy if worker_waits else flying
-    publisher.publish(outgoing)
-    if is_exclusive:
-        overlap.confirm_flights(store, namespace, flying)
-    for send in outgoing:
-        if send.setback:
-            kind = BrokerUnavailable if send.setback.kind == "outage" else NotSent
-            raise kind(f"{_label(send)} was not sent: {send.setback.detail}")
-    return [] if worker_waits else busy
+    errors = overlap.deliver(
+        context.repository, context.namespace, publisher, messages, worker_waits=worker_waits
+    )
+    for message, error in errors.items():
+        if error.kind != "busy":
+            kind = BrokerUnavailable if error.kind == "outage" else NotSent
+            raise kind(f"{_label(message)} was not sent: {error.detail}")
+    return [message for message in messages if message in errors]
 
 
 def _messages(run: OutgoingMessage) -> Iterator[OutgoingMessage]:
@@ -155,13 +151,6 @@ def _messages(run: OutgoingMessage) -> Iterator[OutgoingMessage]:
         raise NotSent(f"{_label(run)} was stopped by {describe_error(error)}") from error
 
 
-def _chunks(
-    sends: Iterable[OutgoingMessage], size: int = _AT_ONCE
-) -> Iterator[list[OutgoingMessage]]:
-    rest = iter(sends)
-    return iter(lambda: list(islice(rest, size)), [])
-
-
-def _label(send: OutgoingMessage) -> str:
-    planned = to_datetime(send.planned, send.entry.trigger.zone)
-    return f"The run of {shown(send.entry.name)} for {planned.isoformat(' ', 'seconds')}"
+def _label(message: OutgoingMessage) -> str:
+    planned = to_datetime(message.planned, message.entry.trigger.zone)
+    return f"The run of {shown(message.entry.name)} for {planned.isoformat(' ', 'seconds')}"

@@ -10,28 +10,27 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from kombu.utils import json as kombu_json
-
 from anchorbeat.control import edits, imported_one_offs
-from anchorbeat.control.context import ControlContext, Damaged, in_force, instant_of, suggestion
+from anchorbeat.control.context import ControlContext, Damaged, in_force, suggestion
 from anchorbeat.control.listing import keywords
-from anchorbeat.control.validation import Draft, draft
+from anchorbeat.control.validation import ValidEntry, validate
 from anchorbeat.control.views import Imported
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare import Recurrence
 from anchorbeat.integration.declare import keywords as check
+from anchorbeat.integration.declare.stored import JSONEncoder, decode, object_hook
 from anchorbeat.model import canvas
 from anchorbeat.model.entry import Policy
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.records import ENTRIES, FORMAT, PAUSES, Pause, check_format
 from anchorbeat.triggers import duration, rule_from_json
+from anchorbeat.triggers.clocks.datetimes import read_instant
 from anchorbeat.triggers.instants import to_datetime
 
 Row = Mapping[str, Any]
 T = TypeVar("T")
 
-_encode = kombu_json.JSONEncoder().encode
-_decode = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
+_encode = JSONEncoder().encode
 
 _PAYLOAD = ("args", "kwargs", "options", "canvas")
 _ENTRY_KEYS = {"name", "task", "trigger", "deadline", "owed_after", *_PAYLOAD, *check.POLICY}
@@ -59,23 +58,23 @@ class Document:
         )
 
 
-def export_document(access: ControlContext) -> Document:
-    access.checked_format()
+def export_document(context: ControlContext) -> Document:
+    context.repository.checked_format()
     entries, left_out = [], []
-    for name, text in access.store.rows(ENTRIES):
-        entry = access.load(name, text)
+    for name, text in context.repository.rows(ENTRIES):
+        entry = context.load(name, text)
         if isinstance(entry, Damaged):
             left_out.append(f"Entry {shown(name)} is left out, as {entry.problem}")
             continue
-        stored = _decode(text)
+        stored = decode(text)
         parts = {key: stored[key] for key in ("task", "trigger", *_PAYLOAD) if key in stored}
         entries.append({"name": name, **parts, **keywords(entry.policy)})
     pauses = [
         {"name": name, "at": to_datetime(pause.at).isoformat(), "note": pause.note}
-        for name, text in access.store.rows(PAUSES)
+        for name, text in context.repository.rows(PAUSES)
         if (pause := in_force(text))
     ]
-    return Document(entries, pauses, str(access.zone), left_out)
+    return Document(entries, pauses, str(context.zone), left_out)
 
 
 def read_document(content: bytes | str) -> Document:
@@ -96,25 +95,25 @@ def read_document(content: bytes | str) -> Document:
     return Document(data["entries"], data["pauses"], data.get("timezone"))
 
 
-def import_document(access: ControlContext, document: Document, dry_run: bool) -> Imported:
+def import_document(context: ControlContext, document: Document, dry_run: bool) -> Imported:
     if document.entries:
-        access.app.loader.import_default_modules()  # The rows are checked against the tasks.
-    drafts = list(_each(access, "entries", document.entries, draft_of))
-    pauses = dict(_each(access, "pauses", document.pauses, _pause))
-    edits.refuse_taken_names(access, drafts)
-    spent = imported_one_offs.spent(access, [each.entry for each in drafts])
-    drafts = [each for each in drafts if each.entry.name not in spent]
+        context.app.loader.import_default_modules()  # The rows are checked against the tasks.
+    entries = list(_each(context, "entries", document.entries, validate_row))
+    pauses = dict(_each(context, "pauses", document.pauses, _pause))
+    edits.refuse_taken_names(context, entries)
+    spent = imported_one_offs.spent(context, [each.entry for each in entries])
+    entries = [each for each in entries if each.entry.name not in spent]
     warnings = [
         *document.left_out,
         *(f"Entry {shown(name)} is left out: {imported_one_offs.REASON}" for name in sorted(spent)),
-        *_unknown_tasks(access, drafts),
-        *_warnings(access, document, drafts, pauses),
+        *_unknown_tasks(context, entries),
+        *_warnings(context, document, entries, pauses),
     ]
     # Pauses go first, so that no run slips out between the two.
-    paused = edits.pause_all(access, pauses, dry_run=dry_run)
-    effects = Counter(edits.add(access, drafts, dry_run=dry_run))
+    paused = edits.pause_all(context, pauses, dry_run=dry_run)
+    effects = Counter(edits.add(context, entries, dry_run=dry_run))
     if not dry_run:
-        imported_one_offs.remember(access, [each.entry for each in drafts])
+        imported_one_offs.remember(context, [each.entry for each in entries])
     return Imported(
         effects["added"], effects["updated"], effects["unchanged"], paused, tuple(warnings)
     )
@@ -125,13 +124,13 @@ def _object(pairs: list[tuple[str, Any]]) -> Any:
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {shown(key)} is given twice in {shown(mapping)}")
     try:
-        return kombu_json.object_hook(mapping)
+        return object_hook(mapping)
     except (ValueError, TypeError, AttributeError, ArithmeticError):
         return mapping  # It is refused later, when its row is known.
 
 
 def _each(
-    access: ControlContext,
+    context: ControlContext,
     section: str,
     rows: Sequence[Row],
     read: Callable[[ControlContext, Row], T],
@@ -143,7 +142,7 @@ def _each(
                 raise InvalidSchedule(f'{shown(row)} is not an object with a "name"')
             if (first := numbers.setdefault(check.entry_name(row["name"]), number)) != number:
                 raise InvalidSchedule(f"row {first} has the same name: keep one of them")
-            yield read(access, row)
+            yield read(context, row)
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             cause = str(error) if isinstance(error, InvalidSchedule) else describe_error(error)
             name = shown(row["name"]) if isinstance(row, Mapping) and "name" in row else ""
@@ -152,14 +151,14 @@ def _each(
             raise InvalidSchedule(f'Row {number} of "{section}"{label}: {cause}') from None
 
 
-def draft_of(access: ControlContext, row: Row) -> Draft:
+def validate_row(context: ControlContext, row: Row) -> ValidEntry:
     check.refuse_unknown(row, _ENTRY_KEYS)
     for key in ("task", "trigger"):
         if not row.get(key):
             raise InvalidSchedule(f'it has no "{key}"')
     policy = check.amended(Policy(), row)
     if "deadline" in row:
-        policy = replace(policy, deadline=duration(row["deadline"], "deadline"))
+        policy = replace(policy, starting_deadline=duration(row["deadline"], "deadline"))
     recurrence = Recurrence(
         rule_from_json(row["trigger"]),
         policy,
@@ -168,10 +167,11 @@ def draft_of(access: ControlContext, row: Row) -> Draft:
         options=check.sending_options(_value(row, "options")),
     )
     task = check.mapping("canvas", row.get("canvas")) or row["task"]
-    drafted = draft(access, row["name"], task, recurrence)
+    valid = validate(context, row["name"], task, recurrence)
     if row.get("owed_after"):
-        drafted.entry.since = min(instant_of(row["owed_after"], access.zone), access.clock.now())
-    return drafted
+        since = min(read_instant(row["owed_after"], context.zone), context.clock.now())
+        return valid._replace(entry=valid.entry.owed_from(since))
+    return valid
 
 
 def _value(row: Row, key: str) -> Any:
@@ -189,21 +189,21 @@ def _value(row: Row, key: str) -> Any:
         ) from None
 
 
-def _pause(access: ControlContext, row: Row) -> tuple[str, Pause]:
+def _pause(context: ControlContext, row: Row) -> tuple[str, Pause]:
     check.refuse_unknown(row, {"name", "at", "note"})
-    at = instant_of(row["at"], access.zone) if row.get("at") else access.clock.now()
+    at = read_instant(row["at"], context.zone) if row.get("at") else context.clock.now()
     return row["name"], Pause(at, edits.checked_note(row.get("note") or ""))
 
 
-def _unknown_tasks(access: ControlContext, drafts: Sequence[Draft]) -> Iterator[str]:
+def _unknown_tasks(context: ControlContext, entries: Sequence[ValidEntry]) -> Iterator[str]:
     """These are imported all the same, since another app's workers may have them."""
     users: dict[str, list[str]] = {}
-    for entry, _ in drafts:
+    for entry, _ in entries:
         steps = canvas.inputs(entry.canvas, entry.args) if entry.canvas else ()
         for task in {step["task"] for step, _ in steps} or {entry.task}:
-            if task not in access.app.tasks:
+            if task not in context.app.tasks:
                 users.setdefault(task, []).append(entry.name)
-    own = [task for task in access.app.tasks if not task.startswith("celery.")]
+    own = [task for task in context.app.tasks if not task.startswith("celery.")]
     for task, (first, *others) in sorted(users.items()):
         more = f" and {len(others):,} more" if others else ""
         yield (
@@ -213,14 +213,17 @@ def _unknown_tasks(access: ControlContext, drafts: Sequence[Draft]) -> Iterator[
 
 
 def _warnings(
-    access: ControlContext, document: Document, drafts: Sequence[Draft], pauses: Mapping[str, Pause]
+    context: ControlContext,
+    document: Document,
+    entries: Sequence[ValidEntry],
+    pauses: Mapping[str, Pause],
 ) -> Iterator[str]:
-    if drafts and document.timezone not in (None, str(access.zone)):
+    if entries and document.timezone not in (None, str(context.zone)):
         yield (
             f"The entries come from an app in {document.timezone}, and this one is in "
-            f"{access.zone}. Those whose triggers name no zone follow this app's."
+            f"{context.zone}. Those whose triggers name no zone follow this app's."
         )
-    others = sorted(pauses.keys() - {each.entry.name for each in drafts})
-    for name, entry in zip(others, access.find_all(others), strict=True):
+    others = sorted(pauses.keys() - {each.entry.name for each in entries})
+    for name, entry in zip(others, context.find_all(others), strict=True):
         if entry is None:
             yield f"No entry is named {shown(name)}. Its pause applies once there is one."

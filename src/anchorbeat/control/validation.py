@@ -5,16 +5,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from celery.beat import BeatLazyFunc
-from kombu.utils import json as kombu_json
-
-from anchorbeat.control.checks import argument_problems
 from anchorbeat.control.context import ControlContext
-from anchorbeat.engine.stored import dump_entry
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare import make_entry, read_schedule
+from anchorbeat.integration.declare.calls import argument_problems
 from anchorbeat.integration.declare.handlers import noting_refusals
-from anchorbeat.model.entry import Entry
+from anchorbeat.integration.declare.stored import JSONEncoder, decode, dump_entry
+from anchorbeat.model.entry import Entry, is_lazy
 from anchorbeat.triggers.base import Rule
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.triggers.intervals.durations import read_length
@@ -25,18 +22,18 @@ SHORTEST_INTERVAL = SECOND // 10
 DEEPEST_NESTING = 50
 
 
-class Draft(NamedTuple):
+class ValidEntry(NamedTuple):
     entry: Entry
     dumped: str
 
 
 @noting_refusals()
-def draft(access: ControlContext, name: str, task: Any, trigger: Any) -> Draft:
+def validate(context: ControlContext, name: str, task: Any, trigger: Any) -> ValidEntry:
     try:
-        recurrence = read_schedule(trigger, access.app)
+        recurrence = read_schedule(trigger, context.app)
         if recurrence.name not in (None, name):
             raise InvalidSchedule(f"its trigger says name={recurrence.name!r}: keep one name")
-        entry = make_entry(name, task, recurrence, access.zone)
+        entry = make_entry(name, task, recurrence, context.zone)
         for keyword in ("when", "for_each"):
             if getattr(entry.policy, keyword):
                 raise InvalidSchedule(
@@ -44,11 +41,11 @@ def draft(access: ControlContext, name: str, task: Any, trigger: Any) -> Draft:
                 )
         dumped = _dumped(entry, recurrence.rule)
         _refuse_too_frequent(entry)
-        for problem in argument_problems(access.app, entry):
+        for problem in argument_problems(context.app, entry):
             raise InvalidSchedule(problem)
     except InvalidSchedule as error:
         raise InvalidSchedule(f"Entry {shown(name)}: {error}") from None
-    return Draft(entry, dumped)
+    return ValidEntry(entry, dumped)
 
 
 def _dumped(entry: Entry, rule: Rule) -> str:
@@ -90,7 +87,7 @@ def _refuse_lossy(value: Any, part: str, depth: int) -> None:
             if not isinstance(key, str):
                 raise InvalidSchedule(f"the key {shown(key)} in {part} is not text: use str(key)")
             _refuse_lossy(item, part, depth + 1)
-    elif isinstance(value, BeatLazyFunc):
+    elif is_lazy(value):
         raise InvalidSchedule(f"a BeatLazyFunc in {part} cannot be stored: compute it in the task")
     elif not _survives(value):
         raise InvalidSchedule(
@@ -103,7 +100,7 @@ def _survives(value: Any) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)
     with suppress(TypeError, ValueError):
-        return bool(kombu_json.loads(kombu_json.dumps(value)) == value)
+        return bool(decode(JSONEncoder().encode(value)) == value)
     return False
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from datetime import date, datetime
 from typing import Any, Literal
 
-from anchorbeat.model.message import without_passwords
+from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.outcome import SKIPS, Kind
 
 Effect = Literal["added", "updated", "unchanged"]

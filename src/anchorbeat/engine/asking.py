@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from anchorbeat.engine.context import Context
 from anchorbeat.model import catch_up
-from anchorbeat.model.catch_up import PreparedCall
+from anchorbeat.model.catch_up import Plan
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.records import Pause
@@ -28,12 +28,12 @@ class Question:
         # Triggers of one class share threads.
         kind = trigger.describe() if isinstance(trigger, Polled) else trigger.fingerprint
         self._answers = context.offload(self._ask(now, most), kind)
-        self._answer: PreparedCall | tuple[bool, float] | None = None
+        self._answer: Plan | tuple[bool, float] | None = None
 
-    def plan(self, now: int, pause: Pause | None) -> PreparedCall | None:
+    def plan(self, now: int, pause: Pause | None) -> Plan | None:
         """Return the answer, or None if there is none yet. Raise what the trigger raised."""
         answer = self._answer = self._answer or next(self._answers)
-        if answer is None or isinstance(answer, PreparedCall):
+        if answer is None or isinstance(answer, Plan):
             return answer
         is_due, seconds = answer
         # The run must not be dated before the answer, or the schedule would ask for it again.
@@ -41,10 +41,10 @@ class Question:
         next_due = planned + int(min(max(seconds * SECOND, _SHORTEST_WAIT), _LONGEST_WAIT))
         if is_due and pause and pause.covers(planned):
             paused = Outcome.of(self._entry.name, "paused", planned, now, pause.note)
-            return PreparedCall([paused], [], next_due)
-        return PreparedCall([], [planned] if is_due else [], next_due)
+            return Plan([paused], [], next_due)
+        return Plan([], [planned] if is_due else [], next_due)
 
-    def _ask(self, now: int, most: int) -> Iterator[PreparedCall | tuple[bool, float]]:
+    def _ask(self, now: int, most: int) -> Iterator[Plan | tuple[bool, float]]:
         trigger = self._entry.trigger
         if isinstance(trigger, Polled):
             yield trigger.is_due(self._after)

@@ -13,7 +13,7 @@ from itertools import count
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.gap import BacklogEntry
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.message import OutgoingMessage, SendError
 from anchorbeat.model.outcome import JournalRecord
 from anchorbeat.model.records import Cursor, Pause
 
@@ -99,19 +99,19 @@ class Backlog:
             room -= max(len(sends), 1)
             yield from sends
 
-    def take_over(self, send: OutgoingMessage, log: JournalRecord) -> None:
+    def take_over(self, send: OutgoingMessage, error: SendError | None, log: JournalRecord) -> None:
         """Settle a message from the timetable that met a setback, or came after one that did."""
         name = send.entry.name
         if name not in self._serving:
             self._serving[name] = self.gaps[name] = BacklogEntry(send.entry, send.planned - 1)
-        self.settle(send, log)
+        self.settle(send, error, log)
 
-    def settle(self, send: OutgoingMessage, log: JournalRecord) -> None:
+    def settle(self, send: OutgoingMessage, error: SendError | None, log: JournalRecord) -> None:
         gap = self._serving[send.entry.name]
         try:
-            gap.settle(send, log)
-        except Exception as error:
-            gap.fail(error, log)
+            gap.settle(send, error, log)
+        except Exception as failure:
+            gap.fail(failure, log)
 
     def finish(self, cursor: Cursor, log: JournalRecord) -> None:
         """End the turns: each gap closes, rests, or queues for another."""

@@ -1,16 +1,21 @@
 """A leader's writes: each goes through the fence, and expects the checkpoint that it last saw."""
 
-from anchorbeat.engine.context import Context, report_damage
+from anchorbeat.engine.context import Context
 from anchorbeat.engine.lease import RENEWAL, Lease, LeaseLost
-from anchorbeat.model.records import SCHEDULES, Checkpoint, CorruptRecord, Cursor, checkpoint_key
-from anchorbeat.stores.base import Change
+from anchorbeat.errors import CorruptRecord
+from anchorbeat.model.alerts import report_damage
+from anchorbeat.model.records import SCHEDULES, Checkpoint, Cursor, checkpoint_key
+from anchorbeat.repository import Change
 
 
 class Checkpointer:
-    def __init__(self, context: Context, lease: Lease, schedule: str, fallback: Checkpoint) -> None:
-        self._store, self._lease, self.schedule = context.store, lease, schedule
+    def __init__(
+        self, context: Context, lease: Lease, schedule: str, text: str | None, fallback: Checkpoint
+    ) -> None:
+        """`text` is the checkpoint's row, read after the lease was taken."""
+        self._repository, self._lease, self.schedule = context.repository, lease, schedule
         self._key = checkpoint_key(schedule)
-        self._text = self._store.get(SCHEDULES, [self._key])[0]
+        self._text = text
         self._staged: tuple[Change, Checkpoint] | None = None
         self._saved_at: int | None = None
         self._clock = context.clock
@@ -53,7 +58,7 @@ class Checkpointer:
             self.commit(change)
         except LeaseLost:
             # An earlier attempt may have been applied although its answer never came.
-            if self._store.get(SCHEDULES, [self._key]) != [text]:
+            if self._repository.get(SCHEDULES, [self._key]) != [text]:
                 raise
             self._lease.renew()
         self._text, self.checkpoint, self._staged = text, checkpoint, None

@@ -1,17 +1,15 @@
 """One schedule under this replica's lead. Each step is a batch: plan, publish, checkpoint."""
 
-from contextlib import suppress
 from functools import partial
 
-from anchorbeat.engine import overlap
 from anchorbeat.engine.backlog import Backlog
-from anchorbeat.engine.catalog import Catalog, Edit
 from anchorbeat.engine.checkpointer import Checkpointer
-from anchorbeat.engine.context import Context, report_damage
+from anchorbeat.engine.context import Context
 from anchorbeat.engine.enrol import Enroller
 from anchorbeat.engine.report import Reporter
-from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
+from anchorbeat.errors import BrokerUnavailable, CorruptRecord, StoreUnavailable
 from anchorbeat.model import roster
+from anchorbeat.model.alerts import report_damage
 from anchorbeat.model.clock_steps import CLOCK_CORRECTION
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.message import OutgoingMessage, SendError
@@ -22,14 +20,14 @@ from anchorbeat.model.records import (
     JOURNAL,
     KEPT_NOTICES,
     PAUSES,
-    CorruptRecord,
     Cursor,
     Notice,
     gaps_table,
     load_gap,
 )
 from anchorbeat.model.timetable import Timetable
-from anchorbeat.stores.base import Change
+from anchorbeat.repository import Change, overlap
+from anchorbeat.repository.catalog import Catalog, Edit
 from anchorbeat.triggers.instants import SECOND
 
 BATCH = 2000
@@ -39,28 +37,26 @@ _STEP_ASIDE = 10 * SECOND
 
 class Dispatcher:
     def __init__(
-        self, context: Context, catalog: Catalog, ledger: Checkpointer, started: int, now: int
+        self, context: Context, catalog: Catalog, checkpointer: Checkpointer, started: int, now: int
     ) -> None:
-        self._context, self._catalog, self._ledger = context, catalog, ledger
-        self._schedule = schedule = ledger.schedule
+        self._context, self._catalog, self._checkpointer = context, catalog, checkpointer
+        self._schedule = schedule = checkpointer.schedule
         self._entries = catalog.schedules[schedule]
         self._reporter = Reporter(context, schedule, self._entries)
-        self.cursor = ledger.checkpoint.cursor
+        self.cursor = checkpointer.checkpoint.cursor
         self.timetable = Timetable()
         # Stored one-offs with no run left, to be deleted with the next checkpoint.
         self._spent: set[str] = set()
         # Not a method: the backlog keeps it, and a cycle would outlive this leader (see `loading`).
         self._plan = partial(_plan, self.timetable, self._spent)
-        # Entries in the code whose runs need user code or a flight. Checking each run would cost.
-        self._not_plain = {n for n, e in self._entries.items() if not (e.stored or e.is_plain)}
         self._unreported: tuple[list[OutgoingMessage], JournalRecord] | None = None
 
-        gaps = dict(context.store.rows(gaps_table(schedule)))
-        enroller = Enroller(context, catalog, schedule, ledger.checkpoint, gaps, now)
-        enroller.enrol(started, ledger.commit)
+        gaps = dict(context.repository.rows(gaps_table(schedule)))
+        enroller = Enroller(context, catalog, schedule, checkpointer.checkpoint, gaps, now)
+        enroller.enrol(started, checkpointer.commit)
         self._digest = enroller.digest
         self.backlog = Backlog(context, gaps, enroller.absent, self._plan)
-        unseen = catalog.started_after(ledger.checkpoint.revision)
+        unseen = catalog.started_after(checkpointer.checkpoint.revision)
         for name, entry in self._entries.items():
             owed_after = self._owed_after(name, gaps[name], now) if name in gaps else None
             self._admit(entry, now, owed_after, is_new=name in unseen)
@@ -69,7 +65,9 @@ class Dispatcher:
         """Take in a change to a stored entry."""
         old, new = (e if e and e.policy.schedule == self._schedule else None for e in edit)
         owed_after = None
-        if old and new and not new.trigger.once and _goes_on(old, new):
+        # The client has decided whether the entry goes on, and if so has kept its `since`.
+        is_kept = old and new and (old.since, old.fingerprint) == (new.since, new.fingerprint)
+        if old and new and is_kept and not new.trigger.once:
             if gap := self.backlog.gaps.get(new.name):
                 gap.entry = new
             if gap or old.trigger == new.trigger:
@@ -96,11 +94,10 @@ class Dispatcher:
             late += self.backlog.offer(self.cursor, self._catalog.pauses, BATCH - len(on_time), log)
 
         sends = on_time + late
-        if sends:
-            self._deliver(on_time, late)
-        sent = [send for send in sends if send.setback is None]
-        outage = next((s.setback for s in sends if s.setback and s.setback.kind == "outage"), None)
-        self._settle(on_time, late, log)
+        errors = self._deliver(sends) if sends else {}
+        sent = [send for send in sends if send not in errors] if errors else sends
+        outage = next((error for error in errors.values() if error.kind == "outage"), None)
+        self._settle(on_time, late, errors, log)
 
         self._stage(log)
         self._unreported = (sent, log)
@@ -112,13 +109,14 @@ class Dispatcher:
         """Whether all that is due has been sent, but for what waits on a queue or on a task."""
         due = self.timetable.next_due()
         is_sent = due is None or due > now
-        return self._ledger.has_saved and is_sent and self.backlog.is_settled(now)
+        return self._checkpointer.has_saved and is_sent and self.backlog.is_settled(now)
 
     def _admit(self, entry: Entry, now: int, owed_after: int | None, *, is_new: bool) -> None:
         if entry.stored and entry.trigger.once:
             is_new = True  # It is deleted with its run, so while it exists it is owed.
         elif entry.stored:
-            entry.since = roster.plausible(entry.since, self.cursor, now)
+            entry = entry.owed_from(roster.plausible(entry.since, self.cursor, now))
+            self._entries[entry.name] = entry
         if owed_after is not None or isinstance(entry.trigger, Polled):
             self.backlog.add(entry, max(owed_after or 0, entry.since))
             return
@@ -149,7 +147,6 @@ class Dispatcher:
         sends: list[OutgoingMessage] = []
         entries, pauses, pop = self._entries, self._catalog.pauses, self.timetable.pop
         last, watched = None, self._context.clock.watching_since(now)
-        not_plain = self._not_plain
         aside: list[tuple[Entry, int, int]] = []
         for _ in range(BATCH):
             slot = pop(now)
@@ -164,8 +161,7 @@ class Dispatcher:
                     late > policy.grace
                     or (late > _STEP_ASIDE and following is not None and following <= now)
                     or (name in pauses and pauses[name].covers(planned))
-                    or policy.overlap != "allow"
-                    or name in not_plain
+                    or not entry.is_plain
                 ):
                     aside.append((entry, planned, (following or planned) - planned))
                 else:
@@ -191,37 +187,34 @@ class Dispatcher:
                 gap.after = min(gap.after, send.planned - 1)
         return [send for send in sends if send.entry.name not in gaps]
 
-    def _deliver(self, on_time: list[OutgoingMessage], late: list[OutgoingMessage]) -> None:
-        store, namespace = self._context.store, self._context.namespace
-        exclusive = [send for send in late if send.entry.policy.overlap != "allow"]
-        stranded: list[OutgoingMessage] = []
-        if exclusive:
-            try:
-                stranded = overlap.take_flights(store, namespace, exclusive)
-            except StoreUnavailable as error:
-                for send in exclusive:
-                    send.setback = SendError("refused", str(error))
-            exclusive = [send for send in exclusive if send.setback is None] + stranded
-        self._context.publisher.publish(on_time + [s for s in late if not s.setback] + stranded)
-        if exclusive:
-            with suppress(StoreUnavailable):  # Unconfirmed flights lapse soon, which is safe.
-                overlap.confirm_flights(store, namespace, exclusive)
+    def _deliver(self, sends: list[OutgoingMessage]) -> overlap.Errors:
+        context = self._context
+        try:
+            return overlap.deliver(context.repository, context.namespace, context.publisher, sends)
+        except StoreUnavailable as error:  # Only overlap control needs the store here.
+            free = [send for send in sends if send.entry.policy.overlap == "allow"]
+            held = dict.fromkeys({*sends} - {*free}, SendError("refused", str(error)))
+            return held | self._deliver(free)
 
     def _settle(
-        self, on_time: list[OutgoingMessage], late: list[OutgoingMessage], log: JournalRecord
+        self,
+        on_time: list[OutgoingMessage],
+        late: list[OutgoingMessage],
+        errors: overlap.Errors,
+        log: JournalRecord,
     ) -> None:
         behind: set[str] = set()
         for send in on_time:
             name = send.entry.name
-            if send.setback is None and name not in behind:
+            if send not in errors and name not in behind:
                 log.sent[send.planned].append(name)
                 continue
             behind.add(name)
             self.timetable.discard(name)
             self._spent.discard(name)
-            self.backlog.take_over(send, log)
+            self.backlog.take_over(send, errors.get(send), log)
         for send in late:
-            self.backlog.settle(send, log)
+            self.backlog.settle(send, errors.get(send), log)
         self.backlog.finish(self.cursor, log)
 
     def _stage(self, log: JournalRecord) -> None:
@@ -238,10 +231,10 @@ class Dispatcher:
             self._spent.clear()
         if log:
             change.append[JOURNAL] = [log.dump()]
-        self._ledger.stage(change, self.cursor, self._catalog.revision or 0, self._digest)
+        self._checkpointer.stage(change, self.cursor, self._catalog.revision or 0, self._digest)
 
     def _save_and_report(self) -> None:
-        self._ledger.save()
+        self._checkpointer.save()
         batch, self._unreported = self._unreported, None
         if batch and (batch[0] or batch[1]):
             self._reporter.report(*batch)
@@ -252,7 +245,3 @@ def _plan(timetable: Timetable, spent: set[str], entry: Entry, planned: int | No
         timetable.put(entry.name, entry.due(planned), planned)
     elif entry.stored and entry.trigger.once:
         spent.add(entry.name)
-
-
-def _goes_on(old: Entry, new: Entry) -> bool:
-    return old.since == new.since and old.fingerprint == new.fingerprint

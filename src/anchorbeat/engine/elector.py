@@ -4,27 +4,27 @@ import logging
 from contextlib import suppress
 from functools import cached_property
 
-from anchorbeat import signals
 from anchorbeat.engine import enrol
-from anchorbeat.engine.catalog import Catalog
 from anchorbeat.engine.checkpointer import Checkpointer
-from anchorbeat.engine.context import Context, logger
+from anchorbeat.engine.context import Context
 from anchorbeat.engine.dispatcher import Dispatcher
 from anchorbeat.engine.lease import DURATION, RENEWAL, Lease, LeaseLost
+from anchorbeat.errors import CorruptRecord
 from anchorbeat.model import brokers, clock_steps, roster
+from anchorbeat.model.alerts import logger
 from anchorbeat.model.records import (
     FORMAT,
     META,
     SCHEDULES,
     STANDBYS,
     Checkpoint,
-    CorruptRecord,
     Cursor,
     Heartbeat,
     check_format,
     checkpoint_key,
 )
-from anchorbeat.stores.base import Change
+from anchorbeat.repository import Change
+from anchorbeat.repository.catalog import Catalog
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
 
@@ -36,7 +36,7 @@ class Elector:
         self.schedule = schedule
         self.lease = Lease(context, schedule, replica)
         self.leader: Dispatcher | None = None
-        self._ledger: Checkpointer | None = None
+        self._checkpointer: Checkpointer | None = None
         # The way back if the store loses the checkpoint.
         self._last_seen: Checkpoint | None = None
         self._compared_with: str | None = None
@@ -44,8 +44,8 @@ class Elector:
 
     def contend(self, now: int) -> None:
         """Take the lease if it is free, and otherwise be ready to."""
-        store, key = self._context.store, checkpoint_key(self.schedule)
-        lease, pulse, text = store.get(SCHEDULES, [*self.lease.keys, key])
+        repository, key = self._context.repository, checkpoint_key(self.schedule)
+        lease, pulse, text = repository.get(SCHEDULES, [*self.lease.keys, key])
         with suppress(CorruptRecord):
             self._last_seen = Checkpoint.load(text or "")
         abstains = self._abstain_until and self._context.clock.uptime() < self._abstain_until
@@ -60,7 +60,7 @@ class Elector:
             if self._compared_with is None:
                 self._log("Standing by for schedule %r", "standby")
             if theirs == self._digest:
-                self._context.troubles.clear(enrol.entries_subject(self.schedule))
+                self._context.alerts.clear(enrol.entries_subject(self.schedule))
             else:
                 entries = enrol.code_entries(self._catalog, self.schedule)
                 enrol.introduce(self._context, self.schedule, entries, now)
@@ -71,7 +71,7 @@ class Elector:
         try:
             if not self.lease.is_trusted or (not can_send and self.lease.age >= RENEWAL):
                 self.lease.renew()
-            if self._ledger and self._correction(self._ledger.checkpoint, now):
+            if self._checkpointer and self._correction(self._checkpointer.checkpoint, now):
                 self.drop_state()
             if self.leader is None:
                 with self._context.loading():
@@ -99,9 +99,9 @@ class Elector:
 
     def drop_state(self) -> None:
         """Forget everything that the next step can read again from the store."""
-        if self._ledger:
-            self._last_seen = self._ledger.checkpoint
-        self.leader = self._ledger = None
+        if self._checkpointer:
+            self._last_seen = self._checkpointer.checkpoint
+        self.leader = self._checkpointer = None
 
     def watch_standbys(self) -> None:
         standbys = self._live_standbys()
@@ -110,29 +110,29 @@ class Elector:
 
     def _live_standbys(self) -> list[Heartbeat]:
         """Return the standbys, and delete the rows of those that have died."""
-        store = self._context.store
-        rows = store.scan(STANDBYS, prefix=f"{self.schedule}:", limit=1000)
-        live, dead, now = [], dict(rows), store.now()
+        repository = self._context.repository
+        rows = repository.scan(STANDBYS, prefix=f"{self.schedule}:", limit=1000)
+        live, dead, now = [], dict(rows), repository.now()
         for key, text in rows:
             with suppress(CorruptRecord):
                 if (pulse := Heartbeat.load(text)).until > now:
                     live.append(pulse)
                     del dead[key]
         if dead:
-            store.commit(Change(retire={STANDBYS: dead}))
+            repository.commit(Change(retire={STANDBYS: dead}))
         return live
 
     def _compare_brokers(self, leader: tuple[str, ...], standbys: list[tuple[str, ...]]) -> None:
         """Only report it: while a broker is being moved, the standby must be able to take over."""
         subject = f"the brokers of schedule {self.schedule!r}"
         if other := next((each for each in standbys if brokers.differ(leader, each)), None):
-            self._context.troubles.report(subject, brokers.conflict(self.schedule, leader, other))
+            self._context.alerts.report(subject, brokers.conflict(self.schedule, leader, other))
         else:
-            self._context.troubles.clear(subject)
+            self._context.alerts.clear(subject)
 
     def _acquire(self, lease: str | None, pulse: str | None, checkpoint: str | None) -> None:
         marker = f"schedule:{self.schedule}"
-        stored_format, has_been_led = self._context.store.get(META, ["format", marker])
+        stored_format, has_been_led = self._context.repository.get(META, ["format", marker])
         check_format(stored_format)
         change = Change(
             {META: {"format": stored_format}}, {META: {"format": str(FORMAT), marker: "1"}}
@@ -143,28 +143,29 @@ class Elector:
             change.put[SCHEDULES] = {checkpoint_key(self.schedule): first.dump()}
         if self.lease.acquire(lease, pulse, change):
             self._compared_with = None
-            self._context.troubles.clear(enrol.entries_subject(self.schedule))
+            self._context.alerts.clear(enrol.entries_subject(self.schedule))
             self._log("Leading schedule %r", "leading")
-            signals.leadership_gained.send(sender=self.schedule)
+            self._context.signals.send("leadership_gained", self.schedule)
 
     def _open(self, now: int) -> Dispatcher:
         fallback = self._last_seen or Checkpoint(Cursor(now), self._catalog.revision or 0)
-        ledger = Checkpointer(self._context, self.lease, self.schedule, fallback)
-        if corrected := self._correction(ledger.checkpoint, now):
+        [text] = self._context.repository.get(SCHEDULES, [checkpoint_key(self.schedule)])
+        checkpointer = Checkpointer(self._context, self.lease, self.schedule, text, fallback)
+        if corrected := self._correction(checkpointer.checkpoint, now):
             logger.error(
                 "The clock has been corrected: schedule %r had reached %s, and goes on from %s",
                 self.schedule,
-                to_datetime(ledger.checkpoint.cursor.instant),
+                to_datetime(checkpointer.checkpoint.cursor.instant),
                 to_datetime(corrected.cursor.instant),
                 extra={"event": "clock-corrected"},
             )
-            ledger.checkpoint = corrected
-        leader = Dispatcher(self._context, self._catalog, ledger, self._started, now)
-        self._ledger = ledger
+            checkpointer.checkpoint = corrected
+        leader = Dispatcher(self._context, self._catalog, checkpointer, self._started, now)
+        self._checkpointer = checkpointer
         return leader
 
     def _correction(self, checkpoint: Checkpoint, now: int) -> Checkpoint | None:
-        return clock_steps.corrected(checkpoint, now, self._context.store.now)
+        return clock_steps.corrected(checkpoint, now, self._context.repository.now)
 
     def _watch_clock(self, cursor: Cursor, now: int) -> None:
         if cursor.instant - now > 2 * SECOND:
@@ -173,15 +174,15 @@ class Elector:
                 f"{to_datetime(cursor.instant):%Y-%m-%d %H:%M:%S} UTC. Nothing is sent until "
                 "then, so that no run is repeated."
             )
-            self._context.troubles.report(self._clock_subject, message, logging.WARNING)
+            self._context.alerts.report(self._clock_subject, message, logging.WARNING)
         elif cursor.instant <= now:
-            self._context.troubles.clear(self._clock_subject)
+            self._context.alerts.clear(self._clock_subject)
 
     def _step_down(self, message: str, level: int) -> None:
         self.drop_state()
-        self._context.troubles.current.pop(self._clock_subject, None)
+        self._context.alerts.current.pop(self._clock_subject, None)
         self._log(message, "stepped-down", level)
-        signals.leadership_lost.send(sender=self.schedule)
+        self._context.signals.send("leadership_lost", self.schedule)
 
     def _log(self, message: str, event: str, level: int = logging.INFO) -> None:
         logger.log(level, message, self.schedule, extra={"event": event})

@@ -3,13 +3,14 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from anchorbeat.engine.catalog import Catalog
-from anchorbeat.engine.context import Context, logger, report_damage
+from anchorbeat.engine.context import Context
+from anchorbeat.errors import CorruptRecord
 from anchorbeat.model import redraws, roster
+from anchorbeat.model.alerts import logger, report_damage
+from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import JournalRecord, Outcome
 from anchorbeat.model.records import (
@@ -17,14 +18,13 @@ from anchorbeat.model.records import (
     ROSTER,
     SCHEDULES,
     Checkpoint,
-    CorruptRecord,
     Cursor,
     DeclaredEntry,
     checkpoint_key,
     gaps_table,
-    load_gap,
 )
-from anchorbeat.stores.base import Change
+from anchorbeat.repository import Change
+from anchorbeat.repository.catalog import Catalog
 
 _ROWS_AT_ONCE = 5000
 _CLEANUP = "celery.backend_cleanup"
@@ -43,7 +43,7 @@ class _Revision(NamedTuple):
 
 
 class Enroller:
-    """Sets `since` on each code entry of a schedule that has just come under this leader."""
+    """Finds `since` for each code entry of a schedule that has just come under this leader."""
 
     def __init__(
         self,
@@ -54,9 +54,10 @@ class Enroller:
         gaps: dict[str, str],
         now: int,
     ) -> None:
-        self._store, self._catalog, self._schedule = context.store, catalog, schedule
+        self._repository, self._catalog, self._schedule = context.repository, catalog, schedule
         self._cursor, self._gaps, self._now = checkpoint.cursor, gaps, now
         self._entries = code_entries(catalog, schedule)
+        self._led = catalog.schedules[schedule]
         self.digest = roster.digest(self._entries)
         self._same_code = self.digest == checkpoint.digest
         # Entries that the schedule has lost, but that may yet claim what they are owed.
@@ -65,10 +66,10 @@ class Enroller:
     def enrol(self, started: int, commit: Callable[[Change], None]) -> None:
         """Write what has changed, adding to the gaps. Each entry's rows change together."""
         revisions = list(self._revisions(min(started, self._now)))
-        for start in range(0, len(revisions), _ROWS_AT_ONCE):
+        for some in batches(revisions, _ROWS_AT_ONCE):
             rows: dict[str, dict[str, str | None]] = defaultdict(dict)
             log = JournalRecord(self._now)
-            for name, row, outcome, owed_after, origin in revisions[start : start + _ROWS_AT_ONCE]:
+            for name, row, outcome, owed_after, origin in some:
                 rows[ROSTER][name] = _dump(row) if row else None
                 if outcome:
                     log.others.append(outcome)
@@ -81,7 +82,7 @@ class Enroller:
             commit(Change(put=dict(rows), append={JOURNAL: [log.dump()]} if log else {}))
 
     def _revisions(self, started: int) -> Iterator[_Revision]:
-        rows = dict(self._store.rows(ROSTER))
+        rows = dict(self._repository.rows(ROSTER))
         first_seen = max(self._cursor.instant, started)
         damaged: list[str] = []
         for entry in self._entries:
@@ -89,7 +90,6 @@ class Enroller:
             known = _known(text)
             if known is None and (text is not None or self._same_code):
                 damaged.append(entry.name)
-                entry.since = 0
                 reached = _reached(entry, self._cursor, self._gaps.get(entry.name))
                 admission = roster.Admission(reached or started)
             elif known and (redrawn := self._redrawn(entry, known, first_seen)):
@@ -97,7 +97,8 @@ class Enroller:
                 continue
             else:
                 admission = roster.admit(entry, known, first_seen, self._now)
-            entry.since = since = roster.plausible(admission.since, self._cursor, self._now)
+            since = roster.plausible(admission.since, self._cursor, self._now)
+            self._led[entry.name] = entry = entry.owed_from(since)
             if known != (entry.fingerprint, since, self._schedule, None, 0):
                 yield self._revise(entry, known, admission.dropped)
         if damaged:
@@ -111,9 +112,10 @@ class Enroller:
         if (earlier := redraws.earlier_draw(entry, known.fingerprint)) is None:
             return None
         name, now = entry.name, self._now
-        earlier.since = roster.plausible(known.since, self._cursor, now)
+        earlier = earlier.owed_from(roster.plausible(known.since, self._cursor, now))
         reached = max(_reached(earlier, self._cursor, self._gaps.get(name)), earlier.since)
-        entry.since = since = redraws.since(entry, earlier, reached, first_seen)
+        since = redraws.since(entry, earlier, reached, first_seen)
+        self._led[name] = entry.owed_from(since)
         detail = "its time moved"
         if (entry.trigger.after(first_seen) or since + 1) <= since:
             detail += ", and this hour has had its run already"
@@ -154,8 +156,8 @@ class Enroller:
     def _owed_from_elsewhere(self, entry: Entry, known: DeclaredEntry) -> int | None:
         """An entry that comes from another named schedule goes on from where that one left it."""
         # The cursor is read first: a run that it has passed is by then sent, or in the gap.
-        checkpoint = self._store.get(SCHEDULES, [checkpoint_key(known.schedule)])[0]
-        gap = self._store.get(gaps_table(known.schedule), [entry.name])[0]
+        checkpoint = self._repository.get(SCHEDULES, [checkpoint_key(known.schedule)])[0]
+        gap = self._repository.get(gaps_table(known.schedule), [entry.name])[0]
         try:
             return _reached(entry, known.left or Checkpoint.load(checkpoint or "").cursor, gap)
         except CorruptRecord:
@@ -164,10 +166,8 @@ class Enroller:
 
 def _reached(entry: Entry, cursor: Cursor, gap: str | None) -> int:
     """Return the planned instant up to which a schedule has dealt with an entry."""
-    with suppress(CorruptRecord):
-        return load_gap(gap or "")
     try:
-        return entry.dealt_with(cursor)
+        return entry.dealt_with(cursor, gap)
     except Exception:  # A user's trigger. The backlog reports it.
         return cursor.edge(entry.name)
 
@@ -179,11 +179,10 @@ def code_entries(catalog: Catalog, schedule: str) -> list[Entry]:
 def introduce(context: Context, schedule: str, entries: list[Entry], now: int) -> None:
     """As a standby: make the entries that the leader lacks owed from now, and say so."""
     unserved: list[str] = []
-    for start in range(0, len(entries), _ROWS_AT_ONCE):
-        some = entries[start : start + _ROWS_AT_ONCE]
+    for some in batches(entries, _ROWS_AT_ONCE):
         new: dict[str, str | None] = {}
         for entry, text in zip(
-            some, context.store.get(ROSTER, [e.name for e in some]), strict=True
+            some, context.repository.get(ROSTER, [e.name for e in some]), strict=True
         ):
             known = _known(text)
             if text is None:
@@ -193,14 +192,14 @@ def introduce(context: Context, schedule: str, entries: list[Entry], now: int) -
             if text is None or (known and known.left):
                 unserved.append(entry.name)
         if new:
-            context.store.commit(Change({ROSTER: dict.fromkeys(new)}, {ROSTER: new}))
+            context.repository.commit(Change({ROSTER: dict.fromkeys(new)}, {ROSTER: new}))
 
     subject = entries_subject(schedule)
     if not unserved:
-        context.troubles.clear(subject)
+        context.alerts.clear(subject)
         return
     shares_none = {*unserved, _CLEANUP} >= {entry.name for entry in entries}
-    context.troubles.report(
+    context.alerts.report(
         subject,
         f"The leader of schedule {schedule!r} in namespace {context.namespace!r} lacks "
         f"{len(unserved)} of this app's entries, such as {unserved[0]!r}, so they are not being "

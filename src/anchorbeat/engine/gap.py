@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from anchorbeat.engine import expansion
 from anchorbeat.engine.asking import Question
 from anchorbeat.engine.context import Context
-from anchorbeat.model import catch_up
+from anchorbeat.model import catch_up, expansion
+from anchorbeat.model.backoff import Backoff
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
 from anchorbeat.model.outcome import JournalRecord, Kind, Outcome, Reason
@@ -15,9 +15,9 @@ from anchorbeat.model.records import Cursor, Pause
 from anchorbeat.model.run import run_id
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 
-_LONGEST_BACKOFF = 15 * SECOND
-_BUSY_POLL = SECOND // 4
-_LONGEST_USER_CODE_POLL = SECOND // 10
+_AFTER_ERROR = Backoff(SECOND // 8, 15 * SECOND)
+_FOR_PREVIOUS_RUN = Backoff(SECOND // 64, SECOND // 4)
+_FOR_USER_CODE = Backoff(500, SECOND // 10)
 # A run whose user code raises is tried this often, then until the next is due or for an hour.
 _LEAST_ATTEMPTS = 3
 _LONG_SILENCE = MINUTE
@@ -106,10 +106,10 @@ class BacklogEntry:
             return []
         return self._next_messages(self._expanding, room, uptime, log)
 
-    def settle(self, send: OutgoingMessage, log: JournalRecord) -> None:
+    def settle(self, send: OutgoingMessage, setback: SendError | None, log: JournalRecord) -> None:
         """Take note of what became of a message."""
-        setback, expanding = send.setback, self._expanding
-        reason = self._reason_to_skip(send, log.at)
+        expanding = self._expanding
+        reason = self._reason_to_skip(send, setback, log.at)
         if expanding:
             self._progressed |= not setback or reason is not None
             if not setback:
@@ -118,7 +118,6 @@ class BacklogEntry:
                 expanding.skipped[reason, setback.detail] += 1
             else:
                 self._hold(send, setback, log)
-                send.setback = None
                 expanding.put_back.append(send)
         elif self._setback:
             pass  # An earlier run is held back, so this one will be sent again, after it.
@@ -143,13 +142,13 @@ class BacklogEntry:
         if setback is None:
             if self._expanding is None and not self._awaits_trigger:
                 return 0
-            return 0 if progressed else _doubling(500, self._idle_turns, _LONGEST_USER_CODE_POLL)
+            return 0 if progressed else _FOR_USER_CODE.rest(self._idle_turns)
         if setback.kind == "outage" or (expanding and progressed):
             return 0
         if self.is_blocked:
-            return _doubling(_BUSY_POLL // 16, self._idle_turns, _BUSY_POLL)
+            return _FOR_PREVIOUS_RUN.rest(self._idle_turns)
         self._failures += 1
-        return _doubling(SECOND // 8, self._failures, _LONGEST_BACKOFF)
+        return _AFTER_ERROR.rest(self._failures)
 
     def fail(self, error: Exception, log: JournalRecord) -> None:
         """Hold the entry back because its trigger raised."""
@@ -179,7 +178,7 @@ class BacklogEntry:
 
     def _ask(
         self, context: Context, now: int, pause: Pause | None, most: int, log: JournalRecord
-    ) -> catch_up.PreparedCall | None:
+    ) -> catch_up.Plan | None:
         is_polled = isinstance(self.entry.trigger, Polled)
         if self._question is None or (self._question.pause != pause and not is_polled):
             self._question = Question(context, self.entry, self.after, now, pause, most)
@@ -214,9 +213,7 @@ class BacklogEntry:
                 expanding.messages = _raising(error)
                 return sends
             self._expanding = None
-            expanding.run.setback = SendError("failed", describe_error(error))
-            self.settle(expanding.run, log)
-            expanding.run.setback = None
+            self.settle(expanding.run, SendError("failed", describe_error(error)), log)
         return sends
 
     def _watch_silence(self, call: _Expanding | Question, uptime: int, log: JournalRecord) -> None:
@@ -229,8 +226,10 @@ class BacklogEntry:
             run, who = call.run, "its `when`, `for_each` or lazy argument"
         self._record(run, "delayed", f"{who} has not answered for a minute", log)
 
-    def _reason_to_skip(self, send: OutgoingMessage, now: int) -> Reason | None:
-        kind = send.setback.kind if send.setback else None
+    def _reason_to_skip(
+        self, send: OutgoingMessage, error: SendError | None, now: int
+    ) -> Reason | None:
+        kind = error.kind if error else None
         if kind == "busy" and self.entry.policy.overlap == "skip":
             return "overlap"
         if kind == "declined":
@@ -242,7 +241,7 @@ class BacklogEntry:
     def _is_hopeless(self, planned: int, now: int) -> bool:
         if self._failures + 1 < _LEAST_ATTEMPTS:
             return False
-        if self._failures * _LONGEST_BACKOFF > HOUR or isinstance(self.entry.trigger, Polled):
+        if self._failures * _AFTER_ERROR.longest > HOUR or isinstance(self.entry.trigger, Polled):
             return True
         following = self.entry.trigger.after(planned)
         return following is not None and following <= now
@@ -278,10 +277,6 @@ class BacklogEntry:
     def _move_past(self, send: OutgoingMessage) -> None:
         self.after, self._expanding, self._failures = send.planned, None, 0
         self._question, self._progressed = None, True
-
-
-def _doubling(first: int, times: int, longest: int) -> int:
-    return min(first << min(times, 20), longest)
 
 
 def _raising(error: Exception) -> Iterator[OutgoingMessage]:

@@ -14,9 +14,10 @@ from contextlib import suppress
 from uuid import uuid4
 
 from anchorbeat.engine.context import Context
+from anchorbeat.errors import CorruptRecord
 from anchorbeat.model import records
-from anchorbeat.model.records import SCHEDULES, STANDBYS, CorruptRecord, Heartbeat
-from anchorbeat.stores.base import Change
+from anchorbeat.model.records import SCHEDULES, STANDBYS, Heartbeat
+from anchorbeat.repository import Change
 from anchorbeat.triggers.instants import SECOND
 
 DURATION = 5 * SECOND
@@ -31,7 +32,7 @@ class LeaseLost(Exception):
 
 class Lease:
     def __init__(self, context: Context, schedule: str, replica: str) -> None:
-        self._context, self._store, self._clock = context, context.store, context.clock
+        self._context, self._repository, self._clock = context, context.repository, context.clock
         self._replica = replica
         self._key, self._pulse_key = f"lease:{schedule}", f"pulse:{schedule}"
         self._standby_key = f"{schedule}:{replica}"
@@ -95,7 +96,7 @@ class Lease:
         """Show in `status` that this replica could take over."""
         if self._clock.uptime() - self._stood_by_at >= 2 * RENEWAL:
             self._stood_by_at = self._clock.uptime()
-            self._store.commit(Change(put={STANDBYS: {self._standby_key: self._pulse()}}))
+            self._repository.commit(Change(put={STANDBYS: {self._standby_key: self._pulse()}}))
 
     def forget(self) -> None:
         self._held = None
@@ -106,28 +107,28 @@ class Lease:
         if held is not None:
             vacant = records.dumps({**json.loads(held), "holder": None})
             put = {self._key: vacant, self._pulse_key: None}
-            self._store.commit(Change({SCHEDULES: {self._key: held}}, {SCHEDULES: put}))
+            self._repository.commit(Change({SCHEDULES: {self._key: held}}, {SCHEDULES: put}))
         elif self._stood_by_at > -_CLOCK_READING_LASTS:
-            self._store.commit(Change(put={STANDBYS: {self._standby_key: None}}))
+            self._repository.commit(Change(put={STANDBYS: {self._standby_key: None}}))
 
     def _commit_with_pulse(self, change: Change) -> bool:
         began = self._clock.uptime()
         change.put.setdefault(SCHEDULES, {})[self._pulse_key] = self._pulse()
-        committed = self._store.commit(change)
+        committed = self._repository.commit(change)
         if committed:
             self._renewed_at = began
         return committed
 
     def _pulse(self) -> str:
-        troubles = list(self._context.troubles.current.values())
+        alerts = list(self._context.alerts.current.values())
         until = self._store_now() + DURATION
         return Heartbeat(
-            self._replica, until, self._clock.now(), troubles, self._context.broker
+            self._replica, until, self._clock.now(), alerts, self._context.broker
         ).dump()
 
     def _store_now(self, *, fresh: bool = False) -> int:
         if fresh or self._clock.uptime() - self._clock_read_at >= _CLOCK_READING_LASTS:
-            now = self._store.now()
+            now = self._repository.now()
             self._clock_read_at = self._clock.uptime()
             self._store_offset = now - self._clock_read_at
         return self._clock.uptime() + self._store_offset

@@ -2,33 +2,35 @@
 
 from anchorbeat.engine.context import Context
 from anchorbeat.errors import AnchorbeatError
+from anchorbeat.model.backoff import Backoff
 from anchorbeat.triggers.instants import SECOND
 
 
 class Outage:
     def __init__(self, context: Context, subject: str, longest_rest: int) -> None:
-        self._clock, self._troubles = context.clock, context.troubles
-        self._subject, self._longest_rest = subject, longest_rest
+        self._clock, self._alerts = context.clock, context.alerts
+        self._subject, self._backoff = subject, Backoff(SECOND // 50, longest_rest)
         self._error: AnchorbeatError | None = None
-        self._began = self._retry_at = self._rest = self.failures = 0
+        self._began = self._retry_at = self._attempts = self.failures = 0
 
     def note(self, error: AnchorbeatError) -> int:
         """Count a failure, and return how long to rest."""
         uptime = self._clock.uptime()
         if self._error is None:
-            self._began, self._rest = uptime, SECOND // 50
+            self._began, self._attempts = uptime, 0
         self._error = error
         self.failures += 1
-        self._rest = min(2 * self._rest, self._longest_rest)
-        self._retry_at = uptime + self._rest
+        self._attempts += 1
+        rest = self._backoff.rest(self._attempts)
+        self._retry_at = uptime + rest
         message = f"Cannot use {self._subject}. Runs stay owed until it is back. {error}"
-        self._troubles.report(self._subject, message)
-        return self._rest
+        self._alerts.report(self._subject, message)
+        return rest
 
     def end(self) -> None:
         if self._error is not None:
             self._error = None
-            self._troubles.clear(self._subject)
+            self._alerts.clear(self._subject)
 
     @property
     def is_ongoing(self) -> bool:

@@ -4,17 +4,16 @@ import os
 import socket
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from datetime import tzinfo
 from uuid import uuid4
 
-from anchorbeat.engine import journal
-from anchorbeat.engine.catalog import Catalog, Reloaded
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.elector import Elector
 from anchorbeat.engine.lease import RENEWAL, LeaseLost
 from anchorbeat.engine.outage import Outage
 from anchorbeat.errors import BrokerUnavailable, NewerFormat, StoreUnavailable
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.repository import claims, journal
+from anchorbeat.repository.catalog import Catalog, Reloaded
 from anchorbeat.triggers.instants import MINUTE, SECOND
 
 # How often the store is asked for changes, and for a free lease.
@@ -37,14 +36,13 @@ class Replica:
         self,
         context: Context,
         declared: Mapping[str, Entry],
-        zone: tzinfo,
         served: Collection[str] | None = None,
     ) -> None:
         self.context, self._clock = context, context.clock
         self.name = f"{socket.gethostname()}:{os.getpid()}:{uuid4().hex[:6]}"
-        self.catalog = Catalog(context.store, declared, zone, served)
-        self.seats: dict[str, Elector] = {}
-        self._always_seated = served or [DEFAULT_SCHEDULE]
+        self.catalog = Catalog(context.repository, declared, context.read_entry, served)
+        self.electors: dict[str, Elector] = {}
+        self._always_served = served or [DEFAULT_SCHEDULE]
         self._started = self._clock.now()
         self._ticked_at = self._chores_at = self._clock.uptime()
         self._store_outage = Outage(context, "the store", longest_rest=SECOND)
@@ -72,7 +70,7 @@ class Replica:
         may_retry = self._broker_outage.is_ongoing and not self._broker_outage.rest()
         try:
             self._follow_changes(now)
-            wait = min(self._serve_seat(seat, now) for seat in self.seats.values())
+            wait = min(self._serve_elector(elector, now) for elector in self.electors.values())
         except (StoreUnavailable, NewerFormat) as error:
             return self._store_outage.note(error)
         self._store_outage.end()
@@ -87,8 +85,8 @@ class Replica:
             wait = self.tick(now)
             self._store_outage.raise_if_any()
             self._broker_outage.raise_if_any()
-            leading = [seat for seat in self.seats.values() if seat.lease.is_held]
-            if all(seat.leader and seat.leader.is_settled(now) for seat in leading):
+            leading = [elector for elector in self.electors.values() if elector.lease.is_held]
+            if all(elector.leader and elector.leader.is_settled(now) for elector in leading):
                 break
             sleep(min(wait, _GATHER) / SECOND)
             if self._clock.now() - now > _LONG_PASS:
@@ -101,20 +99,20 @@ class Replica:
         """Renew from another thread what a busy loop has not, unless the loop seems stuck."""
         if self._clock.uptime() - self._ticked_at > _WEDGED:
             return
-        for seat in list(self.seats.values()):
-            if seat.lease.is_held and seat.lease.age > RENEWAL + POLL + SECOND // 10:
+        for elector in list(self.electors.values()):
+            if elector.lease.is_held and elector.lease.age > RENEWAL + POLL + SECOND // 10:
                 with suppress(LeaseLost, StoreUnavailable):  # The loop finds out by itself.
-                    seat.lease.renew()
+                    elector.lease.renew()
 
     def drop_state(self) -> None:
-        for seat in self.seats.values():
-            seat.drop_state()
+        for elector in self.electors.values():
+            elector.drop_state()
 
     def close(self) -> None:
         """Give the leases back. Nothing is saved: whatever counts was saved with its batch."""
         with suppress(StoreUnavailable):
-            for seat in self.seats.values():
-                seat.leave()
+            for elector in self.electors.values():
+                elector.leave()
 
     def _follow_changes(self, now: int) -> None:
         if self.catalog.revision is None:
@@ -124,14 +122,14 @@ class Replica:
         try:
             for edit in self.catalog.refresh():
                 for schedule in {entry.policy.schedule for entry in edit if entry}:
-                    if schedule in self.seats and (leader := self.seats[schedule].leader):
+                    if schedule in self.electors and (leader := self.electors[schedule].leader):
                         leader.follow(edit, now)
         except Reloaded:
             self.drop_state()
-        for schedule in (*self._always_seated, *self.catalog.schedules):
-            if schedule not in self.seats:
-                seat = Elector(self.context, self.catalog, schedule, self.name, self._started)
-                self.seats[schedule] = seat
+        for schedule in (*self._always_served, *self.catalog.schedules):
+            if schedule not in self.electors:
+                elector = Elector(self.context, self.catalog, schedule, self.name, self._started)
+                self.electors[schedule] = elector
 
     def _end_broker_outage(self) -> None:
         """No schedule has met it again. But a standby sends nothing, so it has to connect."""
@@ -142,10 +140,10 @@ class Replica:
         else:
             self._broker_outage.end()
 
-    def _serve_seat(self, seat: Elector, now: int) -> int:
-        if not seat.lease.is_held:
-            seat.contend(now)
-            if not seat.lease.is_held:
+    def _serve_elector(self, elector: Elector, now: int) -> int:
+        if not elector.lease.is_held:
+            elector.contend(now)
+            if not elector.lease.is_held:
                 return POLL
             self._broker_outage.restart()
             return 0
@@ -153,23 +151,23 @@ class Replica:
             can_send = self._broker_outage.rest() == 0
             if can_send:
                 self.context.publisher.connect()
-            seat.lead(now, can_send=can_send)
+            elector.lead(now, can_send=can_send)
         except BrokerUnavailable as error:
             self._broker_outage.note(error)
             if self._broker_outage.duration() > _MAKE_WAY_AFTER:
-                seat.make_way()
+                elector.make_way()
         if rest := self._broker_outage.rest():
             return min(rest, POLL)
-        if seat.leader is None:
+        if elector.leader is None:
             return 0
-        waits = [POLL, seat.leader.backlog.wait()]
-        if (due := seat.leader.timetable.next_due()) is not None:
+        waits = [POLL, elector.leader.backlog.wait()]
+        if (due := elector.leader.timetable.next_due()) is not None:
             # Zero means a full batch is waiting. What came due during this one can be gathered.
             waits.append(max(due - self._clock.now(), int(due > now)))
         return min(wait for wait in waits if wait is not None)
 
     def _use_spare_time(self, now: int, wait: int) -> int:
-        leaders = [seat.leader for seat in self.seats.values() if seat.leader]
+        leaders = [elector.leader for elector in self.electors.values() if elector.leader]
         uptime = self._clock.uptime()
         if leaders and self._chores is None and uptime >= self._chores_at:
             self._chores_at = uptime + journal.FOLD_EVERY_SECONDS * SECOND
@@ -193,8 +191,8 @@ class Replica:
 
     def _do_chores(self) -> Iterator[None]:
         with suppress(StoreUnavailable):  # The loop reports an outage.
-            journal.fold(self.context.store)
-            self.context.store.sweep()
-            for seat in list(self.seats.values()):
-                seat.watch_standbys()
+            journal.fold(self.context.repository)
+            claims.sweep(self.context.repository)
+            for elector in list(self.electors.values()):
+                elector.watch_standbys()
         yield from ()

@@ -4,8 +4,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from anchorbeat import signals
-from anchorbeat.engine.context import Context, logger
+from anchorbeat.engine.context import Context
+from anchorbeat.model.alerts import logger
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import SKIPS, JournalRecord, Outcome
@@ -59,11 +59,11 @@ class Reporter:
                 logger.info(
                     "Sent due task %r (%r)", entry.name, entry.task, extra={"event": "sent"}
                 )
-        if signals.run_sent.receivers:
+        if self._context.signals.is_heard("run_sent"):
             for send in sent:
                 run = Run.of(send.entry.name, send.entry.trigger, send.planned, send.key)
                 task_id = send.task_id(self._context.namespace)
-                signals.run_sent.send(sender=run.name, run=run, task_id=task_id)
+                self._context.signals.send("run_sent", run.name, run=run, task_id=task_id)
 
     def _forget_errors(self, log: JournalRecord) -> None:
         well = {name for names in log.sent.values() for name in names}
@@ -80,8 +80,10 @@ class Reporter:
         return previous != outcome.detail
 
     def _signal(self, outcome: Outcome) -> None:
-        entry = self._entries.get(outcome.name)
-        if entry is None or not (signals.run_skipped.receivers or signals.send_failed.receivers):
+        entry, signals = self._entries.get(outcome.name), self._context.signals
+        if entry is None or not (
+            signals.is_heard("run_skipped") or signals.is_heard("send_failed")
+        ):
             return
         name, kind, detail = outcome.name, outcome.kind, outcome.detail
         if kind == "delayed" and entry.has_own_trigger:  # It may be the trigger that hangs.
@@ -89,6 +91,8 @@ class Reporter:
         else:
             run = Run.of(name, entry.trigger, outcome.last)
         if kind in ("error", "delayed"):
-            signals.send_failed.send(sender=name, run=run, detail=detail)
+            signals.send("send_failed", name, run=run, detail=detail)
         if kind in SKIPS:
-            signals.run_skipped.send(name, run=run, reason=kind, detail=detail, count=outcome.runs)
+            signals.send(
+                "run_skipped", name, run=run, reason=kind, detail=detail, count=outcome.runs
+            )

@@ -9,13 +9,13 @@ from typing import Any
 import click
 from celery import Celery, beat
 
-from anchorbeat.engine.context import logger
 from anchorbeat.errors import AnchorbeatError, InvalidSetting
 from anchorbeat.integration.declare import Recurrence
 from anchorbeat.integration.declare.schedulers import override_problems
 from anchorbeat.integration.runtime import Runtime, close_stale_connections
+from anchorbeat.integration.stores import open_repository
+from anchorbeat.model.alerts import logger
 from anchorbeat.settings import Settings
-from anchorbeat.stores import open_store
 from anchorbeat.triggers.instants import SECOND
 
 
@@ -41,7 +41,7 @@ class Scheduler(beat.Scheduler):
         with self._exiting_on_mistakes():
             if problems := override_problems(type(self)):
                 raise InvalidSetting(" ".join(problems))
-            self._settings, self._location = Settings.of(app), open_store(app).location
+            self._settings, self._location = Settings.of(app), open_repository(app).location
         # Made by the first tick: the banner's instance has none, and `beat_init` may add entries.
         self._runtime: Runtime | None = None
 

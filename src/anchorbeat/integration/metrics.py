@@ -48,12 +48,12 @@ class _ReplicaCollector(Collector):
         entries = gauge("entries", "Entries in the schedule")
         lag = gauge("lag_seconds", "The age of the checkpoint, or of the oldest run owed")
         backlog = gauge("backlog_entries", "Entries that are catching up, or waiting")
-        for name, seat in self._replica.seats.copy().items():
+        for name, elector in self._replica.electors.copy().items():
             for outcome in _OUTCOMES:
                 runs.add_metric([name, outcome], context.tally[name, outcome])
-            leads.add_metric([name], seat.lease.is_trusted)
+            leads.add_metric([name], elector.lease.is_trusted)
             entries.add_metric([name], len(catalog.schedules.get(name, ())))
-            if leader := seat.leader:
+            if leader := elector.leader:
                 now = context.clock.now()
                 gaps = [gap for gap in [*leader.backlog.gaps.values()] if not gap.is_asleep(now)]
                 waits = (gap.lateness(now) for gap in gaps[:_GAPS_READ])
@@ -61,5 +61,5 @@ class _ReplicaCollector(Collector):
                 backlog.add_metric([name], len(gaps))
         reachable = gauge("server_up", "0 while the server refuses or does not answer", "server")
         for server in ("store", "broker"):
-            reachable.add_metric([server], f"the {server}" not in context.troubles.current)
+            reachable.add_metric([server], f"the {server}" not in context.alerts.current)
         yield from (runs, leads, entries, lag, backlog, reachable)

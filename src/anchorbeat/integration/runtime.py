@@ -4,44 +4,64 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import tzinfo
 from functools import partial
 from threading import Event, Thread
+from typing import Any
 
 from celery import Celery
 
-from anchorbeat.engine.context import Context, logger
+from anchorbeat import signals
+from anchorbeat.engine.context import Context, Signals
 from anchorbeat.engine.replica import Replica
 from anchorbeat.engine.threads import Threads
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.integration.declare import declared_entries
 from anchorbeat.integration.declare.mistakes import quiet_mistakes
+from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.integration.publish import CeleryPublisher
+from anchorbeat.integration.stores import open_repository
+from anchorbeat.model.alerts import logger
 from anchorbeat.model.brokers import addresses
-from anchorbeat.model.records import META, check_format
+from anchorbeat.model.message import Publisher
+from anchorbeat.repository import Repository
 from anchorbeat.settings import Settings, app_zone
-from anchorbeat.stores import open_store
 
 _KEEPER_SECONDS = 1.0
 
 
+class CelerySignals(Signals):
+    def is_heard(self, signal: str) -> bool:
+        return bool(getattr(signals, signal).receivers)
+
+    def send(self, signal: str, sender: str, **arguments: Any) -> None:
+        getattr(signals, signal).send(sender=sender, **arguments)
+
+
+def engine_context(
+    namespace: str, repository: Repository, publisher: Publisher, zone: tzinfo, **rest: Any
+) -> Context:
+    """Return a context that reads stored entries and fires signals as Celery does."""
+    read_entry = partial(load_entry, zone=zone)
+    return Context(namespace, repository, publisher, read_entry, signals=CelerySignals(), **rest)
+
+
 class Runtime:
     def __init__(self, app: Celery) -> None:
-        settings, store = Settings.of(app), open_store(app)
+        settings, repository = Settings.of(app), open_repository(app)
         with _loading():
             declared = declared_entries(app)
         for mistake in quiet_mistakes(app, declared.values()):
             logger.warning("%s", mistake, extra={"event": "mistake"})
         with suppress(StoreUnavailable):  # The loop reports an outage, and outlives it.
-            check_format(store.get(META, ["format"])[0])
-            for hazard in store.hazards():
+            repository.checked_format()
+            for hazard in repository.hazards():
                 logger.warning("%s", hazard, extra={"event": "hazard"})
         self._publisher = CeleryPublisher(app, settings.namespace)
-        offload = Threads(partial(_as_user_code, app)).offload
-        context = Context(
-            settings.namespace, store, self._publisher, offload=offload, loading=_loading
-        )
+        context = engine_context(settings.namespace, repository, self._publisher, app_zone(app))
+        context.offload, context.loading = Threads(partial(_as_user_code, app)).offload, _loading
         context.broker = addresses(app.conf.broker_write_url, app.conf.broker_transport_options)
-        self.replica = Replica(context, declared, app_zone(app), settings.schedules)
+        self.replica = Replica(context, declared, settings.schedules)
         self._closed = Event()
         Thread(target=self._keep_leases, name="anchorbeat-lease", daemon=True).start()
 

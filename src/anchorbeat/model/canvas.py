@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
 
-from anchorbeat.model.run import HEADER, derived_id
+from anchorbeat.model.header import HEADER, for_step
+from anchorbeat.model.run import derived_id
 
 Signature = dict[str, Any]
 
@@ -22,13 +23,9 @@ def stamped(canvas: Mapping[str, Any], task_id: str, headers: Mapping[str, Any])
     steps = list(_steps(copy, []))
     numbers = {id(task): number for number, (task, _) in enumerate(steps)}
     for number, (task, later) in enumerate(steps):
-        own = {"run": task_id, "step": number, "later": [numbers[id(other)] for other in later]}
-        own = {**headers[HEADER], **own}
-        task["options"]["headers"] = {
-            **headers,
-            **(task["options"].get("headers") or {}),
-            HEADER: own,
-        }
+        own = for_step(headers[HEADER], task_id, number, [numbers[id(other)] for other in later])
+        options = task["options"]
+        options["headers"] = {**headers, **(options.get("headers") or {}), HEADER: own}
     return copy
 
 

@@ -11,7 +11,7 @@ from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import SECOND
 
 
-class PreparedCall(NamedTuple):
+class Plan(NamedTuple):
     skipped: list[Outcome]
     # The planned instants to send now.
     runs: list[int]
@@ -19,7 +19,7 @@ class PreparedCall(NamedTuple):
     next_due: int | None
 
 
-def plan(entry: Entry, after: int, now: int, pause: Pause | None, most: int) -> PreparedCall:
+def plan(entry: Entry, after: int, now: int, pause: Pause | None, most: int) -> Plan:
     """Decide on the runs planned after `after`, sending no more than `most` of them."""
     trigger, skipped = entry.trigger, skips(entry, after, now, pause)
     # A trigger remembers its answers. Asking a user's own for each run's neighbours here means
@@ -33,17 +33,15 @@ def plan(entry: Entry, after: int, now: int, pause: Pause | None, most: int) -> 
     try:
         while (planned := trigger.after(runs[-1] if runs else after)) is not None:
             if (due := entry.due(planned)) > now or len(runs) == most:
-                return PreparedCall(skipped, runs, due)
+                return Plan(skipped, runs, due)
             if may_be_slow:
                 Run.of(entry.name, trigger, planned)
             runs.append(planned)
     except Exception:
         if not (runs or skipped):
             raise
-        return PreparedCall(
-            skipped, runs, now
-        )  # These go first. The next plan meets the error again.
-    return PreparedCall(skipped, runs, None)
+        return Plan(skipped, runs, now)  # These go first. The next plan meets the error again.
+    return Plan(skipped, runs, None)
 
 
 def skips(entry: Entry, after: int, now: int, pause: Pause | None) -> list[Outcome]:
@@ -84,7 +82,7 @@ def skips(entry: Entry, after: int, now: int, pause: Pause | None) -> list[Outco
             skip(missed, "missed", 'catch_up="none"')
         elif _superseded(entry, missed, now):
             skip(missed, "missed", 'catch_up="latest"')
-        elif policy.deadline is not None and now - missed > policy.deadline:
+        elif policy.starting_deadline is not None and now - missed > policy.starting_deadline:
             skip(missed, "missed", "beat_cron_starting_deadline")
         else:
             skip(missed - 1, "missed", 'catch_up="latest"')

@@ -3,11 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
-from anchorbeat.model.records import Cursor
+from anchorbeat.errors import CorruptRecord
+from anchorbeat.model.records import Cursor, load_gap
 from anchorbeat.model.run import Run
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import MINUTE
@@ -35,7 +36,7 @@ class Policy:
     for_each: Callable[[Run], Iterable[tuple[Any, Any]]] | None = None
     schedule: str = DEFAULT_SCHEDULE
     # Under "latest", a missed run later than this is not sent (beat_cron_starting_deadline).
-    deadline: int | None = None
+    starting_deadline: int | None = None
 
 
 class Polled(Trigger):
@@ -59,30 +60,45 @@ class Polled(Trigger):
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    name: str
-    trigger: Trigger
-    task: str
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    options: Mapping[str, Any]
-    policy: Policy
+    """It never changes. `Final` says so at no cost, where `frozen` would slow down loading."""
+
+    name: Final[str]
+    trigger: Final[Trigger]
+    task: Final[str]
+    args: Final[tuple[Any, ...]]
+    kwargs: Final[Mapping[str, Any]]
+    options: Final[Mapping[str, Any]]
+    policy: Final[Policy]
     # A chain, group or chord, as a Celery signature or its plain data. `task` then only labels it.
-    canvas: Mapping[str, Any] | None = None
+    canvas: Final[Mapping[str, Any] | None] = None
     # Only runs planned after this instant belong to the entry.
-    since: int = 0
+    since: Final[int] = 0
     # Added at run time, rather than declared in code.
-    stored: bool = False
+    stored: Final[bool] = False
+    # Whether a run can be sent without asking user code or looking at the run before it.
+    is_plain: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        has_no_code = self.stored or not (self.has_callbacks or self.has_own_trigger)
+        self.is_plain = has_no_code and self.policy.overlap == "allow"
+
+    def owed_from(self, since: int) -> "Entry":
+        """Return the same entry with another `since`."""
+        return self if since == self.since else replace(self, since=since)
+
+    def evaluated(self) -> "Entry":
+        """Return the entry, or a copy in which each lazy argument has become its value."""
+        if not self.lazy_arguments:
+            return self
+        args = tuple(value() if is_lazy(value) else value for value in self.args)
+        kwargs = {key: value() if is_lazy(value) else value for key, value in self.kwargs.items()}
+        return replace(self, args=args, kwargs=kwargs)
 
     @property
     def fingerprint(self) -> str:
         """Changes whenever the times of sending do."""
         jitter = self.policy.jitter
         return f"{self.trigger.fingerprint}~{jitter}" if jitter else self.trigger.fingerprint
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether a run can be sent without asking user code or a flight."""
-        return self.policy.overlap == "allow" and not (self.has_callbacks or self.has_own_trigger)
 
     @property
     def has_callbacks(self) -> bool:
@@ -116,8 +132,11 @@ class Entry:
                     return max(now - self.due(planned), 0)
         return 0
 
-    def dealt_with(self, cursor: Cursor) -> int:
-        """Return an instant such that the cursor has passed exactly the runs planned up to it."""
+    def dealt_with(self, cursor: Cursor, gap: str | None = None) -> int:
+        """Return the planned instant that the entry is up to: by its gap's row, or the cursor."""
+        with suppress(CorruptRecord):
+            if gap:
+                return max(load_gap(gap), self.since)
         edge = cursor.edge(self.name)
         if self.policy.jitter and edge > self.since:
             planned = self.trigger.before(edge + 1)

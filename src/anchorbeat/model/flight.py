@@ -10,7 +10,7 @@ A message can outlive its flight, so workers also check on receipt that no other
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from anchorbeat.model.clock_steps import CLOCK_CORRECTION
 from anchorbeat.model.records import dumps, instant, reader
@@ -23,6 +23,14 @@ QUEUED = 10 * MINUTE
 _IN_QUEUE = ""
 
 Verdict = Literal["start", "wait", "overlap"]
+
+
+class Patience(NamedTuple):
+    held: int = HELD
+    queued: int = QUEUED
+
+
+_USUAL = Patience()
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,19 +70,20 @@ class Flight:
         # It may have lain in the queue while another run came and went.
         return "overlap" if may_skip and not self.open and self.until > planned else "start"
 
-    def held(self, step: int, delivery: str, now: int) -> "Flight":
-        return self._with({**self.open, str(step): delivery}, now)
+    def held(self, step: int, delivery: str, now: int, patience: Patience = _USUAL) -> "Flight":
+        return self._with({**self.open, str(step): delivery}, now, patience)
 
-    def requeued(self, step: int, now: int) -> "Flight":
-        return self.held(step, _IN_QUEUE, now)
+    def requeued(self, step: int, now: int, patience: Patience) -> "Flight":
+        return self.held(step, _IN_QUEUE, now, patience)
 
-    def closed(self, steps: Iterable[int], now: int) -> "Flight":
+    def closed(self, steps: Iterable[int], now: int, patience: Patience = _USUAL) -> "Flight":
         done = set(map(str, steps))
-        return self._with({step: by for step, by in self.open.items() if step not in done}, now)
+        still_open = {step: by for step, by in self.open.items() if step not in done}
+        return self._with(still_open, now, patience)
 
-    def _with(self, steps: dict[str, str], now: int) -> "Flight":
-        patience = QUEUED if _IN_QUEUE in steps.values() else HELD if steps else 0
-        return replace(self, open=steps, started=True, until=now + patience, item=None)
+    def _with(self, steps: dict[str, str], now: int, patience: Patience) -> "Flight":
+        lasts = patience.queued if _IN_QUEUE in steps.values() else patience.held if steps else 0
+        return replace(self, open=steps, started=True, until=now + lasts, item=None)
 
     def dump(self) -> str:
         return dumps({name: getattr(self, name) for name in self.__slots__})

@@ -1,14 +1,12 @@
 """One message on its way out, and what may stop it."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from anchorbeat.model.entry import Entry
+from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.run import run_id
-
-_PASSWORD = re.compile(r"(://[^\s:/]*:)\S*@")
 
 
 class SendError(NamedTuple):
@@ -41,7 +39,6 @@ class OutgoingMessage:
     item: Item | None = None
     # Set only where the id does not derive from the planned instant.
     fixed_id: str | None = None
-    setback: SendError | None = None
 
     @property
     def key(self) -> str | None:
@@ -51,8 +48,18 @@ class OutgoingMessage:
         return self.fixed_id or run_id(namespace, self.entry.name, self.planned, self.key)
 
 
-def without_passwords(text: str) -> str:
-    return _PASSWORD.sub(r"\1***@", text) if "@" in text else text
+class Publisher(Protocol):
+    def connect(self) -> None:
+        """Be connected, or raise BrokerUnavailable."""
+
+    def prepare(self, entry: Entry) -> None:
+        """Work out ahead of time what is the same for every run of an entry."""
+
+    def publish(self, messages: Sequence[OutgoingMessage]) -> list[str | SendError]:
+        """Return for each message its error, or else its queue once the broker has it.
+
+        That is its routing key where no queue is named, and "" for a canvas or if unknown.
+        """
 
 
 def describe_error(error: BaseException) -> str:

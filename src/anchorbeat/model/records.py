@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from anchorbeat.errors import NewerFormat
+from anchorbeat.errors import CorruptRecord, NewerFormat
 
 FORMAT = 1
 
@@ -36,16 +36,12 @@ def gaps_table(schedule: str) -> str:
     return f"gaps:{schedule}"
 
 
-class CorruptRecord(Exception):
-    """A record that cannot be read. It must cost no more than what it describes."""
-
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 def reader(read: Callable[P, T]) -> Callable[P, T]:
-    """Make a function raise Garbled for whatever is wrong with the text that it reads."""
+    """Make a function raise CorruptRecord for whatever is wrong with the text that it reads."""
 
     @wraps(read)
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:

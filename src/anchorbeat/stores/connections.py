@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Generic, TypeVar
 
 from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model.masking import without_passwords
 from anchorbeat.stores.base import TIMEOUT
 
 Connection = TypeVar("Connection")
@@ -79,7 +80,5 @@ def _close_own(pools: dict[int, Pool[Connection]]) -> None:
 
 def unavailable(location: str, error: BaseException, secrets: Iterable[object]) -> StoreUnavailable:
     """Describe a failure in one line. Raise it outside `except`, so nothing is chained to it."""
-    cause = str(error).strip() or type(error).__name__
-    for secret in filter(None, secrets):
-        cause = cause.replace(str(secret), "***")
+    cause = without_passwords(str(error).strip() or type(error).__name__, secrets)
     return StoreUnavailable(f"{location}: {cause.splitlines()[0][:300]}")

@@ -7,24 +7,25 @@ from functools import cached_property
 from typing import Any
 
 from anchorbeat.integration.publish.prepared import arguments
+from anchorbeat.model.header import HEADER, for_run
 from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.model.run import HEADER, Run
+from anchorbeat.model.run import Run
 from anchorbeat.triggers.instants import to_datetime
 
 
 class SentRun:
     """One message. Its fields are worked out when asked for, as a year has very many."""
 
-    def __init__(self, send: OutgoingMessage, sent_at: int) -> None:
-        self._send, self._sent_at = send, sent_at
+    def __init__(self, message: OutgoingMessage, sent_at: int) -> None:
+        self._message, self._sent_at = message, sent_at
 
     @property
     def name(self) -> str:
-        return self._send.entry.name
+        return self._message.entry.name
 
     @property
     def task(self) -> str:
-        return self._send.entry.task
+        return self._message.entry.task
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -36,15 +37,15 @@ class SentRun:
 
     @property
     def options(self) -> dict[str, Any]:
-        return dict(self._send.entry.options)
+        return dict(self._message.entry.options)
 
     @property
     def key(self) -> str | None:
-        return self._send.key
+        return self._message.key
 
     @property
     def scheduled_at(self) -> datetime:
-        return to_datetime(self._send.planned, self._send.entry.trigger.zone)
+        return to_datetime(self._message.planned, self._message.entry.trigger.zone)
 
     @property
     def previous_at(self) -> datetime | None:
@@ -56,7 +57,7 @@ class SentRun:
 
     @property
     def sent_at(self) -> datetime:
-        return to_datetime(self._sent_at, self._send.entry.trigger.zone)
+        return to_datetime(self._sent_at, self._message.entry.trigger.zone)
 
     def __repr__(self) -> str:
         key = "" if self.key is None else f" [{self.key!r}]"
@@ -64,11 +65,11 @@ class SentRun:
 
     @cached_property
     def _run(self) -> Run:
-        return Run.of(self.name, self._send.entry.trigger, self._send.planned, self.key)
+        return Run.of(self.name, self._message.entry.trigger, self._message.planned, self.key)
 
     @cached_property
     def _arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        return arguments(self._send.entry, self._send.item)
+        return arguments(self._message.entry, self._message.item)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,4 +97,4 @@ def call_task(
     if isinstance(run, SentRun):
         args, kwargs = run.args if args is None else args, run.kwargs if kwargs is None else kwargs
         run = run._run
-    return task.apply(args, kwargs, headers={HEADER: run.to_header()}, throw=True).result
+    return task.apply(args, kwargs, headers={HEADER: for_run(run)}, throw=True).result

@@ -1,15 +1,16 @@
 """What takes the place of time, the broker and the workers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from heapq import heappop, heappush
+from uuid import uuid4
 
-from anchorbeat.engine import overlap
-from anchorbeat.engine.context import Clock
+from anchorbeat.admission import Delivery, Gate
+from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.flight import Flight
-from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.stores.base import Store
+from anchorbeat.model.flight import Patience
+from anchorbeat.model.header import Header
+from anchorbeat.model.message import OutgoingMessage, SendError
+from anchorbeat.repository import Repository
 from anchorbeat.testing.runs import SentRun
 from anchorbeat.triggers.instants import SECOND
 
@@ -33,9 +34,12 @@ class StridingClock(Clock):
 class Recorder:
     """A publisher that keeps what it is given, and has each task start at once."""
 
-    def __init__(self, store: Store, clock: StridingClock, durations: Mapping[str, int]) -> None:
-        self._store, self._clock, self._durations = store, clock, durations
+    def __init__(
+        self, repository: Repository, clock: StridingClock, durations: Mapping[str, int]
+    ) -> None:
+        self._repository, self._clock, self._durations = repository, clock, durations
         self.runs: list[SentRun] = []
+        self.namespace = ""
         self._endings: list[int] = []
 
     def connect(self) -> None:
@@ -44,16 +48,17 @@ class Recorder:
     def prepare(self, entry: Entry) -> None:
         pass
 
-    def publish(self, sends: Sequence[OutgoingMessage]) -> None:
+    def publish(self, messages: Sequence[OutgoingMessage]) -> list[str | SendError]:
         began, now = self._clock.stride_began, self._clock.instant
-        for send in sends:
-            entry = send.entry
+        for message in messages:
+            entry = message.entry
             sent_at = now
             if began < now and entry.is_plain:
-                sent_at = min(max(entry.due(send.planned), began), now)
-            self.runs.append(SentRun(send, sent_at))
+                sent_at = min(max(entry.due(message.planned), began), now)
+            self.runs.append(SentRun(message, sent_at))
             if entry.policy.overlap != "allow":
-                self._start(send, now)
+                self._start(message, now)
+        return [""] * len(messages)
 
     def next_ending(self) -> int | None:
         """Return when it is next worth looking whether a waiting run can go."""
@@ -61,14 +66,14 @@ class Recorder:
             heappop(self._endings)
         return self._endings[0] if self._endings else None
 
-    def _start(self, send: OutgoingMessage, now: int) -> None:
-        entry = send.entry
-        end = now + self._durations.get(entry.name, self._durations.get(entry.task, 0))
-
-        def hold(_: str, flight: Flight, now: int) -> Flight:
-            return replace(flight, started=True, until=end)
-
-        overlap.update(self._store, [overlap.flight_key(entry.name, send.key)], hold)
+    def _start(self, message: OutgoingMessage, now: int) -> None:
+        entry = message.entry
+        duration = self._durations.get(entry.name, self._durations.get(entry.task, 0))
+        header = Header(entry.name, message.key, uuid4().hex, message.planned, entry.policy.overlap)
+        # Nobody extends a flight during a stride, so it is held for as long as the task takes.
+        gate = Gate(self._repository, self._clock, patience=Patience(duration, duration))
+        gate.admit(Delivery(message.task_id(self.namespace), header))
+        end = now + duration
         if end > now:
             heappush(self._endings, end)
             heappush(self._endings, end + SECOND)  # The engine may have looked a moment before.

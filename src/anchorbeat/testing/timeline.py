@@ -10,12 +10,13 @@ from celery import Celery
 
 from anchorbeat.control import Schedule
 from anchorbeat.control.context import Moment, suggestion
-from anchorbeat.engine.context import Context
 from anchorbeat.engine.replica import Replica
 from anchorbeat.errors import UnknownEntry, shown
 from anchorbeat.integration.declare import declared_entries
-from anchorbeat.model.outcome import SKIPS, JournalRecord
-from anchorbeat.model.records import JOURNAL
+from anchorbeat.integration.runtime import engine_context
+from anchorbeat.integration.stores import open_repository
+from anchorbeat.model.outcome import SKIPS
+from anchorbeat.repository import journal
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.stores.memory import MemoryStore
 from anchorbeat.testing.runs import SentRun, Skip
@@ -39,8 +40,9 @@ class Timeline:
         self._app, self._zone = app, app_zone(app)
         self._clock = StridingClock(read_instant(start, self._zone, "start"))
         self._store = MemoryStore(self._clock.now)
+        self._repository = open_repository(app, self._store)
         spans = {name: duration(span, "durations") for name, span in (durations or {}).items()}
-        self._recorder = Recorder(self._store, self._clock, spans)
+        self._recorder = Recorder(self._repository, self._clock, spans)
         self._durations, self._unmatched = spans, set(spans)
         self._replica: Replica | None = None
         self.restart()
@@ -62,11 +64,10 @@ class Timeline:
     def skips(self, name: str | None = None) -> list[Skip]:
         """Return the runs that were not sent, and why."""
         self._refuse_unknown(name)
-        records = self._store.tail(JOURNAL, 0, self._store.tail(JOURNAL, 0, 0).head).records
         return [
             Skip(o.name, o.kind, self._moment(o.first), self._moment(o.last), o.runs, o.detail)
-            for _, text in records
-            for o in JournalRecord.load(text).others
+            for record in journal.kept(self._repository)
+            for o in record.others
             if o.kind in SKIPS and name in (None, o.name)
         ]
 
@@ -117,8 +118,11 @@ class Timeline:
     def _run(self, end: int) -> list[SentRun]:
         app, clock, runs = self._app, self._clock, self._recorder.runs
         if self._replica is None:
-            context = Context(Settings.of(app).namespace, self._store, self._recorder, clock)
-            self._replica = Replica(context, declared_entries(app), self._zone)
+            namespace = self._recorder.namespace = Settings.of(app).namespace
+            context = engine_context(
+                namespace, self._repository, self._recorder, self._zone, clock=clock
+            )
+            self._replica = Replica(context, declared_entries(app))
         replica, first = self._replica, len(runs)
         # Celery's own schedule classes ask the app for the time.
         with patch.object(app, "now", lambda: self.now):
@@ -142,10 +146,10 @@ class Timeline:
     def _stops(self, replica: Replica, watched: list[str]) -> Iterator[int | None]:
         """Yield the instants at which more may happen than a run being sent when it is due."""
         yield self._recorder.next_ending()
-        for seat in replica.seats.values():
-            if seat.leader:
-                yield seat.leader.backlog.next_retry()
-                yield from map(seat.leader.timetable.due_of, watched)
+        for elector in replica.electors.values():
+            if elector.leader:
+                yield elector.leader.backlog.next_retry()
+                yield from map(elector.leader.timetable.due_of, watched)
 
     def _after(self, span: Span) -> int:
         steps = every_rule(span, start=self.now).bind("", self._zone)

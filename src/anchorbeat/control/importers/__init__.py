@@ -10,17 +10,17 @@ _READERS = {"redbeat": redbeat.read, "django-celery-beat": django_celery_beat.re
 SCHEDULERS = tuple(_READERS)
 
 
-def read_scheduler(access: ControlContext, scheduler: str, url: str | None) -> Document:
+def read_scheduler(context: ControlContext, scheduler: str, url: str | None) -> Document:
     if scheduler not in _READERS:
         raise InvalidSetting(f"{shown(scheduler)} cannot be read: use {' or '.join(SCHEDULERS)}")
     # Reading the code's entries comes first, since that also sets Django up.
-    declared = access.declared
+    declared = context.declared
     try:
-        source = _READERS[scheduler](access.app, url)
+        source = _READERS[scheduler](context.app, url)
     except ModuleNotFoundError as error:
         raise InvalidSetting(
             f"Reading from {scheduler} needs that package, and {error.name} is missing: "
             "keep it installed until the import is done."
         ) from None
     names = [entry.name for entry in source.entries]
-    return as_document(access, source, {*declared, *access.in_code(names)})
+    return as_document(context, source, {*declared, *context.in_code(names)})

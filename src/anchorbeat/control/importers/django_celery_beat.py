@@ -1,16 +1,15 @@
 """django-celery-beat's rows, through its models. Its scheduler is avoided, as that writes."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
 from celery import Celery
-from celery.utils.time import maybe_make_aware
-from kombu.utils.json import loads
 
 from anchorbeat.control.importers.foreign import Definition, Finished, Foreign, Source
 from anchorbeat.errors import InvalidSetting, SourceUnavailable
 from anchorbeat.integration.declare import at
+from anchorbeat.integration.declare.stored import decode
 from anchorbeat.model.message import describe_error
 from anchorbeat.triggers import zone_of
 from anchorbeat.triggers.clocks.zones import zone_name
@@ -55,14 +54,14 @@ def _define(row: Any, app: Celery) -> Definition:
     elif row.scheduler is row.crontab:
         zone = zone_name(zone_of(schedule.tz))
     options = {key: getattr(row, key) for key in _ROUTING if getattr(row, key) not in (None, "")}
-    options["headers"] = {**loads(row.headers or "{}"), "periodic_task_name": row.name}
+    options["headers"] = {**decode(row.headers or "{}"), "periodic_task_name": row.name}
     if expiry := end or row.expire_seconds:
         options["expires"] = expiry
     return Definition(
         row.task,
         schedule,
-        loads(row.args or "[]"),
-        loads(row.kwargs or "{}"),
+        decode(row.args or "[]"),
+        decode(row.kwargs or "{}"),
         options,
         counted_from=_aware(row.last_run_at or (None if start else row.date_changed)),
         tz=zone,
@@ -74,4 +73,4 @@ def _define(row: Any, app: Celery) -> Definition:
 
 def _aware(moment: datetime | None) -> datetime | None:
     """Without USE_TZ the times are naive, and django-celery-beat takes them to be in UTC."""
-    return moment and maybe_make_aware(moment)
+    return moment and moment.replace(tzinfo=moment.tzinfo or UTC)

@@ -10,7 +10,7 @@ from celery import schedules
 from anchorbeat.control import imported_one_offs
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.listing import keywords
-from anchorbeat.control.transfer import Document, Row, draft_of
+from anchorbeat.control.transfer import Document, Row, validate_row
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare import as_recurrence
 from anchorbeat.integration.declare.keywords import NOTHING, RESERVED_OPTIONS
@@ -58,7 +58,7 @@ class Finished(Exception):
     """The entry will not run again, so not even its pause is worth keeping."""
 
 
-def as_document(access: ControlContext, source: Source, in_code: Collection[str]) -> Document:
+def as_document(context: ControlContext, source: Source, in_code: Collection[str]) -> Document:
     rows, pauses, left_out, left_to_code, overdue, behind = [], [], [], [], [], []
     for entry in sorted(source.entries, key=lambda entry: entry.name):
         is_paused, problem = not entry.enabled, ""
@@ -68,21 +68,21 @@ def as_document(access: ControlContext, source: Source, in_code: Collection[str]
             elif entry.name == _CLEANUP:
                 raise Finished("it is added by itself wherever results need cleaning")
             else:
-                row = _row(access, entry.name, entry.define(), is_paused=is_paused)
-                ours, now = draft_of(access, row).entry, access.clock.now()
+                row = _row(context, entry.name, entry.define(), is_paused=is_paused)
+                ours, now = validate_row(context, row).entry, context.clock.now()
                 first = ours.trigger.after(ours.since or now)
                 if first is None:
                     if is_paused or not ours.trigger.once:
                         raise Finished
-                    if imported_one_offs.spent(access, [ours]):
+                    if imported_one_offs.spent(context, [ours]):
                         raise Finished(imported_one_offs.REASON)
                     overdue.append(entry.name)  # The source would still send it.
-                elif first <= now and access.store.get(ENTRIES, [entry.name]) == [None]:
+                elif first <= now and context.repository.get(ENTRIES, [entry.name]) == [None]:
                     behind.append(entry.name)
                 rows.append(row)
         except Finished as error:
             is_paused, problem = False, str(error) or "it has no run left"
-            if access.store.get(ENTRIES, [entry.name]) != [None]:
+            if context.repository.get(ENTRIES, [entry.name]) != [None]:
                 problem += ". An entry of that name is stored here: remove it, or it will still run"
         except InvalidSchedule as error:
             problem = str(error).removeprefix(f"Entry {shown(entry.name)}: ")
@@ -104,16 +104,16 @@ def as_document(access: ControlContext, source: Source, in_code: Collection[str]
     return Document(rows, pauses, None, left_out)
 
 
-def _row(access: ControlContext, name: str, given: Definition, *, is_paused: bool) -> Row:
-    now = access.clock.now()
+def _row(context: ControlContext, name: str, given: Definition, *, is_paused: bool) -> Row:
+    now = context.clock.now()
     if given.until and to_instant(given.until) < now:
         raise Finished(f"it expired at {given.until:%Y-%m-%d %H:%M %Z}")
-    recurrence = as_recurrence(given.schedule, access.app)
+    recurrence = as_recurrence(given.schedule, context.app)
     timing = recurrence.rule.to_json()
     if "at" not in timing:
-        timing |= _bounds(given, timing.get("tz"), access)
+        timing |= _bounds(given, timing.get("tz"), context)
         if given.one_off:
-            trigger = rule_from_json(timing).bind(name, access.zone)
+            trigger = rule_from_json(timing).bind(name, context.zone)
             counted = to_instant(given.counted_from) if given.counted_from else now
             first = trigger.after(to_instant(given.start) - 1 if given.start else counted)
             if first is None:
@@ -137,12 +137,12 @@ def _debt(given: Definition, now: int) -> dict[str, str]:
     return {"owed_after": after.isoformat()} if after and to_instant(after) <= now else {}
 
 
-def _bounds(given: Definition, zone: str | None, access: ControlContext) -> dict[str, str]:
+def _bounds(given: Definition, zone: str | None, context: ControlContext) -> dict[str, str]:
     start = given.start
     if isinstance(given.schedule, schedules.schedule) and not given.schedule.relative:
         # An interval keeps its phase, so that its next run comes when it would have anyway.
         start = max(filter(None, [start, given.counted_from]), default=None)
     bounds = {key: at.isoformat() for key, at in (("start", start), ("until", given.until)) if at}
     # Left alone, a start's offset would become the zone.
-    zone = given.tz or zone or (zone_name(access.zone) if start else None)
+    zone = given.tz or zone or (zone_name(context.zone) if start else None)
     return {**bounds, "tz": zone} if zone else bounds

@@ -7,12 +7,12 @@ from json import loads
 from typing import Any
 
 from celery import Celery
-from kombu.utils.encoding import bytes_to_str
-from kombu.utils.url import maybe_sanitize_url
 
 from anchorbeat.control.importers.foreign import Definition, Finished, Foreign, Source
 from anchorbeat.errors import InvalidSetting, SourceUnavailable
 from anchorbeat.integration.declare import Recurrence, at, every
+from anchorbeat.model.batches import batches
+from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.message import describe_error
 
 _KEYS_AT_ONCE = 1000
@@ -27,7 +27,7 @@ def read(app: Celery, url: str | None) -> Source:
     conf = ensure_conf(app)
     try:
         client = get_redis(app)
-        location = f"{maybe_sanitize_url(conf.redis_url)}, under the prefix {conf.key_prefix!r}"
+        location = f"{without_passwords(conf.redis_url)}, under the prefix {conf.key_prefix!r}"
     except (ValueError, AttributeError):  # What they say may quote a password.
         raise InvalidSetting(
             "RedBeat's Redis is not known: set redbeat_redis_url, or give a URL such as "
@@ -35,10 +35,10 @@ def read(app: Celery, url: str | None) -> Source:
         ) from None
     entries = []
     try:
-        keys = [*map(bytes_to_str, client.zrange(conf.schedule_key, 0, -1))]
-        copies = {*map(bytes_to_str, client.smembers(conf.statics_key))}
-        for start in range(0, len(keys), _KEYS_AT_ONCE):
-            some, pipeline = keys[start : start + _KEYS_AT_ONCE], client.pipeline()
+        keys = [*map(_text, client.zrange(conf.schedule_key, 0, -1))]
+        copies = {*map(_text, client.smembers(conf.statics_key))}
+        for some in batches(keys, _KEYS_AT_ONCE):
+            pipeline = client.pipeline()
             for key in some:
                 pipeline.hmget(key, "definition", "meta")
             for key, (definition, meta) in zip(some, pipeline.execute(), strict=True):
@@ -97,3 +97,7 @@ def _calendar_rule(schedule: Any, last_run: datetime | None) -> Recurrence:
     if only is None or (last_run and last_run >= only):
         raise Finished
     return at(only)
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import date, tzinfo
 from typing import Any
 
@@ -64,12 +65,10 @@ def make_entry(name: str, target: Any, recurrence: Recurrence, zone: tzinfo) -> 
         raise InvalidSchedule(f"{shown(target)} is not a task: use a task, its name or a signature")
     trigger = recurrence.rule.bind(name, zone)
     entry = Entry(name, trigger, task, args, kwargs, options, recurrence.policy)
-    if task in CANVASES:
-        _separate_canvas(entry)
-    return entry
+    return _with_canvas(entry) if task in CANVASES else entry
 
 
-def _separate_canvas(entry: Entry) -> None:
+def _with_canvas(entry: Entry) -> Entry:
     kind, keys = CANVASES[entry.task]
     rest = dict(_unrolled({"kwargs": entry.kwargs})["kwargs"])
     parts = {key: rest.pop(key) for key in keys if key in rest}
@@ -77,8 +76,8 @@ def _separate_canvas(entry: Entry) -> None:
         raise InvalidSchedule("the chord has no body: write chord(header, body), or use a group")
     if not parts.get(keys[0]):
         raise InvalidSchedule(f"the {kind} is empty: give it at least one task")
-    entry.canvas = Signature(entry.task, kwargs=parts, subtask_type=kind)
-    entry.kwargs = rest
+    canvas = Signature(entry.task, kwargs=parts, subtask_type=kind)
+    return replace(entry, kwargs=rest, canvas=canvas)
 
 
 def _unrolled(signature: Mapping[str, Any]) -> dict[str, Any]:

@@ -132,4 +132,4 @@ def _crontab_policy(app: Celery) -> Policy:
         )
     # No run is sent at its very instant, and one within the grace would ignore the deadline.
     deadline = max(round(seconds * SECOND), SECOND)
-    return Policy(catch_up="latest", grace=min(_LATEST.grace, deadline), deadline=deadline)
+    return Policy(catch_up="latest", grace=min(_LATEST.grace, deadline), starting_deadline=deadline)

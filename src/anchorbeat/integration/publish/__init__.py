@@ -4,7 +4,7 @@ A message takes the first of three paths that is right for it, and is the same o
 
 1. an envelope: on Redis or RabbitMQ, with nobody listening to publish signals, what kombu once
    wrote for a similar message, with this one's values filled in;
-2. a shape: what `apply_async` once built for the task and options, sent by Celery's own sender;
+2. a template: what `apply_async` once built for the task and options, sent by Celery's own sender;
 3. `apply_async` itself, for whatever is not known to be safe on those two (see `known_fields`).
 
 Every use of Celery's and kombu's publishing internals is in this package.

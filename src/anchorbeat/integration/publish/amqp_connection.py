@@ -11,7 +11,7 @@ from amqp.serialization import dumps
 from kombu import Connection, Queue
 
 from anchorbeat.integration.publish.amqp_envelope import AmqpEnvelope
-from anchorbeat.integration.publish.connection import TIMEOUT, BrokerConnection, Refused, refuse
+from anchorbeat.integration.publish.connection import TIMEOUT, BrokerConnection, Refused
 from anchorbeat.model.message import OutgoingMessage, describe_error
 
 _METHOD_FRAME = 1
@@ -73,7 +73,7 @@ class AmqpConnection(BrokerConnection):
             self._reopen(error)
 
     def in_doubt(self) -> list[OutgoingMessage | None]:
-        return [send for send, _ in self._unconfirmed.values()]
+        return [outgoing for outgoing, _ in self._unconfirmed.values()]
 
     def ping(self) -> None:
         self.channel.basic_qos(0, 0, False)
@@ -141,9 +141,9 @@ class AmqpConnection(BrokerConnection):
             first = next(iter(self._unconfirmed)) if multiple else tag
             if first > tag or first not in self._unconfirmed:
                 return
-            send, routing_key = self._unconfirmed.pop(first)
+            outgoing, routing_key = self._unconfirmed.pop(first)
             if fault or routing_key in self._unroutable:
-                refuse(send, f"The queue {routing_key!r} {fault or 'does not exist'}")
+                self.refuse(outgoing, f"The queue {routing_key!r} {fault or 'does not exist'}")
 
     def _on_return(self, error: Exception, exchange: str, routing_key: str, message: Any) -> None:
         self._unroutable.add(routing_key)
@@ -151,18 +151,18 @@ class AmqpConnection(BrokerConnection):
 
     def _reopen(self, error: Exception) -> None:
         """Start afresh on a channel that the broker closed, and the client has opened again."""
-        for send in self.in_doubt():
-            refuse(send, describe_error(error))
+        for outgoing in self.in_doubt():
+            self.refuse(outgoing, describe_error(error))
             if isinstance(error, PreconditionFailed):
-                self._suspects.add(_identity(send))
+                self._suspects.add(_identity(outgoing))
         for state in (self._unconfirmed, self._good_exchanges, self._declared, self._unwritten):
             state.clear()
         self._last_tag = 0
         self.channel.confirm_select()
 
 
-def _identity(send: OutgoingMessage | None) -> tuple[str, str | None] | None:
-    return (send.entry.name, send.key) if send else None
+def _identity(outgoing: OutgoingMessage | None) -> tuple[str, str | None] | None:
+    return (outgoing.entry.name, outgoing.key) if outgoing else None
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,7 @@ from amqp.serialization import decode_properties_basic, dumps
 
 from anchorbeat.integration.publish import known_fields
 from anchorbeat.integration.publish.envelope import NAME_HEADER, Blanks, Envelope
-from anchorbeat.model.run import HEADER
+from anchorbeat.model.header import HEADER
 
 _OWN_HEADERS = {HEADER, NAME_HEADER, "argsrepr", "kwargsrepr", "expires"}
 

@@ -12,9 +12,9 @@ from kombu import Producer
 
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.integration.publish import known_fields
-from anchorbeat.integration.publish.connection import BrokerConnection, Refused, refuse
+from anchorbeat.integration.publish.connection import BrokerConnection, Refused
 from anchorbeat.integration.publish.envelope import NAME_HEADER, Blanks, Envelope
-from anchorbeat.integration.publish.intercept import Sender, celery_sender, diverted
+from anchorbeat.integration.publish.intercept import Sender, celery_sender, intercepted
 from anchorbeat.integration.publish.overrides import (
     AlreadyReceived,
     Overrides,
@@ -22,13 +22,19 @@ from anchorbeat.integration.publish.overrides import (
 )
 from anchorbeat.integration.publish.prepared import PreparedCall, PreparedCalls, arguments
 from anchorbeat.integration.publish.stock_hook import is_hooked, send_through_hook
-from anchorbeat.integration.publish.template import BEAT_HEADER, FixedRouter, apply, is_celerys_own
+from anchorbeat.integration.publish.template import (
+    BEAT_HEADER,
+    FixedRouter,
+    apply,
+    is_celerys_own,
+    queue_of,
+)
 from anchorbeat.integration.task_locks import TaskCall
 from anchorbeat.model import canvas
+from anchorbeat.model.header import HEADER, labelled, own_fields, shared_fields
 from anchorbeat.model.message import OutgoingMessage, SendError
-from anchorbeat.model.run import HEADER, header_times, labelled
 
-# By shape and route. None where kombu does more than send one message of known fields.
+# By template and route. None where kombu does more than send one message of known fields.
 Envelopes = dict[Any, Envelope | None]
 
 _PUBLISH_SIGNALS = (signals.before_task_publish, signals.after_task_publish, signals.task_sent)
@@ -39,99 +45,116 @@ class Batch:
         self,
         app: Celery,
         namespace: str,
-        wire: BrokerConnection,
-        plans: PreparedCalls | None,
+        broker: BrokerConnection,
+        prepared_calls: PreparedCalls | None,
         envelopes: Envelopes,
         overrides: Overrides,
     ) -> None:
-        self._app, self._namespace, self._wire = app, namespace, wire
-        self._plans, self._envelopes, self._overrides = plans, envelopes, overrides
+        self._app, self._namespace, self._broker = app, namespace, broker
+        self._prepared_calls, self._envelopes, self._overrides = (
+            prepared_calls,
+            envelopes,
+            overrides,
+        )
         self._celery_sender = celery_sender(app)
         self._times: dict[tuple[int, int, str], tuple[dict[str, Any], Any]] = {}
         # Tokens look like UUIDs, because in an envelope they are also the delivery tag.
         self._token_prefix, self._numbers = str(uuid4())[:-6], count()
         self._sent_canvas = False
-        self._is_hooked = plans is not None and is_hooked()
+        # The queue that the latest `apply_async` chose.
+        self._applied_to = ""
+        self._is_hooked = prepared_calls is not None and is_hooked()
         self._store_outage: StoreUnavailable | None = None
         is_watched = (
             any(signal.receivers for signal in _PUBLISH_SIGNALS)
             or not is_celerys_own(Producer, "publish")
             or getattr(self._celery_sender, "__module__", "") != "celery.app.amqp"
         )
-        self._envelope_kind = None if is_watched else wire.envelope_kind
+        self._envelope_kind = None if is_watched else broker.envelope_kind
 
-    def send(self, send: OutgoingMessage) -> None:
-        task_id = send.task_id(self._namespace)
+    def send(self, outgoing: OutgoingMessage) -> str:
+        """Return the queue that the message was routed to, or "" if there is not just one."""
+        task_id = outgoing.task_id(self._namespace)
         token = f"{self._token_prefix}{next(self._numbers):06x}"
-        entry = send.entry
-        plan = self._plans.get(entry, send.item) if self._plans and not self._is_hooked else None
-        if plan is None:
-            send_with = partial(self._apply, send, task_id, token, *arguments(entry, send.item))
+        entry = outgoing.entry
+        prepared = (
+            self._prepared_calls.get(entry, outgoing.item)
+            if self._prepared_calls and not self._is_hooked
+            else None
+        )
+        if prepared is None:
+            self._applied_to = ""
+            send_with = partial(
+                self._apply, outgoing, task_id, token, *arguments(entry, outgoing.item)
+            )
             if self._is_hooked:
                 send_through_hook(self._app, entry, send_with)
             else:
                 send_with(entry.options)
-            return
-        shape = plan.shape
-        if (route := shape.fixed_route) is None:
-            args, kwargs = plan.call.args, dict(plan.call.kwargs)
-            route = shape.route(args, kwargs)
-            if not route.keys() <= known_fields.ROUTE or kwargs != plan.call.kwargs:
+            return self._applied_to
+        template = prepared.template
+        route, queue = template.fixed_route, template.fixed_queue
+        if route is None:
+            args, kwargs = prepared.call.args, dict(prepared.call.kwargs)
+            route = template.route(args, kwargs)
+            queue = queue_of(route)
+            if not route.keys() <= known_fields.ROUTE or kwargs != prepared.call.kwargs:
                 # Routers are not asked twice: one may be taking turns between queues.
                 options = {**entry.options, "router": FixedRouter(route)}
-                self._apply(send, task_id, token, args, kwargs, options)
-                return
-        expiry = shape.expiry()
-        kind = None if shape.sends_event else self._envelope_kind
+                self._apply(outgoing, task_id, token, args, kwargs, options)
+                return queue
+        expiry = template.expiry()
+        kind = None if template.sends_event else self._envelope_kind
         if kind is None:
-            self._send_planned(send, plan, route, task_id, token, expiry)
-            return
-        fields, call = self._shared(send)[1], plan.encoded(route, kind)
-        blanks = Blanks(task_id, token, entry.name, send.key, expiry, fields, call)
-        key = shape if shape.fixed_route is not None else (shape, repr(route))
+            self._send_prepared(outgoing, prepared, route, task_id, token, expiry)
+            return queue
+        fields, call = self._shared(outgoing)[1], prepared.encoded(route, kind)
+        blanks = Blanks(task_id, token, entry.name, outgoing.key, expiry, fields, call)
+        key = template if template.fixed_route is not None else (template, repr(route))
         if envelope := self._envelopes.get(key):
-            self._wire.push(*envelope.fill(blanks))
-            return
-        self._wire.recorded = recorded = list[tuple[Any, ...]]()
+            self._broker.push(*envelope.fill(blanks))
+            return queue
+        self._broker.recorded = recorded = list[tuple[Any, ...]]()
         try:
-            self._send_planned(send, plan, route, task_id, token, expiry)
+            self._send_prepared(outgoing, prepared, route, task_id, token, expiry)
         finally:
-            self._wire.recorded = None
+            self._broker.recorded = None
         if key not in self._envelopes:
-            headers = {*known_fields.HEADERS, *self._headers(send, token, route)}
+            headers = {*known_fields.HEADERS, *self._headers(outgoing, token, route)}
             is_single = len(recorded) == 1
             self._envelopes[key] = kind.learn(recorded[0], blanks, headers) if is_single else None
+        return queue
 
     def finish(self) -> None:
-        if self._sent_canvas and self._plans:
+        if self._sent_canvas and self._prepared_calls:
             # A group subscribes to its results whatever it is told, and beat never reads them.
             with suppress(Exception):
                 self._app.backend.result_consumer.stop()
 
-    def _send_planned(
+    def _send_prepared(
         self,
-        send: OutgoingMessage,
-        plan: PreparedCall,
+        outgoing: OutgoingMessage,
+        prepared: PreparedCall,
         route: Any,
         task_id: str,
         token: str,
         expiry: str | None,
     ) -> None:
-        message = plan.shape.message(task_id, plan.call, expiry)
-        headers = self._headers(send, token, route)
-        self._hand_over(plan.shape.name, message, {**route, "headers": headers})
+        message = prepared.template.message(task_id, prepared.call, expiry)
+        headers = self._headers(outgoing, token, route)
+        self._hand_over(prepared.template.name, message, {**route, "headers": headers})
 
     def _apply(
         self,
-        send: OutgoingMessage,
+        outgoing: OutgoingMessage,
         task_id: str,
         token: str,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
         options: Mapping[str, Any],
     ) -> None:
-        app, entry = self._app, send.entry
-        headers = self._headers(send, token, options)
+        app, entry = self._app, outgoing.entry
+        headers = self._headers(outgoing, token, options)
         steps = canvas.stamped(entry.canvas, task_id, headers) if entry.canvas else None
         calls = (
             _first_calls(app, steps, args, kwargs)
@@ -142,7 +165,7 @@ class Batch:
         is_published = False
 
         def call_celery(sender: Sender) -> None:
-            with diverted(app, sender):
+            with intercepted(app, sender):
                 if steps:
                     self._sent_canvas = True
                     rest = {name: value for name, value in options.items() if name != "headers"}
@@ -157,7 +180,8 @@ class Batch:
             nonlocal is_published
             is_the_run = name == entry.task or message.properties["correlation_id"] == task_id
             if is_the_run and not steps:
-                routed = {**routed, "headers": self._headers(send, token, routed)}
+                routed = {**routed, "headers": self._headers(outgoing, token, routed)}
+                self._applied_to = queue_of(routed)
             self._hand_over(name, message, routed)
             is_published |= is_the_run or HEADER in (routed.get("headers") or ())
 
@@ -167,34 +191,35 @@ class Batch:
             raise self._store_outage
         else:
             try:
-                self._overrides.send(self._wire, send, calls, call_celery, publish)
+                self._overrides.send(self._broker, outgoing, calls, call_celery, publish)
             except AlreadyReceived:
                 return
             except StoreUnavailable as error:
                 self._store_outage = error
                 raise
-        if calls and not is_published and not send.setback:
-            send.setback = SendError("declined", "the task's apply_async published nothing")
+        if calls and not is_published:
+            declined = SendError("declined", "the task's apply_async published nothing")
+            self._broker.errors.setdefault(outgoing, declined)
 
     def _hand_over(self, name: str, message: Any, options: dict[str, Any]) -> None:
         if message.sent_event and (header := (options.get("headers") or {}).get(HEADER)):
             message.sent_event["kwargs"] = labelled(message.sent_event["kwargs"], header)
         try:
             # kombu's own retry could deliver one token twice, and so run the task twice.
-            self._celery_sender(self._wire.producer, name, message, **{**options, "retry": False})
+            self._celery_sender(self._broker.producer, name, message, **{**options, "retry": False})
         except Refused as refusal:
-            refuse(self._wire.current, str(refusal))  # An override may swallow the exception.
+            self._broker.refuse(
+                self._broker.current, str(refusal)
+            )  # An override may swallow the exception.
             raise
 
     def _headers(
-        self, send: OutgoingMessage, token: str, options: Mapping[str, Any]
+        self, outgoing: OutgoingMessage, token: str, options: Mapping[str, Any]
     ) -> dict[str, Any]:
-        header = {"entry": send.entry.name, "token": token, **self._shared(send)[0]}
-        if send.item:
-            header["key"] = send.item.key
+        header = {**own_fields(outgoing, token), **self._shared(outgoing)[0]}
         headers = {**(options.get("headers") or {}), BEAT_HEADER: True, HEADER: header}
         if self._names_results:
-            headers[NAME_HEADER] = send.entry.name
+            headers[NAME_HEADER] = outgoing.entry.name
         return headers
 
     @cached_property
@@ -203,14 +228,13 @@ class Batch:
         modules = {base.__module__ for base in type(self._app.backend).__mro__}
         return "django_celery_results.backends.database" in modules
 
-    def _shared(self, send: OutgoingMessage) -> tuple[dict[str, Any], Any]:
+    def _shared(self, outgoing: OutgoingMessage) -> tuple[dict[str, Any], Any]:
         """Return the part of the header that many runs of a batch share, also encoded."""
-        entry = send.entry
-        key = (id(entry.trigger), send.planned, entry.policy.overlap)
+        entry = outgoing.entry
+        key = (id(entry.trigger), outgoing.planned, entry.policy.overlap)
         shared = self._times.get(key)
         if shared is None:
-            fields = {**header_times(entry.trigger, send.planned), "overlap": entry.policy.overlap}
-            kind = self._envelope_kind
+            fields, kind = shared_fields(outgoing), self._envelope_kind
             shared = self._times[key] = (fields, kind.encode_fields(fields) if kind else None)
         return shared
 

@@ -1,4 +1,4 @@
-"""Opening the right wire for the app's broker, with timeouts that fit the lease."""
+"""Opening the right connection for the app's broker, with timeouts that fit the lease."""
 
 from typing import Any
 

@@ -40,6 +40,8 @@ class BrokerConnection:
         self.producer = _Producer(self)
         # The run whose messages are being published.
         self.current: OutgoingMessage | None = None
+        # Why messages of this batch were not sent.
+        self.errors: dict[OutgoingMessage, SendError] = {}
         self.down: ConnectionLost | None = None
         # While this is a list, it collects the arguments of each `push`.
         self.recorded: list[tuple[Any, ...]] | None = None
@@ -53,7 +55,11 @@ class BrokerConnection:
         raise NotImplementedError
 
     def flush(self) -> None:
-        """Wait for the broker, and give each message that it turned down a setback."""
+        """Wait for the broker, and give each message that it turned down an error."""
+
+    def refuse(self, outgoing: OutgoingMessage | None, detail: str) -> None:
+        if outgoing is not None:
+            self.errors.setdefault(outgoing, SendError("refused", detail))
 
     def in_doubt(self) -> list[OutgoingMessage | None]:
         return []
@@ -95,7 +101,7 @@ class BrokerConnection:
             raise
 
     def guarded(self, action: Callable[[], Any]) -> Any:
-        """Turn a transport's errors into Refused or WireDown."""
+        """Turn a transport's errors into Refused or ConnectionLost."""
         if self.down:
             raise self.down
         try:
@@ -115,29 +121,24 @@ class BrokerConnection:
         return not isinstance(error, (OSError, *self.connection.connection_errors))
 
 
-def refuse(send: OutgoingMessage | None, detail: str) -> None:
-    if send is not None and send.setback is None:
-        send.setback = SendError("refused", detail)
-
-
 class _Producer(Producer):
-    def __init__(self, wire: BrokerConnection) -> None:
-        super().__init__(wire.channel, auto_declare=False)
-        self._wire = wire
+    def __init__(self, broker: BrokerConnection) -> None:
+        super().__init__(broker.channel, auto_declare=False)
+        self._broker = broker
 
     def publish(self, body: Any, **options: Any) -> Any:
         if options.get("routing_key") != "task.sent":
             return super().publish(body, **options)
         # An event that is turned down is no reason to send its task again.
-        current, self._wire.current = self._wire.current, None
+        current, self._broker.current = self._broker.current, None
         try:
             with suppress(Refused):
                 return super().publish(body, **options)
         finally:
-            self._wire.current = current
+            self._broker.current = current
 
     def maybe_declare(self, entity: Any, *_: Any, **__: Any) -> None:
-        self._wire.declare(entity)
+        self._broker.declare(entity)
 
     def _publish(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wire.guarded(partial(super()._publish, *args, **kwargs))
+        return self._broker.guarded(partial(super()._publish, *args, **kwargs))

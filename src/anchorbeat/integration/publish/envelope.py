@@ -39,4 +39,4 @@ class Envelope(ABC):
 
     @abstractmethod
     def fill(self, blanks: Blanks) -> tuple[Any, ...]:
-        """Return the arguments for the wire's `push`."""
+        """Return the arguments for the connection's `push`."""

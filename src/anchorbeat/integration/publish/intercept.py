@@ -9,46 +9,46 @@ from celery import Celery
 
 Sender = Callable[[str, Any, dict[str, Any]], None]
 
-_diverted_to: ContextVar[Sender | None] = ContextVar("anchorbeat_sender", default=None)
+_interceptor: ContextVar[Sender | None] = ContextVar("anchorbeat_sender", default=None)
 
 
-class _Junction:
+class _Switch:
     """Stands in for `app.amqp.send_task_message`. Other threads pass straight through."""
 
     def __init__(self, send: Callable[..., Any]) -> None:
         self.send = send
 
     def __call__(self, producer: Any, name: str, message: Any, **options: Any) -> Any:
-        sender = _diverted_to.get()
+        sender = _interceptor.get()
         if sender is None:
             return self.send(producer, name, message, **options)
         # A signal receiver may send tasks of its own, which are none of our business.
-        with _diverting(None):
+        with _sending_to(None):
             return sender(name, message, options)
 
 
 def celery_sender(app: Celery) -> Callable[..., Any]:
     """Return the function that fires the publish signals and hands a message to kombu."""
     send = app.amqp.send_task_message
-    return send.send if isinstance(send, _Junction) else send
+    return send.send if isinstance(send, _Switch) else send
 
 
 @contextmanager
-def diverted(app: Celery, sender: Sender) -> Iterator[None]:
+def intercepted(app: Celery, sender: Sender) -> Iterator[None]:
     """Give `sender` each message that this thread sends, and run no task eagerly."""
-    if not isinstance(app.amqp.send_task_message, _Junction):
-        app.amqp.send_task_message = _Junction(app.amqp.send_task_message)
-    with _diverting(sender), _never_eager(app):
+    if not isinstance(app.amqp.send_task_message, _Switch):
+        app.amqp.send_task_message = _Switch(app.amqp.send_task_message)
+    with _sending_to(sender), _never_eager(app):
         yield
 
 
 @contextmanager
-def _diverting(sender: Sender | None) -> Iterator[None]:
-    token = _diverted_to.set(sender)
+def _sending_to(sender: Sender | None) -> Iterator[None]:
+    token = _interceptor.set(sender)
     try:
         yield
     finally:
-        _diverted_to.reset(token)
+        _interceptor.reset(token)
 
 
 @contextmanager

@@ -14,15 +14,14 @@ from typing import Any
 
 from celery import Celery, Task
 
-from anchorbeat.engine import copies
-from anchorbeat.engine.overlap import flight_key
 from anchorbeat.errors import NoStore
 from anchorbeat.integration.publish.connection import BrokerConnection, Refused
 from anchorbeat.integration.publish.intercept import Sender
+from anchorbeat.integration.stores import open_repository
 from anchorbeat.integration.task_locks import TaskCall, release_leftover_lock, release_lock
 from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.stores import open_store
-from anchorbeat.stores.base import Store
+from anchorbeat.repository import Repository, claims
+from anchorbeat.repository.overlap import flight_key
 
 
 class AlreadyReceived(Exception):
@@ -43,14 +42,14 @@ class Overrides:
 
     def send(
         self,
-        wire: BrokerConnection,
-        send: OutgoingMessage,
+        broker: BrokerConnection,
+        outgoing: OutgoingMessage,
         calls: Sequence[TaskCall],
         apply: Callable[[Sender], None],
         publish: Sender,
     ) -> None:
         """Run `apply`, which makes these calls. Raise AlreadyReceived if the run is a copy."""
-        wire.guarded(wire.flush)
+        broker.guarded(broker.flush)
         try:
             new = [call for call in calls if not self._was_received(call.task_id)]
             if not new:
@@ -58,26 +57,26 @@ class Overrides:
             self._release_pending()
             for call in new:  # A sender may have died between taking the lock and publishing.
                 release_leftover_lock(call)
-            apply(partial(self._confirmed, wire, send, publish))
+            apply(partial(self._confirmed, broker, outgoing, publish))
         except AlreadyReceived:
-            if self._store and send.entry.policy.overlap != "allow":
-                key = flight_key(send.entry.name, send.key)
-                copies.forget_copy(self._store, key, send.task_id(self._namespace))
+            if self._repository and outgoing.entry.policy.overlap != "allow":
+                key = flight_key(outgoing.entry.name, outgoing.key)
+                claims.forget_copy(self._repository, key, outgoing.task_id(self._namespace))
             raise
         except Exception as error:
             if len(calls) == 1 and _failed_to_build(error):
                 self._release(calls[0])
-            wire.answers()  # If the broker has gone too, this is an outage and not a bad entry.
+            broker.answers()  # If the broker has gone too, this is an outage and not a bad entry.
             raise
 
     def close(self) -> None:
-        if store := self.__dict__.get("_store"):
-            store.close()
+        if repository := self.__dict__.get("_repository"):
+            repository.close()
 
     def _confirmed(
         self,
-        wire: BrokerConnection,
-        send: OutgoingMessage,
+        broker: BrokerConnection,
+        outgoing: OutgoingMessage,
         publish: Sender,
         name: str,
         message: Any,
@@ -91,24 +90,24 @@ class Overrides:
             if self._was_received(task_id):
                 raise AlreadyReceived
             publish(name, message, options)
-            wire.guarded(wire.flush)
-            if send.setback:
-                raise Refused(send.setback.detail)
+            broker.guarded(broker.flush)
+            if outgoing in broker.errors:
+                raise Refused(broker.errors[outgoing].detail)
         except Exception as error:
             self._release(call)
             # The rest of a group may not have been sent yet.
-            if not (isinstance(error, AlreadyReceived) and send.entry.canvas):
+            if not (isinstance(error, AlreadyReceived) and outgoing.entry.canvas):
                 raise
 
     @cached_property
-    def _store(self) -> Store | None:
+    def _repository(self) -> Repository | None:
         try:
-            return open_store(self._app)
+            return open_repository(self._app)
         except NoStore:
             return None
 
     def _was_received(self, task_id: str) -> bool:
-        return self._store is not None and copies.was_received(self._store, task_id)
+        return self._repository is not None and claims.was_received(self._repository, task_id)
 
     def _release(self, call: TaskCall) -> None:
         self._unreleased.append(call)

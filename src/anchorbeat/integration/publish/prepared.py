@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery import Celery
-from celery.beat import BeatLazyFunc
 
 from anchorbeat.integration.publish.envelope import Envelope
 from anchorbeat.integration.publish.template import Call, TaskTemplate
@@ -16,21 +15,21 @@ from anchorbeat.model.message import Item
 from anchorbeat.settings import Settings
 
 _KEPT_SECONDS = 90
-_MOST_PLANS = 150_000
+_MOST_CALLS = 150_000
 
 
 @dataclass(slots=True)
 class PreparedCall:
-    shape: TaskTemplate
+    template: TaskTemplate
     call: Call
     _encoded: Any = None
 
     def encoded(self, route: Mapping[str, Any], kind: type[Envelope]) -> Any:
         if self._encoded is not None:
             return self._encoded
-        body = self.shape.serialized(self.call, route)
+        body = self.template.serialized(self.call, route)
         encoded = kind.encode_call(self.call.argsrepr, self.call.kwargsrepr, body)
-        if self.shape.fixed_route is not None:  # A router may choose another serializer.
+        if self.template.fixed_route is not None:  # A router may choose another serializer.
             self._encoded = encoded
         return encoded
 
@@ -39,7 +38,7 @@ class PreparedCalls:
     def __init__(self, app: Celery) -> None:
         self._app = app
         self._always_apply_async = Settings.of(app).always_apply_async
-        self._shapes: dict[tuple[str, bytes], TaskTemplate | None] = {}
+        self._templates: dict[tuple[str, bytes], TaskTemplate | None] = {}
         # Two generations: what neither has used is let go, so memory follows what is due.
         self._recent: dict[Entry, PreparedCall] = {}
         self._older: dict[Entry, PreparedCall] = {}
@@ -51,58 +50,51 @@ class PreparedCalls:
             return False
         self._aged_at = time.monotonic()
         self._recent, self._older = {}, self._recent
-        in_use = {plan.shape for plan in self._older.values()}
-        self._shapes = {key: shape for key, shape in self._shapes.items() if shape in in_use}
+        in_use = {prepared.template for prepared in self._older.values()}
+        self._templates = {
+            key: template for key, template in self._templates.items() if template in in_use
+        }
         return True
 
     def get(self, entry: Entry, item: Item | None) -> PreparedCall | None:
-        """Return the plan for one message, or None if only `apply_async` can send it."""
-        if item is None and (plan := self._recent.get(entry)):
-            return plan
+        """Return the prepared call for one message, or None if only `apply_async` can send it."""
+        if item is None and (prepared := self._recent.get(entry)):
+            return prepared
         if entry.canvas is not None or self._always_apply_async:
             return None
-        if item is not None or has_lazy_arguments(entry):
-            return self._plan(entry, item)
-        plan = self._older.pop(entry, None) or self._plan(entry, None)
-        if plan and len(self._recent) < _MOST_PLANS:
-            self._recent[entry] = plan
-        return plan
+        if item is not None or entry.lazy_arguments:
+            return self._build(entry, item)
+        prepared = self._older.pop(entry, None) or self._build(entry, None)
+        if prepared and len(self._recent) < _MOST_CALLS:
+            self._recent[entry] = prepared
+        return prepared
 
     def prepare(self, entry: Entry, kind: type[Envelope] | None) -> None:
-        if len(self._recent) < _MOST_PLANS and not has_lazy_arguments(entry):
-            plan = None if entry.policy.for_each else self.get(entry, None)
-            if plan and kind and plan.shape.fixed_route is not None:
-                plan.encoded(plan.shape.fixed_route, kind)
+        if len(self._recent) < _MOST_CALLS and not entry.lazy_arguments:
+            prepared = None if entry.policy.for_each else self.get(entry, None)
+            if prepared and kind and prepared.template.fixed_route is not None:
+                prepared.encoded(prepared.template.fixed_route, kind)
 
-    def _plan(self, entry: Entry, item: Item | None) -> PreparedCall | None:
+    def _build(self, entry: Entry, item: Item | None) -> PreparedCall | None:
         try:
             key = (entry.task, pickle.dumps(dict(entry.options)) if entry.options else b"")
         except Exception:  # Options that cannot be compared are not shared.
             return None
-        if key not in self._shapes:
+        if key not in self._templates:
             # Lazy arguments stay as they are here: they are called once, for the real message.
             args, kwargs = _with_item(entry, item)
-            self._shapes[key] = TaskTemplate.of(self._app, entry.task, entry.options, args, kwargs)
-        shape = self._shapes[key]
-        return PreparedCall(shape, shape.call(*arguments(entry, item))) if shape else None
-
-
-def has_lazy_arguments(entry: Entry) -> bool:
-    return any(isinstance(value, BeatLazyFunc) for value in (*entry.args, *entry.kwargs.values()))
+            self._templates[key] = TaskTemplate.of(
+                self._app, entry.task, entry.options, args, kwargs
+            )
+        template = self._templates[key]
+        return PreparedCall(template, template.call(*arguments(entry, item))) if template else None
 
 
 def arguments(entry: Entry, item: Item | None) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-    args, kwargs = _with_item(entry, item)
-    if not has_lazy_arguments(entry):
-        return args, kwargs
-    return tuple(map(_evaluated, args)), {name: _evaluated(v) for name, v in kwargs.items()}
+    return _with_item(entry.evaluated(), item)
 
 
 def _with_item(entry: Entry, item: Item | None) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
     if item is None:
         return entry.args, entry.kwargs
     return entry.args + item.args, {**entry.kwargs, **item.kwargs}
-
-
-def _evaluated(value: Any) -> Any:
-    return value() if isinstance(value, BeatLazyFunc) else value

@@ -17,7 +17,6 @@ from anchorbeat.integration.publish.connection import (
     BrokerConnection,
     ConnectionLost,
     Refused,
-    refuse,
 )
 from anchorbeat.integration.publish.overrides import Overrides
 from anchorbeat.integration.publish.prepared import PreparedCalls
@@ -26,7 +25,7 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
 
 _INVALID = (EncodeError, SerializerNotInstalled, QueueNotFound, *UNSENDABLE)
-# Setbacks after which a run is not tried again.
+# Errors after which a run is not tried again.
 _FINAL = ("invalid", "declined")
 # Load balancers and firewalls drop a connection that has been silent for a minute or so.
 _IDLE_SECONDS = 10
@@ -36,96 +35,107 @@ class CeleryPublisher:
     def __init__(self, app: Celery, namespace: str, *, shares_process: bool = False) -> None:
         """In a process shared with other work, take the plain path and set nothing global."""
         self._app, self._namespace = app, namespace
-        self._plans = None if shares_process else PreparedCalls(app)
+        self._prepared_calls = None if shares_process else PreparedCalls(app)
         self._envelopes: Envelopes = {}
         self._overrides = Overrides(app, namespace)
-        self._wire: BrokerConnection | None = None
+        self._broker: BrokerConnection | None = None
         self._used_at = 0.0
 
     def connect(self) -> None:
-        if self._wire is not None:
+        if self._broker is not None:
             if time.monotonic() - self._used_at < _IDLE_SECONDS:
                 return
-            if not self._wire.answers():
+            if not self._broker.answers():
                 self.close()
-        self._wire = self._wire or open_connection(self._app)
+        self._broker = self._broker or open_connection(self._app)
         self._used_at = time.monotonic()
 
     def close(self) -> None:
-        wire, self._wire = self._wire, None
+        broker, self._broker = self._broker, None
         self._envelopes.clear()
         self._overrides.close()
-        if wire is not None:
-            wire.close()
+        if broker is not None:
+            broker.close()
 
     def prepare(self, entry: Entry) -> None:
-        if self._plans is not None:
+        if self._prepared_calls is not None:
             # Whatever is wrong with the entry is met again, and reported, when it is sent.
             with suppress(Exception), denied_join_result():
-                self._plans.prepare(entry, self._wire.envelope_kind if self._wire else None)
+                self._prepared_calls.prepare(
+                    entry, self._broker.envelope_kind if self._broker else None
+                )
 
-    def publish(self, sends: Sequence[OutgoingMessage]) -> None:
+    def publish(self, messages: Sequence[OutgoingMessage]) -> list[str | SendError]:
         try:
             self.connect()
         except BrokerUnavailable as error:
-            _hold_back(sends, str(error))
-            return
-        assert self._wire is not None
+            return [SendError("outage", str(error))] * len(messages)
+        assert self._broker is not None
         with ExitStack() as stack:
-            if self._plans is not None:
-                if self._plans.age():
+            if self._prepared_calls is not None:
+                if self._prepared_calls.age():
                     self._envelopes.clear()
                 # Without this, Redis's result backend would subscribe to every result.
                 stack.enter_context(denied_join_result())
-            self._publish(self._wire, sends)
+            return self._publish(self._broker, messages)
 
-    def _publish(self, wire: BrokerConnection, sends: Sequence[OutgoingMessage]) -> None:
+    def _publish(
+        self, broker: BrokerConnection, messages: Sequence[OutgoingMessage]
+    ) -> list[str | SendError]:
         batch = Batch(
-            self._app, self._namespace, wire, self._plans, self._envelopes, self._overrides
+            self._app,
+            self._namespace,
+            broker,
+            self._prepared_calls,
+            self._envelopes,
+            self._overrides,
         )
         # Once a run is held back, the entry's later runs must not overtake it.
         held: dict[Entry, SendError] = {}
-        done = 0
+        errors = broker.errors = {}
+        queues: list[str] = []
         try:
-            for send in sends:
-                if held and send.entry in held:
-                    send.setback = held[send.entry]
+            for outgoing in messages:
+                queue = ""
+                if held and outgoing.entry in held:
+                    errors[outgoing] = held[outgoing.entry]
                 else:
-                    wire.current = send
-                    _attempt(batch, send)
-                    if wire.down:  # Also when an `apply_async` override has swallowed it.
-                        raise wire.down
-                    if send.setback and send.setback.kind not in _FINAL and not send.item:
-                        held[send.entry] = send.setback
-                done += 1
-            wire.end_batch()
+                    broker.current = outgoing
+                    queue = _attempt(batch, broker, outgoing)
+                    if broker.down:  # Also when an `apply_async` override has swallowed it.
+                        raise broker.down
+                    if (
+                        outgoing in errors
+                        and errors[outgoing].kind not in _FINAL
+                        and not outgoing.item
+                    ):
+                        held[outgoing.entry] = errors[outgoing]
+                queues.append(queue)
+            broker.end_batch()
             self._used_at = time.monotonic()
         except (ConnectionLost, Refused) as error:
-            wire.down = ConnectionLost(str(error))
-            in_doubt = [send for send in wire.in_doubt() if send is not None]
-            _hold_back([*in_doubt, *sends[done:]], f"{wire.connection.as_uri()}: {error}")
+            broker.down = ConnectionLost(str(error))
+            outage = SendError("outage", f"{broker.connection.as_uri()}: {error}")
+            unsent = [*filter(None, broker.in_doubt()), *messages[len(queues) :]]
+            errors |= dict.fromkeys(unsent, outage)
             self.close()
         finally:
             batch.finish()
+        return [errors.get(outgoing) or queues[n] for n, outgoing in enumerate(messages)]
 
 
-def _attempt(batch: Batch, send: OutgoingMessage) -> None:
+def _attempt(batch: Batch, broker: BrokerConnection, outgoing: OutgoingMessage) -> str:
     try:
-        batch.send(send)
+        return batch.send(outgoing)
     except ConnectionLost:
         raise
     except (Refused, StoreUnavailable) as refusal:
-        refuse(send, str(refusal))
+        broker.refuse(outgoing, str(refusal))
     except Exception as error:
         if is_lock_refusal(error):
-            send.setback = SendError("declined", "the task is already queued or running")
+            broker.errors[outgoing] = SendError("declined", "the task is already queued or running")
         elif isinstance(error, _INVALID):
-            send.setback = SendError("invalid", describe_error(error))
+            broker.errors[outgoing] = SendError("invalid", describe_error(error))
         else:
-            send.setback = SendError("failed", describe_error(error))
-
-
-def _hold_back(sends: Sequence[OutgoingMessage], detail: str) -> None:
-    outage = SendError("outage", detail)
-    for send in sends:
-        send.setback = outage
+            broker.errors[outgoing] = SendError("failed", describe_error(error))
+    return ""

@@ -6,12 +6,7 @@ from typing import Any
 
 from kombu import Connection
 
-from anchorbeat.integration.publish.connection import (
-    BrokerConnection,
-    ConnectionLost,
-    Refused,
-    refuse,
-)
+from anchorbeat.integration.publish.connection import BrokerConnection, ConnectionLost, Refused
 from anchorbeat.integration.publish.redis_envelope import RedisEnvelope
 from anchorbeat.model.message import OutgoingMessage, describe_error
 
@@ -51,20 +46,20 @@ class RedisConnection(BrokerConnection):
             for key, payloads in self._payloads.items():
                 pipeline.lpush(key, *payloads)
             replies = pipeline.execute(raise_on_error=False)
-        senders = [[send] for *_, send in self._broadcasts] + list(self._senders.values())
-        for reply, sends in zip(replies, senders, strict=True):
+        senders = [[outgoing] for *_, outgoing in self._broadcasts] + list(self._senders.values())
+        for reply, messages in zip(replies, senders, strict=True):
             if isinstance(reply, Exception):
                 if not any(mark in str(reply) for mark in _OF_ONE_KEY):
                     raise ConnectionLost(describe_error(reply))
-                for send in sends:
-                    refuse(send, describe_error(reply))
+                for outgoing in messages:
+                    self.refuse(outgoing, describe_error(reply))
         for state in (self._payloads, self._senders, self._broadcasts, self._bindings):
             state.clear()
         self._bytes = 0
 
     def in_doubt(self) -> list[OutgoingMessage | None]:
-        pushes = [send for sends in self._senders.values() for send in sends]
-        return pushes + [send for *_, send in self._broadcasts]
+        pushes = [outgoing for messages in self._senders.values() for outgoing in messages]
+        return pushes + [outgoing for *_, outgoing in self._broadcasts]
 
     def ping(self) -> None:
         self._client.ping()
@@ -89,19 +84,19 @@ class RedisConnection(BrokerConnection):
 class _DeferringClient:
     """The client that kombu's channel is given: what would publish is kept for `flush`."""
 
-    def __init__(self, wire: RedisConnection) -> None:
-        self._wire = wire
+    def __init__(self, broker: RedisConnection) -> None:
+        self._broker = broker
 
     def lpush(self, key: str, payload: str) -> None:
-        if self._wire.recorded is not None:
-            self._wire.recorded.append((key, payload))
-        self._wire.push(key, payload)
+        if self._broker.recorded is not None:
+            self._broker.recorded.append((key, payload))
+        self._broker.push(key, payload)
 
     def publish(self, topic: str, payload: str) -> None:
-        self._wire._broadcasts.append((topic, payload, self._wire.current))
+        self._broker._broadcasts.append((topic, payload, self._broker.current))
 
     def smembers(self, key: str) -> Any:
-        return self._wire.bindings(key)
+        return self._broker.bindings(key)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._wire._client, name)
+        return getattr(self._broker._client, name)

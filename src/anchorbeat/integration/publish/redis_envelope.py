@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from anchorbeat.integration.publish import known_fields
 from anchorbeat.integration.publish.envelope import NAME_HEADER, Blanks, Envelope
-from anchorbeat.model.run import HEADER
+from anchorbeat.model.header import HEADER
 
 # In the order in which `fill` lists them.
 _HOLES = ("id", "tag", "header", "expires", "name", "argsrepr", "kwargsrepr", "body")

@@ -13,7 +13,7 @@ from celery.utils.saferepr import saferepr
 from kombu import compression, serialization
 
 from anchorbeat.integration.publish import known_fields
-from anchorbeat.integration.publish.intercept import diverted
+from anchorbeat.integration.publish.intercept import intercepted
 
 BEAT_HEADER = "celery_beat_task"
 
@@ -75,12 +75,13 @@ class TaskTemplate:
         if is_celerys_own(router, "route") and all(type(r) is MapRoute for r in router.routes):
             route = self.route((), {})
             self.fixed_route = route if route.keys() <= known_fields.ROUTE else None
+        self.fixed_queue = queue_of(self.fixed_route or {})
 
     @classmethod
     def of(
         cls, app: Celery, name: str, options: Mapping[str, Any], args: Any, kwargs: Any
     ) -> "TaskTemplate | None":
-        """Learn a shape from one call, which is not sent. None means: use `apply_async`."""
+        """Learn a template from one call, which is not sent. None means: use `apply_async`."""
         task = app.tasks.get(name)
         expires = options.get("expires", getattr(task, "expires", None))
         if (
@@ -96,16 +97,16 @@ class TaskTemplate:
             return None
         caught: list[Any] = []
         router = FixedRouter({})
-        with diverted(app, lambda *sent: caught.extend(sent)):
+        with intercepted(app, lambda *sent: caught.extend(sent)):
             apply(app, name, args, kwargs, {**options, "router": router}, _PROBE_ID)
         _, message, added = caught
         if not known_fields.cover(message, added):
             return None
         expires = expires if message.headers["expires"] else None
-        shape = cls(app, name, message, router.options, added, expires)
-        call = shape.call(args, kwargs)
+        template = cls(app, name, message, router.options, added, expires)
+        call = template.call(args, kwargs)
         reprs = (message.headers["argsrepr"], message.headers["kwargsrepr"])
-        return shape if reprs == (call.argsrepr, call.kwargsrepr) else None
+        return template if reprs == (call.argsrepr, call.kwargsrepr) else None
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         if self._checks:
@@ -162,6 +163,15 @@ class TaskTemplate:
 
     def _body(self, call: Call) -> tuple[Any, ...]:
         return call.args, dict(call.kwargs), dict(self._message.body[2])
+
+
+def queue_of(route: Mapping[str, Any]) -> str:
+    """Return the name of the queue that a route leads to, or else its routing key."""
+    queue, key = route.get("queue"), route.get("routing_key")
+    # Celery adds the default queue even to a route that has an exchange and a key of its own.
+    if route.get("exchange") and key and key != getattr(queue, "routing_key", None):
+        return str(key)
+    return str(getattr(queue, "name", queue) or key or "")
 
 
 def apply(

@@ -7,13 +7,14 @@ from uuid import uuid4
 from celery import current_task
 
 from anchorbeat.model import canvas
-from anchorbeat.model.run import HEADER, Run
+from anchorbeat.model.header import HEADER, for_step, run_of
+from anchorbeat.model.run import Run
 
 
 def current_run() -> Run | None:
     """Return the run that the calling task belongs to, or None if it was not scheduled."""
     header = _header(current_task.request) if current_task else None
-    return Run.from_header(header) if header else None
+    return run_of(header) if header else None
 
 
 def follow_replacements(task: Any) -> None:
@@ -37,7 +38,7 @@ def _part_of(header: dict[str, Any], replaced_id: str, task_id: str | None) -> d
     step, later = header.get("step", 0), header.get("later", [])
     if task_id != replaced_id:
         step, later = uuid4().int >> 80, [step, *later]
-    return {"run": replaced_id, **header, "step": step, "later": later}
+    return for_step(header, replaced_id, step, later)
 
 
 def _header(request: Any) -> dict[str, Any] | None:

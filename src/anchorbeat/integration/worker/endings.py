@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 from celery.exceptions import Ignore
 
-# "again": another message carries on, be it a retry, a redelivery or a replacement.
-Ending = Literal["success", "failure", "again"]
+from anchorbeat.admission import Ending
 
 
 def watch(request: Any, on_end: Callable[[Ending], None]) -> None:

@@ -9,27 +9,30 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property, partial
 from threading import RLock
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from celery import Celery
 from celery.exceptions import InvalidTaskError
 from celery.utils.imports import symbol_by_name
 
-from anchorbeat.engine.context import Alerts, logger
+from anchorbeat.admission import Gate
 from anchorbeat.errors import InvalidSetting, NoStore, StoreUnavailable
-from anchorbeat.integration.worker.claim import claim
+from anchorbeat.integration.stores import open_repository
 from anchorbeat.integration.worker.current import follow_replacements
-from anchorbeat.integration.worker.delivery import Delivery
 from anchorbeat.integration.worker.flights import Flights
-from anchorbeat.model.flight import Verdict
-from anchorbeat.model.run import HEADER
+from anchorbeat.integration.worker.received import Received
+from anchorbeat.model.alerts import Alerts, logger
+from anchorbeat.model.clock import Clock
+from anchorbeat.model.flight import Patience
+from anchorbeat.model.header import HEADER
 from anchorbeat.settings import Settings
-from anchorbeat.stores import open_store
-from anchorbeat.stores.base import Store
 
-_RETRY_SECONDS = 0.25
-# Brokers take back a message that stays unacknowledged for long, and it would then run twice.
-_LONGEST_HOLD_SECONDS = 600
+
+class Timings(NamedTuple):
+    patience: Patience = Patience()
+    retry_seconds: float = 0.25
+    # Brokers take back a message that stays unacknowledged for long, and it would then run twice.
+    longest_hold_seconds: float = 600
 
 
 def install(app: Celery) -> None:
@@ -41,28 +44,16 @@ def install(app: Celery) -> None:
         task.Strategy = guard.around(symbol_by_name(task.Strategy))
 
 
-class _Checks(NamedTuple):
-    store: Store
-    claim_ttl: float | None
-    flights: Flights
-
-    def judge(self, delivery: Delivery) -> Verdict | Literal["copy"]:
-        if not delivery.is_claimed:
-            if not claim(self.store, delivery.task_id, delivery.header, self.claim_ttl):
-                self.flights.forget_copy(delivery)
-                return "copy"
-            delivery.is_claimed = True
-        return self.flights.enter(delivery)
-
-
 class Guard:
+    timings = Timings()
+
     def __init__(self, app: Celery) -> None:
         self._app = app
-        self._troubles = Alerts()
+        self._alerts = Alerts()
         self._store_rests_until = 0.0
         # On transports without an event loop, the timer that retries is another thread.
         self._lock = RLock()
-        self._held: list[Delivery] = []
+        self._held: list[Received] = []
         self._timer_for: Any = None
 
     def around(self, strategy: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,7 +64,7 @@ class Guard:
                 if not message.headers or HEADER not in message.headers:
                     return handle(message, *rest, **more)
                 try:
-                    delivery = Delivery(task, consumer, message, rest, partial(handle, **more))
+                    delivery = Received(task, consumer, message, rest, partial(handle, **more))
                 except (LookupError, TypeError, ValueError) as error:
                     raise InvalidTaskError(f"Unreadable {HEADER} header: {error!r}") from error
                 with self._lock:
@@ -86,31 +77,32 @@ class Guard:
         return guarded_strategy
 
     @cached_property
-    def _checks(self) -> _Checks | None:
+    def _flights(self) -> Flights | None:
         """Opened at the first scheduled message: a worker that gets none is never troubled."""
         try:
-            store = open_store(self._app)
+            repository = open_repository(self._app)
         except NoStore as error:
             logger.warning("Scheduled tasks run here without the check for copies. %s", error)
             return None
-        return _Checks(store, Settings.of(self._app).claim_ttl, Flights(store))
+        claim_ttl = Settings.of(self._app).claim_ttl
+        return Flights(Gate(repository, Clock(), claim_ttl, self.timings.patience))
 
-    def _admit(self, delivery: Delivery) -> bool:
+    def _admit(self, delivery: Received) -> bool:
         """Start the task or drop it. Return False if that cannot be decided yet."""
         began = time.monotonic()
         if began < self._store_rests_until:
             return False
         try:
-            checks = self._checks
-            verdict = checks.judge(delivery) if checks else "start"
+            flights = self._flights
+            verdict = flights.gate.admit(delivery) if flights else "start"
         except (StoreUnavailable, InvalidSetting) as error:
             # A store that hangs must leave the worker most of its time for other tasks.
             ended = time.monotonic()
             self._store_rests_until = ended + 2 * (ended - began)
             message = f"Holding scheduled tasks back until the store can be used. {error}"
-            self._troubles.report("the store", message)
+            self._alerts.report("the store", message)
             return False
-        self._troubles.clear("the store")
+        self._alerts.clear("the store")
         if verdict == "copy":
             logger.info("Dropped a copy of %s", delivery, extra={"event": "copy"})
             delivery.drop()
@@ -118,36 +110,36 @@ class Guard:
             logger.info("Skipped (overlap) %s", delivery, extra={"event": "overlap"})
             delivery.skip()
         elif verdict == "start":
-            with checks.flights.following() if checks else nullcontext():
+            with flights.following(delivery) if flights else nullcontext():
                 delivery.start()
         return verdict != "wait"
 
-    def _hold(self, delivery: Delivery) -> None:
+    def _hold(self, delivery: Received) -> None:
         """Keep a message unacknowledged, like one with an ETA: it takes no slot in the pool."""
         consumer = delivery.consumer
         consumer.qos.increment_eventually()
         self._held.append(delivery)
         if self._timer_for is not consumer.connection:
             self._timer_for = consumer.connection
-            consumer.timer.call_after(_RETRY_SECONDS, self._retry, (consumer,))
+            consumer.timer.call_after(self.timings.retry_seconds, self._retry, (consumer,))
 
     def _retry(self, consumer: Any) -> None:
         with self._lock:
             held, self._held, self._timer_for = self._held, [], None
             waiting: set[str] = set()
-            for delivery in sorted(held, key=lambda delivery: delivery.planned):
+            for delivery in sorted(held, key=lambda delivery: delivery.header.planned):
                 if delivery.is_stale:
                     continue
                 consumer.qos.decrement_eventually()
                 if delivery.flight_key not in waiting and self._admit_safely(delivery):
                     continue
                 waiting.add(delivery.flight_key)
-                if time.monotonic() - delivery.received_at > _LONGEST_HOLD_SECONDS:
+                if time.monotonic() - delivery.received_at > self.timings.longest_hold_seconds:
                     delivery.requeue()
                 else:
                     self._hold(delivery)
 
-    def _admit_safely(self, delivery: Delivery) -> bool:
+    def _admit_safely(self, delivery: Received) -> bool:
         try:
             return self._admit(delivery)
         except Exception as error:  # The consumer, which would have caught this, is not the caller.

@@ -11,9 +11,10 @@ from kombu import Exchange, Queue, serialization
 
 from anchorbeat.integration.publish.amqp_envelope import AmqpEnvelope
 from anchorbeat.integration.publish.redis_envelope import RedisEnvelope
+from anchorbeat.model.header import HEADER, run_of
 from anchorbeat.model.message import Item, OutgoingMessage
-from anchorbeat.model.run import HEADER, Run, derived_id, run_id
-from tests.publishing.rig import PLANNED, setbacks
+from anchorbeat.model.run import Run, derived_id, run_id
+from tests.integration.publish.rig import PLANNED, errors
 
 FAR = datetime(2090, 1, 1, tzinfo=UTC)
 CALLS = [
@@ -117,7 +118,7 @@ def test_messages_are_equal(rig, request, broker, case):
     entries = [rig.entry(None, name, args, kwargs, **options) for args, kwargs in CALLS]
 
     for run in range(2):
-        assert not any(setbacks(rig.publish(*entries, run=run)))
+        assert not any(errors(rig.publish(*entries, run=run)))
     ours = rig.drain(queue)
     for args, kwargs in CALLS * 2:
         stock = {**options, "headers": {**options.get("headers", {}), "celery_beat_task": True}}
@@ -156,9 +157,9 @@ def test_the_header_and_the_id_name_the_run(rig, request, broker):
 
     first, copy, item = rig.drain()
     run = Run.of(entry.name, entry.trigger, PLANNED)
-    assert Run.from_header(first.headers[HEADER]) == Run.from_header(copy.headers[HEADER]) == run
+    assert run_of(first.headers[HEADER]) == run_of(copy.headers[HEADER]) == run
     assert first.headers["id"] == copy.headers["id"] == run_id("rig", entry.name, PLANNED)
-    assert Run.from_header(item.headers[HEADER]).key == 'key "1"'
+    assert run_of(item.headers[HEADER]).key == 'key "1"'
     assert item.headers["id"] != first.headers["id"]
     assert item.decode()[:2] == [[Decimal("1.5"), 2], {"flag": 3}]
 
@@ -212,7 +213,7 @@ def test_receivers_connected_late_see_and_may_change_each_message(rig, redis_url
 def test_nothing_runs_in_the_scheduler_under_task_always_eager(rig, redis_url, base):
     rig = rig(redis_url, task_always_eager=True)
     task = rig.task(base=base)
-    assert setbacks(rig.publish(rig.entry(), rig.entry(canvas=task.s() | task.s()))) == [None] * 2
+    assert errors(rig.publish(rig.entry(), rig.entry(canvas=task.s() | task.s()))) == [None] * 2
     assert len(rig.drain()) == 2
     assert rig.app.conf.task_always_eager
 
@@ -223,5 +224,5 @@ def test_no_result_is_subscribed_to(rig, redis_server, redis_url, base):
     rig.task(base=base)
     with redis_server.client() as client:
         before = client.info("commandstats").get("cmdstat_subscribe")
-        assert setbacks(rig.publish(rig.entry())) == [None]
+        assert errors(rig.publish(rig.entry())) == [None]
         assert client.info("commandstats").get("cmdstat_subscribe") == before

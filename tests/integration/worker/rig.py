@@ -4,7 +4,7 @@ from datetime import UTC
 
 from anchorbeat.integration.publish import CeleryPublisher
 from anchorbeat.model.entry import Entry, Policy
-from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.message import OutgoingMessage, SendError
 from anchorbeat.triggers import every_rule
 from anchorbeat.triggers.instants import HOUR
 
@@ -15,9 +15,9 @@ def send(app, task, *args, copies=1, run=0, name=None, canvas=None, overlap="all
     """Return the task id."""
     trigger = every_rule("2 hours").bind("", UTC)
     entry = Entry(name or task, trigger, task, args, {}, options, Policy(overlap=overlap), canvas)
-    sends = [OutgoingMessage(entry, EIGHT_O_CLOCK + 2 * run * HOUR) for _ in range(copies)]
+    messages = [OutgoingMessage(entry, EIGHT_O_CLOCK + 2 * run * HOUR) for _ in range(copies)]
     publisher = CeleryPublisher(app, "proj")
-    publisher.publish(sends)
+    results = publisher.publish(messages)
     publisher.close()
-    assert not any(send.setback for send in sends)
-    return sends[0].task_id("proj")
+    assert not any(isinstance(result, SendError) for result in results)
+    return messages[0].task_id("proj")

@@ -6,9 +6,9 @@ import signal
 import pytest
 from celery import chord, group
 
+from tests.integration.worker.rig import EIGHT_O_CLOCK, send
 from tests.project import wait_for
 from tests.servers import Proxy
-from tests.worker.rig import EIGHT_O_CLOCK, send
 
 TASKS = """
 from celery import Task, signals

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.publishing.rig import Rig
+from tests.integration.publish.rig import Rig
 
 
 @pytest.fixture

@@ -17,11 +17,13 @@ from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.base import Rule
 
 # As in Celery's messages, arguments may also be dates, decimals, UUIDs and bytes.
-_encode = kombu_json.JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False).encode
-_decode = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
+JSONEncoder, object_hook = kombu_json.JSONEncoder, kombu_json.object_hook
+_encode = JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False).encode
+decode = json.JSONDecoder(object_hook=object_hook).decode
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
-_DEFAULTS = {field.name: field.default for field in fields(Policy)}
+# Rows and exports say "deadline" for `starting_deadline`.
+_FIELDS = {field.name.removeprefix("starting_"): field for field in fields(Policy)}
 
 
 def dump_entry(entry: Entry, rule: Rule) -> str:
@@ -45,7 +47,7 @@ def stamped(dumped: str, since: int) -> str:
 
 @reader
 def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
-    data = _decode(text)
+    data = decode(text)
     return Entry(
         name,
         rule_from_json(data["trigger"]).bind(name, zone),
@@ -60,15 +62,19 @@ def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
     )
 
 
-@lru_cache(maxsize=1024)
-def _unusual(policy: Policy) -> dict[str, Any]:
-    values = {name: getattr(policy, name) for name in _DEFAULTS}
-    return {name: value for name, value in values.items() if value != _DEFAULTS[name]}
+def unusual(policy: Policy) -> dict[str, Any]:
+    """Return what differs from the defaults, under the keys that rows and exports have."""
+    values = {key: getattr(policy, field.name) for key, field in _FIELDS.items()}
+    return {key: value for key, value in values.items() if value != _FIELDS[key].default}
+
+
+# Only stored policies are cached: one in code may hold a function that cannot be hashed.
+_unusual = lru_cache(maxsize=1024)(unusual)
 
 
 @lru_cache(maxsize=1024)
 def _policy(**values: Any) -> Policy:
     for name, value in values.items():
-        if type(value) is not (int if name == "deadline" else type(_DEFAULTS[name])):
+        if type(value) is not (int if name == "deadline" else type(_FIELDS[name].default)):
             raise ValueError(f"{name} cannot be {value!r}")
-    return Policy(**values)
+    return Policy(**{_FIELDS[name].name: value for name, value in values.items()})

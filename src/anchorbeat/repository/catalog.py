@@ -1,26 +1,20 @@
 """Every entry and pause, in memory, kept current at a cost that follows the changes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from datetime import tzinfo
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
-from anchorbeat.engine.context import logger, report_damage
-from anchorbeat.engine.stored import load_entry
+from anchorbeat.errors import CorruptRecord
+from anchorbeat.model.alerts import logger, report_damage
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.records import (
-    CHANGES,
-    ENTRIES,
-    META,
-    PAUSES,
-    CorruptRecord,
-    Notice,
-    Pause,
-    check_format,
-)
-from anchorbeat.stores.base import Store
+from anchorbeat.model.records import CHANGES, ENTRIES, PAUSES, Notice, Pause
+from anchorbeat.repository import Repository
 
 _NOTICES_AT_ONCE = 20
+# Beyond this many changes, reading the table is hardly slower than following them.
+_MOST_NOTICES = 1000
+_MOST_NAMES = 5000
 
 
 class Edit(NamedTuple):
@@ -35,12 +29,12 @@ class Reloaded(Exception):
 class Catalog:
     def __init__(
         self,
-        store: Store,
+        repository: Repository,
         declared: Mapping[str, Entry],
-        zone: tzinfo,
+        read_entry: Callable[[str, str], Entry],
         served: Collection[str] | None = None,
     ) -> None:
-        self._store, self._zone, self._served = store, zone, served
+        self._repository, self._read_entry, self._served = repository, read_entry, served
         self.declared = declared
         # Schedule name -> entry name -> entry, for the schedules that are served.
         self.schedules: dict[str, dict[str, Entry]] = defaultdict(dict)
@@ -62,7 +56,7 @@ class Catalog:
             self.load()
             raise Reloaded
         while True:
-            head, records = self._store.tail(CHANGES, self.revision, _NOTICES_AT_ONCE)
+            head, records = self._repository.store.tail(CHANGES, self.revision, _NOTICES_AT_ONCE)
             if head == self.revision:
                 return
             try:
@@ -74,9 +68,9 @@ class Catalog:
                 raise Reloaded from None
             paused = list({name for notice in notices for name in notice.pauses})
             edited = list({name for notice in notices for name in notice.started + notice.changed})
-            for name, text in zip(paused, self._store.get(PAUSES, paused), strict=True):
+            for name, text in zip(paused, self._repository.get(PAUSES, paused), strict=True):
                 self._set_pause(name, text)
-            for name, text in zip(edited, self._store.get(ENTRIES, edited), strict=True):
+            for name, text in zip(edited, self._repository.get(ENTRIES, edited), strict=True):
                 yield self._set_entry(name, text)
             self.revision = records[-1][0]
             if self.revision == head:
@@ -87,7 +81,7 @@ class Catalog:
         names: set[str] = set()
         while revision < (self.revision or 0):
             wanted = min((self.revision or 0) - revision, _NOTICES_AT_ONCE)
-            records = self._store.tail(CHANGES, revision, wanted).records
+            records = self._repository.store.tail(CHANGES, revision, wanted).records
             if not records:
                 break
             for revision, text in records:
@@ -99,16 +93,16 @@ class Catalog:
 
     def load(self) -> None:
         self.revision = None
-        check_format(self._store.get(META, ["format"])[0])
+        self._repository.checked_format()
         # Whatever changes during the scan has a later notice, and so is read again.
-        head = self._store.tail(CHANGES, 0, 0).head
+        head = self._repository.store.tail(CHANGES, 0, 0).head
         for table in (self.schedules, self.pauses, self.one_offs):
             table.clear()
         for entry in self.declared.values():
             self._add(entry)
-        for name, text in self._store.rows(ENTRIES):
+        for name, text in self._repository.rows(ENTRIES):
             self._set_entry(name, text)
-        for name, text in self._store.rows(PAUSES):
+        for name, text in self._repository.rows(PAUSES):
             self._set_pause(name, text)
         self.revision = head
 
@@ -130,7 +124,7 @@ class Catalog:
         if text is None:
             return Edit(old, None)
         try:
-            new = load_entry(name, text, self._zone)
+            new = self._read_entry(name, text)
         except CorruptRecord as error:
             report_damage(f"The stored entry {name!r} ({error})", "Add it again, or remove it.")
             return Edit(old, None)
@@ -147,3 +141,19 @@ class Catalog:
                 self.pauses[name] = Pause.load(text)
         except CorruptRecord:
             report_damage(f"The pause of {name!r}", "The entry runs: pause it again if need be.")
+
+
+def changed_since(repository: Repository, revision: int | None) -> tuple[int, list[str] | None]:
+    """Return the last notice's number, and the names changed up to it, if they can be told."""
+    head, names = repository.store.tail(CHANGES, 0, 0).head, set[str]()
+    if revision is None or not 0 <= head - revision <= _MOST_NOTICES:
+        return head, None
+    with suppress(CorruptRecord):
+        while revision < head and len(names) <= _MOST_NAMES:
+            records = repository.store.tail(CHANGES, revision, min(head - revision, 50)).records
+            if not records or records[0][0] != revision + 1:
+                break
+            for _, text in records:
+                names.update(*Notice.load(text))
+            revision = records[-1][0]
+    return head, list(names) if revision == head and len(names) <= _MOST_NAMES else None

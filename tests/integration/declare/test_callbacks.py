@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 
 from anchorbeat import InvalidSchedule, every
-from anchorbeat.engine.expansion import functions
 from anchorbeat.integration.declare import make_entry
+from anchorbeat.model.expansion import functions
 
 
 async def answer(value, run=None):

@@ -45,8 +45,8 @@ def test_without_utc_or_a_timezone_the_zone_is_the_machines(new_app):
 def test_the_starting_deadline_is_for_crontabs_only(new_app, seconds, grace):
     app = new_app(beat_cron_starting_deadline=seconds)
     policy = as_recurrence(crontab(), app).policy
-    assert (policy.deadline, policy.grace) == (seconds * SECOND, grace * SECOND)
-    assert as_recurrence(60, app).policy.deadline is None
+    assert (policy.starting_deadline, policy.grace) == (seconds * SECOND, grace * SECOND)
+    assert as_recurrence(60, app).policy.starting_deadline is None
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from kombu import Exchange, Queue
 
 from anchorbeat.errors import BrokerUnavailable
 from anchorbeat.integration.publish import amqp_connection, connect
-from tests.publishing.rig import setbacks
+from tests.integration.publish.rig import errors
 from tests.servers import Proxy, Redis
 
 
@@ -24,7 +24,7 @@ def test_a_bad_message_hurts_only_itself(rig, broker):
     def unreachable():
         raise ConnectionError("The user's own database at db://user:secret@host is away")
 
-    sends = rig.publish(
+    messages = rig.publish(
         rig.entry(args=(1,)),
         rig.entry(args=(object(),)),
         rig.entry(args=(1, 2, 3)),
@@ -34,8 +34,8 @@ def test_a_bad_message_hurts_only_itself(rig, broker):
         rig.entry(args=(BeatLazyFunc(unreachable),)),
         rig.entry(args=(2,)),
     )
-    assert setbacks(sends) == [None, *["invalid"] * 5, "failed", None]
-    assert "secret" not in sends[6].setback.detail
+    assert errors(messages) == [None, *["invalid"] * 5, "failed", None]
+    assert "secret" not in messages[6].error.detail
     assert [message.decode()[0] for message in rig.drain()] == [[1], [2]]
 
 
@@ -45,17 +45,17 @@ def test_an_outage_leaves_every_message_owed(rig, broker, fault):
         rig = rig(proxy.through(broker[1]))
         rig.task()
         entries = [rig.entry(), rig.entry(), rig.entry(countdown=1)]
-        assert setbacks(rig.publish(*entries)) == [None] * 3
+        assert errors(rig.publish(*entries)) == [None] * 3
 
         proxy.refuse() if fault == "refuse" else proxy.black_hole()
-        sends = rig.publish(*entries, run=1)
-        assert setbacks(sends) == ["outage"] * 3
+        messages = rig.publish(*entries, run=1)
+        assert errors(messages) == ["outage"] * 3
         with pytest.raises(BrokerUnavailable) as raised:
             rig.publisher.connect()
-        assert "guest@" not in str(raised.value) + sends[0].setback.detail
+        assert "guest@" not in str(raised.value) + messages[0].error.detail
 
         proxy.restore()
-        assert setbacks(rig.publish(*entries, run=1)) == [None] * 3
+        assert errors(rig.publish(*entries, run=1)) == [None] * 3
         assert len({message.headers["id"] for message in rig.drain()}) == 6
 
 
@@ -65,7 +65,7 @@ def test_a_redis_key_of_the_wrong_type_refuses_only_its_own_messages(rig, redis_
     with rig.app.connection_for_write() as connection:
         connection.default_channel.client.set("taken", "text")
     entries = [rig.entry(queue=queue) for queue in ("celery", "taken", "celery", "taken")]
-    assert setbacks(rig.publish(*entries)) == [None, "refused"] * 2
+    assert errors(rig.publish(*entries)) == [None, "refused"] * 2
     assert len(rig.drain()) == 2
 
 
@@ -74,12 +74,12 @@ def test_a_redis_that_takes_no_writes_is_an_outage(rig, setting):
     with Redis() as server, server.client() as client:
         rig = rig(server.url)
         rig.task()
-        assert setbacks(rig.publish(rig.entry())) == [None]
+        assert errors(rig.publish(rig.entry())) == [None]
         client.config_set(*setting)
         for _ in range(2):
-            assert setbacks(rig.publish(rig.entry(), rig.entry())) == ["outage"] * 2
+            assert errors(rig.publish(rig.entry(), rig.entry())) == ["outage"] * 2
         client.config_set(setting[0], 0)
-        assert setbacks(rig.publish(rig.entry())) == [None]
+        assert errors(rig.publish(rig.entry())) == [None]
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
@@ -91,14 +91,14 @@ def test_rabbitmq_confirms_each_message_or_refuses_it(rig, rabbitmq_url, kind):
     ]
     rig = rig(rabbitmq_url, task_queues=queues, task_default_queue="large")
     rig.task()
-    sends = []
+    messages = []
     for _ in range(3):  # A quorum queue enforces its limit a little late.
-        sends += rig.publish(*(rig.entry(queue=name) for name in ["small", "large"] * 10))
-    small, large = sends[::2], sends[1::2]
-    assert not any(setbacks(large))
+        messages += rig.publish(*(rig.entry(queue=name) for name in ["small", "large"] * 10))
+    small, large = messages[::2], messages[1::2]
+    assert not any(errors(large))
     assert len(rig.drain("large")) == 30
-    assert set(setbacks(small)) == {None, "refused"}
-    confirmed = {send.task_id("rig") for send in small if not send.setback}
+    assert set(errors(small)) == {None, "refused"}
+    confirmed = {outgoing.task_id("rig") for outgoing in small if not outgoing.error}
     assert confirmed <= {message.headers["id"] for message in rig.drain("small")}
 
 
@@ -111,7 +111,7 @@ def test_rabbitmq_closing_the_channel_over_one_message_spares_the_rest(rig, rabb
     faulty = [rig.entry(queue="clash"), rig.entry(**missing), rig.entry(**missing)]
     entries = [entry for bad in faulty for entry in (rig.entry(), bad)] + [rig.entry()]
     for run in range(2):
-        assert setbacks(rig.publish(*entries, run=run)) == [None, "refused"] * 3 + [None]
+        assert errors(rig.publish(*entries, run=run)) == [None, "refused"] * 3 + [None]
     assert len(rig.drain()) == 8
 
 
@@ -126,7 +126,7 @@ def test_a_message_that_rabbitmq_never_accepts_does_not_keep_others_back(
     entries.insert(place, bad := rig.entry(**options))
     rig.publish(*entries)
     for run in range(2):
-        refused = [send.entry for send in rig.publish(*entries, run=run) if send.setback]
+        refused = [outgoing.entry for outgoing in rig.publish(*entries, run=run) if outgoing.error]
         assert refused == [bad]
 
 
@@ -134,8 +134,10 @@ def test_headers_too_large_for_rabbitmq_do_not_cost_the_connection(rig, rabbitmq
     rig = rig(rabbitmq_url)
     rig.task()
     large = "x" * 200_000
-    sends = rig.publish(rig.entry(), rig.entry(headers={"large": large}), rig.entry(args=(large,)))
-    assert setbacks(sends) == [None, "invalid", None]
+    messages = rig.publish(
+        rig.entry(), rig.entry(headers={"large": large}), rig.entry(args=(large,))
+    )
+    assert errors(messages) == [None, "invalid", None]
     assert len(rig.drain()) == 2
 
 
@@ -146,8 +148,8 @@ def test_a_rabbitmq_queue_that_was_deleted_is_declared_again(rig, rabbitmq_url):
     rig.publish(entry)
     with rig.app.connection_for_write() as connection:
         connection.default_channel.queue_delete("celery")
-    assert setbacks(rig.publish(entry, run=1)) == ["refused"]
-    assert setbacks(rig.publish(entry, run=1)) == [None]
+    assert errors(rig.publish(entry, run=1)) == ["refused"]
+    assert errors(rig.publish(entry, run=1)) == [None]
     assert len(rig.drain()) == 1
 
 
@@ -158,9 +160,9 @@ def test_a_blocked_rabbitmq_connection_confirms_nothing(rig, rabbitmq_server, ra
     rig.publisher.connect()
     rabbitmq_server.ctl("set_vm_memory_high_watermark", "0")
     try:
-        assert setbacks(rig.publish(*entries)) == ["outage"] * 3
+        assert errors(rig.publish(*entries)) == ["outage"] * 3
     finally:
         rabbitmq_server.ctl("set_vm_memory_high_watermark", "0.4")
-    while any(setbacks(rig.publish(*entries))):
+    while any(errors(rig.publish(*entries))):
         pass
     assert len({message.headers["id"] for message in rig.drain()}) == 3

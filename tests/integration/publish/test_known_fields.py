@@ -7,13 +7,13 @@ from celery.app import amqp
 from kombu import Producer
 
 from anchorbeat.integration.publish.template import TaskTemplate
-from tests.publishing.rig import setbacks
+from tests.integration.publish.rig import errors
 
 
 def three_messages(rig, **options):
     rig.task()
     entry = rig.entry(**options)
-    assert not any(setbacks(rig.publish(entry, run=run)[0] for run in range(3)))
+    assert not any(errors(rig.publish(entry, run=run)[0] for run in range(3)))
     return rig.drain()
 
 

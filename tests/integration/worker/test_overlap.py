@@ -7,20 +7,22 @@ from itertools import pairwise
 
 import pytest
 
-from anchorbeat.engine import journal
-from anchorbeat.stores import open_store
+from anchorbeat.integration.stores import open_store
+from anchorbeat.repository import journal
+from tests.engine.rig import repository_of
+from tests.integration.worker.rig import send
 from tests.project import wait_for
-from tests.worker.rig import send
 
 TASKS = """
 from celery import group
 from anchorbeat.model import flight
-from anchorbeat.engine import overlap
-from anchorbeat.integration.worker import flights
+from anchorbeat.repository import overlap
+from anchorbeat.integration.worker.guard import Guard, Timings
 
 # The real figures are 30 s and 10 minutes, which no test can wait for.
-flight.HELD, flights._EXTEND_SECONDS = 3_000_000, 0.3
-flight.QUEUED = overlap.QUEUED = int(os.getenv("QUEUED", 60_000_000))
+patience = flight.Patience(3_000_000, int(os.getenv("QUEUED", 60_000_000)))
+Guard.timings = Timings(patience)
+flight.HELD, overlap.QUEUED = patience  # For beat.
 
 @app.task(name="work", bind=True)
 def work(self, *args, seconds=0, gate=None, retries=0, fails=False):
@@ -39,7 +41,7 @@ def declare(name, task="work", every_seconds=0.25, **options):
 
 
 def history(project, name):
-    return journal.history_of(open_store(project.app()), name)
+    return journal.history_of(repository_of(open_store(project.app())), name)
 
 
 def spans(project, name, **facts):

@@ -10,10 +10,12 @@ from kombu import Queue
 from kombu.exceptions import OperationalError
 from redis import Redis
 
-from anchorbeat.integration.worker.claim import claim
-from anchorbeat.model.run import HEADER, run_id
-from anchorbeat.stores import open_store
-from tests.publishing.rig import PLANNED, setbacks
+from anchorbeat.integration.stores import open_store
+from anchorbeat.model.header import HEADER
+from anchorbeat.model.run import run_id
+from anchorbeat.repository.claims import claim
+from tests.engine.rig import repository_of
+from tests.integration.publish.rig import PLANNED, errors
 from tests.servers import Proxy
 
 each_package = pytest.mark.parametrize("base", [Singleton, QueueOnce])
@@ -43,7 +45,7 @@ def execute(rig, message):
     """Do what a worker does: claim the run, and call the hooks that free a lock."""
     task, task_id = rig.app.tasks["work"], message.headers["id"]
     store = open_store(rig.app)
-    assert claim(store, task_id, message.headers[HEADER], None)
+    assert claim(repository_of(store), task_id, message.headers[HEADER]["token"], 86_400)
     store.close()
     args, kwargs, _ = message.decode()
     task.on_success(None, task_id, args, kwargs)
@@ -60,10 +62,10 @@ def test_a_send_that_fails_leaves_no_lock(locking, locks, broker, base):
         execute(rig, *rig.drain())
 
         proxy.refuse()
-        assert setbacks(rig.publish(entry, run=1)) == ["outage"]
+        assert errors(rig.publish(entry, run=1)) == ["outage"]
         assert locks() == 0
         proxy.restore()
-        assert setbacks(rig.publish(entry, run=1)) == [None]
+        assert errors(rig.publish(entry, run=1)) == [None]
         assert (len(rig.drain()), locks()) == (1, 1)
 
 
@@ -81,11 +83,11 @@ def test_a_lock_that_could_not_be_freed_in_an_outage_is_freed_after_it(
 
         signals.before_task_publish.connect(go_away, weak=False)
         try:
-            assert (setbacks(rig.publish(entry)), locks()) == (["outage"], 1)
+            assert (errors(rig.publish(entry)), locks()) == (["outage"], 1)
         finally:
             signals.before_task_publish.disconnect(go_away)
         proxy.restore()
-        assert setbacks(rig.publish(entry, run=1)) == [None]
+        assert errors(rig.publish(entry, run=1)) == [None]
         assert len(rig.drain()) == 1
 
 
@@ -103,7 +105,7 @@ def test_a_message_that_is_refused_or_cannot_be_built_leaves_no_lock(
     rig.task(base=base)
     entries = [rig.entry(args=(queue,), queue=queue) for queue in ("full", "unknown")]
     entries.append(rig.entry(queue="full", serializer="unknown"))
-    assert setbacks(rig.publish(*entries)) == ["refused", "invalid", "invalid"]
+    assert errors(rig.publish(*entries)) == ["refused", "invalid", "invalid"]
     assert locks() == 0
 
 
@@ -120,10 +122,10 @@ def test_a_run_that_meets_the_lock_of_another_is_declined(locking, locks, broker
     rig = locking(broker[1])
     rig.task(**options)
     entry = rig.entry()
-    assert setbacks(rig.publish(entry) + rig.publish(entry, run=1)) == [None, "declined"]
+    assert errors(rig.publish(entry) + rig.publish(entry, run=1)) == [None, "declined"]
     assert locks() == 1
     execute(rig, *rig.drain())
-    assert setbacks(rig.publish(entry, run=2)) == [None]
+    assert errors(rig.publish(entry, run=2)) == [None]
 
 
 @each_package
@@ -138,7 +140,7 @@ def test_a_copy_of_a_finished_run_takes_no_lock(locking, locks, broker, base, in
     for message in lost:
         task.after_return("FAILURE", None, None, *message.decode()[:2], None)
 
-    assert setbacks(rig.publish(entry)) == [None]
+    assert errors(rig.publish(entry)) == [None]
     assert [copy.headers["id"] for copy in rig.drain()] == [each.headers["id"] for each in lost]
     assert locks() == len(lost)
 
@@ -160,7 +162,7 @@ def test_a_run_that_finishes_while_its_copy_is_being_sent_leaves_no_lock(
     entry = rig.entry()
     rig.publish(entry)
     queued += rig.drain()
-    assert setbacks(rig.publish(entry)) == [None]
+    assert errors(rig.publish(entry)) == [None]
     assert (rig.drain(), locks()) == ([], 0)
 
 
@@ -168,7 +170,7 @@ def test_a_sender_that_died_holding_the_lock_does_not_stop_the_run(locking, lock
     rig = locking(broker[1])
     task, entry = rig.task(base=Singleton), rig.entry("e")
     task.aquire_lock(task.generate_lock("work"), run_id("rig", "e", PLANNED))
-    assert setbacks(rig.publish(entry)) == [None]
+    assert errors(rig.publish(entry)) == [None]
     execute(rig, *rig.drain())
     assert locks() == 0
 
@@ -190,9 +192,9 @@ def test_any_override_sees_a_failed_send_and_never_a_copy(locking, broker):
         entry = rig.entry()
         rig.publish(entry)
         execute(rig, *rig.drain())
-        assert setbacks(rig.publish(entry)) == [None]
+        assert errors(rig.publish(entry)) == [None]
         proxy.refuse()
-        assert setbacks(rig.publish(entry, run=1)) == ["outage"]
+        assert errors(rig.publish(entry, run=1)) == ["outage"]
     assert seen == ["sent", "failed"]
 
 
@@ -203,5 +205,5 @@ def test_a_run_stays_owed_while_the_store_cannot_say_whether_it_is_a_copy(
         rig = locking(redis_url, anchorbeat_store_url=proxy.through(redis_url))
         rig.task(base=Singleton)
         proxy.refuse()
-        sends = rig.publish(rig.entry(), rig.entry(task="plain"), rig.entry(args=(1,)))
-    assert (setbacks(sends), locks()) == (["refused", None, "refused"], 0)
+        messages = rig.publish(rig.entry(), rig.entry(task="plain"), rig.entry(args=(1,)))
+    assert (errors(messages), locks()) == (["refused", None, "refused"], 0)

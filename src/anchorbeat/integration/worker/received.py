@@ -1,23 +1,19 @@
-"""One scheduled message in a worker's hands, and the few things that can be done with it."""
+"""A scheduled message as Celery hands it over, and the few things that can be done with it."""
 
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 from anchorbeat import signals
-from anchorbeat.engine.context import logger
-from anchorbeat.engine.overlap import flight_key
+from anchorbeat.admission import Delivery
 from anchorbeat.integration.task_locks import TaskCall, release_lock
+from anchorbeat.model.alerts import logger
+from anchorbeat.model.header import HEADER, Header, labelled, run_of
 from anchorbeat.model.message import describe_error
-from anchorbeat.model.run import HEADER, Run, labelled
-from anchorbeat.triggers.instants import to_instant
-
-_FIELDS = frozenset({"entry", "token", "scheduled_at", "next_at", "overlap"})
 
 
-class Delivery:
+class Received(Delivery):
     def __init__(
         self,
         task: Any,
@@ -28,46 +24,16 @@ class Delivery:
     ) -> None:
         self.task, self.consumer, self.message = task, consumer, message
         self._arguments, self._handle = handler_arguments, handle
-        self.header: dict[str, Any] = message.headers[HEADER]
-        if missing := _FIELDS.difference(self.header):
-            raise KeyError(*missing)
+        self._fields: dict[str, Any] = message.headers[HEADER]
         # Protocol 1 has in its body what protocol 2 has in its headers.
-        self._fields = handler_arguments[0] or message.headers
-        self.task_id: str = self._fields["id"]
-        self._scheduled_at = datetime.fromisoformat(self.header["scheduled_at"])
+        given = handler_arguments[0] or message.headers
+        is_repeat = bool(given.get("retries") or given.get("replaced_task_nesting"))
+        super().__init__(given["id"], Header.read(self._fields), is_repeat)
         self._connection = consumer.connection
         self.received_at = time.monotonic()
-        self.is_claimed = False
 
     def __str__(self) -> str:
-        return f"{self.header['entry']!r} at {self.header['scheduled_at']} [{self.task_id}]"
-
-    @property
-    def planned(self) -> int:
-        return to_instant(self._scheduled_at)
-
-    @property
-    def flight_key(self) -> str:
-        return flight_key(self.header["entry"], self.header.get("key"))
-
-    @property
-    def run_id(self) -> str:
-        """The task id of the run as a whole."""
-        return str(self.header.get("run", self.task_id))
-
-    @property
-    def step(self) -> int:
-        return int(self.header.get("step", 0))
-
-    @property
-    def later_steps(self) -> list[int]:
-        return list(self.header.get("later", ()))
-
-    @property
-    def begins_run(self) -> bool:
-        """Whether nothing of the run has been executed yet, so that it may still be skipped."""
-        is_repeat = self._fields.get("retries") or self._fields.get("replaced_task_nesting")
-        return not is_repeat and "step" not in self.header
+        return f"{self.header.entry!r} at {self._fields['scheduled_at']} [{self.task_id}]"
 
     @property
     def is_stale(self) -> bool:
@@ -77,7 +43,7 @@ class Delivery:
     def start(self) -> None:
         headers = self.message.headers
         if "kwargsrepr" in headers:
-            headers["kwargsrepr"] = labelled(headers["kwargsrepr"], self.header)
+            headers["kwargsrepr"] = labelled(headers["kwargsrepr"], self._fields)
         self._handle(self.message, *self._arguments)
 
     def drop(self) -> None:
@@ -95,13 +61,13 @@ class Delivery:
             release_lock(TaskCall.from_body(self.task, self.task_id, self.message.decode()))
         except Exception as error:
             logger.warning("Could not free the task's lock for %s: %s", self, describe_error(error))
-        run, why = Run.from_header(self.header), "Skipped: the previous run had not finished"
+        run, why = run_of(self._fields), "Skipped: the previous run had not finished"
         with suppress(Exception):  # The skip is on record; the backend's outage is Celery's news.
             if not self.task.ignore_result:
                 self.task.backend.mark_as_revoked(self.task_id, why)
         events = self.consumer.event_dispatcher
         if events and events.enabled:
-            kwargs = labelled(self.message.headers.get("kwargsrepr"), self.header)
+            kwargs = labelled(self.message.headers.get("kwargsrepr"), self._fields)
             events.send(
                 "task-skipped", uuid=self.task_id, name=self.task.name, kwargs=kwargs, result=why
             )

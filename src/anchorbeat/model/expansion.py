@@ -2,11 +2,10 @@
 
 import inspect
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from anchorbeat.model.entry import Entry, is_lazy
+from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Item, OutgoingMessage
 from anchorbeat.model.run import Run, derived_id
 
@@ -17,34 +16,25 @@ class Vetoed(Exception):
     """`when` said no."""
 
 
-def messages(run_send: OutgoingMessage) -> Iterator[OutgoingMessage]:
+def messages(message: OutgoingMessage) -> Iterator[OutgoingMessage]:
     """Yield the messages for a run. This calls user code, which may be slow or raise."""
-    entry, planned, fixed_id = run_send.entry, run_send.planned, run_send.fixed_id
+    entry, planned, fixed_id = message.entry, message.planned, message.fixed_id
     run = Run.of(entry.name, entry.trigger, planned)
     if entry.policy.when and not entry.policy.when(run):
         raise Vetoed
     if entry.policy.for_each is None:
-        yield OutgoingMessage(_evaluated(entry), planned, None, fixed_id)
+        yield OutgoingMessage(entry.evaluated(), planned, None, fixed_id)
         return
     for pair in entry.policy.for_each(run):
         item = _item(entry, pair)
         task_id = fixed_id and derived_id(f"{fixed_id}:{item.key}")
-        yield OutgoingMessage(_evaluated(entry), planned, item, task_id)
+        yield OutgoingMessage(entry.evaluated(), planned, item, task_id)
 
 
 def functions(entry: Entry) -> Hashable:
     """Return what is the same for entries that call the same code, even through closures."""
     lazy = (getattr(value, "_func", value) for value in entry.lazy_arguments)
     return tuple(map(_code, (entry.policy.when, entry.policy.for_each, *lazy)))
-
-
-def _evaluated(entry: Entry) -> Entry:
-    """Return the entry, or a copy in which each lazy argument has become its value."""
-    if not entry.lazy_arguments:
-        return entry
-    args = tuple(value() if is_lazy(value) else value for value in entry.args)
-    kwargs = {key: value() if is_lazy(value) else value for key, value in entry.kwargs.items()}
-    return replace(entry, args=args, kwargs=kwargs)
 
 
 def _code(function: Any) -> object:

@@ -15,6 +15,16 @@ PLANNED = 29_460_000 * MINUTE
 EVERY_MINUTE = every_rule("1 minute").bind("", UTC)
 
 
+class Published(OutgoingMessage):
+    """A message, with what `publish` returned for it."""
+
+    result = None
+
+    @property
+    def error(self):
+        return None if isinstance(self.result, str) else self.result
+
+
 class Rig:
     def __init__(self, broker, **settings):
         self.app = Celery("rig", set_as_current=False)
@@ -32,9 +42,10 @@ class Rig:
         return Entry(name, EVERY_MINUTE, task, args, kwargs or {}, options, Policy(), canvas)
 
     def publish(self, *entries, run=0):
-        sends = [OutgoingMessage(entry, PLANNED + run * MINUTE) for entry in entries]
-        self.publisher.publish(sends)
-        return sends
+        messages = [Published(entry, PLANNED + run * MINUTE) for entry in entries]
+        for message, result in zip(messages, self.publisher.publish(messages), strict=True):
+            message.result = result
+        return messages
 
     def drain(self, queue="celery"):
         with self.app.connection_for_read() as connection:
@@ -47,5 +58,5 @@ class Rig:
         self.app.close()
 
 
-def setbacks(sends):
-    return [send.setback and send.setback.kind for send in sends]
+def errors(messages):
+    return [send.error and send.error.kind for send in messages]

@@ -6,8 +6,8 @@ from itertools import cycle
 import pytest
 from celery import beat
 
+from tests.integration.publish.rig import errors
 from tests.project import wait_for
-from tests.publishing.rig import setbacks
 
 QUEUES = ("celery", "other")
 
@@ -72,7 +72,7 @@ def outcome(rig, routes, send):
 @pytest.mark.parametrize("always_apply_async", [False, True])
 def test_routing_is_as_under_stock_beat(rig, redis_url, case, always_apply_async):
     def ours(rig, args, kwargs):
-        assert setbacks(rig.publish(rig.entry(args=args, kwargs=kwargs, expires=600))) == [None]
+        assert errors(rig.publish(rig.entry(args=args, kwargs=kwargs, expires=600))) == [None]
 
     def stock(rig, args, kwargs):
         options = {"expires": 600}

@@ -5,7 +5,7 @@ from kombu import Exchange, Queue
 
 from anchorbeat.errors import BrokerUnavailable
 from anchorbeat.integration.publish import publisher
-from tests.publishing.rig import setbacks
+from tests.integration.publish.rig import errors
 from tests.servers import Proxy
 
 BY_TOPIC = {
@@ -20,7 +20,7 @@ def test_a_connection_that_was_dropped_while_idle_is_no_outage(rig, broker, monk
         rig = rig(proxy.through(broker[1]))
         rig.task()
         for _ in range(3):
-            assert setbacks(rig.publish(rig.entry())) == [None]
+            assert errors(rig.publish(rig.entry())) == [None]
             proxy.cut()
         assert len(rig.drain()) == 3
 
@@ -36,8 +36,8 @@ def test_a_queue_that_was_deleted_behind_a_rabbitmq_exchange_loses_nothing(rig, 
     rig.publish(entry)
     with rig.app.connection_for_write() as connection:
         connection.default_channel.queue_delete("jobs")
-    assert setbacks(rig.publish(entry, run=1)) == ["refused"]
-    assert setbacks(rig.publish(entry, run=1)) == [None]
+    assert errors(rig.publish(entry, run=1)) == ["refused"]
+    assert errors(rig.publish(entry, run=1)) == [None]
     assert len(rig.drain("jobs")) == 1
 
 
@@ -48,6 +48,6 @@ def test_a_redis_that_has_forgotten_its_bindings_loses_nothing(rig, redis_url):
     rig.publish(entry)
     with rig.app.connection_for_write() as connection:
         connection.default_channel.client.flushdb()
-    assert setbacks(rig.publish(entry, run=1)) == ["refused"]
-    assert setbacks(rig.publish(entry, run=1)) == [None]
+    assert errors(rig.publish(entry, run=1)) == ["refused"]
+    assert errors(rig.publish(entry, run=1)) == [None]
     assert len(rig.drain("jobs")) == 1
