@@ -27,10 +27,8 @@ class Counting:
         revision, known = self._paused
         head, changed = changed_since(repository, revision)
         if changed is None:
-            kept, names = (
-                frozenset[str](),
-                [n for n, text in repository.rows(PAUSES) if in_force(text)],
-            )
+            kept = frozenset[str]()
+            names = [name for name, text in repository.rows(PAUSES) if in_force(text)]
         else:
             kept, names = known.difference(changed), list(self._context.pauses(changed))
         rows = self._entry_rows(names)

@@ -53,9 +53,8 @@ class _Edit:
 
     def has_been_led(self, schedule: str) -> bool:
         if schedule not in self._led:
-            self._led[schedule] = self.context.repository.get(META, [f"schedule:{schedule}"]) != [
-                None
-            ]
+            [marker] = self.context.repository.get(META, [f"schedule:{schedule}"])
+            self._led[schedule] = marker is not None
         return self._led[schedule]
 
     def write(self, table: str, name: str, text: str | None) -> None:

@@ -26,9 +26,8 @@ _TASK_STATES = {
 def explain(context: ControlContext, name: str, runs: int, outcomes: int) -> Explanation:
     entry, now = context.find(name), context.clock.now()
     zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
-    known = [
-        outcome_view(context, each, zone) for each in journal.history_of(context.repository, name)
-    ]
+    recorded = journal.history_of(context.repository, name)
+    known = [outcome_view(context, each, zone) for each in recorded]
     if entry is None and not known:
         raise context.unknown(name)
     history = with_task_states(context.app, known[:outcomes])

@@ -42,27 +42,20 @@ def status(
         if each.leader or each.name in declared or counting.is_used(each.name)
     ] or [each for each in known if each.name == DEFAULT_SCHEDULE]
     problems = [text for each in schedules for text in _problems(each, max_lag, needs_leader)]
-    return Status(
-        not problems,
-        tuple(problems),
-        context.namespace,
-        context.repository.location,
-        tuple(schedules),
-    )
+    location = context.repository.location
+    return Status(not problems, tuple(problems), context.namespace, location, tuple(schedules))
 
 
 def leader_and_cursor(
     context: ControlContext, schedule: str
 ) -> tuple[ReplicaView | None, Cursor | None]:
-    heartbeat, checkpoint = context.repository.get(
-        SCHEDULES, [f"pulse:{schedule}", checkpoint_key(schedule)]
-    )
+    keys = [f"pulse:{schedule}", checkpoint_key(schedule)]
+    heartbeat, checkpoint = context.repository.get(SCHEDULES, keys)
     cursor = None
     with suppress(CorruptRecord):
         cursor = Checkpoint.load(checkpoint or "").cursor
-    return _if_alive(
-        heartbeat, context.repository.now()
-    ), cursor if cursor and cursor.instant else None
+    leader = _if_alive(heartbeat, context.repository.now())
+    return leader, cursor if cursor and cursor.instant else None
 
 
 def owed(entry: Entry, after: int, now: int) -> tuple[int, int | None]:
@@ -82,9 +75,8 @@ def _schedule_status(context: ControlContext, name: str) -> ScheduleStatus:
     standbys = tuple(one for key, one in alive if one and key == f"{name}:{one.name}")
     # A status must be quick when it matters most, so a huge backlog is only sampled.
     gaps = dict(context.repository.scan(gaps_table(name), limit=_ROWS_AT_ONCE))
-    unread = max(context.repository.count(gaps_table(name)) - len(gaps), 0) * (
-        len(gaps) == _ROWS_AT_ONCE
-    )
+    total = context.repository.count(gaps_table(name))
+    unread = max(total - len(gaps), 0) if len(gaps) == _ROWS_AT_ONCE else 0
     behind = runs_owed = unread
     lateness = max(now - cursor.instant, 0) if cursor else 0
     for entry, after in _backlog(context, gaps):
@@ -100,8 +92,9 @@ def _schedule_status(context: ControlContext, name: str) -> ScheduleStatus:
 def _backlog(context: ControlContext, gaps: dict[str, str]) -> Iterator[tuple[Entry, int]]:
     paused = context.pauses(list(gaps))
     for entry in context.find_all([name for name in gaps if name not in paused]):
-        if isinstance(entry, Entry) and (after := _gap(gaps[entry.name])) is not None:
-            yield entry, max(after, entry.since)
+        if isinstance(entry, Entry):
+            with suppress(CorruptRecord):
+                yield entry, max(load_gap(gaps[entry.name]), entry.since)
 
 
 def _problems(schedule: ScheduleStatus, max_lag: float, needs_leader: bool) -> Iterator[str]:
@@ -123,10 +116,4 @@ def _if_alive(text: str | None, store_now: int) -> ReplicaView | None:
         heartbeat = Heartbeat.load(text or "")
         if heartbeat.until > store_now:
             return ReplicaView(heartbeat.replica, tuple(heartbeat.troubles), heartbeat.broker)
-    return None
-
-
-def _gap(text: str | None) -> int | None:
-    with suppress(CorruptRecord):
-        return load_gap(text or "")
     return None

@@ -1,4 +1,4 @@
-"""What the engine is given from outside: time, a store, a publisher and spare threads."""
+"""What the engine is given from outside: time, the stored state, a publisher and spare threads."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator

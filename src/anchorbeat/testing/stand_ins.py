@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from heapq import heappop, heappush
-from uuid import uuid4
 
 from anchorbeat.admission import Delivery, Gate
 from anchorbeat.model.clock import Clock
@@ -41,6 +40,7 @@ class Recorder:
         self.runs: list[SentRun] = []
         self.namespace = ""
         self._endings: list[int] = []
+        self._waiting: list[OutgoingMessage] = []
 
     def connect(self) -> None:
         pass
@@ -57,23 +57,30 @@ class Recorder:
                 sent_at = min(max(entry.due(message.planned), began), now)
             self.runs.append(SentRun(message, sent_at))
             if entry.policy.overlap != "allow":
-                self._start(message, now)
+                self._waiting.append(message)
+        self._start_waiting()
         return [""] * len(messages)
 
     def next_ending(self) -> int | None:
         """Return when it is next worth looking whether a waiting run can go."""
+        self._start_waiting()
         while self._endings and self._endings[0] <= self._clock.instant:
             heappop(self._endings)
         return self._endings[0] if self._endings else None
 
-    def _start(self, message: OutgoingMessage, now: int) -> None:
-        entry = message.entry
+    def _start_waiting(self) -> None:
+        self._waiting = [message for message in self._waiting if self._admit(message) == "wait"]
+
+    def _admit(self, message: OutgoingMessage) -> str:
+        entry, now = message.entry, self._clock.instant
         duration = self._durations.get(entry.name, self._durations.get(entry.task, 0))
-        header = Header(entry.name, message.key, uuid4().hex, message.planned, entry.policy.overlap)
+        header = Header(entry.name, message.key, "", message.planned, entry.policy.overlap)
         # Nobody extends a flight during a stride, so it is held for as long as the task takes.
         gate = Gate(self._repository, self._clock, patience=Patience(duration, duration))
-        gate.admit(Delivery(message.task_id(self.namespace), header))
+        # A timeline shows every message that is sent, so none is dropped as a copy.
+        verdict = gate.admit(Delivery(message.task_id(self.namespace), header, is_claimed=True))
         end = now + duration
-        if end > now:
+        if verdict == "start" and end > now:
             heappush(self._endings, end)
             heappush(self._endings, end + SECOND)  # The engine may have looked a moment before.
+        return verdict

@@ -46,16 +46,12 @@ class Batch:
         app: Celery,
         namespace: str,
         broker: BrokerConnection,
-        prepared_calls: PreparedCalls | None,
+        calls: PreparedCalls | None,
         envelopes: Envelopes,
         overrides: Overrides,
     ) -> None:
         self._app, self._namespace, self._broker = app, namespace, broker
-        self._prepared_calls, self._envelopes, self._overrides = (
-            prepared_calls,
-            envelopes,
-            overrides,
-        )
+        self._calls, self._envelopes, self._overrides = calls, envelopes, overrides
         self._celery_sender = celery_sender(app)
         self._times: dict[tuple[int, int, str], tuple[dict[str, Any], Any]] = {}
         # Tokens look like UUIDs, because in an envelope they are also the delivery tag.
@@ -63,7 +59,7 @@ class Batch:
         self._sent_canvas = False
         # The queue that the latest `apply_async` chose.
         self._applied_to = ""
-        self._is_hooked = prepared_calls is not None and is_hooked()
+        self._is_hooked = calls is not None and is_hooked()
         self._store_outage: StoreUnavailable | None = None
         is_watched = (
             any(signal.receivers for signal in _PUBLISH_SIGNALS)
@@ -77,16 +73,12 @@ class Batch:
         task_id = outgoing.task_id(self._namespace)
         token = f"{self._token_prefix}{next(self._numbers):06x}"
         entry = outgoing.entry
-        prepared = (
-            self._prepared_calls.get(entry, outgoing.item)
-            if self._prepared_calls and not self._is_hooked
-            else None
-        )
+        calls = None if self._is_hooked else self._calls
+        prepared = calls.get(entry, outgoing.item) if calls else None
         if prepared is None:
             self._applied_to = ""
-            send_with = partial(
-                self._apply, outgoing, task_id, token, *arguments(entry, outgoing.item)
-            )
+            given = arguments(entry, outgoing.item)
+            send_with = partial(self._apply, outgoing, task_id, token, *given)
             if self._is_hooked:
                 send_through_hook(self._app, entry, send_with)
             else:
@@ -126,7 +118,7 @@ class Batch:
         return queue
 
     def finish(self) -> None:
-        if self._sent_canvas and self._prepared_calls:
+        if self._sent_canvas and self._calls:
             # A group subscribes to its results whatever it is told, and beat never reads them.
             with suppress(Exception):
                 self._app.backend.result_consumer.stop()
@@ -208,9 +200,8 @@ class Batch:
             # kombu's own retry could deliver one token twice, and so run the task twice.
             self._celery_sender(self._broker.producer, name, message, **{**options, "retry": False})
         except Refused as refusal:
-            self._broker.refuse(
-                self._broker.current, str(refusal)
-            )  # An override may swallow the exception.
+            # An override may swallow the exception.
+            self._broker.refuse(self._broker.current, str(refusal))
             raise
 
     def _headers(

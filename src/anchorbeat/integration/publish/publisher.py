@@ -35,7 +35,7 @@ class CeleryPublisher:
     def __init__(self, app: Celery, namespace: str, *, shares_process: bool = False) -> None:
         """In a process shared with other work, take the plain path and set nothing global."""
         self._app, self._namespace = app, namespace
-        self._prepared_calls = None if shares_process else PreparedCalls(app)
+        self._calls = None if shares_process else PreparedCalls(app)
         self._envelopes: Envelopes = {}
         self._overrides = Overrides(app, namespace)
         self._broker: BrokerConnection | None = None
@@ -58,12 +58,10 @@ class CeleryPublisher:
             broker.close()
 
     def prepare(self, entry: Entry) -> None:
-        if self._prepared_calls is not None:
+        if self._calls is not None:
             # Whatever is wrong with the entry is met again, and reported, when it is sent.
             with suppress(Exception), denied_join_result():
-                self._prepared_calls.prepare(
-                    entry, self._broker.envelope_kind if self._broker else None
-                )
+                self._calls.prepare(entry, self._broker.envelope_kind if self._broker else None)
 
     def publish(self, messages: Sequence[OutgoingMessage]) -> list[str | SendError]:
         try:
@@ -72,8 +70,8 @@ class CeleryPublisher:
             return [SendError("outage", str(error))] * len(messages)
         assert self._broker is not None
         with ExitStack() as stack:
-            if self._prepared_calls is not None:
-                if self._prepared_calls.age():
+            if self._calls is not None:
+                if self._calls.age():
                     self._envelopes.clear()
                 # Without this, Redis's result backend would subscribe to every result.
                 stack.enter_context(denied_join_result())
@@ -83,12 +81,7 @@ class CeleryPublisher:
         self, broker: BrokerConnection, messages: Sequence[OutgoingMessage]
     ) -> list[str | SendError]:
         batch = Batch(
-            self._app,
-            self._namespace,
-            broker,
-            self._prepared_calls,
-            self._envelopes,
-            self._overrides,
+            self._app, self._namespace, broker, self._calls, self._envelopes, self._overrides
         )
         # Once a run is held back, the entry's later runs must not overtake it.
         held: dict[Entry, SendError] = {}
@@ -104,12 +97,9 @@ class CeleryPublisher:
                     queue = _attempt(batch, broker, outgoing)
                     if broker.down:  # Also when an `apply_async` override has swallowed it.
                         raise broker.down
-                    if (
-                        outgoing in errors
-                        and errors[outgoing].kind not in _FINAL
-                        and not outgoing.item
-                    ):
-                        held[outgoing.entry] = errors[outgoing]
+                    failure = errors.get(outgoing)
+                    if failure and failure.kind not in _FINAL and not outgoing.item:
+                        held[outgoing.entry] = failure
                 queues.append(queue)
             broker.end_batch()
             self._used_at = time.monotonic()
@@ -134,8 +124,7 @@ def _attempt(batch: Batch, broker: BrokerConnection, outgoing: OutgoingMessage) 
     except Exception as error:
         if is_lock_refusal(error):
             broker.errors[outgoing] = SendError("declined", "the task is already queued or running")
-        elif isinstance(error, _INVALID):
-            broker.errors[outgoing] = SendError("invalid", describe_error(error))
         else:
-            broker.errors[outgoing] = SendError("failed", describe_error(error))
+            detail, is_invalid = describe_error(error), isinstance(error, _INVALID)
+            broker.errors[outgoing] = SendError("invalid" if is_invalid else "failed", detail)
     return ""
