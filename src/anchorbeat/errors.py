@@ -50,4 +50,4 @@ class BrokerUnavailable(AnchorbeatError):
 
 
 class CorruptRecord(Exception):
-    pass
+    """A record that cannot be read. It must cost no more than what it describes."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.replica import Replica
-from anchorbeat.engine.stored import load_entry
+from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.integration.declare import make_entry
 from anchorbeat.model import header

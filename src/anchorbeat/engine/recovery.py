@@ -97,7 +97,7 @@ class Recovery:
     def _live_workers(self, holding: list[str]) -> list[WorkerHeartbeat]:
         """Return the workers that are alive, and take back the runs of those that are dead."""
         repository = self._repository
-        rows = {key: None for key in holding} | dict(repository.scan(WORKERS))
+        rows = dict.fromkeys(holding) | dict(repository.scan(WORKERS))
         now = repository.now() if rows else 0
         if self._has_store_failed and rows:
             self._store_failed_at, self._has_store_failed = now, False

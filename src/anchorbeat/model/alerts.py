@@ -1,3 +1,5 @@
+"""The log, and the problems that are logged once however long they last."""
+
 import logging
 
 logger = logging.getLogger("anchorbeat")
@@ -18,3 +20,7 @@ class Alerts:
         if self.current.pop(subject, None) is not None:
             extra = {"event": "recovered", "subject": subject}
             logger.warning("Back to normal: %s.", subject, extra=extra)
+
+
+def report_damage(what: str, remedy: str) -> None:
+    logger.error("%s is missing or garbled. %s", what, remedy, extra={"event": "damage"})

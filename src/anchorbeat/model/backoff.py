@@ -1,3 +1,5 @@
+"""How long to rest before trying again: twice as long each time, up to a limit."""
+
 from typing import NamedTuple
 
 
@@ -6,4 +8,5 @@ class Backoff(NamedTuple):
     longest: int
 
     def rest(self, times: int) -> int:
+        """Return `first`, doubled that many times."""
         return min(self.first << min(times, 20), self.longest)

@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Literal
+from hashlib import blake2b
+from typing import Any, Final, Literal
 
 from anchorbeat.model.run import Run
 from anchorbeat.triggers.base import Trigger
-from anchorbeat.triggers.instants import MINUTE
+from anchorbeat.triggers.instants import MINUTE, SECOND
 from anchorbeat.triggers.jitter import delay
 
 CatchUp = Literal["all", "latest", "none"]
@@ -34,6 +35,7 @@ class Policy:
     schedule: str = DEFAULT_SCHEDULE
     # Under "latest", a missed run later than this is not sent (beat_cron_starting_deadline).
     starting_deadline: int | None = None
+    # A run that has not succeeded this long after its planned time is overdue.
     deadline: int | None = None
     pause_after: int | None = None
     renamed_from: str | None = None
@@ -61,31 +63,49 @@ class Polled(Trigger):
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    name: str
-    trigger: Trigger
-    task: str
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    options: Mapping[str, Any]
-    policy: Policy
+    """It never changes. `Final` says so at no cost, where `frozen` would slow down loading."""
+
+    name: Final[str]
+    trigger: Final[Trigger]
+    task: Final[str]
+    args: Final[tuple[Any, ...]]
+    kwargs: Final[Mapping[str, Any]]
+    options: Final[Mapping[str, Any]]
+    policy: Final[Policy]
     # A chain, group or chord, as a Celery signature or its plain data. `task` then only labels it.
-    canvas: Mapping[str, Any] | None = None
-    # Only runs planned after this instant belong to the entry.
-    since: int = 0
+    canvas: Final[Mapping[str, Any] | None] = None
+    # When a stored entry was added, or last given another trigger.
+    since: Final[int] = 0
     # Added at run time, rather than declared in code.
-    stored: bool = False
-    earlier: tuple[tuple[Trigger | None, int], ...] = ()
+    stored: Final[bool] = False
+    # The triggers that a stored entry had before, each with its `since`. None if unreadable.
+    earlier: Final[tuple[tuple[Trigger | None, int], ...]] = ()
+    # Whether a run can be sent without asking user code or looking at the run before it.
+    is_plain: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        has_no_code = self.stored or not (self.has_callbacks or self.has_own_trigger)
+        self.is_plain = has_no_code and self.policy.overlap == "allow"
+
+    def evaluated(self) -> "Entry":
+        """Return the entry, or a copy in which each lazy argument has become its value."""
+        if not self.lazy_arguments:
+            return self
+        args = tuple(value() if is_lazy(value) else value for value in self.args)
+        kwargs = {key: value() if is_lazy(value) else value for key, value in self.kwargs.items()}
+        return replace(self, args=args, kwargs=kwargs)
 
     @property
-    def fingerprint(self) -> str:
-        """Changes whenever the times of sending do."""
-        jitter = self.policy.jitter
-        return f"{self.trigger.fingerprint}~{jitter}" if jitter else self.trigger.fingerprint
+    def call(self) -> str:
+        """A digest of a one-off's time, task and arguments, by which it is known once it has run."""
+        call = self.trigger.fingerprint, self.task, self.args, dict(self.kwargs), self.canvas
+        return blake2b(repr(call).encode(errors="replace"), digest_size=8).hexdigest()
 
     @property
-    def is_plain(self) -> bool:
-        """Whether a run can be sent without asking user code or a flight."""
-        return self.policy.overlap == "allow" and not (self.has_callbacks or self.has_own_trigger)
+    def delay(self) -> int:
+        """How long the broker may keep a message from workers, because of a `countdown`."""
+        countdown = self.options.get("countdown") if self.options else None
+        return round(countdown * SECOND) if isinstance(countdown, int | float) else 0
 
     @property
     def has_callbacks(self) -> bool:
@@ -112,15 +132,8 @@ class Entry:
         return planned + delay(self.name, planned, longest)
 
     def position_of(self, planned: int) -> int:
+        """Return a run's place among the entry's runs. A late one-off's is when it was added."""
         return max(planned, self.since) if self.trigger.once else planned
-
-    @property
-    def delay(self) -> int:
-        return 0
-
-    @property
-    def call(self) -> str:
-        return "x"
 
 
 def is_lazy(value: Any) -> bool:

@@ -1,15 +1,13 @@
 """One message on its way out, and what may stop it."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.record import *
+from anchorbeat.model.masking import without_passwords
+from anchorbeat.model.record import RunKey, RunRecord, SentBy, part_of
 from anchorbeat.model.run import Run, run_id
-
-_PASSWORD = re.compile(r"(://[^\s:/]*:)\S*@")
 
 
 class SendError(NamedTuple):
@@ -39,10 +37,14 @@ class Item(NamedTuple):
 class OutgoingMessage:
     entry: Entry
     planned: int
+    # As in the key of its record.
     position: int
+    # The planned time of the run before. None leaves that to the trigger.
     previous: int | None = None
     item: Item | None = None
+    # Set only where the id cannot be derived from the rest.
     fixed_id: str | None = None
+    # For a run that is sent by hand.
     request: str = ""
     kind: SentBy = "sent"
 
@@ -52,20 +54,21 @@ class OutgoingMessage:
 
     @property
     def key(self) -> RunKey:
-        key = self.item.key if self.item else None
-        if self.kind == "backfill":
-            key = f"{self.planned}:{key}"
-        return RunKey(self.entry.name, self.position, self.request, part_of(key))
+        part = self.item.key if self.item else None
+        if self.kind == "backfill":  # One request has many runs.
+            part = f"{self.planned}:{part}"
+        return RunKey(self.entry.name, self.position, self.request, part_of(part))
 
     @property
     def run(self) -> Run:
-        return Run.of(
-            self.entry.name, self.entry.trigger, self.planned, self.item_key, self.previous
-        )
+        entry = self.entry
+        return Run.of(entry.name, entry.trigger, self.planned, self.item_key, self.previous)
 
     def task_id(self, namespace: str) -> str:
-        instant = self.planned if self.request else self.position
-        return self.fixed_id or run_id(namespace, self.entry.name, instant, self.item_key)
+        instant, item = self.planned if self.request else self.position, self.item
+        return self.fixed_id or run_id(
+            namespace, self.entry.name, instant, item.key if item else None
+        )
 
     def record(self, sent_at: int) -> RunRecord:
         planned = None if self.planned == self.position else self.planned
@@ -73,15 +76,20 @@ class OutgoingMessage:
 
 
 class Publisher(Protocol):
-    def connect(self) -> None: ...
-    def prepare(self, entry: Entry) -> None: ...
+    def connect(self) -> None:
+        """Be connected, or raise BrokerUnavailable."""
+
+    def prepare(self, entry: Entry) -> None:
+        """Work out ahead of time what is the same for every run of an entry."""
+
     def publish(
         self, messages: Sequence[OutgoingMessage], store: str, now: int
-    ) -> list[str | SendError]: ...
+    ) -> list[str | SendError]:
+        """Return for each message its error, or else its queue once the broker has it.
 
-
-def without_passwords(text: str) -> str:
-    return _PASSWORD.sub(r"\1***@", text) if "@" in text else text
+        That is its routing key where no queue is named, and "" for a canvas or if unknown.
+        The headers give the store's identity, and `now` as the time of sending.
+        """
 
 
 def describe_error(error: BaseException) -> str:
