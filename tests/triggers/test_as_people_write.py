@@ -140,7 +140,8 @@ def test_the_advice_for_another_tools_cron_gives_the_same_runs(expression, tool,
     [
         ("0 15 10 ? * 6L", "Quartz, write cron('15 10 * * FRIL')"),
         ("0 0 9 ? * 2-6", "Quartz, write cron('0 9 * * MON-FRI')"),
-        ("0 0 9 L-2 * ?", "write five, with weekdays by name"),
+        ("0 0 9 L-2 * ?", "write cron('0 9 L-2 * *')"),
+        ("0 0 9 5C * ?", "write five, with weekdays by name"),
     ],
 )
 def test_the_advice_names_the_days(expression, advice):

@@ -38,6 +38,10 @@ def ordinal(number: int) -> str:
     return f"{number}{ending}"
 
 
+def period(length: str) -> str:
+    return f"every {length.removeprefix('1 ') if length.count(' ') == 1 else length}"
+
+
 def weekdays(numbers: Iterable[int]) -> list[str]:
     """Sunday may be 0 or 7, and is named last."""
     return ranges({number or 7 for number in numbers}, WEEKDAYS.__getitem__)

@@ -11,7 +11,7 @@ from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import Pattern, Rule
 from anchorbeat.triggers.calendar.rule import CalendarRule
-from anchorbeat.triggers.calendar.syntax import Written, read_phrase, read_rrule
+from anchorbeat.triggers.calendar.syntax import Written, read_rrule
 from anchorbeat.triggers.clocks.datetimes import (
     DEFAULT_ANCHOR,
     instant_of,
@@ -22,14 +22,18 @@ from anchorbeat.triggers.clocks.datetimes import (
     read_moment,
 )
 from anchorbeat.triggers.clocks.zones import zone_of
+from anchorbeat.triggers.cron.dialects import from_systemd
 from anchorbeat.triggers.cron.expression import looks_like_cron, read_cron
 from anchorbeat.triggers.custom import Foreign, OwnPattern
 from anchorbeat.triggers.exclusions import read_exclusions
 from anchorbeat.triggers.instants import to_instant
-from anchorbeat.triggers.intervals.durations import read_length
+from anchorbeat.triggers.intervals.durations import Length, read_length
 from anchorbeat.triggers.intervals.interval import Interval
+from anchorbeat.triggers.keywords import merged, split_keywords, split_zone
 from anchorbeat.triggers.once import OneOff
 from anchorbeat.triggers.repeating import Repeating
+from anchorbeat.triggers.words.phrase import read_phrase
+from anchorbeat.triggers.words.tokens import NotUnderstood
 
 # A rule with no start is tried from here, since a trigger may not look at the clock.
 _TRIED_FROM = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
@@ -38,12 +42,12 @@ _TRIED_FROM = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
 def every_rule(
     value: object, *, tz: Any = None, start: Any = None, until: Any = None, exclude: Any = None
 ) -> Rule:
-    if start is not None:
-        start = read_moment(start, "start", time_alone=True)
-    if length := read_length(value):
+    length = read_length(value)
+    if isinstance(value, str) and not length:
+        return _from_text(value, {"tz": tz, "start": start, "until": until, "exclude": exclude})
+    start = _start(start)
+    if length:
         return _repeating(Interval(length), tz, start, until, exclude)
-    if isinstance(value, str) and (written := read_phrase(value) or read_rrule(value)):
-        return _calendar_rule(written, tz, start, until, exclude)
     if callable(getattr(value, "next_after", None)) and not isinstance(value, type):
         return _repeating(OwnPattern(Foreign(value)), tz, start, until, exclude)
     raise InvalidSchedule(f"{shown(value)} is not an interval: {_remedy(value)}")
@@ -59,7 +63,19 @@ def cron_rule(
     exclude: Any = None,
 ) -> Rule:
     start = None if start is None else read_moment(start, "start")
-    return _repeating(read_cron(expression, second), tz, start, until, exclude)
+    # Five fields or an alias alone are the usual case, and need no list of zones.
+    if isinstance(expression, str) and (len(expression.split()) not in (1, 5) or "=" in expression):
+        text, written = split_zone(expression)
+        expression, tz = text, merged(expression, written, {"tz": tz}).get("tz")
+    try:
+        pattern = read_cron(expression, second)
+    except InvalidSchedule:
+        if isinstance(expression, str) and _is_phrase(expression):
+            raise InvalidSchedule(
+                f"cron({shown(expression)}): it is in words: write every({shown(expression)})"
+            ) from None
+        raise
+    return _repeating(pattern, tz, start, until, exclude)
 
 
 def crontab_rule(
@@ -97,6 +113,25 @@ def rule_from_json(data: object) -> Rule:
     return (_built_once if is_common else _built)(kind, **data)
 
 
+def _start(start: object) -> date | None:
+    return None if start is None else read_moment(start, "start", time_alone=True)
+
+
+def _from_text(value: str, given: dict[str, Any]) -> Rule:
+    text, written = split_keywords(value)
+    tz, start, until, exclude = map(merged(value, written, given).get, given)
+    start = _start(start)
+    try:
+        meant = read_length(text) or read_rrule(text) or read_phrase(text, start)
+    except NotUnderstood as error:
+        raise InvalidSchedule(
+            f"{shown(value)} is not an interval: {_as_cron(text) or f'{error}; {_remedy(value)}'}"
+        ) from None
+    if isinstance(meant, Length):
+        return _repeating(Interval(meant), tz, start, until, exclude)
+    return _calendar_rule(meant, tz, start, until, exclude)
+
+
 def _built(kind: str, /, **data: Any) -> Rule:
     return _KINDS[kind](data.pop(kind), **data)
 
@@ -125,7 +160,7 @@ def _calendar_rule(written: Written, tz: Any, start: Any, until: Any, exclude: A
         raise InvalidSchedule(
             f"{shown(written.text)} counts from a start: add DTSTART, or start= with a date"
         )
-    pattern = CalendarRule(written.text, written.parts, written.skips_first)
+    pattern = CalendarRule(written.text, written.parts, written.skips_first, written.times)
     return _repeating(pattern, tz, start, until, exclude, written.exclude)
 
 
@@ -166,15 +201,27 @@ def _refuse_if_empty(rule: Repeating) -> None:
         )
 
 
+def _is_phrase(text: str) -> bool:
+    try:
+        return not isinstance(read_phrase(text, None), Length)
+    except InvalidSchedule:
+        return False
+
+
+def _as_cron(text: str) -> str | None:
+    if systemd := from_systemd(text):
+        return f"it is from systemd, so write {systemd}"
+    return f"it looks like cron, so write cron({shown(text)})" if looks_like_cron(text) else None
+
+
 def _remedy(value: object) -> str:
     if isinstance(value, rrulebase):
         # Without a dtstart it starts when it is made, and nothing shows whether it was given one.
         return "write the rule as text, as in every('FREQ=WEEKLY;BYDAY=MO', start='09:00')"
-    if isinstance(value, str) and looks_like_cron(value[:1000]):
-        return f"it looks like cron, so write cron({shown(value)})"
     return (
         "use seconds, a timedelta, a length such as '10 minutes' or 'PT1H', a phrase such as "
-        "'tuesday' or 'last weekday of the month', an RFC 5545 rule, or an object with next_after"
+        "'monday at 9am' or 'last weekday of the month', an RFC 5545 rule, "
+        "or an object with next_after"
     )
 
 

@@ -6,7 +6,7 @@ Days are numbered from 1 January 1970, and months from January of the year 0.
 from abc import abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
@@ -91,6 +91,21 @@ class Times(Sequence[int]):
         hour, minute = divmod(index, len(self.minutes))
         whole = self.hours[hour] * HOUR + self.minutes[minute] * MINUTE
         return whole + self.seconds[second] * SECOND + self.fraction
+
+
+@dataclass(frozen=True, slots=True)
+class ListedTimes(Sequence[int]):
+    """Any times of day, in order. Their words decide them, and are quicker to compare."""
+
+    words: str
+    times: tuple[int, ...] = field(compare=False)
+    in_real_time: bool = False
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.times[index]
 
 
 @lru_cache(maxsize=4096)

@@ -12,6 +12,7 @@ from anchorbeat.triggers.bounded import Bounded
 from anchorbeat.triggers.calendar.days import (
     LONGEST_WAIT,
     YEARS_SEARCHED,
+    ListedTimes,
     Times,
     day_of,
     month_of,
@@ -31,11 +32,13 @@ class CalendarRule(Pattern):
     text: str = field(compare=False)
     parts: Parts
     skips_first: str | None
+    # In place of the times of day in the parts.
+    times: ListedTimes | None = None
 
     def runs(self, anchor: Anchor) -> Series:
         parts, day = self.parts, day_of(anchor.local)
         calendar = RuleCalendar(
-            _completed(parts, anchor.local), anchor.local, _times(parts, anchor.local)
+            _completed(parts, anchor.local), anchor.local, self.times or _times(parts, anchor.local)
         )
         skipped_to = {"day": day + 1, "month": day_of(start_of(month_of(day) + 1))}
         first = max(to_reading(anchor.local), skipped_to.get(self.skips_first or "", day) * DAY)
@@ -48,22 +51,29 @@ class CalendarRule(Pattern):
             calendar, first, calendar.nth(first, parts.count) if parts.count else None
         )
         is_fixed = parts.freq not in WITHIN_A_DAY or (parts.freq == "HOURLY" and parts.byhour)
+        if self.times:
+            is_fixed = not self.times.in_real_time
         return (FixedTimes if is_fixed else RealTime)(readings, anchor.clock)
 
     def identity(self, anchor: Anchor) -> tuple[object, ...]:
         where = to_reading(anchor.local), str(anchor.clock.zone)
-        return "rule", *astuple(self.parts), self.skips_first, *where
+        times = (self.times.times, self.times.in_real_time) if self.times else ()
+        return "rule", *astuple(self.parts), self.skips_first, *where, *times
 
     def describe(self, anchor: Anchor) -> str:
         parts = _completed(self.parts, anchor.local)
         unit, times = _UNITS[FREQUENCIES.index(parts.freq)], _times(parts, anchor.local)
         period = f"every {unit}" if parts.interval == 1 else f"every {parts.interval} {unit}s"
-        said = [describe.times_of_day(times), _days_in_words(parts, unit)]
+        when = self.times.words if self.times else describe.times_of_day(times)
+        said = [when, _days_in_words(parts, unit)]
         if parts.freq in WITHIN_A_DAY:
             said[0] = _steps_in_words(parts, anchor.local, unit, period)
-        elif parts.interval > 1 or not said[1]:
+        elif parts.interval > 1:
             said.append(period)
-        return " ".join(filter(None, said)) + f", {parts.count} times" * bool(parts.count)
+        elif not said[1].startswith("on") and not (self.times and when.startswith("every")):
+            said.insert(1, period)
+        words = " ".join(filter(None, said)) + f", {parts.count} times" * bool(parts.count)
+        return words + f", skipping the first {self.skips_first}" * bool(self.skips_first)
 
     def to_json(self) -> dict[str, Any]:
         return {"every": self.text}
@@ -129,7 +139,7 @@ def _days_in_words(parts: Parts, unit: str) -> str:
         )
         if numbers
     ]
-    if days and len(plain) < 7:
+    if days and (len(plain) < 7 or (unit in _UNITS[:3] and not conditions)):
         conditions.append(describe.listed(days, "or" if conditions or parts.bysetpos else "and"))
     said = " if it falls on ".join(conditions)
     if parts.bysetpos:

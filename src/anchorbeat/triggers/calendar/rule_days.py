@@ -15,7 +15,15 @@ from math import gcd
 
 from dateutil import rrule
 
-from anchorbeat.triggers.calendar.days import YEARS, Calendar, Times, day_of, month_of, start_of
+from anchorbeat.triggers.calendar.days import (
+    YEARS,
+    Calendar,
+    ListedTimes,
+    Times,
+    day_of,
+    month_of,
+    start_of,
+)
 from anchorbeat.triggers.calendar.syntax import Parts
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_reading
 
@@ -32,7 +40,7 @@ class RuleCalendar(Calendar):
     parts: Parts
     origin: datetime
     # The times of day that the rule allows, whatever its interval.
-    times: Times
+    times: Times | ListedTimes
 
     def days_in(self, month: int) -> Sequence[int]:
         first, stop = day_of(start_of(month)), day_of(start_of(month + 1))
@@ -146,9 +154,9 @@ def _picked(parts: Parts, year: int, months: range) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _split(times: Times, unit: int) -> tuple[bytes, Sequence[int]]:
+def _split(times: Times | ListedTimes, unit: int) -> tuple[bytes, Sequence[int]]:
     """Mark the hours, minutes or seconds of a day that have times. Add the times within one."""
-    if unit == DAY:
+    if unit == DAY or isinstance(times, ListedTimes):
         return b"\1", times
     marks, within = b"\1", [times.fraction]
     fields = (times.seconds, SECOND, 60), (times.minutes, MINUTE, 60), (times.hours, HOUR, 24)
@@ -161,7 +169,7 @@ def _split(times: Times, unit: int) -> tuple[bytes, Sequence[int]]:
 
 
 @lru_cache(maxsize=256)
-def _every_nth(times: Times, unit: int, first: int, interval: int) -> tuple[int, ...]:
+def _every_nth(times: Times | ListedTimes, unit: int, first: int, interval: int) -> tuple[int, ...]:
     """Return the times that fall in every nth hour, minute or second of a day."""
     marks, within = _split(times, unit)
     starts = compress(range(first * unit, DAY, interval * unit), marks[first::interval])

@@ -1,4 +1,4 @@
-"""The text of RFC 5545 recurrence rules, and the calendar phrases that stand for some of them."""
+"""The text of RFC 5545 recurrence rules."""
 
 import re
 from contextlib import suppress
@@ -7,18 +7,19 @@ from datetime import date, datetime
 from typing import Any, NamedTuple
 
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.triggers import describe
+from anchorbeat.triggers.calendar.days import ListedTimes
 from anchorbeat.triggers.clocks.datetimes import read_moment
 from anchorbeat.triggers.clocks.zones import zone_of
 
 FREQUENCIES = ("YEARLY", "MONTHLY", "WEEKLY", "DAILY", "HOURLY", "MINUTELY", "SECONDLY")
 DAY_CODES = ("MO", "TU", "WE", "TH", "FR", "SA", "SU")
+MOST_COUNTED = 10_000
 
 _LONGEST_RULE = 10_000
 # Each part's lowest and highest number. Where negative ones count from the end, zero is invalid.
 _LIMITS = {
     "INTERVAL": (1, 10_000),
-    "COUNT": (1, 10_000),
+    "COUNT": (1, MOST_COUNTED),
     "BYMONTH": (1, 12),
     "BYWEEKNO": (-53, 53),
     "BYYEARDAY": (-366, 366),
@@ -31,15 +32,6 @@ _LIMITS = {
 # A line's name and parameters. Its value may have colons too.
 _HEAD = re.compile(r'([\w-]+(?:;(?:"[^"]*"|[^:"])*)?):')
 _BY_DAY = re.compile(rf"([+-]?(?:[1-4]?[1-9]|[1-5]0|5[1-3]))?({'|'.join(DAY_CODES)})")
-
-_DAY_NAMES = {
-    spelling: code
-    for name, code in zip(map(str.lower, describe.WEEKDAYS[1:]), DAY_CODES, strict=True)
-    for spelling in (name, f"{name}s", name[:3])
-} | dict.fromkeys(("weekday", "weekdays"), ",".join(DAY_CODES[:5]))
-_POSITIONS = {"first": 1, "second": 2, "third": 3, "fourth": 4, "fifth": 5, "last": -1}
-_POSITIONS |= {describe.ordinal(n): n for n in range(1, 6)}
-_OF_MONTH = re.compile(r"(?:the )?(\w+) (\w+) of (?:(the|each|every|next) )?month")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,21 +62,8 @@ class Written(NamedTuple):
     exclude: tuple[tuple[date, date], ...] = ()
     # For "next": "day" or "month", if the one that holds the start has no run.
     skips_first: str | None = None
-
-
-def read_phrase(value: str) -> Written | None:
-    text = " ".join(value[:200].lower().split()).removeprefix("every ")
-    if match := _OF_MONTH.fullmatch(text):
-        days = ",".join(DAY_CODES) if match[2] == "day" else _DAY_NAMES.get(match[2])
-        if not days or match[1] not in _POSITIONS:
-            return None
-        parts = _parts(f"FREQ=MONTHLY;BYDAY={days};BYSETPOS={_POSITIONS[match[1]]}")
-        return Written(text, parts, skips_first="month" if match[3] == "next" else None)
-    names = re.split(r",? and |, ?", re.sub("^(next|1) ", "", text))
-    if not all(name in _DAY_NAMES for name in names):
-        return None
-    parts = _parts(f"FREQ=WEEKLY;BYDAY={','.join(_DAY_NAMES[name] for name in names)}")
-    return Written(text, parts, skips_first="day" if text.startswith("next") else None)
+    # From a phrase, whose times need not be every combination of some hours and minutes.
+    times: ListedTimes | None = None
 
 
 def read_rrule(value: str) -> Written | None:

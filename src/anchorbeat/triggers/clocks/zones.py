@@ -27,6 +27,12 @@ def zone_of(value: object) -> tzinfo:
     )
 
 
+def looks_like_zone(word: str) -> bool:
+    """Say whether a word is a zone's name, or starts as one does, as "Europe/Pariss"."""
+    area, slash, _ = word.lower().partition("/")
+    return area in _areas() if slash else area in _by_spelling()
+
+
 def zone_name(zone: tzinfo) -> str:
     return str(zone).removeprefix("UTC") or "UTC"
 
@@ -54,6 +60,11 @@ def _named(name: str) -> tzinfo:
         else "use an IANA name such as 'Europe/Paris', or an offset such as '+02:00'"
     )
     raise InvalidSchedule(f"{shown(name)} is not a time zone: {remedy}")
+
+
+@cache
+def _areas() -> set[str]:
+    return {name.partition("/")[0] for name in _by_spelling() if "/" in name}
 
 
 @cache

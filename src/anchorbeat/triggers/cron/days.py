@@ -74,6 +74,8 @@ def _chosen(fields: CronDays, month: int) -> tuple[int, ...]:
     for special in fields.days.specials:
         if special == "LW":
             by_day.add(max(_matching("* * 1-5", month)))
+        elif special.startswith("L-"):
+            by_day.update(whole[::-1][int(special[2:]) :][:1])
         elif special == "L" or int(special[:-1]) <= len(whole):
             by_day |= _matching(f"{special} * *", month)
     weekdays: Iterable[object] = (*fields.weekdays.numbers, *fields.weekdays.specials)
@@ -94,6 +96,8 @@ def _matching(fields: str, month: int) -> frozenset[int]:
 
 
 def _special_day(special: str) -> str:
+    if special.startswith("L-"):
+        return f"{describe.ordinal(-1 - int(special[2:]))} last day"
     if special.startswith("L"):
         return "last day" if special == "L" else "last weekday"
     return f"weekday nearest the {describe.ordinal(int(special[:-1]))}"

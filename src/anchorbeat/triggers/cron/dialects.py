@@ -1,4 +1,4 @@
-"""What other tools mean by six or seven cron fields, so that an error can give the equivalent."""
+"""What the schedules of Quartz, Spring, AWS and systemd are as five cron fields."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,11 @@ from anchorbeat.triggers import describe
 # A number in the weekday field, unless it is a step or says which one of the month.
 _WEEKDAY_NUMBER = re.compile(r"(?<![/#\d])\d+")
 _YEARS = re.compile(r"(\d{4})(?:-(\d{4}))?")
+_SYSTEMD = re.compile(
+    r"(?:ONCALENDAR ?= ?)?(?:(?P<weekday>[A-Z][A-Z,.-]+) )?"
+    r"(?:(?:\*-)?(?P<month>[\d*,./]+)(?P<direction>[-~])(?P<day>[\d*,./]+)(?: |$))?"
+    r"(?:(?P<hour>[\d*,./]+):(?P<minute>[\d*,./]+)(?::(?P<second>[\d*,./]+))?)?"
+)
 
 
 class Equivalent(NamedTuple):
@@ -32,6 +37,28 @@ def equivalents(fields: list[str]) -> Iterator[Equivalent]:
         # Spring wants both day fields to match, which five fields cannot always say.
         if len(fields) == 6 and {fields[3], fields[5]} & {"*", "?"}:
             yield from _translated("Spring", fields, sunday=0)
+
+
+def from_systemd(text: str) -> Equivalent | None:
+    """Return the equivalent of a calendar event, unless it has a year or could be plain words."""
+    text = " ".join(text.upper().split())
+    match = _SYSTEMD.fullmatch(text)
+    if not match or not re.search(r"\*|\d(/|\.\.)\d+:|:\d+/", text):
+        return None
+    field = {name: value.replace("..", "-") for name, value in match.groupdict("").items()}
+    day, weekday = field["day"] or "*", field["weekday"] or "*"
+    if field["direction"] == "~":
+        if not day.isdecimal():
+            return None
+        day = f"L-{int(day) - 1}"
+    if "*" not in (day, weekday):
+        # systemd wants both to match. Cron can say that of a weekday in one week of the month.
+        weeks = {f"{7 * n - 6}-{7 * n}": n for n in range(1, 5)}
+        if not (week := weeks.get(re.sub(r"\b0", "", day))) or not weekday.isalpha():
+            return None
+        day, weekday = "*", f"{weekday}#{week}"
+    fields = field["minute"] or "0", field["hour"] or "0", day, field["month"] or "*", weekday
+    return Equivalent("systemd", " ".join(fields), field["second"].replace("00", "0") or "0", "")
 
 
 def _translated(tool: str, fields: list[str], sunday: int) -> Iterator[Equivalent]:

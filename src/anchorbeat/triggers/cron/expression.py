@@ -16,7 +16,7 @@ from anchorbeat.triggers.calendar.days import Calendar, Times, day_of, month_of
 from anchorbeat.triggers.clocks.datetimes import DEFAULT_ANCHOR
 from anchorbeat.triggers.clocks.local_time import FixedTimes, RealTime
 from anchorbeat.triggers.cron.days import CronDays, read_days
-from anchorbeat.triggers.cron.dialects import equivalents
+from anchorbeat.triggers.cron.dialects import equivalents, from_systemd
 from anchorbeat.triggers.cron.fields import (
     DAY,
     FIELDS,
@@ -32,6 +32,9 @@ from anchorbeat.triggers.cron.fields import (
 from anchorbeat.triggers.intervals.durations import read_length
 
 _LONGEST_EXPRESSION = 1000
+_CRON = re.compile(r"@(?!EVERY| ?\d)|#|CRON ?\(|.*\*|[\dH?,/()-]+ [\dH#?,/()-]+( \S+){3}")
+_COMMAND = re.compile(r"(?:^| )[.~]?/|[>$|_]|\.[A-Z]")
+_WRAPPED = re.compile(r"CRON ?\( ?(.*?) ?\)")
 _LONG_PERIODS = {"WEEKLY": "* * {}", "MONTHLY": "{} * *", "YEARLY": "{0} {0} *"}
 _LONG_PERIODS["ANNUALLY"] = _LONG_PERIODS["YEARLY"]
 _ALIASES = {
@@ -125,16 +128,17 @@ def read_cron(expression: object, second: object = None, *, is_celerys: bool = F
 
 
 def looks_like_cron(text: str) -> bool:
-    return text.strip()[:1] in ("@", "#") or ("*" in text and len(text.split()) >= 5)
+    """An alias, a star, or a minute and an hour: no interval or phrase starts so."""
+    return bool(_CRON.match(_tidied(text[:_LONGEST_EXPRESSION])))
 
 
 @lru_cache(maxsize=4096)
 def _read_cron(expression: str, second: str, is_celerys: bool) -> Cron:
-    text = _tidied(expression)
+    text = _unwrapped(_tidied(expression))
     cron = Cron(_ALIASES.get(text, text), _tidied(second), is_celerys)
     try:
-        if (fields := len(cron.expression.split())) != len(FIELDS):
-            raise InvalidSchedule(_about_length(expression, fields))
+        if len(cron.expression.split()) != len(FIELDS):
+            raise InvalidSchedule(_about_length(expression, text))
         cron.for_entry(None)._read()
         _check_hashed_dates(cron)
     except InvalidSchedule as error:
@@ -155,19 +159,31 @@ def _tidied(text: str) -> str:
     return re.sub(" ?, ?", ",", " ".join(text.upper().split()))
 
 
-def _about_length(expression: str, fields: int) -> str:
-    if fields > len(FIELDS):
-        return f"it has {fields} fields, which tools read differently: {_in_five(expression)}"
-    if fields == 1 and looks_like_cron(expression):
+def _unwrapped(text: str) -> str:
+    """Only AWS writes cron(...) around six fields, so those can be read without a guess."""
+    if not (match := _WRAPPED.fullmatch(text)):
+        return text
+    found = (each for each in equivalents(match[1].split()) if each.tool == "AWS")
+    return next((each.expression for each in found if not each.bounds), match[1])
+
+
+def _about_length(expression: str, text: str) -> str:
+    if (fields := len(text.split())) > len(FIELDS):
+        return f"it has {fields} fields, which tools read differently: {_in_five(text)}"
+    if length := read_length(expression):
+        return f"it is a length of time: write every({str(length)!r})"
+    if systemd := from_systemd(text):
+        return f"it is from systemd: write {systemd}"
+    if fields == 1 and text[0] in "@#":
         return f"there is no such alias: use one of {', '.join(_ALIASES).lower()}"
-    if read_length(expression):
-        return f"it is a length of time: write every({shown(expression)})"
     return "write five fields (minute, hour, day of month, month, weekday), as in '0 9 * * MON'"
 
 
-def _in_five(expression: str) -> str:
+def _in_five(text: str) -> str:
+    if _COMMAND.search(text.split(maxsplit=len(FIELDS))[-1]):
+        return "if the rest is a command, leave it out"
     tools: dict[str, list[str]] = {}
-    for each in equivalents(_tidied(expression).split()):
+    for each in equivalents(text.split()):
         with suppress(InvalidSchedule):
             _read_cron(each.expression, each.second, False)
             tools.setdefault(str(each), []).append(each.tool)

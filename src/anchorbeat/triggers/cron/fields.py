@@ -42,7 +42,7 @@ _RANGE = re.compile(r"(?:\*|(\w+)(?:-(\w+))?)(?:/(\d+))?")
 
 class Choice(NamedTuple):
     numbers: tuple[int, ...]
-    # Days that depend on the month, in one spelling: L, LW, 15W, L5 and 5#3.
+    # Days that depend on the month, in one spelling: L, L-2, LW, 15W, L5 and 5#3.
     specials: tuple[str, ...]
 
 
@@ -98,6 +98,10 @@ def _hashed_choices(field: Field, item: str) -> tuple[str, ...]:
 def _special(field: Field, item: str) -> str | None:
     if field is DAY and item in ("L", "LW"):
         return item
+    if field is DAY and (match := re.fullmatch(r"L-(\d+)", item)):
+        if int(match[1]) > 30:
+            _refuse(field, item, "a month has at most 30 days before its last, so use L-1 to L-30")
+        return f"L-{int(match[1])}" if int(match[1]) else "L"
     if field is DAY and (match := re.fullmatch(r"(\d+)W", item)):
         return f"{_number(field, match[1])}W"
     if field is WEEKDAY and (match := re.fullmatch(r"L(\w+)|(\w+)L", item)):

@@ -21,7 +21,7 @@ _MOST_YEARS = 100
 _MONTHS = {"year": 12, "quarter": 3, "month": 1}
 _DAYS = {"fortnight": 14 * DAY, "week": 7 * DAY, "day": DAY}
 _ELAPSED = {"hour": HOUR, "minute": MINUTE, "second": SECOND, "millisecond": 1000, "microsecond": 1}
-_SPELLINGS = {
+SPELLINGS = {
     spelling: unit
     for unit, others in {
         "year": "y yr yrs yearly annually",
@@ -31,8 +31,8 @@ _SPELLINGS = {
         "week": "w wk wks weekly",
         "day": "d daily",
         "hour": "h hr hrs hourly",
-        "minute": "m min mins",
-        "second": "s sec secs",
+        "minute": "m min mins minutely",
+        "second": "s sec secs secondly",
         "millisecond": "ms msec",
         "microsecond": "us µs μs usec",
     }.items()
@@ -41,6 +41,8 @@ _SPELLINGS = {
 
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
 _TERM = re.compile(rf"{_NUMBER} ?([^\W\d]+)(?:,? and |, ?| )?")
+# As Go's cron and AWS write an interval.
+_OTHER_TOOLS = re.compile(r"@every (.+)|rate ?\( ?(.+?) ?\)")
 _LONE_M = re.compile(r"(?<![^\W\d])[mM](?![^\W\d])")
 _ISO_UNITS = ("year", "month", "week", "day", "hour", "minute", "second")
 _ISO = re.compile(
@@ -101,6 +103,8 @@ def duration(value: object, what: str) -> int:
 @lru_cache(maxsize=4096)
 def _from_text(value: str) -> Length | None:
     text = " ".join(value.lower().split()).removeprefix("every ")
+    if other_tools := _OTHER_TOOLS.fullmatch(text):
+        text = other_tools[1] or other_tools[2]
     terms = _text_terms(text.removeprefix("-"))
     if not terms:
         return None
@@ -128,14 +132,14 @@ def _may_mean_months(value: str, text: str, units: list[str]) -> bool:
 
 
 def _text_terms(text: str) -> Terms | None:
-    if text in _SPELLINGS:
-        return {_SPELLINGS[text]: Fraction(1)}
+    if text in SPELLINGS:
+        return {SPELLINGS[text]: Fraction(1)}
     if re.fullmatch(_NUMBER, text):
         return {"second": Fraction(text)}
     if match := _ISO.fullmatch(text):
         return {unit: Fraction(n) for unit, n in zip(_ISO_UNITS, match.groups(), strict=True) if n}
     found = _TERM.findall(text)
-    terms = {_SPELLINGS[word]: Fraction(n) for n, word in found if word in _SPELLINGS}
+    terms = {SPELLINGS[word]: Fraction(n) for n, word in found if word in SPELLINGS}
     return terms if len(terms) == len(found) and not _TERM.sub("", text) else None
 
 

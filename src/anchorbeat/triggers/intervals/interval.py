@@ -35,8 +35,7 @@ class Interval(Pattern):
 
     def describe(self, anchor: Anchor) -> str:
         months, step, on_calendar = self.length
-        length, local = str(self.length), anchor.local
-        parts = ["every", length.removeprefix("1 ") if length.count(" ") == 1 else length]
+        parts, local = [describe.period(str(self.length))], anchor.local
         if months and not step:
             day = describe.ordinal(local.day)
             parts.append(
