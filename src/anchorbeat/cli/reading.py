@@ -1,6 +1,5 @@
 """list, show, next and history."""
 
-import re
 import shlex
 from collections.abc import Sequence
 from datetime import datetime
@@ -12,10 +11,9 @@ from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, pr
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted, dated, distance
 from anchorbeat.control.views import EntryView, OutcomeView
-from anchorbeat.integration.declare import cron, every
+from anchorbeat.integration.declare.recurrence import Recurrence
+from anchorbeat.triggers import rule_from_text
 
-# An alias, a star, or a minute and an hour: no interval or phrase starts so.
-_CRON = re.compile(r"\s*[@#]|.*\*|\s*[\dH?,/()-]+\s+[\dH#?,/()-]+(\s|$)")
 _HOW_MANY = click.IntRange(1, 100_000)
 
 _at_option = click.option("--at", metavar="TIME", help="Look ahead from this time, not from now.")
@@ -100,7 +98,7 @@ def next_(
 ) -> None:
     """Show the coming runs of all entries, or of an expression.
 
-    EXPRESSION is a cron expression, an interval or a calendar phrase, in quotes.
+    EXPRESSION is cron, words, an interval, an RFC 5545 rule or a date and time, in quotes.
     """
     now = schedule.now()
     if expression is None:
@@ -119,7 +117,7 @@ def next_(
         return print_table(("PLANNED", "", "NAME", "TASK"), rows, shorten={"NAME", "TASK"})
     if prefix:
         raise click.UsageError("--prefix is for entries, not for an expression.")
-    trigger = cron(expression, tz=tz) if _CRON.match(expression) else every(expression, tz=tz)
+    trigger = Recurrence(rule_from_text(expression, tz=tz))
     words, times = schedule.preview(trigger, limit, at=at, name=name)
     if as_json:
         return print_json([{"planned": time.isoformat()} for time in times])
