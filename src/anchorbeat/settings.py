@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta, tzinfo
 from typing import Any, Self
 
+import tzdata
 from celery.utils.serialization import strtobool
 from tzlocal import get_localzone_name
 
@@ -26,8 +27,9 @@ class Settings:
     namespace: str = "celery"
     # None: every schedule.
     schedules: frozenset[str] | None = None
-    # In seconds.
-    claim_ttl: float | None = None
+    # For how many seconds a one-off that has run, or a run that was given up, is remembered.
+    claim_ttl: float = timedelta(days=7).total_seconds()
+    history_length: int = 30
     metrics_port: int | None = None
     metrics_address: str = "127.0.0.1"
     always_apply_async: bool = False
@@ -57,6 +59,11 @@ def app_zone(app: Any) -> tzinfo:
         return zone_of(conf.timezone or ("UTC" if conf.enable_utc else get_localzone_name()))
     except InvalidSchedule as error:
         raise InvalidSchedule(f"The setting timezone={error}") from None
+
+
+def zones_in_use(zone: tzinfo) -> str:
+    """Return a text that changes with the app's zone and with tzdata, and so with times of runs."""
+    return f"{zone} {tzdata.IANA_VERSION}"
 
 
 def _given(app: Any) -> dict[str, tuple[str, Any]]:
@@ -124,6 +131,12 @@ def _flag(value: Any) -> bool:
     return bool(strtobool(str(value).strip()))
 
 
+def _length(value: Any) -> int:
+    if not 0 < (length := int(str(value))) <= 1000:
+        raise ValueError
+    return length
+
+
 def _port(value: Any) -> int:
     if not 0 < (port := int(str(value))) < 65536:
         raise ValueError
@@ -140,6 +153,7 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "namespace": (_namespace, f'a name of at most {_LONGEST_NAMESPACE} bytes, such as "shop"'),
     "schedules": (_schedules, 'one or more names, such as ["default", "reports"], or None for all'),
     "claim_ttl": (_seconds, "seconds or a timedelta, above zero and up to ten years"),
+    "history_length": (_length, "a whole number from 1 to 1000"),
     "metrics_port": (_port, "a port from 1 to 65535, or None for no metrics"),
     "metrics_address": (_address, 'a host or an IP address with no port, such as "0.0.0.0"'),
     "always_apply_async": (_flag, "True or False"),

@@ -4,7 +4,6 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import tzinfo
 from functools import partial
 from threading import Event, Thread
 from typing import Any
@@ -25,7 +24,9 @@ from anchorbeat.model.alerts import logger
 from anchorbeat.model.brokers import addresses
 from anchorbeat.model.message import Publisher
 from anchorbeat.repository import Repository
-from anchorbeat.settings import Settings, app_zone
+from anchorbeat.repository.tables import FORMATS, check_format
+from anchorbeat.settings import Settings, app_zone, zones_in_use
+from anchorbeat.triggers.instants import SECOND
 
 _KEEPER_SECONDS = 1.0
 
@@ -39,29 +40,39 @@ class CelerySignals(Signals):
 
 
 def engine_context(
-    namespace: str, repository: Repository, publisher: Publisher, zone: tzinfo, **rest: Any
+    app: Celery, repository: Repository, publisher: Publisher, **rest: Any
 ) -> Context:
-    """Return a context that reads stored entries and fires signals as Celery does."""
-    read_entry = partial(load_entry, zone=zone)
-    return Context(namespace, repository, publisher, read_entry, signals=CelerySignals(), **rest)
+    """Return a context with an app's entries and settings, which fires signals as Celery does."""
+    settings, zone = Settings.of(app), app_zone(app)
+    return Context(
+        settings.namespace,
+        repository,
+        publisher,
+        declared_entries(app),
+        partial(load_entry, zone=zone),
+        zones_in_use(zone),
+        signals=CelerySignals(),
+        history_length=settings.history_length,
+        memory=round(settings.claim_ttl * SECOND),
+        **rest,
+    )
 
 
 class Runtime:
     def __init__(self, app: Celery) -> None:
         settings, repository = Settings.of(app), open_repository(app)
+        self._publisher = CeleryPublisher(app, settings.namespace)
         with _loading():
-            declared = declared_entries(app)
-        for mistake in quiet_mistakes(app, declared.values()):
+            context = engine_context(app, repository, self._publisher)
+        for mistake in quiet_mistakes(app, context.declared.values()):
             logger.warning("%s", mistake, extra={"event": "mistake"})
         with suppress(StoreUnavailable):  # The loop reports an outage, and outlives it.
-            repository.checked_format()
+            check_format(repository.get(FORMATS, "format"))
             for hazard in repository.hazards():
                 logger.warning("%s", hazard, extra={"event": "hazard"})
-        self._publisher = CeleryPublisher(app, settings.namespace)
-        context = engine_context(settings.namespace, repository, self._publisher, app_zone(app))
         context.offload, context.loading = Threads(partial(_as_user_code, app)).offload, _loading
         context.broker = addresses(app.conf.broker_write_url, app.conf.broker_transport_options)
-        self.replica = Replica(context, declared, settings.schedules)
+        self.replica = Replica(context, settings.schedules)
         self._closed = Event()
         Thread(target=self._keep_leases, name="anchorbeat-lease", daemon=True).start()
 

@@ -12,7 +12,6 @@ from urllib.parse import quote
 from celery import Celery
 from celery.app.backends import by_url
 from celery.exceptions import ImproperlyConfigured
-from kombu.utils import json as kombu_json
 
 from anchorbeat.errors import InvalidSetting, NoStore
 from anchorbeat.repository import Repository
@@ -32,7 +31,7 @@ _BARE_SQL = re.compile(r"(sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://")
 
 def open_repository(app: Any, store: Store | None = None) -> Repository:
     """Return the state that is kept in the app's store, or in the one that is given."""
-    return Repository(open_store(app) if store is None else store, kombu_json)
+    return Repository(open_store(app) if store is None else store)
 
 
 def open_store(app: Any) -> Store:

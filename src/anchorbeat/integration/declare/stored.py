@@ -11,10 +11,9 @@ from typing import Any
 
 from kombu.utils import json as kombu_json
 
+from anchorbeat.errors import CorruptRecord
 from anchorbeat.model.entry import Entry, Policy
-from anchorbeat.repository.codec import instant
-
-reader = lambda f: f
+from anchorbeat.repository.codec import UNREADABLE, instant
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.base import Rule
 
@@ -24,8 +23,10 @@ _encode = JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False).en
 decode = json.JSONDecoder(object_hook=object_hook).decode
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
-# Rows and exports say "deadline" for `starting_deadline`.
-_FIELDS = {field.name.removeprefix("starting_"): field for field in fields(Policy)}
+# In a row, "deadline" has always meant `starting_deadline`.
+_ROW_KEYS = {"starting_deadline": "deadline", "deadline": "run_deadline"}
+_FIELDS = {_ROW_KEYS.get(field.name, field.name): field for field in fields(Policy)}
+_OPTIONAL = {"deadline": int, "run_deadline": int, "pause_after": int, "renamed_from": str}
 
 
 def dump_entry(entry: Entry, rule: Rule) -> str:
@@ -47,9 +48,15 @@ def stamped(dumped: str, since: int) -> str:
     return f'{{"since":{since},{dumped[1:]}'
 
 
-@reader
 def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
-    data = decode(text)
+    try:
+        return _entry(name, decode(text), zone)
+    except UNREADABLE as error:
+        raise CorruptRecord(str(error)) from error
+
+
+def _entry(name: str, data: dict[str, Any], zone: tzinfo) -> Entry:
+    earlier = data.get("earlier", ())
     return Entry(
         name,
         rule_from_json(data["trigger"]).bind(name, zone),
@@ -61,11 +68,12 @@ def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
         data.get("canvas"),
         instant(data["since"]),
         stored=True,
+        earlier=tuple((rule_from_json(rule).bind(name, zone), instant(at)) for rule, at in earlier),
     )
 
 
 def unusual(policy: Policy) -> dict[str, Any]:
-    """Return what differs from the defaults, under the keys that rows and exports have."""
+    """Return what differs from the defaults, under the keys that rows have."""
     values = {key: getattr(policy, field.name) for key, field in _FIELDS.items()}
     return {key: value for key, value in values.items() if value != _FIELDS[key].default}
 
@@ -77,6 +85,6 @@ _unusual = lru_cache(maxsize=1024)(unusual)
 @lru_cache(maxsize=1024)
 def _policy(**values: Any) -> Policy:
     for name, value in values.items():
-        if type(value) is not (int if name == "deadline" else type(_FIELDS[name].default)):
+        if type(value) is not _OPTIONAL.get(name, type(_FIELDS[name].default)):
             raise ValueError(f"{name} cannot be {value!r}")
     return Policy(**{_FIELDS[name].name: value for name, value in values.items()})
