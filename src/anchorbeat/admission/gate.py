@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from anchorbeat.admission import rules
@@ -11,11 +11,27 @@ from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.members import WORKER_SILENCE, QueueReport, WorkerHeartbeat
 from anchorbeat.repository import Cache, Repository, Transaction, upgrade
-from anchorbeat.repository.tables import LATEST, META, QUEUES, RUNS, WORKERS, Meta, worker_key
-from anchorbeat.triggers.instants import DAY
+from anchorbeat.repository.tables import (
+    LATEST,
+    META,
+    QUEUES,
+    RUNS,
+    WORKERS,
+    Meta,
+    worker_index,
+    worker_key,
+)
+from anchorbeat.stores.base import END_OF_TIME
+from anchorbeat.triggers.instants import DAY, SECOND
+
+T = TypeVar("T")
 
 _QUEUE_MEMORY = 30 * DAY
 _GO = ("start", "untracked")
+_DROP = ("copy", "overlap")
+# How often the runs that the store says this worker holds are compared with those that it does.
+_AUDIT_PERIOD = 30 * SECOND
+_MOST_AUDITED = 500
 
 
 class Gate:
@@ -30,6 +46,10 @@ class Gate:
         # What to add to the uptime to get the store's time. None before the first heartbeat.
         self._store_offset: int | None = None
         self._failed_at: int | None = None
+        self._queues: tuple[str, ...] = ()
+        # The ids of the deliveries that this worker has asked for, and has not ended or dropped.
+        self._held: set[str] = set()
+        self._audited_at = clock.uptime()
         # Queue -> when the newest run received from it was sent.
         self._reached: dict[str, int] = {}
 
@@ -46,8 +66,7 @@ class Gate:
 
         True asks to start it at once, and False only to hold it.
         """
-        verdicts: list[Verdict] = self._guarded(partial(self._exchange, ended, wanted))
-        return verdicts
+        return self._guarded(partial(self._exchange, ended, wanted))
 
     def last_success(self, delivery: Delivery) -> int | None:
         """Return the planned time of the newest earlier success, as of the last exchange."""
@@ -67,6 +86,7 @@ class Gate:
             self._repository.transact(lambda tx: tx.put(WORKERS, worker_key(self.name), dead))
 
     def _heartbeat(self, queues: tuple[str, ...], cut_off: tuple[str, ...]) -> None:
+        self._queues = queues
         self._meta = self._repository.get(META, "store")
         now = self._repository.now()
         self._store_offset = now - self._clock.uptime()
@@ -80,13 +100,23 @@ class Gate:
 
         if self._meta:
             self._repository.transact(write)
+            if self._clock.uptime() - self._audited_at >= _AUDIT_PERIOD:
+                self._audit()
+
+    def _audit(self) -> None:
+        """End the steps that are long over here, if the store has lost the report of that."""
+        cache, now, index = Cache(), self._clock.now(), worker_index(self.name)
+        keys = self._repository.due_keys(RUNS, index, cache, until=END_OF_TIME, limit=_MOST_AUDITED)
+        disown = partial(rules.disown, worker=self.name, held=self._held, now=now)
+        self._repository.transact_all([partial(disown, key=key) for key in keys], cache)
+        self._audited_at = self._clock.uptime()
 
     def _exchange(
         self, ended: Sequence[tuple[Delivery, Ending]], wanted: Sequence[tuple[Delivery, bool]]
     ) -> list[Verdict]:
         stores = {delivery.header.store for delivery, _ in wanted} - {""}
         if self._store_offset is None or stores - {self._meta and self._meta.identity}:
-            self._heartbeat((), ())
+            self._heartbeat(self._queues, ())  # It may be a new store.
         offset, uptime = self._store_offset or 0, self._clock.uptime()
         failed_at = 0 if self._failed_at is None else self._failed_at + offset
         worker = rules.Worker(self.name, self._clock.now(), uptime + offset, failed_at)
@@ -105,8 +135,13 @@ class Gate:
             self._cache.guess(RUNS, header.key, rules.queued_record(header))
             self._reached[queue] = max(header.sent_at, self._reached.get(queue, 0))
             jobs.append(partial(self._take, delivery, worker, starts))
+        asked = [delivery.id for delivery, _ in wanted]
+        self._held.update(asked)  # The store may apply this although its answer never comes.
         verdicts = self._repository.transact_all(jobs, self._cache)[first_verdict:]
-        return self._under_old_rules(wanted, verdicts, worker)
+        verdicts = self._under_old_rules(wanted, verdicts, worker)
+        self._held -= {delivery.id for delivery, _ in ended} - set(asked)
+        self._held -= {i for i, verdict in zip(asked, verdicts, strict=True) if verdict in _DROP}
+        return verdicts
 
     def _under_old_rules(
         self, wanted: Sequence[tuple[Delivery, bool]], verdicts: list[Verdict], worker: rules.Worker
@@ -139,7 +174,7 @@ class Gate:
     def _is_ours(self, delivery: Delivery) -> bool:
         return self._meta is not None and delivery.header.store == self._meta.identity
 
-    def _guarded(self, action: Callable[[], Any]) -> Any:
+    def _guarded(self, action: Callable[[], T]) -> T:
         try:
             return action()
         except StoreUnavailable:

@@ -2,14 +2,16 @@
 
 A message starts only if its step is open. A run with no record is open only while the scheduler
 has not passed it: from then on it has a record until it has ended. So a copy never runs, however
-late it comes, and a store that has gone back in time makes no worker drop a real run.
+late it comes. The exception is a message whose record the store is known to have lost, by going
+back in time: it may be a real run, so it starts.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from anchorbeat.admission.delivery import Delivery, Ending, Verdict
 from anchorbeat.model.header import Header
-from anchorbeat.model.record import Latest, RunRecord, Step, part_of
+from anchorbeat.model.record import Latest, RunKey, RunRecord, Step, part_of
 from anchorbeat.repository import Transaction
 from anchorbeat.repository.tables import (
     GIVEN_UP,
@@ -19,6 +21,7 @@ from anchorbeat.repository.tables import (
     PROGRESS,
     RUNS,
     WORKERS,
+    Meta,
     worker_key,
 )
 
@@ -45,6 +48,7 @@ def take(tx: Transaction, delivery: Delivery, worker: Worker, *, starts: bool) -
             return verdict
     if record.recorded_as:
         tx.put(GIVEN_UP, header.key, None)
+    record.reopen(header.later)
     if record.is_cancelled:
         record.end(header.step, "revoked", worker.now, "Cancelled", header.later)
         tx.put(RUNS, header.key, record)
@@ -61,6 +65,7 @@ def take(tx: Transaction, delivery: Delivery, worker: Worker, *, starts: bool) -
         step.state, record.started_at = "running", record.started_at or worker.now
     else:
         step.state = "prefetched"
+    # A worker may take back a "running" that it wrote ahead of time.
     if step.state == "prefetched" and len(record.steps) == 1 and not step.attempt:
         record.started_at = None
     record.item, record.task_id = header.item, header.run_id
@@ -80,6 +85,7 @@ def finish(tx: Transaction, delivery: Delivery, worker: Worker, ending: Ending) 
         return
     if record.recorded_as:
         tx.put(GIVEN_UP, header.key, None)
+    record.reopen(header.later)
     goes_on = ending.state in ("queued", "retrying")
     if goes_on and record.is_cancelled:
         ending, goes_on = ending._replace(state="revoked", error="Cancelled"), False
@@ -98,6 +104,19 @@ def finish(tx: Transaction, delivery: Delivery, worker: Worker, ending: Ending) 
         latest.add_success(header.planned)
         tx.put(LATEST, key, latest)
     tx.put(RUNS, header.key, record)
+
+
+def disown(tx: Transaction, key: RunKey, worker: str, held: Collection[str], now: int) -> None:
+    """End the steps that a record gives to a worker that no longer has their deliveries."""
+
+    def stale(record: RunRecord | None) -> list[int]:
+        steps = record.steps.items() if record else ()
+        return [n for n, s in steps if s.is_held and s.worker == worker and s.delivery not in held]
+
+    if stale(tx.peek(RUNS, key)) and (record := tx.get(RUNS, key)):
+        for number in stale(record):
+            record.end(number, "untracked", now, "The store has lost the report of its end")
+        tx.put(RUNS, key, record)
 
 
 def queued_record(header: Header) -> RunRecord:
@@ -122,10 +141,12 @@ def _without_record(tx: Transaction, header: Header) -> RunRecord | None:
         passed = progress.position if progress else None
     if record := tx.get(GIVEN_UP, key):
         return record
-    if passed is None:
-        meta = tx.get(META, "store")
-        passed = meta.forgotten if meta else 0
-    return None if key.position <= passed else queued_record(header)
+    if passed is None or key.position <= passed:
+        meta = tx.get(META, "store") or Meta("")
+        has_ended = passed is not None or key.position <= meta.forgotten
+        if has_ended and not meta.lost_after < header.sent_at <= meta.lost_until:
+            return None
+    return queued_record(header)
 
 
 def _add_steps(record: RunRecord, header: Header) -> None:
@@ -139,11 +160,13 @@ def _add_steps(record: RunRecord, header: Header) -> None:
 def _rival_verdict(tx: Transaction, step: Step, delivery: Delivery, worker: Worker) -> Verdict:
     """Judge a delivery that does not hold its step."""
     is_same_message = delivery.header.token == step.token
-    if delivery.attempt != step.attempt:
+    if delivery.attempt != step.attempt:  # A retry may overtake the report of the attempt before.
         has_ended = step.state in ("succeeded", "failed", "revoked", "expired", "skipped")
         return "start" if delivery.attempt > step.attempt and not has_ended else "copy"
     if step.state in ("queued", "lost", "untracked"):
         return "copy" if step.state == "untracked" and step.delivery else "start"
+    if step.state == "skipped" and step.was_never_received:
+        return "start"  # It was thought to need a step that was interrupted.
     if step.state == "prefetched":
         # The broker has taken it back from that worker, which will find that it may not start.
         return "start" if is_same_message else "copy"

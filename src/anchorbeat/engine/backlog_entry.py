@@ -96,10 +96,7 @@ class BacklogEntry:
         if fan_out := self._fan_out:
             fan_out.settle(message, error, reason)
             self._has_progressed |= not error or reason is not None
-            progress = self.loaded.progress
-            if message.item and not error and progress.begun is None:
-                progress.begun, self._has_moved = message.planned, True
-            elif error and not reason:
+            if error and not reason:
                 self._hold_back(message.planned, error, now, notes)
         elif self._error:
             pass  # An earlier run is held back, so this one will be sent again, after it.
@@ -184,6 +181,12 @@ class BacklogEntry:
                 self._hold_back(run.planned, error, now, notes)
             return []
         self._has_progressed |= fan_out.has_progressed
+        if messages and messages[0].item and self.loaded.progress.begun is None:
+            # No item leaves before this is checkpointed, so that any later leader sends the rest.
+            self.loaded.progress.begun = run.planned
+            self._has_moved = self._has_progressed = True
+            fan_out.put_back(messages)
+            return []
         if fan_out.has_just_gone_silent():
             detail = "its `when`, `for_each` or lazy argument has not answered for a minute"
             self._delayed(run.planned, now, detail, notes)

@@ -30,7 +30,7 @@ class Chores:
         self._context, self._electors = context, electors
         self.recovery, self._auditor = Recovery(context), housekeeping.Auditor(context)
         self._chores = [
-            _Chore(self._recover, 5 * SECOND),
+            _Chore(self.recover, 5 * SECOND),
             _Chore(self.settle, SECOND),
             _Chore(self._keep_house, 10 * SECOND),
         ]
@@ -51,7 +51,8 @@ class Chores:
             list(self._job(chore))
 
     def settle(self) -> bool:
-        return any([settler.settle(self._context, schedule) for schedule in self._led()])  # noqa: C419
+        has_more = [settler.settle(self._context, schedule) for schedule in self._led()]
+        return any(has_more)
 
     def _job(self, chore: _Chore) -> Iterator[None]:
         try:
@@ -67,13 +68,13 @@ class Chores:
         dispatchers = ((each.schedule, each.dispatcher) for each in list(self._electors.values()))
         return {schedule: one.store_identity for schedule, one in dispatchers if one}
 
-    def _recover(self) -> bool:
-        if led := self._led():
-            try:
-                self.recovery.run(list(led), next(iter(led.values())))
-            except StoreUnavailable:
-                self.recovery.note_store_failure()
-                raise
+    def recover(self) -> bool:
+        led = self._led()
+        try:
+            self.recovery.run(list(led), next(iter(led.values()), ""))
+        except StoreUnavailable:
+            self.recovery.note_store_failure()
+            raise
         return False
 
     def _keep_house(self) -> bool:

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from anchorbeat.errors import CorruptRecord
 from anchorbeat.model.alerts import Alerts
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
@@ -14,7 +13,7 @@ from anchorbeat.model.history import DEFAULT_LENGTH
 from anchorbeat.model.members import Survey
 from anchorbeat.model.message import Publisher
 from anchorbeat.repository import Repository
-from anchorbeat.repository.codec import report_damage
+from anchorbeat.repository.codec import UNREADABLE, report_damage
 from anchorbeat.triggers.instants import DAY, SECOND
 
 
@@ -46,7 +45,7 @@ class Context:
     declared: Mapping[str, Entry]
     read_entry: Callable[[str, str], Entry]
     # Stands for the app's zone and the version of tzdata.
-    zones: str = ""
+    zones: str = "unknown"
     clock: Clock = field(default_factory=Clock)
     signals: Signals = field(default_factory=Signals)
     # For finding lost runs and sending them again, away from the loop.
@@ -78,6 +77,6 @@ class Context:
             return self.declared.get(name)
         try:
             return self.read_entry(name, stored)
-        except CorruptRecord as error:
+        except UNREADABLE as error:
             report_damage(f"The stored entry {name!r} ({error})", "Add it again, or remove it.")
             return None

@@ -18,6 +18,7 @@ from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import hold_on
 from anchorbeat.repository import runs, upgrade
 from anchorbeat.repository.tables import DECLARED, INBOX, NOTES, Note, index, note_key
+from anchorbeat.stores.base import END_OF_TIME
 from anchorbeat.triggers.instants import SECOND
 
 BATCH = 2000
@@ -61,13 +62,13 @@ class Dispatcher:
 
         on_time = self._take_due(now)
         errors = self._send_on_time(on_time, now)
-        late: list[OutgoingMessage] = []
-        if not errors and not self.entries.has_due_runs(now):
+        serves_backlog = not errors and not self.entries.has_due_runs(now)
+        if serves_backlog:
             late = self.entries.backlog.offer(now, BATCH - len(on_time), self._notes)
             errors = self._send_late(late, now)
         self.entries.end_turns(now, self._notes)
 
-        if errors or late or not self._is_in_burst(now):
+        if errors or serves_backlog or not self._is_in_burst(now):
             self._save(now)
         if outage := next((error for error in errors if error.kind == "outage"), None):
             raise BrokerUnavailable(outage.detail)
@@ -92,7 +93,7 @@ class Dispatcher:
         context, entries = self._context, self.entries
         inbox = index("changed", self._schedule)
         # A bulk import that is due far ahead waits until nothing else is to be done.
-        until = entries.horizon(now) if entries.has_due_runs(now) else 2**59
+        until = entries.horizon(now) if entries.has_due_runs(now) else END_OF_TIME
         items = context.repository.due(INBOX, inbox, until=until, limit=_INBOX_ITEMS)
         if not items:
             return False
@@ -104,7 +105,7 @@ class Dispatcher:
             taken.append(key)
             if item and not item.names:
                 entries.read_holds(now)
-            elif item and item.indexed_in != (context.zones or None):
+            elif item and item.indexed_in != context.zones:
                 names.update(dict.fromkeys(item.names))
             elif item and due <= entries.horizon(now):
                 indexed += item.names
@@ -128,7 +129,7 @@ class Dispatcher:
             self._checkpointer.save()
 
     def _take_due(self, now: int) -> list[OutgoingMessage]:
-        """Take up to a batch of runs off the timetable, and return those that can simply be sent."""
+        """Take a batch of runs off the timetable, and return those that can simply be sent."""
         entries, messages = self.entries, list[OutgoingMessage]()
         loaded, pop, holds = entries.loaded, entries.timetable.pop, entries.holds
         watched = self._context.clock.watching_since(now)
@@ -178,9 +179,8 @@ class Dispatcher:
             try:
                 upgrade.end_unreported(context.repository, context.claims_until, exclusive, now)
                 turns = runs.take_turns(self._context.repository, exclusive, now)
-                results = {
-                    m: SendError("busy") for m, ok in zip(exclusive, turns, strict=True) if not ok
-                }
+                pairs = zip(exclusive, turns, strict=True)
+                results = {message: SendError("busy") for message, may_go in pairs if not may_go}
             except StoreUnavailable as error:
                 results = dict.fromkeys(exclusive, SendError("refused", str(error)))
         free = [message for message in messages if message not in results]
@@ -230,4 +230,4 @@ class Dispatcher:
 
 
 def _is_paused(one: LoadedEntry, planned: int) -> bool:
-    return not one.pauses[-1].is_before(planned) or any(p.until is None for p in one.pauses)
+    return not all(pause.is_before(planned) for pause in one.pauses)

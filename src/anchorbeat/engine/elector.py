@@ -15,7 +15,7 @@ from anchorbeat.model.checkpoint import Checkpoint
 from anchorbeat.model.members import Heartbeat
 from anchorbeat.repository import Transaction, Writes, upgrade
 from anchorbeat.repository.codec import report_damage
-from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, HEARTBEATS, LEASES, STANDBYS
+from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, HEARTBEATS, LEASES, META, STANDBYS
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
 
@@ -102,26 +102,31 @@ class Elector:
     def _acquire(self, heartbeat: Heartbeat | None, now: int) -> None:
         context, schedule, last_seen = self._context, self.schedule, self._last_seen
         self._store_identity = upgrade.ensure_current(context.repository).identity
-        stored: Checkpoint | None = None
-        was_led, handover = False, None
+        remembered = self._remembered
+        checkpoint, has_lost_writes, handover = Checkpoint(), False, None
 
         def read_checkpoint(tx: Transaction) -> None:
-            nonlocal stored, was_led, handover
+            nonlocal checkpoint, has_lost_writes, handover
             was_led = last_seen is not None or tx.peek(LEASES, schedule) is not None
             stored, handover = tx.get(CHECKPOINTS, schedule), tx.peek(HANDOVERS, schedule)
+            fresh = Checkpoint(now if was_led else 0, indexed_in=context.zones)
+            checkpoint = stored or last_seen or fresh
             # Written back, so that the row is exactly what the leader's commits will expect.
-            tx.put(CHECKPOINTS, schedule, stored or last_seen or Checkpoint(now * was_led))
+            tx.put(CHECKPOINTS, schedule, checkpoint)
+            has_lost_writes = stored.serial < (last_seen or stored).serial if stored else was_led
+            if has_lost_writes:
+                # Without a recollection those runs are sent again, and so get new records.
+                lost_after = (stored.reached if stored else 0) if remembered else now
+                _note_lost_records(tx, lost_after, now)
 
         if not self.lease.acquire(heartbeat, read_checkpoint):
             return
-        checkpoint = stored or last_seen or Checkpoint(now * was_led)
-        self._recollection = None
-        if was_led and (stored is None or stored.serial < (last_seen or stored).serial):
+        self._recollection = remembered if has_lost_writes else None
+        if has_lost_writes:
             report_damage(
                 f"The latest state of schedule {schedule!r}",
                 "The store has lost writes or gone back in time. What it lists now is what runs.",
             )
-            self._recollection = self._remembered
         self._checkpointer = Checkpointer(context, self.lease, schedule, checkpoint, handover)
         self._is_reconciled, self._compared_with = False, None
         context.alerts.clear(reconcile.entries_subject(schedule))
@@ -205,3 +210,11 @@ class Elector:
     @cached_property
     def _digest(self) -> str:
         return declared.digest(reconcile.code_entries(self._context, self.schedule))
+
+
+def _note_lost_records(tx: Transaction, after: int, until: int) -> None:
+    """Tell workers that a message sent in a span may be a real run although it has no record."""
+    if meta := tx.get(META, "store"):
+        # Several schedules may each find out about the same loss.
+        after = min(after, meta.lost_after) if meta.lost_until > after else after
+        tx.put(META, "store", meta._replace(lost_after=after, lost_until=until))

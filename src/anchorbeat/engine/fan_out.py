@@ -33,7 +33,7 @@ class FanOut:
         return not self._is_exhausted and self._call.has_just_gone_silent()
 
     def next_messages(self, room: int) -> list[OutgoingMessage]:
-        """Return those that are ready. Raise what the user's code did, after all that came before."""
+        """Return those that are ready. Once all have gone, raise what the user's code did."""
         try:
             while len(self._put_back) + len(self._unchecked) < room:
                 if self._is_exhausted or self._raised or (message := self._call.next()) is None:
@@ -48,6 +48,9 @@ class FanOut:
         messages, self._put_back = self._put_back, []
         return messages + self._not_yet_sent()
 
+    def put_back(self, messages: list[OutgoingMessage]) -> None:
+        self._put_back += messages
+
     def settle(
         self, message: OutgoingMessage, error: SendError | None, skip: Reason | None
     ) -> None:
@@ -60,11 +63,8 @@ class FanOut:
 
     def outcomes(self, now: int, error: str) -> Iterator[Outcome]:
         """Yield what the records of its messages do not say. `error` has cut it short."""
-        name, planned, has_items = (
-            self.run.entry.name,
-            self.run.planned,
-            self.run.entry.policy.for_each,
-        )
+        name, planned = self.run.entry.name, self.run.planned
+        has_items = self.run.entry.policy.for_each is not None
         for (reason, detail), count in self._skipped.items():
             what = f"{count} of its messages" if has_items else ""
             yield Outcome.of(name, reason, planned, now, ": ".join(filter(None, [what, detail])))
@@ -84,6 +84,4 @@ class FanOut:
             return []
         self._unchecked, self.has_progressed = [], bool(recorded)
         self._sent += len(recorded)
-        return (
-            [message for message in messages if message.key not in recorded] if keys else messages
-        )
+        return [each for each in messages if each.key not in recorded] if recorded else messages

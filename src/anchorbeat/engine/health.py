@@ -1,6 +1,7 @@
 """What follows from an entry's history: failing, paused after failures, overdue."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from anchorbeat.engine.context import Context
 from anchorbeat.model import deadlines
@@ -21,7 +22,7 @@ from anchorbeat.repository.tables import (
     Deadline,
     new_key,
 )
-from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.triggers.instants import MINUTE, to_datetime
 
 _NEVER = 2**59
 
@@ -33,33 +34,41 @@ def will_read(tx: Transaction, name: str, entry: Entry | None) -> None:
 
 
 def update(
-    tx: Transaction, entry: Entry | None, history: History, failures: int, schedule: str, now: int
+    tx: Transaction, entry: Entry | None, history: History, failures: int, now: int
 ) -> list[int]:
     """`failures` is the count before the latest runs. Return the runs that are newly overdue."""
     name = history.name
     if bool(history.failures) != bool(failures):
         tx.put(FAILING, name, "1" if history.failures and entry else None)
-    if (
-        entry
-        and (limit := entry.policy.pause_after)
-        and history.failures // limit > failures // limit
-    ):
+    # After a resume it takes as many failures again.
+    limit = entry and entry.policy.pause_after
+    if entry and limit and history.failures // limit > failures // limit:
         _pause(tx, entry, history.failures, now)
     if entry is None or entry.policy.deadline is None:
         if tx.peek(DEADLINES, name):
             history.excused = None
             tx.put(DEADLINES, name, None)
         return []
+    return _watch_deadline(tx, entry, history, now)
+
+
+def _watch_deadline(tx: Transaction, entry: Entry, history: History, now: int) -> list[int]:
+    name = history.name
     row = tx.get(DEADLINES, name)
-    since = row.since if row else None
+    # The first run is planned after `since`, except that a one-off may be planned at it.
+    since = row.since - entry.trigger.once if row and row.since is not None else None
     if history.excused is None:
         # Runs from before the deadline was set are not held to it.
-        history.excused = now if since is None or history.outcomes[1:] else since - 1
+        history.excused = now if since is None or history.outcomes[1:] else since
     elif since is not None:
-        history.excused = max(history.excused, since - 1)
+        history.excused = max(history.excused, since)
     pauses = tx.peek(PAUSES, name) or ()
-    lateness = deadlines.judge(entry, history, pauses, now)
-    if (first := deadlines.first_awaited(entry, history, pauses)) is not None:
+    try:
+        lateness = deadlines.judge(entry, history, pauses, now)
+        first = deadlines.first_awaited(entry, history, pauses)
+    except Exception:  # From the user's own trigger, which the loop reports.
+        lateness, first = deadlines.Lateness(row.overdue if row else None, [], now + MINUTE), None
+    if first is not None:
         history.excused = min(first - 1, now)  # The skips that excuse it may leave the history.
     history.reported = max([history.reported, *lateness.unreported])
     due = lateness.next_check or _NEVER
@@ -70,28 +79,23 @@ def update(
 def signal(
     context: Context, entry: Entry | None, finished: Sequence[Outcome], overdue: Sequence[int]
 ) -> None:
-    if context.signals.is_heard("run_finished"):
-        for outcome in finished:
-            name, planned = outcome.name, outcome.last
-            run = (
-                Run.of(name, entry.trigger, planned)
-                if entry
-                else Run(name, to_datetime(planned), None, None)
-            )
-            task_id = outcome.task_id or run_id(context.namespace, name, outcome.position)
-            context.signals.send(
-                "run_finished",
-                name,
-                run=run,
-                state=outcome.state,
-                task_id=task_id,
-                error=outcome.first_error,
-            )
-    if entry and context.signals.is_heard("run_overdue"):
+    signals = context.signals
+    for outcome in finished if signals.is_heard("run_finished") else ():
+        name, state, error = outcome.name, outcome.state, outcome.first_error
+        run = _run_of(name, entry, outcome.last)
+        task_id = outcome.task_id or run_id(context.namespace, name, outcome.position)
+        signals.send("run_finished", name, run=run, state=state, task_id=task_id, error=error)
+    if entry and signals.is_heard("run_overdue"):
         for planned in overdue:
-            context.signals.send(
-                "run_overdue", entry.name, run=Run.of(entry.name, entry.trigger, planned)
-            )
+            signals.send("run_overdue", entry.name, run=_run_of(entry.name, entry, planned))
+
+
+def _run_of(name: str, entry: Entry | None, planned: int) -> Run:
+    """A run has no neighbours if its entry has gone, or if the user's own trigger raises."""
+    with suppress(Exception):
+        if entry:
+            return Run.of(name, entry.trigger, planned)
+    return Run(name, to_datetime(planned), None, None)
 
 
 def report(

@@ -30,15 +30,16 @@ from anchorbeat.triggers.instants import HOUR
 
 _PAGE = 500
 _AUDITED_AT_ONCE = 200
+_EXPIRING: tuple[Codec[Any, Any], ...] = (GIVEN_UP, LATEST, QUEUES)
 
 
 def sweep(context: Context, store_identity: str) -> bool:
     """Delete a page of each kind of row that expires, and return whether more is left."""
     repository, cache, now = context.repository, Cache(), context.clock.now()
     jobs, pages = [partial(_restore_identity, store_identity)], []
-    for codec in (GIVEN_UP, LATEST, QUEUES):
-        keys = repository.due_keys(codec, ALL, cache, until=now, limit=_PAGE)  # type: ignore[arg-type]
-        jobs += [partial(_delete, codec, key, cache.last_seen(codec, key)) for key in keys]  # type: ignore[arg-type]
+    for codec in _EXPIRING:
+        keys = repository.due_keys(codec, ALL, cache, until=now, limit=_PAGE)
+        jobs += [partial(_delete, codec, key, cache.last_seen(codec, key)) for key in keys]
         pages.append(len(keys))
     ended = [(key, hold) for key, hold in repository.scan(HOLDS) if not hold.is_in_force(now)]
     jobs += [partial(_delete, HOLDS, key, hold) for key, hold in ended]
@@ -83,8 +84,9 @@ def _forget(
         if entry and is_back:
             tx.put(INBOX, new_key(), Changed([name], entry.policy.schedule))
         return
-    for codec in (PROGRESS, DECLARED, PAUSES, *[ENTRIES] * bool(entry)):
-        tx.put(codec, name, None)
+    tx.delete(name, PROGRESS, DECLARED, PAUSES)
+    if entry:  # A one-off whose run did not end well.
+        tx.delete(name, ENTRIES)
     runs.forget_outcomes(tx, name)
     # From here on it is this instant that keeps copies of the entry's runs from starting.
     if progress and (meta := tx.get(META, "store")) and progress.position > meta.forgotten:
@@ -92,7 +94,7 @@ def _forget(
 
 
 class Auditor:
-    """Walks slowly through all entries, and has the leader take in any that has lost its progress."""
+    """Walks slowly through all entries, and tells the leader of any that has lost its progress."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

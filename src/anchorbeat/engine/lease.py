@@ -114,8 +114,9 @@ class LeaseKeeper:
         if held is not None:
             writes.expect(LEASES, schedule, held)
             writes.put(LEASES, schedule, None if for_good else held._replace(holder=None))
-            for codec in (HEARTBEATS, CHECKPOINTS, HANDOVERS) if for_good else (HEARTBEATS,):
-                writes.put(codec, schedule, None)
+            writes.delete(schedule, HEARTBEATS)
+            if for_good:
+                writes.delete(schedule, CHECKPOINTS, HANDOVERS)
         elif self._stood_by_at > -_CLOCK_READING_LASTS:
             writes.put(STANDBYS, self._standby_key, None)
         if writes:

@@ -12,9 +12,10 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Pauses
 from anchorbeat.model.progress import Phase, Progress
-from anchorbeat.repository import Repository
+from anchorbeat.repository import Repository, runs
 from anchorbeat.repository.codec import report_damage
 from anchorbeat.repository.tables import DEADLINES, ENTRIES, PAUSES, PROGRESS, Deadline, index
+from anchorbeat.stores.base import END_OF_TIME
 
 PAGE = 2000
 
@@ -39,6 +40,15 @@ class Recollection(NamedTuple):
     progress: Mapping[str, Progress]
 
 
+def rebuilt_progress(repository: Repository, entry: Entry, reached: int) -> Progress:
+    """Stand in for a lost row. Without a history, the entry goes on from `reached`."""
+    report_damage(f"The progress of {entry.name!r}", "It goes on from its last recorded run.")
+    outcomes = runs.history_of(repository, entry.name).outcomes
+    passed = [each.last for each in outcomes if each.kind == "sent" or each.is_skip]
+    passed += [each.at for each in outcomes if each.kind == "edited"]
+    return Progress(max(passed, default=reached), None, entry.policy.schedule)
+
+
 class Cursor:
     """A place in one index. Every row up to it has been loaded."""
 
@@ -59,6 +69,10 @@ class Cursor:
     def move_past(self, page: Sequence[tuple[int, str, object]], until: int) -> None:
         self._after = page[-1][:2] if len(page) == PAGE else (until + 1, "")
 
+    @property
+    def is_at_end(self) -> bool:
+        return self.instant > END_OF_TIME
+
     def rewind(self) -> None:
         self._after = None
 
@@ -72,8 +86,9 @@ class Loader:
         self._context, self._checkpointer = context, checkpointer
         self._schedule = checkpointer.schedule
         self.recollection = recollection
-        # An entry whose progress has been lost goes on from here.
-        self.fallback = checkpointer.checkpoint.reached
+        # How far the schedule had got when this leader began, or 0 if it is the first.
+        self._reached = checkpointer.checkpoint.reached
+        self._started = context.clock.now()
 
     def load(
         self,
@@ -84,11 +99,14 @@ class Loader:
     ) -> list[LoadedEntry]:
         """Load rows of an index."""
         declared, names = self._context.declared, [name for _, name, _ in rows]
-        tables = [PAUSES] if all(name in declared for name in names) else [PAUSES, ENTRIES]
-        pauses, *stored = self._context.repository.get_from(tables, names)  # type: ignore[arg-type]
+        repository = self._context.repository
+        if all(name in declared for name in names):
+            pauses, stored = repository.get_many(PAUSES, names), dict[str, str]()
+        else:
+            pauses, stored = repository.get_from([PAUSES, ENTRIES], names)
         loaded = []
         for due, name, progress in rows:
-            entry = self._ours(name, stored[0].get(name) if stored else None, progress, now)
+            entry = self._ours(name, stored.get(name), progress, now)
             if entry:
                 # A row that cannot be read still has its place in the index.
                 before = progress.position if progress else None
@@ -96,10 +114,9 @@ class Loader:
                 progress = progress or Progress(since, None, self._schedule)
                 progress.phase, progress.due = phase, due
                 self._recollect(entry, progress)
-                loaded.append(
-                    one := self._loaded(entry, progress, pauses.get(name, ()), now, notes)
-                )
+                one = self._loaded(entry, progress, pauses.get(name, ()), now, notes)
                 one.is_changed |= progress.position != before
+                loaded.append(one)
         return loaded
 
     def load_changed(self, names: list[str], now: int, notes: list[Outcome]) -> list[LoadedEntry]:
@@ -135,6 +152,7 @@ class Loader:
     def _ours(
         self, name: str, text: str | None, progress: Progress | None, now: int
     ) -> Entry | None:
+        """Return the entry if it is this schedule's. Take one that is gone out of the index."""
         entry = self._context.entry(name, text)
         is_gone = entry is None and text is None
         if is_gone and progress and progress.schedule == self._schedule and not progress.renamed_to:
@@ -147,12 +165,13 @@ class Loader:
         return entry if entry and entry.policy.schedule == self._schedule else None
 
     def _restart(self, entry: Entry, now: int) -> Progress:
-        if entry.stored and (entry.since > self.fallback or entry.trigger.once):
+        if entry.stored and (entry.since > self._reached or entry.trigger.once):
             return Progress.start(entry, entry.since)
-        report_damage(f"The progress of {entry.name!r}", "It goes on from the checkpoint.")
-        return Progress(min(self.fallback or now, now), None, self._schedule)
+        reached = min(self._reached or self._started, now)
+        return rebuilt_progress(self._context.repository, entry, reached)
 
     def _recollect(self, entry: Entry, progress: Progress) -> None:
+        """Pass the runs that this replica has sent, if the store has forgotten them."""
         if self.recollection is None:
             return
         reached, known = self.recollection

@@ -1,4 +1,4 @@
-"""Asking what is due of an entry in the backlog. A user's own trigger is asked away from the loop."""
+"""What is due of an entry in the backlog. A user's own trigger is asked away from the loop."""
 
 from collections.abc import Iterator
 
@@ -70,11 +70,8 @@ class Planner:
             # Triggers of one class share threads.
             kind = trigger.describe() if isinstance(trigger, Polled) else trigger.fingerprint
             job = self._answers(progress.position, now, pauses, most)
-            self._call, self._answer, self._asked_with = (
-                Call(self._context, job, kind),
-                None,
-                pauses,
-            )
+            self._call = Call(self._context, job, kind)
+            self._answer, self._asked_with = None, pauses
         answer = self._answer = self._answer or self._call.next()
         if answer is None:
             return None

@@ -8,7 +8,7 @@ from dataclasses import replace
 from anchorbeat.engine import handover
 from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.engine.context import Context
-from anchorbeat.engine.loader import Recollection
+from anchorbeat.engine.loader import Recollection, rebuilt_progress
 from anchorbeat.model import declared, redraws
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.batches import batches
@@ -17,12 +17,14 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
 from anchorbeat.repository import Writes
+from anchorbeat.repository.codec import report_damage
 from anchorbeat.repository.tables import (
     DEADLINES,
     DECLARED,
     ENTRIES,
     INBOX,
     NOTES,
+    PAUSES,
     PROGRESS,
     Changed,
     Deadline,
@@ -90,15 +92,24 @@ def declare(
         name, row = entry.name, DeclaredEntry.of(entry)
         progress, before = found.get(name), known.get(name)
         source = entry.policy.renamed_from if _is_in_use(known, entry) else None
-        # Without a row of its own, this is the earlier version of the code, back for a while.
+        # An entry that has been renamed and is declared again is the earlier code, rolled back.
         if source := source or (progress.renamed_to if progress else None):
             progress = handover.rename(context, writes, source, entry, now) or progress
-            before = known.get(source, before)
+            before = known.pop(source, before)
             writes.put(DECLARED, source, None)
         if progress and progress.schedule != schedule:
             progress = handover.take(context, name, schedule)
+        if before and not progress and not before.left_at:
+            reached = checkpointer.checkpoint.reached or first_seen
+            progress = rebuilt_progress(context.repository, entry, reached)
+        elif not before and progress and progress.last and not (progress.call or name in shadowed):
+            report_damage(f"What is known of {name!r}", "It is taken to be unchanged.")
+            before = row
+        if before and before.has_lapsed(now):  # A pause was meant for the entry that has gone.
+            writes.put(PAUSES, name, None)
+        since: int | None = first_seen
         if progress is None or before is None:
-            progress, since = _start(entry, progress, first_seen), first_seen
+            progress = _start(entry, progress, first_seen)
         else:
             outcomes = _follow(entry, progress, before, first_seen, now)
             since = first_seen if outcomes or before.deadline is None else None
@@ -164,9 +175,9 @@ def _follow(
         return [outcome._replace(detail="it was absent from the code")]
     if before.has_trigger_of(DeclaredEntry.of(entry)):
         return []
-    if outcome := redraws.follow(entry, progress, before, first_seen, now):
-        logger.info("Entry %r: %s", entry.name, outcome.detail, extra={"event": "edited"})
-        return [outcome]
+    if moved := redraws.follow(entry, progress, before, first_seen, now):
+        logger.info("Entry %r: %s", entry.name, moved.detail, extra={"event": "edited"})
+        return [moved]
     old = None if entry.has_own_trigger else before.trigger()
     return progress.follow_edit(entry, [(old, 0)], first_seen, now)
 

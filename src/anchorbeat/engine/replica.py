@@ -16,6 +16,7 @@ from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.repository import upgrade
 from anchorbeat.repository.tables import (
     ALL,
+    DEADLINES,
     INBOX,
     LEASES,
     NOTES,
@@ -98,6 +99,10 @@ class Replica:
             if self._clock.now() - now > _LONG_PASS:
                 now = self._clock.now()
         self.chores.do_all()
+        # User code that builds a lost run again is waited for. After a minute it is given up.
+        while self.chores.recovery.resender.is_waiting:
+            sleep(POLL / SECOND)
+            self.chores.recover()
         return bool(leading)
 
     def keep_leases(self) -> None:
@@ -127,9 +132,8 @@ class Replica:
         changed = {read_index(name)[1] for name in repository.indexes(INBOX)}
         wanted = self._always_served | changed
         if self._discovered_at is None or uptime - self._discovered_at >= _DISCOVERY:
-            names = [
-                name for codec in (PROGRESS, RUNS, NOTES) for name in repository.indexes(codec)
-            ]
+            tables = PROGRESS, RUNS, NOTES, DEADLINES
+            names = [name for codec in tables for name in repository.indexes(codec)]
             indexes = (read_index(name) for name in names if name != ALL)
             wanted |= {schedule for kind, schedule, _ in indexes if kind != "worker"}
             self._over = {schedule for schedule, _ in repository.scan(LEASES)} - wanted
@@ -183,15 +187,17 @@ class Replica:
         """Use spare time to prepare the messages of entries that have been loaded."""
         began = self._clock.uptime()
         deadline = began + min(wait - _GATHER // 2, SECOND // 10)
+
+        def left() -> int:
+            return max(wait - (self._clock.uptime() - began), 0)
+
         for elector in self.electors.values():
             entries = elector.dispatcher.entries if elector.dispatcher else None
             while entries and entries.unprepared:
                 if self._clock.uptime() >= deadline:
-                    return (
-                        0 if wait > SECOND // 10 else max(wait - (self._clock.uptime() - began), 0)
-                    )
+                    return 0 if wait > SECOND // 10 else left()
                 for name in entries.unprepared[-_PREPARE_AT_ONCE:]:
                     if one := entries.loaded.get(name):
                         self.context.publisher.prepare(one.entry)
                 del entries.unprepared[-_PREPARE_AT_ONCE:]
-        return max(wait - (self._clock.uptime() - began), 0)
+        return left()

@@ -10,6 +10,7 @@ from anchorbeat.model.alerts import logger
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.run import Run
+from anchorbeat.triggers.instants import to_datetime
 
 # A larger batch is summed up in one line: logging a run costs more than sending it.
 _MOST_LINES = 100
@@ -88,7 +89,10 @@ class Reporter:
         ):
             return
         name, kind, detail = outcome.name, outcome.kind, outcome.detail
-        run = Run.of(name, loaded.entry.trigger, outcome.last)
+        if kind == "delayed" and loaded.entry.has_own_trigger:  # That may be what hangs.
+            run = Run(name, to_datetime(outcome.last, loaded.entry.trigger.zone), None, None)
+        else:
+            run = Run.of(name, loaded.entry.trigger, outcome.last)
         if kind in ("error", "delayed"):
             signals.send("send_failed", name, run=run, detail=detail)
         if outcome.is_skip:

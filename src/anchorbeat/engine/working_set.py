@@ -17,6 +17,7 @@ from anchorbeat.model.pause import Hold, hold_on
 from anchorbeat.model.progress import Phase
 from anchorbeat.model.timetable import Timetable
 from anchorbeat.repository.tables import HOLDS, PROGRESS
+from anchorbeat.stores.base import END_OF_TIME
 from anchorbeat.triggers.instants import SECOND
 
 # Beyond this many entries in memory, only those that are due already are loaded.
@@ -37,7 +38,11 @@ class WorkingSet:
         self.backlog = Backlog(context, self.loaded, self.holds)
         phases: tuple[Phase, ...] = ("next", "waiting", "paused", "held")
         self._cursors = [Cursor(context.repository, each, checkpointer.schedule) for each in phases]
-        self._next, self._held = self._cursors[0], self._cursors[-1]
+        self._next, self._waiting, self._paused, self._held = self._cursors
+        # Walks the whole index in spare time, after the zone, tzdata or the clock has changed.
+        self._reindexing: Cursor | None = None
+        if checkpointer.checkpoint.indexed_in != context.zones:
+            self._reindexing = Cursor(context.repository, "next", checkpointer.schedule)
         # Those whose rows are to be written, and those that can then be let go.
         self._changed: set[LoadedEntry] = set()
         self._leaving: set[LoadedEntry] = set()
@@ -61,7 +66,7 @@ class WorkingSet:
         return min(now, self._next.instant - 1, now if due is None else due - 1)
 
     def wait(self, now: int) -> int | None:
-        if self._cursor_to_move(now):
+        if self._cursor_to_move(now) or self._may_reindex(now):
             return 0
         waits = [self.backlog.wait()]
         if (due := self.timetable.next_due()) is not None:
@@ -70,7 +75,7 @@ class WorkingSet:
         return min((wait for wait in waits if wait is not None), default=None)
 
     def is_settled(self, now: int) -> bool:
-        is_loaded = all(cursor.instant > now for cursor in self._cursors)
+        is_loaded = not self._reindexing and all(each.instant > now for each in self._cursors)
         return is_loaded and not self.has_due_runs(now) and self.backlog.is_settled(now)
 
     def recollection(self, reached: int) -> Recollection:
@@ -88,12 +93,18 @@ class WorkingSet:
             self.read_holds(now)
         if self._rewind_at is not None and self._context.clock.uptime() >= self._rewind_at:
             self._rewind_at = None
-            for cursor in self._cursors[:2]:
-                cursor.rewind()
+            self._next.rewind()
+            self._waiting.rewind()
         self._set_kept_until(now)
         rows = 0
         while rows < PAGE and (wanted := self._cursor_to_move(now)):
             rows += self._load_page(*wanted, now, notes)
+        if self._reindexing and self._may_reindex(now):
+            self._load_page(self._reindexing, END_OF_TIME, now, notes)
+            if self._reindexing.is_at_end:
+                checkpointer, zones = self._checkpointer, self._context.zones
+                checkpointer.checkpoint = checkpointer.checkpoint._replace(indexed_in=zones)
+                self._reindexing = None
 
     def reload(
         self, names: list[str], now: int, notes: list[Outcome], *, is_indexed: bool = False
@@ -141,6 +152,7 @@ class WorkingSet:
         self.backlog.take_over(one)
 
     def end_turns(self, now: int, notes: list[Outcome]) -> None:
+        """Move each entry that has had a turn in the backlog to where it now belongs."""
         is_crowded = len(self.backlog) > _MOST_BEHIND
         for one, turn in self.backlog.finish(now, notes):
             progress, name = one.progress, one.entry.name
@@ -160,6 +172,7 @@ class WorkingSet:
                 self._look_again(turn.status, turn.due, is_put_off)
 
     def stage(self) -> None:
+        """Add the rows that have changed to the next checkpoint."""
         writes = self._checkpointer.writes
         for one in self._changed:
             writes.put(PROGRESS, one.entry.name, one.progress)
@@ -186,6 +199,10 @@ class WorkingSet:
                 return cursor, now + lookahead
         return None
 
+    def _may_reindex(self, now: int) -> bool:
+        is_busy = self._leaving or self.backlog.is_swamped or self.has_due_runs(now)
+        return self._reindexing is not None and not is_busy
+
     def _load_page(self, cursor: Cursor, until: int, now: int, notes: list[Outcome]) -> int:
         page = cursor.page(until)
         rows = [row for row in page if row[1] not in self.loaded]
@@ -196,7 +213,7 @@ class WorkingSet:
             cursor.move_past(page, until)
             self._set_kept_until(now)
             for one in found:
-                self._admit(one, now, is_indexed=cursor is self._next)
+                self._admit(one, now, is_indexed=cursor.phase == "next")
         return len(page)
 
     def _set_kept_until(self, now: int) -> None:
@@ -205,6 +222,7 @@ class WorkingSet:
         self._kept_until = max(soon, self._next.instant)
 
     def _admit(self, one: LoadedEntry, now: int, *, is_indexed: bool = False) -> None:
+        """Find an entry its place. If `is_indexed`, its row is written only if that is wrong."""
         entry, progress = one.entry, one.progress
         self.loaded[entry.name] = one
         listed_at, was_changed, one.is_changed = progress.due, one.is_changed, False
@@ -233,8 +251,8 @@ class WorkingSet:
         """See to it that a cursor will come to an entry that is let go behind it."""
         if is_put_off:
             self._rewind_at = self._rewind_at or self._context.clock.uptime() + _PUT_OFF
-        elif status is Status.PAUSED and due is not None and due < self._cursors[2].instant:
-            self._cursors[2].rewind()
+        elif status is Status.PAUSED and due is not None and due < self._paused.instant:
+            self._paused.rewind()
 
 
 _PHASES: dict[Status, Phase] = {

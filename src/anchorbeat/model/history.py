@@ -43,10 +43,13 @@ class History:
 
     def run_before(self, entry: Entry, planned: int) -> int | None:
         """Return `previous_at` for a past run, where the entry's trigger can no longer tell it."""
-        if entry.trigger.after(planned - 1) == planned and planned > entry.since:
-            return None
-        runs = (each for each in self.outcomes if each.kind == "sent" or each.follows is not None)
-        return max((each.last for each in runs if each.last < planned), default=None)
+        edits = [each for each in self.others if each.kind == "edited"]
+        runs = [each for each in self.outcomes if each.kind == "sent" or each.is_skip]
+        earlier = (each.last for each in runs if each.last < planned and each not in edits)
+        last = max(earlier, default=None)
+        is_edited = last is not None and any(edit.at >= last for edit in edits)
+        is_planned = entry.trigger.after(planned - 1) == planned and planned > entry.since
+        return None if is_planned and not is_edited else last
 
     def add_record(self, key: RunKey, record: RunRecord) -> None:
         """Take in a run, or an item. A whole of items has no true state until it is summed up."""
@@ -97,6 +100,7 @@ class History:
         return None
 
     def _judge(self, outcome: Outcome, earlier: Outcome | None) -> None:
+        """Count a success or a failure. `earlier` is what was known of the same run before."""
         has_failed = outcome.state in FAILURES
         if outcome.state == "succeeded":
             self.last_success = max(outcome.last, self.last_success or outcome.last)
@@ -109,9 +113,8 @@ class History:
 
     def _add_other(self, outcome: Outcome) -> None:
         if self.others and self._continues(earlier := self.others[-1], outcome):
-            self.others[-1] = outcome._replace(
-                first=earlier.first, runs=earlier.runs + outcome.runs
-            )
+            runs = earlier.runs + outcome.runs
+            self.others[-1] = outcome._replace(first=earlier.first, runs=runs)
         else:
             self.others.append(outcome)
 

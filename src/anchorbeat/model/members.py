@@ -6,9 +6,11 @@ from typing import NamedTuple
 from anchorbeat.triggers.instants import SECOND
 
 WORKER_HEARTBEAT = 3 * SECOND
-# A worker is suspect once it has been silent for this long, and dead once it has been suspect for
-# as long again. The second wait lets it report after an outage of the store.
+# A worker is suspect once it has been silent for this long.
 WORKER_SILENCE = 15 * SECOND
+# It is dead if it then stays silent for this long while the store is well. The second wait lets it
+# report after an outage, even one that nobody else has noticed.
+TIME_TO_REPORT = 10 * SECOND
 
 
 class Heartbeat(NamedTuple):
@@ -27,7 +29,7 @@ class Heartbeat(NamedTuple):
 class WorkerHeartbeat(NamedTuple):
     # Celery's name for the worker, "#" and a random id, since a restarted one has the same name.
     worker: str
-    # By the store's clock.
+    # By the store's clock. 0 once the worker has shut down.
     until: int
     queues: tuple[str, ...] = ()
     # Names of other workers that have lately given runs back because they cannot use the store.
@@ -43,7 +45,8 @@ class WorkerHeartbeat(NamedTuple):
         """`store_failed_at` is when the asker last could not use the store."""
         if self.suspected_at is None:
             return False
-        return now - max(self.suspected_at, store_failed_at) >= WORKER_SILENCE
+        has_left = self.until == 0
+        return has_left or now - max(self.suspected_at, store_failed_at) >= TIME_TO_REPORT
 
 
 class QueueReport(NamedTuple):

@@ -78,7 +78,9 @@ class Progress:
 
     def follow_edits(self, entry: Entry, now: int) -> list[Outcome]:
         """Take in the changes of trigger that a stored entry has had since it was last seen."""
-        if entry.since <= max(self.position, self.edit.at if self.edit else self.position):
+        taken_in = max(self.position, self.edit.at) if self.edit else self.position
+        # A one-off starts from just before its `since`.
+        if entry.since - entry.trigger.once <= taken_in:
             return []
         if not entry.earlier:  # It is new, although a removed one may have had its name.
             start = Progress.start(entry, entry.since)
@@ -105,6 +107,8 @@ class Progress:
             if trigger and end > start and (runs := trigger.count(start, end)):
                 owed += _newest(trigger, start, end)
                 total, first = total + runs, first or trigger.after(start)
+                # If none has been sent yet, the first period starts where the old trigger had it.
+                self.last = self.last or trigger.before(start + 1)
         new = entry.trigger
         kept = () if new.once else tuple(run for run in owed if new.after(run - 1) == run)
         self.call = ""

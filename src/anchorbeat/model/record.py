@@ -9,7 +9,7 @@ a fan-out has a record of its own. A step changes state like this:
     running            -> retrying, queued      another message carries on
     running            -> succeeded, failed     the task ends
     running            -> interrupted           its worker dies
-    queued, retrying   -> lost, untracked       no worker that reports has it, and nor has the broker
+    queued, retrying   -> lost, untracked       neither a worker that reports nor the broker has it
     any unfinished     -> revoked, expired
 """
 
@@ -90,6 +90,10 @@ class Step:
     task_id: str = ""
 
     @property
+    def was_never_received(self) -> bool:
+        return not self.token
+
+    @property
     def is_held(self) -> bool:
         return self.state in ("prefetched", "running")
 
@@ -159,6 +163,13 @@ class RunRecord:
             if step.state in ("queued", "retrying"):
                 self.end(number, state, now, error)
 
+    def reopen(self, later: Iterable[int]) -> None:
+        """Expect steps again that were given up with an earlier one, which has now turned up."""
+        for number in later:
+            step = self.steps.get(number)
+            if step and step.was_never_received and step.state in ("skipped", "lost", "untracked"):
+                step.state, step.error = "queued", ""
+
     def cancel(self, now: int, why: str) -> None:
         """Revoke what has not started. The workers stop the rest when they see the mark."""
         self.is_cancelled = True
@@ -175,7 +186,10 @@ class RunRecord:
             elif step.worker == worker and step.state == "running":
                 step.state, step.error = "interrupted", "Its worker stopped answering"
         if "interrupted" in self.counts and not self.holder:
-            self.end_unheld("skipped", now)
+            # The other steps may have needed that one. Any whose message still comes is reopened.
+            for step in self.steps.values():
+                if step.state in ("queued", "retrying"):
+                    step.state = "skipped" if step.was_never_received else "lost"
         self.needs_resend, self.expected_at = self.can_resend, now
         self.update_finished(now)
 
@@ -207,6 +221,7 @@ class Latest:
         return max((success for success in self.successes if success < planned), default=None)
 
     def keep_key(self, now: int, period: int = 0) -> None:
+        """Put off the time when a fan-out key is forgotten."""
         self.expires_at = max(now + 3 * period + _KEY_MEMORY, self.expires_at or 0)
 
     def add_success(self, planned: int) -> None:

@@ -66,8 +66,8 @@ def unusual(value: Any) -> dict[str, Any]:
 
 @cache
 def _defaults(kind: Any) -> list[tuple[str, Any]]:
-    if issubclass(kind, tuple):
-        return list(kind._field_defaults.items())  # type: ignore[attr-defined]
+    if hasattr(kind, "_field_defaults"):
+        return list(kind._field_defaults.items())
     return [
         (each.name, each.default if each.default_factory is MISSING else each.default_factory())
         for each in fields(kind)

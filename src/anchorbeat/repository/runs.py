@@ -64,9 +64,8 @@ def take_turn(tx: Transaction, message: OutgoingMessage, now: int) -> bool:
     key, latest_key = message.key, (message.entry.name, part_of(message.item_key))
     latest = tx.peek(LATEST, latest_key) or Latest()
     if latest.sent and not (key.request or latest.sent.request) and latest.sent.overtakes(key, now):
-        return (
-            True  # A leader that has been replaced is sending a copy, which no worker will start.
-        )
+        # A leader that has been replaced is sending a copy, which no worker will start.
+        return True
     others = {latest.sent or key, latest.taken or key} - {key}
     tx.will_read(RUNS, *others)
     for other in others:
@@ -74,7 +73,7 @@ def take_turn(tx: Transaction, message: OutgoingMessage, now: int) -> bool:
             if message.entry.policy.overlap != "replace":
                 return False
             cancel(tx, other, now, "Replaced by a newer run")
-    tx.get(LATEST, latest_key)
+    tx.get(LATEST, latest_key)  # Only a transaction that writes has to depend on the row.
     latest.sent = key
     if message.item:
         latest.keep_key(now)
@@ -121,6 +120,5 @@ def history_of(repository: Repository, name: str, length: int = DEFAULT_LENGTH) 
 
 def forget_outcomes(writes: Writes, name: str) -> None:
     """Delete an entry's history and health. Rows for fan-out keys and given-up runs expire."""
-    for codec in (HISTORY, FAILING, DEADLINES):
-        writes.put(codec, name, None)
+    writes.delete(name, HISTORY, FAILING, DEADLINES)
     writes.put(LATEST, (name, ""), None)

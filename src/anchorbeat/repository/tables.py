@@ -25,14 +25,14 @@ from uuid import uuid4
 from anchorbeat.errors import NewerFormat
 from anchorbeat.model.checkpoint import Checkpoint, Lease
 from anchorbeat.model.declared import DeclaredEntry
-from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.model.history import History
 from anchorbeat.model.members import Heartbeat, QueueReport, WorkerHeartbeat
-from anchorbeat.model.outcome import Outcome, Part
-from anchorbeat.model.pause import Hold, Pause, Pauses
-from anchorbeat.model.progress import Edit, Phase, Progress
-from anchorbeat.model.record import Latest, RunKey, RunRecord, Step, part_of
-from anchorbeat.repository.codec import Codec, dumps, instant, optional_instant, unusual
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.pause import Hold, Pauses
+from anchorbeat.model.progress import Phase, Progress
+from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
+from anchorbeat.repository import bodies
+from anchorbeat.repository.codec import Codec, dumps
 from anchorbeat.stores.base import END_OF_TIME, Row, Table
 
 FORMAT = 2
@@ -111,6 +111,9 @@ class Meta(NamedTuple):
     forgotten: int = 0
     # Until then, workers of the first release may be about.
     claims_until: int = 0
+    # The store has gone back in time, and has lost the records of what was sent in between.
+    lost_after: int = 0
+    lost_until: int = 0
 
 
 class Changed(NamedTuple):
@@ -151,7 +154,8 @@ def _tuple(
         return value
 
     def dump(value: Any) -> Row:
-        return dumps(value._asdict()), *(place(value) if place else (None, 0))
+        listed_in, due = place(value) if place else (None, 0)
+        return dumps(value._asdict()), listed_in, due
 
     return Codec(Table(name, **options), load, dump)
 
@@ -161,45 +165,14 @@ def _text(name: str, **options: Any) -> Codec[str, str]:
 
 
 def _dump_progress(progress: Progress) -> Row:
-    position, schedule, due = progress.position, progress.schedule, progress.due
-    is_usual = not (progress.edit or progress.begun or progress.call or progress.renamed_to)
-    if is_usual and schedule == DEFAULT_SCHEDULE:
-        body = str(position) if progress.last == position else dumps([position, progress.last])
-    else:
-        more = unusual(progress)
-        more = {name: more[name] for name in more.keys() - {"last", "phase", "due"}}
-        body = dumps([position, progress.last, dict(sorted(more.items()))])
+    body, schedule, due = bodies.dump_progress(progress), progress.schedule, progress.due
     if due is None:
         return body, None, 0
     return body, ALL if progress.phase == "spent" else _index(progress.phase, schedule), due
 
 
-def _load_progress(_: str, body: str) -> Progress:
-    data = json.loads(body)
-    if type(data) is int:
-        return Progress(instant(data), data)
-    more = data[2] if len(data) > 2 else {}
-    edit = more.get("edit")
-    return Progress(
-        instant(data[0]),
-        optional_instant(data[1]),
-        str(more.get("schedule", DEFAULT_SCHEDULE)),
-        Edit(instant(edit[0]), tuple(map(instant, edit[1]))) if edit else None,
-        optional_instant(more.get("begun")),
-        str(more.get("call", "")),
-        str(more.get("renamed_to", "")),
-    )
-
-
-def _record_body(record: RunRecord) -> str:
-    more = unusual(record)
-    if record.steps:
-        more["steps"] = {number: unusual(step) for number, step in record.steps.items()}
-    return dumps([record.sent_at, more]) if more else str(record.sent_at)
-
-
 def _dump_record(record: RunRecord) -> Row:
-    body, schedule = _record_body(record), record.schedule
+    body, schedule = bodies.dump_record(record), record.schedule
     if record.finished_at is not None:
         return body, _index("ended", schedule), max(record.finished_at, record.expected_at)
     if holder := record.holder:
@@ -211,73 +184,26 @@ def _dump_record(record: RunRecord) -> Row:
 
 def queued_row(record: RunRecord, queue: str, delay: int = 0) -> Row:
     """Return the row of a run that has just been sent. A worker can tell its body unread."""
-    return _record_body(record), _index("queued", record.schedule, queue), record.sent_at + delay
-
-
-def _load_record(_: RunKey, body: str) -> RunRecord:
-    data = json.loads(body)
-    if type(data) is int:
-        return RunRecord(instant(data))
-    sent_at, more = data
-    steps = {int(number): Step(**step) for number, step in more.pop("steps", {}).items()}
-    return RunRecord(instant(sent_at), steps=steps, **more)
-
-
-def _dump_outcome(outcome: Outcome) -> list[Any]:
-    """Times are counted from the planned one, which makes the row half as long."""
-    last, more = outcome.last, unusual(outcome)
-    for name in ("position", "started_at", "finished_at", "state", "worker"):
-        more.pop(name, None)
-    if (outcome.first, outcome.runs, outcome.position) != (last, 1, last):
-        more |= {"first": outcome.first, "runs": outcome.runs, "position": outcome.position}
-    began, ended = (t and t - last for t in (outcome.started_at, outcome.finished_at))
-    return [
-        outcome.kind,
-        last,
-        outcome.at - last,
-        outcome.state,
-        began,
-        ended,
-        outcome.worker,
-        more,
-    ]
-
-
-def _load_outcome(name: str, data: list[Any]) -> Outcome:
-    kind, last, at, state, began, ended, worker, more = data
-    times = (None if t is None else t + last for t in (began, ended))
-    outcome = Outcome(
-        name, str(kind), instant(last), last, 1, at + last, "", None, state, *times, worker
-    )  # type: ignore[arg-type]
-    if "parts" in more:
-        more["parts"] = tuple(Part(*part) for part in more["parts"])
-    return outcome._replace(**{"position": last, **more})
+    return (
+        bodies.dump_record(record),
+        _index("queued", record.schedule, queue),
+        record.sent_at + delay,
+    )
 
 
 def _dump_history(history: History) -> Row:
-    data = unusual(history)
-    for name in ("sent", "others"):
-        data[name] = list(map(_dump_outcome, getattr(history, name)))
     newest = max((each.at for each in history.sent[-1:] + history.others[-1:]), default=0)
-    return dumps(data), ALL, newest
-
-
-def _load_history(name: str, body: str) -> History:
-    data = json.loads(body)
-    for part in ("sent", "others"):
-        data[part] = [_load_outcome(name, outcome) for outcome in data[part]]
-    data["backfilled"] = [(instant(a), instant(b)) for a, b in data.get("backfilled", ())]
-    return History(name, **data)
+    return bodies.dump_history(history), ALL, newest
 
 
 def _dump_note(note: Note) -> Row:
-    body = dumps([note.schedule, _dump_outcome(note.outcome)])
+    body = dumps([note.schedule, bodies.dump_outcome(note.outcome)])
     return body, _index("ended", note.schedule), note.outcome.at
 
 
 def _load_note(key: RunKey, body: str) -> Note:
     schedule, outcome = json.loads(body)
-    return Note(_load_outcome(key.name, outcome), str(schedule))
+    return Note(bodies.load_outcome(key.name, outcome), str(schedule))
 
 
 def note_key(outcome: Outcome) -> RunKey:
@@ -291,28 +217,14 @@ def _dump_latest(latest: Latest) -> Row:
     return (body, None, 0) if latest.expires_at is None else (body, ALL, latest.expires_at)
 
 
-def _load_latest(_: tuple[str, str], body: str) -> Latest:
-    successes, *runs, expires_at = json.loads(body)
-    taken, sent = (run and RunKey(*run) for run in runs)
-    return Latest(list(map(instant, successes)), taken, sent, optional_instant(expires_at))
-
-
 def _dump_pauses(pauses: Pauses) -> Row:
     """Indexed by the end of the last pause, so that those in force can be counted."""
     ends = (END_OF_TIME if p.until is None else p.until for p in pauses if not p.cancels)
     return dumps(pauses), ALL, max(ends, default=0)
 
 
-def _load_pauses(_: str, body: str) -> Pauses:
-    pauses = (Pause(*pause) for pause in json.loads(body))
-    return tuple(
-        Pause(instant(p.at), str(p.note), optional_instant(p.until), bool(p.cancels))
-        for p in pauses
-    )
-
-
 def _dump_given_up(record: RunRecord) -> Row:
-    return _record_body(record), ALL, record.expected_at
+    return bodies.dump_record(record), ALL, record.expected_at
 
 
 _index = lru_cache(maxsize=4096)(index)
@@ -321,22 +233,22 @@ FORMATS = _text("meta")
 META: Codec[str, Meta] = _tuple("meta", Meta)
 ENTRIES = _text("entries", is_counted=True)
 DECLARED: Codec[str, DeclaredEntry] = _tuple("declared", DeclaredEntry)
-PAUSES: Codec[str, Pauses] = Codec(Table("paused"), _load_pauses, _dump_pauses)
+PAUSES: Codec[str, Pauses] = Codec(Table("paused"), bodies.load_pauses, _dump_pauses)
 HOLDS: Codec[str, Hold] = _tuple("holds", Hold)
 INBOX: Codec[str, Changed] = _tuple(
     "inbox", Changed, lambda item: (_index("changed", item.schedule), item.due), is_ordered=False
 )
 PROGRESS: Codec[str, Progress] = Codec(
-    Table("progress", is_ordered=False), _load_progress, _dump_progress
+    Table("progress", is_ordered=False), bodies.load_progress, _dump_progress
 )
-RUNS = Codec(Table("runs"), _load_record, _dump_record, _run_key_text, _run_key_of)
+RUNS = Codec(Table("runs"), bodies.load_record, _dump_record, _run_key_text, _run_key_of)
 # Indexed by `expected_at`, which here is when the record is deleted.
-GIVEN_UP = Codec(Table("given_up"), _load_record, _dump_given_up, _run_key_text, _run_key_of)
+GIVEN_UP = Codec(Table("given_up"), bodies.load_record, _dump_given_up, _run_key_text, _run_key_of)
 NOTES = Codec(Table("notes"), _load_note, _dump_note, _run_key_text, _run_key_of)
 HISTORY: Codec[str, History] = Codec(
-    Table("outcomes", is_ordered=False), _load_history, _dump_history
+    Table("outcomes", is_ordered=False), bodies.load_history, _dump_history
 )
-LATEST = Codec(Table("latest"), _load_latest, _dump_latest, _SEPARATOR.join, _pair_of)
+LATEST = Codec(Table("latest"), bodies.load_latest, _dump_latest, _SEPARATOR.join, _pair_of)
 FAILING = _text("failing", is_counted=True)
 DEADLINES: Codec[str, Deadline] = _tuple(
     "deadlines",

@@ -56,6 +56,11 @@ class Writes:
         row = None if value is None else codec.dump(value)
         self.change.put.setdefault(codec.table, {})[codec.key_text(key)] = row
 
+    def delete(self, key: K, *codecs: Codec[K, Any]) -> None:
+        """Delete a key's row in each of several tables."""
+        for codec in codecs:
+            self.put(codec, key, None)
+
     def add(self, codec: Codec[K, V], key: K, value: V) -> None:
         """Write a row unless there is one."""
         self.change.add.setdefault(codec.table, {})[codec.key_text(key)] = codec.dump(value)
@@ -160,6 +165,6 @@ def _assume(cache: Cache, change: Change) -> None:
 
 def _forget(cache: Cache, changes: Iterable[Change]) -> None:
     for change in changes:
-        for table, rows in (*change.expect.items(), *change.put.items()):
-            for key in rows:
+        for table in {*change.expect, *change.put}:
+            for key in (*change.expect.get(table, ()), *change.put.get(table, ())):
                 cache.bodies[table].pop(key, None)

@@ -1,0 +1,156 @@
+"""Deciding what has become of the runs that were sent and that no worker has reported."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from anchorbeat.engine.context import Context, Inspector
+from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model.members import QueueReport, Survey, WorkerHeartbeat
+from anchorbeat.model.record import RunKey, RunRecord
+from anchorbeat.model.run import run_id
+from anchorbeat.repository import Transaction, upgrade
+from anchorbeat.repository.tables import LATEST, META, PROGRESS, QUEUES, RUNS, index
+from anchorbeat.triggers.instants import MINUTE, SECOND
+
+# A queued run is left alone for this long.
+_PATIENCE = 20 * SECOND
+# And for this long if no worker answers for its queue.
+_LONG_PATIENCE = 10 * MINUTE
+_MOST_RESENDS = 3
+_PAGE = 2000
+
+Fate = Literal["resend", "lost", "untracked", "wait"]
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """What is known of one queue."""
+
+    is_empty: bool
+    # When the newest run that a worker has received from it was sent.
+    reached: int = 0
+    # Whether workers answer for it through the broker and all of them report, or one does not.
+    all_report: bool = False
+    has_strangers: bool = False
+    # Whether a worker that reports serves it now, and whether one ever has.
+    is_served: bool = True
+    was_served: bool = True
+
+    def overdue_until(self, now: int) -> int:
+        """Return the instant up to which the queue's runs should have reached a worker."""
+        until = (now if self.is_empty else min(now, self.reached)) - _PATIENCE
+        return until if self.all_report or self.has_strangers else min(until, now - _LONG_PATIENCE)
+
+    def fate(self, record: RunRecord, age: int, *, is_newest: bool, was_received: bool) -> Fate:
+        may_resend = is_newest and record.can_resend and record.resends < _MOST_RESENDS
+        if record.can_resend and (was_received or self.has_strangers):
+            return "untracked" if was_received or self.is_empty else "wait"
+        if not self.is_empty:  # Later runs have overtaken it, which priorities can also cause.
+            return "resend" if may_resend and self.all_report and not record.resends else "wait"
+        if self.all_report and record.can_resend:
+            return "resend" if may_resend else "lost"
+        if age < _LONG_PATIENCE or (may_resend and self.was_served and not self.is_served):
+            return "wait"
+        return "lost" if self.was_served else "untracked"
+
+
+def look(context: Context, queues: list[tuple[str, str]], workers: list[WorkerHeartbeat]) -> None:
+    """Judge the overdue runs of each pair of a schedule and a queue."""
+    repository, inspector, now = context.repository, context.inspector, context.clock.now()
+    queues = [
+        pair
+        for pair in queues
+        if repository.due(RUNS, index("queued", *pair), until=now - _PATIENCE, limit=1)
+    ]
+    if not queues or inspector is None:
+        return
+    names = {queue for _, queue in queues}.union(*(worker.queues for worker in workers)) - {""}
+    try:
+        survey = inspector.survey(names)
+    except Exception:  # The loop reports a broker that is away.
+        return
+    reports = repository.get_many(QUEUES, list(names))
+    for schedule, queue in queues:
+        evidence = _evidence(queue, survey, workers, reports.get(queue))
+        until = evidence.overdue_until(now)
+        rows = repository.due(RUNS, index("queued", schedule, queue), until=until, limit=_PAGE)
+        if records := {key: record for _, key, record in rows if record}:
+            _judge(context, inspector, records, queue, evidence)
+
+
+def _evidence(
+    queue: str, survey: Survey, workers: list[WorkerHeartbeat], report: QueueReport | None
+) -> _Evidence:
+    served = {name for worker in workers for name in worker.queues}
+    if not queue:  # The next step of a canvas may be in any queue.
+        return _Evidence(is_empty=bool(served) and served <= survey.empty)
+    answering = survey.consumers.get(queue, frozenset())
+    strangers = answering - {worker.hostname for worker in workers}
+    return _Evidence(
+        is_empty=queue in survey.empty,
+        reached=report.reached if report else 0,
+        all_report=bool(answering) and not strangers,
+        has_strangers=bool(strangers),
+        is_served=queue in served,
+        was_served=report is not None,
+    )
+
+
+def _judge(
+    context: Context,
+    inspector: Inspector,
+    records: dict[RunKey, RunRecord],
+    queue: str,
+    evidence: _Evidence,
+) -> None:
+    repository, now = context.repository, context.clock.now()
+    progress = repository.get_many(PROGRESS, list({key.name for key in records}))
+    latest = repository.get_many(LATEST, list({(key.name, key.part) for key in records}))
+    try:
+        received = _maybe_received(context, inspector, records)
+    except Exception:  # In doubt, leave them for the next time.
+        return
+
+    def is_newest(key: RunKey, record: RunRecord) -> bool:
+        """Whether no later run has been sent. Under overlap control, later ones may be skipped."""
+        passed, last = progress.get(key.name), latest.get((key.name, key.part))
+        is_last_planned = passed and (record.planned or key.position) >= (passed.last or 0)
+        return bool(is_last_planned or (last and last.sent == key))
+
+    def decide(key: RunKey, tx: Transaction) -> None:
+        record = tx.get(RUNS, key)
+        if record is None or record != records[key]:  # A worker has had it meanwhile.
+            return
+        age, was_received = now - record.sent_at, key in received
+        fate = evidence.fate(
+            record, age, is_newest=is_newest(key, record), was_received=was_received
+        )
+        record.queue, record.expected_at, record.needs_resend = queue, now, fate == "resend"
+        if fate == "lost":
+            record.end_unheld("lost", now, "No worker received it")
+        elif fate == "untracked":
+            record.end_unheld("untracked", now)
+        tx.put(RUNS, key, record)
+
+    repository.transact_all([partial(decide, key) for key in records])
+
+
+def _maybe_received(
+    context: Context, inspector: Inspector, records: dict[RunKey, RunRecord]
+) -> set[RunKey]:
+    """Return the runs that a worker seems to have had, although their records do not say so."""
+    keys = {
+        record.task_id or run_id(context.namespace, key.name, key.position): key
+        for key, record in records.items()
+        if record.task_id or not key.part
+    }
+    meta = context.repository.get(META, "store")
+    if meta is None:
+        raise StoreUnavailable("The store has been wiped.")
+    # What workers have said of these may be among the writes that the store has lost.
+    doubtful = {key for key, record in records.items() if record.sent_at < meta.lost_until}
+    if not (ids := list(keys)):
+        return doubtful
+    known = inspector.with_results(ids) | upgrade.claimed(context.repository, meta, ids)
+    return doubtful | {keys[task_id] for task_id in known}

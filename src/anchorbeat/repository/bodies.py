@@ -1,0 +1,107 @@
+"""The JSON of the rows that are many or large. The usual ones are kept as short as can be."""
+
+import json
+from typing import Any
+
+from anchorbeat.model.entry import DEFAULT_SCHEDULE
+from anchorbeat.model.history import History
+from anchorbeat.model.outcome import Outcome, Part
+from anchorbeat.model.pause import Pause, Pauses
+from anchorbeat.model.progress import Edit, Progress
+from anchorbeat.model.record import Latest, RunKey, RunRecord, Step
+from anchorbeat.repository.codec import dumps, instant, optional_instant, unusual
+
+
+def dump_progress(progress: Progress) -> str:
+    position, last = progress.position, progress.last
+    is_usual = not (progress.edit or progress.begun or progress.call or progress.renamed_to)
+    if is_usual and progress.schedule == DEFAULT_SCHEDULE:
+        return str(position) if last == position else dumps([position, last])
+    more = unusual(progress)
+    names = sorted(more.keys() - {"last", "phase", "due"})
+    return dumps([position, last, {name: more[name] for name in names}])
+
+
+def load_progress(_: str, body: str) -> Progress:
+    data = json.loads(body)
+    if type(data) is int:
+        return Progress(instant(data), data)
+    more = data[2] if len(data) > 2 else {}
+    edit = more.get("edit")
+    return Progress(
+        instant(data[0]),
+        optional_instant(data[1]),
+        str(more.get("schedule", DEFAULT_SCHEDULE)),
+        Edit(instant(edit[0]), tuple(map(instant, edit[1]))) if edit else None,
+        optional_instant(more.get("begun")),
+        str(more.get("call", "")),
+        str(more.get("renamed_to", "")),
+    )
+
+
+def dump_record(record: RunRecord) -> str:
+    more = unusual(record)
+    if record.steps:
+        more["steps"] = {number: unusual(step) for number, step in record.steps.items()}
+    return dumps([record.sent_at, more]) if more else str(record.sent_at)
+
+
+def load_record(_: RunKey, body: str) -> RunRecord:
+    data = json.loads(body)
+    if type(data) is int:
+        return RunRecord(instant(data))
+    sent_at, more = data
+    steps = {int(number): Step(**step) for number, step in more.pop("steps", {}).items()}
+    return RunRecord(instant(sent_at), steps=steps, **more)
+
+
+def load_latest(_: tuple[str, str], body: str) -> Latest:
+    successes, *runs, expires_at = json.loads(body)
+    taken, sent = (run and RunKey(*run) for run in runs)
+    return Latest(list(map(instant, successes)), taken, sent, optional_instant(expires_at))
+
+
+def load_pauses(_: str, body: str) -> Pauses:
+    pauses = (Pause(*pause) for pause in json.loads(body))
+    return tuple(
+        Pause(instant(p.at), str(p.note), optional_instant(p.until), bool(p.cancels))
+        for p in pauses
+    )
+
+
+def dump_outcome(outcome: Outcome) -> list[Any]:
+    """Times are counted from the planned one, which makes the row half as long."""
+    last, more = outcome.last, unusual(outcome)
+    for name in ("position", "started_at", "finished_at", "state", "worker"):
+        more.pop(name, None)
+    if (outcome.first, outcome.runs, outcome.position) != (last, 1, last):
+        more |= {"first": outcome.first, "runs": outcome.runs, "position": outcome.position}
+    times = (t and t - last for t in (outcome.started_at, outcome.finished_at))
+    return [outcome.kind, last, outcome.at - last, outcome.state, *times, outcome.worker, more]
+
+
+def load_outcome(name: str, data: list[Any]) -> Outcome:
+    kind, last, at, state, began, ended, worker, more = data
+    if not isinstance(kind, str):
+        raise TypeError(kind)
+    began, ended = (None if t is None else t + last for t in (began, ended))
+    if "parts" in more:
+        more["parts"] = tuple(Part(*part) for part in more["parts"])
+    usual = {"kind": kind, "first": last, "last": instant(last), "runs": 1, "position": last}
+    ending = {"state": state, "started_at": began, "finished_at": ended, "worker": worker}
+    return Outcome(name=name, at=at + last, **(usual | ending | more))
+
+
+def dump_history(history: History) -> str:
+    data = unusual(history)
+    for name in ("sent", "others"):
+        data[name] = list(map(dump_outcome, getattr(history, name)))
+    return dumps(data)
+
+
+def load_history(name: str, body: str) -> History:
+    data = json.loads(body)
+    for part in ("sent", "others"):
+        data[part] = [load_outcome(name, outcome) for outcome in data[part]]
+    data["backfilled"] = [(instant(a), instant(b)) for a, b in data.get("backfilled", ())]
+    return History(name, **data)
