@@ -1,11 +1,12 @@
 """Real replicas on a clock that the test moves, with a broker and a worker that only pretend."""
 
 from collections import Counter
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import count
 from typing import NamedTuple
 
-from anchorbeat.engine.context import Context
+from anchorbeat.engine.context import Context, Signals
 from anchorbeat.engine.replica import Replica
 from anchorbeat.engine.stored import load_entry
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
@@ -16,8 +17,10 @@ from anchorbeat.model.members import Survey
 from anchorbeat.model.message import SendError
 from anchorbeat.repository import Repository, runs
 from anchorbeat.repository.tables import DEADLINES, PROGRESS, RUNS, index
+from anchorbeat.stores.base import Change, Table
 from anchorbeat.stores.memory import MemoryStore
 from anchorbeat.triggers.instants import HOUR, SECOND, to_datetime, to_instant
+from tests.engine.operator import Operator
 from tests.engine.worker import Worker
 
 NAMESPACE = "shop"
@@ -34,8 +37,19 @@ def instants(*texts):
     return [instant(text) for text in texts]
 
 
+def entry_of(name, value):
+    """The value is a recurrence, or the pair that `with_policy` makes of one."""
+    recurrence, policy = value if type(value) is tuple else (value, {})
+    entry = make_entry(name, "task", recurrence, UTC)
+    return replace(entry, policy=replace(entry.policy, **policy)) if policy else entry
+
+
+def with_policy(recurrence, **policy):
+    return recurrence, policy
+
+
 def entries(recurrences):
-    return {name: make_entry(name, "task", value, UTC) for name, value in recurrences.items()}
+    return {name: entry_of(name, value) for name, value in recurrences.items()}
 
 
 def read_entry(name, text):
@@ -148,22 +162,42 @@ class Connection:
         return getattr(self.store, name)
 
 
+class HeardSignals(Signals):
+    def __init__(self):
+        self.calls, self.is_on = [], False
+
+    def is_heard(self, signal):
+        return self.is_on
+
+    def send(self, signal, sender, **arguments):
+        self.calls.append((signal, sender, arguments))
+
+    def of(self, signal):
+        return [arguments for name, _, arguments in self.calls if name == signal]
+
+
 class Rig:
     def __init__(self, start):
         self.clock = HandClock(instant(start))
         self.store = MemoryStore(self.clock.now)
         self.connection = Connection(self.store)
         self.broker = Broker(self.clock)
-        self.worker = Worker(self.store, self.broker.queue, self.clock)
+        self.worker_connection = Connection(self.store)
+        self.worker = Worker(self.worker_connection, self.broker.queue, self.clock)
         self.inspector = Inspector(self.broker, [self.worker])
         self.repository = Repository(self.store)
+        self.operator = Operator(self.repository, self.clock)
+        self.signals = HeardSignals()
         self.replicas = []
+        # The longest step of the clock while any run is unfinished.
+        self.stride = 5 * SECOND
 
     def spawn(self, recurrences, served=None, **context):
         """Return a replica that has not ticked, and that the rig leaves alone."""
         usual = {"clock": self.clock, "inspector": self.inspector, "spare_publisher": self.broker}
+        usual["signals"] = self.signals
         wiring = NAMESPACE, Repository(self.connection), self.broker, entries(recurrences)
-        return Replica(Context(*wiring, read_entry, **usual | context), served)
+        return Replica(Context(*wiring, **{"read_entry": read_entry} | usual | context), served)
 
     def start(self, recurrences, served=None, **context):
         self.replicas.append(replica := self.spawn(recurrences, served, **context))
@@ -213,6 +247,27 @@ class Rig:
     def history(self, name):
         return runs.history_of(self.repository, name).outcomes[::-1]
 
+    def states(self, name):
+        return [outcome.state for outcome in self.history(name) if outcome.state]
+
+    def rows(self):
+        """Return every row of the store, by table."""
+        tables = self.store._tables.items()
+        return {name: dict(table.rows) for name, table in tables if table.rows}
+
+    def write(self, codec, key, body):
+        """Garble a row, which keeps its place in an index, or delete it."""
+        key = codec.key_text(key)
+        _, *place = self.rows().get(codec.table.name, {}).get(key, ("", None, 0))
+        row = None if body is None else (body, *place)
+        self.store.apply([Change(put={codec.table: {key: row}})], {})
+
+    def restore(self, rows):
+        """Put the store back to what `rows` once returned."""
+        gone = {Table(name): dict.fromkeys(table) for name, table in self.rows().items()}
+        back = {Table(name): table for name, table in rows.items()}
+        self.store.apply([Change(put=gone), Change(put=back)], {})
+
     def skips(self, name):
         return [(o.kind, o.first, o.last, o.runs) for o in self.history(name) if o.is_skip]
 
@@ -220,7 +275,7 @@ class Rig:
         yield from (end - self.clock.uptime() for end in self.worker.running.values())
         # Workers have to show that they live, and beat has to look for runs that are stuck.
         if self.repository.indexes(RUNS):
-            yield 5 * SECOND
+            yield self.stride
         for replica in self.replicas:
             if replica.context.alerts.current.keys() & {"the store", "the broker"}:
                 yield SECOND // 2

@@ -1,9 +1,8 @@
 """Entries that are behind, or cannot be sent, and what that costs the others."""
 
 import tracemalloc
+from dataclasses import replace
 from datetime import timedelta
-
-from anchorbeat.model.records import gaps_table
 
 from anchorbeat import every
 from anchorbeat.engine.dispatcher import BATCH
@@ -34,9 +33,19 @@ def test_a_long_catch_up_does_not_delay_another_entry():
     assert behind == list(range(first, first + len(behind) * SECOND, SECOND))
 
 
+def without_records(apply):
+    """The store is in this process too, and its memory is not the scheduler's."""
+
+    def apply_the_rest(changes, read):
+        return apply([replace(change, add={}) for change in changes], read)
+
+    return apply_the_rest
+
+
 def test_a_long_catch_up_takes_bounded_memory():
     rig, replica = a_year_behind()
-    rig.broker.publish = lambda sends: None
+    rig.broker.publish = lambda messages, store, now: ["celery"] * len(messages)
+    rig.store.apply = without_records(rig.store.apply)
     tracemalloc.start()
     for _ in range(10):
         replica.tick()
@@ -47,7 +56,7 @@ def test_a_long_catch_up_takes_bounded_memory():
 
 
 def test_a_new_leader_goes_on_where_a_catch_up_stopped():
-    rig, code = Rig("08:00"), {"job": every(1, catch_up_limit=10**6)}
+    rig, code = Rig("09:20"), {"job": every(1, catch_up_limit=10**6)}
     rig.stop(rig.start(code))
     rig.skip_to("10:00")
     first = rig.spawn(code)
@@ -56,8 +65,8 @@ def test_a_new_leader_goes_on_where_a_catch_up_stopped():
     assert len(rig.broker.sent) == BATCH
     first.close()
     rig.start(code)
-    assert rig.sent("job") == list(range(instant("08:00:01"), instant("10:00") + 1, SECOND))
-    assert rig.store.count(gaps_table("default")) == 0
+    assert rig.sent("job") == list(range(instant("09:20:01"), instant("10:00") + 1, SECOND))
+    assert not rig.replicas[0].electors["default"].dispatcher.entries.backlog
 
 
 def test_a_refusing_queue_is_tried_with_backoff_and_loses_nothing(caplog):

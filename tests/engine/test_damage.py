@@ -1,20 +1,13 @@
 """Stored state that is garbled, deleted, or from a later release."""
 
-import json
-from datetime import UTC
-
 import pytest
-from anchorbeat.model.records import CHANGES, ENTRIES, JOURNAL, META, SCHEDULES, Notice
 
 from anchorbeat import every
-from anchorbeat.engine import overlap
-from anchorbeat.engine.stored import dump_entry, stamped
 from anchorbeat.errors import NewerFormat
-from anchorbeat.integration.declare import make_entry
-from anchorbeat.model import records
-from anchorbeat.stores.base import Change, Swap
-from anchorbeat.stores.memory import MemoryStore
-from tests.engine.rig import Rig, clock_times, events, instants
+from anchorbeat.model.record import RunKey
+from anchorbeat.repository import tables
+from anchorbeat.triggers.instants import MINUTE
+from tests.engine.rig import Rig, clock_times, events, instant, instants
 
 CODE = {"job": every("10 minutes"), "other": every("10 minutes", overlap="wait")}
 ALL_RUNS = ["10:00", "10:10", "10:20", "10:30"]
@@ -28,103 +21,144 @@ RUBBISH = [
     '[1,["x",2],[]]',
     "9" * 30,
 ]
-ROWS = [
-    (META, "format"),
-    (META, "schedule:default"),
-    (META, "folded"),
-    (SCHEDULES, "lease:default"),
-    (SCHEDULES, "pulse:default"),
-    (SCHEDULES, "checkpoint:default"),
-    (records.STANDBYS, "default:gone"),
-    (records.ROSTER, "job"),
-    (records.ROSTER, "gone"),
-    (records.PAUSES, "job"),
-    (records.HISTORY, "job"),
-    (records.gaps_table("default"), "job"),
-    (ENTRIES, "stored"),
-]
-
-
-def outlives(damage, *, restarts):
-    rig = Rig("09:55")
-    rig.start(CODE)
-    rig.run_until("10:15")
-    damage(rig.store)
-    if restarts:
-        rig.restart(CODE)
-    rig.run_until("10:35")
-    assert clock_times(rig.executed("job")) == clock_times(rig.executed("other")) == ALL_RUNS
-    assert [outcome.last for outcome in rig.history("job")][-2:] == instants("10:20", "10:30")
+ROWS = {
+    "format": (tables.FORMATS, "format"),
+    "identity": (tables.META, "store"),
+    "lease": (tables.LEASES, "default"),
+    "heartbeat": (tables.HEARTBEATS, "default"),
+    "checkpoint": (tables.CHECKPOINTS, "default"),
+    "handover": (tables.HANDOVERS, "default"),
+    "standby": (tables.STANDBYS, "default:gone"),
+    "declared": (tables.DECLARED, "job"),
+    "departed": (tables.DECLARED, "gone"),
+    "pauses": (tables.PAUSES, "job"),
+    "history": (tables.HISTORY, "job"),
+    "progress": (tables.PROGRESS, "job"),
+    "entry": (tables.ENTRIES, "stored"),
+    "latest": (tables.LATEST, ("other", "")),
+    "record": (tables.RUNS, RunKey("other", instant("10:10"))),
+}
 
 
 @pytest.mark.parametrize("restarts", [False, True])
-@pytest.mark.parametrize(("table", "key"), ROWS)
-def test_a_damaged_row_costs_no_later_run_and_repeats_none(table, key, restarts):
-    for text in [None, *RUBBISH[: -1 if key == "format" else None]]:
-        change = Change(put={table: {key: text}})
-        outlives(lambda store, change=change: store.commit(change), restarts=restarts)
-
-
-@pytest.mark.parametrize("log", [CHANGES, JOURNAL])
-def test_a_garbled_log_record_is_passed_over(log):
-    outlives(lambda store: store.commit(Change(append={log: RUBBISH})), restarts=False)
+@pytest.mark.parametrize("row", ROWS)
+def test_a_damaged_row_costs_no_later_run_and_repeats_none(row, restarts):
+    for text in [None, *RUBBISH[: -1 if row == "format" else None]]:
+        rig = Rig("09:55")
+        rig.stride = 5 * MINUTE
+        rig.start(CODE)
+        rig.run_until("10:15")
+        rig.write(*ROWS[row], text)
+        if restarts:
+            rig.restart(CODE)
+        rig.run_until("10:35")
+        assert clock_times(rig.executed("job")) == clock_times(rig.executed("other")) == ALL_RUNS
+        assert [outcome.last for outcome in rig.history("job")][-2:] == instants("10:20", "10:30")
 
 
 @pytest.mark.parametrize("text", RUBBISH)
-def test_a_garbled_flight_blocks_nothing(text):
-    key = overlap.flight_key("other", None)
-    outlives(lambda store: store.swap([Swap(key, *store.peek([key]), text, 999)]), restarts=False)
+@pytest.mark.parametrize("codec", [tables.INBOX, tables.NOTES, tables.RUNS])
+def test_a_garbled_row_that_waits_for_the_leader_is_passed_over(codec, text):
+    rig = Rig("09:55")
+    rig.start({**CODE, "vetoed": every("10 minutes", when=lambda run: False)})
+    rig.skip_to("10:00")
+    rig.replicas[0].serve(rig.clock.now())
+    rig.worker.work()
+    rig.operator.pause("nothing")
+    for key in rig.rows()[codec.table.name]:
+        rig.write(codec, codec.key_of(key), text)
+    rig.run_until("10:10:30")
+    assert clock_times(rig.executed("job")) == clock_times(rig.executed("other")) == ALL_RUNS[:2]
+    assert codec.table.name not in rig.rows()
 
 
 def test_a_wiped_store_is_rebuilt_from_what_the_replica_remembers(caplog):
     rig = Rig("09:55")
     rig.start(CODE)
     rig.run_until("10:15")
-    rig.connection.store = MemoryStore(rig.clock.now)
+    rig.restore({})
     rig.skip_to("10:25")
     rig.run_until("10:25:01")
-    assert clock_times(rig.sent("job")) == ALL_RUNS[:3]
-    assert "checkpoint" in events(caplog, "damage")[0].getMessage()
+    assert clock_times(rig.sent("job")) == clock_times(rig.executed("job")) == ALL_RUNS[:3]
+    assert "gone back in time" in events(caplog, "damage")[0].getMessage()
 
 
-def store_entry(rig, name, notices=()):
-    recurrence = every("10 minutes")
-    entry = make_entry(name, "task", recurrence, UTC)
-    entry.since = rig.clock.now()
-    row = {name: stamped(dump_entry(entry, recurrence.rule), entry.since)}
-    rig.store.commit(Change(put={ENTRIES: row}, append={CHANGES: list(notices)}))
+@pytest.mark.parametrize("is_wiped", [False, True])
+def test_a_store_that_loses_writes_repeats_no_run_and_drops_none_that_is_queued(is_wiped):
+    rig = Rig("09:55")
+    rig.start(CODE)
+    rig.run_until("10:05")
+    snapshot = {} if is_wiped else rig.rows()
+    rig.run_until("10:15")
+    rig.worker.is_away = True
+    rig.run_until("10:21")
+    rig.restore(snapshot)
+    rig.run_until("10:22")
+    rig.worker.is_away = False
+    rig.run_until("10:35")
+    assert clock_times(rig.executed("job")) == clock_times(rig.executed("other")) == ALL_RUNS
+
+
+@pytest.mark.parametrize("state", ["queued", "running"])
+def test_a_run_whose_end_the_store_has_lost_is_not_repeated_and_blocks_nothing(state):
+    rig = Rig("09:59")
+    rig.worker.is_behind, rig.worker.duration = state == "queued", lambda _: MINUTE
+    rig.start(CODE)
+    rig.run_until("10:00:05")
+    snapshot, rig.worker.is_behind = rig.rows(), False
+    rig.run_until("10:05")
+    rig.restore(snapshot)
+    rig.run_until("10:11:05")
+    for name in CODE:
+        assert clock_times(rig.executed(name)) == ALL_RUNS[:2]
+        assert rig.states(name) == ["untracked", "succeeded"]
+
+
+def test_after_a_rollback_what_is_listed_is_what_runs(caplog):
+    rig = Rig("09:55")
+    rig.start({})
+    snapshot = rig.rows()
+    rig.operator.add("gone", every("minute"))
+    rig.run_until("09:56:30")
+    rig.restore(snapshot)
+    rig.operator.add("first", every("minute"))
+    rig.operator.add("second", every("minute"))
+    rig.run_until("09:57:30")
+    assert [message.name for message in rig.worker.executed] == ["gone", "first", "second"]
+    [line] = events(caplog, "damage")
+    assert line.levelname == "ERROR"
 
 
 def test_a_garbled_stored_entry_is_reported_and_the_others_run(caplog):
     rig = Rig("09:55")
-    rig.store.commit(Change(put={ENTRIES: {"bad": '{"task": "t"}'}}))
-    store_entry(rig, "good")
+    for name in ("bad", "good"):
+        rig.operator.add(name, every("10 minutes"))
+    rig.write(tables.ENTRIES, "bad", '{"task": "t"}')
     rig.start({})
     rig.run_until("10:00")
     assert rig.sent("good") == instants("10:00")
     assert "'bad'" in events(caplog, "damage")[0].getMessage()
 
 
-def test_a_leader_that_has_missed_notices_reads_everything_again():
+def test_a_stored_entry_of_which_the_leader_was_never_told_is_found():
     rig = Rig("09:55")
     rig.start({})
-    store_entry(rig, "late", [Notice(["late"], [], []).dump(), Notice([], [], []).dump()])
-    rig.store.commit(Change(keep={CHANGES: 1}))
+    rig.operator.add("late", every("10 minutes"))
+    rig.write(tables.INBOX, *rig.rows()["inbox"], None)
+    rig.write(tables.PROGRESS, "late", None)
+    rig.run_until("09:56")
     rig.run_until("10:00")
     assert rig.sent("late") == instants("10:00")
 
 
-@pytest.mark.parametrize(
-    "put",
-    [{META: {"format": "2"}}, {SCHEDULES: {"checkpoint:default": json.dumps({"format": 2})}}],
-)
-def test_a_newer_format_is_refused_and_left_alone(put):
+def test_a_newer_format_is_refused_and_left_alone():
     rig = Rig("09:55")
-    rig.store.commit(Change(put=put))
+    rig.write(tables.FORMATS, "format", "3")
+    before = rig.rows()
     replica = rig.start(CODE)
     rig.run_until("09:55:05")
-    assert "format 2" in replica.context.alerts.current["the store"]
+    assert "format 3" in replica.context.alerts.current["the store"]
     with pytest.raises(NewerFormat):
         replica.run_once(sleep=lambda seconds: None)
     replica.close()
-    assert not rig.connection.calls["commit"]
+    assert rig.rows() == before

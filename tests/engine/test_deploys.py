@@ -3,7 +3,6 @@
 import logging
 
 import pytest
-from anchorbeat.model.records import HISTORY, ROSTER, gaps_table
 
 from anchorbeat import cron, every
 from anchorbeat.model.message import SendError
@@ -60,14 +59,13 @@ def test_an_entry_that_stays_away_leaves_nothing_behind():
     rig.restart(OLD)
     rig.restart(OLD, at="11:02")
     rig.run_until("11:03")
-    for table in (ROSTER, HISTORY, gaps_table("default")):
-        assert rig.store.get(table, ["added"]) == [None]
+    assert not [key for rows in rig.rows().values() for key in rows if "added" in key]
 
 
-def test_runs_owed_under_the_old_trigger_are_dropped_on_the_record():
+def test_runs_that_only_the_old_trigger_planned_are_dropped_on_the_record():
     rig = Rig("09:58")
     rig.start({"job": OFTEN})
-    rig.restart({"job": cron("* * * * *")}, at="10:30:30")
+    rig.restart({"job": cron("1-4,31 * * * *")}, at="10:30:30")
     rig.run_until("10:31")
     assert [outcome.kind for outcome in rig.history("job")] == ["edited", "sent"]
     assert rig.sent("job") == instants("10:31")
@@ -119,10 +117,9 @@ def test_an_entry_that_moves_takes_what_it_is_owed_with_it(route):
     assert clock_times(rig.sent("job")) == ["10:00", "10:05", "10:10", "10:15", "10:20"]
 
 
-def test_an_entry_that_two_leaders_send_in_the_middle_of_a_move_executes_once():
+def test_an_entry_that_two_leaders_declare_in_the_middle_of_a_move_executes_once():
     rig = Rig("09:58")
     rig.start({"job": OFTEN}, ["default"])
     rig.start({"job": every("5 minutes", schedule="reports")}, ["reports"])
     rig.run_until("10:01")
-    assert rig.sent("job") == instants("10:00", "10:00")
     assert rig.executed("job") == instants("10:00")

@@ -1,11 +1,10 @@
 """Leading and standing by, outages, signals, the one-shot tick, and what a tick costs."""
 
 import cProfile
-from contextlib import ExitStack
 
 import pytest
 
-from anchorbeat import every, signals
+from anchorbeat import every
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.model.message import SendError
 from anchorbeat.triggers.instants import HOUR, SECOND
@@ -98,33 +97,19 @@ def test_a_leader_cut_off_from_the_broker_makes_way_and_notices_when_it_is_back(
     assert not first.context.alerts.current
 
 
-@pytest.fixture
-def heard():
-    calls = []
-    names = ["run_sent", "run_skipped", "send_failed", "leadership_gained", "leadership_lost"]
-
-    def listen(signal, sender, **details):
-        calls.append((signal.name, sender, details))
-        raise RuntimeError("a receiver that raises changes nothing")
-
-    with ExitStack() as stack:
-        for name in names:
-            getattr(signals, name).connect(listen)
-            stack.callback(getattr(signals, name).disconnect, listen)
-        yield calls
-
-
-def test_signals_tell_of_each_event(heard):
+def test_signals_tell_of_each_event():
     rig = Rig("09:59:30")
+    rig.signals.is_on, heard = True, rig.signals.calls
     rig.broker.setbacks["bad"] = SendError("invalid", "not JSON")
     replica = rig.start({**CODE, "bad": every("minute")})
-    rig.run_until("10:00")
+    rig.run_until("10:00:05")
     rig.stop(replica)
     assert [call[:2] for call in heard] == [
         ("leadership_gained", "default"),
         ("run_sent", "job"),
         ("send_failed", "bad"),
         ("run_skipped", "bad"),
+        ("run_finished", "job"),
         ("leadership_lost", "default"),
     ]
     sent, skipped = heard[1][2], heard[3][2]
@@ -212,8 +197,8 @@ def test_the_cost_of_a_tick_does_not_depend_on_idle_entries():
         assert len(rig.broker.sent) == 60
         return rig.connection.calls, sum(line.callcount for line in profile.getstats())
 
-    cost(1)  # Fills the caches.
-    (few_trips, few_calls), (many_trips, many_calls) = cost(10), cost(5000)
+    cost(1)  # Fills the caches. The audit reads a fixed number of entries, if there are as many.
+    (few_trips, few_calls), (many_trips, many_calls) = cost(1500), cost(3000)
     assert many_trips == few_trips
     assert many_calls <= few_calls * 1.01
 

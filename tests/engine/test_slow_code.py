@@ -9,7 +9,7 @@ from celery import Celery
 from celery.beat import BeatLazyFunc
 from celery.schedules import BaseSchedule
 
-from anchorbeat import every, signals
+from anchorbeat import every
 from anchorbeat.engine.threads import Threads
 from anchorbeat.integration.declare import as_recurrence
 from anchorbeat.model.message import SendError
@@ -66,20 +66,16 @@ SLOW = {
 
 @pytest.mark.parametrize("kind", SLOW)
 def test_other_entries_are_on_time_and_the_slow_one_follows(kind):
-    rig, gate, heard = Rig("09:59:59"), Gate(), []
-
-    def listen(sender, **details):
-        heard.append(sender)
-
-    signals.send_failed.connect(listen)
-    signals.run_sent.connect(listen)
+    rig, gate = Rig("09:59:59"), Gate()
+    rig.signals.is_on = True
     code = {"slow": SLOW[kind](rig, gate), "fine": every(10)}
     replica = rig.start(code, offload=Threads().offload)
     rig.run_until("10:01:10")
     assert gate.entered.wait(PATIENCE) and leads(replica)
     assert [message.sent_at - message.planned for message in rig.broker.sent] == [0] * 8
     [silence] = rig.history("slow")
-    assert "has not answered" in silence.detail and "slow" in heard
+    assert "has not answered" in silence.detail
+    assert [each["run"].name for each in rig.signals.of("send_failed")] == ["slow"]
 
     gate.opened.set()
     for _ in range(1000):

@@ -80,6 +80,19 @@ def test_items_before_an_error_are_executed_once_and_the_rest_follow():
     assert [(m.key, m.args) for m in rig.worker.executed] == [("a", (0, 1)), ("b", (0, 2))]
 
 
+def test_a_for_each_that_keeps_raising_sends_each_item_once_and_is_recorded_as_partly_sent():
+    def tenants(run):
+        yield from ((n, ()) for n in range(50))
+        raise ConnectionError
+
+    rig = Rig("09:59")
+    rig.start({"job": every("2 minutes", for_each=tenants)})
+    rig.run_until("10:02:50")
+    assert rig.sent("job").count(instant("10:00")) == 50
+    run = next(outcome for outcome in rig.history("job") if outcome.kind == "sent")
+    assert (run.state, run.detail) == ("failed", "partly sent: 50 messages")
+
+
 @pytest.mark.parametrize("item", ["ab", (1, 2, 3), (object(), ()), ("k" * 1001, ())])
 def test_an_unusable_item_is_reported_with_the_remedy(item):
     rig = Rig("09:59:59")
@@ -89,12 +102,12 @@ def test_an_unusable_item_is_reported_with_the_remedy(item):
     assert not rig.broker.sent and "for_each of 'job' yielded" in outcome.detail
 
 
-def test_a_huge_fan_out_that_crashes_halfway_executes_each_item_once():
+def test_a_fan_out_of_several_batches_that_crashes_executes_each_item_once():
     rig = Rig("09:59")
-    code = {"job": every("hour", for_each=lambda run: ((n, ()) for n in range(100_000)))}
+    code = {"job": every("hour", for_each=lambda run: ((n, ()) for n in range(BATCH + 500)))}
 
     def die_halfway(message):
-        if len(rig.broker.sent) == 50_000:
+        if len(rig.broker.sent) == BATCH + 100:
             raise Crash
 
     rig.broker.after_each = die_halfway
@@ -102,9 +115,9 @@ def test_a_huge_fan_out_that_crashes_halfway_executes_each_item_once():
     rig.run_until("10:00:10")
     rig.start(code)
     executions = Counter(message.key for message in rig.worker.executed)
-    assert len(executions) == executions.total() == 100_000
+    assert len(executions) == executions.total() == BATCH + 500
     assert rig.broker.largest_batch == BATCH
-    assert [(o.kind, o.detail) for o in rig.history("job")] == [("sent", "100000 messages")]
+    assert [(o.kind, o.detail) for o in rig.history("job")] == [("sent", f"{BATCH + 500} messages")]
 
 
 def test_slow_user_code_holds_up_neither_other_entries_nor_the_lease():
@@ -186,7 +199,7 @@ class TenMinutesAfterTheLast(Polled):
 
 def start_polled(rig):
     replica = rig.spawn({"job": every(1)})
-    replica.catalog.declared["job"].trigger = TenMinutesAfterTheLast(rig.clock)
+    replica.context.declared["job"].trigger = TenMinutesAfterTheLast(rig.clock)
     rig.replicas.append(replica)
     return replica
 

@@ -7,16 +7,16 @@ from anchorbeat import at, every
 from anchorbeat.integration.declare import make_entry
 from anchorbeat.model import catch_up
 from anchorbeat.model.entry import Entry, Policy
-from anchorbeat.model.records import Pause
+from anchorbeat.model.pause import Pause
 from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
 from tests.engine.rig import instant, instants
 
 HOURLY = every("hour").rule.bind("job", UTC)
 
 
-def skipped(now, pause=None, **policy):
+def skipped(now, pauses=(), **policy):
     entry = Entry("job", HOURLY, "task", (), {}, {}, Policy(**policy))
-    found = catch_up.skips(entry, instant("08:00"), instant(now), pause)
+    found = catch_up.skips(entry, instant("08:00"), instant(now), pauses)
     return [(outcome.kind, outcome.first, outcome.last) for outcome in found]
 
 
@@ -29,7 +29,7 @@ def skipped(now, pause=None, **policy):
         ("12:00:30", {"catch_up_limit": 1}, ("limit", "10:00")),
         ("12:30", {"catch_up": "latest"}, ("missed", "11:00")),
         ("12:00:30", {"catch_up": "latest"}, ("missed", "11:00")),
-        ("12:30", {"catch_up": "latest", "deadline": 10 * MINUTE}, ("missed", "12:00")),
+        ("12:30", {"catch_up": "latest", "starting_deadline": 10 * MINUTE}, ("missed", "12:00")),
         ("12:01:00", {"catch_up": "none"}, ("missed", "11:00")),
         ("12:01:00.000001", {"catch_up": "none"}, ("missed", "12:00")),
         ("12:30", {"catch_up": "none", "grace": DAY}, None),
@@ -43,7 +43,7 @@ def test_what_each_policy_skips(now, policy, expected):
 
 def test_a_pause_comes_before_the_policy():
     pause = Pause(instant("08:30"), until=instant("10:30"))
-    assert skipped("12:30", pause, catch_up="latest") == [
+    assert skipped("12:30", (pause,), catch_up="latest") == [
         ("paused", *instants("09:00", "10:00")),
         ("missed", *instants("11:00", "11:00")),
     ]
@@ -52,7 +52,7 @@ def test_a_pause_comes_before_the_policy():
 def test_a_one_off_is_sent_however_late_unless_it_says_otherwise():
     for policy, skips in (("all", 0), ("latest", 0), ("none", 1)):
         entry = make_entry("job", "task", at("2026-03-02 09:00", catch_up=policy), UTC)
-        assert len(catch_up.skips(entry, 0, instant("2030-01-01"), None)) == skips
+        assert len(catch_up.skips(entry, 0, instant("2030-01-01"))) == skips
 
 
 def test_the_limit_agrees_with_listing_the_runs():
@@ -68,11 +68,11 @@ def test_the_limit_agrees_with_listing_the_runs():
             planned = entry.trigger.after(planned)
         excess = missed[:-limit]
         expected = [(excess[0], excess[-1], len(excess))] if excess else []
-        assert [o[2:5] for o in catch_up.skips(entry, after, now, None)] == expected
+        assert [o[2:5] for o in catch_up.skips(entry, after, now)] == expected
 
 
 def test_billions_of_missed_runs_are_counted_without_being_listed():
     entry, now = make_entry("job", "task", every(1), UTC), instant("2126-03-02")
-    [outcome] = catch_up.skips(entry, instant("00:00"), now, None)
+    [outcome] = catch_up.skips(entry, instant("00:00"), now)
     assert outcome.last == now - 1061 * SECOND
     assert outcome.runs == (outcome.last - instant("00:00")) // SECOND

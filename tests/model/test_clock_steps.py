@@ -1,19 +1,18 @@
-from anchorbeat.model.clock_steps import corrected
-from anchorbeat.model.records import Checkpoint, Cursor
+from anchorbeat.model.checkpoint import Checkpoint
 from anchorbeat.triggers.instants import DAY, HOUR
 
 REACHED = 1000 * DAY
-CHECKPOINT = Checkpoint(Cursor(REACHED), 0)
+CHECKPOINT = Checkpoint(REACHED)
 
 
-def test_the_cursor_is_rewound_only_if_both_clocks_are_over_three_hours_behind():
+def test_the_schedule_is_rewound_only_if_both_clocks_are_over_three_hours_behind():
     near, far = REACHED - 3 * HOUR, REACHED - 3 * HOUR - 1
-    assert corrected(CHECKPOINT, near, lambda: far) is None
-    assert corrected(CHECKPOINT, far, lambda: near) is None
-    assert corrected(CHECKPOINT, far, lambda: far).cursor == Cursor(far)
+    assert CHECKPOINT.corrected(near, lambda: far) is None
+    assert CHECKPOINT.corrected(far, lambda: near) is None
+    assert CHECKPOINT.corrected(far, lambda: far).reached == far
 
 
 def test_a_rewind_is_undone_when_it_was_the_slow_clock_that_was_wrong():
-    rewound = corrected(CHECKPOINT, REACHED - DAY, lambda: REACHED - DAY)
-    assert corrected(rewound, REACHED - DAY + HOUR, lambda: REACHED) is None
-    assert corrected(rewound, REACHED + 1, lambda: REACHED) == CHECKPOINT
+    rewound = CHECKPOINT.corrected(REACHED - DAY, lambda: REACHED - DAY)
+    assert rewound.corrected(REACHED - DAY + HOUR, lambda: REACHED) is None
+    assert rewound.corrected(REACHED + 1, lambda: REACHED) == CHECKPOINT

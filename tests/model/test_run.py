@@ -3,6 +3,7 @@ from datetime import UTC
 from uuid import UUID, uuid5
 
 from anchorbeat import cron
+from anchorbeat.model import header
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.run import Run, derived_id, run_id
 from tests.engine.rig import instant
@@ -24,7 +25,7 @@ def test_the_parts_of_an_id_cannot_run_into_each_other():
 def test_a_run_survives_its_header_with_its_zone():
     trigger = cron("0 9 * * *", tz="Europe/Paris").rule.bind("job", UTC)
     run = Run.of("job", trigger, instant("2026-03-29 07:00"), "key")
-    again = Run.from_header(json.loads(json.dumps(run.to_header())))
+    again = header.run_of(json.loads(json.dumps(header.for_run(run))))
     assert again == run
     assert again.scheduled_at.tzinfo.key == "Europe/Paris"
     assert again.previous_at.isoformat() == "2026-03-28T09:00:00+01:00"

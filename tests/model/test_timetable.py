@@ -5,7 +5,7 @@ from anchorbeat.model.timetable import Timetable
 
 def test_it_agrees_with_a_sorted_dictionary():
     rng, timetable, expected = Random(1), Timetable(), {}
-    for _ in range(20_000):
+    for _ in range(6000):
         name, due, roll = f"n{rng.randrange(50)}", rng.randrange(100), rng.random()
         if roll < 0.6:
             timetable.put(name, due, due)

@@ -5,8 +5,7 @@ import logging
 import pytest
 
 from anchorbeat import cron, every
-from anchorbeat.model.records import ROSTER, SCHEDULES
-from anchorbeat.stores.base import Change
+from anchorbeat.repository.tables import DECLARED, HEARTBEATS, PROGRESS
 from anchorbeat.triggers.instants import DAY, HOUR, SECOND
 from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants, leads
 
@@ -47,12 +46,12 @@ def test_a_leader_that_wakes_after_being_replaced_changes_nothing_and_stands_by(
     def stall(message):
         rig.broker.after_each = lambda message: None
         rig.run_until("10:00:25")
-        rows.extend(rig.store.rows(SCHEDULES))
+        rows.append(rig.rows())
 
     rig.broker.after_each = stall
     rig.skip_to("10:00")
     first.tick()
-    assert list(rig.store.rows(SCHEDULES)) == rows
+    assert [rig.rows()] == rows
     assert leads(second) and not leads(first)
 
     rig.stop(second)
@@ -62,14 +61,16 @@ def test_a_leader_that_wakes_after_being_replaced_changes_nothing_and_stands_by(
 
 
 @pytest.mark.parametrize("text", [None, "\x00{garbled"])
-def test_an_entry_whose_state_is_damaged_goes_on_and_says_so(text, caplog):
+@pytest.mark.parametrize("codec", [DECLARED, PROGRESS])
+def test_an_entry_whose_state_is_damaged_goes_on_and_says_so(codec, text, caplog):
     rig, code = Rig("08:30"), {"job": every("hour"), "other": every("hour")}
     rig.start(code)
     rig.run_until("09:40")
-    rig.store.commit(Change(put={ROSTER: {"job": text}}))
+    rig.write(codec, "job", text)
     rig.restart(code, at="10:20")
+    rig.run_until("10:20:01")
     assert rig.sent("job") == rig.sent("other") == instants("09:00", "10:00")
-    [line] = events(caplog, "damage")
+    line = events(caplog, "damage")[0]
     assert line.levelno == logging.ERROR and "'job'" in line.getMessage()
 
 
@@ -79,8 +80,8 @@ def test_a_clock_that_steps_back_repeats_nothing_and_says_why_it_is_quiet():
     rig.run_until("10:05")
     rig.clock.wall -= HOUR
     rig.run_until("09:30")
-    [pulse] = rig.store.get(SCHEDULES, ["pulse:default"])
-    assert "has already reached 2026-03-02 10:05:00" in pulse
+    [alert] = rig.repository.get(HEARTBEATS, "default").alerts
+    assert "has already reached 2026-03-02 10:05:00" in alert
     rig.restart({"job": every("10 minutes")})
     rig.run_until("10:10")
     assert clock_times(rig.sent("job")) == ["09:50", "10:00", "10:10"]

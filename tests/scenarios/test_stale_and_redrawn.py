@@ -29,7 +29,7 @@ def test_of_missed_runs_that_would_have_expired_at_most_the_newest_is_sent(
     period, expires, back_at, sent
 ):
     rig, code = Rig("00:00:30"), {"job": every(period, options={"expires": expires})}
-    trigger = rig.start(code).catalog.declared["job"].trigger
+    trigger = rig.start(code).context.declared["job"].trigger
     rig.restart(code, at=back_at)
     assert clock_times(rig.sent("job")) == sent
     skipped = sum(runs for kind, *_, runs in rig.skips("job") if kind == "missed")
