@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import UTC
 
-from anchorbeat.engine.stored import dump_entry, stamped
+from anchorbeat.integration.declare.stored import dump_entry, stamped
 from anchorbeat.integration.declare import make_entry
 from anchorbeat.model.pause import Hold, Pause
 from anchorbeat.model.progress import Progress

@@ -7,7 +7,7 @@ import pytest
 
 from anchorbeat import cron, every
 from anchorbeat.engine.loader import PAGE
-from anchorbeat.engine.stored import load_entry
+from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.model.pause import in_force
 from anchorbeat.triggers.instants import MINUTE, SECOND
 from tests.engine.rig import Rig, clock_times, events, instant, instants, with_policy
