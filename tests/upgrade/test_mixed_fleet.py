@@ -5,11 +5,13 @@ from datetime import UTC
 import pytest
 
 from anchorbeat import at, every
+from anchorbeat.admission import Ending, Gate
 from anchorbeat.integration.declare import make_entry
 from anchorbeat.repository import upgrade
 from anchorbeat.repository.tables import PROGRESS
 from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
 from tests.engine.rig import clock_times, instant
+from tests.engine.worker import delivery_of
 from tests.upgrade.old_store import OldRig
 
 
@@ -159,3 +161,23 @@ def test_a_one_off_from_before_the_upgrade_keeps_the_task_id_that_its_claim_has(
 
     assert since("09:30") == instant("09:30") - 1
     assert (since("10:30"), since("09:30", now + 7 * DAY)) == (now, now + 7 * DAY)
+
+
+def test_a_fan_out_item_that_an_old_worker_took_is_not_called_lost():
+    rig = upgraded(for_each=lambda run: [("a", ())])
+    taken_by_old_worker(rig, "10:00")
+    rig.run_until("10:03")
+    assert clock_times(rig.executed("tick")) == ["10:01", "10:02", "10:03"]
+    assert states(rig)[0] == "untracked"
+
+
+def test_a_retry_that_went_to_an_old_worker_is_not_called_lost():
+    rig = upgraded()
+    rig.worker.is_away = True
+    rig.run_until("10:00")
+    gate, delivery = Gate(rig.repository, "new", rig.clock), delivery_of(rig.broker.queue.pop())
+    gate.exchange(wanted=[(delivery, True)])
+    gate.exchange([(delivery, Ending("retrying", rig.clock.now()))])
+    rig.worker.is_away = False
+    rig.run_until("10:15")
+    assert states(rig)[0] == "untracked"

@@ -126,6 +126,9 @@ def _judge(
         fate = evidence.fate(
             record, age, is_newest=is_newest(key, record), was_received=was_received
         )
+        if fate == "lost" and upgrade.has_old_workers(context.claims_until, record.sent_at):
+            # Claims say nothing of a retry, a later step or an item that an older worker has had.
+            fate = "lost" if record.can_resend and not key.part else "untracked"
         record.queue, record.expected_at, record.needs_resend = queue, now, fate == "resend"
         if fate == "lost":
             record.end_unheld("lost", now, "No worker received it")
