@@ -119,6 +119,13 @@ def disown(tx: Transaction, key: RunKey, worker: str, held: Collection[str], now
         tx.put(RUNS, key, record)
 
 
+def was_received(tx: Transaction, header: Header) -> bool:
+    """Whether another message for the header's step would be a copy."""
+    record = tx.get(RUNS, header.key) or _without_record(tx, header)
+    step = record.steps.get(header.step, Step()) if record else None
+    return step is None or step.state not in ("queued", "lost") or step.attempt > 0
+
+
 def queued_record(header: Header) -> RunRecord:
     """Return the record that the sender writes for a message."""
     planned = None if header.planned == header.key.position else header.planned

@@ -23,8 +23,8 @@ def stamped(canvas: Mapping[str, Any], task_id: str, headers: Mapping[str, Any])
     steps = list(_steps(copy, []))
     numbers = {id(task): number for number, (task, _) in enumerate(steps)}
     for number, (task, later) in enumerate(steps):
-        own = for_step(headers[HEADER], task_id, number, [numbers[id(other)] for other in later])
-        options = task["options"]
+        options, needing_it = task["options"], [numbers[id(other)] for other in later]
+        own = for_step(headers[HEADER], options["task_id"], number, len(steps), needing_it)
         options["headers"] = {**headers, **(options.get("headers") or {}), HEADER: own}
     return copy
 

@@ -162,7 +162,7 @@ class AmqpConnection(BrokerConnection):
 
 
 def _identity(outgoing: OutgoingMessage | None) -> tuple[str, str | None] | None:
-    return (outgoing.entry.name, outgoing.key) if outgoing else None
+    return (outgoing.entry.name, outgoing.item_key) if outgoing else None
 
 
 @lru_cache(maxsize=1024)

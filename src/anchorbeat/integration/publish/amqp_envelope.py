@@ -64,7 +64,8 @@ class AmqpEnvelope(Envelope):
 
     def fill(self, blanks: Blanks) -> tuple[Any, ...]:
         task_id, token, name, key, expires, fields, (reprs, body) = blanks
-        own = _text_row("entry", name) + _text_row("token", token) + fields
+        own = _text_row("entry", name) + _text_row("id", task_id) + _text_row("token", token)
+        own += fields
         if key is not None:
             own += _text_row("key", key)
         new_id = task_id.encode()

@@ -31,7 +31,7 @@ from anchorbeat.integration.publish.template import (
 )
 from anchorbeat.integration.task_locks import TaskCall
 from anchorbeat.model import canvas
-from anchorbeat.model.header import HEADER, labelled, own_fields, shared_fields
+from anchorbeat.model.header import HEADER, Fields, labelled, own_fields, shared_fields, sharing_key
 from anchorbeat.model.message import OutgoingMessage, SendError
 
 # By template and route. None where kombu does more than send one message of known fields.
@@ -49,11 +49,14 @@ class Batch:
         calls: PreparedCalls | None,
         envelopes: Envelopes,
         overrides: Overrides,
+        store: str,
+        now: int,
     ) -> None:
         self._app, self._namespace, self._broker = app, namespace, broker
         self._calls, self._envelopes, self._overrides = calls, envelopes, overrides
         self._celery_sender = celery_sender(app)
-        self._times: dict[tuple[int, int, str], tuple[dict[str, Any], Any]] = {}
+        self._store, self._now = store, now
+        self._shared_fields: dict[object, tuple[Fields, Any]] = {}
         # Tokens look like UUIDs, because in an envelope they are also the delivery tag.
         self._token_prefix, self._numbers = str(uuid4())[:-6], count()
         self._sent_canvas = False
@@ -101,7 +104,7 @@ class Batch:
             self._send_prepared(outgoing, prepared, route, task_id, token, expiry)
             return queue
         fields, call = self._shared(outgoing)[1], prepared.encoded(route, kind)
-        blanks = Blanks(task_id, token, entry.name, outgoing.key, expiry, fields, call)
+        blanks = Blanks(task_id, token, entry.name, outgoing.item_key, expiry, fields, call)
         key = template if template.fixed_route is not None else (template, repr(route))
         if envelope := self._envelopes.get(key):
             self._broker.push(*envelope.fill(blanks))
@@ -112,7 +115,7 @@ class Batch:
         finally:
             self._broker.recorded = None
         if key not in self._envelopes:
-            headers = {*known_fields.HEADERS, *self._headers(outgoing, token, route)}
+            headers = {*known_fields.HEADERS, *self._headers(outgoing, task_id, token, route)}
             is_single = len(recorded) == 1
             self._envelopes[key] = kind.learn(recorded[0], blanks, headers) if is_single else None
         return queue
@@ -133,7 +136,7 @@ class Batch:
         expiry: str | None,
     ) -> None:
         message = prepared.template.message(task_id, prepared.call, expiry)
-        headers = self._headers(outgoing, token, route)
+        headers = self._headers(outgoing, task_id, token, route)
         self._hand_over(prepared.template.name, message, {**route, "headers": headers})
 
     def _apply(
@@ -146,14 +149,14 @@ class Batch:
         options: Mapping[str, Any],
     ) -> None:
         app, entry = self._app, outgoing.entry
-        headers = self._headers(outgoing, token, options)
+        headers = self._headers(outgoing, task_id, token, options)
         steps = canvas.stamped(entry.canvas, task_id, headers) if entry.canvas else None
         calls = (
             _first_calls(app, steps, args, kwargs)
             if steps
-            else [TaskCall(app.tasks.get(entry.task), task_id, args, kwargs)]
+            else [(TaskCall(app.tasks.get(entry.task), task_id, args, kwargs), headers[HEADER])]
         )
-        is_overridden = any(overrides_apply_async(call.task) for call in calls)
+        is_overridden = any(overrides_apply_async(call.task) for call, _ in calls)
         is_published = False
 
         def call_celery(sender: Sender) -> None:
@@ -172,7 +175,7 @@ class Batch:
             nonlocal is_published
             is_the_run = name == entry.task or message.properties["correlation_id"] == task_id
             if is_the_run and not steps:
-                routed = {**routed, "headers": self._headers(outgoing, token, routed)}
+                routed = {**routed, "headers": self._headers(outgoing, task_id, token, routed)}
                 self._applied_to = queue_of(routed)
             self._hand_over(name, message, routed)
             is_published |= is_the_run or HEADER in (routed.get("headers") or ())
@@ -205,9 +208,9 @@ class Batch:
             raise
 
     def _headers(
-        self, outgoing: OutgoingMessage, token: str, options: Mapping[str, Any]
+        self, outgoing: OutgoingMessage, task_id: str, token: str, options: Mapping[str, Any]
     ) -> dict[str, Any]:
-        header = {**own_fields(outgoing, token), **self._shared(outgoing)[0]}
+        header = {**own_fields(outgoing, task_id, token), **self._shared(outgoing)[0]}
         headers = {**(options.get("headers") or {}), BEAT_HEADER: True, HEADER: header}
         if self._names_results:
             headers[NAME_HEADER] = outgoing.entry.name
@@ -221,27 +224,30 @@ class Batch:
 
     def _shared(self, outgoing: OutgoingMessage) -> tuple[dict[str, Any], Any]:
         """Return the part of the header that many runs of a batch share, also encoded."""
-        entry = outgoing.entry
-        key = (id(entry.trigger), outgoing.planned, entry.policy.overlap)
-        shared = self._times.get(key)
+        key = sharing_key(outgoing)
+        shared = self._shared_fields.get(key)
         if shared is None:
-            fields, kind = shared_fields(outgoing), self._envelope_kind
-            shared = self._times[key] = (fields, kind.encode_fields(fields) if kind else None)
+            fields, kind = shared_fields(outgoing, self._store, self._now), self._envelope_kind
+            shared = (fields, kind.encode_fields(fields) if kind else None)
+            self._shared_fields[key] = shared
         return shared
 
 
 def _first_calls(
     app: Celery, steps: canvas.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> list[TaskCall]:
-    """Return the calls that start a canvas. Workers send the rest."""
+) -> list[tuple[TaskCall, Fields]]:
+    """Return the calls that start a canvas, each with our header. Workers send the rest."""
     headers = [step["options"]["headers"][HEADER] for step in canvas.tasks(steps)]
     waiting = {number for header in headers for number in header["later"]}
     return [
-        TaskCall(
-            app.tasks.get(step["task"]),
-            step["options"]["task_id"],
-            (*before, *step["args"]),
-            step["kwargs"] if step.get("immutable") else {**step["kwargs"], **kwargs},
+        (
+            TaskCall(
+                app.tasks.get(step["task"]),
+                step["options"]["task_id"],
+                (*before, *step["args"]),
+                step["kwargs"] if step.get("immutable") else {**step["kwargs"], **kwargs},
+            ),
+            step["options"]["headers"][HEADER],
         )
         for step, before in canvas.inputs(steps, args)
         if step["options"]["headers"][HEADER]["step"] not in waiting

@@ -14,14 +14,15 @@ from typing import Any
 
 from celery import Celery, Task
 
+from anchorbeat.admission import rules
 from anchorbeat.errors import NoStore
 from anchorbeat.integration.publish.connection import BrokerConnection, Refused
 from anchorbeat.integration.publish.intercept import Sender
 from anchorbeat.integration.stores import open_repository
 from anchorbeat.integration.task_locks import TaskCall, release_leftover_lock, release_lock
+from anchorbeat.model.header import Fields, Header
 from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.repository import Repository, claims
-from anchorbeat.repository.overlap import flight_key
+from anchorbeat.repository import Repository
 
 
 class AlreadyReceived(Exception):
@@ -35,8 +36,8 @@ def overrides_apply_async(task: Any) -> bool:
 
 
 class Overrides:
-    def __init__(self, app: Celery, namespace: str) -> None:
-        self._app, self._namespace = app, namespace
+    def __init__(self, app: Celery) -> None:
+        self._app = app
         # A lock's server is often the broker, and so is away just when a send has failed.
         self._unreleased: list[TaskCall] = []
 
@@ -44,28 +45,26 @@ class Overrides:
         self,
         broker: BrokerConnection,
         outgoing: OutgoingMessage,
-        calls: Sequence[TaskCall],
+        calls: Sequence[tuple[TaskCall, Fields]],
         apply: Callable[[Sender], None],
         publish: Sender,
     ) -> None:
         """Run `apply`, which makes these calls. Raise AlreadyReceived if the run is a copy."""
         broker.guarded(broker.flush)
         try:
-            new = [call for call in calls if not self._was_received(call.task_id)]
+            new = [call for call, fields in calls if not self._was_received(fields)]
             if not new:
                 raise AlreadyReceived
             self._release_pending()
             for call in new:  # A sender may have died between taking the lock and publishing.
                 release_leftover_lock(call)
-            apply(partial(self._confirmed, broker, outgoing, publish))
+            headers = {call.task_id: fields for call, fields in calls}
+            apply(partial(self._confirmed, broker, outgoing, headers, publish))
         except AlreadyReceived:
-            if self._repository and outgoing.entry.policy.overlap != "allow":
-                key = flight_key(outgoing.entry.name, outgoing.key)
-                claims.forget_copy(self._repository, key, outgoing.task_id(self._namespace))
             raise
         except Exception as error:
             if len(calls) == 1 and _failed_to_build(error):
-                self._release(calls[0])
+                self._release(calls[0][0])
             broker.answers()  # If the broker has gone too, this is an outage and not a bad entry.
             raise
 
@@ -77,6 +76,7 @@ class Overrides:
         self,
         broker: BrokerConnection,
         outgoing: OutgoingMessage,
+        headers: dict[str, Fields],
         publish: Sender,
         name: str,
         message: Any,
@@ -87,7 +87,7 @@ class Overrides:
         try:
             # Asked again, now that any lock is held. If no worker has had the run yet, then
             # whichever of its messages starts will end later, and free that lock.
-            if self._was_received(task_id):
+            if task_id in headers and self._was_received(headers[task_id]):
                 raise AlreadyReceived
             publish(name, message, options)
             broker.guarded(broker.flush)
@@ -106,8 +106,9 @@ class Overrides:
         except NoStore:
             return None
 
-    def _was_received(self, task_id: str) -> bool:
-        return self._repository is not None and claims.was_received(self._repository, task_id)
+    def _was_received(self, fields: Fields) -> bool:
+        ask = partial(rules.was_received, header=Header.read(fields))
+        return self._repository is not None and self._repository.transact(ask)
 
     def _release(self, call: TaskCall) -> None:
         self._unreleased.append(call)

@@ -37,7 +37,7 @@ class CeleryPublisher:
         self._app, self._namespace = app, namespace
         self._calls = None if shares_process else PreparedCalls(app)
         self._envelopes: Envelopes = {}
-        self._overrides = Overrides(app, namespace)
+        self._overrides = Overrides(app)
         self._broker: BrokerConnection | None = None
         self._used_at = 0.0
 
@@ -63,7 +63,9 @@ class CeleryPublisher:
             with suppress(Exception), denied_join_result():
                 self._calls.prepare(entry, self._broker.envelope_kind if self._broker else None)
 
-    def publish(self, messages: Sequence[OutgoingMessage]) -> list[str | SendError]:
+    def publish(
+        self, messages: Sequence[OutgoingMessage], store: str, now: int
+    ) -> list[str | SendError]:
         try:
             self.connect()
         except BrokerUnavailable as error:
@@ -75,14 +77,13 @@ class CeleryPublisher:
                     self._envelopes.clear()
                 # Without this, Redis's result backend would subscribe to every result.
                 stack.enter_context(denied_join_result())
-            return self._publish(self._broker, messages)
+            return self._publish(self._broker, messages, store, now)
 
     def _publish(
-        self, broker: BrokerConnection, messages: Sequence[OutgoingMessage]
+        self, broker: BrokerConnection, messages: Sequence[OutgoingMessage], store: str, now: int
     ) -> list[str | SendError]:
-        batch = Batch(
-            self._app, self._namespace, broker, self._calls, self._envelopes, self._overrides
-        )
+        kept = self._calls, self._envelopes, self._overrides
+        batch = Batch(self._app, self._namespace, broker, *kept, store, now)
         # Once a run is held back, the entry's later runs must not overtake it.
         held: dict[Entry, SendError] = {}
         errors = broker.errors = {}

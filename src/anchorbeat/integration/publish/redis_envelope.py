@@ -59,7 +59,7 @@ class RedisEnvelope(Envelope):
     def fill(self, blanks: Blanks) -> tuple[str, str]:
         task_id, token, name, key, expires, fields, call = blanks
         name, key = quoted(name), "" if key is None else f', "key": {quoted(key)}'
-        header = f'{{"entry": {name}, "token": "{token}"{key}, {fields}'
+        header = f'{{"entry": {name}, "id": "{task_id}", "token": "{token}"{key}, {fields}'
         expires = f'"{expires}"' if expires else "null"
         holes = (f'"{task_id}"', f'"{token}"', header, expires, name, *call)
         return self._key, self._text % self._order(holes)
