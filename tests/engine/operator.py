@@ -3,8 +3,8 @@
 from dataclasses import replace
 from datetime import UTC
 
-from anchorbeat.integration.declare.stored import dump_entry, stamped
 from anchorbeat.integration.declare import make_entry
+from anchorbeat.integration.declare.stored import dump_entry, stamped
 from anchorbeat.model.pause import Hold, Pause
 from anchorbeat.model.progress import Progress
 from anchorbeat.repository import Writes, runs

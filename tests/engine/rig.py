@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from anchorbeat.engine.context import Context, Signals
 from anchorbeat.engine.replica import Replica
-from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.integration.declare import make_entry
+from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.model import header
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.members import Survey

@@ -10,7 +10,7 @@ from anchorbeat.engine.loader import PAGE
 from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.model.pause import in_force
 from anchorbeat.triggers.instants import MINUTE, SECOND
-from tests.engine.rig import Rig, clock_times, events, instant, instants, with_policy
+from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants, with_policy
 
 TOKYO, LOS_ANGELES = (cron("0 0 1 * *", tz=tz) for tz in ("Asia/Tokyo", "America/Los_Angeles"))
 NIGHTLY = cron("0 2 * * *")
@@ -46,6 +46,21 @@ def test_an_edit_keeps_the_owed_runs_that_both_triggers_plan_and_covers_the_rest
     rig.run_until("10:40")
     assert periods(rig)[1:] == list(pairwise(instants("10:00", "10:20", "10:40")))
     assert rig.skips("job") == [("edited", *instants("10:10", "10:30"), 2)]
+
+
+def test_an_edit_does_not_drop_a_run_that_left_just_before_its_leader_died():
+    def die(message):
+        rig.broker.after_each = lambda message: None
+        raise Crash
+
+    rig = Rig("09:55")
+    rig.start({"job": cron("0 * * * *")})
+    rig.broker.after_each = die
+    rig.run_until("10:01")
+    rig.start({"job": cron("20 * * * *")})
+    rig.run_until("10:20")
+    assert periods(rig) == list(pairwise(instants("09:00", "10:00", "10:20")))
+    assert not rig.skips("job")
 
 
 def test_the_first_period_reaches_back_over_a_run_that_an_edit_dropped():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from anchorbeat.engine import handover
@@ -195,7 +196,8 @@ class Loader:
             position = checkpoint.rewound_to or now
             progress = Progress(position, None, self._schedule)
         if entry.since > progress.position:
-            notes += progress.follow_edits(entry, now)
+            last_sent = partial(runs.last_sent, self._context.repository, entry.name)
+            notes += progress.follow_edits(entry, now, last_sent)
         if progress.edit:
             entry = replace(entry, trigger=progress.trigger(entry))
         is_usual = not (progress.edit or progress.begun)

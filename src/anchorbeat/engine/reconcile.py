@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from anchorbeat.engine import handover
 from anchorbeat.engine.checkpointer import Checkpointer
@@ -16,7 +17,7 @@ from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
-from anchorbeat.repository import Writes
+from anchorbeat.repository import Writes, runs
 from anchorbeat.repository.codec import report_damage
 from anchorbeat.repository.tables import (
     DEADLINES,
@@ -111,7 +112,7 @@ def declare(
         if progress is None or before is None:
             progress = _start(entry, progress, first_seen)
         else:
-            outcomes = _follow(entry, progress, before, first_seen, now)
+            outcomes = _follow(context, entry, progress, before, first_seen, now)
             since = first_seen if outcomes or before.deadline is None else None
             for outcome in outcomes:
                 writes.put(NOTES, note_key(outcome), Note(outcome, schedule))
@@ -167,7 +168,12 @@ def _start(entry: Entry, earlier: Progress | None, first_seen: int) -> Progress:
 
 
 def _follow(
-    entry: Entry, progress: Progress, before: DeclaredEntry, first_seen: int, now: int
+    context: Context,
+    entry: Entry,
+    progress: Progress,
+    before: DeclaredEntry,
+    first_seen: int,
+    now: int,
 ) -> list[Outcome]:
     """Go on from where an earlier version of the entry had got to."""
     if before.has_lapsed(now):
@@ -179,7 +185,8 @@ def _follow(
         logger.info("Entry %r: %s", entry.name, moved.detail, extra={"event": "edited"})
         return [moved]
     old = None if entry.has_own_trigger else before.trigger()
-    return progress.follow_edit(entry, [(old, 0)], first_seen, now)
+    last_sent = partial(runs.last_sent, context.repository, entry.name)
+    return progress.follow_edit(entry, [(old, 0)], first_seen, now, last_sent)
 
 
 def _indexed(entry: Entry, progress: Progress, now: int) -> Progress:

@@ -1,7 +1,7 @@
 """How far the scheduler has got with one entry."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import tzinfo
 from typing import Any, Literal, NamedTuple
@@ -76,7 +76,9 @@ class Progress:
         if self.edit and (not self.edit.kept or planned >= self.edit.kept[-1]):
             self.position, self.edit = max(planned, self.edit.at), None
 
-    def follow_edits(self, entry: Entry, now: int) -> list[Outcome]:
+    def follow_edits(
+        self, entry: Entry, now: int, last_sent: Callable[[], int] = lambda: 0
+    ) -> list[Outcome]:
         """Take in the changes of trigger that a stored entry has had since it was last seen."""
         taken_in = max(self.position, self.edit.at) if self.edit else self.position
         # A one-off starts from just before its `since`.
@@ -87,14 +89,21 @@ class Progress:
             self.position, self.edit = start.position, start.edit
             self.last, self.begun, self.call, self.renamed_to = None, None, "", ""
             return []
-        return self.follow_edit(entry, entry.earlier, entry.since, now)
+        return self.follow_edit(entry, entry.earlier, entry.since, now, last_sent)
 
     def follow_edit(
-        self, entry: Entry, earlier: Sequence[tuple[Trigger | None, int]], at: int, now: int
+        self,
+        entry: Entry,
+        earlier: Sequence[tuple[Trigger | None, int]],
+        at: int,
+        now: int,
+        last_sent: Callable[[], int] = lambda: 0,
     ) -> list[Outcome]:
         """Go on under the entry's trigger from `at`, and return the owed runs that are dropped.
 
-        `earlier` has each trigger that it had before (None if unknown), and from when.
+        `earlier` has each trigger that it had before (None if unknown), and from when. `last_sent`
+        looks up the newest run that a worker has had, which a leader may have sent just before it
+        died. That is too late to drop.
         """
         taken_in = self.edit.at if self.edit else self.position
         owed: list[int] = (
@@ -111,6 +120,9 @@ class Progress:
                 self.last = self.last or trigger.before(start + 1)
         new = entry.trigger
         kept = () if new.once else tuple(run for run in owed if new.after(run - 1) == run)
+        if len(kept) < len(owed) and not new.once:
+            sent_until = max(last_sent(), self.begun or 0)
+            kept = tuple(sorted({*kept, *(run for run in owed if run <= sent_until)}))
         self.call = ""
         if kept:
             self.edit = Edit(at, kept)

@@ -42,6 +42,12 @@ def records_of(
     return ((key, record) for key, record in rows if key.name == name)
 
 
+def last_sent(repository: Repository, name: str) -> int:
+    """Return the position of the newest planned run that has a record, or 0."""
+    keys = (key for key, _ in records_of(repository, name, page=10))
+    return next((key.position for key in keys if not key.request), 0)
+
+
 def add_queued(writes: Writes, sent: Sequence[tuple[OutgoingMessage, str]], sent_at: int) -> None:
     """Record messages, each with its queue, unless a worker has been quicker."""
     rows = writes.change.add.setdefault(RUNS.table, {})
