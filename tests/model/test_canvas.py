@@ -3,7 +3,7 @@ from celery import chain, chord, group, signature
 from anchorbeat.model import canvas
 from anchorbeat.model.header import HEADER
 
-HEADERS = {HEADER: {"entry": "job"}}
+HEADERS = {HEADER: {"id": "id", "entry": "job"}}
 A, B, C, D = map(signature, "abcd")
 
 
