@@ -1,4 +1,4 @@
-"""The store on Redis: direct, over TLS, on a Unix socket or behind Sentinel."""
+"""The store on Redis: direct, over TLS, on a Unix socket, behind Sentinel or in a cluster."""
 
 from anchorbeat.stores.redis.server import Server
 from anchorbeat.stores.redis.store import RedisStore

@@ -28,7 +28,7 @@ class Script:
         self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 
-# The one key that these scripts are given is `probe`. The others share its prefix, and so its slot.
+# The first key that these scripts are given is `probe`. All share its prefix, and so its slot.
 _SHARED = r"""
 local root, null, sub = string.sub(KEYS[1], 1, -6), cjson.null, string.sub
 

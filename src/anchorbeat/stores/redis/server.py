@@ -6,24 +6,29 @@ does. So only its connections are used: they know TLS, authentication and the re
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import redis
 from celery.backends.redis import SentinelBackend
 from redis.backoff import NoBackoff
+from redis.exceptions import AskError, ClusterDownError, NoScriptError, TryAgainError
 from redis.retry import Retry
 
 from anchorbeat.errors import InvalidSetting
 from anchorbeat.stores.base import TIMEOUT
 from anchorbeat.stores.connections import Pools, unavailable
+from anchorbeat.stores.redis.cluster import Cluster
 from anchorbeat.stores.redis.scripts import Script
 
 # Seconds for which Sentinel's answer is trusted. A deposed master accepts writes for a while.
 _MASTER_TRUSTED = 1.0
 # Settings of the backend's pool and retries, which our connections do not have.
 _CLIENT_PARAMS = {"max_connections", "retry_on_timeout", "retry_on_error", "timeout"}
+# How a cluster's node declines a command, which has then not run. MOVED is a kind of ASK.
+_REDIRECTIONS = (AskError, TryAgainError, ClusterDownError)
 
 
 class Server:
@@ -55,6 +60,13 @@ class Server:
                 "Check the spelling of those after the ? in the URL."
             ) from None
         self._pools: Pools[Any] = Pools(lambda connection: connection.disconnect())
+        self._key = b""
+        self._cluster: Cluster | None = None
+        self._may_be_cluster = "host" in params and not self._master
+
+    def route_by(self, key: bytes) -> None:
+        """Should the server be part of a cluster, send every command to the node with this key."""
+        self._key = key
 
     def run(self, script: Script, keys: Sequence[bytes], *args: bytes) -> Any:
         return self.call(b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *args, script=script)
@@ -65,12 +77,17 @@ class Server:
         try:
             connection = pool.take()
             try:
-                connection = self._ready(connection)
-                try:
-                    return _exchange(connection, command)
-                except redis.exceptions.NoScriptError:
-                    assert script
-                    return _exchange(connection, (b"EVAL", script.source, *command[2:]))
+                if not self._cluster:
+                    connection = self._ready(connection)
+                if not self._cluster:
+                    try:
+                        return _send(partial(_exchange, connection), command, script)
+                    except _REDIRECTIONS:
+                        self._cluster = Cluster(self._params, self._key)
+                if connection is not None:
+                    pool.discard(connection)
+                    connection = None
+                return _send(self._cluster.send, command, script)
             except BaseException:
                 # A reply may still be on its way, or the server may no longer be the master.
                 pool.discard(connection)
@@ -81,11 +98,16 @@ class Server:
             finally:
                 pool.give(connection)
         except Exception as error:  # Credential providers and TLS raise errors of their own.
-            failure = unavailable(self.location, error, self._secrets)
+            cause = error
+            if "SELECT is not allowed in cluster mode" in str(error):
+                cause = ValueError("a Redis Cluster has only database 0. End the URL with /0")
+            failure = unavailable(self.location, cause, self._secrets)
         raise failure
 
     def close(self) -> None:
         self._pools.current().close()
+        if self._cluster:
+            self._cluster.close()
 
     def _ready(self, idle: Any) -> Any:
         """Return the idle connection if it is still good, or else a new one."""
@@ -103,7 +125,23 @@ class Server:
             # redis-py would drop the connection of a user who may not name it.
             with suppress(redis.ResponseError):
                 _exchange(connection, (b"CLIENT", b"SETNAME", str(self._client_name).encode()))
+        if self._may_be_cluster:
+            self._look_for_cluster(connection)
         return connection
+
+    def _look_for_cluster(self, connection: Any) -> None:
+        """Learn of the other nodes now: once this one has failed, it cannot redirect us."""
+        report = b""
+        with suppress(redis.ResponseError):
+            report = _exchange(connection, (b"INFO", b"cluster"))
+        if b"cluster_enabled:1" in report:
+            cluster = Cluster(self._params, self._key)
+            # A node that has our slot is of use even if the others are out of reach.
+            with suppress(redis.RedisError, redis.exceptions.RedisClusterException):
+                cluster.connect()
+                self._cluster = self._cluster or cluster
+        else:
+            self._may_be_cluster = False
 
 
 class _Master:
@@ -171,6 +209,16 @@ def _impatient(seconds: float) -> dict[str, Any]:
         "retry": Retry(NoBackoff(), 0),
         "health_check_interval": 0,
     }
+
+
+def _send(
+    exchange: Callable[[Sequence[bytes]], Any], command: Sequence[bytes], script: Script | None
+) -> Any:
+    try:
+        return exchange(command)
+    except NoScriptError:
+        assert script
+        return exchange((b"EVAL", script.source, *command[2:]))
 
 
 def _exchange(connection: Any, command: Sequence[bytes]) -> Any:

@@ -21,7 +21,10 @@ class RedisStore(Store):
         self._server = server
         # The braces are a hash tag: they keep all our keys on one shard.
         self._root = f"{prefix}anchorbeat:{{{namespace}}}:".encode()
-        self._probe = [self._root + b"probe"]
+        # While a cluster moves our slot, each node has only some of the keys. It then refuses a
+        # script that is given several keys of which one is missing, as the second always is.
+        self._probe = [self._root + b"probe", self._root + b"absent"]
+        server.route_by(self._root)
         self.location = server.location
         self.format1 = RedisFormat1(self, server, self._root)
 
@@ -78,14 +81,16 @@ class RedisStore(Store):
     def hazards(self) -> list[str]:
         try:
             # Hosted servers often disable CONFIG, and seldom INFO.
-            report = self._server.call(b"INFO", b"memory").decode()
+            report = self._server.call(b"INFO", b"memory")
         except StoreUnavailable:
             self.now()  # Tells a server that hides its settings from one that is down.
             return []
-        info = dict(re.findall(r"(\w+):(\S+)", report))
+        # The cluster's client parses the report itself.
+        is_parsed = isinstance(report, dict)
+        info = report if is_parsed else dict(re.findall(r"(\w+):(\S+)", report.decode()))
         policy = info.get("maxmemory_policy", "noeviction")
         # The volatile policies evict only keys with a TTL, which rows never have.
-        if not policy.startswith("allkeys") or info.get("maxmemory") == "0":
+        if not policy.startswith("allkeys") or info.get("maxmemory") in ("0", 0):
             return []
         return [
             f"Redis has maxmemory-policy {policy}: when full, it may evict the schedule's state, "

@@ -13,7 +13,8 @@ from sqlalchemy.exc import DBAPIError
 from anchorbeat.errors import InvalidSetting
 from anchorbeat.stores.base import TIMEOUT
 from anchorbeat.stores.connections import Pools, unavailable
-from anchorbeat.stores.sql.dialects import DEADLINE, DIALECTS, Dialect
+from anchorbeat.stores.sql.dialects import DEADLINE, Dialect, dialect_of
+from anchorbeat.stores.sql.search_path import find_schema, with_schema
 from anchorbeat.stores.sql.session import Conflict, Session, UndoneConflict
 from anchorbeat.stores.sql.tables import Tables
 from anchorbeat.stores.sql.watchdog import Watch
@@ -37,12 +38,15 @@ class Source:
 class _OwnSession:
     """One connection, on which each statement commits by itself unless in a `transaction`."""
 
+    is_borrowed = in_app_transaction = False
+
     def __init__(self, connection: Connection, dialect: Dialect) -> None:
         self._connection = connection
         self._driver: Any = connection.connection.dbapi_connection
         self._dialect = dialect
         # The statements that have, or may have, taken effect.
         self.answers = 0
+        self.schema = ""
 
     def fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
         result = self._send(self._dialect.spell(statement), parameters)
@@ -78,15 +82,21 @@ class _OwnSession:
             raise
         self.execute_each(["COMMIT", *self._dialect.after_transaction])
 
+    def find_schema(self) -> str:
+        return find_schema(self, self._driver)
+
     def close(self) -> None:
         self._connection.invalidate()
         self._connection.close()
         self._driver.close()
 
     def _send(self, statement: str, parameters: Any) -> CursorResult[Any]:
+        if self.schema:
+            statement = with_schema(statement, self.schema, has_parameters=bool(parameters))
+        options = {"no_parameters": not parameters}
         watch = Watch(self._driver.fileno(), DEADLINE) if self._dialect.needs_watchdog else None
         try:
-            result = self._connection.exec_driver_sql(statement, parameters or None)
+            result = self._connection.exec_driver_sql(statement, parameters or None, options)
         finally:
             if watch:
                 watch.cancel()
@@ -97,15 +107,12 @@ class _OwnSession:
 class Database:
     def __init__(self, source: Source) -> None:
         url = source.url
-        if url.get_backend_name() not in DIALECTS:
-            raise InvalidSetting(
-                f"The state cannot be kept in {url.get_backend_name()!r}. Set anchorbeat_store_url "
-                "to a Redis server, or to a PostgreSQL, MySQL, MariaDB or SQLite database."
-            )
-        self.dialect = DIALECTS[url.get_backend_name()]
+        self.dialect = dialect_of(url.get_backend_name())
         self._engine = _create_engine(source, self.dialect)
         schemas = self._engine.get_execution_options().get("schema_translate_map") or {}
         self.tables = Tables(schemas.get(source.schema, source.schema), self._engine.dialect)
+        # Where the tables turned out to be, if the settings do not say.
+        self.schema = ""
         self._source = source
         self._engine_callback = source.engine_callback
         self._pools = Pools(_OwnSession.close)
@@ -125,6 +132,7 @@ class Database:
             except DBAPIError as error:
                 if not self.dialect.is_missing(error.orig):
                     raise
+            self.schema = ""
             self._outlast_deadlocks(lambda session: self.dialect.create(session, self.tables))
             return self._outlast_deadlocks(work)
         except Exception as error:  # Drivers and engine callbacks raise errors of their own.
@@ -133,6 +141,8 @@ class Database:
                 cause = TimeoutError(f"no answer within {DEADLINE} s")
             failure = unavailable(self.location, cause, self._secrets)
         raise failure
+
+    run_apart = run
 
     def close(self) -> None:
         self._pools.current().close()
@@ -154,7 +164,7 @@ class Database:
             if session is not None:
                 answers, started = session.answers, time.monotonic()
                 try:
-                    return work(session)
+                    return work(self._with_schema(session))
                 except DBAPIError as error:
                     # A connection that died while idle fails at once, on the first statement.
                     # That is a read, a BEGIN or a swap, and each of those is safe to repeat.
@@ -164,7 +174,7 @@ class Database:
                 pool.discard(session)
             session = self._connect()
             session.execute_each([*self._source.on_connect, *self.dialect.on_connect])
-            return work(session)
+            return work(self._with_schema(session))
         except BaseException:
             if session is not None:
                 pool.discard(session)
@@ -172,6 +182,11 @@ class Database:
             raise
         finally:
             pool.give(session)
+
+    def _with_schema(self, session: _OwnSession) -> _OwnSession:
+        if self.tables.is_schema_unknown:
+            session.schema = self.schema = self.schema or session.find_schema()
+        return session
 
     def _connect(self) -> _OwnSession:
         if self._engine_callback:

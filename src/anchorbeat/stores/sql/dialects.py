@@ -7,10 +7,11 @@ from typing import Any
 
 from sqlalchemy import URL
 
+from anchorbeat.errors import InvalidSetting
 from anchorbeat.stores.base import LONGEST_KEY, TIMEOUT
 from anchorbeat.stores.sql import procedure
-from anchorbeat.stores.sql.session import Session
-from anchorbeat.stores.sql.tables import BY_DUE, LONGEST_DUE_INDEX, Tables
+from anchorbeat.stores.sql.session import Session, driver_error
+from anchorbeat.stores.sql.tables import BY_DUE, LONGEST_DUE_INDEX, MYSQL, Tables
 from anchorbeat.stores.sql.writers import MySQLWriter, SQLiteWriter, Writer
 
 # Whole seconds for which the server lets a client stall inside a transaction.
@@ -29,10 +30,13 @@ class Dialect(ABC):
     on_connect: Sequence[str] = ()
     begin: Sequence[str]
     begin_snapshot: Sequence[str]
+    # As `begin`, but leaving nothing set on a connection that is the app's.
+    begin_borrowed: Sequence[str]
     after_transaction: Sequence[str] = ()
     before_creating: Sequence[str] = ()
     # Whether the driver has no timeout of its own for a connection that is established.
     needs_watchdog = False
+    has_one_writer = False
     # Clauses that keep a planner on the index, whatever its statistics say.
     by_key = by_due = ""
     limit = "LIMIT %s"
@@ -50,6 +54,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def has_table(self, session: Session, tables: Tables, short: str) -> bool: ...
+
+    @abstractmethod
+    def is_autocommit(self, driver_connection: Any) -> bool:
+        """Tell whether the next statement would commit by itself."""
 
     def is_deadlock(self, error: Any) -> bool:
         """Tell whether the server rolled a transaction back for the sake of another."""
@@ -75,7 +83,8 @@ class _SQLite(Dialect):
     writer = SQLiteWriter
     now = "anchorbeat_now()"
     # Takes the write lock at once. A reader that upgrades later would fail without waiting.
-    begin = ("BEGIN IMMEDIATE",)
+    begin = begin_borrowed = ("BEGIN IMMEDIATE",)
+    has_one_writer = True
     begin_snapshot = ("BEGIN",)
     by_due = f"INDEXED BY {BY_DUE}"
 
@@ -83,12 +92,17 @@ class _SQLite(Dialect):
         return {"timeout": DEADLINE, "check_same_thread": False}
 
     def prepare(self, driver_connection: Any) -> None:
-        driver_connection.create_function("anchorbeat_now", 0, lambda: time.time_ns() // 1000)
-        # SQLite lets a person type text into a column of bytes.
+        # Text that a person typed into a column of bytes need not be UTF-8.
         driver_connection.text_factory = bytes
 
     def spell(self, statement: str) -> str:
-        return statement.replace("%s", "?")
+        # SQLite's own clock has only milliseconds.
+        return statement.replace("%s", "?").replace(self.now, str(time.time_ns() // 1000))
+
+    def is_autocommit(self, driver_connection: Any) -> bool:
+        mode = getattr(driver_connection, "autocommit", None)
+        begins_itself = mode is not True and driver_connection.isolation_level is not None
+        return not (begins_itself or driver_connection.in_transaction)
 
     def is_missing(self, error: Any) -> bool:
         return any(words in str(error) for words in ("no such ", "no column"))
@@ -123,7 +137,7 @@ class _PostgreSQL(Dialect):
         f"SET LOCAL tcp_user_timeout = '{_STALL}s';"
         f"SET LOCAL statement_timeout = '{DEADLINE}s'"
     )
-    begin = (f"BEGIN ISOLATION LEVEL READ COMMITTED;{_timeouts}",)
+    begin = begin_borrowed = (f"BEGIN ISOLATION LEVEL READ COMMITTED;{_timeouts}",)
     begin_snapshot = (f"BEGIN ISOLATION LEVEL REPEATABLE READ;{_timeouts}",)
     # IF NOT EXISTS does not see a table that another transaction is still creating.
     before_creating = ("SELECT pg_advisory_xact_lock(hashtext('anchorbeat'))",)
@@ -145,13 +159,16 @@ class _PostgreSQL(Dialect):
     def spell(self, statement: str) -> str:
         return statement.replace("`", "")
 
+    def is_autocommit(self, driver_connection: Any) -> bool:
+        return bool(driver_connection.autocommit)
+
     def is_missing(self, error: Any) -> bool:
-        # A table, a column or a function.
-        return error.diag.sqlstate in ("42P01", "42703", "42883")
+        # A table, a column, a function or a schema.
+        return _sqlstate(error) in ("42P01", "42703", "42883", "3F000")
 
     def is_deadlock(self, error: Any) -> bool:
         # The second comes where the database's default isolation is above READ COMMITTED.
-        return error.diag.sqlstate in ("40P01", "40001")
+        return _sqlstate(error) in ("40P01", "40001")
 
     def create(self, session: Session, tables: Tables) -> None:
         # Runs come and go quickly. By default their remains would pile up at the head of the
@@ -182,7 +199,8 @@ class _PostgreSQL(Dialect):
             session.execute(";".join([*start, *step]))
 
     def has_table(self, session: Session, tables: Tables, short: str) -> bool:
-        return bool(session.fetch("SELECT to_regclass(%s) IS NOT NULL", tables.name(short))[0][0])
+        statement = f"SELECT to_regclass($name${tables.name(short)}$name$) IS NOT NULL"
+        return bool(session.fetch(statement)[0][0])
 
 
 class _MySQL(Dialect):
@@ -199,6 +217,7 @@ class _MySQL(Dialect):
     # MySQL has no timeout for idle transactions, so the one for idle sessions stands in.
     begin = (f"SET SESSION wait_timeout = {_STALL}", "BEGIN")
     begin_snapshot = ("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", *begin)
+    begin_borrowed = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", "BEGIN")
     after_transaction = ("SET SESSION wait_timeout = DEFAULT",)
     by_key = MySQLWriter.by_key
     by_due = f"FORCE INDEX ({BY_DUE})"
@@ -212,12 +231,16 @@ class _MySQL(Dialect):
             "client_flag": 0,
         }
 
+    def is_autocommit(self, driver_connection: Any) -> bool:
+        return bool(driver_connection.get_autocommit())
+
     def is_missing(self, error: Any) -> bool:
         # A table, a column or an index.
         return error.args[:1] in ((1146,), (1054,), (1176,))
 
     def is_deadlock(self, error: Any) -> bool:
-        return bool(error.args[:1] == (1213,))
+        # The others: a row, or one of our tables, is newer than the transaction's snapshot.
+        return error.args[:1] in ((1213,), (1020,), (1412,))
 
     def create(self, session: Session, tables: Tables) -> None:
         for creation in tables.creations():
@@ -233,7 +256,7 @@ class _MySQL(Dialect):
             )
         except Exception as error:
             # Another process has just added the columns.
-            if getattr(error, "orig", error).args[:1] != (1060,):
+            if driver_error(error).args[:1] != (1060,):
                 raise
 
     def has_table(self, session: Session, tables: Tables, short: str) -> bool:
@@ -254,9 +277,18 @@ class _MySQL(Dialect):
         return bool(session.fetch(statement, tables.schema, f"anchorbeat_{short}", column))
 
 
-DIALECTS: dict[str, Dialect] = {
-    "sqlite": _SQLite(),
-    "postgresql": _PostgreSQL(),
-    "mysql": _MySQL(),
-    "mariadb": _MySQL(),
-}
+def _sqlstate(error: Any) -> str | None:
+    return error.diag.sqlstate if hasattr(error, "diag") else None
+
+
+DIALECTS: dict[str, Dialect] = {"sqlite": _SQLite(), "postgresql": _PostgreSQL()}
+DIALECTS |= dict.fromkeys(MYSQL, _MySQL())
+
+
+def dialect_of(name: str) -> Dialect:
+    if name not in DIALECTS:
+        raise InvalidSetting(
+            f"The state cannot be kept in {name!r}. Set anchorbeat_store_url "
+            "to a Redis server, or to a PostgreSQL, MySQL, MariaDB or SQLite database."
+        )
+    return DIALECTS[name]

@@ -8,6 +8,7 @@ from sqlalchemy import UniqueConstraint
 
 from anchorbeat.stores.base import Change, Store
 from anchorbeat.stores.format1 import Format1, LogPage, Swap
+from anchorbeat.stores.sql.borrowed import BorrowedDatabase
 from anchorbeat.stores.sql.database import Database
 from anchorbeat.stores.sql.dialects import DIALECTS
 from anchorbeat.stores.sql.session import Conflict, Session, text
@@ -17,9 +18,10 @@ _DELETED_AT_ONCE = 20_000
 
 
 class SqlFormat1(Format1):
-    def __init__(self, store: Store, database: Database, scope: bytes) -> None:
+    def __init__(self, store: Store, database: Database | BorrowedDatabase, scope: bytes) -> None:
         super().__init__(store)
         self._run, self._dialect, self._tables = database.run, database.dialect, database.tables
+        self._run_apart = database.run_apart
         self._scope = scope
         self._cells = self._tables.name("cells")
         self._is_mysql = any(self._dialect is DIALECTS[name] for name in MYSQL)
@@ -62,8 +64,8 @@ class SqlFormat1(Format1):
     def swap(self, swaps: Sequence[Swap]) -> list[str | None]:
         if swaps and not self._has("cells"):
             # A message from the older release has come to a new database, and must run once.
-            self._run(self._create_cells)
-        return [self._run(partial(self._swap, swap)) for swap in swaps]
+            self._run_apart(self._create_cells)
+        return [self._run_apart(partial(self._swap, swap)) for swap in swaps]
 
     def sweep(self) -> None:
         if not self._has("cells"):

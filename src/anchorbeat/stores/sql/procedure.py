@@ -27,6 +27,7 @@ _ROWS_AT_ONCE = 5000
 def definition(tables: Tables, lock_timeout: int) -> str:
     rows, counts = tables.rows, tables.counts
     this = "scope = our_scope AND name = row_name AND key = row_key"
+    slots = "scope = our_scope AND name = row_name AND slot"
     insert = f"""INSERT INTO {rows} (scope, name, key, value, due_index, due)
         VALUES (our_scope, row_name, row_key, coalesce(body, ''), row_index, row_due)
         ON CONFLICT DO NOTHING"""
@@ -85,12 +86,16 @@ BEGIN
 
   IF cardinality(grown) > 0 THEN
     FOR row_name, growth IN SELECT n, sum(g) FROM unnest(grown, growths) u (n, g) GROUP BY n LOOP
-      SELECT slot INTO free FROM {counts}
-        WHERE scope = our_scope AND name = row_name AND slot > 0 LIMIT 1 FOR UPDATE SKIP LOCKED;
-      IF FOUND THEN
-        UPDATE {counts} SET total = total + growth
-          WHERE scope = our_scope AND name = row_name AND slot = free;
-      ELSE
+      FOR free IN SELECT slot FROM {counts} WHERE {slots} > 0 LOOP
+        BEGIN
+          UPDATE {counts} SET total = total + growth WHERE {slots} = (
+            SELECT slot FROM {counts} WHERE {slots} = free FOR UPDATE SKIP LOCKED);
+          IF FOUND THEN growth = 0; EXIT; END IF;
+        EXCEPTION WHEN serialization_failure THEN
+          -- This slot is newer than the snapshot of the app's transaction. Another will do.
+        END;
+      END LOOP;
+      IF growth <> 0 THEN
         INSERT INTO {counts} VALUES (our_scope, row_name, 1 + random() * 1e18, growth);
       END IF;
     END LOOP;

@@ -26,6 +26,10 @@ class UndoneConflict(Conflict):
 class Session(Protocol):
     """Statements have %s for each parameter, and backticks around reserved words."""
 
+    # Whether the connection is the app's, and whether the app has a transaction open on it.
+    is_borrowed: bool
+    in_app_transaction: bool
+
     def fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
         """Return the rows of a statement that is safe to repeat, or is in a transaction."""
 
@@ -65,4 +69,10 @@ def marks(items: Sequence[Any]) -> str:
 
 
 def text(stored: Any) -> str:
-    return str(stored, "utf-8", "replace")
+    # SQLite lets a person type text into a column of bytes.
+    return stored if type(stored) is str else str(stored, "utf-8", "replace")
+
+
+def driver_error(error: BaseException) -> BaseException:
+    """Return the driver's error, which SQLAlchemy and Django both wrap in one of their own."""
+    return error.__cause__ or error

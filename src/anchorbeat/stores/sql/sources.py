@@ -40,11 +40,11 @@ def of_folder(url: str | None) -> Source:
     return Source(URL.create("sqlite", database=path))
 
 
-def of_django(model: Any) -> Source:
-    """The database to which Django's routers send a model's writes."""
-    from django.db import connections, router
+def of_django(alias: str) -> Source:
+    """One of Django's DATABASES."""
+    from django.db import connections
 
-    django = connections[router.db_for_write(model)]
+    django = connections[alias]
     settings, options = django.settings_dict, django.settings_dict["OPTIONS"]
     arguments = {
         name: value

@@ -9,7 +9,8 @@ from typing import Any
 
 from anchorbeat.errors import InvalidSetting
 from anchorbeat.stores.base import END_OF_TIME, TIMEOUT, Applied, Change, Due, Store, Table
-from anchorbeat.stores.sql.database import Database, Source
+from anchorbeat.stores.sql.borrowed import BorrowedDatabase
+from anchorbeat.stores.sql.database import Database
 from anchorbeat.stores.sql.format1 import SqlFormat1
 from anchorbeat.stores.sql.merging import Bodies, expected_keys, merge_all, merge_given
 from anchorbeat.stores.sql.session import Conflict, Session, index_prefix, text
@@ -23,22 +24,22 @@ _SPANS_AT_ONCE = 200
 
 
 class SqlStore(Store):
-    def __init__(self, source: Source, scope: str) -> None:
+    def __init__(self, database: Database | BorrowedDatabase, scope: str) -> None:
+        self.database, self.scope = database, scope
         self._scope = scope.encode()
         if len(self._scope) > LONGEST_SCOPE:
             raise InvalidSetting(
                 f"The namespace and global_keyprefix, {scope!r}, exceed {LONGEST_SCOPE} bytes. "
                 "Shorten one of them."
             )
-        self._database = Database(source)
-        self._run = self._database.run
-        self._dialect, tables = self._database.dialect, self._database.tables
+        self._run = database.run
+        self._dialect, tables = database.dialect, database.tables
         self._writer = self._dialect.writer(tables, self._scope)
         self._in_table = f"FROM {tables.rows} {self._dialect.by_key} WHERE scope = %s AND name = %s"
         self._in_index = f"FROM {tables.rows} {self._dialect.by_due} WHERE due_index"
         self._counts = tables.counts
-        self.location = self._database.location
-        self.format1 = SqlFormat1(self, self._database, self._scope)
+        self.location = database.location
+        self.format1 = SqlFormat1(self, database, self._scope)
 
     def now(self) -> int:
         return int(self._fetch(f"SELECT {self._dialect.now}")[0][0])
@@ -105,7 +106,7 @@ class SqlStore(Store):
         return names
 
     def close(self) -> None:
-        self._database.close()
+        self.database.close()
 
     def _fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
         return self._run(lambda session: session.fetch(statement, *parameters))
@@ -143,6 +144,10 @@ class SqlStore(Store):
         [[lowest, total]] = session.fetch(sums, *ours)
         if lowest == 0:
             return int(total)
+        if session.is_borrowed:
+            if not self._dialect.has_one_writer:
+                self.database.run_apart(partial(self._count, name))  # So that the next is quick.
+            return self._count_rows(name, session)
         # Slot 0 holds the number of rows that no writer counted, as those from format 1.
         with session.transaction(snapshot=True):
             [[lowest, total]] = session.fetch(sums, *ours)

@@ -11,6 +11,7 @@ from sqlalchemy.dialects.mysql import LONGBLOB, VARBINARY
 from sqlalchemy.schema import CreateTable
 
 from anchorbeat.stores.base import LONGEST_INDEX, LONGEST_KEY
+from anchorbeat.stores.sql.search_path import UNKNOWN_SCHEMA
 
 # With a table's name and the longest key, this stays inside PostgreSQL's limit for an index entry.
 LONGEST_SCOPE = 400
@@ -28,7 +29,8 @@ _STORAGE: dict[str, Any] = {
 
 class Tables:
     def __init__(self, schema: str | None, dialect: Any) -> None:
-        self.schema = schema
+        self.is_schema_unknown = not schema and dialect.name == "postgresql"
+        self.schema = UNKNOWN_SCHEMA if self.is_schema_unknown else schema
         self._dialect = dialect
         self.rows, self.counts = self.name("rows"), self.name("counts")
 

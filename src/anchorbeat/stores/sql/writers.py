@@ -87,6 +87,8 @@ class _StatementWriter(Writer):
             expect, (put, add) = change.expect.get(table, {}), change.writes(table)
             unchecked -= table in change.expect
             is_blind = not (expect or table.is_counted or (put and add) or None in put.values())
+            # The app's transaction may have a snapshot, which `_lock` brings up to date.
+            is_blind = is_blind and not session.in_app_transaction
             # Writing rows locks them too. Many are written at once, at the risk of a rollback.
             if is_blind and (not unchecked or len(put or add) > _KEYS_AT_ONCE):
                 self._insert(session, table, put or add, self._replace if put else self._keep)
@@ -151,13 +153,15 @@ class _StatementWriter(Writer):
             return
         counts, name = self._tables.counts, (self._scope, table.name.encode())
         ours = "WHERE scope = %s AND name = %s AND slot"
-        free = f"SELECT slot FROM {counts} {self.by_key} {ours} > 0 LIMIT 1 {self._skip_locked}"
-        if slots := session.fetch(free, *name):
-            add = f"UPDATE {counts} SET total = total + %s {ours} = %s"
-            session.execute(add, growth, *name, slots[0][0])
-        else:
-            insert = f"INSERT INTO {counts} VALUES (%s, %s, %s, %s)"
-            session.execute(insert, *name, 1 + secrets.randbits(62), growth)
+        slots = f"SELECT slot FROM {counts} {self.by_key} {ours}"
+        # One at a time: at REPEATABLE READ, locking a range would keep others from adding a slot.
+        for [slot] in session.fetch(f"{slots} > 0", *name):
+            if session.fetch(f"{slots} = %s {self._skip_locked}", *name, slot):
+                add = f"UPDATE {counts} SET total = total + %s {ours} = %s"
+                session.execute(add, growth, *name, slot)
+                return
+        insert = f"INSERT INTO {counts} VALUES (%s, %s, %s, %s)"
+        session.execute(insert, *name, 1 + secrets.randbits(62), growth)
 
     def _for_keys(
         self, session: Session, verb: str, table: Table, keys: list[str], ending: str = ""
@@ -225,4 +229,23 @@ class MySQLWriter(_StatementWriter):
         select = "SELECT `key`, value, due_index IS NULL AND due IS NOT NULL"
         rows = self._for_keys(session, select, table, keys, "LOCK IN SHARE MODE")
         stored = {key: text(value) for key, value, is_blank in rows if not is_blank}
-        return stored, [text(key) for key, _, is_blank in rows if is_blank]
+        inserted = [text(key) for key, _, is_blank in rows if is_blank]
+        if session.in_app_transaction:
+            seen = zip(keys, self.read(session, {table: keys})[table], strict=True)
+            stale = {key for key, body in seen if body != stored.get(key.encode())} - {*inserted}
+            if stale and shared:
+                return self._lock(session, table, keys, shared=False)
+            self._touch(session, table, sorted(stale))
+        return stored, inserted
+
+    def _touch(self, session: Session, table: Table, keys: list[str]) -> None:
+        """Change rows and change them back, so that later reads see them as they are now.
+
+        At REPEATABLE READ a transaction reads old versions of all rows but those that it changed.
+        A caller whose expectation failed would read the same old body, and fail again for ever.
+        """
+        rows = [(self._scope, table.name.encode(), key.encode()) for key in keys]
+        this = "scope = %s AND name = %s AND `key` = %s"
+        for value in ("CONCAT('-', value)", "SUBSTRING(value, 2)") if rows else ():
+            update = f"UPDATE {self._tables.rows} SET value = {value} WHERE {this}"
+            session.execute_many(update, rows)

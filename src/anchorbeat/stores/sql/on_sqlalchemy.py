@@ -1,0 +1,93 @@
+"""The store on an SQLAlchemy `Session` or `Connection` of the app's."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from sqlalchemy import Connection, orm
+from sqlalchemy.exc import DBAPIError
+
+from anchorbeat.errors import AnchorbeatError, InvalidSetting, shown
+from anchorbeat.stores.base import Store
+from anchorbeat.stores.sql.borrowed import BorrowedDatabase, BorrowedSession
+from anchorbeat.stores.sql.database import Database
+from anchorbeat.stores.sql.dialects import DIALECTS, Dialect
+from anchorbeat.stores.sql.store import SqlStore
+
+
+def on_sqlalchemy(store: Store, session: Any) -> SqlStore:
+    """Return a store's state as a session sees it. Like any statement, a call begins a transaction.
+
+    The app commits that transaction, unless the connection's isolation level is AUTOCOMMIT.
+    """
+    if not isinstance(session, orm.Session | orm.scoped_session | Connection):
+        raise TypeError(
+            f"Expected an SQLAlchemy Session or Connection, not {shown(type(session).__name__)}."
+        )
+    if not (isinstance(store, SqlStore) and isinstance(store.database, Database)):
+        raise _elsewhere(store.location)
+    return SqlStore(_SqlAlchemyDatabase(store.database, session), store.scope)
+
+
+class _SqlAlchemySession(BorrowedSession):
+    def __init__(self, connection: Connection, dialect: Dialect) -> None:
+        if not connection.in_transaction():
+            connection.begin()
+        is_open = not dialect.is_autocommit(connection.connection.dbapi_connection)
+        super().__init__(dialect, in_app_transaction=is_open)
+        self._connection = connection
+
+    def _send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
+        options = {"no_parameters": parameters is None}
+        with self._connection.exec_driver_sql(statement, parameters, options) as result:
+            return (result.all(), 0) if result.returns_rows else ([], result.rowcount)
+
+    def _forbid_commit(self) -> None:
+        self._connection.invalidate()
+
+
+class _SqlAlchemyDatabase(BorrowedDatabase):
+    _errors = (DBAPIError,)
+
+    def __init__(self, own: Database, session: Any) -> None:
+        self._database, self._session = own, session
+        self.dialect, self.tables, self.location = own.dialect, own.tables, own.location
+
+    def _borrow(self) -> BorrowedSession:
+        session = self._session
+        connection = session if isinstance(session, Connection) else session.connection()
+        if DIALECTS.get(connection.dialect.name) is not self.dialect:
+            raise _elsewhere(self.location)
+        if connection.dialect.driver not in self.dialect.drivers:
+            raise InvalidSetting(
+                f"The store cannot use a session with the driver {connection.dialect.driver!r}. "
+                f"Use {' or '.join(self.dialect.drivers)}."
+            )
+        borrowed = _SqlAlchemySession(connection, self.dialect)
+        # In SQLite the session itself would create the tables, in whatever file it has open.
+        if self.dialect.has_one_writer:
+            file = os.fsdecode(borrowed.fetch("PRAGMA database_list")[0][2])
+            ours = self._database.run(lambda own: own.fetch("PRAGMA database_list"))[0][2]
+            if not (file and os.path.samefile(file, ours)):
+                raise _elsewhere(self.location)
+        return borrowed
+
+    def _own(self) -> AbstractContextManager[Database]:
+        return nullcontext(self._database)
+
+    def _schema(self, session: Any, *, afresh: bool) -> str:
+        return self._database.schema or self._database.run(lambda _: self._database.schema)
+
+    def _explain(self, cause: BaseException) -> AnchorbeatError:
+        # The tables have just been created, and yet the session does not see them.
+        if self.dialect.is_missing(cause):
+            return _elsewhere(self.location)
+        return super()._explain(cause)
+
+
+def _elsewhere(location: str) -> InvalidSetting:
+    return InvalidSetting(
+        f"The schedule is kept in {location}, which is not the session's database. "
+        "Set anchorbeat_store_url to the database that the session uses."
+    )
