@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.project import Project
-from tests.servers import MariaDB, MissingServer, PostgreSQL, RabbitMQ, Redis
+from tests.servers import MariaDB, MissingServer, PgBouncer, PostgreSQL, RabbitMQ, Redis
 
 # Slowest to start first: a test that uses several joins the group of the first.
 _HEAVY_SERVERS = ("rabbitmq", "mariadb")
@@ -58,6 +58,12 @@ def postgres_server():
 
 
 @pytest.fixture(scope="session")
+def pgbouncer_server(postgres_server):
+    with PgBouncer(postgres_server) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def mariadb_server():
     with MariaDB() as server:
         yield server
@@ -80,6 +86,11 @@ def redis_url(redis_server):
 @pytest.fixture
 def postgres_url(postgres_server):
     return postgres_server.new_database()
+
+
+@pytest.fixture
+def pgbouncer_url(pgbouncer_server, postgres_url):
+    return pgbouncer_server.through(postgres_url)
 
 
 @pytest.fixture

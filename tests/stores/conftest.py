@@ -5,7 +5,8 @@ from uuid import uuid4
 import pytest
 
 from anchorbeat.integration.stores import open_store
-from tests.servers import Redis, SentinelSet
+from tests.servers import Redis, RedisCluster, SentinelSet
+from tests.stores.apps import APPS
 from tests.stores.places import PASSWORD, as_backend, new_app, point_django_at
 
 
@@ -18,6 +19,12 @@ def guarded_redis():
 @pytest.fixture(scope="session")
 def sentinels():
     with SentinelSet(password=PASSWORD) as servers:
+        yield servers
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with RedisCluster(password=PASSWORD) as servers:
         yield servers
 
 
@@ -44,7 +51,7 @@ def empty_url(kind, request, tmp_path):
 def settings(kind, request, tmp_path, shared_database):
     """Settings whose result backend is of the test's `kind`."""
     need, own = request.getfixturevalue, {"anchorbeat_namespace": uuid4().hex}
-    match kind.removeprefix("django-"):
+    match kind.removeprefix("django-").partition(":")[0]:
         case "memory":
             return own | {"anchorbeat_store_url": "memory://"}
         case "file":
@@ -52,6 +59,10 @@ def settings(kind, request, tmp_path, shared_database):
         case "redis-sentinel":
             options = {"result_backend_transport_options": need("sentinels").transport_options}
             return own | options | {"result_backend": need("sentinels").url}
+        case "redis-cluster":
+            return own | {"anchorbeat_store_url": need("cluster").masters[0].url}
+        case "pgbouncer":
+            url = need("pgbouncer_server").through(shared_database(need("postgres_server")))
         case "redis-tls":
             url = need("guarded_redis").url
         case "redis-socket":
@@ -69,10 +80,24 @@ def settings(kind, request, tmp_path, shared_database):
 
 
 @pytest.fixture
-def connect(settings):
-    """Open one more store with the test's settings, as another process would."""
+def connect(kind, settings):
+    """Open one more store with the test's settings, as another process would.
+
+    Those on an app's connection all share it, and any transaction that it has open.
+    """
     with ExitStack() as opened:
-        yield lambda **more: opened.enter_context(closing(open_store(new_app(**settings | more))))
+        if ":" not in kind:
+            yield lambda **more: opened.enter_context(
+                closing(open_store(new_app(**settings | more)))
+            )
+            return
+        _, library, use = kind.split(":")
+        options = {"server_side_binding": True} if use == "server-side-binding" else {}
+        url = settings["result_backend"].removeprefix("db+")
+        app = opened.enter_context(closing(APPS[library](url, options=options)))
+        if use != "autocommit":
+            opened.enter_context(app.transaction())
+        yield lambda **more: app.open_store(**settings | more)
 
 
 @pytest.fixture

@@ -10,7 +10,14 @@ from anchorbeat.integration.stores import open_store
 REDIS = ["redis", "redis-sentinel", "redis-tls", "redis-socket"]
 SQL = ["sqlite", "postgres", "mariadb", "file", "django-sqlite", "django-postgres"]
 DURABLE = [*REDIS, *SQL]
-EVERY = ["memory", *DURABLE]
+EVERY = ["memory", *DURABLE, "pgbouncer", "redis-cluster"]
+# On the app's connection: the database, the app's library, and how the connection is used.
+BORROWED = [
+    *[f"{database}:django:atomic" for database in ["sqlite", "pgbouncer", "mariadb"]],
+    *[f"{database}:django:autocommit" for database in ["sqlite", "mariadb"]],
+    "postgres:django:server-side-binding",
+    *[f"{database}:sqlalchemy:atomic" for database in ["sqlite", "postgres", "mariadb"]],
+]
 # One for each implementation, for tests that do not depend on the way there.
 SERVERS = ["redis", "postgres", "mariadb"]
 DATABASES = ["sqlite", "postgres", "mariadb"]
@@ -45,10 +52,14 @@ def django_database(url):
     if url.get_backend_name() == "sqlite":
         return {"ENGINE": "django.db.backends.sqlite3", "NAME": url.database}
     place = {"HOST": url.host, "PORT": url.port, "USER": url.username, "NAME": url.database}
-    return {"ENGINE": "django.db.backends.postgresql", **place}
+    if url.get_backend_name() == "mysql":
+        import pymysql
+
+        pymysql.install_as_MySQLdb()
+    return {"ENGINE": f"django.db.backends.{url.get_backend_name()}", **place}
 
 
-def point_django_at(url):
+def point_django_at(url, **options):
     """Make this the default database of the test's own process."""
     import django
     from django.conf import settings
@@ -58,7 +69,8 @@ def point_django_at(url):
         settings.configure(INSTALLED_APPS=["django_celery_results"], USE_TZ=True)
         django.setup()
     connections["default"].close()
-    connections["default"] = ConnectionHandler({"default": django_database(url)})["default"]
+    database = django_database(url) | {"OPTIONS": options}
+    connections["default"] = ConnectionHandler({"default": database})["default"]
 
 
 def migrate():

@@ -8,10 +8,10 @@ import pytest
 from anchorbeat.stores import Change, Table
 from anchorbeat.stores.base import END_OF_TIME, LONGEST_INDEX, LONGEST_KEY
 from anchorbeat.stores.memory import MemoryStore
-from tests.stores.places import EVERY
+from tests.stores.places import BORROWED, EVERY
 from tests.stores.rows import T, U, commit, get, listed, plain, write
 
-pytestmark = pytest.mark.parametrize("kind", EVERY)
+pytestmark = pytest.mark.parametrize("kind", [*EVERY, *BORROWED])
 
 # Different characters, so that no database can compress the name to make it fit.
 LONGEST_NAME = "".join(chr(0x20000 + n * 7919 % 40_000) for n in range(LONGEST_KEY // 4))

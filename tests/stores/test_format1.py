@@ -1,6 +1,7 @@
 """What the first format left in a database, and a database that never had it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from sqlalchemy import NullPool, create_engine, inspect, make_url
@@ -9,6 +10,7 @@ from anchorbeat.stores import Change
 from anchorbeat.stores.base import LONGEST_KEY
 from anchorbeat.stores.format1 import Swap
 from tests.servers import wait_until
+from tests.stores.apps import DjangoApp
 from tests.stores.places import DATABASES, ENGINES, database, store_at
 from tests.stores.rows import T, commit, get, plain, write
 from tests.stores.test_concurrency import in_processes, in_threads
@@ -167,3 +169,13 @@ def test_a_sweep_frees_expired_cells_even_of_an_abandoned_namespace(empty_url):
     old.sweep()
     with database(empty_url) as execute:
         assert execute("SELECT count(*) FROM anchorbeat_cells").scalar() == 2
+
+
+@pytest.mark.parametrize("kind", DATABASES)
+def test_the_tables_are_upgraded_beside_an_apps_open_transaction(used_url):
+    with closing(DjangoApp(used_url)) as app, app.transaction():
+        store = app.open_store()
+        assert store.scan_due(T, "i", limit=1) == []
+        write(store, a="new")
+        assert (get(store, "0", "a"), store.count(T)) == (["old", "new"], ROWS + 1)
+    assert store_at(used_url).count(T) == ROWS + 1

@@ -25,7 +25,7 @@ _DATABASE = "celery.backends.database.DatabaseBackend"
 _FILES = "celery.backends.filesystem.FilesystemBackend"
 _DJANGO = "django_celery_results.backends.database.DatabaseBackend"
 
-_LIBRARIES = {"redis": "'celery[redis]'", "sqlalchemy": "sqlalchemy"}
+_LIBRARIES = {"redis": "'celery[redis]'", "sqlalchemy": "sqlalchemy", "django": "django"}
 _BARE_SQL = re.compile(r"(sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://")
 
 
@@ -39,11 +39,13 @@ def open_store(app: Any) -> Store:
 
     Nothing connects until the store is used. Raise NoStore if the app has neither.
     """
-    settings = Settings.of(app)
-    # Quoted, a namespace holds none of the characters that separate the parts of a key.
-    namespace = quote(settings.namespace, safe="")
-    prefix = _global_keyprefix(app)
-    if settings.store_url is None:
+    url, namespace, prefix = _store_url(app), _namespace(app), _global_keyprefix(app)
+    if alias := django_alias(app):
+        with _naming_extras():
+            from anchorbeat.stores.sql import sources
+
+            return _open_sql(app, sources.of_django(alias))
+    if url is None:
         backend = app.backend_cls or app.conf.result_backend
         if store := _open_backend(app, app, backend, prefix, namespace):
             return store
@@ -53,7 +55,6 @@ def open_store(app: Any) -> Store:
             f'URL of a Redis server or an SQL database: {_spelled(app)} = "redis://localhost:6379/0"'
         )
 
-    url = re.sub(r"^[\w+]+://", lambda scheme: scheme[0].lower(), settings.store_url)
     if url == "memory://":
         return _shared_memory(prefix, namespace)
     backend = f"db+{url}" if _BARE_SQL.match(url) else url
@@ -61,8 +62,63 @@ def open_store(app: Any) -> Store:
         return store
     raise InvalidSetting(
         f"{_spelled(app)} cannot be {_kind(url)}. Give a URL that starts with redis://, rediss://, "
-        "redis+socket://, sentinel://, postgresql://, mysql://, sqlite:// or file://, or django-db."
+        "redis+socket://, sentinel://, postgresql://, mysql://, sqlite:// or file://, "
+        "or django:// for Django's database."
     )
+
+
+def open_django_store(app: Any) -> Store | None:
+    """Return the store on the connection of whichever thread calls it, in its transaction.
+
+    Return None if the state is not in one of Django's databases. Nothing connects yet.
+    """
+    if (alias := django_alias(app)) is None:
+        return None
+    with _naming_extras():
+        from anchorbeat.stores.sql import SqlStore
+        from anchorbeat.stores.sql.on_django import DjangoDatabase
+
+    return SqlStore(DjangoDatabase(alias), _scope(app))
+
+
+def django_alias(app: Any) -> str | None:
+    """Return the key of Django's DATABASES that has the state, if one has."""
+    backend = (url := _store_url(app)) or app.backend_cls or app.conf.result_backend
+    if url and url.startswith("django://"):
+        return _checked_alias(app, url.removeprefix("django://").strip("/") or "default")
+    # No other backend is imported, since its library may be missing.
+    if not backend or "://" in str(backend):
+        return None
+    if str(backend).startswith("django"):
+        with _naming_extras():
+            _set_up_django()
+    try:
+        backend_class, _ = by_url(backend, app.loader)
+    except (ImportError, ImproperlyConfigured, AttributeError):
+        return None
+    if _DJANGO not in _family(backend_class):
+        return None
+    from django.db import router
+
+    return str(router.db_for_write(backend_class.TaskModel))
+
+
+def _checked_alias(app: Any, alias: str) -> str:
+    with _naming_extras():
+        from django.conf import settings
+
+    if not (settings.configured or os.environ.get("DJANGO_SETTINGS_MODULE")):
+        raise InvalidSetting(
+            f"{_spelled(app)} is django://, but Django has no settings. Set DJANGO_SETTINGS_MODULE."
+        )
+    from django.db import connections
+
+    if alias not in connections:
+        raise InvalidSetting(
+            f"{_spelled(app)} names {_kind(alias)}, which is not in Django's DATABASES. Write "
+            f"{' or '.join(f'django://{known}' for known in connections)}"
+        )
+    return alias
 
 
 def _open_backend(app: Any, reader: Any, backend: Any, prefix: str, namespace: str) -> Store | None:
@@ -76,31 +132,49 @@ def _open_backend(app: Any, reader: Any, backend: Any, prefix: str, namespace: s
             import_module("sqlalchemy")
         elif str(backend).startswith(("redis", "sentinel")):
             import_module("redis")
-        elif str(backend).startswith("django"):
-            _set_up_django()
         try:
             backend_class, url = by_url(backend, reader.loader)
         except (ImportError, ImproperlyConfigured, AttributeError):
             return None
-        family = {f"{base.__module__}.{base.__name__}" for base in backend_class.__mro__}
+        family = _family(backend_class)
 
         if _REDIS in family:
             from anchorbeat.stores.redis import RedisStore, Server
 
             return RedisStore(Server(reader, backend_class, url), prefix, namespace)
-        if family.isdisjoint({_DATABASE, _FILES, _DJANGO}):
+        if family.isdisjoint({_DATABASE, _FILES}):
             return None
 
-        from anchorbeat.stores.sql import SqlStore, sources
+        from anchorbeat.stores.sql import sources
 
         if _DATABASE in family:
-            source = sources.of_backend(reader.conf, url)
-        elif _FILES in family:
-            source = sources.of_folder(url)
-        else:
-            source = sources.of_django(backend_class.TaskModel)
-        source = sources.with_absolute_path(source, app)
-        return SqlStore(source, f"{namespace}:{prefix}" if prefix else namespace)
+            return _open_sql(app, sources.of_backend(reader.conf, url))
+        return _open_sql(app, sources.of_folder(url))
+
+
+def _open_sql(app: Any, source: Any) -> Store:
+    from anchorbeat.stores.sql import Database, SqlStore, sources
+
+    return SqlStore(Database(sources.with_absolute_path(source, app)), _scope(app))
+
+
+def _family(backend_class: type) -> set[str]:
+    return {f"{base.__module__}.{base.__name__}" for base in backend_class.__mro__}
+
+
+def _store_url(app: Any) -> str | None:
+    url = Settings.of(app).store_url
+    return url and re.sub(r"^[\w+]+://", lambda scheme: scheme[0].lower(), url)
+
+
+def _namespace(app: Any) -> str:
+    """Quoted, a namespace holds none of the characters that separate the parts of a key."""
+    return quote(Settings.of(app).namespace, safe="")
+
+
+def _scope(app: Any) -> str:
+    prefix = _global_keyprefix(app)
+    return f"{_namespace(app)}:{prefix}" if prefix else _namespace(app)
 
 
 def _set_up_django() -> None:

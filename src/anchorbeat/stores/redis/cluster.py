@@ -27,9 +27,11 @@ class Cluster:
         if (client := self._clients.get(os.getpid())) is None:
             addresses = dict.fromkeys([self._first, *self._others])
             nodes = [ClusterNode(*address) for address in addresses]  # type: ignore[no-untyped-call, unused-ignore]
-            client = RedisCluster(startup_nodes=nodes, require_full_coverage=False, **self._params)
-            self._others = [(node.host, node.port) for node in client.get_nodes()]
-            client = self._clients.setdefault(os.getpid(), client)
+            new: Any = RedisCluster(
+                startup_nodes=nodes, require_full_coverage=False, **self._params
+            )
+            self._others = [(node.host, node.port) for node in new.get_nodes()]
+            client = self._clients.setdefault(os.getpid(), new)
         return client
 
     def send(self, command: Sequence[bytes]) -> Any:

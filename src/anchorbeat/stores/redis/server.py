@@ -1,7 +1,7 @@
 """Commands to the Redis server that a backend names, on connections of our own.
 
-redis-py's client repeats commands that time out, and costs several times what the round trip
-does. So only its connections are used: they know TLS, authentication and the replies.
+redis-py's client takes up to half as much CPU again for each call. So except in a cluster only
+its connections are used: they know TLS, authentication and the replies.
 """
 
 import re

@@ -109,7 +109,7 @@ class BorrowedDatabase(ABC):
     def _schema(self, session: Any, *, afresh: bool) -> str: ...
 
     def run(self, work: Callable[[Session], Result]) -> Result:
-        session = None
+        session, failures = None, (*self._errors, TimeoutError)
         try:
             session = self._borrow()
             try:
@@ -119,7 +119,7 @@ class BorrowedDatabase(ABC):
                     raise
             self._create(session)
             return self._attempt(session, work, afresh=True)
-        except (*self._errors, TimeoutError) as error:
+        except failures as error:
             cause = driver_error(error)
             # Only the app can repeat its transaction, and it knows that by its library's error.
             if session and session.in_app_transaction and self.dialect.is_deadlock(cause):
@@ -164,6 +164,9 @@ class BorrowedDatabase(ABC):
                 with session.transaction() if session.in_app_transaction else nullcontext():
                     if self.tables.is_schema_unknown:
                         session.schema = self._schema(session, afresh=afresh)
+                    if afresh:
+                        # PostgreSQL remembers that our function was missing until it opens a table.
+                        session.fetch(f"SELECT 1 FROM {self.tables.counts} WHERE false")
                     return work(session)
             except self._errors as error:
                 may_repeat = not session.in_app_transaction and time.monotonic() < give_up

@@ -41,7 +41,10 @@ class DjangoDatabase(BorrowedDatabase):
 
     def __init__(self, alias: str) -> None:
         self._alias = alias
-        self.dialect, self.tables = dialect_of(connections[alias].vendor), _tables(connections[alias])
+        self.dialect, self.tables = (
+            dialect_of(connections[alias].vendor),
+            _tables(connections[alias]),
+        )
         self.location = f"django://{alias}"
         self._schemas: dict[str, str] = {}
 
@@ -60,7 +63,7 @@ class DjangoDatabase(BorrowedDatabase):
 
 
 def create_tables(connection: Any) -> None:
-    """Create or upgrade the tables on a Django connection, for a migration with `atomic = False`."""
+    """Create or upgrade the tables on a Django connection, in a migration with `atomic = False`."""
     session, tables = _DjangoSession(connection), _tables(connection)
     if session.in_app_transaction:
         raise RuntimeError(
