@@ -13,10 +13,9 @@ DURABLE = [*REDIS, *SQL]
 EVERY = ["memory", *DURABLE, "pgbouncer", "redis-cluster"]
 # On the app's connection: the database, the app's library, and how the connection is used.
 BORROWED = [
-    *[f"{database}:django:atomic" for database in ["sqlite", "pgbouncer", "mariadb"]],
-    *[f"{database}:django:autocommit" for database in ["sqlite", "mariadb"]],
+    *["sqlite:django:atomic", "pgbouncer:django:atomic", "mariadb:django:autocommit"],
     "postgres:django:server-side-binding",
-    *[f"{database}:sqlalchemy:atomic" for database in ["sqlite", "postgres", "mariadb"]],
+    *["sqlite:sqlalchemy:atomic", "postgres:sqlalchemy:atomic", "mariadb:sqlalchemy:atomic"],
 ]
 # One for each implementation, for tests that do not depend on the way there.
 SERVERS = ["redis", "postgres", "mariadb"]

@@ -1,6 +1,6 @@
 """Short ways to write and read rows."""
 
-from anchorbeat.stores import Change, Table
+from anchorbeat.stores.base import Change, Table
 
 T = Table("t", is_counted=True)
 U = Table("u", is_counted=True)

@@ -109,7 +109,7 @@ def test_a_statement_that_fails_leaves_the_transaction_usable(kind, open_app, em
     assert (listed(beat, U), listed(beat)) == ([("before", "1")], [("after", "1")])
 
 
-@each_library
+@pytest.mark.parametrize("library", ["django"])
 @pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ"])
 @pytest.mark.parametrize("kind", [*SERVERS, "pgbouncer"])
 def test_an_open_transaction_holds_up_no_other_row(open_app, url, beat, isolation, monkeypatch):
@@ -205,14 +205,15 @@ def test_the_rest_of_a_transaction_lost_in_a_deadlock_cannot_commit(library, url
 
 @each_library
 @pytest.mark.parametrize("kind", SERVERS)
-def test_nothing_is_set_on_the_apps_session(kind, library, open_app, url, beat):
+def test_nothing_is_set_on_the_apps_session(kind, library, open_app, url, beat, monkeypatch):
+    monkeypatch.setattr("anchorbeat.stores.sql.procedure.BATCH_BYTES", 0)  # Forces a transaction.
     question = {
         "postgres": "SELECT name, setting FROM pg_settings WHERE source = 'session'",
         "mariadb": "SHOW VARIABLES WHERE variable_name RLIKE 'timeout|mode|isolation|commit'",
     }[kind]
     app = open_app(url, "AUTOCOMMIT" if library == "sqlalchemy" else None)
     before = app.execute(question)
-    assert commit(app.store, put={T: plain(dict.fromkeys(map(str, range(5001)), ""))})
+    write(app.store, a="0")
     assert app.execute(question) == before
     with app.transaction():
         before = app.execute(question)

@@ -6,6 +6,7 @@ from tests.servers import wait_until
 from tests.stores.places import store_at
 from tests.stores.rows import T, get, listed, write
 from tests.stores.test_failures import WRITE, assert_recovered, failure, succeeds, used
+from tests.stores.test_opening import REDIS_COMMANDS, use_everything
 
 
 def root(namespace):
@@ -50,3 +51,12 @@ def test_a_failover_of_the_node_that_the_url_names(cluster):
     assert_recovered(store)
     write(store, c="1")
     assert store.count(T) == 3
+
+
+def test_the_documented_permissions_are_enough(cluster):
+    commands = f"{REDIS_COMMANDS} info command asking cluster|slots"
+    rules = ["on", ">pass", "~anchorbeat:*", *(f"+{name}" for name in commands.split())]
+    for node in cluster.masters:
+        node.call("ACL", "SETUSER", "beat", *rules)
+    other = next(node for node in cluster.masters if node is not cluster.master_of(root("shop")))
+    use_everything(store_at(f"redis://beat:pass@{other.host}:{other.port}"))

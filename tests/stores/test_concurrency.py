@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import event
 
-from anchorbeat.stores import Change, Table, open_store
+from anchorbeat.integration.stores import open_store
+from anchorbeat.stores.base import Change, Table
 from tests.stores.places import DURABLE, ENGINES, EVERY, new_app, store_at
 from tests.stores.rows import T, U, commit, get, plain, write
 

@@ -5,8 +5,7 @@ import time
 
 import pytest
 
-from anchorbeat.stores import Change, Table
-from anchorbeat.stores.base import END_OF_TIME, LONGEST_INDEX, LONGEST_KEY
+from anchorbeat.stores.base import END_OF_TIME, LONGEST_INDEX, LONGEST_KEY, Change, Table
 from anchorbeat.stores.memory import MemoryStore
 from tests.stores.places import BORROWED, EVERY
 from tests.stores.rows import T, U, commit, get, listed, plain, write

@@ -12,8 +12,8 @@ from sqlalchemy import event, make_url
 
 from anchorbeat.engine.lease import DURATION
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.stores import Change, open_store
-from anchorbeat.stores.base import TIMEOUT
+from anchorbeat.integration.stores import open_store
+from anchorbeat.stores.base import TIMEOUT, Change
 from anchorbeat.stores.sql.dialects import DEADLINE
 from tests.servers import Proxy, Redis, SentinelSet, wait_until
 from tests.stores.places import ENGINES, PASSWORD, SERVERS, as_backend, database, new_app, store_at

@@ -6,8 +6,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import NullPool, create_engine, inspect, make_url
 
-from anchorbeat.stores import Change
-from anchorbeat.stores.base import LONGEST_KEY
+from anchorbeat.stores.base import LONGEST_KEY, Change
 from anchorbeat.stores.format1 import Swap
 from tests.servers import wait_until
 from tests.stores.apps import DjangoApp

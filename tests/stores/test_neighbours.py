@@ -3,7 +3,8 @@
 import pytest
 
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.stores import Table, open_store
+from anchorbeat.integration.stores import open_store
+from anchorbeat.stores.base import Table
 from tests.servers import wait_until
 from tests.stores.places import DURABLE, ENGINES, REDIS, database, migrate, new_app, store_at
 from tests.stores.rows import T, U, commit, listed, plain, write

@@ -15,6 +15,10 @@ from tests.stores.places import PASSWORD, database, new_app, point_django_at, st
 from tests.stores.rows import T, commit, get, listed
 
 SECRET = quote(PASSWORD, safe="")
+REDIS_COMMANDS = (
+    "select time eval evalsha set hmget hset hdel hlen hkeys "
+    "zadd zrem zcard zrangebylex zrevrangebylex zlexcount"
+)
 
 
 def refusal(kind, call):
@@ -176,11 +180,7 @@ def test_the_tables_join_the_backends_schema(postgres_url):
 
 
 def test_the_documented_redis_permissions_are_enough():
-    commands = (
-        "select time eval evalsha set hmget hset hdel hlen hkeys "
-        "zadd zrem zcard zrangebylex zrevrangebylex zlexcount"
-    )
-    rules = ["on", ">pass", "~anchorbeat:*", *(f"+{name}" for name in commands.split())]
+    rules = ["on", ">pass", "~anchorbeat:*", *(f"+{name}" for name in REDIS_COMMANDS.split())]
     with Redis() as server, server.client() as client:
         client.execute_command("ACL", "SETUSER", "beat", *rules)
         url = server.url_of(1).replace("//", "//beat:pass@")

@@ -3,7 +3,8 @@
 import pytest
 from sqlalchemy import NullPool, create_engine, event
 
-from anchorbeat.stores import Change, open_store
+from anchorbeat.integration.stores import open_store
+from anchorbeat.stores.base import Change
 from tests.stores.places import DATABASES, ENGINES, as_backend, database, new_app, store_at
 from tests.stores.rows import T, U, commit, get, listed, plain, write
 

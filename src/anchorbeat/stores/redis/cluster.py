@@ -15,6 +15,7 @@ class Cluster:
     def __init__(self, params: dict[str, Any], key: bytes) -> None:
         """`params` lead to any one node. Every command goes to the node that has `key`."""
         self._params = {name: value for name, value in params.items() if name not in _NOT_FOR_NODES}
+        self._params["require_full_coverage"] = False
         if "ssl_cert_reqs" in params:
             self._params["ssl"] = True
         self._first = params["host"], int(params["port"])
@@ -27,9 +28,7 @@ class Cluster:
         if (client := self._clients.get(os.getpid())) is None:
             addresses = dict.fromkeys([self._first, *self._others])
             nodes = [ClusterNode(*address) for address in addresses]  # type: ignore[no-untyped-call, unused-ignore]
-            new: Any = RedisCluster(
-                startup_nodes=nodes, require_full_coverage=False, **self._params
-            )
+            new: Any = RedisCluster(startup_nodes=nodes, **self._params)
             self._others = [(node.host, node.port) for node in new.get_nodes()]
             client = self._clients.setdefault(os.getpid(), new)
         return client

@@ -109,7 +109,8 @@ class BorrowedDatabase(ABC):
     def _schema(self, session: Any, *, afresh: bool) -> str: ...
 
     def run(self, work: Callable[[Session], Result]) -> Result:
-        session, failures = None, (*self._errors, TimeoutError)
+        session = None
+        failures: tuple[type[Exception], ...] = (*self._errors, TimeoutError)
         try:
             session = self._borrow()
             try:
