@@ -25,6 +25,10 @@ class NoStore(InvalidSetting):
     """Neither the settings nor the result backend give a place to keep the state."""
 
 
+class StaleEdit(AnchorbeatError):
+    """An edit was made from a version of an entry that has since changed."""
+
+
 class UnknownEntry(AnchorbeatError, LookupError):
     """No entry has that name."""
 

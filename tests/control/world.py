@@ -4,30 +4,32 @@ from celery import Celery
 
 from anchorbeat import Schedule
 from anchorbeat.engine.replica import Replica
-from anchorbeat.integration.declare import declared_entries
+from anchorbeat.integration.runtime import engine_context
+from anchorbeat.repository import Repository
 from anchorbeat.stores.memory import MemoryStore
 from anchorbeat.triggers.instants import SECOND, to_datetime
-from tests.engine.rig import HandClock, instant, new_context
+from tests.engine.rig import Broker, HandClock, instant
+from tests.engine.worker import Worker
 
 
 def moment(text):
     return to_datetime(instant(text))
 
 
-class Recorder:
-    def __init__(self):
+class Recorder(Broker):
+    def __init__(self, clock):
+        super().__init__(clock)
         self.messages = []
         self.error = None
 
-    def connect(self):
-        pass
-
-    def prepare(self, entry):
-        pass
-
-    def publish(self, messages):
-        self.messages += [] if self.error else messages
-        return [self.error or "celery"] * len(messages)
+    def publish(self, messages, store, now):
+        if self.error:
+            return [self.error] * len(messages)
+        results = super().publish(messages, store, now)
+        self.messages += [
+            m for m, result in zip(messages, results, strict=True) if result == "celery"
+        ]
+        return results
 
 
 def new_app(**settings):
@@ -54,7 +56,9 @@ class World:
     def __init__(self):
         self.clock = HandClock(instant("10:00:30"))
         self.store = MemoryStore(self.clock.now)
-        self.publisher = Recorder()
+        self.publisher = Recorder(self.clock)
+        self.repository = Repository(self.store)
+        self.worker = Worker(self.store, self.publisher.queue, self.clock)
         self.app = new_app()
         self.report = self.app.tasks["shop.report"]
         self.beat = None
@@ -69,8 +73,8 @@ class World:
         self.app.conf.beat_schedule = {**self.app.conf.beat_schedule, name: entry}
 
     def replica(self):
-        context = new_context("shop", self.store, self.publisher, self.clock)
-        replica = Replica(context, declared_entries(self.app))
+        context = engine_context(self.app, self.repository, self.publisher, clock=self.clock)
+        replica = Replica(context, None)
         replica.run_once(self.sleep)
         return replica
 

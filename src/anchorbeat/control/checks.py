@@ -14,7 +14,7 @@ from anchorbeat.integration.declare.schedulers import is_ours, override_problems
 from anchorbeat.integration.stores import open_repository
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.message import describe_error
-from anchorbeat.model.records import ENTRIES
+from anchorbeat.repository.tables import ENTRIES
 from anchorbeat.settings import Settings
 
 
@@ -32,8 +32,8 @@ def problems(context: ControlContext, remote: Collection[str], stored: bool) -> 
         return
     entries: list[Entry | Damaged] = list(context.declared.values())
     if stored:
-        context.repository.checked_format()
-        for name, text in context.repository.rows(ENTRIES):
+        context.checked_format()
+        for name, text in context.repository.scan(ENTRIES):
             if name in context.declared:
                 yield f"Entry {shown(name)}: a stored entry of that name is ignored: remove it"
             else:

@@ -1,11 +1,12 @@
 """What every operation needs from the app and the store. Each is opened when first used."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from datetime import date, tzinfo
 from difflib import get_close_matches
-from functools import cached_property, partial
-from typing import NamedTuple
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 from celery import Celery
 
@@ -17,21 +18,18 @@ from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.integration.publish import CeleryPublisher
 from anchorbeat.integration.stores import open_repository
 from anchorbeat.model.clock import Clock
+from anchorbeat.model.declared import DeclaredEntry
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher, describe_error
-from anchorbeat.model.records import (
-    ENTRIES,
-    PAUSES,
-    ROSTER,
-    DeclaredEntry,
-    Pause,
-)
-from anchorbeat.repository import Repository
-from anchorbeat.repository.catalog import Catalog
+from anchorbeat.model.pause import Pause, in_force
+from anchorbeat.repository import Cache, Repository, Transaction, upgrade
+from anchorbeat.repository.tables import DECLARED, ENTRIES, FORMATS, PAUSES, Meta, check_format
 from anchorbeat.settings import Settings, app_zone
-from anchorbeat.stores import Store
+from anchorbeat.stores.base import Store
+from anchorbeat.triggers.instants import SECOND
 
 Moment = date | str
+T = TypeVar("T")
 
 _NAMES_COMPARED = 1000
 
@@ -57,7 +55,33 @@ class ControlContext:
 
     @cached_property
     def repository(self) -> Repository:
-        return open_repository(self.app, self._store)
+        """For reading, which is no reason to upgrade the store under an older beat."""
+        self.checked_format()
+        return self._repository
+
+    def checked_format(self, *, may_upgrade: bool = False) -> Meta:
+        """Return the store's identity as it is now, or raise if its format is not this one."""
+        return upgrade.ensure_current(self._repository, may_upgrade=may_upgrade)
+
+    @cached_property
+    def writable(self) -> Repository:
+        self.checked_format(may_upgrade=True)
+        return self._repository
+
+    def transact(self, job: Callable[[Transaction], T], *, dry_run: bool = False) -> T:
+        """Commit an edit. The format is checked with its first read, at no further round trip."""
+        cache = Cache()
+
+        def checked(tx: Transaction) -> T:
+            tx.will_read(FORMATS, "format")
+            check_format(cache.last_seen(FORMATS, "format"))
+            result = job(tx)
+            tx.peek(FORMATS, "format")
+            if dry_run or not tx:
+                tx.abort()
+            return result
+
+        return (self.repository if dry_run else self.writable).transact_all([checked], cache)[0]
 
     @property
     def declared(self) -> Mapping[str, Entry]:
@@ -75,6 +99,11 @@ class ControlContext:
         return Settings.of(self.app).namespace
 
     @cached_property
+    def memory(self) -> int:
+        """For how long a one-off that has run is remembered."""
+        return round(Settings.of(self.app).claim_ttl * SECOND)
+
+    @cached_property
     def zone(self) -> tzinfo:
         return app_zone(self.app)
 
@@ -88,21 +117,18 @@ class ControlContext:
             yield own
 
     def close(self) -> None:
-        if self._store is not None or "repository" in vars(self):
-            self.repository.close()
-
-    def catalog(self) -> Catalog:
-        return Catalog(self.repository, self.declared, partial(load_entry, zone=self.zone))
+        if self._store is not None or "_repository" in vars(self):
+            self._repository.close()
 
     def find(self, name: str) -> Entry | Damaged | None:
-        self.repository.checked_format()
+        self.checked_format()
         return self.find_all([entry_name(name)])[0]
 
     def find_all(self, names: Sequence[str]) -> list[Entry | Damaged | None]:
-        rows = zip(names, self.repository.get(ENTRIES, names), strict=True)
+        stored = self.repository.get_many(ENTRIES, names)
         return [
-            self.declared.get(name) or (None if text is None else self.load(name, text))
-            for name, text in rows
+            self.declared.get(name) or (self.load(name, stored[name]) if name in stored else None)
+            for name in names
         ]
 
     def require(self, name: str) -> Entry:
@@ -122,48 +148,45 @@ class ControlContext:
 
     def pauses(self, names: Sequence[str]) -> dict[str, Pause]:
         """Return the pauses that are in force."""
-        rows = zip(names, self.repository.get(PAUSES, names), strict=True)
-        return {name: pause for name, text in rows if (pause := in_force(text))}
+        rows, now = self.repository.get_many(PAUSES, names), self.clock.now()
+        return {name: pause for name, pauses in rows.items() if (pause := in_force(pauses, now))}
 
     def declarations(self, names: Sequence[str]) -> dict[str, DeclaredEntry]:
         """Return what is known of those entries that the latest leader has in its code."""
-        found = {}
-        for name, text in zip(names, self.repository.get(ROSTER, names), strict=True):
-            if text:
-                with suppress(CorruptRecord):
-                    found[name] = DeclaredEntry.load(text)
-        return {name: known for name, known in found.items() if known.left is None}
+        found = self.repository.get_many(DECLARED, names)
+        return {name: known for name, known in found.items() if known.left_at is None}
 
     def in_code(self, names: Sequence[str]) -> list[str]:
-        """Return the names that the leader's code declares, or the code imported here so far.
+        """Return the names that the leader's code declares, or the code imported here so far."""
+        known, here = self.declarations(names), self.names_imported()
+        return [name for name in names if name in known or name in here]
 
-        A web process that adds an entry should not have to import every task module.
-        """
-        known = self.declarations(names).keys()
+    def names_imported(self) -> Container[str]:
+        """A web process that adds an entry should not have to import every task module."""
         if self._declared is not None:
-            return [name for name in names if name in known or name in self._declared]
+            return self._declared
         items, decorated = self.app.conf.beat_schedule or {}, self._decorated_names
-        return [name for name in names if name in known or name in items or name in decorated]
+        return items.keys() | decorated if decorated else items
 
     def unknown(self, name: str) -> UnknownEntry:
         if self.declarations([name]):
             return UnknownEntry(f"The scheduler's code declares {shown(name)}, but not this app's.")
         # Of very many names, those that start the same way are the likeliest to be meant.
         prefixes = {"", name[: len(name) // 2], name[:-1]}
-        pages = (self.repository.scan(ENTRIES, prefix=p, limit=_NAMES_COMPARED) for p in prefixes)
+        pages = (
+            islice(self.repository.scan(ENTRIES, prefix=p, page=_NAMES_COMPARED), _NAMES_COMPARED)
+            for p in prefixes
+        )
         names = [*self.declared_names, *(stored for page in pages for stored, _ in page)]
         return UnknownEntry(f"No entry is named {shown(name)}.{suggestion(name, names)}")
 
     @cached_property
+    def _repository(self) -> Repository:
+        return open_repository(self.app, self._store)
+
+    @cached_property
     def _decorated_names(self) -> set[str]:
         return {recurrence.name or task for task, recurrence in decorated_tasks(self.app)}
-
-
-def in_force(text: str | None) -> Pause | None:
-    with suppress(CorruptRecord):
-        if text and (pause := Pause.load(text)).until is None:
-            return pause
-    return None
 
 
 def checked_text(text: str) -> str:

@@ -3,15 +3,19 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from anchorbeat.control.context import ControlContext
+from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.integration.declare import make_entry, read_schedule
+from anchorbeat.integration.declare import Recurrence, make_entry, read_schedule
+from anchorbeat.integration.declare import keywords as check
 from anchorbeat.integration.declare.calls import argument_problems
 from anchorbeat.integration.declare.handlers import noting_refusals
-from anchorbeat.integration.declare.stored import JSONEncoder, decode, dump_entry
+from anchorbeat.integration.declare.stored import JSONEncoder, decode, dump_entry, read_row
 from anchorbeat.model.entry import Entry, is_lazy
+from anchorbeat.repository.codec import unusual
+from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.base import Rule
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.triggers.intervals.durations import read_length
@@ -21,14 +25,20 @@ LARGEST_ENTRY = 256 * 1024
 SHORTEST_INTERVAL = SECOND // 10
 DEEPEST_NESTING = 50
 
+_PAYLOAD = ("args", "kwargs", "options")
+
 
 class ValidEntry(NamedTuple):
     entry: Entry
     dumped: str
+    # True pauses it, False resumes it, and None leaves that as it is.
+    paused: bool | None = None
 
 
 @noting_refusals()
-def validate(context: ControlContext, name: str, task: Any, trigger: Any) -> ValidEntry:
+def validate(
+    context: ControlContext, name: str, task: Any, trigger: Any, paused: bool | None = None
+) -> ValidEntry:
     try:
         recurrence = read_schedule(trigger, context.app)
         if recurrence.name not in (None, name):
@@ -45,7 +55,41 @@ def validate(context: ControlContext, name: str, task: Any, trigger: Any) -> Val
             raise InvalidSchedule(problem)
     except InvalidSchedule as error:
         raise InvalidSchedule(f"Entry {shown(name)}: {error}") from None
-    return ValidEntry(entry, dumped)
+    return ValidEntry(entry, dumped, paused)
+
+
+def amended(
+    context: ControlContext, name: str, text: str, changes: Mapping[str, Any]
+) -> ValidEntry:
+    """Return a stored entry with some of its parts changed, and the rest as they are."""
+    old = context.load(name, text)
+    if isinstance(old, Damaged):
+        raise InvalidSchedule(f"Entry {shown(name)}: {old.problem}")
+    try:
+        known = {"task", "trigger", *_PAYLOAD, *check.POLICY, *check.TIME}
+        check.refuse_unknown(changes, known)
+        task, when, policy = changes.get("task"), read_row(text)["trigger"], old.policy
+        # A signature brings its own arguments.
+        payload = {
+            key: None if isinstance(task, Mapping) else getattr(old, key) for key in _PAYLOAD
+        }
+        if "trigger" in changes:
+            given = read_schedule(changes["trigger"], context.app)
+            when = {"tz": when.get("tz"), **given.rule.to_json()}
+            policy = replace(policy, **unusual(given.policy))
+            payload |= {key: value for key in _PAYLOAD if (value := getattr(given, key))}
+        when |= {key: changes[key] for key in check.TIME if key in changes}
+        payload |= {key: changes[key] for key in _PAYLOAD if key in changes}
+        recurrence = Recurrence(
+            rule_from_json({key: value for key, value in when.items() if value is not None}),
+            check.amended(policy, changes),
+            args=check.arguments(payload["args"]),
+            kwargs=check.mapping("kwargs", payload["kwargs"]),
+            options=check.sending_options(payload["options"]),
+        )
+    except InvalidSchedule as error:
+        raise InvalidSchedule(f"Entry {shown(name)}: {error}") from None
+    return validate(context, name, (old.canvas or old.task) if task is None else task, recurrence)
 
 
 def _dumped(entry: Entry, rule: Rule) -> str:

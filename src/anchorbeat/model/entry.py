@@ -95,11 +95,22 @@ class Entry:
         kwargs = {key: value() if is_lazy(value) else value for key, value in self.kwargs.items()}
         return replace(self, args=args, kwargs=kwargs)
 
+    def stored_since(self, since: int) -> "Entry":
+        """Return it as a stored entry whose runs are owed after an instant."""
+        payload = self.task, self.args, self.kwargs, self.options
+        return Entry(self.name, self.trigger, *payload, self.policy, self.canvas, since, True)
+
     @property
     def call(self) -> str:
-        """A digest of a one-off's time, task and arguments, by which it is known once it has run."""
+        """A digest of a one-off's time, task and arguments, by which it is known after its run."""
         call = self.trigger.fingerprint, self.task, self.args, dict(self.kwargs), self.canvas
-        return blake2b(repr(call).encode(errors="replace"), digest_size=8).hexdigest()
+        return _digest(call)
+
+    @property
+    def version(self) -> str:
+        """A digest of a stored entry that changes with every edit."""
+        when = self.since, self.trigger.outline(), str(self.trigger.zone)
+        return _digest((self.call, when, dict(self.options), self.policy))
 
     @property
     def delay(self) -> int:
@@ -139,6 +150,10 @@ class Entry:
 def is_lazy(value: Any) -> bool:
     """Whether it is Celery's BeatLazyFunc, which is known by name since the core has no Celery."""
     return callable(value) and any(kind.__name__ == "BeatLazyFunc" for kind in type(value).__mro__)
+
+
+def _digest(value: object) -> str:
+    return blake2b(repr(value).encode(errors="replace"), digest_size=8).hexdigest()
 
 
 @lru_cache(maxsize=4096)

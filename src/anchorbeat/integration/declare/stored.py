@@ -1,8 +1,16 @@
-"""Entries added at run time, as JSON. Reading one imports nothing and unpickles nothing."""
+"""Entries added at run time, as JSON. Reading one imports nothing and unpickles nothing.
+
+There may be millions, so a row is a list, from whose end empty parts are left out:
+
+    [since, task, trigger, args, kwargs, {"options": ..., "canvas": ..., "policy": ...}]
+
+After a change of trigger, `since` is `[since, [[earlier trigger, its since], ...]]`. A trigger with
+no more than a zone is `[kind, value, zone]`. Rows of format 1 are objects with all parts named.
+"""
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from datetime import tzinfo
 from functools import lru_cache
@@ -22,6 +30,9 @@ JSONEncoder, object_hook = kombu_json.JSONEncoder, kombu_json.object_hook
 _encode = JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False).encode
 decode = json.JSONDecoder(object_hook=object_hook).decode
 
+# Each trigger that an entry had before, as data (None if it planned no run), and from when.
+Earlier = Sequence[tuple[dict[str, Any] | None, int]]
+
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 # In a row, "deadline" has always meant `starting_deadline`.
 _ROW_KEYS = {"starting_deadline": "deadline", "deadline": "run_deadline"}
@@ -31,32 +42,65 @@ _OPTIONAL = {"deadline": int, "run_deadline": int, "pause_after": int, "renamed_
 
 def dump_entry(entry: Entry, rule: Rule) -> str:
     """Return the same text for the same entry, without its `since`. Defaults are left out."""
-    data = {
-        "args": entry.args,
-        "kwargs": dict(entry.kwargs),
-        "options": dict(entry.options),
-        "canvas": entry.canvas,
-        "policy": _unusual(entry.policy),
-    }
-    data = {key: value for key, value in data.items() if value}
-    text: str = _encode({**data, "task": entry.task, "trigger": rule.to_json()})
+    parts = [entry.task, _packed(rule.to_json()), entry.args]
+    policy = _unusual(entry.policy)
+    if entry.options or entry.canvas or policy:
+        more = {"options": dict(entry.options), "canvas": entry.canvas, "policy": policy}
+        parts += [dict(entry.kwargs), {key: value for key, value in more.items() if value}]
+    elif entry.kwargs:
+        parts.append(dict(entry.kwargs))
+    elif not entry.args:
+        parts.pop()
+    text: str = _encode(parts)
     return text
 
 
-def stamped(dumped: str, since: int) -> str:
+def stamped(dumped: str, since: int, earlier: Earlier = ()) -> str:
     """Return the row. An entry is checked before it is known from when it is owed."""
-    return f'{{"since":{since},{dumped[1:]}'
+    return f"[{_encode([since, earlier]) if earlier else since},{dumped[1:]}"
+
+
+def has_definition(text: str, dumped: str) -> bool:
+    """Whether a row is seen at a glance to hold what `dump_entry` gave. Its form may hide that."""
+    stamp, _, rest = text.partition(",")
+    return rest == dumped[1:] and stamp[1:].isdecimal()
+
+
+def read_row(text: str) -> dict[str, Any]:
+    """Return a row's parts by name. Its "trigger" is what `rule_from_json` takes."""
+    data = decode(text)
+    if isinstance(data, dict):
+        return data
+    since, task, trigger, *rest = data
+    since, earlier = since if isinstance(since, list) else (since, ())
+    if isinstance(trigger, list):
+        trigger = dict(zip((trigger[0], "tz"), trigger[1:], strict=False))
+    row = {"since": since, "earlier": earlier, "task": task, "trigger": trigger}
+    if rest and rest[0]:
+        row["args"] = rest[0]
+    if len(rest) > 1 and rest[1]:
+        row["kwargs"] = rest[1]
+    return row | rest[2] if len(rest) > 2 else row
 
 
 def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
     try:
-        return _entry(name, decode(text), zone)
+        return _entry(name, read_row(text), zone)
     except UNREADABLE as error:
         raise CorruptRecord(str(error)) from error
 
 
+def _packed(trigger: dict[str, Any]) -> Any:
+    if len(trigger) != 1 + ("tz" in trigger) or (kind := next(iter(trigger))) == "tz":
+        return trigger
+    return [kind, *trigger.values()]
+
+
 def _entry(name: str, data: dict[str, Any], zone: tzinfo) -> Entry:
-    earlier = data.get("earlier", ())
+    earlier = [
+        (rule_from_json(rule).bind(name, zone) if rule else None, instant(since))
+        for rule, since in data.get("earlier", ())
+    ]
     return Entry(
         name,
         rule_from_json(data["trigger"]).bind(name, zone),
@@ -68,7 +112,7 @@ def _entry(name: str, data: dict[str, Any], zone: tzinfo) -> Entry:
         data.get("canvas"),
         instant(data["since"]),
         stored=True,
-        earlier=tuple((rule_from_json(rule).bind(name, zone), instant(at)) for rule, at in earlier),
+        earlier=tuple(earlier),
     )
 
 
