@@ -4,120 +4,156 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 
-from anchorbeat.control import health, listing
+from anchorbeat.control import health
 from anchorbeat.control.context import ControlContext
+from anchorbeat.control.entry_views import entry_view
+from anchorbeat.control.formatting import span
 from anchorbeat.control.outcomes import outcome_view, with_task_states
-from anchorbeat.control.views import EntryView, Explanation, OutcomeView
+from anchorbeat.control.snapshots import Snapshot, definitions, histories, snapshots
+from anchorbeat.control.upcoming import planned_runs
+from anchorbeat.control.views import EntryView, Explanation, HoldView, OutcomeView, PauseView
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.records import Cursor, gaps_table
-from anchorbeat.repository import journal
+from anchorbeat.model.record import FAILURES
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
 # A healthy leader's checkpoint is about a second old.
 _IN_HAND = 2 * SECOND
 
-_TASK_STATES = {
-    "SUCCESS": "Its task succeeded.",
-    "FAILURE": "Its task failed.",
-    "PENDING": "The backend has no result for it: it has not finished, or its result is not kept.",
+_STATES = {
+    "queued": "No worker has started it yet.",
+    "running": "Its task is running.",
+    "retrying": "Its task is waiting for a retry.",
+    "succeeded": "Its task succeeded.",
+    "failed": "Its task failed.",
+    "revoked": "It was revoked.",
+    "expired": "It expired before a worker started it.",
+    "interrupted": "It was interrupted: its worker died.",
+    "lost": "It was lost: no worker got it.",
+    "untracked": "Its workers do not report what became of it.",
 }
 
 
 def explain(context: ControlContext, name: str, runs: int, outcomes: int) -> Explanation:
-    entry, now = context.find(name), context.clock.now()
+    snapshot = next(snapshots(context, definitions(context, [name])), None)
+    entry = snapshot.entry if snapshot else None
     zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
-    recorded = journal.history_of(context.repository, name)
-    known = [outcome_view(context, each, zone) for each in recorded]
-    if entry is None and not known:
+    past = snapshot.history if snapshot else histories(context.repository, [name]).get(name)
+    known = [outcome_view(context, each, zone) for each in past.outcomes] if past else []
+    if snapshot is None and not known:
         raise context.unknown(name)
     history = with_task_states(context.app, known[:outcomes])
-    view = next(listing.views(context, [entry], now, 1)) if entry else None
+    view = entry_view(context, snapshot) if snapshot else None
     coming: list[datetime] = []
-    if view is None:
-        findings = ["The entry no longer exists. A one-off is deleted after its run."]
+    if snapshot is None or view is None:
+        findings = ["The entry no longer exists. A one-off is deleted once its run has ended well."]
     elif view.problem or not isinstance(entry, Entry):
         findings = [f"It cannot run, as {view.problem}."]
     else:
-        findings = list(_findings(context, entry, view, history + known[outcomes:], now))
+        every = history + known[outcomes:]
+        findings = [
+            *_stops(view),
+            *_trouble(entry, snapshot, view, every),
+            *_latest_runs(entry, snapshot, every),
+            *_outlook(context, entry, snapshot, view),
+        ]
         if view.next_run:
-            planned = listing.planned_runs(entry.trigger, to_instant(view.next_run) - 1)
+            planned = planned_runs(entry.trigger, to_instant(view.next_run) - 1)
             coming = [to_datetime(instant, zone) for instant in islice(planned, runs)]
     return Explanation(name, view, tuple(findings), tuple(coming), tuple(history))
 
 
-def _findings(
-    context: ControlContext, entry: Entry, view: EntryView, history: Sequence[OutcomeView], now: int
-) -> Iterator[str]:
-    schedule = entry.policy.schedule
-    leader, cursor = health.leader_and_cursor(context, schedule)
-    since = _since(context, entry)
+def _stops(view: EntryView) -> Iterator[str]:
     if view.pause:
-        note = f": {view.pause.note}" if view.pause.note else "."
-        yield f"It has been paused since {_time(view.pause.at)}{note}"
-    if since is None:
-        yield "No scheduler has seen it with this trigger yet. Its runs count from when one does."
-    else:
-        yield from _latest_run(entry, since, history, now)
-        if not view.pause:
-            yield from _debt(context, entry, since, cursor, now)
-    if view.state == "finished":
-        yield "Its trigger has no run left."
-    if leader:
-        yield from leader.troubles
-    elif cursor:
-        reached = _time(to_datetime(cursor.instant, entry.trigger.zone))
-        yield f"No scheduler leads schedule {schedule!r} now. The last one got as far as {reached}."
-    else:
-        yield f"No scheduler has ever run schedule {schedule!r}. {health.START_ONE}"
+        yield f"It has been paused {since_and_why(view.pause)}"
+    if hold := view.hold:
+        whose = f"Entries that start with {hold.prefix!r}" if hold.prefix else "All entries"
+        yield f"{whose} have been held {since_and_why(hold)}"
+        yield "Its runs stay owed, and follow its catch_up when the hold is released."
 
 
-def _since(context: ControlContext, entry: Entry) -> int | None:
-    if entry.stored:
-        return entry.since
-    known = context.declarations([entry.name]).get(entry.name)
-    return known.since if known and known.fingerprint == entry.fingerprint else None
+def since_and_why(stop: PauseView | HoldView) -> str:
+    until = f", until {_time(stop.until)}" if stop.until else ""
+    return f"since {_time(stop.at)}{until}{f': {stop.note}' if stop.note else '.'}"
 
 
-def _latest_run(
-    entry: Entry, since: int, history: Sequence[OutcomeView], now: int
+def _trouble(
+    entry: Entry, snapshot: Snapshot, view: EntryView, history: Sequence[OutcomeView]
 ) -> Iterator[str]:
-    planned, zone = entry.trigger.before(now + 1), entry.trigger.zone
-    if planned is None:
+    overdue, policy = snapshot.overdue(), entry.policy
+    if overdue is not None and policy.deadline:
+        yield (
+            f"It is overdue: the run planned for {_time(to_datetime(overdue, entry.trigger.zone))} "
+            f"had to succeed within {span(policy.deadline / SECOND)}, and no run has since."
+        )
+    if view.failures:
+        which = "Its last run" if view.failures == 1 else f"Its last {view.failures:,} runs"
+        error = next((each.task_error for each in history if each.state in FAILURES), None)
+        yield f"{which} to finish failed" + (f". The latest error: {error}" if error else ".")
+        if policy.pause_after and not view.pause:
+            yield f"It is paused after every {policy.pause_after} in a row (pause_after)."
+    if view.failures or overdue is not None:
+        last = view.last_success_at
+        yield f"Its last success was the run for {_time(last)}." if last else "No run has succeeded."
+
+
+def _latest_runs(entry: Entry, snapshot: Snapshot, history: Sequence[OutcomeView]) -> Iterator[str]:
+    planned, progress = entry.trigger.before(snapshot.now + 1), snapshot.progress
+    by_hand = next((each for each in history if each.kind in ("manual", "rerun")), None)
+    if by_hand and (planned is None or to_instant(by_hand.at) >= planned):
+        yield f"A run was {by_hand.summary} at {_time(by_hand.at)}. {_ending(by_hand)}"
+    else:
+        by_hand = None
+    if progress is None:
+        yield "No scheduler has seen it with this trigger yet. Its runs count from when one does."
+    if progress is None or planned is None:
         return
-    run = f"The latest run, planned for {_time(to_datetime(planned, zone))},"
+    when = _time(to_datetime(planned, entry.trigger.zone))
+    run = f"The latest {'scheduled ' * bool(by_hand)}run, planned for {when},"
     for outcome in history:
         covers = to_instant(outcome.first) <= planned <= to_instant(outcome.last)
         if covers and outcome.kind not in ("edited", "removed", "manual"):
-            yield f"{run} was {outcome.summary}. {_task_state(outcome)}".rstrip()
+            if outcome is not by_hand:
+                yield f"{run} was {outcome.summary}. {_ending(outcome)}".rstrip()
             return
-    if planned <= since:
-        began = _time(to_datetime(since, zone))
+    # The position is past the run although nothing was decided on it: that is where it started.
+    if not by_hand and planned <= progress.owed_after(entry) and progress.last != planned:
+        began = _time(to_datetime(entry.since or progress.position, entry.trigger.zone))
         yield f"{run} does not count: the entry has only had this trigger since {began}."
 
 
-def _task_state(outcome: OutcomeView) -> str:
-    if outcome.task_state is None:
-        return ""
-    if outcome.task_state == "FAILURE" and outcome.task_error:
+def _ending(outcome: OutcomeView) -> str:
+    if outcome.state == "untracked" and outcome.task_state not in (None, "PENDING"):
+        error = f", with {outcome.task_error}" if outcome.task_error else "."
+        return f"The result backend has its task in state {outcome.task_state}{error}"
+    if outcome.state == "failed" and outcome.task_error:
         return f"Its task failed with {outcome.task_error}"
-    return _TASK_STATES.get(outcome.task_state, f"Its task is in state {outcome.task_state}.")
+    return _STATES.get(outcome.state or "", "")
 
 
-def _debt(
-    context: ControlContext, entry: Entry, since: int, cursor: Cursor | None, now: int
+def _outlook(
+    context: ControlContext, entry: Entry, snapshot: Snapshot, view: EntryView
 ) -> Iterator[str]:
-    [gap] = context.repository.get(gaps_table(entry.policy.schedule), [entry.name])
-    # A stored one-off is deleted with its run, so the cursor says nothing of one that exists.
-    if cursor is None or (entry.stored and entry.trigger.once):
-        cursor = Cursor(0)
-    runs, oldest = health.owed(entry, max(entry.dealt_with(cursor, gap), since), now - _IN_HAND)
-    if oldest is not None:
+    schedule, zone = entry.policy.schedule, entry.trigger.zone
+    runs, oldest = snapshot.owed(snapshot.now - _IN_HAND)
+    if oldest is not None and view.pause and entry.trigger.once:
+        yield "Its run is due, and is sent when the pause ends."
+    elif oldest is not None and not view.pause:
         what = "1 run is" if runs == 1 else f"{runs:,} runs are"
         waits = " Each waits for the one before to finish." * (entry.policy.overlap == "wait")
         yield (
-            f"{what} still owed, from {_time(to_datetime(oldest, entry.trigger.zone))} "
+            f"{what} still owed, from {_time(to_datetime(oldest, zone))} "
             f'(catch_up="{entry.policy.catch_up}").{waits}'
         )
+    if view.state in ("finishing", "finished"):
+        yield "Its trigger has no run left."
+    leader, reached = health.leader_and_reached(context, schedule, context.repository.now())
+    if leader:
+        yield from leader.troubles
+    elif reached:
+        moment = _time(to_datetime(reached, zone))
+        yield f"No scheduler leads schedule {schedule!r} now. The last one got as far as {moment}."
+    else:
+        yield f"No scheduler has ever run schedule {schedule!r}. {health.START_ONE}"
 
 
 def _time(moment: datetime) -> str:

@@ -1,5 +1,6 @@
 """Text, times and amounts for people, on the command line and in Flower."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from anchorbeat.model.masking import without_passwords
@@ -41,3 +42,9 @@ def dated(moment: datetime, now: datetime) -> str:
 
 def counted(number: int, one: str, many: str = "") -> str:
     return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def some_of(names: Sequence[str], total: int) -> str:
+    """List names, and say how many of the total are left out."""
+    more = total - len(names)
+    return ", ".join(map(repr, names)) + (f" and {more:,} more" if more > 0 else "")

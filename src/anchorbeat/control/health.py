@@ -1,100 +1,125 @@
-"""Who leads each schedule, and how far behind it is."""
+"""Who leads each schedule, how far behind it is, and what else needs attention."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
+from anchorbeat.control import counting
 from anchorbeat.control.context import ControlContext
-from anchorbeat.control.counting import Counting
+from anchorbeat.control.entry_views import hold_view, pause_view
+from anchorbeat.control.formatting import counted, some_of
+from anchorbeat.control.snapshots import definitions, holds_in_force, snapshots, walk
+from anchorbeat.control.upcoming import PHASES
 from anchorbeat.control.views import ReplicaView, ScheduleStatus, Status
-from anchorbeat.errors import CorruptRecord
 from anchorbeat.model import brokers
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
-from anchorbeat.model.records import (
-    META,
-    SCHEDULES,
+from anchorbeat.model.members import Heartbeat
+from anchorbeat.repository.tables import (
+    ALL,
+    CHECKPOINTS,
+    HEARTBEATS,
+    INBOX,
+    LEASES,
+    PROGRESS,
     STANDBYS,
-    Checkpoint,
-    Cursor,
-    Heartbeat,
-    checkpoint_key,
-    gaps_table,
-    load_gap,
+    WORKERS,
+    index,
+    read_index,
 )
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
 START_ONE = "Start one with: celery beat -S anchorbeat.Scheduler"
 
-_ROWS_AT_ONCE = 1000
+_MOST_NAMED = 20
 
 
-def status(
-    context: ControlContext, counting: Counting, max_lag: float, needs_leader: bool
-) -> Status:
-    context.repository.checked_format()
-    markers = (key.partition(":") for key, _ in context.repository.rows(META))
-    names = {name for kind, _, name in markers if kind in ("schedule", "stored")}
+def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Status:
+    repository, zone = context.repository, context.zone
+    leases, store_now = dict(repository.scan(LEASES)), repository.now()
+    indexed = {*repository.indexes(PROGRESS), *repository.indexes(INBOX)} - {ALL}
     declared = {entry.policy.schedule for entry in context.declared.values()}
-    known = [_schedule_status(context, n) for n in sorted({DEFAULT_SCHEDULE, *names, *declared})]
+    names = {DEFAULT_SCHEDULE, *leases, *declared, *(read_index(name)[1] for name in indexed)}
+    known = [_schedule_status(context, name, store_now) for name in sorted(names)]
     # Nobody has to lead a schedule that has no entries left.
     schedules = [
-        each
-        for each in known
-        if each.leader or each.name in declared or counting.is_used(each.name)
+        each for each in known if each.leader or each.name in declared or _is_used(context, each.name)
     ] or [each for each in known if each.name == DEFAULT_SCHEDULE]
     problems = [text for each in schedules for text in _problems(each, max_lag, needs_leader)]
-    location = context.repository.location
-    return Status(not problems, tuple(problems), context.namespace, location, tuple(schedules))
+    for each in schedules:
+        last = leases[each.name].broker if each.name in leases else ()
+        problems += _other_broker(context, each, each.leader.broker if each.leader else last)
+
+    failing, failing_names = counting.failing(context)
+    overdue, overdue_names = counting.overdue(context)
+    if overdue:
+        problems.append(
+            f"{counted(overdue, 'entry is', 'entries are')} overdue: "
+            f"{some_of(overdue_names[:_MOST_NAMED], overdue)}."
+        )
+    alive = (worker for _, worker in repository.scan(WORKERS) if worker.until > store_now)
+    orphans = counting.pauses_without_entry(context)
+    return Status(
+        healthy=not problems,
+        problems=tuple(problems),
+        namespace=context.namespace,
+        store=repository.location,
+        schedules=tuple(schedules),
+        failing=failing,
+        failing_names=tuple(failing_names[:_MOST_NAMED]),
+        overdue=overdue,
+        overdue_names=tuple(overdue_names[:_MOST_NAMED]),
+        cut_off_workers=tuple(sorted({name for worker in alive for name in worker.cut_off})),
+        holds=tuple(hold_view(hold, zone) for hold in holds_in_force(context)),
+        pauses_without_entry={name: pause_view(pause, zone) for name, pause in orphans.items()},
+    )
 
 
-def leader_and_cursor(
-    context: ControlContext, schedule: str
-) -> tuple[ReplicaView | None, Cursor | None]:
-    keys = [f"pulse:{schedule}", checkpoint_key(schedule)]
-    heartbeat, checkpoint = context.repository.get(SCHEDULES, keys)
-    cursor = None
-    with suppress(CorruptRecord):
-        cursor = Checkpoint.load(checkpoint or "").cursor
-    leader = _if_alive(heartbeat, context.repository.now())
-    return leader, cursor if cursor and cursor.instant else None
+def leader_and_reached(
+    context: ControlContext, schedule: str, store_now: int
+) -> tuple[ReplicaView | None, int | None]:
+    found = context.repository.get_from([HEARTBEATS, CHECKPOINTS], [schedule])
+    heartbeat, checkpoint = (rows.get(schedule) for rows in found)
+    return _if_alive(heartbeat, store_now), (checkpoint and checkpoint.reached) or None
 
 
-def owed(entry: Entry, after: int, now: int) -> tuple[int, int | None]:
-    """Return how many runs planned after an instant are due, and the oldest of them."""
-    with suppress(Exception):  # A user's trigger. The leader reports it.
-        oldest = entry.trigger.after(after)
-        if oldest is not None and entry.due(oldest) <= now:
-            return entry.trigger.count(after, now), oldest
-    return 0, None
-
-
-def _schedule_status(context: ControlContext, name: str) -> ScheduleStatus:
-    leader, cursor = leader_and_cursor(context, name)
-    now, store_now = context.clock.now(), context.repository.now()
-    rows = context.repository.scan(STANDBYS, prefix=f"{name}:", limit=_ROWS_AT_ONCE)
-    alive = ((key, _if_alive(text, store_now)) for key, text in rows)
+def _schedule_status(context: ControlContext, name: str, store_now: int) -> ScheduleStatus:
+    leader, reached = leader_and_reached(context, name, store_now)
+    rows = context.repository.scan(STANDBYS, prefix=f"{name}:")
+    alive = ((key, _if_alive(heartbeat, store_now)) for key, heartbeat in rows)
     standbys = tuple(one for key, one in alive if one and key == f"{name}:{one.name}")
-    # A status must be quick when it matters most, so a huge backlog is only sampled.
-    gaps = dict(context.repository.scan(gaps_table(name), limit=_ROWS_AT_ONCE))
-    total = context.repository.count(gaps_table(name))
-    unread = max(total - len(gaps), 0) if len(gaps) == _ROWS_AT_ONCE else 0
-    behind = runs_owed = unread
-    lateness = max(now - cursor.instant, 0) if cursor else 0
-    for entry, after in _backlog(context, gaps):
-        runs, oldest = owed(entry, after, now)
-        if oldest is not None:
-            behind, runs_owed = behind + 1, runs_owed + runs
-            lateness = max(lateness, entry.lateness(after, now))
-    reached = to_datetime(cursor.instant, context.zone) if cursor else None
-    lag = lateness / SECOND if cursor else None
-    return ScheduleStatus(name, leader, standbys, reached, lag, behind, runs_owed, bool(unread))
+    if reached is None:
+        return ScheduleStatus(name, leader, standbys, None, None, 0, 0)
+    behind, runs_owed, lateness = 0, 0, max(context.clock.now() - reached, 0)
+    for runs, waited in _backlog(context, name, reached):
+        behind, runs_owed, lateness = behind + 1, runs_owed + runs, max(lateness, waited)
+    moment = to_datetime(reached, context.zone)
+    return ScheduleStatus(name, leader, standbys, moment, lateness / SECOND, behind, runs_owed)
 
 
-def _backlog(context: ControlContext, gaps: dict[str, str]) -> Iterator[tuple[Entry, int]]:
-    paused = context.pauses(list(gaps))
-    for entry in context.find_all([name for name in gaps if name not in paused]):
-        if isinstance(entry, Entry):
-            with suppress(CorruptRecord):
-                yield entry, max(load_gap(gaps[entry.name]), entry.since)
+def _backlog(context: ControlContext, schedule: str, reached: int) -> Iterator[tuple[int, int]]:
+    """Yield what each entry that the schedule has left behind owes, and how late that makes it."""
+    names = (
+        name
+        for phase in ("next", "waiting")
+        for _, name, _ in walk(
+            context.repository, PROGRESS, index(phase, schedule), until=reached
+        )
+    )
+    for snapshot in snapshots(context, definitions(context, names), with_history=False):
+        entry, (runs, oldest) = snapshot.entry, snapshot.owed(snapshot.now)
+        if oldest is not None and isinstance(entry, Entry) and not (snapshot.pause or snapshot.hold):
+            # To wait for the run before is the entry's own choice. A one-off may be added late.
+            due = max(entry.due(oldest), entry.position_of(oldest))
+            yield runs, 0 if entry.policy.overlap == "wait" else snapshot.now - due
+
+
+def _is_used(context: ControlContext, schedule: str) -> bool:
+    """Whether any stored entry belongs to a schedule."""
+    repository = context.repository
+    listed = (row[1] for p in PHASES for row in walk(repository, PROGRESS, index(p, schedule)))
+    inbox = walk(repository, INBOX, index("changed", schedule), page=10)
+    names = chain(listed, (name for _, _, item in inbox if item for name in item.names))
+    entries = (entry for entry, _ in definitions(context, names, 10) if isinstance(entry, Entry))
+    return any(entry.policy.schedule == schedule for entry in entries)
 
 
 def _problems(schedule: ScheduleStatus, max_lag: float, needs_leader: bool) -> Iterator[str]:
@@ -111,9 +136,21 @@ def _problems(schedule: ScheduleStatus, max_lag: float, needs_leader: bool) -> I
                 yield brokers.conflict(name, leader.broker, other)
 
 
-def _if_alive(text: str | None, store_now: int) -> ReplicaView | None:
-    with suppress(CorruptRecord):
-        heartbeat = Heartbeat.load(text or "")
-        if heartbeat.until > store_now:
-            return ReplicaView(heartbeat.replica, tuple(heartbeat.troubles), heartbeat.broker)
-    return None
+def _other_broker(
+    context: ControlContext, schedule: ScheduleStatus, theirs: Sequence[str]
+) -> Iterator[str]:
+    conf = context.app.conf
+    ours = brokers.addresses(conf.broker_write_url, conf.broker_transport_options)
+    if brokers.differ(ours, theirs):
+        who = "The leader of schedule {!r} sends" if schedule.leader else "Schedule {!r} last sent"
+        yield (
+            f"{who.format(schedule.name)} to {' or '.join(theirs)}, but this app has the broker "
+            f"{' or '.join(ours)}, which gets no runs. Give each environment its own "
+            "anchorbeat_namespace. If both are one broker, give every process the same broker_url."
+        )
+
+
+def _if_alive(heartbeat: Heartbeat | None, store_now: int) -> ReplicaView | None:
+    if heartbeat is None or heartbeat.until <= store_now:
+        return None
+    return ReplicaView(heartbeat.replica, tuple(heartbeat.alerts), tuple(heartbeat.broker))

@@ -1,30 +1,33 @@
 """Entries from the code and from the store, as one list in the order of their names."""
 
+import json
+import re
+import unicodedata
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from heapq import merge
-from itertools import islice, takewhile
+from itertools import groupby, islice, takewhile
+from typing import get_args
 
-from anchorbeat.control.context import ControlContext, Damaged, checked_text
-from anchorbeat.control.outcomes import outcome_view
-from anchorbeat.control.views import ComingRun, EntryView, PauseView, State
-from anchorbeat.integration.declare.stored import unusual
-from anchorbeat.model import canvas
-from anchorbeat.model.batches import batches
-from anchorbeat.model.entry import Entry, Policy, Polled
-from anchorbeat.model.message import describe_error
-from anchorbeat.model.outcome import Outcome
-from anchorbeat.model.records import ENTRIES, Pause
-from anchorbeat.repository import journal
-from anchorbeat.repository.catalog import Catalog, Reloaded
-from anchorbeat.triggers.base import Trigger
-from anchorbeat.triggers.instants import SECOND, to_datetime
+from anchorbeat.control import counting
+from anchorbeat.control.context import ControlContext, checked_text
+from anchorbeat.control.entry_views import entry_view, steps_of
+from anchorbeat.control.formatting import clean
+from anchorbeat.control.snapshots import (
+    PAGE,
+    Definition,
+    definitions,
+    holds_in_force,
+    snapshots,
+)
+from anchorbeat.control.views import EntryView, Health, State
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.model.entry import Entry
+from anchorbeat.repository.tables import ENTRIES
 
-DURATIONS = ("grace", "jitter", "deadline")
-
-_LARGEST_PAGE = 2000
+_TASK_IN_ROW = re.compile(r'"task":("(?:[^"\\]|\\.)*")')
+_SPACES = re.compile(r"\s+")
 
 
 def entries(
@@ -32,109 +35,122 @@ def entries(
     prefix: str = "",
     search: str = "",
     after: str | None = None,
-    page: int = 0,
-) -> Iterator[Entry | Damaged]:
-    """Yield entries in name order. Only those whose names match are decoded."""
-    context.repository.checked_format()
-    for text in (prefix, after or ""):
-        checked_text(text)
-    names, wanted = context.declared_names, search.casefold()
+    page: int = PAGE,
+) -> Iterator[Definition]:
+    """Yield entries in name order. Only rows that may match are decoded."""
+    wanted = _folded(search)
+    for name, row in rows(context, prefix, after, PAGE if search else page):
+        if not wanted or row is None or _may_match(wanted, name, row):
+            entry = context.declared[name] if row is None else context.load(name, row)
+            if _matches(wanted, found := Definition(entry, row)):
+                yield found
+
+
+def rows(
+    context: ControlContext, prefix: str, after: str | None = None, page: int = PAGE
+) -> Iterator[tuple[str, str | None]]:
+    """Yield names in order, each with its row unless it is in the code."""
+    names, declared = context.declared_names, context.declared
     first = max(bisect_left(names, prefix), 0 if after is None else bisect_right(names, after))
     in_code = takewhile(lambda name: name.startswith(prefix), islice(names, first, None))
-    first_page = page if page and not search else _LARGEST_PAGE
-    rows = context.repository.rows(ENTRIES, prefix=prefix, after=after, page=first_page)
-    stored = (row for row in rows if row[0] not in context.declared)
-    for name, text in merge(((name, "") for name in in_code), stored):
-        if wanted in name.casefold():
-            yield context.declared.get(name) or context.load(name, text)
+    stored = context.repository.scan(ENTRIES, prefix=prefix, after=after, page=page)
+    return merge(((name, None) for name in in_code), (r for r in stored if r[0] not in declared))
 
 
 def views(
-    context: ControlContext, found: Iterable[Entry | Damaged], now: int, page: int
-) -> Iterator[EntryView]:
-    for some in batches(found, min(page or _LARGEST_PAGE, _LARGEST_PAGE)):
-        names = [entry.name for entry in some]
-        pauses, last = context.pauses(names), journal.last_outcomes(context.repository, names)
-        for entry in some:
-            yield _view(context, entry, now, pauses.get(entry.name), last.get(entry.name))
-
-
-def planned_runs(trigger: Trigger, after: int) -> Iterator[int]:
-    planned = trigger.after(after)
-    while planned is not None:
-        yield planned
-        planned = trigger.after(planned)
-
-
-def coming_runs(catalog: Catalog, after: int, prefix: str) -> Iterator[ComingRun]:
-    """Yield the runs of every entry that is not paused, in order of time and then of name."""
-    with suppress(Reloaded):
-        list(catalog.refresh())
-    paused = {name for name, pause in catalog.pauses.items() if pause.until is None}
-    sharing: dict[int, list[Entry]] = defaultdict(list)
-    for schedule in catalog.schedules.values():
-        for name, entry in schedule.items():
-            if name.startswith(prefix) and name not in paused:
-                sharing[id(entry.trigger)].append(entry)
-    for planned, name, entry in merge(*(_runs_of(group, after) for group in sharing.values())):
-        yield ComingRun(to_datetime(planned, entry.trigger.zone), name, entry.task)
-
-
-def keywords(policy: Policy) -> dict[str, object]:
-    """Return the keywords that would declare a policy."""
-    return {
-        word: value / SECOND if word in DURATIONS else getattr(value, "__qualname__", value)
-        for word, value in unusual(policy).items()
-    }
-
-
-def _runs_of(group: Sequence[Entry], after: int) -> Iterator[tuple[int, str, Entry]]:
-    in_order = sorted(group, key=lambda entry: entry.name)
-    with suppress(Exception):  # A user's trigger. The list shows its entry as broken.
-        for planned in planned_runs(group[0].trigger, after):
-            for entry in in_order:
-                yield planned, entry.name, entry
-
-
-def _view(
     context: ControlContext,
-    entry: Entry | Damaged,
-    now: int,
-    pause: Pause | None,
-    last: Outcome | None,
-) -> EntryView:
-    zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
-    paused = PauseView(to_datetime(pause.at, zone), pause.note) if pause else None
-    outcome = outcome_view(context, last, zone) if last else None
-    if isinstance(entry, Damaged):
-        name, problem = entry
-        return EntryView(name, "stored", "broken", pause=paused, last=outcome, problem=problem)
-    trigger, planned, error = entry.trigger, None, None
-    # A stored one-off is deleted with its run, so until then it is still to come.
-    is_owed = entry.stored and trigger.once and now <= context.clock.now()
+    *,
+    prefix: str,
+    search: str,
+    health: Health | None,
+    state: State | None,
+    after: str | None,
+    at: int | None,
+    page: int,
+) -> Iterator[EntryView]:
+    """Yield the entries that pass every filter. Those in trouble are found by their indexes."""
+    for text in (prefix, after or ""):
+        checked_text(text)
+    _check_choice("health", health, get_args(Health))
+    _check_choice("state", state, get_args(State))
+    names = _candidates(context, prefix, health, state, after)
+    if names is None:
+        found = entries(context, prefix, search, after, page)
+    else:
+        wanted = _folded(search)
+        names = (n for n in names if n.startswith(prefix) and (after is None or n > after))
+        found = (each for each in definitions(context, names, page) if _matches(wanted, each))
+    every = (entry_view(context, each, at) for each in snapshots(context, found, page))
+    return (view for view in every if _passes(view, health, state))
+
+
+def matches(context: ControlContext, prefix: str, search: str) -> Iterator[object]:
+    """Yield something for each entry that matches, reading no more of it than it takes to tell."""
+    checked_text(prefix)
+    return entries(context, prefix, search) if search else rows(context, prefix)
+
+
+def _candidates(
+    context: ControlContext, prefix: str, health: str | None, state: str | None, after: str | None
+) -> Iterable[str] | None:
+    """Return names in order that include all that pass the filters, or None if any may."""
+    if health == "overdue":
+        return sorted(set(counting.maybe_overdue(context)))
+    if health == "failing":
+        return _distinct(counting.maybe_failing(context, prefix, after))
+    if state == "paused":
+        return counting.paused_names(context, prefix, after)
+    if state == "held":
+        longer = {max(prefix, hold.prefix, key=len) for hold in holds_in_force(context)}
+        under = (rows(context, each, after) for each in longer)
+        return _distinct(merge(*((name for name, _ in each) for each in under)))
+    return None
+
+
+def _passes(view: EntryView, health: str | None, state: str | None) -> bool:
+    """An entry that is overdue may be failing as well, and one that is paused may be held."""
+    also = {"failing": view.failures, "paused": view.pause, "held": view.hold}
+    return all(
+        wanted is None or also.get(wanted, wanted == actual)
+        for wanted, actual in ((health, view.health), (state, view.state))
+    )
+
+
+def _distinct(in_order: Iterable[str]) -> Iterator[str]:
+    return (name for name, _ in groupby(in_order))
+
+
+def _check_choice(word: str, value: object, choices: tuple[str, ...]) -> None:
+    if value is not None and value not in choices:
+        raise InvalidSchedule(f"{word}={shown(value)} is not valid: use {', '.join(choices)}")
+
+
+def _matches(wanted: str, found: Definition) -> bool:
+    entry = found.entry
+    tasks = (entry.task, *steps_of(entry)) if isinstance(entry, Entry) else ()
+    return not wanted or any(_contains(text, wanted) for text in (entry.name, *tasks))
+
+
+def _may_match(wanted: str, name: str, row: str) -> bool:
+    return _contains(name, wanted) or any(
+        _quoted_contains(task, wanted) for task in _TASK_IN_ROW.findall(row)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _quoted_contains(quoted: str, wanted: str) -> bool:
     try:
-        planned = trigger.after(entry.since if is_owed else now)
-    except Exception as raised:
-        error = f"its trigger raised {describe_error(raised)}"
-    has_ended = planned is None and not isinstance(trigger, Polled)
-    state: State = (
-        "broken" if error else "finished" if has_ended else "paused" if pause else "active"
-    )
-    return EntryView(
-        name=entry.name,
-        source="stored" if entry.stored else "code",
-        state=state,
-        task=entry.task,
-        steps=tuple(step["task"] for step in canvas.tasks(entry.canvas)) if entry.canvas else (),
-        trigger=trigger.describe(),
-        zone=str(zone),
-        schedule=entry.policy.schedule,
-        args=entry.args,
-        kwargs=dict(entry.kwargs),
-        options=dict(entry.options),
-        keywords=keywords(entry.policy),
-        next_run=None if planned is None or pause else to_datetime(planned, zone),
-        pause=paused,
-        last=outcome,
-        problem=error,
-    )
+        return _contains(json.loads(quoted), wanted)
+    except ValueError:  # A garbled row.
+        return False
+
+
+def _contains(text: str, wanted: str) -> bool:
+    return wanted in _folded(text) or (not text.isprintable() and wanted in _folded(clean(text)))
+
+
+def _folded(text: str) -> str:
+    """Give one spelling to texts that look the same on a page, in any case."""
+    if text.isascii() and text.isprintable() and "  " not in text:
+        return text.lower()
+    return _SPACES.sub(" ", unicodedata.normalize("NFKC", text.casefold()))

@@ -1,26 +1,21 @@
-"""Outcomes in words, and what the result backend knows of their tasks."""
+"""Outcomes in words, and what the result backend knows of those that no worker reported."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 from threading import Thread
 from typing import Any
 
 from celery import Celery
 
 from anchorbeat.control.context import ControlContext
-from anchorbeat.control.health import leader_and_cursor
-from anchorbeat.control.views import OutcomeView
-from anchorbeat.errors import StoreUnavailable
-from anchorbeat.model.entry import DEFAULT_SCHEDULE
+from anchorbeat.control.views import OutcomeView, PartView
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.outcome import Kind, Outcome
 from anchorbeat.model.run import run_id
-from anchorbeat.repository import journal
 from anchorbeat.triggers.instants import to_datetime
 
-_MOST_UNFOLDED = 500
 # Seconds that the result backend gets to answer.
 TIMEOUT = 2.0
 
@@ -28,6 +23,7 @@ _WORDS: dict[Kind, str] = {
     "sent": "sent",
     "manual": "sent by hand",
     "backfill": "sent by a backfill",
+    "rerun": "sent again by hand",
     "delayed": "held back, and still owed",
     "edited": "entry edited",
     "removed": "entry removed",
@@ -38,36 +34,59 @@ _WORDS: dict[Kind, str] = {
     "veto": "skipped: its `when` said no",
     "declined": "skipped: the task's own `apply_async` did not send it",
     "error": "skipped: it could not be sent",
+    "cancelled": "skipped: it was cancelled",
+}
+# Celery's name for each state.
+_TASK_STATES: dict[str | None, str] = {
+    "queued": "PENDING",
+    "running": "STARTED",
+    "retrying": "RETRY",
+    "succeeded": "SUCCESS",
+    **dict.fromkeys(("failed", "interrupted", "lost"), "FAILURE"),
+    **dict.fromkeys(("revoked", "expired"), "REVOKED"),
 }
 
 
-def record(context: ControlContext, outcome: Outcome) -> None:
-    journal.append(context.repository, [outcome])
-    keep_bounded(context)
-
-
-def keep_bounded(context: ControlContext) -> None:
-    """Fold the journal, which only that shortens, if it has grown and no leader is there to."""
-    repository = context.repository
-    with suppress(StoreUnavailable):  # What the caller asked for has been done.
-        unfolded = journal.unfolded(repository)
-        if unfolded > _MOST_UNFOLDED and leader_and_cursor(context, DEFAULT_SCHEDULE)[0] is None:
-            journal.fold(repository)
-
-
 def outcome_view(context: ControlContext, outcome: Outcome, zone: tzinfo) -> OutcomeView:
-    name, kind, first, last, runs, at, detail, task_id = outcome
-    # A fan-out says how many messages it sent, and each has an id of its own.
-    if kind == "sent" and not (task_id or detail):
-        task_id = run_id(context.namespace, name, last)
-    summary = f"{_WORDS.get(kind, kind)} ({detail})" if detail else _WORDS.get(kind, kind)
-    began, ended, decided = (to_datetime(instant, zone) for instant in (first, last, at))
-    return OutcomeView(name, kind, began, ended, runs, decided, detail, summary, task_id)
+    def moment(instant: int | None) -> datetime | None:
+        return None if instant is None else to_datetime(instant, zone)
+
+    kind, detail, state = outcome.kind, outcome.detail, outcome.state
+    words = "skipped: the entry was edited" if kind == "edited" and outcome.runs else _WORDS.get(kind)
+    return OutcomeView(
+        name=outcome.name,
+        kind=kind,
+        first=to_datetime(outcome.first, zone),
+        last=to_datetime(outcome.last, zone),
+        runs=outcome.runs,
+        at=to_datetime(outcome.at, zone),
+        detail=detail,
+        summary=f"{words or kind} ({detail})" if detail else words or kind,
+        task_id=_task_id(context.namespace, outcome),
+        task_state=_TASK_STATES.get(state),
+        task_error=outcome.first_error or None,
+        state=state,
+        started_at=moment(outcome.started_at),
+        finished_at=moment(outcome.finished_at) if outcome.is_finished else None,
+        worker=outcome.worker or None,
+        error=outcome.first_error or None,
+        counts=dict(outcome.counts or {}),
+        parts=tuple(PartView(*part[:3], part.error or None) for part in outcome.parts),
+    )
+
+
+def _task_id(namespace: str, outcome: Outcome) -> str | None:
+    if outcome.task_id or outcome.kind != "sent":
+        return outcome.task_id
+    derived = run_id(namespace, outcome.name, outcome.position or outcome.last)
+    # Each message of a fan-out has an id of its own. Only a canvas has counts and a worker.
+    is_one = outcome.counts is None or outcome.worker or derived in (p.task_id for p in outcome.parts)
+    return derived if is_one and not outcome.detail else None
 
 
 def with_task_states(app: Celery, outcomes: Sequence[OutcomeView]) -> list[OutcomeView]:
-    """Add what the backend says in a short time: its own timeouts run to minutes."""
-    sent = [each.task_id for each in outcomes if each.task_id and each.kind != "overlap"]
+    """Ask the backend of untracked runs, for a short time: its own timeouts run to minutes."""
+    sent = [each.task_id for each in outcomes if each.task_id and each.state == "untracked"]
     answers: dict[str | None, dict[str, Any]] = {}
 
     def ask() -> None:
@@ -85,7 +104,7 @@ def with_task_states(app: Celery, outcomes: Sequence[OutcomeView]) -> list[Outco
 
 
 def _with_state(outcome: OutcomeView, answer: dict[str, Any] | None) -> OutcomeView:
-    if answer is None:
+    if answer is None or outcome.state != "untracked":
         return outcome
     result = answer.get("result")
     error = describe_error(result) if isinstance(result, BaseException) else None

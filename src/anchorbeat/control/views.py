@@ -2,15 +2,21 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import date, datetime
 from typing import Any, Literal
 
+from anchorbeat.errors import InvalidSchedule
+from anchorbeat.integration.declare.recurrence import Recurrence
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.outcome import SKIPS, Kind
+from anchorbeat.model.record import RunState
 
 Effect = Literal["added", "updated", "unchanged"]
-State = Literal["active", "paused", "finished", "broken"]
+# "finishing": no run is left to send, and one that was sent has not ended.
+State = Literal["active", "paused", "held", "finishing", "finished", "broken"]
+Health = Literal["ok", "failing", "overdue", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,16 @@ class View:
     def to_json(self) -> dict[str, Any]:
         """Return plain data to show. Times are ISO 8601, and passwords in URLs are masked."""
         return {each.name: _plain(getattr(self, each.name)) for each in fields(self)}
+
+
+@dataclass(frozen=True)
+class PartView(View):
+    """A step of a canvas, by its task's name, or an item of a fan-out, by its key."""
+
+    label: str
+    state: str
+    task_id: str | None
+    error: str | None
 
 
 @dataclass(frozen=True)
@@ -35,19 +51,37 @@ class OutcomeView(View):
     # The kind and the detail, in words.
     summary: str
     task_id: str | None
-    # From the result backend, where it was asked and answered.
+    # The state and the error in Celery's terms. For an untracked run, from the result backend.
     task_state: str | None = None
     task_error: str | None = None
+    # The rest is for runs that were sent.
+    state: RunState | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    worker: str | None = None
+    error: str | None = None
+    # For a canvas, a fan-out or a backfill: its parts by state, and a few, failures before others.
+    counts: Mapping[str, int] = field(default_factory=dict)
+    parts: tuple[PartView, ...] = ()
 
     @property
     def is_skip(self) -> bool:
-        return self.kind in SKIPS
+        return self.kind in SKIPS and self.runs > 0
 
 
 @dataclass(frozen=True)
 class PauseView(View):
     at: datetime
     note: str
+    until: datetime | None = None
+
+
+@dataclass(frozen=True)
+class HoldView(View):
+    prefix: str
+    at: datetime
+    note: str
+    until: datetime | None
 
 
 @dataclass(frozen=True)
@@ -73,6 +107,17 @@ class EntryView(View):
     last: OutcomeView | None = None
     # Why the state is "broken".
     problem: str | None = None
+    health: Health = "unknown"
+    # Failed runs in a row, and the planned time of the newest run that succeeded.
+    failures: int = 0
+    last_success_at: datetime | None = None
+    hold: HoldView | None = None
+    # The latest outcomes, newest first.
+    recent: tuple[OutcomeView, ...] = ()
+    # The trigger with its keywords and arguments, for `add`. None if it is the user's own code.
+    recurrence: Recurrence | None = None
+    # Changes whenever a stored entry's definition does. None for an entry in the code.
+    version: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,10 +139,22 @@ class ComingRun(View):
 
 
 @dataclass(frozen=True)
+class SlotEntries(View):
+    # Each entry's first run in the slot.
+    runs: tuple[ComingRun, ...]
+    # False if the slot has, or may have, more entries.
+    is_complete: bool
+
+
+@dataclass(frozen=True)
 class Counts(View):
     declared: int
     stored: int
     paused: int
+    held: int
+    # An entry may be both.
+    failing: int
+    overdue: int
 
 
 @dataclass(frozen=True)
@@ -140,8 +197,6 @@ class ScheduleStatus(View):
     # The backlog: entries that are catching up apart from the rest, and what they owe.
     entries_behind: int
     runs_owed: int
-    # Beyond a thousand entries, each further one counts as owing one run, and adds no lag.
-    is_sampled: bool
 
 
 @dataclass(frozen=True)
@@ -151,6 +206,15 @@ class Status(View):
     namespace: str
     store: str
     schedules: tuple[ScheduleStatus, ...]
+    # How many entries are, and the first of their names.
+    failing: int
+    failing_names: tuple[str, ...]
+    overdue: int
+    overdue_names: tuple[str, ...]
+    # Workers that give scheduled runs back, because they cannot use the store.
+    cut_off_workers: tuple[str, ...]
+    holds: tuple[HoldView, ...]
+    pauses_without_entry: Mapping[str, PauseView]
 
 
 def _plain(value: Any) -> Any:
@@ -162,6 +226,10 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, View):
         return value.to_json()
+    if isinstance(value, Recurrence):
+        with suppress(InvalidSchedule):  # Its keywords and arguments are fields of their own.
+            return _plain(value.rule.to_json())
+        return None
     if isinstance(value, date):
         return value.isoformat()
     if isinstance(value, Mapping):
