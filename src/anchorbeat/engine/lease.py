@@ -64,7 +64,8 @@ class LeaseKeeper:
     def acquire(self, last: Heartbeat | None, also: Callable[[Transaction], None]) -> bool:
         """Take over, unless the holder's heartbeat has changed since it was found dead."""
         self._store_now(fresh=True)
-        mine, began = Lease(self._replica, uuid4().hex[:12]), self._clock.uptime()
+        mine = Lease(self._replica, uuid4().hex[:12], self._context.broker)
+        began = self._clock.uptime()
         schedule, heartbeat = self._schedule, self._heartbeat()
 
         def take(tx: Transaction) -> bool:

@@ -17,6 +17,7 @@ class Lease(NamedTuple):
     holder: str | None
     # Never repeats, so that a replica that leads again is not taken for its earlier self.
     term: str
+    broker: tuple[str, ...] = ()  # Where its holder sends, or its last one did.
 
 
 class Checkpoint(NamedTuple):
