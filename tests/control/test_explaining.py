@@ -6,6 +6,7 @@ from anchorbeat import at, cron, every
 from anchorbeat.control import outcomes
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.model.message import SendError
+from anchorbeat.repository.tables import RUNS
 from tests.control.world import moment
 
 
@@ -52,6 +53,8 @@ def test_a_queue_that_refuses(world):
 def test_a_one_off_that_is_gone(world):
     world.start()
     world.schedule.add("a", "t", at(moment("10:02")))
+    world.until("10:03")
+    world.worker.work()
     world.until("10:05")
     explanation = world.schedule.explain("a")
     assert explanation.entry is None
@@ -60,23 +63,65 @@ def test_a_one_off_that_is_gone(world):
         world.schedule.explain("b")
 
 
-def test_a_task_that_failed(world):
+def test_failures_and_a_deadline_with_no_result_backend(world):
+    world.declare("a", every("1 hour", deadline="5 minutes", pause_after=3))
+    world.start()
+    world.until("11:01")
+    assert "was sent. No worker has started it yet." in findings(world)
+    world.worker.work()
+    world.worker.error = lambda message: "KeyError: 'iban'"
+    world.until("12:06")
+    world.worker.work()
+    for words in (
+        "overdue: the run planned for 2026-03-02 12:00:00 UTC had to succeed within 5 min",
+        "It is paused after every 3 in a row",
+        "Its last success was the run for 2026-03-02 11:00",
+        "was sent. Its task failed with KeyError: 'iban'",
+    ):
+        assert words in findings(world)
+
+
+def test_a_hold(world):
+    world.declare("a", every("1 hour"))
+    world.start()
+    world.schedule.hold(note="database upgrade")
+    world.until("12:30")
+    assert "All entries have been held since 2026-03-02 10:00:30 UTC: database" in findings(world)
+    assert "2 runs are still owed" in findings(world)
+    assert world.schedule.status().healthy
+
+
+def test_a_run_by_hand_counts(world):
+    world.declare("a", cron("0 3 * * *"))
+    world.start()
+    world.schedule.run_now("a")
+    world.worker.work()
+    assert findings(world) == (
+        "A run was sent by hand at 2026-03-02 10:00:30 UTC. Its task succeeded."
+    )
+
+
+@pytest.fixture
+def untracked(world):
     world.app.conf.result_backend = "cache+memory://"
     world.declare("a", every("1 hour"))
     world.start()
-    world.until("11:05")
-    assert "was sent. The backend has no result" in findings(world)
-    world.app.backend.mark_as_failure(world.publisher.messages[0].task_id("shop"), KeyError("iban"))
-    assert "was sent. Its task failed with KeyError: 'iban'" in findings(world)
+    world.until("11:01")
+    [(key, record)] = world.repository.scan(RUNS)
+    record.end_unheld("untracked", world.clock.now())
+    world.repository.transact(lambda tx: tx.put(RUNS, key, record))
+    return world.publisher.messages[0].task_id("shop")
 
 
-def test_a_backend_that_hangs_is_not_waited_for(world, monkeypatch):
-    world.app.conf.result_backend = "cache+memory://"
-    world.declare("a", every("1 hour"))
-    world.schedule.run_now("a")
+def test_the_backend_is_asked_of_an_untracked_run(world, untracked):
+    world.app.backend.mark_as_failure(untracked, KeyError("iban"))
+    assert "in state FAILURE, with KeyError: 'iban'" in findings(world)
+
+
+def test_a_backend_that_hangs_is_not_waited_for(world, untracked, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(type(world.app.backend), "get_task_meta", lambda *a, **k: released.wait())
     monkeypatch.setattr(outcomes, "TIMEOUT", 0.05)
     [outcome] = world.schedule.explain("a").history
     released.set()
-    assert outcome.task_state is None
+    assert (outcome.state, outcome.task_state) == ("untracked", None)

@@ -1,6 +1,13 @@
+import pytest
+
 from anchorbeat import every
+from anchorbeat.admission import Gate
+from anchorbeat.control import counting
+from anchorbeat.engine.replica import Replica
+from anchorbeat.integration.runtime import engine_context
 from anchorbeat.model.message import SendError
 from anchorbeat.triggers.instants import HOUR
+from tests.control.world import moment
 
 
 def test_a_leader_and_a_standby_until_they_fall_silent(world):
@@ -70,10 +77,103 @@ def test_a_named_schedule_needs_a_leader_only_while_it_has_entries(world):
     assert [each.name for each in world.schedule.status().schedules] == ["default"]
 
 
-def test_a_huge_backlog_is_sampled(world):
+def test_a_huge_backlog_is_counted_exactly(world):
     world.schedule.add_many((f"e{n}", world.report, every("10 minutes")) for n in range(1200))
     world.start()
     world.publisher.error = SendError("refused", "full")
     world.until("10:25", step=600)
     [default] = world.schedule.status().schedules
-    assert (default.entries_behind, default.runs_owed, default.is_sampled) == (1200, 2200, True)
+    assert (default.entries_behind, default.runs_owed) == (1200, 2400)
+
+
+def troubled(schedule, health):
+    """Return the entries by the list, having checked that the counts and the status agree."""
+    names, status = [entry.name for entry in schedule.list(health=health)], schedule.status()
+    assert getattr(schedule.counts(), health) == getattr(status, health) == len(names)
+    assert list(getattr(status, f"{health}_names")) == names
+    return names
+
+
+@pytest.mark.parametrize("is_settled", [True, False])
+def test_failing_follows_the_latest_run_whether_or_not_beat_has_seen_it_end(world, is_settled):
+    def run(time, fails):
+        world.worker.error = lambda message: "Oops" if message.name == fails else None
+        world.until(time)
+        world.worker.work()
+        if is_settled:
+            world.beat.run_once(world.sleep)
+
+    world.declare("a", every("1 hour"))
+    world.schedule.add("b", "t", every("1 hour"))
+    world.start()
+    assert world.schedule.get("a").health == "unknown"
+    run("11:00", fails="a")
+    assert troubled(world.schedule, "failing") == ["a"]
+    run("12:00", fails="b")
+    assert troubled(world.schedule, "failing") == ["b"]
+    [ok] = world.schedule.list(health="ok")
+    assert (ok.name, ok.last_success_at) == ("a", moment("12:00"))
+    assert [each.state for each in ok.recent] == ["succeeded", "failed"]
+    assert world.schedule.status().healthy
+
+
+@pytest.mark.parametrize("beat", ["running", "stopped", "never started"])
+def test_an_overdue_entry_fails_the_status_until_a_run_succeeds(world, beat):
+    world.schedule.add("a", "t", every("1 hour", deadline="10 minutes"))
+    if beat != "never started":
+        world.start()
+    if beat == "stopped":
+        world.stop()
+    world.until("11:09:59")
+    assert troubled(world.schedule, "overdue") == []
+    world.until("11:10")
+    assert troubled(world.schedule, "overdue") == ["a"]
+    assert "1 entry is overdue: 'a'." in world.schedule.status().problems
+    world.start()
+    world.worker.work()
+    assert troubled(world.schedule, "overdue") == []
+
+
+def test_more_entries_in_trouble_than_are_checked_are_all_counted(world, monkeypatch):
+    monkeypatch.setattr(counting, "_MOST_CHECKED", 5)
+    world.schedule.add_many((f"e{n}", "t", every("1 hour", deadline=60)) for n in range(12))
+    world.worker.error = lambda message: "Oops"
+    world.start()
+    world.until("11:00")
+    world.worker.work()
+    for _ in range(2):
+        assert world.schedule.counts().failing == 12
+        world.until("11:02")
+    assert world.schedule.counts().overdue == 12
+    assert "and 7 more" in world.schedule.status().problems[0]
+
+
+def test_a_pause_whose_entry_has_left_the_code_is_named_and_not_counted(world):
+    world.declare("a", every("1 hour"))
+    world.start()
+    world.schedule.pause("a", "why")
+    world.app.conf.beat_schedule = {}
+    world.start()
+    assert world.schedule.status().pauses_without_entry["a"].note == "why"
+    assert world.schedule.counts().paused == 0
+
+
+def test_workers_that_cannot_reach_the_store_are_named(world):
+    Gate(world.repository, "well@host", world.clock).heartbeat(["celery"], ["lost@host"])
+    assert world.schedule.status().cut_off_workers == ("lost@host",)
+    world.sleep(60)
+    assert world.schedule.status().cut_off_workers == ()
+
+
+def test_another_broker_than_the_leaders_or_the_last_leaders_fails(world):
+    context = engine_context(world.app, world.repository, world.publisher, clock=world.clock)
+    context.broker = ("redis://staging",)
+    world.beat = Replica(context)
+    world.beat.run_once(world.sleep)
+    world.app.conf.broker_url = "redis://:secret@live:6379/0"
+    for _ in range(2):
+        [problem] = world.schedule.status(needs_leader=False).problems
+        assert "to redis://staging, but this app has the broker redis://live," in problem
+        world.stop()
+    world.app.conf.broker_url = "redis://staging:6379"
+    assert world.schedule.status(needs_leader=False).healthy

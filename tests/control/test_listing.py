@@ -1,6 +1,9 @@
 import json
 
+import pytest
+
 from anchorbeat import at, cron, every
+from anchorbeat.errors import InvalidSchedule
 from tests.control.world import moment
 
 
@@ -42,13 +45,20 @@ def test_states_and_counts(world):
     world.schedule.pause("paused")
     assert [entry.state for entry in world.schedule.list()] == ["finished", "paused", "active"]
     assert names(world.schedule.list(finished=False, at="2026-04-01")) == ["paused"]
-    assert world.schedule.counts().to_json() == {"declared": 2, "stored": 1, "paused": 1}
+    assert world.schedule.counts().to_json() == {
+        "declared": 2,
+        "stored": 1,
+        "paused": 1,
+        "held": 0,
+        "failing": 0,
+        "overdue": 0,
+    }
     row = json.loads(json.dumps(world.schedule.get("soon").to_json()))
     assert (row["next_run"], row["keywords"]) == ("2026-03-03T00:00:00+00:00", {"jitter": 90})
     assert world.schedule.get("nothing") is None
 
 
-def test_each_row_has_its_last_outcome_whether_folded_or_not(world):
+def test_each_row_has_its_last_outcome_whether_settled_or_not(world):
     for name in ("a", "b", "c"):
         world.declare(name, every("1 hour"))
     world.start()
@@ -73,3 +83,109 @@ def test_upcoming_merges_all_entries_and_follows_changes(world):
     schedule.pause("a")
     schedule.remove("c")
     assert names(schedule.upcoming(until=moment("12:00"))) == ["b", "b"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "found"),
+    [
+        ("two spaces", ["two  spaces"]),
+        ("CAF\N{LATIN CAPITAL LETTER E WITH ACUTE}", ["cafe\N{COMBINING ACUTE ACCENT}"]),
+        ("a\\tb", ["a\tb"]),
+        ("close_MONTH", ["chain", "code"]),
+        ("decoy", []),
+    ],
+)
+def test_search_finds_tasks_and_names_as_they_are_shown(world, typed, found):
+    schedule = world.schedule
+    world.declare("code", every(60), "billing.close_month")
+    for name in ("two  spaces", "cafe\N{COMBINING ACUTE ACCENT}", "a\tb"):
+        schedule.add(name, world.report.s(task="decoy"), every(60))
+    schedule.add("chain", world.report.s() | world.app.tasks["billing.close_month"].s(), every(60))
+    assert names(schedule.list(search=typed)) == found
+    assert schedule.count(search=typed) == len(found)
+
+
+def test_paused_and_held_entries_are_listed_and_counted(world):
+    world.declare("t1:code", every(60))
+    schedule = world.schedule
+    schedule.add_many((name, "t", every(60)) for name in ("t1:a", "t1:b", "t10:a", "u"))
+    schedule.hold("t1:", note="moving")
+    schedule.hold("t1:a")
+    schedule.pause("t1:b")
+    schedule.pause("u", until=moment("11:00"))
+    assert names(schedule.list(state="held")) == ["t1:a", "t1:b", "t1:code"]
+    assert names(schedule.list(state="held", prefix="t1:c")) == ["t1:code"]
+    assert names(schedule.list(state="held", prefix="u")) == []
+    assert names(schedule.list(state="paused", after="t1:b")) == ["u"]
+    assert (schedule.counts().held, schedule.counts().paused) == (3, 2)
+    assert (schedule.get("t1:a").state, schedule.get("t1:a").hold.note) == ("held", "moving")
+    assert schedule.upcoming(1, prefix="u")[0].planned == moment("11:01")
+    world.until("11:00:01")
+    assert (schedule.counts().paused, schedule.count(state="active")) == (1, 2)
+    with pytest.raises(InvalidSchedule, match="use one of ok, failing"):
+        schedule.list(health="bad")
+
+
+@pytest.mark.parametrize(
+    "trigger",
+    [
+        cron("H 9 * * *", tz="Asia/Tokyo", deadline="1 hour", args=[1], options={"queue": "q"}),
+        every("2 days", start="2026-01-01", exclude=["2026-05-01"], jitter=5),
+        at("2026-04-01 10:00", kwargs={"a": 1}),
+    ],
+)
+def test_add_takes_a_recurrence_back(world, trigger):
+    world.declare("code", trigger)
+    schedule = world.schedule
+    schedule.add("a", world.report, trigger)
+    before, code = schedule.get("a"), schedule.get("code")
+    assert schedule.add("a", before.task, before.recurrence, version=before.version) == "unchanged"
+    schedule.add("a", code.task, code.recurrence)
+    assert (schedule.get("a").next_run, schedule.get("a").args) == (code.next_run, code.args)
+    schedule.update("a", args=[2])
+    assert schedule.get("a").version != before.version
+
+
+def test_a_one_off_is_shown_from_booked_to_failed(world):
+    world.worker.duration, world.worker.error = lambda _: 60_000_000, lambda _: "KeyError: 1"
+    schedule = world.schedule
+    schedule.add("a", "t", at(moment("10:02")))
+    world.until("10:03")
+    assert (schedule.get("a").state, schedule.get("a").next_run) == ("active", moment("10:02"))
+    world.start()
+    world.worker.work()
+    entry = schedule.get("a")
+    assert (entry.state, entry.next_run, entry.last.state) == ("finishing", None, "running")
+    world.sleep(60)
+    world.worker.work()
+    [entry] = schedule.list(finished=False)
+    assert (entry.state, entry.health, entry.failures) == ("finished", "failing", 1)
+    assert (entry.last.started_at, entry.last.finished_at) == (moment("10:03"), moment("10:04"))
+    assert (entry.last.worker, entry.last.error) == ("worker@host", "KeyError: 1")
+    assert (entry.last.task_state, entry.last.task_error) == ("FAILURE", "KeyError: 1")
+
+
+def test_the_history_of_all_entries_has_settled_and_unsettled_runs(world):
+    for minute in range(1, 6):
+        world.declare(f"e{minute}", cron(f"{minute} * * * *"))
+    world.start()
+    world.until("10:03")
+    world.worker.work()
+    world.until("10:05:30")
+    assert [(each.name, each.state) for each in world.schedule.history(limit=4)] == [
+        ("e5", "queued"),
+        ("e4", "queued"),
+        ("e3", "succeeded"),
+        ("e2", "succeeded"),
+    ]
+
+
+def test_a_fan_out_has_counts_and_its_failures(world):
+    world.declare("a", every("1 hour", for_each=lambda run: [(k, (k,)) for k in "xyz"]))
+    world.worker.error = lambda message: "Oops" if message.key == "y" else None
+    world.start()
+    world.until("11:00:30")
+    world.worker.work()
+    [run] = world.schedule.history("a")
+    assert (run.state, run.counts, run.task_id) == ("failed", {"succeeded": 2, "failed": 1}, None)
+    assert [(part.label, part.error) for part in run.parts if part.error] == [("y", "Oops")]

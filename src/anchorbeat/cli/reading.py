@@ -1,16 +1,18 @@
 """list, show, next and history."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import chain
+from typing import Any, get_args
 
 import click
 
 from anchorbeat.cli.command import command, json_option
 from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, print_table, say, warn
 from anchorbeat.control import Schedule
-from anchorbeat.control.formatting import clock_time, counted, dated, distance
-from anchorbeat.control.views import EntryView, OutcomeView
+from anchorbeat.control.formatting import clock_time, counted, dated, distance, span
+from anchorbeat.control.views import EntryView, Health, OutcomeView, State
 from anchorbeat.integration.declare.recurrence import Recurrence
 from anchorbeat.triggers import rule_from_text
 
@@ -22,36 +24,45 @@ _prefix_option = click.option("--prefix", default="", help="Only names that star
 
 @command("list")
 @_prefix_option
-@click.option("--search", default="", help="Only names that contain this, in any case.")
+@click.option("--search", default="", help="Only names or tasks that contain this, in any case.")
+@click.option(
+    "--health",
+    type=click.Choice(get_args(Health), case_sensitive=False),
+    help="Only entries with this health.",
+)
+@click.option(
+    "--state",
+    type=click.Choice(get_args(State), case_sensitive=False),
+    help="Only entries in this state.",
+)
 @click.option("--after", metavar="NAME", help="Start after this name, for the next page.")
 @click.option("-n", "--limit", type=_HOW_MANY, metavar="N", help="At most this many entries.")
 @_at_option
 @click.option("--all", "finished", is_flag=True, help="Include entries that have no run left.")
 @json_option
 def list_(
-    schedule: Schedule,
-    prefix: str,
-    search: str,
-    after: str | None,
-    limit: int | None,
-    at: str | None,
-    finished: bool,
-    as_json: bool,
+    schedule: Schedule, limit: int | None, finished: bool, as_json: bool, **chosen: Any
 ) -> None:
     """List the entries, each with its next run."""
-    entries = schedule.list(
-        prefix=prefix, search=search, after=after, limit=limit, at=at, finished=finished
-    )
+    entries = schedule.scan(limit=limit, finished=finished, **chosen)
     if as_json:
         return print_json(entries)
-    if not entries:
-        return say("No entries." if finished else "No entries. --all includes finished ones.")
+    if (first := next(entries, None)) is None:
+        hides = not (finished or chosen["health"] or chosen["state"])
+        return say("No entries." + " --all includes finished ones." * hides)
     now = schedule.now()
-    header = ("NAME", "TRIGGER", "NEXT RUN", "", "LAST RUN")
-    rows = ((e.name, e.trigger, *_next_run(e, now), _last_run(e, now)) for e in entries)
-    print_table(header, rows, shorten={"NAME", "TRIGGER"})
-    if len(entries) == limit:
-        warn(f"For the next page, add --after {shlex.quote(entries[-1].name)}")
+
+    def rows() -> Iterator[tuple[str, ...]]:
+        for number, e in enumerate(chain([first], entries), 1):
+            yield e.name, e.trigger, *_next_run(e, now), _last_run(e, now), _trouble(e)
+            if number == limit:
+                last_of_page.append(e.name)
+
+    last_of_page: list[str] = []
+    header = ("NAME", "TRIGGER", "NEXT RUN", "", "LAST RUN", "HEALTH")
+    print_table(header, rows(), shorten={"NAME", "TRIGGER"})
+    if last_of_page:
+        warn(f"For the next page, add --after {shlex.quote(last_of_page[0])}")
     return None
 
 
@@ -65,7 +76,7 @@ def show(schedule: Schedule, name: str, as_json: bool) -> None:
         return print_json(explanation)
     say(name, bold=True)
     if entry := explanation.entry:
-        print_facts(_facts(entry))
+        print_facts(_facts(entry, now))
     _print_findings(explanation.findings)
     if explanation.next_runs:
         say()
@@ -150,17 +161,24 @@ def history(schedule: Schedule, name: str | None, limit: int, as_json: bool) -> 
 
 
 def _next_run(entry: EntryView, now: datetime) -> tuple[str, str]:
-    if entry.next_run:
+    if entry.next_run and not entry.hold:
         return clock_time(entry.next_run), distance(entry.next_run, now)
     return "cannot be foretold" if entry.state == "active" else entry.state, ""
 
 
 def _last_run(entry: EntryView, now: datetime) -> str:
     last = entry.last
-    return f"{'skipped' if last.is_skip else last.kind} {distance(last.at, now)}" if last else ""
+    if last is None:
+        return ""
+    what = "skipped" if last.is_skip else last.state or last.kind
+    return f"{what} {distance(last.finished_at or last.at, now)}"
 
 
-def _facts(entry: EntryView) -> dict[str, str]:
+def _trouble(entry: EntryView) -> str:
+    return entry.health if entry.health in ("failing", "overdue") else ""
+
+
+def _facts(entry: EntryView, now: datetime) -> dict[str, str]:
     arguments = [*map(repr, entry.args), *(f"{k}={v!r}" for k, v in entry.kwargs.items())]
     return {
         "Task": entry.task and f"{entry.task}({', '.join(arguments)})",
@@ -171,6 +189,8 @@ def _facts(entry: EntryView) -> dict[str, str]:
         "Keywords": ", ".join(f"{key}={value!r}" for key, value in entry.keywords.items()),
         "Source": "declared in code" if entry.source == "code" else "added at run time",
         "State": entry.state,
+        "Health": entry.health,
+        "Last success": dated(entry.last_success_at, now) if entry.last_success_at else "",
     }
 
 
@@ -186,10 +206,29 @@ def _print_outcomes(outcomes: Sequence[OutcomeView], now: datetime, *, with_name
         what = outcome.summary
         if outcome.runs > 1:
             what = f"{counted(outcome.runs, 'run')} from {outcome.first:%Y-%m-%d %H:%M} {what}"
-        if outcome.task_state:
-            what += f": {outcome.task_state}"
+        if outcome.state:
+            what += f": {_ending(outcome)}"
+        began, ended = outcome.started_at, outcome.finished_at
+        took = span(ended.timestamp() - began.timestamp()) if began and ended else ""
         name, when = outcome.name if with_names else "", distance(outcome.at, now)
-        return clock_time(outcome.last), name, when, what, outcome.task_id or ""
+        return (
+            clock_time(outcome.last),
+            name,
+            when,
+            what,
+            took,
+            outcome.worker or "",
+            outcome.task_id or "",
+        )
 
-    header = ("PLANNED", "NAME", "DECIDED", "OUTCOME", "TASK ID")
-    print_table(header, map(row, outcomes), shorten={"NAME", "OUTCOME", "TASK ID"})
+    header = ("PLANNED", "NAME", "DECIDED", "OUTCOME", "TOOK", "WORKER", "TASK ID")
+    print_table(header, map(row, outcomes), shorten={"NAME", "OUTCOME", "WORKER", "TASK ID"})
+
+
+def _ending(outcome: OutcomeView) -> str:
+    counts = ", ".join(f"{number:,} {state}" for state, number in outcome.counts.items())
+    backend = outcome.task_state if outcome.state == "untracked" else None
+    part = next((part.label for part in outcome.parts if part.error == outcome.error), None)
+    error = f"{part}: {outcome.error}" if part and outcome.error else outcome.task_error
+    more = "; ".join(filter(None, (counts, backend, error)))
+    return f"{outcome.state} ({more})" if more else str(outcome.state)

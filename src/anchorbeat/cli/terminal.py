@@ -6,7 +6,7 @@ import sys
 import textwrap
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain
+from itertools import chain, islice, pairwise
 from typing import Any, TextIO
 
 import click
@@ -18,6 +18,8 @@ from anchorbeat.model.batches import batches
 _GUTTER = "  "
 _NARROWEST = 12
 _LINES_AT_ONCE = 200
+# A longer table is printed as it comes, in the columns that suit these first rows.
+_ROWS_MEASURED = 1000
 
 
 def say(text: str = "", **style: Any) -> None:
@@ -28,14 +30,18 @@ def warn(text: str) -> None:
     click.echo(clean(text), err=True)
 
 
-def print_json(answer: View | Sequence[View | dict[str, Any]] | dict[str, Any]) -> None:
+def print_json(answer: View | Iterable[View | dict[str, Any]] | dict[str, Any]) -> None:
     """Print an object indented, and a list with a row to a line, for grep."""
-    if isinstance(answer, View | dict) or not answer:
+    if isinstance(answer, View | dict):
         write_lines([json.dumps(answer, indent=2, default=View.to_json)])
         return
     encode = json.JSONEncoder(default=View.to_json).encode
-    rows = (f"  {encode(row)}{',' * (n < len(answer))}" for n, row in enumerate(answer, 1))
-    write_lines(chain("[", rows, "]"))
+    rows = map(encode, answer)
+    if (first := next(rows, None)) is None:
+        write_lines(["[]"])
+        return
+    pairs = pairwise(chain([first], rows, [""]))
+    write_lines(chain("[", (f"  {row}{',' * bool(following)}" for row, following in pairs), "]"))
 
 
 def write_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
@@ -70,8 +76,10 @@ def print_table(
     header: Sequence[str], rows: Iterable[Sequence[str]], shorten: Collection[str] = ()
 ) -> None:
     """Print aligned columns. On a terminal, those named in `shorten` are cut to make it fit."""
-    table = [list(header), *([clean(cell) for cell in row] for row in rows)]
-    filled = [n for n in range(len(header)) if any(row[n] for row in table[1:])]
+    rest = ([clean(cell) for cell in row] for row in rows)
+    table = [list(header), *islice(rest, _ROWS_MEASURED)]
+    is_long = len(table) > _ROWS_MEASURED
+    filled = [n for n in range(len(header)) if is_long or any(row[n] for row in table[1:])]
     widths = {n: max(_width(row[n]) for row in table) for n in filled}
     flexible = [n for n in filled if header[n] in shorten]
     if columns := _columns():
@@ -79,7 +87,11 @@ def print_table(
         for _ in range(excess if flexible else 0):
             widest = max(flexible, key=widths.__getitem__)
             widths[widest] -= widths[widest] > _NARROWEST
-    lines = (_GUTTER.join([_fitted(row[n], widths[n]) for n in filled]).rstrip() for row in table)
+    cut = flexible if columns else ()
+    lines = (
+        _GUTTER.join([_fitted(row[n], widths[n], may_cut=n in cut) for n in filled]).rstrip()
+        for row in chain(table, rest)
+    )
     _echo(next(lines), {"bold": True})
     write_lines(lines)
 
@@ -108,10 +120,10 @@ def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in visible)
 
 
-def _fitted(text: str, width: int) -> str:
+def _fitted(text: str, width: int, *, may_cut: bool) -> str:
     if text.isascii() and len(text) <= width:
         return text.ljust(width)
-    if _width(text) > width:
+    if may_cut and _width(text) > width:
         text = text[:width]
         while _width(text) >= width:
             text = text[:-1]

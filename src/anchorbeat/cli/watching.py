@@ -1,5 +1,6 @@
 """status and check, whose exit codes are for probes and for CI."""
 
+from collections.abc import Iterator
 from datetime import datetime
 
 import click
@@ -7,8 +8,9 @@ import click
 from anchorbeat.cli.command import FAILED, command, json_option
 from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, say
 from anchorbeat.control import Schedule
-from anchorbeat.control.formatting import counted, dated, span
-from anchorbeat.control.views import ScheduleStatus
+from anchorbeat.control.explaining import hold_in_words, since_and_why
+from anchorbeat.control.formatting import counted, dated, some_of, span
+from anchorbeat.control.views import ScheduleStatus, Status
 from anchorbeat.triggers import duration
 from anchorbeat.triggers.instants import SECOND
 
@@ -20,7 +22,7 @@ from anchorbeat.triggers.instants import SECOND
 @click.option("--lag-only", is_flag=True, help="Expect no leader, as with `schedule tick`.")
 @json_option
 def status(schedule: Schedule, max_lag: str, lag_only: bool, as_json: bool) -> None:
-    """Show leaders, standbys, lag and backlog. Fail if unhealthy."""
+    """Show leaders, lag and entries in trouble. Fail if unhealthy."""
     seconds = duration(max_lag, "--max-lag") / SECOND
     report = schedule.status(max_lag=seconds, needs_leader=not lag_only)
     if as_json:
@@ -30,6 +32,8 @@ def status(schedule: Schedule, max_lag: str, lag_only: bool, as_json: bool) -> N
         for each in report.schedules:
             _print_schedule(each, schedule.now(), report.problems)
         say()
+        for warning in _warnings(report):
+            say(warning, fg="yellow")
         for problem in report.problems:
             say(problem, fg="red")
         if report.healthy:
@@ -62,9 +66,21 @@ def check(schedule: Schedule, remote: tuple[str, ...], stored: bool, as_json: bo
         raise click.exceptions.Exit(FAILED)
 
 
+def _warnings(report: Status) -> Iterator[str]:
+    """Yield what is worth knowing, and no reason to fail a probe."""
+    if report.failing:
+        names = some_of(report.failing_names, report.failing)
+        yield f"{counted(report.failing, 'entry is', 'entries are')} failing: {names}."
+    for worker in report.cut_off_workers:
+        yield f"Worker {worker!r} cannot reach the store, and gives scheduled runs back."
+    yield from map(hold_in_words, report.holds)
+    for name, pause in report.pauses_without_entry.items():
+        yield f"No entry is named {name!r}, but that name has been paused {since_and_why(pause)}"
+
+
 def _print_schedule(schedule: ScheduleStatus, now: datetime, problems: tuple[str, ...]) -> None:
     leader, behind = schedule.leader, schedule.entries_behind
-    runs = "at least " * schedule.is_sampled + counted(schedule.runs_owed, "run")
+    runs = counted(schedule.runs_owed, "run")
     owed = f"{runs} owed by {counted(behind, 'entry', 'entries')}"
     say()
     say(f"Schedule {schedule.name!r}", bold=True)

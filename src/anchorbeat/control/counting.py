@@ -152,5 +152,7 @@ def _late_by_index(context: ControlContext) -> Iterator[str]:
 
 def _overdue_among(context: ControlContext, names: set[str]) -> Iterator[Snapshot]:
     found = definitions(context, sorted(names))
-    watched = (each for each in found if isinstance(each.entry, Entry) and each.entry.policy.deadline)
+    watched = (
+        each for each in found if isinstance(each.entry, Entry) and each.entry.policy.deadline
+    )
     return (each for each in snapshots(context, watched) if each.overdue() is not None)

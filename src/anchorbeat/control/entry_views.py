@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import fields
 from datetime import tzinfo
 from functools import partial
-from hashlib import blake2b
 
 from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.control.outcomes import outcome_view
@@ -43,10 +42,9 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         health=snapshot.health(),
         failures=history.failures,
         last_success_at=to_datetime(history.last_success, zone) if history.last_success else None,
-        version=None if snapshot.row is None else version_of(snapshot.row),
     )
     if isinstance(entry, Damaged):
-        return view(state="broken", problem=entry.problem)
+        return view(state="broken", problem=entry.problem, version="")
     planned, problem = None, None
     try:
         planned = _next_run(entry, snapshot, snapshot.now if at is None else at)
@@ -65,6 +63,7 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         keywords=keywords(entry.policy),
         recurrence=_recurrence(entry, snapshot.row),
         next_run=None if planned is None or pause else to_datetime(planned, zone),
+        version=entry.version if entry.stored else None,
         problem=problem,
     )
 
@@ -77,10 +76,6 @@ def pause_view(pause: Pause, zone: tzinfo) -> PauseView:
 def hold_view(hold: Hold, zone: tzinfo) -> HoldView:
     until = None if hold.until is None else to_datetime(hold.until, zone)
     return HoldView(hold.prefix, to_datetime(hold.at, zone), hold.note, until)
-
-
-def version_of(row: str) -> str:
-    return blake2b(row.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def steps_of(entry: Entry) -> tuple[str, ...]:

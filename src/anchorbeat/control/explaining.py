@@ -8,9 +8,9 @@ from anchorbeat.control import health
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.entry_views import entry_view
 from anchorbeat.control.formatting import span
+from anchorbeat.control.listing import planned_runs
 from anchorbeat.control.outcomes import outcome_view, with_task_states
 from anchorbeat.control.snapshots import Snapshot, definitions, histories, snapshots
-from anchorbeat.control.upcoming import planned_runs
 from anchorbeat.control.views import EntryView, Explanation, HoldView, OutcomeView, PauseView
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.record import FAILURES
@@ -65,10 +65,14 @@ def explain(context: ControlContext, name: str, runs: int, outcomes: int) -> Exp
 def _stops(view: EntryView) -> Iterator[str]:
     if view.pause:
         yield f"It has been paused {since_and_why(view.pause)}"
-    if hold := view.hold:
-        whose = f"Entries that start with {hold.prefix!r}" if hold.prefix else "All entries"
-        yield f"{whose} have been held {since_and_why(hold)}"
+    if view.hold:
+        yield hold_in_words(view.hold)
         yield "Its runs stay owed, and follow its catch_up when the hold is released."
+
+
+def hold_in_words(hold: HoldView) -> str:
+    whose = f"Entries that start with {hold.prefix!r}" if hold.prefix else "All entries"
+    return f"{whose} have been held {since_and_why(hold)}"
 
 
 def since_and_why(stop: PauseView | HoldView) -> str:
@@ -93,7 +97,9 @@ def _trouble(
             yield f"It is paused after every {policy.pause_after} in a row (pause_after)."
     if view.failures or overdue is not None:
         last = view.last_success_at
-        yield f"Its last success was the run for {_time(last)}." if last else "No run has succeeded."
+        yield (
+            f"Its last success was the run for {_time(last)}." if last else "No run has succeeded."
+        )
 
 
 def _latest_runs(entry: Entry, snapshot: Snapshot, history: Sequence[OutcomeView]) -> Iterator[str]:

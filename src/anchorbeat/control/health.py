@@ -41,7 +41,9 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
     known = [_schedule_status(context, name, store_now) for name in sorted(names)]
     # Nobody has to lead a schedule that has no entries left.
     schedules = [
-        each for each in known if each.leader or each.name in declared or _is_used(context, each.name)
+        each
+        for each in known
+        if each.leader or each.name in declared or _is_used(context, each.name)
     ] or [each for each in known if each.name == DEFAULT_SCHEDULE]
     problems = [text for each in schedules for text in _problems(each, max_lag, needs_leader)]
     for each in schedules:
@@ -100,13 +102,15 @@ def _backlog(context: ControlContext, schedule: str, reached: int) -> Iterator[t
     names = (
         name
         for phase in ("next", "waiting")
-        for _, name, _ in walk(
-            context.repository, PROGRESS, index(phase, schedule), until=reached
-        )
+        for _, name, _ in walk(context.repository, PROGRESS, index(phase, schedule), until=reached)
     )
     for snapshot in snapshots(context, definitions(context, names), with_history=False):
         entry, (runs, oldest) = snapshot.entry, snapshot.owed(snapshot.now)
-        if oldest is not None and isinstance(entry, Entry) and not (snapshot.pause or snapshot.hold):
+        if (
+            oldest is not None
+            and isinstance(entry, Entry)
+            and not (snapshot.pause or snapshot.hold)
+        ):
             # To wait for the run before is the entry's own choice. A one-off may be added late.
             due = max(entry.due(oldest), entry.position_of(oldest))
             yield runs, 0 if entry.policy.overlap == "wait" else snapshot.now - due

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from heapq import merge
 from itertools import groupby, islice, takewhile
@@ -13,6 +14,7 @@ from typing import get_args
 from anchorbeat.control import counting
 from anchorbeat.control.context import ControlContext, checked_text
 from anchorbeat.control.entry_views import entry_view, steps_of
+from anchorbeat.control.entry_views import keywords as keywords
 from anchorbeat.control.formatting import clean
 from anchorbeat.control.snapshots import (
     PAGE,
@@ -25,9 +27,38 @@ from anchorbeat.control.views import EntryView, Health, State
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry
 from anchorbeat.repository.tables import ENTRIES
+from anchorbeat.triggers.base import Trigger
 
 _TASK_IN_ROW = re.compile(r'"task":("(?:[^"\\]|\\.)*")')
 _SPACES = re.compile(r"\s+")
+_SPARSE_PAGE = 200
+
+
+@dataclass(frozen=True)
+class Filter:
+    prefix: str
+    search: str
+    health: Health | None
+    state: State | None
+    finished: bool = True
+
+    def __post_init__(self) -> None:
+        checked_text(self.prefix)
+        for word, value, kind in (("health", self.health, Health), ("state", self.state, State)):
+            if value is not None and value not in get_args(kind):
+                choices = ", ".join(get_args(kind))
+                raise InvalidSchedule(f"{word}={shown(value)} is not valid: use one of {choices}")
+
+    def passes(self, view: EntryView) -> bool:
+        """An entry that is overdue may be failing as well, and one that is paused may be held."""
+        is_over = view.state == "finished" and view.health not in ("failing", "overdue")
+        if is_over and not (self.finished or self.state):
+            return False
+        also = {"failing": view.failures, "paused": view.pause, "held": view.hold}
+        return all(
+            wanted is None or also.get(wanted, wanted == actual)
+            for wanted, actual in ((self.health, view.health), (self.state, view.state))
+        )
 
 
 def entries(
@@ -58,36 +89,43 @@ def rows(
 
 
 def views(
-    context: ControlContext,
-    *,
-    prefix: str,
-    search: str,
-    health: Health | None,
-    state: State | None,
-    after: str | None,
-    at: int | None,
-    page: int,
+    context: ControlContext, chosen: Filter, after: str | None, limit: int | None, at: int | None
 ) -> Iterator[EntryView]:
-    """Yield the entries that pass every filter. Those in trouble are found by their indexes."""
-    for text in (prefix, after or ""):
-        checked_text(text)
-    _check_choice("health", health, get_args(Health))
-    _check_choice("state", state, get_args(State))
-    names = _candidates(context, prefix, health, state, after)
-    if names is None:
-        found = entries(context, prefix, search, after, page)
-    else:
-        wanted = _folded(search)
+    """Yield the entries that pass a filter. Those in trouble are found by their indexes."""
+    checked_text(after or "")
+    prefix, page = chosen.prefix, min(limit or PAGE, PAGE)
+    names = _candidates(context, prefix, chosen.health, chosen.state, after)
+    if names is not None:
+        wanted = _folded(chosen.search)
         names = (n for n in names if n.startswith(prefix) and (after is None or n > after))
-        found = (each for each in definitions(context, names, page) if _matches(wanted, each))
+        found: Iterator[Definition] = (
+            each for each in definitions(context, names, page) if _matches(wanted, each)
+        )
+    else:
+        # Where many may be passed over, small pages would cost a round trip for every few.
+        page = max(page, _SPARSE_PAGE) if chosen.health or chosen.state else page
+        found = entries(context, prefix, chosen.search, after, page)
     every = (entry_view(context, each, at) for each in snapshots(context, found, page))
-    return (view for view in every if _passes(view, health, state))
+    return islice(filter(chosen.passes, every), limit)
 
 
-def matches(context: ControlContext, prefix: str, search: str) -> Iterator[object]:
-    """Yield something for each entry that matches, reading no more of it than it takes to tell."""
-    checked_text(prefix)
-    return entries(context, prefix, search) if search else rows(context, prefix)
+def count(context: ControlContext, chosen: Filter, limit: int | None) -> int:
+    """Count the entries that pass a filter, reading no more of each than it takes to tell."""
+    found: Iterator[object]
+    if chosen.health or chosen.state:
+        found = views(context, chosen, None, limit, None)
+    elif chosen.search:
+        found = entries(context, chosen.prefix, chosen.search)
+    else:
+        found = rows(context, chosen.prefix)
+    return sum(1 for _ in islice(found, limit))
+
+
+def planned_runs(trigger: Trigger, after: int) -> Iterator[int]:
+    planned = trigger.after(after)
+    while planned is not None:
+        yield planned
+        planned = trigger.after(planned)
 
 
 def _candidates(
@@ -107,22 +145,8 @@ def _candidates(
     return None
 
 
-def _passes(view: EntryView, health: str | None, state: str | None) -> bool:
-    """An entry that is overdue may be failing as well, and one that is paused may be held."""
-    also = {"failing": view.failures, "paused": view.pause, "held": view.hold}
-    return all(
-        wanted is None or also.get(wanted, wanted == actual)
-        for wanted, actual in ((health, view.health), (state, view.state))
-    )
-
-
 def _distinct(in_order: Iterable[str]) -> Iterator[str]:
     return (name for name, _ in groupby(in_order))
-
-
-def _check_choice(word: str, value: object, choices: tuple[str, ...]) -> None:
-    if value is not None and value not in choices:
-        raise InvalidSchedule(f"{word}={shown(value)} is not valid: use {', '.join(choices)}")
 
 
 def _matches(wanted: str, found: Definition) -> bool:

@@ -52,7 +52,9 @@ def outcome_view(context: ControlContext, outcome: Outcome, zone: tzinfo) -> Out
         return None if instant is None else to_datetime(instant, zone)
 
     kind, detail, state = outcome.kind, outcome.detail, outcome.state
-    words = "skipped: the entry was edited" if kind == "edited" and outcome.runs else _WORDS.get(kind)
+    words = (
+        "skipped: the entry was edited" if kind == "edited" and outcome.runs else _WORDS.get(kind)
+    )
     return OutcomeView(
         name=outcome.name,
         kind=kind,
@@ -80,7 +82,9 @@ def _task_id(namespace: str, outcome: Outcome) -> str | None:
         return outcome.task_id
     derived = run_id(namespace, outcome.name, outcome.position or outcome.last)
     # Each message of a fan-out has an id of its own. Only a canvas has counts and a worker.
-    is_one = outcome.counts is None or outcome.worker or derived in (p.task_id for p in outcome.parts)
+    is_one = (
+        outcome.counts is None or outcome.worker or derived in (p.task_id for p in outcome.parts)
+    )
     return derived if is_one and not outcome.detail else None
 
 

@@ -1,17 +1,36 @@
 """The half of `Schedule` that only reads."""
 
 import builtins
+from collections.abc import Iterator
 from datetime import datetime
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Any
 
+from anchorbeat.control import counting, explaining, forecast, listing, upcoming
 from anchorbeat.control.context import ControlContext, Moment, checked_text
-from anchorbeat.control.views import ComingRun, Counts, EntryView, Explanation, OutcomeView, Status
+from anchorbeat.control.entry_views import entry_view
+from anchorbeat.control.forecast import Forecast
+from anchorbeat.control.health import status
+from anchorbeat.control.outcomes import outcome_view
+from anchorbeat.control.recent import recent_outcomes
+from anchorbeat.control.snapshots import definitions, histories, snapshots
+from anchorbeat.control.views import (
+    ComingRun,
+    Counts,
+    EntryView,
+    Explanation,
+    Health,
+    OutcomeView,
+    SlotEntries,
+    State,
+    Status,
+)
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.integration.declare import as_recurrence
-from anchorbeat.repository.tables import ENTRIES
+from anchorbeat.integration.declare.keywords import entry_name
+from anchorbeat.stores.base import END_OF_TIME
 from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
-from anchorbeat.triggers.instants import to_datetime, to_instant
+from anchorbeat.triggers.instants import to_datetime
 
 
 class Queries:
@@ -19,14 +38,17 @@ class Queries:
         self._context = context
 
     def get(self, name: str) -> EntryView | None:
-        context, entry = self._context, self._context.find(name)
-        return next(listing.views(context, [entry], context.clock.now(), 1)) if entry else None
+        context = self._checked()
+        snapshot = next(snapshots(context, definitions(context, [entry_name(name)])), None)
+        return entry_view(context, snapshot) if snapshot else None
 
     def list(
         self,
         *,
         prefix: str = "",
         search: str = "",
+        health: Health | None = None,
+        state: State | None = None,
         after: str | None = None,
         limit: int | None = None,
         at: Moment | None = None,
@@ -34,18 +56,42 @@ class Queries:
     ) -> builtins.list[EntryView]:
         """Return entries in name order. For the next page, pass the last name as `after`.
 
-        `search` is a part of the name, in any case. `at` is the time to look ahead from.
+        `search` is a part of the name or of a task's name, in any case. `at` is the time to look
+        ahead from. `finished=False` leaves out those that have no run left and are in no trouble.
         """
-        found = listing.entries(self._context, prefix, search, after, limit or 0)
-        views = listing.views(self._context, found, self._instant(at), limit or 0)
-        return [*islice((view for view in views if finished or view.state != "finished"), limit)]
+        chosen = listing.Filter(prefix, search, health, state, finished)
+        return [*listing.views(self._checked(), chosen, after, limit, self._given(at))]
+
+    def scan(
+        self,
+        *,
+        prefix: str = "",
+        search: str = "",
+        health: Health | None = None,
+        state: State | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+        at: Moment | None = None,
+        finished: bool = True,
+    ) -> Iterator[EntryView]:
+        """As `list`, but read a page at a time, however many entries there are."""
+        chosen = listing.Filter(prefix, search, health, state, finished)
+        return listing.views(self._checked(), chosen, after, limit, self._given(at))
+
+    def count(
+        self,
+        *,
+        prefix: str = "",
+        search: str = "",
+        health: Health | None = None,
+        state: State | None = None,
+        limit: int | None = None,
+    ) -> int:
+        """Return how many entries `list` would give. Counting stops at `limit`."""
+        return listing.count(self._checked(), listing.Filter(prefix, search, health, state), limit)
 
     def counts(self) -> Counts:
-        context = self._context
-        context.repository.checked_format()
-        return Counts(
-            len(context.declared), context.repository.count(ENTRIES), self._counting.paused()
-        )
+        return counting.counts(self._checked())
 
     def upcoming(
         self,
@@ -55,24 +101,19 @@ class Queries:
         at: Moment | None = None,
         until: Moment | None = None,
     ) -> builtins.list[ComingRun]:
-        """Return the coming runs of all entries. The first call loads them all; others follow."""
-        context = self._context
-        catalog = self._spare_catalog.pop(None, None)
-        catalog = catalog or context.catalog()
-        runs = listing.coming_runs(catalog, self._instant(at), prefix)
-        if until is not None:
-            end = read_end(until, context.zone)
-            runs = takewhile(lambda run: to_instant(run.planned) <= end, runs)
-        found = [*islice(runs, limit)]
-        self._spare_catalog[None] = catalog
-        return found
+        """Return the coming runs of all entries that are not paused."""
+        context = self._checked()
+        end = END_OF_TIME if until is None else read_end(until, context.zone)
+        return upcoming.coming_runs(context, limit, checked_text(prefix), self._given(at), end)
 
-    def forecast(self) -> "Forecast":
-        """Count the next 24 hours' runs by the quarter hour. The first call loads all entries."""
-        forecaster = self._spare_forecaster.pop(None, None) or Forecaster(self._context)
-        found = forecaster.forecast()
-        self._spare_forecaster[None] = forecaster
-        return found
+    def forecast(self) -> Forecast:
+        """Count the next 24 hours' runs by the quarter hour. Of very many, it is an estimate."""
+        return forecast.forecast(self._checked())
+
+    def slot(self, start: Moment, end: Moment, *, limit: int = 50) -> SlotEntries:
+        """Return the entries that run in a slot of the forecast."""
+        context = self._checked()
+        return upcoming.entries_between(context, self._instant(start), self._instant(end), limit)
 
     def preview(
         self, trigger: Any, limit: int = 20, *, at: Moment | None = None, name: str = ""
@@ -85,21 +126,21 @@ class Queries:
 
     def explain(self, name: str, *, runs: int = 5, outcomes: int = 10) -> Explanation:
         """Return an entry with its next runs, its history, and why it is not running if so."""
-        return explaining.explain(self._context, name, runs, outcomes)
+        return explaining.explain(self._checked(), entry_name(name), runs, outcomes)
 
     def history(self, name: str | None = None, *, limit: int = 50) -> builtins.list[OutcomeView]:
         """Return what became of recent runs, newest first, of one entry or of all."""
-        context = self._context
-        context.repository.checked_format()
+        context = self._checked()
         if name is None:
-            outcomes = journal.recent(context.repository)
+            outcomes = recent_outcomes(context.repository, limit)
         else:
-            outcomes = iter(journal.history_of(context.repository, checked_text(name)))
-        return [outcome_view(context, each, context.zone) for each in islice(outcomes, limit)]
+            found = histories(context.repository, [checked_text(name)]).get(name)
+            outcomes = found.outcomes[:limit] if found else []
+        return [outcome_view(context, each, context.zone) for each in outcomes]
 
     def status(self, *, max_lag: float = 60, needs_leader: bool = True) -> Status:
-        """Return each schedule's leader, standbys, lag in seconds and backlog, with a verdict."""
-        return health.status(self._context, self._counting, max_lag, needs_leader)
+        """Return each schedule's leader, lag and backlog, what needs attention, and a verdict."""
+        return status(self._checked(), max_lag, needs_leader)
 
     def unknown(self, name: str) -> UnknownEntry:
         """Return the error for a name that no entry has, with the names that are close to it."""
@@ -112,3 +153,11 @@ class Queries:
     def _instant(self, moment: Moment | None) -> int:
         context = self._context
         return context.clock.now() if moment is None else read_instant(moment, context.zone)
+
+    def _given(self, moment: Moment | None) -> int | None:
+        return None if moment is None else self._instant(moment)
+
+    def _checked(self) -> ControlContext:
+        """A newer release may have upgraded the store since this process last looked."""
+        self._context.checked_format()
+        return self._context

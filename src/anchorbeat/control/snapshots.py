@@ -85,9 +85,13 @@ class Snapshot:
         if not (isinstance(entry, Entry) and entry.policy.deadline and self.progress):
             return None
         since = entry.since if entry.stored else self.deadline and self.deadline.since
-        excused = deadlines.excused(entry, history, since, self.now)
+        # The leader moves this mark when it takes in a new trigger or deadline, and may not have.
+        if since is not None and (history.excused is not None or not history.outcomes[1:]):
+            history = replace(
+                history, excused=max(history.excused or 0, since - entry.trigger.once)
+            )
         with suppress(Exception):  # As above.
-            judged = replace(history, excused=excused, reported=self.now)
+            judged = replace(history, reported=self.now)
             return deadlines.judge(entry, judged, self.pauses, self.now).overdue
         return self.deadline.overdue if self.deadline else None
 
@@ -101,7 +105,9 @@ class Snapshot:
         return "ok" if self.history.last_success is not None and is_tracked else "unknown"
 
 
-def definitions(context: ControlContext, names: Iterable[str], page: int = PAGE) -> Iterator[Definition]:
+def definitions(
+    context: ControlContext, names: Iterable[str], page: int = PAGE
+) -> Iterator[Definition]:
     """Yield the entries that have these names. The code wins over the store."""
     declared = context.declared
     for some in batches(names, page):
@@ -114,7 +120,11 @@ def definitions(context: ControlContext, names: Iterable[str], page: int = PAGE)
 
 
 def snapshots(
-    context: ControlContext, found: Iterable[Definition], page: int = PAGE, *, with_history: bool = True
+    context: ControlContext,
+    found: Iterable[Definition],
+    page: int = PAGE,
+    *,
+    with_history: bool = True,
 ) -> Iterator[Snapshot]:
     repository, holds = context.repository, holds_in_force(context)
     for some in batches(found, page):
@@ -130,7 +140,11 @@ def snapshots(
                     progress.follow_edits(entry, now)
             elif isinstance(entry, Entry):
                 seen = known.get(name)
-                if not seen or seen.has_lapsed(now) or seen.fingerprint != entry.trigger.fingerprint:
+                if (
+                    not seen
+                    or seen.has_lapsed(now)
+                    or seen.fingerprint != entry.trigger.fingerprint
+                ):
                     progress = None
             history, hold = past.get(name) or History(name), hold_on(name, holds, now)
             yield Snapshot(

@@ -18,12 +18,12 @@ from anchorbeat.control.views import ComingRun, SlotEntries
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.pause import in_force
+from anchorbeat.model.progress import Phase
 from anchorbeat.repository.tables import ENTRIES, PAUSES, PROGRESS
 from anchorbeat.stores.base import END_OF_TIME
-from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import to_datetime
 
-PHASES = ("next", "waiting", "held", "paused")
+PHASES: tuple[Phase, ...] = ("next", "waiting", "held", "paused")
 
 # Up to this many stored entries are all read, which no stale index can make wrong.
 _FEW = 500
@@ -36,13 +36,6 @@ class Unpaused(NamedTuple):
     entry: Entry
     # Runs planned up to here are skipped, by a pause that has an end.
     skipped_until: int
-
-
-def planned_runs(trigger: Trigger, after: int) -> Iterator[int]:
-    planned = trigger.after(after)
-    while planned is not None:
-        yield planned
-        planned = trigger.after(planned)
 
 
 def coming_runs(
@@ -68,7 +61,7 @@ def coming_runs(
         found = definitions(context, (name for name in names if name.startswith(prefix)), page)
     for entry, skipped_until in unpaused(context, found, max(limit, _NAMES_AT_ONCE)):
         with suppress(Exception):  # A user's trigger. The list shows its entry as broken.
-            for planned in planned_runs(entry.trigger, max(after, skipped_until)):
+            for planned in listing.planned_runs(entry.trigger, max(after, skipped_until)):
                 if not is_wanted(planned, entry.name):
                     break
                 place = bisect_left(best, (planned, entry.name))

@@ -35,12 +35,11 @@ class FlowerWithSchedule(Flower):
         self.schedule = Schedule(self.capp)
         # Threads of our own, so that a store that hangs takes none from Flower's other pages.
         self.schedule_threads = ThreadPoolExecutor(8, "anchorbeat-page")
-        # One, so that all entries are loaded once however many people are looking.
+        # One, so that the forecast leaves room for the pages however many people are looking.
         self.forecast_thread = ThreadPoolExecutor(1, "anchorbeat-forecast")
-        # Connect, and read what is kept in memory, before the first visitor, who is told any error.
+        # Connect and import the code's entries before the first visitor, who is told any error.
         with suppress(*EXPECTED):
             self.schedule.counts()
-            self.schedule.status()
 
 
 class _Templates(Loader):

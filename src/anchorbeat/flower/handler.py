@@ -22,7 +22,7 @@ from anchorbeat.errors import (
     UnknownEntry,
     shown,
 )
-from anchorbeat.model.outcome import KEPT_PER_ENTRY
+from anchorbeat.model.history import DEFAULT_LENGTH
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class ScheduleHandler(BaseHandler):
 
     async def explanation(self) -> Explanation:
         name = self.text("name")
-        return await self.ask(lambda it: it.explain(name, runs=10, outcomes=2 * KEPT_PER_ENTRY))
+        return await self.ask(lambda it: it.explain(name, runs=10, outcomes=2 * DEFAULT_LENGTH))
 
     async def forecast(self) -> Forecast:
         return await self.ask(Schedule.forecast, self.application.forecast_thread)

@@ -8,7 +8,7 @@ from flower.utils.tasks import get_task_by_id
 from tornado.web import HTTPError, RequestHandler, authenticated
 
 from anchorbeat.control import Schedule, formatting
-from anchorbeat.control.edits import LONGEST_NOTE
+from anchorbeat.control.pausing import LONGEST_NOTE
 from anchorbeat.control.views import OutcomeView
 from anchorbeat.flower.handler import Failure, ScheduleHandler
 
@@ -39,7 +39,7 @@ class _Page(ScheduleHandler):
     def task_of(self, outcome: OutcomeView) -> tuple[str | None, str, str | None]:
         """Return the state of a run's task, its badge, and its page if Flower has seen it."""
         task = get_task_by_id(self.application.events, outcome.task_id)
-        # A backend says PENDING of any task that it does not know.
+        # PENDING only says that nothing is known of it yet.
         stored = None if outcome.task_state == "PENDING" else outcome.task_state
         state = task.state if task else stored
         page = self.link("task", task.uuid) if task else None
@@ -74,7 +74,7 @@ class Overview(_Page):
 
 
 class Picture(_Page):
-    """The part of the overview that needs every entry, and that the page therefore fetches."""
+    """The part of the overview that takes longest, and that the page therefore fetches."""
 
     @authenticated
     async def get(self) -> None:
