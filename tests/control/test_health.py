@@ -159,6 +159,7 @@ def test_a_pause_whose_entry_has_left_the_code_is_named_and_not_counted(world):
 
 
 def test_workers_that_cannot_reach_the_store_are_named(world):
+    world.start()
     Gate(world.repository, "well@host", world.clock).heartbeat(["celery"], ["lost@host"])
     assert world.schedule.status().cut_off_workers == ("lost@host",)
     world.sleep(60)

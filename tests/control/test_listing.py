@@ -91,7 +91,7 @@ def test_upcoming_merges_all_entries_and_follows_changes(world):
         ("two spaces", ["two  spaces"]),
         ("CAF\N{LATIN CAPITAL LETTER E WITH ACUTE}", ["cafe\N{COMBINING ACUTE ACCENT}"]),
         ("a\\tb", ["a\tb"]),
-        ("close_MONTH", ["chain", "code"]),
+        ("close_MONTH", ["chain", "code", "edited", "plain"]),
         ("decoy", []),
     ],
 )
@@ -101,6 +101,9 @@ def test_search_finds_tasks_and_names_as_they_are_shown(world, typed, found):
     for name in ("two  spaces", "cafe\N{COMBINING ACUTE ACCENT}", "a\tb"):
         schedule.add(name, world.report.s(task="decoy"), every(60))
     schedule.add("chain", world.report.s() | world.app.tasks["billing.close_month"].s(), every(60))
+    schedule.add_many((name, "billing.close_month", every(60)) for name in ("edited", "plain"))
+    world.sleep(1)
+    schedule.update("edited", trigger=every(90))
     assert names(schedule.list(search=typed)) == found
     assert schedule.count(search=typed) == len(found)
 

@@ -11,7 +11,7 @@ from anchorbeat.control.snapshots import Snapshot
 from anchorbeat.control.views import EntryView, HoldView, PauseView, State
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.integration.declare.recurrence import Recurrence
-from anchorbeat.integration.declare.stored import decode
+from anchorbeat.integration.declare.stored import read_row
 from anchorbeat.model import canvas
 from anchorbeat.model.entry import Entry, Policy, Polled
 from anchorbeat.model.message import describe_error
@@ -108,7 +108,7 @@ def _state(entry: Entry, snapshot: Snapshot, planned: int | None) -> State:
 def _recurrence(entry: Entry, row: str | None) -> Recurrence | None:
     trigger, rest = entry.trigger, (entry.policy, None, entry.args, entry.kwargs, entry.options)
     if row is not None:
-        return Recurrence(rule_from_json(decode(row)["trigger"]), *rest)
+        return Recurrence(rule_from_json(read_row(row)["trigger"]), *rest)
     if trigger.once and (planned := trigger.after(-(2**60))) is not None:
         return Recurrence(OneOff(to_datetime(planned, trigger.zone), trigger.zone), *rest)
     with suppress(InvalidSchedule):  # A user's own trigger has no form as data.

@@ -29,7 +29,8 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.repository.tables import ENTRIES
 from anchorbeat.triggers.base import Trigger
 
-_TASK_IN_ROW = re.compile(r'"task":("(?:[^"\\]|\\.)*")')
+# Finds every task's name in a stored row, and perhaps other texts, without decoding it.
+_TASK_IN_ROW = re.compile(r'(?:^\[\d+,|\]\],|"task":)("(?:[^"\\]|\\.)*")')
 _SPACES = re.compile(r"\s+")
 _SPARSE_PAGE = 200
 
