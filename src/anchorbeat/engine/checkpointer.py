@@ -36,7 +36,8 @@ class Checkpointer:
     @property
     def is_stale(self) -> bool:
         """Whether to save even if no row has changed."""
-        if self.checkpoint.indexed_in != self.saved.indexed_in:
+        has_moved = self.checkpoint.reached - self.saved.reached > 2 * RENEWAL
+        if has_moved or self.checkpoint.indexed_in != self.saved.indexed_in:
             return True
         return self._saved_at is None or self._clock.uptime() - self._saved_at >= RENEWAL
 
