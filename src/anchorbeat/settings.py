@@ -33,6 +33,8 @@ class Settings:
     metrics_port: int | None = None
     metrics_address: str = "127.0.0.1"
     always_apply_async: bool = False
+    # Patterns for the tasks that a form may schedule. None: all of the app's.
+    allowed_tasks: frozenset[str] | None = None
 
     @classmethod
     def of(cls, app: Any) -> Self:
@@ -157,4 +159,5 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "metrics_port": (_port, "a port from 1 to 65535, or None for no metrics"),
     "metrics_address": (_address, 'a host or an IP address with no port, such as "0.0.0.0"'),
     "always_apply_async": (_flag, "True or False"),
+    "allowed_tasks": (_schedules, 'one or more names or patterns, such as ["shop.reports.*"]'),
 }
