@@ -1,7 +1,7 @@
 """What a timeline shows, and how to call a task as if it had been scheduled."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ class SentRun:
 
     def __init__(self, message: OutgoingMessage, sent_at: int) -> None:
         self._message, self._sent_at = message, sent_at
+        self._last_success: int | None = None
 
     @property
     def name(self) -> str:
@@ -56,6 +57,12 @@ class SentRun:
         return self._run.next_at
 
     @property
+    def last_success_at(self) -> datetime | None:
+        """As its task sees it. None until the run has started."""
+        instant = self._last_success
+        return None if instant is None else to_datetime(instant, self._message.entry.trigger.zone)
+
+    @property
     def sent_at(self) -> datetime:
         return to_datetime(self._sent_at, self._message.entry.trigger.zone)
 
@@ -65,7 +72,7 @@ class SentRun:
 
     @cached_property
     def _run(self) -> Run:
-        return Run.of(self.name, self._message.entry.trigger, self._message.planned, self.key)
+        return self._message.run
 
     @cached_property
     def _arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -96,5 +103,5 @@ def call_task(
     """
     if isinstance(run, SentRun):
         args, kwargs = run.args if args is None else args, run.kwargs if kwargs is None else kwargs
-        run = run._run
+        run = replace(run._run, last_success_at=run.last_success_at)
     return task.apply(args, kwargs, headers={HEADER: for_run(run)}, throw=True).result

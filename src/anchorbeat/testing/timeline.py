@@ -1,7 +1,7 @@
 """One app's scheduler, in time that the test moves."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from operator import attrgetter
 from unittest.mock import patch
@@ -10,17 +10,17 @@ from celery import Celery
 
 from anchorbeat.control import Schedule
 from anchorbeat.control.context import Moment, suggestion
-from anchorbeat.engine.replica import Replica
 from anchorbeat.errors import UnknownEntry, shown
-from anchorbeat.integration.declare import declared_entries
 from anchorbeat.integration.runtime import engine_context
 from anchorbeat.integration.stores import open_repository
-from anchorbeat.model.outcome import SKIPS
-from anchorbeat.repository import journal
+from anchorbeat.model.message import describe_error
+from anchorbeat.model.outcome import Outcome
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.stores.memory import MemoryStore
+from anchorbeat.testing.beat import StridingBeat
 from anchorbeat.testing.runs import SentRun, Skip
 from anchorbeat.testing.stand_ins import Recorder, StridingClock
+from anchorbeat.testing.worker import Failure, Worker
 from anchorbeat.triggers import duration, every_rule
 from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
@@ -42,9 +42,12 @@ class Timeline:
         self._store = MemoryStore(self._clock.now)
         self._repository = open_repository(app, self._store)
         spans = {name: duration(span, "durations") for name, span in (durations or {}).items()}
-        self._recorder = Recorder(self._repository, self._clock, spans)
         self._durations, self._unmatched = spans, set(spans)
-        self._replica: Replica | None = None
+        self._skips: list[Outcome] = []
+        settings = Settings.of(app)
+        self._worker = Worker(self._repository, self._clock, settings, spans, self._skips)
+        self._recorder = Recorder(self._clock, self._worker)
+        self._beat: StridingBeat | None = None
         self.restart()
 
     @property
@@ -66,10 +69,27 @@ class Timeline:
         self._refuse_unknown(name)
         return [
             Skip(o.name, o.kind, self._moment(o.first), self._moment(o.last), o.runs, o.detail)
-            for record in journal.kept(self._repository)
-            for o in record.others
-            if o.kind in SKIPS and name in (None, o.name)
+            for o in self._skips
+            if name in (None, o.name)
         ]
+
+    def fail(
+        self,
+        name: str,
+        *,
+        times: int | None = None,
+        when: Callable[[SentRun], object] = lambda run: True,
+        error: BaseException | None = None,
+    ) -> None:
+        """Have an entry's runs fail from now on: those that `when` chooses, at most `times`.
+
+        This replaces what was said of the entry before, so `times=0` lets its runs succeed again.
+        """
+        self._refuse_unknown(name)
+        if times is not None and not (isinstance(times, int) and times >= 0):
+            raise ValueError(f"times is {times!r}. Give a number from 0 up, or None for no limit.")
+        text = describe_error(error or RuntimeError("The test made this run fail"))
+        self._worker.failures[name] = Failure(when, times, text)
 
     def run_for(self, span: Span) -> list[SentRun]:
         """Let time pass with beat up, and return what it sends."""
@@ -110,46 +130,30 @@ class Timeline:
         self._unmatched.clear()
 
     def _stop(self, until: int) -> None:
-        if self._replica:
-            self._replica.close()
-        self._replica = None
-        self._clock.stride_began = self._clock.instant = until
+        if self._beat:
+            self._beat.close()
+        self._beat, clock, worker = None, self._clock, self._worker
+        worker.work()
+        while clock.instant < until:
+            clock.stride_began = clock.instant = min(until, worker.next_ending() or until)
+            worker.work()
 
     def _run(self, end: int) -> list[SentRun]:
         app, clock, runs = self._app, self._clock, self._recorder.runs
-        if self._replica is None:
-            namespace = self._recorder.namespace = Settings.of(app).namespace
-            context = engine_context(
-                namespace, self._repository, self._recorder, self._zone, clock=clock
-            )
-            self._replica = Replica(context, declared_entries(app))
-        replica, first = self._replica, len(runs)
+        if self._beat is None:
+            context = engine_context(app, self._repository, self._recorder, clock=clock)
+            self._beat = StridingBeat(context, clock, self._worker, self._skips)
+        first = len(runs)
         # Celery's own schedule classes ask the app for the time.
-        with patch.object(app, "now", lambda: self.now):
-            self._stride(replica, clock.instant)
-            entries = [e for some in replica.catalog.schedules.values() for e in some.values()]
+        with patch.object(app, "now", lambda: self.now), self._recorder.queueing():
+            self._beat.run_until(clock.instant)
             if self._unmatched and clock.instant < end:
+                entries = self.schedule.list()
                 self._check_durations({name for e in entries for name in (e.name, e.task)})
-            watched = [entry.name for entry in entries if not entry.is_plain]
-            while clock.instant < end:
-                stops = (stop for stop in self._stops(replica, watched) if stop is not None)
-                self._stride(replica, min([end, *stops]))
+            if clock.instant < end:
+                self._beat.run_until(end)
         runs[first:] = sorted(runs[first:], key=attrgetter("_sent_at"))
         return runs[first:]
-
-    def _stride(self, replica: Replica, until: int) -> None:
-        self._clock.instant = until
-        while replica.serve(until) == 0:
-            pass
-        self._clock.stride_began = until
-
-    def _stops(self, replica: Replica, watched: list[str]) -> Iterator[int | None]:
-        """Yield the instants at which more may happen than a run being sent when it is due."""
-        yield self._recorder.next_ending()
-        for elector in replica.electors.values():
-            if elector.leader:
-                yield elector.leader.backlog.next_retry()
-                yield from map(elector.leader.timetable.due_of, watched)
 
     def _after(self, span: Span) -> int:
         steps = every_rule(span, start=self.now).bind("", self._zone)

@@ -1,0 +1,107 @@
+"""The real engine, taken in long strides from one instant at which something happens to the next."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from anchorbeat.engine import housekeeping
+from anchorbeat.engine.context import Context
+from anchorbeat.engine.replica import Replica
+from anchorbeat.engine.working_set import WorkingSet
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.repository.codec import Codec
+from anchorbeat.repository.tables import ALL, DEADLINES, INBOX, NOTES, PAUSES
+from anchorbeat.testing.stand_ins import StridingClock
+from anchorbeat.testing.worker import Worker
+from anchorbeat.triggers.instants import DAY
+
+# Every entry stays in memory, where the time of its next run can be seen.
+_LOOKAHEAD = 500 * 365 * DAY
+
+
+class StridingBeat:
+    def __init__(
+        self, context: Context, clock: StridingClock, worker: Worker, skips: list[Outcome]
+    ) -> None:
+        context.lookahead = _LOOKAHEAD
+        self._replica, self._repository = Replica(context), context.repository
+        self._clock, self._worker, self._skips = clock, worker, skips
+        # The entries at each of whose runs the clock stops.
+        self._watched: set[str] = set()
+
+    def close(self) -> None:
+        self._replica.close()
+
+    def run_until(self, end: int) -> None:
+        clock = self._clock
+        self._stride(clock.instant)
+        self._watched.clear()
+        for entries in self._working_sets():
+            entries.unprepared[:] = entries.loaded
+        while clock.instant < end:
+            self._stride(min([end, *(stop for stop in self._stops() if stop is not None)]))
+        self._worker.record_uneventful()
+        self._stride(end)
+        for elector in self._replica.electors.values():
+            identity = elector.dispatcher.store_identity if elector.dispatcher else None
+            while identity and housekeeping.sweep(self._replica.context, identity):
+                pass
+
+    def _stride(self, until: int) -> None:
+        clock = self._clock
+        if until == clock.instant + 1:  # What a pause or a hold has kept back is late.
+            clock.stride_began = until
+        clock.instant, is_busy = until, True
+        self._work()
+        while is_busy:
+            is_busy = self._replica.serve(until) == 0
+            is_busy |= self._work()
+            # Settling may pause an entry, and a receiver of its signals may change anything.
+            is_busy = is_busy or self._settle() or self._work() or self._has_changes()
+        clock.stride_began = until
+
+    def _work(self) -> bool:
+        """Give the worker a turn, and return whether a run that waited for it may now be sent."""
+        ended = self._worker.work()
+        waiting = [(e.backlog, n) for e in self._working_sets() for n in ended if n in e.backlog]
+        for backlog, name in waiting:
+            backlog.wake(name)
+        return bool(waiting)
+
+    def _settle(self) -> bool:
+        """History keeps only the newest skips, so they are collected on their way there."""
+        notes = dict(self._repository.scan(NOTES))
+        has_more = self._replica.chores.settle()
+        left = self._repository.get_many(NOTES, list(notes))
+        skips = (n.outcome for key, n in notes.items() if n.outcome.is_skip and key not in left)
+        self._skips += sorted(skips, key=lambda skip: (skip.at, skip.last))
+        return has_more
+
+    def _has_changes(self) -> bool:
+        return bool(self._repository.indexes(INBOX))
+
+    def _stops(self) -> Iterator[int | None]:
+        """Yield the instants at which more may happen than a run being sent when it is due."""
+        yield self._worker.next_ending()
+        ends = [self._next_due(PAUSES, ALL)]
+        for entries in self._working_sets():
+            self._watch_new(entries)
+            yield entries.backlog.next_retry()
+            yield from map(entries.timetable.due_of, self._watched)
+            ends += [hold.until for hold in entries.holds]
+        # The engine has to meet a pause or a hold while it is still in force.
+        yield from (max(end - 1, self._clock.instant + 1) for end in ends if end is not None)
+        yield from (self._next_due(DEADLINES, each) for each in self._repository.indexes(DEADLINES))
+
+    def _watch_new(self, entries: WorkingSet) -> None:
+        for one in filter(None, map(entries.loaded.get, entries.unprepared)):
+            if not one.is_plain or self._worker.is_eventful(one.entry):
+                self._watched.add(one.entry.name)
+        entries.unprepared.clear()
+
+    def _next_due(self, codec: Codec[str, Any], index: str) -> int | None:
+        rows = self._repository.due(codec, index, after=(self._clock.instant + 1, ""), limit=1)
+        return rows[0][0] if rows else None
+
+    def _working_sets(self) -> list[WorkingSet]:
+        electors = self._replica.electors.values()
+        return [elector.dispatcher.entries for elector in electors if elector.dispatcher]
