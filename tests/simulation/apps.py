@@ -8,51 +8,54 @@ from anchorbeat.triggers.instants import to_datetime, to_instant
 from tests.simulation.model import SECOND, Spec
 
 ORIGIN = 1_800_000_000 * SECOND
-MOVER = "mover"
+_PERIODS = [20, 30, 40, 60, 60, 120, 300]
+_RENAMED = "-renamed"
+
+
+def original_name(name):
+    return name.removesuffix(_RENAMED)
 
 
 def random_spec(rng, name, *, in_code):
     spec = Spec(
         name,
         ORIGIN,
-        rng.choice([10, 20, 20, 30, 60]) * SECOND,
+        rng.choice(_PERIODS) * SECOND,
         catch_up=rng.choice(["all", "all", "latest", "none"]),
-        limit=rng.choice([1, 4, 1000, 1000]),
+        limit=rng.choice([1, 3, 1000, 1000]),
         grace=rng.choice([3, 15, 60]) * SECOND,
         jitter=rng.choice([0, 0, 0, 5, 40]) * SECOND,
-        overlap=rng.choice(["allow"] * 4 + ["skip", "wait"]),
+        overlap=rng.choice(["allow"] * 4 + ["skip", "wait", "replace"]),
+        acks_late=rng.random() < 0.3,
     )
     if not in_code:
         return spec
-    keys = ("x", "y", "z") if rng.random() < 0.2 else (None,)
+    keys = ("x", "y") if rng.random() < 0.2 else (None,)
     return replace(spec, keys=keys, vetoes=rng.random() < 0.15)
 
 
-def retimed(spec, edition):
-    """Return the entry with a trigger that shares no instant with its other editions."""
-    return replace(spec, first=ORIGIN + edition * 1000)
+def retimed(rng, spec):
+    """Return the entry with a trigger that shares some of its instants, or none."""
+    first = ORIGIN + rng.choice([0, 0, 7]) * SECOND
+    return replace(spec, first=first, period=rng.choice(_PERIODS) * SECOND)
 
 
-def random_versions(rng, *, with_mover):
-    """Return three versions of the code. Between them entries come, go, change and move."""
-    schedules = ["default", "reports"] if with_mover else ["default"]
+def random_versions(rng, schedules):
+    """Return three versions of the code, in which entries come, go, change, move and are renamed."""
     specs = [
         replace(random_spec(rng, name, in_code=True), schedule=rng.choice(schedules))
-        for name in "abcd"
+        for name in "abc"[: rng.randint(1, 3)]
     ]
-    if rng.random() < 0.3:
-        specs.append(Spec("bad", ORIGIN, 30 * SECOND, poison=rng.choice(["message", "code"])))
-    mover = random_spec(rng, MOVER, in_code=True)
-    versions = []
-    for edition in range(3):
-        code = {
-            spec.name: retimed(spec, edition if rng.random() < 0.15 else 0)
-            for spec in specs
-            if rng.random() < 0.85
-        }
-        if with_mover:
-            code[MOVER] = replace(mover, schedule=schedules[edition % 2])
-        versions.append(code)
+    if rng.random() < 0.1:
+        specs.append(Spec("z", ORIGIN, 60 * SECOND, poison=rng.choice(["message", "code"])))
+    renames, versions = rng.random() < 0.2, []
+    for number in range(3):
+        code = [retimed(rng, spec) if rng.random() < 0.2 else spec for spec in specs]
+        if renames and number:
+            code[0] = replace(code[0], name="a" + _RENAMED, renamed_from="a")
+        elif not renames:
+            code[0] = replace(code[0], schedule=schedules[number % len(schedules)])
+        versions.append({s.name: s for s in code if s is code[0] or rng.random() < 0.85})
     return versions
 
 
@@ -70,6 +73,8 @@ def recurrence(spec):
         "overlap": spec.overlap,
         "schedule": spec.schedule,
     }
+    if spec.renamed_from:
+        keywords["renamed_from"] = spec.renamed_from
     if spec.vetoes or spec.poison == "code":
         keywords["when"] = when
     if spec.keys != (None,):

@@ -1,0 +1,118 @@
+"""A history's course: trouble, then calm in which all must come right, then days later."""
+
+import logging
+from random import Random
+from unittest.mock import patch
+
+from anchorbeat.engine import dispatcher
+from anchorbeat.model.alerts import logger
+from anchorbeat.triggers.instants import DAY, MINUTE, to_instant
+from tests.simulation.model import SECOND, SKEW, Broken, require
+from tests.simulation.world import World
+
+_EVENTS = 50
+# Promise 11: these hold only what is unfinished.
+_PASSING_TABLES = {"runs", "given_up", "notes", "inbox"}
+
+
+def simulate(seed, *, is_traced=False):
+    """Raise Broken if a promise is not kept. Return how often each kind of trouble came up."""
+    with (
+        patch("os.urandom", Random(seed).randbytes),  # Random ids decide the order of some rows.
+        patch.object(logger, "isEnabledFor", lambda level: level > logging.CRITICAL),
+        # A chore logs what it did not expect, and goes on.
+        patch.object(logger, "exception", _raise_again),
+    ):
+        world = World(Random(seed), is_traced=is_traced)
+        try:
+            # Small batches end between entries that are due together.
+            with patch.object(dispatcher, "BATCH", world.rng.choice([2, 3, 8, 2000])):
+                world.start_beat()
+                world.happen(_EVENTS)
+                _Calm(world).check()
+        except Exception as error:
+            error.add_note(f"Repeat it with: python -m tests.simulation --seed {seed} --trace")
+            raise
+    return +world.seen
+
+
+def _raise_again(*_, **__):
+    raise
+
+
+class _Calm:
+    """All trouble has ended, and one beat has the time to work off what is owed."""
+
+    def __init__(self, world):
+        self._world, self._began = world, world.now
+        world.trace("calm")
+        world.danger = world.store_down_until = world.broker.down_until = 0
+        world.broker.refusing_until.clear()
+        # Whatever a survivor has in memory must not be needed, nor do any harm.
+        survivors = [beat for beat in world.beats if beat.code is world.version[0]][:1]
+        for beat in [beat for beat in world.beats if beat not in survivors]:
+            beat.kill()
+        self._beat = survivors[0] if survivors else world.start_beat()
+        if not any(worker.reports for worker in world.workers):
+            world.start_worker()
+        for worker in world.workers:
+            if worker.reports:
+                worker.hurry()
+
+    def check(self):
+        world, operator = self._world, self._world.operator
+        self._pass(16 * SECOND)  # Late writes land, and leases run out.
+        operator.resume()
+        operator.release()
+        self._recover()
+        # Nothing more is sent, so that hours cost no more than seconds.
+        operator.schedule.hold()
+        for span in (SECOND, 11 * MINUTE, MINUTE):
+            if not self._leftovers() - {"given_up"}:
+                break
+            self._pass(span)
+        for name, plan in world.plans.items():
+            plan.check_complete(self._began - SKEW)
+            world.runs[name].check_complete()
+            self._check_history(plan)
+        self._pass(8 * DAY)
+        require(not self._leftovers(), "the store keeps finished runs", self._leftovers())
+        world.broker.deliver_again(most=12)
+        world.pass_time(SECOND)
+
+    def _recover(self):
+        """Promise 7: a minute for a dead worker's runs, and two for those that the broker lost."""
+        world, began = self._world, self._world.now
+        has_stranger = not all(worker.reports for worker in world.workers)
+        while True:
+            self._pass(10 * SECOND)
+            waited = world.now - began
+            waiting = {n: found for n, r in world.runs.items() if (found := r.waiting(self._began))}
+            if not waiting or (has_stranger and waited >= MINUTE):
+                return
+            require(waited < 2 * MINUTE, "left behind", waiting)
+            for name in waiting if waited >= MINUTE else ():
+                stranded = world.runs[name].waiting(self._began, only_stranded=True)
+                require(not stranded, "left behind by a dead worker", name, stranded)
+
+    def _check_history(self, plan):
+        """What a user reads is what the workers did."""
+        runs = self._world.runs[plan.name]
+        for outcome in self._world.operator.schedule.history(plan.spec.name) if plan.spec else ():
+            planned = to_instant(outcome.last)
+            if outcome.kind == "sent" and (truth := runs.known_state(planned)):
+                require(outcome.state == truth, f"history lacks {truth}", plan.name, planned)
+
+    def _leftovers(self):
+        return self._world.store.rows().keys() & _PASSING_TABLES
+
+    def _pass(self, span):
+        world, beat = self._world, self._beat
+        world.pass_time(span)
+        for _ in range(2000):
+            wait, had_messages = beat.tick(), bool(world.broker.queue)
+            beat.do_chores()
+            if wait >= SECOND // 4 and not had_messages and not world.broker.queue:
+                return
+            world.pass_time(wait)
+        raise Broken("the backlog never ends")

@@ -1,0 +1,196 @@
+"""One entry through all its edits: which runs it must have, may have, and may skip."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+
+from tests.simulation.model.spec import FOREVER, LEASE, SKEW, Spec, require
+
+# A leader's clock may be ahead of the true time, and another's behind it.
+_DOUBT = 2 * SKEW
+
+
+@dataclass
+class Edition:
+    """The entry's trigger from some instant between `earliest` and `at`. None if it is absent."""
+
+    spec: Spec | None
+    earliest: int
+    at: int
+    until: int = FOREVER
+
+    def may_govern(self, planned):
+        return self.earliest < planned <= self.until + _DOUBT
+
+    def plans(self, planned):
+        return self.spec is not None and self.spec.plans(planned)
+
+
+@dataclass
+class Orders:
+    """What users and deploys have said. The spans are lists of a beginning and an end."""
+
+    editions: list = field(default_factory=lambda: [Edition(None, 0, 0)])
+    pauses: list = field(default_factory=list)
+    holds: list = field(default_factory=list)
+
+
+class Plan:
+    def __init__(self, name, spec, *, is_stored):
+        # All editions of an entry have one policy.
+        self.name, self.policy, self.is_stored = name, spec, is_stored
+        self.orders, self.cancels = Orders(), []
+        # Planned instants: in the order of publishing, and those that a checkpoint has as sent.
+        self._published, self.sent = {}, {}
+        # Stretches from a first run to a last.
+        self._skipped, self._dropped = [], []
+        self._has_moved = False
+        # When it was last known to be missing from a leader's code.
+        self._returned_at = 0
+        # Runs planned up to here are in doubt, since the store has gone back in time.
+        self.blurred_until = 0
+
+    @property
+    def spec(self):
+        return self.orders.editions[-1].spec
+
+    def edited(self, spec, earliest, now):
+        editions = self.orders.editions
+        self._has_moved |= spec is not None and spec.schedule != self.policy.schedule
+        if spec and not (self.is_stored or self.spec) and len(editions) > 1:
+            editions.pop()  # An entry that the code lacked for a while is caught up.
+            editions[-1].until, self._returned_at = FOREVER, now
+        if spec == self.spec:
+            editions[-1].spec = spec
+            return
+        editions[-1].until = now
+        editions.append(Edition(spec, earliest, now))
+
+    def snapshot(self):
+        return deepcopy(self.orders)
+
+    def rolled_back(self, orders, now):
+        self.orders, self.blurred_until = orders or Orders(), now + LEASE + SKEW
+
+    def was_absent_since(self, instant):
+        ends = [edition.until for edition in self.orders.editions if edition.spec is None]
+        return max([self._returned_at, *ends[1:]]) + _DOUBT >= instant
+
+    def published(self, planned, tick_began, now):
+        """Promise 3, no stray run."""
+        what = self.name, planned
+        is_first = planned not in self._published
+        self._published.setdefault(planned, len(self._published))
+        if not is_first or min(planned, tick_began) <= self.blurred_until:
+            return
+        lag = 0 if self.is_stored else LEASE
+        current = [e for e in self.orders.editions if tick_began <= e.until + lag]
+        require(any(e.plans(planned) for e in current), "stray run, not listed", *what)
+        require(self._may_have(planned) and planned <= now + SKEW, "stray run", *what)
+        policy = self.policy
+        for began, ended in self.orders.pauses:
+            is_inside = policy.period and began <= planned <= ended
+            is_paused = began < tick_began and (is_inside or now < ended - SKEW)
+            require(not is_paused, "stray run, while paused", *what)
+        for began, ended in self.orders.holds:
+            require(not (began < tick_began and now < ended - SKEW), "stray run, held", *what)
+        is_cancelled = any(planned <= at < tick_began for at in self.cancels)
+        require(not is_cancelled, "stray run, cancelled", *what)
+        require(not policy.is_vetoed(planned), "stray run, vetoed", *what)
+        if policy.catch_up == "none" and policy.keys == (None,) and not policy.vetoes:
+            is_late = tick_began - SKEW > planned + policy.jitter + policy.grace
+            require(not is_late, "stray run, missed", *what)
+
+    def checkpointed(self, planned, now):
+        if self.policy.keys == (None,) and planned > self.blurred_until:
+            is_new = planned not in self.sent and not self.is_skipped(planned)
+            require(is_new, "recorded twice", self.name, planned)
+        self.sent.setdefault(planned, now)
+
+    def skipped(self, reason, first, last, runs, now):
+        if reason == "edited":
+            self._dropped.append((first, last))
+            return
+        if first > self.blurred_until:
+            what = self.name, first, last
+            stretch = self._candidates(first - 1, last)
+            kept = [p for p in stretch if self._must_have(p) and not self.may_be_edited_away(p)]
+            require(len(kept) <= runs <= len(stretch), "miscounted skip", *what)
+            require(self._is_just(reason, first, last, now), f"unjust skip ({reason})", *what)
+            if self.policy.keys == (None,):
+                is_new = not any(p in self.sent or self.is_skipped(p) for p in (first, last))
+                require(is_new, "recorded twice", *what)
+        self._skipped.append((first, last))
+
+    def is_skipped(self, planned):
+        return any(first <= planned <= last for first, last in self._skipped)
+
+    def is_dropped(self, planned):
+        """Promise 10: an edit drops only a run that the new trigger does not plan, and says so."""
+        is_noted = any(first <= planned <= last for first, last in self._dropped)
+        return is_noted and self.may_be_edited_away(planned)
+
+    def is_newest(self, planned):
+        """Whether no later run has been sent or skipped."""
+        return planned >= max([*self.sent, *(last for _, last in self._skipped)], default=0)
+
+    def check_complete(self, until):
+        """Promise 1, no run vanishes: which, with a poisoned entry about, is also promise 4."""
+        recorded = [*self.sent, *(last for _, last in self._skipped)]
+        for planned in self._candidates(self.blurred_until, until - self.policy.jitter):
+            if planned in self.sent or self.is_skipped(planned) or not self._must_have(planned):
+                continue
+            # What an entry still owes goes with it.
+            gone = [e.at for e in self.orders.editions if not e.spec and e.at > planned]
+            is_gone = gone and not any(planned < later <= gone[0] for later in recorded)
+            require(is_gone or self.is_dropped(planned), "vanished", self.name, planned)
+        sent = sorted(p for p in self.sent if p > self.blurred_until)
+        in_order = sorted(sent, key=lambda planned: self._published.get(planned, -1))
+        require(self._has_moved or sent == in_order, "out of order", self.name)
+
+    def check_period(self, planned, previous):
+        """Promise 9. A run that was published and never checkpointed may count, or not."""
+        passed = [*self.sent, *(last for _, last in self._skipped)]
+        before = max((each for each in passed if each < planned), default=0)
+        if before <= self.blurred_until or planned not in self.sent:
+            return
+        absences = (e for e in self.orders.editions if e.spec is None)
+        if not any(e.earliest < planned and before <= e.until + _DOUBT for e in absences):
+            is_in_doubt = previous in self._published and before < previous < planned
+            require(previous == before or is_in_doubt, "periods do not tile", self.name, planned)
+
+    def _candidates(self, after, until):
+        editions = [edition for edition in self.orders.editions if edition.spec]
+        if self.policy.period is None:
+            return self.policy.planned(after, until) if editions else []
+        spans = ((e.spec, max(after, e.earliest), min(until, e.until + _DOUBT)) for e in editions)
+        return sorted({planned for spec, *span in spans for planned in spec.planned(*span)})
+
+    def _may_have(self, planned):
+        return bool(self._candidates(planned - 1, planned))
+
+    def _must_have(self, planned):
+        governing = (e for e in self.orders.editions if e.may_govern(planned))
+        return self.policy.period is None or all(e.plans(planned) for e in governing)
+
+    def may_be_edited_away(self, planned):
+        return any(e.until + _DOUBT >= planned and not e.plans(planned) for e in self.orders.editions)
+
+    def _is_just(self, reason, first, last, now):
+        policy, now = self.policy, now + SKEW
+        is_missed = last < now - policy.grace
+        if reason == "paused":
+            is_inside = any(began <= first and last <= ended for began, ended in self.orders.pauses)
+            return is_inside and policy.period is not None
+        if reason == "missed" and policy.catch_up == "latest":
+            return is_missed and bool(self._candidates(last, now))
+        if reason == "limit":
+            newer = self._candidates(last, now - policy.grace)
+            return policy.catch_up == "all" and len(newer) >= policy.limit
+        return {
+            "missed": is_missed and policy.catch_up == "none",
+            "overlap": policy.overlap == "skip"
+            or (policy.overlap == "replace" and bool(self._candidates(last, now))),
+            "veto": policy.is_vetoed(last),
+            "error": bool(policy.poison),
+            "cancelled": any(last <= at for at in self.cancels),
+        }[reason]

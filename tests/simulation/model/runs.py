@@ -1,0 +1,201 @@
+"""What became of each message of an entry, and whether the record tells the truth about it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tests.simulation.model.spec import FOREVER, SKEW, require
+
+# A run is sent again this often at most.
+_MOST_RESENDS = 3
+
+
+@dataclass(eq=False)
+class Execution:
+    """`worker` has `reports`, and `was_silent_at`: when it last died, froze or lost the store."""
+
+    message: object
+    worker: object
+    began: int
+    state: str = "running"
+    reported_at: int = FOREVER
+
+    @property
+    def may_seem_dead(self):
+        return self.began <= self.worker.was_silent_at
+
+    @property
+    def is_tracked(self):
+        return self.worker.reports
+
+
+@dataclass
+class Item:
+    """A run, or one key of a fan-out."""
+
+    executions: list = field(default_factory=list)
+    # Each worker that has asked whether it may start it, and when.
+    askers: list = field(default_factory=list)
+    resends: int = 0
+    # Whether the broker has lost one of its messages, or keeps one back for hours.
+    was_lost: bool = False
+    was_stranded: bool = False
+    was_dropped: bool = False
+    is_skipped: bool = False
+
+    @property
+    def may_seem_interrupted(self):
+        return any(at <= worker.was_silent_at for worker, at in self.askers)
+
+    def has(self, state):
+        return any(execution.state == state for execution in self.executions)
+
+
+class Runs:
+    def __init__(self, plan):
+        self._plan, self._policy = plan, plan.policy
+        self._items = defaultdict(Item)
+        self._states = defaultdict(set)
+        self._running = []
+        # Reports from this instant on are lost if the store has gone back in time.
+        self._lost_from = FOREVER
+
+    def of(self, message):
+        return self._items[message.planned, message.key]
+
+    def rolled_back(self, snapshot_at):
+        self._lost_from = snapshot_at
+
+    def resent(self, message, tick_began, copies_in_queue):
+        """Promise 7: promise 2 comes first, and no copies pile up."""
+        item, what = self.of(message), (self._plan.name, message.planned)
+        item.resends += 1
+        if not self._is_blurred(message.planned):
+            unreported = [e for e in item.executions if not e.is_tracked and e.began < tick_began]
+            require(not unreported, "sent again after a worker that does not report", *what)
+        require(copies_in_queue <= _MOST_RESENDS, "copies pile up", *what)
+
+    def started(self, message, worker, now):
+        """Promises 2 and 8: nothing starts twice. Nor beside another run that it must not."""
+        item, planned = self.of(message), message.planned
+        new, what = Execution(message, worker, now), (self._plan.name, planned, message.key)
+        for earlier in item.executions:
+            if earlier.message.retries == message.retries and earlier.is_tracked and new.is_tracked:
+                is_redelivery = self._policy.acks_late and earlier.message.token == message.token
+                is_forgotten = self._is_blurred(planned) and earlier.reported_at >= self._lost_from
+                is_excused = (is_redelivery and earlier.may_seem_dead) or is_forgotten
+                require(is_excused, "started twice", *what)
+        self._running = [each for each in self._running if each.state == "running"]
+        if self._policy.overlap != "allow" and new.is_tracked:
+            for other in self._running:
+                if other.is_tracked and other.message.name == message.name:
+                    is_blurred = self._is_blurred(min(other.message.planned, planned))
+                    is_apart = other.message.key != message.key
+                    require(is_apart or other.may_seem_dead or is_blurred, "overlapping", *what)
+        if new.is_tracked and not (item.askers[:-1] or self._is_blurred(planned)):
+            sent_at, asked_at = self._plan.sent.get(planned, FOREVER), item.askers[-1][1]
+            is_cancelled = any(sent_at < at < asked_at for at in self._plan.cancels)
+            require(message.key or not is_cancelled, "started although cancelled", *what)
+        item.executions.append(new)
+        self._running.append(new)
+        return new
+
+    def skipped_by_worker(self, planned, key):
+        require(self._policy.overlap == "skip", "unjust skip", self._plan.name, planned)
+        self._items[planned, key].is_skipped = True
+
+    def finished(self, planned, state):
+        """Promise 6: the state is true. Promise 7: a run is not given up while it can be sent."""
+        plan, items = self._plan, self._items_of(planned)
+        self._states[planned].add(state)
+        if self._is_blurred(planned):
+            return
+        is_true = {
+            "succeeded": self._has_succeeded(planned),
+            "failed": any(item.has("failed") for item in items),
+            "interrupted": any(item.may_seem_interrupted for item in items),
+            "revoked": self._may_be_revoked(planned),
+            "untracked": any(not e.is_tracked for item in items for e in item.executions)
+            or any(item.was_lost or item.was_stranded for item in items),
+            "lost": any(self._may_be_lost(planned, item) for item in items),
+        }[state]
+        require(is_true, f"left behind or wrongly recorded ({state})", plan.name, planned)
+
+    def waiting(self, sent_until, *, only_stranded=False):
+        """Return the runs that were sent, and have neither started nor been given an end."""
+        return [
+            planned
+            for planned, sent_at in self._plan.sent.items()
+            if sent_at <= sent_until and not self._states[planned] and not self._is_blurred(planned)
+            for item in self._items_of(planned)
+            if not (item.executions or item.is_skipped or self._plan.is_skipped(planned))
+            and not (only_stranded and item.was_lost)
+        ]
+
+    def check_complete(self):
+        """Promise 6: every sent run has ended on record. Promise 9, for each that has started."""
+        plan = self._plan
+        for planned in plan.sent:
+            if self._is_blurred(planned):
+                continue
+            items, states = self._items_of(planned), self._states[planned]
+            is_skipped = plan.is_skipped(planned) or all(item.is_skipped for item in items)
+            require(states or is_skipped, "never ended on record", plan.name, planned)
+            if (truth := self.known_state(planned)) and not is_skipped:
+                require(truth in states, f"not recorded as {truth}", plan.name, planned)
+        for (planned, _), item in list(self._items.items()):
+            for execution in item.executions:
+                plan.check_period(planned, execution.message.previous)
+            if item.was_dropped and not (item.executions or item.is_skipped):
+                require(self._may_go_unrun(planned, item), "dropped a real run", plan.name, planned)
+
+    def known_state(self, planned):
+        """Return the state of a run if its workers have reported all of it, and only once."""
+        states = set()
+        for item in self._items_of(planned):
+            attempts = [execution.message.retries for execution in item.executions]
+            if not attempts or len(set(attempts)) < len(attempts) or self._is_blurred(planned):
+                return None
+            if any(execution.reported_at == FOREVER for execution in item.executions):
+                return None
+            states.add(item.executions[-1].state)
+        if states <= {"succeeded", "failed"}:
+            return "failed" if "failed" in states else "succeeded"
+        return None
+
+    def _items_of(self, planned):
+        return [self._items[planned, key] for key in self._policy.keys]
+
+    def _is_blurred(self, planned):
+        return planned <= self._plan.blurred_until
+
+    def _has_succeeded(self, planned):
+        items, plan = self._items_of(planned), self._plan
+        done = [item.has("succeeded") or item.is_skipped for item in items]
+        is_partly_sent = plan.is_skipped(planned) or plan.is_dropped(planned)
+        is_partly_sent |= plan.was_absent_since(planned)
+        return all(done) or (len(items) > 1 and is_partly_sent)
+
+    def _may_be_revoked(self, planned):
+        plan = self._plan
+        is_cancelled = any(planned - SKEW <= at for at in plan.cancels)
+        return is_cancelled or self._policy.overlap == "replace" or plan.was_absent_since(planned)
+
+    def _may_be_lost(self, planned, item):
+        plan = self._plan
+        if any(not execution.is_tracked for execution in item.executions):
+            return False
+        if item.has("retrying"):  # Only the task itself can send its retry.
+            return item.was_lost or item.was_stranded or item.may_seem_interrupted
+        if plan.was_absent_since(planned) or item.resends >= _MOST_RESENDS:
+            return True
+        return item.was_lost and not plan.is_newest(planned)
+
+    def _may_go_unrun(self, planned, item):
+        plan = self._plan
+        return (
+            plan.is_skipped(planned)
+            or plan.may_be_edited_away(planned)
+            or self._may_be_revoked(planned)
+            or item.may_seem_interrupted
+            or self._states[planned] & {"lost", "untracked"}
+        )

@@ -1,0 +1,52 @@
+"""The store, which tells the model what leaders commit, and can go back in time."""
+
+from anchorbeat.repository.tables import HANDOVERS, NOTES, RUNS
+from anchorbeat.stores.base import Change, Table
+from anchorbeat.stores.memory import MemoryStore
+from tests.simulation.model import SKEW
+
+
+class WatchedStore(MemoryStore):
+    def __init__(self, world):
+        skew = world.rng.randint(-SKEW, SKEW)
+        super().__init__(lambda: world.now + skew)
+        self._world = world
+
+    def apply_for(self, process, changes, read):
+        applied = self.apply(changes, read)
+        for change, is_committed in zip(changes, applied.committed, strict=True):
+            if is_committed:
+                self._world.trace_change(process.label, change)
+                for schedule in change.expect.get(HANDOVERS.table, ()):
+                    self._watch_checkpoint(process, schedule, change)
+                self._watch_records(change)
+        return applied
+
+    def rows(self):
+        return {name: dict(table.rows) for name, table in self._tables.items() if table.rows}
+
+    def restore(self, rows):
+        self._tables.clear()
+        self.apply([Change(put={Table(name): table for name, table in rows.items()})], {})
+
+    def _watch_checkpoint(self, beat, schedule, change):
+        world = self._world
+        world.led(schedule, beat)
+        for key in map(RUNS.key_of, change.add.get(RUNS.table, ())):
+            plan = world.plan_of(key.name)
+            plan.checkpointed(key.position if plan.policy.period else plan.policy.first, world.now)
+        for text, row in change.put.get(NOTES.table, {}).items():
+            note = NOTES.load(NOTES.key_of(text), row[0]).outcome
+            plan = world.plan_of(note.name)
+            if note.kind == "sent":
+                plan.checkpointed(note.last, world.now)
+            elif note.is_skip:
+                plan.skipped(note.kind, note.first, note.last, note.runs, world.now)
+
+    def _watch_records(self, change):
+        for text, row in change.put.get(RUNS.table, {}).items():
+            if row and '"skipped"' in row[0]:
+                key = RUNS.key_of(text)
+                record = RUNS.load(key, row[0])
+                planned = record.planned or key.position
+                self._world.runs_of(key.name).skipped_by_worker(planned, record.item)
