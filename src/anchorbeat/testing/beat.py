@@ -9,7 +9,7 @@ from anchorbeat.engine.replica import Replica
 from anchorbeat.engine.working_set import WorkingSet
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.repository.codec import Codec
-from anchorbeat.repository.tables import ALL, DEADLINES, INBOX, NOTES, PAUSES
+from anchorbeat.repository.tables import ALL, DEADLINES, ENTRIES, INBOX, NOTES, PAUSES
 from anchorbeat.testing.stand_ins import StridingClock
 from anchorbeat.testing.worker import Worker
 from anchorbeat.triggers.instants import DAY
@@ -30,6 +30,13 @@ class StridingBeat:
 
     def close(self) -> None:
         self._replica.close()
+
+    def names_in_use(self) -> set[str]:
+        """Return the names of all entries, and of their tasks."""
+        context = self._replica.context
+        stored = (context.entry(*row) for row in self._repository.scan(ENTRIES))
+        entries = [*context.declared.values(), *filter(None, stored)]
+        return {name for entry in entries for name in (entry.name, entry.task)}
 
     def run_until(self, end: int) -> None:
         clock = self._clock

@@ -148,8 +148,7 @@ class Timeline:
         with patch.object(app, "now", lambda: self.now), self._recorder.queueing():
             self._beat.run_until(clock.instant)
             if self._unmatched and clock.instant < end:
-                entries = self.schedule.list()
-                self._check_durations({name for e in entries for name in (e.name, e.task)})
+                self._check_durations(self._beat.names_in_use())
             if clock.instant < end:
                 self._beat.run_until(end)
         runs[first:] = sorted(runs[first:], key=attrgetter("_sent_at"))
