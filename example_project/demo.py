@@ -73,6 +73,9 @@ def demonstrate(processes: list[subprocess.Popen[str]]) -> list[tuple[str, str]]
     say("Starting a new beat.")
     start(BEAT)
     show_runs(8)
+
+    say("Meanwhile one entry has been failing:\n")
+    subprocess.run([*CELERY, "schedule", "history", "fetch-rates"], check=True)
     return periods
 
 

@@ -1,7 +1,8 @@
 """The shop's data. A real one would have a database here."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
+OPENED = datetime(2026, 1, 1, tzinfo=UTC)
 TENANTS = {"bakery": "Europe/Paris", "teahouse": "Asia/Kolkata", "bookshop": "America/New_York"}
 ORDER_EVERY = timedelta(minutes=20)
 ORDER_VALUE = 35

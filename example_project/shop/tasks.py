@@ -4,7 +4,7 @@ from datetime import datetime
 
 from celery.utils.log import get_task_logger
 
-from anchorbeat import Run, cron, current_run, every
+from anchorbeat import Run, cron, current_run, every, signals
 from shop import books
 from shop.celery import app
 
@@ -21,6 +21,11 @@ def period() -> tuple[datetime, datetime]:
 
 def each_tenant(run: Run) -> list[tuple[str, list[str]]]:
     return [(tenant, [tenant]) for tenant in books.TENANTS]
+
+
+@signals.run_overdue.connect
+def call_for_help(run: Run, **_: object) -> None:
+    log.error("%s has not succeeded for %s", run.name, run.scheduled_at)
 
 
 @every("2 seconds", name="import-payments")
@@ -43,6 +48,25 @@ def sales_report() -> int:
     orders = books.orders_between(*period())
     log.info("%d orders since the last report", orders)
     return orders
+
+
+# It starts where the last success ended, so a run that fails or is skipped leaves no hole.
+@every("1 hour", name="sync-orders", overlap="skip", catch_up="latest", deadline="90 minutes")
+@app.task
+def sync_orders() -> int:
+    run = current_run()
+    if run is None:
+        raise RuntimeError("This task needs a run: start it with `celery schedule run`.")
+    orders = books.orders_between(run.last_success_at or books.OPENED, run.scheduled_at)
+    log.info("Copied %d orders to the warehouse", orders)
+    return orders
+
+
+# The shop has no key for this service, so the entry fails, and is paused at the third time.
+@every("5 seconds", name="fetch-rates", catch_up="none", pause_after=3)
+@app.task
+def fetch_exchange_rates() -> None:
+    raise PermissionError("The exchange rate service wants an API key")
 
 
 @cron("#midnight", name="clean-up", catch_up="none")

@@ -9,6 +9,7 @@ from shop.celery import app
 def timeline(start):
     beat = Timeline(app, start)
     beat.schedule.pause("import-payments")  # It would send 43,200 runs a day.
+    beat.fail("fetch-rates")
     return beat
 
 
@@ -49,3 +50,35 @@ def test_only_a_tenant_who_has_not_subscribed_is_reminded_of_the_trial():
     reminders = [run for run in beat.run_for("1 day") if run.name.startswith("trial:")]
     assert [run.args for run in reminders] == [("bookshop",)]
     assert beat.schedule.get("trial:bookshop") is None
+
+
+def test_every_order_is_synced_once_whatever_fails_or_is_missed():
+    beat = timeline("2026-01-01 01:30")
+    beat.fail("sync-orders", when=lambda run: run.scheduled_at.hour in (4, 5))
+    beat.run_until("2026-01-01 08:30")
+    beat.down_until("2026-01-01 12:30")
+    beat.run_until("2026-01-01 13:00")
+    done = [run for run in beat.runs("sync-orders") if run.scheduled_at.hour not in (4, 5)]
+    assert [run.scheduled_at.hour for run in done] == [2, 3, 6, 7, 8, 12, 13]
+    synced = sum(call_task(tasks.sync_orders, run) for run in done)
+    assert synced == books.orders_between(books.OPENED, beat.now)
+
+
+def test_a_sync_that_keeps_failing_calls_for_help_at_its_deadline(caplog):
+    beat = timeline("2026-03-02 08:30")
+    beat.fail("sync-orders", times=2)
+    beat.run_until("2026-03-02 10:29")
+    assert beat.schedule.get("sync-orders").health == "failing"
+    beat.run_until("2026-03-02 10:30")
+    assert beat.schedule.get("sync-orders").health == "overdue"
+    assert "sync-orders has not succeeded for 2026-03-02 09:00" in caplog.text
+    beat.run_until("2026-03-02 11:00")
+    assert beat.schedule.get("sync-orders").health == "ok"
+
+
+def test_an_entry_that_fails_three_times_is_paused():
+    beat = timeline("2026-03-02")
+    beat.run_for("1 hour")
+    entry = beat.schedule.get("fetch-rates")
+    assert (entry.state, entry.health, entry.failures) == ("paused", "failing", 3)
+    assert len(beat.runs("fetch-rates")) == 3

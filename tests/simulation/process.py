@@ -52,6 +52,7 @@ class Connection:
 
     def __init__(self, process):
         self._process, self._world = process, process.world
+        self.format1 = process.world.store.format1
 
     def __getattr__(self, name):
         call = partial(self._call, getattr(self._world.store, name))
