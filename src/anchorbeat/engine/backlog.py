@@ -128,7 +128,7 @@ class Backlog:
             ticket = self._ticket(behind)
             if turn.rest:
                 heappush(self._resting, (uptime + turn.rest, ticket, behind))
-            elif turn.status is not Status.UP_TO_DATE:
+            elif turn.status not in (Status.UP_TO_DATE, Status.PAUSED):
                 heappush(self._ready, (behind.turns, 0, ticket, behind))
             elif turn.due is not None:
                 heappush(self._sleeping, (turn.due, ticket, behind))

@@ -165,11 +165,16 @@ class WorkingSet:
             if turn.has_moved or place != (progress.phase, progress.due):
                 self._changed.add(one)
             is_put_off = is_crowded and turn.status in (Status.BLOCKED, Status.RETRYING)
-            if is_put_off or turn.status in (Status.HELD, Status.PAUSED):
+            # No cursor would come back to an entry whose pause is about to end, so that one stays.
+            is_paused = turn.status is Status.PAUSED and not (
+                turn.due is not None and turn.due < self._paused.instant
+            )
+            if is_put_off or is_paused or turn.status is Status.HELD:
                 self.backlog.discard(name)
                 self._changed.add(one)
                 self._leaving.add(one)
-                self._look_again(turn.status, turn.due, is_put_off)
+            if is_put_off:  # A cursor has passed it, and must come to it again.
+                self._rewind_at = self._rewind_at or self._context.clock.uptime() + _PUT_OFF
 
     def stage(self) -> None:
         """Add the rows that have changed to the next checkpoint."""
@@ -246,13 +251,6 @@ class WorkingSet:
         self.backlog.discard(one.entry.name)
         self._changed.discard(one)
         self._leaving.discard(one)
-
-    def _look_again(self, status: Status, due: int | None, is_put_off: bool) -> None:
-        """See to it that a cursor will come to an entry that is let go behind it."""
-        if is_put_off:
-            self._rewind_at = self._rewind_at or self._context.clock.uptime() + _PUT_OFF
-        elif status is Status.PAUSED and due is not None and due < self._paused.instant:
-            self._paused.rewind()
 
 
 _PHASES: dict[Status, Phase] = {
