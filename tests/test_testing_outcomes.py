@@ -60,7 +60,10 @@ def test_the_last_success_reaches_back_over_failures():
     assert seen == [None, "09:00", "10:00", "10:00", "10:00", "13:00"]
     assert beat.schedule.get("job").health == "ok"
 
-    task = Celery(set_as_current=False).task(lambda: current_run(), name="ask", shared=False)
+    @Celery(set_as_current=False).task(shared=False)
+    def task():
+        return current_run()
+
     assert clock(call_task(task, beat.runs()[4]).last_success_at) == "10:00"
 
 

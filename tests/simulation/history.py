@@ -75,7 +75,8 @@ class _Calm:
             plan.check_complete(self._began - SKEW)
             world.runs[name].check_complete()
             self._check_history(plan)
-        self._pass(8 * DAY)
+        for _ in range(2):  # What is given up only now is remembered for a week too.
+            self._pass(8 * DAY)
         require(not self._leftovers(), "the store keeps finished runs", self._leftovers())
         world.broker.deliver_again(most=12)
         world.pass_time(SECOND)

@@ -33,7 +33,9 @@ class Operator(Clock):
         spec = apps.retimed(rng, spec) if rng.random() < 0.7 else spec
         self._note("edit", name, spec.first, spec.period, spec.schedule)
         plan.edited(spec, world.now, world.now)
-        self.schedule.add(name, app().signature("task", [next(world.numbers)]), apps.recurrence(spec))
+        self.schedule.add(
+            name, app().signature("task", [next(world.numbers)]), apps.recurrence(spec)
+        )
 
     def book(self):
         """Add a one-off, whose time may have passed, or save an earlier one again."""

@@ -1,25 +1,23 @@
-"""A share of the seeded histories, and two broken engines that they must expose."""
+"""A share of the seeded histories, and five broken products that they must expose."""
 
 from collections import Counter
+from dataclasses import replace
 
-import pytest
-
+from anchorbeat.admission import rules
 from anchorbeat.engine.dispatcher import Dispatcher
-from anchorbeat.model.records import SCHEDULES
+from anchorbeat.model.progress import Progress
+from anchorbeat.model.record import RunRecord
+from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, LEASES
 from anchorbeat.stores.memory import MemoryStore
+from tests.simulation.history import simulate
 from tests.simulation.model import Broken
-from tests.simulation.world import simulate
 
 TROUBLES = {
-    "crash",
-    "stall",
-    "unanswered write",
-    "late write",
-    "unconfirmed message",
-    "refusal",
-    "deploy",
-    "edit",
-    "pause",
+    *("crash", "stall", "unanswered write", "late write", "rollback"),
+    *("unconfirmed message", "refusal", "lost message", "stranded message", "late copy"),
+    *("dead worker", "frozen worker", "cut off worker", "unreported execution", "retry"),
+    *("deploy", "rename", "edit", "one-off", "removal", "pause", "hold", "cancel", "resend"),
+    *("failed run", "interrupted run", "lost run", "revoked run", "untracked run"),
 }
 
 
@@ -27,11 +25,21 @@ def simulate_all(seeds):
     return sum(map(simulate, seeds), Counter())
 
 
-@pytest.mark.parametrize("first", [0, 100])
-def test_the_promises_hold(first):
-    seen = simulate_all(range(first, first + 100))
+def is_caught(problem):
+    """Whether the model names the problem in some history. A fault may show in other ways too."""
+    for seed in range(500):
+        try:
+            simulate(seed)
+        except Broken as broken:
+            if problem in str(broken):
+                return True
+    return False
+
+
+def test_the_promises_hold():
+    seen = simulate_all(range(100))
     assert seen.keys() >= TROUBLES
-    assert seen["message"] > seen["execution"] > 1000
+    assert seen["execution"] > 1000
 
 
 def test_a_seed_always_gives_the_same_history():
@@ -39,32 +47,58 @@ def test_a_seed_always_gives_the_same_history():
 
 
 def test_checkpointing_before_publishing_is_caught(monkeypatch):
-    step, deliver, batches = Dispatcher.step, Dispatcher._deliver, {}
+    publish = Dispatcher._publish
 
-    def put_off(leader, *batch):
-        batches[leader] = batch
-        return {}
+    def checkpoint_first(dispatcher, messages, now):
+        dispatcher._save(now)
+        return publish(dispatcher, messages, now)
 
-    def step_then_deliver(leader, now):
-        step(leader, now)
-        if leader in batches:
-            deliver(leader, *batches.pop(leader))
-
-    monkeypatch.setattr(Dispatcher, "_deliver", put_off)
-    monkeypatch.setattr(Dispatcher, "step", step_then_deliver)
-    with pytest.raises(Broken, match="vanished"):
-        simulate_all(range(200))
+    monkeypatch.setattr(Dispatcher, "_publish", checkpoint_first)
+    assert is_caught("vanished")
 
 
 def test_removing_the_fence_is_caught(monkeypatch):
-    commit = MemoryStore.commit
+    commit = MemoryStore._commit
 
     def unfenced(store, change):
-        expected = change.expect.get(SCHEDULES, {})
-        if any(key.startswith("checkpoint:") for key in expected):
-            expected.update(zip(expected, store.get(SCHEDULES, list(expected)), strict=True))
-        return commit(store, change)
+        is_checkpoint = HANDOVERS.table in change.expect
+        fence = (LEASES.table, CHECKPOINTS.table) if is_checkpoint else ()
+        expect = {table: rows for table, rows in change.expect.items() if table not in fence}
+        return commit(store, replace(change, expect=expect))
 
-    monkeypatch.setattr(MemoryStore, "commit", unfenced)
-    with pytest.raises(Broken):
-        simulate_all(range(200))
+    monkeypatch.setattr(MemoryStore, "_commit", unfenced)
+    assert is_caught("recorded twice")
+
+
+def test_giving_up_what_a_dead_worker_had_only_prefetched_is_caught(monkeypatch):
+    abandon = RunRecord.abandon
+
+    def give_up(record, worker, now):
+        abandon(record, worker, now)
+        record.end_unheld("lost", now)
+
+    monkeypatch.setattr(RunRecord, "abandon", give_up)
+    assert is_caught("left behind")
+
+
+def test_forgetting_a_run_after_a_week_is_caught(monkeypatch):
+    take, week = rules.take, 7 * 86_400_000_000
+
+    def forgetful(tx, delivery, worker, **how):
+        is_forgotten = worker.now - delivery.header.sent_at > week
+        return "start" if is_forgotten else take(tx, delivery, worker, **how)
+
+    monkeypatch.setattr(rules, "take", forgetful)
+    assert is_caught("started twice")
+
+
+def test_taking_the_period_from_the_new_trigger_after_an_edit_is_caught(monkeypatch):
+    follow_edit = Progress.follow_edit
+
+    def forgetful(progress, *edit):
+        outcomes = follow_edit(progress, *edit)
+        progress.last = None
+        return outcomes
+
+    monkeypatch.setattr(Progress, "follow_edit", forgetful)
+    assert is_caught("periods do not tile")

@@ -20,7 +20,11 @@ _MOST_BEATS = _MOST_WORKERS = 3
 class World:
     def __init__(self, rng, *, is_traced=False):
         self.rng, self.now, self.seen = rng, apps.ORIGIN + rng.randint(1, 60) * SECOND, Counter()
-        self.numbers, self._is_traced, self.zones = count(), is_traced, zones_in_use(app_zone(app()))
+        self.numbers, self._is_traced, self.zones = (
+            count(),
+            is_traced,
+            zones_in_use(app_zone(app())),
+        )
         # The chance that something goes wrong at any one call.
         self.danger = rng.choice([0.002, 0.006, 0.02])
         self.has_skew, self.may_roll_back = rng.random() < 0.7, rng.random() < 0.2
@@ -30,7 +34,9 @@ class World:
         self.workers = [Worker(self), *[Stranger(self)] * (rng.random() < 0.15)]
         self.plans, self.runs, self._first_started = {}, {}, {}
         codes = apps.random_versions(rng, self.schedules)
-        self._versions = [(c, entries({n: apps.recurrence(s) for n, s in c.items()})) for c in codes]
+        self._versions = [
+            (c, entries({n: apps.recurrence(s) for n, s in c.items()})) for c in codes
+        ]
         self.version, self._stalls, self._snapshot = self._versions[0], 0, None
         self.operator = Operator(self, {n: e for _, v in self._versions for n, e in v.items()})
         self._odds = {

@@ -42,7 +42,7 @@ class SentRun:
 
     @property
     def key(self) -> str | None:
-        return self._message.key
+        return self._message.item_key
 
     @property
     def scheduled_at(self) -> datetime:

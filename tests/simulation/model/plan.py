@@ -96,12 +96,12 @@ class Plan:
         is_cancelled = any(planned <= at < tick_began for at in self.cancels)
         require(not is_cancelled, "stray run, cancelled", *what)
         require(not policy.is_vetoed(planned), "stray run, vetoed", *what)
-        if policy.catch_up == "none" and policy.keys == (None,) and not policy.vetoes:
+        if policy.catch_up == "none" and policy.is_one_step:
             is_late = tick_began - SKEW > planned + policy.jitter + policy.grace
             require(not is_late, "stray run, missed", *what)
 
     def checkpointed(self, planned, now):
-        if self.policy.keys == (None,) and planned > self.blurred_until:
+        if self.policy.is_one_step and planned > self.blurred_until:
             is_new = planned not in self.sent and not self.is_skipped(planned)
             require(is_new, "recorded twice", self.name, planned)
         self.sent.setdefault(planned, now)
@@ -116,7 +116,7 @@ class Plan:
             kept = [p for p in stretch if self._must_have(p) and not self.may_be_edited_away(p)]
             require(len(kept) <= runs <= len(stretch), "miscounted skip", *what)
             require(self._is_just(reason, first, last, now), f"unjust skip ({reason})", *what)
-            if self.policy.keys == (None,):
+            if self.policy.is_one_step:
                 is_new = not any(p in self.sent or self.is_skipped(p) for p in (first, last))
                 require(is_new, "recorded twice", *what)
         self._skipped.append((first, last))
@@ -173,7 +173,9 @@ class Plan:
         return self.policy.period is None or all(e.plans(planned) for e in governing)
 
     def may_be_edited_away(self, planned):
-        return any(e.until + _DOUBT >= planned and not e.plans(planned) for e in self.orders.editions)
+        return any(
+            e.until + _DOUBT >= planned and not e.plans(planned) for e in self.orders.editions
+        )
 
     def _is_just(self, reason, first, last, now):
         policy, now = self.policy, now + SKEW

@@ -39,6 +39,11 @@ class Spec:
     schedule: str = field(default="default", compare=False)
     renamed_from: str | None = field(default=None, compare=False)
 
+    @property
+    def is_one_step(self):
+        """Whether a run is sent and passed at once. With user code, that may take several ticks."""
+        return self.keys == (None,) and not self.vetoes
+
     def planned(self, after, until):
         if self.period is None:
             return [self.first] if after < self.first <= until else []
