@@ -13,11 +13,11 @@ _worker_pid: int | None = None
 @worker_init.connect
 def guard_worker(sender: Any, **_: Any) -> None:
     from anchorbeat.integration.start_up import CheckWorker
-    from anchorbeat.integration.worker.guard import install
+    from anchorbeat.integration.worker.guard import Guard
 
     global _worker_pid
     _worker_pid = os.getpid()
-    install(sender.app)
+    Guard(sender.app, sender.hostname).install(sender.app)
     sender.app.steps["worker"].add(CheckWorker)
 
 

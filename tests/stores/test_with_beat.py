@@ -3,6 +3,7 @@
 import time
 from itertools import pairwise
 
+from tests.integration.worker.rig import runs
 from tests.project import wait_for
 from tests.servers import Redis, SentinelSet
 from tests.stores.places import PASSWORD, django_database, migrate, point_django_at
@@ -40,10 +41,15 @@ def test_no_run_is_lost_in_a_sentinel_failover(project, redis_url):
         beat, worker = project.beat(), project.worker()
         project.wait_for_notes("tick", 2)
         servers.fail_over()
+        failed_over = time.time() * 1e6
         # What the replica had not received may run again, so only a loss is a fault.
         assert steps_until_now(project) <= {0, 0.25}
-        with servers.master.client() as master:
-            assert len(master.keys("*:cell:claim:*")) > 2
+        wait_for(
+            lambda: any(
+                run.state == "succeeded" and run.first > failed_over
+                for run in runs(project, "tick")
+            )
+        )
     assert "sentinel://" in beat.log
     assert "hunter2" not in beat.log + worker.log
 

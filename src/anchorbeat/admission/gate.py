@@ -12,6 +12,7 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.model.members import WORKER_SILENCE, QueueReport, WorkerHeartbeat
 from anchorbeat.repository import Cache, Repository, Transaction, upgrade
 from anchorbeat.repository.tables import (
+    HISTORY,
     LATEST,
     META,
     QUEUES,
@@ -78,6 +79,15 @@ class Gate:
         keys = [delivery.header.key for delivery in running]
         records = self._guarded(partial(self._repository.get_many, RUNS, keys))
         return [d for d in running if (found := records.get(d.header.key)) and found.is_cancelled]
+
+    def was_cancelled(self, delivery: Delivery) -> bool:
+        """Whether a message that may not start is no copy, but that of a cancelled run."""
+        key, repository = delivery.header.key, self._repository
+        if record := self._guarded(partial(repository.get, RUNS, key)):
+            return record.is_cancelled and not record.holder
+        history = self._guarded(partial(repository.get, HISTORY, key.name))
+        outcome = history and history.find(key.position, key.request)
+        return bool(outcome and outcome.state == "revoked")
 
     def leave(self) -> None:
         """Let whatever this worker still holds be taken back at once."""

@@ -18,6 +18,7 @@ from anchorbeat.errors import StoreUnavailable
 from anchorbeat.integration.declare import declared_entries
 from anchorbeat.integration.declare.mistakes import quiet_mistakes
 from anchorbeat.integration.declare.stored import load_entry
+from anchorbeat.integration.inspector import CeleryInspector
 from anchorbeat.integration.publish import CeleryPublisher
 from anchorbeat.integration.stores import open_repository
 from anchorbeat.model.alerts import logger
@@ -62,8 +63,13 @@ class Runtime:
     def __init__(self, app: Celery) -> None:
         settings, repository = Settings.of(app), open_repository(app)
         self._publisher = CeleryPublisher(app, settings.namespace)
+        self._spare_publisher = CeleryPublisher(app, settings.namespace, shares_process=True)
         with _loading():
             context = engine_context(app, repository, self._publisher)
+            # These last as long as the process, and a pass over a million entries takes seconds.
+            # Nothing is frozen later on: the garbage of that moment would stay for ever.
+            gc.freeze()
+        context.inspector, context.spare_publisher = CeleryInspector(app), self._spare_publisher
         for mistake in quiet_mistakes(app, context.declared.values()):
             logger.warning("%s", mistake, extra={"event": "mistake"})
         with suppress(StoreUnavailable):  # The loop reports an outage, and outlives it.
@@ -81,6 +87,7 @@ class Runtime:
             self._closed.set()
             self.replica.close()
             self._publisher.close()
+            self._spare_publisher.close()
 
     def _keep_leases(self) -> None:
         while not self._closed.wait(_KEEPER_SECONDS):
@@ -89,12 +96,11 @@ class Runtime:
 
 @contextmanager
 def _loading() -> Iterator[None]:
-    """Hide what is built from the cycle collector: a pass over a million entries takes seconds."""
+    """Pause the cycle collector, which would go over the new objects again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
-        gc.freeze()
     finally:
         if was_enabled:
             gc.enable()

@@ -21,6 +21,10 @@ class TaskCall(NamedTuple):
         return cls(task, task_id, args, kwargs)
 
 
+def takes_lock(task: Any) -> bool:
+    return _is_from("celery_singleton", task) or _is_from("celery_once", task)
+
+
 def is_lock_refusal(error: Exception) -> bool:
     """Whether `apply_async` raised this to say that the task is already queued or running."""
     return _is_from("celery_singleton", error) or _is_from("celery_once", error)

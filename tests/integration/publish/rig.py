@@ -12,6 +12,7 @@ from anchorbeat.triggers import every_rule
 from anchorbeat.triggers.instants import MINUTE
 
 PLANNED = 29_460_000 * MINUTE
+STORE = "the store's identity"
 EVERY_MINUTE = every_rule("1 minute").bind("", UTC)
 
 
@@ -42,8 +43,11 @@ class Rig:
         return Entry(name, EVERY_MINUTE, task, args, kwargs or {}, options, Policy(), canvas)
 
     def publish(self, *entries, run=0):
-        messages = [Published(entry, PLANNED + run * MINUTE) for entry in entries]
-        for message, result in zip(messages, self.publisher.publish(messages), strict=True):
+        planned = PLANNED + run * MINUTE
+        messages = [Published(entry, planned, planned) for entry in entries]
+        for message, result in zip(
+            messages, self.publisher.publish(messages, STORE, planned), strict=True
+        ):
             message.result = result
         return messages
 

@@ -10,12 +10,13 @@ from kombu import Queue
 from kombu.exceptions import OperationalError
 from redis import Redis
 
-from anchorbeat.integration.stores import open_store
-from anchorbeat.model.header import HEADER
+from anchorbeat.admission import Delivery, Ending, Gate
+from anchorbeat.integration.stores import open_repository
+from anchorbeat.model.clock import Clock
+from anchorbeat.model.header import HEADER, Header
 from anchorbeat.model.run import run_id
-from anchorbeat.repository.claims import claim
-from tests.engine.rig import repository_of
-from tests.integration.publish.rig import PLANNED, errors
+from anchorbeat.repository.tables import META, Meta
+from tests.integration.publish.rig import PLANNED, STORE, errors
 from tests.servers import Proxy
 
 each_package = pytest.mark.parametrize("base", [Singleton, QueueOnce])
@@ -42,11 +43,15 @@ def locks(redis_url):
 
 
 def execute(rig, message):
-    """Do what a worker does: claim the run, and call the hooks that free a lock."""
+    """Do what a worker does: record the run, and call the hooks that free a lock."""
     task, task_id = rig.app.tasks["work"], message.headers["id"]
-    store = open_store(rig.app)
-    assert claim(repository_of(store), task_id, message.headers[HEADER]["token"], 86_400)
-    store.close()
+    repository = open_repository(rig.app)
+    repository.transact(lambda tx: tx.put(META, "store", Meta(STORE)))
+    gate = Gate(repository, "worker", Clock())
+    delivery = Delivery(Header.read(message.headers[HEADER]), "work", task_id)
+    assert gate.exchange(wanted=[(delivery, True)]) == ["start"]
+    gate.exchange([(delivery, Ending("succeeded", PLANNED))])
+    repository.close()
     args, kwargs, _ = message.decode()
     task.on_success(None, task_id, args, kwargs)
     task.after_return("SUCCESS", None, task_id, args, kwargs, None)

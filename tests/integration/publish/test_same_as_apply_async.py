@@ -153,12 +153,18 @@ def test_the_header_and_the_id_name_the_run(rig, request, broker):
     rig.task()
     entry = rig.entry('the "naïve" 100%s', args=(Decimal("1.5"),))
     items = [None, None, Item('key "1"', (2,), {"flag": 3})]
-    rig.publisher.publish([OutgoingMessage(entry, PLANNED, item) for item in items])
+    rig.publisher.publish(
+        [OutgoingMessage(entry, PLANNED, PLANNED, item=item) for item in items], "store", PLANNED
+    )
 
     first, copy, item = rig.drain()
     run = Run.of(entry.name, entry.trigger, PLANNED)
     assert run_of(first.headers[HEADER]) == run_of(copy.headers[HEADER]) == run
     assert first.headers["id"] == copy.headers["id"] == run_id("rig", entry.name, PLANNED)
+    assert [each.headers[HEADER]["id"] for each in (first, item)] == [
+        first.headers["id"],
+        item.headers["id"],
+    ]
     assert run_of(item.headers[HEADER]).key == 'key "1"'
     assert item.headers["id"] != first.headers["id"]
     assert item.decode()[:2] == [[Decimal("1.5"), 2], {"flag": 3}]

@@ -19,10 +19,18 @@ from anchorbeat.errors import NoStore
 from anchorbeat.integration.publish.connection import BrokerConnection, Refused
 from anchorbeat.integration.publish.intercept import Sender
 from anchorbeat.integration.stores import open_repository
-from anchorbeat.integration.task_locks import TaskCall, release_leftover_lock, release_lock
+from anchorbeat.integration.task_locks import (
+    TaskCall,
+    release_leftover_lock,
+    release_lock,
+    takes_lock,
+)
 from anchorbeat.model.header import Fields, Header
 from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.run import run_id
 from anchorbeat.repository import Repository
+from anchorbeat.repository.runs import records_of
+from anchorbeat.repository.tables import HISTORY, RUNS
 
 
 class AlreadyReceived(Exception):
@@ -36,8 +44,8 @@ def overrides_apply_async(task: Any) -> bool:
 
 
 class Overrides:
-    def __init__(self, app: Celery) -> None:
-        self._app = app
+    def __init__(self, app: Celery, namespace: str) -> None:
+        self._app, self._namespace = app, namespace
         # A lock's server is often the broker, and so is away just when a send has failed.
         self._unreleased: list[TaskCall] = []
 
@@ -56,8 +64,8 @@ class Overrides:
             if not new:
                 raise AlreadyReceived
             self._release_pending()
-            for call in new:  # A sender may have died between taking the lock and publishing.
-                release_leftover_lock(call)
+            for call in new:
+                self._release_abandoned(outgoing, call)
             headers = {call.task_id: fields for call, fields in calls}
             apply(partial(self._confirmed, broker, outgoing, headers, publish))
         except AlreadyReceived:
@@ -109,6 +117,29 @@ class Overrides:
     def _was_received(self, fields: Fields) -> bool:
         ask = partial(rules.was_received, header=Header.read(fields))
         return self._repository is not None and self._repository.transact(ask)
+
+    def _release_abandoned(self, outgoing: OutgoingMessage, call: TaskCall) -> None:
+        """Free a lock that was taken for a message that no worker will ever finish."""
+        # A sender may have died between taking the lock and publishing.
+        release_leftover_lock(call)
+        if self._repository is None or not takes_lock(call.task):
+            return
+        name, record = outgoing.entry.name, self._repository.get(RUNS, outgoing.key)
+        if record and record.needs_resend:
+            release_lock(call)
+        elif history := self._repository.get(HISTORY, name):
+            last = max(history.sent, key=lambda outcome: outcome.at, default=None)
+            if last and last.is_finished:
+                last_id = run_id(self._namespace, name, last.position, outgoing.item_key)
+                earlier = call._replace(task_id=last.task_id or last_id)
+                # A lock that names no holder is freed only if it cannot be a later call's.
+                is_sure = last.state in ("lost", "interrupted") and not outgoing.item
+                is_sure = is_sure and not self._has_unsettled_run(name)
+                release_lock(earlier) if is_sure else release_leftover_lock(earlier)
+
+    def _has_unsettled_run(self, name: str) -> bool:
+        assert self._repository is not None
+        return any(records_of(self._repository, name, page=2))
 
     def _release(self, call: TaskCall) -> None:
         self._unreleased.append(call)

@@ -37,7 +37,7 @@ class CeleryPublisher:
         self._app, self._namespace = app, namespace
         self._calls = None if shares_process else PreparedCalls(app)
         self._envelopes: Envelopes = {}
-        self._overrides = Overrides(app)
+        self._overrides = Overrides(app, namespace)
         self._broker: BrokerConnection | None = None
         self._used_at = 0.0
 

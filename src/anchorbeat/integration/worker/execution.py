@@ -1,5 +1,6 @@
 """What happens around a scheduled task's body, in whichever process or thread runs it."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from contextlib import suppress
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from typing import Any
 from uuid import uuid4
 
@@ -24,8 +26,8 @@ from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
 # The field, added to the header by the main process, that holds a slot and a delivery's id.
 SLOT = "slot"
-# After this long without an answer, a task makes room for others and goes back to the broker.
-_PATIENCE_SECONDS = 3.0
+# After this long without an answer, the main process may be dead, so the task goes to the broker.
+_PATIENCE_SECONDS = 60
 _clock = Clock()
 
 
@@ -33,7 +35,8 @@ _clock = Clock()
 class _Execution:
     request: Any
     fields: Fields
-    slot: int | None = None
+    # The slot and the delivery's id.
+    place: tuple[int, str] | None = None
     started_at: int | None = None
     had_chain: bool = False
     # Whether it has sent a retry or a replacement of itself, and a later step of its canvas.
@@ -54,73 +57,88 @@ def current_run() -> Run | None:
     return header.run_of(fields) if fields else None
 
 
-class Hooks:
-    def __init__(self, mailboxes: Mailboxes) -> None:
-        self._mailboxes = mailboxes
-        self._watches_publishing = False
-        signals.task_postrun.connect(self._after, weak=False)
+def is_executing(task_id: str) -> bool:
+    """Whether the caller is within the scheduled task that has this id."""
+    execution = _current.get()
+    return execution is not None and execution.request.id == task_id
 
-    def add_to(self, task: Any) -> None:
-        # Celery calls the instance's `before_start`, but only if its class has one of its own.
-        before_start: Callable[..., Any] = getattr(task.before_start, "ungated", task.before_start)
 
-        def gated(task_id: str, args: Any, kwargs: Any) -> Any:
-            self._before(task)
-            return before_start(task_id, args, kwargs)
+def add_hooks(task: Any, mailboxes: Mailboxes) -> None:
+    is_hooked = "anchorbeat_mailboxes" in vars(task)  # By an earlier worker in this process.
+    task.anchorbeat_mailboxes = mailboxes
+    if is_hooked:
+        return
+    before_start: Callable[..., Any] = task.before_start
 
-        gated.ungated = before_start  # type: ignore[attr-defined]
-        type(task).before_start, task.before_start = type(task).before_start, gated
-        _follow_replacements(task)
+    def gated(task_id: str, args: Any, kwargs: Any) -> Any:
+        _before(task)
+        return before_start(task_id, args, kwargs)
 
-    def _before(self, task: Any) -> None:
-        request = task.request
-        if (fields := _fields(request)) is None:
-            return
-        if not self._watches_publishing:  # Not before now: a receiver would slow an embedded beat.
-            self._watches_publishing = True
-            signals.before_task_publish.connect(_on_publish, dispatch_uid=__name__)
-        execution = _Execution(request, fields, had_chain=bool(request.chain))
-        execution.token = _current.set(execution)
-        if place := fields.pop(SLOT, None):
-            self._await_permission(task, execution, *place)
-        execution.started_at = _clock.now()
+    # Celery calls the instance's `before_start`, but only if its class has one of its own.
+    type(task).before_start, task.before_start = type(task).before_start, gated
+    _follow_replacements(task)
+    signals.task_postrun.connect(_after)
 
-    def _await_permission(self, task: Any, execution: _Execution, slot: int, delivery: str) -> None:
-        """Return once the store has the run as started, so that nobody will send it again."""
-        mailboxes, began, rest = self._mailboxes, time.monotonic(), 0.0
-        # The arrival is written first: the main process takes a permission back, then reads that.
-        mailboxes.write(slot, ARRIVAL, _clock.now())
-        execution.slot = slot
-        while True:
-            owner, answer, last_success = mailboxes.read(slot, ANSWER) or (delivery, None, None)
-            if owner != delivery:
-                execution.slot = None
-            if owner != delivery or answer == "drop":
-                raise Ignore
-            if answer == "start":
-                moment = last_success and to_datetime(last_success).isoformat()
-                execution.fields["last_success_at"] = moment
-                return
-            is_late = answer == "give back" or time.monotonic() - began > _PATIENCE_SECONDS
-            if is_late and _give_back(task):
-                raise Ignore
-            if not rest:
-                mailboxes.doorbell.ring()
-            rest = 1.0 if is_late else min(rest * 1.5 + 0.0002, 0.02)
-            time.sleep(rest)
 
-    def _after(self, task: Any, state: str | None, retval: Any, **_: Any) -> None:
-        execution, request = _current.get(), task.request
-        if execution is None or execution.request is not request:
-            # Celery may have failed before it came to `before_start`.
-            if place := (_fields(request) or {}).pop(SLOT, None):
-                error = describe_error(sys.exception() or RuntimeError("it could not be started"))
-                self._mailboxes.write(place[0], ENDING, Ending("failed", _clock.now(), error))
-            return
+def _before(task: Any) -> None:
+    request = task.request
+    if (fields := _fields(request)) is None:
+        return
+    _watch_publishing()
+    execution = _Execution(request, fields, fields.pop(SLOT, None), had_chain=bool(request.chain))
+    execution.token = _current.set(execution)
+    if execution.place:
+        last_success = _await_permission(task, *execution.place)
+        fields["last_success_at"] = last_success and to_datetime(last_success).isoformat()
+    execution.started_at = _clock.now()
+
+
+@cache
+def _watch_publishing() -> None:
+    """Not before the first scheduled task: a receiver would slow down an embedded beat."""
+    signals.before_task_publish.connect(_on_publish)
+
+
+def _await_permission(task: Any, slot: int, delivery: str) -> int | None:
+    """Return the last success once the store has the run as started, or else raise Ignore."""
+    mailboxes, began, rest = task.anchorbeat_mailboxes, time.monotonic(), 0.0
+    # The arrival is written first: the main process takes a permission back, then reads that.
+    _report(task, (slot, delivery), ARRIVAL, (_clock.now(), os.getpid()))
+    while True:
+        owner, answer, last_success = mailboxes.read(slot, ANSWER) or (delivery, None, None)
+        if owner != delivery or answer == "drop":
+            raise Ignore
+        if answer == "start":
+            return int(last_success) if last_success else None
+        is_late = answer == "give back" or time.monotonic() - began > _PATIENCE_SECONDS
+        if is_late and _give_back(task):
+            raise Ignore
+        if not rest:
+            mailboxes.doorbell.ring()
+        rest = 1.0 if is_late else min(rest * 1.5 + 0.0002, 0.02)
+        time.sleep(rest)
+
+
+def _after(task: Any, state: str | None = None, retval: Any = None, **_: Any) -> None:
+    execution, request = _current.get(), task.request
+    if execution is not None and execution.request is request:
         assert execution.token is not None
         _current.reset(execution.token)
-        if execution.slot is not None:
-            self._mailboxes.write(execution.slot, ENDING, _ending(task, execution, state, retval))
+        if execution.place:
+            _report(task, execution.place, ENDING, _ending(task, execution, state, retval))
+    elif place := (_fields(request) or {}).pop(SLOT, None):
+        # Celery has failed before it came to `before_start`.
+        cause = retval if isinstance(retval, BaseException) else sys.exception()
+        error = describe_error(cause) if cause else "It could not be started"
+        _report(task, place, ENDING, Ending("failed", _clock.now(), error))
+
+
+def _report(task: Any, place: tuple[int, str], what: int, value: Any) -> None:
+    """Write to the delivery's slot, unless that has since gone to another."""
+    (slot, delivery), mailboxes = place, task.anchorbeat_mailboxes
+    answer = mailboxes.read(slot, ANSWER)
+    if answer is None or answer[0] == delivery:
+        mailboxes.write(slot, what, value)
 
 
 def _ending(task: Any, execution: _Execution, state: str | None, result: Any) -> Ending:
@@ -142,7 +160,8 @@ def _ending(task: Any, execution: _Execution, state: str | None, result: Any) ->
     cause = result if state else sys.exception()
     cause = getattr(cause, "exc", None) or cause
     error = describe_error(cause) if isinstance(cause, BaseException) else ""
-    has_failed = state is not None or isinstance(cause, Exception)
+    # The green pools enforce a time limit with an exception of their own.
+    has_failed = state or isinstance(cause, Exception) or type(cause).__name__ == "Timeout"
     return ending._replace(state="failed" if has_failed else "interrupted", error=error)
 
 

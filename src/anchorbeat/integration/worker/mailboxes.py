@@ -6,19 +6,19 @@ delivery has a slot of three values, and each value has one writer.
 
 import json
 import mmap
-import os
 import select
+import socket
 import struct
 from contextlib import suppress
 from typing import Any
 from zlib import crc32
 
-# Written by the main process: whether the task may start. By the task: when it came to start,
-# and how it ended.
-ANSWER, ARRIVAL, ENDING = 0, 96, 128
+# Written by the main process: whether the task may start. By the task: when and in which process
+# it came to start, and how it ended.
+ANSWER, ARRIVAL, ENDING = 0, 96, 160
 _SLOT_BYTES = 2048
 # Memory is only taken for slots that are used. Messages with an ETA may need this many.
-_SLOTS = 200_000
+_SLOTS = 65_536
 # A length and a checksum, so that a value that is half written reads as absent.
 _PREFIX = struct.Struct("<HI")
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -28,22 +28,21 @@ class Doorbell:
     """Wakes a loop from any thread, or from a process that was forked later."""
 
     def __init__(self) -> None:
-        self.descriptor, self._write_end = os.pipe()
-        for end in (self.descriptor, self._write_end):
-            os.set_blocking(end, False)
+        self._reader, self._writer = socket.socketpair()
+        self.descriptor = self._reader.fileno()
+        for end in (self._reader, self._writer):
+            end.setblocking(False)
 
     def ring(self) -> None:
         with suppress(BlockingIOError):  # It has been rung often enough.
-            os.write(self._write_end, b"!")
+            self._writer.send(b"!")
 
     def clear(self) -> None:
         with suppress(BlockingIOError):
-            os.read(self.descriptor, 65536)
+            self._reader.recv(65536)
 
     def wait(self, seconds: float) -> None:
-        poller = select.poll()
-        poller.register(self.descriptor, select.POLLIN)
-        if poller.poll(seconds * 1000):
+        if select.select([self.descriptor], [], [], seconds)[0]:
             self.clear()
 
 
@@ -54,15 +53,15 @@ class Mailboxes:
         self._used = 0
         self.doorbell = Doorbell()
 
-    @property
-    def is_full(self) -> bool:
-        return self._used == _SLOTS and not self._free
-
-    def take(self) -> int:
+    def take(self) -> int | None:
+        """Return an empty slot, or None if all are in use."""
         if not self._free:
+            if self._used == _SLOTS:
+                return None
             self._free.append(self._used)
             self._used += 1
         slot = self._free.pop()
+        self.write(slot, ANSWER, (None, None, None))  # From here on it is not its last owner's.
         for place in (ARRIVAL, ENDING):
             _PREFIX.pack_into(self._memory, slot * _SLOT_BYTES + place, 0, 0)
         return slot

@@ -4,19 +4,25 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from celery.worker import state as worker_state
+
 from anchorbeat import signals
 from anchorbeat.admission import Delivery
+from anchorbeat.integration.task_locks import TaskCall, release_lock
+from anchorbeat.integration.worker.execution import SLOT
 from anchorbeat.model import header
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.header import HEADER, Header
+from anchorbeat.model.message import describe_error
 
 # The header's field in which a worker that cannot use the store leaves its name.
-GIVEN_BACK_BY = "given_back_by"
+_GIVEN_BACK_BY = "given_back_by"
 _PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode", "expiration")
+_WHY_SKIPPED = "Skipped: the previous run had not finished"
 
 
 class Received:
-    """Its methods are for the consumer's own thread."""
+    """The methods that touch the broker are for the consumer's own thread."""
 
     def __init__(
         self,
@@ -30,6 +36,8 @@ class Received:
         self._arguments, self._handle = handler_arguments, handle
         self._connection = consumer.connection
         self.fields = message.headers[HEADER]
+        self.fields.pop(SLOT, None)  # Left by a worker that had the message before.
+        self.given_back_by = self.fields.pop(_GIVEN_BACK_BY, None)
         # Protocol 1 has in its body what protocol 2 has in its headers.
         request = handler_arguments[0] or message.headers
         self.has_eta = bool(request.get("eta"))
@@ -49,12 +57,16 @@ class Received:
 
     @property
     def is_stale(self) -> bool:
-        """Whether its connection has gone, so that the broker will deliver it again."""
-        return self.consumer.connection is not self._connection
+        """Whether its connection has gone or is about to, so that the broker delivers it again."""
+        # Celery keeps the exit code there, which may be 0.
+        is_stopping = worker_state.should_stop is not None and worker_state.should_stop is not False
+        return is_stopping or self.consumer.connection is not self._connection
 
-    def hand_over(self) -> None:
+    def hand_over(self, slot: list[Any] | None = None) -> None:
         """Let Celery go on with it, as with any other message."""
         headers = self._message.headers
+        if slot:
+            self.fields[SLOT] = slot
         if "kwargsrepr" in headers:
             headers["kwargsrepr"] = header.labelled(headers["kwargsrepr"], self.fields)
         try:
@@ -73,9 +85,11 @@ class Received:
         A reject would put it in front of other tasks, and a quorum queue drops a message that is
         rejected twenty times.
         """
+        if self.is_stale:
+            return
         message = self._message
         if is_cut_off:
-            self.fields[GIVEN_BACK_BY] = self.consumer.hostname
+            self.fields[_GIVEN_BACK_BY] = self.consumer.hostname
         properties = {name: message.properties.get(name) for name in _PROPERTIES}
         properties["expiration"] = properties["expiration"] and int(properties["expiration"]) / 1000
         try:
@@ -95,18 +109,26 @@ class Received:
         else:
             self.drop()
 
-    def skip(self) -> None:
-        """Drop the run, leaving it in a final state wherever someone may be waiting on it."""
-        self.drop()
-        task_id, why = self.delivery.task_id, "Skipped: the previous run had not finished"
+    def free_lock(self) -> None:
+        try:
+            body = self._message.decode()
+            release_lock(TaskCall.from_body(self.task, self.delivery.task_id, body))
+        except Exception as error:
+            logger.warning("Could not free the task's lock for %s: %s", self, describe_error(error))
+
+    def store_skip(self) -> None:
+        """Give the run a final state in the result backend, where someone may be waiting on it."""
         with suppress(Exception):  # The skip is on record; the backend's outage is Celery's news.
             if not self.task.ignore_result:
-                self.task.backend.mark_as_revoked(task_id, why)
+                self.task.backend.mark_as_revoked(self.delivery.task_id, _WHY_SKIPPED)
+
+    def skip(self) -> None:
+        """Drop the run, and tell monitors why."""
+        self.drop()
         events = self.consumer.event_dispatcher
         if events and events.enabled:
             kwargs = header.labelled(self._message.headers.get("kwargsrepr"), self.fields)
-            events.send(
-                "task-skipped", uuid=task_id, name=self.task.name, kwargs=kwargs, result=why
-            )
+            facts = {"uuid": self.delivery.task_id, "name": self.task.name, "kwargs": kwargs}
+            events.send("task-skipped", **facts, result=_WHY_SKIPPED)
         run = header.run_of(self.fields)
         signals.run_skipped.send(run.name, run=run, reason="overlap", detail="", count=1)

@@ -1,5 +1,6 @@
 """What a worker's main process knows of one delivery, from its receipt to its ending."""
 
+import os
 import weakref
 from dataclasses import dataclass, field
 from threading import Event
@@ -42,7 +43,9 @@ class Ticket:
     slot: int | None = None
     answer: Answer | None = None
     answered_at: int = 0
+    # When the task came to start, by the clock, and in which process.
     arrived_at: int | None = None
+    _pid: int = field(default=0, init=False)
     request: "weakref.ref[Any] | None" = None
     # What a signal in the main process says of its end, should the task itself not.
     signalled: Ending | None = None
@@ -50,11 +53,30 @@ class Ticket:
     is_being_stopped: bool = False
     _doubted_at: int | None = field(default=None, init=False)
 
+    @property
+    def is_waiting_to_start(self) -> bool:
+        return bool(self.arrived_at) and self.answer in (None, "give back")
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether Celery has discarded or terminated the task."""
+        by_celery = self.signalled and self.ending and self.signalled.state == self.ending.state
+        return bool(by_celery and self.ending and self.ending.state in ("revoked", "expired"))
+
+    def has_unused_permission(self, given_before: int) -> bool:
+        is_unused = self.answer == "start" and not (self.arrived_at or self.is_ungated)
+        return is_unused and self.answered_at < given_before
+
+    def has_slot(self, mailboxes: Mailboxes) -> bool:
+        """Take a slot if need be, and return whether there was one."""
+        if self.slot is None:
+            self.slot = mailboxes.take()
+        return self.slot is not None
+
     def tell(
         self, mailboxes: Mailboxes, answer: Answer | None, now: int, last_success: int | None = None
     ) -> None:
-        if self.slot is None:
-            self.slot = mailboxes.take()
+        assert self.slot is not None
         self.answer, self.answered_at = answer, now
         mailboxes.write(self.slot, ANSWER, (self.delivery.id, answer, last_success))
 
@@ -62,17 +84,25 @@ class Ticket:
         """Find out whether the task has come to start, or has ended."""
         assert self.slot is not None
         is_gone = self._is_gone()  # First: a task writes its ending before Celery lets go of it.
-        self.arrived_at = self.arrived_at or mailboxes.read(self.slot, ARRIVAL)
+        if not self.arrived_at and (arrival := mailboxes.read(self.slot, ARRIVAL)):
+            self.arrived_at, self._pid = arrival
         written = mailboxes.read(self.slot, ENDING)
         ending = Ending(*written) if written else None
         if ending and ending.state != "interrupted":
             self.ending = ending
         elif self.signalled and (ending or is_gone):
-            self.ending = self.signalled._replace(started_at=self.arrived_at)
+            # A task that has been told to stop may take its time, or never do so.
+            if ending or not (self.arrived_at and _is_alive(self._pid)):
+                self.ending = self.signalled._replace(started_at=self.arrived_at)
         elif ending or is_gone:
             self._doubted_at = self._doubted_at or uptime
             if uptime - self._doubted_at >= _SIGNAL_DELAY:
                 self.ending = ending or self._unexplained_ending(now)
+
+    def last_word(self, now: int) -> Ending:
+        """Return its ending as the worker exits."""
+        signalled = self.signalled and self.signalled._replace(started_at=self.arrived_at)
+        return self.ending or signalled or self._unexplained_ending(now)
 
     def _is_gone(self) -> bool:
         request = self.request() if self.request else None
@@ -87,3 +117,12 @@ class Ticket:
             return Ending("interrupted", now, "Its process ended", self.arrived_at)
         # Celery drops the requests that it has not started when it loses its connection.
         return Ending("queued", now)
+
+
+def _is_alive(pid: int) -> bool:
+    if pid != os.getpid():
+        try:
+            os.kill(pid, 0)
+        except OSError:
+            return False
+    return True

@@ -1,28 +1,30 @@
 """The thread that makes all of a worker's calls to the store, so that nothing else waits for one.
 
 A run is recorded as started before its task begins, so that it is never sent again by mistake.
-Usually the task asks when the pool gets to it. A worker that is racing through short tasks gives
-the permission along with the message instead, and takes it back if it is not used at once.
+Usually the task asks when the pool gets to it. A worker that is racing through short tasks, or has
+a slow store, gives the permission along with the message, and takes it back if it is not used.
 """
 
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from threading import Event, Thread
-from typing import Any, Literal
+from typing import Literal
 
-from anchorbeat.admission import Delivery, Ending, Gate, Verdict
+from anchorbeat.admission import Ending, Verdict
 from anchorbeat.errors import AnchorbeatError
+from anchorbeat.integration.task_locks import takes_lock
 from anchorbeat.integration.worker.mailboxes import Mailboxes
+from anchorbeat.integration.worker.store_link import StoreLink
 from anchorbeat.integration.worker.ticket import Answer, Ticket
+from anchorbeat.integration.worker.timings import Timings
 from anchorbeat.model.alerts import Alerts, logger
 from anchorbeat.model.clock import Clock
-from anchorbeat.model.members import WORKER_HEARTBEAT
-from anchorbeat.triggers.instants import MINUTE, SECOND
+from anchorbeat.triggers.instants import SECOND
 
 # What the consumer is to do with a ticket.
 Action = Verdict | Literal["set aside", "give back", "cut off", "terminate"]
+Actions = list[tuple[Ticket, Action]]
 
 _ANSWERS: dict[Verdict, Answer] = {
     "start": "start",
@@ -31,56 +33,36 @@ _ANSWERS: dict[Verdict, Answer] = {
     "copy": "drop",
     "overlap": "drop",
 }
-# While the store is away. Beyond these, scheduled messages fill the worker's prefetch.
-_MOST_SET_ASIDE = 100
+# While the store is stalled. Beyond these, scheduled messages fill the worker's prefetch.
+_MOST_SET_ASIDE = 500
 # A worker that has started this many scheduled tasks within a second is racing.
 _RACING = 50
-
-
-@dataclass(frozen=True)
-class Timings:
-    heartbeat: int = WORKER_HEARTBEAT
-    # How often to look for endings, and to ask again about a message that has to wait.
-    poll: int = SECOND // 20
-    ask_again: int = SECOND // 4
-    look_for_cancels: int = SECOND
-    # How long a permission that came with the message lasts.
-    permission: int = SECOND // 4
-    # How long a racing worker gathers messages for one round trip.
-    gather: int = SECOND // 500
-    # How long messages are kept while the store is away, and while they wait for another run.
-    # Brokers take back one that stays unacknowledged for long.
-    cut_off: int = 3 * SECOND
-    longest_wait: int = 10 * MINUTE
+_CLOSING_SECONDS = 10
 
 
 class Tracker:
     def __init__(
         self,
-        gate: Gate,
+        store: StoreLink,
         mailboxes: Mailboxes,
-        act: Callable[[list[tuple[Ticket, Action]]], None],
-        queues: Callable[[], list[str]],
+        act: Callable[[Actions], None],
         timings: Timings,
         clock: Clock,
     ) -> None:
-        self._gate, self._mailboxes, self._act, self._queues = gate, mailboxes, act, queues
+        self.store, self._mailboxes, self._act = store, mailboxes, act
         self._timings, self._clock = timings, clock
         self._arriving: deque[Ticket] = deque()
         self._tickets: list[Ticket] = []
         self._starts: deque[int] = deque([-SECOND] * _RACING, _RACING)
         self._alerts = Alerts()
-        self._heartbeat_at = self._cancels_at = 0
-        # Name of another worker -> when it last gave a message back for want of the store.
-        self.cut_off: dict[str, int] = {}
-        # Whether a verdict is worth a short wait: the last call to the store was answered.
-        self.is_answering = True
+        self._cancels_at = 0
         self._is_closing = Event()
         self._thread = Thread(target=self._run, name="anchorbeat-tracker", daemon=True)
 
     def start(self) -> None:
         if self._thread.ident is None:
             self._thread.start()
+            Thread(target=self._watch_store, name="anchorbeat-watchdog", daemon=True).start()
 
     def add(self, ticket: Ticket) -> None:
         self._arriving.append(ticket)
@@ -92,46 +74,54 @@ class Tracker:
         if self._thread.is_alive():
             self._is_closing.set()
             self._mailboxes.doorbell.ring()
-            self._thread.join(10)
+            self._thread.join(_CLOSING_SECONDS)
 
     def _run(self) -> None:
+        timings = self._timings
         while not self._is_closing.is_set():
             try:
-                wait = self.step()
+                with self.store.lock:
+                    self._do_round()
             except Exception:
                 logger.exception("Unexpected error while following scheduled tasks.")
-                wait = SECOND
-            if not self._arriving or not self.is_answering:
-                self._mailboxes.doorbell.wait(wait / SECOND)
+                self._is_closing.wait(1)
+            if self.store.has_failed:
+                rest = timings.ask_again if self._tickets else timings.heartbeat
+                self._is_closing.wait(rest / SECOND)
+            elif not self._arriving:
+                rest = timings.poll if self._tickets else timings.heartbeat
+                self._mailboxes.doorbell.wait(rest / SECOND)
             if self._is_racing() and not any(ticket.decided for ticket in self._arriving.copy()):
-                self._is_closing.wait(self._timings.gather / SECOND)
-        with suppress(AnchorbeatError):
+                self._is_closing.wait(timings.gather / SECOND)
+        with suppress(AnchorbeatError), self.store.lock:
             self._leave()
 
-    def step(self) -> int:
-        """Do one round of work, and return the time until the next."""
-        while self._arriving:
-            self._tickets.append(self._arriving.popleft())
-        self._observe()
-        uptime = self._clock.uptime()
+    def _watch_store(self) -> None:
+        """This needs a thread of its own, since a call to a store that hangs takes seconds."""
+        timings, store = self._timings, self.store
+        rest = timings.slow
+        while not self._is_closing.wait(rest / SECOND):
+            with store.lock:
+                if store.is_stalled:
+                    self._make_room()
+                rest = timings.poll if store.is_stalled and self._tickets else timings.slow
+
+    def _do_round(self) -> None:
         try:
-            if not self.is_answering or uptime >= self._heartbeat_at:
-                self._beat(uptime)
-            self._exchange(uptime)
-            if uptime >= self._cancels_at:
-                self._look_for_cancels(uptime)
+            self.store.heartbeat_if_due()
+            self._observe()
+            self._exchange()
+            self._look_for_cancels()
         except AnchorbeatError as error:
-            self.is_answering = False
             if self._tickets:  # A worker that gets no scheduled task is never troubled.
                 message = f"Giving scheduled tasks back until the store can be used. {error}"
                 self._alerts.report("the store", message)
-            self._make_room()
-            return self._timings.ask_again if self._tickets else self._timings.heartbeat
-        self.is_answering = True
-        self._alerts.clear("the store")
-        return self._timings.poll if self._tickets else self._timings.heartbeat
+        else:
+            self._alerts.clear("the store")
 
     def _observe(self) -> None:
+        while self._arriving:
+            self._tickets.append(self._arriving.popleft())
         uptime, now = self._clock.uptime(), self._clock.now()
         for ticket in self._tickets:
             if ticket.stage == "handed" and ticket.ending is None:
@@ -141,51 +131,56 @@ class Tracker:
                     self._starts.append(uptime)
             elif ticket.stage == "new" and ticket.received.is_stale:
                 ticket.ending = Ending("queued", now)
+        self._forget([each for each in self._tickets if each.ending and not each.is_on_record])
 
-    def _exchange(self, uptime: int) -> None:
-        ended = [ticket for ticket in self._tickets if ticket.ending]
-        is_racing = self._is_racing()
-        wanted = [
-            (ticket, starts)
-            for ticket in self._tickets
-            if not ticket.ending and (starts := self._wish(ticket, uptime, is_racing)) is not None
-        ]
-        if not (ended or wanted):
-            return
-        wanted.sort(key=lambda pair: pair[0].delivery.header.key.position)
+    def _exchange(self) -> None:
+        """Tell the store of endings and wishes, and follow its verdicts."""
+        endings = [(t.delivery, t.ending) for t in self._tickets if t.ending and t.is_on_record]
+        wanted = self._wishes()
         for ticket, starts in wanted:
             ticket.is_on_record = True
             ticket.is_recorded_running |= starts
-        endings: list[tuple[Delivery, Any]] = [
-            (t.delivery, t.ending) for t in ended if t.is_on_record
-        ]
-        verdicts = self._gate.exchange(endings, [(t.delivery, starts) for t, starts in wanted])
+        if not (endings or wanted):
+            return
+        with self.store.calling() as gate:
+            verdicts = gate.exchange(endings, [(t.delivery, starts) for t, starts in wanted])
+            answered = [
+                (ticket, starts, verdict, gate.last_success(ticket.delivery))
+                for (ticket, starts), verdict in zip(wanted, verdicts, strict=True)
+            ]
+        reported = {delivery for delivery, _ in endings}
+        ended = [ticket for ticket in self._tickets if ticket.delivery in reported]
         self._forget(ended)
-        pairs = zip(wanted, verdicts, strict=True)
-        actions = [(t, self._follow(t, starts, verdict)) for (t, starts), verdict in pairs]
+        actions = [(each[0], self._follow(*each)) for each in answered]
         self._act([(ticket, action) for ticket, action in actions if action])
+        self._clear_up(ended, [(ticket, verdict) for ticket, _, verdict, _ in answered])
 
-    def _wish(self, ticket: Ticket, uptime: int, is_racing: bool) -> bool | None:
-        """Return whether to record a delivery as running or as prefetched, or None for no change."""
-        if ticket.stage == "new":
-            if uptime < ticket.ask_at or self._mailboxes.is_full:
-                return None
-            return ticket.is_ungated or (is_racing and not ticket.received.has_eta)
-        if ticket.stage != "handed" or ticket.is_ungated:
-            return None
-        if ticket.answer is None:
-            return True if ticket.arrived_at else False if ticket.is_recorded_running else None
-        is_unused = ticket.answer == "start" and not ticket.arrived_at
-        if is_unused and uptime - ticket.answered_at > self._timings.permission:
-            # The record changes in a later round, once it is sure that the task has not begun.
-            ticket.tell(self._mailboxes, None, uptime)
-        return None
+    def _wishes(self) -> list[tuple[Ticket, bool]]:
+        """Return the deliveries to record, oldest run first: as running, or else as prefetched."""
+        uptime, wanted = self._clock.uptime(), []
+        is_ahead = self._is_racing() or self.store.was_slow
+        for ticket in self._tickets:
+            if ticket.ending:
+                continue
+            if ticket.stage == "new":
+                if uptime >= ticket.ask_at and ticket.has_slot(self._mailboxes):
+                    starts = ticket.is_ungated or (is_ahead and not ticket.received.has_eta)
+                    wanted.append((ticket, starts))
+            elif ticket.is_waiting_to_start:
+                wanted.append((ticket, True))
+            elif ticket.answer is None and ticket.is_recorded_running:
+                wanted.append((ticket, False))
+            elif ticket.has_unused_permission(uptime - self._timings.permission):
+                # The record changes in a later round, once it is sure that the task has not begun.
+                ticket.tell(self._mailboxes, None, uptime)
+        return sorted(wanted, key=lambda pair: pair[0].delivery.header.key.position)
 
-    def _follow(self, ticket: Ticket, starts: bool, verdict: Verdict) -> Action | None:
+    def _follow(
+        self, ticket: Ticket, starts: bool, verdict: Verdict, last_success: int | None
+    ) -> Action | None:
         uptime = self._clock.uptime()
         ticket.is_recorded_running = starts and verdict == "start"
-        if verdict == "untracked":
-            ticket.is_ungated = True
+        ticket.is_ungated |= verdict == "untracked"
         if ticket.stage == "new" and verdict == "wait":
             ticket.ask_at = uptime + self._timings.ask_again
             if uptime - ticket.received_at < self._timings.longest_wait:
@@ -193,20 +188,39 @@ class Tracker:
             ticket.stage = "decided"
             return "give back"
         answer = _ANSWERS[verdict] if starts or verdict not in ("start", "wait") else None
-        ticket.tell(self._mailboxes, answer, uptime, self._gate.last_success(ticket.delivery))
-        if ticket.stage == "handed":
+        ticket.tell(self._mailboxes, answer, uptime, last_success)
+        if ticket.stage != "new":
             return None
         ticket.stage = "decided"
         return verdict
 
+    def _clear_up(self, ended: list[Ticket], judged: list[tuple[Ticket, Verdict]]) -> None:
+        """Do for runs that will not finish what their tasks would have done at their end."""
+        skipped = [t.received for t, verdict in judged if verdict == "overlap"]
+        stopped = [t.received for t in ended if t.was_stopped and takes_lock(t.received.task)]
+        copies = [t.received for t, v in judged if v == "copy" and takes_lock(t.received.task)]
+        if skipped or stopped or copies:
+            # The result backend and the locks are often on the store's server.
+            with self.store.calling() as gate:
+                for received in skipped:
+                    received.store_skip()
+                for received in skipped + stopped:
+                    received.free_lock()
+                for received in copies:
+                    if gate.was_cancelled(received.delivery):
+                        received.free_lock()
+
     def _make_room(self) -> None:
-        """Let other tasks past while the store is away, and let other workers have these."""
-        uptime = self._clock.uptime()
-        self._forget([each for each in self._tickets if each.ending and not each.is_on_record])
-        actions: list[tuple[Ticket, Action]] = []
-        waiting = [each for each in self._tickets if each.stage == "new" and not each.ending]
-        for number, ticket in enumerate(waiting):
-            if uptime - ticket.received_at > self._timings.cut_off:
+        """Let other tasks past while the store is stalled, and other workers have ours."""
+        self._observe()
+        uptime, actions = self._clock.uptime(), Actions()
+        waiting = [t for t in self._tickets if t.stage == "new" or t.is_waiting_to_start]
+        for number, ticket in enumerate(each for each in waiting if not each.ending):
+            is_late = self.store.has_failed and uptime - ticket.received_at > self._timings.cut_off
+            if ticket.stage != "new":
+                if is_late:
+                    ticket.tell(self._mailboxes, "give back", uptime)
+            elif is_late:
                 ticket.stage = "decided"
                 actions.append((ticket, "cut off"))
             elif number < _MOST_SET_ASIDE and not ticket.is_set_aside:
@@ -221,32 +235,29 @@ class Tracker:
                 if ticket.slot is not None:
                     self._mailboxes.release(ticket.slot)
 
-    def _beat(self, uptime: int) -> None:
-        lately = [name for name, at in self.cut_off.copy().items() if uptime - at < MINUTE]
-        self._gate.heartbeat(self._queues(), lately)
-        self._heartbeat_at = uptime + self._timings.heartbeat
-
-    def _look_for_cancels(self, uptime: int) -> None:
-        self._cancels_at = uptime + self._timings.look_for_cancels
+    def _look_for_cancels(self) -> None:
+        if self._clock.uptime() < self._cancels_at:
+            return
         running = {
             ticket.delivery: ticket
             for ticket in self._tickets
             if ticket.arrived_at and not (ticket.ending or ticket.is_being_stopped)
         }
-        cancelled = [running[delivery] for delivery in self._gate.cancelled(list(running))]
-        for ticket in cancelled:
-            ticket.is_being_stopped = True
-        self._act([(ticket, "terminate") for ticket in cancelled])
+        if running:
+            with self.store.calling() as gate:
+                cancelled = [running[delivery] for delivery in gate.cancelled(list(running))]
+            for ticket in cancelled:
+                ticket.is_being_stopped = True
+            self._act([(ticket, "terminate") for ticket in cancelled])
+        self._cancels_at = self._clock.uptime() + self._timings.look_for_cancels
 
     def _is_racing(self) -> bool:
         return self._clock.uptime() - self._starts[0] < SECOND
 
     def _leave(self) -> None:
         self._observe()
-        now, endings = self._clock.now(), []
-        for ticket in self._tickets:
-            unstarted = None if ticket.arrived_at or ticket.is_ungated else Ending("queued", now)
-            if ticket.is_on_record and (ending := ticket.ending or ticket.signalled or unstarted):
-                endings.append((ticket.delivery, ending))
-        self._gate.exchange(endings)
-        self._gate.leave()
+        now = self._clock.now()
+        endings = [(t.delivery, t.last_word(now)) for t in self._tickets if t.is_on_record]
+        with self.store.calling() as gate:
+            gate.exchange(endings)
+            gate.leave()
