@@ -98,7 +98,9 @@ def dies_once():
     if is_first("died"):
         os.kill(os.getpid(), 9)
 
-app.task(name="own strategy", base=OwnStrategy)(lambda: None)
+@app.task(name="own strategy", base=OwnStrategy)
+def own_strategy():
+    pass
 """
 
 
@@ -117,7 +119,7 @@ def assert_endings(sender, expected):
         }
 
     with suppress(AssertionError):  # The comparison below says what differs.
-        wait_for(lambda: found() == expected, 30)
+        wait_for(lambda: found() == expected, 20)
     assert found() == expected
 
 
