@@ -14,6 +14,7 @@ from anchorbeat.triggers.instants import SECOND
 
 # Chores wait for a burst to end, but no longer than this.
 _LONGEST_DELAY = 10 * SECOND
+_RECOVERY_PERIOD = 5 * SECOND
 
 
 @dataclass(eq=False)
@@ -30,7 +31,7 @@ class Chores:
         self._context, self._electors = context, electors
         self.recovery, self._auditor = Recovery(context), housekeeping.Auditor(context)
         self._chores = [
-            _Chore(self.recover, 5 * SECOND),
+            _Chore(self.recover, _RECOVERY_PERIOD),
             _Chore(self.settle, SECOND),
             _Chore(self._keep_house, 10 * SECOND),
         ]
