@@ -94,14 +94,14 @@ def remove_many(
     context: ControlContext,
     prefix: str,
     *,
-    spared: Iterable[str] = (),
+    is_spared: Callable[[str], bool] = lambda name: False,
     dry_run: bool = False,
     progress: Progressed = unwatched,
 ) -> int:
-    repository, kept = context.repository if dry_run else context.writable, set(spared)
+    repository = context.repository if dry_run else context.writable
     rows = repository.scan(ENTRIES, prefix=prefix, page=ROWS_AT_ONCE)
     removed = 0
-    for names in batches((name for name, _ in rows if name not in kept), ROWS_AT_ONCE):
+    for names in batches((name for name, _ in rows if not is_spared(name)), ROWS_AT_ONCE):
         removed += context.transact(partial(_delete, context, names), dry_run=dry_run)
         progress(len(names))
     return removed
@@ -113,8 +113,8 @@ def sync(
     for each in entries:
         refuse_outside(prefix, each.entry.name)
     effects = add_many(context, entries, dry_run=dry_run)
-    names = [each.entry.name for each in entries]
-    effects["removed"] = remove_many(context, prefix, spared=names, dry_run=dry_run)
+    names = {name for e in entries for name in (e.entry.name, e.entry.policy.renamed_from)}
+    effects["removed"] = remove_many(context, prefix, is_spared=names.__contains__, dry_run=dry_run)
     return +effects
 
 

@@ -1,13 +1,20 @@
 """`Schedule`: the one door to everything that can be asked of a schedule, or done to it."""
 
 import builtins
+import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from celery import Celery
 
-from anchorbeat.control import checks, edits, pausing
+from anchorbeat.control import checks, document, edits, pausing, sending, transfer
+from anchorbeat.control.backfill import Backfiller
+from anchorbeat.control.document import Document
+from anchorbeat.control.importers import read_scheduler
+from anchorbeat.control.outcomes import outcome_view
+from anchorbeat.control.views import Backfill, Imported, OutcomeView
+from anchorbeat.model.alerts import logger
 from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.edits import Progressed, unwatched
 from anchorbeat.control.queries import Queries
@@ -118,6 +125,74 @@ class Schedule(Queries):
         """Cancel an entry's owed and unfinished runs. Return how many messages had been sent."""
         return pausing.cancel(self._context, name)
 
+    def run_now(self, name: str) -> OutcomeView:
+        """Send one extra run from this process. The planned runs stay as they are."""
+        context, entry = self._context, self._to_send(name)
+        return outcome_view(context, sending.run_now(context, entry), entry.trigger.zone)
+
+    def rerun(self, name: str, scheduled_at: Moment) -> OutcomeView:
+        """Execute a failed, interrupted or lost run again. Of a fan-out, only those items."""
+        context, entry = self._context, self._to_send(name)
+        outcome = sending.rerun(context, entry, scheduled_at)
+        return outcome_view(context, outcome, entry.trigger.zone)
+
+    def backfill(
+        self,
+        name: str,
+        start: Moment,
+        until: Moment | None = None,
+        *,
+        again: bool = False,
+        dry_run: bool = False,
+        progress: Progressed = unwatched,
+        sleep: Callable[[float], object] = time.sleep,
+    ) -> Backfill:
+        """Send the runs planned from `start` to `until` inclusive, oldest first.
+
+        Those that the scheduler or a backfill has sent before are left out, unless `again`.
+        `progress` is told how many more runs have been dealt with.
+        """
+        entry = self._context.require(name) if dry_run else self._to_send(name)
+        backfiller = Backfiller(self._context, entry, start, until)
+        return backfiller.plan() if dry_run else backfiller.send(again, progress, sleep)
+
+    def export(self) -> Document:
+        """Return the stored entries and all pauses. Its `dumps()` is what `import_` reads."""
+        context, left_out = self._context, builtins.list[str]()
+        entries = [*document.entry_rows(context, left_out.append, unwatched)]
+        return Document(entries, [*document.pause_rows(context)], str(context.zone), left_out)
+
+    def export_lines(
+        self, *, warn: Callable[[str], object] = logger.warning, progress: Progressed = unwatched
+    ) -> Iterator[str]:
+        """Yield the lines of `export().dumps()`, holding only a page of entries at a time."""
+        context = self._context
+        entries = document.entry_rows(context, warn, progress)
+        return document.lines(str(context.zone), entries, document.pause_rows(context))
+
+    def import_(
+        self,
+        source: transfer.Source,
+        *,
+        dry_run: bool = False,
+        sync: str | None = None,
+        everything: bool = False,
+        progress: Progressed = unwatched,
+    ) -> Imported:
+        """Add a document's entries and pauses. If any row is refused, none is written.
+
+        A binary file is read a part at a time. With `sync`, the stored entries under that prefix
+        become the document's. `progress` hears of each entry when it is checked, and when written.
+        """
+        prefix = None if sync is None else edits.checked_prefix(sync, everything)
+        return transfer.import_document(
+            self._context, source, dry_run=dry_run, progress=progress, sync_prefix=prefix
+        )
+
+    def export_from(self, scheduler: str, *, url: str | None = None) -> Document:
+        """Return what "redbeat" or "django-celery-beat" holds, for `import_`."""
+        return read_scheduler(self._context, scheduler, url)
+
     def check(self, *, remote: Collection[str] = (), stored: bool = False) -> builtins.list[str]:
         """Return the mistakes in the settings and the code's entries, without using a server.
 
@@ -128,3 +203,7 @@ class Schedule(Queries):
     def close(self) -> None:
         """Drop the connections to the store. A later call opens new ones."""
         self._context.close()
+
+    def _to_send(self, name: str) -> Entry:
+        self._context.checked_format(may_upgrade=True)
+        return self._context.require(name)

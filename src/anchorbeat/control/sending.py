@@ -1,156 +1,142 @@
-"""Runs that are sent by hand, from the caller's process: one now, or a range of past ones."""
+"""One run that is sent by hand: an extra one now, or one that failed, again."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain
 from uuid import uuid4
 
+from anchorbeat.control.by_hand import AT_ONCE, Request, label, messages_of
 from anchorbeat.control.context import ControlContext, Moment
-from anchorbeat.control.listing import planned_runs
-from anchorbeat.control.outcomes import outcome_view, record
-from anchorbeat.control.views import Backfill, OutcomeView
-from anchorbeat.errors import BrokerUnavailable, InvalidSchedule, NotSent, shown
-from anchorbeat.model import expansion
+from anchorbeat.control.sent_runs import WHOLE_HISTORY
+from anchorbeat.errors import NotSent, shown
 from anchorbeat.model.batches import batches
-from anchorbeat.model.entry import Polled
-from anchorbeat.model.message import OutgoingMessage, Publisher, describe_error
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.history import History
+from anchorbeat.model.message import OutgoingMessage, Publisher
 from anchorbeat.model.outcome import Outcome
-from anchorbeat.model.run import derived_id
-from anchorbeat.repository import overlap
-from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
-from anchorbeat.triggers.instants import to_datetime
-
-_AT_ONCE = 500
-_BUSY_POLL_SECONDS = 0.25
+from anchorbeat.model.record import FAILURES, RunKey, RunRecord, overall
+from anchorbeat.repository import Transaction, runs
+from anchorbeat.repository.tables import GIVEN_UP, RUNS
+from anchorbeat.triggers.clocks.datetimes import read_instant
+from anchorbeat.triggers.instants import SECOND, to_datetime
 
 
-def run_now(context: ControlContext, name: str) -> OutcomeView:
-    entry, now = context.require(name), context.clock.now()
-    entry = replace(entry, policy=replace(entry.policy, when=None))
-    run = OutgoingMessage(entry, now, fixed_id=str(uuid4()))
-    sent = busy = 0
-    with context.publisher() as publisher:
-        for messages in batches(_messages(run), _AT_ONCE):
-            held = _deliver(
-                context, publisher, messages, worker_waits=entry.policy.overlap == "wait"
-            )
-            sent, busy = sent + len(messages) - len(held), busy + len(held)
-    if busy and not sent:
-        raise NotSent(
-            f'Entry {shown(name)} has overlap="skip", and a run of it is still queued or running. '
-            "Try again when that has finished."
-        )
-    outcome = Outcome.of(name, "manual", now, now)._replace(task_id=run.fixed_id)
+
+def run_now(context: ControlContext, entry: Entry) -> Outcome:
+    request = Request(context, _without_when(entry))
+    run = request.run(context.clock.now(), None, str(uuid4()))
+    return _send(request, run, messages_of(run))
+
+
+def rerun(context: ControlContext, entry: Entry, scheduled_at: Moment) -> Outcome:
+    request = _Rerun(context, _without_when(entry))
+    history = runs.history_of(request.repository, entry.name, WHOLE_HISTORY)
+    planned = _planned(history, read_instant(scheduled_at, entry.trigger.zone, "scheduled_at"))
+    run = request.run(planned, history.run_before(entry, planned), str(uuid4()))
+    failed = _failed_records(request, history, run)
+    messages = messages_of(run)
     if entry.policy.for_each:
-        detail = f"{sent} messages" + f", and {busy} left out as still running" * bool(busy)
-        outcome = outcome._replace(detail=detail, task_id=None)
-    record(context, outcome)
-    return outcome_view(context, outcome, entry.trigger.zone)
-
-
-class Backfiller:
-    def __init__(
-        self, context: ControlContext, name: str, start: Moment, until: Moment | None
-    ) -> None:
-        self._context = context
-        self._entry = entry = context.require(name)
-        now, zone = context.clock.now(), entry.trigger.zone
-        self._after = read_instant(start, zone, "start") - 1
-        # Today is a valid end, although its day is not over.
-        end_begins = now if until is None else read_instant(until, zone, "until")
-        self._until = now if until is None else min(now, read_end(until, zone))
-        if isinstance(entry.trigger, Polled):
-            raise InvalidSchedule(f"Entry {shown(name)} has a schedule that cannot list its runs")
-        if (latest := max(self._after + 1, end_begins)) > now:
-            raise InvalidSchedule(
-                f"{to_datetime(latest, zone)} is in the future: a backfill sends only past runs"
+        # A record is known by the key that its item had in the sending that failed.
+        kinds, parts = {each.kind for each in failed.values()}, {key.part: key for key in failed}
+        for message in messages:
+            for part in parts.keys() & {replace(message, kind=kind).key.part for kind in kinds}:
+                request.replaced[message] = [parts[part]]
+        messages = list(request.replaced)
+        if not messages:
+            raise NotSent(
+                f"{label(run)} has no failed item that is on record and that for_each still "
+                "yields. To send all its items, backfill it with again=True (or --again)."
             )
-        if self._until <= self._after:
-            raise InvalidSchedule(f"The backfill ends ({until}) before it starts ({start})")
-
-    def plan(self) -> Backfill:
-        name, trigger = self._entry.name, self._entry.trigger
-        first, last = trigger.after(self._after), trigger.before(self._until + 1)
-        if first is None or last is None or first > last:
-            return Backfill(name, 0, None, None)
-        runs = trigger.count(self._after, self._until)
-        return Backfill(
-            name, runs, to_datetime(first, trigger.zone), to_datetime(last, trigger.zone)
-        )
-
-    def send(
-        self, again: bool, progress: Callable[[int], object], sleep: Callable[[float], object]
-    ) -> Backfill:
-        entry, salt = self._entry, uuid4().hex
-        instants = takewhile(self._until.__ge__, planned_runs(entry.trigger, self._after))
-        runs = (
-            OutgoingMessage(entry, t, None, derived_id(f"{salt}:{t}") if again else None)
-            for t in instants
-        )
-        sent = vetoed = 0
-        ends: list[OutgoingMessage] = []
-        try:
-            with self._context.publisher() as publisher:
-                for some in batches(runs, _AT_ONCE if entry.is_plain else 1):
-                    try:
-                        messages = some if entry.is_plain else _messages(some[0])
-                        self._send_all(publisher, messages, sleep)
-                        sent, ends = sent + len(some), [(ends or some)[0], some[-1]]
-                    except expansion.Vetoed:
-                        vetoed += 1
-                    progress(len(some))
-        finally:
-            # One line for all of it, which would otherwise push everything else out of the history.
-            if ends:
-                self._record(ends[0], ends[1], sent)
-        return replace(self.plan(), sent=sent, vetoed=vetoed)
-
-    def _send_all(
-        self,
-        publisher: Publisher,
-        messages: Iterable[OutgoingMessage],
-        sleep: Callable[[float], object],
-    ) -> None:
-        for some in batches(messages, _AT_ONCE):
-            while some := _deliver(self._context, publisher, some, worker_waits=False):
-                sleep(_BUSY_POLL_SECONDS)
-
-    def _record(self, first: OutgoingMessage, last: OutgoingMessage, runs: int) -> None:
-        context, entry = self._context, self._entry
-        is_one_task = runs == 1 and not entry.policy.for_each
-        task_id = last.task_id(context.namespace) if is_one_task else None
-        span = first.planned, last.planned, runs, context.clock.now()
-        record(context, Outcome(entry.name, "backfill", *span, task_id=task_id))
-
-
-def _deliver(
-    context: ControlContext,
-    publisher: Publisher,
-    messages: list[OutgoingMessage],
-    *,
-    worker_waits: bool,
-) -> list[OutgoingMessage]:
-    """Publish messages of one entry, and return those that overlap control holds back."""
-    publisher.connect()
-    errors = overlap.deliver(
-        context.repository, context.namespace, publisher, messages, worker_waits=worker_waits
-    )
-    for message, error in errors.items():
-        if error.kind != "busy":
-            kind = BrokerUnavailable if error.kind == "outage" else NotSent
-            raise kind(f"{_label(message)} was not sent: {error.detail}")
-    return [message for message in messages if message in errors]
-
-
-def _messages(run: OutgoingMessage) -> Iterator[OutgoingMessage]:
+    else:
+        request.replaced[messages[0]] = list(failed)
     try:
-        yield from expansion.messages(run)
-    except expansion.Vetoed:
-        raise
-    except Exception as error:
-        raise NotSent(f"{_label(run)} was stopped by {describe_error(error)}") from error
+        return _send(request, run, messages)
+    finally:
+        if entry.policy.for_each and request.has_begun:
+            request.record_as_lost(set(messages) - set(request.sent))
 
 
-def _label(message: OutgoingMessage) -> str:
-    planned = to_datetime(message.planned, message.entry.trigger.zone)
-    return f"The run of {shown(message.entry.name)} for {planned.isoformat(' ', 'seconds')}"
+class _Rerun(Request):
+    kind = "rerun"
+
+    def __init__(self, context: ControlContext, entry: Entry) -> None:
+        super().__init__(context, entry)
+        # For each message, the records of the sending that it stands in for.
+        self.replaced: dict[OutgoingMessage, list[RunKey]] = {}
+        self.has_begun = False
+
+    def deliver(
+        self, publisher: Publisher, messages: Sequence[OutgoingMessage]
+    ) -> list[OutgoingMessage]:
+        busy = super().deliver(publisher, messages)
+        self.has_begun |= bool(self.sent)
+        return busy
+
+    def reserved(self, tx: Transaction, history: History, free: list[OutgoingMessage]) -> None:
+        if not self.sent and history.last_by_hand != self.last_by_hand:
+            raise NotSent(
+                f"A run of {shown(self.entry.name)} has just been sent by hand. "
+                "Look at its history, and try again if need be."
+            )
+        # Without its record, a message that was given up and yet turns up does not start.
+        for key in chain.from_iterable(map(self.replaced.__getitem__, free)):
+            tx.put(GIVEN_UP, key, None)
+
+    def withdrawn(self, tx: Transaction, unsent: list[OutgoingMessage], of: int) -> None:
+        self.has_begun = True
+
+
+def _without_when(entry: Entry) -> Entry:
+    return replace(entry, policy=replace(entry.policy, when=None))
+
+
+def _send(request: Request, run: OutgoingMessage, messages: list[OutgoingMessage]) -> Outcome:
+    busy = 0
+    with request.context.publisher() as publisher:
+        for some in batches(messages, AT_ONCE):
+            busy += len(request.deliver(publisher, some))
+    if busy and not request.sent:
+        raise NotSent(
+            f'Entry {shown(run.entry.name)} has overlap="skip", and a run of it is still queued '
+            "or running. Try again when that has finished."
+        )
+    if not run.entry.policy.for_each:
+        return Outcome.of_record(run.key, request.record(run, request.context.clock.now()))
+    left_out = f", and {busy} left out as still running" if busy else ""
+    return request.sum_up(run.planned, run.planned, 1, f"{len(request.sent)} messages{left_out}")
+
+
+def _planned(history: History, given: int) -> int:
+    """A run that was sent by hand has microseconds, which are not shown and so not typed."""
+    close = [each.last for each in history.sent if given <= each.last < given + SECOND]
+    return given if given % SECOND else min(close, default=given)
+
+
+def _failed_records(
+    request: Request, history: History, run: OutgoingMessage
+) -> dict[RunKey, RunRecord]:
+    """Return what is on record of the run's last sending, or raise unless that has failed."""
+    name, planned = request.entry.name, run.planned
+    records = {
+        key: record
+        for codec in (RUNS, GIVEN_UP)
+        for key, record in runs.records_of(request.repository, name, codec=codec)
+        if (record.planned or key.position) == planned
+    }
+    states = {(o.position, o.request): o.state for o in history.sent if o.first == o.last == planned}
+    # History has one line for all the runs of a backfill, and none for a run from long ago.
+    for sending in {(key.position, key.request) for key in records} - states.keys():
+        parts = [record.state for key, record in records.items() if key[1:3] == sending]
+        states[sending] = overall(filter(None, parts))
+    if not states:
+        times = [each.last for each in history.sent if each.state in FAILURES]
+        latest = to_datetime(times[-1], run.entry.trigger.zone).isoformat(" ") if times else ""
+        hint = f"Its latest failed run is for {latest}." if times else "To send it, backfill it."
+        raise NotSent(f"{label(run)} is not on record as failed. {hint}")
+    last = max(states)
+    if states[last] not in FAILURES:
+        raise NotSent(
+            f"{label(run)} is recorded as {states[last] or 'skipped'}. Only a failed, interrupted "
+            "or lost run is rerun. To repeat another, backfill it with again=True (or --again)."
+        )
+    return {k: each for k, each in records.items() if k[1:3] == last and each.state in FAILURES}

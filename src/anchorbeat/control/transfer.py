@@ -1,154 +1,205 @@
-"""Stored entries and pauses as a document: plain rows that people can read and edit.
-
-`read_document` turns a file into a `Document`. A reader for another scheduler's state only has to
-make one too, and `import_document` does the rest.
-"""
+"""Importing a document. Every row is checked, and set aside, before the first is written."""
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from io import BytesIO
+from typing import Any, BinaryIO, TypeVar
 
-from anchorbeat.control import edits, imported_one_offs
-from anchorbeat.control.context import ControlContext, Damaged, in_force, suggestion
-from anchorbeat.control.listing import keywords
+from anchorbeat.control import edits, pausing
+from anchorbeat.control.context import ControlContext, suggestion
+from anchorbeat.control.document import (
+    PAYLOAD,
+    Document,
+    Row,
+    Section,
+    json_object,
+    read_sections,
+)
+from anchorbeat.control.edits import ROWS_AT_ONCE, Progressed
+from anchorbeat.control.results import Effect
+from anchorbeat.control.spool import Spool
+from anchorbeat.control.upsert import upsert
 from anchorbeat.control.validation import ValidEntry, validate
 from anchorbeat.control.views import Imported
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare import Recurrence
 from anchorbeat.integration.declare import keywords as check
-from anchorbeat.integration.declare.stored import JSONEncoder, decode, object_hook
+from anchorbeat.integration.declare.stored import load_entry, stamped
 from anchorbeat.model import canvas
-from anchorbeat.model.entry import Policy
+from anchorbeat.model.batches import batches
+from anchorbeat.model.entry import Entry, Policy
 from anchorbeat.model.message import describe_error
-from anchorbeat.model.records import ENTRIES, FORMAT, PAUSES, Pause, check_format
+from anchorbeat.model.pause import Pause
 from anchorbeat.triggers import duration, rule_from_json
 from anchorbeat.triggers.clocks.datetimes import read_instant
-from anchorbeat.triggers.instants import to_datetime
 
-Row = Mapping[str, Any]
+Source = Document | BinaryIO | bytes | str
 T = TypeVar("T")
 
-_encode = JSONEncoder().encode
+EXPIRED = "its time is further back than anchorbeat_claim_ttl, so it may have run already"
 
-_PAYLOAD = ("args", "kwargs", "options", "canvas")
-_ENTRY_KEYS = {"name", "task", "trigger", "deadline", "owed_after", *_PAYLOAD, *check.POLICY}
-
-
-@dataclass(frozen=True)
-class Document:
-    entries: Sequence[Row] = ()
-    pauses: Sequence[Row] = ()
-    # The zone of the triggers that name none.
-    timezone: str | None = None
-    # What could not be carried over, and why.
-    left_out: Sequence[str] = ()
-
-    def dumps(self) -> str:
-        """Return JSON with one row to a line, for grep and diff."""
-
-        def lines(rows: Sequence[Row]) -> str:
-            listed = ",\n".join(f"    {_encode(row)}" for row in rows)
-            return f"[\n{listed}\n  ]" if rows else "[]"
-
-        return (
-            f'{{\n  "anchorbeat": {FORMAT},\n  "timezone": {json.dumps(self.timezone)},\n'
-            f'  "entries": {lines(self.entries)},\n  "pauses": {lines(self.pauses)}\n}}\n'
-        )
+_ENTRY_KEYS = {"name", "task", "trigger", "starting_deadline", "owed_after", *PAYLOAD, *check.POLICY}
+_MOST_NAMED = 100
 
 
-def export_document(context: ControlContext) -> Document:
-    context.repository.checked_format()
-    entries, left_out = [], []
-    for name, text in context.repository.rows(ENTRIES):
-        entry = context.load(name, text)
-        if isinstance(entry, Damaged):
-            left_out.append(f"Entry {shown(name)} is left out, as {entry.problem}")
-            continue
-        stored = decode(text)
-        parts = {key: stored[key] for key in ("task", "trigger", *_PAYLOAD) if key in stored}
-        entries.append({"name": name, **parts, **keywords(entry.policy)})
-    pauses = [
-        {"name": name, "at": to_datetime(pause.at).isoformat(), "note": pause.note}
-        for name, text in context.repository.rows(PAUSES)
-        if (pause := in_force(text))
-    ]
-    return Document(entries, pauses, str(context.zone), left_out)
-
-
-def read_document(content: bytes | str) -> Document:
-    try:
-        raw = content.encode() if isinstance(content, str) else content
-        data = json.loads(raw, object_pairs_hook=_object)
-    except (ValueError, RecursionError) as error:
-        raise InvalidSchedule(f"The file is not valid JSON: {error}") from None
-    if not isinstance(data, dict) or "anchorbeat" not in data:
-        raise InvalidSchedule('The file is not an export: it lacks the key "anchorbeat"')
-    if type(data["anchorbeat"]) is not int:
-        raise InvalidSchedule(f'"anchorbeat" is {shown(data["anchorbeat"])}: write {FORMAT}')
-    check_format(data["anchorbeat"])
-    check.refuse_unknown(data, {"anchorbeat", "timezone", "entries", "pauses"})
-    for key in ("entries", "pauses"):
-        if not isinstance(data.setdefault(key, []), list):
-            raise InvalidSchedule(f'"{key}" is {shown(data[key])}: use a list of rows')
-    return Document(data["entries"], data["pauses"], data.get("timezone"))
-
-
-def import_document(context: ControlContext, document: Document, dry_run: bool) -> Imported:
-    if document.entries:
-        context.app.loader.import_default_modules()  # The rows are checked against the tasks.
-    entries = list(_each(context, "entries", document.entries, validate_row))
-    pauses = dict(_each(context, "pauses", document.pauses, _pause))
-    edits.refuse_taken_names(context, entries)
-    spent = imported_one_offs.spent(context, [each.entry for each in entries])
-    entries = [each for each in entries if each.entry.name not in spent]
-    warnings = [
-        *document.left_out,
-        *(f"Entry {shown(name)} is left out: {imported_one_offs.REASON}" for name in sorted(spent)),
-        *_unknown_tasks(context, entries),
-        *_warnings(context, document, entries, pauses),
-    ]
-    # Pauses go first, so that no run slips out between the two.
-    paused = edits.pause_all(context, pauses, dry_run=dry_run)
-    effects = Counter(edits.add(context, entries, dry_run=dry_run))
-    if not dry_run:
-        imported_one_offs.remember(context, [each.entry for each in entries])
-    return Imported(
-        effects["added"], effects["updated"], effects["unchanged"], paused, tuple(warnings)
-    )
-
-
-def _object(pairs: list[tuple[str, Any]]) -> Any:
-    if len(mapping := dict(pairs)) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {shown(key)} is given twice in {shown(mapping)}")
-    try:
-        return object_hook(mapping)
-    except (ValueError, TypeError, AttributeError, ArithmeticError):
-        return mapping  # It is refused later, when its row is known.
-
-
-def _each(
+def import_document(
     context: ControlContext,
-    section: str,
-    rows: Sequence[Row],
-    read: Callable[[ControlContext, Row], T],
-) -> Iterator[T]:
-    numbers: dict[str, int] = {}
-    for number, row in enumerate(rows, 1):
-        try:
-            if not isinstance(row, Mapping) or "name" not in row:
-                raise InvalidSchedule(f'{shown(row)} is not an object with a "name"')
-            if (first := numbers.setdefault(check.entry_name(row["name"]), number)) != number:
-                raise InvalidSchedule(f"row {first} has the same name: keep one of them")
-            yield read(context, row)
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
-            cause = str(error) if isinstance(error, InvalidSchedule) else describe_error(error)
-            name = shown(row["name"]) if isinstance(row, Mapping) and "name" in row else ""
-            label = f" ({name})" if name else ""
-            cause = cause.removeprefix(f"Entry {name}: ")
-            raise InvalidSchedule(f'Row {number} of "{section}"{label}: {cause}') from None
+    source: Source,
+    *,
+    dry_run: bool,
+    progress: Progressed,
+    sync_prefix: str | None = None,
+) -> Imported:
+    """With a prefix, all entries must be under it, and the other stored ones there are removed."""
+    with closing(Spool()) as spool:
+        job = _Import(context, spool, sync_prefix, dry_run, progress)
+        job.read(_sections(source))
+        # Pauses go first, so that no run slips out between the two.
+        paused, effects, removed = job.write_pauses(), job.write_entries(), 0
+        if sync_prefix is not None:
+            spared = partial(spool.has, "entries")
+            removed = edits.remove_many(context, sync_prefix, is_spared=spared, dry_run=dry_run)
+    warnings = (*(source.left_out if isinstance(source, Document) else ()), *job.warnings)
+    counts = effects["added"], effects["updated"], effects["unchanged"]
+    return Imported(*counts, paused, warnings, removed, effects["expired"])
+
+
+class _Import:
+    def __init__(
+        self,
+        context: ControlContext,
+        spool: Spool,
+        prefix: str | None,
+        dry_run: bool,
+        progress: Progressed,
+    ) -> None:
+        self._context, self._spool, self._prefix = context, spool, prefix or ""
+        self._dry_run, self._progress = dry_run, progress
+        self.warnings: list[str] = []
+        # For each task that this app lacks, how many entries have it, and the first of them.
+        self._unknown, self._first_user = Counter[str](), dict[str, str]()
+
+    def read(self, sections: Iterable[Section]) -> None:
+        context, timezone, has_entries = self._context, None, False
+        context.checked_format(may_upgrade=not self._dry_run)
+        for key, value in sections:
+            if key == "entries":
+                for some in edits.in_batches(self._each(key, value, self._read_entry)):
+                    edits.refuse_names_in_code(context, some)
+                    has_entries = True
+                    self._progress(len(some))
+            elif key == "pauses":
+                for _ in self._each(key, value, self._read_pause):
+                    pass
+            else:
+                timezone = value
+        self.warnings += self._unknown_tasks()
+        if has_entries and timezone not in (None, str(context.zone)):
+            self.warnings.append(
+                f"The entries come from an app in {timezone}, and this one is in "
+                f"{context.zone}. Those whose triggers name no zone follow this app's."
+            )
+
+    def write_pauses(self) -> int:
+        context, paused = self._context, 0
+        for some in batches(self._spool.rows("pauses"), ROWS_AT_ONCE):
+            pauses = {name: Pause(*json.loads(body)) for name, body in some}
+            others = [name for name in pauses if not self._spool.has("entries", name)]
+            for name, entry in zip(others, context.find_all(others), strict=True):
+                if entry is None:
+                    text = f"No entry is named {shown(name)}. Its pause applies once there is one."
+                    self._warn(text)
+            paused += pausing.pause_all(context, pauses, dry_run=self._dry_run)
+        return paused
+
+    def write_entries(self) -> Counter[Effect]:
+        context, total = self._context, Counter[Effect]()
+        entries = (
+            ValidEntry(load_entry(name, text, context.zone), f"[{text.partition(',')[2]}")
+            for name, text in self._spool.rows("entries")
+        )
+        for some in edits.in_batches(entries):
+            effects = context.transact(partial(upsert, context, some), dry_run=self._dry_run)
+            for valid, effect in zip(some, effects, strict=True):
+                if effect == "expired":
+                    self._warn(f"Entry {shown(valid.entry.name)} is left out: {EXPIRED}")
+            total.update(effects)
+            self._progress(len(some))
+        return total
+
+    def _each(
+        self, section: str, rows: Iterable[Row], read: Callable[[Row, int], T]
+    ) -> Iterator[T]:
+        for number, row in enumerate(rows, 1):
+            try:
+                if not isinstance(row, Mapping) or "name" not in row:
+                    raise InvalidSchedule(f'{shown(row)} is not an object with a "name"')
+                check.entry_name(row["name"])
+                yield read(row, number)
+            except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+                cause = str(error) if isinstance(error, InvalidSchedule) else describe_error(error)
+                name = shown(row["name"]) if isinstance(row, Mapping) and "name" in row else ""
+                label = f" ({name})" if name else ""
+                cause = cause.removeprefix(f"Entry {name}: ")
+                raise InvalidSchedule(f'Row {number} of "{section}"{label}: {cause}') from None
+
+    def _read_entry(self, row: Row, number: int) -> ValidEntry:
+        if number == 1:
+            self._context.app.loader.import_default_modules()  # Rows are checked against tasks.
+        edits.refuse_outside(self._prefix, row["name"])
+        valid = validate_row(self._context, row)
+        entry = valid.entry
+        self._keep("entries", entry.name, number, stamped(valid.dumped, entry.since))
+        if entry.policy.renamed_from:
+            self._keep("entries", entry.policy.renamed_from, number, None)
+        self._note_tasks(entry)
+        return valid
+
+    def _read_pause(self, row: Row, number: int) -> None:
+        check.refuse_unknown(row, {"name", "at", "note", "until"})
+        zone, now = self._context.zone, self._context.clock.now()
+        at = read_instant(row["at"], zone) if row.get("at") else now
+        until = read_instant(row["until"], zone) if row.get("until") else None
+        pause = Pause(at, pausing.checked_note(row.get("note") or ""), until)
+        body = json.dumps(pause) if pause.is_in_force(now) else None
+        self._keep("pauses", row["name"], number, body)
+
+    def _keep(self, section: str, name: str, number: int, body: str | None) -> None:
+        if (first := self._spool.add(section, name, number, body)) != number:
+            raise InvalidSchedule(f"row {first} has the same name: keep one of them")
+
+    def _note_tasks(self, entry: Entry) -> None:
+        steps = canvas.inputs(entry.canvas, entry.args) if entry.canvas else ()
+        for task in {step["task"] for step, _ in steps} or {entry.task}:
+            if task not in self._context.app.tasks:
+                self._unknown[task] += 1
+                self._first_user.setdefault(task, entry.name)
+
+    def _unknown_tasks(self) -> Iterator[str]:
+        """These are imported all the same, since another app's workers may have them."""
+        own = [task for task in self._context.app.tasks if not task.startswith("celery.")]
+        for task, users in sorted(self._unknown.items()):
+            more = f" and {users - 1:,} more" if users > 1 else ""
+            yield (
+                f"Entry {shown(self._first_user[task])}{more}: no task is named {shown(task)}."
+                f"{suggestion(task, own) or ' It runs only if another app has that task.'}"
+            )
+
+    def _warn(self, text: str) -> None:
+        if len(self.warnings) <= _MOST_NAMED:
+            is_last = len(self.warnings) == _MOST_NAMED
+            self.warnings.append("There are more warnings than these." if is_last else text)
+
+
+def _sections(source: Source) -> Iterable[Section]:
+    if isinstance(source, Document):
+        return [(key, getattr(source, key)) for key in ("timezone", "entries", "pauses")]
+    data = source.encode(errors="surrogatepass") if isinstance(source, str) else source
+    return read_sections(BytesIO(data) if isinstance(data, bytes) else data)
 
 
 def validate_row(context: ControlContext, row: Row) -> ValidEntry:
@@ -157,8 +208,9 @@ def validate_row(context: ControlContext, row: Row) -> ValidEntry:
         if not row.get(key):
             raise InvalidSchedule(f'it has no "{key}"')
     policy = check.amended(Policy(), row)
-    if "deadline" in row:
-        policy = replace(policy, starting_deadline=duration(row["deadline"], "deadline"))
+    if "starting_deadline" in row:
+        latest = duration(row["starting_deadline"], "starting_deadline")
+        policy = replace(policy, starting_deadline=latest)
     recurrence = Recurrence(
         rule_from_json(row["trigger"]),
         policy,
@@ -168,9 +220,9 @@ def validate_row(context: ControlContext, row: Row) -> ValidEntry:
     )
     task = check.mapping("canvas", row.get("canvas")) or row["task"]
     valid = validate(context, row["name"], task, recurrence)
-    if row.get("owed_after"):
+    if row.get("owed_after") and not valid.entry.trigger.once:
         since = min(read_instant(row["owed_after"], context.zone), context.clock.now())
-        return valid._replace(entry=valid.entry.owed_from(since))
+        return valid._replace(entry=valid.entry.stored_since(since))
     return valid
 
 
@@ -180,50 +232,10 @@ def _value(row: Row, key: str) -> Any:
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{", "("))):
         return value
     try:
-        return json.loads(value, object_pairs_hook=_object)
+        return json.loads(value, object_pairs_hook=json_object)
     except (ValueError, RecursionError):
         example = '[42, "a"]' if key == "args" else '{"a": 42}'
         raise InvalidSchedule(
             f'"{key}" is the text {shown(value)}, which is not JSON: '
             f"write it like {example}, with no quotes around it"
         ) from None
-
-
-def _pause(context: ControlContext, row: Row) -> tuple[str, Pause]:
-    check.refuse_unknown(row, {"name", "at", "note"})
-    at = read_instant(row["at"], context.zone) if row.get("at") else context.clock.now()
-    return row["name"], Pause(at, edits.checked_note(row.get("note") or ""))
-
-
-def _unknown_tasks(context: ControlContext, entries: Sequence[ValidEntry]) -> Iterator[str]:
-    """These are imported all the same, since another app's workers may have them."""
-    users: dict[str, list[str]] = {}
-    for entry, _ in entries:
-        steps = canvas.inputs(entry.canvas, entry.args) if entry.canvas else ()
-        for task in {step["task"] for step, _ in steps} or {entry.task}:
-            if task not in context.app.tasks:
-                users.setdefault(task, []).append(entry.name)
-    own = [task for task in context.app.tasks if not task.startswith("celery.")]
-    for task, (first, *others) in sorted(users.items()):
-        more = f" and {len(others):,} more" if others else ""
-        yield (
-            f"Entry {shown(first)}{more}: no task is named {shown(task)}."
-            f"{suggestion(task, own) or ' It runs only if another app has that task.'}"
-        )
-
-
-def _warnings(
-    context: ControlContext,
-    document: Document,
-    entries: Sequence[ValidEntry],
-    pauses: Mapping[str, Pause],
-) -> Iterator[str]:
-    if entries and document.timezone not in (None, str(context.zone)):
-        yield (
-            f"The entries come from an app in {document.timezone}, and this one is in "
-            f"{context.zone}. Those whose triggers name no zone follow this app's."
-        )
-    others = sorted(pauses.keys() - {each.entry.name for each in entries})
-    for name, entry in zip(others, context.find_all(others), strict=True):
-        if entry is None:
-            yield f"No entry is named {shown(name)}. Its pause applies once there is one."

@@ -3,19 +3,20 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 from celery import schedules
 
-from anchorbeat.control import imported_one_offs
 from anchorbeat.control.context import ControlContext
-from anchorbeat.control.listing import keywords
-from anchorbeat.control.transfer import Document, Row, validate_row
+from anchorbeat.control.document import Document, Row, keywords
+from anchorbeat.control.transfer import EXPIRED, validate_row
+from anchorbeat.control.upsert import upsert
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare import as_recurrence
 from anchorbeat.integration.declare.keywords import NOTHING, RESERVED_OPTIONS
 from anchorbeat.model.message import describe_error
-from anchorbeat.model.records import ENTRIES
+from anchorbeat.repository.tables import ENTRIES
 from anchorbeat.triggers import at_rule, rule_from_json
 from anchorbeat.triggers.clocks.zones import zone_name
 from anchorbeat.triggers.instants import to_datetime, to_instant
@@ -69,20 +70,24 @@ def as_document(context: ControlContext, source: Source, in_code: Collection[str
                 raise Finished("it is added by itself wherever results need cleaning")
             else:
                 row = _row(context, entry.name, entry.define(), is_paused=is_paused)
-                ours, now = validate_row(context, row).entry, context.clock.now()
+                valid, now = validate_row(context, row), context.clock.now()
+                ours = valid.entry
                 first = ours.trigger.after(ours.since or now)
                 if first is None:
                     if is_paused or not ours.trigger.once:
                         raise Finished
-                    if imported_one_offs.spent(context, [ours]):
-                        raise Finished(imported_one_offs.REASON)
+                    [effect] = context.transact(partial(upsert, context, [valid]), dry_run=True)
+                    if effect == "expired":
+                        raise Finished(EXPIRED)
+                    if effect == "unchanged" and not context.repository.get(ENTRIES, entry.name):
+                        raise Finished("it was imported before, and has since run")
                     overdue.append(entry.name)  # The source would still send it.
-                elif first <= now and context.repository.get(ENTRIES, [entry.name]) == [None]:
+                elif first <= now and not context.repository.get(ENTRIES, entry.name):
                     behind.append(entry.name)
                 rows.append(row)
         except Finished as error:
             is_paused, problem = False, str(error) or "it has no run left"
-            if context.repository.get(ENTRIES, [entry.name]) != [None]:
+            if context.repository.get(ENTRIES, entry.name):
                 problem += ". An entry of that name is stored here: remove it, or it will still run"
         except InvalidSchedule as error:
             problem = str(error).removeprefix(f"Entry {shown(entry.name)}: ")

@@ -14,7 +14,7 @@ from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare import keywords as check
 from anchorbeat.integration.declare.recurrence import Recurrence, at
 from anchorbeat.integration.declare.stock import as_recurrence
-from anchorbeat.model.entry import Entry
+from anchorbeat.model.entry import Entry, Polled
 
 # The name of a canvas's task -> its kind, and the keyword arguments that hold its parts.
 CANVASES = {
@@ -65,7 +65,28 @@ def make_entry(name: str, target: Any, recurrence: Recurrence, zone: tzinfo) -> 
         raise InvalidSchedule(f"{shown(target)} is not a task: use a task, its name or a signature")
     trigger = recurrence.rule.bind(name, zone)
     entry = Entry(name, trigger, task, args, kwargs, options, recurrence.policy)
+    if entry.policy.immediately or entry.policy.renamed_from or entry.policy.deadline:
+        _refuse_unworkable(entry)
     return _with_canvas(entry) if task in CANVASES else entry
+
+
+def _refuse_unworkable(entry: Entry) -> None:
+    policy, is_polled = entry.policy, isinstance(entry.trigger, Polled)
+    if policy.renamed_from == entry.name:
+        raise InvalidSchedule("renamed_from= is its own name: give the name that it had before")
+    if policy.immediately and entry.trigger.once:
+        raise InvalidSchedule(
+            "immediately=True would make a one-off run twice: remove it, or give the present time"
+        )
+    if policy.immediately and is_polled:
+        raise InvalidSchedule(
+            "immediately=True cannot work with a schedule whose own is_due decides: "
+            "remove it, or use every() or cron()"
+        )
+    if policy.deadline and policy.deadline <= policy.jitter:
+        raise InvalidSchedule(
+            "its jitter may hold a run back until after its deadline: make deadline= the longer"
+        )
 
 
 def _with_canvas(entry: Entry) -> Entry:

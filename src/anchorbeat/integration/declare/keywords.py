@@ -20,6 +20,8 @@ from anchorbeat.triggers import duration
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 # The keywords that shape a repeating trigger.
 TIME = ("tz", "start", "until", "exclude")
+# The fields of a policy that are lengths of time.
+DURATIONS = ("grace", "jitter", "deadline", "starting_deadline")
 
 # Options of `apply_async` that the scheduler must choose itself.
 RESERVED_OPTIONS = {
@@ -44,6 +46,10 @@ class Keywords(TypedDict, total=False):
     when: Callable[[Run], object] | None
     for_each: Callable[[Run], _Items | Awaitable[_Items]] | None
     schedule: str
+    deadline: float | timedelta | str | None
+    pause_after: int | None
+    renamed_from: str | None
+    immediately: bool
 
 
 class IntervalKeywords(Keywords, total=False):
@@ -141,6 +147,28 @@ def _limit(value: object) -> int:
     return value
 
 
+def _pause_after(value: object) -> int | None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise InvalidSchedule(
+            f"pause_after={shown(value)} is not valid: use a number of failed runs from 1 up, "
+            "or None for never"
+        )
+    return value
+
+
+def _immediately(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidSchedule(f"immediately={shown(value)} is not valid: use True or False")
+    return value
+
+
+def _renamed_from(value: object) -> str | None:
+    try:
+        return None if value is None else entry_name(value)
+    except InvalidSchedule as error:
+        raise InvalidSchedule(f"renamed_from: {error}") from None
+
+
 def _jitter(value: Any) -> int:
     return 0 if value is None or value in (0, timedelta(0)) else duration(value, "jitter")
 
@@ -184,6 +212,10 @@ POLICY: Mapping[str, Callable[[Any], Any]] = {
     "when": partial(_callback, "when"),
     "for_each": partial(_callback, "for_each"),
     "schedule": _schedule_name,
+    "deadline": lambda value: None if value is None else duration(value, "deadline"),
+    "pause_after": _pause_after,
+    "renamed_from": _renamed_from,
+    "immediately": _immediately,
 }
 
 _OTHER_SPELLINGS = {"timezone": "tz", "zone": "tz", "end": "until", "stop": "until"}

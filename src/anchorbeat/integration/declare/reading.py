@@ -1,6 +1,6 @@
 """Everything that an app declares in code."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from celery import Celery
@@ -71,7 +71,7 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
     if _CLEANUP not in entries and _results_need_cleaning(app):
         nightly = {"schedule": crontab(minute=0, hour=4), "options": {"expires": 12 * 3600}}
         add(_CLEANUP, read_item, {"task": _CLEANUP, **nightly})
-    for message in swallowed_refusals(app):
+    for message in (*_rename_problems(entries), *swallowed_refusals(app)):
         report(InvalidSchedule(message))
     for label in never_tasks():
         report(
@@ -81,6 +81,19 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
             )
         )
     return entries
+
+
+def _rename_problems(entries: Mapping[str, Entry]) -> Iterator[str]:
+    """An earlier name's position and history can pass to only one entry."""
+    heirs: dict[str, str] = {}
+    for name, entry in entries.items():
+        if (old := entry.policy.renamed_from) is None:
+            continue
+        subject = f"Entry {shown(name)}: renamed_from={shown(old)}"
+        if old in entries:
+            yield f"{subject} names an entry that is still declared: remove one of the two"
+        elif (other := heirs.setdefault(old, name)) != name:
+            yield f"{subject} is also given by {shown(other)}: keep it on one of them"
 
 
 def _results_need_cleaning(app: Celery) -> bool:

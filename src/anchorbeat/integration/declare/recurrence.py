@@ -76,7 +76,7 @@ class Recurrence:
         for key in (each.name for each in fields(Policy)):
             value = getattr(self.policy, key)
             if value != getattr(_USUAL, key):
-                seconds = key in ("grace", "jitter", "starting_deadline")
+                seconds = key in check.DURATIONS
                 parts.append(f"{key}={value / SECOND:g}s" if seconds else f"{key}={value!r}")
         return f"<Recurrence: {'; '.join([self.describe(), *parts])}>"
 
