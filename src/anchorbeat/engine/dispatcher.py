@@ -6,7 +6,7 @@ Anything else moves its entry to the backlog until it has caught up.
 
 from collections.abc import Sequence
 
-from anchorbeat.engine import reconcile
+from anchorbeat.engine import reconcile, removal
 from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.loader import LoadedEntry, Recollection
@@ -99,6 +99,7 @@ class Dispatcher:
             return False
         self._save(now)
         taken, names, indexed = [], dict[str, None](), list[str]()
+        removed: list[str] = []
         for due, key, item in items:
             if len(names) + len(indexed) >= BATCH:
                 break
@@ -107,8 +108,10 @@ class Dispatcher:
                 entries.read_holds(now)
             elif item and item.indexed_in != context.zones:
                 names.update(dict.fromkeys(item.names))
+                removed += item.names if item.is_removal else ()
             elif item and due <= entries.horizon(now):
                 indexed += item.names
+        removal.forget(context, removed, now)
         self._adopt([name for name in names if name in context.declared], now)
         entries.reload(list(names), now, self._notes)
         entries.reload(

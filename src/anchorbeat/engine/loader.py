@@ -133,8 +133,10 @@ class Loader:
             if entry is None:
                 continue
             old = entry.policy.renamed_from
-            if old and entry.stored and progress is None:
-                progress = handover.rename(context, writes, old, entry, now)
+            # The new name may have been in use before, and so have what is left of a progress.
+            is_free = not progress or (not progress.last and old in found and old not in stored)
+            if old and entry.stored and is_free:
+                progress = handover.rename(context, writes, old, entry, now) or progress
                 pauses[name] = context.repository.get(PAUSES, name) or ()
                 renamed.add(old)
             if progress and progress.schedule != schedule:

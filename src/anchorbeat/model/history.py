@@ -27,6 +27,8 @@ class History:
     # reported as overdue. None until the entry has a deadline.
     excused: int | None = None
     reported: int = 0
+    # The planned time of the first run that the scheduler sent, once that has left `sent`.
+    first_sent: int | None = None
     # The planned times, from first to last, that backfills have sent.
     backfilled: list[tuple[int, int]] = field(default_factory=list)
 
@@ -86,6 +88,7 @@ class History:
         """Keep the newest outcomes, and return the sent ones that go. Unfinished ones stay."""
         del self.others[:-length]
         gone = [outcome for outcome in self.sent[:-length] if outcome.is_finished]
+        self.first_sent = self.first_sent or next((o.last for o in gone if o.kind == "sent"), None)
         self.sent[:-length] = [each for each in self.sent[:-length] if not each.is_finished]
         return gone
 

@@ -124,6 +124,8 @@ class Changed(NamedTuple):
     due: int = 0
     # Set if the names are new, and were indexed by their writer under this zone and tzdata.
     indexed_in: str = ""
+    # Whether they were removed. They may have been added again since.
+    is_removal: bool = False
 
 
 class Note(NamedTuple):
