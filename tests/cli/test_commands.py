@@ -58,6 +58,7 @@ def test_a_one_off_is_booked_moved_and_cancelled(world, cli):
     for day in ("03-15", "04-01", "04-03", "04-04"):
         world.start()
         world.until(f"2026-{day} 12:00", step=43200)
+        world.worker.work()
     assert (world.sent("trial", "%m-%d %H:%M"), world.sent("cancelled")) == (["04-02 10:00"], [])
     assert json.loads(cli("list", "--all", "--json")) == []
 

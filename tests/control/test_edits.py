@@ -10,13 +10,12 @@ from celery.schedules import crontab
 
 from anchorbeat import InvalidSchedule, Schedule, at, cron, every
 from anchorbeat.errors import NewerFormat, UnknownEntry
-from anchorbeat.model.records import CHANGES, ENTRIES, HISTORY, META, PAUSES, gaps_table
-from anchorbeat.stores import Change
+from anchorbeat.repository.tables import ENTRIES, FORMATS
 from tests.control.world import moment
 
 
-def writes(world):
-    return world.store.tail(CHANGES, 0, 0).head
+def write(world, codec, key, text):
+    world.repository.transact(lambda tx: tx.put(codec, key, text))
 
 
 def test_making_a_schedule_neither_configures_nor_finalizes_the_app():
@@ -45,10 +44,10 @@ def test_adding_the_same_again_writes_nothing(world):
         return world.schedule.add("a", world.report.s((1, 2), b=1, a=2), cron("0 9 * * *"))
 
     add()
-    before = writes(world)
+    before = world.rows()
     world.until("12:00")
     assert add() == "unchanged"
-    assert writes(world) == before
+    assert world.rows() == before
 
 
 def test_new_arguments_keep_what_is_owed(world):
@@ -107,8 +106,9 @@ def test_a_one_off_runs_once_and_leaves_nothing(world):
     assert world.sent("kept", "%d %H:%M") == ["01 10:00"]
     assert world.sent("moved", "%d %H:%M") == ["03 10:00"]
     assert world.sent("cancelled") == []
-    for table in (ENTRIES, PAUSES, HISTORY, gaps_table("default")):
-        assert world.store.count(table) == 0
+    world.worker.work()
+    world.until("2026-04-13 00:00", step=43200)
+    assert not world.rows().keys() & {"entries", "paused", "outcomes", "progress", "runs"}
 
 
 def test_a_one_off_in_the_past_is_sent_unless_it_says_otherwise(world):
@@ -117,6 +117,8 @@ def test_a_one_off_in_the_past_is_sent_unless_it_says_otherwise(world):
     world.schedule.add("void", world.report, at(moment("08:00"), catch_up="none"))
     assert world.schedule.get("late").next_run == moment("08:00")
     world.until("10:05")
+    world.worker.work()
+    world.until("10:10")
     assert (world.sent("late"), world.sent("void")) == (["08:00"], [])
     assert [outcome.kind for outcome in world.schedule.history("void")] == ["missed"]
     assert world.schedule.list() == []
@@ -178,7 +180,8 @@ def test_a_mistyped_name_gets_a_suggestion(world, typed):
 
 
 def test_a_garbled_row_is_listed_replaced_and_removed(world):
-    world.store.commit(Change(put={ENTRIES: {"a": "{", "b": '{"task": 1}'}}))
+    write(world, ENTRIES, "a", "{")
+    write(world, ENTRIES, "b", '{"task": 1}')
     assert [entry.state for entry in world.schedule.list()] == ["broken", "broken"]
     assert "garbled" in world.schedule.explain("a").findings[0]
     assert len(world.schedule.export().left_out) == 2
@@ -189,25 +192,26 @@ def test_a_garbled_row_is_listed_replaced_and_removed(world):
 
 def test_a_newer_format_is_left_alone(world):
     world.schedule.add("a", world.report, every(60))
-    world.store.commit(Change(put={META: {"format": "99"}}))
-    schedule, before = world.schedule, writes(world)
+    write(world, FORMATS, "format", "99")
+    schedule, before = world.schedule, world.rows()
     for operation in (schedule.pause, schedule.resume, schedule.remove, schedule.run_now):
         with pytest.raises(NewerFormat):
             operation("a")
     with pytest.raises(NewerFormat):
         schedule.add("b", world.report, every(60))
-    assert writes(world) == before
+    assert world.rows() == before
 
 
 def test_a_write_that_loses_a_race_is_planned_again(world, monkeypatch):
-    commit = world.store.commit
+    apply = world.store.apply
 
-    def after_a_rival(change):
-        monkeypatch.undo()
-        world.schedule.add("a", world.report.s(1), every(60))
-        return commit(change)
+    def after_a_rival(changes, read):
+        if any(ENTRIES.table in change.put for change in changes):
+            monkeypatch.undo()
+            world.schedule.add("a", world.report.s(1), every(60))
+        return apply(changes, read)
 
-    monkeypatch.setattr(world.store, "commit", after_a_rival)
+    monkeypatch.setattr(world.store, "apply", after_a_rival)
     assert world.schedule.add("a", world.report.s(2), every(60)) == "updated"
     assert world.schedule.get("a").args == (2,)
 
@@ -263,7 +267,7 @@ def test_one_refusal_stops_a_whole_bulk(world, name, trigger, cause):
     bulk = [("good", "shop.ping", every(60)), (name, "billing.close_month", trigger)]
     with pytest.raises(InvalidSchedule, match=cause):
         world.schedule.add_many(bulk)
-    assert writes(world) == 0
+    assert world.rows() == {}
 
 
 def test_what_celery_can_send_as_json_comes_back_equal(world):

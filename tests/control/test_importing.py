@@ -71,9 +71,12 @@ def test_a_second_import_resends_no_one_off_unless_it_has_another_time(world):
     assert world.schedule.import_(one_off("09:00")).added == 1
     assert world.schedule.import_(one_off("09:00")).unchanged == 1
     world.until("10:05")
-    [warning] = world.schedule.import_(one_off("09:00")).warnings
-    assert "imported before" in warning
+    world.worker.work()
     world.until("10:10")
-    world.schedule.import_(one_off("09:30"))
-    world.until("10:15")
+    assert world.schedule.import_(one_off("09:00")).unchanged == 1
+    world.until("2026-03-11 00:00", step=43200)
+    [warning] = world.schedule.import_(one_off("09:00")).warnings
+    assert "may have run already" in warning
+    world.schedule.import_(one_off("2026-03-10 09:30"))
+    world.until("2026-03-11 00:05")
     assert world.sent("a") == ["09:00", "09:30"]

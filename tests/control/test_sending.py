@@ -1,23 +1,14 @@
 import pytest
 
-from anchorbeat import InvalidSchedule, every
+from anchorbeat import InvalidSchedule, at, every
 from anchorbeat.errors import BrokerUnavailable, NotSent
 from anchorbeat.model.message import SendError
-from anchorbeat.repository import overlap
 from tests.control.world import moment
-from tests.engine.rig import repository_of
+from tests.engine.rig import clock_times
 
 
 def ids(world):
     return [outgoing.task_id("shop") for outgoing in world.publisher.messages]
-
-
-def finish(world, name):
-    """Do what a worker does when the entry's task ends."""
-    key = overlap.flight_key(name, None)
-    overlap.update(
-        repository_of(world.store), [key], lambda _, flight, now: flight.closed([0], now)
-    )
 
 
 def test_run_now_works_while_paused_and_ignores_when(world):
@@ -48,7 +39,7 @@ def test_run_now_respects_overlap(world):
         world.schedule.run_now(name)
     with pytest.raises(NotSent, match="still queued or running"):
         world.schedule.run_now("skip")
-    finish(world, "skip")
+    world.worker.work()
     world.schedule.run_now("skip")
     assert len(world.sent("skip")) == len(world.sent("wait")) == 2
 
@@ -63,16 +54,136 @@ def test_a_run_that_the_broker_did_not_take_is_an_error_and_blocks_nothing(world
     assert world.schedule.run_now("a").kind == "manual"
 
 
-def test_a_backfill_has_the_ids_of_the_planned_runs_unless_again(world):
+def executed(world):
+    world.worker.work()
+    return clock_times(message.planned for message in world.worker.executed)
+
+
+def test_a_backfill_leaves_out_what_has_been_sent_unless_again(world):
     world.declare("a", every("1 hour"))
     world.start()
     world.until("12:30")
-    result = world.schedule.backfill("a", "2026-03-02 10:00", "2026-03-02 12:00")
-    assert (result.runs, result.sent, result.first) == (3, 3, moment("10:00"))
-    assert ids(world)[3:] == ids(world)[:2]
-    world.schedule.backfill("a", moment("10:00"), again=True)
-    assert len(set(ids(world))) == 6
-    assert [(o.kind, o.runs) for o in world.schedule.history("a")[:2]] == [("backfill", 3)] * 2
+    result = world.schedule.backfill("a", "2026-03-02 09:00", "2026-03-02 12:00")
+    assert (result.runs, result.sent, result.already_sent) == (4, 2, 2)
+    assert executed(world) == ["11:00", "12:00", "09:00", "10:00"]
+    assert world.schedule.backfill("a", moment("08:00")).sent == 1
+    assert world.schedule.backfill("a", moment("10:00"), again=True).sent == 3
+    assert len(executed(world)) == len(set(ids(world))) == 8
+    world.until("12:40")
+    history = [(o.kind, o.runs, o.state) for o in world.schedule.history("a")[:3]]
+    assert sorted(history) == [("backfill", runs, "succeeded") for runs in (1, 2, 3)]
+
+
+def test_a_backfill_knows_what_was_sent_long_after_it_has_left_the_history(world):
+    world.app.conf.anchorbeat_history_length = 2
+    world.declare("a", every("1 hour"))
+    world.start()
+    world.schedule.backfill("a", moment("08:00"), moment("09:00"))
+    for hour in range(11, 20):
+        if hour == 13:
+            world.schedule.pause("a", until=moment("13:30"))
+        world.until(f"{hour}:05", step=300)
+        world.worker.work()
+    world.until("19:30")
+    assert world.schedule.backfill("a", moment("07:00")).sent == 3
+    assert sorted(executed(world)) == [f"{hour:02}:00" for hour in range(7, 20)]
+
+
+@pytest.mark.parametrize("overlap", ["allow", "wait"])
+def test_a_run_that_is_still_owed_starts_once_though_backfill_and_beat_send_it(world, overlap):
+    world.schedule.add("a", "t", every("1 hour", overlap=overlap))
+    world.until("12:30")
+    for expected in (3, 0):
+        sent = world.schedule.backfill("a", moment("10:00"), sleep=lambda _: executed(world)).sent
+        assert sent == expected
+    executed(world)
+    world.start()
+    world.until("12:40")
+    assert executed(world) == ["10:00", "11:00", "12:00"]
+
+
+def test_a_message_that_left_although_the_broker_did_not_say_so_never_starts(world, monkeypatch):
+    def in_doubt(messages, store, now):
+        monkeypatch.undo()
+        return [SendError("outage", "reset") for _ in world.publisher.publish(messages, store, now)]
+
+    world.declare("a", every("1 hour"))
+    monkeypatch.setattr(world.publisher, "publish", in_doubt)
+    with pytest.raises(BrokerUnavailable):
+        world.schedule.backfill("a", moment("09:00"))
+    assert world.schedule.backfill("a", moment("09:00")).sent == 2
+    assert executed(world) == ["09:00", "10:00"]
+
+
+def test_run_now_replaces_the_run_before(world):
+    world.declare("a", every("1 hour", overlap="replace"))
+    _, second = (world.schedule.run_now("a") for _ in range(2))
+    world.worker.work()
+    assert [message.task_id for message in world.worker.executed] == [second.task_id]
+
+
+@pytest.mark.parametrize("is_settled", [True, False])
+def test_rerun_takes_only_a_run_that_has_failed(world, is_settled):
+    world.declare("a", every("1 hour"))
+    world.start()
+    world.until("11:05")
+    with pytest.raises(NotSent, match="recorded as queued"):
+        world.schedule.rerun("a", "2026-03-02 11:00")
+    world.worker.error = lambda message: "Boom"
+    world.worker.work()
+    world.until("11:10" if is_settled else "11:05")
+    with pytest.raises(NotSent, match="latest failed run is for 2026-03-02 11:00"):
+        world.schedule.rerun("a", "2026-03-02 10:00")
+    world.worker.error = lambda message: None
+    assert world.schedule.rerun("a", "2026-03-02 11:00").kind == "rerun"
+    assert executed(world) == ["11:00", "11:00"]
+    with pytest.raises(NotSent, match="recorded as succeeded"):
+        world.schedule.rerun("a", "2026-03-02 11:00")
+    world.until("11:15")
+    entry = world.schedule.get("a")
+    assert (entry.health, entry.last_success_at) == ("ok", moment("11:00"))
+
+
+@pytest.mark.parametrize("by_backfill", [False, True])
+def test_rerun_of_a_fan_out_sends_only_its_failed_items(world, by_backfill):
+    world.declare("a", every("1 hour", for_each=lambda run: [(key, []) for key in "xyz"]))
+    world.until("11:01" if by_backfill else "10:30")
+    world.start()
+    world.schedule.backfill("a", moment("10:30"))
+    world.until("11:05")
+    for minute, failing in ((10, "yz"), (15, "z")):
+        world.worker.error = lambda message, keys=failing: "Boom" * (message.key in keys)
+        world.worker.work()
+        world.until(f"11:{minute}")
+        assert world.schedule.rerun("a", moment("11:00")).detail == f"{len(failing)} messages"
+    world.worker.work()
+    assert "".join(message.key for message in world.worker.executed) == "xyzyzz"
+
+
+def test_a_rerun_that_the_broker_refused_can_be_asked_for_again(world):
+    world.declare("a", every("1 hour", for_each=lambda run: [(key, []) for key in "xy"]))
+    world.start()
+    world.worker.error = lambda message: "Boom" * (message.key == "y")
+    world.until("11:05")
+    world.worker.work()
+    world.until("11:10")
+    world.publisher.error = SendError("refused", "full")
+    with pytest.raises(NotSent, match="full"):
+        world.schedule.rerun("a", moment("11:00"))
+    world.publisher.error = None
+    assert world.schedule.rerun("a", moment("11:00")).detail == "1 messages"
+
+
+def test_a_one_off_that_failed_can_be_rerun_and_is_then_deleted(world):
+    world.schedule.add("a", "t", at(moment("09:00")))
+    world.start()
+    world.worker.error = lambda message: "Boom" * (len(world.worker.executed) == 1)
+    world.worker.work()
+    world.until("10:05")
+    world.schedule.rerun("a", moment("09:00"))
+    assert executed(world) == ["09:00", "09:00"]
+    world.until("10:10")
+    assert world.schedule.counts().stored == 0
 
 
 def test_a_dry_run_counts_without_sending(world):
@@ -109,7 +220,7 @@ def test_a_backfill_sends_each_run_when_the_one_before_has_finished(world, polic
 
     def sleep(seconds):
         sent_at_each_wait.append(len(world.publisher.messages))
-        finish(world, "a")
+        world.worker.work()
 
     world.schedule.backfill("a", moment("08:00"), sleep=sleep)
     assert sent_at_each_wait == [1, 2]

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 from datetime import date
 from decimal import Decimal
 
@@ -7,7 +8,8 @@ from celery import chord
 from celery.schedules import crontab
 
 from anchorbeat import InvalidSchedule, Schedule, at, cron, every
-from anchorbeat.model.records import CHANGES
+from anchorbeat.control import json_stream
+from anchorbeat.control.document import Document
 from tests.control.world import World, moment, new_app
 
 NAMES = [
@@ -54,11 +56,11 @@ def test_any_name_crosses_between_real_stores(request, tmp_path, source, target)
 
 def test_importing_ones_own_export_changes_nothing(world):
     fill(world.schedule, world.report)
-    before = world.store.tail(CHANGES, 0, 0).head
+    before = world.rows()
     text = "\N{BYTE ORDER MARK}" + world.schedule.export().dumps().replace("\n", "\r\n")
     for source in (text, text.encode(), text[1:].encode("utf-16")):
         assert world.schedule.import_(source).unchanged == len(NAMES) + 3
-    assert world.store.tail(CHANGES, 0, 0).head == before
+    assert world.rows() == before
 
 
 def test_imported_entries_start_now_but_an_owed_one_off_stays_owed(world):
@@ -112,7 +114,7 @@ def test_a_bad_row_is_named_and_nothing_is_imported(world, change, cause):
     other = World()
     with pytest.raises(InvalidSchedule, match=rf"""Row 2 of "entries" \('b'\): .*{cause}"""):
         other.schedule.import_(json.dumps(data))
-    assert other.store.tail(CHANGES, 0, 0).head == 0
+    assert other.rows() == {}
 
 
 @pytest.mark.parametrize(
@@ -135,3 +137,53 @@ def test_a_bad_row_is_named_and_nothing_is_imported(world, change, cause):
 def test_a_bad_file_is_refused(world, text, cause):
     with pytest.raises(InvalidSchedule, match=cause):
         world.schedule.import_(text)
+
+
+def test_deadline_keeps_its_meaning_in_a_released_export(world):
+    row = {"name": "a", "task": "t", "trigger": {"every": "1 hour"}, "deadline": 30}
+    for version, word in ((1, "starting_deadline"), (2, "deadline")):
+        world.schedule.import_(json.dumps({"entries": [row], "anchorbeat": version}))
+        [exported] = world.schedule.export().entries
+        assert exported.keys() - {"name", "task", "trigger"} == {word}
+        assert world.schedule.import_(world.schedule.export().dumps()).unchanged == 1
+
+
+def test_the_new_keywords_and_the_end_of_a_pause_are_carried_over(world):
+    trigger = every(60, deadline=90, pause_after=3, overlap="replace", renamed_from="x")
+    world.schedule.add("a", "t", trigger)
+    world.schedule.pause("a", until="2026-03-02 12:00")
+    other = World()
+    other.schedule.import_(world.schedule.export().dumps())
+    assert other.schedule.add("a", "t", trigger) == "unchanged"
+    assert other.schedule.get("a").pause.until == moment("12:00")
+
+
+def test_a_one_off_that_has_been_sent_is_not_exported(world):
+    world.schedule.add("a", "t", at(moment("10:00")))
+    world.start()
+    assert world.sent("a") and not world.schedule.export().entries
+
+
+def test_a_large_file_is_never_held_and_its_last_row_can_stop_it(world, tmp_path):
+    row = {"task": "t", "trigger": {"every": "1 hour"}, "args": ["\N{EURO SIGN}" * 2000]}
+    rows = [{"name": f"n{n}", **row} for n in range(3000)]
+    file = tmp_path / "large.json"
+    file.write_text(Document([*rows, rows[0]]).dumps())
+    tracemalloc.start()
+    try:
+        with file.open("rb") as opened, pytest.raises(InvalidSchedule, match=r"Row 3001 .* row 1"):
+            world.schedule.import_(opened)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < file.stat().st_size / 3
+    assert world.rows() == {}
+
+
+@pytest.mark.parametrize("chunk", [4, 7, 101])
+def test_a_file_may_be_cut_into_parts_anywhere(world, monkeypatch, chunk):
+    fill(world.schedule, world.report)
+    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
+    text, other = world.schedule.export().dumps(), World()
+    other.schedule.import_(json.dumps(json.loads(text), ensure_ascii=False, indent=1))
+    assert "\n".join(other.schedule.export_lines()) + "\n" == text

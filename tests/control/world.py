@@ -98,6 +98,11 @@ class World:
     def sleep(self, seconds):
         self.clock.advance(round(seconds * SECOND))
 
+    def rows(self):
+        """Return every row by table, but for those that any use of a store sets up."""
+        tables = self.store._tables.items()
+        return {name: dict(table.rows) for name, table in tables if table.rows and name != "meta"}
+
     def sent(self, name, form="%H:%M"):
         mine = (outgoing for outgoing in self.publisher.messages if outgoing.entry.name == name)
         return [format(to_datetime(outgoing.planned), form) for outgoing in mine]

@@ -1,6 +1,6 @@
 """The subcommands of `celery schedule`: thin views over `Schedule`."""
 
-from anchorbeat.cli import changing, files, flower, reading, sending, watching
+from anchorbeat.cli import changing, files, flower, pausing, reading, sending, watching
 
 COMMANDS = [
     reading.list_,
@@ -10,13 +10,19 @@ COMMANDS = [
     watching.status,
     watching.check,
     changing.add,
+    changing.update,
     changing.remove,
-    changing.pause,
-    changing.resume,
+    pausing.pause,
+    pausing.resume,
+    pausing.hold,
+    pausing.release,
+    pausing.cancel,
     sending.run,
+    sending.rerun,
     sending.backfill,
     sending.tick,
     files.export,
     files.import_,
+    files.sync,
     flower.flower,
 ]

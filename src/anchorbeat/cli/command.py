@@ -1,6 +1,7 @@
 """What all subcommands share: the app's `Schedule`, and errors as one line and an exit code."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import wraps
@@ -11,7 +12,7 @@ from celery import Celery
 from celery.exceptions import ImproperlyConfigured
 from celery.loaders.default import Loader as DefaultLoader
 
-from anchorbeat.cli.terminal import warn
+from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, StoreUnavailable
 
@@ -20,6 +21,9 @@ FAILED = 1
 UNAVAILABLE = 69
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+everything_option = click.option(
+    "--everything", is_flag=True, help="Confirm that every stored entry is meant."
+)
 
 
 def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
@@ -44,6 +48,32 @@ def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
         return click.command(name)(invoke)
 
     return decorate
+
+
+def answer(as_json: bool, text: str, **fields: Any) -> None:
+    if as_json:
+        print_json(fields)
+    else:
+        say(text)
+
+
+@contextmanager
+def showing_progress(label: str) -> Iterator[Callable[[int], None]]:
+    """Keep a count on one line of a terminal, and wipe it at the end."""
+    done, line = 0, ""
+
+    def advance(more: int) -> None:
+        nonlocal done, line
+        done += more
+        if sys.stderr.isatty():
+            line = f"{label}: {done:,}"
+            click.echo(f"\r{line}", err=True, nl=False)
+
+    try:
+        yield advance
+    finally:
+        if line:
+            click.echo(f"\r{' ' * len(line)}\r", err=True, nl=False)
 
 
 @contextmanager

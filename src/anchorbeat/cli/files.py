@@ -1,15 +1,20 @@
-"""export and import."""
+"""export, import and sync."""
 
+import sys
 from typing import BinaryIO, TextIO
 
 import click
 
-from anchorbeat.cli.command import command, json_option
+from anchorbeat.cli.command import command, everything_option, json_option, showing_progress
 from anchorbeat.cli.terminal import print_json, say, warn, write_lines
 from anchorbeat.control import Schedule
+from anchorbeat.control.document import Document
+from anchorbeat.control.edits import unwatched
 from anchorbeat.control.formatting import counted
 from anchorbeat.control.importers import SCHEDULERS
-from anchorbeat.control.transfer import Document
+from anchorbeat.control.views import Imported
+
+_PROGRESS = "Rows checked, then written"
 
 
 @command("export")
@@ -17,9 +22,13 @@ from anchorbeat.control.transfer import Document
 @click.option("--json", is_flag=True, expose_value=False, help="It is JSON in any case.")
 def export(schedule: Schedule, file: TextIO) -> None:
     """Write the stored entries and all pauses as JSON."""
-    document = schedule.export()
-    write_lines(document.dumps().splitlines(), file)
-    for problem in document.left_out:
+    left_out: list[str] = []
+    with showing_progress("Entries") as progress:
+        # A count would run into rows that go to the same terminal.
+        is_mixed = file.name in ("-", "<stdout>") and sys.stdout.isatty()
+        watcher = unwatched if is_mixed else progress
+        write_lines(schedule.export_lines(warn=left_out.append, progress=watcher), file)
+    for problem in left_out:
         warn(f"Warning: {problem}")
 
 
@@ -42,19 +51,43 @@ def import_(
     FILE may be - for standard input, and is taken whole or not at all. With --from, whatever
     cannot be carried over is named and left out, and the other scheduler's data is only read.
     """
-    source: Document | bytes
+    source: Document | BinaryIO
     if scheduler and not file:
         source = schedule.export_from(scheduler, url=url)
     elif file and not scheduler and url is None:
-        source = file.read()
+        source = file
     else:
         raise click.UsageError("Give either a FILE or --from. --url goes with --from redbeat.")
-    result = schedule.import_(source, dry_run=dry_run)
+    with showing_progress(_PROGRESS) as progress:
+        result = schedule.import_(source, dry_run=dry_run, progress=progress)
+    _report(result, dry_run, as_json)
+
+
+@command("sync")
+@click.argument("file", type=click.File("rb"))
+@click.option("--prefix", default="", help="What the names of all these entries start with.")
+@everything_option
+@click.option("--dry-run", is_flag=True, help="Check and count, but change nothing.")
+@json_option
+def sync(
+    schedule: Schedule, file: BinaryIO, prefix: str, everything: bool, dry_run: bool, as_json: bool
+) -> None:
+    """Make the stored entries under a prefix equal to those of an export."""
+    with showing_progress(_PROGRESS) as progress:
+        result = schedule.import_(
+            file, dry_run=dry_run, sync=prefix, everything=everything, progress=progress
+        )
+    _report(result, dry_run, as_json)
+
+
+def _report(result: Imported, dry_run: bool, as_json: bool) -> None:
     if as_json:
         return print_json(result)
     for warning in result.warnings:
         warn(f"Warning: {warning}")
+    removed = f", {result.removed:,} removed" if result.removed else ""
     return say(
         f"{'Dry run: ' if dry_run else ''}{counted(result.added, 'entry', 'entries')} added, "
-        f"{result.updated:,} updated, {result.unchanged:,} unchanged; {result.paused:,} paused."
+        f"{result.updated:,} updated, {result.unchanged:,} unchanged{removed}; "
+        f"{result.paused:,} paused."
     )

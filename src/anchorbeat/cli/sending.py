@@ -1,4 +1,4 @@
-"""run, backfill and tick: the commands that publish."""
+"""run, rerun, backfill and tick: the commands that publish."""
 
 import logging
 import signal
@@ -14,6 +14,7 @@ from anchorbeat.cli.command import command, current_app, fail, json_option
 from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted
+from anchorbeat.control.views import OutcomeView
 from anchorbeat.integration.runtime import Runtime
 from anchorbeat.model.alerts import logger
 
@@ -27,18 +28,30 @@ _LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR"], case_sensitive=Fal
 @json_option
 def run(schedule: Schedule, name: str, as_json: bool) -> None:
     """Send an extra run now. The planned runs stay as they are."""
-    outcome = schedule.run_now(name)
+    _report(schedule.run_now(name), as_json)
+
+
+@command("rerun")
+@click.argument("name")
+@click.argument("scheduled_at")
+@json_option
+def rerun(schedule: Schedule, name: str, scheduled_at: str, as_json: bool) -> None:
+    """Execute a failed, interrupted or lost run again."""
+    _report(schedule.rerun(name, scheduled_at), as_json)
+
+
+def _report(outcome: OutcomeView, as_json: bool) -> None:
     if as_json:
         print_json(outcome)
     else:
-        say(f"Sent {name!r}: {outcome.detail or f'task {outcome.task_id}'}")
+        say(f"Sent {outcome.name!r}: {outcome.detail or f'task {outcome.task_id}'}")
 
 
 @command("backfill")
 @click.argument("name")
 @click.option("--from", "start", required=True, metavar="TIME", help="The range's start.")
 @click.option("--until", metavar="TIME", help="Its end, or last day. The default is now.")
-@click.option("--again", is_flag=True, help="Also execute runs that workers have had lately.")
+@click.option("--again", is_flag=True, help="Also send the runs that were sent before.")
 @click.option("--dry-run", is_flag=True, help="Only count the runs.")
 @click.option("-y", "--yes", is_flag=True, help=f"Send over {_MOST_UNASKED} runs without asking.")
 @json_option
@@ -68,8 +81,8 @@ def backfill(
         with click.progressbar(length=result.runs, show_pos=True, file=sys.stderr) as bar:
             result = schedule.backfill(name, first, last, again=again, progress=bar.update)
         vetoed = f" Its `when` said no to {result.vetoed:,}." if result.vetoed else ""
-        copies = "" if again else " Workers drop any that they have had lately, unless --again."
-        tell(f"Sent {counted(result.sent, 'run')}.{vetoed}{copies}")
+        copies = f" Left out {result.already_sent:,} sent before, which --again would repeat."
+        tell(f"Sent {counted(result.sent, 'run')}.{vetoed}{copies if result.already_sent else ''}")
     if as_json:
         print_json(result)
 

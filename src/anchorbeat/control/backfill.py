@@ -140,7 +140,9 @@ class _Backfill(Request):
 
         def is_wanted(message: OutgoingMessage) -> bool:
             if message.request:
-                return bool(self._again or is_begun or not covers(history.backfilled, message.planned))
+                return bool(
+                    self._again or is_begun or not covers(history.backfilled, message.planned)
+                )
             is_passed = progress is not None and progress.position >= message.position
             return not is_passed and tx.get(RUNS, message.key) is None
 

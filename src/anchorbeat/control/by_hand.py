@@ -45,7 +45,9 @@ class Request:
         """Publish messages, and return those that overlap control holds back."""
         publisher.connect()
         cache, now = Cache(), self.context.clock.now()
-        [(free, busy)] = self.repository.transact_all([partial(self._reserve, messages, now)], cache)
+        [(free, busy)] = self.repository.transact_all(
+            [partial(self._reserve, messages, now)], cache
+        )
         if not free:
             return busy
         results: Sequence[str | SendError] = [SendError("outage")] * len(free)

@@ -7,15 +7,15 @@ from typing import Any
 
 from anchorbeat.control.context import ControlContext, checked_text
 from anchorbeat.control.inbox import Notices
-from anchorbeat.control.results import Effect
 from anchorbeat.control.upsert import declared_in_code, upsert
 from anchorbeat.control.validation import ValidEntry, amended
+from anchorbeat.control.views import Effect
 from anchorbeat.errors import InvalidSchedule, StaleEdit, shown
 from anchorbeat.integration.declare.keywords import entry_name
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.repository import Transaction
-from anchorbeat.repository.tables import DECLARED, ENTRIES, PAUSES, PROGRESS
+from anchorbeat.repository.tables import DECLARED, ENTRIES, META, PAUSES, PROGRESS
 
 # Is told how many more rows have been dealt with.
 Progressed = Callable[[int], object]
@@ -63,6 +63,7 @@ def update(
     def job(tx: Transaction) -> Effect:
         for codec in (PAUSES, PROGRESS, DECLARED):
             tx.will_read(codec, name)
+        tx.will_read(META, "store")
         text = tx.get(ENTRIES, name)
         if version is not None:
             _refuse_stale(context, tx, name, version)
@@ -197,9 +198,9 @@ def _delete(context: ControlContext, names: Sequence[str], tx: Transaction) -> i
         if not _is_in_code(context, tx, name):
             tx.put(PAUSES, name, None)
         if progress := tx.peek(PROGRESS, name):
-            notices.changed(name, progress.schedule)
+            notices.removed(name, progress.schedule)
         entry = context.load(name, text)
-        notices.changed(
+        notices.removed(
             name, entry.policy.schedule if isinstance(entry, Entry) else DEFAULT_SCHEDULE
         )
     notices.post(tx)

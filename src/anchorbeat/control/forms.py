@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, get_args
 
 from anchorbeat.control.context import suggestion
-from anchorbeat.control.results import Effect
 from anchorbeat.control.schedule import Schedule
 from anchorbeat.control.validation import validate
+from anchorbeat.control.views import Effect
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare import Recurrence
 from anchorbeat.integration.declare import keywords as check

@@ -11,11 +11,16 @@ class Notices:
 
     def __init__(self) -> None:
         self._changed: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._removed: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._indexed: defaultdict[str, dict[str, int]] = defaultdict(dict)
 
     def changed(self, name: str, *schedules: str) -> None:
         for schedule in schedules:
             self._changed[schedule][name] = None
+
+    def removed(self, name: str, *schedules: str) -> None:
+        for schedule in schedules:
+            self._removed[schedule][name] = None
 
     def indexed(self, name: str, schedule: str, due: int) -> None:
         """Note a new entry, which a leader has no need to look at before it is due."""
@@ -24,5 +29,7 @@ class Notices:
     def post(self, writes: Writes, zones: str = "") -> None:
         for schedule, names in self._changed.items():
             writes.put(INBOX, new_key(), Changed(list(names), schedule))
+        for schedule, names in self._removed.items():
+            writes.put(INBOX, new_key(), Changed(list(names), schedule, is_removal=True))
         for schedule, dues in self._indexed.items():
             writes.put(INBOX, new_key(), Changed(list(dues), schedule, min(dues.values()), zones))

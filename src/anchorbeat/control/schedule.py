@@ -10,16 +10,15 @@ from celery import Celery
 
 from anchorbeat.control import checks, document, edits, pausing, sending, transfer
 from anchorbeat.control.backfill import Backfiller
+from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.document import Document
+from anchorbeat.control.edits import Progressed, unwatched
 from anchorbeat.control.importers import read_scheduler
 from anchorbeat.control.outcomes import outcome_view
-from anchorbeat.control.views import Backfill, Imported, OutcomeView
-from anchorbeat.model.alerts import logger
-from anchorbeat.control.context import ControlContext, Moment
-from anchorbeat.control.edits import Progressed, unwatched
 from anchorbeat.control.queries import Queries
-from anchorbeat.control.results import Effect
 from anchorbeat.control.validation import validate
+from anchorbeat.control.views import Backfill, Effect, Imported, OutcomeView
+from anchorbeat.model.alerts import logger
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.masking import without_passwords

@@ -21,7 +21,6 @@ from anchorbeat.triggers.clocks.datetimes import read_instant
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
 
-
 def run_now(context: ControlContext, entry: Entry) -> Outcome:
     request = Request(context, _without_when(entry))
     run = request.run(context.clock.now(), None, str(uuid4()))
@@ -123,7 +122,9 @@ def _failed_records(
         for key, record in runs.records_of(request.repository, name, codec=codec)
         if (record.planned or key.position) == planned
     }
-    states = {(o.position, o.request): o.state for o in history.sent if o.first == o.last == planned}
+    states = {
+        (o.position, o.request): o.state for o in history.sent if o.first == o.last == planned
+    }
     # History has one line for all the runs of a backfill, and none for a run from long ago.
     for sending in {(key.position, key.request) for key in records} - states.keys():
         parts = [record.state for key, record in records.items() if key[1:3] == sending]

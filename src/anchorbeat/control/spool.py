@@ -9,9 +9,7 @@ class Spool:
     def __init__(self) -> None:
         # Without a path, SQLite uses a private temporary file once its cache is full.
         self._db = sqlite3.connect("")
-        self._db.execute(
-            "CREATE TABLE rows (section, name, number, body, UNIQUE (section, name))"
-        )
+        self._db.execute("CREATE TABLE rows (section, name, number, body, UNIQUE (section, name))")
 
     def add(self, section: str, name: str, number: int, body: str | None) -> int:
         """Keep a row unless its name is taken, and return the number of the row that has it."""

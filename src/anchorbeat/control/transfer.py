@@ -20,11 +20,10 @@ from anchorbeat.control.document import (
     read_sections,
 )
 from anchorbeat.control.edits import ROWS_AT_ONCE, Progressed
-from anchorbeat.control.results import Effect
 from anchorbeat.control.spool import Spool
 from anchorbeat.control.upsert import upsert
 from anchorbeat.control.validation import ValidEntry, validate
-from anchorbeat.control.views import Imported
+from anchorbeat.control.views import Effect, Imported
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare import Recurrence
 from anchorbeat.integration.declare import keywords as check
@@ -42,7 +41,15 @@ T = TypeVar("T")
 
 EXPIRED = "its time is further back than anchorbeat_claim_ttl, so it may have run already"
 
-_ENTRY_KEYS = {"name", "task", "trigger", "starting_deadline", "owed_after", *PAYLOAD, *check.POLICY}
+_ENTRY_KEYS = {
+    "name",
+    "task",
+    "trigger",
+    "starting_deadline",
+    "owed_after",
+    *PAYLOAD,
+    *check.POLICY,
+}
 _MOST_NAMED = 100
 
 

@@ -5,13 +5,14 @@ is none. So it may stay open in a user's own transaction without making beat wai
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.inbox import Notices
 from anchorbeat.control.pausing import with_pause, without_pause
-from anchorbeat.control.results import Effect
 from anchorbeat.control.validation import ValidEntry
+from anchorbeat.control.views import Effect
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare.stored import (
     Earlier,
@@ -43,11 +44,13 @@ _MOST_EARLIER = 50
 
 def upsert(context: ControlContext, entries: Sequence[ValidEntry], tx: Transaction) -> list[Effect]:
     names = [each.entry.name for each in entries]
-    names += [old for each in entries if (old := each.entry.policy.renamed_from)]
+    renamed = [(e.entry.name, old) for e in entries if (old := e.entry.policy.renamed_from)]
+    names += [old for _, old in renamed]
     for codec in (ENTRIES, PROGRESS, DECLARED):
         tx.will_read(codec, *names)
-    # A few are worth fetching on the chance, to save a round trip.
-    tx.will_read(PAUSES, *(e.entry.name for e in entries if e.paused is not None or len(names) < 9))
+    # One entry's pauses are worth fetching on the chance, to save a round trip.
+    paused = names if len(entries) == 1 else [e.entry.name for e in entries if e.paused is not None]
+    tx.will_read(PAUSES, *paused, *chain.from_iterable(renamed))
     tx.will_read(META, "store")
     job = _Upsert(context, tx)
     job.fetch_leftovers(names)
@@ -122,6 +125,8 @@ class _Upsert:
         if progress or inherited:
             self._drop_stale_pauses(name)
             self.notices.changed(name, policy.schedule)
+            if inherited and policy.renamed_from:
+                self.notices.changed(policy.renamed_from, policy.schedule)
             return "added"
         entry = entry.stored_since(since)
         start = Progress.start(entry, since)

@@ -13,7 +13,8 @@ from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.outcome import SKIPS, Kind
 from anchorbeat.model.record import RunState
 
-Effect = Literal["added", "updated", "unchanged"]
+# "expired" is a one-off whose time is so long past that it may have run and been forgotten.
+Effect = Literal["added", "updated", "unchanged", "expired", "removed"]
 # "finishing": no run is left to send, and one that was sent has not ended.
 State = Literal["active", "paused", "held", "finishing", "finished", "broken"]
 Health = Literal["ok", "failing", "overdue", "unknown"]
@@ -167,6 +168,8 @@ class Backfill(View):
     sent: int = 0
     # Runs that `when` said no to.
     vetoed: int = 0
+    # Runs that the scheduler or another backfill had sent.
+    already_sent: int = 0
 
 
 @dataclass(frozen=True)
@@ -176,6 +179,8 @@ class Imported(View):
     unchanged: int
     paused: int
     warnings: tuple[str, ...]
+    removed: int = 0
+    expired: int = 0
 
 
 @dataclass(frozen=True)

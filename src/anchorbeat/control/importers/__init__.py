@@ -1,9 +1,9 @@
 """Another scheduler's entries, read into a document. The source is only ever read."""
 
 from anchorbeat.control.context import ControlContext
+from anchorbeat.control.document import Document
 from anchorbeat.control.importers import django_celery_beat, redbeat
 from anchorbeat.control.importers.foreign import as_document
-from anchorbeat.control.document import Document
 from anchorbeat.errors import InvalidSetting, shown
 
 _READERS = {"redbeat": redbeat.read, "django-celery-beat": django_celery_beat.read}

@@ -1,0 +1,48 @@
+import json
+
+from anchorbeat import every
+from tests.control.world import moment
+
+
+def test_update_and_the_keywords_of_a_runs_record(world, cli):
+    options = "--deadline 1h --pause-after 3 --overlap replace --immediately --paused"
+    assert "It is paused" in cli("add", "a", "shop.ping", "--every", "1h", *options.split())
+    changes = ["--cron", "0 9 * * *", "--tz", "Asia/Tokyo", "--unset", "deadline", "--json"]
+    assert json.loads(cli("update", "a", *changes)) == {"name": "a", "effect": "updated"}
+    entry = world.schedule.get("a")
+    assert entry.zone == "Asia/Tokyo"
+    assert entry.keywords == {"pause_after": 3, "overlap": "replace", "immediately": True}
+    assert "Say what to change" in cli("update", "a", code=2)
+    assert "may have run already" in cli("add", "b", "shop.ping", "--at", "2020-01-01", code=1)
+
+
+def test_a_second_operator_is_told_the_first_note(world, cli):
+    world.declare("a", every(60))
+    cli("pause", "a", "-m", "CRM is down", "--until", "2026-03-03")
+    assert cli("pause", "a", "-m", "mine") == "'a' is already paused: CRM is down\n"
+
+
+def test_hold_release_cancel_and_rerun(world, cli):
+    world.declare("a", every("1 hour"))
+    world.start()
+    cli("hold", "-m", "migration")
+    world.until("11:05")
+    assert world.sent("a") == []
+    assert json.loads(cli("release", "--json"))["changed"]
+    world.until("11:06")
+    world.worker.error = lambda message: "Boom"
+    world.worker.work()
+    rerun = json.loads(cli("rerun", "a", "2026-03-02 11:00", "--json"))
+    assert (rerun["kind"], rerun["last"]) == ("rerun", moment("11:00").isoformat())
+    assert "Cancelled 1 unfinished run" in cli("cancel", "a")
+
+
+def test_sync_and_remove_by_prefix(world, cli):
+    world.schedule.add("t1:a", "shop.ping", every(60))
+    wanted = cli("export")
+    world.schedule.add_many((name, "shop.ping", every(60)) for name in ("t1:b", "t10:a"))
+    assert "--everything" in cli("sync", "-", input=wanted, code=1)
+    assert "1 unchanged, 1 removed" in cli("sync", "-", "--prefix", "t1:", input=wanted)
+    assert "--everything" in cli("remove", "--prefix", "", code=1)
+    assert cli("remove", "--everything", "--dry-run") == "Would remove 2 entries.\n"
+    assert cli("remove", "--prefix", "t1:") == "Removed 1 entry.\n"
