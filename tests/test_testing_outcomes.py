@@ -90,9 +90,11 @@ def test_each_key_has_its_own_last_success():
 def test_the_signals_come_when_a_run_ends_and_when_its_deadline_passes():
     beat = timeline(every("1 hour", deadline="25 minutes"), takes="10 minutes")
     beat.fail("job", when=lambda run: run.scheduled_at.hour == 10)
-    with listening(signals.run_finished, beat) as ended:
-        with listening(signals.run_overdue, beat) as overdue:
-            until(beat, "11:30")
+    with (
+        listening(signals.run_finished, beat) as ended,
+        listening(signals.run_overdue, beat) as overdue,
+    ):
+        until(beat, "11:30")
     assert ended == [
         ("09:00", "succeeded", "09:10"),
         ("10:00", "failed", "10:10"),

@@ -41,7 +41,7 @@ def retimed(rng, spec):
 
 
 def random_versions(rng, schedules):
-    """Return three versions of the code, in which entries come, go, change, move and are renamed."""
+    """Return three versions of the code. Entries come, go, change, move and are renamed."""
     specs = [
         replace(random_spec(rng, name, in_code=True), schedule=rng.choice(schedules))
         for name in "abc"[: rng.randint(1, 3)]

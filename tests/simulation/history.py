@@ -65,6 +65,7 @@ class _Calm:
         operator.resume()
         operator.release()
         self._recover()
+        self._catch_up()
         # Nothing more is sent, so that hours cost no more than seconds.
         operator.schedule.hold()
         for span in (SECOND, 11 * MINUTE, MINUTE):
@@ -72,7 +73,7 @@ class _Calm:
                 break
             self._pass(span)
         for name, plan in world.plans.items():
-            plan.check_complete(self._began - SKEW)
+            plan.check_order()
             world.runs[name].check_complete()
             self._check_history(plan)
         for _ in range(2):  # What is given up only now is remembered for a week too.
@@ -95,6 +96,16 @@ class _Calm:
             for name in waiting if waited >= MINUTE else ():
                 stranded = world.runs[name].waiting(self._began, only_stranded=True)
                 require(not stranded, "left behind by a dead worker", name, stranded)
+
+    def _catch_up(self):
+        """Runs may have to wait for one that a dead worker had, or be tried a few times."""
+        world = self._world
+        for plan in world.plans.values():
+            oldest, since = None, world.now
+            while owed := next(plan.missing(self._began - SKEW), None):
+                oldest, since = owed, since if owed == oldest else world.now
+                require(world.now - since < 12 * MINUTE, "vanished", plan.name, owed)
+                self._pass(SECOND + (world.now - since))
 
     def _check_history(self, plan):
         """What a user reads is what the workers did."""

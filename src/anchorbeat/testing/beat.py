@@ -1,4 +1,4 @@
-"""The real engine, taken in long strides from one instant at which something happens to the next."""
+"""The real engine, in long strides from one instant at which something happens to the next."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from anchorbeat import signals
 from anchorbeat.admission import Delivery, Ending, Gate
@@ -88,7 +89,7 @@ class Worker:
         writes, kept = Writes(), dict[Delivery, SentRun]()
         length = self._settings.history_length
         for runs in self._uneventful.values():
-            for earlier, run in zip(runs, runs[1:], strict=False):
+            for earlier, run in pairwise(runs):
                 run._last_success = earlier._message.planned
                 writes.put(RUNS, earlier._message.key, None)
             for run in runs[:1] + runs[1:][-length:]:

@@ -133,8 +133,8 @@ class Plan:
         """Whether no later run has been sent or skipped."""
         return planned >= max([*self.sent, *(last for _, last in self._skipped)], default=0)
 
-    def check_complete(self, until):
-        """Promise 1, no run vanishes: which, with a poisoned entry about, is also promise 4."""
+    def missing(self, until):
+        """Yield the runs that are owed. For promises 1 and 4, there must come to be none."""
         recorded = [*self.sent, *(last for _, last in self._skipped)]
         for planned in self._candidates(self.blurred_until, until - self.policy.jitter):
             if planned in self.sent or self.is_skipped(planned) or not self._must_have(planned):
@@ -142,7 +142,10 @@ class Plan:
             # What an entry still owes goes with it.
             gone = [e.at for e in self.orders.editions if not e.spec and e.at > planned]
             is_gone = gone and not any(planned < later <= gone[0] for later in recorded)
-            require(is_gone or self.is_dropped(planned), "vanished", self.name, planned)
+            if not (is_gone or self.is_dropped(planned)):
+                yield planned
+
+    def check_order(self):
         sent = sorted(p for p in self.sent if p > self.blurred_until)
         in_order = sorted(sent, key=lambda planned: self._published.get(planned, -1))
         require(self._has_moved or sent == in_order, "out of order", self.name)

@@ -182,8 +182,9 @@ class Runs:
 
     def _may_be_lost(self, planned, item):
         plan = self._plan
-        if any(not execution.is_tracked for execution in item.executions):
-            return False
+        if strangers := [each.worker for each in item.executions if not each.is_tracked]:
+            # The result backend knows of a task that has been retried, whoever has had it since.
+            return item.has("retrying") and not any(worker.answers for worker in strangers)
         if item.has("retrying"):  # Only the task itself can send its retry.
             return item.was_lost or item.was_stranded or item.may_seem_interrupted
         if plan.was_absent_since(planned) or item.resends >= _MOST_RESENDS:
