@@ -92,7 +92,8 @@ def _missed(
 ) -> Iterator[tuple[int, Reason, str]]:
     """Yield how far the entry's policy skips, and why, as far as the next pause."""
     trigger, policy = entry.trigger, entry.policy
-    ahead = next((pause for pause in pauses if pause.at > after and not pause.cancels), None)
+    later = (pause for pause in pauses if pause.at > after and not pause.cancels)
+    ahead = next((p for p in later if p.covers(trigger.after(p.at - 1) or 0)), None)
     if ahead and not trigger.once:
         newest = min(newest, trigger.before(ahead.at) or after)
 
