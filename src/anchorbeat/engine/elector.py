@@ -46,7 +46,7 @@ class Elector:
         if self.lease.is_free(heartbeat) and not abstains:
             self._acquire(heartbeat, now)
             return
-        if checkpoint and checkpoint.serial >= (self._last_seen or checkpoint).serial:
+        if checkpoint and not checkpoint.is_behind(self._last_seen):
             self._last_seen, self._remembered = checkpoint, None
         self.lease.stand_by()
         theirs = checkpoint.digest if checkpoint else ""
@@ -113,7 +113,7 @@ class Elector:
             checkpoint = stored or last_seen or fresh
             # Written back, so that the row is exactly what the leader's commits will expect.
             tx.put(CHECKPOINTS, schedule, checkpoint)
-            has_lost_writes = stored.serial < (last_seen or stored).serial if stored else was_led
+            has_lost_writes = stored.is_behind(last_seen) if stored else was_led
             if has_lost_writes:
                 # Without a recollection those runs are sent again, and so get new records.
                 lost_after = (stored.reached if stored else 0) if remembered else now

@@ -33,6 +33,10 @@ class Checkpoint(NamedTuple):
     high: int | None = None
     rewound_to: int | None = None
 
+    def is_behind(self, seen: "Checkpoint | None") -> bool:
+        """Whether the store has lost writes since one was seen, and no leader has caught up."""
+        return seen is not None and self.serial < seen.serial and self.reached <= seen.reached
+
     def corrected(self, now: int, store_now: Callable[[], int]) -> "Checkpoint | None":
         """Return the checkpoint to go on from, if the clock has made this one wrong."""
         reached, high = self.reached, self.high
