@@ -9,13 +9,22 @@ from anchorbeat.engine import handover
 from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.engine.context import Context
 from anchorbeat.model.checkpoint import CLOCK_CORRECTION
+from anchorbeat.model.declared import ROLLOUT
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Pauses
 from anchorbeat.model.progress import Phase, Progress
 from anchorbeat.repository import Repository, runs
 from anchorbeat.repository.codec import report_damage
-from anchorbeat.repository.tables import DEADLINES, ENTRIES, PAUSES, PROGRESS, Deadline, index
+from anchorbeat.repository.tables import (
+    DEADLINES,
+    DECLARED,
+    ENTRIES,
+    PAUSES,
+    PROGRESS,
+    Deadline,
+    index,
+)
 from anchorbeat.stores.base import END_OF_TIME
 
 PAGE = 2000
@@ -105,9 +114,10 @@ class Loader:
             pauses, stored = repository.get_many(PAUSES, names), dict[str, str]()
         else:
             pauses, stored = repository.get_from([PAUSES, ENTRIES], names)
+        departed = self._departed(names, stored)
         loaded = []
         for due, name, progress in rows:
-            entry = self._ours(name, stored.get(name), progress, now)
+            entry = self._ours(name, stored.get(name), progress, now, departed)
             if entry:
                 # A row that cannot be read still has its place in the index.
                 before = progress.position if progress else None
@@ -125,12 +135,13 @@ class Loader:
         context, schedule, writes = self._context, self._schedule, self._checkpointer.writes
         tables = context.repository.get_from([ENTRIES, PROGRESS, PAUSES, DEADLINES], names)
         stored, found, pauses, watched = tables
-        loaded, renamed = [], set()
+        loaded, renamed, departed = [], set(), self._departed(names, stored)
         # Those that are gone come last: a new entry may have taken their place.
         for name in sorted(names, key=lambda name: name not in stored):
             progress = found.get(name)
-            entry = None if name in renamed else self._ours(name, stored.get(name), progress, now)
-            if entry is None:
+            if name in renamed:
+                continue
+            if (entry := self._ours(name, stored.get(name), progress, now, departed)) is None:
                 continue
             old = entry.policy.renamed_from
             # The new name may have been in use before, and so have what is left of a progress.
@@ -152,8 +163,13 @@ class Loader:
             one.is_changed |= progress is not found.get(name)
         return loaded
 
+    def _departed(self, names: list[str], stored: Mapping[str, str]) -> set[str]:
+        """Return the names that only another version of the code has."""
+        gone = [name for name in names if name not in stored and name not in self._context.declared]
+        return set(self._context.repository.get_many(DECLARED, gone))
+
     def _ours(
-        self, name: str, text: str | None, progress: Progress | None, now: int
+        self, name: str, text: str | None, progress: Progress | None, now: int, departed: set[str]
     ) -> Entry | None:
         """Return the entry if it is this schedule's. Take one that is gone out of the index."""
         entry = self._context.entry(name, text)
@@ -162,6 +178,8 @@ class Loader:
             # The position closes any run that was sent and never checkpointed.
             position, until = max(now, progress.position), now + self._context.memory
             spent = Progress(position, call=progress.call, phase="spent", due=until)
+            if name in departed:  # It may yet come back for what it is owed.
+                spent = replace(progress, phase="spent", due=now + ROLLOUT + 1)
             self._checkpointer.writes.put(PROGRESS, name, spent)
         elif entry is None and progress and progress.schedule == self._schedule:
             self._checkpointer.writes.put(PROGRESS, name, replace(progress, due=None))
