@@ -48,6 +48,7 @@ def take(tx: Transaction, delivery: Delivery, worker: Worker, *, starts: bool) -
             return verdict
     if record.recorded_as:
         tx.put(GIVEN_UP, header.key, None)
+        record.expected_at = 0  # That was when it would have been forgotten.
     record.reopen(header.later)
     if record.is_cancelled:
         record.end(header.step, "revoked", worker.now, "Cancelled", header.later)
@@ -59,6 +60,8 @@ def take(tx: Transaction, delivery: Delivery, worker: Worker, *, starts: bool) -
     step.attempt, step.error, record.needs_resend = delivery.attempt, "", False
     if len(record.steps) > 1:
         step.task, step.task_id = delivery.task, delivery.task_id
+    else:
+        record.queue = delivery.queue  # The broker puts it back there if this worker dies.
     if verdict == "overlap":
         step.state = "skipped"
     elif verdict == "start" and starts:

@@ -16,7 +16,7 @@ from anchorbeat.triggers.instants import MINUTE, SECOND
 # A queued run is left alone for this long.
 _PATIENCE = 20 * SECOND
 # And for this long if no worker answers for its queue.
-_LONG_PATIENCE = 10 * MINUTE
+LONG_PATIENCE = 10 * MINUTE
 _MOST_RESENDS = 3
 _PAGE = 2000
 
@@ -40,7 +40,7 @@ class _Evidence:
     def overdue_until(self, now: int) -> int:
         """Return the instant up to which the queue's runs should have reached a worker."""
         until = (now if self.is_empty else min(now, self.reached)) - _PATIENCE
-        return until if self.all_report or self.has_strangers else min(until, now - _LONG_PATIENCE)
+        return until if self.all_report or self.has_strangers else min(until, now - LONG_PATIENCE)
 
     def fate(self, record: RunRecord, age: int, *, is_newest: bool, was_received: bool) -> Fate:
         may_resend = is_newest and record.can_resend and record.resends < _MOST_RESENDS
@@ -50,9 +50,9 @@ class _Evidence:
             return "resend" if may_resend and self.all_report and not record.resends else "wait"
         if self.all_report and record.can_resend:
             return "resend" if may_resend else "lost"
-        if age < _LONG_PATIENCE or (may_resend and self.was_served and not self.is_served):
+        if age < LONG_PATIENCE or (may_resend and self.was_served and not self.is_served):
             return "wait"
-        return "lost" if self.was_served else "untracked"
+        return "lost" if self.was_served and not self.has_strangers else "untracked"
 
 
 def look(context: Context, queues: list[tuple[str, str]], workers: list[WorkerHeartbeat]) -> None:

@@ -1,8 +1,8 @@
 """Finding the runs that will not end by themselves, and sending again those that never started.
 
 A second message for a run is harmless wherever workers report, as only one of the two can start.
-But a worker that does not report looks just like a lost message. So a run is sent again only if a
-dead worker is known to have been holding it, or if every worker that could have had it reports.
+But a worker that does not report looks just like a lost message. So a run is sent again only if
+every worker that answers for its queue reports, and the result backend knows nothing of it.
 """
 
 from collections.abc import Sequence
@@ -45,12 +45,12 @@ class Recovery:
                 (s, queue) for kind, s, queue in indexes if kind == "queued" and s in schedules
             ]
             lost_runs.look(self._context, queues, workers)
-        self.resender.resend(schedules, store_identity)
+        self.resender.resend(schedules, store_identity, {each.hostname for each in workers})
 
     def _live_workers(self, holders: list[str], store_now: int) -> list[WorkerHeartbeat]:
         """Return the workers that are alive, and take back the runs of those that are dead."""
         workers = dict(self._repository.scan(WORKERS))
-        for key in {*holders, *workers}:
+        for key in sorted({*holders, *workers}):
             worker = workers.get(key)
             if worker and worker.until >= store_now:
                 continue

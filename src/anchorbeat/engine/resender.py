@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from anchorbeat.engine.context import Context
+from anchorbeat.engine.lost_runs import LONG_PATIENCE
 from anchorbeat.engine.user_code import Call
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model import expansion
@@ -22,6 +23,7 @@ _PAGE = 2000
 # A run that has to wait goes to the back of the index, so that it keeps no other out of a page.
 _REST = {"outage": SECOND, "refused": SECOND, "busy": 20 * SECOND}
 _NOT_NOW = SendError("busy")
+_UNTRACKED = SendError("declined", "A worker that does not report may have had it")
 
 # One run's records: there are several if it is a fan-out.
 Records = dict[RunKey, RunRecord]
@@ -39,21 +41,39 @@ class Resender:
         """Whether user code has yet to answer."""
         return bool(self._calls)
 
-    def resend(self, schedules: Sequence[str], store_identity: str) -> None:
+    def resend(self, schedules: Sequence[str], store_identity: str, reporting: set[str]) -> None:
+        """`reporting` has the names of the workers that report."""
         repository, now = self._repository, self._context.clock.now()
         wanted = self._wanted(schedules, now)
         stored, pauses = repository.get_from([ENTRIES, PAUSES], list({run.name for run in wanted}))
         holds = [hold for _, hold in repository.scan(HOLDS)] if wanted else []
+        try:
+            unsafe = self._queues_in_doubt(wanted, reporting)
+        except Exception:  # The loop reports a broker that is away.
+            self._calls.clear()
+            return
         for run, records in wanted.items():
             entry = self._context.entry(run.name, stored.get(run.name))
             results: Results | None = {}
             if in_force(pauses.get(run.name), now) or hold_on(run.name, holds, now):
                 results = dict.fromkeys(records, _NOT_NOW)
+            elif any(record.queue in unsafe for record in records.values()):
+                # A worker that seems not to report may only have lost the store for a while.
+                is_old = all(now - each.sent_at > LONG_PATIENCE for each in records.values())
+                results = dict.fromkeys(records, _UNTRACKED if is_old else _NOT_NOW)
             elif entry:
                 results = self._send(run, entry, records, store_identity)
             if results is not None:
                 self._calls.pop(run, None)
                 repository.transact_all([partial(_note, k, results.get(k), now) for k in records])
+
+    def _queues_in_doubt(self, wanted: dict[RunKey, Records], reporting: set[str]) -> set[str]:
+        """The broker may have given a dead worker's message to one that does not report."""
+        queues = {record.queue for records in wanted.values() for record in records.values()} - {""}
+        if not queues or self._context.inspector is None:
+            return set()
+        consumers = self._context.inspector.survey(queues).consumers
+        return {queue for queue, names in consumers.items() if names - reporting}
 
     def _wanted(self, schedules: Sequence[str], now: int) -> dict[RunKey, Records]:
         wanted: dict[RunKey, Records] = defaultdict(dict)
@@ -82,11 +102,18 @@ class Resender:
             return {}
         if messages is None:
             return None
+        ids = {message.task_id(context.namespace): message for message in messages}
+        try:
+            known = context.inspector.with_results(list(ids)) if context.inspector else set()
+        except Exception:  # In doubt, leave them for later.
+            return dict.fromkeys(records, _NOT_NOW)
+        results: Results = {ids.pop(task_id).key: _UNTRACKED for task_id in known}
+        messages = list(ids.values())
         sent = context.spare_publisher.publish(messages, store_identity, context.clock.now())
         if count := sum(isinstance(result, str) for result in sent):
             text = "Sent %d message(s) of %r again, since no worker had started them"
             logger.warning(text, count, entry.name, extra={"event": "resent"})
-        return {message.key: result for message, result in zip(messages, sent, strict=True)}
+        return results | {each.key: result for each, result in zip(messages, sent, strict=True)}
 
     def _messages(
         self, run: RunKey, entry: Entry, records: Records
@@ -126,6 +153,8 @@ def _note(key: RunKey, result: str | SendError | None, now: int, tx: Transaction
     if isinstance(result, str):
         record.needs_resend, record.resends = False, record.resends + 1
         record.queue, record.expected_at = result, now
+    elif result == _UNTRACKED:
+        record.end_unheld("untracked", now)
     elif result and result.kind in _REST:
         record.expected_at = now + _REST[result.kind]
     else:
