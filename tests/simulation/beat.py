@@ -9,6 +9,7 @@ from anchorbeat.repository import Repository
 from anchorbeat.triggers.instants import to_instant
 from tests.engine.rig import NAMESPACE, Crash, read_entry
 from tests.simulation.broker import QUEUE, Message
+from tests.simulation.model import SECOND
 from tests.simulation.process import Connection, Process
 
 HISTORY_LENGTH = 3
@@ -24,7 +25,7 @@ class Beat(Process, Signals):
         wiring = NAMESPACE, Repository(Connection(self)), self._publisher, declared, read_entry
         context = Context(*wiring, world.zones, self, self, self, self._resender)
         context.history_length, context.offload = HISTORY_LENGTH, self._offload
-        self.replica = Replica(context, world.schedules)
+        self.replica = Replica(context, world.schedules if world.names_schedules else None)
 
     def kill(self):
         super().kill()
@@ -48,6 +49,7 @@ class Beat(Process, Signals):
             with suppress(Crash):
                 list(job)
             done.append(True)
+        self.replica.chores.start_those_due(is_busy=False)  # It sees that they have ended.
 
     def terminate(self):
         self.is_busy = True
@@ -58,7 +60,11 @@ class Beat(Process, Signals):
 
     def survey(self, queues):
         self.meet_fate()
-        return self.world.broker.survey()
+        world, lately = self.world, self._resender.began - 30 * SECOND
+        if any(each.answers and each.was_unheard_since(lately) for each in world.workers):
+            for runs in world.runs.values():
+                runs.doubted(world.now)
+        return world.broker.survey()
 
     def with_results(self, task_ids):
         self.meet_fate()

@@ -43,6 +43,9 @@ class Worker(Process):
     def is_idle(self):
         return not (self._waiting or self._running or self._unreported)
 
+    def was_unheard_since(self, instant):
+        return max(self.booted, self.was_silent_at) >= instant
+
     def note_silence(self):
         self.was_silent_at = self.world.now
 
@@ -168,6 +171,8 @@ class Worker(Process):
         tasks = [task for task in self._running + self._waiting if task.is_unacknowledged]
         for task in tasks:
             task.is_unacknowledged = False
+            if not task.is_held:  # Nothing tells it apart from a message that the broker has lost.
+                self.world.runs_of(task.message.name).of(task.message).was_lost = True
         self.world.broker.take_back([task.message for task in tasks])
 
 
@@ -178,6 +183,9 @@ class Stranger:
 
     def __init__(self, world):
         self._world, self.answers = world, world.rng.random() < 0.5
+
+    def was_unheard_since(self, instant):
+        return True
 
     def work(self):
         world, broker = self._world, self._world.broker

@@ -29,6 +29,7 @@ class World:
         self.danger = rng.choice([0.002, 0.006, 0.02])
         self.has_skew, self.may_roll_back = rng.random() < 0.7, rng.random() < 0.2
         self.schedules = ["default", "reports"] if rng.random() < 0.2 else ["default"]
+        self.names_schedules = rng.random() < 0.5
         self.store, self.broker = WatchedStore(self), Broker(self)
         self.beats, self.late_writes, self.store_down_until = [], [], 0
         self.workers = [Worker(self), *[Stranger(self)] * (rng.random() < 0.15)]

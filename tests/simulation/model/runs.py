@@ -58,12 +58,17 @@ class Runs:
         self._running = []
         # Reports from this instant on are lost if the store has gone back in time.
         self._lost_from = FOREVER
+        self._doubted_at = 0
 
     def of(self, message):
         return self._items[message.planned, message.key]
 
     def rolled_back(self, snapshot_at):
         self._lost_from = snapshot_at
+
+    def doubted(self, now):
+        """A worker answers that does not report, or seems not to: it is new or has been silent."""
+        self._doubted_at = now
 
     def resent(self, message, tick_began, copies_in_queue):
         """Promise 7: promise 2 comes first, and no copies pile up."""
@@ -115,7 +120,7 @@ class Runs:
             "interrupted": any(item.may_seem_interrupted for item in items),
             "revoked": self._may_be_revoked(planned),
             "untracked": any(not e.is_tracked for item in items for e in item.executions)
-            or any(item.was_lost or item.was_stranded for item in items),
+            or planned <= self._doubted_at,
             "lost": any(self._may_be_lost(planned, item) for item in items),
         }[state]
         require(is_true, f"left behind or wrongly recorded ({state})", plan.name, planned)
