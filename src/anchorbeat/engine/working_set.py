@@ -147,6 +147,7 @@ class WorkingSet:
         one = self.loaded[message.entry.name]
         progress = one.progress
         progress.position, progress.last, progress.call = message.planned - 1, message.previous, ""
+        progress.phase, progress.due = "next", one.entry.due(message.planned)
         self.timetable.discard(one.entry.name)
         self._leaving.discard(one)
         self.backlog.take_over(one)
