@@ -106,6 +106,7 @@ class Progress:
         died. That is too late to drop.
         """
         taken_in = self.edit.at if self.edit else self.position
+        at = max(at, taken_in)  # In a rolling deploy, an older process may lead after a newer one.
         owed: list[int] = (
             [run for run in self.edit.kept if run > self.position] if self.edit else []
         )
