@@ -55,12 +55,12 @@ class Resender:
         for run, records in wanted.items():
             entry = self._context.entry(run.name, stored.get(run.name))
             results: Results | None = {}
-            if in_force(pauses.get(run.name), now) or hold_on(run.name, holds, now):
-                results = dict.fromkeys(records, _NOT_NOW)
-            elif any(record.queue in unsafe for record in records.values()):
+            if any(record.queue in unsafe for record in records.values()):
                 # A worker that seems not to report may only have lost the store for a while.
                 is_old = all(now - each.sent_at > LONG_PATIENCE for each in records.values())
                 results = dict.fromkeys(records, _UNTRACKED if is_old else _NOT_NOW)
+            elif in_force(pauses.get(run.name), now) or hold_on(run.name, holds, now):
+                results = dict.fromkeys(records, _NOT_NOW)
             elif entry:
                 results = self._send(run, entry, records, store_identity)
             if results is not None:
