@@ -33,6 +33,7 @@ class Beat(Process, Signals):
 
     def tick(self):
         """Return the time until there is more to do, or None if the process has died."""
+        self.world.now += 10  # No two ticks read the same time.
         self.is_busy, self._publisher.began = True, self.world.now
         try:
             return self.replica.tick()

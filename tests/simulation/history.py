@@ -62,6 +62,7 @@ class _Calm:
     def check(self):
         world, operator = self._world, self._world.operator
         self._pass(16 * SECOND)  # Late writes land, and leases run out.
+        world.end_rollback()
         operator.resume()
         operator.release()
         self._recover()

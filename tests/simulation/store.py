@@ -1,6 +1,6 @@
 """The store, which tells the model what leaders commit, and can go back in time."""
 
-from anchorbeat.repository.tables import HANDOVERS, NOTES, RUNS
+from anchorbeat.repository.tables import HANDOVERS, LEASES, META, NOTES, RUNS
 from anchorbeat.stores.base import Change, Table
 from anchorbeat.stores.memory import MemoryStore
 from tests.simulation.model import SKEW
@@ -19,6 +19,8 @@ class WatchedStore(MemoryStore):
                 self._world.trace_change(process.label, change)
                 for schedule in change.expect.get(HANDOVERS.table, ()):
                     self._watch_checkpoint(process, schedule, change)
+                if META.table in change.put and LEASES.table in change.put:
+                    self._world.notice_rollback()
                 self._watch_records(change)
         return applied
 

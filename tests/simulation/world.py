@@ -39,6 +39,8 @@ class World:
             (c, entries({n: apps.recurrence(s) for n, s in c.items()})) for c in codes
         ]
         self.version, self._stalls, self._snapshot = self._versions[0], 0, None
+        # The schedules that have had no checkpoint since a rollback.
+        self._unaware = set()
         self.operator = Operator(self, {n: e for _, v in self._versions for n, e in v.items()})
         self._odds = {
             self._tick: 60,
@@ -76,10 +78,15 @@ class World:
         name = apps.original_name(spec.name)
         plan = self.plans[name] = Plan(name, spec, is_stored=is_stored)
         self.runs[name] = Runs(plan)
+        if self.seen["rollback"]:
+            plan.blurred_until = max(other.blurred_until for other in self.plans.values())
+            self.runs[name].rolled_back(self._snapshot[0])
         return plan
 
     def led(self, schedule, beat):
         """A leader has written a checkpoint, so its code is what counts."""
+        if schedule in self._unaware:
+            self.notice_rollback(schedule)
         specs = {apps.original_name(name): spec for name, spec in beat.code.items()}
         for name, plan in self.plans.items():
             spec = specs.get(name)
@@ -89,6 +96,18 @@ class World:
                 plan.edited(spec, began - SKEW, self.now)
             elif not (spec or plan.is_stored) and plan.spec and plan.spec.schedule == schedule:
                 plan.edited(None, self.now, self.now)
+
+    def notice_rollback(self, *schedules):
+        """Leaders have written to the store. Any replica may find out later than the others."""
+        self._unaware -= set(schedules)
+        if self.seen["rollback"] and not self._unaware:
+            for plan in self.plans.values():
+                plan.noticed_rollback(self.now)
+
+    def end_rollback(self):
+        """A schedule that has nothing to do may never have a leader again."""
+        if self._unaware:
+            self.notice_rollback(*self._unaware)
 
     def happen(self, events):
         for event in self.rng.choices(list(self._odds), self._odds.values(), k=events):
@@ -203,6 +222,7 @@ class World:
             taken_at, rows, orders = self._snapshot
             self.store.restore(rows)
             self.late_writes.clear()
+            self._unaware = set(self.schedules)
             for name, plan in self.plans.items():
-                plan.rolled_back(orders.get(name), self.now)
+                plan.rolled_back(orders.get(name))
                 self.runs[name].rolled_back(taken_at)

@@ -68,8 +68,11 @@ class Plan:
     def snapshot(self):
         return deepcopy(self.orders)
 
-    def rolled_back(self, orders, now):
-        self.orders, self.blurred_until = orders or Orders(), now + LEASE + SKEW
+    def noticed_rollback(self, now):
+        self.blurred_until = now + LEASE + SKEW
+
+    def rolled_back(self, orders):
+        self.orders, self.blurred_until = orders or Orders(), FOREVER
 
     def was_absent_since(self, instant):
         ends = [edition.until for edition in self.orders.editions if edition.spec is None]

@@ -94,7 +94,7 @@ class Runs:
             for other in self._running:
                 if other.is_tracked and other.message.name == message.name:
                     is_blurred = self._is_blurred(min(other.message.planned, planned))
-                    is_apart = other.message.key != message.key
+                    is_apart = other.message.key != message.key or other.message.planned == planned
                     require(is_apart or other.may_seem_dead or is_blurred, "overlapping", *what)
         if new.is_tracked and not (item.askers[:-1] or self._is_blurred(planned)):
             sent_at, asked_at = self._plan.sent.get(planned, FOREVER), item.askers[-1][1]
@@ -188,8 +188,9 @@ class Runs:
     def _may_be_lost(self, planned, item):
         plan = self._plan
         if strangers := [each.worker for each in item.executions if not each.is_tracked]:
-            # The result backend knows of a task that has been retried, whoever has had it since.
-            return item.has("retrying") and not any(worker.answers for worker in strangers)
+            # The result backend cannot be asked about a retry, or about a fan-out's older items.
+            is_unknown = item.has("retrying") or len(self._policy.keys) > 1
+            return is_unknown and not any(worker.answers for worker in strangers)
         if item.has("retrying"):  # Only the task itself can send its retry.
             return item.was_lost or item.was_stranded or item.may_seem_interrupted
         if plan.was_absent_since(planned) or item.resends >= _MOST_RESENDS:
