@@ -72,6 +72,7 @@ def test_a_named_schedule_needs_a_leader_only_while_it_has_entries(world):
     assert "No scheduler leads schedule 'reports'" in problem
     world.until("10:01")
     assert world.schedule.status().healthy
+    world.worker.work()
     world.schedule.remove("a")
     world.until("10:04")
     assert [each.name for each in world.schedule.status().schedules] == ["default"]
