@@ -1,6 +1,7 @@
 """A whole database as text, and back, without any of the store's code."""
 
 import json
+import re
 import sqlite3
 from contextlib import closing
 
@@ -15,13 +16,18 @@ FILES = {
     "postgres": "postgres.sql",
     "mariadb": "mariadb.sql",
 }
+# Indexes in Redis hold bytes that are not text. In JSON each becomes an escape.
+_ANY_BYTES = {"encoding_errors": "surrogateescape"}
+# The body of a function is between dollar signs, and has statements of its own.
+_STATEMENT = re.compile(r"((?:\$\$.*?\$\$|.)+?);\n", re.DOTALL)
 
 
 def dump(kind, url, server):
     if kind == "redis":
-        with redis.Redis.from_url(url, decode_responses=True) as client:
+        with redis.Redis.from_url(url, decode_responses=True, **_ANY_BYTES) as client:
             keys = {key: _read_key(client, key) for key in sorted(client.keys())}
-        return json.dumps(keys, indent=1, ensure_ascii=False) + "\n"
+        text = json.dumps(keys, indent=1, ensure_ascii=False) + "\n"
+        return text.encode(errors="backslashreplace").decode()
     name = make_url(url).database
     if kind == "sqlite":
         with closing(sqlite3.connect(name)) as connection:
@@ -38,12 +44,12 @@ def dump(kind, url, server):
 
 def load(kind, url, text):
     if kind == "redis":
-        with redis.Redis.from_url(url) as client:
+        with redis.Redis.from_url(url, **_ANY_BYTES) as client:
             for key, fields in json.loads(text).items():
                 _write_key(client, key, **fields)
     else:
         with database(url) as execute:
-            for statement in text.split(";\n")[:-1]:
+            for statement in _STATEMENT.findall(text):
                 if statement not in ("BEGIN TRANSACTION", "COMMIT"):
                     execute(statement)
 

@@ -1,6 +1,6 @@
 """The morning that every sample holds. Add to it only together with a new format."""
 
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime
 from decimal import Decimal
 
 from celery import chain
@@ -8,16 +8,14 @@ from celery.schedules import crontab
 
 from anchorbeat import Schedule, at, cron, every
 from anchorbeat.engine.replica import Replica
-from anchorbeat.integration.declare import declared_entries
-from anchorbeat.integration.stores import open_store
+from anchorbeat.integration.runtime import engine_context
+from anchorbeat.integration.stores import open_repository
 from anchorbeat.model.message import SendError
-from anchorbeat.repository import journal
-from anchorbeat.repository.claims import claim
-from anchorbeat.triggers.instants import MINUTE, to_datetime
-from tests.engine.rig import Broker, HandClock, instant, new_context, repository_of
+from anchorbeat.triggers.instants import HOUR, MINUTE, to_datetime
+from tests.engine.rig import Broker, HandClock, instant
+from tests.engine.worker import Worker
 from tests.stores.places import new_app
 
-CENTURY = timedelta(days=36500).total_seconds()
 ODD_NAME = 'digest:"Zoë" 😀 '
 
 
@@ -42,18 +40,30 @@ def stored_entries(app):
     ]
 
 
+def later_entries(app):
+    """What only format 2 and later can hold."""
+    task = app.signature("shop.report")
+    return [
+        ("2/failing", task, every("10 minutes", deadline="3 minutes", pause_after=50)),
+        ("2/running", task, every("30 minutes", overlap="wait")),
+        ("2/held", task, every("20 minutes")),
+        ("2/edited", task, every("15 minutes")),
+    ]
+
+
 class Shop:
-    """An app on a real store, with a clock that is moved by hand and a broker that pretends."""
+    """An app on a real store, with a clock that is moved by hand. Its broker and tasks pretend."""
 
     def __init__(self, url, time):
         declared = {"tick": every("10 minutes"), "stuck": every("20 minutes")}
         items = {name: {"task": "shop.report", "schedule": each} for name, each in declared.items()}
         self.app = new_app(anchorbeat_store_url=url, beat_schedule=items, result_expires=None)
-        self.store, self.clock = open_store(self.app), HandClock(instant(time))
-        self.broker = Broker(self.clock)
+        self.repository, self.clock = open_repository(self.app), HandClock(instant(time))
+        self.store, self.broker = self.repository.store, Broker(self.clock)
+        self.worker = Worker(self.store, self.broker.queue, self.clock)
         self.schedule = Schedule(self.app, store=self.store, clock=self.clock)
-        context = new_context("shop", self.store, self.broker, self.clock)
-        self.replica = Replica(context, declared_entries(self.app))
+        context = engine_context(self.app, self.repository, self.broker, clock=self.clock)
+        self.replica = Replica(context)
         self.replica.name = f"beat-{time}"
 
     def run_until(self, time):
@@ -61,6 +71,7 @@ class Shop:
             self.clock.advance(MINUTE)
             while self.replica.serve(self.clock.now()) == 0:
                 pass
+            self.worker.work()
 
     def sent(self):
         runs = {}
@@ -72,15 +83,18 @@ class Shop:
 def live_the_morning(url):
     """Run from 10:01 to 10:45 on Monday 2 March 2026, and end as a killed beat does."""
     shop = Shop(url, "10:00")
+    shop.worker.error = lambda message: "ValueError: no" if message.name == "2/failing" else None
+    shop.worker.duration = lambda message: HOUR * (message.name == "2/running")
     shop.run_until("10:01")
-    shop.schedule.add_many(stored_entries(shop.app))
+    shop.schedule.add_many(stored_entries(shop.app) + later_entries(shop.app))
     shop.schedule.add("done", "shop.report", at("2026-03-02 10:05"))
     shop.run_until("10:25")
     shop.schedule.pause("paused", note="for the audit")
-    shop.broker.errors["stuck"] = SendError("refused", "the queue is full")
+    shop.schedule.hold("2/held", note="for the move")
+    shop.broker.setbacks["stuck"] = SendError("refused", "the queue is full")
     shop.run_until("10:35")
-    journal.fold(repository_of(shop.store))
+    shop.replica.chores.settle()
+    shop.worker.is_away = True
     shop.run_until("10:45")
-    last = [message for message in shop.broker.sent if message.name == "tick"][-1]
-    claim(repository_of(shop.store), last.task_id, "the first sending", CENTURY)
+    shop.schedule.update("2/edited", trigger=every("30 minutes"))
     shop.store.close()

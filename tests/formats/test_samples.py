@@ -5,19 +5,19 @@ from pathlib import Path
 
 import pytest
 
-from anchorbeat.errors import NewerFormat
+from anchorbeat import at
+from anchorbeat.errors import NewerFormat, StoreUnavailable
 from anchorbeat.integration.runtime import Runtime
-from anchorbeat.model.records import FORMAT, META
-from anchorbeat.repository.claims import claim
-from anchorbeat.stores import Change
-from tests.engine.rig import repository_of
+from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.repository import upgrade
+from anchorbeat.repository.tables import FORMAT, FORMATS
+from tests.engine.rig import Message, clock_times, instants
 from tests.formats.dumps import FILES, dump, load
 from tests.formats.story import ODD_NAME, Shop, stored_entries
+from tests.upgrade.old_store import old_message
 
-pytestmark = [
-    pytest.mark.parametrize("kind", FILES),
-    pytest.mark.parametrize("version", range(1, FORMAT + 1)),
-]
+pytestmark = pytest.mark.parametrize("kind", FILES)
+every_version = pytest.mark.parametrize("version", range(1, FORMAT + 1))
 
 
 @pytest.fixture
@@ -37,22 +37,75 @@ def history(shop, name):
     return [(each.kind, f"{each.first:%H:%M}") for each in shop.schedule.history(name)][::-1]
 
 
-def test_the_entries_pause_history_and_claim_are_all_there(shop):
+def states(shop, name):
+    return [each.state for each in shop.schedule.history(name) if each.state][::-1]
+
+
+@every_version
+def test_the_entries_pause_and_history_are_all_there(shop, version):
     entries = stored_entries(shop.app)
-    names = [each.name for each in shop.schedule.list()]
-    assert names == sorted(["stuck", "tick", *(name for name, _, _ in entries)])
     assert shop.schedule.add_many(entries) == {"unchanged": len(entries)}
+    names = [each.name for each in shop.schedule.list() if not each.name.startswith("2/")]
+    assert names == sorted(["stuck", "tick", *(name for name, _, _ in entries)])
     assert shop.schedule.get("paused").pause.note == "for the audit"
     assert history(shop, "tick") == [("sent", f"10:{tens}0") for tens in "1234"]
     assert ("paused", "10:30") in history(shop, "paused")
-    task_id = shop.schedule.history("tick")[0].task_id
-    assert not claim(repository_of(shop.store), task_id, "a copy", 60)
-    assert claim(repository_of(shop.store), task_id, "the first sending", 60)
+    assert history(shop, "done") == [("sent", "10:05")]
+    expected = ["untracked"] * 4 if version == 1 else [*["succeeded"] * 3, "queued"]
+    assert states(shop, "tick") == expected
 
 
+@pytest.mark.parametrize("version", [1])
+def test_the_claims_of_format_1_still_hold_and_its_tables_are_gone(shop, kind, url, request):
+    with pytest.raises(StoreUnavailable, match="Upgrade beat first"):
+        shop.schedule.list()
+    upgrade.ensure_current(shop.repository)
+    copy, first = (old_message("tick", "10:40", each) for each in ("a copy", "the first sending"))
+    shop.broker.queue += [copy, first]
+    shop.worker.work()
+    assert shop.worker.executed == [first]
+    text = dump(kind, url, None if kind == "sqlite" else request.getfixturevalue(f"{kind}_server"))
+    for word in ("roster", "gaps:", "schedules", "pauses", "changes", "folded", "history"):
+        assert word not in text
+        assert word.encode().hex() not in text.lower()
+
+
+@pytest.mark.parametrize("version", [1])
+def test_a_one_off_that_has_run_keeps_its_task_id_if_it_is_added_again(shop):
+    shop.schedule.add("done", "shop.report", at("2026-03-02 10:05"))
+    shop.run_until("11:59")
+    [again] = [message for message in shop.broker.sent if message.name == "done"]
+    assert again.task_id == old_message("done", "10:05").task_id
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT + 1))
+def test_records_of_runs_holds_and_edits_are_all_there(shop):
+    failing = shop.schedule.get("2/failing")
+    assert (failing.health, failing.failures) == ("overdue", 3)
+    assert shop.schedule.history("2/failing")[1].error == "ValueError: no"
+    assert states(shop, "2/running") == ["running"]
+    assert shop.schedule.add("done", "shop.report", at("2026-03-02 10:05")) == "unchanged"
+
+    tick, store = shop.replica.context.declared["tick"], upgrade.ensure_current(shop.repository)
+    for planned in instants("10:30", "10:40"):
+        message = OutgoingMessage(tick, planned, planned)
+        shop.broker.queue.append(Message.of(message, store.identity, planned))
+    shop.worker.work()
+    assert clock_times(each.planned for each in shop.worker.executed) == ["10:40"]
+
+    shop.run_until("12:00")
+    sent = shop.sent()
+    assert sent["2/edited"] == ["11:00", "11:30", "12:00"]
+    assert not sent.keys() & {"2/held", "2/running"}
+    shop.schedule.release("2/held")
+    shop.run_until("12:01")
+    assert shop.sent()["2/held"] == ["10:40", "11:00", "11:20", "11:40", "12:00"]
+
+
+@every_version
 def test_beat_goes_on_from_where_the_sample_ends(shop, caplog):
     shop.run_until("12:01")
-    assert shop.sent() == {
+    assert {name: runs for name, runs in shop.sent().items() if name[:2] != "2/"} == {
         "tick": ["10:50", "11:00", "11:10", "11:20", "11:30", "11:40", "11:50", "12:00"],
         "stuck": ["10:40", "11:00", "11:20", "11:40", "12:00"],
         "elapsed": ["11:15"],
@@ -70,9 +123,10 @@ def test_beat_goes_on_from_where_the_sample_ends(shop, caplog):
     assert [record.message for record in caplog.records if record.levelno >= logging.ERROR] == []
 
 
+@every_version
 def test_a_newer_format_is_refused_and_left_untouched(shop, kind, url, request):
     server = None if kind == "sqlite" else request.getfixturevalue(f"{kind}_server")
-    shop.store.commit(Change(put={META: {"format": str(FORMAT + 1)}}))
+    shop.repository.transact(lambda tx: tx.put(FORMATS, "format", str(FORMAT + 1)))
     before = dump(kind, url, server)
     for attempt in [
         lambda: Runtime(shop.app),

@@ -24,6 +24,15 @@ class _WithLogs(MemoryFormat1):
         self.logs[log] = []
 
 
+def old_message(name, time, token="old", overlap="allow"):
+    planned = instant(time)
+    times = {"scheduled_at": to_datetime(planned).isoformat(), "zone": "UTC"}
+    header = {"entry": name, "token": token, "overlap": overlap, **times}
+    header |= {"previous_at": None, "next_at": None}
+    task_id, fields = run_id(NAMESPACE, name, planned), tuple(header.items())
+    return Message(name, planned, None, task_id, token, overlap, (), planned, None, fields)
+
+
 class OldRig(Rig):
     """Its store is as an older leader has left it, with the cursor at the start."""
 
@@ -64,12 +73,7 @@ class OldRig(Rig):
             self.append("journal", [each, [[each, [name]]], [], []])
 
     def queue_old_message(self, name, time, token="old", overlap="allow"):
-        planned = instant(time)
-        times = {"scheduled_at": to_datetime(planned).isoformat(), "zone": "UTC"}
-        header = {"entry": name, "token": token, "overlap": overlap, **times}
-        header |= {"previous_at": None, "next_at": None}
-        task_id, fields = run_id(NAMESPACE, name, planned), tuple(header.items())
-        message = Message(name, planned, None, task_id, token, overlap, (), planned, None, fields)
+        message = old_message(name, time, token, overlap)
         self.broker.queue.append(message)
         return message
 

@@ -12,7 +12,7 @@ from anchorbeat.repository.tables import PROGRESS
 from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
 from tests.engine.rig import clock_times, instant
 from tests.engine.worker import delivery_of
-from tests.upgrade.old_store import OldRig
+from tests.upgrade.old_store import OldRig, old_message
 
 
 def upgraded(**policy):
@@ -110,8 +110,7 @@ def test_a_retry_from_an_old_worker_runs_hours_later():
 @pytest.mark.parametrize("overlap", ["wait", "skip"])
 def test_a_run_that_was_in_flight_at_the_upgrade_is_not_overlapped(overlap):
     rig = upgraded(overlap=overlap)
-    rig.queue_old_message("tick", "09:59")
-    running = rig.broker.queue.pop()
+    running = old_message("tick", "09:59")
     rig.set_flight(running, "10:00:30", {"0": "an old worker"})
     rig.run_until("10:00:10")
     assert rig.worker.executed == []
