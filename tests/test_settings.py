@@ -40,7 +40,7 @@ in_every_style = pytest.mark.parametrize(
 
 
 def test_nothing_is_required():
-    assert Settings.of(app_with()) == Settings(None, "shop", None, None, None, "127.0.0.1")
+    assert Settings.of(app_with()) == Settings(None, "shop", None, 604800, 30, None, "127.0.0.1")
 
 
 @pytest.mark.parametrize("main", [None, "__main__", "__mp_main__"])

@@ -282,3 +282,19 @@ def test_edits_take_two_round_trips_and_lock_no_row_that_beat_writes(world, monk
     assert len(calls) == 12
     locked = {t.name for changes in calls for each in changes for t in (*each.expect, *each.put)}
     assert locked == {"entries", "paused", "inbox"}
+
+
+def test_a_name_in_beats_code_stops_a_bulk_however_late_it_comes(world):
+    world.declare("n1500", every(60))
+    world.start()
+    world.app.conf.beat_schedule = {}
+    for names in (range(1499, 1502), range(1501)):
+        with pytest.raises(InvalidSchedule, match="declared in code"):
+            world.schedule.add_many((f"n{n}", "t", every(60)) for n in names)
+    assert world.schedule.counts().stored == 0
+
+
+def test_a_typical_row_is_short(world):
+    trigger = cron("30 9 * * 1-5", tz="America/Los_Angeles", args=[1234567])
+    world.schedule.add("a", "shop.tasks.send_digest", trigger)
+    assert len(world.repository.get(ENTRIES, "a")) <= 110

@@ -1,6 +1,5 @@
 """What all subcommands share: the app's `Schedule`, and errors as one line and an exit code."""
 
-import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -14,6 +13,7 @@ from celery.loaders.default import Loader as DefaultLoader
 
 from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
+from anchorbeat.control.bulk import collecting_seldom
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, StoreUnavailable
 
 # 2 is click's, for a command that is typed wrongly. 69 is what Celery's own commands use.
@@ -36,7 +36,7 @@ def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
             if not options.get("expression"):
                 _require_app()
             try:
-                with _collecting_seldom(), closing(Schedule(current_app())) as schedule:
+                with collecting_seldom(), closing(Schedule(current_app())) as schedule:
                     function(schedule, **options)
             except StoreUnavailable as error:
                 fail(f"Cannot use the store. {error}", UNAVAILABLE)
@@ -74,17 +74,6 @@ def showing_progress(label: str) -> Iterator[Callable[[int], None]]:
     finally:
         if line:
             click.echo(f"\r{' ' * len(line)}\r", err=True, nl=False)
-
-
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Spare the passes that the cycle collector makes over a long list while it is being built."""
-    before = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 def _require_app() -> None:

@@ -10,6 +10,7 @@ from celery import Celery
 
 from anchorbeat.control import checks, document, edits, pausing, sending, transfer
 from anchorbeat.control.backfill import Backfiller
+from anchorbeat.control.bulk import collecting_seldom
 from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.document import Document
 from anchorbeat.control.edits import Progressed, unwatched
@@ -66,7 +67,8 @@ class Schedule(Queries):
     ) -> Counter[Effect]:
         """Add `(name, task, trigger)` triples. If any is refused, none is written."""
         context = self._context
-        return edits.add_many(context, [validate(context, *entry, paused) for entry in entries])
+        with collecting_seldom():
+            return edits.add_many(context, [validate(context, *entry, paused) for entry in entries])
 
     def update(self, name: str, *, version: str | None = None, **changes: Any) -> Effect:
         """Change a stored entry's `task`, `trigger` or any keyword of a trigger, and keep the rest.

@@ -37,6 +37,7 @@ from anchorbeat.repository.tables import (
 )
 from anchorbeat.settings import zones_in_use
 from anchorbeat.triggers import rule_from_json
+from anchorbeat.triggers.instants import MINUTE
 
 # While no scheduler runs, an entry remembers this many changes of trigger.
 _MOST_EARLIER = 50
@@ -46,10 +47,12 @@ def upsert(context: ControlContext, entries: Sequence[ValidEntry], tx: Transacti
     names = [each.entry.name for each in entries]
     renamed = [(e.entry.name, old) for e in entries if (old := e.entry.policy.renamed_from)]
     names += [old for _, old in renamed]
-    for codec in (ENTRIES, PROGRESS, DECLARED):
-        tx.will_read(codec, *names)
-    # One entry's pauses are worth fetching on the chance, to save a round trip.
-    paused = names if len(entries) == 1 else [e.entry.name for e in entries if e.paused is not None]
+    tx.will_read(ENTRIES, *names)
+    tx.will_read(PROGRESS, *names)
+    if len(entries) == 1:  # These are then worth fetching on the chance, to save a round trip.
+        tx.will_read(DECLARED, *names)
+        tx.will_read(PAUSES, *names)
+    paused = [each.entry.name for each in entries if each.paused is not None]
     tx.will_read(PAUSES, *paused, *chain.from_iterable(renamed))
     tx.will_read(META, "store")
     job = _Upsert(context, tx)
@@ -74,10 +77,11 @@ class _Upsert:
         self._progress: dict[str, Progress] = {}
 
     def fetch_leftovers(self, names: Sequence[str]) -> None:
-        """Only a name that has been in use can have a pause that needs looking at."""
+        """Only a name that has been in use can have a pause, or be in a leader's code."""
         peek = self._tx.peek
         self._progress = {name: found for name in names if (found := peek(PROGRESS, name))}
         self._tx.will_read(PAUSES, *self._progress)
+        self._tx.will_read(DECLARED, *self._progress)
 
     def store(self, valid: ValidEntry) -> Effect:
         effect, entry = self._define(valid), valid.entry
@@ -128,9 +132,8 @@ class _Upsert:
             if inherited and policy.renamed_from:
                 self.notices.changed(policy.renamed_from, policy.schedule)
             return "added"
-        entry = entry.stored_since(since)
         start = Progress.start(entry, since)
-        start.due = due = start.first_due(entry)
+        start.due = due = _first_due(entry, start, since)
         tx.add(PROGRESS, name, start)
         if due is None or policy.deadline:
             self.notices.changed(name, policy.schedule)
@@ -200,16 +203,25 @@ class _Upsert:
 
     def _drop_stale_pauses(self, name: str) -> None:
         """What was done to an earlier holder of the name must not stop a new one's runs."""
-        pauses, known = self._tx.get(PAUSES, name) or (), self._tx.peek(DECLARED, name)
+        pauses = self._tx.get(PAUSES, name) or ()
+        known = self._tx.peek(DECLARED, name) if name in self._progress else None
         has_lapsed = known is not None and known.has_lapsed(self._now)
         kept = tuple(each for each in pauses if each.is_in_force(self._now) and not has_lapsed)
         if kept != pauses:
             self._tx.put(PAUSES, name, kept or None)
 
     def _refuse_if_in_code(self, name: str, verb: str) -> None:
-        known = self._tx.peek(DECLARED, name)
+        known = self._tx.peek(DECLARED, name) if name in self._progress else None
         if name in self._imported or (known and known.left_at is None):
             raise declared_in_code(name, verb)
+
+
+def _first_due(entry: Entry, start: Progress, since: int) -> int | None:
+    # Triggers cache their answers, so all the batches of one minute ask the same question.
+    planned = entry.trigger.after(since - since % MINUTE)
+    if planned is not None and planned > since and not entry.policy.immediately:
+        return entry.due(planned)
+    return start.first_due(entry.stored_since(since))
 
 
 def _earlier(old: Entry, row: dict[str, Any], until: int, progress: Progress | None) -> Earlier:

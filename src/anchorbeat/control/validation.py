@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from anchorbeat.control.context import ControlContext, Damaged
@@ -12,11 +13,11 @@ from anchorbeat.integration.declare import Recurrence, make_entry, read_schedule
 from anchorbeat.integration.declare import keywords as check
 from anchorbeat.integration.declare.calls import argument_problems
 from anchorbeat.integration.declare.handlers import noting_refusals
-from anchorbeat.integration.declare.stored import JSONEncoder, decode, dump_entry, read_row
+from anchorbeat.integration.declare.stored import JSONEncoder, decode, dump_entry, is_flat, read_row
 from anchorbeat.model.entry import Entry, is_lazy
 from anchorbeat.repository.codec import unusual
 from anchorbeat.triggers import rule_from_json
-from anchorbeat.triggers.base import Rule
+from anchorbeat.triggers.base import Rule, Trigger
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.triggers.intervals.durations import read_length
 
@@ -35,7 +36,7 @@ class ValidEntry(NamedTuple):
     paused: bool | None = None
 
 
-@noting_refusals()
+@noting_refusals
 def validate(
     context: ControlContext, name: str, task: Any, trigger: Any, paused: bool | None = None
 ) -> ValidEntry:
@@ -43,14 +44,15 @@ def validate(
         recurrence = read_schedule(trigger, context.app)
         if recurrence.name not in (None, name):
             raise InvalidSchedule(f"its trigger says name={recurrence.name!r}: keep one name")
-        entry = make_entry(name, task, recurrence, context.zone)
+        entry = make_entry(name, task, recurrence, context.zone, stored=True)
         for keyword in ("when", "for_each"):
             if getattr(entry.policy, keyword):
                 raise InvalidSchedule(
                     f"{keyword}= is a function, which cannot be stored: declare the entry in code"
                 )
         dumped = _dumped(entry, recurrence.rule)
-        _refuse_too_frequent(entry)
+        if not entry.trigger.once:
+            _refuse_too_frequent(entry.trigger)
         for problem in argument_problems(context.app, entry):
             raise InvalidSchedule(problem)
     except InvalidSchedule as error:
@@ -105,9 +107,9 @@ def _dumped(entry: Entry, rule: Rule) -> str:
             f"it takes {len(dumped):,} bytes, and the limit is {LARGEST_ENTRY:,}: "
             "pass an id, and let the task fetch the data"
         )
-    for part in ("args", "kwargs", "options", "canvas"):
-        if value := getattr(entry, part):
-            _refuse_lossy(value, part, 0)
+    if entry.kwargs or entry.options or entry.canvas or not is_flat(entry.args):
+        for part in (*_PAYLOAD, "canvas"):
+            _refuse_lossy(getattr(entry, part), part, 0)
     if failure:
         raise InvalidSchedule(f"it cannot be stored as JSON: {failure}")
     return dumped
@@ -148,9 +150,10 @@ def _survives(value: Any) -> bool:
     return False
 
 
-def _refuse_too_frequent(entry: Entry) -> None:
+@lru_cache(maxsize=4096)
+def _refuse_too_frequent(trigger: Trigger) -> None:
     # Only an interval can be shorter than a second.
-    length = read_length(entry.trigger.outline().get("every"))
+    length = read_length(trigger.outline().get("every"))
     if length and not length.months and length.microseconds < SHORTEST_INTERVAL:
         raise InvalidSchedule(
             f"it would run every {length.microseconds / SECOND:g} s: "

@@ -42,6 +42,9 @@ class Policy:
     immediately: bool = False
 
 
+USUAL_POLICY = Policy()
+
+
 class Polled(Trigger):
     """A Celery schedule that cannot be foretold, only asked whether it is due now."""
 
@@ -108,8 +111,8 @@ class Entry:
 
     @property
     def version(self) -> str:
-        """A digest of a stored entry that changes with every edit."""
-        when = self.since, self.trigger.outline(), str(self.trigger.zone)
+        """A digest of a stored entry that changes with its definition."""
+        when = self.trigger.outline(), str(self.trigger.zone)
         return _digest((self.call, when, dict(self.options), self.policy))
 
     @property

@@ -16,7 +16,7 @@ from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare import as_recurrence
 from anchorbeat.integration.declare.keywords import NOTHING, RESERVED_OPTIONS
 from anchorbeat.model.message import describe_error
-from anchorbeat.repository.tables import ENTRIES
+from anchorbeat.repository.tables import ENTRIES, PROGRESS
 from anchorbeat.triggers import at_rule, rule_from_json
 from anchorbeat.triggers.clocks.zones import zone_name
 from anchorbeat.triggers.instants import to_datetime, to_instant
@@ -59,6 +59,10 @@ class Finished(Exception):
     """The entry will not run again, so not even its pause is worth keeping."""
 
 
+class _Sent(Finished):
+    """A one-off, which stays stored until its run has ended."""
+
+
 def as_document(context: ControlContext, source: Source, in_code: Collection[str]) -> Document:
     rows, pauses, left_out, left_to_code, overdue, behind = [], [], [], [], [], []
     for entry in sorted(source.entries, key=lambda entry: entry.name):
@@ -79,15 +83,16 @@ def as_document(context: ControlContext, source: Source, in_code: Collection[str
                     [effect] = context.transact(partial(upsert, context, [valid]), dry_run=True)
                     if effect == "expired":
                         raise Finished(EXPIRED)
-                    if effect == "unchanged" and not context.repository.get(ENTRIES, entry.name):
-                        raise Finished("it was imported before, and has since run")
+                    progress = context.repository.get(PROGRESS, entry.name)
+                    if effect == "unchanged" and progress and progress.call:
+                        raise _Sent("it was imported before, and has since been sent")
                     overdue.append(entry.name)  # The source would still send it.
                 elif first <= now and not context.repository.get(ENTRIES, entry.name):
                     behind.append(entry.name)
                 rows.append(row)
         except Finished as error:
             is_paused, problem = False, str(error) or "it has no run left"
-            if context.repository.get(ENTRIES, entry.name):
+            if not isinstance(error, _Sent) and context.repository.get(ENTRIES, entry.name):
                 problem += ". An entry of that name is stored here: remove it, or it will still run"
         except InvalidSchedule as error:
             problem = str(error).removeprefix(f"Entry {shown(entry.name)}: ")

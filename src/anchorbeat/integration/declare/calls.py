@@ -37,7 +37,8 @@ def argument_problems(app: Celery, entry: Entry) -> Iterator[str]:
     """Check the options, and the arguments of those tasks that this process has."""
     for call in calls(entry) if entry.canvas else ():
         yield from _option_problems(app, call.task, call.options)
-    yield from _option_problems(app, entry.task, entry.options)
+    if entry.options:
+        yield from _option_problems(app, entry.task, entry.options)
     if entry.policy.for_each:
         return  # Its items bring the rest of the arguments.
     for call in calls(entry):

@@ -37,7 +37,7 @@ _awaiting_task: WeakSet[_Mark] = WeakSet()
 _on_shared_tasks: list[tuple[Any, "Recurrence"]] = []
 
 
-@noting_refusals()
+@noting_refusals
 def decorate(target: Any, recurrence: "Recurrence") -> None:
     for layer in _layers(target):
         # `isinstance` would ask a proxy for its class, and so evaluate it.

@@ -39,7 +39,7 @@ def read_schedule(value: Any, app: Celery) -> Recurrence:
         raise
 
 
-def make_entry(name: str, target: Any, recurrence: Recurrence, zone: tzinfo) -> Entry:
+def make_entry(name: str, target: Any, recurrence: Recurrence, zone: tzinfo, *, stored: bool = False) -> Entry:
     """Return the entry for a task, a task's name, a signature, or a chain, group or chord.
 
     As with `apply_async`, the recurrence's args go before the signature's, and its kwargs and
@@ -64,7 +64,7 @@ def make_entry(name: str, target: Any, recurrence: Recurrence, zone: tzinfo) -> 
     else:
         raise InvalidSchedule(f"{shown(target)} is not a task: use a task, its name or a signature")
     trigger = recurrence.rule.bind(name, zone)
-    entry = Entry(name, trigger, task, args, kwargs, options, recurrence.policy)
+    entry = Entry(name, trigger, task, args, kwargs, options, recurrence.policy, stored=stored)
     if entry.policy.immediately or entry.policy.renamed_from or entry.policy.deadline:
         _refuse_unworkable(entry)
     return _with_canvas(entry) if task in CANVASES else entry

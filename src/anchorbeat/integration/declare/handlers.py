@@ -5,31 +5,43 @@ Each refusal is therefore noted on the app as it is raised.
 """
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import wraps
 from traceback import walk_stack
+from typing import ParamSpec, TypeVar
 
 from celery import Celery
 from celery.utils.dispatch import Signal
 
 from anchorbeat.errors import InvalidSchedule
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _REFUSALS = "_anchorbeat_refusals"
 
 
-@contextmanager
-def noting_refusals() -> Iterator[None]:
+def noting_refusals(declare: Callable[P, T]) -> Callable[P, T]:
     """Decorates each function that users call to declare an entry."""
-    try:
-        yield
-    except InvalidSchedule as error:
-        for frame, _ in walk_stack(inspect.currentframe()):
-            if frame.f_code.co_name == "send" and frame.f_globals["__name__"] == Signal.__module__:
-                if isinstance(app := frame.f_locals.get("sender"), Celery):
-                    handler = getattr(frame.f_locals.get("receiver"), "__qualname__", "")
-                    vars(app).setdefault(_REFUSALS, {})[error] = handler, frame
-                break
-        raise
+
+    @wraps(declare)
+    def noting(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return declare(*args, **kwargs)
+        except InvalidSchedule as error:
+            _note(error)
+            raise
+
+    return noting
+
+
+def _note(error: InvalidSchedule) -> None:
+    for frame, _ in walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "send" and frame.f_globals["__name__"] == Signal.__module__:
+            if isinstance(app := frame.f_locals.get("sender"), Celery):
+                handler = getattr(frame.f_locals.get("receiver"), "__qualname__", "")
+                vars(app).setdefault(_REFUSALS, {})[error] = handler, frame
+            return
 
 
 def swallowed_refusals(app: Celery) -> list[str]:

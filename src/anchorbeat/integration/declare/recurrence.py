@@ -14,7 +14,7 @@ from anchorbeat.integration.declare.decorating import decorate
 from anchorbeat.integration.declare.handlers import noting_refusals
 from anchorbeat.integration.declare.keywords import IntervalKeywords, Keywords
 from anchorbeat.integration.declare.schedulers import HOW_TO_CHOOSE
-from anchorbeat.model.entry import Policy
+from anchorbeat.model.entry import USUAL_POLICY, Policy
 from anchorbeat.settings import app_zone
 from anchorbeat.triggers import at_rule, cron_rule, every_rule
 from anchorbeat.triggers.base import Rule, Trigger
@@ -26,7 +26,6 @@ Zone = str | tzinfo | None
 Moment = datetime | date | str
 Exclusions = Iterable[Any] | Container[date] | date | None
 
-_USUAL = Policy()
 _UNNAMED = "unnamed"
 
 
@@ -39,7 +38,7 @@ class Recurrence:
     """When a task runs, and how its runs are treated: a decorator, and a `schedule` value."""
 
     rule: Rule
-    policy: Policy = _USUAL
+    policy: Policy = USUAL_POLICY
     name: str | None = None
     args: tuple[Any, ...] = field(default=(), hash=False)
     kwargs: Mapping[str, Any] = field(default_factory=lambda: check.NOTHING, hash=False)
@@ -75,7 +74,7 @@ class Recurrence:
         parts = [f"{key}={value!r}" for key, value in given.items() if value]
         for key in (each.name for each in fields(Policy)):
             value = getattr(self.policy, key)
-            if value != getattr(_USUAL, key):
+            if value != getattr(USUAL_POLICY, key):
                 seconds = key in check.DURATIONS
                 parts.append(f"{key}={value / SECOND:g}s" if seconds else f"{key}={value!r}")
         return f"<Recurrence: {'; '.join([self.describe(), *parts])}>"
@@ -100,7 +99,7 @@ def _refuse_change(recurrence: Recurrence, name: str, value: object) -> None:
 Recurrence.__setattr__ = _refuse_change  # type: ignore[assignment,method-assign]
 
 
-@noting_refusals()
+@noting_refusals
 def every(
     interval: float | timedelta | relativedelta | str | OwnTrigger | None = None,
     *,
@@ -121,7 +120,7 @@ def every(
     return _declared(rule, keywords)
 
 
-@noting_refusals()
+@noting_refusals
 def cron(
     expression: str | None = None,
     *,
@@ -140,7 +139,7 @@ def cron(
     return _declared(rule, keywords)
 
 
-@noting_refusals()
+@noting_refusals
 def at(
     moment: Moment | None = None, *, tz: Zone = None, **keywords: Unpack[Keywords]
 ) -> Recurrence:
@@ -155,7 +154,7 @@ def at(
 
 def _declared(rule: Rule, keywords: Keywords) -> Recurrence:
     payload = (keywords.get(key) for key in ("name", "args", "kwargs", "options"))
-    recurrence = _build(rule, check.amended(_USUAL, keywords), *payload)
+    recurrence = _build(rule, check.amended(USUAL_POLICY, keywords), *payload)
     for word in recurrence.options:
         if word in check.POLICY or word in check.TIME:
             raise InvalidSchedule(f"{word!r} would do nothing in options: give it as {word}=")

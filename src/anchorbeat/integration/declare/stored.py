@@ -10,17 +10,18 @@ no more than a zone is `[kind, value, zone]`. Rows of format 1 are objects with 
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from datetime import tzinfo
 from functools import lru_cache
+from json.encoder import encode_basestring_ascii as _quoted
 from types import MappingProxyType
 from typing import Any
 
 from kombu.utils import json as kombu_json
 
 from anchorbeat.errors import CorruptRecord
-from anchorbeat.model.entry import Entry, Policy
+from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy
 from anchorbeat.repository.codec import UNREADABLE, instant
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.base import Rule
@@ -33,6 +34,7 @@ decode = json.JSONDecoder(object_hook=object_hook).decode
 # Each trigger that an entry had before, as data (None if it planned no run), and from when.
 Earlier = Sequence[tuple[dict[str, Any] | None, int]]
 
+_FLAT = frozenset({str, int})
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 # In a row, "deadline" has always meant `starting_deadline`.
 _ROW_KEYS = {"starting_deadline": "deadline", "deadline": "run_deadline"}
@@ -43,7 +45,7 @@ _OPTIONAL = {"deadline": int, "run_deadline": int, "pause_after": int, "renamed_
 def dump_entry(entry: Entry, rule: Rule) -> str:
     """Return the same text for the same entry, without its `since`. Defaults are left out."""
     parts = [entry.task, _packed(rule.to_json()), entry.args]
-    policy = _unusual(entry.policy)
+    policy = None if entry.policy is USUAL_POLICY else _unusual(entry.policy)
     if entry.options or entry.canvas or policy:
         more = {"options": dict(entry.options), "canvas": entry.canvas, "policy": policy}
         parts += [dict(entry.kwargs), {key: value for key, value in more.items() if value}]
@@ -51,8 +53,17 @@ def dump_entry(entry: Entry, rule: Rule) -> str:
         parts.append(dict(entry.kwargs))
     elif not entry.args:
         parts.pop()
+    if len(parts) < 4 and type(parts[1]) is list and is_flat(parts[1]) and is_flat(entry.args):
+        # The usual entry, in less time than it takes to set up an encoder.
+        args = f",{_flat(entry.args)}" if entry.args else ""
+        return f"[{_quoted(entry.task)},{_flat(parts[1])}{args}]"
     text: str = _encode(parts)
     return text
+
+
+def is_flat(values: Iterable[Any]) -> bool:
+    """Whether all are plain texts or whole numbers."""
+    return _FLAT.issuperset(map(type, values))
 
 
 def stamped(dumped: str, since: int, earlier: Earlier = ()) -> str:
@@ -88,6 +99,10 @@ def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
         return _entry(name, read_row(text), zone)
     except UNREADABLE as error:
         raise CorruptRecord(str(error)) from error
+
+
+def _flat(values: Iterable[str | int]) -> str:
+    return f"[{','.join([_quoted(each) if type(each) is str else str(each) for each in values])}]"
 
 
 def _packed(trigger: dict[str, Any]) -> Any:
