@@ -16,7 +16,11 @@ def dump_progress(progress: Progress) -> str:
     position, last = progress.position, progress.last
     is_usual = not (progress.edit or progress.begun or progress.call or progress.renamed_to)
     if is_usual and progress.schedule == DEFAULT_SCHEDULE:
-        return str(position) if last == position else f"[{position},{'null' if last is None else last}]"
+        return (
+            str(position)
+            if last == position
+            else f"[{position},{'null' if last is None else last}]"
+        )
     more = unusual(progress)
     names = sorted(more.keys() - {"last", "phase", "due"})
     return dumps([position, last, {name: more[name] for name in names}])

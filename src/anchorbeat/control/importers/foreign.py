@@ -92,7 +92,8 @@ def as_document(context: ControlContext, source: Source, in_code: Collection[str
                 rows.append(row)
         except Finished as error:
             is_paused, problem = False, str(error) or "it has no run left"
-            if not isinstance(error, _Sent) and context.repository.get(ENTRIES, entry.name):
+            stored = context.repository.get(ENTRIES, entry.name)
+            if stored and not isinstance(error, _Sent):
                 problem += ". An entry of that name is stored here: remove it, or it will still run"
         except InvalidSchedule as error:
             problem = str(error).removeprefix(f"Entry {shown(entry.name)}: ")

@@ -39,7 +39,9 @@ def read_schedule(value: Any, app: Celery) -> Recurrence:
         raise
 
 
-def make_entry(name: str, target: Any, recurrence: Recurrence, zone: tzinfo, *, stored: bool = False) -> Entry:
+def make_entry(
+    name: str, target: Any, recurrence: Recurrence, zone: tzinfo, *, stored: bool = False
+) -> Entry:
     """Return the entry for a task, a task's name, a signature, or a chain, group or chord.
 
     As with `apply_async`, the recurrence's args go before the signature's, and its kwargs and
