@@ -116,7 +116,9 @@ class Timeline:
     def _refuse_unknown(self, name: str | None) -> None:
         """With a mistyped name, a test that expects no runs could never fail."""
         schedule = self.schedule
-        if name is not None and not (schedule.get(name) or schedule.history(name, limit=1)):
+        if name is None or schedule.get(name) or schedule.history(name, limit=1):
+            return
+        if name not in {run.name for run in self._recorder.runs} | {s.name for s in self._skips}:
             raise schedule.unknown(name)
 
     def _check_durations(self, in_use: set[str]) -> None:
