@@ -12,8 +12,6 @@ from tests.simulation.broker import QUEUE, Message
 from tests.simulation.model import SECOND
 from tests.simulation.process import Connection, Process
 
-HISTORY_LENGTH = 3
-
 
 class Beat(Process, Signals):
     """To its replica, this is the clock, the inspector and the receiver of signals."""
@@ -24,7 +22,7 @@ class Beat(Process, Signals):
         self._publisher, self._resender = _Publisher(self), _Publisher(self, resends=True)
         wiring = NAMESPACE, Repository(Connection(self)), self._publisher, declared, read_entry
         context = Context(*wiring, world.zones, self, self, self, self._resender)
-        context.history_length, context.offload = HISTORY_LENGTH, self._offload
+        context.offload = self._offload
         self.replica = Replica(context, world.schedules if world.names_schedules else None)
 
     def kill(self):
