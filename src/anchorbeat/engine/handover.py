@@ -6,6 +6,7 @@ from anchorbeat.engine.context import Context
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.progress import Progress
+from anchorbeat.model.record import RunRecord
 from anchorbeat.repository import Transaction, Writes, runs
 from anchorbeat.repository.tables import (
     FAILING,
@@ -15,6 +16,7 @@ from anchorbeat.repository.tables import (
     LEASES,
     PAUSES,
     PROGRESS,
+    RUNS,
     new_key,
     prefix_of,
 )
@@ -44,27 +46,39 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
         return None
     keys = [key for key, _ in repository.scan(LATEST, prefix=prefix_of(old)) if key[0] == old]
 
-    def move(tx: Transaction) -> None:
+    def copy(tx: Transaction) -> None:
         tx.will_read(LATEST, *keys)
         for key in keys:
             tx.put(LATEST, (new, key[1]), tx.get(LATEST, key))
         if pauses := tx.get(PAUSES, old):
             tx.put(PAUSES, new, pauses)
-            tx.put(PAUSES, old, None)
         if history := tx.get(HISTORY, old):
             tx.put(HISTORY, new, _renamed(history, new, context.namespace))
             tx.put(FAILING, new, "1" if history.failures else None)
-            runs.forget_outcomes(tx, old)
 
-    repository.transact(move)
+    repository.transact(copy)
+    # Only with the checkpoint: should this leader die first, the old name is still the one in use.
+    writes.put(PAUSES, old, None)
+    runs.forget_outcomes(writes, old)
     # A run that was sent, but not checkpointed, has a record only if a worker has had it. The
     # position below closes the others, so that each starts under one of the two names alone.
-    for key, _ in runs.records_of(repository, old, page=10):
-        if not key.request and key.position > progress.position and not key.part:
+    for key, record in runs.records_of(repository, old, page=10):
+        if key.request or key.position <= progress.position:
+            continue
+        if key.part:  # The rest of its fan-out is sent under the new name, which skips this item.
+            skipped = RunRecord(record.sent_at, entry.policy.schedule)
+            skipped.end(0, "skipped", now)
+            writes.add(RUNS, key._replace(name=new), skipped)
+        else:
             progress.move_past(entry, key.position)
-    ended = Progress(max(now, progress.position), schedule=progress.schedule, renamed_to=new)
-    writes.put(PROGRESS, old, replace(ended, phase="spent", due=now + context.memory))
+    writes.put(PROGRESS, old, forwarding(context, entry, max(now, progress.position), now))
     return progress
+
+
+def forwarding(context: Context, entry: Entry, position: int, now: int) -> Progress:
+    """Return the row of an earlier name, by which code that still has it finds the entry."""
+    schedule, until = entry.policy.schedule, now + context.memory
+    return Progress(position, None, schedule, renamed_to=entry.name, phase="spent", due=until)
 
 
 def _renamed(history: History, name: str, namespace: str) -> History:

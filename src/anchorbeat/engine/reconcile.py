@@ -98,6 +98,8 @@ def declare(
             progress = handover.rename(context, writes, source, entry, now) or progress
             before = known.pop(source, before)
             writes.put(DECLARED, source, None)
+        elif (earlier := entry.policy.renamed_from) and not before:
+            writes.add(PROGRESS, earlier, handover.forwarding(context, entry, now, now))
         if progress and progress.schedule != schedule:
             progress = handover.take(context, name, schedule)
         if before and not progress and not before.left_at:
