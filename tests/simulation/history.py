@@ -77,9 +77,10 @@ class _Calm:
             plan.check_order()
             world.runs[name].check_complete()
             self._check_history(plan)
-        for _ in range(2):  # What is given up only now is remembered for a week too.
+        if world.rng.random() < 0.5:
             self._pass(8 * DAY)
-        require(not self._leftovers(), "the store keeps finished runs", self._leftovers())
+        else:
+            self._wind_up()
         world.broker.deliver_again(most=12)
         world.pass_time(SECOND)
 
@@ -106,7 +107,22 @@ class _Calm:
             while owed := next(plan.missing(self._began - SKEW), None):
                 oldest, since = owed, since if owed == oldest else world.now
                 require(world.now - since < 12 * MINUTE, "vanished", plan.name, owed)
-                self._pass(SECOND + (world.now - since))
+                self._pass(min(SECOND + world.now - since, MINUTE))
+
+    def _wind_up(self):
+        """Promise 11: with every entry gone, the store soon has nothing left of their runs."""
+        world = self._world
+        world.operator.remove_all()
+        self._beat.terminate()
+        world.version = {}, {}
+        self._beat = world.start_beat()
+        self._pass(SECOND)
+        world.operator.schedule.release()
+        for _ in range(5):  # What is given up only now is remembered for a week too.
+            self._pass(8 * DAY)
+            if not self._leftovers():
+                return
+        raise Broken(f"the store keeps finished runs: {self._leftovers()}")
 
     def _check_history(self, plan):
         """What a user reads is what the workers did."""

@@ -53,8 +53,14 @@ class Operator(Clock):
         self.schedule.add(spec.name, "task", apps.recurrence(spec))
 
     def remove(self):
-        plan = self._world.plans.get(self._rng.choice("pq"))
-        if plan and plan.spec:
+        self._remove(self._world.plans.get(self._rng.choice("pq")))
+
+    def remove_all(self):
+        for plan in self._world.plans.values():
+            self._remove(plan)
+
+    def _remove(self, plan):
+        if plan and plan.spec and plan.is_stored:
             self._note("removal", plan.name)
             plan.edited(None, self.now(), self.now())
             self._end(plan.orders.pauses)

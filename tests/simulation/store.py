@@ -51,4 +51,5 @@ class WatchedStore(MemoryStore):
                 key = RUNS.key_of(text)
                 record = RUNS.load(key, row[0])
                 planned = record.planned or key.position
-                self._world.runs_of(key.name).skipped_by_worker(planned, record.item)
+                if record.steps[0].worker:
+                    self._world.runs_of(key.name).skipped_by_worker(planned, record.item)

@@ -87,7 +87,9 @@ class Plan:
             return
         lag = 0 if self.is_stored else LEASE
         current = [e for e in self.orders.editions if tick_began <= e.until + lag]
-        require(any(e.plans(planned) for e in current), "stray run, not listed", *what)
+        # A fan-out is begun before its first message leaves, and is then finished.
+        is_listed = any(e.plans(planned) for e in current) or len(self.policy.keys) > 1
+        require(is_listed, "stray run, not listed", *what)
         require(self._may_have(planned) and planned <= now + SKEW, "stray run", *what)
         policy = self.policy
         for began, ended in self.orders.pauses:

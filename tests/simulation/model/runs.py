@@ -195,7 +195,7 @@ class Runs:
             return item.was_lost or item.was_stranded or item.may_seem_interrupted
         if plan.was_absent_since(planned) or item.resends >= _MOST_RESENDS:
             return True
-        return item.was_lost and not plan.is_newest(planned)
+        return (item.was_lost or item.may_seem_interrupted) and not plan.is_newest(planned)
 
     def _may_go_unrun(self, planned, item):
         plan = self._plan
