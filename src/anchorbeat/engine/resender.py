@@ -16,7 +16,7 @@ from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
 from anchorbeat.model.pause import hold_on, in_force
 from anchorbeat.model.record import RunKey, RunRecord
 from anchorbeat.repository import Transaction, runs
-from anchorbeat.repository.tables import ENTRIES, HOLDS, PAUSES, RUNS, index
+from anchorbeat.repository.tables import ENTRIES, HOLDS, PAUSES, PROGRESS, RUNS, index
 from anchorbeat.triggers.instants import SECOND
 
 _PAGE = 2000
@@ -45,7 +45,10 @@ class Resender:
         """`reporting` has the names of the workers that report."""
         repository, now = self._repository, self._context.clock.now()
         wanted = self._wanted(schedules, now)
-        stored, pauses = repository.get_from([ENTRIES, PAUSES], list({run.name for run in wanted}))
+        progress = repository.get_many(PROGRESS, list({run.name for run in wanted}))
+        renamed = {name: each.renamed_to for name, each in progress.items() if each.renamed_to}
+        names = {renamed.get(run.name, run.name) for run in wanted}
+        stored, pauses = repository.get_from([ENTRIES, PAUSES], list(names))
         holds = [hold for _, hold in repository.scan(HOLDS)] if wanted else []
         try:
             unsafe = self._queues_in_doubt(wanted, reporting)
@@ -53,13 +56,14 @@ class Resender:
             self._calls.clear()
             return
         for run, records in wanted.items():
-            entry = self._context.entry(run.name, stored.get(run.name))
+            name = renamed.get(run.name, run.name)
+            entry = self._context.entry(name, stored.get(name))
             results: Results | None = {}
             if any(record.queue in unsafe for record in records.values()):
                 # A worker that seems not to report may only have lost the store for a while.
                 is_old = all(now - each.sent_at > LONG_PATIENCE for each in records.values())
                 results = dict.fromkeys(records, _UNTRACKED if is_old else _NOT_NOW)
-            elif in_force(pauses.get(run.name), now) or hold_on(run.name, holds, now):
+            elif in_force(pauses.get(name), now) or hold_on(name, holds, now):
                 results = dict.fromkeys(records, _NOT_NOW)
             elif entry:
                 results = self._send(run, entry, records, store_identity)
@@ -136,9 +140,9 @@ class Resender:
         if entry.trigger.once and not key.request and entry.position_of(planned) != key.position:
             yield []  # Another one-off has taken its name.
             return
-        previous = runs.history_of(self._repository, key.name).run_before(entry, planned)
-        # Its `when` has said yes already.
-        entry = replace(entry, policy=replace(entry.policy, when=None))
+        previous = runs.history_of(self._repository, entry.name).run_before(entry, planned)
+        # Its `when` has said yes already. After a rename, its record is still under the old name.
+        entry = replace(entry, name=key.name, policy=replace(entry.policy, when=None))
         run = OutgoingMessage(
             entry, planned, key.position, previous, request=key.request, kind=record.kind
         )
