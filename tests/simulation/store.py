@@ -36,7 +36,9 @@ class WatchedStore(MemoryStore):
         world.led(schedule, beat)
         for key in map(RUNS.key_of, change.add.get(RUNS.table, ())):
             plan = world.plan_of(key.name)
-            plan.checkpointed(key.position if plan.policy.period else plan.policy.first, world.now)
+            planned = key.position if plan.policy.period else plan.policy.first
+            if not key.part:  # A fan-out has a note, once all of it has been sent.
+                plan.checkpointed(planned, world.now)
         for text, row in change.put.get(NOTES.table, {}).items():
             note = NOTES.load(NOTES.key_of(text), row[0]).outcome
             plan = world.plan_of(note.name)

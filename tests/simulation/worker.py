@@ -47,24 +47,24 @@ class Worker(Process):
         return max(self.booted, self.was_silent_at) >= instant
 
     def note_silence(self):
-        self.was_silent_at = self.world.now
+        self._fall_silent(self.world.now)
 
     def kill(self):
         super().kill()
         self.world.workers.remove(self)
-        self.was_silent_at = FOREVER
+        self._fall_silent(FOREVER)
         self._disconnect()
         for task in self._running:
             task.execution.state = "interrupted"
 
     def freeze(self, until):
         self.frozen_until = until
-        self.was_silent_at = max(until, self.was_silent_at)
+        self._fall_silent(until)
         if self.rng.random() < 0.5:
             self._disconnect()
 
     def stall(self):
-        self.was_silent_at = FOREVER
+        self._fall_silent(FOREVER)
         super().stall()
         if not self.is_dead:
             self.was_silent_at = max(self.world.now, self.frozen_until)
@@ -85,6 +85,15 @@ class Worker(Process):
             except StoreUnavailable:
                 self._give_back()
         self.is_busy = False
+
+    def _fall_silent(self, until):
+        """Nothing tells a message that it has not yet reported from one that the broker lost."""
+        self.was_silent_at = max(until, self.was_silent_at)
+        for task in self._waiting:
+            self._item(task).was_lost |= not task.is_held
+
+    def _item(self, task):
+        return self.world.runs_of(task.message.name).of(task.message)
 
     def _work(self):
         self._end_tasks()
@@ -113,7 +122,7 @@ class Worker(Process):
         asked = [(t, n < free) for n, t in enumerate(self._waiting) if n < free or not t.is_held]
         for task, starts in asked:
             if starts:
-                world.runs_of(task.message.name).of(task.message).askers.append((self, world.now))
+                self._item(task).askers.append((self, world.now))
         ended = [(task.delivery, ending) for task, ending in self._unreported]
         if not (asked or ended):
             return False
@@ -132,7 +141,7 @@ class Worker(Process):
                 self._waiting.append(task)
             elif verdict == "copy":
                 world.seen["dropped copy"] += 1
-                world.runs_of(task.message.name).of(task.message).was_dropped = True
+                self._item(task).was_dropped = True
         return bool(ended) or any(verdict != "wait" for verdict in verdicts)
 
     def _start(self, task):
@@ -164,6 +173,7 @@ class Worker(Process):
             for task in self._waiting:
                 self.world.trace(self.label, "gives back", task.message[:5])
                 self.world.broker.queue += [task.message] * task.is_unacknowledged
+                self._item(task).was_lost |= not task.is_unacknowledged
                 self._unreported.append((task, Ending("queued", self.now())))
             self._waiting = []
 
@@ -171,8 +181,6 @@ class Worker(Process):
         tasks = [task for task in self._running + self._waiting if task.is_unacknowledged]
         for task in tasks:
             task.is_unacknowledged = False
-            if not task.is_held:  # Nothing tells it apart from a message that the broker has lost.
-                self.world.runs_of(task.message.name).of(task.message).was_lost = True
         self.world.broker.take_back([task.message for task in tasks])
 
 
