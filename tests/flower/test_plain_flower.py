@@ -4,12 +4,11 @@ import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from redis import Redis
 
 from anchorbeat import Schedule, every
-from anchorbeat.integration.stores import open_store
-from anchorbeat.model.flight import Flight
-from anchorbeat.repository import overlap
-from tests.engine.rig import repository_of
+from anchorbeat.integration.stores import open_repository
+from anchorbeat.repository.tables import LATEST
 from tests.flower.rig import LOGIN, Flower
 from tests.project import wait_for
 
@@ -42,13 +41,13 @@ def test_runs_copies_and_skips(project, redis_url, sent_events):
     with app.events.default_dispatcher() as events:
         wait_for(lambda: events.send("task-sent", uuid="listening") or rows())
 
-    # Two runs reach the queue, as when the first has lain there until its flight lapsed.
+    # Two runs reach the queue, as when the first is no longer known to be there.
     schedule.add("single", "shop.slow", every("1 year", overlap="skip"))
     first = schedule.run_now("single").task_id
-    overlap.update(
-        repository_of(open_store(app)), [overlap.flight_key("single", None)], lambda *_: Flight()
-    )
+    open_repository(app).transact(lambda tx: tx.put(LATEST, ("single", ""), None))
     second = schedule.run_now("single").task_id
+    with Redis.from_url(redis_url) as client:
+        queued = client.lrange("celery", 0, -1)
     # Before 5.7, Celery loses the events that a pool's thread sends during a flush.
     worker = project.worker("--task-events", pool="prefork")
     project.beat()
@@ -64,22 +63,24 @@ def test_runs_copies_and_skips(project, redis_url, sent_events):
     schedule.add("sales", "shop.report", every("1 day", start=planned, kwargs={"full": True}))
     [task_id] = wait_for(lambda: rows(taskname="shop.report", state="SUCCESS"))
     wait_for(lambda: [o for o in schedule.history("single") if o.is_skip and not o.task_id])
-    schedule.remove("single")
+    schedule.pause("single")
     real = row(task_id, "SUCCESS")
     assert real["kwargs"] == f"{{'full': True}}  # 'sales' at {planned.isoformat()}"
     assert bool(real["sent"]) == sent_events
     assert list(rows(search="sales")) == list(rows(search="kwargs:full=True")) == [task_id]
 
+    (project.folder / "finish").touch()
+    real = row(started, "SUCCESS")
+
     # A copy of that run, and then a task whose events come after any that the copy caused.
-    schedule.backfill("sales", planned, planned)
+    with Redis.from_url(redis_url) as client:
+        client.lpush("celery", *(message for message in queued if started.encode() in message))
     worker.wait_for_log("Dropped a copy")
     schedule.add("last", "shop.report", every("1 year"))
     row(schedule.run_now("last").task_id, "SUCCESS")
     kept = ("state", "result", "worker", "received", "started", "succeeded", "kwargs")
-    assert [rows()[task_id][key] for key in kept] == [real[key] for key in kept]
+    assert [rows()[started][key] for key in kept] == [real[key] for key in kept]
 
-    (project.folder / "finish").touch()
-    row(started, "SUCCESS")
     states = {key: each["state"] for key, each in rows(taskname="shop.slow").items()}
     assert states == {started: "SUCCESS", skipped: "SKIPPED"}
 

@@ -10,6 +10,7 @@ from anchorbeat.control.outcomes import outcome_view
 from anchorbeat.control.snapshots import Snapshot
 from anchorbeat.control.views import EntryView, HoldView, PauseView, State
 from anchorbeat.errors import InvalidSchedule
+from anchorbeat.integration.declare.keywords import DURATIONS
 from anchorbeat.integration.declare.recurrence import Recurrence
 from anchorbeat.integration.declare.stored import read_row
 from anchorbeat.model import canvas
@@ -19,8 +20,6 @@ from anchorbeat.model.pause import Hold, Pause
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.instants import SECOND, to_datetime
 from anchorbeat.triggers.once import OneOff
-
-DURATIONS = ("grace", "jitter", "deadline", "starting_deadline")
 
 _RECENT = 10
 _DEFAULTS = {field.name: field.default for field in fields(Policy)}
@@ -60,7 +59,7 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         args=entry.args,
         kwargs=dict(entry.kwargs),
         options=dict(entry.options),
-        keywords=keywords(entry.policy),
+        keywords=_keywords(entry.policy),
         recurrence=_recurrence(entry, snapshot.row),
         next_run=None if planned is None or pause else to_datetime(planned, zone),
         version=entry.version if entry.stored else None,
@@ -82,7 +81,7 @@ def steps_of(entry: Entry) -> tuple[str, ...]:
     return tuple(step["task"] for step in canvas.tasks(entry.canvas)) if entry.canvas else ()
 
 
-def keywords(policy: Policy) -> dict[str, object]:
+def _keywords(policy: Policy) -> dict[str, object]:
     """Return the keywords that would declare a policy."""
     return {
         word: value / SECOND if word in DURATIONS else getattr(value, "__qualname__", value)

@@ -14,7 +14,6 @@ from typing import get_args
 from anchorbeat.control import counting
 from anchorbeat.control.context import ControlContext, checked_text
 from anchorbeat.control.entry_views import entry_view, steps_of
-from anchorbeat.control.entry_views import keywords as keywords
 from anchorbeat.control.formatting import clean
 from anchorbeat.control.snapshots import (
     PAGE,
