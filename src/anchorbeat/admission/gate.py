@@ -10,7 +10,7 @@ from anchorbeat.admission.delivery import Delivery, Ending, Verdict
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.members import WORKER_SILENCE, QueueReport, WorkerHeartbeat
-from anchorbeat.repository import Cache, Repository, Transaction, upgrade
+from anchorbeat.repository import END_OF_TIME, Cache, Repository, Transaction, upgrade
 from anchorbeat.repository.tables import (
     HISTORY,
     LATEST,
@@ -22,7 +22,6 @@ from anchorbeat.repository.tables import (
     worker_index,
     worker_key,
 )
-from anchorbeat.stores.base import END_OF_TIME
 from anchorbeat.triggers.instants import DAY, SECOND
 
 T = TypeVar("T")

@@ -23,6 +23,7 @@ from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.pause import Pause, in_force
 from anchorbeat.model.record import FAILURES
+from anchorbeat.repository import END_OF_TIME
 from anchorbeat.repository.tables import (
     ALL,
     DEADLINES,
@@ -33,7 +34,6 @@ from anchorbeat.repository.tables import (
     RUNS,
     read_index,
 )
-from anchorbeat.stores.base import END_OF_TIME
 
 _MOST_CHECKED = 500
 # A running beat settles what has ended within seconds, so more than this is a passing burst.

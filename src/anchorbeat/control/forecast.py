@@ -16,9 +16,8 @@ from anchorbeat.control.context import ControlContext
 from anchorbeat.control.snapshots import definitions, edited_names, indexes
 from anchorbeat.control.upcoming import PHASES, unpaused
 from anchorbeat.control.views import View
-from anchorbeat.repository import Repository
+from anchorbeat.repository import END_OF_TIME, Repository
 from anchorbeat.repository.tables import ENTRIES, PROGRESS
-from anchorbeat.stores.base import END_OF_TIME
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_datetime
 

@@ -28,7 +28,7 @@ from anchorbeat.control.views import (
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.integration.declare import as_recurrence
 from anchorbeat.integration.declare.keywords import entry_name
-from anchorbeat.stores.base import END_OF_TIME
+from anchorbeat.repository import END_OF_TIME
 from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
 

@@ -20,7 +20,7 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.pause import Hold, Pause, Pauses, hold_on, in_force
 from anchorbeat.model.progress import Progress
-from anchorbeat.repository import Repository, runs
+from anchorbeat.repository import END_OF_TIME, Repository, runs
 from anchorbeat.repository.codec import Codec
 from anchorbeat.repository.tables import (
     DEADLINES,
@@ -37,7 +37,6 @@ from anchorbeat.repository.tables import (
     prefix_of,
     read_index,
 )
-from anchorbeat.stores.base import END_OF_TIME
 
 K = TypeVar("K")
 V = TypeVar("V")

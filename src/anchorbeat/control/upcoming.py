@@ -19,8 +19,8 @@ from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.pause import in_force
 from anchorbeat.model.progress import Phase
+from anchorbeat.repository import END_OF_TIME
 from anchorbeat.repository.tables import ENTRIES, PAUSES, PROGRESS
-from anchorbeat.stores.base import END_OF_TIME
 from anchorbeat.triggers.instants import to_datetime
 
 PHASES: tuple[Phase, ...] = ("next", "waiting", "held", "paused")

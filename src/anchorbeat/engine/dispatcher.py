@@ -16,9 +16,8 @@ from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.model.message import OutgoingMessage, SendError
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import hold_on
-from anchorbeat.repository import runs, upgrade
+from anchorbeat.repository import END_OF_TIME, runs, upgrade
 from anchorbeat.repository.tables import DECLARED, INBOX, NOTES, Note, index, note_key
-from anchorbeat.stores.base import END_OF_TIME
 from anchorbeat.triggers.instants import SECOND
 
 BATCH = 2000

@@ -14,7 +14,7 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Pauses
 from anchorbeat.model.progress import Phase, Progress
-from anchorbeat.repository import Repository, runs
+from anchorbeat.repository import END_OF_TIME, Repository, runs
 from anchorbeat.repository.codec import report_damage
 from anchorbeat.repository.tables import (
     DEADLINES,
@@ -25,7 +25,6 @@ from anchorbeat.repository.tables import (
     Deadline,
     index,
 )
-from anchorbeat.stores.base import END_OF_TIME
 
 PAGE = 2000
 

@@ -14,9 +14,8 @@ from anchorbeat.engine.resender import Resender
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.members import TIME_TO_REPORT, WORKER_SILENCE, WorkerHeartbeat
 from anchorbeat.model.record import RunKey
-from anchorbeat.repository import Cache, Transaction
+from anchorbeat.repository import END_OF_TIME, Cache, Transaction
 from anchorbeat.repository.tables import RUNS, WORKERS, read_index, worker_index, worker_key
-from anchorbeat.stores.base import END_OF_TIME
 
 _PAGE = 2000
 

@@ -18,7 +18,7 @@ from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import RunKey
-from anchorbeat.repository import Cache, Transaction, Writes, runs
+from anchorbeat.repository import END_OF_TIME, Cache, Transaction, Writes, runs
 from anchorbeat.repository.tables import (
     DEADLINES,
     ENTRIES,
@@ -29,7 +29,6 @@ from anchorbeat.repository.tables import (
     RUNS,
     index,
 )
-from anchorbeat.stores.base import END_OF_TIME
 from anchorbeat.triggers.instants import SECOND
 
 PAGE = 500

@@ -16,8 +16,8 @@ from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Hold, hold_on
 from anchorbeat.model.progress import Phase
 from anchorbeat.model.timetable import Timetable
+from anchorbeat.repository import END_OF_TIME
 from anchorbeat.repository.tables import HOLDS, PROGRESS
-from anchorbeat.stores.base import END_OF_TIME
 from anchorbeat.triggers.instants import SECOND
 
 # Beyond this many entries in memory, only those that are due already are loaded.

@@ -17,6 +17,7 @@ from anchorbeat.model.alerts import logger
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.model.outcome import Reason
 from anchorbeat.model.record import UNFINISHED, RunState
+from anchorbeat.repository import END_OF_TIME
 from anchorbeat.repository.tables import (
     ALL,
     DEADLINES,
@@ -26,7 +27,6 @@ from anchorbeat.repository.tables import (
     index,
     read_index,
 )
-from anchorbeat.stores.base import END_OF_TIME
 from anchorbeat.triggers.instants import SECOND
 
 _OUTCOMES = ("sent", "delayed", *get_args(Reason))

@@ -2,5 +2,6 @@
 
 from anchorbeat.repository.repository import Repository
 from anchorbeat.repository.transaction import Cache, Transaction, Writes
+from anchorbeat.stores.base import END_OF_TIME
 
-__all__ = ["Cache", "Repository", "Transaction", "Writes"]
+__all__ = ["END_OF_TIME", "Cache", "Repository", "Transaction", "Writes"]
