@@ -42,13 +42,14 @@ def test_two_brokers_on_one_schedule_are_reported_until_one_has_moved(project, r
     project.worker(SITE="production")
     for beat in (production, staging):
         beat.wait_for_log("ERROR/MainProcess] The leader of schedule 'default' sends to")
-    status = project.run("schedule", "status")
+    status = project.run("schedule", "status", SITE="staging")
     assert status.returncode == 1
     assert status.stdout.count("global_keyprefix=production") == 1
 
     staging.terminate()
     project.wait_for_notes("work")
-    wait_for(lambda: project.run("schedule", "status").returncode == 0)
+    wait_for(lambda: project.run("schedule", "status", SITE="production").returncode == 0)
+    assert "but this app has the broker" in project.run("schedule", "status", SITE="staging").stdout
 
 
 @pytest.mark.parametrize(
