@@ -165,6 +165,12 @@ def _add_steps(record: RunRecord, header: Header) -> None:
         first = record.steps.get(0) or Step()
         for number in range(header.steps):
             record.steps.setdefault(number, Step(first.state))
+    if header.step in header.added and header.step not in record.steps:
+        record.steps.update({number: Step() for number in header.added})
+        # The task that was replaced is over, even if its report has yet to come.
+        replaced = record.steps.get(header.later[0])
+        if replaced and replaced.is_held and replaced.attempt < header.attempt:
+            replaced.state = "retrying"
 
 
 def _rival_verdict(tx: Transaction, step: Step, delivery: Delivery, worker: Worker) -> Verdict:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
 
-from anchorbeat.model.header import HEADER, for_step
+from anchorbeat.model.header import HEADER, Fields, for_added_step, for_replacement, for_step
 from anchorbeat.model.run import derived_id
 
 Signature = dict[str, Any]
@@ -27,6 +27,29 @@ def stamped(canvas: Mapping[str, Any], task_id: str, headers: Mapping[str, Any])
         own = for_step(headers[HEADER], options["task_id"], number, len(steps), needing_it)
         options["headers"] = {**headers, **(options.get("headers") or {}), HEADER: own}
     return copy
+
+
+def stamp_replacement(canvas: Signature, fields: Fields, retries: int, first_number: int) -> None:
+    """Make the tasks that replace one part of its run, with new steps from `first_number` on."""
+
+    def is_new(task: Signature) -> bool:
+        # The rest of the task's chain is here too, and keeps the header that it has.
+        options = task["options"]
+        known_as = (options.get("headers") or {}).get(HEADER, {}).get("id", "")
+        return options.get("task_id") not in (fields["id"], known_as)
+
+    steps = list(_steps(canvas, []))
+    new = [id(task) for task, _ in steps if is_new(task)]
+    numbers = {identity: number for number, identity in enumerate(new, first_number)}
+    heir = for_replacement(fields, retries, range(first_number, first_number + len(new)))
+    for task, later in steps:
+        options, own = task["options"], heir
+        if id(task) in numbers:
+            needing_it = [numbers[id(other)] for other in later if id(other) in numbers]
+            own = for_added_step(heir, options.get("task_id"), numbers[id(task)], needing_it)
+        elif options.get("task_id") != fields["id"]:
+            continue
+        options["headers"] = {**(options.get("headers") or {}), HEADER: own}
 
 
 def tasks(canvas: Mapping[str, Any]) -> list[Any]:

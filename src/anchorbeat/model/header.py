@@ -13,6 +13,7 @@
     run, step, steps, later      in a canvas: the run's own task id, this step's number, how many
                                  there are, and those that can only start if this one succeeds
     attempt       after `replace()`, what is added to the message's count of retries
+    added         after `replace()`, the range of the numbers of the steps that it has added
 
 Workers of the first release read entry, key, token, the times, overlap, run, step and later, so
 those must keep their meaning. A worker ignores fields that it does not know.
@@ -68,13 +69,16 @@ def for_step(fields: Fields, task_id: str, step: int, steps: int, later: list[in
     return {**fields, **own}
 
 
-def for_replacement(fields: Fields, retries: int, task_id: str | None, new_step: int) -> Fields:
-    """The task that inherits the id takes over the step. Others are new steps, which it needs."""
-    step, later = fields.get("step", 0), fields.get("later", [])
-    own = {"id": task_id, "step": step, "attempt": fields.get("attempt", 0) + retries + 1}
-    if task_id != fields.get("id"):
-        own |= {"step": new_step, "later": [step, *later]}
-    return {"run": fields.get("id"), **fields, **own}
+def for_replacement(fields: Fields, retries: int, added: range) -> Fields:
+    """Return the header of the task that inherits the id, and with it the step."""
+    own = {"step": fields.get("step", 0), "attempt": fields.get("attempt", 0) + retries + 1}
+    return {"run": fields.get("id"), **fields, **own, "added": [added.start, added.stop]}
+
+
+def for_added_step(heir: Fields, task_id: str | None, step: int, later: list[int]) -> Fields:
+    """Return the header of any other task of a replacement. The heir needs all of those."""
+    needing_it = [heir["step"], *later, *heir.get("later", [])]
+    return {**heir, "id": task_id, "step": step, "later": needing_it}
 
 
 def for_run(run: Run) -> Fields:
@@ -131,6 +135,7 @@ class Header:
     steps: int
     later: tuple[int, ...]
     attempt: int
+    added: range = range(0)
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Header":
@@ -155,6 +160,7 @@ class Header:
             int(get("steps", 1)),
             tuple(map(int, get("later", ()))),
             int(get("attempt", 0)),
+            range(*get("added", (0, 0))),
         )
 
 

@@ -153,7 +153,7 @@ class RunRecord:
         step = self.steps.setdefault(number, Step())
         step.state, step.error = state, error
         for other in later:
-            if (waiting := self.steps.get(other)) and waiting.state == "queued":
+            if (waiting := self.steps.get(other)) and waiting.state in ("queued", "retrying"):
                 waiting.state = "skipped"
         self.update_finished(now)
 

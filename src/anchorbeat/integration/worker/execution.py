@@ -200,15 +200,9 @@ def _follow_replacements(task: Any) -> None:
     def on_replace(replacement: Any) -> Any:
         if fields := _fields(task.request):
             fields = {**fields, "id": task.request.id}
-            for step in canvas.tasks(replacement):
-                options = step["options"]
-                task_id, headers = options.get("task_id"), options.get("headers") or {}
-                # The rest of the task's chain is here too, and keeps the header that it has.
-                if task_id == task.request.id or headers.get(HEADER, {}).get("id", "") != task_id:
-                    own = header.for_replacement(
-                        fields, task.request.retries, task_id, uuid4().int >> 80
-                    )
-                    options["headers"] = {**headers, HEADER: own}
+            # Random, since other steps of the run may be adding steps at the same time.
+            first_number = uuid4().int >> 80
+            canvas.stamp_replacement(replacement, fields, task.request.retries, first_number)
             if execution := _current.get():
                 execution.has_successor = True
         return send(replacement)
