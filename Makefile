@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test kill-test lint bench
 
 demo: $(VENV)/.has-sql
 	$(BIN)/python example_project/demo.py
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 4 --dist loadgroup $(TESTS)
+
+kill-test: $(VENV)/.has-test
+	ANCHORBEAT_FULL_KILL_TEST=1 $(BIN)/pytest -n 2 tests/end_to_end/test_exactly_once.py
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

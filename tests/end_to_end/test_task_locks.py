@@ -1,14 +1,18 @@
 """celery-singleton and celery-once under a real beat and a real worker."""
 
+from functools import partial
+
 import pytest
 from celery_once.helpers import queue_once_key
 from celery_singleton.util import generate_lock
 from redis import Redis
 
-from anchorbeat import Schedule
+from anchorbeat.model.record import RunKey, RunRecord
 from anchorbeat.model.run import run_id
+from anchorbeat.repository import Transaction
+from anchorbeat.repository.tables import RUNS
 from anchorbeat.triggers.instants import HOUR
-from tests.integration.worker.rig import EIGHT_O_CLOCK, send
+from tests.integration.worker.rig import EIGHT_O_CLOCK, IMPATIENT, Sender, history, runs
 from tests.project import wait_for
 from tests.servers import Proxy
 
@@ -37,11 +41,12 @@ def test_runs_go_on_after_an_outage_and_refusals_are_skipped(project, request, r
     server, url = (request.getfixturevalue(f"{broker}_{part}") for part in ("server", "url"))
     project.write(TASKS, broker=url, backend=redis_url)
     project.worker().wait_for_log("ready")
-    schedule, busy = Schedule(project.app()), project.folder / "busy"
+    busy = project.folder / "busy"
 
     def planned(name, kind):
-        spans = [each for each in schedule.history(name) if each.kind == kind]
-        return {span.first.timestamp() + n for span in spans for n in range(span.runs)}
+        found = history(project, name)
+        spans = [each for each in found.sent + found.others if each.kind == kind]
+        return {span.first / 1e6 + n for span in spans for n in range(span.runs)}
 
     def each_runs_again():
         for name in NAMES:
@@ -72,23 +77,52 @@ def test_runs_go_on_after_an_outage_and_refusals_are_skipped(project, request, r
         assert not planned(name, "declined") & executed()
 
 
-def test_a_run_that_a_worker_skips_leaves_no_lock(project, redis_url):
+def test_a_run_that_a_worker_drops_leaves_no_lock(project, redis_url):
     project.write(TASKS, broker=redis_url, backend=redis_url)
     (project.folder / "busy").touch()
+    sender = Sender(project)
     project.worker()
-    app = project.app()
     for name in NAMES:
-        send(app, name, "first", overlap="skip")
+        sender.send(name, name, "first", overlap="skip")
     project.wait_for_notes("ran", 2)
 
     with Redis.from_url(redis_url) as client:
-        # This app has no tasks, so the locks of the second runs are taken here.
-        locks = {
-            "singleton": generate_lock("singleton", ["second"], {}),
-            "once": queue_once_key("once", {"label": "second"}),
-        }
-        for name, lock in locks.items():
-            client.set(lock, run_id("proj", name, EIGHT_O_CLOCK + 2 * HOUR))
-            send(app, name, "second", run=1, overlap="skip")
-        wait_for(lambda: not client.exists(*locks.values()))
+        for run, why in enumerate(["overlap", "expired", "cancelled"], 1):
+            planned = EIGHT_O_CLOCK + 2 * run * HOUR
+            # This app has no tasks, so the locks are taken here.
+            locks = {
+                "singleton": generate_lock("singleton", [why], {}),
+                "once": queue_once_key("once", {"label": why}),
+            }
+            for name, lock in locks.items():
+                client.set(lock, run_id("proj", name, planned))
+                if why == "cancelled":
+                    record = RunRecord(planned)
+                    record.cancel(planned, "Cancelled")
+                    put = partial(
+                        Transaction.put, codec=RUNS, key=RunKey(name, planned), value=record
+                    )
+                    sender.repository.transact(put)
+                options = {"overlap": "skip"} if why == "overlap" else {}
+                sender.send(
+                    name, name, why, run=run, expires=0.001 if why == "expired" else None, **options
+                )
+            wait_for(lambda locks=locks: not client.exists(*locks.values()))
     assert len(project.notes("ran")) == 2
+
+
+def test_a_run_whose_message_is_lost_leaves_no_lock(project, redis_url):
+    daily = """
+for name in ("singleton", "once"):
+    schedule = every("1 day", immediately=True, args=["daily"])
+    app.conf.beat_schedule[f"daily {name}"] = {"task": name, "schedule": schedule}
+"""
+    project.write(IMPATIENT + TASKS + daily, broker=redis_url, backend=redis_url)
+    project.beat()
+    names = [*NAMES, *(f"daily {name}" for name in NAMES)]
+    wait_for(lambda: all(runs(project, name) for name in names))
+    assert project.app().control.purge() == 4
+    project.worker()
+    for name in names:
+        project.wait_for_notes("ran", entry=name)
+    assert [runs(project, name)[0].state for name in NAMES] == ["lost"] * 2

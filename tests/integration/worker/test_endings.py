@@ -118,9 +118,9 @@ def assert_endings(sender, expected):
             for name, (_, error) in expected.items()
         }
 
-    with suppress(AssertionError):  # The comparison below says what differs.
+    with suppress(AssertionError):  # The assertion below says which differ.
         wait_for(lambda: found() == expected, 20)
-    assert found() == expected
+    assert {name: end for name, end in found().items() if end != expected[name]} == {}
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads", "solo", "gevent"])
@@ -253,13 +253,15 @@ def test_each_step_of_a_canvas_executes_once(project, redis_url, backend):
     ids = {name: sender.send(name, canvas=canvas, copies=2) for name, canvas in canvases.items()}
     sender.send("broken", canvas=chord([app.signature("fail")], mark("never"), app=app))
     sender.send("by a group", "replaced", group(mark("e1"), mark("e2"), app=app))
+    late = mark("f1").set(countdown=1)
+    sender.send("by a bad group", "replaced", group(app.signature("fail"), late, app=app))
     endings = dict.fromkeys([*canvases, "by a group"], ("succeeded", ""))
-    assert_endings(sender, endings | {"broken": ("failed", "ValueError")})
+    assert_endings(sender, endings | dict.fromkeys(["broken", "by a bad group"], ("failed", "Val")))
     for name, last in {"chain": "a3", "chord": "c3", "mixed": "d5"}.items():
-        assert app.AsyncResult(ids[name]).get(timeout=60) == last
+        assert app.backend.get_result(ids[name]) == last
     copies = 6 if backend == "redis" else 7  # Without Redis, each copy of a chord sends its body.
     wait_for(lambda: worker.log.count("Dropped a copy") == copies)
-    sizes = {"a": 3, "b": 3, "c": 3, "d": 5, "e": 2}
+    sizes = {"a": 3, "b": 3, "c": 3, "d": 5, "e": 2, "f": 1}
     assert labels(project) == [f"{x}{n + 1}" for x, size in sizes.items() for n in range(size)]
     assert sender.runs("mixed")[0].counts == Counter(succeeded=5)
 

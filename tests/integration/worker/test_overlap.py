@@ -1,47 +1,36 @@
-"""Overlap control with a real beat and real workers."""
+"""Overlap control and recovery, with a real beat and real workers."""
 
-import os
-import signal
 import time
 from itertools import pairwise
 
-import pytest
-
-from anchorbeat.integration.stores import open_store
-from anchorbeat.repository import journal
-from tests.engine.rig import repository_of
-from tests.integration.worker.rig import send
+from tests.integration.worker.rig import IMPATIENT, Sender, history, runs
 from tests.project import wait_for
+from tests.servers import Proxy
 
 TASKS = """
 from celery import group
-from anchorbeat.model import flight
-from anchorbeat.repository import overlap
-from anchorbeat.integration.worker.guard import Guard, Timings
 
-# The real figures are 30 s and 10 minutes, which no test can wait for.
-patience = flight.Patience(3_000_000, int(os.getenv("QUEUED", 60_000_000)))
-Guard.timings = Timings(patience)
-flight.HELD, overlap.QUEUED = patience  # For beat.
-
-@app.task(name="work", bind=True)
+@app.task(name="work", bind=True, ignore_result=False)
 def work(self, *args, seconds=0, gate=None, retries=0, fails=False):
-    note("start")
-    time.sleep(seconds)
-    while gate and not os.path.exists(gate):
-        time.sleep(0.02)
-    if self.request.retries < retries:
-        self.retry(countdown=0.3)
-    note("end")
+    last = current_run() and current_run().last_success_at
+    note("start", last=last and last.timestamp())
+    try:
+        time.sleep(seconds)
+        while gate and not os.path.exists(gate):
+            time.sleep(0.02)
+        if self.request.retries < retries:
+            self.retry(countdown=0.3)
+    finally:
+        note("end")
     assert not fails
+
+@app.task(name="replaced", bind=True)
+def replaced(self, *_, by):
+    return self.replace(app.signature(by))
 
 def declare(name, task="work", every_seconds=0.25, **options):
     app.conf.beat_schedule[name] = {"task": task, "schedule": every(every_seconds, **options)}
 """
-
-
-def history(project, name):
-    return journal.history_of(repository_of(open_store(project.app())), name)
 
 
 def spans(project, name, **facts):
@@ -56,6 +45,10 @@ def assert_apart(spans):
     assert all(earlier[2] <= later[1] for earlier, later in pairwise(spans))
 
 
+def states(project, name):
+    return [run.state for run in runs(project, name)]
+
+
 def test_runs_never_overlap_across_workers(project, redis_url):
     entries = """
 declare("skip", overlap="skip", kwargs={"seconds": 0.6})
@@ -64,110 +57,134 @@ declare("failing", overlap="skip", kwargs={"seconds": 0.3, "fails": True})
 declare("expiring", overlap="skip", options={"expires": 0.0001})
 declare("wait", overlap="wait", kwargs={"seconds": 0.4})
 declare("tenants", overlap="wait", kwargs={"seconds": 0.3}, for_each=lambda run: [(1, ()), (2, ())])
-steps = work.si(seconds=0.2) | group(work.si(seconds=0.1), work.si(seconds=0.3)) | work.si()
-declare("canvas", steps, overlap="wait")
+declare("one bad", every_seconds=1, for_each=lambda run: [(1, ()), (2, {"fails": True})])
+slow, failing = work.si(seconds=0.3), work.si(fails=True)
+declare("canvas", work.si(seconds=0.2) | group(work.si(), slow) | work.si(), overlap="wait")
+declare("in a chain", replaced.si(by=slow) | work.si(), overlap="wait")
+declare("by a group", replaced.si(by=group(slow, work.si())) | work.si(), overlap="wait")
+declare("nested", replaced.si(by=replaced.si(by=slow) | work.si()), overlap="wait")
+declare("in vain", replaced.si(by=slow | failing | work.si()), overlap="wait")
 """
     project.write(TASKS + entries, broker=redis_url, backend=redis_url)
-    for worker in [project.worker(concurrency=8), project.worker(pool="prefork", concurrency=4)]:
+    for worker in [project.worker(concurrency=12), project.worker(pool="prefork", concurrency=4)]:
         worker.wait_for_log("ready.")
     project.beat()
-    names = ["skip", "retrying", "failing", "wait", "canvas"]
-    wait_for(lambda: all(len(spans(project, name)) >= 5 for name in names))
+    well = ["skip", "retrying", "wait", "canvas", "in a chain", "by a group", "nested"]
+    endings = dict.fromkeys([*well, "tenants"], "succeeded") | {"expiring": "expired"}
+    endings |= dict.fromkeys(["failing", "in vain", "one bad"], "failed")
+    for name, state in endings.items():
+        wait_for(lambda name=name: sum(run.is_finished for run in runs(project, name)[:3]) == 3)
+        assert states(project, name)[:3] == [state] * 3, name
 
-    for name in names:
+    for name in [*well, "failing", "in vain"]:
         assert_apart(spans(project, name))
     for found in [spans(project, "wait"), *(spans(project, "tenants", key=key) for key in "12")]:
         assert_apart(found)
         assert {later[0] - earlier[0] for earlier, later in pairwise(found)} == {0.25}
-    recorded = sorted(history(project, "skip"), key=lambda outcome: outcome.first)
-    assert {outcome.kind for outcome in recorded} == {"sent", "overlap"}
-    assert {later.first - earlier.last for earlier, later in pairwise(recorded)} == {250_000}
-    assert sum(outcome.kind == "sent" for outcome in history(project, "expiring")) > 3
+    assert runs(project, "one bad")[0].counts == {"succeeded": 1, "failed": 1}
+    assert {outcome.kind for outcome in history(project, "skip").others} == {"overlap"}
+    for name, facts in [("skip", {}), ("tenants", {"key": "2"})]:
+        starts = project.notes("start", entry=name, **facts)
+        assert [n["last"] for n in starts] == [None, *(n["planned"] for n in starts[:-1])]
+    assert {note["last"] for note in project.notes("start", entry="failing")} == {None}
 
 
-def test_a_run_lasts_exactly_as_long_as_what_replaces_its_task(project, redis_url):
+def test_replace_terminates_where_the_pool_can_and_otherwise_waits(project, redis_url):
     entries = """
-@app.task(name="replaced", bind=True)
-def replaced(self, *_, by):
-    return self.replace(app.signature(by))
-
-slow, failing = work.si(seconds=0.3), work.si(fails=True)
-declare("in a chain", replaced.si(by=slow) | work.si(), overlap="wait")
-declare("by a group", replaced.si(by=group(slow, work.si())) | work.si(), overlap="wait")
-declare("nested", replaced.si(by=replaced.si(by=slow) | work.si()), overlap="wait")
-declare("failing", replaced.si(by=slow | failing | work.si()), overlap="wait")
+for pool in ("prefork", "gevent", "threads"):
+    options = {"kwargs": {"gate": "go"}, "options": {"queue": pool}}
+    declare(pool, every_seconds=1, overlap="replace", **options)
 """
-    project.write(TASKS + entries, broker=redis_url, backend=redis_url)
-    project.worker(concurrency=8).wait_for_log("ready.")
-    project.beat(QUEUED="600000000")
-    for name in ["in a chain", "by a group", "nested", "failing"]:
-        wait_for(lambda name=name: len(spans(project, name)) >= 3)
-        assert_apart(spans(project, name))
-
-
-@pytest.mark.parametrize("victim", ["child", "worker"])
-def test_a_long_task_keeps_its_entry_until_it_is_killed(project, redis_url, victim):
-    entry = 'declare("long", overlap="skip", kwargs={"gate": "go"})'
-    project.write(TASKS + entry, broker=redis_url, backend=redis_url)
-    worker = project.worker(pool="prefork", concurrency=2)
+    project.write(IMPATIENT + TASKS + entries, broker=redis_url, backend=redis_url)
+    for worker in [project.worker(f"-Q{p}", pool=p) for p in ("prefork", "gevent", "threads")]:
+        worker.wait_for_log("ready.")
     project.beat()
-    [first] = project.wait_for_notes("start")
-    time.sleep(4.5)  # Longer than a flight lasts by itself.
-    assert len(project.notes("start")) == 1
+    for pool in ("prefork", "gevent"):
+        project.wait_for_notes("start", 3, entry=pool)
+        first = runs(project, pool)[0]
+        assert (first.state, first.error) == ("revoked", "Terminated")
+        assert_apart(spans(project, pool))
+    assert len(project.notes("start", entry="threads")) == 1
+    (project.folder / "go").touch()
+    project.wait_for_notes("end", 2, entry="threads")
+    assert_apart(spans(project, "threads"))
+    assert states(project, "threads")[:2] == ["succeeded", "revoked"]
 
-    if victim == "child":
-        os.kill(first["pid"], signal.SIGKILL)
-    else:
+
+def test_a_long_task_keeps_its_entry_through_a_frozen_store_until_its_worker_dies(
+    project, redis_server, redis_url
+):
+    entries = """
+declare("long", overlap="skip", kwargs={"gate": "go"})
+if os.getenv("MORE"):
+    declare("wait", overlap="wait")
+"""
+    with Proxy(redis_server) as store:
+        url = store.through(redis_url)
+        project.write(
+            IMPATIENT + TASKS + entries, broker=redis_url, backend=url, task_ignore_result=True
+        )
+        worker, beat = project.worker(pool="prefork", concurrency=1), project.beat()
+        project.wait_for_notes("start")
+        store.black_hole()
+        time.sleep(4)  # Longer than it takes to find a worker dead.
+        store.restore()
+        thawed = time.time() * 1e6
+        wait_for(lambda: any(skip.last > thawed + 2e6 for skip in history(project, "long").others))
+        assert states(project, "long") == ["running"]
+
+        # The worker prefetches the first run of another entry, and dies with it.
+        beat.terminate(), beat.wait()
+        project.beat(MORE="1")
+        wait_for(lambda: worker.log.count("] received") == 2)
+        [prefetched] = runs(project, "wait")
         worker.kill()
         project.worker()
-    project.wait_for_notes("start", 2)
+        planned = [note["planned"] for note in project.wait_for_notes("start", 3, entry="wait")]
+        assert planned[:3] == [prefetched.first / 1e6 + n / 4 for n in range(3)]
+        project.wait_for_notes("start", 2, entry="long")
+        assert states(project, "long") == ["interrupted", "running"]
 
 
-def test_a_worker_that_returns_runs_one_of_the_runs_that_piled_up(project, redis_url):
-    project.write(TASKS, broker=redis_url, backend=redis_url)
-    app = project.app()
-    ids = [send(app, "work", run=run, overlap="skip") for run in range(4)]
-    project.worker()
-    wait_for(lambda: all(app.AsyncResult(task_id).ready() for task_id in ids))
-    assert [app.AsyncResult(task_id).state for task_id in ids] == ["SUCCESS", *["REVOKED"] * 3]
-    assert sum(outcome.runs for outcome in history(project, "work")) == 3
+def test_purged_runs_are_sent_again_if_they_are_the_newest(project, rabbitmq_url, redis_url):
+    entries = """
+from datetime import UTC, datetime
 
-
-def test_skip_queues_one_run_while_no_worker_is_there(project, redis_url):
-    project.write(TASKS + 'declare("skip", overlap="skip")', broker=redis_url, backend=redis_url)
+declare("wait", overlap="wait")
+declare("skip", overlap="skip")
+declare("allow")
+app.conf.beat_schedule["once"] = {"task": "work", "schedule": at(datetime.fromtimestamp({}, UTC))}
+""".replace("{}", str(int(time.time())))
+    project.write(IMPATIENT + TASKS + entries, broker=rabbitmq_url, backend=redis_url)
     project.beat()
-    wait_for(lambda: sum(outcome.runs for outcome in history(project, "skip")) > 8)
-    [queued] = [outcome for outcome in history(project, "skip") if outcome.kind == "sent"]
-    returned = time.time()
+    wait_for(lambda: len(runs(project, "allow")) > 4 and runs(project, "once"))
+    assert project.app().control.purge() > 7
+    # One run stands in the queue for all that would overlap it.
+    purged = {name: runs(project, name) for name in ("wait", "skip", "once")}
     project.worker()
-    planned = [note["planned"] for note in project.wait_for_notes("start", 3)]
-    assert planned[0] == queued.first / 1e6 and planned[1] > returned
+    for name, [run] in purged.items():
+        assert project.wait_for_notes("start", entry=name)[0]["planned"] == run.first / 1e6
+        wait_for(lambda name=name: states(project, name)[0] == "succeeded")
+    wait_for(lambda: states(project, "allow")[:4] == ["lost"] * 4)
+    assert len(project.notes("start", entry="once")) == 1
 
 
-def test_a_waiting_run_that_was_purged_is_sent_again(project, redis_url):
-    project.write(TASKS + 'declare("wait", overlap="wait")', broker=redis_url, backend=redis_url)
-    project.beat(QUEUED="1000000")
-    [purged] = wait_for(lambda: history(project, "wait"))
-    wait_for(project.app().control.purge)
-    project.worker()
-    planned = [note["planned"] for note in project.wait_for_notes("start", 3)]
-    assert planned[:3] == [purged.first / 1e6 + n / 4 for n in range(3)]
-
-
-def test_a_run_that_arrives_while_another_is_running_waits_outside_the_pool(project, redis_url):
-    project.write(
-        TASKS + "work.run.__kwdefaults__['gate'] = 'go'", broker=redis_url, backend=redis_url
-    )
-    app = project.app()
+def test_runs_that_piled_up_are_skipped_or_wait_outside_the_pool(project, redis_url):
+    project.write(TASKS, broker=redis_url, backend=redis_url)
+    sender, gated = Sender(project), {"kwargs": {"gate": "go"}}
+    ids = [sender.send("skip", "work", run=run, overlap="skip", **gated) for run in range(4)]
     for run in (0, 2, 1):
-        send(app, "work", run=run, overlap="wait")
-    app.send_task("work", kwargs={"gate": None})
-    project.worker(concurrency=2)
+        sender.send("wait", "work", run=run, overlap="wait", **gated)
+    sender.app.send_task("work", ignore_result=True)
+    project.worker(concurrency=3)
     project.wait_for_notes("end")
-    assert len(project.notes("start", entry="work")) == 1
+    project.wait_for_notes("start", entry="wait")
+    wait_for(lambda: all(sender.app.backend.get_state(each) == "REVOKED" for each in ids[1:]))
+    assert len(project.wait_for_notes("start", 3)) == 3
 
     (project.folder / "go").touch()
-    project.wait_for_notes("end", 4)
-    found = spans(project, "work")
+    project.wait_for_notes("end", 5)
+    found = spans(project, "wait")
     assert_apart(found)
     assert found == sorted(found)
+    assert sum(outcome.runs for outcome in history(project, "skip").others) == 3

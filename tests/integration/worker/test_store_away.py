@@ -42,13 +42,13 @@ def test_other_tasks_pass_while_the_store_is_away_and_it_may_return_slow(
         getattr(store, fault)()
         for run in range(50):  # Many more than the worker prefetches.
             sender.send("work", run=run, copies=2)
-        sender.app.send_task("work", ["ordinary"])
+        sender.app.send_task("work", ["ordinary"], ignore_result=True)
         project.wait_for_notes("ordinary")
         assert not project.notes("scheduled")
 
         store.restore()
         store.delay(0.6)
-        sender.app.send_task("work", ["ordinary"])
+        sender.app.send_task("work", ["ordinary"], ignore_result=True)
         project.wait_for_notes("ordinary", 2)
         project.wait_for_notes("scheduled")
         store.restore()
@@ -67,7 +67,7 @@ def test_a_solo_worker_obeys_sigterm_between_the_runs_that_it_has_held(
         store.black_hole()
         for run in range(30):
             sender.send("work", "work", "scheduled", 0.3, run=run)
-        sender.app.send_task("work", ["ordinary"])
+        sender.app.send_task("work", ["ordinary"], ignore_result=True)
         worker = project.worker(pool="solo", STORE=store.through(redis_url))
         project.wait_for_notes("ordinary")
         store.restore()
