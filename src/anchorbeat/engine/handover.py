@@ -46,7 +46,7 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
         return None
     keys = [key for key, _ in repository.scan(LATEST, prefix=prefix_of(old)) if key[0] == old]
 
-    def copy(tx: Transaction) -> None:
+    def copy(tx: Transaction) -> Transaction:
         tx.will_read(LATEST, *keys)
         for key in keys:
             tx.put(LATEST, (new, key[1]), tx.get(LATEST, key))
@@ -55,8 +55,11 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
         if history := tx.get(HISTORY, old):
             tx.put(HISTORY, new, _renamed(history, new, context.namespace))
             tx.put(FAILING, new, "1" if history.failures else None)
+        return tx
 
-    repository.transact(copy)
+    copied = repository.transact(copy).change.expect
+    for table in (PAUSES.table, HISTORY.table):
+        writes.change.expect.setdefault(table, {}).update(copied[table])
     # Only with the checkpoint: should this leader die first, the old name is still the one in use.
     writes.put(PAUSES, old, None)
     runs.forget_outcomes(writes, old)

@@ -16,6 +16,7 @@ from anchorbeat.repository.tables import (
     HISTORY,
     LATEST,
     NOTES,
+    PROGRESS,
     RUNS,
 )
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
@@ -60,7 +61,12 @@ def settle_entry(context: Context, name: str, work: Work, now: int, tx: Transact
     tx.will_read(HISTORY, owner, name)
     tx.will_read(NOTES, *note_keys)
     health.will_read(tx, owner, entry)
-    history = tx.get(HISTORY, owner) or History(owner)
+    history = tx.get(HISTORY, owner)
+    if history is None:
+        progress = tx.get(PROGRESS, owner)
+        if entry and progress and progress.renamed_to:  # It has just taken its history with it.
+            return settled
+        history = History(owner)
     before = {(each.position, each.request): each.state for each in history.sent}
     failures = history.failures
 
