@@ -9,6 +9,7 @@ from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import RunRecord
 from anchorbeat.repository import Transaction, Writes, runs
 from anchorbeat.repository.tables import (
+    DECLARED,
     FAILING,
     HANDOVERS,
     HISTORY,
@@ -31,6 +32,9 @@ def take(context: Context, name: str, schedule: str) -> Progress | None:
         if progress and progress.schedule != schedule:
             if tx.get(LEASES, progress.schedule):
                 tx.put(HANDOVERS, progress.schedule, token)
+            # Should this leader die now, the next must see that the entry has moved.
+            if declared := tx.get(DECLARED, name):
+                tx.put(DECLARED, name, declared._replace(schedule=schedule))
             progress.schedule, progress.due = schedule, now
             tx.put(PROGRESS, name, progress)
         return progress
