@@ -83,6 +83,8 @@ def finish(tx: Transaction, delivery: Delivery, worker: Worker, ending: Ending) 
     record = tx.get(RUNS, header.key) or tx.get(GIVEN_UP, header.key)
     step = record.steps.get(header.step) if record else None
     if not record or not step or (step.worker, step.delivery) != (worker.name, delivery.id):
+        if ending.state == "queued":
+            _give_back_unheld(tx, delivery, ending.at)
         return
     if not step.is_held and step.state != "interrupted":  # It may have been given up too soon.
         return
@@ -157,6 +159,16 @@ def _without_record(tx: Transaction, header: Header) -> RunRecord | None:
         if has_ended and not meta.lost_after < header.sent_at <= meta.lost_until:
             return None
     return queued_record(header)
+
+
+def _give_back_unheld(tx: Transaction, delivery: Delivery, now: int) -> None:
+    """A write that got no answer may yet arrive. It must not find the record as it expects."""
+    key = delivery.header.key
+    record = tx.get(RUNS, key) or _without_record(tx, delivery.header)
+    if record and not record.is_finished:
+        record.queue = delivery.queue if delivery.header.steps == 1 else ""
+        record.expected_at = max(now, record.expected_at + 1)
+        tx.put(RUNS, key, record)
 
 
 def _add_steps(record: RunRecord, header: Header) -> None:
