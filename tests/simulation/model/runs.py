@@ -56,6 +56,8 @@ class Runs:
         self._items = defaultdict(Item)
         self._states = defaultdict(set)
         self._running = []
+        # Fan-outs that a rename has met half way. Each half is reported when it ends.
+        self._split = set()
         # Reports from this instant on are lost if the store has gone back in time.
         self._lost_from = FOREVER
         self._doubted_at = 0
@@ -65,6 +67,9 @@ class Runs:
 
     def rolled_back(self, snapshot_at):
         self._lost_from = snapshot_at
+
+    def split(self, planned):
+        self._split.add(planned)
 
     def doubted(self, now):
         """A worker answers that does not report, or seems not to: it is new or has been silent."""
@@ -112,7 +117,7 @@ class Runs:
         """Promise 6: the state is true. Promise 7: a run is not given up while it can be sent."""
         plan, items = self._plan, self._items_of(planned)
         self._states[planned].add(state)
-        if self._is_blurred(planned):
+        if self._is_blurred(planned) or planned in self._split:
             return
         is_true = {
             "succeeded": self._has_succeeded(planned),
