@@ -36,8 +36,10 @@ class Work:
     notes: list[RunKey] = field(default_factory=list)
     entry: Entry | None = None
     progress: Progress | None = None
-    # For each whole, whether no item is left once these are settled.
-    wholes: dict[Whole, bool] = field(default_factory=dict)
+    # The name that has its history, which differs after a rename.
+    owner: str = ""
+    # For each whole, an item that is left once these are settled.
+    wholes: dict[Whole, RunKey | None] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -55,16 +57,19 @@ def is_passed(key: RunKey, progress: Progress | None) -> bool:
 
 
 def settle_entry(context: Context, name: str, work: Work, now: int, tx: Transaction) -> Settled:
-    entry, settled = work.entry, Settled()
-    owner = entry.name if entry else name
+    entry, owner, settled = work.entry, work.owner, Settled()
+    items_left = [key for key in work.wholes.values() if key]
+    tx.will_read(RUNS, *items_left)
     note_keys = [*work.notes, *(RunKey(name, *whole) for whole in work.wholes)]
     tx.will_read(HISTORY, owner, name)
     tx.will_read(NOTES, *note_keys)
     health.will_read(tx, owner, entry)
+    if not all(tx.get(RUNS, key) for key in items_left):
+        return settled  # Another settler has been at work, so look again whether a whole is over.
     history = tx.get(HISTORY, owner)
     if history is None:
         progress = tx.get(PROGRESS, owner)
-        if entry and progress and progress.renamed_to:  # It has just taken its history with it.
+        if progress and progress.renamed_to:  # Its history has just moved.
             return settled
         history = History(owner)
     before = {(each.position, each.request): each.state for each in history.sent}
@@ -80,8 +85,8 @@ def settle_entry(context: Context, name: str, work: Work, now: int, tx: Transact
             tx.put(NOTES, key, None)
     for key in sorted(work.records):
         _settle_record(context, tx, history, key, work, now)
-    for whole, is_complete in work.wholes.items():
-        history.sum_up(*whole, is_complete=is_complete)
+    for whole, item_left in work.wholes.items():
+        history.sum_up(*whole, is_complete=item_left is None)
 
     for outcome in history.sent:
         if outcome.is_finished and before.get((outcome.position, outcome.request)) != outcome.state:

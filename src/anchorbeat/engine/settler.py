@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 
 from anchorbeat.engine import health
 from anchorbeat.engine.context import Context
@@ -68,10 +67,9 @@ def _settle_all(
     progress, stored = repository.get_from([PROGRESS, ENTRIES], list(work))
     for name, each in work.items():
         each.progress = progress.get(name)
-        if each.progress and (new := each.progress.renamed_to):
-            each.entry = context.entry(new, repository.get(ENTRIES, new))
-        else:
-            each.entry = context.entry(name, stored.get(name))
+        each.owner = _present_name(context, name, each.progress)
+        text = stored.get(name) if each.owner == name else repository.get(ENTRIES, each.owner)
+        each.entry = context.entry(each.owner, text)
         each.wholes = _wholes(context, name, each)
     jobs = [partial(settle_entry, context, name, each, now) for name, each in work.items()]
 
@@ -97,6 +95,14 @@ def _settle_all(
         repository.transact_all(spent)
 
 
+def _present_name(context: Context, name: str, progress: Progress | None) -> str:
+    names = [name]
+    while progress and progress.renamed_to and progress.renamed_to not in names:
+        names.append(progress.renamed_to)
+        progress = context.repository.get(PROGRESS, progress.renamed_to)
+    return names[-1]
+
+
 def _is_spent(entry: Entry | None, done_with: int | None) -> bool:
     """Whether it is a stored one-off that has had its run."""
     if entry is None or done_with is None:
@@ -104,8 +110,8 @@ def _is_spent(entry: Entry | None, done_with: int | None) -> bool:
     return entry.stored and entry.trigger.once and entry.since <= done_with
 
 
-def _wholes(context: Context, name: str, work: Work) -> dict[Whole, bool]:
-    """Return each fan-out or backfill in the work, and whether this page has its last items."""
+def _wholes(context: Context, name: str, work: Work) -> dict[Whole, RunKey | None]:
+    """Return each fan-out or backfill in the work, with an item that is not in it, if any."""
     items: dict[Whole, set[RunKey]] = defaultdict(set)
     for key in work.records:
         if key.part and is_passed(key, work.progress):
@@ -113,11 +119,11 @@ def _wholes(context: Context, name: str, work: Work) -> dict[Whole, bool]:
     for key in work.notes:
         if not key.part:
             items.setdefault((key.position, key.request), set())
-    complete = {}
+    others = {}
     for whole, keys in items.items():
         left = runs.records_of(context.repository, name, *whole, page=len(keys) + 1)
-        complete[whole] = all(key in keys for key, _ in islice(left, len(keys) + 1))
-    return complete
+        others[whole] = next((key for key, _ in left if key not in keys), None)
+    return others
 
 
 def _rehearse(job: Callable[[Transaction], Settled], tx: Transaction) -> Settled:
