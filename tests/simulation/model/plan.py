@@ -43,7 +43,8 @@ class Plan:
         self._published, self.sent = {}, {}
         # Stretches from a first run to a last.
         self._skipped, self._dropped = [], []
-        self._has_moved = False
+        self._has_moved = self.was_renamed = False
+        self.executed = set()
         # When it was last known to be missing from a leader's code.
         self._returned_at = 0
         # Runs planned up to here are in doubt, since the store has gone back in time.
@@ -56,6 +57,7 @@ class Plan:
     def edited(self, spec, earliest, now):
         editions = self.orders.editions
         self._has_moved |= spec is not None and spec.schedule != self.policy.schedule
+        self.was_renamed |= bool(spec and self.spec) and spec.name != self.spec.name
         if spec and not (self.is_stored or self.spec) and len(editions) > 1:
             editions.pop()  # An entry that the code lacked for a while is caught up.
             editions[-1].until, self._returned_at = FOREVER, now
@@ -144,6 +146,8 @@ class Plan:
         for planned in self._candidates(self.blurred_until, until - self.policy.jitter):
             if planned in self.sent or self.is_skipped(planned) or not self._must_have(planned):
                 continue
+            if self.was_renamed and planned in self.executed:
+                continue  # A rename passes a run that a worker has had, without a checkpoint.
             # What an entry still owes goes with it.
             gone = [e.at for e in self.orders.editions if not e.spec and e.at > planned]
             is_gone = gone and not any(planned < later <= gone[0] for later in recorded)
@@ -159,12 +163,15 @@ class Plan:
         """Promise 9. A run that was published and never checkpointed may count, or not."""
         passed = [*self.sent, *(last for _, last in self._skipped)]
         before = max((each for each in passed if each < planned), default=0)
-        if before <= self.blurred_until or planned not in self.sent:
+        if before <= self.blurred_until or planned not in self.sent or self._was_removed(planned):
             return
         absences = (e for e in self.orders.editions if e.spec is None)
         if not any(e.earliest < planned and before <= e.until + _DOUBT for e in absences):
             is_in_doubt = previous in self._published and before < previous < planned
             require(previous == before or is_in_doubt, "periods do not tile", self.name, planned)
+
+    def _was_removed(self, planned):
+        return self.is_stored and self.was_absent_since(planned)
 
     def _candidates(self, after, until):
         editions = [edition for edition in self.orders.editions if edition.spec]

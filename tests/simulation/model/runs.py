@@ -99,13 +99,19 @@ class Runs:
             for other in self._running:
                 if other.is_tracked and other.message.name == message.name:
                     is_blurred = self._is_blurred(min(other.message.planned, planned))
-                    is_apart = other.message.key != message.key or other.message.planned == planned
+                    is_new = self._plan.was_absent_since(other.message.planned)
+                    is_apart = (
+                        is_new
+                        or other.message.key != message.key
+                        or other.message.planned == planned
+                    )
                     require(is_apart or other.may_seem_dead or is_blurred, "overlapping", *what)
         if new.is_tracked and not (item.askers[:-1] or self._is_blurred(planned)):
             sent_at, asked_at = self._plan.sent.get(planned, FOREVER), item.askers[-1][1]
             is_cancelled = any(sent_at < at < asked_at for at in self._plan.cancels)
             require(message.key or not is_cancelled, "started although cancelled", *what)
         item.executions.append(new)
+        self._plan.executed.add(planned)
         self._running.append(new)
         return new
 
