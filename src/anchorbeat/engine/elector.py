@@ -15,7 +15,16 @@ from anchorbeat.model.checkpoint import Checkpoint
 from anchorbeat.model.members import Heartbeat
 from anchorbeat.repository import Transaction, Writes, upgrade
 from anchorbeat.repository.codec import report_damage
-from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, HEARTBEATS, LEASES, META, STANDBYS
+from anchorbeat.repository.tables import (
+    CHECKPOINTS,
+    FORMATS,
+    HANDOVERS,
+    HEARTBEATS,
+    LEASES,
+    META,
+    STANDBYS,
+    WOUND_UP,
+)
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
 
@@ -107,10 +116,16 @@ class Elector:
 
         def read_checkpoint(tx: Transaction) -> None:
             nonlocal checkpoint, has_lost_writes, handover
-            was_led = last_seen is not None or tx.peek(LEASES, schedule) is not None
+            tx.will_read(FORMATS, WOUND_UP)
+            tx.will_read(HANDOVERS, schedule)
+            has_lease = tx.peek(LEASES, schedule) is not None
+            # A schedule that was over has no rows left, although the store has lost nothing.
+            is_back = not has_lease and tx.peek(FORMATS, WOUND_UP) is not None
+            was_led = has_lease or (last_seen is not None and not is_back)
             stored, handover = tx.get(CHECKPOINTS, schedule), tx.peek(HANDOVERS, schedule)
             fresh = Checkpoint(now if was_led else 0, indexed_in=context.zones)
-            checkpoint = stored or last_seen or fresh
+            # A replica may remember its serial from before, so the new one must be higher.
+            checkpoint = stored or (fresh._replace(serial=now) if is_back else last_seen or fresh)
             # Written back, so that the row is exactly what the leader's commits will expect.
             tx.put(CHECKPOINTS, schedule, checkpoint)
             has_lost_writes = stored.is_behind(last_seen) if stored else was_led

@@ -16,7 +16,15 @@ from anchorbeat.engine.context import Context
 from anchorbeat.model.checkpoint import Lease
 from anchorbeat.model.members import Heartbeat
 from anchorbeat.repository import Transaction, Writes
-from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, HEARTBEATS, LEASES, STANDBYS
+from anchorbeat.repository.tables import (
+    CHECKPOINTS,
+    FORMATS,
+    HANDOVERS,
+    HEARTBEATS,
+    LEASES,
+    STANDBYS,
+    WOUND_UP,
+)
 from anchorbeat.triggers.instants import SECOND
 
 DURATION = 5 * SECOND
@@ -118,6 +126,7 @@ class LeaseKeeper:
             writes.delete(schedule, HEARTBEATS)
             if for_good:
                 writes.delete(schedule, CHECKPOINTS, HANDOVERS)
+                writes.put(FORMATS, WOUND_UP, "1")
         elif self._stood_by_at > -_CLOCK_READING_LASTS:
             writes.put(STANDBYS, self._standby_key, None)
         if writes:

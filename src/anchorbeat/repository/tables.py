@@ -39,6 +39,8 @@ FORMAT = 2
 
 # The one index of a table that has no need of more.
 ALL = "all"
+# A key of "meta". It is there once a schedule's rows have been deleted on purpose.
+WOUND_UP = "wound_up"
 _SEPARATOR = "\x1f"
 # Positions are counted down from here, so that a scan finds an entry's newest runs first.
 _LAST_POSITION = 2**59
