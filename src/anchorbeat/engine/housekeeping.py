@@ -80,6 +80,8 @@ def _forget(
         is_back |= not entry.trigger.once or progress.first_due(entry) is not None
     if progress and (is_back or is_running):
         progress.phase, progress.due = "spent", now + HOUR
+        if not is_back:  # A run that it was in the middle of sending can now be settled.
+            progress.position, progress.begun = max(progress.position, now), None
         tx.put(PROGRESS, name, progress)
         if entry and is_back:
             tx.put(INBOX, new_key(), Changed([name], entry.policy.schedule))
