@@ -51,6 +51,8 @@ class History:
         last = max(earlier, default=None)
         is_edited = last is not None and any(edit.at >= last for edit in edits)
         is_planned = entry.trigger.after(planned - 1) == planned and planned > entry.since
+        # Another version of the code may have sent runs that this trigger does not plan.
+        is_edited |= last is not None and last > (entry.trigger.before(planned) or 0)
         return None if is_planned and not is_edited else last
 
     def add_record(self, key: RunKey, record: RunRecord) -> None:
