@@ -44,7 +44,7 @@ class Plan:
         # Stretches from a first run to a last.
         self._skipped, self._dropped = [], []
         self._has_moved = self.was_renamed = False
-        self.executed = set()
+        self.executed, self._repeated = set(), set()
         # When it was last known to be missing from a leader's code.
         self._returned_at = 0
         # Runs planned up to here are in doubt, since the store has gone back in time.
@@ -84,6 +84,8 @@ class Plan:
         """Promise 3, no stray run."""
         what = self.name, planned
         is_first = planned not in self._published
+        if not is_first:
+            self._repeated.add(planned)
         self._published.setdefault(planned, len(self._published))
         if not is_first or min(planned, tick_began) <= self.blurred_until:
             return
@@ -160,14 +162,15 @@ class Plan:
         require(self._has_moved or sent == in_order, "out of order", self.name)
 
     def check_period(self, planned, previous):
-        """Promise 9. A run that was published and never checkpointed may count, or not."""
+        """Promise 9. What a leader sent or skipped and never checkpointed may count, or not."""
         passed = [*self.sent, *(last for _, last in self._skipped)]
         before = max((each for each in passed if each < planned), default=0)
         if before <= self.blurred_until or planned not in self.sent or self._was_removed(planned):
             return
         absences = (e for e in self.orders.editions if e.spec is None)
         if not any(e.earliest < planned and before <= e.until + _DOUBT for e in absences):
-            is_in_doubt = previous in self._published and before < previous < planned
+            is_unsaved = previous in self._published or planned in self._repeated
+            is_in_doubt = is_unsaved and before < previous < planned
             require(previous == before or is_in_doubt, "periods do not tile", self.name, planned)
 
     def _was_removed(self, planned):

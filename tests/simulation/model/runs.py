@@ -106,7 +106,9 @@ class Runs:
                         or other.message.planned == planned
                     )
                     require(is_apart or other.may_seem_dead or is_blurred, "overlapping", *what)
-        if new.is_tracked and not (item.askers[:-1] or self._is_blurred(planned)):
+        if new.is_tracked and not (
+            item.askers[:-1] or self._states[planned] or self._is_blurred(planned)
+        ):
             sent_at, asked_at = self._plan.sent.get(planned, FOREVER), item.askers[-1][1]
             is_cancelled = any(sent_at < at < asked_at for at in self._plan.cancels)
             require(message.key or not is_cancelled, "started although cancelled", *what)
