@@ -16,6 +16,7 @@ from anchorbeat.engine.settlement import Settled, Whole, Work, is_passed, settle
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import RunKey
 from anchorbeat.repository import END_OF_TIME, Cache, Transaction, Writes, runs
 from anchorbeat.repository.tables import (
