@@ -140,8 +140,11 @@ class Resender:
         if entry.trigger.once and not key.request and entry.position_of(planned) != key.position:
             yield []  # Another one-off has taken its name.
             return
-        previous = runs.history_of(self._repository, entry.name).run_before(entry, planned)
-        # Its `when` has said yes already. After a rename, its record is still under the old name.
+        history = runs.history_of(self._repository, entry.name)
+        if key.name != entry.name:  # Unfinished runs stay under the name that they were sent with.
+            history.sent += runs.history_of(self._repository, key.name).sent
+        previous = history.run_before(entry, planned)
+        # Its `when` has said yes already.
         entry = replace(entry, name=key.name, policy=replace(entry.policy, when=None))
         run = OutgoingMessage(
             entry, planned, key.position, previous, request=key.request, kind=record.kind
