@@ -1,6 +1,7 @@
 """The store, which tells the model what leaders commit, and can go back in time."""
 
-from anchorbeat.repository.tables import HANDOVERS, LEASES, META, NOTES, RUNS
+from anchorbeat.repository import Repository
+from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, LEASES, META, NOTES, RUNS
 from anchorbeat.stores.base import Change, Table
 from anchorbeat.stores.memory import MemoryStore
 from tests.simulation.model import SKEW
@@ -26,6 +27,12 @@ class WatchedStore(MemoryStore):
 
     def rows(self):
         return {name: dict(table.rows) for name, table in self._tables.items() if table.rows}
+
+    def checkpointed_at(self, schedules):
+        """Return the instant that the checkpoints of all the schedules have reached."""
+        found = Repository(self).get_many(CHECKPOINTS, schedules)
+        reached = min(found[each].reached if each in found else 0 for each in schedules)
+        return min(reached - 2 * SKEW, self._world.now)
 
     def restore(self, rows):
         self._tables.clear()

@@ -215,7 +215,7 @@ class World:
         if self._snapshot is None:
             self.trace("snapshot")
             orders = {name: plan.snapshot() for name, plan in self.plans.items()}
-            self._snapshot = self.now, self.store.rows(), orders
+            self._snapshot = self.store.checkpointed_at(self.schedules), self.store.rows(), orders
         elif not self.seen["rollback"]:
             self.seen["rollback"] += 1
             self.trace("rollback")
