@@ -38,7 +38,7 @@ def take(tx: Transaction, delivery: Delivery, worker: Worker, *, starts: bool) -
     """Record a delivery as prefetched or, if it `starts`, as running. This is safe to repeat."""
     header = delivery.header
     record = tx.get(RUNS, header.key) or _without_record(tx, header)
-    if record is None:
+    if record is None or record.is_stand_in:
         return "copy"
     _add_steps(record, header)
     step = record.steps.setdefault(header.step, Step())

@@ -70,14 +70,9 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
     # A run that was sent, but not checkpointed, has a record only if a worker has had it. The
     # position below closes the others, so that each starts under one of the two names alone.
     for key, record in runs.records_of(repository, old, page=10):
-        if key.request or key.position <= progress.position:
-            continue
-        if key.part:  # The rest of its fan-out is sent under the new name, which skips this item.
-            skipped = RunRecord(record.sent_at, entry.policy.schedule)
-            skipped.end(0, "skipped", now)
-            writes.add(RUNS, key._replace(name=new), skipped)
-        else:
-            progress.move_past(entry, key.position)
+        if not key.request and key.position > progress.position:
+            stand_in = RunRecord.stand_in(record.sent_at, entry.policy.schedule, now)
+            writes.add(RUNS, key._replace(name=new), stand_in)
     writes.put(PROGRESS, old, forwarding(context, entry, max(now, progress.position), now))
     return progress
 

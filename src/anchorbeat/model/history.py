@@ -57,6 +57,8 @@ class History:
 
     def add_record(self, key: RunKey, record: RunRecord) -> None:
         """Take in a run, or an item. A whole of items has no true state until it is summed up."""
+        if record.is_stand_in:
+            return
         if key.request:
             self.last_by_hand = max(self.last_by_hand, key.position)
         if not key.part:

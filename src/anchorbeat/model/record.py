@@ -38,6 +38,8 @@ RunState = Literal[
 StepState = RunState | Literal["prefetched", "skipped"]
 SentBy = Literal["sent", "manual", "backfill", "rerun"]
 
+_RENAMED = "renamed"
+
 UNFINISHED = frozenset({"queued", "prefetched", "running", "retrying"})
 FAILURES = frozenset({"failed", "interrupted", "lost"})
 # A run with several steps or items has the first of these that any of them has.
@@ -121,6 +123,15 @@ class RunRecord:
     is_cancelled: bool = False
     # The state that history has, if the run was given up and has since turned up again.
     recorded_as: RunState | None = None
+
+    @classmethod
+    def stand_in(cls, sent_at: int, schedule: str, now: int) -> "RunRecord":
+        """Return a record that only turns copies away, as the run has one under an earlier name."""
+        return cls(sent_at, schedule, steps={0: Step("skipped", token=_RENAMED)}, finished_at=now)
+
+    @property
+    def is_stand_in(self) -> bool:
+        return 0 in self.steps and self.steps[0].token == _RENAMED
 
     @property
     def state(self) -> RunState | None:
