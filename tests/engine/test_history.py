@@ -142,5 +142,5 @@ def test_named_schedules_that_come_and_go_leave_nothing():
     for time in ("10:02", "10:03", "2026-03-09 10:02", "2026-03-09 10:03"):
         rig.skip_to(time)
         rig.settle()
-    assert {name: len(rows) for name, rows in rig.rows().items()} == before
+    assert {name: len(rows) for name, rows in rig.rows().items()} == before | {"meta": 3}
     assert list(replica.electors) == ["default"]

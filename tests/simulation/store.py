@@ -45,10 +45,11 @@ class WatchedStore(MemoryStore):
             key = RUNS.key_of(text)
             plan = world.plan_of(key.name)
             planned = key.position if plan.policy.period else plan.policy.first
-            if not key.part:  # A fan-out has a note, once all of it has been sent.
+            if '"renamed"' in row[0]:
+                if key.part:
+                    world.runs_of(key.name).split(planned)
+            elif not key.part:  # A fan-out has a note, once all of it has been sent.
                 plan.checkpointed(planned, world.now)
-            elif '"skipped"' in row[0]:
-                world.runs_of(key.name).split(planned)
         for text, row in change.put.get(NOTES.table, {}).items():
             note = NOTES.load(NOTES.key_of(text), row[0]).outcome
             plan = world.plan_of(note.name)

@@ -7,7 +7,8 @@ reported of that, and checks promises 2, 6, 7 and 8.
 A store that goes back to a snapshot may break only this:
 
 - What users and deploys did since the snapshot is undone, and what is then listed is what runs.
-- A run whose end was reported after the snapshot may start again (2 and 8), beside another.
+- A run that was sent or ended after the oldest checkpoint in the snapshot, and was planned before
+  a leader noticed, may start again (2 and 8), beside another.
 - A run that was planned before the leader could notice may be missing from the record or have a
   wrong state (1, 6, 7 and 10), and the period after it may be wrong (9).
 

@@ -43,8 +43,8 @@ class Plan:
         self._published, self.sent = {}, {}
         # Stretches from a first run to a last.
         self._skipped, self._dropped = [], []
-        self._has_moved = self.was_renamed = False
-        self.executed, self._repeated = set(), set()
+        self._has_moved = False
+        self._repeated = set()
         # When it was last known to be missing from a leader's code.
         self._returned_at = 0
         # Runs planned up to here are in doubt, since the store has gone back in time.
@@ -57,7 +57,6 @@ class Plan:
     def edited(self, spec, earliest, now):
         editions = self.orders.editions
         self._has_moved |= spec is not None and spec.schedule != self.policy.schedule
-        self.was_renamed |= bool(spec and self.spec) and spec.name != self.spec.name
         if spec and not (self.is_stored or self.spec) and len(editions) > 1:
             editions.pop()  # An entry that the code lacked for a while is caught up.
             editions[-1].until, self._returned_at = FOREVER, now
@@ -148,8 +147,6 @@ class Plan:
         for planned in self._candidates(self.blurred_until, until - self.policy.jitter):
             if planned in self.sent or self.is_skipped(planned) or not self._must_have(planned):
                 continue
-            if self.was_renamed and planned in self.executed:
-                continue  # A rename passes a run that a worker has had, without a checkpoint.
             # What an entry still owes goes with it.
             gone = [e.at for e in self.orders.editions if not e.spec and e.at > planned]
             is_gone = gone and not any(planned < later <= gone[0] for later in recorded)

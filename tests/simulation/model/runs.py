@@ -91,7 +91,8 @@ class Runs:
         for earlier in item.executions:
             if earlier.message.retries == message.retries and earlier.is_tracked and new.is_tracked:
                 is_redelivery = self._policy.acks_late and earlier.message.token == message.token
-                is_forgotten = self._is_blurred(planned) and earlier.reported_at >= self._lost_from
+                last_news = max(earlier.reported_at, message.header.sent_at)
+                is_forgotten = self._is_blurred(planned) and last_news >= self._lost_from
                 is_excused = (is_redelivery and earlier.may_seem_dead) or is_forgotten
                 require(is_excused, "started twice", *what)
         self._running = [each for each in self._running if each.state == "running"]
@@ -113,7 +114,6 @@ class Runs:
             is_cancelled = any(sent_at < at < asked_at for at in self._plan.cancels)
             require(message.key or not is_cancelled, "started although cancelled", *what)
         item.executions.append(new)
-        self._plan.executed.add(planned)
         self._running.append(new)
         return new
 
