@@ -6,6 +6,7 @@ import time
 from collections import Counter
 
 from tests.simulation.history import simulate
+from tests.simulation.model import Broken
 
 parser = argparse.ArgumentParser(prog="python -m tests.simulation")
 parser.add_argument("--histories", type=int, default=1, help="how many, with consecutive seeds")
@@ -17,7 +18,7 @@ seen, failed = Counter(), 0
 for seed in range(options.seed, options.seed + options.histories):
     try:
         seen += simulate(seed, is_traced=options.trace)
-    except Exception as error:
+    except (Broken, Exception) as error:
         if options.histories == 1:
             raise
         failed += 1

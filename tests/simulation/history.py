@@ -30,7 +30,7 @@ def simulate(seed, *, is_traced=False):
                 world.start_beat()
                 world.happen(_EVENTS)
                 _Calm(world).check()
-        except Exception as error:
+        except (Broken, Exception) as error:
             error.add_note(f"Repeat it with: python -m tests.simulation --seed {seed} --trace")
             raise
     return +world.seen

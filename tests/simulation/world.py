@@ -9,7 +9,7 @@ from tests.engine.rig import entries
 from tests.simulation import apps
 from tests.simulation.beat import Beat
 from tests.simulation.broker import Broker
-from tests.simulation.model import SECOND, SKEW, Plan, Runs
+from tests.simulation.model import SECOND, SKEW, Broken, Plan, Runs
 from tests.simulation.operator import Operator, app
 from tests.simulation.store import WatchedStore
 from tests.simulation.worker import Stranger, Worker
@@ -119,8 +119,11 @@ class World:
         if self._stalls < 2:
             self.seen["stall"] += 1
             self._stalls += 1
-            self.pass_time(self.rng.choice([0, 0, 1, 6, 20]) * SECOND)
-            self.happen(self.rng.randint(1, 5))
+            try:
+                self.pass_time(self.rng.choice([0, 0, 1, 6, 20]) * SECOND)
+                self.happen(self.rng.randint(1, 5))
+            except Exception as error:  # The stalled process would take it for its own.
+                raise Broken(f"unexpected error: {error!r}") from error
             self._stalls -= 1
 
     def pass_time(self, span):

@@ -10,8 +10,8 @@ LEASE = 5 * SECOND
 FOREVER = 2**62
 
 
-class Broken(AssertionError):
-    """A promise was not kept."""
+class Broken(BaseException):
+    """A promise was not kept. It is raised inside the product's calls, which must not catch it."""
 
 
 def require(condition, problem, *what):
