@@ -63,7 +63,7 @@ class Resender:
                 # A worker that seems not to report may only have lost the store for a while.
                 is_old = all(now - each.sent_at > LONG_PATIENCE for each in records.values())
                 results = dict.fromkeys(records, _UNTRACKED if is_old else _NOT_NOW)
-            elif in_force(pauses.get(name), now) or hold_on(name, holds, now):
+            elif entry and (in_force(pauses.get(name), now) or hold_on(name, holds, now)):
                 results = dict.fromkeys(records, _NOT_NOW)
             elif entry:
                 results = self._send(run, entry, records, store_identity)
