@@ -200,13 +200,15 @@ class Runs:
 
     def _may_be_lost(self, planned, item):
         plan = self._plan
+        if plan.was_absent_since(planned):
+            return True
         if strangers := [each.worker for each in item.executions if not each.is_tracked]:
             # The result backend cannot be asked about a retry, or about a fan-out's older items.
             is_unknown = item.has("retrying") or len(self._policy.keys) > 1
             return is_unknown and not any(worker.answers for worker in strangers)
         if item.has("retrying"):  # Only the task itself can send its retry.
             return item.was_lost or item.was_stranded or item.may_seem_interrupted
-        if plan.was_absent_since(planned) or item.resends >= _MOST_RESENDS:
+        if item.resends >= _MOST_RESENDS:
             return True
         return (item.was_lost or item.may_seem_interrupted) and not plan.is_newest(planned)
 
