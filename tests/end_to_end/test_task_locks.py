@@ -117,7 +117,12 @@ for name in ("singleton", "once"):
     schedule = every("1 day", immediately=True, args=["daily"])
     app.conf.beat_schedule[f"daily {name}"] = {"task": name, "schedule": schedule}
 """
-    project.write(IMPATIENT + TASKS + daily, broker=redis_url, backend=redis_url)
+    project.write(
+        IMPATIENT + TASKS + daily,
+        broker=redis_url,
+        backend=redis_url,
+        anchorbeat_history_length=1000,
+    )
     project.beat()
     names = [*NAMES, *(f"daily {name}" for name in NAMES)]
     wait_for(lambda: all(runs(project, name) for name in names))

@@ -7,6 +7,7 @@ from tests.integration.worker.rig import IMPATIENT, Sender, history, runs
 from tests.project import wait_for
 from tests.servers import Proxy
 
+KEEP_ALL = {"anchorbeat_history_length": 1000}
 TASKS = """
 from celery import group
 
@@ -65,7 +66,7 @@ declare("by a group", replaced.si(by=group(slow, work.si())) | work.si(), overla
 declare("nested", replaced.si(by=replaced.si(by=slow) | work.si()), overlap="wait")
 declare("in vain", replaced.si(by=slow | failing | work.si()), overlap="wait")
 """
-    project.write(TASKS + entries, broker=redis_url, backend=redis_url)
+    project.write(TASKS + entries, broker=redis_url, backend=redis_url, **KEEP_ALL)
     for worker in [project.worker(concurrency=12), project.worker(pool="prefork", concurrency=4)]:
         worker.wait_for_log("ready.")
     project.beat()
@@ -95,7 +96,7 @@ for pool in ("prefork", "gevent", "threads"):
     options = {"kwargs": {"gate": "go"}, "options": {"queue": pool}}
     declare(pool, every_seconds=1, overlap="replace", **options)
 """
-    project.write(IMPATIENT + TASKS + entries, broker=redis_url, backend=redis_url)
+    project.write(IMPATIENT + TASKS + entries, broker=redis_url, backend=redis_url, **KEEP_ALL)
     for worker in [project.worker(f"-Q{p}", pool=p) for p in ("prefork", "gevent", "threads")]:
         worker.wait_for_log("ready.")
     project.beat()
@@ -148,14 +149,15 @@ if os.getenv("MORE"):
 
 def test_purged_runs_are_sent_again_if_they_are_the_newest(project, rabbitmq_url, redis_url):
     entries = """
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 declare("wait", overlap="wait")
 declare("skip", overlap="skip")
 declare("allow")
-app.conf.beat_schedule["once"] = {"task": "work", "schedule": at(datetime.fromtimestamp({}, UTC))}
-""".replace("{}", str(int(time.time())))
-    project.write(IMPATIENT + TASKS + entries, broker=rabbitmq_url, backend=redis_url)
+soon = datetime.now(UTC) + timedelta(seconds=3)
+app.conf.beat_schedule["once"] = {"task": "work", "schedule": at(soon)}
+"""
+    project.write(IMPATIENT + TASKS + entries, broker=rabbitmq_url, backend=redis_url, **KEEP_ALL)
     project.beat()
     wait_for(lambda: len(runs(project, "allow")) > 4 and runs(project, "once"))
     assert project.app().control.purge() > 7

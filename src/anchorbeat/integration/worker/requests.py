@@ -54,7 +54,7 @@ class Requests:
     def _on_failure(self, sender: Any, task_id: str, exception: Any, **_: Any) -> None:
         is_acknowledged = getattr(sender, "acks_on_timeout", sender.acks_on_failure_or_timeout)
         # Only an interrupted run may start again when the broker delivers it again.
-        is_interrupted = isinstance(exception, WorkerLostError) or (
+        is_interrupted = isinstance(exception, WorkerLostError | SystemExit) or (
             isinstance(exception, TimeLimitExceeded) and sender.acks_late and not is_acknowledged
         )
         state: StepState = "interrupted" if is_interrupted else "failed"
