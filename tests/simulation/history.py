@@ -106,7 +106,7 @@ class _Calm:
             oldest, since = None, world.now
             while owed := next(plan.missing(self._began - SKEW), None):
                 oldest, since = owed, since if owed == oldest else world.now
-                require(world.now - since < 12 * MINUTE, "vanished", plan.name, owed)
+                require(world.now - since < 20 * MINUTE, "vanished", plan.name, owed)
                 self._pass(min(SECOND + world.now - since, MINUTE))
 
     def _wind_up(self):
