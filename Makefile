@@ -13,10 +13,12 @@ test: $(VENV)/.has-test
 kill-test: $(VENV)/.has-test
 	ANCHORBEAT_FULL_KILL_TEST=1 $(BIN)/pytest -n 2 tests/end_to_end/test_exactly_once.py
 
+# The variable keeps pyright from looking for a newer version of itself.
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.has-test

@@ -4,21 +4,26 @@ import builtins
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 from celery import Celery
 
 from anchorbeat.control import checks, document, edits, pausing, sending, transfer
+from anchorbeat.control.arguments import TaskLike, TriggerLike
+from anchorbeat.control.awaiting import async_iterable, awaitable
 from anchorbeat.control.backfill import Backfiller
 from anchorbeat.control.bulk import collecting_seldom
 from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.document import Document
 from anchorbeat.control.edits import Progressed, unwatched
 from anchorbeat.control.importers import read_scheduler
+from anchorbeat.control.in_session import SessionContext
 from anchorbeat.control.outcomes import outcome_view
 from anchorbeat.control.queries import Queries
 from anchorbeat.control.validation import validate
 from anchorbeat.control.views import Backfill, Effect, Imported, OutcomeView
+from anchorbeat.errors import NotSent, shown
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
@@ -44,11 +49,18 @@ class Schedule(Queries):
     ) -> None:
         super().__init__(ControlContext(app, store, clock or Clock(), publisher, declared))
 
+    def using(self, session: Any) -> Self:
+        """Return this schedule as part of an SQLAlchemy `Session`'s or `Connection`'s transaction.
+
+        The store must be in that database. Changes take effect when the session commits.
+        """
+        return self._with(SessionContext(self._context, session))
+
     def add(
         self,
         name: str,
-        task: Any,
-        trigger: Any,
+        task: TaskLike,
+        trigger: TriggerLike,
         *,
         paused: bool | None = None,
         version: str | None = None,
@@ -63,14 +75,14 @@ class Schedule(Queries):
         return edits.add(self._context, valid, version)
 
     def add_many(
-        self, entries: Iterable[tuple[str, Any, Any]], *, paused: bool | None = None
+        self, entries: Iterable[tuple[str, TaskLike, TriggerLike]], *, paused: bool | None = None
     ) -> Counter[Effect]:
         """Add `(name, task, trigger)` triples. If any is refused, none is written."""
         context = self._context
         with collecting_seldom():
             return edits.add_many(context, [validate(context, *entry, paused) for entry in entries])
 
-    def update(self, name: str, *, version: str | None = None, **changes: Any) -> Effect:
+    def update(self, /, name: str, *, version: str | None = None, **changes: Any) -> Effect:
         """Change a stored entry's `task`, `trigger` or any keyword of a trigger, and keep the rest.
 
         A new trigger that names no zone keeps the entry's. `version` is as in `add`.
@@ -96,7 +108,7 @@ class Schedule(Queries):
     def sync(
         self,
         prefix: str,
-        entries: Iterable[tuple[str, Any, Any]],
+        entries: Iterable[tuple[str, TaskLike, TriggerLike]],
         *,
         everything: bool = False,
         dry_run: bool = False,
@@ -205,6 +217,55 @@ class Schedule(Queries):
         """Drop the connections to the store. A later call opens new ones."""
         self._context.close()
 
+    # For `await` and `async for`.
+    aadd = awaitable(add)
+    aadd_many = awaitable(add_many)
+    aupdate = awaitable(update)
+    aremove = awaitable(remove)
+    aremove_many = awaitable(remove_many)
+    apause = awaitable(pause)
+    aresume = awaitable(resume)
+    ahold = awaitable(hold)
+    arelease = awaitable(release)
+    acancel = awaitable(cancel)
+    arun_now = awaitable(run_now)
+    arerun = awaitable(rerun)
+    abackfill = awaitable(backfill)
+    aexport = awaitable(export)
+    aimport_ = awaitable(import_)
+    aexport_from = awaitable(export_from)
+    acheck = awaitable(check)
+    aclose = awaitable(close)
+    async_ = awaitable(sync)  # "async" itself is a keyword.
+    aexport_lines = async_iterable(export_lines)
+    aget = awaitable(Queries.get)
+    alist = awaitable(Queries.list)
+    acount = awaitable(Queries.count)
+    acounts = awaitable(Queries.counts)
+    aupcoming = awaitable(Queries.upcoming)
+    aforecast = awaitable(Queries.forecast)
+    aslot = awaitable(Queries.slot)
+    apreview = awaitable(Queries.preview)
+    aexplain = awaitable(Queries.explain)
+    ahistory = awaitable(Queries.history)
+    astatus = awaitable(Queries.status)
+    ascan = async_iterable(Queries.scan)
+
+    def _with(self, context: ControlContext) -> Self:
+        other = copy(self)
+        other._context = context
+        return other
+
+    def _for_another_thread(self) -> Self:
+        if isinstance(self._context, SessionContext):
+            return self._with(self._context.for_another_thread())
+        return self
+
     def _to_send(self, name: str) -> Entry:
+        if isinstance(self._context, SessionContext):
+            raise NotSent(
+                f"A run of {shown(name)} cannot be sent in a transaction, since no rollback would "
+                "take it back. Commit first, and then make this call without using()."
+            )
         self._context.checked_format(may_upgrade=True)
         return self._context.require(name)

@@ -67,6 +67,21 @@ def open_store(app: Any) -> Store:
     )
 
 
+def open_in_session(repository: Repository, session: Any) -> Store:
+    """Return the store on an SQLAlchemy session of the app's, in its transaction."""
+    with _naming_extras():
+        from anchorbeat.stores.sql.on_sqlalchemy import on_sqlalchemy
+
+    return on_sqlalchemy(repository.store, session)
+
+
+def has_one_writer(repository: Repository) -> bool:
+    from anchorbeat.stores.sql import SqlStore
+
+    store = repository.store
+    return isinstance(store, SqlStore) and store.database.dialect.has_one_writer
+
+
 def open_django_store(app: Any) -> Store | None:
     """Return the store on the connection of whichever thread calls it, in its transaction.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields
-from datetime import date, datetime, timedelta, tzinfo
+from datetime import date, datetime, time, timedelta, tzinfo
 from typing import Any, Protocol, TypeVar, Unpack
 
 from celery import current_app
@@ -104,7 +104,7 @@ def every(
     interval: float | timedelta | relativedelta | str | OwnTrigger | None = None,
     *,
     tz: Zone = None,
-    start: Moment | None = None,
+    start: Moment | time | None = None,
     until: Moment | None = None,
     exclude: Exclusions = None,
     **keywords: Unpack[IntervalKeywords],

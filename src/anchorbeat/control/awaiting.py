@@ -1,0 +1,54 @@
+"""The awaitable form of a method: the same code, in a thread."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from functools import partial, wraps
+from itertools import islice
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
+
+# How many items of an iterator are fetched with each visit to a thread.
+_AT_ONCE = 500
+
+
+def awaitable(
+    method: Callable[Concatenate[S, P], T],
+) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = await _in_thread(partial(_bound(self, method), *args, **kwargs))
+        return result
+
+    return call
+
+
+def async_iterable(
+    method: Callable[Concatenate[S, P], Iterator[T]],
+) -> Callable[Concatenate[S, P], AsyncIterator[T]]:
+    @wraps(method)
+    async def iterate(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
+        items = await _in_thread(partial(_bound(self, method), *args, **kwargs))
+        while some := await _in_thread(lambda: list(islice(items, _AT_ONCE))):
+            for item in some:
+                yield item
+
+    return iterate
+
+
+def _bound(schedule: Any, method: Callable[..., Any]) -> Any:
+    """Found by name, so that a subclass's override, or a test's patch, applies to both forms."""
+    return getattr(schedule._for_another_thread(), method.__name__)
+
+
+async def _in_thread(call: Callable[[], T]) -> T:
+    if "django.conf" not in sys.modules:
+        return await asyncio.to_thread(call)
+    from asgiref.sync import sync_to_async
+
+    # Django's own async calls take this way, to the thread that has the caller's connection.
+    result: T = await sync_to_async(call)()
+    return result

@@ -1,0 +1,54 @@
+"""The context behind `Schedule.using`: the same app, with the state as a session sees it."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from anchorbeat.control.context import ControlContext
+from anchorbeat.errors import InvalidSetting
+from anchorbeat.integration.sessions import check_session, of_this_thread
+from anchorbeat.integration.stores import has_one_writer, open_in_session
+from anchorbeat.model.entry import Entry
+from anchorbeat.repository import Repository
+from anchorbeat.repository.tables import META, Meta
+
+
+class SessionContext(ControlContext):
+    """One is made for each request, so whatever is costly stays with the context it came from."""
+
+    def __init__(self, own: ControlContext, session: Any) -> None:
+        check_session(session)
+        self._own: ControlContext = own._own if isinstance(own, SessionContext) else own
+        self._session, self._apart = session, self._own._repository
+        store = open_in_session(self._apart, session)
+        super().__init__(own.app, store, own.clock, None, None)
+
+    def for_another_thread(self) -> "SessionContext":
+        """A `scoped_session` would give that thread another session, which nobody commits."""
+        return SessionContext(self._own, of_this_thread(self._session))
+
+    def checked_format(self, *, may_upgrade: bool = False) -> Meta:
+        if has_one_writer(self._apart):  # Our own connection would wait for the session's.
+            return super().checked_format(may_upgrade=may_upgrade)
+        # Setting the store up in the session's transaction would hold beat up until that ends.
+        meta = self._own.checked_format(may_upgrade=may_upgrade)
+        seen = self._repository.get(META, "store")
+        if seen is None or seen.identity != meta.identity:
+            raise InvalidSetting(
+                f"The schedule is kept in {self._apart.location}, which is not the session's "
+                "database. Set anchorbeat_store_url to the database that the session uses."
+                + ("" if seen else " If the store is newer than the transaction, begin another.")
+            )
+        return meta
+
+    @property
+    def writable(self) -> Repository:
+        """Checked each time: a session may outlive a rollback, or be bound to another database."""
+        self.checked_format(may_upgrade=True)
+        return self._repository
+
+    @property
+    def declared(self) -> Mapping[str, Entry]:
+        return self._own.declared
+
+    def names_imported(self) -> Container[str]:
+        return self._own.names_imported()
