@@ -88,5 +88,32 @@ def test_however_often_it_is_redrawn_each_period_has_one_run(hour, period):
     assert periods == dict.fromkeys(range(30), 1)
 
 
+def test_a_redrawn_hour_does_not_run_twice_in_a_day():
+    rig = redrawn(drawn(hour=1, minute=0), drawn(hour=5, minute=0), at="02:00")
+    rig.run_until("2026-03-03 06:00")
+    assert rig.sent("job") == instants("01:00", "2026-03-03 05:00")
+    [edit] = [each for each in rig.history("job") if each.kind == "edited"]
+    assert edit.detail == "its time moved, and this day has had its run already"
+
+
+@pytest.mark.parametrize(
+    ("at", "sent"),
+    [("00:20", ["00:05", "00:35"]), ("00:30", ["00:25", "00:35"]), ("00:56", ["00:25", "00:55"])],
+)
+def test_two_redrawn_minutes_give_two_runs_in_that_hour(at, sent):
+    rig = redrawn(drawn(hour=0, minute="25,55"), drawn(hour=0, minute="5,35"), at=at)
+    assert rig.sent("job") == instants(*sent)
+
+
+def test_however_often_the_hour_is_redrawn_each_day_has_one_run():
+    rig, pick = Rig("2026-03-01 23:59:30"), random.Random(1).randrange
+    rig.start(drawn(hour=1, minute=30))
+    for number in range(1, 60):
+        rig.run_until(as_text(instant("00:00") + number * 2 * HOUR))
+        rig.restart(drawn(hour=pick(24), minute=pick(60)))
+    rig.run_until(as_text(instant("00:00") + 5 * DAY - 1))
+    assert [(planned - instant("00:00")) // DAY for planned in rig.sent("job")] == [0, 1, 2, 3, 4]
+
+
 def as_text(moment):
     return to_datetime(moment).isoformat()

@@ -30,7 +30,7 @@ def problems(context: ControlContext, remote: Collection[str], stored: bool) -> 
     if undeclarable := declaration_problems(app):
         yield from undeclarable
         return
-    entries: list[Entry | Damaged] = list(context.declared.values())
+    entries: list[Entry | Damaged] = list(context.as_written.values())
     if stored:
         context.checked_format()
         for name, text in context.repository.scan(ENTRIES):

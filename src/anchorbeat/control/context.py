@@ -13,10 +13,12 @@ from celery import Celery
 from anchorbeat.errors import CorruptRecord, InvalidSchedule, UnknownEntry, shown
 from anchorbeat.integration.declare import declared_entries
 from anchorbeat.integration.declare.decorating import decorated_tasks
+from anchorbeat.integration.declare.entries import with_task_expiry
 from anchorbeat.integration.declare.keywords import entry_name
 from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.integration.publish import CeleryPublisher
 from anchorbeat.integration.stores import open_repository
+from anchorbeat.model import moving_start
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.declared import DeclaredEntry
 from anchorbeat.model.entry import Entry
@@ -32,6 +34,7 @@ Moment = date | str
 T = TypeVar("T")
 
 _NAMES_COMPARED = 1000
+_STARTS_LAST = 5 * SECOND
 
 
 class Damaged(NamedTuple):
@@ -52,6 +55,7 @@ class ControlContext:
     ) -> None:
         self.app, self.clock = app, clock
         self._store, self._publisher, self._declared = store, publisher, declared
+        self._as_run: tuple[int, Mapping[str, Entry]] | None = None
 
     @cached_property
     def repository(self) -> Repository:
@@ -85,6 +89,18 @@ class ControlContext:
 
     @property
     def declared(self) -> Mapping[str, Entry]:
+        """The entries in the code, each with the `start` that the scheduler uses."""
+        written, names = self.as_written, self._names_with_start
+        if not names:
+            return written
+        if self._as_run is None or self.clock.uptime() - self._as_run[0] > _STARTS_LAST:
+            known = self.declarations(names).items()
+            kept = {name: moving_start.as_run(written[name], row) for name, row in known}
+            self._as_run = self.clock.uptime(), {**written, **kept}
+        return self._as_run[1]
+
+    @property
+    def as_written(self) -> Mapping[str, Entry]:
         """The entries in the code. This imports the app's task modules."""
         if self._declared is None:
             self._declared = declared_entries(self.app)
@@ -92,7 +108,7 @@ class ControlContext:
 
     @cached_property
     def declared_names(self) -> list[str]:
-        return sorted(self.declared)
+        return sorted(self.as_written)
 
     @cached_property
     def namespace(self) -> str:
@@ -141,10 +157,12 @@ class ControlContext:
 
     def load(self, name: str, text: str) -> Entry | Damaged:
         try:
-            return load_entry(name, text, self.zone)
+            entry = load_entry(name, text, self.zone)
         except CorruptRecord as error:
             cause = describe_error(error.__cause__ or error)
             return Damaged(name, f"its stored row is garbled ({cause}): add it again or remove it")
+        # Only a process that has imported the tasks knows their settings.
+        return entry if self._declared is None else with_task_expiry(self.app, entry)
 
     def pauses(self, names: Sequence[str]) -> dict[str, Pause]:
         """Return the pauses that are in force."""
@@ -183,6 +201,10 @@ class ControlContext:
     @cached_property
     def _repository(self) -> Repository:
         return open_repository(self.app, self._store)
+
+    @cached_property
+    def _names_with_start(self) -> list[str]:
+        return [name for name, e in self.as_written.items() if moving_start.start_of(e.trigger)]
 
     @cached_property
     def _decorated_names(self) -> set[str]:

@@ -1,7 +1,7 @@
 """What the engine is given from outside: entries, time, a store, a broker and spare threads."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -42,7 +42,7 @@ class Context:
     repository: Repository
     publisher: Publisher
     # The entries in the code, and how to read one that is stored.
-    declared: Mapping[str, Entry]
+    declared: dict[str, Entry]
     read_entry: Callable[[str, str], Entry]
     # Stands for the app's zone and the version of tzdata.
     zones: str = "unknown"
@@ -70,6 +70,12 @@ class Context:
     # that is told each finished run's schedule and duration.
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)
     on_duration: Callable[[str, int], object] = lambda schedule, duration: None
+    # When the code's entries were loaded, and those of them that run with an earlier `start`.
+    loaded_at: int = field(init=False)
+    as_written: dict[str, Entry] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.loaded_at = self.clock.now()
 
     def entry(self, name: str, stored: str | None) -> Entry | None:
         """Return the entry of a name, given its row if it has one. The code wins over the store."""

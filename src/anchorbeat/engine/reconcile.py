@@ -10,7 +10,7 @@ from anchorbeat.engine import handover
 from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.loader import Recollection, rebuilt_progress
-from anchorbeat.model import declared, redraws
+from anchorbeat.model import declared, moving_start, redraws
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.batches import batches
 from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
@@ -57,7 +57,7 @@ def reconcile(
     changed = [
         entry
         for entry in entries
-        if known.get(entry.name) != DeclaredEntry.of(entry) or _is_in_use(known, entry)
+        if known.get(entry.name) != _take_in(context, entry, known)[1] or _is_in_use(known, entry)
     ]
     for some in batches(changed, _ROWS_AT_ONCE):
         declare(context, checkpointer, some, known, first_seen, now)
@@ -89,8 +89,8 @@ def declare(
     found, shadowed = context.repository.get_from([PROGRESS, ENTRIES], names)
     for name in shadowed:
         logger.warning("The stored entry %r is ignored: the code declares that name.", name)
-    for entry in entries:
-        name, row = entry.name, DeclaredEntry.of(entry)
+    for written in entries:
+        name, (entry, row) = written.name, _take_in(context, written, known)
         progress, before = found.get(name), known.get(name)
         source = entry.policy.renamed_from if _is_in_use(known, entry) else None
         # An entry that has been renamed and is declared again is the earlier code, rolled back.
@@ -133,7 +133,8 @@ def introduce(context: Context, schedule: str, now: int) -> None:
             row = known.get(entry.name)
             if row is None and not entry.policy.renamed_from:
                 progress = replace(Progress.start(entry, now), phase="spent", due=now + ROLLOUT)
-                writes.add(DECLARED, entry.name, DeclaredEntry.of(entry)._replace(left_at=now))
+                _, new = moving_start.follow(entry, None, context.loaded_at)
+                writes.add(DECLARED, entry.name, new._replace(left_at=now))
                 writes.add(PROGRESS, entry.name, progress)
             if row is None or row.left_at is not None:
                 unserved.append(entry.name)
@@ -156,6 +157,26 @@ def introduce(context: Context, schedule: str, now: int) -> None:
 
 def entries_subject(schedule: str) -> str:
     return f"the entries of schedule {schedule!r}"
+
+
+def _take_in(
+    context: Context, entry: Entry, known: dict[str, DeclaredEntry]
+) -> tuple[Entry, DeclaredEntry]:
+    """Return an entry as it is to run from now on, and its row."""
+    name = entry.name
+    written = context.as_written.get(name, entry)
+    before = known.get(name) or known.get(entry.policy.renamed_from or "")
+    entry, row = moving_start.follow(written, before, context.loaded_at)
+    if entry is not written and name not in context.as_written:
+        context.as_written[name] = written
+        logger.warning(
+            "The start of %r moves with the clock, so each restart would put off its next run. "
+            "It keeps its first start, %s. Leave start out, or write a fixed time.",
+            *(name, moving_start.start_of(entry.trigger)),
+            extra={"event": "mistake"},
+        )
+    context.declared[name] = entry
+    return entry, row
 
 
 def _is_in_use(known: dict[str, DeclaredEntry], entry: Entry) -> bool:

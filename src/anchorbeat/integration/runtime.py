@@ -16,6 +16,7 @@ from anchorbeat.engine.replica import Replica
 from anchorbeat.engine.threads import Threads
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.integration.declare import declared_entries
+from anchorbeat.integration.declare.entries import with_task_expiry
 from anchorbeat.integration.declare.mistakes import quiet_mistakes
 from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.integration.inspector import CeleryInspector
@@ -50,7 +51,7 @@ def engine_context(
         repository,
         publisher,
         declared_entries(app),
-        partial(load_entry, zone=zone),
+        lambda name, text: with_task_expiry(app, load_entry(name, text, zone)),
         zones_in_use(zone),
         signals=CelerySignals(),
         history_length=settings.history_length,

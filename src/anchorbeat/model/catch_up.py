@@ -136,7 +136,7 @@ def _last_due_before(entry: Entry, instant: int) -> int | None:
 
 def _last_expired(entry: Entry, missed: int, now: int) -> int | None:
     """Return the last missed run whose message, had it left on time, would have expired by now."""
-    expires = entry.options.get("expires")
+    expires = entry.options.get("expires", entry.task_expires)
     seconds = expires.total_seconds() if isinstance(expires, timedelta) else expires
     # Celery takes 0 for no expiry, and a date is the same for every run.
     if not isinstance(seconds, int | float) or not 0 < seconds * SECOND < now:

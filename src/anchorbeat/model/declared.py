@@ -26,6 +26,9 @@ class DeclaredEntry(NamedTuple):
     deadline: int | None = None
     # Set while the leader's code lacks the entry.
     left_at: int | None = None
+    # Its `start` as the code last had it, and when that was loaded, unless it is known to be fixed.
+    written_start: str | None = None
+    read_at: int | None = None
 
     @classmethod
     def of(cls, entry: Entry) -> "DeclaredEntry":

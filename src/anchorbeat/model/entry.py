@@ -83,6 +83,8 @@ class Entry:
     stored: Final[bool] = False
     # The triggers that a stored entry had before, each with its `since`. None if unreadable.
     earlier: Final[tuple[tuple[Trigger | None, int], ...]] = ()
+    # The `expires` of its task, which Celery applies unless the options have their own.
+    task_expires: Final[Any] = None
     # Whether a run can be sent without asking user code or looking at the run before it.
     is_plain: bool = field(init=False)
 

@@ -4,7 +4,7 @@
 edit, since it remembers only the last run. So such a change moves a run, and does not drop it.
 """
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from anchorbeat.model.declared import DeclaredEntry
 from anchorbeat.model.entry import Entry
@@ -17,37 +17,54 @@ from anchorbeat.triggers.instants import HOUR, MINUTE, to_datetime, to_instant
 def follow(
     entry: Entry, progress: Progress, before: DeclaredEntry, first_seen: int, now: int
 ) -> Outcome | None:
-    """If only a crontab's single minute or hour has changed, go on under the new time."""
+    """If only a crontab's minutes or its single hour have changed, go on under the new time."""
     old, new, earlier = before.rule or {}, entry.trigger.outline(), before.trigger()
     if not earlier or before.left_at or progress.edit or not {"crontab"} <= old.keys() & new.keys():
         return None
     (old_minute, old_hour, old_days), (minute, hour, days) = (
         rule["crontab"].split(maxsplit=2) for rule in (old, new)
     )
-    drawn = [old_minute, minute, *[old_hour, hour] * (old_hour != hour)]
-    if {**old, "crontab": old_days} != {**new, "crontab": days} or not all(map(str.isdigit, drawn)):
+    if keeps_hours := old_hour == hour:
+        is_drawn = _count(old_minute) == _count(minute)
+    else:
+        is_drawn = all(map(str.isdigit, (old_minute, minute, old_hour, hour)))
+    if {**old, "crontab": old_days} != {**new, "crontab": days} or not is_drawn:
         return None
-    since = _since(earlier, progress, first_seen, keeps_hours=old_hour == hour)
+    since = _since(earlier, entry.trigger, progress, first_seen, keeps_hours=keeps_hours)
     progress.position = since = max(since, progress.last or since)
     detail = "its time moved"
     if (entry.trigger.after(first_seen) or since + 1) <= since:
-        detail += ", and this hour has had its run already"
+        detail += f", and this {'hour' if keeps_hours else 'day'} has had its run already"
     return Outcome.of(entry.name, "edited", min(since, now), now, detail)
 
 
-def _since(earlier: Trigger, progress: Progress, first_seen: int, *, keeps_hours: bool) -> int:
+def _count(minutes: str) -> int:
+    """Return how many minutes a field such as "5,20-22" has."""
+    spans = (span.split("-") for span in minutes.replace("*", "0-59").split(","))
+    return sum(int(span[-1]) - int(span[0]) + 1 for span in spans)
+
+
+def _since(
+    earlier: Trigger, new: Trigger, progress: Progress, first_seen: int, *, keeps_hours: bool
+) -> int:
     """Return the instant after which the new draw is owed."""
     if (pending := earlier.after(progress.position)) is not None:
         # The run that had not been sent yet is owed, even if its new time has passed.
         moment = to_datetime(pending, earlier.zone)
         start = pending - moment.minute * MINUTE if keeps_hours else _midnight(moment)
         if start <= first_seen:
-            return start - 1
-    if keeps_hours and (last := progress.last) is not None:
-        # An hour that has had its run gets no second one.
-        start = last - to_datetime(last, earlier.zone).minute * MINUTE
-        return max(first_seen, start + HOUR - 1)
-    return max(first_seen, progress.position)
+            since = start - 1
+            for _ in range(earlier.count(since, pending - 1)):  # These have had their turn.
+                since = new.after(since) or since
+            return since
+    since = max(first_seen, progress.position)
+    if (last := progress.last) is None:
+        return since
+    # An hour or a day that has had its run gets no second one.
+    moment = to_datetime(last, earlier.zone)
+    if keeps_hours:
+        return max(since, last - moment.minute * MINUTE + HOUR - 1)
+    return max(since, _midnight(moment + timedelta(days=1)) - 1)
 
 
 def _midnight(moment: datetime) -> int:

@@ -72,6 +72,11 @@ def make_entry(
     return _with_canvas(entry) if task in CANVASES else entry
 
 
+def with_task_expiry(app: Celery, entry: Entry) -> Entry:
+    expires = getattr(app.tasks.get(entry.task), "expires", None)
+    return replace(entry, task_expires=expires) if expires else entry
+
+
 def _refuse_unworkable(entry: Entry) -> None:
     policy, is_polled = entry.policy, isinstance(entry.trigger, Polled)
     if policy.renamed_from == entry.name:

@@ -10,9 +10,8 @@ from celery.schedules import crontab
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare.beat_schedule import ItemReader
 from anchorbeat.integration.declare.decorating import decorated_tasks, never_tasks
-from anchorbeat.integration.declare.entries import make_entry
+from anchorbeat.integration.declare.entries import make_entry, with_task_expiry
 from anchorbeat.integration.declare.handlers import swallowed_refusals
-from anchorbeat.integration.declare.moving_start import refuse_moving_start
 from anchorbeat.model.entry import Entry
 from anchorbeat.settings import app_zone
 
@@ -49,8 +48,7 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
 
     def add(label: Any, read: Callable[..., Entry], *parts: Any) -> None:
         try:
-            entry = read(label, *parts)
-            refuse_moving_start(entry.trigger)
+            entry = with_task_expiry(app, read(label, *parts))
         except Exception as error:  # A user's own schedule class may raise anything.
             cause = str(error) if isinstance(error, InvalidSchedule) else repr(error)
             problem = InvalidSchedule(f"Entry {shown(label)}: {cause}")
