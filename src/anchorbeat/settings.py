@@ -2,6 +2,7 @@
 
 import difflib
 import ipaddress
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ class Settings:
     history_length: int = 30
     metrics_port: int | None = None
     metrics_address: str = "127.0.0.1"
+    liveness_file: str | None = None
     always_apply_async: bool = False
     # Patterns for the tasks that a form may schedule. None: all of the app's.
     allowed_tasks: frozenset[str] | None = None
@@ -107,6 +109,10 @@ def _text(value: Any) -> str:
     return value.strip()
 
 
+def _path(value: Any) -> str:
+    return _text(os.fspath(value))
+
+
 def _namespace(value: Any) -> str:
     name = _text(value)
     if len(name.encode()) > _LONGEST_NAMESPACE:
@@ -158,6 +164,7 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "history_length": (_length, "a whole number from 1 to 1000"),
     "metrics_port": (_port, "a port from 1 to 65535, or None for no metrics"),
     "metrics_address": (_address, 'a host or an IP address with no port, such as "0.0.0.0"'),
+    "liveness_file": (_path, 'a path, such as "/tmp/beat-alive"'),
     "always_apply_async": (_flag, "True or False"),
     "allowed_tasks": (_schedules, 'one or more names or patterns, such as ["shop.reports.*"]'),
 }

@@ -12,6 +12,7 @@ from celery import Celery, beat
 from anchorbeat.errors import AnchorbeatError, InvalidSetting
 from anchorbeat.integration.declare import Recurrence
 from anchorbeat.integration.declare.schedulers import override_problems
+from anchorbeat.integration.liveness import LivenessFile
 from anchorbeat.integration.runtime import Runtime, close_stale_connections
 from anchorbeat.integration.stores import open_repository
 from anchorbeat.model.alerts import logger
@@ -44,6 +45,7 @@ class Scheduler(beat.Scheduler):
             self._settings, self._location = Settings.of(app), open_repository(app).location
         # Made by the first tick: the banner's instance has none, and `beat_init` may add entries.
         self._runtime: Runtime | None = None
+        self._liveness: LivenessFile | None = None
 
     @property
     def info(self) -> str:
@@ -69,6 +71,8 @@ class Scheduler(beat.Scheduler):
         try:
             close_stale_connections()
             wait = self._runtime.replica.tick()
+            if self._liveness:
+                self._liveness.refresh()
         except Exception:
             logger.exception("Unexpected error. Going back to the checkpoint.")
             self._runtime.replica.drop_state()
@@ -100,6 +104,8 @@ class Scheduler(beat.Scheduler):
             raise SystemExit(1) from None
 
     def _start(self) -> Runtime:
+        if self._settings.liveness_file:
+            self._liveness = LivenessFile(self._settings.liveness_file)
         self.setup_schedule()
         if self.schedule:  # Filled by `add` and `update_from_dict`.
             self.app.conf.beat_schedule.update(self.schedule)

@@ -1,0 +1,40 @@
+"""A file whose time shows that this beat's loop is turning, whatever the servers are doing."""
+
+import time
+from pathlib import Path
+
+from anchorbeat.errors import InvalidSetting
+from anchorbeat.model.alerts import Alerts
+
+_SECONDS_BETWEEN = 1.0
+
+
+class LivenessFile:
+    def __init__(self, path: str) -> None:
+        self._path, self._alerts = Path(path).absolute(), Alerts()
+        try:
+            self._touch()
+        except OSError as error:
+            raise InvalidSetting(self._problem(error)) from None
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._touched_at < _SECONDS_BETWEEN:
+            return
+        try:
+            self._touch()
+        except OSError as error:  # A full disk is no reason to stop sending.
+            self._alerts.report("the liveness file", self._problem(error))
+        else:
+            self._alerts.clear("the liveness file")
+
+    def _touch(self) -> None:
+        self._touched_at = time.monotonic()
+        if self._path.is_dir():
+            raise IsADirectoryError(0, "It is a folder")
+        self._path.touch()
+
+    def _problem(self, error: OSError) -> str:
+        return (
+            f"anchorbeat_liveness_file, {str(self._path)!r}, cannot be written ({error.strerror}). "
+            "Give a file in a folder that exists and that beat may write to."
+        )
