@@ -9,6 +9,7 @@ from anchorbeat.errors import BrokerUnavailable, InvalidSetting
 from anchorbeat.integration.publish.amqp_connection import AmqpConnection
 from anchorbeat.integration.publish.connection import TIMEOUT, BrokerConnection
 from anchorbeat.integration.publish.redis_connection import RedisConnection
+from anchorbeat.integration.publish.sqs_connection import SqsConnection
 from anchorbeat.model.message import describe_error
 
 _SOCKET_TIMEOUTS = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
@@ -48,4 +49,13 @@ def _tune(connection: Connection) -> type[BrokerConnection]:
         options["sentinel_kwargs"] = {**(options.get("sentinel_kwargs") or {}), **_SOCKET_TIMEOUTS}
         is_plain = connection.get_transport_cls().__module__ == "kombu.transport.redis"
         return RedisConnection if is_plain else BrokerConnection
+    if "kombu.transport.SQS" in families:
+        # botocore would wait a minute for each reply, and then send the same message again.
+        options["client-config"] = {
+            **(options.get("client-config") or {}),
+            "connect_timeout": TIMEOUT,
+            "read_timeout": TIMEOUT,
+            "retries": {"total_max_attempts": 1},
+        }
+        return SqsConnection
     return BrokerConnection
