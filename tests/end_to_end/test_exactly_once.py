@@ -26,7 +26,8 @@ publish = CeleryPublisher.publish
 def publish_or_die(self, messages, *rest):
     # The worst moment to die: after some messages have left, and before that is on record.
     if os.path.exists(f"die-{{os.getpid()}}") and messages:
-        publish(self, messages[: random.Random(os.environ["SEED"]).randint(1, len(messages))], *rest)
+        number = random.Random(os.environ["SEED"]).randint(1, len(messages))
+        publish(self, messages[:number], *rest)
         os.kill(os.getpid(), signal.SIGKILL)
     return publish(self, messages, *rest)
 
@@ -61,7 +62,8 @@ def test_no_run_starts_twice_and_each_is_recorded_as_it_went(project, request, b
     for kill in range(KILLS):
         (project.folder / f"die-{beat.pid}").touch()
         assert beat.wait(60) == -9
-        beat = project.beat(SEED=str(kill + 1))
+        # Each beat first gets some runs on record, or the next would simply send them all again.
+        beat = project.beat(SEED=str(kill + 1)).wait_for_log("Sent due task")
         workers[kill % 2].wait_for_log("ready.")
         time.sleep(chance.uniform(0, 0.3))
         workers[kill % 2].kill()
