@@ -46,7 +46,9 @@ class _Evidence:
         may_resend = is_newest and record.can_resend and record.resends < _MOST_RESENDS
         if record.can_resend and (was_received or self.has_strangers):
             return "untracked" if was_received or self.is_empty else "wait"
-        if not self.is_empty:  # Later runs have overtaken it, which priorities can also cause.
+        # Later runs have overtaken it, which priorities can also cause. But a queue may never be
+        # empty, so a run that is half done is not waited for without end.
+        if not self.is_empty and (record.can_resend or age < LONG_PATIENCE):
             return "resend" if may_resend and self.all_report and not record.resends else "wait"
         if self.all_report and record.can_resend:
             return "resend" if may_resend else "lost"
