@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from anchorbeat.engine import dispatcher
 from anchorbeat.model.alerts import logger
+from anchorbeat.repository.tables import RUNS
 from anchorbeat.triggers.instants import DAY, MINUTE, to_instant
 from tests.simulation.model import SECOND, SKEW, Broken, require
 from tests.simulation.world import World
@@ -67,6 +68,9 @@ class _Calm:
         operator.release()
         self._recover()
         self._catch_up()
+        for _ in range(4):
+            if any(index.startswith("resend") for index in world.store.indexes(RUNS.table)):
+                self._pass(10 * SECOND)
         # Nothing more is sent, so that hours cost no more than seconds.
         operator.schedule.hold()
         for span in (SECOND, 11 * MINUTE, MINUTE):

@@ -27,6 +27,7 @@ _LONGEST_UNSAVED = SECOND // 2
 # An entry that is this late, and due again already, steps aside to let the others be on time.
 _STEP_ASIDE = 10 * SECOND
 _INBOX_ITEMS = 50
+_INBOX_NAMES = 2000
 
 
 class Dispatcher:
@@ -100,7 +101,7 @@ class Dispatcher:
         taken, names, indexed = [], dict[str, None](), list[str]()
         removed: list[str] = []
         for due, key, item in items:
-            if len(names) + len(indexed) >= BATCH:
+            if len(names) + len(indexed) >= _INBOX_NAMES:
                 break
             taken.append(key)
             if item and not item.names:

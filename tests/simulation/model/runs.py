@@ -144,6 +144,8 @@ class Runs:
             planned
             for planned, sent_at in self._plan.sent.items()
             if sent_at <= sent_until and not self._states[planned] and not self._is_blurred(planned)
+            # A fan-out has no end while one of its items waits for a retry.
+            if not any(item.has("retrying") for item in self._items_of(planned))
             for item in self._items_of(planned)
             if not (item.executions or item.is_skipped or self._plan.is_skipped(planned))
             and not (only_stranded and item.was_lost)
