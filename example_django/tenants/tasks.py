@@ -23,6 +23,21 @@ def import_payments(tenant_id: int) -> None:
     PaymentImport.objects.create(tenant_id=tenant_id, start=run.previous_at, end=run.scheduled_at)
 
 
+@shared_task
+def send_report(tenant_id: int) -> str:
+    run = current_run()
+    imports = PaymentImport.objects.filter(tenant_id=tenant_id, end__lte=run.scheduled_at)
+    if run.last_success_at:
+        imports = imports.filter(end__gt=run.last_success_at)
+    return f"{imports.count()} imports since the last report"
+
+
+@shared_task
+def remind_of_trial(tenant_id: int) -> str:
+    tenant = Tenant.objects.get(pk=tenant_id)
+    return f"The trial of {tenant} ends on {tenant.trial_ends:%d %B}"
+
+
 @cron("#midnight", name="clean-up", catch_up="latest")
 @shared_task
 def delete_old_imports() -> int:

@@ -9,6 +9,7 @@ from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.sent_runs import SentRuns, covers, with_runs, without_runs
 from anchorbeat.control.views import Backfill
 from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.integration.django.naive_times import refuse_ambiguous
 from anchorbeat.model import expansion
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry, Polled
@@ -28,6 +29,7 @@ class Backfiller:
     ) -> None:
         self._context, self._entry = context, entry
         now, zone = context.clock.now(), entry.trigger.zone
+        refuse_ambiguous(start, until, zone=zone)
         self._after = read_instant(start, zone, "start") - 1
         # Today is a valid end, although its day is not over.
         end_begins = now if until is None else read_instant(until, zone, "until")

@@ -28,7 +28,7 @@ class Request:
     def __init__(self, context: ControlContext, entry: Entry) -> None:
         self.context, self.entry, self.id = context, entry, new_key()
         self._identity = context.checked_format(may_upgrade=True).identity
-        self.repository = context.writable
+        self.repository = context.writable.apart()  # No rollback takes a message back.
         history = self.repository.get(HISTORY, entry.name)
         self.last_by_hand = history.last_by_hand if history else 0
         self.position = max(context.clock.now(), self.last_by_hand + 1)

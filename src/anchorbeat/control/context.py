@@ -16,8 +16,8 @@ from anchorbeat.integration.declare.decorating import decorated_tasks
 from anchorbeat.integration.declare.entries import with_task_expiry
 from anchorbeat.integration.declare.keywords import entry_name
 from anchorbeat.integration.declare.stored import load_entry
+from anchorbeat.integration.django import open_client_repository
 from anchorbeat.integration.publish import CeleryPublisher
-from anchorbeat.integration.stores import open_repository
 from anchorbeat.model import moving_start
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.declared import DeclaredEntry
@@ -200,7 +200,7 @@ class ControlContext:
 
     @cached_property
     def _repository(self) -> Repository:
-        return open_repository(self.app, self._store)
+        return open_client_repository(self.app, self._store)
 
     @cached_property
     def _names_with_start(self) -> list[str]:

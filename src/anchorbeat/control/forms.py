@@ -1,6 +1,7 @@
 """An entry as the text fields of a form, and back. Django's admin and Flower's page share this."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +18,7 @@ from anchorbeat.integration.declare import Recurrence
 from anchorbeat.integration.declare import keywords as check
 from anchorbeat.integration.declare.calls import calls
 from anchorbeat.integration.declare.stored import JSONEncoder, decode, read_row
-from anchorbeat.model.entry import CatchUp, Entry, Overlap, Policy
+from anchorbeat.model.entry import LONGEST_NAME, CatchUp, Entry, Overlap, Policy
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.repository.tables import ENTRIES
 from anchorbeat.settings import Settings
@@ -32,12 +33,14 @@ class Field(NamedTuple):
     choices: tuple[str, ...] = ()
 
 
+_EXAMPLES = "'weekday at 9am', '10 minutes', '0 9 * * *' or '2030-01-31 09:00'"
+
 # A form also sends back "version", hidden. The choices of "task" are `EntryForm.tasks`. Of the
 # sending options only the queue is offered, since others, such as `link`, can name any task.
 FIELDS = {
     "name": Field("Name", "Unique, such as tenant:42:report."),
     "task": Field("Task", ""),
-    "trigger": Field("When", "Such as: weekday at 9am, 10 minutes, 0 9 * * *, 2030-01-31 09:00."),
+    "trigger": Field("When", f"Such as {_EXAMPLES}."),
     "zone": Field("Time zone", "Such as Europe/Paris. Empty for the app's zone."),
     "args": Field("Arguments", 'A JSON list, such as [42, "pdf"].'),
     "kwargs": Field("Keyword arguments", 'A JSON object, such as {"tenant": 42}.'),
@@ -62,7 +65,11 @@ def allowed_tasks(schedule: Schedule) -> list[str]:
 
 
 def read_trigger(text: str, zone: str = "") -> Rule:
-    return rule_from_text(text, tz=zone.strip() or None)
+    try:
+        return rule_from_text(text, tz=zone.strip() or None)
+    except InvalidSchedule as error:  # A form cannot take the Python values that this advises.
+        problem = re.sub("use seconds, a timedelta.*", f"write one such as {_EXAMPLES}", str(error))
+        raise InvalidSchedule(problem) from None
 
 
 def trigger_fields(rule: Rule) -> tuple[str, str]:
@@ -171,7 +178,7 @@ class EntryForm:
         try:
             validate(self._context, *call)
         except InvalidSchedule as error:
-            self.errors[""] = _sentence(str(error).removeprefix(f"Entry {shown(self.name)}: "))
+            self.errors[""] = as_sentence(str(error).removeprefix(f"Entry {shown(self.name)}: "))
         else:
             self._call = call
 
@@ -209,7 +216,7 @@ class EntryForm:
         return None
 
     def _preview(self, rule: Rule) -> None:
-        name = "" if "name" in self.errors else self.name
+        name = self.name.encode(errors="replace").decode()[:LONGEST_NAME]
         self.description, self.next_runs = self._schedule.preview(
             Recurrence(rule), _RUNS_SHOWN, name=name
         )
@@ -228,7 +235,7 @@ class EntryForm:
         try:
             yield
         except InvalidSchedule as error:
-            self.errors[key] = _sentence(str(error))
+            self.errors[key] = as_sentence(str(error))
 
 
 def _matches(task: str, patterns: frozenset[str] | None) -> bool:
@@ -272,7 +279,7 @@ def _length(microseconds: int | None) -> str:
     return str(Length(0, microseconds, False)) if microseconds else ""
 
 
-def _sentence(text: str) -> str:
+def as_sentence(text: str) -> str:
     """A keyword or a call at the start, such as tz= or cron(...), keeps its case."""
     text = without_passwords(text)
     text = text[0].upper() + text[1:] if text.split()[0].isalpha() else text

@@ -7,6 +7,7 @@ from anchorbeat.control.context import ControlContext, Moment, checked_text
 from anchorbeat.control.inbox import Notices
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare.keywords import entry_name
+from anchorbeat.integration.django.naive_times import refuse_ambiguous
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.pause import Hold, Pause, Pauses, in_force
@@ -97,6 +98,7 @@ def checked_note(note: object) -> str:
 
 
 def _end(context: ControlContext, until: Moment | None, now: int) -> int | None:
+    refuse_ambiguous(until, zone=context.zone)
     end = None if until is None else read_instant(until, context.zone, "until")
     if end is not None and end <= now:
         raise InvalidSchedule(

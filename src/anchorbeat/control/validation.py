@@ -14,6 +14,7 @@ from anchorbeat.integration.declare import keywords as check
 from anchorbeat.integration.declare.calls import argument_problems
 from anchorbeat.integration.declare.handlers import noting_refusals
 from anchorbeat.integration.declare.stored import JSONEncoder, decode, dump_entry, is_flat, read_row
+from anchorbeat.integration.django.naive_times import refuse_ambiguous
 from anchorbeat.model.entry import Entry, is_lazy
 from anchorbeat.repository.codec import unusual
 from anchorbeat.triggers import rule_from_json
@@ -81,6 +82,8 @@ def amended(
             policy = replace(policy, **unusual(given.policy))
             payload |= {key: value for key in _PAYLOAD if (value := getattr(given, key))}
         when |= {key: changes[key] for key in check.TIME if key in changes}
+        if not changes.get("tz"):
+            refuse_ambiguous(changes.get("start"), changes.get("until"), zone=old.trigger.zone)
         payload |= {key: changes[key] for key in _PAYLOAD if key in changes}
         recurrence = Recurrence(
             rule_from_json({key: value for key, value in when.items() if value is not None}),

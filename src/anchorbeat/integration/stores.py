@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -28,10 +28,13 @@ _DJANGO = "django_celery_results.backends.database.DatabaseBackend"
 _LIBRARIES = {"redis": "'celery[redis]'", "sqlalchemy": "sqlalchemy", "django": "django"}
 _BARE_SQL = re.compile(r"(sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://")
 
+# Gives the store to use in place of an app's own. The Django app sets it, for the project's tests.
+substitute: Callable[[Any], Store | None] = lambda app: None  # noqa: E731
+
 
 def open_repository(app: Any, store: Store | None = None) -> Repository:
     """Return the state that is kept in the app's store, or in the one that is given."""
-    return Repository(open_store(app) if store is None else store)
+    return Repository((substitute(app) or open_store(app)) if store is None else store)
 
 
 def open_store(app: Any) -> Store:
@@ -87,13 +90,29 @@ def open_django_store(app: Any) -> Store | None:
 
     Return None if the state is not in one of Django's databases. Nothing connects yet.
     """
-    if (alias := django_alias(app)) is None:
-        return None
+    return open_on_django(app, alias) if (alias := django_alias(app)) else None
+
+
+def open_on_django(app: Any, alias: str) -> Store:
     with _naming_extras():
         from anchorbeat.stores.sql import SqlStore
         from anchorbeat.stores.sql.on_django import DjangoDatabase
 
-    return SqlStore(DjangoDatabase(alias), _scope(app))
+    return SqlStore(DjangoDatabase(alias), scope_of(app))
+
+
+def create_on_django(connection: Any) -> None:
+    with _naming_extras():
+        from anchorbeat.stores.sql.on_django import create_tables
+
+    create_tables(connection)
+
+
+def clear_on_django(connection: Any) -> None:
+    with _naming_extras():
+        from anchorbeat.stores.sql.on_django import clear_tables
+
+    clear_tables(connection)
 
 
 def django_alias(app: Any) -> str | None:
@@ -170,7 +189,7 @@ def _open_backend(app: Any, reader: Any, backend: Any, prefix: str, namespace: s
 def _open_sql(app: Any, source: Any) -> Store:
     from anchorbeat.stores.sql import Database, SqlStore, sources
 
-    return SqlStore(Database(sources.with_absolute_path(source, app)), _scope(app))
+    return SqlStore(Database(sources.with_absolute_path(source, app)), scope_of(app))
 
 
 def _family(backend_class: type) -> set[str]:
@@ -187,7 +206,7 @@ def _namespace(app: Any) -> str:
     return quote(Settings.of(app).namespace, safe="")
 
 
-def _scope(app: Any) -> str:
+def scope_of(app: Any) -> str:
     prefix = _global_keyprefix(app)
     return f"{_namespace(app)}:{prefix}" if prefix else _namespace(app)
 

@@ -33,6 +33,10 @@ class Repository:
     def close(self) -> None:
         self.store.close()
 
+    def apart(self) -> "Repository":
+        """Return the same state outside the caller's transaction, for writes that cannot wait."""
+        return self
+
     def get(self, codec: Codec[K, V], key: K) -> V | None:
         return self.get_many(codec, [key]).get(key)
 

@@ -14,6 +14,7 @@ from anchorbeat.integration.declare.decorating import decorate
 from anchorbeat.integration.declare.handlers import noting_refusals
 from anchorbeat.integration.declare.keywords import IntervalKeywords, Keywords
 from anchorbeat.integration.declare.schedulers import HOW_TO_CHOOSE
+from anchorbeat.integration.django.naive_times import refuse_ambiguous
 from anchorbeat.model.entry import USUAL_POLICY, Policy
 from anchorbeat.settings import app_zone
 from anchorbeat.triggers import at_rule, cron_rule, every_rule
@@ -43,6 +44,8 @@ class Recurrence:
     args: tuple[Any, ...] = field(default=(), hash=False)
     kwargs: Mapping[str, Any] = field(default_factory=lambda: check.NOTHING, hash=False)
     options: Mapping[str, Any] = field(default_factory=lambda: check.NOTHING, hash=False)
+    # Django's templates call whatever is callable, unless they are told this.
+    do_not_call_in_templates = True
 
     def __call__(self, task: Decorated, /) -> Decorated:
         """Schedule a task, or the function that is about to become one."""
@@ -116,6 +119,7 @@ def every(
     if isinstance(interval, date):
         raise InvalidSchedule(f"{shown(interval)} is not an interval: to run once, write at(...)")
     _refuse_decorators(interval, '@every("10 minutes")')
+    refuse_ambiguous(*(() if tz else (start, until)))
     rule = every_rule(interval, tz=tz, start=start, until=until, exclude=exclude)
     return _declared(rule, keywords)
 
@@ -135,6 +139,7 @@ def cron(
     _refuse_crontab_fields(keywords, 'write the five fields as text, as in cron("30 9 * * mon")')
     check.refuse_unknown(keywords, {*Keywords.__annotations__, *check.TIME, "second"})
     _refuse_decorators(expression, '@cron("0 9 * * *")')
+    refuse_ambiguous(*(() if tz else (start, until)))
     rule = cron_rule(expression, second=second, tz=tz, start=start, until=until, exclude=exclude)
     return _declared(rule, keywords)
 
@@ -149,6 +154,7 @@ def at(
     )
     check.refuse_unknown(keywords, {*Keywords.__annotations__, "tz"})
     _refuse_decorators(moment, '@at("2030-01-01 09:00")')
+    refuse_ambiguous(None if tz else moment)
     return _declared(at_rule(moment, tz=tz), keywords)
 
 

@@ -39,6 +39,8 @@ def ensure_current(repository: Repository, *, may_upgrade: bool = True) -> Meta:
                 "beat may still be using it. Upgrade beat first: it converts the schedule when it "
                 "starts."
             )
+        if stored != str(FORMAT) or meta is None or _BOOKMARK in found:
+            repository = repository.apart()  # Beat would wait for a caller's transaction.
         if stored != str(FORMAT) or meta is None:
             _raise_format(repository.store, found, meta)
         elif _BOOKMARK in found:

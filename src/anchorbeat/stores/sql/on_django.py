@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
+from operator import methodcaller
 from typing import Any
 
 from django.db import Error, connections
@@ -73,6 +74,14 @@ def create_tables(connection: Any) -> None:
     if tables.is_schema_unknown:
         session.schema = find_schema(session, connection.connection)
     dialect_of(connection.vendor).create(session, tables)
+
+
+def clear_tables(connection: Any) -> None:
+    """Delete every namespace's state, between tests."""
+    database = DjangoDatabase(connection.alias)
+    if "anchorbeat_rows" in connection.introspection.table_names():
+        for table in (database.tables.rows, database.tables.counts):
+            database.run(methodcaller("execute", f"DELETE FROM {table}"))
 
 
 def _tables(connection: Any) -> Tables:

@@ -1,0 +1,1 @@
+"""A project whose package does not import its Celery app."""
