@@ -1,9 +1,11 @@
-"""What people wait for: `Schedule`, the command line, the Flower page and the test kit."""
+"""What people wait for: `Schedule`, the command line, the web pages and the test kit."""
 
+import json
 import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 from statistics import median
 from urllib.request import ProxyHandler, build_opener
 
@@ -87,6 +89,14 @@ def flower(number):
         return {f"{name} ms": timed(fetch, path) * 1e3 for name, path in pages.items()}
 
 
+def admin(number, setup=lambda stage: None):
+    with Stage() as stage:
+        setup(stage)
+        filled(stage, number)
+        script = Path(__file__).with_name("django_admin.py")
+        return json.loads(subprocess.check_output([sys.executable, script, stage.project.folder]))
+
+
 def test_kit():
     app = Celery("kit", set_as_current=False)
     recurrences = [
@@ -118,6 +128,11 @@ MEASURES = {
     },
     "commands": {f"{number:,}": partial(commands, number) for number in (100, 100_000)},
     "flower": {f"{number:,}": partial(flower, number) for number in (100, 100_000)},
+    "admin": {
+        f"{store}, {number:,}": partial(admin, number, *setup)
+        for store, setup in (("Redis", ()), ("PostgreSQL", (Stage.use_postgresql,)))
+        for number in (100, 100_000)
+    },
     "test-kit": {"a year": test_kit},
     "plug-in": {"import": plug_in},
 }

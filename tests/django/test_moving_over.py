@@ -1,62 +1,49 @@
 """From django-celery-beat, by the steps in the manual, with real processes."""
 
-import time
-from itertools import pairwise
-
 from tests.project import wait_for
 
-PERIOD = 6
-
-WRITE = f"""
+SET_UP = """
+import django
+django.setup()
 from datetime import timedelta
 from django.core.management import call_command
 from django.utils import timezone
 from django_celery_beat.models import ClockedSchedule, IntervalSchedule, PeriodicTask
 
-call_command("migrate", run_syncdb=True)
-
 def task(name, **fields):
-    PeriodicTask.objects.create(name=name, task="work", args=f'["{{name}}"]', **fields)
+    PeriodicTask.objects.create(name=name, task="work", args=f'["{name}"]', **fields)
 
-interval = IntervalSchedule.objects.create(every={PERIOD}, period="seconds")
-task("interval", interval=interval, last_run_at=timezone.now() - timedelta(days=1))
-task("disabled", interval=interval, enabled=False)
-for name, seconds in (("before", 0), ("between", {PERIOD})):
-    moment = timezone.now() + timedelta(seconds=seconds)
-    task(name, clocked=ClockedSchedule.objects.create(clocked_time=moment), one_off=True)
+def due_now(when):
+    hour = IntervalSchedule.objects.create(every=1, period="hours")
+    task(f"hourly {when}", interval=hour, last_run_at=timezone.now() - timedelta(hours=1))
+    task(f"off {when}", interval=hour, enabled=False)
+    now = ClockedSchedule.objects.create(clocked_time=timezone.now())
+    task(f"once {when}", clocked=now, one_off=True)
+"""
+BEFORE = """
+call_command("migrate", run_syncdb=True)
+due_now("before")
+task("often", interval=IntervalSchedule.objects.create(every=1, period="seconds"))
 """
 
 
 def test_no_run_is_lost_or_repeated(site, project, redis_url):
-    common = {"CELERY_BROKER_URL": redis_url, "CELERY_BEAT_SCHEDULE": {}}
-    common["MIGRATION_MODULES"] = {"django_celery_beat": None}
+    def labels():
+        return sorted(note["label"] for note in project.notes("work") if note["label"] != "often")
+
+    common = {"CELERY_BROKER_URL": redis_url, "MIGRATION_MODULES": {"django_celery_beat": None}}
     site.configure(INSTALLED_APPS=["django_celery_beat", "anchorbeat.contrib.django"], **common)
+    site.python("-c", SET_UP + BEFORE)
     site.worker()
-    site.manage("shell", "-c", f"exec({WRITE!r}, {{}})")
     old = site.celery("beat", "-S", "django")
-    [first] = project.wait_for_notes("work", label="interval")[:1]
-    project.wait_for_notes("work", label="before")
+    wait_for(lambda: labels() == ["hourly before", "once before"])
     old.terminate()
     old.wait()
+    site.python("-c", SET_UP + "due_now('between')")
 
-    site.python(
-        *[
-            "-m",
-            "celery",
-            "-A",
-            "mysite.celery",
-            "schedule",
-            "import",
-            "--from",
-            "django-celery-beat",
-        ]
-    )
-    wait_for(lambda: time.time() > first["at"] + PERIOD)  # So a run falls between the two beats.
+    command = "-m celery -A mysite.celery schedule import --from django-celery-beat"
+    site.python(*command.split())
     site.configure(**common).celery("beat")
-    times = [note["at"] for note in project.wait_for_notes("work", 3, label="interval")]
-
-    # Each period, counted from the first run, has exactly one run.
-    periods = [(moment - first["at"] + 1) // PERIOD for moment in times]
-    assert [later - earlier for earlier, later in pairwise(periods)] == [1] * (len(times) - 1)
-    others = [note["label"] for note in project.notes("work") if note["label"] != "interval"]
-    assert sorted(others) == ["before", "between"]
+    wait_for(lambda: len(labels()) >= 4)
+    project.wait_for_notes("work", len(project.notes("work", label="often")) + 2, label="often")
+    assert labels() == ["hourly before", "hourly between", "once before", "once between"]

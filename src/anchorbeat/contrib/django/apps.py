@@ -57,7 +57,7 @@ def check_schedule(app_configs: Any = None, **_: Any) -> list[checks.Warning]:
     """These are warnings, since an error would also stop `migrate` and `runserver`."""
     if app_configs and not any(each.label == "anchorbeat" for each in app_configs):
         return []
-    # Celery runs Django's checks when it imports the tasks, as this check will have it do.
+    # Celery runs Django's checks before it imports the tasks, and drops what they find.
     callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(inspect.currentframe()))
     if "celery.fixups.django" in callers:
         return []

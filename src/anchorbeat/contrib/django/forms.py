@@ -1,6 +1,5 @@
 """The form field for a recurrence."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cache
@@ -17,6 +16,7 @@ from anchorbeat.contrib.django import schedule
 from anchorbeat.control.forms import as_sentence, read_trigger, trigger_fields
 from anchorbeat.control.validation import SHORTEST_INTERVAL
 from anchorbeat.triggers import duration
+from anchorbeat.triggers.instants import DAY, SECOND
 from anchorbeat.triggers.intervals.durations import Length
 
 __all__ = ["RecurrenceField"]
@@ -36,8 +36,8 @@ def read_recurrence(text: Any, zone: str = "") -> Recurrence:
 def refuse_too_frequent(recurrence: Recurrence, least: int) -> None:
     least = max(least, SHORTEST_INTERVAL)
     _, runs = schedule.preview(recurrence, _RUNS_COMPARED)
-    if any(gap < timedelta(microseconds=least) for gap in _gaps(runs)):
-        shortest = Length(0, least, on_calendar=least % 86_400_000_000 == 0)
+    if any(gap < least / SECOND for gap in _gaps(runs)):
+        shortest = Length(0, least, on_calendar=least % DAY == 0)
         raise ValidationError(
             "This is too often: leave at least %(shortest)s between runs.",
             code="too_frequent",
@@ -45,11 +45,18 @@ def refuse_too_frequent(recurrence: Recurrence, least: int) -> None:
         )
 
 
-def _gaps(runs: list[datetime]) -> Iterator[timedelta]:
-    """A day on which the clocks go forward still counts as a day, and an hour as an hour."""
-    for earlier, later in pairwise(runs):
-        elapsed = timedelta(seconds=round(later.timestamp() - earlier.timestamp(), 3))
-        yield max(elapsed, later.replace(tzinfo=None) - earlier.replace(tzinfo=None))
+def _gaps(runs: list[datetime]) -> list[float]:
+    """Leave out those that a change of the clocks has shortened, so that a day is still a day."""
+    gaps = [
+        (round(later.timestamp() - earlier.timestamp(), 3), _offset_before(earlier), later)
+        for earlier, later in pairwise(runs)
+    ]
+    steady = [gap for gap, offset, later in gaps if offset == later.utcoffset()]
+    return steady or [gap for gap, *_ in gaps]
+
+
+def _offset_before(run: datetime) -> timedelta | None:
+    return datetime.fromtimestamp(run.timestamp() - 3600, run.tzinfo).utcoffset()
 
 
 @cache

@@ -12,6 +12,7 @@ from anchorbeat.integration.declare.beat_schedule import ItemReader
 from anchorbeat.integration.declare.decorating import decorated_tasks, never_tasks
 from anchorbeat.integration.declare.entries import make_entry, with_task_expiry
 from anchorbeat.integration.declare.handlers import swallowed_refusals
+from anchorbeat.integration.django import import_tasks
 from anchorbeat.model.entry import Entry
 from anchorbeat.settings import app_zone
 
@@ -38,7 +39,7 @@ def declaration_problems(app: Celery) -> list[str]:
 
 
 def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, Entry]:
-    app.loader.import_default_modules()
+    import_tasks(app)
     app.finalize()
     items = app.conf.beat_schedule or {}
     if not isinstance(items, Mapping):

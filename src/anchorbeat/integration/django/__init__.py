@@ -15,6 +15,23 @@ def open_client_repository(app: Celery, store: Store | None) -> Repository:
     return repository or open_repository(app, store)
 
 
+def import_tasks(app: Celery) -> None:
+    """Celery would first set Django up again and run its checks, in the middle of a request."""
+    is_set_up = "django.apps" in sys.modules and sys.modules["django.apps"].apps.ready
+    fixups = [each.worker_fixup for each in app._fixups if is_set_up and _is_djangos(each)]
+    for fixup in fixups:
+        fixup.validate_models = lambda: None
+    try:
+        app.loader.import_default_modules()
+    finally:
+        for fixup in fixups:
+            vars(fixup).pop("validate_models", None)
+
+
+def _is_djangos(fixup: object) -> bool:
+    return type(fixup).__name__ == "DjangoFixup"
+
+
 def django_settings() -> object | None:
     """Return Django's settings, if this process has read them."""
     settings = getattr(sys.modules.get("django.conf"), "settings", None)

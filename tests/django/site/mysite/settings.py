@@ -18,6 +18,7 @@ INSTALLED_APPS = ["mysite", "anchorbeat.contrib.django"]
 CELERY_BEAT_SCHEDULER = "anchorbeat.Scheduler"
 CELERY_ANCHORBEAT_STORE_URL = "django://"
 CELERY_BEAT_SCHEDULE = {"in code": {"task": "work", "schedule": 10**7, "args": ["<i>y</i>"]}}
+CELERY_RESULT_EXPIRES = None
 CELERY_BROKER_URL = "filesystem://"
 CELERY_BROKER_TRANSPORT_OPTIONS = {
     **dict.fromkeys(["data_folder_in", "data_folder_out"], str(FOLDER / "queue")),

@@ -11,7 +11,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import connections
 from django.http import JsonResponse
 from django.template.response import TemplateResponse
-from django.urls import get_script_prefix, path, set_script_prefix
+from django.urls import path
 from django.utils.html import format_html
 
 from anchorbeat.contrib.django import schedule
@@ -21,7 +21,7 @@ from anchorbeat.contrib.django.admin.listing import stand_in
 from anchorbeat.contrib.django.forms import zone_names
 from anchorbeat.contrib.django.models import Entry
 from anchorbeat.control.formatting import clean, clock_time, dated, span
-from anchorbeat.control.forms import FIELDS, EntryForm, allowed_tasks
+from anchorbeat.control.forms import FIELDS, EntryForm
 from anchorbeat.control.views import OutcomeView
 from anchorbeat.errors import AnchorbeatError, InvalidSchedule, StaleEdit
 
@@ -95,8 +95,8 @@ class EntryAdmin(admin.ModelAdmin):
         extra = {"title": "Entries", "problems": lambda: [*map(clean, schedule.status().problems)]}
         return super().changelist_view(request, extra | (extra_context or {}))
 
-    def response_action(self, request: Any, queryset: Any) -> Any:
-        return super().response_action(request, _Selection())
+    def response_action(self, request: Any, queryset: Any, **kwargs: Any) -> Any:
+        return super().response_action(request, _Selection(), **kwargs)
 
     def get_object(self, request: Any, object_id: str, from_field: Any = None) -> Entry | None:
         return _find(object_id)
@@ -171,8 +171,6 @@ class EntryAdmin(admin.ModelAdmin):
         @wraps(view)
         def guarded(request: Any, *args: Any, **kwargs: Any) -> Any:
             try:
-                if self.admin_site.has_permission(request):
-                    _import_tasks()
                 response = view(request, *args, **kwargs)
                 # The templates ask the store too.
                 return response.render() if isinstance(response, TemplateResponse) else response
@@ -211,10 +209,3 @@ def _row(outcome: OutcomeView) -> dict[str, Any]:
 def _is_editable(entry: Entry | None) -> bool:
     view = getattr(entry, "view", None)
     return view is None or view.source != "code"
-
-
-def _import_tasks() -> None:
-    """To import them Celery sets Django up again, which forgets where the site is mounted."""
-    prefix = get_script_prefix()
-    allowed_tasks(schedule)
-    set_script_prefix(prefix)
