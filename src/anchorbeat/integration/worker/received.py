@@ -18,6 +18,8 @@ from anchorbeat.model.message import describe_error
 # The header's field in which a worker that cannot use the store leaves its name.
 _GIVEN_BACK_BY = "given_back_by"
 _PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode", "expiration")
+# Without its group, a message for a FIFO queue of SQS would join the queue's default one.
+_SQS_PROPERTIES = ("MessageGroupId",)
 _WHY_SKIPPED = "Skipped: the previous run had not finished"
 
 
@@ -90,7 +92,7 @@ class Received:
         message = self._message
         if is_cut_off:
             self.fields[_GIVEN_BACK_BY] = self.consumer.hostname
-        properties = {name: message.properties.get(name) for name in _PROPERTIES}
+        properties = {name: message.properties.get(name) for name in _PROPERTIES + _SQS_PROPERTIES}
         properties["expiration"] = properties["expiration"] and int(properties["expiration"]) / 1000
         try:
             with self.task.app.producer_or_acquire() as producer:
