@@ -26,7 +26,7 @@ from anchorbeat.control.views import (
     Status,
 )
 from anchorbeat.errors import UnknownEntry
-from anchorbeat.integration.declare import as_recurrence
+from anchorbeat.integration.declare.entries import read_schedule
 from anchorbeat.integration.declare.keywords import entry_name
 from anchorbeat.repository import END_OF_TIME
 from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
@@ -119,7 +119,7 @@ class Queries:
         self, trigger: Any, limit: int = 20, *, at: Moment | None = None, name: str = ""
     ) -> tuple[str, builtins.list[datetime]]:
         """Return a trigger in words, and its coming runs. Hashed fields depend on the name."""
-        rule = as_recurrence(trigger, self._context.app).rule
+        rule = read_schedule(trigger, self._context.app).rule
         bound = rule.bind(checked_text(name), self._context.zone)
         runs = islice(listing.planned_runs(bound, self._instant(at)), limit)
         return bound.describe(), [to_datetime(planned, bound.zone) for planned in runs]

@@ -15,6 +15,7 @@ from anchorbeat.triggers.calendar.syntax import Written, read_rrule
 from anchorbeat.triggers.clocks.datetimes import (
     DEFAULT_ANCHOR,
     instant_of,
+    is_endless,
     last_instant_of,
     own_zone,
     portable,
@@ -177,7 +178,9 @@ def _repeating(
         pattern,
         zone,
         None if start is None else portable(start, zone),
-        None if until is None else portable_end(read_moment(until, "until"), zone),
+        None
+        if until is None or is_endless(until)
+        else portable_end(read_moment(until, "until"), zone),
         read_exclusions(exclude, also_excluded, zone),
     )
     if rule.until or rule.exclusions or isinstance(pattern, CalendarRule):

@@ -76,7 +76,10 @@ def sending_problems(app: Celery, task: Task | None, call: Call) -> Iterator[str
 def _option_problems(app: Celery, task: str, options: Mapping[str, Any]) -> Iterator[str]:
     yield from mistyped_options(app, task, options)
     for key, value in options.items():
-        if key in _OPTIONS and value is not None and not isinstance(value, _OPTIONS[key][0]):
+        # Celery reads a text as a date.
+        is_quoted = key == "expires" and isinstance(value, str) and value.replace(".", "").isdigit()
+        is_mistyped = key in _OPTIONS and not isinstance(value, _OPTIONS[key][0])
+        if value is not None and (is_mistyped or is_quoted):
             yield f"the option {key}={shown(value)} is not valid: use {_OPTIONS[key][1]}"
 
 

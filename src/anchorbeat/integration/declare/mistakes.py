@@ -33,6 +33,7 @@ _MISPLACED = {
     "options": "give what is in it directly, as in add_periodic_task(..., queue='mail')",
     "args": "give it beside options",
     "kwargs": "give it beside options",
+    "queue_name": "did you mean 'queue'?",
     "relative": "write schedule(..., relative=True)",
     "timezone": "write every(..., tz=...) or cron(..., tz=...)",
 }

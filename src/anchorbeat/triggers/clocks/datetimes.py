@@ -4,6 +4,7 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 
 from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.triggers import describe
 from anchorbeat.triggers.clocks.date_syntax import meanings
 from anchorbeat.triggers.clocks.wall_clock import wall_clock
 from anchorbeat.triggers.clocks.zones import zone_of
@@ -39,6 +40,12 @@ def read_moment(value: object, what: str, *, time_alone: bool = False) -> date:
     if isinstance(moment, datetime) and moment.tzinfo:
         _check_offset(moment, what, value)
     return moment
+
+
+def is_endless(end: object) -> bool:
+    """Whether it is such as 9999-12-31, which databases have for "no end"."""
+    moment = _parsed(end, "until") if isinstance(end, str) else end
+    return isinstance(moment, date) and moment.year > _YEARS[-1]
 
 
 def _check_offset(moment: datetime, what: str, value: object) -> None:
@@ -111,4 +118,13 @@ def _parsed(text: str, what: str) -> date | time | None:
             f"{what}={shown(text)} could have the day or the month first: "
             f"write the year first, as '{found[0]}' or '{found[1]}'"
         )
+    weekday, rest = [*text.replace(",", " ", 1).split(maxsplit=1), "", ""][:2]
+    is_named = weekday[:3].title() in {name[:3] for name in describe.WEEKDAYS}
+    days = meanings(rest) if is_named and not found else []
+    if len(days) == 1 and isinstance(day := days[0], date):
+        name = describe.WEEKDAYS[day.isoweekday()]
+        if name[:3] != weekday[:3].title():
+            raise InvalidSchedule(
+                f"{what}={shown(text)} has the wrong weekday: {day:%Y-%m-%d} is a {name}"
+            )
     return found[0] if found else None

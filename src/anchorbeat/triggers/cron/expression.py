@@ -170,6 +170,8 @@ def _unwrapped(text: str) -> str:
 def _about_length(expression: str, text: str) -> str:
     if (fields := len(text.split())) > len(FIELDS):
         return f"it has {fields} fields, which tools read differently: {_in_five(text)}"
+    if "FREQ=" in text:
+        return f"it is a calendar rule: write every({shown(expression)})"
     if length := read_length(expression):
         return f"it is a length of time: write every({str(length)!r})"
     if systemd := from_systemd(text):
