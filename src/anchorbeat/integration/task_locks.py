@@ -30,6 +30,12 @@ def is_lock_refusal(error: Exception) -> bool:
     return _is_from("celery_singleton", error) or _is_from("celery_once", error)
 
 
+def anonymous_lock(call: TaskCall) -> str | None:
+    """Return the key of the call's lock, if that will not say who holds it."""
+    is_once = _is_from("celery_once", call.task)
+    return str(call.task.get_key(call.args, call.kwargs)) if is_once else None
+
+
 def release_lock(call: TaskCall) -> None:
     """Free the lock that this call is known to have taken."""
     task = call.task

@@ -259,6 +259,8 @@ DEADLINES: Codec[str, Deadline] = _tuple(
     Deadline,
     lambda row: (_index("watched" if row.overdue is None else "overdue", row.schedule), row.due),
 )
+# The id of a task whose celery-once lock is being taken, by a digest of the lock's key.
+LOCKING = _text("locking")
 LEASES: Codec[str, Lease] = _tuple("leases", Lease)
 HEARTBEATS: Codec[str, Heartbeat] = _tuple("heartbeats", Heartbeat)
 CHECKPOINTS: Codec[str, Checkpoint] = _tuple("checkpoints", Checkpoint)

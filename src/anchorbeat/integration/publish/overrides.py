@@ -15,22 +15,24 @@ from typing import Any
 from celery import Celery, Task
 
 from anchorbeat.admission import rules
-from anchorbeat.errors import NoStore
+from anchorbeat.errors import NoStore, StoreUnavailable
 from anchorbeat.integration.publish.connection import BrokerConnection, Refused
 from anchorbeat.integration.publish.intercept import Sender
 from anchorbeat.integration.stores import open_repository
 from anchorbeat.integration.task_locks import (
     TaskCall,
+    anonymous_lock,
     release_leftover_lock,
     release_lock,
     takes_lock,
 )
 from anchorbeat.model.header import Fields, Header
 from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.record import part_of
 from anchorbeat.model.run import run_id
-from anchorbeat.repository import Repository
+from anchorbeat.repository import Repository, Writes
 from anchorbeat.repository.runs import records_of
-from anchorbeat.repository.tables import HISTORY, RUNS
+from anchorbeat.repository.tables import HISTORY, LOCKING, RUNS
 
 
 class AlreadyReceived(Exception):
@@ -59,22 +61,31 @@ class Overrides:
     ) -> None:
         """Run `apply`, which makes these calls. Raise AlreadyReceived if the run is a copy."""
         broker.guarded(broker.flush)
+        noted: dict[str, TaskCall] = {}
         try:
+            # What is sent by hand has a record already, and is sent again if it is lost.
+            for call, _ in () if outgoing.request else calls:
+                if lock := anonymous_lock(call):
+                    noted[part_of(lock)] = call
             new = [call for call, fields in calls if not self._was_received(fields)]
             if not new:
                 raise AlreadyReceived
             self._release_pending()
             for call in new:
                 self._release_abandoned(outgoing, call)
+            self._note_locking(outgoing, {k: c for k, c in noted.items() if c in new})
             headers = {call.task_id: fields for call, fields in calls}
             apply(partial(self._confirmed, broker, outgoing, headers, publish))
         except AlreadyReceived:
+            self._forget_locking(noted)
             raise
         except Exception as error:
             if len(calls) == 1 and _failed_to_build(error):
                 self._release(calls[0][0])
+            self._forget_locking(noted)
             broker.answers()  # If the broker has gone too, this is an outage and not a bad entry.
             raise
+        self._forget_locking(noted)
 
     def close(self) -> None:
         if repository := self.__dict__.get("_repository"):
@@ -136,6 +147,28 @@ class Overrides:
                 is_sure = last.state in ("lost", "interrupted") and not outgoing.item
                 is_sure = is_sure and not self._has_unsettled_run(name)
                 release_lock(earlier) if is_sure else release_leftover_lock(earlier)
+
+    def _note_locking(self, outgoing: OutgoingMessage, calls: dict[str, TaskCall]) -> None:
+        """A note that is still there was left by a sender that died, perhaps holding the lock."""
+        if not calls or self._repository is None:
+            return
+        left, writes = self._repository.get_many(LOCKING, list(calls)), Writes()
+        for key, call in calls.items():
+            if key in left and (
+                left[key] == call.task_id or not self._has_unsettled_run(outgoing.entry.name)
+            ):
+                release_lock(call)
+            writes.put(LOCKING, key, call.task_id)
+        self._repository.commit(writes)
+
+    def _forget_locking(self, calls: dict[str, TaskCall]) -> None:
+        writes = Writes()
+        for key, call in calls.items():
+            if call not in self._unreleased:
+                writes.put(LOCKING, key, None)
+        if writes and self._repository:
+            with suppress(StoreUnavailable):  # The send has had its outcome.
+                self._repository.commit(writes)
 
     def _has_unsettled_run(self, name: str) -> bool:
         assert self._repository is not None
