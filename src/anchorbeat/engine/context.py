@@ -73,6 +73,8 @@ class Context:
     # When the code's entries were loaded, and those of them that run with an earlier `start`.
     loaded_at: int = field(init=False)
     as_written: dict[str, Entry] = field(default_factory=dict)
+    # The questions that chores have put to users' own triggers, by the trigger's fingerprint.
+    unanswered: dict[str, Iterator[None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.loaded_at = self.clock.now()

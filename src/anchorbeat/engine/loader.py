@@ -214,6 +214,8 @@ class Loader:
         if progress.position > latest and not entry.trigger.once:
             position = checkpoint.rewound_to or now
             progress = Progress(position, None, self._schedule)
+        if progress.has_overtaken(entry):
+            progress = Progress.start(entry, entry.since)
         if entry.since > progress.position:
             last_sent = partial(runs.last_sent, self._context.repository, entry.name)
             notes += progress.follow_edits(entry, now, last_sent)

@@ -13,6 +13,7 @@ from functools import partial
 from anchorbeat.engine import health
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.settlement import Settled, Whole, Work, is_passed, settle_entry
+from anchorbeat.engine.timed_trigger import with_timeout
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
@@ -71,6 +72,7 @@ def _settle_all(
         each.owner = _present_name(context, name, each.progress)
         text = stored.get(name) if each.owner == name else repository.get(ENTRIES, each.owner)
         each.entry = context.entry(each.owner, text)
+        each.entry = with_timeout(context, each.entry)
         each.wholes = _wholes(context, name, each)
     jobs = [partial(settle_entry, context, name, each, now) for name, each in work.items()]
 

@@ -85,7 +85,14 @@ class History:
             self._replace(outcome._replace(state="queued", counts={}))
 
     def sum_up(self, position: int, request: str, *, is_complete: bool) -> None:
-        if whole := self.find(position, request):
+        if (whole := self.find(position, request)) is None:
+            return
+        if is_complete and not whole.error and set(whole.counts or ()) == {"skipped"}:
+            self.sent.remove(whole)
+            at = whole.finished_at or whole.at
+            skipped = Outcome.of(whole.name, "overlap", whole.last, at, "by the worker")
+            self.add(skipped._replace(first=whole.first, runs=whole.runs))
+        else:
             self.add(whole.summed_up(is_complete=is_complete))
 
     def trim(self, length: int) -> list[Outcome]:

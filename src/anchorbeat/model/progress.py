@@ -71,6 +71,16 @@ class Progress:
             return min(self.position, (entry.trigger.before(entry.since + 1) or entry.since) - 1)
         return self.position
 
+    def has_overtaken(self, entry: Entry) -> bool:
+        """Whether an earlier entry's removal was dated after this one-off had been added.
+
+        That happens when the one-off is committed late, at the end of a long transaction.
+        """
+        if not (entry.stored and entry.trigger.once) or self.last is not None:
+            return False
+        is_passed = entry.since <= self.position and entry.trigger.after(self.position) is None
+        return is_passed and self.call != entry.call
+
     def move_past(self, entry: Entry, planned: int) -> None:
         self.position, self.last, self.begun = entry.position_of(planned), planned, None
         if self.edit and (not self.edit.kept or planned >= self.edit.kept[-1]):
