@@ -6,10 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from celery import Celery
 
 from tests.project import wait_for
 
 ADD = "from proj import app; import anchorbeat as a; a.Schedule(app).add('a', 't', a.every(60))"
+OWN_APP = "from celery import Celery; app = Celery('shop', backend='db+sqlite:///state.db')"
 
 
 def python(folder, *arguments, **variables):
@@ -52,6 +54,31 @@ def test_two_brokers_on_one_schedule_are_reported_until_one_has_moved(project, r
     assert "but this app has the broker" in project.run("schedule", "status", SITE="staging").stdout
 
 
+def test_a_tick_fails_once_two_brokers_take_turns(invoke, tmp_path):
+    def app(site):
+        app = Celery("shop", broker="memory://", set_as_current=False)
+        app.conf.anchorbeat_store_url = f"sqlite:///{tmp_path}/state.db"
+        app.conf.broker_transport_options = {"global_keyprefix": site}
+        return app
+
+    invoke(app("staging"), "tick")
+    assert "is now sent to" in invoke(app("production"), "tick").output
+    invoke(app("production"), "tick")
+    assert "take turns" in invoke(app("staging"), "tick", code=1).output
+    assert "take turns" in invoke(app("staging"), "status", code=1).output
+
+
+def test_adding_says_when_no_scheduler_has_ever_run(invoke, tmp_path):
+    app = Celery("shop", broker="memory://", set_as_current=False)
+    app.conf.anchorbeat_store_url = f"sqlite:///{tmp_path}/state.db"
+    add = "add", "a", "t", "--every=1 day", "--remote"
+    assert 'beat_scheduler = "anchorbeat.Scheduler"' in invoke(app, *add).stderr
+    exported = invoke(app, "export").stdout
+    assert "beat_scheduler" in invoke(app, "import", "-", input=exported).stderr
+    invoke(app, "tick")
+    assert invoke(app, *add).stderr == ""
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -87,8 +114,23 @@ def test_a_package_with_another_name_is_found_by_its_app(tmp_path):
     (tmp_path / "proj/celery.py").write_text(source)
     (tmp_path / "web").mkdir()
     (tmp_path / "web/views.py").write_text(ADD)
+    beside = python(
+        tmp_path, "-m", "celery", "-A", "proj", "schedule", "tick", CELERY_BROKER_URL="memory://"
+    )
+    assert beside.returncode == 0, beside.stderr
     assert python(tmp_path / "web", "views.py", **importable(tmp_path)).returncode == 0
     assert list(tmp_path.rglob("state.db")) == [tmp_path / "state.db"]
+
+
+@pytest.mark.parametrize("source", ["import pkg; app = pkg.make()", OWN_APP])
+def test_a_second_app_object_gets_no_store_of_its_own(tmp_path, source):
+    (tmp_path / "pkg.py").write_text(OWN_APP.replace("; app =", "\ndef make(): return"))
+    web = tmp_path / "web"
+    web.mkdir()
+    (web / "wsgi.py").write_text(ADD.replace("from proj import app", source))
+    error = python(web, "wsgi.py", **importable(tmp_path)).stderr.splitlines()[-1]
+    assert f"means {web}/state.db here, which has no schedule" in error
+    assert not list(tmp_path.rglob("state.db"))
 
 
 def test_a_relative_path_needs_a_project_folder(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any
 
 import click
@@ -15,13 +16,18 @@ from anchorbeat.cli.command import (
     json_option,
     showing_progress,
 )
+from anchorbeat.cli.terminal import warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.checks import no_such_task
 from anchorbeat.control.formatting import counted, dated
 from anchorbeat.control.transfer import EXPIRED
 from anchorbeat.control.views import Effect
+from anchorbeat.errors import NoStore
 from anchorbeat.integration.declare import Recurrence, at, cron, every
 from anchorbeat.integration.declare.keywords import TIME
+from anchorbeat.integration.declare.schedulers import HOW_TO_CHOOSE
+from anchorbeat.integration.stores import open_repository
+from anchorbeat.repository.tables import LEASES
 
 _MAKERS: dict[str, Callable[..., Recurrence]] = {"every": every, "cron": cron, "at": at}
 _OPTIONAL = [*TIME, "jitter", "deadline", "pause-after", "renamed-from"]
@@ -85,6 +91,8 @@ def add(
     trigger = _trigger(keywords)
     _check_task(name, task, is_remote)
     _report(schedule, name, schedule.add(name, task, trigger, paused=paused or None), as_json)
+    if not as_json:
+        warn_if_never_led()
 
 
 @command("update")
@@ -165,6 +173,16 @@ def _report(schedule: Schedule, name: str, effect: Effect, as_json: bool) -> Non
         fail(f"Entry {name!r} is not stored: {EXPIRED}.")
     text = f"{effect.capitalize()}: {name!r}. {outlook(schedule, name)}"
     answer(as_json, text.rstrip(), name=name, effect=effect)
+
+
+def warn_if_never_led() -> None:
+    """Celery's own beat starts without a word, and never sees a stored entry."""
+    with suppress(NoStore), closing(open_repository(current_app())) as repository:
+        if not any(repository.scan(LEASES, page=1)):
+            warn(
+                f"Warning: anchorbeat has not run on {repository.location} yet, and no other "
+                f"scheduler sends stored entries. {HOW_TO_CHOOSE}"
+            )
 
 
 def outlook(schedule: Schedule, name: str) -> str:

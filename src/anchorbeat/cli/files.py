@@ -5,6 +5,7 @@ from typing import BinaryIO, TextIO
 
 import click
 
+from anchorbeat.cli.changing import warn_if_never_led
 from anchorbeat.cli.command import command, everything_option, json_option, showing_progress
 from anchorbeat.cli.terminal import print_json, say, warn, write_lines
 from anchorbeat.control import Schedule
@@ -83,6 +84,8 @@ def sync(
 def _report(result: Imported, dry_run: bool, as_json: bool) -> None:
     if as_json:
         return print_json(result)
+    if not dry_run:
+        warn_if_never_led()
     for warning in result.warnings:
         warn(f"Warning: {warning}")
     removed = f", {result.removed:,} removed" if result.removed else ""

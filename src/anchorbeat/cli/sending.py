@@ -94,6 +94,8 @@ def tick(_: Schedule, loglevel: str) -> None:
     with _logging(loglevel.upper()), _exiting_on_sigterm(), closing(Runtime(current_app())) as own:
         if not own.replica.run_once(time.sleep):
             logger.info("Another scheduler leads, so there is nothing to do")
+        if any(elector.has_broker_conflict for elector in own.replica.electors.values()):
+            fail("This schedule is shared with an environment that has another broker.")
 
 
 class _Handler(logging.Handler):

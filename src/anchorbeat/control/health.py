@@ -47,7 +47,10 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
     ] or [each for each in known if each.name == DEFAULT_SCHEDULE]
     problems = [text for each in schedules for text in _problems(each, max_lag, needs_leader)]
     for each in schedules:
-        last = leases[each.name].broker if each.name in leases else ()
+        lease = leases.get(each.name)
+        if lease and (problem := lease.alternation(each.name, context.clock.now())):
+            problems.append(problem)
+        last = lease.broker if lease else ()
         problems += _other_broker(context, each, each.leader.broker if each.leader else last)
 
     failing, failing_names = counting.failing(context)

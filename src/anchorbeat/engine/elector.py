@@ -11,7 +11,7 @@ from anchorbeat.engine.lease import DURATION, RENEWAL, LeaseKeeper, LeaseLost
 from anchorbeat.engine.loader import Recollection
 from anchorbeat.model import brokers, declared
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.checkpoint import Checkpoint
+from anchorbeat.model.checkpoint import Checkpoint, Lease
 from anchorbeat.model.members import Heartbeat
 from anchorbeat.repository import Transaction, Writes, upgrade
 from anchorbeat.repository.codec import report_damage
@@ -43,6 +43,8 @@ class Elector:
         self._recollection: Recollection | None = None
         self._compared_with: str | None = None
         self._abstain_until: int | None = None
+        # Whether it has met a replica with another broker, in a way that no move explains.
+        self.has_broker_conflict = False
 
     def contend(self, now: int) -> None:
         """Take the lease if it is free, and otherwise be ready to."""
@@ -57,6 +59,9 @@ class Elector:
             return
         if checkpoint and not checkpoint.is_behind(self._last_seen):
             self._last_seen, self._remembered = checkpoint, None
+        self.has_broker_conflict = brokers.differ(
+            heartbeat.broker if heartbeat else (), context.broker
+        )
         self.lease.stand_by()
         theirs = checkpoint.digest if checkpoint else ""
         if theirs and theirs != self._compared_with:
@@ -113,6 +118,7 @@ class Elector:
         self._store_identity = upgrade.ensure_current(context.repository).identity
         remembered = self._remembered
         checkpoint, has_lost_writes, handover = Checkpoint(), False, None
+        last_lease = context.repository.get(LEASES, schedule)
 
         def read_checkpoint(tx: Transaction) -> None:
             nonlocal checkpoint, has_lost_writes, handover
@@ -146,6 +152,7 @@ class Elector:
         self._is_reconciled, self._compared_with = False, None
         context.alerts.clear(reconcile.entries_subject(schedule))
         self._log("Leading schedule %r", "leading")
+        self._compare_with_last_leader(last_lease, now)
         context.signals.send("leadership_gained", schedule)
 
     def _ready_dispatcher(self, now: int) -> Dispatcher:
@@ -195,6 +202,22 @@ class Elector:
             self._context.alerts.report(subject, brokers.conflict(self.schedule, leader, other))
         else:
             self._context.alerts.clear(subject)
+
+    def _compare_with_last_leader(self, last: Lease | None, now: int) -> None:
+        ours = self._context.broker
+        self.has_broker_conflict = False
+        if last is None or not brokers.differ(last.broker, ours):
+            return
+        if problem := Lease(None, "", ours).following(last, now).alternation(self.schedule, now):
+            self.has_broker_conflict = True
+            logger.error("%s", problem, extra={"event": "broker-changed"})
+        else:
+            logger.warning(
+                "Schedule %r was sent to %s, and is now sent to %s. Unless the broker has moved, "
+                "give each environment its own anchorbeat_namespace.",
+                *(self.schedule, " or ".join(last.broker), " or ".join(ours)),
+                extra={"event": "broker-changed"},
+            )
 
     def _watch_clock(self, reached: int, now: int) -> None:
         if reached - now > 2 * SECOND:

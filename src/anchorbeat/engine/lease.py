@@ -30,6 +30,7 @@ from anchorbeat.triggers.instants import SECOND
 DURATION = 5 * SECOND
 RENEWAL = SECOND
 _TRUSTED = DURATION - SECOND
+_TRACE = 15 * SECOND
 _CLOCK_READING_LASTS = 30 * SECOND
 
 
@@ -72,23 +73,23 @@ class LeaseKeeper:
     def acquire(self, last: Heartbeat | None, also: Callable[[Transaction], None]) -> bool:
         """Take over, unless the holder's heartbeat has changed since it was found dead."""
         self._store_now(fresh=True)
-        mine = Lease(self._replica, uuid4().hex[:12], self._context.broker)
+        new = Lease(self._replica, uuid4().hex[:12], self._context.broker)
         began = self._clock.uptime()
         schedule, heartbeat = self._schedule, self._heartbeat()
 
-        def take(tx: Transaction) -> bool:
+        def take(tx: Transaction) -> Lease | None:
             tx.will_read(LEASES, schedule)
             tx.will_read(CHECKPOINTS, schedule)
             if tx.get(HEARTBEATS, schedule) != last:
-                return False
-            tx.get(LEASES, schedule)
+                return None
+            mine = new.following(tx.get(LEASES, schedule), self._clock.now())
             tx.put(LEASES, schedule, mine)
             tx.put(HEARTBEATS, schedule, heartbeat)
             tx.put(STANDBYS, self._standby_key, None)
             also(tx)
-            return True
+            return mine
 
-        if self._repository.transact(take):
+        if mine := self._repository.transact(take):
             self._held, self._renewed_at = mine, began
         return self.is_held
 
@@ -113,6 +114,13 @@ class LeaseKeeper:
             self._stood_by_at, writes = self._clock.uptime(), Writes()
             writes.put(STANDBYS, self._standby_key, self._heartbeat())
             self._repository.commit(writes)
+
+    def leave_trace(self) -> None:
+        """As a standby that is about to exit: stay listed until the leader has had a look."""
+        heartbeat, writes = self._heartbeat(), Writes()
+        writes.put(STANDBYS, self._standby_key, heartbeat._replace(until=heartbeat.until + _TRACE))
+        self._repository.commit(writes)
+        self._stood_by_at = -_CLOCK_READING_LASTS
 
     def forget(self) -> None:
         self._held = None

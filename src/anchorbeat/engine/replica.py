@@ -103,6 +103,9 @@ class Replica:
         while self.chores.recovery.resender.is_waiting:
             sleep(POLL / SECOND)
             self.chores.recover()
+        for elector in self.electors.values():
+            if elector.has_broker_conflict and not elector.lease.is_held:
+                elector.lease.leave_trace()
         return bool(leading)
 
     def keep_leases(self) -> None:

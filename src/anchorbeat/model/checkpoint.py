@@ -8,9 +8,11 @@ for it could take years, so the schedule is rewound.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from anchorbeat.model import brokers
 from anchorbeat.triggers.instants import HOUR
 
 CLOCK_CORRECTION = 3 * HOUR
+_ALTERNATION_LASTS = HOUR
 
 
 class Lease(NamedTuple):
@@ -18,6 +20,29 @@ class Lease(NamedTuple):
     # Never repeats, so that a replica that leads again is not taken for its earlier self.
     term: str
     broker: tuple[str, ...] = ()  # Where its holder sends, or its last one did.
+    # The broker before that one, and when a leader last went back to the one before.
+    earlier_broker: tuple[str, ...] = ()
+    returned_at: int = 0
+
+    def following(self, last: "Lease | None", now: int) -> "Lease":
+        """Return it with what the last lease says of brokers. A real move happens only once."""
+        if last is None:
+            return self
+        if not brokers.differ(self.broker, last.broker):
+            return self._replace(earlier_broker=last.earlier_broker, returned_at=last.returned_at)
+        is_back = not set(self.broker).isdisjoint(last.earlier_broker)
+        return self._replace(earlier_broker=last.broker, returned_at=now if is_back else 0)
+
+    def alternation(self, schedule: str, now: int) -> str | None:
+        """Return the problem, if leaders with two brokers have lately taken turns."""
+        if not self.returned_at or now - self.returned_at > _ALTERNATION_LASTS:
+            return None
+        return (
+            f"The leaders of schedule {schedule!r} take turns between the brokers "
+            f"{' or '.join(self.broker)} and {' or '.join(self.earlier_broker)}, so each gets only "
+            "some runs. Give each environment its own anchorbeat_namespace. If a move of the "
+            "broker was rolled back, this ends within an hour."
+        )
 
 
 class Checkpoint(NamedTuple):

@@ -11,6 +11,9 @@ from celery import Celery
 
 from anchorbeat.errors import InvalidSetting
 
+# These find the app as beat does, so they may create a store.
+_CELERY_PROGRAMS = {"celery.bin.celery", "celery.apps.beat", "celery.apps.worker"}
+
 
 def resolve(path: str, app: Celery) -> Path:
     """Take a path from the app's folder, which unlike the working directory all processes share."""
@@ -27,6 +30,13 @@ def resolve(path: str, app: Celery) -> Path:
         raise InvalidSetting(
             f"The store's path {path!r} means {shared}, in the app's folder, but the working "
             f"directory has a schedule in {here}. Write the absolute path of the one to use."
+        )
+    # Only a module with the app's own name is sure to be the one that beat finds.
+    is_sure = app.main != "__main__" and app.main in sys.modules
+    if not (is_sure or _has_state(shared) or _CELERY_PROGRAMS & sys.modules.keys()):
+        raise InvalidSetting(
+            f"The store's path {path!r} means {shared} here, which has no schedule, and beat may "
+            "take it from another folder. Start beat first, or write an absolute path."
         )
     return shared
 
