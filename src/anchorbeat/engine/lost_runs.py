@@ -10,7 +10,7 @@ from anchorbeat.model.members import QueueReport, Survey, WorkerHeartbeat
 from anchorbeat.model.record import RunKey, RunRecord
 from anchorbeat.model.run import run_id
 from anchorbeat.repository import Transaction, upgrade
-from anchorbeat.repository.tables import LATEST, META, PROGRESS, QUEUES, RUNS, index
+from anchorbeat.repository.tables import LATEST, META, PROGRESS, QUEUES, RUNS, WORKERS, index
 from anchorbeat.triggers.instants import MINUTE, SECOND
 
 # A queued run is left alone for this long.
@@ -72,6 +72,10 @@ def look(context: Context, queues: list[tuple[str, str]], workers: list[WorkerHe
         survey = inspector.survey(names)
     except Exception:  # The loop reports a broker that is away.
         return
+    # A worker that has started meanwhile has answered the survey, and is no stranger.
+    known, store_now = {worker.worker for worker in workers}, repository.now()
+    others = (worker for _, worker in repository.scan(WORKERS) if worker.worker not in known)
+    workers = [*workers, *(worker for worker in others if worker.until >= store_now)]
     reports = repository.get_many(QUEUES, list(names))
     for schedule, queue in queues:
         evidence = _evidence(queue, survey, workers, reports.get(queue))
