@@ -55,7 +55,7 @@ def test_beat_warns_of_mistakes_and_starts(world, caplog):
 
 
 def test_custom_and_rare_options_pass(world):
-    names = ["tenant", "once", "shard", "queue_name", "expiration", "retries", "exchange_type"]
+    names = ["tenant", "once", "shard", "queue_hint", "expiration", "retries", "exchange_type"]
     world.declare("a", 60, options=dict.fromkeys(names, "1"))
     assert world.schedule.check() == []
 

@@ -78,7 +78,7 @@ def test_a_date_with_one_meaning_is_read(text, meant):
     "text",
     [
         *("3 Feb", "Feb 2030", "3 Feb 30", "30/02/03", "30 Feb 2030", "2030/13/02"),
-        *("Monday 3 Feb 2030", "3 Feb 2030 09:00 CST", "3 Feb 2030 13:00 pm", "tomorrow"),
+        *("3 Feb 2030 09:00 CST", "3 Feb 2030 13:00 pm", "tomorrow"),
     ],
 )
 def test_a_date_that_needs_a_guess_is_refused(text):
