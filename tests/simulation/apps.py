@@ -36,7 +36,8 @@ def random_spec(rng, name, *, in_code):
 
 def retimed(rng, spec):
     """Return the entry with a trigger that shares some of its instants, or none."""
-    first = ORIGIN + rng.choice([0, 0, 7]) * SECOND
+    # A whole minute: a start that moves by a few seconds is taken to be read from the clock.
+    first = ORIGIN + rng.choice([0, 0, 60]) * SECOND
     return replace(spec, first=first, period=rng.choice(_PERIODS) * SECOND)
 
 

@@ -18,7 +18,7 @@ class Beat(Process, Signals):
 
     def __init__(self, world, code, declared):
         super().__init__(world)
-        self.code, self._chores = code, []
+        self.code, self._chores, declared = code, [], dict(declared)  # A leader may change it.
         self._publisher, self._resender = _Publisher(self), _Publisher(self, resends=True)
         wiring = NAMESPACE, Repository(Connection(self)), self._publisher, declared, read_entry
         context = Context(*wiring, world.zones, self, self, self, self._resender)
