@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import subprocess
 import sys
 from importlib import import_module
 from threading import Event
@@ -61,3 +62,34 @@ def test_the_loop_goes_on_while_the_store_is_slow(monkeypatch, has_django):
         return await adding
 
     assert asyncio.run(view()) == "added"
+
+
+UNDER_DJANGO = """
+import sys, django
+from asgiref.sync import async_to_sync
+from celery import Celery
+from django.conf import settings
+from django.db import transaction
+from anchorbeat import Schedule
+
+database = {"ENGINE": "django.db.backends.sqlite3", "NAME": sys.argv[1]}
+settings.configure(DATABASES={"default": database})
+django.setup()
+app = Celery("shop")
+app.conf.anchorbeat_store_url = "django://"
+schedule = Schedule(app)
+
+async def view(name):
+    await schedule.aadd(name, "work", 60)
+    assert await schedule.aget(name)
+
+for name in ("kept", "rolled back"):
+    with transaction.atomic():
+        async_to_sync(view)(name)
+        transaction.set_rollback(name != "kept")
+assert schedule.get("kept") and not schedule.get("rolled back")
+"""
+
+
+def test_under_django_an_awaited_call_is_part_of_the_callers_transaction(tmp_path):
+    subprocess.run([sys.executable, "-c", UNDER_DJANGO, tmp_path / "shop.db"], check=True)

@@ -109,3 +109,15 @@ def test_what_cannot_work_is_refused_at_once():
         schedule.using(AsyncSession())
     with pytest.raises(TypeError, match="Session or Connection, not 'Engine'"):
         schedule.using(create_engine("sqlite://"))
+
+
+@pytest.mark.parametrize("new_database", ["postgres", "mariadb"], indirect=True)
+def test_an_open_transaction_holds_up_no_other_entry(schedule, session):
+    """Our own connections give up on a lock within seconds, so a wait would be an error."""
+    mine = schedule.using(session)
+    mine.add("b", "work", HOURLY, paused=True)  # The store's very first use.
+    for name in "ac":
+        assert schedule.add(name, "work", HOURLY) == "added"
+    assert schedule.pause("a") and schedule.remove("c")
+    session.commit()
+    assert states(schedule) == {"a": "paused", "b": "paused"}

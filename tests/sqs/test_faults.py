@@ -83,7 +83,10 @@ def test_each_run_starts_once_through_kills_and_outages(
         time.sleep(STORE_OUTAGE)
         store.restore()
 
-        broker.black_hole()
+        if IS_FULL:
+            broker.black_hole()
+        else:
+            broker.refuse()
         project.wait_for_notes("outage")
         broker.restore()
         end = int(time.time())

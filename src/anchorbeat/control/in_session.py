@@ -8,7 +8,7 @@ from anchorbeat.errors import InvalidSetting
 from anchorbeat.integration.sessions import check_session, of_this_thread
 from anchorbeat.integration.stores import has_one_writer, open_in_session
 from anchorbeat.model.entry import Entry
-from anchorbeat.repository import Repository
+from anchorbeat.repository import Repository, upgrade
 from anchorbeat.repository.tables import META, Meta
 
 
@@ -18,7 +18,7 @@ class SessionContext(ControlContext):
     def __init__(self, own: ControlContext, session: Any) -> None:
         check_session(session)
         self._own: ControlContext = own._own if isinstance(own, SessionContext) else own
-        self._session, self._apart = session, self._own._repository
+        self._session, self._apart = session, self._own._repository.apart()
         store = open_in_session(self._apart, session)
         super().__init__(own.app, store, own.clock, None, None)
 
@@ -30,7 +30,7 @@ class SessionContext(ControlContext):
         if has_one_writer(self._apart):  # Our own connection would wait for the session's.
             return super().checked_format(may_upgrade=may_upgrade)
         # Setting the store up in the session's transaction would hold beat up until that ends.
-        meta = self._own.checked_format(may_upgrade=may_upgrade)
+        meta = upgrade.ensure_current(self._apart, may_upgrade=may_upgrade)
         seen = self._repository.get(META, "store")
         if seen is None or seen.identity != meta.identity:
             raise InvalidSetting(
