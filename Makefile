@@ -11,7 +11,7 @@ test: $(VENV)/.has-test
 	$(BIN)/pytest -n 4 --dist loadgroup $(TESTS)
 
 kill-test: $(VENV)/.has-test
-	ANCHORBEAT_FULL_KILL_TEST=1 $(BIN)/pytest -n 2 tests/end_to_end/test_exactly_once.py
+	ANCHORBEAT_FULL_KILL_TEST=1 $(BIN)/pytest -n 2 tests/end_to_end/test_exactly_once.py tests/sqs/test_faults.py
 
 # The variable keeps pyright from looking for a newer version of itself.
 lint: $(VENV)/.has-test $(VENV)/.has-lint

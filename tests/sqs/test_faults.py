@@ -1,6 +1,6 @@
 """Real beats and workers on SQS, through kills and outages, while tasks log each start.
 
-The suite has a short form. ANCHORBEAT_FULL_KILL_TEST=1 gives it the real timings.
+The suite has a short form. `make kill-test` runs the full one, with the real timings.
 """
 
 import os
