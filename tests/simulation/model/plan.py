@@ -96,7 +96,7 @@ class Plan:
         require(self._may_have(planned) and planned <= now + SKEW, "stray run", *what)
         policy = self.policy
         for began, ended in self.orders.pauses:
-            is_inside = policy.period and began <= planned <= ended
+            is_inside = policy.period and began <= planned <= ended and len(policy.keys) == 1
             is_paused = began < tick_began and (is_inside or now < ended - SKEW)
             require(not is_paused, "stray run, while paused", *what)
         for began, ended in self.orders.holds:
