@@ -45,7 +45,7 @@ def migrated(project, **variables):
     return variables
 
 
-def test_the_example_runs_with_no_server(project, schedule_json):
+def test_the_example_runs_with_no_server(project):
     variables = migrated(project)
     project.worker(**variables)
     project.start("beat", "-lINFO", **variables).wait_for_log("namespace -> 'shop'")
@@ -53,8 +53,16 @@ def test_the_example_runs_with_no_server(project, schedule_json):
         results = "SELECT DISTINCT periodic_task_name FROM django_celery_results_taskresult"
         wait_for(lambda: {("import-payments",), ("count",)} <= {*database.execute(results)})
     # This one has no reason of its own to import the task modules, which sets Django up.
-    assert "import-payments" in {run["name"] for run in schedule_json("history", **variables)}
+    assert '"import-payments"' in project.run("schedule", "history", "--json", **variables).stdout
     assert project.run("schedule", "check", **variables).returncode == 0
+
+
+def test_the_examples_own_tests_pass(project):
+    variables = os.environ | {"SHOP_DATA": str(project.folder)}
+    command = [sys.executable, "manage.py", "test"]
+    done = subprocess.run(command, cwd=EXAMPLE, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0 and "Ran 3 tests" in done.stderr, done.stderr
+    assert not (project.folder / "shop.sqlite3").exists()
 
 
 def test_connections_that_the_database_drops_cost_no_run(

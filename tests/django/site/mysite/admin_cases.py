@@ -1,11 +1,14 @@
 """What the admin refuses and logs, for requests that no page offers."""
 
+from unittest.mock import patch
+
 from celery.schedules import crontab
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Permission, User
 from django.test import TestCase
 
 from anchorbeat.contrib.django import schedule
+from anchorbeat.errors import StoreUnavailable
 
 LIST = "/admin/anchorbeat/entry/"
 NEW = {"name": "b", "task": "work", "trigger": "1 hour"}
@@ -67,6 +70,10 @@ class Admin(TestCase):
         assert self.edit(args="[1]").status_code == 302
         assert {f"{run.planned:%a %d}" for run in schedule.upcoming(3, prefix="a")} == {"Fri 13"}
         assert LogEntry.objects.get().get_change_message() == "Changed Arguments."
+
+    def test_an_outage_is_explained(self):
+        with patch("anchorbeat.Schedule.status", side_effect=StoreUnavailable("<b>Down</b>")):
+            self.assertContains(self.client.get(LIST), "&lt;b&gt;Down", status_code=503)
 
     def test_odd_addresses_lead_back(self):
         for page in ("?state=x", "?colour=red", "nobody/change/", "%20/change/"):

@@ -116,7 +116,7 @@ def naive_times():
             call()
     schedule.add("b", "work", at(timezone.make_aware(soon)))
     assert schedule.get("b").next_run == timezone.make_aware(soon)
-    app.conf.timezone = "UTC"
+    settings.CELERY_TIMEZONE = "UTC"
     assert at(soon).next_after(schedule.now()) == timezone.make_aware(soon)
 
 

@@ -27,7 +27,7 @@ class _Filter(admin.SimpleListFilter):
     values: tuple[str, ...]
 
     def lookups(self, request: Any, model_admin: Any) -> list[tuple[str, str]]:
-        return [(value, value.capitalize()) for value in self.values]
+        return [(value, _label(value)) for value in self.values]
 
     def queryset(self, request: Any, queryset: Any) -> Any:
         return queryset
@@ -96,17 +96,18 @@ def next_run(entry: Entry) -> Any:
 
 
 def state(entry: Entry) -> str:
-    return str(entry.view.state.capitalize())
+    return _label(entry.view.state)
 
 
 def health(entry: Entry) -> Any:
     if (word := entry.view.health) == "unknown":
         return None
-    return format_html('<span class="health-{}">{}</span>', word, _HEALTH[word])
+    return format_html('<span class="health-{}">{}</span>', word, _label(word))
 
 
 def source(entry: Entry) -> str:
     return "Code" if entry.view.source == "code" else "Stored"
 
 
-_HEALTH = {"ok": "OK", "failing": "Failing", "overdue": "Overdue"}
+def _label(word: str) -> str:
+    return "OK" if word == "ok" else word.capitalize()
