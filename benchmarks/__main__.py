@@ -2,13 +2,16 @@
 
 import argparse
 import sys
+import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks import bursts, interfaces, running
+from benchmarks import bursts, interfaces, reading, running, scale
 from benchmarks.chart import PANELS, chart
+from benchmarks.large_store import SIZE
 
 MEASURES = {**bursts.MEASURES, **running.MEASURES, **interfaces.MEASURES}
+MEASURES |= {**scale.SHARING, **reading.MEASURES, **scale.USING_UP}
 
 
 def number(value):
@@ -30,9 +33,10 @@ def measure(name, trials, rounds):
     results = {label: [] for label in trials}
     for _ in range(rounds):
         for label, trial in trials.items():
+            began = time.time()
             results[label].append(figures := trial())
             shown = ", ".join(f"{number(value)} {unit}" for unit, value in figures.items())
-            print(f"  {name}, {label}: {shown}", file=sys.stderr)
+            print(f"  {name}, {label} ({time.time() - began:.0f} s): {shown}", file=sys.stderr)
     return {
         label: {unit: median(figures[unit] for figures in each) for unit in each[0]}
         for label, each in results.items()
@@ -43,12 +47,13 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("measures", nargs="*", help=f"default: all of {', '.join(MEASURES)}")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--entries", type=int, default=SIZE.entries, help="in a large store")
     parser.add_argument("--only", nargs="+", default=[""], help="trials whose labels start so")
     parser.add_argument("--chart", type=Path, help=f"draw {', '.join(PANELS)} into this SVG file")
     options = parser.parse_args()
     for unknown in set(options.measures).difference(MEASURES):
         parser.error(f"{unknown!r} is not one of {', '.join(MEASURES)}")
-    medians = {}
+    SIZE.entries, medians = options.entries, {}
     for name in dict.fromkeys(
         [*(PANELS if options.chart else ()), *(options.measures or MEASURES)]
     ):

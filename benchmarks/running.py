@@ -10,7 +10,15 @@ from statistics import median, quantiles
 from zoneinfo import available_timezones
 
 from anchorbeat import Schedule, at, cron, every
+from anchorbeat.model.history import DEFAULT_LENGTH
+from anchorbeat.repository import runs
+from anchorbeat.repository.tables import RUNS
+from anchorbeat.triggers.instants import SECOND
 from benchmarks.stage import OURS, REDBEAT, Stage, sleep_until
+from tests.project import wait_for
+
+QUICK_SENTINEL = "entries['sentinel']['schedule'] = 0.1"
+STOPS = {"SIGKILL": "kill", "SIGTERM": "terminate"}
 
 
 def idle_entries(number):
@@ -30,7 +38,7 @@ def steady(scheduler, entries, seconds):
         cpu, received, sizes = beat.cpu(), 0, []
         for second in range(1, seconds + 1):
             sleep_until(began + second)
-            received += stage.client.pipeline().llen("celery").unlink("celery").execute()[0]
+            received += stage.drain()
             sizes.append(beat.megabytes())
         return {
             "CPU µs a message": (beat.cpu() - cpu) / received * 1e6,
@@ -38,6 +46,35 @@ def steady(scheduler, entries, seconds):
             "MB halfway": max(sizes[: seconds // 2]),
             "MB at the end": max(sizes),
         }
+
+
+def finished_runs(setup=lambda stage: None, entries=300, seconds=10):
+    """A worker executes a run of each entry every second. The histories are first filled."""
+    with Stage() as stage:
+        setup(stage)
+        stage.write(
+            "app.conf.task_ignore_result = True\n"
+            f"entries.clear()\ndeclare({entries}, lambda i: 1.0)"
+        )
+        stage.project.start("worker", "-c2", "--without-mingle", "--without-gossip")
+        schedule, beat = Schedule(stage.app), stage.beat()
+
+        def once_settled(wait):
+            time.sleep(wait)
+            schedule.hold()
+            stage.wait_for_inbox()
+            wait_for(lambda: not stage.repository.indexes(RUNS))
+            histories = [runs.history_of(stage.repository, f"entry-{i}") for i in range(entries)]
+            assert all(len(each.sent) == DEFAULT_LENGTH for each in histories)
+            finished = sum(each.last_success // SECOND for each in histories)
+            figures = finished, beat.cpu(), stage.store_bytes(with_free_space=False)
+            schedule.release()
+            return figures
+
+        wait_for(lambda: stage.repository.indexes(RUNS))
+        before, after = once_settled(DEFAULT_LENGTH + 2), once_settled(seconds)
+        finished, cpu, grown = (b - a for a, b in zip(before, after, strict=True))
+        return {"beat's CPU µs a run": cpu / finished * 1e6, "store bytes a run": grown / finished}
 
 
 def start_and_idle(scheduler):
@@ -69,43 +106,32 @@ def mixed_entries(number):
         yield f"entry-{i}", {"task": "noop", "args": [i]}, kinds[i % 4]()
 
 
-def stored(number):
-    with Stage() as stage:
-        stage.write()
-        empty = stage.beat()
-        stage.ready()
-        base_cpu, base_size = empty.cpu(), empty.megabytes()
-        empty.process.terminate(), empty.process.wait()
-        Schedule(stage.app).add_many(mixed_entries(number))
-        stage.client.delete("sentinel")
-        beat = stage.beat()
-        stage.ready()
-        seconds, cpu = time.time() - beat.started, beat.cpu() - base_cpu
-        time.sleep(3)
-        return {
-            "start-up s": seconds,
-            "CPU µs an entry": cpu / number * 1e6,
-            "bytes an entry": (beat.megabytes() - base_size) / number * 1e6,
-        }
-
-
 def failover(number, stop):
     with Stage() as stage:
-        stage.write(idle_entries(number) + "entries['sentinel']['schedule'] = 0.1")
-        leader = stage.beat().process
-        stage.ready()
-        stage.beat(OURS, "-lINFO").process.wait_for_log("Standing by")
-        time.sleep(3 + random.random())
-        began = time.time()
-        getattr(leader, stop)()
-        time.sleep(0.05)
-        stage.client.delete("sentinel")
-        return {"s": stage.fills(1, queue="sentinel") - began}
+        stage.write(idle_entries(number) + QUICK_SENTINEL)
+        return {"s": take_over(stage, stop)}
 
 
-def lateness(seconds=30):
+def take_over(stage, stop):
+    """Return the seconds from stopping a leader to its standby's first message."""
+    stage.client.delete("sentinel")
+    leader = stage.beat().process
+    stage.ready()
+    standby = stage.beat(OURS, "-lINFO")
+    standby.process.wait_for_log("Standing by")
+    time.sleep(1 + random.random())
+    began = time.time()
+    getattr(leader, stop)()
+    time.sleep(0.05)
+    stage.client.delete("sentinel")
+    seconds = stage.fills(1, queue="sentinel") - began
+    standby.stop()
+    return seconds
+
+
+def lateness(seconds=20):
     with Stage() as stage:
-        stage.write(idle_entries(100_000) + "entries['sentinel']['schedule'] = 0.1")
+        stage.write(idle_entries(100_000) + QUICK_SENTINEL)
         stage.beat()
         stage.ready()
         time.sleep(2)
@@ -143,18 +169,21 @@ def worker_throughput(claimed, number=10_000):
 
 MEASURES = {
     "steady": {
-        "anchorbeat": partial(steady, OURS, 1000, 20),
-        "RedBeat": partial(steady, REDBEAT, 1000, 20),
+        "anchorbeat": partial(steady, OURS, 1000, 10),
+        "RedBeat": partial(steady, REDBEAT, 1000, 10),
     },
     "sustained": {"10,000 a second": partial(steady, OURS, 10_000, 60)},
     "start-up": {
         "anchorbeat": partial(start_and_idle, OURS),
         "RedBeat": partial(start_and_idle, REDBEAT),
     },
-    "million": {"100,000": partial(stored, 100_000), "1,000,000": partial(stored, 1_000_000)},
+    "finished-runs": {
+        "Redis": finished_runs,
+        "PostgreSQL": partial(finished_runs, Stage.use_postgresql),
+    },
     "failover": {
         f"{signal}, {number:,}": partial(failover, number, stop)
-        for signal, stop in (("SIGKILL", "kill"), ("SIGTERM", "terminate"))
+        for signal, stop in STOPS.items()
         for number in (100, 100_000)
     },
     "lateness": {"beside 100,000": lateness},

@@ -9,6 +9,8 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
+from anchorbeat.integration.stores import open_repository
+from anchorbeat.repository.tables import INBOX
 from tests.project import Project, wait_for
 from tests.servers import PostgreSQL, RabbitMQ, Redis
 
@@ -40,7 +42,7 @@ class Stage(ExitStack):
         self.project = Project(Path(self.enter_context(TemporaryDirectory())))
         self.redis = self.enter_context(Redis())
         self.client = self.enter_context(self.redis.client())
-        self._poll = 0.003
+        self._poll, self._database = 0.003, None
         self.broker, self.backend = self.redis.url_of(0), self.redis.url_of(1)
 
     def __exit__(self, kind, *rest):
@@ -51,7 +53,8 @@ class Stage(ExitStack):
         return super().__exit__(kind, *rest)
 
     def use_postgresql(self):
-        self.backend = "db+" + self.enter_context(PostgreSQL(durable=True)).new_database()
+        self._database = self.enter_context(PostgreSQL(durable=True))
+        self.backend = "db+" + self._database.url
 
     def use_rabbitmq(self):
         self.broker = self.enter_context(RabbitMQ()).new_virtual_host()
@@ -63,6 +66,28 @@ class Stage(ExitStack):
     @cached_property
     def app(self):
         return self.project.app()
+
+    @cached_property
+    def repository(self):
+        return open_repository(self.app)
+
+    def store_bytes(self, *, with_free_space=True):
+        """Free space is what PostgreSQL has yet to use again, and then indexes count too."""
+        if self._database is None:
+            with self.redis.client(1) as store:
+                if with_free_space:
+                    return store.info("memory")["used_memory"]
+                return sum(store.memory_usage(key, samples=0) for key in store.keys())
+        size = "SELECT pg_total_relation_size('anchorbeat_rows')"
+        rows = "SELECT sum(pg_column_size(r.*)) FROM anchorbeat_rows r"
+        return self._database.execute(size if with_free_space else rows)[0][0]
+
+    def wait_for_inbox(self):
+        wait_for(lambda: not self.repository.indexes(INBOX), seconds=600)
+
+    def drain(self):
+        """Empty the queue, and return how many messages it had."""
+        return self.client.pipeline().llen("celery").unlink("celery").execute()[0]
 
     def beat(self, scheduler=OURS, *options):
         return Watched(self.project.start("beat", "-S", scheduler, *options))
@@ -96,6 +121,10 @@ class Watched:
         """Return the seconds on a processor, of all threads, finer than the kernel's tick."""
         threads = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
         return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
 
     def megabytes(self):
         return self._usage.memory_info().rss / 1e6
