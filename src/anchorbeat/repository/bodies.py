@@ -75,25 +75,42 @@ def load_pauses(_: str, body: str) -> Pauses:
 
 def dump_outcome(outcome: Outcome) -> list[Any]:
     """Times are counted from the planned one, which makes the row half as long."""
-    last, more = outcome.last, unusual(outcome)
-    for name in ("position", "started_at", "finished_at", "state", "worker"):
-        more.pop(name, None)
-    if (outcome.first, outcome.runs, outcome.position) != (last, 1, last):
-        more |= {"first": outcome.first, "runs": outcome.runs, "position": outcome.position}
-    times = (t and t - last for t in (outcome.started_at, outcome.finished_at))
-    return [outcome.kind, last, outcome.at - last, outcome.state, *times, outcome.worker, more]
+    name, kind, _, last, _, at, _, _, state, began, ended, worker = outcome[:12]
+    more = {}
+    if outcome != _usual_outcome(name, kind, last, at, state, began, ended, worker):
+        more = unusual(outcome)
+        for field in ("position", "started_at", "finished_at", "state", "worker"):
+            more.pop(field, None)
+        if (outcome.first, outcome.runs, outcome.position) != (last, 1, last):
+            more |= {"first": outcome.first, "runs": outcome.runs, "position": outcome.position}
+    return [
+        kind,
+        last,
+        at - last,
+        state,
+        began and began - last,
+        ended and ended - last,
+        worker,
+        more,
+    ]
 
 
 def load_outcome(name: str, data: list[Any]) -> Outcome:
     kind, last, at, state, began, ended, worker, more = data
     if not isinstance(kind, str):
         raise TypeError(kind)
-    began, ended = (None if t is None else t + last for t in (began, ended))
+    began, ended = None if began is None else began + last, None if ended is None else ended + last
+    outcome = Outcome._make(
+        _usual_outcome(name, kind, instant(last), at + last, state, began, ended, worker)
+    )
     if "parts" in more:
         more["parts"] = tuple(Part(*part) for part in more["parts"])
-    usual = {"kind": kind, "first": last, "last": instant(last), "runs": 1, "position": last}
-    ending = {"state": state, "started_at": began, "finished_at": ended, "worker": worker}
-    return Outcome(name=name, at=at + last, **(usual | ending | more))
+    return outcome._replace(**more) if more else outcome
+
+
+def _usual_outcome(name: str, kind: str, last: int, at: int, *ending: Any) -> tuple[Any, ...]:
+    """Return the fields of one plain run. Settling a run reads and writes thirty of these."""
+    return name, kind, last, last, 1, at, "", None, *ending, "", None, (), last, "", None
 
 
 def dump_history(history: History) -> str:
