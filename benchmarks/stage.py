@@ -77,7 +77,7 @@ class Stage(ExitStack):
             with self.redis.client(1) as store:
                 if with_free_space:
                     return store.info("memory")["used_memory"]
-                return sum(store.memory_usage(key, samples=0) for key in store.keys())
+                return sum(store.memory_usage(key, samples=0) for key in store.scan_iter())
         size = "SELECT pg_total_relation_size('anchorbeat_rows')"
         rows = "SELECT sum(pg_column_size(r.*)) FROM anchorbeat_rows r"
         return self._database.execute(size if with_free_space else rows)[0][0]

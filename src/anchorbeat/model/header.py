@@ -30,6 +30,7 @@ from anchorbeat.model.entry import DEFAULT_SCHEDULE, Overlap
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.record import RunKey, SentBy, part_of
 from anchorbeat.model.run import Run
+from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import to_instant
 
 HEADER = "anchorbeat"
@@ -41,7 +42,8 @@ Fields = dict[str, Any]
 def shared_fields(message: OutgoingMessage, store: str, sent_at: int) -> Fields:
     """Return the fields that are the same for the messages that have one `sharing_key`."""
     policy = message.entry.policy
-    fields = {"version": VERSION, **_times(message.run), "overlap": policy.overlap}
+    times = _times_around(message.entry.trigger, message.planned, message.previous)
+    fields = {"version": VERSION, **times, "overlap": policy.overlap}
     fields |= {"store": store, "schedule": policy.schedule, "sent_at": sent_at}
     if message.position != message.planned or message.request:
         fields["position"] = message.position
@@ -167,6 +169,11 @@ class Header:
 @lru_cache(maxsize=256)
 def _instant(text: str) -> int:
     return to_instant(datetime.fromisoformat(text))
+
+
+@lru_cache(maxsize=8192)
+def _times_around(trigger: Trigger, planned: int, previous: int | None) -> Fields:
+    return _times(Run.of("", trigger, planned, None, previous))
 
 
 def _times(run: Run) -> Fields:

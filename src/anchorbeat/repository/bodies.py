@@ -1,6 +1,5 @@
 """The JSON of the rows that are many or large. The usual ones are kept as short as can be."""
 
-import json
 from typing import Any
 
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
@@ -9,7 +8,7 @@ from anchorbeat.model.outcome import Outcome, Part
 from anchorbeat.model.pause import Pause, Pauses
 from anchorbeat.model.progress import Edit, Progress
 from anchorbeat.model.record import Latest, RunKey, RunRecord, Step
-from anchorbeat.repository.codec import dumps, instant, optional_instant, unusual
+from anchorbeat.repository.codec import dumps, instant, loads, optional_instant, unusual
 
 
 def dump_progress(progress: Progress) -> str:
@@ -27,7 +26,7 @@ def dump_progress(progress: Progress) -> str:
 
 
 def load_progress(_: str, body: str) -> Progress:
-    data = json.loads(body)
+    data = loads(body)
     if type(data) is int:
         return Progress(instant(data), data)
     more = data[2] if len(data) > 2 else {}
@@ -51,7 +50,7 @@ def dump_record(record: RunRecord) -> str:
 
 
 def load_record(_: RunKey, body: str) -> RunRecord:
-    data = json.loads(body)
+    data = loads(body)
     if type(data) is int:
         return RunRecord(instant(data))
     sent_at, more = data
@@ -60,13 +59,13 @@ def load_record(_: RunKey, body: str) -> RunRecord:
 
 
 def load_latest(_: tuple[str, str], body: str) -> Latest:
-    successes, *runs, expires_at = json.loads(body)
+    successes, *runs, expires_at = loads(body)
     taken, sent = (run and RunKey(*run) for run in runs)
     return Latest(list(map(instant, successes)), taken, sent, optional_instant(expires_at))
 
 
 def load_pauses(_: str, body: str) -> Pauses:
-    pauses = (Pause(*pause) for pause in json.loads(body))
+    pauses = (Pause(*pause) for pause in loads(body))
     return tuple(
         Pause(instant(p.at), str(p.note), optional_instant(p.until), bool(p.cancels))
         for p in pauses
@@ -121,7 +120,7 @@ def dump_history(history: History) -> str:
 
 
 def load_history(name: str, body: str) -> History:
-    data = json.loads(body)
+    data = loads(body)
     for part in ("sent", "others"):
         data[part] = [load_outcome(name, outcome) for outcome in data[part]]
     data["backfilled"] = [(instant(a), instant(b)) for a, b in data.get("backfilled", ())]

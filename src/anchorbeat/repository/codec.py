@@ -16,7 +16,14 @@ V = TypeVar("V")
 logger = logging.getLogger("anchorbeat")
 
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode = json.JSONDecoder().raw_decode
 UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, CorruptRecord)
+
+
+def loads(body: str) -> Any:
+    """Return `json.loads(body)`, which spends most of a short row's time looking for spaces."""
+    value, end = (None, -1) if body[:1].isspace() else _decode(body)
+    return value if end == len(body) else json.loads(body)
 
 
 def _itself(key: Any) -> Any:

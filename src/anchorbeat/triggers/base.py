@@ -57,6 +57,10 @@ class Rule(ABC):
 
     __slots__ = ()
 
+    @property
+    def depends_on_name(self) -> bool:
+        return False
+
     @abstractmethod
     def bind(self, name: str, zone: tzinfo) -> Trigger:
         """Return the trigger for an entry's name and the app's zone. Equal ones are shared."""

@@ -27,6 +27,10 @@ class Repeating(Rule):
     until: date | None = None
     exclusions: Exclusions | None = None
 
+    @property
+    def depends_on_name(self) -> bool:
+        return self.pattern.for_entry("") is not self.pattern
+
     def bind(self, name: str, zone: tzinfo) -> Trigger:
         pattern = self.pattern.for_entry(name)
         return _shared(self, pattern, self.zone or zone)

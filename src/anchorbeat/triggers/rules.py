@@ -1,7 +1,8 @@
 """From what a user wrote, or what a store holds, to a checked rule."""
 
 from collections.abc import Callable, Collection
-from datetime import UTC, date, datetime
+from contextlib import suppress
+from datetime import UTC, date, datetime, tzinfo
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +10,7 @@ from dateutil.rrule import rrulebase
 
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
-from anchorbeat.triggers.base import Pattern, Rule
+from anchorbeat.triggers.base import Pattern, Rule, Trigger
 from anchorbeat.triggers.calendar.rule import CalendarRule
 from anchorbeat.triggers.calendar.syntax import Written, read_rrule
 from anchorbeat.triggers.clocks.datetimes import (
@@ -114,6 +115,20 @@ def rule_from_json(data: object) -> Rule:
     return (_built_once if is_common else _built)(kind, **data)
 
 
+def trigger_from_json(data: Any, name: str, zone: tzinfo) -> Trigger:
+    """Entries that are due together mostly have the same few triggers, which are read once."""
+    with suppress(TypeError):  # A list of exclusions cannot be hashed.
+        if trigger := _for_any_name(zone, **data):
+            return trigger
+    return rule_from_json(data).bind(name, zone)
+
+
+@lru_cache(maxsize=8192, typed=True)
+def _for_any_name(zone: tzinfo, /, **data: Any) -> Trigger | None:
+    rule = rule_from_json(data)
+    return None if rule.depends_on_name else rule.bind("", zone)
+
+
 def _start(start: object) -> date | None:
     return None if start is None else read_moment(start, "start", time_alone=True)
 
@@ -195,7 +210,7 @@ def _refuse_if_empty(rule: Repeating) -> None:
     if rule.start and rule.until and last_instant_of(rule.until, zone) < first:
         raise InvalidSchedule(f"until={rule.until} is before start={rule.start}: swap or move them")
     # Whether these have a run depends on the entry's name, or on code that may not be ready.
-    if isinstance(rule.pattern, OwnPattern) or rule.pattern.for_entry("") is not rule.pattern:
+    if isinstance(rule.pattern, OwnPattern) or rule.depends_on_name:
         return
     trigger = rule.bind("", zone)
     if trigger.after(first - 1) is None and rule.start:

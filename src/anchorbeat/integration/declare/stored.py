@@ -22,9 +22,9 @@ from kombu.utils import json as kombu_json
 
 from anchorbeat.errors import CorruptRecord
 from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy
-from anchorbeat.repository.codec import UNREADABLE, instant
-from anchorbeat.triggers import rule_from_json
+from anchorbeat.repository.codec import UNREADABLE, instant, loads
 from anchorbeat.triggers.base import Rule
+from anchorbeat.triggers.rules import trigger_from_json
 
 # As in Celery's messages, arguments may also be dates, decimals, UUIDs and bytes.
 JSONEncoder, object_hook = kombu_json.JSONEncoder, kombu_json.object_hook
@@ -79,7 +79,7 @@ def has_definition(text: str, dumped: str) -> bool:
 
 def read_row(text: str) -> dict[str, Any]:
     """Return a row's parts by name. Its "trigger" is what `rule_from_json` takes."""
-    data = decode(text)
+    data = decode(text) if "__type__" in text else loads(text)
     if isinstance(data, dict):
         return data
     since, task, trigger, *rest = data
@@ -113,17 +113,17 @@ def _packed(trigger: dict[str, Any]) -> Any:
 
 def _entry(name: str, data: dict[str, Any], zone: tzinfo) -> Entry:
     earlier = [
-        (rule_from_json(rule).bind(name, zone) if rule else None, instant(since))
+        (trigger_from_json(rule, name, zone) if rule else None, instant(since))
         for rule, since in data.get("earlier", ())
     ]
     return Entry(
         name,
-        rule_from_json(data["trigger"]).bind(name, zone),
+        trigger_from_json(data["trigger"], name, zone),
         sys.intern(data["task"]),
         tuple(data.get("args", ())),
         dict(data["kwargs"]) if "kwargs" in data else _NOTHING,
         dict(data["options"]) if "options" in data else _NOTHING,
-        _policy(**data.get("policy", _NOTHING)),
+        _policy(**data["policy"]) if "policy" in data else USUAL_POLICY,
         data.get("canvas"),
         instant(data["since"]),
         stored=True,
