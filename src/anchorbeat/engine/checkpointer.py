@@ -50,24 +50,32 @@ class Checkpointer:
         if self._in_doubt is None:
             self._in_doubt = self.checkpoint._replace(serial=self.saved.serial + 1), self.writes
             self.writes = Writes()
-        (checkpoint, writes), schedule = self._in_doubt, self.schedule
-        writes.expect(CHECKPOINTS, schedule, self.saved)
-        writes.expect(HANDOVERS, schedule, self._handover)
-        writes.put(CHECKPOINTS, schedule, checkpoint)
-        if not self._lease.commit(writes):
+        checkpoint, writes = self._in_doubt
+        writes.put(CHECKPOINTS, self.schedule, checkpoint)
+        if not self._commit(writes):
             self._find_out_why(checkpoint)
         self.saved, self._in_doubt, self._saved_at = checkpoint, None, self._clock.uptime()
+
+    def write_ahead(self, writes: Writes) -> None:
+        """Commit rows that do no harm if the next checkpoint never comes, or if written twice."""
+        if not self._commit(writes):
+            self._find_out_why(None)
 
     def discard(self) -> None:
         """Forget what has not been written."""
         self.checkpoint, self.writes = self.saved, Writes()
 
-    def _find_out_why(self, attempted: Checkpoint) -> None:
+    def _commit(self, writes: Writes) -> bool:
+        writes.expect(CHECKPOINTS, self.schedule, self.saved)
+        writes.expect(HANDOVERS, self.schedule, self._handover)
+        return self._lease.commit(writes)
+
+    def _find_out_why(self, attempted: Checkpoint | None) -> None:
         self._lease.renew()
         found = self._repository.get_from([CHECKPOINTS, HANDOVERS], [self.schedule])
         stored, handover = (rows.get(self.schedule) for rows in found)
-        if stored == attempted:  # An earlier attempt was applied, although its answer never came.
-            return
+        if attempted and stored == attempted:
+            return  # An earlier attempt was applied, although its answer never came.
         if stored != self.saved or handover == self._handover:
             raise LeaseLost
         self._handover, self._in_doubt = handover, None

@@ -1,7 +1,7 @@
 """One schedule under this replica's lead. Each step takes in changes, loads, sends and checkpoints.
 
-A run that is on time and needs no question asked goes straight from the timetable to the broker.
-Anything else moves its entry to the backlog until it has caught up.
+A run that needs no question asked goes straight from the timetable to the broker. Anything else
+moves its entry to the backlog until it has caught up.
 """
 
 from collections.abc import Sequence
@@ -13,16 +13,17 @@ from anchorbeat.engine.loader import LoadedEntry, Recollection
 from anchorbeat.engine.report import Reporter
 from anchorbeat.engine.working_set import WorkingSet
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
+from anchorbeat.model.catch_up import sends_newest
 from anchorbeat.model.message import OutgoingMessage, SendError
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import hold_on
-from anchorbeat.repository import END_OF_TIME, runs, upgrade
+from anchorbeat.repository import END_OF_TIME, Writes, runs, upgrade
 from anchorbeat.repository.tables import DECLARED, INBOX, NOTES, Note, index, note_key
 from anchorbeat.triggers.instants import SECOND
 
 BATCH = 2000
 # In a burst, this many runs share a checkpoint, if they leave within this time.
-_MOST_UNSAVED = 10 * BATCH
+_MOST_UNSAVED = 6 * BATCH
 _LONGEST_UNSAVED = SECOND // 2
 # An entry that is this late, and due again already, steps aside to let the others be on time.
 _STEP_ASIDE = 10 * SECOND
@@ -144,11 +145,15 @@ class Dispatcher:
             entry, progress, late = one.entry, one.progress, watched - due
             try:
                 following = entry.trigger.after(planned)
+                is_due_again = following is not None and following <= now
                 if (
                     not one.is_plain
-                    or late > entry.policy.grace
+                    or (
+                        late > entry.policy.grace
+                        and (is_due_again or not sends_newest(entry.policy))
+                    )
                     or planned <= entry.since
-                    or (late > _STEP_ASIDE and following is not None and following <= now)
+                    or (late > _STEP_ASIDE and is_due_again)
                     or (one.pauses and _is_paused(one, planned))
                     or (holds and hold_on(name, holds, now))
                 ):
@@ -211,12 +216,11 @@ class Dispatcher:
         )
 
     def _save(self, now: int) -> None:
-        """Write each sent run's record together with its entry's new position."""
+        """Write the record of each sent run, no later than its entry's new position."""
         checkpointer = self._checkpointer
         if not checkpointer.is_in_doubt:
             writes = checkpointer.writes
-            for sent, sent_at in self._sent:
-                runs.add_queued(writes, sent, sent_at)
+            self._add_records()
             for outcome in self._notes:
                 writes.put(NOTES, note_key(outcome), Note(outcome, self._schedule))
             self.entries.stage()
@@ -230,6 +234,16 @@ class Dispatcher:
         notes, self._sent, self._notes = self._notes, [], []
         self._reporter.report(sent_now, notes, self.entries.loaded)
         self.entries.unload(now)
+
+    def _add_records(self) -> None:
+        """The records of a burst go ahead in batches, so that no commit locks the fence for long."""
+        checkpointer = self._checkpointer
+        is_burst = sum(len(sent) for sent, _ in self._sent) > BATCH
+        for sent, sent_at in self._sent:
+            writes = Writes() if is_burst else checkpointer.writes
+            runs.add_queued(writes, sent, sent_at)
+            if is_burst:
+                checkpointer.write_ahead(writes)
 
 
 def _is_paused(one: LoadedEntry, planned: int) -> bool:

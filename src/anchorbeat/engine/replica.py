@@ -60,7 +60,8 @@ class Replica:
         """Do a bounded amount of work, and return the microseconds until there is more."""
         now = self._clock.now() if now is None else now
         sent = self._sent()
-        wait = self.serve(now)
+        with self.context.loading():
+            wait = self.serve(now)
         if wait and self._sent() > sent:
             wait = max(wait, _GATHER)
         if self._store_outage.is_ongoing:
@@ -199,8 +200,6 @@ class Replica:
             while entries and entries.unprepared:
                 if self._clock.uptime() >= deadline:
                     return 0 if wait > SECOND // 10 else left()
-                for name in entries.unprepared[-_PREPARE_AT_ONCE:]:
-                    if one := entries.loaded.get(name):
-                        self.context.publisher.prepare(one.entry)
-                del entries.unprepared[-_PREPARE_AT_ONCE:]
+                for _ in range(min(len(entries.unprepared), _PREPARE_AT_ONCE)):
+                    self.context.publisher.prepare(entries.unprepared.pop().entry)
         return left()

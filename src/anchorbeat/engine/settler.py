@@ -1,8 +1,8 @@
 """Moving finished runs and the leader's notes into history, and acting on what they show.
 
 This needs no fence, so it runs away from the loop. A run's record is deleted only once the entry's
-position has passed it, and the leader adds a record only as it moves that position. So no record
-comes back, and a worker that finds none knows that the run is over.
+position has passed it, and the leader adds a record only before it moves that position. So no
+record comes back, and a worker that finds none knows that the run is over.
 """
 
 from collections import defaultdict

@@ -50,8 +50,8 @@ class WorkingSet:
         self._kept_until = 0
         self._rewind_at: int | None = None
         self._has_holds = False
-        # Names that have been loaded, and whose messages could be prepared in spare time.
-        self.unprepared: list[str] = []
+        # Those whose messages could be prepared in spare time.
+        self.unprepared: set[LoadedEntry] = set()
 
     def horizon(self, now: int) -> int:
         """Return the instant up to which an entry that changes must be in memory."""
@@ -188,6 +188,7 @@ class WorkingSet:
         """Let go of the entries that are not due soon, now that their rows have been written."""
         for one in self._leaving:
             self.loaded.pop(one.entry.name, None)
+        self.unprepared -= self._leaving
         self._leaving = set()
         if self._next.instant > now:
             self.loader.recollection = None
@@ -239,7 +240,7 @@ class WorkingSet:
                 if is_listed and progress.phase == "next" and not was_changed:
                     self._changed.discard(one)
                 if one not in self._leaving:
-                    self.unprepared.append(entry.name)
+                    self.unprepared.add(one)
                 return
         if was_changed:
             progress.due = progress.due or now
@@ -252,6 +253,7 @@ class WorkingSet:
         self.backlog.discard(one.entry.name)
         self._changed.discard(one)
         self._leaving.discard(one)
+        self.unprepared.discard(one)
 
 
 _PHASES: dict[Status, Phase] = {

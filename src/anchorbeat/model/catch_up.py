@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import NamedTuple
 
-from anchorbeat.model.entry import Entry
+from anchorbeat.model.entry import Entry, Policy
 from anchorbeat.model.outcome import Outcome, Reason
 from anchorbeat.model.pause import Pause, Pauses, in_force
 from anchorbeat.model.run import Run
@@ -78,6 +78,13 @@ def skips(entry: Entry, after: int, now: int, pauses: Pauses = ()) -> list[Outco
         if following is None or not (pause or _pause_over(entry, following, pauses)):
             break
     return found
+
+
+def sends_newest(policy: Policy) -> bool:
+    """Whether a missed run is sent however late it is, so long as no later one is due."""
+    if policy.catch_up == "all":
+        return policy.catch_up_limit > 0
+    return policy.catch_up == "latest" and policy.starting_deadline is None
 
 
 def _pause_over(entry: Entry, planned: int, pauses: Pauses) -> Pause | None:

@@ -43,7 +43,7 @@ class StridingBeat:
         self._stride(clock.instant)
         self._watched.clear()
         for entries in self._working_sets():
-            entries.unprepared[:] = entries.loaded
+            entries.unprepared.update(entries.loaded.values())
         while clock.instant < end:
             self._stride(min([end, *(stop for stop in self._stops() if stop is not None)]))
         self._worker.record_uneventful()
@@ -100,7 +100,7 @@ class StridingBeat:
         yield from (self._next_due(DEADLINES, each) for each in self._repository.indexes(DEADLINES))
 
     def _watch_new(self, entries: WorkingSet) -> None:
-        for one in filter(None, map(entries.loaded.get, entries.unprepared)):
+        for one in entries.unprepared:
             if not one.is_plain or self._worker.is_eventful(one.entry):
                 self._watched.add(one.entry.name)
         entries.unprepared.clear()

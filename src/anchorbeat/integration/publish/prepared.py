@@ -56,7 +56,9 @@ class PreparedCalls:
         }
         return True
 
-    def get(self, entry: Entry, item: Item | None) -> PreparedCall | None:
+    def get(
+        self, entry: Entry, item: Item | None, *, is_ahead: bool = False
+    ) -> PreparedCall | None:
         """Return the prepared call for one message, or None if only `apply_async` can send it."""
         if item is None and (prepared := self._recent.get(entry)):
             return prepared
@@ -64,14 +66,17 @@ class PreparedCalls:
             return None
         if item is not None or entry.lazy_arguments:
             return self._build(entry, item)
-        prepared = self._older.pop(entry, None) or self._build(entry, None)
-        if prepared and len(self._recent) < _MOST_CALLS:
+        known = self._older.pop(entry, None)
+        prepared = known or self._build(entry, None)
+        # Stored entries may stream through in millions. One that stays is prepared in spare time.
+        is_kept = known or is_ahead or not entry.stored
+        if prepared and is_kept and len(self._recent) < _MOST_CALLS:
             self._recent[entry] = prepared
         return prepared
 
     def prepare(self, entry: Entry, kind: type[Envelope] | None) -> None:
         if len(self._recent) < _MOST_CALLS and not entry.lazy_arguments:
-            prepared = None if entry.policy.for_each else self.get(entry, None)
+            prepared = None if entry.policy.for_each else self.get(entry, None, is_ahead=True)
             if prepared and kind and prepared.template.fixed_route is not None:
                 prepared.encoded(prepared.template.fixed_route, kind)
 

@@ -12,6 +12,7 @@ from celery.app.routes import MapRoute
 from celery.utils.saferepr import saferepr
 from kombu import compression, serialization
 
+from anchorbeat.integration.declare.stored import is_flat
 from anchorbeat.integration.publish import known_fields
 from anchorbeat.integration.publish.intercept import intercepted
 
@@ -62,6 +63,7 @@ class TaskTemplate:
         self._message, self._before, self._after = message, before_routing, after_routing
         self._id_headers = [key for key, value in message.headers.items() if value == _PROBE_ID]
         self._expires = None if expires is None else timedelta(seconds=expires)
+        self._amqp = app.amqp
         self._levels = app.conf.get("task_repr_maxlevels", 3)
         self._checks = (
             getattr(self._task, "__header__", None) if self._task and self._task.typing else None
@@ -111,9 +113,8 @@ class TaskTemplate:
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         if self._checks:
             self._checks(*args, **kwargs)
-        amqp, levels = self._app.amqp, self._levels
-        argsrepr = saferepr(args, amqp.argsrepr_maxsize, levels) if args else "()"
-        kwargsrepr = saferepr(dict(kwargs), amqp.kwargsrepr_maxsize, levels) if kwargs else "{}"
+        argsrepr = self._shown(args, self._amqp.argsrepr_maxsize) if args else "()"
+        kwargsrepr = self._shown(dict(kwargs), self._amqp.kwargsrepr_maxsize) if kwargs else "{}"
         return Call(args, kwargs, argsrepr, kwargsrepr)
 
     def route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -160,6 +161,14 @@ class TaskTemplate:
         if method := route.get("compression") or self._compression:
             body = compression.compress(body, method)[0]
         return body.encode() if isinstance(body, str) else bytes(body)
+
+    def _shown(self, values: tuple[Any, ...] | dict[str, Any], longest: int | None) -> str:
+        """For a few numbers and plain texts, `saferepr` gives what `repr` does, but slowly."""
+        if longest and is_flat(values.values() if isinstance(values, dict) else values):
+            text = repr(values)
+            if len(text) < longest and "\\" not in text and '"' not in text:
+                return text
+        return str(saferepr(values, longest, self._levels))
 
     def _body(self, call: Call) -> tuple[Any, ...]:
         return call.args, dict(call.kwargs), dict(self._message.body[2])
