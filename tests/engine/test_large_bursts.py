@@ -3,6 +3,7 @@
 import pytest
 from celery import Celery
 from celery.utils.saferepr import saferepr
+from kombu.utils.json import dumps
 
 from anchorbeat import every
 from anchorbeat.engine.dispatcher import BATCH
@@ -49,9 +50,12 @@ def test_a_crash_between_the_records_and_the_checkpoint_loses_and_repeats_nothin
 
 
 @pytest.mark.parametrize("value", [7, "a b", "é", "it's", 'a "b"', "a\nb", "a\\b", "x" * 2000, 1.5])
-def test_arguments_are_shown_as_celery_shows_them(value):
-    call = TaskTemplate.of(Celery(set_as_current=False), "t", {}, (), {}).call
+def test_arguments_are_shown_and_encoded_as_by_celery(value):
+    template = TaskTemplate.of(Celery(set_as_current=False), "t", {}, (), {})
+    call = template.call
     for args in (value,), (1, value):
         assert call(args, {}).argsrepr == saferepr(args, 1024)
+        body = template.message("id", call(args, {}), None).body
+        assert template.serialized(call(args, {}), {}) == dumps(body).encode()
     assert call((), {"k": value}).kwargsrepr == saferepr({"k": value}, 1024)
     assert call((), {str(value): 1}).kwargsrepr == saferepr({str(value): 1}, 1024)

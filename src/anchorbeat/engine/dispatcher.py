@@ -236,7 +236,7 @@ class Dispatcher:
         self.entries.unload(now)
 
     def _add_records(self) -> None:
-        """The records of a burst go ahead in batches, so that no commit locks the fence for long."""
+        """A burst's records go ahead in batches, so that no commit locks the fence for long."""
         checkpointer = self._checkpointer
         is_burst = sum(len(sent) for sent, _ in self._sent) > BATCH
         for sent, sent_at in self._sent:

@@ -57,8 +57,11 @@ class _Evidence:
         return "lost" if self.was_served and not self.has_strangers else "untracked"
 
 
-def look(context: Context, queues: list[tuple[str, str]], workers: list[WorkerHeartbeat]) -> None:
-    """Judge the overdue runs of each pair of a schedule and a queue."""
+def look(context: Context, queues: list[tuple[str, str]], workers: list[WorkerHeartbeat]) -> bool:
+    """Judge the overdue runs of each pair of a schedule and a queue.
+
+    Return whether workers were asked for, and there is none at all.
+    """
     repository, inspector, now = context.repository, context.inspector, context.clock.now()
     queues = [
         pair
@@ -66,12 +69,12 @@ def look(context: Context, queues: list[tuple[str, str]], workers: list[WorkerHe
         if repository.due(RUNS, index("queued", *pair), until=now - _PATIENCE, limit=1)
     ]
     if not queues or inspector is None:
-        return
+        return False
     names = {queue for _, queue in queues}.union(*(worker.queues for worker in workers)) - {""}
     try:
         survey = inspector.survey(names)
     except Exception:  # The loop reports a broker that is away.
-        return
+        return False
     # A worker that has started meanwhile has answered the survey, and is no stranger.
     known, store_now = {worker.worker for worker in workers}, repository.now()
     others = (worker for _, worker in repository.scan(WORKERS) if worker.worker not in known)
@@ -83,6 +86,7 @@ def look(context: Context, queues: list[tuple[str, str]], workers: list[WorkerHe
         rows = repository.due(RUNS, index("queued", schedule, queue), until=until, limit=_PAGE)
         if records := {key: record for _, key, record in rows if record}:
             _judge(context, inspector, records, queue, evidence)
+    return not (workers or survey.consumers)
 
 
 def _evidence(

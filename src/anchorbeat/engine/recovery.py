@@ -16,8 +16,11 @@ from anchorbeat.model.members import TIME_TO_REPORT, WORKER_SILENCE, WorkerHeart
 from anchorbeat.model.record import RunKey
 from anchorbeat.repository import END_OF_TIME, Cache, Transaction
 from anchorbeat.repository.tables import RUNS, WORKERS, read_index, worker_index, worker_key
+from anchorbeat.triggers.instants import MINUTE
 
 _PAGE = 2000
+# Asking the broker for workers costs more than all else that an idle beat does.
+_DESERTED = MINUTE
 
 
 class Recovery:
@@ -27,6 +30,7 @@ class Recovery:
         # By the store's clock. After an outage, workers get time to report before they are judged.
         self._store_failed_at = 0
         self._has_store_failed = False
+        self._deserted_until = 0
 
     def note_store_failure(self) -> None:
         self._has_store_failed = True
@@ -39,11 +43,14 @@ class Recovery:
         indexes = list(map(read_index, repository.indexes(RUNS)))
         holders = [key for kind, key, _ in indexes if kind == "worker"]
         workers = self._live_workers(holders, store_now)
-        if store_now - self._store_failed_at >= TIME_TO_REPORT:
+        uptime = self._context.clock.uptime()
+        is_worth_asking = workers or uptime >= self._deserted_until
+        if is_worth_asking and store_now - self._store_failed_at >= TIME_TO_REPORT:
             queues = [
                 (s, queue) for kind, s, queue in indexes if kind == "queued" and s in schedules
             ]
-            lost_runs.look(self._context, queues, workers)
+            if lost_runs.look(self._context, queues, workers):
+                self._deserted_until = uptime + _DESERTED
         self.resender.resend(schedules, store_identity, {each.hostname for each in workers})
 
     def _live_workers(self, holders: list[str], store_now: int) -> list[WorkerHeartbeat]:

@@ -53,7 +53,7 @@ def make_entry(
         task = target
     elif isinstance(target, Task):
         task = target.name
-    elif isinstance(target, Mapping) and isinstance(target.get("task"), str):
+    elif isinstance(target, dict | Mapping) and isinstance(target.get("task"), str):
         if target.get("immutable") and (args or kwargs):
             raise InvalidSchedule(
                 f"{shown(target)} is immutable, so it would ignore args and kwargs: "
@@ -61,8 +61,10 @@ def make_entry(
             )
         task = target["task"]
         args += check.arguments(target.get("args"))
-        kwargs = {**_unrolled(target).get("kwargs", {}), **kwargs}
-        options = check.sending_options({**(target.get("options") or {}), **options})
+        if target.get("kwargs"):
+            kwargs = {**_unrolled(target)["kwargs"], **kwargs}
+        if target.get("options"):
+            options = check.sending_options({**target["options"], **options})
     else:
         raise InvalidSchedule(f"{shown(target)} is not a task: use a task, its name or a signature")
     trigger = recurrence.rule.bind(name, zone)

@@ -104,8 +104,8 @@ def entry_name(value: object) -> str:
 
 
 def arguments(value: Any) -> tuple[Any, ...]:
-    if type(value) is tuple:
-        return value
+    if type(value) in (tuple, list):
+        return tuple(value)
     if not value and not isinstance(value, int | float):
         return ()
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):

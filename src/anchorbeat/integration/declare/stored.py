@@ -54,9 +54,8 @@ def dump_entry(entry: Entry, rule: Rule) -> str:
     elif not entry.args:
         parts.pop()
     if len(parts) < 4 and type(parts[1]) is list and is_flat(parts[1]) and is_flat(entry.args):
-        # The usual entry, in less time than it takes to set up an encoder.
-        args = f",{_flat(entry.args)}" if entry.args else ""
-        return f"[{_quoted(entry.task)},{_flat(parts[1])}{args}]"
+        args = f",{flat_json(entry.args)}" if entry.args else ""
+        return f"[{_quoted(entry.task)},{flat_json(parts[1])}{args}]"
     text: str = _encode(parts)
     return text
 
@@ -64,6 +63,11 @@ def dump_entry(entry: Entry, rule: Rule) -> str:
 def is_flat(values: Iterable[Any]) -> bool:
     """Whether all are plain texts or whole numbers."""
     return _FLAT.issuperset(map(type, values))
+
+
+def flat_json(values: Iterable[str | int], comma: str = ",") -> str:
+    """Return a flat list as JSON, in less time than it takes to set up an encoder."""
+    return f"[{comma.join([_quoted(v) if type(v) is str else str(v) for v in values])}]"
 
 
 def stamped(dumped: str, since: int, earlier: Earlier = ()) -> str:
@@ -99,10 +103,6 @@ def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
         return _entry(name, read_row(text), zone)
     except UNREADABLE as error:
         raise CorruptRecord(str(error)) from error
-
-
-def _flat(values: Iterable[str | int]) -> str:
-    return f"[{','.join([_quoted(each) if type(each) is str else str(each) for each in values])}]"
 
 
 def _packed(trigger: dict[str, Any]) -> Any:

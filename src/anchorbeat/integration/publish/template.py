@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from celery.app.routes import MapRoute
 from celery.utils.saferepr import saferepr
 from kombu import compression, serialization
 
-from anchorbeat.integration.declare.stored import is_flat
+from anchorbeat.integration.declare.stored import flat_json, is_flat
 from anchorbeat.integration.publish import known_fields
 from anchorbeat.integration.publish.intercept import intercepted
 
@@ -157,10 +158,21 @@ class TaskTemplate:
         )
 
     def serialized(self, call: Call, route: Mapping[str, Any]) -> bytes:
-        body = serialization.dumps(self._body(call), route.get("serializer") or self._serializer)[2]
+        serializer = route.get("serializer") or self._serializer
+        if serializer == "json" and not call.kwargs and is_flat(call.args) and self._after_args:
+            body = f"[{flat_json(call.args, ', ')}{self._after_args}"
+        else:
+            body = serialization.dumps(self._body(call), serializer)[2]
         if method := route.get("compression") or self._compression:
             body = compression.compress(body, method)[0]
         return body.encode() if isinstance(body, str) else bytes(body)
+
+    @cached_property
+    def _after_args(self) -> str:
+        """The rest of a JSON body with no kwargs, or "" if the app's encoder has its own ways."""
+        body = serialization.dumps(self._body(Call((1, "é"), {}, "", "")), "json")[2]
+        start = '[[1, "\\u00e9"]'
+        return body.removeprefix(start) if isinstance(body, str) and body.startswith(start) else ""
 
     def _shown(self, values: tuple[Any, ...] | dict[str, Any], longest: int | None) -> str:
         """For a few numbers and plain texts, `saferepr` gives what `repr` does, but slowly."""
