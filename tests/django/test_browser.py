@@ -12,8 +12,8 @@ NAME = "<b>x</b>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
-def test_the_admin(site):
-    site.configure(WITH_ADMIN=True, database={"ATOMIC_REQUESTS": True})
+def test_the_admin(site, redis_url):
+    site.configure(WITH_ADMIN=True, CELERY_BROKER_URL=redis_url, database={"ATOMIC_REQUESTS": True})
     site.scenarios("migrate", "people_and_entries")
     site.worker()
     address = f"127.0.0.1:{free_port()}"
