@@ -6,7 +6,7 @@ import pytest
 
 from anchorbeat import every
 from anchorbeat.admission import Ending, Gate
-from anchorbeat.triggers.instants import MINUTE
+from anchorbeat.triggers.instants import HOUR, MINUTE
 from tests.engine.rig import Rig, instant
 from tests.engine.worker import delivery_of
 
@@ -179,3 +179,24 @@ def test_what_a_worker_holds_when_it_leaves_is_taken_back_at_once(run):
     run.first.leave()
     run.rig.run_until("10:00:05")
     assert len(run.rig.broker.sent) == 2
+
+
+@pytest.mark.parametrize("case", ["first retry", "later retry", "later step"])
+def test_a_run_goes_on_long_after_a_worker_that_does_not_report_has_had_a_part_of_it(run, case):
+    rig, steps = run.rig, run.chain()
+    rig.operator.hold()
+    rig.broker.queue.clear()
+    rig.inspector.strangers.add("other@host")
+    rig.worker.is_away = False
+    if case == "later retry":
+        run.execute(run.first, run.delivery(), "retrying")
+    elif case == "later step":
+        run.execute(run.first, steps[0])
+    rig.run_until("10:15")
+    assert rig.states("job") == ["untracked"]
+    for _ in range(5):
+        rig.clock.advance(HOUR)
+        rig.settle()
+    last = steps[2] if case == "later step" else run.delivery(retries=2)
+    run.execute(run.first, last)
+    assert run.take(run.second, last) == "copy"

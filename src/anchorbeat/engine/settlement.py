@@ -17,6 +17,7 @@ from anchorbeat.repository.tables import (
     LATEST,
     NOTES,
     PROGRESS,
+    QUEUES,
     RUNS,
 )
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
@@ -121,18 +122,27 @@ def _settle_record(
     history.add_record(key._replace(name=history.name), record)
     if key.name != history.name:
         _follow_rename(tx, history.name, key, record)
-    if keep := _how_long_to_keep(context, key, record):
+    if keep := _how_long_to_keep(context, tx, key, record, work.entry):
         tx.put(GIVEN_UP, key, replace(record, recorded_as=record.state, expected_at=now + keep))
 
 
-def _how_long_to_keep(context: Context, key: RunKey, record: RunRecord) -> int:
+def _how_long_to_keep(
+    context: Context, tx: Transaction, key: RunKey, record: RunRecord, entry: Entry | None
+) -> int:
     """A run that was given up may yet turn up. Only its record names a failed item for `rerun`."""
-    state = record.state
-    if {"interrupted", "lost"} & record.counts.keys() or (state == "failed" and key.part):
+    states = record.counts.keys()
+    if {"interrupted", "lost"} & states or (key.part and record.state == "failed"):
         return context.memory
-    if state == "untracked" and upgrade.has_old_workers(context.claims_until, record.sent_at):
-        return context.memory  # Its retry or its next step may come to a worker that reports.
-    return _UNTRACKED_MEMORY if state == "untracked" and not record.started_at else 0
+    if "untracked" not in states:
+        return 0
+    # Its retry or its next step may come to a worker that reports, however much later.
+    may_turn_up = (
+        record.started_at
+        or (entry and entry.canvas)
+        or upgrade.has_old_workers(context.claims_until, record.sent_at)
+        or (record.queue and tx.peek(QUEUES, record.queue))
+    )
+    return context.memory if may_turn_up else _UNTRACKED_MEMORY
 
 
 def _follow_rename(tx: Transaction, name: str, key: RunKey, record: RunRecord) -> None:
