@@ -200,3 +200,19 @@ def test_a_run_goes_on_long_after_a_worker_that_does_not_report_has_had_a_part_o
     last = steps[2] if case == "later step" else run.delivery(retries=2)
     run.execute(run.first, last)
     assert run.take(run.second, last) == "copy"
+
+
+@pytest.mark.parametrize("wait", [0, 4 * HOUR])
+def test_a_failure_that_is_left_to_the_broker_starts_again_when_it_comes_back(run, wait):
+    rig, first = run.rig, run.delivery(acks_late=True)
+    rig.operator.hold()
+    run.take(run.first, first)
+    run.first.exchange([(first, Ending("failed", rig.clock.now(), may_return=True))])
+    if wait:
+        assert run.outcome.state == "failed"
+        rig.clock.advance(wait)
+        rig.settle()
+    assert run.take(run.second, run.delivery(acks_late=True, token="other")) == "copy"
+    run.execute(run.second, run.delivery(acks_late=True))
+    assert run.outcome.state == "succeeded" and "given_up" not in rig.rows()
+    assert run.take(run.first, run.delivery(acks_late=True)) == "copy"

@@ -28,6 +28,8 @@ class Ending(NamedTuple):
     eta: int | None = None
     # Whether the later steps of its canvas will be sent.
     continues: bool = True
+    # After "failed": whether its message is left unacknowledged, for the broker to bring back.
+    may_return: bool = False
 
 
 @dataclass(slots=True, eq=False)

@@ -98,7 +98,7 @@ def finish(tx: Transaction, delivery: Delivery, worker: Worker, ending: Ending) 
     record.end(
         header.step, ending.state, ending.at, ending.error, () if continues else header.later
     )
-    if ending.state == "queued":
+    if ending.state == "queued" or ending.may_return:
         step.delivery = ""
     if len(record.steps) == 1 and not step.attempt:
         record.started_at = ending.started_at
@@ -195,7 +195,7 @@ def _rival_verdict(tx: Transaction, step: Step, delivery: Delivery, worker: Work
         return "copy" if step.state == "untracked" and step.delivery else "start"
     if step.state == "skipped" and step.was_never_received:
         return "start"  # It was thought to need a step that was interrupted.
-    if step.state == "prefetched":
+    if step.state == "prefetched" or step.may_return:
         # The broker has taken it back from that worker, which will find that it may not start.
         return "start" if is_same_message else "copy"
     if step.state == "interrupted":

@@ -133,6 +133,8 @@ def _how_long_to_keep(
     states = record.counts.keys()
     if {"interrupted", "lost"} & states or (key.part and record.state == "failed"):
         return context.memory
+    if any(step.may_return for step in record.steps.values()):
+        return context.memory
     if "untracked" not in states:
         return 0
     # Its retry or its next step may come to a worker that reports, however much later.

@@ -96,6 +96,11 @@ class Step:
         return not self.token
 
     @property
+    def may_return(self) -> bool:
+        """Whether it has failed, and its worker has left the message to the broker."""
+        return self.state == "failed" and bool(self.token) and not self.delivery
+
+    @property
     def is_held(self) -> bool:
         return self.state in ("prefetched", "running")
 

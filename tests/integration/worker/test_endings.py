@@ -3,11 +3,12 @@
 import os
 import signal
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.util import find_spec
 
 import pytest
 from celery import chord, group
+from redis import Redis
 
 from tests.integration.worker.rig import EIGHT_O_CLOCK, Sender
 from tests.project import wait_for
@@ -82,6 +83,10 @@ def rejects(requeue):
     note("rejects")
     if not requeue or is_first("rejected"):
         raise Reject("not now", requeue=requeue)
+
+@app.task(name="fails once", acks_late=True, acks_on_failure_or_timeout=False)
+def fails_once():
+    assert not is_first("failed")
 
 @app.task(name="exits")
 def exits():
@@ -282,3 +287,17 @@ def test_a_celery_batches_task_does_not_block_its_entry(project, redis_url):
         sender.send("batch", run=run, copies=2, overlap="skip")
         wait_for(lambda run=run: sender.states("batch") == ["untracked"] * (run + 1))
     assert [note["size"] for note in project.wait_for_notes("batch", 2)] == [1, 1]
+
+
+def test_a_failure_that_is_not_acknowledged_runs_again_if_the_broker_brings_it_back(
+    project, redis_url
+):
+    project.write(TASKS, broker=redis_url, backend=redis_url)
+    sender = Sender(project)
+    sender.send("fails once")
+    with closing(Redis.from_url(redis_url)) as broker:
+        message = broker.lindex("celery", 0)
+        project.worker()
+        assert_endings(sender, {"fails once": ("failed", "AssertionError")})
+        broker.lpush("celery", message)
+    assert_endings(sender, {"fails once": ("succeeded", "")})

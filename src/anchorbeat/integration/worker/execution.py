@@ -162,7 +162,12 @@ def _ending(task: Any, execution: _Execution, state: str | None, result: Any) ->
     error = describe_error(cause) if isinstance(cause, BaseException) else ""
     # The green pools enforce a time limit with an exception of their own.
     has_failed = state or isinstance(cause, Exception) or type(cause).__name__ == "Timeout"
-    return ending._replace(state="failed" if has_failed else "interrupted", error=error)
+    if not has_failed:
+        return ending._replace(state="interrupted", error=error)
+    # SQS delivers a rejected message again, and so may a dead-letter queue.
+    is_acknowledged = getattr(task, "acks_on_failure", task.acks_on_failure_or_timeout)
+    is_rejected = task.acks_late and (state == states.REJECTED or not is_acknowledged)
+    return ending._replace(state="failed", error=error, may_return=bool(is_rejected))
 
 
 def _eta(when: object, now: int) -> int | None:
