@@ -83,14 +83,11 @@ class Snapshot:
         entry, history = self.entry, self.history
         if not (isinstance(entry, Entry) and entry.policy.deadline and self.progress):
             return None
-        since = entry.since if entry.stored else self.deadline and self.deadline.since
+        since = entry.since if entry.stored else self.deadline.since if self.deadline else None
         # The leader moves this mark when it takes in a new trigger or deadline, and may not have.
-        if since is not None and (history.excused is not None or not history.outcomes[1:]):
-            history = replace(
-                history, excused=max(history.excused or 0, since - entry.trigger.once)
-            )
+        excused = deadlines.excused_until(entry, history, since, self.now)
         with suppress(Exception):  # As above.
-            judged = replace(history, reported=self.now)
+            judged = replace(history, excused=excused, reported=self.now)
             return deadlines.judge(entry, judged, self.pauses, self.now).overdue
         return self.deadline.overdue if self.deadline else None
 

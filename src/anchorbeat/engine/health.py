@@ -55,13 +55,7 @@ def update(
 def _watch_deadline(tx: Transaction, entry: Entry, history: History, now: int) -> list[int]:
     name = history.name
     row = tx.get(DEADLINES, name)
-    # The first run is planned after `since`, except that a one-off may be planned at it.
-    since = row.since - entry.trigger.once if row and row.since is not None else None
-    if history.excused is None:
-        # Runs from before the deadline was set are not held to it.
-        history.excused = now if since is None or history.outcomes[1:] else since
-    elif since is not None:
-        history.excused = max(history.excused, since)
+    history.excused = deadlines.excused_until(entry, history, row.since if row else None, now)
     pauses = tx.peek(PAUSES, name) or ()
     try:
         lateness = deadlines.judge(entry, history, pauses, now)

@@ -1,7 +1,7 @@
 """Which of an entry's runs are overdue.
 
 A run is overdue once its deadline has passed and neither it nor a later run has succeeded, whether
-or not it was ever sent. A run that was skipped on purpose is excused.
+or not it was ever sent. A run that was skipped on purpose, or cancelled, is excused.
 """
 
 from typing import NamedTuple
@@ -23,6 +23,16 @@ class Lateness(NamedTuple):
     next_check: int | None
 
 
+def excused_until(entry: Entry, history: History, since: int | None, now: int) -> int:
+    """Return the instant up to which runs need not succeed. `since` is when the trigger was set."""
+    if since is not None:
+        since -= entry.trigger.once  # A one-off may be planned at that very instant.
+    if history.excused is None:
+        # Runs from before the deadline was set are not held to it.
+        return now if since is None or history.outcomes[1:] else since
+    return max(history.excused, since or 0)
+
+
 def judge(entry: Entry, history: History, pauses: Pauses, now: int) -> Lateness:
     deadline = entry.policy.deadline
     if deadline is None or history.excused is None:
@@ -42,7 +52,8 @@ def judge(entry: Entry, history: History, pauses: Pauses, now: int) -> Lateness:
 
 def first_awaited(entry: Entry, history: History, pauses: Pauses) -> int | None:
     """Return the oldest run that has still to succeed."""
-    after = max(history.excused or 0, history.last_success or 0)
+    cancelled = (pause.at for pause in pauses if pause.cancels)
+    after = max(history.excused or 0, history.last_success or 0, *cancelled)
     return _awaited_after(entry, history, pauses, after)
 
 

@@ -1,0 +1,29 @@
+"""Deadlines and `pause_after` under an operator's changes."""
+
+import pytest
+from celery import Celery
+
+from anchorbeat import at, every
+from anchorbeat.testing import Timeline
+
+
+def started(trigger, **keywords):
+    timeline = Timeline(Celery("shop"), "2026-03-02 09:00", **keywords)
+    timeline.schedule.add("job", "work", trigger)
+    timeline.fail("job")
+    return timeline, timeline.schedule
+
+
+@pytest.mark.parametrize("takes", ["1 second", "2 hours"])
+@pytest.mark.parametrize("once", [False, True])
+def test_cancel_ends_being_overdue_until_another_run_is(once, takes):
+    make, when = (at, "2026-03-02 10:00") if once else (every, "hour")
+    timeline, schedule = started(make(when, deadline="5 minutes"), durations={"job": takes})
+    timeline.run_until("2026-03-02 10:10")
+    assert schedule.status().overdue == 1
+    schedule.cancel("job")
+    assert schedule.status().overdue == 0
+    timeline.run_until("2026-03-02 11:04")
+    assert schedule.status().overdue == 0
+    timeline.run_until("2026-03-02 11:06")
+    assert schedule.status().overdue == (0 if once else 1)
