@@ -27,3 +27,19 @@ def test_cancel_ends_being_overdue_until_another_run_is(once, takes):
     assert schedule.status().overdue == 0
     timeline.run_until("2026-03-02 11:06")
     assert schedule.status().overdue == (0 if once else 1)
+
+
+def test_pause_after_that_is_added_to_a_failing_entry_pauses_it_at_the_next_failure():
+    timeline, schedule = started(every("hour"))
+    timeline.run_for("7 hours")
+    schedule.update("job", pause_after=5)
+    assert len(timeline.run_for("5 hours")) == 1 and schedule.get("job").state == "paused"
+
+
+def test_after_a_resume_it_takes_as_many_failures_again_however_many_there_were():
+    timeline, schedule = started(every("hour", pause_after=3, catch_up="all"))
+    timeline.down_for("5 hours")
+    timeline.run_for("1 minute")
+    assert (schedule.get("job").state, schedule.get("job").failures) == ("paused", 5)
+    schedule.resume("job")
+    assert len(timeline.run_for("5 hours")) == 3 and schedule.get("job").state == "paused"

@@ -40,10 +40,8 @@ def update(
     name = history.name
     if bool(history.failures) != bool(failures):
         tx.put(FAILING, name, "1" if history.failures and entry else None)
-    # After a resume it takes as many failures again.
-    limit = entry and entry.policy.pause_after
-    if entry and limit and history.failures // limit > failures // limit:
-        _pause(tx, entry, history.failures, now)
+    if entry and history.failures not in (0, failures):
+        _pause_if_due(tx, entry, history, now)
     if entry is None or entry.policy.deadline is None:
         if tx.peek(DEADLINES, name):
             history.excused = None
@@ -112,9 +110,16 @@ def report(
         logger.error("The run of %r for %s is overdue", name, planned, extra={"event": "overdue"})
 
 
-def _pause(tx: Transaction, entry: Entry, failures: int, now: int) -> None:
+def _pause_if_due(tx: Transaction, entry: Entry, history: History, now: int) -> None:
+    """After a resume it takes as many failures again."""
+    limit, failures = entry.policy.pause_after, history.failures
+    if not limit or failures < limit:
+        return
     pauses = tx.get(PAUSES, entry.name) or ()
-    if not in_force(pauses, now):
-        note = f"{failures} failed run(s) in a row (pause_after={entry.policy.pause_after})"
+    if in_force(pauses, now):
+        history.paused_for = failures
+    elif failures - history.paused_for >= limit:
+        history.paused_for = failures
+        note = f"{failures} failed run(s) in a row (pause_after={limit})"
         tx.put(PAUSES, entry.name, (*pauses, Pause(now, note)))
         tx.put(INBOX, new_key(), Changed([entry.name], entry.policy.schedule))

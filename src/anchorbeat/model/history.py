@@ -21,6 +21,8 @@ class History:
     # Failed runs in a row, up to the position of the newest run that succeeded or failed.
     failures: int = 0
     last_judged: int = 0
+    # How many of those failures `pause_after` has answered with a pause.
+    paused_for: int = 0
     # A run sent by hand has ended if it has no record and its position is not after this.
     last_by_hand: int = 0
     # Runs planned up to the first instant need not succeed, and those up to the second have been
@@ -124,6 +126,7 @@ class History:
         if not outcome.position < self.last_judged <= outcome.at + CLOCK_CORRECTION:
             self.last_judged = outcome.position
             self.failures = self.failures + 1 if has_failed else 0
+            self.paused_for = min(self.paused_for, self.failures)
 
     def _add_other(self, outcome: Outcome) -> None:
         if self.others and self._continues(earlier := self.others[-1], outcome):
