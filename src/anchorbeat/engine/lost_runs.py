@@ -93,10 +93,14 @@ def _evidence(
     queue: str, survey: Survey, workers: list[WorkerHeartbeat], report: QueueReport | None
 ) -> _Evidence:
     served = {name for worker in workers for name in worker.queues}
+    reporting = {worker.hostname for worker in workers}
     if not queue:  # The next step of a canvas may be in any queue.
-        return _Evidence(is_empty=bool(served) and served <= survey.empty)
+        return _Evidence(
+            is_empty=bool(served) and served <= survey.empty,
+            has_strangers=any(names - reporting for names in survey.consumers.values()),
+        )
     answering = survey.consumers.get(queue, frozenset())
-    strangers = answering - {worker.hostname for worker in workers}
+    strangers = answering - reporting
     return _Evidence(
         is_empty=queue in survey.empty,
         reached=report.reached if report else 0,
