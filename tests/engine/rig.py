@@ -138,11 +138,14 @@ class Inspector:
         self._broker, self._workers = broker, workers
         # Names of workers that answer and do not report, and the task ids that have results.
         self.strangers, self.results = set(), set()
+        self.has_remote_control = True
 
     def survey(self, queues):
         self._broker.connect()
         names = {worker.hostname for worker in self._workers if not worker.is_away}
         empty = frozenset(() if self._broker.queue else queues)
+        if not self.has_remote_control:
+            return Survey(empty, {}, has_asked=False)
         return Survey(empty, {"celery": frozenset(names | self.strangers)})
 
     def with_results(self, task_ids):

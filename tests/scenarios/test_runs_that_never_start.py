@@ -195,3 +195,12 @@ def test_a_copy_never_runs_however_late_it_comes_even_after_its_entry_has_gone(t
     rig.broker.queue += [message, message._replace(header=(*message.header, ("token", "other")))]
     rig.settle()
     assert rig.worker.executed == [message] and not rig.broker.queue
+
+
+def test_without_remote_control_a_purged_run_is_recorded_and_frees_its_entry_in_two_minutes():
+    rig = queued({"job": every("minute", overlap="skip")})
+    rig.inspector.has_remote_control = False
+    purge(rig)
+    rig.run_until("10:02:01")
+    assert rig.states("job") == ["lost", "succeeded"]
+    assert clock_times(rig.sent("job")) == ["10:00", "10:02"]

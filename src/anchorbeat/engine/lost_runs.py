@@ -17,6 +17,8 @@ from anchorbeat.triggers.instants import MINUTE, SECOND
 _PATIENCE = 20 * SECOND
 # And for this long if no worker answers for its queue.
 LONG_PATIENCE = 10 * MINUTE
+# Or for this long, if none can be asked and one that reports has emptied the queue.
+_UNASKED_PATIENCE = 90 * SECOND
 _MOST_RESENDS = 3
 _PAGE = 2000
 
@@ -36,11 +38,13 @@ class _Evidence:
     # Whether a worker that reports serves it now, and whether one ever has.
     is_served: bool = True
     was_served: bool = True
+    # How long a run is waited for when the workers' answers do not decide it.
+    patience: int = LONG_PATIENCE
 
     def overdue_until(self, now: int) -> int:
         """Return the instant up to which the queue's runs should have reached a worker."""
         until = (now if self.is_empty else min(now, self.reached)) - _PATIENCE
-        return until if self.all_report or self.has_strangers else min(until, now - LONG_PATIENCE)
+        return until if self.all_report or self.has_strangers else min(until, now - self.patience)
 
     def fate(self, record: RunRecord, age: int, *, is_newest: bool, was_received: bool) -> Fate:
         may_resend = is_newest and record.can_resend and record.resends < _MOST_RESENDS
@@ -52,7 +56,8 @@ class _Evidence:
             return "resend" if may_resend and self.all_report and not record.resends else "wait"
         if self.all_report and record.can_resend:
             return "resend" if may_resend else "lost"
-        if age < LONG_PATIENCE or (may_resend and self.was_served and not self.is_served):
+        patience = self.patience if record.can_resend else LONG_PATIENCE
+        if age < patience or (may_resend and self.was_served and not self.is_served):
             return "wait"
         return "lost" if self.was_served and not self.has_strangers else "untracked"
 
@@ -108,6 +113,7 @@ def _evidence(
         has_strangers=bool(strangers),
         is_served=queue in served,
         was_served=report is not None,
+        patience=LONG_PATIENCE if survey.has_asked or queue not in served else _UNASKED_PATIENCE,
     )
 
 

@@ -27,8 +27,11 @@ class CeleryInspector:
         connection = broker.connection
 
         def ask() -> Survey:
-            consumers = self._consumers(connection)
-            return Survey(frozenset(q for q in queues if _is_empty(connection, q)), consumers)
+            is_enabled = self._app.conf.worker_enable_remote_control
+            can_ask = bool(is_enabled and connection.supports_exchange_type("fanout"))
+            consumers = self._consumers(connection) if can_ask else {}
+            empty = frozenset(queue for queue in queues if _is_empty(connection, queue))
+            return Survey(empty, consumers, can_ask)
 
         try:
             survey: Survey = broker.guarded(ask)
@@ -51,9 +54,6 @@ class CeleryInspector:
 
     def _consumers(self, connection: Connection) -> dict[str, frozenset[str]]:
         """This is `inspect().active_queues()`, kept off the app's pool, which has no timeouts."""
-        can_ask = self._app.conf.worker_enable_remote_control
-        if not (can_ask and connection.supports_exchange_type("fanout")):
-            return {}
         mailbox: Any = self._app.control.mailbox(connection)
         mailbox._producer_pool = mailbox.producer_pool = None
         with connection.channel() as channel:

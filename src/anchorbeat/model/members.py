@@ -63,3 +63,5 @@ class Survey(NamedTuple):
     empty: frozenset[str]
     # Queue -> the names of the workers that consume it.
     consumers: Mapping[str, frozenset[str]]
+    # False without remote control, when no worker can answer.
+    has_asked: bool = True
