@@ -110,15 +110,16 @@ def views(
 
 
 def count(context: ControlContext, chosen: Filter, limit: int | None) -> int:
-    """Count the entries that pass a filter, reading no more of each than it takes to tell."""
-    found: Iterator[object]
+    return sum(1 for _ in islice(matching_names(context, chosen), limit))
+
+
+def matching_names(context: ControlContext, chosen: Filter) -> Iterator[str]:
+    """Yield the names that pass a filter, reading no more of each entry than it takes to tell."""
     if chosen.health or chosen.state:
-        found = views(context, chosen, None, limit, None)
-    elif chosen.search:
-        found = entries(context, chosen.prefix, chosen.search)
-    else:
-        found = rows(context, chosen.prefix)
-    return sum(1 for _ in islice(found, limit))
+        return (view.name for view in views(context, chosen, None, None, None))
+    if chosen.search:
+        return (entry.name for entry, _ in entries(context, chosen.prefix, chosen.search))
+    return (name for name, _ in rows(context, chosen.prefix))
 
 
 def planned_runs(trigger: Trigger, after: int) -> Iterator[int]:

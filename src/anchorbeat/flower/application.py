@@ -10,7 +10,7 @@ from tornado.template import Loader, Template
 from tornado.web import url
 
 from anchorbeat.control import Schedule
-from anchorbeat.flower import api, pages
+from anchorbeat.flower import api, changes, pages
 from anchorbeat.flower.handler import EXPECTED
 
 # A name goes in the query: in a path, browsers and proxies would rewrite its slashes and dots.
@@ -18,7 +18,13 @@ ROUTES = [
     url("/schedule", pages.Overview, name="schedule"),
     url("/schedule/forecast", pages.Picture, name="schedule-forecast"),
     url("/schedule/entry", pages.Entry, name="schedule-entry"),
-    url("/schedule/entry/(pause|resume|run)", pages.Change, name="schedule-change"),
+    url("/schedule/next", pages.NextRuns, name="schedule-next"),
+    url("/schedule/entry/(pause|resume|run|rerun|cancel)", changes.Act, name="schedule-change"),
+    url("/schedule/entry/remove", changes.Remove, name="schedule-remove"),
+    url("/schedule/edit", changes.Edit, name="schedule-edit"),
+    url("/schedule/preview", changes.Preview, name="schedule-preview"),
+    url("/schedule/hold", changes.Hold, name="schedule-hold"),
+    url("/schedule/release", changes.Release, name="schedule-release"),
     url("/api/schedule", api.Overview),
     url("/api/schedule/forecast", api.Forecast),
     url("/api/schedule/entry", api.Entry),

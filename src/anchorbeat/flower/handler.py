@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from celery.exceptions import ImproperlyConfigured
 from flower.views import BaseHandler
@@ -12,12 +13,14 @@ from tornado.web import HTTPError
 from anchorbeat.control import Schedule
 from anchorbeat.control.forecast import Forecast
 from anchorbeat.control.formatting import clean
+from anchorbeat.control.listing import Filter
 from anchorbeat.control.views import Explanation
 from anchorbeat.errors import (
     AnchorbeatError,
     BrokerUnavailable,
     InvalidSchedule,
     NotSent,
+    StaleEdit,
     StoreUnavailable,
     UnknownEntry,
     shown,
@@ -34,6 +37,7 @@ _FAILURES: dict[type[Exception], tuple[int, str]] = {
     BrokerUnavailable: (503, "Cannot use the broker"),
     UnknownEntry: (404, "No such entry"),
     NotSent: (409, "The run was not sent"),
+    StaleEdit: (409, "The entry has changed"),
     InvalidSchedule: (400, "Refused"),
     Exception: (500, "Cannot read the schedule"),
 }
@@ -62,12 +66,22 @@ class ScheduleHandler(BaseHandler):
             status, headline = next(v for kind, v in _FAILURES.items() if isinstance(error, kind))
             raise Failure(status, headline, str(error)) from error
 
-    async def overview(self) -> dict[str, Any]:
+    def page_size(self) -> int:
         limit = self.text("limit") or str(_PAGE)
         if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= _LARGEST_PAGE):
             raise Failure(400, "Refused", f"limit is {shown(limit)}: use 1 to {_LARGEST_PAGE}")
-        search, after = self.text("search").strip(), self.text("after") or None
-        return await self.ask(partial(_overview, search=search, after=after, limit=int(limit)))
+        return int(limit)
+
+    def chosen(self) -> Filter:
+        health, state = (cast(Any, self.text(word) or None) for word in ("health", "state"))
+        try:
+            return Filter("", self.text("search").strip(), health, state)
+        except InvalidSchedule as error:
+            raise Failure(400, "Refused", str(error)) from error
+
+    async def overview(self) -> dict[str, Any]:
+        after = self.text("after") or None
+        return await self.ask(partial(_overview, self.chosen(), after, self.page_size()))
 
     async def explanation(self) -> Explanation:
         name = self.text("name")
@@ -77,8 +91,8 @@ class ScheduleHandler(BaseHandler):
         return await self.ask(Schedule.forecast, self.application.forecast_thread)
 
 
-def _overview(schedule: Schedule, search: str, after: str | None, limit: int) -> dict[str, Any]:
-    entries = schedule.list(search=search, after=after, limit=limit + 1)
+def _overview(chosen: Filter, after: str | None, limit: int, schedule: Schedule) -> dict[str, Any]:
+    entries = schedule.list(**asdict(chosen), after=after, limit=limit + 1)
     return {
         "status": schedule.status(),
         "counts": schedule.counts(),

@@ -1,49 +1,64 @@
-"""The pages, and the forms on them."""
+"""The pages that only read."""
 
+from datetime import datetime, timedelta
 from typing import Any
 from urllib.parse import urlencode
 
 from flower.api import BaseApiHandler
 from flower.utils.tasks import get_task_by_id
-from tornado.web import HTTPError, RequestHandler, authenticated
+from tornado.web import HTTPError, authenticated
 
 from anchorbeat.control import Schedule, formatting
+from anchorbeat.control.explaining import hold_in_words
+from anchorbeat.control.paging import after_for_page_before
 from anchorbeat.control.pausing import LONGEST_NOTE
-from anchorbeat.control.views import OutcomeView
+from anchorbeat.control.views import EntryView, Status
+from anchorbeat.errors import shown
+from anchorbeat.flower import display
 from anchorbeat.flower.handler import Failure, ScheduleHandler
 
-_DONE = {"pause": "Paused.", "resume": "Resumed.", "run": "One run has been sent."}
-# As on Flower's own pages.
-_BADGES = {
-    "SUCCESS": "text-bg-success",
-    "FAILURE": "text-bg-danger",
-    "STARTED": "task-state-started",
-    "RETRY": "text-bg-warning",
+# What a page says after a change. The address holds only the key, so a link cannot put words here.
+_DONE = {
+    "pause": "Paused.",
+    "resume": "Resumed.",
+    "run": "One run has been sent.",
+    "rerun": "The run has been sent again.",
+    "cancel": "Its owed and unfinished runs are cancelled.",
+    "remove": "The entry has been removed.",
+    "hold": "Held.",
+    "release": "Released.",
+    "added": "Added.",
+    "updated": "Saved.",
+    "unchanged": "Nothing was changed: it was so already.",
 }
+_MOST_COUNTED = 1000
+_MOST_IN_TROUBLE = 5
+_QUARTER = timedelta(minutes=15)
 
 
-class _Page(ScheduleHandler):
+class Page(ScheduleHandler):
     def get_template_namespace(self) -> dict[str, Any]:
-        words = ("clean", "clock_time", "counted", "distance", "span")
+        words = ("clean", "clock_time", "counted", "dated", "distance", "span")
         return {
             **super().get_template_namespace(),
             **{word: getattr(formatting, word) for word in words},
+            "display": display,
+            "hold_in_words": hold_in_words,
             "link": self.link,
-            "task_of": self.task_of,
+            "task_page": self.task_page,
+            "refusal": self.refusal(),
+            "done": _DONE.get(self.text("done")),
+            "longest_note": LONGEST_NOTE,
         }
 
     def link(self, route: str, *parts: str, **query: str | None) -> str:
         given = urlencode({key: value for key, value in query.items() if value})
         return f"{self.reverse_url(route, *parts)}{'?' * bool(given)}{given}"
 
-    def task_of(self, outcome: OutcomeView) -> tuple[str | None, str, str | None]:
-        """Return the state of a run's task, its badge, and its page if Flower has seen it."""
-        task = get_task_by_id(self.application.events, outcome.task_id)
-        # PENDING only says that nothing is known of it yet.
-        stored = None if outcome.task_state == "PENDING" else outcome.task_state
-        state = task.state if task else stored
-        page = self.link("task", task.uuid) if task else None
-        return state, _BADGES.get(state or "", "text-bg-secondary"), page
+    def task_page(self, task_id: str | None) -> str | None:
+        """Flower has a page only for the tasks that it has seen and still remembers."""
+        task = get_task_by_id(self.application.events, task_id)
+        return self.link("task", task.uuid) if task else None
 
     def refusal(self) -> Failure | None:
         """Return why Flower would refuse a change through its own API, if it would."""
@@ -56,6 +71,11 @@ class _Page(ScheduleHandler):
             return Failure(403, "Changes are off", "Flower is in read-only mode.")
         return None
 
+    def show(self, template: str, **values: Any) -> None:
+        # A page that the browser had kept would pass for a fresh one.
+        self.set_header("Cache-Control", "no-store")
+        self.render(template, **values, now=self.application.schedule.now())
+
     def write_error(self, status_code: int, **details: Any) -> None:
         _, error, _ = details.get("exc_info", (None, None, None))
         if isinstance(error, Failure):
@@ -67,57 +87,93 @@ class _Page(ScheduleHandler):
         self.render("schedule_failure.html", failure=failure)
 
 
-class Overview(_Page):
+class Overview(Page):
     @authenticated
     async def get(self) -> None:
-        self.render("schedule.html", **await self.overview(), now=self.application.schedule.now())
+        query = {word: self.text(word) for word in ("search", "health", "state", "limit")}
+        chosen, limit = self.chosen(), self.page_size()
+        if before := self.text("before"):
+            after = await self.ask(lambda it: after_for_page_before(it, chosen, before, limit))
+            self.redirect(self.link("schedule", **query, after=after, show="list"))
+            return
+        overview = await self.overview()
+        self.show(
+            "schedule.html",
+            **overview,
+            query=query,
+            matches=await self._matches(overview),
+            troubled=await self.ask(lambda it: _in_trouble(it, overview["status"])),
+        )
+
+    async def _matches(self, overview: dict[str, Any]) -> str:
+        """Say how many entries pass the filter. Counting a common word stops early."""
+        chosen, counts = self.chosen(), overview["counts"]
+        words = [word for word in (chosen.health, chosen.state) if word]
+        if not (words or chosen.search):
+            return ""
+        if not (self.text("after") or overview["next_after"]):
+            number = len(overview["entries"])
+        elif len(words) == 1 and not chosen.search and hasattr(counts, words[0]):
+            number = getattr(counts, words[0])
+        else:
+            number = await self.ask(
+                lambda it: it.count(
+                    search=chosen.search,
+                    health=chosen.health,
+                    state=chosen.state,
+                    limit=_MOST_COUNTED + 1,
+                )
+            )
+            if number > _MOST_COUNTED:
+                return f"More than {_MOST_COUNTED:,} matches"
+        return formatting.counted(number, "match", "matches")
 
 
-class Picture(_Page):
+def _in_trouble(schedule: Schedule, status: Status) -> list[EntryView]:
+    names = [*dict.fromkeys([*status.overdue_names, *status.failing_names])]
+    return [entry for entry in map(schedule.get, names[:_MOST_IN_TROUBLE]) if entry]
+
+
+class Picture(Page):
     """The part of the overview that takes longest, and that the page therefore fetches."""
 
     @authenticated
     async def get(self) -> None:
-        self.render("schedule_forecast.html", forecast=await self.forecast())
+        self.show("schedule_forecast.html", forecast=await self.forecast())
 
     def show_failure(self, failure: Failure) -> None:
         self.render("schedule_alert.html", failure=failure)
 
 
-class Entry(_Page):
+class NextRuns(Page):
+    """What runs next or, given `at`, the entries in that bar of the forecast."""
+
     @authenticated
     async def get(self) -> None:
-        self.render(
-            "schedule_entry.html",
-            explanation=await self.explanation(),
-            status=await self.ask(Schedule.status),
-            now=self.application.schedule.now(),
-            refusal=self.refusal(),
-            done=_DONE.get(self.text("done")),
-            longest_note=LONGEST_NOTE,
+        limit, slot, is_complete = self.page_size(), None, True
+        if self.text("at"):
+            slot = start, end = self._quarter()
+            now = self.application.schedule.now()
+            found = await self.ask(lambda it: it.slot(max(start, now), end, limit=limit))
+            runs, is_complete = list(found.runs), found.is_complete
+        else:
+            runs = await self.ask(lambda it: it.upcoming(limit))
+        status = await self.ask(Schedule.status)
+        self.show(
+            "schedule_next.html", runs=runs, slot=slot, is_complete=is_complete, status=status
         )
 
+    def _quarter(self) -> tuple[datetime, datetime]:
+        at, length = self.text("at"), int(_QUARTER.total_seconds())
+        if not (at.isdecimal() and len(at) <= 10):
+            raise Failure(400, "Refused", f"at is {shown(at)}: use seconds since 1970")
+        start, zone = int(at) // length * length, self.application.schedule.now().tzinfo
+        return datetime.fromtimestamp(start, zone), datetime.fromtimestamp(start + length, zone)
 
-class Change(_Page):
-    def prepare(self) -> None:
-        if refusal := self.refusal():
-            raise refusal
 
-    def check_xsrf_cookie(self) -> None:
-        # Tornado calls this before all else, but a stranger should hear first about the login.
-        if self.current_user:
-            self.prepare()
-        super().check_xsrf_cookie()
-        # Flower asks for the token only under OAuth, and checks nothing when it has no login.
-        RequestHandler.check_xsrf_cookie(self)
-
+class Entry(Page):
     @authenticated
-    async def post(self, change: str) -> None:
-        name, note = self.text("name"), self.text("note").strip()
-        changes = {
-            "pause": lambda schedule: schedule.pause(name, note),
-            "resume": lambda schedule: schedule.resume(name),
-            "run": lambda schedule: schedule.run_now(name),
-        }
-        await self.ask(changes[change])
-        self.redirect(self.link("schedule-entry", name=name, done=change), status=303)
+    async def get(self) -> None:
+        explanation = await self.explanation()
+        status = await self.ask(Schedule.status)
+        self.show("schedule_entry.html", explanation=explanation, status=status)
