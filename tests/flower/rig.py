@@ -8,10 +8,21 @@ from http.client import HTTPConnection
 from typing import NamedTuple
 from urllib.parse import urlencode
 
+from anchorbeat.flower.application import ROUTES
 from tests.servers import free_port
 from tests.servers.process import HOST
 
 LOGIN = "ada:lovelace"
+
+
+def _paths(method):
+    """Return every address of ours that takes a method, so that a new route is tested too."""
+    routes = [route for route in ROUTES if method in vars(route.target)]
+    choices = [re.fullmatch(r"([^(]*)\(?(.*?)\)?\$", r.regex.pattern).groups() for r in routes]
+    return [start + end for start, ends in choices for end in ends.split("|")]
+
+
+READS, WRITES = _paths("get"), _paths("post")
 
 
 class Answer(NamedTuple):
@@ -21,8 +32,8 @@ class Answer(NamedTuple):
 
 
 class Flower:
-    def __init__(self, project, *arguments, login=None, prefix="", **variables):
-        self.port, self.login, self.prefix = free_port(), login, prefix
+    def __init__(self, project, *arguments, login=None, prefix="", port=None, **variables):
+        self.port, self.login, self.prefix = port or free_port(), login, prefix
         options = [f"--address={HOST}", f"--port={self.port}"]
         options += [f"--basic-auth={login}"] * bool(login)
         options += [f"--url-prefix={prefix.strip('/')}"] * bool(prefix)
@@ -55,9 +66,12 @@ class Flower:
 
     def change(self, change, name, headers=(), **form):
         """Submit one of the entry page's forms, as a browser would."""
-        token, path = self.token(), f"/schedule/entry/{change}?{urlencode({'name': name})}"
+        return self.post(f"/schedule/entry/{change}?{urlencode({'name': name})}", form, headers)
+
+    def post(self, path, form=(), headers=()):
+        token = self.token()
         headers = {"Cookie": f"_xsrf={token}", **dict(headers)}
-        return self.request("POST", path, form={"_xsrf": token, **form}, headers=headers)
+        return self.request("POST", path, form={"_xsrf": token, **dict(form)}, headers=headers)
 
 
 def answer_on(connection):

@@ -53,6 +53,30 @@ def test_the_pages_of_a_search_hold_each_entry_once(site):
         pages.append([html.unescape(name) for name in re.findall(r">(user&amp;\d+)<", page)])
         following = [link for link in links(page, "/schedule?") if "after=" in link]
     assert pages == [names[:50], names[50:100], names[100:]]
+    for first, after in [(100, "&after=user%26049"), (50, "")]:
+        back = site.flower.get("/schedule", search="user", before=names[first])
+        assert back.headers["Location"] == f"/schedule?search=user{after}&show=list"
+
+
+def test_a_name_is_found_as_it_is_shown(site):
+    site.schedule.add("cafe\u0301  menu", "shop.report", every("1 day"))
+    assert "1 match<" in site.flower.get("/schedule", search="Caf\u00e9 menu").text
+
+
+def test_counting_matches_stops_early(site):
+    site.schedule.add_many((f"~{n}", "shop.report", every("1 year")) for n in range(1001))
+    assert "More than 1,000 matches" in site.flower.get("/schedule", search="~").text
+    site.schedule.remove_many("~")
+
+
+def test_an_edit_or_a_removal_from_an_old_page_is_refused(site):
+    site.schedule.add("shared", "shop.report", every("1 day"))
+    old = site.schedule.get("shared").version
+    site.schedule.update("shared", args=[1])
+    answer = site.flower.post("/schedule/edit?entry=shared", {"version": old, "args": "[2]"})
+    assert (answer.status, "has been changed since" in answer.text) == (400, True)
+    assert site.flower.change("remove", "shared", version=old).status == 409
+    assert site.schedule.get("shared").args == (1,)
 
 
 @pytest.mark.parametrize("name", ["../..", " a/b?c=d#e ", "50%25+1", "日報", "tab\tand\r\nline"])
@@ -85,6 +109,14 @@ def test_bad_requests_say_what_is_wrong(site):
         (flower.get("/schedule/entry"), 400, "cannot be a name"),
         (flower.get("/api/schedule", limit="0"), 400, "limit is '0': use 1 to 1000"),
         (flower.get("/schedule", limit="²"), 400, "limit is '²': use 1 to 1000"),
+        (flower.get("/schedule", health="sick"), 400, "use one of ok, failing"),
+        (flower.get("/schedule/next", at="noon"), 400, "at is 'noon'"),
+        (flower.get("/schedule/edit", entry="nightly"), 400, "declared in code"),
+        (flower.change("remove", "nightly"), 400, "code"),
+        (flower.post("/schedule/edit", {"task": "celery.map"}), 400, "one of the tasks on offer"),
+        (flower.post("/schedule/preview", {"trigger": "biweekly"}), 200, "2 weeks"),
+        (flower.post("/schedule/hold", {"until": "2001-01-01"}), 400, "has passed"),
+        (flower.change("rerun", "nightly", planned="2001-01-01"), 409, "not on record as failed"),
         (flower.change("pause", "nightly", note="x" * 5000), 400, "cannot be a note"),
     ]:
         assert answer.status == status
