@@ -12,9 +12,13 @@ from urllib.request import ProxyHandler, build_opener
 from celery import Celery
 
 from anchorbeat import Schedule, cron, every
+from anchorbeat.integration.stores import open_repository
+from anchorbeat.model.batches import batches
+from anchorbeat.repository.tables import INBOX
 from anchorbeat.testing import Timeline
 from benchmarks.running import mixed_entries
 from benchmarks.stage import Stage, timed
+from tests.project import wait_for
 from tests.servers import free_port
 
 COMMANDS = [
@@ -73,20 +77,48 @@ def commands(number):
         return {f"{' '.join(each.split()[:2])} s": timed(run, each) for each in COMMANDS}
 
 
+def flower_of(stage):
+    """Start Flower, and return a function that gives the milliseconds that a page takes."""
+    port, opener = free_port(), build_opener(ProxyHandler({}))
+    process = stage.project.start("schedule", "flower", "--address=127.0.0.1", f"--port={port}")
+    process.wait_for_log("Visit me")
+    time.sleep(3)
+
+    def fetch(path):
+        with opener.open(f"http://127.0.0.1:{port}/{path}") as page:
+            page.read()
+
+    return lambda path: timed(fetch, path) * 1e3
+
+
 def flower(number):
     with Stage() as stage:
         filled(stage, number)
-        port, opener = free_port(), build_opener(ProxyHandler({}))
-        process = stage.project.start("schedule", "flower", "--address=127.0.0.1", f"--port={port}")
-        process.wait_for_log("Visit me")
-        time.sleep(3)
-
-        def fetch(path):
-            with opener.open(f"http://127.0.0.1:{port}/{path}") as page:
-                page.read()
-
+        fetch = flower_of(stage)
         pages = {"first page": "schedule", "again": "schedule", "search": "schedule?search=y-9999"}
-        return {f"{name} ms": timed(fetch, path) * 1e3 for name, path in pages.items()}
+        return {f"{name} ms": fetch(path) for name, path in pages.items()}
+
+
+def overview(number):
+    """The target is 200 ms with 1,000,000 entries, once beat has taken them in."""
+    with Stage() as stage:
+        stage.write()
+        schedule, repository = Schedule(stage.app), open_repository(stage.app)
+        for some in batches(mixed_entries(number), 50_000):
+            schedule.add_many(some)
+        for i in range(100):
+            schedule.pause(f"entry-{i}")
+        stage.beat()
+        stage.ready()
+        wait_for(lambda: not repository.indexes(INBOX), seconds=1800)
+        fetch = flower_of(stage)
+        times = [fetch("schedule") for _ in range(20)]
+        others = {"paused": "?state=paused", "next runs": "/next", "forecast": "/forecast"}
+        return {
+            "median ms": median(times),
+            "slowest ms": max(times),
+            **{f"{name} ms": fetch(f"schedule{path}") for name, path in others.items()},
+        }
 
 
 def admin(number, setup=lambda stage: None):
@@ -133,6 +165,7 @@ MEASURES = {
         for store, setup in (("Redis", ()), ("PostgreSQL", (Stage.use_postgresql,)))
         for number in (100, 100_000)
     },
+    "overview": {f"{number:,}": partial(overview, number) for number in (100_000, 1_000_000)},
     "test-kit": {"a year": test_kit},
     "plug-in": {"import": plug_in},
 }
