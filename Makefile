@@ -1,11 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
+PORT ?= 5555
 BIN := $(VENV)/bin
 
-.PHONY: demo test kill-test lint bench
+.PHONY: demo demo-page test kill-test lint bench
 
 demo: $(VENV)/.has-sql
 	$(BIN)/python example_project/demo.py
+
+demo-page: $(VENV)/.has-sql $(VENV)/.has-flower
+	$(BIN)/python example_project/demo.py --flower $(PORT)
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 4 --dist loadgroup $(TESTS)

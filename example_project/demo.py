@@ -1,11 +1,13 @@
 """Run the shop with a real beat and worker, kill beat, and watch the missed runs caught up."""
 
+import argparse
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from datetime import datetime
 from datetime import time as clock_time
 from itertools import pairwise
@@ -79,20 +81,37 @@ def demonstrate(processes: list[subprocess.Popen[str]]) -> list[tuple[str, str]]
     return periods
 
 
+def show_page(processes: list[subprocess.Popen[str]], port: int) -> None:
+    subprocess.run([sys.executable, "-m", "shop.signup"], check=True)
+    # Only this machine can reach it, so it may take changes without a login.
+    options = ["--address=127.0.0.1", f"--port={port}", "--logging=error"]
+    variables = {**os.environ, "FLOWER_UNAUTHENTICATED_API": "true"}
+    processes.append(subprocess.Popen([*CELERY, "schedule", "flower", *options], env=variables))
+    say(f"Starting Flower: open http://127.0.0.1:{port}/schedule. Ctrl-C ends the demo.")
+    with suppress(KeyboardInterrupt):
+        sys.exit(processes[-1].wait())
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--flower", type=int, metavar="PORT", help="end on the Schedule page")
+    port = parser.parse_args().flower
     os.chdir(Path(__file__).parent)
     processes: list[subprocess.Popen[str]] = []
     with tempfile.TemporaryDirectory() as data:
         os.environ["SHOP_DATA"] = data
         try:
             periods = demonstrate(processes)
+            if any(end != start for (_, end), (start, _) in pairwise(periods)):
+                sys.exit("A run was lost, doubled or out of order.")
+            runs = len(periods)
+            say(f"{runs} runs cover the whole time, in order: none was lost, and none ran twice.")
+            if port:
+                show_page(processes, port)
         finally:
             for process in processes:
                 process.kill()
                 process.wait()
-    if any(end != start for (_, end), (start, _) in pairwise(periods)):
-        sys.exit("A run was lost, doubled or out of order.")
-    say(f"{len(periods)} runs cover the whole time, in order: none was lost, and none ran twice.")
 
 
 if __name__ == "__main__":
