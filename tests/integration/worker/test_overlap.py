@@ -3,6 +3,8 @@
 import time
 from itertools import pairwise
 
+import pytest
+
 from tests.integration.worker.rig import IMPATIENT, Sender, history, runs
 from tests.project import wait_for
 from tests.servers import Proxy
@@ -190,3 +192,33 @@ def test_runs_that_piled_up_are_skipped_or_wait_outside_the_pool(project, redis_
     assert_apart(found)
     assert found == sorted(found)
     assert sum(outcome.runs for outcome in history(project, "skip").others) == 3
+
+
+@pytest.mark.parametrize("store", ["redis_url", "postgres_url"])
+def test_a_task_that_never_yields_does_not_make_its_gevent_worker_look_dead(
+    project, redis_url, request, store
+):
+    source = """
+@app.task(name="computes")
+def computes():
+    note("start")
+    while not os.path.exists("go"):
+        pass
+
+declare("long", "computes", overlap="skip")
+"""
+    settings = {"anchorbeat_store_url": request.getfixturevalue(store)}
+    project.write(IMPATIENT + TASKS + source, broker=redis_url, backend="disabled", **settings)
+    project.worker(pool="gevent").wait_for_log("ready.")
+    project.beat()
+    [start] = project.wait_for_notes("start")
+
+    def has_outlasted_a_dead_worker():
+        past = history(project, "long")
+        return any(each.last > (start["at"] + 5) * 1e6 for each in past.outcomes)
+
+    try:
+        wait_for(has_outlasted_a_dead_worker)
+        assert states(project, "long") == ["running"]
+    finally:
+        (project.folder / "go").touch()

@@ -18,6 +18,7 @@ from celery.utils.imports import symbol_by_name
 from anchorbeat.admission import Ending, Gate
 from anchorbeat.errors import InvalidSetting, NoStore
 from anchorbeat.integration.stores import open_repository
+from anchorbeat.integration.worker import spare_heartbeat
 from anchorbeat.integration.worker.execution import add_hooks
 from anchorbeat.integration.worker.mailboxes import Doorbell, Mailboxes
 from anchorbeat.integration.worker.received import Received
@@ -64,6 +65,7 @@ class Guard:
             timings, clock = self.timings, self._clock
             store = StoreLink(gate, self._queues, timings, clock)
             self._tracker = Tracker(store, self._mailboxes, self._enqueue, timings, clock)
+            spare_heartbeat.start_if_green(app, store, timings.heartbeat)
 
     def install(self, app: Celery) -> None:
         for task in app.tasks.values():

@@ -8,6 +8,7 @@ from anchorbeat.admission import Gate
 from anchorbeat.errors import AnchorbeatError
 from anchorbeat.integration.worker.timings import Timings
 from anchorbeat.model.clock import Clock
+from anchorbeat.repository import Repository
 from anchorbeat.triggers.instants import MINUTE
 
 
@@ -20,6 +21,8 @@ class StoreLink:
         self.lock = Lock()
         # Both are about the last call.
         self.has_failed = self.was_slow = False
+        # Set as the worker shuts down.
+        self.has_left = False
         self._asked_at: int | None = None
         self._heartbeat_at = 0
         # Name of another worker -> when it last gave a message back for want of the store.
@@ -61,3 +64,9 @@ class StoreLink:
             with self.calling() as gate:
                 gate.heartbeat(self._queues(), list(self._cut_off))
             self._heartbeat_at = self._clock.uptime() + self._timings.heartbeat
+
+    def heartbeat_if_missed(self, repository: Repository) -> None:
+        """Stand in for a tracker that does not get to run. This takes no lock."""
+        is_missed = self._clock.uptime() > self._heartbeat_at + self._timings.heartbeat
+        if is_missed and not self.has_left:
+            self._gate.stay_alive(repository)

@@ -255,6 +255,7 @@ class Tracker:
         return self._clock.uptime() - self._starts[0] < SECOND
 
     def _leave(self) -> None:
+        self.store.has_left = True
         self._observe()
         now = self._clock.now()
         endings = [(t.delivery, t.last_word(now)) for t in self._tickets if t.is_on_record]
