@@ -4,6 +4,7 @@ import pytest
 from celery import Celery
 
 from anchorbeat import at, every
+from anchorbeat.errors import NotSent
 from anchorbeat.testing import Timeline
 
 
@@ -43,3 +44,11 @@ def test_after_a_resume_it_takes_as_many_failures_again_however_many_there_were(
     assert (schedule.get("job").state, schedule.get("job").failures) == ("paused", 5)
     schedule.resume("job")
     assert len(timeline.run_for("5 hours")) == 3 and schedule.get("job").state == "paused"
+
+
+def test_the_advice_for_a_failed_run_that_has_left_the_history_works():
+    timeline, schedule = started(every("hour"))
+    timeline.run_for("40 hours")
+    with pytest.raises(NotSent, match="backfill it with again=True"):
+        schedule.rerun("job", "2026-03-02 10:00")
+    assert schedule.backfill("job", "2026-03-02 10:00", "2026-03-02 10:00", again=True).sent == 1

@@ -176,3 +176,14 @@ def test_a_datetime_means_once(world):
     assert world.schedule.add("day", "shop.report", at(date(2090, 1, 1))) == "unchanged"
     with pytest.raises(InvalidSchedule, match=r"write at\('2090-01-01 09:00'\)"):
         world.schedule.add("text", "shop.report", "2090-01-01 09:00")
+
+
+@pytest.mark.parametrize("method", ["hold", "release", "remove_many"])
+def test_a_prefix_that_is_no_text_is_refused(world, method):
+    with pytest.raises(InvalidSchedule, match="None cannot be part of a name"):
+        getattr(world.schedule, method)(None)
+
+
+def test_the_text_false_does_not_pause_an_entry(world):
+    with pytest.raises(InvalidSchedule, match="paused='false' is not valid"):
+        world.schedule.add("job", "work", every("hour"), paused="false")

@@ -211,8 +211,10 @@ class ControlContext:
         return {recurrence.name or task for task, recurrence in decorated_tasks(self.app)}
 
 
-def checked_text(text: str) -> str:
+def checked_text(text: object) -> str:
     """Refuse a part of a name that no name could have, such as bytes typed in another encoding."""
+    if not isinstance(text, str):
+        raise InvalidSchedule(f"{shown(text)} cannot be part of a name: use a text, such as 't1:'")
     return entry_name(text) if text.strip() else text
 
 

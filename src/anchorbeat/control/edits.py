@@ -121,9 +121,7 @@ def sync(
 
 def checked_prefix(prefix: object, everything: bool) -> str:
     """An empty prefix is as likely to be a variable that was never set as to be meant."""
-    if not isinstance(prefix, str):
-        raise InvalidSchedule(f"{shown(prefix)} cannot be a prefix: use a text, such as 't1:'")
-    if not (prefix or everything):
+    if prefix == "" and not everything:
         raise InvalidSchedule(
             "An empty prefix matches every stored entry. If that is meant, say everything=True "
             "(or --everything)."

@@ -132,8 +132,11 @@ def _failed_records(
     if not states:
         times = [each.last for each in history.sent if each.state in FAILURES]
         latest = to_datetime(times[-1], run.entry.trigger.zone).isoformat(" ") if times else ""
-        hint = f"Its latest failed run is for {latest}." if times else "To send it, backfill it."
-        raise NotSent(f"{label(run)} is not on record as failed. {hint}")
+        hint = f" Its latest failed run is for {latest}." if times else ""
+        raise NotSent(
+            f"{label(run)} is not on record as failed.{hint} To send a run that has left the "
+            "history, backfill it with again=True (or --again)."
+        )
     last = max(states)
     if states[last] not in FAILURES:
         raise NotSent(

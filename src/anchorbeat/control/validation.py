@@ -42,6 +42,8 @@ def validate(
     context: ControlContext, name: str, task: Any, trigger: Any, paused: bool | None = None
 ) -> ValidEntry:
     try:
+        if paused not in (None, True, False):
+            raise InvalidSchedule(f"paused={shown(paused)} is not valid: use True or False")
         recurrence = read_schedule(trigger, context.app)
         if recurrence.name not in (None, name):
             raise InvalidSchedule(f"its trigger says name={recurrence.name!r}: keep one name")
