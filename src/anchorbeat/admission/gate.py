@@ -58,7 +58,7 @@ class Gate:
         self._guarded(partial(self._heartbeat, tuple(sorted(queues)), tuple(sorted(cut_off))))
 
     def stay_alive(self, repository: Repository) -> None:
-        """Only say that this worker lives. Another thread may call this, with its own connections."""
+        """Only say that this worker lives. For another thread, with its own connections."""
         if self._meta:
             beat = WorkerHeartbeat(self.name, repository.now() + WORKER_SILENCE, self._queues)
             repository.transact(lambda tx: tx.put(WORKERS, worker_key(self.name), beat))

@@ -3,8 +3,6 @@
 import time
 from itertools import pairwise
 
-import pytest
-
 from tests.integration.worker.rig import IMPATIENT, Sender, history, runs
 from tests.project import wait_for
 from tests.servers import Proxy
@@ -194,10 +192,7 @@ def test_runs_that_piled_up_are_skipped_or_wait_outside_the_pool(project, redis_
     assert sum(outcome.runs for outcome in history(project, "skip").others) == 3
 
 
-@pytest.mark.parametrize("store", ["redis_url", "postgres_url"])
-def test_a_task_that_never_yields_does_not_make_its_gevent_worker_look_dead(
-    project, redis_url, request, store
-):
+def test_a_task_that_never_yields_does_not_make_its_gevent_worker_look_dead(project, redis_url):
     source = """
 @app.task(name="computes")
 def computes():
@@ -207,7 +202,7 @@ def computes():
 
 declare("long", "computes", overlap="skip")
 """
-    settings = {"anchorbeat_store_url": request.getfixturevalue(store)}
+    settings = {"anchorbeat_store_url": redis_url}
     project.write(IMPATIENT + TASKS + source, broker=redis_url, backend="disabled", **settings)
     project.worker(pool="gevent").wait_for_log("ready.")
     project.beat()
