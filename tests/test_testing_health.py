@@ -1,4 +1,4 @@
-"""Deadlines and `pause_after` under an operator's changes."""
+"""What an operator does about runs that fail, are overdue or were skipped."""
 
 import pytest
 from celery import Celery
@@ -52,3 +52,15 @@ def test_the_advice_for_a_failed_run_that_has_left_the_history_works():
     with pytest.raises(NotSent, match="backfill it with again=True"):
         schedule.rerun("job", "2026-03-02 10:00")
     assert schedule.backfill("job", "2026-03-02 10:00", "2026-03-02 10:00", again=True).sent == 1
+
+
+def test_a_backfill_fills_a_pause_that_later_skips_have_pushed_out_of_the_history():
+    timeline, schedule = started(every("hour"))
+    timeline.run_for("30 minutes")
+    for hours in (3, *[1] * 35):
+        timeline.run_for("1 hour")
+        schedule.pause("job")
+        timeline.run_for(f"{hours} hours")
+        schedule.resume("job")
+    assert schedule.backfill("job", "2026-03-02 10:00", "2026-03-02 14:00").sent == 3
+    assert schedule.backfill("job", "2026-03-02 10:00", "2026-03-02 14:00").sent == 0

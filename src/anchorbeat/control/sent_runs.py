@@ -16,7 +16,7 @@ _MOST_RANGES = 500
 
 
 class SentRuns:
-    """History lists the latest. Of older ones it knows the first, and recent gaps."""
+    """History lists the latest. Of older ones it knows the first, and the longest gaps."""
 
     def __init__(self, repository: Repository, entry: Entry, now: int) -> None:
         self._entry = entry
@@ -25,6 +25,7 @@ class SentRuns:
         history = runs.history_of(repository, entry.name, WHOLE_HISTORY)
         self._listed = {each.last for each in history.sent if each.kind == "sent"}
         self._skips = [(each.first, each.last) for each in history.others if each.is_skip]
+        self._skips += history.gaps
         self._backfilled, self._oldest = history.backfilled, min(self._listed, default=now)
         self._first = min(history.first_sent or self._oldest, self._oldest)
         self._passed = progress.position if progress and self._listed else self._first - 1

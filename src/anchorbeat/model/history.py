@@ -8,6 +8,7 @@ from anchorbeat.model.outcome import SENT, Outcome
 from anchorbeat.model.record import FAILURES, RunKey, RunRecord
 
 DEFAULT_LENGTH = 30
+_MOST_GAPS = 100
 
 
 @dataclass(slots=True)
@@ -33,6 +34,8 @@ class History:
     first_sent: int | None = None
     # The planned times, from first to last, that backfills have sent.
     backfilled: list[tuple[int, int]] = field(default_factory=list)
+    # Likewise the longest of the skips that have left `others`, so that a backfill can fill them.
+    gaps: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -99,6 +102,8 @@ class History:
 
     def trim(self, length: int) -> list[Outcome]:
         """Keep the newest outcomes, and return the sent ones that go. Unfinished ones stay."""
+        if gaps := [(each.first, each.last) for each in self.others[:-length] if each.is_skip]:
+            self.gaps = sorted(self.gaps + gaps, key=lambda gap: gap[1] - gap[0])[-_MOST_GAPS:]
         del self.others[:-length]
         gone = [outcome for outcome in self.sent[:-length] if outcome.is_finished]
         self.first_sent = self.first_sent or next((o.last for o in gone if o.kind == "sent"), None)

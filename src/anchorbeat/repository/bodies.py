@@ -123,5 +123,6 @@ def load_history(name: str, body: str) -> History:
     data = loads(body)
     for part in ("sent", "others"):
         data[part] = [load_outcome(name, outcome) for outcome in data[part]]
-    data["backfilled"] = [(instant(a), instant(b)) for a, b in data.get("backfilled", ())]
+    for part in ("backfilled", "gaps"):
+        data[part] = [(instant(a), instant(b)) for a, b in data.get(part, ())]
     return History(name, **data)
