@@ -46,3 +46,8 @@ def test_sync_and_remove_by_prefix(world, cli):
     assert "--everything" in cli("remove", "--prefix", "", code=1)
     assert cli("remove", "--everything", "--dry-run") == "Would remove 2 entries.\n"
     assert cli("remove", "--prefix", "t1:") == "Removed 1 entry.\n"
+
+
+def test_cancel_says_that_a_one_off_is_still_to_come(cli):
+    cli("add", "reminder", "work", "--at", "2099-01-31 09:00", "--remote")
+    assert "Next run: Sat 2099-01-31 09:00" in cli("cancel", "reminder")

@@ -71,7 +71,8 @@ def cancel(schedule: Schedule, name: str, as_json: bool) -> None:
     """Cancel an entry's unfinished and owed runs. It goes on from now."""
     cancelled = schedule.cancel(name)
     text = f"Cancelled {counted(cancelled, 'unfinished run')} of {name!r}, and any that it owed."
-    answer(as_json, text, name=name, cancelled=cancelled)
+    # A one-off that is still to come is neither owed nor unfinished.
+    answer(as_json, f"{text} {outlook(schedule, name)}".rstrip(), name=name, cancelled=cancelled)
 
 
 def _those(prefix: str) -> str:
