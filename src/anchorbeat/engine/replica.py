@@ -201,5 +201,5 @@ class Replica:
                 if self._clock.uptime() >= deadline:
                     return 0 if wait > SECOND // 10 else left()
                 for _ in range(min(len(entries.unprepared), _PREPARE_AT_ONCE)):
-                    self.context.publisher.prepare(entries.unprepared.pop().entry)
+                    entries.prepare(entries.unprepared.pop())
         return left()

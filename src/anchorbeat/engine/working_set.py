@@ -11,6 +11,7 @@ from anchorbeat.engine.backlog_entry import Status
 from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.loader import PAGE, Cursor, LoadedEntry, Loader, Recollection
+from anchorbeat.model.header import times_around
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Hold, hold_on
@@ -141,6 +142,14 @@ class WorkingSet:
         else:
             progress.due = None
         self._leaving.add(one)
+
+    def prepare(self, one: LoadedEntry) -> None:
+        """Work out ahead of time what sending an entry's next run will ask for."""
+        entry, progress = one.entry, one.progress
+        self._context.publisher.prepare(entry)
+        with suppress(Exception):  # It is met again, and reported, when the run is due.
+            if (planned := entry.trigger.after(progress.position)) is not None:
+                times_around(entry.trigger, planned, progress.last)
 
     def fall_behind(self, message: OutgoingMessage) -> None:
         """Go back to before a run from the timetable that was not sent."""

@@ -42,7 +42,7 @@ Fields = dict[str, Any]
 def shared_fields(message: OutgoingMessage, store: str, sent_at: int) -> Fields:
     """Return the fields that are the same for the messages that have one `sharing_key`."""
     policy = message.entry.policy
-    times = _times_around(message.entry.trigger, message.planned, message.previous)
+    times = times_around(message.entry.trigger, message.planned, message.previous)
     fields = {"version": VERSION, **times, "overlap": policy.overlap}
     fields |= {"store": store, "schedule": policy.schedule, "sent_at": sent_at}
     if message.position != message.planned or message.request:
@@ -172,7 +172,8 @@ def _instant(text: str) -> int:
 
 
 @lru_cache(maxsize=8192)
-def _times_around(trigger: Trigger, planned: int, previous: int | None) -> Fields:
+def times_around(trigger: Trigger, planned: int, previous: int | None) -> Fields:
+    """Return the fields for a run and its neighbours, which the entries of a trigger share."""
     return _times(Run.of("", trigger, planned, None, previous))
 
 
