@@ -130,6 +130,8 @@ class Entry:
 
     @property
     def lazy_arguments(self) -> list[Any]:
+        if self.stored:
+            return []
         return [value for value in (*self.args, *self.kwargs.values()) if is_lazy(value)]
 
     @property

@@ -67,8 +67,11 @@ def optional_instant(value: Any) -> int | None:
 def unusual(value: Any) -> dict[str, Any]:
     """Return the fields of a dataclass or a named tuple that differ from their defaults."""
     kind: type = type(value)
-    pairs = ((name, getattr(value, name), default) for name, default in _defaults(kind))
-    return {name: given for name, given, default in pairs if given != default}
+    return {
+        name: given
+        for name, default in _defaults(kind)
+        if (given := getattr(value, name)) != default
+    }
 
 
 @cache

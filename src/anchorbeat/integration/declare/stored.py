@@ -44,18 +44,20 @@ _OPTIONAL = {"deadline": int, "run_deadline": int, "pause_after": int, "renamed_
 
 def dump_entry(entry: Entry, rule: Rule) -> str:
     """Return the same text for the same entry, without its `since`. Defaults are left out."""
-    parts = [entry.task, _packed(rule.to_json()), entry.args]
+    when = rule.to_json()
     policy = None if entry.policy is USUAL_POLICY else _unusual(entry.policy)
-    if entry.options or entry.canvas or policy:
+    has_more = entry.options or entry.canvas or policy
+    if not (has_more or entry.kwargs) and is_flat((*entry.args, *when.values())):
+        args = f",{flat_json(entry.args)}" if entry.args else ""
+        return f"[{_quoted(entry.task)},{_trigger_text(**when)}{args}]"
+    parts = [entry.task, _packed(when), entry.args]
+    if has_more:
         more = {"options": dict(entry.options), "canvas": entry.canvas, "policy": policy}
         parts += [dict(entry.kwargs), {key: value for key, value in more.items() if value}]
     elif entry.kwargs:
         parts.append(dict(entry.kwargs))
     elif not entry.args:
         parts.pop()
-    if len(parts) < 4 and type(parts[1]) is list and is_flat(parts[1]) and is_flat(entry.args):
-        args = f",{flat_json(entry.args)}" if entry.args else ""
-        return f"[{_quoted(entry.task)},{flat_json(parts[1])}{args}]"
     text: str = _encode(parts)
     return text
 
@@ -103,6 +105,12 @@ def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
         return _entry(name, read_row(text), zone)
     except UNREADABLE as error:
         raise CorruptRecord(str(error)) from error
+
+
+@lru_cache(maxsize=4096)
+def _trigger_text(**trigger: str | int) -> str:
+    packed = _packed(trigger)
+    return flat_json(packed) if isinstance(packed, list) else str(_encode(packed))
 
 
 def _packed(trigger: dict[str, Any]) -> Any:
