@@ -46,7 +46,8 @@ def idle(store):
 def stored_burst(store):
     stage = shared(store)
     with stage.leader() as beat:
-        due = math.ceil(time.time() + 7)
+        adding_seconds = stage.adding_seconds / stage.number * bursts.NUMBER
+        due = math.ceil(time.time() + 4 + 5 * adding_seconds)
         entries = due_together(bursts.NUMBER, datetime.fromtimestamp(due, UTC), f"burst-{due}")
         stage.schedule.add_many(entries)
         figures = bursts.watch(stage, beat, due, bursts.NUMBER)
