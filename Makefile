@@ -3,7 +3,7 @@ VENV ?= .venv
 PORT ?= 5555
 BIN := $(VENV)/bin
 
-.PHONY: demo demo-page test kill-test lint bench
+.PHONY: demo demo-page test test-fast kill-test lint bench
 
 demo: $(VENV)/.has-sql
 	$(BIN)/python example_project/demo.py
@@ -13,6 +13,9 @@ demo-page: $(VENV)/.has-sql $(VENV)/.has-flower
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 4 --dist loadgroup $(TESTS)
+
+test-fast: $(VENV)/.has-test
+	$(BIN)/pytest -n 2 --fast -rfE $(TESTS)
 
 kill-test: $(VENV)/.has-test
 	ANCHORBEAT_FULL_KILL_TEST=1 $(BIN)/pytest -n 2 tests/end_to_end/test_exactly_once.py tests/sqs/test_faults.py

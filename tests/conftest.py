@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tests.fast import WithoutProcesses
 from tests.project import Project
 from tests.servers import MariaDB, MissingServer, PgBouncer, PostgreSQL, RabbitMQ, Redis
 
@@ -12,6 +13,15 @@ from tests.servers import MariaDB, MissingServer, PgBouncer, PostgreSQL, RabbitM
 _HEAVY_SERVERS = ("rabbitmq", "mariadb")
 _REDIS_DATABASES = 1024
 _redis_databases = itertools.cycle(range(1, _REDIS_DATABASES))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="skip the tests that start a process")
+
+
+def pytest_configure(config):
+    if config.getoption("fast"):
+        config.pluginmanager.register(WithoutProcesses())
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,10 +11,16 @@ import time
 from contextlib import suppress
 from itertools import count
 
+from kombu import Connection
+
 HEAD = """\
 import json, os, time
 from celery import Celery
+from kombu.transport import virtual
 from anchorbeat import at, cron, current_run, every
+
+# The SQLite broker is read once a second, and has no option to change that.
+virtual.Transport.polling_interval = 0.1
 
 app = Celery("proj")
 app.conf.update({settings!r})
@@ -38,6 +44,15 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "The condition never came true"
         time.sleep(0.05)
     return value
+
+
+def sqlite_broker(folder):
+    """Return its URL. The tables and the queue are made now, or processes would race to do it."""
+    url = f"sqla+sqlite:///{folder}/queue.db"
+    with Connection(url) as connection:
+        connection.default_channel.queue_declare("celery")
+        connection.default_channel.session.close()
+    return url
 
 
 class Process(subprocess.Popen):
@@ -74,15 +89,9 @@ class Project:
         self._notes.touch()
 
     def write(self, source, *, broker=None, backend=None, **settings):
-        """Write proj.py. With no URLs it uses the filesystem broker and SQLite."""
-        settings["broker_url"] = broker or "filesystem://"
+        """Write proj.py. With no URLs, the broker and the result backend are SQLite files."""
+        settings["broker_url"] = broker or sqlite_broker(self.folder)
         settings["result_backend"] = backend or f"db+sqlite:///{self.folder}/results.db"
-        if not broker:
-            queue = self.folder / "queue"
-            queue.mkdir(exist_ok=True)
-            folders = dict.fromkeys(["data_folder_in", "data_folder_out"], str(queue))
-            extra = {"control_folder": str(self.folder / "control"), "polling_interval": 0.05}
-            settings["broker_transport_options"] = folders | extra
         self.settings = settings
         head = HEAD.format(settings=settings, notes=str(self._notes))
         (self.folder / "proj.py").write_text(head + textwrap.dedent(source))

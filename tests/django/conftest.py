@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.project import Process
+from tests.project import Process, sqlite_broker
 from tests.stores.places import django_database
 
 SITE = Path(__file__).parent / "site"
@@ -24,10 +24,11 @@ class Site:
         """By default the database is SQLite, and has the state."""
         item = django_database(url or f"sqlite:///{self.folder}/site.db") | (database or {})
         path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+        defaults = {"DATABASES": {"default": item}, "CELERY_BROKER_URL": sqlite_broker(self.folder)}
         self.variables = {
             "PYTHONPATH": path,
             "DJANGO_SETTINGS_MODULE": "mysite.settings",
-            "SITE_SETTINGS": json.dumps({"DATABASES": {"default": item}, **settings}),
+            "SITE_SETTINGS": json.dumps(defaults | settings),
             "SITE_FOLDER": str(self.folder),
             "PYTHONUNBUFFERED": "1",
             "C_FORCE_ROOT": "1",

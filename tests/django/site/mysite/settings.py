@@ -1,13 +1,9 @@
 import json
 import os
-from pathlib import Path
 
 import pymysql
 
 pymysql.install_as_MySQLdb()
-
-FOLDER = Path(os.environ["SITE_FOLDER"])
-(FOLDER / "queue").mkdir(exist_ok=True)
 
 DEBUG, SECRET_KEY, ALLOWED_HOSTS = True, "test", ["127.0.0.1"]
 ROOT_URLCONF, STATIC_URL, TIME_ZONE, USE_TZ = "mysite.urls", "static/", "UTC", True
@@ -19,12 +15,6 @@ CELERY_BEAT_SCHEDULER = "anchorbeat.Scheduler"
 CELERY_ANCHORBEAT_STORE_URL = "django://"
 CELERY_BEAT_SCHEDULE = {"in code": {"task": "work", "schedule": 10**7, "args": ["<i>y</i>"]}}
 CELERY_RESULT_EXPIRES = None
-CELERY_BROKER_URL = "filesystem://"
-CELERY_BROKER_TRANSPORT_OPTIONS = {
-    **dict.fromkeys(["data_folder_in", "data_folder_out"], str(FOLDER / "queue")),
-    "control_folder": str(FOLDER / "control"),
-    "polling_interval": 0.05,
-}
 
 globals().update(json.loads(os.environ["SITE_SETTINGS"]))
 
