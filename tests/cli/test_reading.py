@@ -24,6 +24,9 @@ def test_trouble_shows_in_status_list_and_history(world, cli):
     assert "1 entry is overdue: 'sync'." in printed
     assert "Entries that start with 'we' have been held since" in printed
     assert json.loads(cli("show", "sync", "--json"))["entry"]["health"] == "overdue"
+    counts = json.loads(cli("counts", "--json"))
+    assert (counts["held"], counts["failing"], counts["overdue"]) == (1, 1, 1)
+    assert cli("counts").split()[-2:] == ["Overdue", "1"]
     assert json.loads(cli("list", "--state", "paused", "--json")) == []
 
 

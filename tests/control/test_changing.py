@@ -243,6 +243,13 @@ def test_an_edit_from_a_stale_page_is_refused(world):
     assert schedule.remove("a", version=schedule.get("a").version)
 
 
+@pytest.mark.parametrize("entries", [[("t1:a", "t")], ["abc"], {"t1:a": ("t", 60)}])
+def test_what_is_no_triple_is_refused_with_the_form_to_use(world, entries):
+    for change in (world.schedule.add_many, lambda given: world.schedule.sync("t1:", given)):
+        with pytest.raises(InvalidSchedule, match=r"give \(name, task, trigger\)"):
+            change(entries)
+
+
 def test_sync_and_remove_many_keep_to_their_prefix(world):
     schedule = world.schedule
     schedule.add_many((name, "t", every(60)) for name in ("t1:a", "t1:b", "t1:c", "t10:a"))

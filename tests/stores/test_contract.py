@@ -97,6 +97,12 @@ def test_an_index_is_in_order_of_instant_and_then_key(store):
     assert store.count_due(T, "i", edges) == [6, 0, 6, 6, 3]
 
 
+def test_a_row_that_is_due_at_the_end_of_time_is_found_and_counted(store):
+    commit(store, put={T: {"never": ("body", "i", END_OF_TIME)}})
+    assert store.scan_due(T, "i", limit=1) == [(END_OF_TIME, "never", "body")]
+    assert store.count_due(T, "i", [0, END_OF_TIME, END_OF_TIME + 1]) == [0, 1]
+
+
 def test_a_row_moves_between_indexes_and_empty_ones_go(store):
     for row, names in [(("1", "i", 5), ["i"]), (("1", "", 5), [""]), (("1", None, 5), [])]:
         commit(store, put={T: {"a": row}})

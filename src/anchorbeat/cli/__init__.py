@@ -8,6 +8,7 @@ COMMANDS = [
     reading.next_,
     reading.history,
     watching.status,
+    watching.counts,
     watching.check,
     changing.add,
     changing.update,

@@ -42,6 +42,17 @@ def status(schedule: Schedule, max_lag: str, lag_only: bool, as_json: bool) -> N
         raise click.exceptions.Exit(FAILED)
 
 
+@command("counts")
+@json_option
+def counts(schedule: Schedule, as_json: bool) -> None:
+    """Count the entries: in code, stored, paused, held, failing and overdue."""
+    found = schedule.counts()
+    if as_json:
+        print_json(found)
+    else:
+        print_facts({name.capitalize(): f"{n:,}" for name, n in found.to_json().items()})
+
+
 @command("check")
 @click.option(
     "--remote",

@@ -114,8 +114,7 @@ def pauses_without_entry(context: ControlContext) -> dict[str, Pause]:
 
 
 def _count_pauses(context: ControlContext) -> int:
-    """A pause with no end is listed at the end of time, which no range in Redis takes in."""
-    return sum(1 for _ in paused_names(context, "", None))
+    return context.repository.count_due(PAUSES, ALL, context.clock.now() + 1, END_OF_TIME + 1)[0]
 
 
 def _count_held(context: ControlContext, total: int) -> int:

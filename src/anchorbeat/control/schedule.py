@@ -21,7 +21,7 @@ from anchorbeat.control.importers import read_scheduler
 from anchorbeat.control.in_session import SessionContext
 from anchorbeat.control.outcomes import outcome_view
 from anchorbeat.control.queries import Queries
-from anchorbeat.control.validation import validate
+from anchorbeat.control.validation import validate, validate_all
 from anchorbeat.control.views import Backfill, Effect, Imported, OutcomeView
 from anchorbeat.errors import NotSent, shown
 from anchorbeat.model.alerts import logger
@@ -80,7 +80,7 @@ class Schedule(Queries):
         """Add `(name, task, trigger)` triples. If any is refused, none is written."""
         context = self._context
         with collecting_seldom():
-            return edits.add_many(context, [validate(context, *entry, paused) for entry in entries])
+            return edits.add_many(context, validate_all(context, entries, paused))
 
     def update(self, /, name: str, *, version: str | None = None, **changes: Any) -> Effect:
         """Change a stored entry's `task`, `trigger` or any keyword of a trigger, and keep the rest.
@@ -115,7 +115,7 @@ class Schedule(Queries):
     ) -> Counter[Effect]:
         """Make the stored entries under a prefix equal to these. Pauses stay as they are."""
         context, prefix = self._context, edits.checked_prefix(prefix, everything)
-        valid = [validate(context, *entry) for entry in entries]
+        valid = validate_all(context, entries)
         return edits.sync(context, prefix, valid, dry_run=dry_run)
 
     def pause(self, name: str, note: str = "", *, until: Moment | None = None) -> bool:

@@ -1,7 +1,7 @@
 """An entry on its way into the store, and the refusal of whatever cannot be kept there."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -38,6 +38,17 @@ class ValidEntry(NamedTuple):
 
 
 @noting_refusals
+def validate_all(
+    context: ControlContext, entries: Iterable[Any], paused: bool | None = None
+) -> list[ValidEntry]:
+    valid = []
+    for entry in entries:
+        if not isinstance(entry, tuple | list) or len(entry) != 3:
+            raise InvalidSchedule(f"{shown(entry)} is not an entry: give (name, task, trigger)")
+        valid.append(validate(context, entry[0], entry[1], entry[2], paused))
+    return valid
+
+
 def validate(
     context: ControlContext, name: str, task: Any, trigger: Any, paused: bool | None = None
 ) -> ValidEntry:

@@ -147,5 +147,5 @@ def _columns(rows: list[Row | None]) -> tuple[list[str | None], list[str | None]
 
 def _pack(instant: int) -> bytes:
     """Return an instant as the scripts store it: 8 bytes that sort as it does."""
-    within = max(-END_OF_TIME, min(instant, END_OF_TIME))
+    within = max(-END_OF_TIME, min(instant, END_OF_TIME + 1))
     return struct.pack(">II", *divmod(within + _OFFSET, 10**9))
