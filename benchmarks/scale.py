@@ -13,7 +13,12 @@ from benchmarks.large_store import STORES, due_together, shared, to_use_up
 from benchmarks.stage import OURS, Stage, timed
 from tests.project import wait_for
 
-_CAUGHT_UP = "entries['sentinel']['schedule'] = every(1, catch_up='latest')\n"
+_LEAD_SECONDS = 18
+# The hours that are skipped must owe nothing but the stored entries' runs.
+_CAUGHT_UP = """
+entries["sentinel"]["schedule"] = every(1, catch_up="latest")
+app.conf.result_expires = None
+"""
 
 
 def adding(store):
@@ -72,10 +77,12 @@ def failover(store):
 def midnight(store):
     """All are due together, beside a standby. One that would leave last is paused meanwhile."""
     with to_use_up(store) as stage:
-        stage.skip_to(stage.midnight - timedelta(seconds=12), _CAUGHT_UP)
+        stage.skip_to(stage.midnight - timedelta(seconds=_LEAD_SECONDS), _CAUGHT_UP)
+        due = stage.midnight.timestamp() - stage.ahead
         with stage.leader() as beat:
             standby = stage.beat(OURS, "-lINFO").process.wait_for_log("Standing by")
-            figures = _stream(stage, beat, stage.number, stage.midnight.timestamp() - stage.ahead)
+            assert time.time() < due, "The beats had not started by the time that the runs were due"
+            figures = _stream(stage, beat, stage.number, due)
             return {**figures, "takeovers": standby.log.count("Leading")}
 
 
