@@ -1,5 +1,6 @@
 """Real servers, started when a test first asks for one."""
 
+import gc
 import itertools
 import os
 
@@ -38,6 +39,11 @@ def pytest_collection_modifyitems(items):
                 if not item.get_closest_marker("xdist_group"):
                     item.add_marker(pytest.mark.xdist_group(server))
                 break
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector a walk over every imported module, again and again."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,6 +4,7 @@ import pytest
 
 from anchorbeat import at, every
 from anchorbeat.cli import terminal
+from anchorbeat.engine.loader import PAGE
 
 
 def test_a_pause_outlives_a_deploy(world, cli):
@@ -35,15 +36,15 @@ def test_a_run_by_hand_does_not_move_the_trigger(world, cli):
 
 def test_an_entry_added_just_before_a_burst_runs_with_it(world, cli):
     nine = {"task": "shop.report", "trigger": {"cron": "0 9 * * *"}}
-    rows = [{"name": f"t:{n}", **nine} for n in range(10_000)]
+    rows = [{"name": f"t:{n}", **nine} for n in range(PAGE + 500)]
     world.until("2026-03-03 08:59:50")
     cli("import", "-", input=json.dumps({"anchorbeat": 1, "entries": rows}))
     world.start()
     world.until("2026-03-03 08:59:58")
-    cli("add", "t:5000a", "shop.report", "--cron", "0 9 * * *")
+    cli("add", "t:1500a", "shop.report", "--cron", "0 9 * * *")
     world.until("2026-03-03 09:00:05", step=1)
     names = [outgoing.entry.name for outgoing in world.publisher.messages]
-    assert len(names) == len(set(names)) == len(json.loads(cli("list", "--json"))) == 10_001
+    assert len(names) == len(set(names)) == len(json.loads(cli("list", "--json"))) == PAGE + 501
 
 
 def test_a_one_off_is_booked_moved_and_cancelled(world, cli):

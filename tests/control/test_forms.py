@@ -95,7 +95,7 @@ def test_a_setting_narrows_the_tasks(world):
         "a", chain(world.report.si(), world.app.signature("billing.close_month")), 60
     )
     assert edited(world, trigger="2 minutes").save() == "updated"
-    world.app.conf.anchorbeat_allowed_tasks = ["shop.*"]
+    world.app.conf.anchorbeat_allowed_tasks = ["shop.p*", "shop.report"]
     assert allowed_tasks(world.schedule) == ["shop.ping", "shop.report"]
     assert list(edited(world, trigger="3 minutes").errors) == ["task"]
     data = NEW | {"name": "b", "task": "billing.close_month"}

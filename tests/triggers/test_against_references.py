@@ -46,11 +46,13 @@ def minutes_around_changes(name, year):
 
 def by_the_minute(minutes, matches, is_fixed):
     """A fixed time runs when the clock first gets to it or past it."""
-    found, highest = [], minutes[0][1]
+    if not is_fixed:
+        return [instant for instant, shown in minutes[1:] if matches(shown)]
+    found, highest, minute = [], minutes[0][1], timedelta(minutes=1)
     for instant, shown in minutes[1:]:
-        reached = [] if is_fixed else [shown]
-        while is_fixed and highest < shown:
-            reached.append(highest := highest + timedelta(minutes=1))
+        reached = []
+        while highest < shown:
+            reached.append(highest := highest + minute)
         if any(map(matches, reached)):
             found.append(instant)
     return found
@@ -100,9 +102,9 @@ def test_cron_across_clock_changes(zone, year):
         weekday, weekdays = chance.choice([("*", range(7)), field(chance, 7, [0, 5, 6])])
         weekday = weekday.replace("/15", "/7")
 
-        def matches(shown, chosen=(chosen_minutes, hours, weekdays)):
-            values = shown.minute, shown.hour, shown.isoweekday() % 7
-            return all(value in allowed for value, allowed in zip(values, chosen, strict=True))
+        def matches(shown, minutes=chosen_minutes, hours=hours, days=weekdays):
+            is_time = shown.minute in minutes and shown.hour in hours
+            return is_time and shown.isoweekday() % 7 in days
 
         expected = by_the_minute(minutes, matches, "*" not in minute + hour)
         trigger = bound(cron(f"{minute} {hour} * * {weekday}", tz=zone))
