@@ -108,6 +108,20 @@ def test_a_run_that_was_given_up_as_lost_starts_if_it_turns_up():
     assert rig.states("job") == ["succeeded"] * 2 and "given_up" not in rig.rows()
 
 
+@pytest.mark.parametrize("has_stranger", [False, True])
+def test_an_older_run_is_given_up_although_its_queue_is_never_empty(has_stranger):
+    rig = queued({"job": every("10 minutes")}, until="10:10:01")
+    survey = rig.inspector.survey
+    rig.inspector.survey = lambda queues: survey(queues)._replace(empty=frozenset())
+    rig.inspector.strangers = {"other@host"} if has_stranger else set()
+    del rig.broker.queue[0]
+    rig.worker.is_away, rig.stride = False, 10 * SECOND
+    rig.run_until("10:55")
+    assert rig.states("job")[0] == "queued"  # Priorities may be keeping it back.
+    rig.run_until("11:25")
+    assert rig.states("job")[0] == ("untracked" if has_stranger else "lost")
+
+
 def test_a_long_queue_piles_up_no_copies():
     rig = queued(HOURLY)
     rig.worker.is_away, rig.worker.is_behind = False, True

@@ -11,7 +11,7 @@ from anchorbeat.model.record import RunKey, RunRecord
 from anchorbeat.model.run import run_id
 from anchorbeat.repository import Transaction, upgrade
 from anchorbeat.repository.tables import LATEST, META, PROGRESS, QUEUES, RUNS, WORKERS, index
-from anchorbeat.triggers.instants import MINUTE, SECOND
+from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 
 # A queued run is left alone for this long.
 _PATIENCE = 20 * SECOND
@@ -19,6 +19,8 @@ _PATIENCE = 20 * SECOND
 LONG_PATIENCE = 10 * MINUTE
 # Or for this long, if none can be asked and one that reports has emptied the queue.
 _UNASKED_PATIENCE = 90 * SECOND
+# Priorities are taken to keep a run behind later ones for no longer than this.
+_LONGEST_OVERTAKEN = HOUR
 _MOST_RESENDS = 3
 _PAGE = 2000
 
@@ -48,11 +50,13 @@ class _Evidence:
 
     def fate(self, record: RunRecord, age: int, *, is_newest: bool, was_received: bool) -> Fate:
         may_resend = is_newest and record.can_resend and record.resends < _MOST_RESENDS
+        # A queue may never be empty. But workers have had a run that was sent after `expected_at`,
+        # which is when this one was last looked for.
+        is_gone = self.is_empty or record.expected_at - record.sent_at >= _LONGEST_OVERTAKEN
         if record.can_resend and (was_received or self.has_strangers):
-            return "untracked" if was_received or self.is_empty else "wait"
-        # Later runs have overtaken it, which priorities can also cause. But a queue may never be
-        # empty, so a run that is half done is not waited for without end.
-        if not self.is_empty and (record.can_resend or age < LONG_PATIENCE):
+            return "untracked" if was_received or is_gone else "wait"
+        # Later runs have overtaken it, which priorities can also cause.
+        if not is_gone and (record.can_resend or age < LONG_PATIENCE):
             return "resend" if may_resend and self.all_report and not record.resends else "wait"
         if self.all_report and record.can_resend:
             return "resend" if may_resend else "lost"
