@@ -38,7 +38,9 @@ def take(tx: Transaction, delivery: Delivery, worker: Worker, *, starts: bool) -
     """Record a delivery as prefetched or, if it `starts`, as running. This is safe to repeat."""
     header = delivery.header
     record = tx.get(RUNS, header.key) or _without_record(tx, header)
-    if record is None or record.is_stand_in:
+    if record is None:
+        return "wait" if _is_undecided(tx, header.key) else "copy"
+    if record.is_stand_in:
         return "copy"
     _add_steps(record, header)
     step = record.steps.setdefault(header.step, Step())
@@ -142,7 +144,7 @@ def latest_key(header: Header) -> tuple[str, str]:
 
 
 def _without_record(tx: Transaction, header: Header) -> RunRecord | None:
-    """Return the record to go on from, or None if the run has ended."""
+    """Return the record to go on from, or None if the run has ended or is undecided."""
     key = header.key
     tx.will_read(GIVEN_UP, key)
     if key.request:
@@ -158,7 +160,13 @@ def _without_record(tx: Transaction, header: Header) -> RunRecord | None:
         has_ended = passed is not None or key.position <= meta.forgotten
         if has_ended and not meta.lost_after < header.sent_at <= meta.lost_until:
             return None
-    return queued_record(header)
+    return None if _is_undecided(tx, key) else queued_record(header)
+
+
+def _is_undecided(tx: Transaction, key: RunKey) -> bool:
+    """Whether a run that has no record may be about to be sent under its entry's new name."""
+    progress = None if key.request else tx.get(PROGRESS, key.name)
+    return bool(progress and progress.is_being_renamed and key.position > progress.position)
 
 
 def _give_back_unheld(tx: Transaction, delivery: Delivery, now: int) -> None:

@@ -48,10 +48,13 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
     progress = take(context, old, entry.policy.schedule)
     if progress is None:
         return None
+    progress.is_being_renamed = False  # An earlier attempt may have been cut short.
     keys = [key for key, _ in repository.scan(LATEST, prefix=prefix_of(old)) if key[0] == old]
 
     def copy(tx: Transaction) -> Transaction:
         tx.will_read(LATEST, *keys)
+        if (row := tx.get(PROGRESS, old)) and not row.renamed_to:
+            tx.put(PROGRESS, old, replace(row, is_being_renamed=True, due=now))
         for key in keys:
             tx.put(LATEST, (new, key[1]), tx.get(LATEST, key))
         if pauses := tx.get(PAUSES, old):

@@ -208,14 +208,15 @@ class Loader:
         self, entry: Entry, progress: Progress, pauses: Pauses, now: int, notes: list[Outcome]
     ) -> LoadedEntry:
         checkpoint, before = self._checkpointer.checkpoint, (progress.position, progress.edit)
+        progress.is_being_renamed = False  # The leader that began it did not get to the end.
         latest = max(now, checkpoint.reached) + CLOCK_CORRECTION
         if entry.since > latest and not entry.trigger.once:  # Stamped by a clock far ahead.
             entry = replace(entry, since=checkpoint.rewound_to or now, earlier=())
         if progress.position > latest and not entry.trigger.once:
             position = checkpoint.rewound_to or now
             progress = Progress(position, None, self._schedule)
-        if progress.has_overtaken(entry):
-            progress = Progress.start(entry, entry.since)
+        if progress.has_overtaken(entry):  # Going back would let copies of the earlier runs start.
+            entry, progress.call = replace(entry, since=progress.position + 1), ""
         if entry.since > progress.position:
             last_sent = partial(runs.last_sent, self._context.repository, entry.name)
             notes += progress.follow_edits(entry, now, last_sent)

@@ -137,7 +137,7 @@ class Resender:
         """Yield one list, which has a message for each record that the entry still accounts for."""
         key, record = next(iter(records.items()))
         planned = record.planned or key.position
-        if entry.trigger.once and not key.request and entry.position_of(planned) != key.position:
+        if entry.trigger.once and not key.request and entry.position_of(planned) > key.position:
             yield []  # Another one-off has taken its name.
             return
         history = runs.history_of(self._repository, entry.name)

@@ -49,8 +49,8 @@ class Settled:
     overdue: list[int] = field(default_factory=list)
     # Fan-outs that have left the history, and whose failed items can now be forgotten.
     forgotten: list[Outcome] = field(default_factory=list)
-    # The position of a run that succeeded or was skipped, and so needs its definition no more.
-    done_with: int | None = None
+    # The planned times of runs that succeeded or were skipped, and so need no definition any more.
+    done_with: set[int] = field(default_factory=set)
 
 
 def is_passed(key: RunKey, progress: Progress | None) -> bool:
@@ -80,7 +80,7 @@ def settle_entry(context: Context, name: str, work: Work, now: int, tx: Transact
     for outcome in sorted((n.outcome for _, n in notes if n), key=lambda o: (o.at, o.last)):
         history.add(outcome._replace(name=owner))
         if outcome.is_skip and outcome.kind not in ("edited", "error"):
-            settled.done_with = work.progress.position if work.progress else None
+            settled.done_with.add(outcome.last)
     for key, note in notes:
         if note or key in work.notes:
             tx.put(NOTES, key, None)
@@ -93,7 +93,7 @@ def settle_entry(context: Context, name: str, work: Work, now: int, tx: Transact
         if outcome.is_finished and before.get((outcome.position, outcome.request)) != outcome.state:
             settled.finished.append(outcome)
             if outcome.state not in FAILURES and outcome.kind in ("sent", "rerun"):
-                settled.done_with = work.progress.position if work.progress else None
+                settled.done_with.add(outcome.last)
     settled.overdue = health.update(tx, entry, history, failures, now)
     gone = history.trim(context.history_length)
     settled.forgotten = [each for each in gone if FAILURES.intersection(each.counts or ())]

@@ -15,7 +15,6 @@ from anchorbeat.engine.context import Context
 from anchorbeat.engine.settlement import Settled, Whole, Work, is_passed, settle_entry
 from anchorbeat.engine.timed_trigger import with_timeout
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import RunKey
@@ -77,21 +76,18 @@ def _settle_all(
     jobs = [partial(settle_entry, context, name, each, now) for name, each in work.items()]
 
     # Signals go before the commit, so that a crash repeats them rather than loses them.
-    told: list[Settled] = [Settled() for _ in jobs]
     if context.signals.is_heard("run_finished") or context.signals.is_heard("run_overdue"):
         told = repository.transact_all([partial(_rehearse, job) for job in jobs], cache)
         for each, settled in zip(work.values(), told, strict=True):
             health.signal(context, each.entry, settled.finished, settled.overdue)
+        jobs = [partial(_as_told, job, settled) for job, settled in zip(jobs, told, strict=True)]
     results = repository.transact_all(jobs, cache)
 
     spent = []
-    for (name, each), settled, before in zip(work.items(), results, told, strict=True):
-        finished = [outcome for outcome in settled.finished if outcome not in before.finished]
-        overdue = [planned for planned in settled.overdue if planned not in before.overdue]
-        health.signal(context, each.entry, finished, overdue)
+    for (name, each), settled in zip(work.items(), results, strict=True):
         health.report(context, schedule, name, settled.finished, settled.overdue)
         _forget_items(context, settled.forgotten)
-        if name in stored and _is_spent(each.entry, settled.done_with):
+        if name in stored and _is_spent(each, settled.done_with):
             spent.append(partial(_delete_one_off, name, stored[name]))
     # Apart from the rest, since a user's transaction may have locked such a row.
     with suppress(StoreUnavailable):
@@ -106,11 +102,14 @@ def _present_name(context: Context, name: str, progress: Progress | None) -> str
     return names[-1]
 
 
-def _is_spent(entry: Entry | None, done_with: int | None) -> bool:
+def _is_spent(work: Work, done_with: set[int]) -> bool:
     """Whether it is a stored one-off that has had its run."""
-    if entry is None or done_with is None:
+    entry, progress = work.entry, work.progress
+    if not (entry and progress and entry.stored and entry.trigger.once):
         return False
-    return entry.stored and entry.trigger.once and entry.since <= done_with
+    # What has ended may be a run of what had the name before.
+    is_its_own = entry.trigger.before(progress.position + 1) in done_with
+    return is_its_own and entry.since <= progress.position
 
 
 def _wholes(context: Context, name: str, work: Work) -> dict[Whole, RunKey | None]:
@@ -134,6 +133,17 @@ def _rehearse(job: Callable[[Transaction], Settled], tx: Transaction) -> Settled
     settled = job(tx)
     tx.abort()
     return settled
+
+
+def _as_told(job: Callable[[Transaction], Settled], told: Settled, tx: Transaction) -> Settled:
+    """Settle nothing that signals have not told of. What has changed since has its turn next."""
+    settled = job(tx)
+    if all(each in told.finished for each in settled.finished) and (
+        set(settled.overdue) <= set(told.overdue)
+    ):
+        return settled
+    tx.abort()
+    return Settled()
 
 
 def _forget_items(context: Context, wholes: list[Outcome]) -> None:

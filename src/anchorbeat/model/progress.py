@@ -44,6 +44,8 @@ class Progress:
     call: str = ""
     # The name under which the entry goes on.
     renamed_to: str = ""
+    # Set while a leader works out which runs have started under this name. No other may meanwhile.
+    is_being_renamed: bool = False
     # The entry's place in an index. These are written with the row, and not read back from it.
     phase: Phase = "next"
     due: int | None = None
@@ -72,14 +74,15 @@ class Progress:
         return self.position
 
     def has_overtaken(self, entry: Entry) -> bool:
-        """Whether an earlier entry's removal was dated after this one-off had been added.
+        """Whether what had the name before has moved the position past this one-off.
 
         That happens when the one-off is committed late, at the end of a long transaction.
         """
-        if not (entry.stored and entry.trigger.once) or self.last is not None:
+        if not (entry.stored and entry.trigger.once) or entry.since > self.position:
             return False
-        is_passed = entry.since <= self.position and entry.trigger.after(self.position) is None
-        return is_passed and self.call != entry.call
+        if entry.trigger.after(self.position) is not None or self.call == entry.call:
+            return False
+        return self.last != entry.trigger.before(self.position + 1)
 
     def move_past(self, entry: Entry, planned: int) -> None:
         self.position, self.last, self.begun = entry.position_of(planned), planned, None

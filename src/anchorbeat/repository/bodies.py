@@ -14,7 +14,7 @@ from anchorbeat.repository.codec import dumps, instant, loads, optional_instant,
 def dump_progress(progress: Progress) -> str:
     position, last = progress.position, progress.last
     is_usual = not (progress.edit or progress.begun or progress.call or progress.renamed_to)
-    if is_usual and progress.schedule == DEFAULT_SCHEDULE:
+    if is_usual and progress.schedule == DEFAULT_SCHEDULE and not progress.is_being_renamed:
         return (
             str(position)
             if last == position
@@ -39,6 +39,7 @@ def load_progress(_: str, body: str) -> Progress:
         optional_instant(more.get("begun")),
         str(more.get("call", "")),
         str(more.get("renamed_to", "")),
+        bool(more.get("is_being_renamed")),
     )
 
 

@@ -1,0 +1,97 @@
+"""Something happens between two steps of the scheduler, or of a user's transaction."""
+
+from unittest.mock import patch
+
+import pytest
+
+from anchorbeat import Schedule, at, every
+from anchorbeat.engine.checkpointer import Checkpointer
+from anchorbeat.model.message import SendError
+from anchorbeat.repository.tables import ENTRIES
+from anchorbeat.triggers.instants import SECOND
+from tests.control.world import new_app
+from tests.engine.rig import Crash, Rig, clock_times, instants, with_policy
+
+OLD = {"old": every("hour")}
+NEW = {"new": with_policy(every("hour"), renamed_from="old")}
+
+
+def crash(*_):
+    raise Crash
+
+
+def sent_but_not_checkpointed():
+    rig = Rig("09:59")
+    rig.start(OLD)
+    rig.worker.is_behind, rig.broker.after_each = True, crash
+    rig.run_until("10:00:10")
+    rig.broker.after_each = lambda message: None
+    return rig
+
+
+@pytest.mark.parametrize("then", [None, OLD, NEW], ids=["goes on", "rolled back", "restarted"])
+def test_a_run_that_a_worker_gets_in_the_middle_of_a_rename_starts_once(then, monkeypatch):
+    def save_after_the_worker(checkpointer):
+        monkeypatch.undo()
+        rig.worker.is_behind = False
+        rig.worker.work()
+        crash() if then else checkpointer.save()
+
+    rig = sent_but_not_checkpointed()
+    monkeypatch.setattr(Checkpointer, "save", save_after_the_worker)
+    rig.start(NEW)
+    if then:
+        rig.start(then)
+    rig.run_until("10:00:20")
+    assert clock_times(message.planned for message in rig.worker.executed) == ["10:00"]
+    assert rig.states("old" if then is OLD else "new") == ["succeeded"]
+
+
+@pytest.mark.parametrize("time", ["09:00", "10:01:30"])
+@pytest.mark.parametrize("trouble", [None, "refusal", "purge"])
+def test_an_edit_into_a_one_off_that_is_committed_after_later_runs_is_sent_once(time, trouble):
+    def hold_back(changes, read):
+        if not any(ENTRIES.table in change.put for change in changes):
+            return apply(changes, read)
+        uncommitted.extend(changes)
+        return apply([], read)._replace(committed=[True] * len(changes))
+
+    rig, uncommitted = Rig("10:00:30"), []
+    schedule, apply = Schedule(new_app(), store=rig.store, clock=rig.clock), rig.store.apply
+    schedule.add("job", "shop.report", every("minute"))
+    rig.start({})
+    with patch.object(rig.store, "apply", hold_back):
+        schedule.add("job", "shop.report", at(f"2026-03-02 {time}"))
+    rig.run_until("10:02")
+    earlier, rig.worker.is_behind = rig.broker.sent.copy(), trouble == "purge"
+    if trouble == "refusal":  # The earlier runs are settled before the one-off can be sent.
+        rig.broker.setbacks["job"] = SendError("refused")
+    assert all(apply(uncommitted, {}).committed)
+    rig.run_until("10:02:10")
+    rig.broker.setbacks.clear()
+    rig.broker.queue[:], rig.worker.is_behind = earlier, False
+    rig.restart({})
+    rig.run_until("10:05")
+    assert rig.executed("job") == instants("10:01", "10:02", time)
+    assert schedule.get("job") is None
+
+
+def test_an_end_that_is_reported_while_its_run_is_being_signalled_is_signalled_too():
+    def report_meanwhile(signal, sender, state=None, **_):
+        told.extend([state] if state else [])
+        if state == "interrupted":
+            rig.worker_connection.is_down = False
+            rig.worker.work()
+        elif told.count(state) == 1:
+            raise Crash
+
+    rig, told = Rig("09:59"), []
+    rig.signals.is_on, rig.signals.send = True, report_meanwhile
+    rig.worker.duration = lambda _: 10 * SECOND
+    rig.start(OLD)
+    rig.run_until("10:00:01")
+    rig.worker_connection.is_down = True
+    rig.run_until("10:01")
+    rig.start(OLD)
+    rig.run_until("10:02")
+    assert told == ["interrupted", "succeeded", "succeeded"]
