@@ -121,6 +121,7 @@ class Worker(Process):
         world, free = self.world, self._concurrency - len(self._running)
         asked = [(t, n < free) for n, t in enumerate(self._waiting) if n < free or not t.is_held]
         for task, starts in asked:
+            world.runs_of(task.message.name).delivered(task.message)
             if starts:
                 self._item(task).askers.append((self, world.now))
         ended = [(task.delivery, ending) for task, ending in self._unreported]

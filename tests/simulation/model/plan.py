@@ -45,6 +45,8 @@ class Plan:
         self._skipped, self._dropped = [], []
         self._has_moved = False
         self._repeated = set()
+        # Sent under one trigger and not checkpointed, so a leader with another cannot know of them.
+        self._unordered = set()
         # When it was last known to be missing from a leader's code.
         self._returned_at = 0
         # Runs planned up to here are in doubt, since the store has gone back in time.
@@ -64,6 +66,7 @@ class Plan:
             editions[-1].spec = spec
             return
         editions[-1].until = now
+        self._unordered |= self._published.keys() - self.sent.keys()
         editions.append(Edition(spec, earliest, now))
 
     def snapshot(self):
@@ -154,7 +157,7 @@ class Plan:
                 yield planned
 
     def check_order(self):
-        sent = sorted(p for p in self.sent if p > self.blurred_until)
+        sent = sorted(p for p in self.sent.keys() - self._unordered if p > self.blurred_until)
         in_order = sorted(sent, key=lambda planned: self._published.get(planned, -1))
         require(self._has_moved or sent == in_order, "out of order", self.name)
 

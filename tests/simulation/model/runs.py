@@ -18,6 +18,8 @@ class Execution:
     began: int
     state: str = "running"
     reported_at: int = FOREVER
+    # Whether the broker has since delivered the same message again.
+    was_redelivered: bool = False
 
     @property
     def may_seem_dead(self):
@@ -84,13 +86,18 @@ class Runs:
             require(not unreported, "sent again after a worker that does not report", *what)
         require(copies_in_queue <= _MOST_RESENDS, "copies pile up", *what)
 
+    def delivered(self, message):
+        for earlier in self.of(message).executions:
+            earlier.was_redelivered |= earlier.message == message
+
     def started(self, message, worker, now):
         """Promises 2 and 8: nothing starts twice. Nor beside another run that it must not."""
         item, planned = self.of(message), message.planned
         new, what = Execution(message, worker, now), (self._plan.name, planned, message.key)
         for earlier in item.executions:
             if earlier.message.retries == message.retries and earlier.is_tracked and new.is_tracked:
-                is_redelivery = self._policy.acks_late and earlier.message.token == message.token
+                # If the worker that prefetched the redelivery dies too, a resend takes its place.
+                is_redelivery = self._policy.acks_late and earlier.was_redelivered
                 last_news = max(earlier.reported_at, message.header.sent_at)
                 is_forgotten = self._is_blurred(planned) and last_news >= self._lost_from
                 is_excused = (is_redelivery and earlier.may_seem_dead) or is_forgotten
@@ -177,7 +184,10 @@ class Runs:
                 return None
             if any(execution.reported_at == FOREVER for execution in item.executions):
                 return None
-            states.add(item.executions[-1].state)
+            last = item.executions[-1]
+            if self._policy.acks_late and last.was_redelivered and last.may_seem_dead:
+                return None  # The redelivery has taken the run over, and may have been cancelled.
+            states.add(last.state)
         if states <= {"succeeded", "failed"}:
             return "failed" if "failed" in states else "succeeded"
         return None
