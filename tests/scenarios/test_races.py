@@ -7,7 +7,7 @@ import pytest
 from anchorbeat import Schedule, at, every
 from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.model.message import SendError
-from anchorbeat.repository.tables import ENTRIES
+from anchorbeat.repository.tables import ENTRIES, INBOX
 from anchorbeat.triggers.instants import SECOND
 from tests.control.world import new_app
 from tests.engine.rig import Crash, Rig, clock_times, instants, with_policy
@@ -95,3 +95,40 @@ def test_an_end_that_is_reported_while_its_run_is_being_signalled_is_signalled_t
     rig.start(OLD)
     rig.run_until("10:02")
     assert told == ["interrupted", "succeeded", "succeeded"]
+
+
+def test_a_leader_that_is_replaced_while_it_reads_the_inbox_sends_nothing_that_is_held():
+    def stall(codec, *args, **kwargs):
+        if codec is INBOX:
+            rig.replicas.remove(leader)
+            rig.skip_to("10:00:10")
+            rig.start(OLD)
+        return due(codec, *args, **kwargs)
+
+    rig = Rig("09:59:50")
+    leader = rig.start(OLD)
+    rig.skip_to("10:00")
+    rig.operator.hold()
+    due, leader.context.repository.due = leader.context.repository.due, stall
+    leader.tick()
+    assert not rig.broker.sent
+
+
+def test_the_rest_of_a_fan_out_is_sent_if_the_leader_dies_as_it_is_resumed():
+    def refuse_the_rest(message):
+        rig.broker.setbacks["job"] = SendError("refused")
+
+    rig, code = Rig("09:59"), {"job": every("hour", for_each=lambda run: [("a", ()), ("b", ())])}
+    rig.start(code)
+    rig.broker.after_each = refuse_the_rest
+    rig.run_until("10:00")
+    rig.operator.pause("job")
+    rig.run_until("10:01")
+    rig.broker.setbacks.clear()
+    rig.operator.resume("job")
+    with patch.object(Checkpointer, "confirm_lease", crash):
+        rig.settle()
+    rig.broker.after_each = lambda message: None
+    rig.start(code)
+    rig.run_until("10:02")
+    assert [message.key for message in rig.worker.executed] == ["a", "b"]

@@ -61,6 +61,11 @@ class Checkpointer:
         if not self._commit(writes):
             self._find_out_why(None)
 
+    def confirm_lease(self) -> None:
+        """Raise LeaseLost if another replica has taken over. That is asked only if it may have."""
+        if not self._lease.is_trusted:
+            self._lease.renew()
+
     def discard(self) -> None:
         """Forget what has not been written."""
         self.checkpoint, self.writes = self.saved, Writes()

@@ -60,6 +60,8 @@ class Dispatcher:
         # Changes come first, which is why a pause made at the last moment still wins.
         self._has_more_changes = has_inbox and self._take_in_changes(now)
         self.entries.load(now, self._notes)
+        # If that was slow, another leader may have taken the changes out of the inbox.
+        self._checkpointer.confirm_lease()
 
         on_time = self._take_due(now)
         errors = self._send_on_time(on_time, now)

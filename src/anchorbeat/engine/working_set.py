@@ -251,7 +251,7 @@ class WorkingSet:
                 if one not in self._leaving:
                     self.unprepared.add(one)
                 return
-        if was_changed:
+        if was_changed or progress.due is None:  # While it was paused, no index may have had it.
             progress.due = progress.due or now
             self._changed.add(one)
         self.backlog.add(one)
