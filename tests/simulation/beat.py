@@ -6,6 +6,7 @@ from anchorbeat.engine.context import Context, Signals
 from anchorbeat.engine.replica import Replica
 from anchorbeat.model.message import SendError
 from anchorbeat.repository import Repository
+from anchorbeat.repository.tables import QUEUES
 from anchorbeat.triggers.instants import to_instant
 from tests.engine.rig import NAMESPACE, Crash, read_entry
 from tests.simulation.broker import QUEUE, Message
@@ -60,7 +61,8 @@ class Beat(Process, Signals):
     def survey(self, queues):
         self.meet_fate()
         world, lately = self.world, self._resender.began - 30 * SECOND
-        if any(each.answers and each.was_unheard_since(lately) for each in world.workers):
+        is_new = Repository(world.store).get(QUEUES, QUEUE) is None
+        if is_new or any(w.answers and w.was_unheard_since(lately) for w in world.workers):
             for runs in world.runs.values():
                 runs.doubted(world.now)
         return world.broker.survey()

@@ -1,10 +1,14 @@
 """The store, which tells the model what leaders commit, and can go back in time."""
 
+from collections import defaultdict
+
 from anchorbeat.repository import Repository
 from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, LEASES, META, NOTES, RUNS
 from anchorbeat.stores.base import Change, Table
 from anchorbeat.stores.memory import MemoryStore
 from tests.simulation.model import SKEW
+
+_FENCE = LEASES, CHECKPOINTS, HANDOVERS
 
 
 class WatchedStore(MemoryStore):
@@ -12,6 +16,8 @@ class WatchedStore(MemoryStore):
         skew = world.rng.randint(-SKEW, SKEW)
         super().__init__(lambda: world.now + skew)
         self._world = world
+        # Records that leaders have written ahead, by the fence that their checkpoint will have.
+        self._ahead = defaultdict(dict)
 
     def apply_for(self, process, changes, read):
         applied = self.apply(changes, read)
@@ -40,8 +46,12 @@ class WatchedStore(MemoryStore):
 
     def _watch_checkpoint(self, beat, schedule, change):
         world = self._world
+        fence = tuple(change.expect.get(each.table, {}).get(schedule) for each in _FENCE)
+        self._ahead[fence] |= change.add.get(RUNS.table, {})
+        if CHECKPOINTS.table not in change.put:
+            return
         world.led(schedule, beat)
-        for text, row in change.add.get(RUNS.table, {}).items():
+        for text, row in self._ahead.pop(fence).items():
             key = RUNS.key_of(text)
             plan = world.plan_of(key.name)
             planned = key.position if plan.policy.period else plan.policy.first

@@ -74,7 +74,7 @@ class Runs:
         self._split.add(planned)
 
     def doubted(self, now):
-        """A worker answers that does not report, or seems not to: it is new or has been silent."""
+        """No worker has ever reported, or one answers that does not or seems not to report."""
         self._doubted_at = now
 
     def resent(self, message, tick_began, copies_in_queue):
