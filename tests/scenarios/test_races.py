@@ -132,3 +132,19 @@ def test_the_rest_of_a_fan_out_is_sent_if_the_leader_dies_as_it_is_resumed():
     rig.start(code)
     rig.run_until("10:02")
     assert [message.key for message in rig.worker.executed] == ["a", "b"]
+
+
+def test_a_run_that_turns_up_after_a_rename_waits_for_the_one_that_is_running():
+    rig, hourly = Rig("09:59"), every("hour", overlap="wait")
+    rig.start({"old": hourly})
+    rig.inspector.strangers.add("other@host")
+    rig.broker.after_each = lambda message: rig.broker.queue.clear()
+    rig.run_until("10:05")  # It is given up.
+    rig.broker.after_each, rig.worker.duration = lambda message: None, lambda _: 60 * SECOND
+    rig.run_until("11:00:05")
+    rig.restart({"new": with_policy(hourly, renamed_from="old")})
+    rig.broker.queue.append(rig.broker.sent[0])
+    rig.run_until("11:00:55")
+    assert rig.executed("old") == instants("11:00")
+    rig.run_until("11:01:05")
+    assert rig.executed("old") == instants("11:00", "10:00")

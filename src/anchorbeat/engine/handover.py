@@ -6,7 +6,7 @@ from anchorbeat.engine.context import Context
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.progress import Progress
-from anchorbeat.model.record import RunRecord
+from anchorbeat.model.record import Latest, RunRecord
 from anchorbeat.repository import Transaction, Writes, runs
 from anchorbeat.repository.tables import (
     DECLARED,
@@ -70,6 +70,9 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
     # Only with the checkpoint: should this leader die first, the old name is still the one in use.
     writes.put(PAUSES, old, None)
     runs.forget_outcomes(writes, old)
+    if entry.policy.overlap != "allow" and (latest := repository.get(LATEST, (old, ""))):
+        # Runs that were sent under the old name still take their turns there.
+        writes.put(LATEST, (old, ""), Latest(taken=latest.taken, expires_at=now + context.memory))
     # A run that was sent, but not checkpointed, has a record only if a worker has had it. The
     # position below closes the others, so that each starts under one of the two names alone.
     for key, record in runs.records_of(repository, old, page=10):
