@@ -55,7 +55,7 @@ def test_arguments_are_shown_and_encoded_as_by_celery(value):
     call = template.call
     for args in (value,), (1, value):
         assert call(args, {}).argsrepr == saferepr(args, 1024)
-        body = template.message("id", call(args, {}), None).body
+        body = template.message("id", call(args, {}), {}).body
         assert template.serialized(call(args, {}), {}) == dumps(body).encode()
     assert call((), {"k": value}).kwargsrepr == saferepr({"k": value}, 1024)
     assert call((), {str(value): 1}).kwargsrepr == saferepr({str(value): 1}, 1024)

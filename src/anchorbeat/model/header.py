@@ -65,6 +65,11 @@ def own_fields(message: OutgoingMessage, task_id: str, token: str) -> Fields:
     return {**fields, "key": message.item.key} if message.item else fields
 
 
+def without_own(fields: Fields) -> Fields:
+    """Return all but the fields that `own_fields` gives."""
+    return {k: v for k, v in fields.items() if k not in ("entry", "id", "token", "key")}
+
+
 def for_step(fields: Fields, task_id: str, step: int, steps: int, later: list[int]) -> Fields:
     """Return the header of one task in a canvas."""
     own = {"id": task_id, "run": fields["id"], "step": step, "steps": steps, "later": later}

@@ -16,7 +16,7 @@ from anchorbeat.model.message import Item, OutgoingMessage
 from anchorbeat.model.run import Run, derived_id, run_id
 from tests.integration.publish.rig import PLANNED, errors
 
-FAR = datetime(2090, 1, 1, tzinfo=UTC)
+FAR, DAY = datetime(2090, 1, 1, tzinfo=UTC), timedelta(days=1)
 CALLS = [
     ((), {}),
     ((1,), {}),
@@ -51,6 +51,17 @@ CASES = {
     "expires at": {"options": {"expires": datetime.now(UTC) + timedelta(days=30)}},
     "countdown": {"options": {"countdown": 600}},
     "eta": {"options": {"eta": FAR}},
+    "naive eta": {"options": {"eta": FAR.replace(tzinfo=None), "countdown": 0}},
+    "countdown over eta": {
+        "options": {"countdown": 900.5, "eta": FAR, "expires": 2000},
+        "settings": {"timezone": "Asia/Tokyo", "task_send_sent_event": True},
+    },
+    "countdown, routed": {
+        "options": {"countdown": 600},
+        "settings": {"task_routes": (by_arguments,), "enable_utc": False},
+        "queue": "other",
+    },
+    "countdown below zero": {"options": {"countdown": -600}},
     "argsrepr": {"options": {"argsrepr": "(hidden)"}},
     "stamps": {"options": {"stamped_headers": ["batch"], "batch": "b1"}},
     "transient": {"options": {"delivery_mode": 1}},
@@ -137,12 +148,15 @@ def test_messages_are_equal(rig, request, broker, case):
 @pytest.mark.parametrize(
     ("broker", "kind"), [("redis_url", RedisEnvelope), ("rabbitmq_url", AmqpEnvelope)]
 )
-def test_plain_messages_take_the_envelope_path(rig, request, monkeypatch, broker, kind):
+@pytest.mark.parametrize(
+    "options", [lambda n: {}, lambda n: {"countdown": n + 1}, lambda n: {"eta": FAR + n * DAY}]
+)
+def test_usual_messages_take_the_envelope_path(rig, request, monkeypatch, broker, kind, options):
     filled, fill = [], kind.fill
     monkeypatch.setattr(kind, "fill", lambda *call: filled.append(1) or fill(*call))
     rig = rig(request.getfixturevalue(broker))
     rig.task()
-    rig.publish(*(rig.entry(args=(n,)) for n in range(10)))
+    rig.publish(*(rig.entry(args=(n,), **options(n)) for n in range(10)))
     assert len(filled) == 10  # The first is the check that the envelope is right.
     assert [message.decode()[0] for message in rig.drain()] == [[n] for n in range(10)]
 
@@ -168,6 +182,24 @@ def test_the_header_and_the_id_name_the_run(rig, request, broker):
     assert run_of(item.headers[HEADER]).key == 'key "1"'
     assert item.headers["id"] != first.headers["id"]
     assert item.decode()[:2] == [[Decimal("1.5"), 2], {"flag": 3}]
+
+
+def test_a_countdown_on_a_quorum_queue_is_left_to_the_broker(rig, rabbitmq_url):
+    quorum = {"x-queue-type": "quorum"}
+    queue = Queue("celery", Exchange("t", "topic"), routing_key="celery", queue_arguments=quorum)
+    rig, exchanges = rig(rabbitmq_url, task_queues=[queue]), []
+    task = rig.task()
+
+    def before_publish(exchange, **_):
+        exchanges.append(getattr(exchange, "name", exchange))
+
+    signals.before_task_publish.connect(before_publish)
+    try:
+        rig.publish(rig.entry(countdown=60))
+        rig.publish(rig.entry(canvas=task.s() | task.s(), countdown=60))
+    finally:
+        signals.before_task_publish.disconnect(before_publish)
+    assert exchanges == ["celery_delayed_27"] * 2
 
 
 def test_ids_are_uuid5():

@@ -11,7 +11,7 @@ from anchorbeat.integration.publish import known_fields
 from anchorbeat.integration.publish.envelope import NAME_HEADER, Blanks, Envelope
 from anchorbeat.model.header import HEADER
 
-_OWN_HEADERS = {HEADER, NAME_HEADER, "argsrepr", "kwargsrepr", "expires"}
+_OWN_HEADERS = {HEADER, NAME_HEADER, "argsrepr", "kwargsrepr"}
 
 
 class _Packed(NamedTuple):
@@ -25,12 +25,13 @@ class _Packed(NamedTuple):
 
 
 class AmqpEnvelope(Envelope):
-    def __init__(self, message: Any, address: tuple[Any, ...], task_id: str) -> None:
-        self._address = address
+    def __init__(self, message: Any, address: tuple[Any, ...], blanks: Blanks) -> None:
+        self._address, task_id = address, blanks.task_id
         headers = message.properties["application_headers"]
         self._has_name = NAME_HEADER in headers
         # Task ids are UUIDs, so another takes the place of this one without moving any length.
-        constant = {name: value for name, value in headers.items() if name not in _OWN_HEADERS}
+        own = {*_OWN_HEADERS, *blanks.varying}
+        constant = {name: value for name, value in headers.items() if name not in own}
         self._rows = _rows(constant).split(task_id.encode())
         mark = {uuid4().hex: None}
         marked = Message(**{**message.properties, "application_headers": mark})
@@ -53,7 +54,7 @@ class AmqpEnvelope(Envelope):
             and message.properties["application_headers"].keys() <= headers
         ):
             return None
-        envelope = cls(message, tuple(address), blanks.task_id)
+        envelope = cls(message, tuple(address), blanks)
         body = message.body.encode() if isinstance(message.body, str) else message.body
         packed, again = envelope.fill(blanks)[0]
         ours, theirs = (
@@ -63,14 +64,15 @@ class AmqpEnvelope(Envelope):
         return envelope if (ours, again) == (theirs, body) else None
 
     def fill(self, blanks: Blanks) -> tuple[Any, ...]:
-        task_id, token, name, key, expires, fields, (reprs, body) = blanks
+        task_id, token, name, key, varying, fields, (reprs, body) = blanks
         own = _text_row("entry", name) + _text_row("id", task_id) + _text_row("token", token)
         own += fields
         if key is not None:
             own += _text_row("key", key)
         new_id = task_id.encode()
         rows = [new_id.join(self._rows), reprs, _label(HEADER), b"F", len(own).to_bytes(4), own]
-        rows.append(_text_row("expires", expires) if expires else _label("expires") + b"V")
+        for label, value in varying.items():
+            rows.append(_text_row(label, value) if type(value) is str else _rows({label: value}))
         if self._has_name:
             rows.append(_text_row(NAME_HEADER, name))
         table = b"".join(rows)

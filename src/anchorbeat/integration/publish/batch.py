@@ -8,10 +8,11 @@ from typing import Any
 from uuid import uuid4
 
 from celery import Celery, signals
+from celery.utils.quorum_queues import detect_quorum_queues
 from kombu import Producer
 
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.integration.publish import known_fields
+from anchorbeat.integration.publish import flat_canvas, known_fields
 from anchorbeat.integration.publish.connection import BrokerConnection, Refused
 from anchorbeat.integration.publish.envelope import NAME_HEADER, Blanks, Envelope
 from anchorbeat.integration.publish.intercept import Sender, celery_sender, intercepted
@@ -20,7 +21,7 @@ from anchorbeat.integration.publish.overrides import (
     Overrides,
     overrides_apply_async,
 )
-from anchorbeat.integration.publish.prepared import PreparedCall, PreparedCalls, arguments
+from anchorbeat.integration.publish.prepared import Prepared, PreparedCall, PreparedCalls, arguments
 from anchorbeat.integration.publish.stock_hook import is_hooked, send_through_hook
 from anchorbeat.integration.publish.template import (
     BEAT_HEADER,
@@ -31,7 +32,15 @@ from anchorbeat.integration.publish.template import (
 )
 from anchorbeat.integration.task_locks import TaskCall
 from anchorbeat.model import canvas
-from anchorbeat.model.header import HEADER, Fields, labelled, own_fields, shared_fields, sharing_key
+from anchorbeat.model.header import (
+    HEADER,
+    Fields,
+    labelled,
+    own_fields,
+    shared_fields,
+    sharing_key,
+    without_own,
+)
 from anchorbeat.model.message import OutgoingMessage, SendError
 
 # By template and route. None where kombu does more than send one message of known fields.
@@ -77,8 +86,8 @@ class Batch:
         token = f"{self._token_prefix}{next(self._numbers):06x}"
         entry = outgoing.entry
         calls = None if self._is_hooked else self._calls
-        prepared = calls.get(entry, outgoing.item) if calls else None
-        if prepared is None:
+        prepared = calls.get(entry, outgoing.item) if calls else ()
+        if not prepared or (entry.canvas and any(map(self._is_delayed_by_broker, prepared))):
             self._applied_to = ""
             given = arguments(entry, outgoing.item)
             send_with = partial(self._apply, outgoing, task_id, token, *given)
@@ -87,37 +96,24 @@ class Batch:
             else:
                 send_with(entry.options)
             return self._applied_to
-        template = prepared.template
+        if entry.canvas:
+            self._send_canvas(outgoing, prepared, task_id, token)
+            return ""
+        [first] = prepared
+        template, args, kwargs = first.template, first.call.args, first.call.kwargs
         route, queue = template.fixed_route, template.fixed_queue
         if route is None:
-            args, kwargs = prepared.call.args, dict(prepared.call.kwargs)
-            route = template.route(args, kwargs)
+            route = template.route(args, kwargs := dict(kwargs))
             queue = queue_of(route)
-            if not route.keys() <= known_fields.ROUTE or kwargs != prepared.call.kwargs:
-                # Routers are not asked twice: one may be taking turns between queues.
-                options = {**entry.options, "router": FixedRouter(route)}
-                self._apply(outgoing, task_id, token, args, kwargs, options)
-                return queue
-        expiry = template.expiry()
-        kind = None if template.sends_event else self._envelope_kind
-        if kind is None:
-            self._send_prepared(outgoing, prepared, route, task_id, token, expiry)
-            return queue
-        fields, call = self._shared(outgoing)[1], prepared.encoded(route, kind)
-        blanks = Blanks(task_id, token, entry.name, outgoing.item_key, expiry, fields, call)
-        key = template if template.fixed_route is not None else (template, repr(route))
-        if envelope := self._envelopes.get(key):
-            self._broker.push(*envelope.fill(blanks))
-            return queue
-        self._broker.recorded = recorded = list[tuple[Any, ...]]()
-        try:
-            self._send_prepared(outgoing, prepared, route, task_id, token, expiry)
-        finally:
-            self._broker.recorded = None
-        if key not in self._envelopes:
-            headers = {*known_fields.HEADERS, *self._headers(outgoing, task_id, token, route)}
-            is_single = len(recorded) == 1
-            self._envelopes[key] = kind.learn(recorded[0], blanks, headers) if is_single else None
+        if (
+            route is not template.fixed_route
+            and not (route.keys() <= known_fields.ROUTE and kwargs == first.call.kwargs)
+        ) or (first.start and self._is_delayed_by_broker(first)):
+            # Routers are not asked twice: one may be taking turns between queues.
+            options = {**entry.options, "router": FixedRouter(route)}
+            self._apply(outgoing, task_id, token, args, kwargs, options)
+        else:
+            self._send_call(outgoing, first, route, task_id, token, template.times(first.start))
         return queue
 
     def finish(self) -> None:
@@ -126,18 +122,55 @@ class Batch:
             with suppress(Exception):
                 self._app.backend.result_consumer.stop()
 
-    def _send_prepared(
+    def _is_delayed_by_broker(self, prepared: PreparedCall) -> bool:
+        """With quorum queues, Celery may route a message by the time that it has to wait."""
+        driver = self._broker.connection.transport.driver_type
+        return bool(prepared.start and detect_quorum_queues(self._app, driver)[0])
+
+    def _send_canvas(
+        self, outgoing: OutgoingMessage, prepared: Prepared, task_id: str, token: str
+    ) -> None:
+        headers = self._headers(outgoing, task_id, token, outgoing.entry.options)
+        starts = flat_canvas.starts(outgoing.entry, task_id, headers, self._app.thread_oid)
+        for first, (step, group, chain) in zip(prepared, starts, strict=True):
+            template, route = first.template, first.template.fixed_route
+            if chain:
+                first = PreparedCall(template, first.call._replace(chain=chain), first.start)
+            varying = template.times(first.start) | group
+            self._send_call(outgoing, first, route, step["id"], token, varying, step)
+
+    def _send_call(
         self,
         outgoing: OutgoingMessage,
         prepared: PreparedCall,
         route: Any,
         task_id: str,
         token: str,
-        expiry: str | None,
+        varying: dict[str, Any],
+        step: Fields | None = None,
     ) -> None:
-        message = prepared.template.message(task_id, prepared.call, expiry)
-        headers = self._headers(outgoing, task_id, token, route)
-        self._hand_over(prepared.template.name, message, {**route, "headers": headers})
+        """`step` is our whole header, for a task of a canvas."""
+        template = prepared.template
+        kind = None if template.sends_event else self._envelope_kind
+        if kind:
+            fields = kind.encode_fields(without_own(step)) if step else self._shared(outgoing)[1]
+            name, call = outgoing.entry.name, prepared.encoded(route, kind)
+            blanks = Blanks(task_id, token, name, outgoing.item_key, varying, fields, call)
+            key = (template, route is template.fixed_route or repr(route), *varying)
+            if envelope := self._envelopes.get(key):
+                self._broker.push(*envelope.fill(blanks))
+                return
+        message = template.message(task_id, prepared.call, varying)
+        headers = self._headers(outgoing, task_id, token, route) | ({HEADER: step} if step else {})
+        self._broker.recorded = recorded = list[tuple[Any, ...]]()
+        try:
+            self._hand_over(template.name, message, {**route, "headers": headers})
+        finally:
+            self._broker.recorded = None
+        if kind and key not in self._envelopes:
+            known = {*known_fields.HEADERS, *headers}
+            is_single = len(recorded) == 1
+            self._envelopes[key] = kind.learn(recorded[0], blanks, known) if is_single else None
 
     def _apply(
         self,

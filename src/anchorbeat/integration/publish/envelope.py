@@ -16,7 +16,8 @@ class Blanks(NamedTuple):
     token: str
     name: str
     key: str | None
-    expires: str | None
+    # Those of Celery's headers that are set for each message, such as `eta`.
+    varying: dict[str, Any]
     # From `encode_fields`: the rest of our header, which many runs of a batch share.
     fields: Any
     # From `encode_call`: what all runs of an entry share.

@@ -4,10 +4,12 @@ import pickle
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any
 
 from celery import Celery
 
+from anchorbeat.integration.publish import flat_canvas
 from anchorbeat.integration.publish.envelope import Envelope
 from anchorbeat.integration.publish.template import Call, TaskTemplate
 from anchorbeat.model.entry import Entry
@@ -22,6 +24,8 @@ _MOST_CALLS = 150_000
 class PreparedCall:
     template: TaskTemplate
     call: Call
+    # Its `countdown`, or its `eta` as a header has it.
+    start: timedelta | str | None
     _encoded: Any = None
 
     def encoded(self, route: Mapping[str, Any], kind: type[Envelope]) -> Any:
@@ -34,14 +38,18 @@ class PreparedCall:
         return encoded
 
 
+# The calls that start a run. Only a group has more than one.
+Prepared = tuple[PreparedCall, ...]
+
+
 class PreparedCalls:
     def __init__(self, app: Celery) -> None:
         self._app = app
         self._always_apply_async = Settings.of(app).always_apply_async
         self._templates: dict[tuple[str, bytes], TaskTemplate | None] = {}
         # Two generations: what neither has used is let go, so memory follows what is due.
-        self._recent: dict[Entry, PreparedCall] = {}
-        self._older: dict[Entry, PreparedCall] = {}
+        self._recent: dict[Entry, Prepared] = {}
+        self._older: dict[Entry, Prepared] = {}
         self._aged_at = time.monotonic()
 
     def age(self) -> bool:
@@ -50,22 +58,20 @@ class PreparedCalls:
             return False
         self._aged_at = time.monotonic()
         self._recent, self._older = {}, self._recent
-        in_use = {prepared.template for prepared in self._older.values()}
+        in_use = {each.template for prepared in self._older.values() for each in prepared}
         self._templates = {
             key: template for key, template in self._templates.items() if template in in_use
         }
         return True
 
-    def get(
-        self, entry: Entry, item: Item | None, *, is_ahead: bool = False
-    ) -> PreparedCall | None:
-        """Return the prepared call for one message, or None if only `apply_async` can send it."""
+    def get(self, entry: Entry, item: Item | None, *, is_ahead: bool = False) -> Prepared:
+        """Return the prepared calls of one run or item, or none if it needs `apply_async`."""
         if item is None and (prepared := self._recent.get(entry)):
             return prepared
-        if entry.canvas is not None or self._always_apply_async:
-            return None
+        if self._always_apply_async:
+            return ()
         if item is not None or entry.lazy_arguments:
-            return self._build(entry, item)
+            return () if entry.canvas else self._build(entry, item)
         known = self._older.pop(entry, None)
         prepared = known or self._build(entry, None)
         # Stored entries may stream through in millions. One that stays is prepared in spare time.
@@ -76,23 +82,39 @@ class PreparedCalls:
 
     def prepare(self, entry: Entry, kind: type[Envelope] | None) -> None:
         if len(self._recent) < _MOST_CALLS and not entry.lazy_arguments:
-            prepared = None if entry.policy.for_each else self.get(entry, None, is_ahead=True)
-            if prepared and kind and prepared.template.fixed_route is not None:
-                prepared.encoded(prepared.template.fixed_route, kind)
+            prepared = () if entry.policy.for_each else self.get(entry, None, is_ahead=True)
+            for each in prepared:
+                if kind and each.template.fixed_route is not None:
+                    each.encoded(each.template.fixed_route, kind)
 
-    def _build(self, entry: Entry, item: Item | None) -> PreparedCall | None:
+    def _build(self, entry: Entry, item: Item | None) -> Prepared:
+        if entry.canvas is not None:
+            built = [self._build(first, None) for first in flat_canvas.first_entries(entry)]
+            is_fixed = all(each and each[0].template.fixed_route is not None for each in built)
+            return tuple(each[0] for each in built) if is_fixed else ()
+        options, start = _without_start(entry.options)
         try:
-            key = (entry.task, pickle.dumps(dict(entry.options)) if entry.options else b"")
+            key = (entry.task, pickle.dumps(dict(options)) if options else b"")
         except Exception:  # Options that cannot be compared are not shared.
-            return None
+            return ()
         if key not in self._templates:
             # Lazy arguments stay as they are here: they are called once, for the real message.
             args, kwargs = _with_item(entry, item)
-            self._templates[key] = TaskTemplate.of(
-                self._app, entry.task, entry.options, args, kwargs
-            )
-        template = self._templates[key]
-        return PreparedCall(template, template.call(*arguments(entry, item))) if template else None
+            self._templates[key] = TaskTemplate.of(self._app, entry.task, options, args, kwargs)
+        if (template := self._templates[key]) is None:
+            return ()
+        return (PreparedCall(template, template.call(*arguments(entry, item)), start),)
+
+
+def _without_start(options: Mapping[str, Any]) -> tuple[Mapping[str, Any], timedelta | str | None]:
+    """Take out a usual `countdown` or `eta`. Entries that differ only there share a template."""
+    if not options:
+        return options, None
+    rest = dict(options)
+    countdown, eta = rest.pop("countdown", None) or 0, rest.pop("eta", None)
+    if isinstance(countdown, int | float) and countdown >= 0 and isinstance(eta, datetime | None):
+        return rest, timedelta(seconds=countdown) or (eta.isoformat() if eta else None)
+    return options, None
 
 
 def arguments(entry: Entry, item: Item | None) -> tuple[tuple[Any, ...], Mapping[str, Any]]:

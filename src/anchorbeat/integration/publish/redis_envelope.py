@@ -12,8 +12,8 @@ from anchorbeat.integration.publish import known_fields
 from anchorbeat.integration.publish.envelope import NAME_HEADER, Blanks, Envelope
 from anchorbeat.model.header import HEADER
 
-# In the order in which `fill` lists them.
-_HOLES = ("id", "tag", "header", "expires", "name", "argsrepr", "kwargsrepr", "body")
+# In the order in which `fill` lists them. The varying headers follow.
+_HOLES = ("id", "tag", "header", "name", "argsrepr", "kwargsrepr", "body")
 
 
 class RedisEnvelope(Envelope):
@@ -43,23 +43,24 @@ class RedisEnvelope(Envelope):
         if properties["delivery_info"]["exchange"]:
             return None
         secret = uuid4().hex
-        mark = {hole: f"{secret}{index}" for index, hole in enumerate(_HOLES)}
+        mark = {hole: f"{secret}{index}" for index, hole in enumerate((*_HOLES, *blanks.varying))}
         for part in (table, properties):
             part.update({name: mark["id"] for name in part if part[name] == blanks.task_id})
-        table.update({name: mark[name] for name in ("argsrepr", "kwargsrepr", "expires")})
+        table.update({name: mark[name] for name in ("argsrepr", "kwargsrepr", *blanks.varying)})
         table[HEADER] = mark["header"]
         if NAME_HEADER in table:
             table[NAME_HEADER] = mark["name"]
         properties["delivery_tag"], message["body"] = mark["tag"], mark["body"]
-        parts = re.split(rf'"{secret}(\d)"', json.dumps(message).replace("%", "%%"))
+        parts = re.split(rf'"{secret}(\d+)"', json.dumps(message).replace("%", "%%"))
         envelope = cls(key, "%s".join(parts[::2]), [int(index) for index in parts[1::2]])
         original["properties"]["delivery_tag"] = blanks.token
         return envelope if json.loads(envelope.fill(blanks)[1]) == original else None
 
     def fill(self, blanks: Blanks) -> tuple[str, str]:
-        task_id, token, name, key, expires, fields, call = blanks
+        task_id, token, name, key, varying, fields, call = blanks
         name, key = quoted(name), "" if key is None else f', "key": {quoted(key)}'
         header = f'{{"entry": {name}, "id": "{task_id}", "token": "{token}"{key}, {fields}'
-        expires = f'"{expires}"' if expires else "null"
-        holes = (f'"{task_id}"', f'"{token}"', header, expires, name, *call)
+        holes = (f'"{task_id}"', f'"{token}"', header, name, *call)
+        if varying:
+            holes += tuple(quoted(v) if type(v) is str else str(v) for v in varying.values())
         return self._key, self._text % self._order(holes)

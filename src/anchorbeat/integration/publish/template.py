@@ -27,6 +27,8 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
     argsrepr: str
     kwargsrepr: str
+    # The steps that follow it, last first.
+    chain: list[Any] | None = None
 
 
 def is_celerys_own(owner: object, method: str) -> bool:
@@ -126,12 +128,16 @@ class TaskTemplate:
         route = self._app.amqp.router.route(options, self.name, args, kwargs, self._task)
         return {**route, **self._after}
 
-    def expiry(self) -> str | None:
-        if self._expires is None:
-            return None
-        return (datetime.now(UTC) + self._expires).astimezone(self._app.timezone).isoformat()
+    def times(self, start: timedelta | str | None) -> dict[str, Any]:
+        """Return those of the headers `eta` and `expires` that a message sent now has."""
+        times = {}
+        if start:
+            times["eta"] = start if isinstance(start, str) else self._after_now(start)
+        if self._expires is not None:
+            times["expires"] = self._after_now(self._expires)
+        return times
 
-    def message(self, task_id: str, call: Call, expiry: str | None) -> Any:
+    def message(self, task_id: str, call: Call, varying: Mapping[str, Any]) -> Any:
         """Return a message whose parts signal receivers are free to change."""
         headers, properties, _, event = self._message
         own = dict.fromkeys(self._id_headers, task_id)
@@ -140,7 +146,7 @@ class TaskTemplate:
             **own,
             "argsrepr": call.argsrepr,
             "kwargsrepr": call.kwargsrepr,
-            "expires": expiry,
+            **varying,
             "timelimit": list(headers["timelimit"]),
             "stamps": dict(headers["stamps"] or {}),
         }
@@ -151,7 +157,8 @@ class TaskTemplate:
                 **ids,
                 "args": call.argsrepr,
                 "kwargs": call.kwargsrepr,
-                "expires": expiry,
+                "eta": headers["eta"],
+                "expires": headers["expires"],
             }
         return task_message(
             headers, {**properties, "correlation_id": task_id}, self._body(call), event
@@ -159,7 +166,8 @@ class TaskTemplate:
 
     def serialized(self, call: Call, route: Mapping[str, Any]) -> bytes:
         serializer = route.get("serializer") or self._serializer
-        if serializer == "json" and not call.kwargs and is_flat(call.args) and self._after_args:
+        has_only_args = not (call.kwargs or call.chain)
+        if serializer == "json" and has_only_args and is_flat(call.args) and self._after_args:
             body = f"[{flat_json(call.args, ', ')}{self._after_args}"
         else:
             body = serialization.dumps(self._body(call), serializer)[2]
@@ -182,8 +190,11 @@ class TaskTemplate:
                 return text
         return str(saferepr(values, longest, self._levels))
 
+    def _after_now(self, length: timedelta) -> str:
+        return (datetime.now(UTC) + length).astimezone(self._app.timezone).isoformat()
+
     def _body(self, call: Call) -> tuple[Any, ...]:
-        return call.args, dict(call.kwargs), dict(self._message.body[2])
+        return call.args, dict(call.kwargs), {**self._message.body[2], "chain": call.chain}
 
 
 def queue_of(route: Mapping[str, Any]) -> str:
