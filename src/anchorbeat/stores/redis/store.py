@@ -7,6 +7,7 @@ from typing import Any
 
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.stores.base import END_OF_TIME, Applied, Change, Due, Row, Store, Table
+from anchorbeat.stores.merging import merge_all
 from anchorbeat.stores.redis import scripts
 from anchorbeat.stores.redis.format1 import RedisFormat1
 from anchorbeat.stores.redis.scripts import Script, from_json, to_json
@@ -33,11 +34,12 @@ class RedisStore(Store):
         return int(seconds) * 1_000_000 + int(microseconds)
 
     def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
-        reads = [(table.name, list(keys)) for table, keys in read.items()]
-        request = to_json([list(map(self._encode, changes)), reads])
-        committed, bodies = self._run(scripts.APPLY, request.encode(errors="surrogateescape"))
-        # Lua sends an empty list as {}.
-        return Applied(list(committed), dict(zip(read, map(list, bodies), strict=True)))
+        """Try the changes as one first, which takes both ends a fraction of the time."""
+        if len(changes) > 1 and (merged := merge_all(changes)):
+            [is_committed], bodies = self._apply([merged], read)
+            if is_committed:
+                return Applied([True] * len(changes), bodies)
+        return self._apply(changes, read)
 
     def scan(
         self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
@@ -100,6 +102,13 @@ class RedisStore(Store):
 
     def close(self) -> None:
         self._server.close()
+
+    def _apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
+        reads = [(table.name, list(keys)) for table, keys in read.items()]
+        request = to_json([list(map(self._encode, changes)), reads])
+        committed, bodies = self._run(scripts.APPLY, request.encode(errors="surrogateescape"))
+        # Lua sends an empty list as {}.
+        return Applied(list(committed), dict(zip(read, map(list, bodies), strict=True)))
 
     def _run(self, script: Script, *args: bytes) -> Any:
         return from_json(self._server.run(script, self._probe, *args))

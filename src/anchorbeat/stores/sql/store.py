@@ -9,10 +9,10 @@ from typing import Any
 
 from anchorbeat.errors import InvalidSetting
 from anchorbeat.stores.base import END_OF_TIME, TIMEOUT, Applied, Change, Due, Store, Table
+from anchorbeat.stores.merging import Bodies, expected_keys, merge_all, merge_given
 from anchorbeat.stores.sql.borrowed import BorrowedDatabase
 from anchorbeat.stores.sql.database import Database
 from anchorbeat.stores.sql.format1 import SqlFormat1
-from anchorbeat.stores.sql.merging import Bodies, expected_keys, merge_all, merge_given
 from anchorbeat.stores.sql.session import Conflict, Session, index_prefix, text
 from anchorbeat.stores.sql.tables import LONGEST_SCOPE
 from anchorbeat.stores.sql.writers import Keys
