@@ -115,8 +115,9 @@ def _await_permission(task: Any, slot: int, delivery: str) -> int | None:
             raise Ignore
         if not rest:
             mailboxes.doorbell.ring()
-        rest = 1.0 if is_late else min(rest * 1.5 + 0.0002, 0.02)
-        time.sleep(rest)
+        rest = 1.0 if is_late else min(rest * 1.5 + 0.001, 0.02)
+        # Woken at once: a kill between the record and the start would cost the run.
+        mailboxes.bell_of(slot).wait(rest)
 
 
 def _after(task: Any, state: str | None = None, retval: Any = None, **_: Any) -> None:

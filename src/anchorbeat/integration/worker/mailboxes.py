@@ -4,11 +4,11 @@ With it a pool process needs no connection to the store, and an ending costs no 
 delivery has a slot of three values, and each value has one writer.
 """
 
-import json
+import marshal
 import mmap
-import select
 import socket
 import struct
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 from zlib import crc32
@@ -21,7 +21,8 @@ _SLOT_BYTES = 2048
 _SLOTS = 65_536
 # A length and a checksum, so that a value that is half written reads as absent.
 _PREFIX = struct.Struct("<HI")
-_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+# Slots share these. A task whose ring another has taken finds its answer when it next looks.
+_BELLS = 16
 
 
 class Doorbell:
@@ -42,8 +43,10 @@ class Doorbell:
             self._reader.recv(65536)
 
     def wait(self, seconds: float) -> None:
-        if select.select([self.descriptor], [], [], seconds)[0]:
-            self.clear()
+        # On a copy of the socket, since green threads may not wait on the same one together.
+        with self._reader.dup() as reader, suppress(TimeoutError):
+            reader.settimeout(seconds)
+            reader.recv(65536)
 
 
 class Mailboxes:
@@ -51,7 +54,12 @@ class Mailboxes:
         self._memory = mmap.mmap(-1, _SLOT_BYTES * _SLOTS)
         self._free: list[int] = []
         self._used = 0
+        # The first wakes the tracker, and the others the tasks that wait for an answer.
         self.doorbell = Doorbell()
+        self._bells = [Doorbell() for _ in range(_BELLS)]
+
+    def bell_of(self, slot: int) -> Doorbell:
+        return self._bells[slot % _BELLS]
 
     def take(self) -> int | None:
         """Return an empty slot, or None if all are in use."""
@@ -69,8 +77,8 @@ class Mailboxes:
     def release(self, slot: int) -> None:
         self._free.append(slot)
 
-    def write(self, slot: int, place: int, value: Any) -> None:
-        data, start = _dumps(value).encode(), slot * _SLOT_BYTES + place
+    def write(self, slot: int, place: int, value: Iterable[Any]) -> None:
+        data, start = marshal.dumps(tuple(value)), slot * _SLOT_BYTES + place
         data = _PREFIX.pack(len(data), crc32(data)) + data
         self._memory[start : start + len(data)] = data
 
@@ -80,4 +88,4 @@ class Mailboxes:
         if not size:
             return None
         data = self._memory[start + _PREFIX.size : start + _PREFIX.size + size]
-        return json.loads(data) if crc32(data) == checksum else None
+        return marshal.loads(data) if crc32(data) == checksum else None

@@ -21,6 +21,8 @@ class StoreLink:
         self.lock = Lock()
         # Both are about the last call.
         self.has_failed = self.was_slow = False
+        # Whether the call before was slow too. One alone may only have had to connect.
+        self.stays_slow = False
         # Set as the worker shuts down.
         self.has_left = False
         self._asked_at: int | None = None
@@ -49,7 +51,8 @@ class StoreLink:
         finally:
             self.lock.acquire()
             self._asked_at = None
-            self.was_slow = self._clock.uptime() - asked_at > self._timings.slow
+            is_slow = self._clock.uptime() - asked_at > self._timings.slow
+            self.stays_slow, self.was_slow = self.was_slow and is_slow, is_slow
 
     def note_cut_off(self, worker: str) -> None:
         """Speak for a worker that cannot tell the store so itself."""

@@ -79,9 +79,11 @@ class Ticket:
         assert self.slot is not None
         self.answer, self.answered_at = answer, now
         mailboxes.write(self.slot, ANSWER, (self.delivery.id, answer, last_success))
+        if self.arrived_at:
+            mailboxes.bell_of(self.slot).ring()
 
-    def observe(self, mailboxes: Mailboxes, uptime: int, now: int) -> None:
-        """Find out whether the task has come to start, or has ended."""
+    def observe(self, mailboxes: Mailboxes, uptime: int, now: int) -> Ending | None:
+        """Find out whether the task has come to start, and return its ending if it has one."""
         assert self.slot is not None
         is_gone = self._is_gone()  # First: a task writes its ending before Celery lets go of it.
         if not self.arrived_at and (arrival := mailboxes.read(self.slot, ARRIVAL)):
@@ -98,6 +100,7 @@ class Ticket:
             self._doubted_at = self._doubted_at or uptime
             if uptime - self._doubted_at >= _SIGNAL_DELAY:
                 self.ending = ending or self._unexplained_ending(now)
+        return self.ending
 
     def last_word(self, now: int) -> Ending:
         """Return its ending as the worker exits."""

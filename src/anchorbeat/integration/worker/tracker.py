@@ -15,6 +15,7 @@ from anchorbeat.admission import Ending, Verdict
 from anchorbeat.errors import AnchorbeatError
 from anchorbeat.integration.task_locks import takes_lock
 from anchorbeat.integration.worker.mailboxes import Mailboxes
+from anchorbeat.integration.worker.pace import Pace
 from anchorbeat.integration.worker.store_link import StoreLink
 from anchorbeat.integration.worker.ticket import Answer, Ticket
 from anchorbeat.integration.worker.timings import Timings
@@ -35,8 +36,6 @@ _ANSWERS: dict[Verdict, Answer] = {
 }
 # While the store is stalled. Beyond these, scheduled messages fill the worker's prefetch.
 _MOST_SET_ASIDE = 500
-# A worker that has started this many scheduled tasks within a second is racing.
-_RACING = 50
 _CLOSING_SECONDS = 10
 
 
@@ -53,7 +52,7 @@ class Tracker:
         self._timings, self._clock = timings, clock
         self._arriving: deque[Ticket] = deque()
         self._tickets: list[Ticket] = []
-        self._starts: deque[int] = deque([-SECOND] * _RACING, _RACING)
+        self._pace, self._is_racing = Pace(timings.short_task), False
         self._alerts = Alerts()
         self._cancels_at = 0
         self._is_closing = Event()
@@ -66,7 +65,7 @@ class Tracker:
 
     def add(self, ticket: Ticket) -> None:
         self._arriving.append(ticket)
-        if len(self._arriving) == 1:
+        if len(self._arriving) == self._batch_size(ticket):
             self._mailboxes.doorbell.ring()
 
     def close(self) -> None:
@@ -88,13 +87,17 @@ class Tracker:
             if self.store.has_failed:
                 rest = timings.ask_again if self._tickets else timings.heartbeat
                 self._is_closing.wait(rest / SECOND)
-            elif not self._arriving:
+            elif not self._arriving or len(self._arriving) < self._batch_size(self._arriving[0]):
                 rest = timings.poll if self._tickets else timings.heartbeat
+                rest = timings.gather if self._is_racing else rest
                 self._mailboxes.doorbell.wait(rest / SECOND)
-            if self._is_racing() and not any(ticket.decided for ticket in self._arriving.copy()):
-                self._is_closing.wait(timings.gather / SECOND)
         with suppress(AnchorbeatError), self.store.lock:
             self._leave()
+
+    def _batch_size(self, ticket: Ticket) -> int:
+        """Return how many messages are worth a round trip. The rest of the prefetch works on."""
+        is_gathering = self._is_racing and not ticket.decided
+        return max(int(ticket.received.consumer.qos.value) // 2, 1) if is_gathering else 1
 
     def _watch_store(self) -> None:
         """This needs a thread of its own, since a call to a store that hangs takes seconds."""
@@ -125,12 +128,11 @@ class Tracker:
         uptime, now = self._clock.uptime(), self._clock.now()
         for ticket in self._tickets:
             if ticket.stage == "handed" and ticket.ending is None:
-                had_arrived = ticket.arrived_at
-                ticket.observe(self._mailboxes, uptime, now)
-                if ticket.arrived_at and not had_arrived:
-                    self._starts.append(uptime)
+                if ending := ticket.observe(self._mailboxes, uptime, now):
+                    self._pace.note(ending, uptime)
             elif ticket.stage == "new" and ticket.received.is_stale:
                 ticket.ending = Ending("queued", now)
+        self._is_racing = self._pace.is_racing(uptime)
         self._forget([each for each in self._tickets if each.ending and not each.is_on_record])
 
     def _exchange(self) -> None:
@@ -158,7 +160,8 @@ class Tracker:
     def _wishes(self) -> list[tuple[Ticket, bool]]:
         """Return the deliveries to record, oldest run first: as running, or else as prefetched."""
         uptime, wanted = self._clock.uptime(), []
-        is_ahead = self._is_racing() or self.store.was_slow
+        is_ahead = self._is_racing or self.store.stays_slow
+        lasts = self._timings.slow if self.store.stays_slow else self._timings.permission
         for ticket in self._tickets:
             if ticket.ending:
                 continue
@@ -170,7 +173,7 @@ class Tracker:
                 wanted.append((ticket, True))
             elif ticket.answer is None and ticket.is_recorded_running:
                 wanted.append((ticket, False))
-            elif ticket.has_unused_permission(uptime - self._timings.permission):
+            elif ticket.has_unused_permission(uptime - lasts):
                 # The record changes in a later round, once it is sure that the task has not begun.
                 ticket.tell(self._mailboxes, None, uptime)
         return sorted(wanted, key=lambda pair: pair[0].delivery.header.key.position)
@@ -250,9 +253,6 @@ class Tracker:
                 ticket.is_being_stopped = True
             self._act([(ticket, "terminate") for ticket in cancelled])
         self._cancels_at = self._clock.uptime() + self._timings.look_for_cancels
-
-    def _is_racing(self) -> bool:
-        return self._clock.uptime() - self._starts[0] < SECOND
 
     def _leave(self) -> None:
         self.store.has_left = True
