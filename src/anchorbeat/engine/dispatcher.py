@@ -1,6 +1,6 @@
 """One schedule under this replica's lead. Each step takes in changes, loads, sends and checkpoints.
 
-A run that needs no question asked goes straight from the timetable to the broker. Anything else
+A run that is one known message goes straight from the timetable to the broker. Anything else
 moves its entry to the backlog until it has caught up.
 """
 
@@ -11,6 +11,7 @@ from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.loader import LoadedEntry, Recollection
 from anchorbeat.engine.report import Reporter
+from anchorbeat.engine.screening import quick_answers
 from anchorbeat.engine.working_set import WorkingSet
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.model.catch_up import sends_newest
@@ -27,6 +28,8 @@ _MOST_UNSAVED = 6 * BATCH
 _LONGEST_UNSAVED = SECOND // 2
 # An entry that is this late, and due again already, steps aside to let the others be on time.
 _STEP_ASIDE = 10 * SECOND
+# So many runs of a batch are put to their `when` one by one, in the backlog. The rest go together.
+_ASKED_SINGLY = 50
 _INBOX_ITEMS = 50
 _INBOX_NAMES = 2000
 
@@ -139,6 +142,7 @@ class Dispatcher:
         entries, messages = self.entries, list[OutgoingMessage]()
         loaded, pop, holds = entries.loaded, entries.timetable.pop, entries.holds
         watched = self._context.clock.watching_since(now)
+        to_ask = 0
         for _ in range(BATCH):
             if (slot := pop(now)) is None:
                 break
@@ -149,7 +153,8 @@ class Dispatcher:
                 following = entry.trigger.after(planned)
                 is_due_again = following is not None and following <= now
                 if (
-                    not one.is_plain
+                    not (one.is_plain or _is_one_message(one, following, now))
+                    or (entry.policy.when and (to_ask := to_ask + 1) <= _ASKED_SINGLY)
                     or (
                         late > entry.policy.grace
                         and (is_due_again or not sends_newest(entry.policy))
@@ -168,10 +173,24 @@ class Dispatcher:
                 continue
             progress.position = progress.last = planned
             messages.append(message)
-        return messages
+        return self._wanted(messages, now) if to_ask > _ASKED_SINGLY else messages
+
+    def _wanted(self, messages: list[OutgoingMessage], now: int) -> list[OutgoingMessage]:
+        """Leave out the runs that `when` vetoes, and pass the backlog those that it is slow on."""
+        answers = quick_answers(self._context, [m for m in messages if m.entry.policy.when])
+        wanted = []
+        for message in messages:
+            if not message.entry.policy.when or answers.get(message):
+                wanted.append(message)
+            elif message in answers:
+                veto = Outcome.of(message.entry.name, "veto", message.planned, now, "")
+                self._notes.append(veto._replace(follows=message.previous))
+            else:
+                self.entries.fall_behind(message)
+        return wanted
 
     def _send_on_time(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
-        results = self._publish(messages, now)
+        results = self._publish_in_turn(messages, now)
         errors = [result for result in results if isinstance(result, SendError)]
         behind: set[str] = set()
         for message, result in zip(messages, results, strict=True) if errors else ():
@@ -184,6 +203,15 @@ class Dispatcher:
         return errors
 
     def _send_late(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
+        results = self._publish_in_turn(messages, now)
+        for message, result in zip(messages, results, strict=True):
+            self.entries.backlog.settle(message, result, now, self._notes)
+        return [result for result in results if isinstance(result, SendError)]
+
+    def _publish_in_turn(
+        self, messages: list[OutgoingMessage], now: int
+    ) -> Sequence[str | SendError]:
+        """Hold back those whose previous run has not finished, under overlap control."""
         context, results = self._context, dict[OutgoingMessage, str | SendError]()
         if exclusive := [each for each in messages if each.entry.policy.overlap != "allow"]:
             try:
@@ -193,11 +221,11 @@ class Dispatcher:
                 results = {message: SendError("busy") for message, may_go in pairs if not may_go}
             except StoreUnavailable as error:
                 results = dict.fromkeys(exclusive, SendError("refused", str(error)))
+        if not results:
+            return self._publish(messages, now)
         free = [message for message in messages if message not in results]
         results.update(zip(free, self._publish(free, now), strict=True))
-        for message in messages:
-            self.entries.backlog.settle(message, results[message], now, self._notes)
-        return [result for result in results.values() if isinstance(result, SendError)]
+        return [results[message] for message in messages]
 
     def _publish(self, messages: list[OutgoingMessage], now: int) -> Sequence[str | SendError]:
         if not messages:
@@ -246,6 +274,14 @@ class Dispatcher:
             runs.add_queued(writes, sent, sent_at)
             if is_burst:
                 checkpointer.write_ahead(writes)
+
+
+def _is_one_message(one: LoadedEntry, following: int | None, now: int) -> bool:
+    """Whether all that is open is whether to send it, and it is on record before the next run."""
+    entry, progress = one.entry, one.progress
+    has_code = entry.policy.for_each or entry.lazy_arguments or entry.has_own_trigger
+    is_usual = not (has_code or progress.edit or progress.begun)
+    return is_usual and (following is None or following > now + 2 * _LONGEST_UNSAVED)
 
 
 def _is_paused(one: LoadedEntry, planned: int) -> bool:

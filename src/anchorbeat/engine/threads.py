@@ -1,16 +1,18 @@
 """Spare threads, so that slow user code holds up neither the loop nor the process's exit."""
 
-from collections import defaultdict
+import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
-from queue import Empty, Full, Queue, SimpleQueue
-from threading import Event, Semaphore, Thread
+from queue import SimpleQueue
+from threading import Semaphore, Thread
 from typing import Any
 
 # For each kind of job. Each thread may hold a database connection of the user's.
 MOST_THREADS = 32
 
 _VALUES_AHEAD = 2000
+_REST_SECONDS = 0.005
 
 
 class Threads:
@@ -23,39 +25,45 @@ class Threads:
 
     def offload(self, values: Iterator[Any], kind: Hashable = None) -> Iterator[Any]:
         """Yield the same values, and None whenever the next is not ready. Memory is bounded."""
-        ready: Queue[tuple[Any, BaseException | None]] = Queue(_VALUES_AHEAD)
-        abandoned = Event()
-
-        def hand_over(value: Any, error: BaseException | None = None) -> bool:
-            while not abandoned.is_set():
-                with suppress(Full):
-                    ready.put((value, error), timeout=1)
-                    return True
-            return False
-
-        def produce() -> None:
-            try:
-                if not abandoned.is_set() and all(map(hand_over, values)):
-                    hand_over(None, StopIteration())
-            except BaseException as error:
-                hand_over(None, error if isinstance(error, Exception) else RuntimeError(error))
-            finally:
-                getattr(values, "close", lambda: None)()
-
-        self._pools[kind].submit(produce)
+        job = _Job(values)
+        self._pools[kind].submit(job.produce)
         try:
             while True:
-                try:
-                    value, error = ready.get_nowait()
-                except Empty:
-                    value = error = None
-                if isinstance(error, StopIteration):
+                is_done = job.is_done  # Read first: its last values are there by then.
+                if job.ready:
+                    yield job.ready.popleft()
+                elif not is_done:
+                    yield None
+                elif job.error:
+                    raise job.error
+                else:
                     return
-                if error:
-                    raise error
-                yield value
         finally:
-            abandoned.set()
+            job.is_abandoned = True
+
+
+class _Job:
+    """A burst may have thousands, so it does without locks: each field has one writer."""
+
+    def __init__(self, values: Iterator[Any]) -> None:
+        self._values = values
+        self.ready: deque[Any] = deque()
+        self.error: Exception | None = None
+        self.is_done = self.is_abandoned = False
+
+    def produce(self) -> None:
+        try:
+            for value in () if self.is_abandoned else self._values:
+                while len(self.ready) >= _VALUES_AHEAD and not self.is_abandoned:
+                    time.sleep(_REST_SECONDS)
+                if self.is_abandoned:
+                    break
+                self.ready.append(value)
+        except BaseException as error:
+            self.error = error if isinstance(error, Exception) else RuntimeError(error)
+        finally:
+            self.is_done = True
+            getattr(self._values, "close", lambda: None)()
 
 
 class _Pool:
@@ -69,7 +77,7 @@ class _Pool:
 
     def submit(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
-        if not self._idle.acquire(blocking=False) and self._started < MOST_THREADS:
+        if self._started < MOST_THREADS and not self._idle.acquire(blocking=False):
             self._started += 1
             Thread(target=self._work, name="anchorbeat-helper", daemon=True).start()
 
@@ -78,4 +86,5 @@ class _Pool:
             job = self._jobs.get()
             with suppress(Exception), self._around_job():  # The job hands over its own error.
                 job()
-            self._idle.release()
+            if self._started < MOST_THREADS:
+                self._idle.release()

@@ -17,16 +17,21 @@ class Vetoed(Exception):
     """`when` said no."""
 
 
+def is_wanted(message: OutgoingMessage) -> bool:
+    when = message.entry.policy.when
+    return not when or bool(when(message.run))
+
+
 def messages(message: OutgoingMessage) -> Iterator[OutgoingMessage]:
     """Yield the messages for a run. This calls user code, which may be slow or raise."""
-    entry, fixed_id, run = message.entry, message.fixed_id, message.run
-    if entry.policy.when and not entry.policy.when(run):
+    entry, fixed_id = message.entry, message.fixed_id
+    if not is_wanted(message):
         raise Vetoed
     if entry.policy.for_each is None:
         yield replace(message, entry=entry.evaluated())
         return
     same = message.planned, message.position, message.previous
-    for pair in entry.policy.for_each(run):
+    for pair in entry.policy.for_each(message.run):
         item = _item(entry, pair)
         task_id = fixed_id and derived_id(f"{fixed_id}:{item.key}")
         yield OutgoingMessage(
