@@ -28,7 +28,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.has-test
+bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(BENCH)
 
 # Installs the project with one of its extras. PINS may hold further requirements.

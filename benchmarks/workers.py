@@ -17,13 +17,23 @@ WARM_UP = 300
 ENTRIES = "entries.clear()\ndeclare({}, lambda i: every('1 hour', {}))"
 
 
-def start_worker(stage, *options):
-    return stage.project.start("worker", "-c2", "--without-mingle", "--without-gossip", *options)
+def start_worker(stage):
+    return stage.project.start("worker", "-c2", "--without-mingle", "--without-gossip")
+
+
+def keep_results_apart(stage):
+    """Results stay in Redis: kept in SQL, they would cost far more than the record does."""
+    stage.store, stage.backend = stage.backend.removeprefix("db+"), stage.redis.url_of(2)
+
+
+def write(stage, source=""):
+    stage.write(f"app.conf.anchorbeat_store_url = {stage.store!r}\n{source}")
+    stage.project.settings["anchorbeat_store_url"] = stage.store
 
 
 def queue_up(stage, number, keywords="", *, is_recorded):
     """The same messages both times, but for the name of our header."""
-    stage.write(ENTRIES.format(number, f"immediately=True, {keywords}"))
+    write(stage, ENTRIES.format(number, f"immediately=True, {keywords}"))
     stage.project.run("schedule", "tick").check_returncode()
     messages = stage.client.lrange("celery", 0, -1)
     assert len(messages) == number
@@ -31,7 +41,7 @@ def queue_up(stage, number, keywords="", *, is_recorded):
         ours, other = (f'"{name}":'.encode() for name in (HEADER, HEADER.upper()))
         renamed = (each.replace(ours, other) for each in messages)
         stage.client.pipeline().delete("celery").rpush("celery", *renamed).execute()
-    stage.write()
+    write(stage)
 
 
 def down_to(stage, length):
@@ -46,12 +56,9 @@ def cpu(*processes):
 
 def throughput(keywords="", *, is_recorded=True, on_postgresql=False, number=5000):
     with Stage() as stage:
-        results = stage.backend
         if on_postgresql:
             stage.use_postgresql()
-        # Results stay in Redis: kept in SQL, they would cost far more than the record does.
-        store, stage.backend = stage.backend.removeprefix("db+"), results
-        stage.project.write = partial(stage.project.write, anchorbeat_store_url=store)
+        keep_results_apart(stage)
         queue_up(stage, number + WARM_UP, keywords, is_recorded=is_recorded)
         main = psutil.Process(start_worker(stage).pid)
         began, everything = down_to(stage, number), psutil.Process().children(recursive=True)
@@ -74,10 +81,6 @@ def wait_for_results(stage):
 
 
 def idle_worker(stage):
-    results, store = stage.redis.url_of(2), stage.backend
-    stage.backend = results
-    stage.project.write = partial(stage.project.write, anchorbeat_store_url=store)
-    stage.write()
     start_worker(stage)
     wait_for(lambda: stage.app.control.ping(limit=1))
 
@@ -85,9 +88,11 @@ def idle_worker(stage):
 def due_until_done():
     """From the instant when all are due until each has been executed, and has that on record."""
     with Stage() as stage:
+        keep_results_apart(stage)
+        write(stage)
         idle_worker(stage)
         due = math.ceil(time.time() + 6)
-        stage.write(ENTRIES.format(NUMBER, f"start=datetime.fromtimestamp({due}, UTC)"))
+        write(stage, ENTRIES.format(NUMBER, f"start=datetime.fromtimestamp({due}, UTC)"))
         stage.beat()
         sleep_until(due - 0.1)
         assert not stage.length(), "Messages left early"
@@ -101,11 +106,12 @@ def due_until_done():
 def queued_until_done():
     """The same messages without our header, which all appear in the queue at one instant."""
     with Stage() as stage:
+        keep_results_apart(stage)
         queue_up(stage, NUMBER, is_recorded=False)
         stage.client.rename("celery", "ready")
         idle_worker(stage)
         began = time.time()
-        stage.client.pipeline().rename("ready", "celery").execute()
+        stage.client.rename("ready", "celery")
         return {"s": wait_for_results(stage) - began}
 
 
