@@ -5,6 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from anchorbeat import Schedule, at, every
+from anchorbeat.engine import dispatcher
 from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.model.message import SendError
 from anchorbeat.repository.tables import ENTRIES, INBOX
@@ -148,3 +149,16 @@ def test_a_run_that_turns_up_after_a_rename_waits_for_the_one_that_is_running():
     assert rig.executed("old") == instants("11:00")
     rig.run_until("11:01:05")
     assert rig.executed("old") == instants("11:00", "10:00")
+
+
+def test_a_run_with_a_condition_that_fills_a_batch_is_passed_at_once(monkeypatch):
+    monkeypatch.setattr(dispatcher, "BATCH", 1)
+    rig = Rig("09:59")
+    leader = rig.start({"job": every("hour", when=lambda run: True)})
+    rig.skip_to("10:00")
+    while not rig.broker.sent:
+        leader.tick()
+    rig.signals.is_on = True
+    rig.restart({})
+    rig.run_until("10:00:10")
+    assert [each["state"] for each in rig.signals.of("run_finished")] == ["succeeded"]

@@ -39,6 +39,8 @@ class FanOut:
                 if self._is_exhausted or self._raised or (message := self._call.next()) is None:
                     break
                 self._unchecked.append(message)
+                # A run's only message is checkpointed together with the position that passes it.
+                self._is_exhausted = message.item is None
         except StopIteration:
             self._is_exhausted = True
         except Exception as error:
