@@ -103,7 +103,7 @@ def _trouble(
 
 
 def _latest_runs(entry: Entry, snapshot: Snapshot, history: Sequence[OutcomeView]) -> Iterator[str]:
-    planned, progress = entry.trigger.before(snapshot.now + 1), snapshot.progress
+    planned, progress = _latest_planned(entry, snapshot.now, history), snapshot.progress
     by_hand = next((each for each in history if each.kind in ("manual", "rerun")), None)
     if by_hand and (planned is None or to_instant(by_hand.at) >= planned):
         yield f"A run was {by_hand.summary} at {_time(by_hand.at)}. {_ending(by_hand)}"
@@ -122,9 +122,18 @@ def _latest_runs(entry: Entry, snapshot: Snapshot, history: Sequence[OutcomeView
                 yield f"{run} was {outcome.summary}. {_ending(outcome)}".rstrip()
             return
     # The position is past the run although nothing was decided on it: that is where it started.
-    if not by_hand and planned <= progress.owed_after(entry) and progress.last != planned:
+    is_before_start = planned <= progress.owed_after(entry) and progress.last != planned
+    if is_before_start and not (by_hand or entry.policy.immediately):
         began = _time(to_datetime(entry.since or progress.position, entry.trigger.zone))
         yield f"{run} does not count: the entry has only had this trigger since {began}."
+
+
+def _latest_planned(entry: Entry, now: int, history: Sequence[OutcomeView]) -> int | None:
+    """The trigger knows neither the extra run of `immediately` nor an earlier trigger's runs."""
+    off_schedule = ("edited", "removed", "manual", "rerun", "backfill")
+    times = [to_instant(each.last) for each in history if each.kind not in off_schedule]
+    times_known = (entry.trigger.before(now + 1), *times)
+    return max((time for time in times_known if time is not None and time <= now), default=None)
 
 
 def _ending(outcome: OutcomeView) -> str:
