@@ -16,8 +16,8 @@ from anchorbeat.control.views import Effect
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare import Recurrence
 from anchorbeat.integration.declare import keywords as check
-from anchorbeat.integration.declare.calls import calls
 from anchorbeat.integration.declare.stored import JSONEncoder, decode, read_row
+from anchorbeat.model.canvas import names_with_links
 from anchorbeat.model.entry import LONGEST_NAME, CatchUp, Entry, Overlap, Policy
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.repository.tables import ENTRIES
@@ -185,18 +185,22 @@ class EntryForm:
     def _check_task(self) -> None:
         """An entry for a task that is not on offer, such as another app's, may only be retimed."""
         task, old = self.values["task"].strip(), self._old
-        is_kept = old is not None and task == old.task
+        kept: dict[str, Any] = {"options": old.options if old else {}}
+        if old and task == old.task:
+            kept = {**(old.canvas or {}), **kept}
+            # Celery keeps a canvas's steps among its keyword arguments, so these could name others.
+            if old.canvas and "kwargs" in self.changed:
+                self.errors["kwargs"] = "These cannot be changed for a chain, group or chord."
+        elif task not in self._allowed:
+            hint = suggestion(task, self._allowed) if task else ""
+            self.errors["task"] = f"Choose one of the tasks on offer.{hint}"
+            return
         patterns = Settings.of(self._context.app).allowed_tasks
-        for each in [call.task for call in calls(old)] if old and is_kept else [task]:
-            if each in self._allowed:
-                continue
-            if not is_kept:
-                hint = suggestion(each, self._allowed) if each else ""
-                self.errors["task"] = f"Choose one of the tasks on offer.{hint}"
-            elif not _matches(each, patterns):
+        for each in sorted(names_with_links({"task": task, **kept}).difference(self._allowed)):
+            if not _matches(each, patterns):
                 self.errors["task"] = f"{shown(each)} may not be scheduled from here."
             else:
-                for key in {"args", "kwargs", "queue"}.intersection(self.changed):
+                for key in {"task", "args", "kwargs", "queue"}.intersection(self.changed):
                     self.errors[key] = f"This cannot be changed, as {shown(each)} is not on offer."
 
     def _rule(self) -> Rule | None:
@@ -272,7 +276,9 @@ def _parsed(text: str, kind: type, example: str) -> Any:
 
 
 def _json(value: Any) -> str:
-    return without_passwords(JSONEncoder(ensure_ascii=False).encode(value)) if value else ""
+    """What a page would hide or could not carry is written as JSON's escape for it."""
+    text = without_passwords(JSONEncoder(ensure_ascii=False).encode(value)) if value else ""
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
 def _length(microseconds: int | None) -> str:

@@ -58,6 +58,16 @@ def tasks(canvas: Mapping[str, Any]) -> list[Any]:
     return [canvas] if parts is None else [task for part in parts for task in tasks(part)]
 
 
+def names_with_links(node: Mapping[str, Any]) -> set[str]:
+    """Return the name of every task that a signature can lead to, its callbacks included."""
+    parts, options = _parts(node), node.get("options") or {}
+    others = list(parts or ())
+    for linked in filter(None, (options.get("link"), options.get("link_error"))):
+        others += linked if isinstance(linked, list | tuple) else [linked]
+    own = {str(node.get("task"))} if parts is None else set()
+    return own.union(*(names_with_links(each) for each in others if isinstance(each, Mapping)))
+
+
 def inputs(node: Mapping[str, Any], args: tuple[Any, ...]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     """Yield each plain task, with the arguments that Celery puts before its own."""
     parts, args = _parts(node), () if node.get("immutable") else args
