@@ -6,12 +6,23 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks import bursts, interfaces, peers, publishing, reading, running, scale, workers
+from benchmarks import (
+    bursts,
+    django_beat_faults,
+    interfaces,
+    peers,
+    publishing,
+    reading,
+    running,
+    scale,
+    workers,
+)
 from benchmarks.chart import PANELS, chart
 from benchmarks.large_store import SIZE
 
 MEASURES = {**bursts.MEASURES, **running.MEASURES, **interfaces.MEASURES}
 MEASURES |= {**publishing.MEASURES, **workers.MEASURES, **peers.MEASURES}
+MEASURES |= django_beat_faults.MEASURES
 MEASURES |= {**scale.SHARING, **reading.MEASURES, **scale.USING_UP}
 
 
