@@ -19,4 +19,3 @@ def test_it_agrees_with_a_sorted_dictionary():
             expected.pop(first and first[1], None)
         assert timetable.due_of(name) == expected.get(name)
         assert timetable.next_due() == min(expected.values(), default=None)
-        assert set(timetable.due_by(due)) >= {n for n, at in expected.items() if at <= due}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from sqlalchemy import NullPool, create_engine, orm
 from sqlalchemy.exc import DBAPIError
 
-from anchorbeat.integration.stores import open_django_store
+from anchorbeat.integration.stores import open_on_django
 from anchorbeat.stores.sql.on_sqlalchemy import on_sqlalchemy
 from tests.stores.places import new_app, point_django_at, store_at
 
@@ -25,7 +25,7 @@ class DjangoApp:
         self.connection, self.error = connections["default"], DatabaseError
 
     def open_store(self, **settings):
-        return open_django_store(new_app(anchorbeat_store_url="django://", **settings))
+        return open_on_django(new_app(anchorbeat_store_url="django://", **settings), "default")
 
     def transaction(self):
         from django.db import transaction

@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import make_url
 
 from anchorbeat.errors import InvalidSetting, NoStore, StoreUnavailable
-from anchorbeat.integration.stores import django_alias, open_django_store, open_store
+from anchorbeat.integration.stores import django_alias, open_store
 from tests.servers import Redis, free_port
 from tests.stores.places import PASSWORD, database, new_app, point_django_at, store_at
 from tests.stores.rows import T, commit, get, listed
@@ -119,7 +119,7 @@ def test_djangos_database_is_named_by_its_alias(url, tmp_path):
     point_django_at(f"sqlite:///{tmp_path}/state.db")
     assert store_at(url).location == f"sqlite:///{tmp_path}/state.db"
     assert django_alias(new_app(anchorbeat_store_url=url)) == "default"
-    assert open_django_store(new_app(result_backend=url, anchorbeat_store_url="memory://")) is None
+    assert django_alias(new_app(result_backend=url, anchorbeat_store_url="memory://")) is None
 
 
 @pytest.mark.parametrize("url", ["django://other", "django://user:hunter2@127.0.0.1/shop"])

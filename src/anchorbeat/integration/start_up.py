@@ -1,7 +1,6 @@
 """What is checked as a beat or a worker starts, whichever scheduler it was given."""
 
 import inspect
-import logging
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -20,8 +19,7 @@ from anchorbeat.integration.declare.mistakes import (
 from anchorbeat.integration.declare.registration import task_body
 from anchorbeat.integration.declare.schedulers import HOW_TO_CHOOSE, is_ours, scheduler_class
 from anchorbeat.integration.worker import current_run
-
-logger = logging.getLogger("anchorbeat")
+from anchorbeat.model.alerts import logger
 
 _OUR_NAMES = {
     "anchorbeat",

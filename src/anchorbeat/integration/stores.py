@@ -85,15 +85,8 @@ def has_one_writer(repository: Repository) -> bool:
     return isinstance(store, SqlStore) and store.database.dialect.has_one_writer
 
 
-def open_django_store(app: Any) -> Store | None:
-    """Return the store on the connection of whichever thread calls it, in its transaction.
-
-    Return None if the state is not in one of Django's databases. Nothing connects yet.
-    """
-    return open_on_django(app, alias) if (alias := django_alias(app)) else None
-
-
 def open_on_django(app: Any, alias: str) -> Store:
+    """Return the store on the connection of whichever thread calls it, in its transaction."""
     with _naming_extras():
         from anchorbeat.stores.sql import SqlStore
         from anchorbeat.stores.sql.on_django import DjangoDatabase

@@ -20,7 +20,3 @@ class Alerts:
         if self.current.pop(subject, None) is not None:
             extra = {"event": "recovered", "subject": subject}
             logger.warning("Back to normal: %s.", subject, extra=extra)
-
-
-def report_damage(what: str, remedy: str) -> None:
-    logger.error("%s is missing or garbled. %s", what, remedy, extra={"event": "damage"})

@@ -1,6 +1,5 @@
 """The next run of each entry, in the order of sending. A tick costs only what is due."""
 
-from collections.abc import Iterator
 from heapq import heappop, heappush
 
 # Due instant, entry name, planned instant.
@@ -61,12 +60,3 @@ class Timetable:
                 slots.pop()
             del self._slots[heappop(self._instants)]
         return None
-
-    def due_by(self, instant: int) -> Iterator[str]:
-        """Yield the names that are due by an instant, in no order, leaving them in place."""
-        heap, branches = self._instants, [0]
-        while branches:
-            index = branches.pop()
-            if index < len(heap) and heap[index] <= instant:
-                yield from (name for _, name, _ in self._slots[heap[index]])
-                branches += (2 * index + 1, 2 * index + 2)

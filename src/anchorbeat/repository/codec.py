@@ -1,19 +1,17 @@
 """How one kind of value is kept in one table."""
 
 import json
-import logging
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields
 from functools import cache
 from typing import Any, Generic, TypeVar
 
 from anchorbeat.errors import CorruptRecord, shown
+from anchorbeat.model.alerts import logger
 from anchorbeat.stores.base import Row, Table
 
 K = TypeVar("K")
 V = TypeVar("V")
-
-logger = logging.getLogger("anchorbeat")
 
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
