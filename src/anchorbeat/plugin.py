@@ -1,4 +1,7 @@
-"""What every `celery` command imports, through an entry point. It must stay light."""
+"""What every `celery` command imports, through an entry point. It must stay light.
+
+This is how a worker gets its guard without any setting.
+"""
 
 import os
 from typing import Any

@@ -1,1 +1,8 @@
-"""Beat's decisions: the loop that beat, the one-shot tick and the test kit all run."""
+"""Beat's decisions, which beat, the one-shot tick and the test kit all run.
+
+1. `replica` is the process. Each tick serves every schedule through an `elector`.
+2. `elector` stands by until it has the `lease`. Then `reconcile` stores the entries in the code.
+3. `dispatcher` is the leader's loop. Start reading at `Dispatcher.step`.
+4. `working_set` has the entries that are due soon, and `backlog` those that cannot simply be sent.
+5. `chores` run beside the loop: `settler` writes history, and `recovery` finds lost runs.
+"""

@@ -113,6 +113,7 @@ class Backlog:
     def settle(
         self, message: OutgoingMessage, result: str | SendError, now: int, notes: list[Outcome]
     ) -> None:
+        """Tell an entry whether its message was sent. This writes no history."""
         error = result if isinstance(result, SendError) else None
         self._serving[message.entry.name].settle(message, error, now, notes)
 

@@ -56,7 +56,7 @@ class Context:
     history_length: int = DEFAULT_LENGTH
     # How long a one-off that has run, a removed entry and a run that was given up are remembered.
     memory: int = 7 * DAY
-    # As in the store's `Meta`, and 0 unless the store has lately been upgraded.
+    # Until then, workers of the first release may be about. It is 0 unless the store was upgraded.
     claims_until: int = 0
     # How far ahead entries are loaded.
     lookahead: int = 30 * SECOND

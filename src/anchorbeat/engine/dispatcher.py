@@ -66,6 +66,7 @@ class Dispatcher:
         # If that was slow, another leader may have taken the changes out of the inbox.
         self._checkpointer.confirm_lease()
 
+        # Runs that are on time go first. The backlog gets what is left of the batch.
         on_time = self._take_due(now)
         errors = self._send_on_time(on_time, now)
         serves_backlog = not errors and not self.entries.has_due_runs(now)
@@ -74,6 +75,7 @@ class Dispatcher:
             errors = self._send_late(late, now)
         self.entries.end_turns(now, self._notes)
 
+        # The checkpoint follows the sending, so a crash repeats a message and never loses one.
         if errors or serves_backlog or not self._is_in_burst(now):
             self._save(now)
         if outage := next((error for error in errors if error.kind == "outage"), None):

@@ -74,7 +74,7 @@ class Elector:
             self._compared_with = theirs
 
     def lead(self, now: int, *, can_send: bool, has_inbox: bool) -> None:
-        """Do one step's work."""
+        """Keep the lease, and have the dispatcher send one batch."""
         try:
             if not self.lease.is_trusted or (not can_send and self.lease.age >= RENEWAL):
                 self.lease.renew()

@@ -1,1 +1,1 @@
-"""The only user of Celery's and kombu's internals."""
+"""Celery's side. Uses of its internals, and of kombu's, belong here."""

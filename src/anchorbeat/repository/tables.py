@@ -233,6 +233,7 @@ def _dump_given_up(record: RunRecord) -> Row:
 
 _index = lru_cache(maxsize=4096)(index)
 
+# Two views of one table: `FORMATS` for its rows of plain text, and `META` for the row "store".
 FORMATS = _text("meta")
 META: Codec[str, Meta] = _tuple("meta", Meta)
 ENTRIES = _text("entries", is_counted=True)

@@ -1,4 +1,7 @@
-"""`every()`, `cron()` and `at()`, and the one kind of value that they return."""
+"""`every()`, `cron()` and `at()`, and the one kind of value that they return.
+
+Used as a decorator it only marks the task (`decorating`). `reading` makes the entries later.
+"""
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields
