@@ -8,6 +8,7 @@ from anchorbeat.engine.context import Context
 from anchorbeat.engine.replica import Replica
 from anchorbeat.engine.working_set import WorkingSet
 from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.pause import in_force
 from anchorbeat.repository.codec import Codec
 from anchorbeat.repository.tables import ALL, DEADLINES, ENTRIES, INBOX, NOTES, PAUSES
 from anchorbeat.testing.stand_ins import StridingClock
@@ -93,11 +94,17 @@ class StridingBeat:
         for entries in self._working_sets():
             self._watch_new(entries)
             yield entries.backlog.next_retry()
-            yield from map(entries.timetable.due_of, self._watched)
+            yield from (self._next_stop(entries, name) for name in self._watched)
             ends += [hold.until for hold in entries.holds]
         # The engine has to meet a pause or a hold while it is still in force.
         yield from (max(end - 1, self._clock.instant + 1) for end in ends if end is not None)
         yield from (self._next_due(DEADLINES, each) for each in self._repository.indexes(DEADLINES))
+
+    def _next_stop(self, entries: WorkingSet, name: str) -> int | None:
+        """The runs of a paused entry are all skipped, so one stride can pass them."""
+        one = entries.loaded.get(name)
+        pause = in_force(one.pauses, self._clock.instant) if one else None
+        return pause.until if pause else entries.timetable.due_of(name)
 
     def _watch_new(self, entries: WorkingSet) -> None:
         for one in entries.unprepared:
