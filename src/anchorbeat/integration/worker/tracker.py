@@ -162,11 +162,14 @@ class Tracker:
         uptime, wanted = self._clock.uptime(), []
         is_ahead = self._is_racing or self.store.stays_slow
         lasts = self._timings.slow if self.store.stays_slow else self._timings.permission
+        # An entry's waiting runs ask together, or a newer one could take an older one's turn.
+        new = (ticket for ticket in self._tickets if ticket.stage == "new")
+        asking = {ticket.delivery.header.key.name for ticket in new if uptime >= ticket.ask_at}
         for ticket in self._tickets:
             if ticket.ending:
                 continue
             if ticket.stage == "new":
-                if uptime >= ticket.ask_at and ticket.has_slot(self._mailboxes):
+                if ticket.delivery.header.key.name in asking and ticket.has_slot(self._mailboxes):
                     starts = ticket.is_ungated or (is_ahead and not ticket.received.has_eta)
                     wanted.append((ticket, starts))
             elif ticket.is_waiting_to_start:
