@@ -91,7 +91,11 @@ def backfill(
 @click.option("-l", "--loglevel", type=_LEVELS, default="INFO", help="What to log.")
 def tick(_: Schedule, loglevel: str) -> None:
     """Send what is due and exit, for cron or a CronJob."""
-    with _logging(loglevel.upper()), _exiting_on_sigterm(), closing(Runtime(current_app())) as own:
+    with (
+        _logging(loglevel.upper()),
+        _exiting_on_sigterm(),
+        closing(Runtime(current_app()).start()) as own,
+    ):
         if not own.replica.run_once(time.sleep):
             logger.info("Another scheduler leads, so there is nothing to do")
         if any(elector.has_broker_conflict for elector in own.replica.electors.values()):

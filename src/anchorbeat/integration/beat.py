@@ -106,10 +106,11 @@ class Scheduler(beat.Scheduler):
     def _start(self) -> Runtime:
         if self._settings.liveness_file:
             self._liveness = LivenessFile(self._settings.liveness_file)
+            self._liveness.create()
         self.setup_schedule()
         if self.schedule:  # Filled by `add` and `update_from_dict`.
             self.app.conf.beat_schedule.update(self.schedule)
-        runtime, settings = Runtime(self.app), self._settings
+        runtime, settings = Runtime(self.app).start(), self._settings
         if settings.metrics_port:
             if not find_spec("prometheus_client"):
                 raise InvalidSetting(

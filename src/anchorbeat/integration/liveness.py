@@ -12,6 +12,9 @@ _SECONDS_BETWEEN = 1.0
 class LivenessFile:
     def __init__(self, path: str) -> None:
         self._path, self._alerts = Path(path).absolute(), Alerts()
+        self._touched_at = 0.0
+
+    def create(self) -> None:
         try:
             self._touch()
         except OSError as error:

@@ -73,15 +73,20 @@ class Runtime:
         context.inspector, context.spare_publisher = CeleryInspector(app), self._spare_publisher
         for mistake in quiet_mistakes(app, context.declared.values()):
             logger.warning("%s", mistake, extra={"event": "mistake"})
-        with suppress(StoreUnavailable):  # The loop reports an outage, and outlives it.
-            check_format(repository.get(FORMATS, "format"))
-            for hazard in repository.hazards():
-                logger.warning("%s", hazard, extra={"event": "hazard"})
         context.offload, context.loading = Threads(partial(_as_user_code, app)).offload, _loading
         context.broker = addresses(app.conf.broker_write_url, app.conf.broker_transport_options)
         self.replica = Replica(context, settings.schedules)
         self._closed = Event()
+
+    def start(self) -> "Runtime":
+        """Check the store, and start the thread that renews leases."""
+        repository = self.replica.context.repository
+        with suppress(StoreUnavailable):  # The loop reports an outage, and outlives it.
+            check_format(repository.get(FORMATS, "format"))
+            for hazard in repository.hazards():
+                logger.warning("%s", hazard, extra={"event": "hazard"})
         Thread(target=self._keep_leases, name="anchorbeat-lease", daemon=True).start()
+        return self
 
     def close(self) -> None:
         if not self._closed.is_set():
