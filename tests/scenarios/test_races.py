@@ -162,3 +162,19 @@ def test_a_run_with_a_condition_that_fills_a_batch_is_passed_at_once(monkeypatch
     rig.restart({})
     rig.run_until("10:00:10")
     assert [each["state"] for each in rig.signals.of("run_finished")] == ["succeeded"]
+
+
+def test_a_replaced_leader_does_not_give_up_a_run_of_an_entry_that_its_code_lacks():
+    rig = Rig("09:59")
+    replaced = rig.start({})
+    rig.worker.concurrency = 0
+    rig.restart(OLD)
+    rig.run_until("10:00:01")
+    rig.operator.hold(until=rig.clock.now() + 60 * SECOND)
+    rig.worker.kill()
+    rig.worker.concurrency = 1
+    rig.run_until("10:00:50")
+    rig.skip_to("10:01:20")
+    replaced.chores.recovery.resender.resend(["default"], "", {rig.worker.hostname})
+    rig.run_until("10:02")
+    assert rig.states("old") == ["succeeded"]

@@ -16,7 +16,7 @@ from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
 from anchorbeat.model.pause import hold_on, in_force
 from anchorbeat.model.record import RunKey, RunRecord
 from anchorbeat.repository import Transaction, runs
-from anchorbeat.repository.tables import ENTRIES, HOLDS, PAUSES, PROGRESS, RUNS, index
+from anchorbeat.repository.tables import DECLARED, ENTRIES, HOLDS, PAUSES, PROGRESS, RUNS, index
 from anchorbeat.triggers.instants import SECOND
 
 _PAGE = 2000
@@ -48,7 +48,7 @@ class Resender:
         progress = repository.get_many(PROGRESS, list({run.name for run in wanted}))
         renamed = {name: each.renamed_to for name, each in progress.items() if each.renamed_to}
         names = {renamed.get(run.name, run.name) for run in wanted}
-        stored, pauses = repository.get_from([ENTRIES, PAUSES], list(names))
+        stored, pauses, declared = repository.get_from([ENTRIES, PAUSES, DECLARED], list(names))
         holds = [hold for _, hold in repository.scan(HOLDS)] if wanted else []
         try:
             unsafe = self._queues_in_doubt(wanted, reporting)
@@ -67,6 +67,8 @@ class Resender:
                 results = dict.fromkeys(records, _NOT_NOW)
             elif entry:
                 results = self._send(run, entry, records, store_identity)
+            elif (row := declared.get(name)) and row.left_at is None and row.schedule in schedules:
+                results = None  # A replica whose code has the entry has just taken over.
             if results is not None:
                 self._calls.pop(run, None)
                 repository.transact_all([partial(_note, k, results.get(k), now) for k in records])
