@@ -1,4 +1,4 @@
-"""An edit in a form reaches no task but those on offer, and its text stays text."""
+"""An edit in a form reaches only the tasks on offer and the queue that it names."""
 
 import json
 
@@ -59,3 +59,12 @@ def test_unprintable_arguments_are_shown_as_escapes_and_kept(world):
     assert text == r'["é \u202e \ud800 \u2028"]'
     edited(world, args=text.replace("]", ", 1]")).save()
     assert world.schedule.get("a").args == (odd, 1)
+
+
+def test_a_new_queue_replaces_the_whole_route(world):
+    route = {"queue": "slow", "exchange": "slow", "routing_key": "slow", "priority": 3}
+    world.schedule.add("a", REPORT.clone().set(**route), 60)
+    edited(world, args="[1]").save()
+    assert world.schedule.get("a").options == route
+    edited(world, queue="fast").save()
+    assert world.schedule.get("a").options == {"queue": "fast", "priority": 3}

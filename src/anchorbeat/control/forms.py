@@ -165,7 +165,9 @@ class EntryForm:
         kwargs = self._read("kwargs", old.kwargs if old else {}, _kwargs)
         options, policy = dict(old.options if old else {}), old.policy if old else Policy()
         if "queue" in self.changed:
-            options.pop("queue", None)
+            # An exchange or a routing key would go on leading to the queue that it had.
+            for key in ("queue", "exchange", "routing_key"):
+                options.pop(key, None)
             options |= {"queue": queue} if (queue := self.values["queue"].strip()) else {}
         for key in set(_KEYWORDS).intersection(self.changed):
             with self._blaming(key):
