@@ -5,11 +5,12 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from anchorbeat import cron, every
+from anchorbeat import Schedule, cron, every
 from anchorbeat.engine.loader import PAGE
 from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.model.pause import in_force
 from anchorbeat.triggers.instants import MINUTE, SECOND
+from tests.control.world import new_app
 from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants, with_policy
 
 TOKYO, LOS_ANGELES = (cron("0 0 1 * *", tz=tz) for tz in ("Asia/Tokyo", "America/Los_Angeles"))
@@ -172,3 +173,16 @@ def test_a_flood_of_edits_does_not_keep_the_leader_from_sending():
     rig.settle()
     assert "inbox" not in rig.rows()
     assert list(replica.electors["default"].dispatcher.entries.loaded) == ["job"]
+
+
+def test_cancelling_a_renamed_entry_reaches_a_run_that_was_sent_under_its_earlier_name():
+    rig = Rig("01:59")
+    rig.worker.is_behind = True
+    rig.start({"old": NIGHTLY})
+    rig.run_until("02:01")
+    rig.restart(RENAMED)
+    rig.run_until("02:05")
+    assert Schedule(new_app(), store=rig.store, clock=rig.clock).cancel("new") == 1
+    rig.worker.is_behind = False
+    rig.run_until("02:06")
+    assert not rig.worker.executed and rig.states("new") == ["revoked"]

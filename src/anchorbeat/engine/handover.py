@@ -60,13 +60,16 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
         if pauses := tx.get(PAUSES, old):
             tx.put(PAUSES, new, pauses)
         if history := tx.get(HISTORY, old):
-            tx.put(HISTORY, new, _renamed(history, new, context.namespace))
+            history = _renamed(history, new, context.namespace)
             tx.put(FAILING, new, "1" if history.failures else None)
+        history = history or tx.get(HISTORY, new) or History(new)
+        history.earlier_names = sorted({*history.earlier_names, old} - {new})
+        tx.put(HISTORY, new, history)
         return tx
 
     copied = repository.transact(copy).change.expect
     for table in (PAUSES.table, HISTORY.table):
-        writes.change.expect.setdefault(table, {}).update(copied[table])
+        writes.change.expect.setdefault(table, {})[old] = copied[table][old]
     # Only with the checkpoint: should this leader die first, the old name is still the one in use.
     writes.put(PAUSES, old, None)
     runs.forget_outcomes(writes, old)

@@ -36,6 +36,8 @@ class History:
     backfilled: list[tuple[int, int]] = field(default_factory=list)
     # Likewise the longest of the skips that have left `others`, so that a backfill can fill them.
     gaps: list[tuple[int, int]] = field(default_factory=list)
+    # An unfinished run keeps the name that it was sent with.
+    earlier_names: list[str] = field(default_factory=list)
 
     @property
     def outcomes(self) -> list[Outcome]:

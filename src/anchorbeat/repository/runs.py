@@ -42,6 +42,14 @@ def records_of(
     return ((key, record) for key, record in rows if key.name == name)
 
 
+def unfinished(repository: Repository, name: str) -> Iterator[RunKey]:
+    """Yield an entry's unfinished runs, also those that it sent under an earlier name."""
+    history = repository.get(HISTORY, name)
+    earlier = repository.get_many(PROGRESS, history.earlier_names if history else [])
+    for each in (name, *(old for old, progress in earlier.items() if progress.renamed_to)):
+        yield from (key for key, record in records_of(repository, each) if not record.is_finished)
+
+
 def last_sent(repository: Repository, name: str) -> int:
     """Return the position of the newest planned run that has a record, or 0."""
     keys = (key for key, _ in records_of(repository, name, page=10))
