@@ -25,20 +25,21 @@ def pytest_configure(config):
         config.pluginmanager.register(WithoutProcesses())
 
 
+def _heavy_server_of(item):
+    """A test uses a server if one of its fixtures or text parameters starts with its name."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = [*getattr(item, "fixturenames", ()), *(p for p in parameters if isinstance(p, str))]
+    used = (server for server in _HEAVY_SERVERS if any(name.startswith(server) for name in names))
+    return next(used, None)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keep the users of a heavy server on one xdist worker, so that it starts once.
-
-    A test uses a server if one of its fixtures or text parameters starts with the server's name.
-    """
+    """Keep the users of a heavy server on one xdist worker, so that it starts once."""
     for item in items:
-        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        names = [*getattr(item, "fixturenames", ()), *(p for p in parameters if isinstance(p, str))]
-        for server in _HEAVY_SERVERS:
-            if any(name.startswith(server) for name in names):
-                if not item.get_closest_marker("xdist_group"):
-                    item.add_marker(pytest.mark.xdist_group(server))
-                break
+        server = _heavy_server_of(item)
+        if server and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(server))
 
 
 def pytest_collection_finish():
@@ -86,8 +87,9 @@ def mariadb_server():
 
 
 @pytest.fixture(scope="session")
-def rabbitmq_server():
-    with RabbitMQ() as server:
+def rabbitmq_server(request):
+    users = [item for item in request.session.items if _heavy_server_of(item) == "rabbitmq"]
+    with RabbitMQ(ready_hosts=len(users)) as server:
         yield server
 
 

@@ -8,13 +8,13 @@ from tests.servers.process import Server, find_program, free_port
 
 # Debian's commands on PATH are wrappers that switch to the system's own node.
 _SCRIPTS = "/usr/lib/rabbitmq/bin"
-# Virtual hosts cost almost nothing at boot, and a run of rabbitmqctl each afterwards.
-_READY_HOSTS = 24
 
 
 class RabbitMQ(Server):
-    def __init__(self):
+    def __init__(self, ready_hosts=24):
+        """Virtual hosts cost almost nothing at boot, and two runs of rabbitmqctl afterwards."""
         super().__init__()
+        self._ready_hosts = ready_hosts
         self._mapper = None
         self._mapper_port, self._cluster_port, self._tool_port = (free_port() for _ in range(3))
         self._hosts_used = 0
@@ -30,7 +30,7 @@ class RabbitMQ(Server):
         """Return the URL of a virtual host that nothing has used."""
         name = f"test_{self._hosts_used}"
         self._hosts_used += 1
-        if self._hosts_used > _READY_HOSTS:
+        if self._hosts_used > self._ready_hosts:
             self.ctl("add_vhost", name)
             self.ctl("set_permissions", "-p", name, "guest", ".*", ".*", ".*")
         return self.url_of(name)
@@ -40,7 +40,7 @@ class RabbitMQ(Server):
         return self.run(find_program("rabbitmqctl", _SCRIPTS), "--quiet", *arguments)
 
     def prepare(self):
-        hosts = ["/", *(f"test_{number}" for number in range(_READY_HOSTS))]
+        hosts = ["/", *(f"test_{number}" for number in range(self._ready_hosts))]
         rights = {"user": "guest", "configure": ".*", "write": ".*", "read": ".*"}
         definitions = {
             "users": [{"name": "guest", "password": "guest", "tags": "administrator"}],
