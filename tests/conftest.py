@@ -1,5 +1,6 @@
 """Real servers, started when a test first asks for one."""
 
+import compileall
 import gc
 import itertools
 import os
@@ -21,6 +22,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Where PYTHONDONTWRITEBYTECODE is set, as in many containers, each process would compile it.
+    compileall.compile_dir(config.rootpath / "src", quiet=2)
     if config.getoption("fast"):
         config.pluginmanager.register(WithoutProcesses())
 
