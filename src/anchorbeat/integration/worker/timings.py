@@ -16,7 +16,7 @@ class Timings(NamedTuple):
     short_task: int = SECOND // 200
     # How long a racing worker's permission lasts, and how long it gathers messages at most.
     permission: int = SECOND // 20
-    gather: int = SECOND // 200
+    gather: int = SECOND // 100
     # A store that takes longer than this to answer is slow.
     slow: int = SECOND // 2
     # How long messages are kept while the store is away, and while they wait for another run.

@@ -11,7 +11,7 @@ from contextlib import suppress
 from threading import Event, Thread
 from typing import Literal
 
-from anchorbeat.admission import Ending, Verdict
+from anchorbeat.admission import Delivery, Ending, Verdict
 from anchorbeat.errors import AnchorbeatError
 from anchorbeat.integration.task_locks import takes_lock
 from anchorbeat.integration.worker.mailboxes import Mailboxes
@@ -94,10 +94,14 @@ class Tracker:
         with suppress(AnchorbeatError), self.store.lock:
             self._leave()
 
+    @property
+    def _is_ahead(self) -> bool:
+        return self._is_racing or self.store.stays_slow
+
     def _batch_size(self, ticket: Ticket) -> int:
         """Return how many messages are worth a round trip. The rest of the prefetch works on."""
         is_gathering = self._is_racing and not ticket.decided
-        return max(int(ticket.received.consumer.qos.value) // 2, 1) if is_gathering else 1
+        return max(int(ticket.received.consumer.qos.value) * 3 // 4, 1) if is_gathering else 1
 
     def _watch_store(self) -> None:
         """This needs a thread of its own, since a call to a store that hangs takes seconds."""
@@ -113,7 +117,7 @@ class Tracker:
         try:
             self.store.heartbeat_if_due()
             self._observe()
-            self._exchange()
+            self._report_and_ask()
             self._look_for_cancels()
         except AnchorbeatError as error:
             if self._tickets:  # A worker that gets no scheduled task is never troubled.
@@ -135,10 +139,21 @@ class Tracker:
         self._is_racing = self._pace.is_racing(uptime)
         self._forget([each for each in self._tickets if each.ending and not each.is_on_record])
 
-    def _exchange(self) -> None:
-        """Tell the store of endings and wishes, and follow its verdicts."""
+    def _report_and_ask(self) -> None:
         endings = [(t.delivery, t.ending) for t in self._tickets if t.ending and t.is_on_record]
         wanted = self._wishes()
+        if self._is_ahead:
+            self._exchange(endings, wanted)
+        else:
+            # Starts go alone: once on record, they must not wait for the others' further trips.
+            waiting = [wish for wish in wanted if wish[0].is_waiting_to_start]
+            self._exchange(endings, [wish for wish in wanted if not wish[0].is_waiting_to_start])
+            self._exchange([], [wish for wish in waiting if not wish[0].ending])
+
+    def _exchange(
+        self, endings: list[tuple[Delivery, Ending]], wanted: list[tuple[Ticket, bool]]
+    ) -> None:
+        """Tell the store of endings and wishes, and follow its verdicts."""
         for ticket, starts in wanted:
             ticket.is_on_record = True
             ticket.is_recorded_running |= starts
@@ -160,7 +175,6 @@ class Tracker:
     def _wishes(self) -> list[tuple[Ticket, bool]]:
         """Return the deliveries to record, oldest run first: as running, or else as prefetched."""
         uptime, wanted = self._clock.uptime(), []
-        is_ahead = self._is_racing or self.store.stays_slow
         lasts = self._timings.slow if self.store.stays_slow else self._timings.permission
         # An entry's waiting runs ask together, or a newer one could take an older one's turn.
         new = (ticket for ticket in self._tickets if ticket.stage == "new")
@@ -170,7 +184,7 @@ class Tracker:
                 continue
             if ticket.stage == "new":
                 if ticket.delivery.header.key.name in asking and ticket.has_slot(self._mailboxes):
-                    starts = ticket.is_ungated or (is_ahead and not ticket.received.has_eta)
+                    starts = ticket.is_ungated or (self._is_ahead and not ticket.received.has_eta)
                     wanted.append((ticket, starts))
             elif ticket.is_waiting_to_start:
                 wanted.append((ticket, True))

@@ -1,0 +1,29 @@
+"""Only a worker that races through short tasks gives their permission in advance."""
+
+import pytest
+
+from anchorbeat.admission import Ending
+from anchorbeat.integration.worker.pace import Pace
+from anchorbeat.integration.worker.timings import Timings
+from anchorbeat.triggers.instants import SECOND
+
+MS = SECOND // 1000
+
+
+@pytest.mark.parametrize(
+    ("apart", "lengths", "is_racing"),
+    [
+        (MS, [MS] * 100, True),
+        (MS, [MS] * 10, False),
+        (30 * MS, [MS] * 100, False),
+        (MS, [100 * MS] * 100, False),  # A wide pool, as on gevent.
+        (MS, [MS] * 100 + [SECOND], False),
+    ],
+)
+def test_what_counts_as_racing(apart, lengths, is_racing):
+    pace, uptime = Pace(Timings().short_task), 60 * SECOND
+    for length in lengths:
+        uptime += apart
+        pace.note(Ending("succeeded", uptime, started_at=uptime - length), uptime)
+    assert pace.is_racing(uptime) == is_racing
+    assert not pace.is_racing(uptime + SECOND)
