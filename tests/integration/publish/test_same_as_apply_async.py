@@ -193,7 +193,7 @@ def test_a_countdown_on_a_quorum_queue_is_left_to_the_broker(rig, rabbitmq_url):
     def before_publish(exchange, **_):
         exchanges.append(getattr(exchange, "name", exchange))
 
-    signals.before_task_publish.connect(before_publish)
+    signals.before_task_publish.connect(before_publish, weak=False)
     try:
         rig.publish(rig.entry(countdown=60))
         rig.publish(rig.entry(canvas=task.s() | task.s(), countdown=60))
