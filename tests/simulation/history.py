@@ -95,12 +95,12 @@ class _Calm:
         while True:
             self._pass(10 * SECOND)
             waited = world.now - began
-            waiting = {n: found for n, r in world.runs.items() if (found := r.waiting(self._began))}
+            waiting = {n: found for n, r in world.runs.items() if (found := r.waiting(began))}
             if not waiting or (has_stranger and waited >= MINUTE):
                 return
             require(waited < 2 * MINUTE, "left behind", waiting)
             for name in waiting if waited >= MINUTE else ():
-                stranded = world.runs[name].waiting(self._began, only_stranded=True)
+                stranded = world.runs[name].waiting(began, only_stranded=True)
                 require(not stranded, "left behind by a dead worker", name, stranded)
 
     def _catch_up(self):
