@@ -9,6 +9,7 @@ from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import RunRecord
 from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, LEASES
 from anchorbeat.stores.memory import MemoryStore
+from tests.simulation import worker
 from tests.simulation.history import simulate
 from tests.simulation.model import Broken
 
@@ -78,6 +79,9 @@ def test_giving_up_what_a_dead_worker_had_only_prefetched_is_caught(monkeypatch)
         record.end_unheld("lost", now)
 
     monkeypatch.setattr(RunRecord, "abandon", give_up)
+    # Workers that prefetch much and run little show it within a few histories.
+    monkeypatch.setattr(worker, "CONCURRENCIES", [1])
+    monkeypatch.setattr(worker, "PREFETCHES", [30])
     assert is_caught("left behind")
 
 

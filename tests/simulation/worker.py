@@ -12,6 +12,8 @@ from tests.simulation.broker import QUEUE
 from tests.simulation.model import FOREVER, SECOND
 from tests.simulation.process import Connection, Process
 
+CONCURRENCIES, PREFETCHES = (1, 2, 8), (1, 4, 30)
+
 
 @dataclass(eq=False)
 class Task:
@@ -31,7 +33,7 @@ class Worker(Process):
     def __init__(self, world):
         super().__init__(world)
         self._gate = Gate(Repository(Connection(self)), self.label, self)
-        self._concurrency, self._prefetch = self.rng.choice([1, 2, 8]), self.rng.choice([1, 4, 30])
+        self._concurrency, self._prefetch = map(self.rng.choice, (CONCURRENCIES, PREFETCHES))
         self._waiting, self._running, self._unreported = [], [], []
         self._heartbeat_at = self.frozen_until = self.was_silent_at = 0
 
