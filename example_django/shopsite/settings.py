@@ -6,7 +6,7 @@ from pathlib import Path
 import django
 
 DATA = Path(os.environ.get("SHOP_DATA", ".data")).resolve()
-(DATA / "queue").mkdir(parents=True, exist_ok=True)
+DATA.mkdir(parents=True, exist_ok=True)
 
 # These three are for trying the example on your own machine only.
 DEBUG = True
@@ -67,11 +67,4 @@ CELERY_TIMEZONE = TIME_ZONE
 CELERY_RESULT_BACKEND = "django-db"
 CELERY_RESULT_EXTENDED = True
 
-CELERY_BROKER_URL = os.environ.get("SHOP_REDIS_URL", "filesystem://")
-if CELERY_BROKER_URL == "filesystem://":
-    CELERY_BROKER_TRANSPORT_OPTIONS = {
-        "data_folder_in": str(DATA / "queue"),
-        "data_folder_out": str(DATA / "queue"),
-        "control_folder": str(DATA / "control"),
-        "polling_interval": 0.1,
-    }
+CELERY_BROKER_URL = os.environ.get("SHOP_REDIS_URL", f"sqla+sqlite:///{DATA / 'queue.db'}")

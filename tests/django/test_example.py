@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.project import wait_for
+from tests.project import sqlite_broker, wait_for
 
 EXAMPLE = Path(__file__).parents[2] / "example_django"
 
@@ -39,7 +39,9 @@ app.add_periodic_task(1, lazy, name="count", when=lambda run: count_tenants("whe
 
 def migrated(project, **variables):
     (project.folder / "proj.py").write_text(PROJECT)
-    variables |= {"PYTHONPATH": str(EXAMPLE), "SHOP_DATA": str(project.folder)}
+    sqlite_broker(project.folder)
+    path = os.pathsep.join(filter(None, [str(EXAMPLE), os.environ.get("PYTHONPATH")]))
+    variables |= {"PYTHONPATH": path, "SHOP_DATA": str(project.folder)}
     manage = [sys.executable, EXAMPLE / "manage.py", "migrate"]
     subprocess.run(manage, env=os.environ | variables, check=True, capture_output=True)
     return variables
