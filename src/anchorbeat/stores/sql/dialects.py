@@ -178,9 +178,10 @@ class _PostgreSQL(Dialect):
                 ADD IF NOT EXISTS due bigint, SET (autovacuum_vacuum_scale_factor = 0.005,
                 autovacuum_vacuum_threshold = 2000, vacuum_index_cleanup = on)"""
         index = f"""
-            CREATE INDEX {BY_DUE} ON {tables.rows} (due_index, due, key)
+            CREATE INDEX IF NOT EXISTS {BY_DUE} ON {tables.rows} (due_index, due, key)
                 WHERE due_index IS NOT NULL"""
         # Both lock the table even if they have nothing to do, so they are tried only if needed.
+        # They still need IF NOT EXISTS: to_regclass may answer from a cache that is out of date.
         if_needed = "DO $do$ BEGIN IF to_regclass($name${}$name$) IS NULL THEN {}; END IF; END $do$"
         # Each step is a transaction in one message. On a big table the server thus finishes the
         # index after we have stopped waiting, and readers go on meanwhile.
