@@ -145,28 +145,6 @@ def lateness(seconds=20):
         return {"p99 ms": p99, "median ms": median(late), "most ms": max(late)}
 
 
-def worker_throughput(claimed, number=10_000):
-    """The same messages both times, but for the name of the header that asks for a claim."""
-    with Stage() as stage:
-        stage.write(
-            f"declare(1, lambda i: every(60, for_each=lambda _: zip(*[range({number})] * 2)))"
-        )
-        stage.project.run("schedule", "run", "entry-0").check_returncode()
-        messages = stage.client.lrange("celery", 0, -1)
-        if not claimed:
-            unmarked = (each.replace(b'"anchorbeat":', b'"unguarded":') for each in messages)
-            stage.client.pipeline().delete("celery").rpush("celery", *unmarked).execute()
-        stage.project.start("worker", "-c2", "--without-mingle", "--without-gossip")
-
-        def down_to(length):
-            while stage.length() > length:
-                time.sleep(0.02)
-            return time.time()
-
-        began = down_to(number - 500)
-        return {"tasks a second": (number - 500) / (down_to(0) - began)}
-
-
 MEASURES = {
     "steady": {
         "anchorbeat": partial(steady, OURS, 1000, 10),
@@ -187,8 +165,4 @@ MEASURES = {
         for number in (100, 100_000)
     },
     "lateness": {"beside 100,000": lateness},
-    "claim": {
-        "no claim": partial(worker_throughput, False),
-        "claim": partial(worker_throughput, True),
-    },
 }

@@ -95,13 +95,13 @@ def troubled(schedule, health):
     return names
 
 
-@pytest.mark.parametrize("is_settled", [True, False])
-def test_failing_follows_the_latest_run_whether_or_not_beat_has_seen_it_end(world, is_settled):
+@pytest.mark.parametrize("is_caught_up", [True, False])
+def test_failing_follows_the_latest_run_whether_or_not_beat_has_seen_it_end(world, is_caught_up):
     def run(time, fails):
         world.worker.error = lambda message: "Oops" if message.name == fails else None
         world.until(time)
         world.worker.work()
-        if is_settled:
+        if is_caught_up:
             world.beat.run_once(world.sleep)
 
     world.declare("a", every("1 hour"))

@@ -122,8 +122,8 @@ def test_run_now_replaces_the_run_before(world):
     assert [message.task_id for message in world.worker.executed] == [second.task_id]
 
 
-@pytest.mark.parametrize("is_settled", [True, False])
-def test_rerun_takes_only_a_run_that_has_failed(world, is_settled):
+@pytest.mark.parametrize("is_caught_up", [True, False])
+def test_rerun_takes_only_a_run_that_has_failed(world, is_caught_up):
     world.declare("a", every("1 hour"))
     world.start()
     world.until("11:05")
@@ -131,7 +131,7 @@ def test_rerun_takes_only_a_run_that_has_failed(world, is_settled):
         world.schedule.rerun("a", "2026-03-02 11:00")
     world.worker.error = lambda message: "Boom"
     world.worker.work()
-    world.until("11:10" if is_settled else "11:05")
+    world.until("11:10" if is_caught_up else "11:05")
     with pytest.raises(NotSent, match="latest failed run is for 2026-03-02 11:00"):
         world.schedule.rerun("a", "2026-03-02 10:00")
     world.worker.error = lambda message: None

@@ -80,7 +80,7 @@ class Backlog:
         turns += [at - clock.now() + clock.uptime() for at, _, _ in self._sleeping[:1]]
         return min(turns, default=None)
 
-    def is_settled(self, now: int) -> bool:
+    def is_caught_up(self, now: int) -> bool:
         """Whether all that was due by an instant is sent, or waits on a queue or on a task."""
         return not (
             self._ready
@@ -110,12 +110,12 @@ class Backlog:
                 messages += offered
         return messages
 
-    def settle(
+    def note_result(
         self, message: OutgoingMessage, result: str | SendError, now: int, notes: list[Outcome]
     ) -> None:
         """Tell an entry whether its message was sent. This writes no history."""
         error = result if isinstance(result, SendError) else None
-        self._serving[message.entry.name].settle(message, error, now, notes)
+        self._serving[message.entry.name].note_result(message, error, now, notes)
 
     def finish(self, now: int, notes: list[Outcome]) -> Iterator[tuple[LoadedEntry, Turn]]:
         """End the turns. Each entry is queued for another, unless the caller discards it."""

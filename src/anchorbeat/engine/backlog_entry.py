@@ -48,7 +48,7 @@ class Turn(NamedTuple):
 
 
 class BacklogEntry:
-    """Each turn is `offer`, then `settle` for each message offered, then `finish`."""
+    """Each turn is `offer`, then `note_result` for each message offered, then `finish`."""
 
     def __init__(self, context: Context, loaded: LoadedEntry) -> None:
         self._context, self.loaded = context, loaded
@@ -88,13 +88,13 @@ class BacklogEntry:
             self._hold_back(self.loaded.progress.position, failed, now, notes)
             return []
 
-    def settle(
+    def note_result(
         self, message: OutgoingMessage, error: SendError | None, now: int, notes: list[Outcome]
     ) -> None:
         """Take note of what became of a message."""
         reason = self._reason_to_skip(message, error, now) if error else None
         if fan_out := self._fan_out:
-            fan_out.settle(message, error, reason)
+            fan_out.note_result(message, error, reason)
             self._has_progressed |= not error or reason is not None
             if error and not reason:
                 self._hold_back(message.planned, error, now, notes)

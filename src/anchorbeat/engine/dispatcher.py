@@ -85,12 +85,12 @@ class Dispatcher:
         """Return the time until there is more to do. Zero means that a full batch is waiting."""
         return 0 if self._has_more_changes else self.entries.wait(now)
 
-    def is_settled(self, now: int) -> bool:
+    def is_caught_up(self, now: int) -> bool:
         """Whether all that is due has been sent, but for what waits on a queue or on a task."""
         return (
             self._checkpointer.has_saved
             and not self._has_more_changes
-            and self.entries.is_settled(now)
+            and self.entries.is_caught_up(now)
         )
 
     def recollection(self) -> Recollection:
@@ -201,13 +201,13 @@ class Dispatcher:
                 behind.add(name)
                 self.entries.fall_behind(message)
             if name in behind:
-                self.entries.backlog.settle(message, result, now, self._notes)
+                self.entries.backlog.note_result(message, result, now, self._notes)
         return errors
 
     def _send_late(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
         results = self._publish_in_turn(messages, now)
         for message, result in zip(messages, results, strict=True):
-            self.entries.backlog.settle(message, result, now, self._notes)
+            self.entries.backlog.note_result(message, result, now, self._notes)
         return [result for result in results if isinstance(result, SendError)]
 
     def _publish_in_turn(

@@ -53,7 +53,7 @@ class FanOut:
     def put_back(self, messages: list[OutgoingMessage]) -> None:
         self._put_back += messages
 
-    def settle(
+    def note_result(
         self, message: OutgoingMessage, error: SendError | None, skip: Reason | None
     ) -> None:
         if error is None:

@@ -14,7 +14,7 @@ from anchorbeat.model import declared, moving_start, redraws
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.batches import batches
 from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
-from anchorbeat.model.entry import Entry
+from anchorbeat.model.entry import BACKEND_CLEANUP, Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
 from anchorbeat.repository import Writes, runs
@@ -35,7 +35,6 @@ from anchorbeat.repository.tables import (
 )
 
 _ROWS_AT_ONCE = 5000
-_CLEANUP = "celery.backend_cleanup"
 
 
 def code_entries(context: Context, schedule: str) -> list[Entry]:
@@ -144,7 +143,7 @@ def introduce(context: Context, schedule: str, now: int) -> None:
     if not unserved:
         context.alerts.clear(subject)
         return
-    shares_none = {*unserved, _CLEANUP} >= {entry.name for entry in entries}
+    shares_none = {*unserved, BACKEND_CLEANUP} >= {entry.name for entry in entries}
     context.alerts.report(
         subject,
         f"The leader of schedule {schedule!r} in namespace {context.namespace!r} lacks "

@@ -94,7 +94,7 @@ class Replica:
             self._store_outage.raise_if_any()
             self._broker_outage.raise_if_any()
             leading = [each for each in self.electors.values() if each.lease.is_held]
-            if all(each.dispatcher and each.dispatcher.is_settled(now) for each in leading):
+            if all(each.dispatcher and each.dispatcher.is_caught_up(now) for each in leading):
                 break
             sleep(min(wait, _GATHER) / SECOND)
             if self._clock.now() - now > _LONG_PASS:

@@ -75,9 +75,9 @@ class WorkingSet:
             waits.append(max(due - self._context.clock.now(), int(due > now)))
         return min((wait for wait in waits if wait is not None), default=None)
 
-    def is_settled(self, now: int) -> bool:
+    def is_caught_up(self, now: int) -> bool:
         is_loaded = not self._reindexing and all(each.instant > now for each in self._cursors)
-        return is_loaded and not self.has_due_runs(now) and self.backlog.is_settled(now)
+        return is_loaded and not self.has_due_runs(now) and self.backlog.is_caught_up(now)
 
     def recollection(self, reached: int) -> Recollection:
         return Recollection(reached, {name: one.progress for name, one in self.loaded.items()})

@@ -16,6 +16,8 @@ CatchUp = Literal["all", "latest", "none"]
 Overlap = Literal["allow", "skip", "wait", "replace"]
 
 DEFAULT_SCHEDULE = "default"
+# The entry that Celery itself adds, to delete old results.
+BACKEND_CLEANUP = "celery.backend_cleanup"
 # In characters. At four bytes each, they fit a store's keys and table names.
 LONGEST_NAME = 500
 LONGEST_SCHEDULE_NAME = 40

@@ -15,13 +15,12 @@ from anchorbeat.control.upsert import upsert
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.integration.declare import as_recurrence
 from anchorbeat.integration.declare.keywords import NOTHING, RESERVED_OPTIONS
+from anchorbeat.model.entry import BACKEND_CLEANUP
 from anchorbeat.model.message import describe_error
 from anchorbeat.repository.tables import ENTRIES, PROGRESS
 from anchorbeat.triggers import at_rule, rule_from_json
 from anchorbeat.triggers.clocks.zones import zone_name
 from anchorbeat.triggers.instants import to_datetime, to_instant
-
-_CLEANUP = "celery.backend_cleanup"
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def as_document(context: ControlContext, source: Source, in_code: Collection[str
         try:
             if entry.name in in_code:
                 left_to_code.append(entry.name)
-            elif entry.name == _CLEANUP:
+            elif entry.name == BACKEND_CLEANUP:
                 raise Finished("it is added by itself wherever results need cleaning")
             else:
                 row = _row(context, entry.name, entry.define(), is_paused=is_paused)

@@ -13,10 +13,8 @@ from anchorbeat.integration.declare.decorating import decorated_tasks, never_tas
 from anchorbeat.integration.declare.entries import make_entry, with_task_expiry
 from anchorbeat.integration.declare.handlers import swallowed_refusals
 from anchorbeat.integration.django import import_tasks
-from anchorbeat.model.entry import Entry
+from anchorbeat.model.entry import BACKEND_CLEANUP, Entry
 from anchorbeat.settings import app_zone
-
-_CLEANUP = "celery.backend_cleanup"
 
 
 def declared_entries(app: Celery) -> dict[str, Entry]:
@@ -67,9 +65,9 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
         add(key, read_item, item)
     for task, recurrence in decorated_tasks(app):
         add(recurrence.name or task, make_entry, task, recurrence, zone)
-    if _CLEANUP not in entries and _results_need_cleaning(app):
+    if BACKEND_CLEANUP not in entries and _results_need_cleaning(app):
         nightly = {"schedule": crontab(minute=0, hour=4), "options": {"expires": 12 * 3600}}
-        add(_CLEANUP, read_item, {"task": _CLEANUP, **nightly})
+        add(BACKEND_CLEANUP, read_item, {"task": BACKEND_CLEANUP, **nightly})
     for message in (*_rename_problems(entries), *swallowed_refusals(app)):
         report(InvalidSchedule(message))
     for label in never_tasks():
