@@ -4,8 +4,9 @@ from itertools import repeat
 
 import pytest
 
-from anchorbeat import at, every
+from anchorbeat import Schedule, at, every
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
+from tests.control.world import new_app
 from tests.engine.rig import Rig, clock_times, events, instant, instants, with_policy
 
 HOURLY = {"job": every("hour")}
@@ -106,6 +107,16 @@ def test_a_run_that_was_given_up_as_lost_starts_if_it_turns_up():
     rig.run_until("10:08")
     assert clock_times(rig.executed("job")) == ["10:05", "10:00"]
     assert rig.states("job") == ["succeeded"] * 2 and "given_up" not in rig.rows()
+
+
+def test_a_run_that_was_given_up_does_not_start_if_it_turns_up_after_a_cancel():
+    rig = queued({"job": every("5 minutes")}, until="10:05:01")
+    purge(rig)
+    rig.run_until("10:07")
+    assert Schedule(new_app(), store=rig.store, clock=rig.clock).cancel("job") == 0
+    rig.broker.queue += rig.broker.sent
+    rig.run_until("10:08")
+    assert rig.states("job") == ["revoked", "succeeded"]
 
 
 @pytest.mark.parametrize("has_stranger", [False, True])

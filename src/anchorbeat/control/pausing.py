@@ -61,7 +61,7 @@ def cancel(context: ControlContext, name: str) -> int:
     # Owed runs go first, or cancelling the one that they wait for would let them out.
     _amend_one(context, name, lambda pauses: (*(p for p in pauses if not p.cancels), mark))
     repository, cancelled = context.writable, 0
-    for some in batches(runs.unfinished(repository, name), _ROWS_AT_ONCE):
+    for some in batches(runs.cancellable(repository, name), _ROWS_AT_ONCE):
         jobs = [partial(runs.cancel, key=key, now=now, why="Cancelled") for key in some]
         cancelled += sum(repository.transact_all(jobs))
     return cancelled

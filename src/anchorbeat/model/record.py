@@ -149,6 +149,11 @@ class RunRecord:
         return self.finished_at is not None
 
     @property
+    def was_given_up(self) -> bool:
+        """Whether a message of it may still turn up, although it has been given an end."""
+        return not self.counts.keys().isdisjoint(("lost", "untracked", "interrupted"))
+
+    @property
     def can_resend(self) -> bool:
         """Whether sending the run afresh is right: nothing of it has started."""
         return not any(step.state != "queued" or step.attempt for step in self.steps.values())

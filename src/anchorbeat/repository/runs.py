@@ -1,6 +1,7 @@
 """What beat and `Schedule` both do with the records of runs."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -12,6 +13,7 @@ from anchorbeat.repository.repository import Repository
 from anchorbeat.repository.tables import (
     DEADLINES,
     FAILING,
+    GIVEN_UP,
     HISTORY,
     LATEST,
     NOTES,
@@ -42,12 +44,15 @@ def records_of(
     return ((key, record) for key, record in rows if key.name == name)
 
 
-def unfinished(repository: Repository, name: str) -> Iterator[RunKey]:
-    """Yield an entry's unfinished runs, also those that it sent under an earlier name."""
+def cancellable(repository: Repository, name: str) -> Iterator[RunKey]:
+    """Yield an entry's runs that may yet start or go on, also under its earlier names."""
     history = repository.get(HISTORY, name)
     earlier = repository.get_many(PROGRESS, history.earlier_names if history else [])
     for each in (name, *(old for old, progress in earlier.items() if progress.renamed_to)):
-        yield from (key for key, record in records_of(repository, each) if not record.is_finished)
+        for codec in (RUNS, GIVEN_UP):
+            for key, record in records_of(repository, each, codec=codec):
+                if not record.is_finished or record.was_given_up:
+                    yield key
 
 
 def last_sent(repository: Repository, name: str) -> int:
@@ -97,8 +102,13 @@ def take_turn(tx: Transaction, message: OutgoingMessage, now: int) -> bool:
 
 def cancel(tx: Transaction, key: RunKey, now: int, why: str) -> bool:
     """Cancel a run, and return whether it had still to finish."""
-    record = tx.get(RUNS, key)
-    if record is None or record.is_finished or record.is_cancelled:
+    codec = RUNS if tx.get(RUNS, key) else GIVEN_UP
+    record = tx.get(codec, key)
+    if record is None or record.is_cancelled:
+        return False
+    if record.is_finished:
+        if record.was_given_up:  # It keeps its state, but will not start if it turns up.
+            tx.put(codec, key, replace(record, is_cancelled=True))
         return False
     record.cancel(now, why)
     tx.put(RUNS, key, record)
