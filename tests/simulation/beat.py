@@ -128,7 +128,8 @@ class _Publisher:
         world.trace(self._beat.label, "resends" if self._resends else "sends", message[:6])
         world.seen["resend" if self._resends else "message"] += 1
         if self._resends:
-            copies = sum(each[:3] == message[:3] for each in world.broker.queue)
+            # The broker's own duplicates share a token, and are not the scheduler's doing.
+            copies = len({each.token for each in world.broker.queue if each[:3] == message[:3]})
             world.runs_of(message.name).resent(message, self.began, copies)
         else:
             world.plan_of(message.name).published(message.planned, self.began, world.now)
