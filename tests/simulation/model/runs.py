@@ -232,4 +232,9 @@ class Runs:
             or self._may_be_revoked(planned)
             or item.may_seem_interrupted
             or self._states[planned] & {"lost", "untracked"}
+            # A fan-out has the state of its worst item, which hides that another was lost.
+            or (
+                self._states[planned] & {"failed", "interrupted"}
+                and self._may_be_lost(planned, item)
+            )
         )
