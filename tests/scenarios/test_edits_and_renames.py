@@ -186,3 +186,16 @@ def test_cancelling_a_renamed_entry_reaches_a_run_that_was_sent_under_its_earlie
     rig.worker.is_behind = False
     rig.run_until("02:06")
     assert not rig.worker.executed and rig.states("new") == ["revoked"]
+
+
+def test_a_run_that_is_sent_again_from_behind_a_backlog_keeps_its_period_after_an_edit():
+    rig = Rig("09:59:30")
+    rig.start({"job": every("minute")})
+    rig.run_until("10:01:30")
+    rig.worker.concurrency = 0
+    rig.run_until("11:10:30")
+    rig.restart({"job": every("2 minutes")})
+    rig.worker.kill()
+    rig.worker.concurrency = 100
+    rig.run_until("11:11:30")
+    assert tuple(instants("10:01", "10:02")) in periods(rig)

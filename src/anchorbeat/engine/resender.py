@@ -1,5 +1,6 @@
 """Sending again the runs that are known not to have started and to be in no queue."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -142,9 +143,10 @@ class Resender:
         if entry.trigger.once and not key.request and entry.position_of(planned) > key.position:
             yield []  # Another one-off has taken its name.
             return
-        history = runs.history_of(self._repository, entry.name)
+        # Uncut, or a backlog of later runs would push out the one before this.
+        history = runs.history_of(self._repository, entry.name, sys.maxsize)
         if key.name != entry.name:  # Unfinished runs stay under the name that they were sent with.
-            history.sent += runs.history_of(self._repository, key.name).sent
+            history.sent += runs.history_of(self._repository, key.name, sys.maxsize).sent
         previous = history.run_before(entry, planned)
         # Its `when` has said yes already.
         entry = replace(entry, name=key.name, policy=replace(entry.policy, when=None))
