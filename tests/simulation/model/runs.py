@@ -156,7 +156,15 @@ class Runs:
             for item in self._items_of(planned)
             if not (item.executions or item.is_skipped or self._plan.is_skipped(planned))
             and not (only_stranded and item.was_lost)
+            and not self._waits_for_a_retry(item, sent_until)
         ]
+
+    def _waits_for_a_retry(self, item, since):
+        """Whether a worker has it, and overlap control keeps it behind a retry that was lost."""
+        is_with_worker = item.askers and item.askers[-1][1] >= since
+        lasts = (other.executions[-1] for other in self._items.values() if other.executions)
+        is_retrying = any(last.state == "retrying" for last in lasts)
+        return self._policy.overlap != "allow" and is_with_worker and is_retrying
 
     def check_complete(self):
         """Promise 6: every sent run has ended on record. Promise 9, for each that has started."""
