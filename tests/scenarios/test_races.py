@@ -178,3 +178,17 @@ def test_a_replaced_leader_does_not_give_up_a_run_of_an_entry_that_its_code_lack
     replaced.chores.recovery.resender.resend(["default"], "", {rig.worker.hostname})
     rig.run_until("10:02")
     assert rig.states("old") == ["succeeded"]
+
+
+def test_a_run_that_starts_while_its_entry_has_another_name_keeps_its_turn_after_a_rollback():
+    rig, minutely = Rig("09:59:50"), every("minute", overlap="replace")
+    rig.worker.is_behind, rig.worker.can_terminate = True, False
+    rig.worker.duration = lambda _: 90 * SECOND
+    rig.start({"old": minutely})
+    rig.run_until("10:00:01")
+    rig.restart({"new": with_policy(minutely, renamed_from="old")})
+    rig.worker.is_behind = False
+    rig.run_until("10:00:10")
+    rig.restart({"old": minutely})
+    rig.run_until("10:01:10")
+    assert rig.executed("old") == instants("10:00")

@@ -52,11 +52,15 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
     keys = [key for key, _ in repository.scan(LATEST, prefix=prefix_of(old)) if key[0] == old]
 
     def copy(tx: Transaction) -> Transaction:
-        tx.will_read(LATEST, *keys)
+        tx.will_read(LATEST, *keys, *((new, part) for _, part in keys))
         if (row := tx.get(PROGRESS, old)) and not row.renamed_to:
             tx.put(PROGRESS, old, replace(row, is_being_renamed=True, due=now))
         for key in keys:
-            tx.put(LATEST, (new, key[1]), tx.get(LATEST, key))
+            latest, own = tx.get(LATEST, key), tx.get(LATEST, (new, key[1]))
+            # If a rename is rolled back, a run may have started under that name meanwhile.
+            if latest and own and own.taken:
+                latest.taken = max(own.taken, latest.taken or own.taken, key=lambda k: k.position)
+            tx.put(LATEST, (new, key[1]), latest)
         if pauses := tx.get(PAUSES, old):
             tx.put(PAUSES, new, pauses)
         if history := tx.get(HISTORY, old):
