@@ -2,6 +2,7 @@
 
 import re
 from contextlib import closing
+from itertools import count
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -21,6 +22,7 @@ expect.set_options(timeout=30_000)
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 SCREENS = {"desktop": (1280, 800), "phone": (360, 740), "keyboard": (1000, 800)}
+SERIAL_NUMBERS = count(100)
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +64,10 @@ def visitor(request, visitors):
 
 @pytest.fixture
 def name(shop):
-    """A name for the test's own entry."""
-    yield "mine"
-    shop.schedule.remove("mine")
+    """A new name for the test's own entry, since the last test's run may not have ended yet."""
+    name = f"mine-{next(SERIAL_NUMBERS)}"
+    yield name
+    shop.schedule.remove(name)
 
 
 def test_the_first_screen_says_what_is_wrong_and_leads_there(visitor):
@@ -190,11 +193,11 @@ def test_pause_resume_cancel_hold_and_release(visitor, shop, name):
     visitor.open("/entry", name=name)
     visitor.type("Why it is paused", "stocktaking")
     visitor.use("Pause")
-    expect(page.locator("h1")).to_have_text("mine paused")
+    expect(page.locator("h1")).to_have_text(f"{name} paused")
     assert schedule.get(name).pause.note == "stocktaking"
     visitor.use("Resume")
     visitor.use("Cancel runs", confirm=True)
-    expect(page.locator("h1")).to_have_text("mine active")
+    expect(page.locator("h1")).to_have_text(f"{name} active")
     expect(page.locator("#history")).to_contain_text("revoked")
 
     visitor.open("/hold")

@@ -5,6 +5,7 @@ import sys
 import traceback
 from urllib.parse import quote
 
+import celery
 import pytest
 from sqlalchemy import make_url
 
@@ -187,6 +188,7 @@ def test_the_documented_redis_permissions_are_enough():
         use_everything(open_store(new_app(result_backend=url, redis_client_name="shop")))
 
 
+@pytest.mark.skipif(celery.VERSION < (5, 6), reason="redis_client_name is new in Celery 5.6")
 def test_the_client_name_applies_where_it_is_allowed():
     with Redis() as server, server.client() as client:
         store = open_store(new_app(result_backend=server.url, redis_client_name="shop"))
