@@ -1,8 +1,8 @@
 """The page in Chromium, over a real beat and worker."""
 
+import itertools
 import re
 from contextlib import closing
-from itertools import count
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -22,7 +22,7 @@ expect.set_options(timeout=30_000)
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 SCREENS = {"desktop": (1280, 800), "phone": (360, 740), "keyboard": (1000, 800)}
-SERIAL_NUMBERS = count(100)
+SERIAL_NUMBERS = itertools.count(100)
 
 
 @pytest.fixture(scope="module")

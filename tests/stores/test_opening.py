@@ -188,7 +188,7 @@ def test_the_documented_redis_permissions_are_enough():
         use_everything(open_store(new_app(result_backend=url, redis_client_name="shop")))
 
 
-@pytest.mark.skipif(celery.VERSION < (5, 6), reason="redis_client_name is new in Celery 5.6")
+@pytest.mark.skipif(celery.VERSION < (5, 7), reason="Celery 5.5 has no redis_client_name")
 def test_the_client_name_applies_where_it_is_allowed():
     with Redis() as server, server.client() as client:
         store = open_store(new_app(result_backend=server.url, redis_client_name="shop"))
