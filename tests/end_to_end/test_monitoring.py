@@ -43,6 +43,7 @@ def test_metrics_are_served_on_loopback_if_a_port_is_set(project, redis_server, 
         project.write(TICKING, **urls, anchorbeat_metrics_port=port)
         leader = project.beat().wait_for_log("Leading")
         wait_for(lambda: scrape(port)["runs_total", "default", "veto"] >= 2)
+        wait_for(lambda: ("entries", "default") in scrape(port))  # Absent until first counted.
         figures = scrape(port)
         assert figures["runs_total", "default", "sent"] >= 1
         assert (figures["leader", "default"], figures["entries", "default"]) == (1, 2)
