@@ -10,7 +10,6 @@ from datetime import timedelta, tzinfo
 from typing import Any, Self
 
 import tzdata
-from celery.utils.serialization import strtobool
 from tzlocal import get_localzone_name
 
 from anchorbeat.errors import InvalidSchedule, InvalidSetting
@@ -20,6 +19,7 @@ _PREFIX = "anchorbeat_"
 # In UTF-8 bytes. The namespace is part of every key, and databases limit those.
 _LONGEST_NAMESPACE = 100
 _LONGEST_CLAIM = timedelta(days=3650).total_seconds()
+_YES = ("true", "yes", "on", "1")
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +136,9 @@ def _seconds(value: Any) -> float:
 
 
 def _flag(value: Any) -> bool:
-    return bool(strtobool(str(value).strip()))
+    if (word := str(value).strip().lower()) not in (*_YES, "false", "no", "off", "0"):
+        raise ValueError
+    return word in _YES
 
 
 def _length(value: Any) -> int:

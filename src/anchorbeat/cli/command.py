@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 import click
 from celery import Celery
 from celery.exceptions import ImproperlyConfigured
-from celery.loaders.default import Loader as DefaultLoader
 
 from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.bulk import collecting_seldom
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, StoreUnavailable
+from anchorbeat.integration.apps import lacks_configuration
 
 # 2 is click's, for a command that is typed wrongly. 69 is what Celery's own commands use.
 FAILED = 1
@@ -78,11 +78,8 @@ def showing_progress(label: str) -> Iterator[Callable[[int], None]]:
 
 def _require_app() -> None:
     """Given no app and no configuration module, Celery makes up an empty app."""
-    app, root = current_app(), click.get_current_context().find_root()
-    if root.params.get("app", True) or type(app.loader) is not DefaultLoader:
-        return
-    app.conf.get("result_backend")  # Celery loads its configuration on the first read.
-    if not app.loader.configured:
+    is_given = click.get_current_context().find_root().params.get("app", True)
+    if not is_given and lacks_configuration(current_app()):
         raise click.UsageError(
             "No app is given. Put -A before `schedule`, as in `celery -A proj schedule "
             f"{click.get_current_context().info_name}`, or set CELERY_APP."

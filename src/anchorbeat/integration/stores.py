@@ -12,8 +12,10 @@ from urllib.parse import quote
 from celery import Celery
 from celery.app.backends import by_url
 from celery.exceptions import ImproperlyConfigured
+from celery.utils.imports import symbol_by_name
 
 from anchorbeat.errors import InvalidSetting, NoStore
+from anchorbeat.integration import relative_paths
 from anchorbeat.repository import Repository
 from anchorbeat.settings import Settings
 from anchorbeat.stores.base import Store
@@ -21,6 +23,7 @@ from anchorbeat.stores.memory import MemoryStore
 
 # Backends are known by name, because importing one needs its optional library.
 _REDIS = "celery.backends.redis.RedisBackend"
+_SENTINEL = "celery.backends.redis.SentinelBackend"
 _DATABASE = "celery.backends.database.DatabaseBackend"
 _FILES = "celery.backends.filesystem.FilesystemBackend"
 _DJANGO = "django_celery_results.backends.database.DatabaseBackend"
@@ -168,21 +171,42 @@ def _open_backend(app: Any, reader: Any, backend: Any, prefix: str, namespace: s
         if _REDIS in family:
             from anchorbeat.stores.redis import RedisStore, Server
 
-            return RedisStore(Server(reader, backend_class, url), prefix, namespace)
+            options = reader.conf.result_backend_transport_options or {}
+            params = _redis_params(reader, backend_class, url)
+            server = Server(params, options if _SENTINEL in family else None)
+            return RedisStore(server, prefix, namespace)
         if family.isdisjoint({_DATABASE, _FILES}):
             return None
 
         from anchorbeat.stores.sql import sources
 
         if _DATABASE in family:
-            return _open_sql(app, sources.of_backend(reader.conf, url))
+            callback = symbol_by_name(reader.conf.get("database_engine_callback"))
+            return _open_sql(app, sources.of_backend(reader.conf, url, callback))
         return _open_sql(app, sources.of_folder(url))
+
+
+def _redis_params(app: Any, backend_class: Any, url: str | None) -> dict[str, Any]:
+    try:
+        if re.search(r"[?#][^=]*@", url or ""):
+            raise ValueError  # The start of the password would be taken for a port.
+        return dict(backend_class(app=app, url=url).connparams)
+    except ValueError as error:
+        # Celery's complaints about TLS are fixed text. The others quote pieces of the URL.
+        about_tls = "ssl" in str(error).lower() and "redis" in str(error)
+        problem = " ".join(str(error).split()) if about_tls else ""
+    raise InvalidSetting(
+        problem
+        or "The Redis URL cannot be read. Write redis://:password@host:6379/0, "
+        "and percent-encode any of / ? # @ in the password."
+    )
 
 
 def _open_sql(app: Any, source: Any) -> Store:
     from anchorbeat.stores.sql import Database, SqlStore, sources
 
-    return SqlStore(Database(sources.with_absolute_path(source, app)), scope_of(app))
+    source = sources.with_absolute_path(source, lambda path: relative_paths.resolve(path, app))
+    return SqlStore(Database(source), scope_of(app))
 
 
 def _family(backend_class: type) -> set[str]:

@@ -41,12 +41,12 @@ def messages(message: OutgoingMessage) -> Iterator[OutgoingMessage]:
 
 def functions(entry: Entry) -> Hashable:
     """Return what is the same for entries that call the same code, even through closures."""
-    lazy = (getattr(value, "_func", value) for value in entry.lazy_arguments)
-    return tuple(map(_code, (entry.policy.when, entry.policy.for_each, *lazy)))
+    return tuple(map(_code, (entry.policy.when, entry.policy.for_each, *entry.lazy_arguments)))
 
 
 def _code(function: Any) -> object:
-    function = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
     return getattr(function, "__code__", type(function))
 
 

@@ -1,8 +1,6 @@
 """What happens when Django starts, migrates and checks the project."""
 
-import inspect
 from contextlib import suppress
-from traceback import walk_stack
 from typing import Any
 
 from django.apps import AppConfig
@@ -58,8 +56,7 @@ def check_schedule(app_configs: Any = None, **_: Any) -> list[checks.Warning]:
     if app_configs and not any(each.label == "anchorbeat" for each in app_configs):
         return []
     # Celery runs Django's checks before it imports the tasks, and drops what they find.
-    callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(inspect.currentframe()))
-    if "celery.fixups.django" in callers:
+    if isolation.is_called_by_celery():
         return []
     try:
         problems = Schedule(celery_app()).check()

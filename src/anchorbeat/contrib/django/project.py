@@ -3,10 +3,11 @@
 from importlib import import_module
 from importlib.util import find_spec
 
-from celery import Celery, current_app
+from celery import Celery
 from django.conf import settings
 
 from anchorbeat.errors import InvalidSetting
+from anchorbeat.integration.apps import current_app_unless_blank
 
 _USUAL_MODULES = ("celery", "celery_app", "celeryapp")
 
@@ -20,10 +21,9 @@ def celery_app() -> Celery:
             for value in (found.get("app"), *found.values()):
                 if issubclass(type(value), Celery):  # isinstance would evaluate lazy objects.
                     return value
-    # Celery makes one of this name when there is none.
-    if current_app.main == "default" and not current_app.fixups:
+    if (app := current_app_unless_blank()) is None:
         raise InvalidSetting(
             "The project has no Celery app. Make one in celery.py, beside the settings, or import "
             "yours in the __init__.py there."
         )
-    return current_app._get_current_object()
+    return app

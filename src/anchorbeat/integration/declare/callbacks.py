@@ -5,7 +5,6 @@ import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from anchorbeat.errors import InvalidSchedule, shown
@@ -38,7 +37,7 @@ class Callback:
     @property
     def __wrapped__(self) -> Any:
         """The code behind it, by which entries share their threads."""
-        return self.function.func if isinstance(self.function, partial) else self.function
+        return self.function
 
 
 def _items(answer: Any) -> Iterator[Any]:

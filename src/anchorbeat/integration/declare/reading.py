@@ -53,6 +53,9 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
             problem = InvalidSchedule(f"Entry {shown(label)}: {cause}")
             problem.__cause__ = error
             return report(problem)
+        for lazy in () if entry.is_plain else entry.lazy_arguments:
+            # The code behind it, by which entries share their threads.
+            lazy.__wrapped__ = getattr(lazy, "_func", lazy.__call__)
         first = entries.setdefault(entry.name, entry)
         if first is not entry:
             tasks = " and ".join(dict.fromkeys([first.task, entry.task]))

@@ -47,6 +47,10 @@ def has_begun() -> bool:
     return hasattr(getattr(utils, "_TestState", None), "saved_data")
 
 
+def is_called_by_celery() -> bool:
+    return any(frame.f_globals.get("__name__") == "celery.fixups.django" for frame in _frames())
+
+
 def state_alias(app: Celery) -> str | None:
     """Return the database that has the state, or will have it in tests."""
     return stores.django_alias(app) or (DEFAULT_DB_ALIAS if _is_testing() else None)

@@ -4,7 +4,6 @@ redis-py's client takes up to half as much CPU again for each call. So except in
 its connections are used: they know TLS, authentication and the replies.
 """
 
-import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import redis
-from celery.backends.redis import SentinelBackend
 from redis.backoff import NoBackoff
 from redis.exceptions import AskError, ClusterDownError, NoScriptError, TryAgainError
 from redis.retry import Retry
@@ -32,14 +30,16 @@ _REDIRECTIONS = (AskError, TryAgainError, ClusterDownError)
 
 
 class Server:
-    def __init__(self, app: Any, backend_class: Any, url: str | None) -> None:
-        params = _backend_params(app, backend_class, url) | _impatient(TIMEOUT)
+    def __init__(self, given: dict[str, Any], sentinel_options: dict[str, Any] | None) -> None:
+        """`given` is for redis-py's pool. Behind Sentinel, its "hosts" are the sentinels."""
+        params = {name: value for name, value in given.items() if name not in _CLIENT_PARAMS}
+        params |= _impatient(TIMEOUT)
         self._connection_class = params.pop("connection_class", redis.Connection)
         self._client_name = params.pop("client_name", None)
         self._secrets = [params.get("password"), params.get("ssl_password")]
         self._master = None
-        if issubclass(backend_class, SentinelBackend):
-            self._master = _Master(params.pop("hosts", []), app.conf)
+        if sentinel_options is not None:
+            self._master = _Master(params.pop("hosts", []), sentinel_options)
             self._secrets.append(self._master.password)
             self._connection_class = (
                 redis.SSLConnection if "ssl_cert_reqs" in params else redis.Connection
@@ -147,8 +147,7 @@ class Server:
 class _Master:
     """The address of the master, as the sentinels last gave it."""
 
-    def __init__(self, hosts: list[dict[str, Any]], conf: Any) -> None:
-        options = conf.result_backend_transport_options or {}
+    def __init__(self, hosts: list[dict[str, Any]], options: dict[str, Any]) -> None:
         self._name: Any = (hosts and hosts[0].get("master_name")) or options.get("master_name")
         if not hosts or not self._name:
             raise InvalidSetting(
@@ -182,24 +181,6 @@ class _Master:
 
     def doubt(self) -> None:
         self._trusted_until = 0.0
-
-
-def _backend_params(app: Any, backend_class: Any, url: str | None) -> dict[str, Any]:
-    try:
-        if re.search(r"[?#][^=]*@", url or ""):
-            raise ValueError  # The start of the password would be taken for a port.
-        params = dict(backend_class(app=app, url=url).connparams)
-    except ValueError as error:
-        # Celery's complaints about TLS are fixed text. The others quote pieces of the URL.
-        about_tls = "ssl" in str(error).lower() and "redis" in str(error)
-        problem = " ".join(str(error).split()) if about_tls else ""
-    else:
-        return {name: value for name, value in params.items() if name not in _CLIENT_PARAMS}
-    raise InvalidSetting(
-        problem
-        or "The Redis URL cannot be read. Write redis://:password@host:6379/0, "
-        "and percent-encode any of / ? # @ in the password."
-    )
 
 
 def _impatient(seconds: float) -> dict[str, Any]:

@@ -2,29 +2,29 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from celery.utils.imports import symbol_by_name
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.stores.sql import relative_paths
 from anchorbeat.stores.sql.database import Source
 
 # Django's own conversions of values, which SQLAlchemy does not expect.
 _DJANGO_ADAPTERS = {"context", "cursor_factory", "conv", "detect_types"}
 
 
-def of_backend(conf: Any, url: str | None) -> Source:
+def of_backend(conf: Any, url: str | None, engine_callback: Any) -> Source:
     """Celery's `db+` backend. Building that backend would create its tables."""
     return Source(
         _parse(url or conf.get("database_url")),
         dict(conf.get("database_engine_options") or {}),
-        symbol_by_name(conf.get("database_engine_callback")),
+        engine_callback,
         (conf.get("database_table_schemas") or {}).get("task"),
     )
 
@@ -68,7 +68,7 @@ def of_django(alias: str) -> Source:
     return Source(_unless_private(url), {"connect_args": arguments}, on_connect=on_connect)
 
 
-def with_absolute_path(source: Source, app: Any) -> Source:
+def with_absolute_path(source: Source, resolve: Callable[[str], Path]) -> Source:
     """Make an SQLite file the same one in every process, whatever its working directory."""
     url = source.url
     if url.get_backend_name() != "sqlite":
@@ -80,9 +80,9 @@ def with_absolute_path(source: Source, app: Any) -> Source:
         return source
     if is_uri:
         name, mark, query = path.partition("?")
-        path = f"file:{quote(str(relative_paths.resolve(unquote(name), app)))}{mark}{query}"
+        path = f"file:{quote(str(resolve(unquote(name))))}{mark}{query}"
     else:
-        path = str(relative_paths.resolve(path, app))
+        path = str(resolve(path))
     return replace(source, url=url.set(database=path))
 
 
