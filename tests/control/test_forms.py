@@ -14,17 +14,19 @@ NEW = {"name": "a", "task": "shop.report", "trigger": "day at 9am"}
 
 
 def edited(world, name="a", **changes):
-    return EntryForm(world.schedule, name, EntryForm(world.schedule, name).values | changes)
+    return EntryForm.open(
+        world.schedule, name, EntryForm.open(world.schedule, name).values | changes
+    )
 
 
 def test_it_previews_and_writes_only_when_saved(world):
     data = NEW | {"zone": "Asia/Tokyo", "args": "[1]", "queue": "slow", "jitter": "2 minutes"}
-    form = EntryForm(world.schedule, data=data)
+    form = EntryForm.open(world.schedule, data=data)
     assert (form.errors, world.schedule.get("a")) == ({}, None)
     assert "09:00" in form.description
     assert [f"{run:%H:%M %Z}" for run in form.next_runs] == ["09:00 JST"] * 5
     assert form.save() == "added"
-    shown = EntryForm(world.schedule, "a").values
+    shown = EntryForm.open(world.schedule, "a").values
     assert shown == shown | data | {"trigger": "every day at 9am"}
 
 
@@ -45,14 +47,14 @@ def test_it_previews_and_writes_only_when_saved(world):
     ],
 )
 def test_a_mistake_is_blamed_on_its_field(world, field, text):
-    form = EntryForm(world.schedule, data=NEW | {field: text})
+    form = EntryForm.open(world.schedule, data=NEW | {field: text})
     assert list(form.errors) == [field]
     with pytest.raises(InvalidSchedule):
         form.save()
 
 
 def test_arguments_must_fit_the_task(world):
-    form = EntryForm(world.schedule, data=NEW | {"task": "shop.ping", "args": "[1]"})
+    form = EntryForm.open(world.schedule, data=NEW | {"task": "shop.ping", "args": "[1]"})
     assert "do not fit shop.ping" in form.errors[""]
 
 
@@ -60,34 +62,34 @@ def test_saving_keeps_a_crontab_and_what_has_no_field(world):
     signature = world.report.s(date(2030, 1, 1), "redis://:secret@host").set(priority=3)
     world.schedule.add("a", signature, crontab(0, 9, day_of_month=13, day_of_week=5))
     world.schedule.update("a", catch_up_limit=7)
-    assert "secret" not in str(EntryForm(world.schedule, "a").values)
+    assert "secret" not in str(EntryForm.open(world.schedule, "a").values)
     assert edited(world).save() == "unchanged"
-    text = EntryForm(world.schedule, "a").values["trigger"]
+    text = EntryForm.open(world.schedule, "a").values["trigger"]
     form = edited(world, trigger=text.replace("0 9", "30 9"))
     assert {f"{run:%a %d %H:%M}" for run in form.next_runs} == {"Fri 13 09:30"}
     form.save()
     entry = world.schedule.get("a")
     assert (entry.args, entry.options) == (signature.args, {"priority": 3})
     assert entry.keywords == {"catch_up": "latest", "catch_up_limit": 7}
-    masked = EntryForm(world.schedule, "a").values["args"]
+    masked = EntryForm.open(world.schedule, "a").values["args"]
     assert "type it again" in edited(world, args=masked.replace("2030", "2031")).errors["args"]
 
 
 def test_a_stale_edit_and_a_taken_name_are_refused(world):
     world.schedule.add("a", world.report, every("1 hour"))
-    opened, checked = EntryForm(world.schedule, "a").values, edited(world, args="[1]")
+    opened, checked = EntryForm.open(world.schedule, "a").values, edited(world, args="[1]")
     world.schedule.add("a", world.report, every("2 hours"))
-    assert "has been changed" in EntryForm(world.schedule, "a", opened).errors[""]
+    assert "has been changed" in EntryForm.open(world.schedule, "a", opened).errors[""]
     with pytest.raises(StaleEdit):
         checked.save()
-    version = EntryForm(world.schedule, "a").values["version"]
-    assert list(EntryForm(world.schedule, data=NEW | {"version": version}).errors) == ["name"]
+    version = EntryForm.open(world.schedule, "a").values["version"]
+    assert list(EntryForm.open(world.schedule, data=NEW | {"version": version}).errors) == ["name"]
 
 
 def test_an_entry_in_code_has_no_form(world):
     world.declare("a", cron("0 9 * * *"))
     with pytest.raises(InvalidSchedule, match="declared in code"):
-        EntryForm(world.schedule, "a")
+        EntryForm.open(world.schedule, "a")
 
 
 def test_a_setting_narrows_the_tasks(world):
@@ -99,7 +101,7 @@ def test_a_setting_narrows_the_tasks(world):
     assert allowed_tasks(world.schedule) == ["shop.ping", "shop.report"]
     assert list(edited(world, trigger="3 minutes").errors) == ["task"]
     data = NEW | {"name": "b", "task": "billing.close_month"}
-    assert list(EntryForm(world.schedule, data=data).errors) == ["task"]
+    assert list(EntryForm.open(world.schedule, data=data).errors) == ["task"]
 
 
 def test_another_apps_task_can_only_be_retimed(world):

@@ -55,7 +55,7 @@ def test_another_task_does_not_inherit_a_link_that_is_not_on_offer(world):
 def test_unprintable_arguments_are_shown_as_escapes_and_kept(world):
     odd = "é \u202e \ud800 \u2028"
     world.schedule.add("a", world.report.s(odd), 60)
-    text = EntryForm(world.schedule, "a").values["args"]
+    text = EntryForm.open(world.schedule, "a").values["args"]
     assert text == r'["é \u202e \ud800 \u2028"]'
     edited(world, args=text.replace("]", ", 1]")).save()
     assert world.schedule.get("a").args == (odd, 1)

@@ -94,7 +94,7 @@ def tick(_: Schedule, loglevel: str) -> None:
     with (
         _logging(loglevel.upper()),
         _exiting_on_sigterm(),
-        closing(Runtime(current_app()).start()) as own,
+        closing(Runtime.load(current_app()).start()) as own,
     ):
         if not own.replica.run_once(time.sleep):
             logger.info("Another scheduler leads, so there is nothing to do")

@@ -58,13 +58,14 @@ class Backfiller:
     def send(
         self, again: bool, progress: Callable[[int], object], sleep: Callable[[float], object]
     ) -> Backfill:
-        entry, request, vetoed = self._entry, _Backfill(self._context, self._entry, again), 0
-        is_plain = entry.is_plain
+        entry, request = self._entry, _Backfill(self._context, self._entry, again).begin()
+        before = SentRuns.read(request.repository, entry, self._context.clock.now())
+        is_plain, vetoed = entry.is_plain, 0
         try:
             with self._context.publisher() as publisher:
                 for instants in batches(self._instants(), AT_ONCE if is_plain else 1):
                     try:
-                        if some := request.runs_to_send(instants):
+                        if some := request.runs_to_send(instants, before):
                             messages = some if is_plain else messages_of(some[0])
                             request.send_all(publisher, messages, sleep)
                     except expansion.Vetoed:
@@ -91,14 +92,13 @@ class _Backfill(Request):
     def __init__(self, context: ControlContext, entry: Entry, again: bool) -> None:
         super().__init__(context, entry)
         self._again = again
-        self._before = SentRuns(self.repository, entry, context.clock.now())
         # The runs of the latest batch that no earlier backfill had sent.
         self._new: set[int] = set()
         # How many runs it has sent. Then how many under its own request, and from when to when.
         self.count = self.own = self.first = self.last = 0
 
-    def runs_to_send(self, instants: Sequence[int]) -> list[OutgoingMessage]:
-        entry, before, found = self.entry, self._before, []
+    def runs_to_send(self, instants: Sequence[int], before: SentRuns) -> list[OutgoingMessage]:
+        entry, found = self.entry, []
         for planned in instants:
             is_sent = planned in before
             if not is_sent and before.is_owed(planned):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.errors import BrokerUnavailable, NotSent, shown
@@ -27,13 +28,17 @@ class Request:
 
     def __init__(self, context: ControlContext, entry: Entry) -> None:
         self.context, self.entry, self.id = context, entry, new_key()
-        self._identity = context.checked_format(may_upgrade=True).identity
-        self.repository = context.writable.apart()  # No rollback takes a message back.
-        history = self.repository.get(HISTORY, entry.name)
-        self.last_by_hand = history.last_by_hand if history else 0
-        self.position = max(context.clock.now(), self.last_by_hand + 1)
         # The messages that the broker has taken. A caller may empty it.
         self.sent: list[OutgoingMessage] = []
+
+    def begin(self) -> Self:
+        """Take a position after that of the last request."""
+        self._identity = self.context.checked_format(may_upgrade=True).identity
+        self.repository = self.context.writable.apart()  # No rollback takes a message back.
+        history = self.repository.get(HISTORY, self.entry.name)
+        self.last_by_hand = history.last_by_hand if history else 0
+        self.position = max(self.context.clock.now(), self.last_by_hand + 1)
+        return self
 
     def run(self, planned: int, previous: int | None, task_id: str | None) -> OutgoingMessage:
         whose = self.id, self.kind

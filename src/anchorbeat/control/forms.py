@@ -9,7 +9,7 @@ from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, get_args
 
-from anchorbeat.control.context import suggestion
+from anchorbeat.control.context import ControlContext, suggestion
 from anchorbeat.control.schedule import Schedule
 from anchorbeat.control.validation import validate
 from anchorbeat.control.views import Effect
@@ -54,6 +54,8 @@ FIELDS = {
 _KEYWORDS = ("catch_up", "overlap", "jitter", "deadline", "pause_after")
 _RUNS_SHOWN = 5
 
+_Stored = tuple[Entry | None, Rule | None]
+
 
 def allowed_tasks(schedule: Schedule) -> list[str]:
     """Return the app's own tasks, as far as `anchorbeat_allowed_tasks` lets forms choose them."""
@@ -86,30 +88,36 @@ class EntryForm:
     """
 
     def __init__(
-        self, schedule: Schedule, name: str | None = None, data: Mapping[str, str] | None = None
+        self, schedule: Schedule, name: str | None, stored: _Stored, allowed: list[str]
     ) -> None:
         self._schedule, self._context, self._name = schedule, schedule._context, name
-        self._old, self._old_rule = (None, None) if name is None else self._stored(name)
-        self._allowed = allowed_tasks(schedule)
+        (self._old, self._old_rule), self._allowed = stored, allowed
         self._call: tuple[str, Any, Recurrence] | None = None
         self.initial = self._texts()
         self.tasks = sorted({*self._allowed, self.initial["task"]} - {""})
         # What to show in the fields.
-        self.values = self.initial | {
-            key: data[key] for key in self.initial if data and key in data
-        }
+        self.values = dict(self.initial)
         # By field. What concerns the whole form is under "".
         self.errors: dict[str, str] = {}
         # These two are filled in whenever the trigger can be read, whatever else is wrong.
         self.description = ""
         self.next_runs: list[datetime] = []
-        if name is not None:
-            self.values["name"] = name
+
+    @classmethod
+    def open(
+        cls, schedule: Schedule, name: str | None = None, data: Mapping[str, str] | None = None
+    ) -> "EntryForm":
+        stored = (None, None) if name is None else _stored(schedule._context, name)
+        form = cls(schedule, name, stored, allowed_tasks(schedule))
         if data is not None:
-            self.values["version"] = "" if name is None else data.get("version", "")
-            self._check()
-        elif self._old_rule:
-            self._preview(self._old_rule)
+            form.values |= {key: data[key] for key in FIELDS if key in data}
+            form.values["version"] = ""
+            if name is not None:
+                form.values |= {"name": name, "version": data.get("version", "")}
+            form._check()
+        elif form._old_rule:
+            form._preview(form._old_rule)
+        return form
 
     @property
     def changed(self) -> list[str]:
@@ -124,17 +132,6 @@ class EntryForm:
         if self._call is None:
             raise InvalidSchedule(" ".join(self.errors.values()) or "The form has no data.")
         return self._schedule.add(*self._call, version=self.values["version"])
-
-    def _stored(self, name: str) -> tuple[Entry | None, Rule | None]:
-        """A row that cannot be read gives an empty form, with which to write it afresh."""
-        context = self._context
-        if name in context.declared or context.in_code([name]):
-            raise InvalidSchedule(f"Entry {shown(name)} is declared in code: change it there.")
-        if (text := context.repository.get(ENTRIES, check.entry_name(name))) is None:
-            raise context.unknown(name)
-        if not isinstance(entry := context.load(name, text), Entry):
-            return None, None
-        return entry, rule_from_json(read_row(text)["trigger"])
 
     def _texts(self) -> dict[str, str]:
         old, texts = self._old, dict.fromkeys([*FIELDS, "version"], "")
@@ -242,6 +239,17 @@ class EntryForm:
             yield
         except InvalidSchedule as error:
             self.errors[key] = as_sentence(str(error))
+
+
+def _stored(context: ControlContext, name: str) -> _Stored:
+    """A row that cannot be read gives an empty form, with which to write it afresh."""
+    if name in context.declared or context.in_code([name]):
+        raise InvalidSchedule(f"Entry {shown(name)} is declared in code: change it there.")
+    if (text := context.repository.get(ENTRIES, check.entry_name(name))) is None:
+        raise context.unknown(name)
+    if not isinstance(entry := context.load(name, text), Entry):
+        return None, None
+    return entry, rule_from_json(read_row(text)["trigger"])
 
 
 def _matches(task: str, patterns: frozenset[str] | None) -> bool:

@@ -22,13 +22,13 @@ from anchorbeat.triggers.instants import SECOND, to_datetime
 
 
 def run_now(context: ControlContext, entry: Entry) -> Outcome:
-    request = Request(context, _without_when(entry))
+    request = Request(context, _without_when(entry)).begin()
     run = request.run(context.clock.now(), None, str(uuid4()))
     return _send(request, run, messages_of(run))
 
 
 def rerun(context: ControlContext, entry: Entry, scheduled_at: Moment) -> Outcome:
-    request = _Rerun(context, _without_when(entry))
+    request = _Rerun(context, _without_when(entry)).begin()
     history = runs.history_of(request.repository, entry.name, WHOLE_HISTORY)
     planned = _planned(history, read_instant(scheduled_at, entry.trigger.zone, "scheduled_at"))
     run = request.run(planned, history.run_before(entry, planned), str(uuid4()))

@@ -4,6 +4,8 @@ from bisect import bisect_right
 from collections.abc import Collection, Sequence
 
 from anchorbeat.model.entry import Entry
+from anchorbeat.model.history import History
+from anchorbeat.model.progress import Progress
 from anchorbeat.repository import Repository, runs
 from anchorbeat.repository.tables import PROGRESS
 from anchorbeat.triggers.base import Trigger
@@ -18,11 +20,8 @@ _MOST_RANGES = 500
 class SentRuns:
     """History lists the latest. Of older ones it knows the first, and the longest gaps."""
 
-    def __init__(self, repository: Repository, entry: Entry, now: int) -> None:
-        self._entry = entry
-        # Read first: a run that is sent meanwhile then counts as owed, and keeps its key.
-        self._progress = progress = repository.get(PROGRESS, entry.name)
-        history = runs.history_of(repository, entry.name, WHOLE_HISTORY)
+    def __init__(self, entry: Entry, progress: Progress | None, history: History, now: int) -> None:
+        self._entry, self._progress = entry, progress
         self._listed = {each.last for each in history.sent if each.kind == "sent"}
         self._skips = [(each.first, each.last) for each in history.others if each.is_skip]
         self._skips += history.gaps
@@ -33,6 +32,12 @@ class SentRuns:
         self._edited = max([entry.since, *edits])
         if progress:
             progress.follow_edits(entry, now)
+
+    @classmethod
+    def read(cls, repository: Repository, entry: Entry, now: int) -> "SentRuns":
+        # Read first: a run that is sent meanwhile then counts as owed, and keeps its key.
+        progress = repository.get(PROGRESS, entry.name)
+        return cls(entry, progress, runs.history_of(repository, entry.name, WHOLE_HISTORY), now)
 
     def __contains__(self, planned: int) -> bool:
         if planned in self._listed or covers(self._backfilled, planned):

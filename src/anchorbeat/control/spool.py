@@ -2,14 +2,13 @@
 
 import sqlite3
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 
 class Spool:
-    def __init__(self) -> None:
-        # Without a path, SQLite uses a private temporary file once its cache is full.
-        self._db = sqlite3.connect("")
-        self._db.execute("CREATE TABLE rows (section, name, number, body, UNIQUE (section, name))")
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._db = database
 
     def add(self, section: str, name: str, number: int, body: str | None) -> int:
         """Keep a row unless its name is taken, and return the number of the row that has it."""
@@ -25,9 +24,14 @@ class Spool:
         query = "SELECT name, body FROM rows WHERE section = ? AND body IS NOT NULL"
         return ((name.decode(), body) for name, body in self._db.execute(query, [section]))
 
-    def close(self) -> None:
-        self._db.close()
-
     def _find(self, section: str, name: str) -> Any:
         query = "SELECT number FROM rows WHERE section = ? AND name = ?"
         return self._db.execute(query, [section, name.encode()]).fetchone()
+
+
+@contextmanager
+def open_spool() -> Iterator[Spool]:
+    # Without a path, SQLite uses a private temporary file once its cache is full.
+    with closing(sqlite3.connect("")) as database:
+        database.execute("CREATE TABLE rows (section, name, number, body, UNIQUE (section, name))")
+        yield Spool(database)

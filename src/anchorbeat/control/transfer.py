@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from io import BytesIO
@@ -20,7 +19,7 @@ from anchorbeat.control.document import (
     read_sections,
 )
 from anchorbeat.control.edits import ROWS_AT_ONCE, Progressed
-from anchorbeat.control.spool import Spool
+from anchorbeat.control.spool import Spool, open_spool
 from anchorbeat.control.upsert import upsert
 from anchorbeat.control.validation import ValidEntry, validate
 from anchorbeat.control.views import Effect, Imported
@@ -62,7 +61,7 @@ def import_document(
     sync_prefix: str | None = None,
 ) -> Imported:
     """With a prefix, all entries must be under it, and the other stored ones there are removed."""
-    with closing(Spool()) as spool:
+    with open_spool() as spool:
         job = _Import(context, spool, sync_prefix, dry_run, progress)
         job.read(_sections(source))
         # Pauses go first, so that no run slips out between the two.

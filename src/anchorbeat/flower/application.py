@@ -43,9 +43,12 @@ class FlowerWithSchedule(Flower):
         self.schedule_threads = ThreadPoolExecutor(8, "anchorbeat-page")
         # One, so that the forecast leaves room for the pages however many people are looking.
         self.forecast_thread = ThreadPoolExecutor(1, "anchorbeat-forecast")
+
+    def start_http_server(self) -> Any:
         # Connect and import the code's entries before the first visitor, who is told any error.
         with suppress(*EXPECTED):
             self.schedule.counts()
+        return super().start_http_server()
 
 
 class _Templates(Loader):

@@ -82,7 +82,7 @@ class _EntryForm(_Change):
         name, sent = self.text("entry") or None, self.request.body_arguments
         data = {key: self.text(key) for key in (*FIELDS, "version") if key in sent}
         is_post = self.request.method == "POST"
-        return await self.ask(lambda it: EntryForm(it, name, data if is_post else None))
+        return await self.ask(lambda it: EntryForm.open(it, name, data if is_post else None))
 
 
 class Edit(_EntryForm):

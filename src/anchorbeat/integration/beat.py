@@ -110,7 +110,7 @@ class Scheduler(beat.Scheduler):
         self.setup_schedule()
         if self.schedule:  # Filled by `add` and `update_from_dict`.
             self.app.conf.beat_schedule.update(self.schedule)
-        runtime, settings = Runtime(self.app).start(), self._settings
+        runtime, settings = Runtime.load(self.app).start(), self._settings
         if settings.metrics_port:
             if not find_spec("prometheus_client"):
                 raise InvalidSetting(

@@ -61,22 +61,26 @@ def engine_context(
 
 
 class Runtime:
-    def __init__(self, app: Celery) -> None:
+    def __init__(self, replica: Replica, *publishers: CeleryPublisher) -> None:
+        self.replica, self._publishers, self._closed = replica, publishers, Event()
+
+    @classmethod
+    def load(cls, app: Celery) -> "Runtime":
+        """Import the app's tasks, and read its entries."""
         settings, repository = Settings.of(app), open_repository(app)
-        self._publisher = CeleryPublisher(app, settings.namespace)
-        self._spare_publisher = CeleryPublisher(app, settings.namespace, shares_process=True)
+        publisher = CeleryPublisher(app, settings.namespace)
+        spare = CeleryPublisher(app, settings.namespace, shares_process=True)
         with _loading():
-            context = engine_context(app, repository, self._publisher)
+            context = engine_context(app, repository, publisher)
             # These last as long as the process, and a pass over a million entries takes seconds.
             # Nothing is frozen later on: the garbage of that moment would stay for ever.
             gc.freeze()
-        context.inspector, context.spare_publisher = CeleryInspector(app), self._spare_publisher
+        context.inspector, context.spare_publisher = CeleryInspector(app), spare
         for mistake in quiet_mistakes(app, context.declared.values()):
             logger.warning("%s", mistake, extra={"event": "mistake"})
         context.offload, context.loading = Threads(partial(_as_user_code, app)).offload, _loading
         context.broker = addresses(app.conf.broker_write_url, app.conf.broker_transport_options)
-        self.replica = Replica(context, settings.schedules)
-        self._closed = Event()
+        return cls(Replica(context, settings.schedules), publisher, spare)
 
     def start(self) -> "Runtime":
         """Check the store, and start the thread that renews leases."""
@@ -92,8 +96,8 @@ class Runtime:
         if not self._closed.is_set():
             self._closed.set()
             self.replica.close()
-            self._publisher.close()
-            self._spare_publisher.close()
+            for publisher in self._publishers:
+                publisher.close()
 
     def _keep_leases(self) -> None:
         while not self._closed.wait(_KEEPER_SECONDS):

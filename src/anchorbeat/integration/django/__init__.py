@@ -4,7 +4,7 @@ import sys
 
 from celery import Celery
 
-from anchorbeat.integration.stores import open_repository
+from anchorbeat.integration.stores import django_alias, open_repository
 from anchorbeat.repository import Repository
 from anchorbeat.stores.base import Store
 
@@ -44,4 +44,4 @@ def _following_django(app: Celery) -> Repository | None:
         return None
     from anchorbeat.integration.django.transactions import DjangoRepository
 
-    return DjangoRepository(app)
+    return DjangoRepository(app, django_alias(app))

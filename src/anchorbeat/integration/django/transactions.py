@@ -21,8 +21,8 @@ T = TypeVar("T")
 class DjangoRepository(Repository):
     """In a transaction on the state's own database, it takes part. In another, it waits for it."""
 
-    def __init__(self, app: Celery) -> None:
-        self._app, self._alias = app, stores.django_alias(app)
+    def __init__(self, app: Celery, alias: str | None) -> None:
+        self._app, self._alias = app, alias
 
     @property
     def store(self) -> Store:  # type: ignore[override]

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Self
 
 from amqp import spec
 from amqp.exceptions import ChannelError, PreconditionFailed
@@ -24,9 +24,8 @@ _ROUTING_AT_ONCE = ("direct", "topic", "fanout", "headers")
 class AmqpConnection(BrokerConnection):
     envelope_kind = AmqpEnvelope
 
-    def __init__(self, connection: Connection) -> None:
-        connection.connection.sock.settimeout(TIMEOUT)
-        super().__init__(connection)
+    def __init__(self, connection: Connection, channel: Any) -> None:
+        super().__init__(connection, channel)
         self._amqp = connection.connection
         self._unwritten = bytearray()
         self._frame = frame_writer(self._amqp, self)
@@ -45,7 +44,13 @@ class AmqpConnection(BrokerConnection):
         self.channel.events["basic_ack"].add(partial(self._on_confirm, None))
         self.channel.events["basic_nack"].add(partial(self._on_confirm, "refused the message"))
         self.channel.events["basic_return"].add(self._on_return)
-        self.channel.confirm_select()
+
+    @classmethod
+    def open(cls, connection: Connection) -> Self:
+        connection.connection.sock.settimeout(TIMEOUT)
+        broker = super().open(connection)
+        broker.channel.confirm_select()
+        return broker
 
     def write(self, frames: bytes) -> None:
         if len(frames) > self._amqp.frame_max:  # The broker would close the connection.

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from amqp.exceptions import FrameSyntaxError
 from kombu import Connection, Producer
@@ -34,9 +34,8 @@ class BrokerConnection:
 
     envelope_kind: type[Envelope] | None = None
 
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        self.channel = connection.default_channel
+    def __init__(self, connection: Connection, channel: Any) -> None:
+        self.connection, self.channel = connection, channel
         self.producer = _Producer(self)
         # The run whose messages are being published.
         self.current: OutgoingMessage | None = None
@@ -49,6 +48,10 @@ class BrokerConnection:
         self._declared_for_batch: set[tuple[type, str]] = set()
         # Queues and exchanges that have failed in this batch are not tried again in it.
         self._barred: dict[Any, Refused] = {}
+
+    @classmethod
+    def open(cls, connection: Connection) -> Self:
+        return cls(connection, connection.default_channel)
 
     def push(self, *filled: Any, **_: Any) -> None:
         """Add what an envelope gives to the batch."""

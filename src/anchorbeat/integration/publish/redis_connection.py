@@ -18,8 +18,8 @@ _OF_ONE_KEY = ("WRONGTYPE", "permissions to access")
 class RedisConnection(BrokerConnection):
     envelope_kind = RedisEnvelope
 
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
+    def __init__(self, connection: Connection, channel: Any) -> None:
+        super().__init__(connection, channel)
         self._client = self.channel._create_client()
         self._payloads: dict[str, list[str]] = defaultdict(list)
         self._senders: dict[str, list[OutgoingMessage | None]] = defaultdict(list)

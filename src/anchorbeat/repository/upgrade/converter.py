@@ -110,7 +110,7 @@ class Converter:
 
     @cached_property
     def _journal(self) -> Journal:
-        return Journal(self._store)
+        return Journal().read(self._store)
 
     @cached_property
     def _checkpoints(self) -> dict[str, records.Checkpoint]:

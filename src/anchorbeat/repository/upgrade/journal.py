@@ -18,14 +18,17 @@ Fields = tuple[Any, ...]
 class Journal:
     """Read it before the rows: an older beat may still be moving records from it into them."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self) -> None:
         self._outcomes: dict[str, list[tuple[int, Fields]]] = defaultdict(list)
         # Name -> the last record that says that the entry is gone.
         self.forgotten: dict[str, int] = {}
+
+    def read(self, store: Store) -> "Journal":
         for number, (outcomes, gone) in records.log(store, records.JOURNAL, 0, _record):
             for name, fields in outcomes:
                 self._outcomes[name].append((number, fields))
             self.forgotten.update(dict.fromkeys(gone, number))
+        return self
 
     def history(self, name: str, row: str | None) -> History:
         """Return the history of an entry that exists. An earlier one may have had its name."""

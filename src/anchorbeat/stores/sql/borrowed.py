@@ -23,7 +23,8 @@ class BorrowedSession(ABC):
 
     is_borrowed = True
 
-    def __init__(self, dialect: Dialect, *, in_app_transaction: bool) -> None:
+    def __init__(self, connection: Any, dialect: Dialect, *, in_app_transaction: bool) -> None:
+        self.connection = connection
         self.in_app_transaction = in_app_transaction
         self.schema = ""
         # Whether the server has ended the app's transaction, as MariaDB does in a deadlock.

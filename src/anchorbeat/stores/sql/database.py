@@ -17,7 +17,7 @@ from anchorbeat.stores.sql.dialects import DEADLINE, Dialect, dialect_of
 from anchorbeat.stores.sql.search_path import find_schema, with_schema
 from anchorbeat.stores.sql.session import Conflict, Session, UndoneConflict
 from anchorbeat.stores.sql.tables import Tables
-from anchorbeat.stores.sql.watchdog import Watch
+from anchorbeat.stores.sql.watchdog import watch
 
 Result = TypeVar("Result")
 
@@ -94,12 +94,12 @@ class _OwnSession:
         if self.schema:
             statement = with_schema(statement, self.schema, has_parameters=bool(parameters))
         options = {"no_parameters": not parameters}
-        watch = Watch(self._driver.fileno(), DEADLINE) if self._dialect.needs_watchdog else None
+        cancel = watch(self._driver.fileno(), DEADLINE) if self._dialect.needs_watchdog else None
         try:
             result = self._connection.exec_driver_sql(statement, parameters or None, options)
         finally:
-            if watch:
-                watch.cancel()
+            if cancel:
+                cancel()
         self.answers += 1
         return result
 
@@ -199,8 +199,8 @@ class Database:
         # SQLAlchemy begins once on this connection, and a listener may make that a real BEGIN.
         connection.begin()
         driver.commit()
-        if watch := connection.info.pop("watch", None):
-            watch.cancel()
+        if cancel := connection.info.pop("cancel_watch", None):
+            cancel()
         self.dialect.prepare(driver)
         return _OwnSession(connection, self.dialect)
 
@@ -229,8 +229,8 @@ def _create_engine(source: Source, dialect: Dialect) -> Any:
     if dialect.needs_watchdog:
         # SQLAlchemy asks a new connection some questions of its own before it hands it over.
         @event.listens_for(engine, "connect", insert=True)
-        def watch(driver: Any, record: Any) -> None:
-            record.info["watch"] = Watch(driver.fileno(), DEADLINE)
+        def on_connect(driver: Any, record: Any) -> None:
+            record.info["cancel_watch"] = watch(driver.fileno(), DEADLINE)
 
     return engine
 

@@ -17,11 +17,6 @@ from anchorbeat.stores.sql.tables import Tables
 
 
 class _DjangoSession(BorrowedSession):
-    def __init__(self, connection: Any) -> None:
-        is_open = not connection.get_autocommit()
-        super().__init__(dialect_of(connection.vendor), in_app_transaction=is_open)
-        self.connection = connection
-
     def _send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
         if self.connection.vendor == "sqlite":
             statement = statement.replace("?", "%s")  # Django has one spelling for every driver.
@@ -50,7 +45,7 @@ class DjangoDatabase(BorrowedDatabase):
         self._schemas: dict[str, str] = {}
 
     def _borrow(self) -> BorrowedSession:
-        return _DjangoSession(connections[self._alias])
+        return _session(connections[self._alias])
 
     def _own(self) -> AbstractContextManager[Database]:
         # A connection that stayed open would keep the test runner from dropping its database.
@@ -65,7 +60,7 @@ class DjangoDatabase(BorrowedDatabase):
 
 def create_tables(connection: Any) -> None:
     """Create or upgrade the tables on a Django connection, in a migration with `atomic = False`."""
-    session, tables = _DjangoSession(connection), _tables(connection)
+    session, tables = _session(connection), _tables(connection)
     if session.in_app_transaction:
         raise RuntimeError(
             "anchorbeat's tables cannot be created inside a transaction. "
@@ -82,6 +77,11 @@ def clear_tables(connection: Any) -> None:
     if "anchorbeat_rows" in connection.introspection.table_names():
         for table in (database.tables.rows, database.tables.counts):
             database.run(methodcaller("execute", f"DELETE FROM {table}"))
+
+
+def _session(connection: Any) -> _DjangoSession:
+    is_open = not connection.get_autocommit()
+    return _DjangoSession(connection, dialect_of(connection.vendor), in_app_transaction=is_open)
 
 
 def _tables(connection: Any) -> Tables:

@@ -12,7 +12,7 @@ from anchorbeat.errors import AnchorbeatError, InvalidSetting, shown
 from anchorbeat.stores.base import Store
 from anchorbeat.stores.sql.borrowed import BorrowedDatabase, BorrowedSession
 from anchorbeat.stores.sql.database import Database
-from anchorbeat.stores.sql.dialects import DIALECTS, Dialect
+from anchorbeat.stores.sql.dialects import DIALECTS
 from anchorbeat.stores.sql.store import SqlStore
 
 
@@ -31,20 +31,13 @@ def on_sqlalchemy(store: Store, session: Any) -> SqlStore:
 
 
 class _SqlAlchemySession(BorrowedSession):
-    def __init__(self, connection: Connection, dialect: Dialect) -> None:
-        if not connection.in_transaction():
-            connection.begin()
-        is_open = not dialect.is_autocommit(connection.connection.dbapi_connection)
-        super().__init__(dialect, in_app_transaction=is_open)
-        self._connection = connection
-
     def _send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
         options = {"no_parameters": parameters is None}
-        with self._connection.exec_driver_sql(statement, parameters, options) as result:
+        with self.connection.exec_driver_sql(statement, parameters, options) as result:
             return (result.all(), 0) if result.returns_rows else ([], result.rowcount)
 
     def _forbid_commit(self) -> None:
-        self._connection.invalidate()
+        self.connection.invalidate()
 
 
 class _SqlAlchemyDatabase(BorrowedDatabase):
@@ -64,7 +57,10 @@ class _SqlAlchemyDatabase(BorrowedDatabase):
                 f"The store cannot use a session with the driver {connection.dialect.driver!r}. "
                 f"Use {' or '.join(self.dialect.drivers)}."
             )
-        borrowed = _SqlAlchemySession(connection, self.dialect)
+        if not connection.in_transaction():
+            connection.begin()
+        is_open = not self.dialect.is_autocommit(connection.connection.dbapi_connection)
+        borrowed = _SqlAlchemySession(connection, self.dialect, in_app_transaction=is_open)
         # In SQLite the session itself would create the tables, in whatever file it has open.
         if self.dialect.has_one_writer:
             file = os.fsdecode(borrowed.fetch("PRAGMA database_list")[0][2])

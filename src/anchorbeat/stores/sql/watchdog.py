@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,22 +15,22 @@ _PATROL = 0.2
 _deadlines: dict[int, dict[_socket.socket, float]] = {}
 
 
-class Watch:
-    """Shuts a connection down unless cancelled in time, which wakes whatever waits on it."""
+def watch(descriptor: int, seconds: float) -> Callable[[], None]:
+    """Shut a connection down, which wakes whatever waits on it. Return what cancels that."""
+    first: dict[_socket.socket, float] = {}
+    deadlines = _deadlines.setdefault(os.getpid(), first)
+    if deadlines is first:
+        _unpatched("_thread", "start_new_thread")(_patrol, (first,))
+    # A copy, so that the number cannot have passed to another file by the deadline.
+    socket = _socket.socket(fileno=os.dup(descriptor))
+    deadlines[socket] = time.monotonic() + seconds
 
-    def __init__(self, descriptor: int, seconds: float) -> None:
-        first: dict[_socket.socket, float] = {}
-        self._deadlines = _deadlines.setdefault(os.getpid(), first)
-        if self._deadlines is first:
-            _unpatched("_thread", "start_new_thread")(_patrol, (first,))
-        # A copy, so that the number cannot have passed to another file by the deadline.
-        self._socket = _socket.socket(fileno=os.dup(descriptor))
-        self._deadlines[self._socket] = time.monotonic() + seconds
-
-    def cancel(self) -> None:
+    def cancel() -> None:
         # Whoever removes the socket is the one to close it.
-        if self._deadlines.pop(self._socket, None):
-            self._socket.close()
+        if deadlines.pop(socket, None):
+            socket.close()
+
+    return cancel
 
 
 def _patrol(deadlines: dict[_socket.socket, float]) -> None:

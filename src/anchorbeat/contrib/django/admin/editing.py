@@ -5,7 +5,6 @@ from typing import Any
 from django import forms
 from django.contrib.admin.widgets import AdminTextareaWidget, AdminTextInputWidget
 
-from anchorbeat.contrib.django import schedule
 from anchorbeat.contrib.django.models import Entry
 from anchorbeat.control.forms import FIELDS, EntryForm
 
@@ -30,12 +29,12 @@ class AdminForm(forms.ModelForm):
         model = Entry
         fields = ()
 
-    def __init__(self, data: Any = None, *args: Any, **kwargs: Any) -> None:
-        super().__init__(data, *args, **kwargs)
+    def __init__(self, *args: Any, shared: EntryForm, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         name = self.instance.name or None
         self.fields.update({key: _field(key) for key in FIELDS if not (name and key == "name")})
         self.fields["version"] = forms.CharField(widget=forms.HiddenInput, required=False)
-        self.shared = EntryForm(schedule, name, None if data is None else data.dict())
+        self.shared = shared
         self.initial = self.shared.initial | (self.initial if name is None else {})
         tasks = [(task, task) for task in self.shared.tasks]
         self.fields["task"].widget.choices = [("", "---------"), *tasks]

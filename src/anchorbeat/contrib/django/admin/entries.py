@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from django.contrib import admin
@@ -101,8 +101,11 @@ class EntryAdmin(admin.ModelAdmin):
     def get_object(self, request: Any, object_id: str, from_field: Any = None) -> Entry | None:
         return _find(object_id)
 
-    def get_form(self, request: Any, obj: Entry | None = None, **kwargs: Any) -> type:
-        return AdminForm if self._may_edit(request, obj) else ReadOnlyForm
+    def get_form(self, request: Any, obj: Entry | None = None, **kwargs: Any) -> Any:
+        if not self._may_edit(request, obj):
+            return ReadOnlyForm
+        data = request.POST.dict() if request.method == "POST" else None
+        return partial(AdminForm, shared=EntryForm.open(schedule, obj.name if obj else None, data))
 
     def get_readonly_fields(self, request: Any, obj: Entry | None = None) -> tuple[str, ...]:
         return ("next_runs",)
@@ -133,7 +136,7 @@ class EntryAdmin(admin.ModelAdmin):
     def preview_view(self, request: Any) -> JsonResponse:
         if not (self.has_add_permission(request) or self.has_change_permission(request)):
             raise PermissionDenied
-        form, now = EntryForm(schedule, data=request.GET.dict()), schedule.now()
+        form, now = EntryForm.open(schedule, data=request.GET.dict()), schedule.now()
         problem = form.errors.get("zone") or form.errors.get("trigger")
         runs = [dated(run, now) for run in form.next_runs]
         return JsonResponse({"text": problem or form.description, "runs": runs, "ok": not problem})
