@@ -1,9 +1,10 @@
 """Publishing from the caller's process. Each message has its record before it leaves."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Self
+
+from msgspec.structs import replace
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.errors import BrokerUnavailable, NotSent, shown

@@ -1,6 +1,8 @@
 """The transaction that moves one entry's finished runs and notes into its history."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from anchorbeat.engine import health
 from anchorbeat.engine.context import Context

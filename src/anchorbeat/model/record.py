@@ -13,11 +13,14 @@ a fan-out has a record of its own. A step changes state like this:
     any unfinished     -> revoked, expired
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Literal, NamedTuple
+from operator import attrgetter
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Struct, field
 
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.triggers.instants import DAY, MINUTE
@@ -38,7 +41,11 @@ RunState = Literal[
 StepState = RunState | Literal["prefetched", "skipped"]
 SentBy = Literal["sent", "manual", "backfill", "rerun"]
 
+# Records are written by msgspec, which checks these types as it reads them back.
+Instant = Annotated[int, Meta(gt=-(2**55), le=2**60)]
+
 _RENAMED = "renamed"
+_state_of = attrgetter("state")
 
 UNFINISHED = frozenset({"queued", "prefetched", "running", "retrying"})
 FAILURES = frozenset({"failed", "interrupted", "lost"})
@@ -72,12 +79,13 @@ def part_of(key: str | None) -> str:
 
 def overall(states: Iterable[str]) -> RunState | None:
     """Return the state of a whole, or None if all its parts were skipped."""
-    present = {"queued" if state == "prefetched" else state for state in states}
-    return next((state for state in _PRECEDENCE if state in present), None)
+    present = set(states)
+    if "prefetched" in present:
+        present.add("queued")
+    return next(filter(present.__contains__, _PRECEDENCE), None)
 
 
-@dataclass(slots=True)
-class Step:
+class Step(Struct, omit_defaults=True):
     state: StepState = "queued"
     # The worker that has or had it, and that worker's id for its delivery of the message.
     worker: str = ""
@@ -105,23 +113,22 @@ class Step:
         return self.state in ("prefetched", "running")
 
 
-@dataclass(slots=True)
-class RunRecord:
-    sent_at: int
+class RunRecord(Struct, omit_defaults=True):
+    sent_at: Instant
     schedule: str = DEFAULT_SCHEDULE
     kind: SentBy = "sent"
     # Given only where they cannot be derived from the record's key.
-    planned: int | None = None
+    planned: Instant | None = None
     task_id: str | None = None
     # The fan-out key.
     item: str | None = None
     # Empty until a worker has had the run.
     steps: dict[int, Step] = field(default_factory=dict)
-    started_at: int | None = None
-    finished_at: int | None = None
+    started_at: Instant | None = None
+    finished_at: Instant | None = None
     # Where its next message waits, if that is known, and when a worker should get to it.
     queue: str = ""
-    expected_at: int = 0
+    expected_at: Instant = 0
     # Whether it is known not to have started and to be in no queue, and how often that happened.
     needs_resend: bool = False
     resends: int = 0
@@ -140,7 +147,7 @@ class RunRecord:
 
     @property
     def state(self) -> RunState | None:
-        state = overall(step.state for step in self.steps.values()) if self.steps else "queued"
+        state = overall(map(_state_of, self.steps.values())) if self.steps else "queued"
         is_between_steps = state == "queued" and len(self.steps) > 1 and self.started_at
         return "running" if is_between_steps else state
 
@@ -161,11 +168,14 @@ class RunRecord:
     @property
     def holder(self) -> str:
         """A worker that has one of its steps, if any does."""
-        return next((step.worker for step in self.steps.values() if step.is_held), "")
+        for step in self.steps.values():
+            if step.is_held:
+                return step.worker
+        return ""
 
     @property
     def counts(self) -> Counter[str]:
-        return Counter(step.state for step in self.steps.values())
+        return Counter(map(_state_of, self.steps.values()))
 
     def end(
         self, number: int, state: StepState, now: int, error: str = "", later: Iterable[int] = ()
@@ -215,7 +225,7 @@ class RunRecord:
         self.update_finished(now)
 
     def update_finished(self, now: int) -> None:
-        is_over = self.steps and not any(step.state in UNFINISHED for step in self.steps.values())
+        is_over = self.steps and UNFINISHED.isdisjoint(map(_state_of, self.steps.values()))
         self.finished_at = now if is_over else None
 
 
@@ -225,21 +235,21 @@ _KEPT_SUCCESSES = 8
 _KEY_MEMORY = 35 * DAY
 
 
-@dataclass(slots=True)
-class Latest:
+class Latest(Struct, array_like=True):
     """What a starting run needs to know of the earlier runs of its entry, or of its fan-out key."""
 
     # Planned instants, in order.
-    successes: list[int] = field(default_factory=list)
+    successes: list[Instant] = field(default_factory=list)
     # Under overlap control, the last run that a worker took. No other starts until it has ended.
     taken: RunKey | None = None
     # Under overlap control, the last run that was sent. No other is sent until it has ended.
     sent: RunKey | None = None
     # When a fan-out key is forgotten unless it runs again.
-    expires_at: int | None = None
+    expires_at: Instant | None = None
 
     def success_before(self, planned: int) -> int | None:
-        return max((success for success in self.successes if success < planned), default=None)
+        earlier = bisect_left(self.successes, planned)
+        return self.successes[earlier - 1] if earlier else None
 
     def keep_key(self, now: int, period: int = 0) -> None:
         """Put off the time when a fan-out key is forgotten."""

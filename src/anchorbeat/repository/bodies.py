@@ -2,13 +2,20 @@
 
 from typing import Any
 
+from msgspec.json import Decoder, Encoder
+
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.model.history import History
 from anchorbeat.model.outcome import Outcome, Part
 from anchorbeat.model.pause import Pause, Pauses
 from anchorbeat.model.progress import Edit, Progress
-from anchorbeat.model.record import Latest, RunKey, RunRecord, Step
+from anchorbeat.model.record import Instant, Latest, RunKey, RunRecord
 from anchorbeat.repository.codec import dumps, instant, loads, optional_instant, unusual
+
+# For the rows that a worker handles with each task. Unlike `dumps` and `loads`, these refuse NaN
+# and lone surrogates, so they are not for users' arguments or notes.
+_encode = Encoder().encode
+_decode_record, _decode_latest = Decoder(Instant | RunRecord).decode, Decoder(Latest).decode
 
 
 def dump_progress(progress: Progress) -> str:
@@ -44,25 +51,21 @@ def load_progress(_: str, body: str) -> Progress:
 
 
 def dump_record(record: RunRecord) -> str:
-    more = unusual(record)
-    if record.steps:
-        more["steps"] = {number: unusual(step) for number, step in record.steps.items()}
-    return dumps([record.sent_at, more]) if more else str(record.sent_at)
+    is_as_sent = not record.steps and record == RunRecord(record.sent_at)
+    return str(record.sent_at) if is_as_sent else _encode(record).decode()
 
 
 def load_record(_: RunKey, body: str) -> RunRecord:
-    data = loads(body)
-    if type(data) is int:
-        return RunRecord(instant(data))
-    sent_at, more = data
-    steps = {int(number): Step(**step) for number, step in more.pop("steps", {}).items()}
-    return RunRecord(instant(sent_at), steps=steps, **more)
+    record: int | RunRecord = _decode_record(body)
+    return RunRecord(record) if isinstance(record, int) else record
+
+
+def dump_latest(latest: Latest) -> str:
+    return _encode(latest).decode()
 
 
 def load_latest(_: tuple[str, str], body: str) -> Latest:
-    successes, *runs, expires_at = loads(body)
-    taken, sent = (run and RunKey(*run) for run in runs)
-    return Latest(list(map(instant, successes)), taken, sent, optional_instant(expires_at))
+    return _decode_latest(body)
 
 
 def load_pauses(_: str, body: str) -> Pauses:

@@ -1,9 +1,10 @@
 """What beat and `Schedule` both do with the records of runs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
+
+from msgspec.structs import replace
 
 from anchorbeat.model.history import DEFAULT_LENGTH, History
 from anchorbeat.model.message import OutgoingMessage

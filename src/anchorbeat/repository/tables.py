@@ -217,7 +217,7 @@ def note_key(outcome: Outcome) -> RunKey:
 
 
 def _dump_latest(latest: Latest) -> Row:
-    body = dumps([latest.successes, latest.taken, latest.sent, latest.expires_at])
+    body = bodies.dump_latest(latest)
     return (body, None, 0) if latest.expires_at is None else (body, ALL, latest.expires_at)
 
 

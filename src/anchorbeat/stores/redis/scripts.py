@@ -11,15 +11,14 @@ digits, since Lua's numbers are too coarse. Bulk data travels as one JSON text, 
 in C; cjson passes bytes above 127 through as they are, so a garbled value stays inside its quotes.
 """
 
-import json
 from hashlib import sha1
 from typing import Any
 
-to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+import msgspec
 
 
 def from_json(reply: bytes) -> Any:
-    return json.loads(reply.decode(errors="replace"))
+    return msgspec.json.decode(reply.decode(errors="replace"))
 
 
 class Script:

@@ -1,16 +1,19 @@
 """The store's operations, as calls to the Lua scripts."""
 
+import json
 import re
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import msgspec
 
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.stores.base import END_OF_TIME, Applied, Change, Due, Row, Store, Table
 from anchorbeat.stores.merging import merge_all
 from anchorbeat.stores.redis import scripts
 from anchorbeat.stores.redis.format1 import RedisFormat1
-from anchorbeat.stores.redis.scripts import Script, from_json, to_json
+from anchorbeat.stores.redis.scripts import Script, from_json
 from anchorbeat.stores.redis.server import Server
 
 # Added to an instant, this gives a positive number of 19 digits.
@@ -105,8 +108,8 @@ class RedisStore(Store):
 
     def _apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
         reads = [(table.name, list(keys)) for table, keys in read.items()]
-        request = to_json([list(map(self._encode, changes)), reads])
-        committed, bodies = self._run(scripts.APPLY, request.encode(errors="surrogateescape"))
+        request = msgspec.json.encode([list(map(self._encode, changes)), reads])
+        committed, bodies = self._run(scripts.APPLY, request)
         # Lua sends an empty list as {}.
         return Applied(list(committed), dict(zip(read, map(list, bodies), strict=True)))
 
@@ -128,16 +131,17 @@ class RedisStore(Store):
         ]
         return expected, writes
 
-    def _as_stored(self, table: Table, rows: Mapping[str, str | None]) -> list[str | None]:
+    def _as_stored(self, table: Table, rows: Mapping[str, str | None]) -> list[object]:
         """List bodies to compare. One that was read garbled must match the bytes it came from."""
-        exact = []
+        exact: list[object] = []
         for key, body in rows.items():
             if body and "\N{REPLACEMENT CHARACTER}" in body:
                 stored = self._server.run(
                     scripts.BODY, self._probe, table.name.encode(), key.encode()
                 )
                 if stored and stored.decode(errors="replace") == body:
-                    exact.append(stored.decode(errors="surrogateescape"))
+                    quoted = json.dumps(stored.decode("latin-1"), ensure_ascii=False)
+                    exact.append(msgspec.Raw(quoted.encode("latin-1")))
                     continue
             exact.append(body)
         return exact
