@@ -47,6 +47,11 @@ class Backlog:
     def is_swamped(self) -> bool:
         return len(self._ready) > _MOST_READY
 
+    @property
+    def serves_only_plain(self) -> bool:
+        """Whether the entries whose turn it is can have their next before this one is saved."""
+        return all(each.loaded.is_plain for each in self._serving.values())
+
     def add(self, one: LoadedEntry, period: int = 0) -> None:
         self._entries[one.entry.name] = behind = BacklogEntry(self._context, one)
         heappush(self._ready, (0, period, self._ticket(behind), behind))

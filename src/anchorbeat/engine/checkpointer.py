@@ -1,5 +1,8 @@
 """A leader's writes: each goes through the fence, and expects the checkpoint that it last wrote."""
 
+from collections.abc import Iterator
+from concurrent.futures import Future
+
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.lease import RENEWAL, LeaseKeeper, LeaseLost
 from anchorbeat.model.checkpoint import Checkpoint
@@ -21,13 +24,15 @@ class Checkpointer:
         handover: str | None,
     ) -> None:
         self._repository, self._clock, self._lease = context.repository, context.clock, lease
-        self.schedule, self._handover = schedule, handover
+        self.schedule, self._handover, self._offload = schedule, handover, context.offload
         self.saved = checkpoint
         # The checkpoint and the rows that the next `save` writes.
         self.checkpoint, self.writes = checkpoint, Writes()
         self._saved_at: int | None = None
         # Set while it is unknown whether a write has been applied.
         self._in_doubt: tuple[Checkpoint, Writes] | None = None
+        # The answer to a write that another thread is making. Its job ends if it is let go.
+        self._under_way: tuple[Future[bool], Iterator[None]] | None = None
 
     @property
     def has_saved(self) -> bool:
@@ -47,14 +52,26 @@ class Checkpointer:
 
     def save(self) -> None:
         """Commit. If the store is away, the next call makes the same write, and no other."""
-        if self._in_doubt is None:
-            self._in_doubt = self.checkpoint._replace(serial=self.saved.serial + 1), self.writes
-            self.writes = Writes()
-        checkpoint, writes = self._in_doubt
-        writes.put(CHECKPOINTS, self.schedule, checkpoint)
-        if not self._commit(writes):
+        checkpoint, writes = self._in_doubt or self._seal()
+        under_way, self._under_way = self._under_way, None
+        if not (under_way[0].result() if under_way else self._commit(writes)):
             self._find_out_why(checkpoint)
         self.saved, self._in_doubt, self._saved_at = checkpoint, None, self._clock.uptime()
+
+    def begin_save(self) -> None:
+        """Commit away from the loop. The write is in doubt until `save` has waited for it."""
+        (_, writes), answer = self._seal(), Future[bool]()
+
+        def commit() -> Iterator[None]:
+            try:
+                answer.set_result(self._commit(writes))
+            except Exception as error:
+                answer.set_exception(error)
+            yield from ()
+
+        job = self._offload(commit(), Checkpointer)
+        next(job, None)
+        self._under_way = answer, job
 
     def write_ahead(self, writes: Writes) -> None:
         """Commit rows that do no harm if the next checkpoint never comes, or if written twice."""
@@ -69,6 +86,12 @@ class Checkpointer:
     def discard(self) -> None:
         """Forget what has not been written."""
         self.checkpoint, self.writes = self.saved, Writes()
+
+    def _seal(self) -> tuple[Checkpoint, Writes]:
+        checkpoint, writes = self.checkpoint._replace(serial=self.saved.serial + 1), self.writes
+        writes.put(CHECKPOINTS, self.schedule, checkpoint)
+        self._in_doubt, self.writes = (checkpoint, writes), Writes()
+        return self._in_doubt
 
     def _commit(self, writes: Writes) -> bool:
         writes.expect(CHECKPOINTS, self.schedule, self.saved)

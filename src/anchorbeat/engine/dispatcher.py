@@ -2,6 +2,9 @@
 
 A run that is one known message goes straight from the timetable to the broker. Anything else
 moves its entry to the backlog until it has caught up.
+
+When more is due than has been loaded, the runs stream through: the store commits one batch while
+the next is being sent.
 """
 
 from collections.abc import Sequence
@@ -10,16 +13,16 @@ from anchorbeat.engine import reconcile, removal
 from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.loader import LoadedEntry, Recollection
-from anchorbeat.engine.report import Reporter
 from anchorbeat.engine.screening import quick_answers
+from anchorbeat.engine.unsaved import Unsaved
 from anchorbeat.engine.working_set import WorkingSet
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.model.catch_up import sends_newest
 from anchorbeat.model.message import OutgoingMessage, SendError
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import hold_on
-from anchorbeat.repository import END_OF_TIME, Writes, runs, upgrade
-from anchorbeat.repository.tables import DECLARED, INBOX, NOTES, Note, index, note_key
+from anchorbeat.repository import END_OF_TIME, runs, upgrade
+from anchorbeat.repository.tables import DECLARED, INBOX, index
 from anchorbeat.triggers.instants import SECOND
 
 BATCH = 2000
@@ -45,11 +48,9 @@ class Dispatcher:
         self._context, self._checkpointer = context, checkpointer
         self.store_identity, self._schedule = store_identity, checkpointer.schedule
         self.entries = WorkingSet(context, checkpointer, recollection)
-        self._reporter = Reporter(context, self._schedule)
-        # Since the last checkpoint: each batch that was sent, with its time, and other outcomes.
-        self._sent: list[tuple[list[tuple[OutgoingMessage, str]], int]] = []
-        self._notes: list[Outcome] = []
-        self._unsaved_since = 0
+        self._unsaved = Unsaved(context, checkpointer, self.entries, BATCH)
+        # Whether the last step has left its batch for the next to save.
+        self._is_streaming = False
         self._has_more_changes = False
 
     @property
@@ -58,11 +59,14 @@ class Dispatcher:
 
     def step(self, now: int, *, has_inbox: bool) -> None:
         """Send one batch of what is due. What a server's outage stops stays owed."""
-        if self._checkpointer.is_in_doubt:
+        was_streaming, self._is_streaming = self._is_streaming, False
+        if self._checkpointer.is_in_doubt and not was_streaming:
             self._save(now)
         # Changes come first, which is why a pause made at the last moment still wins.
         self._has_more_changes = has_inbox and self._take_in_changes(now)
-        self.entries.load(now, self._notes)
+        self.entries.load(now, self._unsaved.notes)
+        if was_streaming:  # Not sooner, as Redis would keep the reads waiting for the write.
+            self._unsaved.begin_save(now)
         # If that was slow, another leader may have taken the changes out of the inbox.
         self._checkpointer.confirm_lease()
 
@@ -71,25 +75,29 @@ class Dispatcher:
         errors = self._send_on_time(on_time, now)
         serves_backlog = not errors and not self.entries.has_due_runs(now)
         if serves_backlog:
-            late = self.entries.backlog.offer(now, BATCH - len(on_time), self._notes)
+            late = self.entries.backlog.offer(now, BATCH - len(on_time), self._unsaved.notes)
             errors = self._send_late(late, now)
-        self.entries.end_turns(now, self._notes)
+        may_wait = self.entries.backlog.serves_only_plain and not errors
+        self.entries.end_turns(now, self._unsaved.notes)
 
         # The checkpoint follows the sending, so a crash repeats a message and never loses one.
-        if errors or serves_backlog or not self._is_in_burst(now):
+        may_wait = may_wait and self._unsaved.age < _LONGEST_UNSAVED
+        if may_wait and self.entries.is_streaming(now):
+            self._is_streaming = True
+        elif not may_wait or serves_backlog or not self._is_in_burst(now):
             self._save(now)
         if outage := next((error for error in errors if error.kind == "outage"), None):
             raise BrokerUnavailable(outage.detail)
 
     def wait(self, now: int) -> int | None:
         """Return the time until there is more to do. Zero means that a full batch is waiting."""
-        return 0 if self._has_more_changes else self.entries.wait(now)
+        return 0 if self._has_more_changes or self._is_streaming else self.entries.wait(now)
 
     def is_caught_up(self, now: int) -> bool:
         """Whether all that is due has been sent, but for what waits on a queue or on a task."""
         return (
             self._checkpointer.has_saved
-            and not self._has_more_changes
+            and not (self._has_more_changes or self._is_streaming)
             and self.entries.is_caught_up(now)
         )
 
@@ -121,9 +129,12 @@ class Dispatcher:
                 indexed += item.names
         removal.forget(context, removed, now)
         self._adopt([name for name in names if name in context.declared], now)
-        entries.reload(list(names), now, self._notes)
+        entries.reload(list(names), now, self._unsaved.notes)
         entries.reload(
-            [name for name in indexed if name not in names], now, self._notes, is_indexed=True
+            [name for name in indexed if name not in names],
+            now,
+            self._unsaved.notes,
+            is_indexed=True,
         )
         for key in taken:
             self._checkpointer.writes.put(INBOX, key, None)
@@ -186,7 +197,7 @@ class Dispatcher:
                 wanted.append(message)
             elif message in answers:
                 veto = Outcome.of(message.entry.name, "veto", message.planned, now, "")
-                self._notes.append(veto._replace(follows=message.previous))
+                self._unsaved.notes.append(veto._replace(follows=message.previous))
             else:
                 self.entries.fall_behind(message)
         return wanted
@@ -201,13 +212,13 @@ class Dispatcher:
                 behind.add(name)
                 self.entries.fall_behind(message)
             if name in behind:
-                self.entries.backlog.note_result(message, result, now, self._notes)
+                self.entries.backlog.note_result(message, result, now, self._unsaved.notes)
         return errors
 
     def _send_late(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
         results = self._publish_in_turn(messages, now)
         for message, result in zip(messages, results, strict=True):
-            self.entries.backlog.note_result(message, result, now, self._notes)
+            self.entries.backlog.note_result(message, result, now, self._unsaved.notes)
         return [result for result in results if isinstance(result, SendError)]
 
     def _publish_in_turn(
@@ -233,49 +244,16 @@ class Dispatcher:
         if not messages:
             return []
         results = self._context.publisher.publish(messages, self.store_identity, now)
-        if not self._sent:
-            self._unsaved_since = self._context.clock.uptime()
         pairs = zip(messages, results, strict=True)
         if sent := [(message, queue) for message, queue in pairs if isinstance(queue, str)]:
-            self._sent.append((sent, now))
+            self._unsaved.add(sent, now)
         return results
 
     def _is_in_burst(self, now: int) -> bool:
-        return (
-            self.entries.has_due_runs(now)
-            and sum(len(sent) for sent, _ in self._sent) < _MOST_UNSAVED
-            and self._context.clock.uptime() - self._unsaved_since < _LONGEST_UNSAVED
-        )
+        return self.entries.has_due_runs(now) and self._unsaved.runs < _MOST_UNSAVED
 
     def _save(self, now: int) -> None:
-        """Write the record of each sent run, no later than its entry's new position."""
-        checkpointer = self._checkpointer
-        if not checkpointer.is_in_doubt:
-            writes = checkpointer.writes
-            self._add_records()
-            for outcome in self._notes:
-                writes.put(NOTES, note_key(outcome), Note(outcome, self._schedule))
-            self.entries.stage()
-            reached = max(self.reached, self.entries.reached(now))
-            checkpointer.checkpoint = checkpointer.checkpoint._replace(reached=reached)
-            if not (writes or checkpointer.is_stale):
-                self.entries.unload(now)
-                return
-        checkpointer.save()
-        sent_now = [message for sent, _ in self._sent for message, _ in sent]
-        notes, self._sent, self._notes = self._notes, [], []
-        self._reporter.report(sent_now, notes, self.entries.loaded)
-        self.entries.unload(now)
-
-    def _add_records(self) -> None:
-        """A burst's records go ahead in batches, so that no commit locks the fence for long."""
-        checkpointer = self._checkpointer
-        is_burst = sum(len(sent) for sent, _ in self._sent) > BATCH
-        for sent, sent_at in self._sent:
-            writes = Writes() if is_burst else checkpointer.writes
-            runs.add_queued(writes, sent, sent_at)
-            if is_burst:
-                checkpointer.write_ahead(writes)
+        self._unsaved.save(now)
 
 
 def _is_one_message(one: LoadedEntry, following: int | None, now: int) -> bool:

@@ -47,6 +47,8 @@ class WorkingSet:
         # Those whose rows are to be written, and those that can then be let go.
         self._changed: set[LoadedEntry] = set()
         self._leaving: set[LoadedEntry] = set()
+        # Those that are leaving, and whose rows are on their way to the store.
+        self._staged: set[LoadedEntry] = set()
         # An entry whose next run is due after this is not kept.
         self._kept_until = 0
         self._rewind_at: int | None = None
@@ -60,6 +62,10 @@ class WorkingSet:
 
     def has_due_runs(self, now: int) -> bool:
         return (due := self.timetable.next_due()) is not None and due <= now
+
+    def is_streaming(self, now: int) -> bool:
+        """Whether runs are due that have yet to be loaded, and can be before a checkpoint."""
+        return self._next.instant <= now < self._first_unwritten()
 
     def reached(self, now: int) -> int:
         """Return the instant up to which every run has been sent, or is in the backlog."""
@@ -177,7 +183,7 @@ class WorkingSet:
             is_put_off = is_crowded and turn.status in (Status.BLOCKED, Status.RETRYING)
             # No cursor would come back to an entry whose pause is about to end, so that one stays.
             is_paused = turn.status is Status.PAUSED and not (
-                turn.due is not None and turn.due < self._paused.instant
+                turn.due is not None and turn.due <= self._paused.instant
             )
             if is_put_off or is_paused or turn.status is Status.HELD:
                 self.backlog.discard(name)
@@ -191,32 +197,44 @@ class WorkingSet:
         writes = self._checkpointer.writes
         for one in self._changed:
             writes.put(PROGRESS, one.entry.name, one.progress)
-        self._changed = set()
+        self._staged |= self._leaving
+        self._changed, self._leaving = set(), set()
 
     def unload(self, now: int) -> None:
         """Let go of the entries that are not due soon, now that their rows have been written."""
-        for one in self._leaving:
+        for one in self._staged:
             self.loaded.pop(one.entry.name, None)
-        self.unprepared -= self._leaving
-        self._leaving = set()
+        self.unprepared -= self._staged
+        self._staged = set()
         if self._next.instant > now:
             self.loader.recollection = None
 
     def _cursor_to_move(self, now: int) -> tuple[Cursor, int] | None:
         """Return a cursor that has rows to load, and how far."""
-        if self._leaving or self.backlog.is_swamped:
-            return None  # A cursor must not pass an entry whose row is about to be written.
+        if self.backlog.is_swamped:
+            return None
         lookahead, is_full = self._context.lookahead, len(self.loaded) >= MOST_LOADED
         is_busy = self.has_due_runs(now)
+        has_room = not (is_busy and len(self.loaded) > 5 * PAGE)
+        # A cursor must not pass an entry whose row is about to be written.
+        if self._leaving or self._staged:
+            is_free = has_room and self.is_streaming(now)
+            return (self._next, now) if is_free else None
         for cursor in self._cursors:
-            if cursor.instant <= now and not (is_busy and len(self.loaded) > 5 * PAGE):
+            if cursor.instant <= now and has_room:
                 return cursor, now if is_full else now + lookahead
             if cursor.instant <= now + lookahead * 2 // 3 and not (is_busy or is_full):
                 return cursor, now + lookahead
         return None
 
+    def _first_unwritten(self) -> int:
+        """Return the earliest place that an entry which is leaving will have in any index."""
+        dues = [one.progress.due for one in (*self._leaving, *self._staged)]
+        return min((due for due in dues if due is not None), default=END_OF_TIME)
+
     def _may_reindex(self, now: int) -> bool:
-        is_busy = self._leaving or self.backlog.is_swamped or self.has_due_runs(now)
+        is_writing = self._leaving or self._staged
+        is_busy = is_writing or self.backlog.is_swamped or self.has_due_runs(now)
         return self._reindexing is not None and not is_busy
 
     def _load_page(self, cursor: Cursor, until: int, now: int, notes: list[Outcome]) -> int:
