@@ -15,7 +15,7 @@ test: $(VENV)/.has-test
 	$(BIN)/pytest -n 4 --dist loadgroup $(TESTS)
 
 test-fast: $(VENV)/.has-test
-	$(BIN)/pytest -n 2 --fast -rfE $(TESTS)
+	$(BIN)/pytest -n 2 --dist worksteal --fast -rfE $(TESTS)
 
 kill-test: $(VENV)/.has-test
 	ANCHORBEAT_FULL_KILL_TEST=1 $(BIN)/pytest -n 2 tests/end_to_end/test_exactly_once.py tests/sqs/test_faults.py

@@ -4,6 +4,7 @@ import compileall
 import gc
 import itertools
 import os
+import sys
 
 import pytest
 
@@ -24,6 +25,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Where PYTHONDONTWRITEBYTECODE is set, as in many containers, each process would compile it.
     compileall.compile_dir(config.rootpath / "src", quiet=2)
+    sys.dont_write_bytecode = False  # And pytest would rewrite every test's assertions each time.
+    gc.set_threshold(50_000)  # Tests make very many objects, and few cycles.
     if config.getoption("fast"):
         config.pluginmanager.register(WithoutProcesses())
 

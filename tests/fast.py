@@ -3,26 +3,22 @@
 Every server and the browser is a process too, so no list or marker has to be kept.
 """
 
-import sys
+import os
+import subprocess
 
 import pytest
 
-_STARTS = {"subprocess.Popen", "os.fork", "os.forkpty"}
+_STARTS = [(subprocess.Popen, "__init__"), (os, "fork"), (os, "forkpty")]
+
+
+def _skip(*_, **__):
+    pytest.skip("It starts a process")
 
 
 class WithoutProcesses:
-    def __init__(self):
-        self._in_test = False
-        sys.addaudithook(self._audit)
-
-    def _audit(self, event, _):
-        if event in _STARTS and self._in_test:
-            pytest.skip("It starts a process")
-
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self):
-        self._in_test = True
-        try:
+        with pytest.MonkeyPatch.context() as patch:
+            for owner, name in _STARTS:
+                patch.setattr(owner, name, _skip)
             return (yield)
-        finally:
-            self._in_test = False

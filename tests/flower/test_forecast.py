@@ -1,5 +1,6 @@
 """The counts behind the picture, against the runs themselves."""
 
+from bisect import bisect_left
 from datetime import timedelta
 
 import pytest
@@ -12,8 +13,11 @@ def listed(schedule, slots):
     """Count by listing every run."""
     before = slots[0].start - timedelta(microseconds=1)
     runs = schedule.upcoming(100_000, at=before, until=slots[-1].end)
-    times = [run.planned.timestamp() for run in runs]
-    return [sum(s.start.timestamp() <= t < s.end.timestamp() for t in times) for s in slots]
+    times = sorted(run.planned.timestamp() for run in runs)
+    return [
+        bisect_left(times, slot.end.timestamp()) - bisect_left(times, slot.start.timestamp())
+        for slot in slots
+    ]
 
 
 @pytest.mark.parametrize("zone", ["UTC", "Asia/Kathmandu", "America/New_York"])

@@ -172,7 +172,8 @@ def test_a_read_only_mariadb(mariadb_server, mariadb_url):
     assert_recovered(store)
 
 
-def test_an_sqlite_file_that_is_locked_or_has_no_folder_yet(tmp_path):
+def test_an_sqlite_file_that_is_locked_or_has_no_folder_yet(tmp_path, monkeypatch):
+    monkeypatch.setattr("anchorbeat.stores.sql.dialects.DEADLINE", 0.05)
     store = store_at(f"sqlite:///{tmp_path}/later/state.db")
     assert "unable to open" in failure(store.now)
     (tmp_path / "later").mkdir()

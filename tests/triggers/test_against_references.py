@@ -4,7 +4,7 @@ import random
 from bisect import bisect_left, bisect_right
 from calendar import monthrange
 from datetime import UTC, date, datetime, timedelta
-from functools import cache
+from functools import cache, cached_property
 from itertools import islice, pairwise, takewhile
 from zoneinfo import ZoneInfo
 
@@ -31,6 +31,17 @@ def local(instant, zone):
     return to_datetime(instant, zone).replace(tzinfo=None, fold=0)
 
 
+class Minutes(list):
+    @cached_property
+    def reached(self):
+        """Each local time, with the instant at which the clock first gets to it or past it."""
+        found, highest, minute = [], self[0][1], timedelta(minutes=1)
+        for instant, shown in self[1:]:
+            while highest < shown:
+                found.append((instant, highest := highest + minute))
+        return found
+
+
 @cache
 def minutes_around_changes(name, year):
     """Return, for each change of the year, (instant, local time) for six days of minutes."""
@@ -41,21 +52,12 @@ def minutes_around_changes(name, year):
     changes = [day for (day, old), (_, new) in pairwise(days) if old != new]
     assert changes
     spans = (range(day - 2 * DAY, day + 4 * DAY, MINUTE) for day in changes)
-    return [[(instant, local(instant, zone)) for instant in span] for span in spans]
+    return [Minutes((instant, local(instant, zone)) for instant in span) for span in spans]
 
 
 def by_the_minute(minutes, matches, is_fixed):
-    """A fixed time runs when the clock first gets to it or past it."""
-    if not is_fixed:
-        return [instant for instant, shown in minutes[1:] if matches(shown)]
-    found, highest, minute = [], minutes[0][1], timedelta(minutes=1)
-    for instant, shown in minutes[1:]:
-        reached = []
-        while highest < shown:
-            reached.append(highest := highest + minute)
-        if any(map(matches, reached)):
-            found.append(instant)
-    return found
+    times = minutes.reached if is_fixed else minutes[1:]
+    return list(dict.fromkeys([instant for instant, shown in times if matches(shown)]))
 
 
 def agree(trigger, expected, low, high, chance):
@@ -81,7 +83,7 @@ def agree(trigger, expected, low, high, chance):
 def field(chance, size, likely):
     low, high = sorted(chance.choices([*likely, chance.randrange(size)], k=2))
     step = chance.choice([2, 3, 7, 15])
-    return chance.choice(
+    text, numbers = chance.choice(
         [
             ("*", range(size)),
             (f"*/{step}", range(0, size, step)),
@@ -91,6 +93,7 @@ def field(chance, size, likely):
             (f"{low}-{high}/{step}", range(low, high + 1, step)),
         ]
     )
+    return text, frozenset(numbers)
 
 
 @pytest.mark.parametrize(("zone", "year"), ZONES)
@@ -103,8 +106,9 @@ def test_cron_across_clock_changes(zone, year):
         weekday = weekday.replace("/15", "/7")
 
         def matches(shown, minutes=chosen_minutes, hours=hours, days=weekdays):
-            is_time = shown.minute in minutes and shown.hour in hours
-            return is_time and shown.isoweekday() % 7 in days
+            return (
+                shown.hour in hours and shown.minute in minutes and shown.isoweekday() % 7 in days
+            )
 
         expected = by_the_minute(minutes, matches, "*" not in minute + hour)
         trigger = bound(cron(f"{minute} {hour} * * {weekday}", tz=zone))

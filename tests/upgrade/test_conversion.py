@@ -164,8 +164,10 @@ class Interrupted:
 @pytest.mark.parametrize("event", ["killed", "overtaken"])
 def test_the_result_is_the_same_wherever_the_upgrade_is(event, monkeypatch):
     monkeypatch.setattr(records, "_ROWS_AT_ONCE", 2)
+    undisturbed = busy_rig()
+    undisturbed.restart(dict.fromkeys("abc", TEN)).chores.do_all()
     for calls in range(1, 1000):
-        rig, undisturbed = busy_rig(), busy_rig()
+        rig = busy_rig()
 
         def killed():
             raise Crash
@@ -178,8 +180,7 @@ def test_the_result_is_the_same_wherever_the_upgrade_is(event, monkeypatch):
             upgrade.ensure_current(Repository(store))
         except Crash:
             assert rig.broker.sent == []
-        for each in (rig, undisturbed):
-            each.restart(dict.fromkeys("abc", TEN)).chores.do_all()
+        rig.restart(dict.fromkeys("abc", TEN)).chores.do_all()
         assert converted(rig) == converted(undisturbed)
         assert sorted((m.name, m.planned) for m in rig.broker.sent) == [
             (name, instant("10:00")) for name in "abcdef"
