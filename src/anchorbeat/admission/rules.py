@@ -14,6 +14,7 @@ from anchorbeat.model.header import Header
 from anchorbeat.model.record import Latest, RunKey, RunRecord, Step, part_of
 from anchorbeat.repository import Transaction
 from anchorbeat.repository.tables import (
+    DECLARED,
     GIVEN_UP,
     HISTORY,
     LATEST,
@@ -107,7 +108,7 @@ def finish(tx: Transaction, delivery: Delivery, worker: Worker, ending: Ending) 
     record.queue = delivery.queue if goes_on and len(record.steps) == 1 else ""
     record.expected_at = 0 if record.is_finished else ending.eta or ending.at
     if record.state == "succeeded":
-        key, latest = _latest(tx, header)
+        key, latest = _latest(tx, header, header.key.name)
         latest.add_success(header.planned)
         tx.put(LATEST, key, latest)
     tx.put(RUNS, header.key, record)
@@ -222,9 +223,13 @@ def _rival_verdict(tx: Transaction, step: Step, delivery: Delivery, worker: Work
 def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int) -> Verdict:
     """Under overlap control, let a run go ahead only when the last one taken has ended."""
     header = delivery.header
-    key, latest = _latest(tx, header)
+    tx.will_read(LATEST, latest_key(header))
+    name, is_being_renamed = _present_name(tx, header.key.name)
+    key, latest = _latest(tx, header, name)
     if latest.taken == header.key:
         return "start"
+    if is_being_renamed:  # The row has been copied already, and the copy would not show this run.
+        return "wait"
     may_skip = header.overlap == "skip" and delivery.begins_run and not record.recorded_as
     if latest.taken:
         other = tx.get(RUNS, latest.taken)
@@ -237,8 +242,20 @@ def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int)
     return "start"
 
 
-def _latest(tx: Transaction, header: Header) -> tuple[tuple[str, str], Latest]:
-    key = latest_key(header)
+def _present_name(tx: Transaction, name: str) -> tuple[str, bool]:
+    """Return the name under which all an entry's runs take turns, and if it is about to change."""
+    names = [name]
+    while (row := tx.get(PROGRESS, names[-1])) and row.renamed_to not in ("", *names):
+        names.append(row.renamed_to)
+    if not (row and row.is_being_renamed):
+        return names[-1], False
+    # If the entry has since left the code, no leader will finish the rename.
+    declared = tx.get(DECLARED, names[-1])
+    return names[-1], not (declared and declared.left_at)
+
+
+def _latest(tx: Transaction, header: Header, name: str) -> tuple[tuple[str, str], Latest]:
+    key = name, part_of(header.item)
     latest = tx.get(LATEST, key) or Latest()
     if header.item is not None:
         latest.keep_key(max(header.planned, header.sent_at), header.period)

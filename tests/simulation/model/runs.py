@@ -105,7 +105,7 @@ class Runs:
         self._running = [each for each in self._running if each.state == "running"]
         if self._policy.overlap != "allow" and new.is_tracked:
             for other in self._running:
-                if other.is_tracked and other.message.name == message.name:
+                if other.is_tracked:
                     is_blurred = self._is_blurred(min(other.message.planned, planned))
                     is_new = self._plan.was_absent_since(other.message.planned)
                     is_apart = (
