@@ -119,6 +119,17 @@ def test_each_retry_starts_once(run):
     assert run.outcome.state == "succeeded"
 
 
+def test_an_attempt_does_not_start_again_when_its_retry_is_lost(run):
+    run.execute(run.first, run.delivery(), "retrying")
+    run.rig.broker.queue.clear()
+    run.rig.worker.is_away = False
+    run.rig.run_until("10:15")
+    assert run.outcome.state == "lost"
+    assert run.take(run.second, run.delivery()) == "copy"
+    assert run.take(run.second, run.delivery(token="other")) == "copy"
+    assert run.take(run.second, run.delivery(retries=1)) == "start"
+
+
 def test_a_retry_may_overtake_the_report_of_the_attempt_before(run):
     delivery, retry = run.delivery(), run.delivery(retries=1)
     run.take(run.first, delivery)

@@ -201,7 +201,8 @@ def _rival_verdict(tx: Transaction, step: Step, delivery: Delivery, worker: Work
         has_ended = step.state in ("succeeded", "failed", "revoked", "expired", "skipped")
         return "start" if delivery.attempt > step.attempt and not has_ended else "copy"
     if step.state in ("queued", "lost", "untracked"):
-        return "copy" if step.state == "untracked" and step.delivery else "start"
+        # If it still names a delivery, this attempt has run. What went missing came after it.
+        return "copy" if step.state != "queued" and step.delivery else "start"
     if step.state == "skipped" and step.was_never_received:
         return "start"  # It was thought to need a step that was interrupted.
     if step.state == "prefetched" or step.may_return:
