@@ -8,6 +8,7 @@ from anchorbeat.triggers.instants import to_datetime, to_instant
 from tests.simulation.model import SECOND, Spec
 
 ORIGIN = 1_800_000_000 * SECOND
+KEYS = "x", "y"
 _PERIODS = [20, 30, 40, 60, 60, 120, 300]
 _RENAMED = "-renamed"
 
@@ -30,14 +31,14 @@ def random_spec(rng, name, *, in_code):
     )
     if not in_code:
         return spec
-    keys = ("x", "y") if rng.random() < 0.2 else (None,)
+    keys = KEYS if rng.random() < 0.2 else (None,)
     return replace(spec, keys=keys, vetoes=rng.random() < 0.15)
 
 
 def retimed(rng, spec):
     """Return the entry with a trigger that shares some of its instants, or none."""
-    # A whole minute: a start that moves by a few seconds is taken to be read from the clock.
-    first = ORIGIN + rng.choice([0, 0, 60]) * SECOND
+    # A start that moves by just a few seconds is taken to be read from the clock, and is not moved.
+    first = ORIGIN + rng.choice([0, 0, 0, 60, 7 - 86_400]) * SECOND
     return replace(spec, first=first, period=rng.choice(_PERIODS) * SECOND)
 
 

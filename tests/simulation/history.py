@@ -81,6 +81,9 @@ class _Calm:
             plan.check_order()
             world.runs[name].check_complete()
             self._check_history(plan)
+        # Copies come while what was given up is remembered, and again when it is forgotten.
+        world.broker.deliver_again(most=12)
+        world.pass_time(SECOND)
         if world.rng.random() < 0.5:
             self._pass(8 * DAY)
         else:
@@ -110,7 +113,7 @@ class _Calm:
             oldest, since = None, world.now
             while owed := next(plan.missing(self._began - SKEW), None):
                 oldest, since = owed, since if owed == oldest else world.now
-                require(world.now - since < 20 * MINUTE, "vanished", plan.name, owed)
+                require(world.now - since < 12 * MINUTE, "vanished", plan.name, owed)
                 self._pass(min(SECOND + world.now - since, MINUTE))
 
     def _wind_up(self):

@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 
+from anchorbeat.model.record import part_of
 from anchorbeat.repository import Repository
 from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, LEASES, META, NOTES, RUNS
 from anchorbeat.stores.base import Change, Table
 from anchorbeat.stores.memory import MemoryStore
+from tests.simulation.apps import KEYS
 from tests.simulation.model import SKEW
 
 _FENCE = LEASES, CHECKPOINTS, HANDOVERS
+_ITEMS = {part_of(key): key for key in (None, *KEYS)}
 
 
 class WatchedStore(MemoryStore):
@@ -70,9 +73,11 @@ class WatchedStore(MemoryStore):
 
     def _watch_records(self, change):
         for text, row in change.put.get(RUNS.table, {}).items():
-            if row and '"skipped"' in row[0]:
+            if row:
                 key = RUNS.key_of(text)
-                record = RUNS.load(key, row[0])
-                planned = record.planned or key.position
-                if record.steps[0].worker:
-                    self._world.runs_of(key.name).skipped_by_worker(planned, record.item)
+                record, runs = RUNS.load(key, row[0]), self._world.runs_of(key.name)
+                planned, item = record.planned or key.position, _ITEMS[key.part]
+                if not record.is_stand_in:
+                    runs.recorded(planned, item, record.is_finished)
+                if record.state is None and record.steps[0].worker:
+                    runs.skipped_by_worker(planned, item)

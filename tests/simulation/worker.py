@@ -123,7 +123,7 @@ class Worker(Process):
         world, free = self.world, self._concurrency - len(self._running)
         asked = [(t, n < free) for n, t in enumerate(self._waiting) if n < free or not t.is_held]
         for task, starts in asked:
-            world.runs_of(task.message.name).delivered(task.message)
+            world.runs_of(task.message.name).delivered(task.message, self, world.now)
             if starts:
                 self._item(task).askers.append((self, world.now))
         ended = [(task.delivery, ending) for task, ending in self._unreported]
@@ -132,7 +132,7 @@ class Worker(Process):
         verdicts = self._gate.exchange(ended, [(task.delivery, starts) for task, starts in asked])
         for task, _ in self._unreported:
             if task.execution:
-                task.execution.reported_at = world.now
+                task.execution.reported(world.now)
         self._unreported = []
         for (task, starts), verdict in zip(asked, verdicts, strict=True):
             world.trace(self.label, "start?" if starts else "hold?", verdict, task.message[:5])

@@ -99,7 +99,9 @@ class Plan:
         require(self._may_have(planned) and planned <= now + SKEW, "stray run", *what)
         policy = self.policy
         for began, ended in self.orders.pauses:
-            is_inside = policy.period and began <= planned <= ended and len(policy.keys) == 1
+            # A leader whose clock is ahead may begin a fan-out before the pause, and finishes it.
+            may_have_begun = len(policy.keys) > 1 and planned <= began + SKEW
+            is_inside = policy.period and began <= planned <= ended and not may_have_begun
             is_paused = began < tick_began and (is_inside or now < ended - SKEW)
             require(not is_paused, "stray run, while paused", *what)
         for began, ended in self.orders.holds:
@@ -165,15 +167,18 @@ class Plan:
         """Promise 9. What a leader sent or skipped and never checkpointed may count, or not."""
         passed = [*self.sent, *(last for _, last in self._skipped)]
         before = max((each for each in passed if each < planned), default=0)
-        if before <= self.blurred_until or planned not in self.sent or self._was_removed(planned):
+        if before <= self.blurred_until or planned not in self.sent or self.was_removed(planned):
             return
         absences = (e for e in self.orders.editions if e.spec is None)
         if not any(e.earliest < planned and before <= e.until + _DOUBT for e in absences):
             is_unsaved = previous in self._published or planned in self._repeated
             is_in_doubt = is_unsaved and before < previous < planned
+            # A leader with another trigger cannot recall it, and may put runs inside its period.
+            is_in_doubt |= planned in self._unordered and previous < before
             require(previous == before or is_in_doubt, "periods do not tile", self.name, planned)
 
-    def _was_removed(self, planned):
+    def was_removed(self, planned):
+        """Whether it is stored and has been removed since. Added again, it is a new entry."""
         return self.is_stored and self.was_absent_since(planned)
 
     def _candidates(self, after, until):

@@ -18,11 +18,18 @@ class Execution:
     began: int
     state: str = "running"
     reported_at: int = FOREVER
-    # Whether the broker has since delivered the same message again.
+    # Whether the broker delivered the same message again before its end was reported.
     was_redelivered: bool = False
+    _seemed_dead: bool = False
+
+    def reported(self, now):
+        self._seemed_dead, self.reported_at = self.may_seem_dead, now
 
     @property
     def may_seem_dead(self):
+        """What becomes of its worker after the report excuses nothing."""
+        if self.reported_at != FOREVER:
+            return self._seemed_dead
         return self.began <= self.worker.was_silent_at
 
     @property
@@ -37,16 +44,24 @@ class Item:
     executions: list = field(default_factory=list)
     # Each worker that has asked whether it may start it, and when.
     askers: list = field(default_factory=list)
+    # Likewise for each that has asked to hold it or to start it.
+    holders: list = field(default_factory=list)
     resends: int = 0
     # Whether the broker has lost one of its messages, or keeps one back for hours.
     was_lost: bool = False
     was_stranded: bool = False
     was_dropped: bool = False
     is_skipped: bool = False
+    # Whether its own record has had an end. A fan-out's state shows only that of its worst item.
+    has_ended: bool = False
 
     @property
     def may_seem_interrupted(self):
         return any(at <= worker.was_silent_at for worker, at in self.askers)
+
+    @property
+    def may_have_died_prefetched(self):
+        return any(at <= worker.was_silent_at for worker, at in self.holders)
 
     def has(self, state):
         return any(execution.state == state for execution in self.executions)
@@ -86,9 +101,14 @@ class Runs:
             require(not unreported, "sent again after a worker that does not report", *what)
         require(copies_in_queue <= _MOST_RESENDS, "copies pile up", *what)
 
-    def delivered(self, message):
-        for earlier in self.of(message).executions:
-            earlier.was_redelivered |= earlier.message == message
+    def delivered(self, message, worker, now):
+        item = self.of(message)
+        item.holders.append((worker, now))
+        for earlier in item.executions:
+            earlier.was_redelivered |= earlier.message == message and earlier.reported_at == FOREVER
+
+    def recorded(self, planned, key, has_ended):
+        self._items[planned, key].has_ended = has_ended
 
     def started(self, message, worker, now):
         """Promises 2 and 8: nothing starts twice. Nor beside another run that it must not."""
@@ -107,7 +127,7 @@ class Runs:
             for other in self._running:
                 if other.is_tracked:
                     is_blurred = self._is_blurred(min(other.message.planned, planned))
-                    is_new = self._plan.was_absent_since(other.message.planned)
+                    is_new = self._plan.was_removed(other.message.planned)
                     is_apart = (
                         is_new
                         or other.message.key != message.key
@@ -151,19 +171,25 @@ class Runs:
             planned
             for planned, sent_at in self._plan.sent.items()
             if sent_at <= sent_until and not self._states[planned] and not self._is_blurred(planned)
-            # A fan-out has no end while one of its items waits for a retry.
-            if not any(item.has("retrying") for item in self._items_of(planned))
-            for item in self._items_of(planned)
+            for key, item in zip(self._policy.keys, self._items_of(planned), strict=True)
             if not (item.executions or item.is_skipped or self._plan.is_skipped(planned))
+            # A fan-out has no end while one item waits for a retry, but its others must have.
+            and not (key and item.has_ended)
             and not (only_stranded and item.was_lost)
-            and not self._waits_for_a_retry(item, sent_until)
+            and not self._waits_for_a_retry(key, item, sent_until)
         ]
 
-    def _waits_for_a_retry(self, item, since):
-        """Whether a worker has it, and overlap control keeps it behind a retry that was lost."""
+    def _waits_for_a_retry(self, key, item, since):
+        """Whether a worker has it, and overlap control keeps it behind a retry that was lost.
+
+        Such a run is not left behind: it starts once that retry has been given up.
+        """
         is_with_worker = item.askers and item.askers[-1][1] >= since
-        lasts = (other.executions[-1] for other in self._items.values() if other.executions)
-        is_retrying = any(last.state == "retrying" for last in lasts)
+        is_retrying = any(
+            other.executions and other.executions[-1].state == "retrying" and not other.has_ended
+            for (_, other_key), other in self._items.items()
+            if other_key == key
+        )
         return self._policy.overlap != "allow" and is_with_worker and is_retrying
 
     def check_complete(self):
@@ -220,13 +246,13 @@ class Runs:
 
     def _may_be_lost(self, planned, item):
         plan = self._plan
-        if plan.was_absent_since(planned):
-            return True
+        # Nothing can be sent again for an entry that has gone, nor its results be looked up.
+        is_gone = plan.was_absent_since(planned)
         if strangers := [each.worker for each in item.executions if not each.is_tracked]:
             # The result backend cannot be asked about a retry, or about a fan-out's older items.
-            is_unknown = item.has("retrying") or len(self._policy.keys) > 1
+            is_unknown = item.has("retrying") or len(self._policy.keys) > 1 or is_gone
             return is_unknown and not any(worker.answers for worker in strangers)
-        if item.has("retrying"):  # Only the task itself can send its retry.
+        if item.has("retrying") or is_gone:  # Only the task itself can send its retry.
             return item.was_lost or item.was_stranded or item.may_seem_interrupted
         if item.resends >= _MOST_RESENDS:
             return True
@@ -239,10 +265,6 @@ class Runs:
             or plan.may_be_edited_away(planned)
             or self._may_be_revoked(planned)
             or item.may_seem_interrupted
-            or self._states[planned] & {"lost", "untracked"}
-            # A fan-out has the state of its worst item, which hides that another was lost.
-            or (
-                self._states[planned] & {"failed", "interrupted"}
-                and self._may_be_lost(planned, item)
-            )
+            # It was a copy while a worker held another message, and that worker then fell silent.
+            or (item.may_have_died_prefetched and item.has_ended)
         )
