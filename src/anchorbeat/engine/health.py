@@ -10,7 +10,7 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Pause, in_force
-from anchorbeat.model.record import FAILURES
+from anchorbeat.model.record import FAILURES, RunKey
 from anchorbeat.model.run import Run, run_id
 from anchorbeat.repository import Transaction
 from anchorbeat.repository.tables import (
@@ -18,6 +18,8 @@ from anchorbeat.repository.tables import (
     FAILING,
     INBOX,
     PAUSES,
+    PROGRESS,
+    RUNS,
     Changed,
     Deadline,
     new_key,
@@ -53,7 +55,10 @@ def update(
 def _watch_deadline(tx: Transaction, entry: Entry, history: History, now: int) -> list[int]:
     name = history.name
     row = tx.get(DEADLINES, name)
-    history.excused = deadlines.excused_until(entry, history, row.since if row else None, now)
+    since = row.since if row else None
+    if entry.policy.immediately and (since or history.excused is None):
+        history.extra_run = _find_extra_run(tx, entry, history, since)
+    history.excused = deadlines.excused_until(entry, history, since, now)
     pauses = tx.peek(PAUSES, name) or ()
     try:
         lateness = deadlines.judge(entry, history, pauses, now)
@@ -66,6 +71,22 @@ def _watch_deadline(tx: Transaction, entry: Entry, history: History, now: int) -
     due = lateness.next_check or _NEVER
     tx.put(DEADLINES, name, Deadline(entry.policy.schedule, due, None, lateness.overdue))
     return lateness.unreported
+
+
+def _find_extra_run(tx: Transaction, entry: Entry, history: History, since: int | None) -> int:
+    """Return the run that was planned when the entry was first seen, wherever it is by now, or 0.
+
+    There is none if `immediately` came with an edit. `since` is None if a standby saw it first.
+    """
+    progress = tx.peek(PROGRESS, entry.name)
+    known = {history.extra_run}
+    known |= {each.first for each in history.outcomes if each.kind == "sent" or each.is_skip}
+    if progress:
+        known |= {progress.last, *(progress.edit.kept if progress.edit else ())}
+    if since is None:
+        return min(filter(None, known), default=0)
+    has_record = tx.peek(RUNS, RunKey(entry.name, since)) is not None
+    return since if has_record or since in known else 0
 
 
 def signal(

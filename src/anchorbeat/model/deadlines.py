@@ -25,7 +25,10 @@ class Lateness(NamedTuple):
 
 def excused_until(entry: Entry, history: History, since: int | None, now: int) -> int:
     """Return the instant up to which runs need not succeed. `since` is when the trigger was set."""
-    if since is not None:
+    extra = _extra_run(entry, history)
+    if extra and since in (None, extra):
+        since = extra - 1
+    elif since is not None:
         since -= entry.trigger.once  # A one-off may be planned at that very instant.
     if history.excused is None:
         # Runs from before the deadline was set are not held to it.
@@ -61,8 +64,22 @@ def _awaited_after(entry: Entry, history: History, pauses: Pauses, after: int) -
     excused = [(each.first, each.last) for each in history.others if each.kind in _EXCUSES]
     if not entry.trigger.once:
         excused += [(pause.at, pause.until) for pause in pauses if pause.until is not None]
-    run = entry.trigger.after(after)
+    extra = _extra_run(entry, history)
+
+    def run_after(instant: int) -> int | None:
+        return extra if instant < extra else entry.trigger.after(instant)
+
+    run = run_after(after)
     for first, last in sorted(excused):
         if run is not None and first <= run <= last:
-            run = entry.trigger.after(last)
+            run = run_after(last)
     return run
+
+
+def _extra_run(entry: Entry, history: History) -> int:
+    """Return the planned time of the run that `immediately` added, or 0."""
+    if history.extra_run is not None:
+        return history.extra_run
+    # No leader has looked at the entry yet.
+    is_new = entry.stored and not (entry.earlier or history.outcomes)
+    return entry.since if is_new and entry.policy.immediately else 0

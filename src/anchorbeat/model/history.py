@@ -30,6 +30,8 @@ class History:
     # reported as overdue. None until the entry has a deadline.
     excused: int | None = None
     reported: int = 0
+    # With a deadline: the run that `immediately` added to the trigger's, or 0 if it added none.
+    extra_run: int | None = None
     # The planned time of the first run that the scheduler sent, once that has left `sent`.
     first_sent: int | None = None
     # The planned times, from first to last, that backfills have sent.
