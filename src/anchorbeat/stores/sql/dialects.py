@@ -10,6 +10,7 @@ from sqlalchemy import URL
 from anchorbeat.errors import InvalidSetting
 from anchorbeat.stores.base import LONGEST_KEY, TIMEOUT
 from anchorbeat.stores.sql import procedure
+from anchorbeat.stores.sql.bulk import BulkWriter
 from anchorbeat.stores.sql.session import Session, driver_error
 from anchorbeat.stores.sql.tables import BY_DUE, LONGEST_DUE_INDEX, MYSQL, Tables
 from anchorbeat.stores.sql.writers import MySQLWriter, SQLiteWriter, Writer
@@ -129,7 +130,7 @@ class _SQLite(Dialect):
 
 class _PostgreSQL(Dialect):
     drivers = ("psycopg", "psycopg2")
-    writer = procedure.PostgreSQLWriter
+    writer = BulkWriter
     now = "(extract(epoch FROM statement_timestamp()) * 1e6)::bigint"
     # Nothing is set on the session, which a pooler may lend to others between transactions.
     _timeouts = (
@@ -154,6 +155,8 @@ class _PostgreSQL(Dialect):
             # One message for each statement, as psycopg2 sends. Nothing is prepared behind a
             # pooler's back, and the server's idle timer runs until the statement is complete.
             arguments["cursor_factory"] = ClientCursor
+            # Or psycopg would still keep the last hundred statements, each with a batch of rows.
+            arguments["prepare_threshold"] = None
         return arguments
 
     def spell(self, statement: str) -> str:
