@@ -106,6 +106,18 @@ def test_a_pause_holds_an_entry_that_has_yet_to_be_loaded(rig_with):
     assert [message.name for message in rig.broker.sent] == [n for n in NAMES if n != "e08"]
 
 
+@pytest.mark.parametrize("paused", [["e00", "e03", "e39"], NAMES[1:]])
+def test_pauses_are_found_whether_few_or_many(rig_with, monkeypatch, paused):
+    monkeypatch.setattr(loader, "_FEW_PAUSES", PAGE - 1)
+    rig = rig_with(every("hour"), back="09:40")
+    for name in paused:
+        rig.operator.pause(name)
+    rig.stop(rig.start({}))
+    rig.skip_to("10:00:01")
+    rig.start({})
+    assert [message.name for message in rig.broker.sent] == [n for n in NAMES if n not in paused]
+
+
 def test_no_entry_is_passed_whose_new_place_is_still_being_written(rig_with, late_commits):
     rig = rig_with(every("hour"), start="09:59:01", back="09:59:02")
     rig.operator.add(last := NAMES[-1], every("2 minutes"))

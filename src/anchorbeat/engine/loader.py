@@ -27,6 +27,7 @@ from anchorbeat.repository.tables import (
 )
 
 PAGE = 2000
+_FEW_PAUSES = 100
 
 
 @dataclass(slots=True, eq=False)
@@ -108,25 +109,23 @@ class Loader:
     ) -> list[LoadedEntry]:
         """Load rows of an index."""
         declared, names = self._context.declared, [name for _, name, _ in rows]
-        repository = self._context.repository
-        if all(name in declared for name in names):
-            pauses, stored = repository.get_many(PAUSES, names), dict[str, str]()
-        else:
-            pauses, stored = repository.get_from([PAUSES, ENTRIES], names)
+        repository, pauses = self._context.repository, self._pauses_of(names)
+        stored = repository.get_many(ENTRIES, [name for name in names if name not in declared])
         departed = self._departed(names, stored)
         loaded = []
         for due, name, progress in rows:
             entry = self._ours(name, stored.get(name), progress, now, departed)
-            if entry:
-                # A row that cannot be read still has its place in the index.
-                before = progress.position if progress else None
-                since = min(due - entry.policy.jitter - 1, now)
-                progress = progress or Progress(since, None, self._schedule)
-                progress.phase, progress.due = phase, due
-                self._recollect(entry, progress)
-                one = self._loaded(entry, progress, pauses.get(name, ()), now, notes)
-                one.is_changed |= progress.position != before
-                loaded.append(one)
+            if entry is None:
+                continue
+            before = progress.position if progress else None
+            if progress is None:  # A row that cannot be read still has its place in the index.
+                progress = Progress(min(due - entry.policy.jitter - 1, now), None, self._schedule)
+            progress.phase, progress.due = phase, due
+            if self.recollection:
+                self._recollect(entry, progress, self.recollection)
+            one = self._loaded(entry, progress, pauses.get(name, ()), now, notes)
+            one.is_changed |= progress.position != before
+            loaded.append(one)
         return loaded
 
     def load_changed(self, names: list[str], now: int, notes: list[Outcome]) -> list[LoadedEntry]:
@@ -162,6 +161,20 @@ class Loader:
             one.is_changed |= progress is not found.get(name)
         return loaded
 
+    def _pauses_of(self, names: list[str]) -> dict[str, Pauses]:
+        """Few entries are paused, so it is mostly quicker to read every pause among the names."""
+        repository, found = self._context.repository, dict[str, Pauses]()
+        if len(names) <= _FEW_PAUSES:
+            return repository.get_many(PAUSES, names)
+        before, last = min(names)[:-1], max(names)
+        for name, pauses in repository.scan(PAUSES, after=before, page=_FEW_PAUSES):
+            if name > last:
+                break
+            found[name] = pauses
+            if len(found) == _FEW_PAUSES:
+                return repository.get_many(PAUSES, names)
+        return found
+
     def _departed(self, names: list[str], stored: Mapping[str, str]) -> set[str]:
         """Return the names that only another version of the code has."""
         gone = [name for name in names if name not in stored and name not in self._context.declared]
@@ -172,17 +185,23 @@ class Loader:
     ) -> Entry | None:
         """Return the entry if it is this schedule's. Take one that is gone out of the index."""
         entry = self._context.entry(name, text)
-        is_gone = entry is None and text is None
-        if is_gone and progress and progress.schedule == self._schedule and not progress.renamed_to:
+        if entry:
+            return entry if entry.policy.schedule == self._schedule else None
+        if (
+            text is None
+            and progress
+            and progress.schedule == self._schedule
+            and not progress.renamed_to
+        ):
             # The position closes any run that was sent and never checkpointed.
             position, until = max(now, progress.position), now + self._context.memory
             spent = Progress(position, call=progress.call, phase="spent", due=until)
             if name in departed:  # It may yet come back for what it is owed.
                 spent = replace(progress, phase="spent", due=now + ROLLOUT + 1)
             self._checkpointer.writes.put(PROGRESS, name, spent)
-        elif entry is None and progress and progress.schedule == self._schedule:
+        elif progress and progress.schedule == self._schedule:
             self._checkpointer.writes.put(PROGRESS, name, replace(progress, due=None))
-        return entry if entry and entry.policy.schedule == self._schedule else None
+        return None
 
     def _restart(self, entry: Entry, now: int) -> Progress:
         if entry.stored and (entry.since > self._reached or entry.trigger.once):
@@ -190,11 +209,9 @@ class Loader:
         reached = min(self._reached or self._started, now)
         return rebuilt_progress(self._context.repository, entry, reached)
 
-    def _recollect(self, entry: Entry, progress: Progress) -> None:
+    def _recollect(self, entry: Entry, progress: Progress, recollection: Recollection) -> None:
         """Pass the runs that this replica has sent, if the store has forgotten them."""
-        if self.recollection is None:
-            return
-        reached, known = self.recollection
+        reached, known = recollection
         if remembered := known.get(entry.name):
             last = remembered.last
         elif entry.has_own_trigger or progress.phase != "next":
@@ -207,8 +224,11 @@ class Loader:
     def _loaded(
         self, entry: Entry, progress: Progress, pauses: Pauses, now: int, notes: list[Outcome]
     ) -> LoadedEntry:
-        checkpoint, before = self._checkpointer.checkpoint, (progress.position, progress.edit)
         progress.is_being_renamed = False  # The leader that began it did not get to the end.
+        has_more = progress.edit or progress.begun or entry.trigger.once
+        if entry.since <= progress.position <= now and not has_more:  # As nearly all are.
+            return LoadedEntry(entry, progress, pauses, entry.is_plain)
+        checkpoint, before = self._checkpointer.checkpoint, (progress.position, progress.edit)
         latest = max(now, checkpoint.reached) + CLOCK_CORRECTION
         if entry.since > latest and not entry.trigger.once:  # Stamped by a clock far ahead.
             entry = replace(entry, since=checkpoint.rewound_to or now, earlier=())

@@ -23,6 +23,8 @@ from anchorbeat.triggers.instants import SECOND
 
 # Beyond this many entries in memory, only those that are due already are loaded.
 MOST_LOADED = 110_000
+# Each takes about 1.6 KB, with its prepared message. Stored ones get less room than those in code.
+_MOST_STORED = 70_000
 # Beyond this many in the backlog, those that have to wait do so in the store, for this long.
 _MOST_BEHIND = 20_000
 _PUT_OFF = 15 * SECOND
@@ -33,6 +35,7 @@ class WorkingSet:
         self, context: Context, checkpointer: Checkpointer, recollection: Recollection | None
     ) -> None:
         self._context, self._checkpointer = context, checkpointer
+        self._room = min(MOST_LOADED, _MOST_STORED + len(context.declared))
         self.loader = Loader(context, checkpointer, recollection)
         self.loaded: dict[str, LoadedEntry] = {}
         self.timetable, self.holds = Timetable(), list[Hold]()
@@ -194,9 +197,12 @@ class WorkingSet:
 
     def stage(self) -> None:
         """Add the rows that have changed to the next checkpoint."""
-        writes = self._checkpointer.writes
-        for one in self._changed:
-            writes.put(PROGRESS, one.entry.name, one.progress)
+        if self._changed:
+            rows, dump = (
+                self._checkpointer.writes.change.put.setdefault(PROGRESS.table, {}),
+                PROGRESS.dump,
+            )
+            rows.update({one.entry.name: dump(one.progress) for one in self._changed})
         self._staged |= self._leaving
         self._changed, self._leaving = set(), set()
 
@@ -213,7 +219,7 @@ class WorkingSet:
         """Return a cursor that has rows to load, and how far."""
         if self.backlog.is_swamped:
             return None
-        lookahead, is_full = self._context.lookahead, len(self.loaded) >= MOST_LOADED
+        lookahead, is_full = self._context.lookahead, len(self.loaded) >= self._room
         is_busy = self.has_due_runs(now)
         has_room = not (is_busy and len(self.loaded) > 5 * PAGE)
         # A cursor must not pass an entry whose row is about to be written.
@@ -230,7 +236,7 @@ class WorkingSet:
     def _first_unwritten(self) -> int:
         """Return the earliest place that an entry which is leaving will have in any index."""
         dues = [one.progress.due for one in (*self._leaving, *self._staged)]
-        return min((due for due in dues if due is not None), default=END_OF_TIME)
+        return min(filter(None, dues), default=END_OF_TIME)
 
     def _may_reindex(self, now: int) -> bool:
         is_writing = self._leaving or self._staged
@@ -252,7 +258,7 @@ class WorkingSet:
 
     def _set_kept_until(self, now: int) -> None:
         """An entry that runs every minute stays, which saves loading it each time."""
-        soon = now + 3 * self._context.lookahead if len(self.loaded) < MOST_LOADED else now
+        soon = now + 3 * self._context.lookahead if len(self.loaded) < self._room else now
         self._kept_until = max(soon, self._next.instant)
 
     def _admit(self, one: LoadedEntry, now: int, *, is_indexed: bool = False) -> None:
@@ -260,15 +266,17 @@ class WorkingSet:
         entry, progress = one.entry, one.progress
         self.loaded[entry.name] = one
         listed_at, was_changed, one.is_changed = progress.due, one.is_changed, False
-        with suppress(Exception):  # The backlog reports what a trigger raises, and keeps trying.
-            if not (entry.has_own_trigger or progress.begun):
-                self.plan(one, entry.trigger.after(progress.owed_after(entry)), now)
-                is_listed = is_indexed and listed_at in (None, progress.due)
+        try:
+            if not (progress.begun or entry.has_own_trigger):
+                self.plan(one, progress.first_owed(entry), now)
+                is_listed = is_indexed and (listed_at == progress.due or listed_at is None)
                 if is_listed and progress.phase == "next" and not was_changed:
                     self._changed.discard(one)
                 if one not in self._leaving:
                     self.unprepared.add(one)
                 return
+        except Exception:  # The backlog reports what a trigger raises, and keeps trying.
+            pass
         if was_changed or progress.due is None:  # While it was paused, no index may have had it.
             progress.due = progress.due or now
             self._changed.add(one)

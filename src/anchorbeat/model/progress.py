@@ -62,6 +62,17 @@ class Progress:
         planned = self.trigger(entry).after(self.owed_after(entry))
         return None if planned is None else entry.due(planned)
 
+    def first_owed(self, entry: Entry) -> int | None:
+        """Return the planned time of the first run that is owed, by the entry's own trigger."""
+        trigger, after, due = entry.trigger, self.owed_after(entry), self.due
+        # Entries that have never run differ in their positions, but many have one place in the
+        # index. Asked about that place, a trigger that they share has its answers ready.
+        if self.last is None and due is not None and after < due and not entry.policy.jitter:
+            earlier = trigger.before(due)
+            if earlier is None or earlier <= after:
+                after = due - 1
+        return trigger.after(after)
+
     def trigger(self, entry: Entry) -> Trigger:
         """Return the trigger that plans the entry's runs from here on."""
         return _Edited(self.edit, entry.trigger) if self.edit else entry.trigger

@@ -89,8 +89,8 @@ class Repository:
         rows = self.store.scan_due(
             codec.table, index, after=start, until=until, limit=limit, reverse=reverse
         )
-        keys = map(codec.key_of, (row.key for row in rows))
-        return [(r.due, key, codec.read(key, r.body)) for r, key in zip(rows, keys, strict=True)]
+        key_of, read = codec.key_of, codec.read
+        return [(due, (key := key_of(text)), read(key, body)) for due, text, body in rows]
 
     def due_keys(
         self, codec: Codec[K, Any], index: str, cache: Cache, *, until: int, limit: int

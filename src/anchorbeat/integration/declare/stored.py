@@ -18,13 +18,14 @@ from json.encoder import encode_basestring_ascii as _quoted
 from types import MappingProxyType
 from typing import Any
 
+import msgspec
 from kombu.utils import json as kombu_json
 
 from anchorbeat.errors import CorruptRecord
 from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy
 from anchorbeat.repository.codec import UNREADABLE, instant, loads
-from anchorbeat.triggers.base import Rule
-from anchorbeat.triggers.rules import trigger_from_json
+from anchorbeat.triggers.base import Rule, Trigger
+from anchorbeat.triggers.rules import rule_from_json, trigger_from_json
 
 # As in Celery's messages, arguments may also be dates, decimals, UUIDs and bytes.
 JSONEncoder, object_hook = kombu_json.JSONEncoder, kombu_json.object_hook
@@ -40,6 +41,20 @@ _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _ROW_KEYS = {"starting_deadline": "deadline", "deadline": "run_deadline"}
 _FIELDS = {_ROW_KEYS.get(field.name, field.name): field for field in fields(Policy)}
 _OPTIONAL = {"deadline": int, "run_deadline": int, "pause_after": int, "renamed_from": str}
+
+
+class _UsualRow(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+    """A row whose trigger has never changed. That is left as text, which many rows share."""
+
+    since: int
+    task: str
+    trigger: msgspec.Raw
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] | None = None
+    more: dict[str, Any] | None = None
+
+
+_read_usual_row = msgspec.json.Decoder(_UsualRow).decode
 
 
 def dump_entry(entry: Entry, rule: Rule) -> str:
@@ -90,9 +105,7 @@ def read_row(text: str) -> dict[str, Any]:
         return data
     since, task, trigger, *rest = data
     since, earlier = since if isinstance(since, list) else (since, ())
-    if isinstance(trigger, list):
-        trigger = dict(zip((trigger[0], "tz"), trigger[1:], strict=False))
-    row = {"since": since, "earlier": earlier, "task": task, "trigger": trigger}
+    row = {"since": since, "earlier": earlier, "task": task, "trigger": _unpacked(trigger)}
     if rest and rest[0]:
         row["args"] = rest[0]
     if len(rest) > 1 and rest[1]:
@@ -102,7 +115,7 @@ def read_row(text: str) -> dict[str, Any]:
 
 def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
     try:
-        return _entry(name, read_row(text), zone)
+        return _usual_entry(name, text, zone) or _entry(name, read_row(text), zone)
     except UNREADABLE as error:
         raise CorruptRecord(str(error)) from error
 
@@ -117,6 +130,42 @@ def _packed(trigger: dict[str, Any]) -> Any:
     if len(trigger) != 1 + ("tz" in trigger) or (kind := next(iter(trigger))) == "tz":
         return trigger
     return [kind, *trigger.values()]
+
+
+def _unpacked(trigger: Any) -> Any:
+    if isinstance(trigger, list):
+        return dict(zip((trigger[0], "tz"), trigger[1:], strict=False))
+    return trigger
+
+
+def _usual_entry(name: str, text: str, zone: tzinfo) -> Entry | None:
+    """Return what `_entry` would, in a third of its time, or None if the row is not that simple."""
+    if "__type__" in text:
+        return None
+    try:
+        row = _read_usual_row(text)
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+    (rule, trigger), more = _read_trigger(bytes(row.trigger), zone), row.more
+    return Entry(
+        name,
+        trigger or rule.bind(name, zone),
+        sys.intern(row.task),
+        row.args,
+        row.kwargs or _NOTHING,
+        dict(more["options"]) if more and "options" in more else _NOTHING,
+        _policy(**more["policy"]) if more and "policy" in more else USUAL_POLICY,
+        more.get("canvas") if more else None,
+        instant(row.since),
+        True,
+    )
+
+
+@lru_cache(maxsize=8192)
+def _read_trigger(text: bytes, zone: tzinfo) -> tuple[Rule, Trigger | None]:
+    """Return the rule, and its trigger if that is the same for every entry."""
+    rule = rule_from_json(_unpacked(loads(text.decode())))
+    return rule, None if rule.depends_on_name else rule.bind("", zone)
 
 
 def _entry(name: str, data: dict[str, Any], zone: tzinfo) -> Entry:
