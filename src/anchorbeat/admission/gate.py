@@ -152,7 +152,7 @@ class Gate:
             jobs.append(partial(self._take, delivery, worker, starts))
         asked = [delivery.id for delivery, _ in wanted]
         self._held.update(asked)  # The store may apply this although its answer never comes.
-        verdicts = self._repository.transact_all(jobs, self._cache)[first_verdict:]
+        verdicts = self._repository.transact_as_one(jobs, self._cache)[first_verdict:]
         verdicts = self._under_old_rules(wanted, verdicts, worker)
         self._held -= {delivery.id for delivery, _ in ended} - set(asked)
         self._held -= {i for i, verdict in zip(asked, verdicts, strict=True) if verdict in _DROP}

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from anchorbeat.repository.codec import UNREADABLE, Codec
-from anchorbeat.repository.transaction import Cache, Transaction, Writes, run_all
+from anchorbeat.repository.transaction import Cache, Transaction, Writes, run_all, run_as_one
 from anchorbeat.stores.base import END_OF_TIME, Store
 
 K = TypeVar("K")
@@ -117,6 +117,9 @@ class Repository:
         self, jobs: Sequence[Callable[[Transaction], T]], cache: Cache | None = None
     ) -> list[T]:
         return run_all(self.store, jobs, cache or Cache())
+
+    def transact_as_one(self, jobs: Sequence[Callable[[Transaction], T]], cache: Cache) -> list[T]:
+        return run_as_one(self.store, jobs, cache)
 
     def commit(self, writes: Writes) -> bool:
         """Apply writes atomically, and return whether their expectations held."""

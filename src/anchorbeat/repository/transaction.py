@@ -15,6 +15,8 @@ from anchorbeat.stores.base import Change, Store, Table
 T = TypeVar("T")
 V = TypeVar("V")
 K = TypeVar("K")
+# The keys to read in the next round trip.
+Wanted = defaultdict[Table, set[str]]
 
 _MOST_ROUNDS = 200
 _MOST_CACHED = 20_000
@@ -71,16 +73,16 @@ class _Unfetched(Exception):
 
 
 class Transaction(Writes):
-    def __init__(self, cache: Cache, wanted: defaultdict[Table, set[str]]) -> None:
+    def __init__(self, cache: Cache, wanted: Wanted) -> None:
         super().__init__()
         self._bodies, self._wanted = cache.bodies, wanted
-        self._is_lacking = False
+        self.is_lacking = False
 
     def will_read(self, codec: Codec[K, Any], *keys: K) -> None:
         """Have rows fetched together, rather than one round trip at a time."""
         if missing := set(map(codec.key_text, keys)) - self._bodies[codec.table].keys():
             self._wanted[codec.table] |= missing
-            self._is_lacking = True
+            self.is_lacking = True
 
     def read_afterwards(self, codec: Codec[K, Any], key: K) -> None:
         """Have a row read into the cache in the round trip that commits."""
@@ -108,15 +110,40 @@ class Transaction(Writes):
         if key not in self._bodies[table]:
             self._wanted[table].add(key)
             raise _Unfetched
-        if self._is_lacking:
+        if self.is_lacking:
             raise _Unfetched
         return self._bodies[table][key]
 
 
-def run_all(store: Store, jobs: Sequence[Callable[[Transaction], T]], cache: Cache) -> list[T]:
+def run_as_one(store: Store, jobs: Sequence[Callable[[Transaction], T]], cache: Cache) -> list[T]:
+    """Try the jobs in one transaction, which takes half the CPU. They must not peek or abort."""
+    wanted: Wanted = defaultdict(set)
+    while True:
+        transaction, results = Transaction(cache, wanted), []
+        for job in jobs:
+            try:
+                results.append(job(transaction))
+            except _Unfetched:
+                transaction.is_lacking = False  # The next job may lack other rows.
+        if len(results) == len(jobs):
+            break
+        _commit(store, [], wanted, cache)
+    _assume(cache, transaction.change)
+    if _commit(store, [transaction.change], wanted, cache):
+        # Apart, so that a row that keeps changing holds up no other job.
+        return run_all(store, jobs, cache, wanted)
+    return results
+
+
+def run_all(
+    store: Store,
+    jobs: Sequence[Callable[[Transaction], T]],
+    cache: Cache,
+    wanted: Wanted | None = None,
+) -> list[T]:
     """Commit each job by itself, in as few round trips as all together need."""
     results: dict[int, T] = {}
-    wanted: defaultdict[Table, set[str]] = defaultdict(set)
+    wanted = wanted or defaultdict(set)
     for _ in range(_MOST_ROUNDS):
         tried: list[tuple[int, T, Change]] = []
         for number, job in enumerate(jobs):
@@ -134,9 +161,7 @@ def run_all(store: Store, jobs: Sequence[Callable[[Transaction], T]], cache: Cac
     raise StoreUnavailable("Other processes keep changing the same entries. Try again.")
 
 
-def _commit(
-    store: Store, changes: list[Change], wanted: defaultdict[Table, set[str]], cache: Cache
-) -> set[int]:
+def _commit(store: Store, changes: list[Change], wanted: Wanted, cache: Cache) -> set[int]:
     """Return the ids of the changes that lost a race. Their rows are wanted in the next round."""
     changes = [change for change in changes if change.expect or change.put or change.add]
     read = {table: list(keys) for table, keys in wanted.items()}
