@@ -148,12 +148,16 @@ class Gate:
             header, queue = delivery.header, delivery.queue
             # The usual message finds the record as its sender wrote it, so needs no read first.
             self._cache.guess(RUNS, header.key, rules.queued_record(header))
+            if header.overlap != "allow" and delivery.id not in self._held:
+                self._cache.forget(LATEST, rules.latest_key(header))  # Its sender has changed it.
             self._reached[queue] = max(header.sent_at, self._reached.get(queue, 0))
             jobs.append(partial(self._take, delivery, worker, starts))
         asked = [delivery.id for delivery, _ in wanted]
         self._held.update(asked)  # The store may apply this although its answer never comes.
         verdicts = self._repository.transact_as_one(jobs, self._cache)[first_verdict:]
         verdicts = self._under_old_rules(wanted, verdicts, worker)
+        for delivery, _ in ended:
+            self._cache.forget(RUNS, delivery.header.key)
         self._held -= {delivery.id for delivery, _ in ended} - set(asked)
         self._held -= {i for i, verdict in zip(asked, verdicts, strict=True) if verdict in _DROP}
         return verdicts
@@ -165,6 +169,8 @@ class Gate:
         claims_until = self._meta.claims_until if self._meta else 0
         allowed = [pair for pair, verdict in zip(wanted, verdicts, strict=True) if verdict in _GO]
         refused = self._old_rules.refusals(allowed, claims_until, worker.store_now)
+        if not refused:
+            return verdicts
         jobs: list[Callable[[Transaction], Any]] = []
         for delivery, _ in allowed:
             if delivery not in refused or not self._is_ours(delivery):

@@ -233,6 +233,7 @@ def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int)
         return "wait"
     may_skip = header.overlap == "skip" and delivery.begins_run and not record.recorded_as
     if latest.taken:
+        tx.assume_absent(RUNS, latest.taken)  # As a rule it has been settled.
         other = tx.get(RUNS, latest.taken)
         if other and not other.is_finished:
             return "overlap" if may_skip else "wait"

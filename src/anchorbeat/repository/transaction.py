@@ -32,6 +32,9 @@ class Cache:
         body = None if value is None else codec.dump(value)[0]
         self.bodies[codec.table].setdefault(codec.key_text(key), body)
 
+    def forget(self, codec: Codec[K, Any], key: K) -> None:
+        self.bodies[codec.table].pop(codec.key_text(key), None)
+
     def last_seen(self, codec: Codec[K, V], key: K) -> V | None:
         return codec.read(key, self.bodies[codec.table].get(codec.key_text(key)))
 
@@ -83,6 +86,11 @@ class Transaction(Writes):
         if missing := set(map(codec.key_text, keys)) - self._bodies[codec.table].keys():
             self._wanted[codec.table] |= missing
             self.is_lacking = True
+
+    def assume_absent(self, codec: Codec[K, Any], key: K) -> None:
+        """Save the round trip that would read a row, at the price of two if it is there."""
+        if codec.key_text(key) not in self._wanted[codec.table]:
+            self._bodies[codec.table].setdefault(codec.key_text(key), None)
 
     def read_afterwards(self, codec: Codec[K, Any], key: K) -> None:
         """Have a row read into the cache in the round trip that commits."""

@@ -117,7 +117,7 @@ def _await_permission(task: Any, slot: int, delivery: str) -> int | None:
             mailboxes.doorbell.ring()
         rest = 1.0 if is_late else min(rest * 1.5 + 0.001, 0.02)
         # Woken at once: a kill between the record and the start would cost the run.
-        mailboxes.bell_of(slot).wait(rest)
+        mailboxes.bell_of(slot).wait_among_others(rest)
 
 
 def _after(task: Any, state: str | None = None, retval: Any = None, **_: Any) -> None:
@@ -143,7 +143,9 @@ def _report(task: Any, place: tuple[int, str], what: int, value: Any) -> None:
 
 
 def _ending(task: Any, execution: _Execution, state: str | None, result: Any) -> Ending:
-    ending = Ending("succeeded", _clock.now(), started_at=execution.started_at)
+    # A task can end its chain early, by clearing `request.chain`.
+    continues = execution.has_sent_step or not execution.had_chain
+    ending = Ending("succeeded", _clock.now(), "", execution.started_at, None, continues)
     if execution.started_at is None:
         return ending._replace(state="queued")
     if isinstance(result, Retry):
@@ -152,8 +154,7 @@ def _ending(task: Any, execution: _Execution, state: str | None, result: Any) ->
     if execution.has_successor and state in (states.SUCCESS, states.IGNORED):
         return ending._replace(state="retrying")
     if state == states.SUCCESS:
-        # A task can end its chain early, by clearing `request.chain`.
-        return ending._replace(continues=execution.has_sent_step or not execution.had_chain)
+        return ending
     if state == states.IGNORED:
         return ending._replace(state="revoked", error="The task raised Ignore")
     if state == states.REJECTED and result.requeue and task.acks_late:

@@ -19,6 +19,7 @@ from anchorbeat.admission import Ending, Gate
 from anchorbeat.errors import InvalidSetting, NoStore
 from anchorbeat.integration.stores import open_repository
 from anchorbeat.integration.worker import spare_heartbeat
+from anchorbeat.integration.worker.acks import Acks
 from anchorbeat.integration.worker.execution import add_hooks
 from anchorbeat.integration.worker.mailboxes import Doorbell, Mailboxes
 from anchorbeat.integration.worker.received import Received
@@ -50,6 +51,7 @@ class Guard:
         self._acting = Lock()
         self._consumer: Any = None
         self._connection: Any = None
+        self._acks: Acks | None = None
         self._requests, self._alerts = Requests(self._clock), Alerts()
         # The last ticket whose verdict the consumer has waited for.
         self._awaited: Ticket | None = None
@@ -186,6 +188,8 @@ class Guard:
         if received.is_stale:
             pass  # The broker delivers it again.
         elif action in ("start", "untracked"):
+            if ticket.is_recorded_running and not (ticket.is_ungated or ticket.delivery.acks_late):
+                self._put_off_ack(received)
             self._requests.hand_over(ticket)
             return
         elif action == "copy":
@@ -198,6 +202,13 @@ class Guard:
             received.give_back(is_cut_off=action == "cut off")
         ticket.ending = Ending("queued", self._clock.now())
 
+    def _put_off_ack(self, received: Received) -> None:
+        if self._acks is None or self._acks.channel is not received.message.channel:
+            self._acks = Acks(received.message.channel, received.consumer.timer)
+        self._acks.put_off(received.message)
+
     def _on_shutdown(self, **_: Any) -> None:
+        if self._acks:
+            self._acks.send()
         if self._tracker:
             self._tracker.close()

@@ -43,10 +43,21 @@ class Doorbell:
             self._reader.recv(65536)
 
     def wait(self, seconds: float) -> None:
+        """For a bell that has one listener, who never clears it."""
+        _wait(self._reader, seconds)
+
+    def wait_among_others(self, seconds: float) -> None:
         # On a copy of the socket, since green threads may not wait on the same one together.
-        with self._reader.dup() as reader, suppress(TimeoutError):
-            reader.settimeout(seconds)
-            reader.recv(65536)
+        with self._reader.dup() as reader:
+            _wait(reader, seconds)
+
+
+def _wait(reader: socket.socket, seconds: float) -> None:
+    # Each system call lets go of the GIL, and it is costly to get back from a busy consumer.
+    if reader.gettimeout() != seconds:
+        reader.settimeout(seconds)
+    with suppress(TimeoutError):
+        reader.recv(65536)
 
 
 class Mailboxes:

@@ -34,7 +34,7 @@ class Received:
         handler_arguments: tuple[Any, ...],
         handle: Callable[..., Any],
     ) -> None:
-        self.task, self.consumer, self._message = task, consumer, message
+        self.task, self.consumer, self.message = task, consumer, message
         self._arguments, self._handle = handler_arguments, handle
         self._connection = consumer.connection
         self.fields = message.headers[HEADER]
@@ -66,15 +66,15 @@ class Received:
 
     def hand_over(self, slot: list[Any] | None = None) -> None:
         """Let Celery go on with it, as with any other message."""
-        headers = self._message.headers
+        headers = self.message.headers
         if slot:
             self.fields[SLOT] = slot
         if "kwargsrepr" in headers:
             headers["kwargsrepr"] = header.labelled(headers["kwargsrepr"], self.fields)
         try:
-            self._handle(self._message, *self._arguments)
+            self._handle(self.message, *self._arguments)
         except Exception as error:  # The consumer, which would have caught this, is not the caller.
-            self.consumer.on_invalid_task(None, self._message, error)
+            self.consumer.on_invalid_task(None, self.message, error)
             raise
 
     def drop(self) -> None:
@@ -89,7 +89,7 @@ class Received:
         """
         if self.is_stale:
             return
-        message = self._message
+        message = self.message
         if is_cut_off:
             self.fields[_GIVEN_BACK_BY] = self.consumer.hostname
         properties = {name: message.properties.get(name) for name in _PROPERTIES + _SQS_PROPERTIES}
@@ -113,7 +113,7 @@ class Received:
 
     def free_lock(self) -> None:
         try:
-            body = self._message.decode()
+            body = self.message.decode()
             release_lock(TaskCall.from_body(self.task, self.delivery.task_id, body))
         except Exception as error:
             logger.warning("Could not free the task's lock for %s: %s", self, describe_error(error))
@@ -129,7 +129,7 @@ class Received:
         self.drop()
         events = self.consumer.event_dispatcher
         if events and events.enabled:
-            kwargs = header.labelled(self._message.headers.get("kwargsrepr"), self.fields)
+            kwargs = header.labelled(self.message.headers.get("kwargsrepr"), self.fields)
             facts = {"uuid": self.delivery.task_id, "name": self.task.name, "kwargs": kwargs}
             events.send("task-skipped", **facts, result=_WHY_SKIPPED)
         run = header.run_of(self.fields)

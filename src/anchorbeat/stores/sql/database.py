@@ -1,6 +1,5 @@
 """Statements on a database, with deadlines, on connections that are ours alone."""
 
-import selectors
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from anchorbeat.stores.sql.dialects import DEADLINE, Dialect, dialect_of
 from anchorbeat.stores.sql.search_path import find_schema, with_schema
 from anchorbeat.stores.sql.session import Conflict, Session, UndoneConflict
 from anchorbeat.stores.sql.tables import Tables
-from anchorbeat.stores.sql.watchdog import watch
+from anchorbeat.stores.sql.watchdog import Watchdog
 
 Result = TypeVar("Result")
 
@@ -40,8 +39,8 @@ class _OwnSession:
 
     is_borrowed = in_app_transaction = False
 
-    def __init__(self, connection: Connection, dialect: Dialect) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, dialect: Dialect, watchdog: Watchdog | None) -> None:
+        self._connection, self._watchdog = connection, watchdog
         self._driver: Any = connection.connection.dbapi_connection
         self._dialect = dialect
         # The statements that have, or may have, taken effect.
@@ -54,7 +53,7 @@ class _OwnSession:
 
     def fetch_once(self, statement: str, *parameters: Any) -> Sequence[Any]:
         # A server that has hung up leaves the socket readable. Let a harmless statement meet that.
-        if _is_readable(self._driver.fileno()):
+        if self._watchdog and self._watchdog.is_readable():
             self.fetch("SELECT 1")
         self.answers += 1
         return self.fetch(statement, *parameters)
@@ -86,6 +85,8 @@ class _OwnSession:
         return find_schema(self, self._driver)
 
     def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.close()
         self._connection.invalidate()
         self._connection.close()
         self._driver.close()
@@ -94,12 +95,13 @@ class _OwnSession:
         if self.schema:
             statement = with_schema(statement, self.schema, has_parameters=bool(parameters))
         options = {"no_parameters": not parameters}
-        cancel = watch(self._driver.fileno(), DEADLINE) if self._dialect.needs_watchdog else None
+        if self._watchdog:
+            self._watchdog.start(DEADLINE)
         try:
             result = self._connection.exec_driver_sql(statement, parameters or None, options)
         finally:
-            if cancel:
-                cancel()
+            if self._watchdog:
+                self._watchdog.stop()
         self.answers += 1
         return result
 
@@ -199,10 +201,10 @@ class Database:
         # SQLAlchemy begins once on this connection, and a listener may make that a real BEGIN.
         connection.begin()
         driver.commit()
-        if cancel := connection.info.pop("cancel_watch", None):
-            cancel()
+        if watchdog := connection.info.pop("watchdog", None):
+            watchdog.stop()
         self.dialect.prepare(driver)
-        return _OwnSession(connection, self.dialect)
+        return _OwnSession(connection, self.dialect, watchdog)
 
 
 def _create_engine(source: Source, dialect: Dialect) -> Any:
@@ -230,15 +232,10 @@ def _create_engine(source: Source, dialect: Dialect) -> Any:
         # SQLAlchemy asks a new connection some questions of its own before it hands it over.
         @event.listens_for(engine, "connect", insert=True)
         def on_connect(driver: Any, record: Any) -> None:
-            record.info["cancel_watch"] = watch(driver.fileno(), DEADLINE)
+            record.info["watchdog"] = watchdog = Watchdog.of(driver.fileno())
+            watchdog.start(DEADLINE)
 
     return engine
-
-
-def _is_readable(descriptor: int) -> bool:
-    with selectors.DefaultSelector() as selector:
-        selector.register(descriptor, selectors.EVENT_READ)
-        return bool(selector.select(0))
 
 
 def _is_disconnect(error: Exception) -> bool:

@@ -5,7 +5,6 @@ import importlib
 import os
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -15,22 +14,40 @@ _PATROL = 0.2
 _deadlines: dict[int, dict[_socket.socket, float]] = {}
 
 
-def watch(descriptor: int, seconds: float) -> Callable[[], None]:
-    """Shut a connection down, which wakes whatever waits on it. Return what cancels that."""
-    first: dict[_socket.socket, float] = {}
-    deadlines = _deadlines.setdefault(os.getpid(), first)
-    if deadlines is first:
-        _unpatched("_thread", "start_new_thread")(_patrol, (first,))
-    # A copy, so that the number cannot have passed to another file by the deadline.
-    socket = _socket.socket(fileno=os.dup(descriptor))
-    deadlines[socket] = time.monotonic() + seconds
+class Watchdog:
+    """Shuts a connection down at a deadline, which wakes whatever waits on it."""
 
-    def cancel() -> None:
-        # Whoever removes the socket is the one to close it.
-        if deadlines.pop(socket, None):
-            socket.close()
+    def __init__(self, socket: _socket.socket, deadlines: dict[_socket.socket, float]) -> None:
+        self._socket, self._deadlines = socket, deadlines
+        self._has_fired = False
 
-    return cancel
+    @classmethod
+    def of(cls, descriptor: int) -> "Watchdog":
+        first: dict[_socket.socket, float] = {}
+        deadlines = _deadlines.setdefault(os.getpid(), first)
+        if deadlines is first:
+            _unpatched("_thread", "start_new_thread")(_patrol, (first,))
+        # A copy, so that the number cannot have passed to another file by the deadline.
+        socket = _socket.socket(fileno=os.dup(descriptor))
+        socket.setblocking(False)
+        return cls(socket, deadlines)
+
+    def start(self, seconds: float) -> None:
+        self._deadlines[self._socket] = time.monotonic() + seconds
+
+    def stop(self) -> None:
+        self._has_fired |= self._deadlines.pop(self._socket, None) is None
+
+    def is_readable(self) -> bool:
+        try:
+            self._socket.recv(1, _socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    def close(self) -> None:
+        if not self._has_fired:  # Otherwise the patrol closes it, and may still be using it.
+            self._socket.close()
 
 
 def _patrol(deadlines: dict[_socket.socket, float]) -> None:
