@@ -83,7 +83,7 @@ class Transaction(Writes):
 
     def will_read(self, codec: Codec[K, Any], *keys: K) -> None:
         """Have rows fetched together, rather than one round trip at a time."""
-        if missing := set(map(codec.key_text, keys)) - self._bodies[codec.table].keys():
+        if missing := set(map(codec.key_text, keys)).difference(self._bodies[codec.table]):
             self._wanted[codec.table] |= missing
             self.is_lacking = True
 
@@ -187,7 +187,7 @@ def _commit(store: Store, changes: list[Change], wanted: Wanted, cache: Cache) -
         cache.bodies[table].update(zip(keys, bodies[table], strict=True))
     for change in lost:
         for table, rows in change.expect.items():
-            wanted[table].update(rows.keys() - cache.bodies[table].keys())
+            wanted[table].update(set(rows).difference(cache.bodies[table]))
     return set(map(id, lost))
 
 
