@@ -56,7 +56,9 @@ def reconcile(
     changed = [
         entry
         for entry in entries
-        if known.get(entry.name) != _take_in(context, entry, known)[1] or _is_in_use(known, entry)
+        if entry.name not in known
+        or known[entry.name] != _take_in(context, entry, known)[1]
+        or _is_in_use(known, entry)
     ]
     for some in batches(changed, _ROWS_AT_ONCE):
         declare(context, checkpointer, some, known, first_seen, now)

@@ -146,12 +146,17 @@ class Deadline(NamedTuple):
 
 
 def _tuple(
-    name: str, kind: Any, place: Callable[[Any], tuple[str, int]] | None = None, **options: Any
+    name: str,
+    kind: Any,
+    place: Callable[[Any], tuple[str, int]] | None = None,
+    cached: int = 0,
+    **options: Any,
 ) -> Codec[str, Any]:
     """Keep a named tuple as an object. A field that a later release adds is ignored."""
     types = {field: hint for field, hint in kind.__annotations__.items() if hint in (int, str)}
 
-    def load(_: str, body: str) -> Any:
+    @lru_cache(maxsize=cached)
+    def read(body: str) -> Any:
         value = kind(**{k: v for k, v in json.loads(body).items() if k in kind._fields})
         if any(type(getattr(value, field)) is not hint for field, hint in types.items()):
             raise ValueError
@@ -161,7 +166,7 @@ def _tuple(
         listed_in, due = place(value) if place else (None, 0)
         return dumps(value._asdict()), listed_in, due
 
-    return Codec(Table(name, **options), load, dump)
+    return Codec(Table(name, **options), lambda _, body: read(body), dump)
 
 
 def _text(name: str, **options: Any) -> Codec[str, str]:
@@ -237,7 +242,8 @@ _index = lru_cache(maxsize=4096)(index)
 FORMATS = _text("meta")
 META: Codec[str, Meta] = _tuple("meta", Meta)
 ENTRIES = _text("entries", is_counted=True)
-DECLARED: Codec[str, DeclaredEntry] = _tuple("declared", DeclaredEntry)
+# The entries of one trigger have the same body.
+DECLARED: Codec[str, DeclaredEntry] = _tuple("declared", DeclaredEntry, cached=2048)
 PAUSES: Codec[str, Pauses] = Codec(Table("paused"), bodies.load_pauses, _dump_pauses)
 HOLDS: Codec[str, Hold] = _tuple("holds", Hold)
 INBOX: Codec[str, Changed] = _tuple(
