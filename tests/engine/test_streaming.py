@@ -1,13 +1,15 @@
 """More stored entries are due than are loaded, so one batch is sent while another is committed."""
 
 from collections import Counter
+from itertools import count
 from threading import Event, current_thread, main_thread
 
 import pytest
 
 from anchorbeat import every
-from anchorbeat.engine import dispatcher, loader, working_set
+from anchorbeat.engine import cursor, dispatcher, working_set
 from anchorbeat.engine.checkpointer import Checkpointer
+from anchorbeat.engine.loader import Loader
 from anchorbeat.engine.threads import Threads
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.repository.tables import PROGRESS, RUNS
@@ -19,14 +21,9 @@ NAMES = [f"e{number:02}" for number in range(10 * PAGE)]
 PATIENCE = 20
 
 
-def use_pages_of(monkeypatch, size):
-    monkeypatch.setattr(loader, "PAGE", size)
-    monkeypatch.setattr(working_set, "PAGE", size)
-
-
 @pytest.fixture
 def rig_with(monkeypatch):
-    use_pages_of(monkeypatch, PAGE)
+    monkeypatch.setattr(working_set, "PAGE", PAGE)
     monkeypatch.setattr(dispatcher, "BATCH", PAGE)
 
     def make(recurrence, start="09:30", back="10:00"):
@@ -106,9 +103,23 @@ def test_a_pause_holds_an_entry_that_has_yet_to_be_loaded(rig_with):
     assert [message.name for message in rig.broker.sent] == [n for n in NAMES if n != "e08"]
 
 
+def test_a_page_that_fails_to_load_is_not_passed_for_the_one_read_ahead(rig_with, monkeypatch):
+    rig, load, pages = rig_with(every("hour")), Loader.load, count()
+
+    def fail_once(*arguments):
+        if next(pages) == 2:
+            raise StoreUnavailable("Connection reset")
+        return load(*arguments)
+
+    monkeypatch.setattr(Loader, "load", fail_once)
+    rig.start({})
+    rig.run_until("10:00:30")
+    assert [message.name for message in rig.broker.sent] == NAMES
+
+
 @pytest.mark.parametrize("paused", [["e00", "e03", "e39"], NAMES[1:]])
 def test_pauses_are_found_whether_few_or_many(rig_with, monkeypatch, paused):
-    monkeypatch.setattr(loader, "_FEW_PAUSES", PAGE - 1)
+    monkeypatch.setattr(cursor, "_FEW_PAUSES", PAGE - 1)
     rig = rig_with(every("hour"), back="09:40")
     for name in paused:
         rig.operator.pause(name)
@@ -155,7 +166,7 @@ def test_pauses_that_end_together_are_waited_out_at_the_edge_of_a_page(rig_with)
 
 
 def test_the_promises_hold_when_every_burst_streams(late_commits, monkeypatch):
-    use_pages_of(monkeypatch, 1)
+    monkeypatch.setattr(working_set, "PAGE", 1)
     for seed in range(20):
         simulate(seed)
     assert len(late_commits) > 20

@@ -1,8 +1,8 @@
 """A leader's writes: each goes through the fence, and expects the checkpoint that it last wrote."""
 
-from collections.abc import Iterator
-from concurrent.futures import Future
+from functools import partial
 
+from anchorbeat.engine.aside import Aside
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.lease import RENEWAL, LeaseKeeper, LeaseLost
 from anchorbeat.model.checkpoint import Checkpoint
@@ -24,15 +24,14 @@ class Checkpointer:
         handover: str | None,
     ) -> None:
         self._repository, self._clock, self._lease = context.repository, context.clock, lease
-        self.schedule, self._handover, self._offload = schedule, handover, context.offload
+        self._context, self.schedule, self._handover = context, schedule, handover
         self.saved = checkpoint
         # The checkpoint and the rows that the next `save` writes.
         self.checkpoint, self.writes = checkpoint, Writes()
         self._saved_at: int | None = None
         # Set while it is unknown whether a write has been applied.
         self._in_doubt: tuple[Checkpoint, Writes] | None = None
-        # The answer to a write that another thread is making. Its job ends if it is let go.
-        self._under_way: tuple[Future[bool], Iterator[None]] | None = None
+        self._under_way: Aside[bool] | None = None
 
     @property
     def has_saved(self) -> bool:
@@ -54,24 +53,14 @@ class Checkpointer:
         """Commit. If the store is away, the next call makes the same write, and no other."""
         checkpoint, writes = self._in_doubt or self._seal()
         under_way, self._under_way = self._under_way, None
-        if not (under_way[0].result() if under_way else self._commit(writes)):
+        if not (under_way.result() if under_way else self._commit(writes)):
             self._find_out_why(checkpoint)
         self.saved, self._in_doubt, self._saved_at = checkpoint, None, self._clock.uptime()
 
     def begin_save(self) -> None:
         """Commit away from the loop. The write is in doubt until `save` has waited for it."""
-        (_, writes), answer = self._seal(), Future[bool]()
-
-        def commit() -> Iterator[None]:
-            try:
-                answer.set_result(self._commit(writes))
-            except Exception as error:
-                answer.set_exception(error)
-            yield from ()
-
-        job = self._offload(commit(), Checkpointer)
-        next(job, None)
-        self._under_way = answer, job
+        _, writes = self._seal()
+        self._under_way = Aside(self._context, partial(self._commit, writes), Checkpointer).start()
 
     def write_ahead(self, writes: Writes) -> None:
         """Commit rows that do no harm if the next checkpoint never comes, or if written twice."""

@@ -1,6 +1,6 @@
 """Which entries a leader has in memory: those that are due soon, found through the index."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -8,13 +8,14 @@ from typing import NamedTuple
 from anchorbeat.engine import handover
 from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.engine.context import Context
+from anchorbeat.engine.cursor import Page
 from anchorbeat.model.checkpoint import CLOCK_CORRECTION
 from anchorbeat.model.declared import ROLLOUT
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Pauses
 from anchorbeat.model.progress import Phase, Progress
-from anchorbeat.repository import END_OF_TIME, Repository, runs
+from anchorbeat.repository import Repository, runs
 from anchorbeat.repository.codec import report_damage
 from anchorbeat.repository.tables import (
     DEADLINES,
@@ -23,11 +24,10 @@ from anchorbeat.repository.tables import (
     PAUSES,
     PROGRESS,
     Deadline,
-    index,
 )
 
+# So many entries are loaded at a time.
 PAGE = 2000
-_FEW_PAUSES = 100
 
 
 @dataclass(slots=True, eq=False)
@@ -59,34 +59,6 @@ def rebuilt_progress(repository: Repository, entry: Entry, reached: int) -> Prog
     return Progress(max(passed, default=reached), None, entry.policy.schedule)
 
 
-class Cursor:
-    """A place in one index. Every row up to it has been loaded."""
-
-    def __init__(self, repository: Repository, phase: Phase, schedule: str) -> None:
-        self._repository, self.phase, self._index = repository, phase, index(phase, schedule)
-        self._after: tuple[int, str] | None = None
-
-    @property
-    def instant(self) -> int:
-        """Every row that is due before this has been loaded."""
-        return self._after[0] if self._after else -(2**55)
-
-    def page(self, until: int) -> list[tuple[int, str, Progress | None]]:
-        return self._repository.due(
-            PROGRESS, self._index, after=self._after, until=until, limit=PAGE
-        )
-
-    def move_past(self, page: Sequence[tuple[int, str, object]], until: int) -> None:
-        self._after = page[-1][:2] if len(page) == PAGE else (until + 1, "")
-
-    @property
-    def is_at_end(self) -> bool:
-        return self.instant > END_OF_TIME
-
-    def rewind(self) -> None:
-        self._after = None
-
-
 class Loader:
     """Reads entries, and stages whatever has to be put right in their rows."""
 
@@ -100,18 +72,10 @@ class Loader:
         self._reached = checkpointer.checkpoint.reached
         self._started = context.clock.now()
 
-    def load(
-        self,
-        rows: Sequence[tuple[int, str, Progress | None]],
-        phase: Phase,
-        now: int,
-        notes: list[Outcome],
-    ) -> list[LoadedEntry]:
+    def load(self, page: Page, phase: Phase, now: int, notes: list[Outcome]) -> list[LoadedEntry]:
         """Load rows of an index."""
-        declared, names = self._context.declared, [name for _, name, _ in rows]
-        repository, pauses = self._context.repository, self._pauses_of(names)
-        stored = repository.get_many(ENTRIES, [name for name in names if name not in declared])
-        departed = self._departed(names, stored)
+        rows, pauses, stored = page.rows, page.pauses, page.definitions
+        departed = self._departed([name for _, name, _ in rows], stored)
         loaded = []
         for due, name, progress in rows:
             entry = self._ours(name, stored.get(name), progress, now, departed)
@@ -160,20 +124,6 @@ class Loader:
             loaded.append(one := self._loaded(entry, progress, pauses.get(name, ()), now, notes))
             one.is_changed |= progress is not found.get(name)
         return loaded
-
-    def _pauses_of(self, names: list[str]) -> dict[str, Pauses]:
-        """Few entries are paused, so it is mostly quicker to read every pause among the names."""
-        repository, found = self._context.repository, dict[str, Pauses]()
-        if len(names) <= _FEW_PAUSES:
-            return repository.get_many(PAUSES, names)
-        before, last = min(names)[:-1], max(names)
-        for name, pauses in repository.scan(PAUSES, after=before, page=_FEW_PAUSES):
-            if name > last:
-                break
-            found[name] = pauses
-            if len(found) == _FEW_PAUSES:
-                return repository.get_many(PAUSES, names)
-        return found
 
     def _departed(self, names: list[str], stored: Mapping[str, str]) -> set[str]:
         """Return the names that only another version of the code has."""

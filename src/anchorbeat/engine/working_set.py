@@ -5,12 +5,14 @@ it. The index may list an entry too early, which costs a read, but never too lat
 """
 
 from contextlib import suppress
+from functools import partial
 
 from anchorbeat.engine.backlog import Backlog
 from anchorbeat.engine.backlog_entry import Status
 from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.engine.context import Context
-from anchorbeat.engine.loader import PAGE, Cursor, LoadedEntry, Loader, Recollection
+from anchorbeat.engine.cursor import Cursor
+from anchorbeat.engine.loader import PAGE, LoadedEntry, Loader, Recollection
 from anchorbeat.model.header import times_around
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import Outcome
@@ -40,13 +42,14 @@ class WorkingSet:
         self.loaded: dict[str, LoadedEntry] = {}
         self.timetable, self.holds = Timetable(), list[Hold]()
         self.backlog = Backlog(context, self.loaded, self.holds)
+        cursor = partial(Cursor, context, checkpointer.schedule, PAGE)
         phases: tuple[Phase, ...] = ("next", "waiting", "paused", "held")
-        self._cursors = [Cursor(context.repository, each, checkpointer.schedule) for each in phases]
+        self._cursors = [cursor(each) for each in phases]
         self._next, self._waiting, self._paused, self._held = self._cursors
         # Walks the whole index in spare time, after the zone, tzdata or the clock has changed.
         self._reindexing: Cursor | None = None
         if checkpointer.checkpoint.indexed_in != context.zones:
-            self._reindexing = Cursor(context.repository, "next", checkpointer.schedule)
+            self._reindexing = cursor("next")
         # Those whose rows are to be written, and those that can then be let go.
         self._changed: set[LoadedEntry] = set()
         self._leaving: set[LoadedEntry] = set()
@@ -105,6 +108,7 @@ class WorkingSet:
             self._rewind_at = None
             self._next.rewind()
             self._waiting.rewind()
+        self._next.forget_ahead(beyond=now)  # The clock may have stepped back.
         self._set_kept_until(now)
         rows = 0
         while rows < PAGE and (wanted := self._cursor_to_move(now)):
@@ -122,6 +126,7 @@ class WorkingSet:
         """Take in entries that have changed. All that was sent must have been checkpointed."""
         if not names:
             return
+        self._next.forget_ahead()
         self._set_kept_until(now)
         found = {one.entry.name: one for one in self.loader.load_changed(names, now, notes)}
         for name in names:
@@ -244,17 +249,23 @@ class WorkingSet:
         return self._reindexing is not None and not is_busy
 
     def _load_page(self, cursor: Cursor, until: int, now: int, notes: list[Outcome]) -> int:
-        page = cursor.page(until)
-        rows = [row for row in page if row[1] not in self.loaded]
-        if cursor is self._held:
-            rows = [row for row in rows if not hold_on(row[1], self.holds, now)]
+        def is_loaded_or_held(name: str) -> object:
+            return name in self.loaded or hold_on(name, self.holds, now)
+
+        is_held = cursor is self._held
+        page = cursor.page(until, is_loaded_or_held if is_held else self.loaded.__contains__)
+        if cursor is not self._next:
+            self._next.forget_ahead()  # It may list the entries that are about to be loaded.
+        elif page.end[0] <= now and len(self.loaded) <= 5 * PAGE:
+            # The rows of entries that are in memory may be rewritten while it is being read.
+            cursor.read_ahead(page, now, {*self.loaded, *(name for _, name, _ in page.rows)})
         with self._context.loading():
-            found = self.loader.load(rows, cursor.phase, now, notes)
-            cursor.move_past(page, until)
+            found = self.loader.load(page, cursor.phase, now, notes)
+            cursor.move_past(page)
             self._set_kept_until(now)
             for one in found:
                 self._admit(one, now, is_indexed=cursor.phase == "next")
-        return len(page)
+        return page.size
 
     def _set_kept_until(self, now: int) -> None:
         """An entry that runs every minute stays, which saves loading it each time."""

@@ -1,0 +1,32 @@
+"""A call to the store that the loop starts now, and needs the answer to a little later."""
+
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+from anchorbeat.engine.context import Context
+
+T = TypeVar("T")
+
+
+class Aside(Generic[T]):
+    def __init__(self, context: Context, call: Callable[[], T], kind: Hashable) -> None:
+        self._answer: Future[T] = Future()
+        # A job that is let go before it has started never does.
+        self._job = context.offload(_answering(self._answer, call), kind)
+
+    def start(self) -> "Aside[T]":
+        next(self._job, None)
+        return self
+
+    def result(self) -> T:
+        """Wait for the call, and return or raise what it did."""
+        return self._answer.result()
+
+
+def _answering(answer: "Future[T]", call: Callable[[], T]) -> Iterator[None]:
+    try:
+        answer.set_result(call())
+    except Exception as error:
+        answer.set_exception(error)
+    yield from ()
