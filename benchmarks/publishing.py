@@ -44,10 +44,15 @@ from proj import app
 app.conf.update(broker_url="memory://", result_backend="disabled")
 scheduler = Scheduler(app, lazy=True)
 entries = [ScheduleEntry(str(i), "noop", schedule=60, args=[i], app=app) for i in range(3000)]
-began = time.process_time()
-for entry in entries:
-    scheduler.apply_entry(entry, producer=scheduler.producer)
-print((time.process_time() - began) / len(entries))
+
+def seconds(some):
+    began = time.process_time()
+    for entry in some:
+        scheduler.apply_entry(entry, producer=scheduler.producer)
+    return (time.process_time() - began) / len(some)
+
+# The fastest part has no warming up or full garbage collection to be put down to the tool.
+print(min(seconds(entries[start::10]) for start in range(10)))
 """
 
 
