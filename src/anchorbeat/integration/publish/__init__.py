@@ -7,6 +7,9 @@ A message takes the first of three paths that is right for it, and is the same o
 2. a template: what `apply_async` once built for the task and options, sent by Celery's own sender;
 3. `apply_async` itself, for whatever is not known to be safe on those two (see `known_fields`).
 
+Where `apply_async` is wrapped or overridden, it is always called. But if Celery is then about to
+build the template's message with other headers, that goes by the first two (see `stand_ins`).
+
 Every use of Celery's and kombu's publishing internals is in this package.
 """
 

@@ -7,6 +7,8 @@ gives that message back, and if the message has no field that might differ in th
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self
 
+from anchorbeat.integration.publish.stand_ins import PublishCall
+
 # django-celery-results has a column for the entry's name, and fills it from this header.
 NAME_HEADER = "periodic_task_name"
 
@@ -25,6 +27,9 @@ class Blanks(NamedTuple):
 
 
 class Envelope(ABC):
+    # Set if tools wrap kombu's `publish`, so that it can be called again for them.
+    publish_call: PublishCall | None = None
+
     @staticmethod
     @abstractmethod
     def encode_fields(fields: dict[str, Any]) -> Any: ...

@@ -6,7 +6,7 @@ would drop.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from traceback import walk_tb
@@ -26,7 +26,8 @@ from anchorbeat.integration.task_locks import (
     release_lock,
     takes_lock,
 )
-from anchorbeat.model.header import Fields, Header
+from anchorbeat.model import canvas
+from anchorbeat.model.header import HEADER, Fields, Header
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.record import part_of
 from anchorbeat.model.run import run_id
@@ -43,6 +44,27 @@ def overrides_apply_async(task: Any) -> bool:
     """Tracing tools wrap the method on `Task` itself, which does not count."""
     inherited = inspect.getattr_static(Task, "apply_async")
     return task is not None and inspect.getattr_static(task, "apply_async") is not inherited
+
+
+def first_calls(
+    app: Celery, steps: canvas.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> list[tuple[TaskCall, Fields]]:
+    """Return the calls that start a canvas, each with our header. Workers send the rest."""
+    headers = [step["options"]["headers"][HEADER] for step in canvas.tasks(steps)]
+    waiting = {number for header in headers for number in header["later"]}
+    return [
+        (
+            TaskCall(
+                app.tasks.get(step["task"]),
+                step["options"]["task_id"],
+                (*before, *step["args"]),
+                step["kwargs"] if step.get("immutable") else {**step["kwargs"], **kwargs},
+            ),
+            step["options"]["headers"][HEADER],
+        )
+        for step, before in canvas.inputs(steps, args)
+        if step["options"]["headers"][HEADER]["step"] not in waiting
+    ]
 
 
 class Overrides:

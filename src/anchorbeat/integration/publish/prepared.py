@@ -9,7 +9,7 @@ from typing import Any
 
 from celery import Celery
 
-from anchorbeat.integration.publish import flat_canvas
+from anchorbeat.integration.publish import flat_canvas, known_fields
 from anchorbeat.integration.publish.envelope import Envelope
 from anchorbeat.integration.publish.template import Call, TaskTemplate
 from anchorbeat.model.entry import Entry
@@ -36,6 +36,21 @@ class PreparedCall:
         if self.template.fixed_route is not None:  # A router may choose another serializer.
             self._encoded = encoded
         return encoded
+
+    def route_of(
+        self, entry: Entry, task_id: str, inputs: tuple[Any, ...], routed: Mapping[str, Any]
+    ) -> Mapping[str, Any] | None:
+        """Return the route, if Celery is about to build this very message but for its headers."""
+        template, call, option = self.template, self.call, entry.options.get
+        own = (task_id, template.name, call.args, call.kwargs, option("countdown"), option("eta"))
+        positional, keywords = template.inputs
+        route, fixed = {**routed, "headers": None}, template.fixed_route
+        given = {name: route.pop(name, None) for name in keywords}
+        if inputs != own + positional[len(own) :] or given != keywords:
+            return None
+        if fixed is None:
+            return route if route.keys() <= known_fields.ROUTE else None
+        return fixed if route == {**fixed, "headers": None} else None
 
 
 # The calls that start a run. Only a group has more than one.
@@ -91,7 +106,8 @@ class PreparedCalls:
         if entry.canvas is not None:
             built = [self._build(first, None) for first in flat_canvas.first_entries(entry)]
             is_fixed = all(each and each[0].template.fixed_route is not None for each in built)
-            return tuple(each[0] for each in built) if is_fixed else ()
+            is_plain = is_fixed and not any(each[0].template.is_wrapped for each in built)
+            return tuple(each[0] for each in built) if is_plain else ()
         options, start = _without_start(entry.options)
         try:
             key = (entry.task, pickle.dumps(dict(options)) if options else b"")

@@ -10,7 +10,7 @@ from celery.result import denied_join_result
 from kombu.exceptions import EncodeError, SerializerNotInstalled
 
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
-from anchorbeat.integration.publish.batch import Batch, Envelopes
+from anchorbeat.integration.publish.batch import Batch
 from anchorbeat.integration.publish.connect import open_connection
 from anchorbeat.integration.publish.connection import (
     UNSENDABLE,
@@ -20,6 +20,7 @@ from anchorbeat.integration.publish.connection import (
 )
 from anchorbeat.integration.publish.overrides import Overrides
 from anchorbeat.integration.publish.prepared import PreparedCalls
+from anchorbeat.integration.publish.sender import Envelopes
 from anchorbeat.integration.task_locks import is_lock_refusal
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import OutgoingMessage, SendError, describe_error

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from contextlib import nullcontext
+from itertools import count
 from typing import Any
+from uuid import uuid4
 
 from kombu import Connection
 
@@ -28,6 +30,9 @@ class RedisConnection(BrokerConnection):
         self._bytes = 0
         deferring = _DeferringClient(self)
         self.channel.conn_or_acquire = lambda client=None: nullcontext(client or deferring)
+        # A new UUID for each message is slow.
+        prefix, numbers = str(uuid4())[:-12], count()
+        self.channel._next_delivery_tag = lambda: f"{prefix}{next(numbers):012x}"
 
     def push(self, key: str, payload: str) -> None:
         self._payloads[key].append(payload)

@@ -4,9 +4,12 @@ import json
 import re
 from base64 import b64encode
 from json.encoder import encode_basestring_ascii as quoted
+from math import isfinite
 from operator import itemgetter
 from typing import Any, Self
 from uuid import uuid4
+
+from kombu.utils.json import JSONEncoder
 
 from anchorbeat.integration.publish import known_fields
 from anchorbeat.integration.publish.envelope import NAME_HEADER, Blanks, Envelope
@@ -14,6 +17,7 @@ from anchorbeat.model.header import HEADER
 
 # In the order in which `fill` lists them. The varying headers follow.
 _HOLES = ("id", "tag", "header", "name", "argsrepr", "kwargsrepr", "body")
+_encode = JSONEncoder().encode
 
 
 class RedisEnvelope(Envelope):
@@ -62,5 +66,11 @@ class RedisEnvelope(Envelope):
         header = f'{{"entry": {name}, "id": "{task_id}", "token": "{token}"{key}, {fields}'
         holes = (f'"{task_id}"', f'"{token}"', header, name, *call)
         if varying:
-            holes += tuple(quoted(v) if type(v) is str else str(v) for v in varying.values())
+            holes += tuple([quoted(v) if type(v) is str else _as_json(v) for v in varying.values()])
         return self._key, self._text % self._order(holes)
+
+
+def _as_json(value: Any) -> str:
+    """A number takes less time to write than the encoder takes to start."""
+    is_number = type(value) is int or (type(value) is float and isfinite(value))
+    return str(value) if is_number else _encode(value)

@@ -4,6 +4,8 @@ That is where Sentry starts a trace for each run, and opens the check-in of a be
 """
 
 from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import lru_cache
 from math import ceil
 from typing import Any
 
@@ -30,6 +32,7 @@ def send_through_hook(app: Celery, entry: Entry, send: Callable[[Options], None]
     stock_entry = beat.ScheduleEntry(
         name=entry.name,
         task=entry.task,
+        last_run_at=datetime.now(UTC),  # Celery would find the time by a much slower way.
         schedule=_as_celerys(entry.trigger, app),
         args=entry.args,
         kwargs=dict(entry.kwargs),
@@ -71,6 +74,7 @@ class _StandIn:
             self.error = error
 
 
+@lru_cache(maxsize=8192)
 def _as_celerys(trigger: Trigger, app: Celery) -> Any:
     """Return a schedule for a monitor to read, or a blank if it would expect other runs."""
     data = trigger.outline()

@@ -3,11 +3,11 @@
 import inspect
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from celery import VERSION, Celery
+from celery import VERSION, Celery, Task
 from celery.app.amqp import task_message
 from celery.app.routes import MapRoute
 from celery.utils.saferepr import saferepr
@@ -15,7 +15,8 @@ from kombu import compression, serialization
 
 from anchorbeat.integration.declare.stored import flat_json, is_flat
 from anchorbeat.integration.publish import known_fields
-from anchorbeat.integration.publish.intercept import intercepted
+from anchorbeat.integration.publish.intercept import intercept, never_eager, overrides_send_task
+from anchorbeat.integration.publish.stand_ins import overlaid
 
 BEAT_HEADER = "celery_beat_task"
 
@@ -31,12 +32,26 @@ class Call(NamedTuple):
     chain: list[Any] | None = None
 
 
-def is_celerys_own(owner: object, method: str) -> bool:
+class Inputs(NamedTuple):
+    """What `create_task_message` is given besides the route."""
+
+    positional: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+def is_celerys_own(owner: object, method: str, *, unwrapped: bool = False) -> bool:
     """Whether a method is neither overridden nor wrapped, as tracing tools do."""
-    function = inspect.getattr_static(owner, method, None)
+    function: Any = inspect.getattr_static(owner, method, None)
+    function = inspect.unwrap(function) if unwrapped else function
     if type(function) is not FunctionType:
         return False
     return str(function.__globals__.get("__name__")).startswith(("celery.", "kombu."))
+
+
+def _is_wrapped(task: Any) -> bool:
+    """Whether code other than Celery's must see each call, be it a wrapper or an override."""
+    is_own = not task or is_celerys_own(task, "apply_async")
+    return not (is_own and is_celerys_own(Celery, "send_task"))
 
 
 class FixedRouter:
@@ -57,6 +72,7 @@ class TaskTemplate:
         app: Celery,
         name: str,
         message: Any,
+        inputs: Inputs,
         before_routing: dict[str, Any],
         after_routing: dict[str, Any],
         expires: float | None,
@@ -68,9 +84,9 @@ class TaskTemplate:
         self._expires = None if expires is None else timedelta(seconds=expires)
         self._amqp = app.amqp
         self._levels = app.conf.get("task_repr_maxlevels", 3)
-        self._checks = (
-            getattr(self._task, "__header__", None) if self._task and self._task.typing else None
-        )
+        self.inputs, self.is_wrapped = inputs, _is_wrapped(self._task)
+        is_checked = self._task and self._task.typing and not self.is_wrapped
+        self._checks = getattr(self._task, "__header__", None) if is_checked else None
         self.sends_event = message.sent_event is not None
         self._serializer = app.conf.task_serializer
         self._compression = app.conf.task_compression
@@ -94,21 +110,25 @@ class TaskTemplate:
             or not options.keys() <= known_fields.OPTIONS
             or not isinstance(expires, int | float | None)
             or (expires or 0) < 0
-            or not is_celerys_own(app, "send_task")
+            or overrides_send_task(app)
+            or not is_celerys_own(Celery, "send_task", unwrapped=True)
+            or not is_celerys_own(Task, "apply_async", unwrapped=True)
             or not is_celerys_own(app.amqp, "as_task_v2")
-            or (task and not all(is_celerys_own(task, m) for m in ("apply_async", "shadow_name")))
+            or (task and not is_celerys_own(task, "shadow_name"))
             or getattr(task, "_dump_pydantic_arguments", None)
         ):
             return None
-        caught: list[Any] = []
         router = FixedRouter({})
-        with intercepted(app, lambda *sent: caught.extend(sent)):
-            apply(app, name, args, kwargs, {**options, "router": router}, _PROBE_ID)
-        _, message, added = caught
+        try:
+            inputs, message, added = _probe(app, name, args, kwargs, {**options, "router": router})
+        except Exception:
+            if _is_wrapped(task):  # Celery may only take the call as the wrapper changes it.
+                return None
+            raise
         if not known_fields.cover(message, added):
             return None
         expires = expires if message.headers["expires"] else None
-        template = cls(app, name, message, router.options, added, expires)
+        template = cls(app, name, message, inputs, router.options, added, expires)
         call = template.call(args, kwargs)
         reprs = (message.headers["argsrepr"], message.headers["kwargsrepr"])
         return template if reprs == (call.argsrepr, call.kwargsrepr) else None
@@ -210,11 +230,36 @@ def apply(
     app: Celery, name: str, args: Any, kwargs: Any, options: Mapping[str, Any], task_id: str
 ) -> None:
     """Send a task as stock beat does: through the task if it is known here, else by name."""
+    send = task.apply_async if (task := app.tasks.get(name)) else partial(app.send_task, name)
+    send(args, dict(kwargs), **_beats_options(options, task_id))
+
+
+def _probe(
+    app: Celery, name: str, args: Any, kwargs: Any, options: Mapping[str, Any]
+) -> tuple[Inputs, Any, dict[str, Any]]:
+    """Do the same unseen by any wrapper. Return the message's inputs, itself, and its options."""
+    caught: list[Any] = []
+
+    def create(*inputs: Any, **routed: Any) -> Any:
+        caught.extend((inputs, routed))
+        return app.amqp.create_task_message(*inputs, **routed)
+
+    watched = overlaid(app, amqp=overlaid(app.amqp, create_task_message=create))
+    send_task = partial(inspect.unwrap(Celery.send_task), watched)
+    task = app.tasks.get(name)
+    send = partial(inspect.unwrap(Task.apply_async), task) if task else partial(send_task, name)
+    call = partial(send, args, dict(kwargs), **_beats_options(options, _PROBE_ID))
+    with never_eager(app):
+        intercept(app, lambda *sent: caught.extend(sent), call, lambda a, k: send_task(*a, **k))
+    inputs, routed, _, message, added = caught
+    return Inputs(inputs, {k: v for k, v in routed.items() if k not in added}), message, added
+
+
+def _beats_options(options: Mapping[str, Any], task_id: str) -> dict[str, Any]:
     options = {**options, "task_id": task_id, "add_to_parent": False}
     # Celery's beat adds this header from 5.7 on. Routers see it, and it displaces a route's own.
     if VERSION >= (5, 7):
         options["headers"] = {**(options.get("headers") or {}), BEAT_HEADER: True}
-    if task := app.tasks.get(name):
-        task.apply_async(args, dict(kwargs), **options)
-    else:
-        app.send_task(name, args, dict(kwargs), **options)
+    elif options.get("headers"):  # A wrapper may change them in place.
+        options["headers"] = dict(options["headers"])
+    return options
