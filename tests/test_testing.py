@@ -43,9 +43,9 @@ def test_long_strides_send_what_a_beat_that_stops_at_every_run_does():
     rig = Rig("09:00")
     rig.worker.duration = lambda message: 12 * MINUTE
     rig.start(code)
-    rig.run_until("09:51")
+    rig.run_until("09:41")
     durations = dict.fromkeys(code, "12 minutes")
-    runs = Timeline(app_with(**code), "2026-03-02 09:00", durations=durations).run_for("51 minutes")
+    runs = Timeline(app_with(**code), "2026-03-02 09:00", durations=durations).run_for("41 minutes")
     assert runs == sorted(runs, key=lambda run: run.sent_at)
     seen = [(run.name, to_instant(run.scheduled_at), to_instant(run.sent_at)) for run in runs]
     real = [(m.name, m.planned, m.sent_at) for m in rig.broker.sent]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta, tzinfo
+from functools import cache
 from typing import Any, Self
 
 import tzdata
@@ -87,6 +88,7 @@ def _given(app: Any) -> dict[str, tuple[str, Any]]:
     return {name: pair for name, pair in given.items() if pair[1] not in (None, "")}
 
 
+@cache
 def _recognize(spelling: str, plain: str) -> str | None:
     """Return the field that a setting is for, or None if the setting is someone else's."""
     if not plain.startswith(_PREFIX[0]):

@@ -4,7 +4,9 @@ import pytest
 
 from anchorbeat import at, every
 from anchorbeat.cli import terminal
-from anchorbeat.engine.loader import PAGE
+from anchorbeat.engine import loader, working_set
+
+PAGE = 200
 
 
 def test_a_pause_outlives_a_deploy(world, cli):
@@ -34,7 +36,9 @@ def test_a_run_by_hand_does_not_move_the_trigger(world, cli):
     assert world.sent("report") == ["11:30", "01:00"]
 
 
-def test_an_entry_added_just_before_a_burst_runs_with_it(world, cli):
+def test_an_entry_added_just_before_a_burst_runs_with_it(world, cli, monkeypatch):
+    for module in (loader, working_set):
+        monkeypatch.setattr(module, "PAGE", PAGE)
     nine = {"task": "shop.report", "trigger": {"cron": "0 9 * * *"}}
     rows = [{"name": f"t:{n}", **nine} for n in range(PAGE + 500)]
     world.until("2026-03-03 08:59:50")

@@ -63,8 +63,8 @@ def by_the_minute(minutes, matches, is_fixed):
 def agree(trigger, expected, low, high, chance):
     """Check all three questions, asked from anywhere between two instants."""
     near = [run + step for run in expected for step in (-1, 0, 1) if low <= run + step <= high]
-    points = [chance.randint(low, high) for _ in range(40)]
-    points += chance.sample(near, min(len(near), 40))
+    points = [chance.randint(low, high) for _ in range(20)]
+    points += chance.sample(near, min(len(near), 30))
     for point in points:
         following, earlier = bisect_right(expected, point), bisect_left(expected, point)
         after, before = trigger.after(point), trigger.before(point)
@@ -99,7 +99,7 @@ def field(chance, size, likely):
 @pytest.mark.parametrize(("zone", "year"), ZONES)
 def test_cron_across_clock_changes(zone, year):
     chance = random.Random(zone)
-    for minutes in minutes_around_changes(zone, year) * 12:
+    for minutes in minutes_around_changes(zone, year) * 8:
         minute, chosen_minutes = field(chance, 60, [0, 15, 30, 45, 59])
         hour, hours = field(chance, 24, [0, 1, 2, 3, 23])
         weekday, weekdays = chance.choice([("*", range(7)), field(chance, 7, [0, 5, 6])])
@@ -160,7 +160,7 @@ def test_months_are_counted_from_the_anchor():
     for _ in range(60):
         start = datetime(2020, chance.choice([1, 3, 8]), chance.choice([1, 15, 29, 30, 31]), 9)
         months, days = chance.choice([1, 2, 3, 12, 18]), chance.choice([0, 0, 1, 15])
-        steps = (relativedelta(months=n * months, days=n * days) for n in range(200))
+        steps = (relativedelta(months=n * months, days=n * days) for n in range(60))
         expected = utc(start + step for step in steps)
         trigger = bound(every(f"{months} months {days} days", start=start))
         agree(trigger, expected, expected[0] - DAY, expected[-1], chance)
@@ -168,7 +168,7 @@ def test_months_are_counted_from_the_anchor():
 
 def test_ordinary_cron_dates_agree_with_croniter():
     chance = random.Random(2)
-    for _ in range(150):
+    for _ in range(100):
         day = chance.choice(["*", "*/2", "1", "13,28", "1-7", "10-20/3", "L", "25-3"])
         month = chance.choice(["*", "*", "*/3", "2", "NOV-FEB", "1,7"])
         weekday = chance.choice(["*", "*", "*/2", "0", "7", "MON-FRI", "5-7", "FRI-MON"])

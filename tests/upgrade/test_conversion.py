@@ -217,6 +217,7 @@ def test_what_older_processes_write_afterwards_is_deleted_in_the_end():
     rig.start({})
     rig.put("standbys", "default:other", {})
     rig.record_sent("a", instant("10:00"))
+    rig.worker.is_away = True  # It would only work through the runs of these days.
     rig.clock.advance(15 * DAY)
     rig.settle()
     rig.replicas[0].chores.do_all()
