@@ -12,7 +12,7 @@ from anchorbeat.control.validation import ValidEntry, amended
 from anchorbeat.control.views import Effect
 from anchorbeat.errors import InvalidSchedule, StaleEdit, shown
 from anchorbeat.integration.declare.keywords import entry_name
-from anchorbeat.model.batches import batches
+from anchorbeat.model.batches import batches, sized_batches
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.repository import Transaction
 from anchorbeat.repository.tables import DECLARED, ENTRIES, META, PAUSES, PROGRESS
@@ -30,19 +30,14 @@ def unwatched(rows: int) -> None:
 
 def add(context: ControlContext, valid: ValidEntry, version: str | None) -> Effect:
     def job(tx: Transaction) -> Effect:
-        if version is not None:
-            _refuse_stale(context, tx, valid.entry.name, version)
+        _refuse_stale(context, tx, valid.entry.name, version)
         return upsert(context, [valid], tx)[0]
 
     return context.transact(job)
 
 
 def add_many(
-    context: ControlContext,
-    entries: Sequence[ValidEntry],
-    *,
-    dry_run: bool = False,
-    progress: Progressed = unwatched,
+    context: ControlContext, entries: Sequence[ValidEntry], *, dry_run: bool = False
 ) -> Counter[Effect]:
     _refuse_repeats(entries)
     some = list(in_batches(entries))
@@ -53,7 +48,6 @@ def add_many(
     effects = Counter[Effect]()
     for batch in some:
         effects.update(context.transact(partial(upsert, context, batch), dry_run=dry_run))
-        progress(len(batch))
     return effects
 
 
@@ -65,8 +59,7 @@ def update(
             tx.will_read(codec, name)
         tx.will_read(META, "store")
         text = tx.get(ENTRIES, name)
-        if version is not None:
-            _refuse_stale(context, tx, name, version)
+        _refuse_stale(context, tx, name, version)
         if text is None:
             if context.declarations([name]) or name in context.declared:
                 raise declared_in_code(name, "changed")
@@ -79,8 +72,7 @@ def update(
 
 def remove(context: ControlContext, name: str, version: str | None) -> bool:
     def job(tx: Transaction) -> bool:
-        if version is not None:
-            _refuse_stale(context, tx, name, version)
+        _refuse_stale(context, tx, name, version)
         if _delete(context, [name], tx):
             return True
         if _is_in_code(context, tx, name):
@@ -145,16 +137,7 @@ def refuse_names_in_code(context: ControlContext, entries: Sequence[ValidEntry])
 
 
 def in_batches(entries: Iterable[ValidEntry]) -> Iterator[list[ValidEntry]]:
-    batch: list[ValidEntry] = []
-    size = 0
-    for each in entries:
-        batch.append(each)
-        size += len(each.dumped)
-        if len(batch) == ROWS_AT_ONCE or size > _BYTES_AT_ONCE:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+    return sized_batches(((e, len(e.dumped)) for e in entries), ROWS_AT_ONCE, _BYTES_AT_ONCE)
 
 
 def _refuse_repeats(entries: Sequence[ValidEntry]) -> None:
@@ -167,7 +150,9 @@ def _refuse_repeats(entries: Sequence[ValidEntry]) -> None:
         )
 
 
-def _refuse_stale(context: ControlContext, tx: Transaction, name: str, version: str) -> None:
+def _refuse_stale(context: ControlContext, tx: Transaction, name: str, version: str | None) -> None:
+    if version is None:
+        return
     text = tx.get(ENTRIES, name)
     entry = None if text is None else context.load(name, text)
     if (entry.version if isinstance(entry, Entry) else "") != version:

@@ -5,7 +5,6 @@ from typing import Any
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.integration.sessions import check_session, of_this_thread
 from anchorbeat.integration.stores import has_one_writer, open_in_session
 from anchorbeat.model.entry import Entry
 from anchorbeat.repository import Repository, upgrade
@@ -16,7 +15,6 @@ class SessionContext(ControlContext):
     """One is made for each request, so whatever is costly stays with the context it came from."""
 
     def __init__(self, own: ControlContext, session: Any) -> None:
-        check_session(session)
         self._own: ControlContext = own._own if isinstance(own, SessionContext) else own
         self._session, self._apart = session, self._own._repository.apart()
         store = open_in_session(self._apart, session)
@@ -24,7 +22,8 @@ class SessionContext(ControlContext):
 
     def for_another_thread(self) -> "SessionContext":
         """A `scoped_session` would give that thread another session, which nobody commits."""
-        return SessionContext(self._own, of_this_thread(self._session))
+        is_scoped = any(kind.__name__ == "scoped_session" for kind in type(self._session).__mro__)
+        return SessionContext(self._own, self._session() if is_scoped else self._session)
 
     def checked_format(self, *, may_upgrade: bool = False) -> Meta:
         if has_one_writer(self._apart):  # Our own connection would wait for the session's.

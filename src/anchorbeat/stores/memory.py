@@ -1,18 +1,14 @@
 """A store inside the process, on any clock: for tests and examples."""
 
 import threading
-import time
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
+from anchorbeat.model.clock import Clock
 from anchorbeat.stores.base import END_OF_TIME, Applied, Change, Due, Row, Store, Table
 from anchorbeat.stores.format1 import MemoryFormat1
-
-
-def _wall_clock() -> int:
-    return time.time_ns() // 1000
 
 
 class _Rows:
@@ -45,8 +41,8 @@ class _Rows:
 class MemoryStore(Store):
     location = "memory://"
 
-    def __init__(self, clock: Callable[[], int] = _wall_clock) -> None:
-        self._clock = clock
+    def __init__(self, clock: Callable[[], int] | None = None) -> None:
+        self._clock = clock or Clock().now
         self._lock = threading.RLock()
         self._tables: defaultdict[str, _Rows] = defaultdict(_Rows)
         self.format1 = MemoryFormat1(self)

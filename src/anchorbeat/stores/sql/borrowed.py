@@ -13,43 +13,25 @@ from anchorbeat.errors import AnchorbeatError
 from anchorbeat.stores.connections import unavailable
 from anchorbeat.stores.sql.database import Database, Result
 from anchorbeat.stores.sql.dialects import DEADLINE, Dialect
-from anchorbeat.stores.sql.search_path import with_schema
 from anchorbeat.stores.sql.session import Session, UndoneConflict, driver_error
 from anchorbeat.stores.sql.tables import Tables
 
 
-class BorrowedSession(ABC):
+class BorrowedSession(Session):
     """The app's connection, for the length of one call. A subclass knows the app's library."""
 
     is_borrowed = True
 
     def __init__(self, connection: Any, dialect: Dialect, *, in_app_transaction: bool) -> None:
-        self.connection = connection
+        super().__init__(connection, dialect)
         self.in_app_transaction = in_app_transaction
-        self.schema = ""
         # Whether the server has ended the app's transaction, as MariaDB does in a deadlock.
         self.is_transaction_lost = False
-        self._dialect = dialect
         self._depth = 0
-
-    @abstractmethod
-    def _send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
-        """Return the rows and the number changed. A list of parameters repeats the statement."""
 
     @abstractmethod
     def _forbid_commit(self) -> None:
         """Keep an app that catches the error from committing the rest of a lost transaction."""
-
-    def fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
-        return self._spell_and_send(statement, parameters)[0]
-
-    fetch_once = fetch
-
-    def execute(self, statement: str, *parameters: Any) -> int:
-        return self._spell_and_send(statement, parameters)[1]
-
-    def execute_many(self, statement: str, rows: list[tuple[Any, ...]]) -> None:
-        self._spell_and_send(statement, rows)
 
     @contextmanager
     def transaction(self, *, snapshot: bool = False) -> Iterator[None]:
@@ -58,13 +40,13 @@ class BorrowedSession(ABC):
             savepoint = f"SAVEPOINT anchorbeat_{self._depth}"
             begin, commit = [savepoint], [f"RELEASE {savepoint}"]
             undo = [f"ROLLBACK TO {savepoint}", *commit]
-        self._execute_each(begin)
+        self.execute_each(begin)
         self._depth += 1
         try:
             yield
-            self._execute_each(commit)
+            self.execute_each(commit)
         except UndoneConflict:
-            self._execute_each(commit)
+            self.execute_each(commit)
             raise
         except BaseException:
             self._undo(undo)
@@ -74,20 +56,11 @@ class BorrowedSession(ABC):
 
     def _undo(self, statements: Sequence[str]) -> None:
         try:
-            self._execute_each(statements)
+            self.execute_each(statements)
         except Exception:  # The error that led here says more than this one.
             if self.in_app_transaction and not self.is_transaction_lost:
                 self.is_transaction_lost = True
                 self._forbid_commit()
-
-    def _execute_each(self, statements: Sequence[str]) -> None:
-        for statement in statements:
-            self._send(statement, None)
-
-    def _spell_and_send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
-        spelled = self._dialect.spell(statement)
-        named = with_schema(spelled, self.schema, has_parameters=bool(parameters))
-        return self._send(named, parameters or None)
 
 
 class BorrowedDatabase(ABC):

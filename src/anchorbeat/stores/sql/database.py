@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine, event
+from sqlalchemy import URL, Connection, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
 from anchorbeat.errors import InvalidSetting
 from anchorbeat.stores.base import TIMEOUT
 from anchorbeat.stores.connections import Pools, unavailable
 from anchorbeat.stores.sql.dialects import DEADLINE, Dialect, dialect_of
-from anchorbeat.stores.sql.search_path import find_schema, with_schema
+from anchorbeat.stores.sql.search_path import find_schema
 from anchorbeat.stores.sql.session import Conflict, Session, UndoneConflict
 from anchorbeat.stores.sql.tables import Tables
 from anchorbeat.stores.sql.watchdog import Watchdog
@@ -34,22 +34,15 @@ class Source:
     on_connect: Sequence[str] = ()
 
 
-class _OwnSession:
+class _OwnSession(Session):
     """One connection, on which each statement commits by itself unless in a `transaction`."""
 
-    is_borrowed = in_app_transaction = False
-
     def __init__(self, connection: Connection, dialect: Dialect, watchdog: Watchdog | None) -> None:
-        self._connection, self._watchdog = connection, watchdog
-        self._driver: Any = connection.connection.dbapi_connection
-        self._dialect = dialect
+        super().__init__(connection, dialect)
+        self._watchdog = watchdog
+        self.driver: Any = connection.connection.dbapi_connection
         # The statements that have, or may have, taken effect.
         self.answers = 0
-        self.schema = ""
-
-    def fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
-        result = self._send(self._dialect.spell(statement), parameters)
-        return result.all() if result.returns_rows else []
 
     def fetch_once(self, statement: str, *parameters: Any) -> Sequence[Any]:
         # A server that has hung up leaves the socket readable. Let a harmless statement meet that.
@@ -57,17 +50,6 @@ class _OwnSession:
             self.fetch("SELECT 1")
         self.answers += 1
         return self.fetch(statement, *parameters)
-
-    def execute(self, statement: str, *parameters: Any) -> int:
-        with self._send(self._dialect.spell(statement), parameters) as result:
-            return result.rowcount
-
-    def execute_many(self, statement: str, rows: list[tuple[Any, ...]]) -> None:
-        self._send(self._dialect.spell(statement), rows).close()
-
-    def execute_each(self, statements: Sequence[str]) -> None:
-        for statement in statements:
-            self._send(statement, None).close()
 
     @contextmanager
     def transaction(self, *, snapshot: bool = False) -> Iterator[None]:
@@ -81,24 +63,18 @@ class _OwnSession:
             raise
         self.execute_each(["COMMIT", *self._dialect.after_transaction])
 
-    def find_schema(self) -> str:
-        return find_schema(self, self._driver)
-
     def close(self) -> None:
         if self._watchdog:
             self._watchdog.close()
-        self._connection.invalidate()
-        self._connection.close()
-        self._driver.close()
+        self.connection.invalidate()
+        self.connection.close()
+        self.driver.close()
 
-    def _send(self, statement: str, parameters: Any) -> CursorResult[Any]:
-        if self.schema:
-            statement = with_schema(statement, self.schema, has_parameters=bool(parameters))
-        options = {"no_parameters": not parameters}
+    def _send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
         if self._watchdog:
             self._watchdog.start(DEADLINE)
         try:
-            result = self._connection.exec_driver_sql(statement, parameters or None, options)
+            result = super()._send(statement, parameters)
         finally:
             if self._watchdog:
                 self._watchdog.stop()
@@ -187,7 +163,7 @@ class Database:
 
     def _with_schema(self, session: _OwnSession) -> _OwnSession:
         if self.tables.is_schema_unknown:
-            session.schema = self.schema = self.schema or session.find_schema()
+            session.schema = self.schema = self.schema or find_schema(session, session.driver)
         return session
 
     def _connect(self) -> _OwnSession:

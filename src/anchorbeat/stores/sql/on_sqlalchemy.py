@@ -1,7 +1,6 @@
 """The store on an SQLAlchemy `Session` or `Connection` of the app's."""
 
 import os
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,12 +14,20 @@ from anchorbeat.stores.sql.database import Database
 from anchorbeat.stores.sql.dialects import DIALECTS
 from anchorbeat.stores.sql.store import SqlStore
 
+_ASYNC = ("AsyncSession", "AsyncConnection", "async_scoped_session")
+
 
 def on_sqlalchemy(store: Store, session: Any) -> SqlStore:
     """Return a store's state as a session sees it. Like any statement, a call begins a transaction.
 
     The app commits that transaction, unless the connection's isolation level is AUTOCOMMIT.
     """
+    # Known by name, since importing them needs greenlet.
+    if any(kind.__name__ in _ASYNC for kind in type(session).__mro__):
+        raise TypeError(
+            f"using() cannot take an {type(session).__name__}. Give it a Session or a Connection, "
+            "or commit first and then await the call without using(), as in schedule.aadd(...)."
+        )
     if not isinstance(session, orm.Session | orm.scoped_session | Connection):
         raise TypeError(
             f"Expected an SQLAlchemy Session or Connection, not {shown(type(session).__name__)}."
@@ -31,11 +38,6 @@ def on_sqlalchemy(store: Store, session: Any) -> SqlStore:
 
 
 class _SqlAlchemySession(BorrowedSession):
-    def _send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
-        options = {"no_parameters": parameters is None}
-        with self.connection.exec_driver_sql(statement, parameters, options) as result:
-            return (result.all(), 0) if result.returns_rows else ([], result.rowcount)
-
     def _forbid_commit(self) -> None:
         self.connection.invalidate()
 

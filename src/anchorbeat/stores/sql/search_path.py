@@ -9,9 +9,6 @@ from typing import Any
 
 from anchorbeat.stores.sql.session import Session
 
-# Stands for the schema in statements, which are put together before anything is connected.
-UNKNOWN_SCHEMA = "<schema>"
-
 _PATHS = """
     SELECT pg_backend_pid(), current_user::text, setting, reset_val
     FROM pg_settings WHERE name = 'search_path'"""
@@ -33,11 +30,6 @@ def find_schema(session: Session, driver_connection: Any) -> str:
     elsewhere = [*_names(current, user), *has_tables] if is_pooled else []
     found = [name for name in path + elsewhere if has_tables.get(name)]
     return [*found, *(name for name in path if name in has_tables), *path, "public"][0]
-
-
-def with_schema(statement: str, schema: str, *, has_parameters: bool) -> str:
-    name = schema.replace('"', '""').replace("%", "%%" if has_parameters else "%")
-    return statement.replace(f'"{UNKNOWN_SCHEMA}"', f'"{name}"')
 
 
 def _names(path: str, user: str) -> list[str]:

@@ -1,10 +1,17 @@
 """What the store's statements need of a connection, and the names that they use."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from hashlib import blake2b
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from anchorbeat.model.batches import sized_batches
+from anchorbeat.stores.sql.tables import UNKNOWN_SCHEMA
+
+if TYPE_CHECKING:
+    from anchorbeat.stores.sql.dialects import Dialect
 
 Item = TypeVar("Item")
 
@@ -23,26 +30,50 @@ class UndoneConflict(Conflict):
     """
 
 
-class Session(Protocol):
+class Session(ABC):
     """Statements have %s for each parameter, and backticks around reserved words."""
 
     # Whether the connection is the app's, and whether the app has a transaction open on it.
-    is_borrowed: bool
-    in_app_transaction: bool
+    is_borrowed = in_app_transaction = False
+
+    def __init__(self, connection: Any, dialect: "Dialect") -> None:
+        self.connection, self._dialect, self.schema = connection, dialect, ""
+
+    @abstractmethod
+    def transaction(self, *, snapshot: bool = False) -> AbstractContextManager[None]:
+        """Make statements atomic, or with `snapshot` let them all read one moment."""
 
     def fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
         """Return the rows of a statement that is safe to repeat, or is in a transaction."""
+        return self._spell_and_send(statement, parameters)[0]
 
     def fetch_once(self, statement: str, *parameters: Any) -> Sequence[Any]:
         """Return the rows of a statement that commits, and so must not be repeated."""
+        return self.fetch(statement, *parameters)
 
     def execute(self, statement: str, *parameters: Any) -> int:
         """Like `fetch`, but return the number of rows that changed."""
+        return self._spell_and_send(statement, parameters)[1]
 
-    def execute_many(self, statement: str, rows: list[tuple[Any, ...]]) -> None: ...
+    def execute_many(self, statement: str, rows: list[tuple[Any, ...]]) -> None:
+        self._spell_and_send(statement, rows)
 
-    def transaction(self, *, snapshot: bool = False) -> AbstractContextManager[None]:
-        """Make statements atomic, or with `snapshot` let them all read one moment."""
+    def execute_each(self, statements: Sequence[str]) -> None:
+        for statement in statements:
+            self._send(statement, None)
+
+    def _spell_and_send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
+        statement = self._dialect.spell(statement)
+        if self.schema:
+            name = self.schema.replace('"', '""').replace("%", "%%" if parameters else "%")
+            statement = statement.replace(f'"{UNKNOWN_SCHEMA}"', f'"{name}"')
+        return self._send(statement, parameters or None)
+
+    def _send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
+        """Return the rows and the number changed. A list of parameters repeats the statement."""
+        options = {"no_parameters": parameters is None}
+        with self.connection.exec_driver_sql(statement, parameters, options) as result:
+            return (result.all(), 0) if result.returns_rows else ([], result.rowcount)
 
 
 @cache
@@ -56,12 +87,7 @@ def index_prefix(scope: bytes, table: str) -> bytes:
 
 
 def batches(items: Sequence[Item], most: int, sizes: Iterable[int]) -> Iterator[Sequence[Item]]:
-    first = total = 0
-    for end, size in enumerate(sizes, 1):
-        total += size
-        if end - first == most or total >= BATCH_BYTES or end == len(items):
-            yield items[first:end]
-            first, total = end, 0
+    return sized_batches(zip(items, sizes, strict=True), most, BATCH_BYTES)
 
 
 def marks(items: Sequence[Any]) -> str:

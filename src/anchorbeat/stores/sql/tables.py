@@ -11,12 +11,13 @@ from sqlalchemy.dialects.mysql import LONGBLOB, VARBINARY
 from sqlalchemy.schema import CreateTable
 
 from anchorbeat.stores.base import LONGEST_INDEX, LONGEST_KEY
-from anchorbeat.stores.sql.search_path import UNKNOWN_SCHEMA
 
 # With a table's name and the longest key, this stays inside PostgreSQL's limit for an index entry.
 LONGEST_SCOPE = 400
 LONGEST_DUE_INDEX = 12 + LONGEST_INDEX
 BY_DUE = "anchorbeat_rows_by_due"
+# Stands for the schema in statements, which are put together before anything is connected.
+UNKNOWN_SCHEMA = "<schema>"
 
 MYSQL: Any = ("mysql", "mariadb")
 _STORAGE: dict[str, Any] = {
