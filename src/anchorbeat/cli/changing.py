@@ -13,7 +13,6 @@ from anchorbeat.cli.command import (
     current_app,
     everything_option,
     fail,
-    json_option,
     showing_progress,
 )
 from anchorbeat.cli.terminal import warn
@@ -82,7 +81,6 @@ def _entry_options(function: Callable[..., None]) -> Callable[..., None]:
 @_entry_options
 @click.option("--immediately", is_flag=True, help="One extra run now, if the entry is new.")
 @click.option("--paused", is_flag=True, help="Pause it in the same step.")
-@json_option
 def add(
     schedule: Schedule, /, name: str, task: str, paused: bool, as_json: bool, **options: Any
 ) -> None:
@@ -100,7 +98,6 @@ def add(
 @click.option("--task", metavar="NAME", help="Another task.")
 @_entry_options
 @click.option("--unset", type=click.Choice(_OPTIONAL), multiple=True, help="Drop a keyword.")
-@json_option
 def update(
     schedule: Schedule, /, name: str, unset: tuple[str, ...], as_json: bool, **options: Any
 ) -> None:
@@ -123,7 +120,6 @@ def update(
 @click.option("--prefix", metavar="TEXT", help="Remove every stored entry whose name starts so.")
 @everything_option
 @click.option("--dry-run", is_flag=True, help="With --prefix, only count.")
-@json_option
 def remove(
     schedule: Schedule,
     name: str | None,

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import wraps
+from inspect import signature
 from typing import Any, NoReturn
 
 import click
@@ -20,14 +21,14 @@ from anchorbeat.integration.apps import lacks_configuration
 FAILED = 1
 UNAVAILABLE = 69
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 everything_option = click.option(
     "--everything", is_flag=True, help="Confirm that every stored entry is meant."
 )
 
 
 def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
-    """Make a subcommand of a function whose first parameter is the schedule."""
+    """Make a subcommand of a function that takes the schedule. With `as_json` it gets --json."""
 
     def decorate(function: Callable[..., None]) -> click.Command:
         @wraps(function)
@@ -45,7 +46,8 @@ def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
             except (AnchorbeatError, ImproperlyConfigured) as error:
                 fail(str(error))
 
-        return click.command(name)(invoke)
+        made = click.command(name)(invoke)
+        return _json_option(made) if "as_json" in signature(function).parameters else made
 
     return decorate
 

@@ -6,7 +6,7 @@ from typing import BinaryIO, TextIO
 import click
 
 from anchorbeat.cli.changing import warn_if_never_led
-from anchorbeat.cli.command import command, everything_option, json_option, showing_progress
+from anchorbeat.cli.command import command, everything_option, showing_progress
 from anchorbeat.cli.terminal import print_json, say, warn, write_lines
 from anchorbeat.control import Schedule
 from anchorbeat.control.document import Document
@@ -38,7 +38,6 @@ def export(schedule: Schedule, file: TextIO) -> None:
 @click.option("--from", "scheduler", type=click.Choice(SCHEDULERS), help="Read this scheduler.")
 @click.option("--url", help="RedBeat's Redis, if not the one in the app's settings.")
 @click.option("--dry-run", is_flag=True, help="Check and count, but change nothing.")
-@json_option
 def import_(
     schedule: Schedule,
     file: BinaryIO | None,
@@ -69,7 +68,6 @@ def import_(
 @click.option("--prefix", default="", help="What the names of all these entries start with.")
 @everything_option
 @click.option("--dry-run", is_flag=True, help="Check and count, but change nothing.")
-@json_option
 def sync(
     schedule: Schedule, file: BinaryIO, prefix: str, everything: bool, dry_run: bool, as_json: bool
 ) -> None:

@@ -3,7 +3,7 @@
 import click
 
 from anchorbeat.cli.changing import outlook
-from anchorbeat.cli.command import answer, command, json_option
+from anchorbeat.cli.command import answer, command
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import counted
 
@@ -16,7 +16,6 @@ _prefix = click.option("--prefix", default="", help="Only entries whose names st
 @click.argument("name")
 @_note
 @_until
-@json_option
 def pause(schedule: Schedule, name: str, note: str, until: str | None, as_json: bool) -> None:
     """Skip an entry's runs until it is resumed."""
     changed = schedule.pause(name, note, until=until)
@@ -30,7 +29,6 @@ def pause(schedule: Schedule, name: str, note: str, until: str | None, as_json: 
 
 @command("resume")
 @click.argument("name")
-@json_option
 def resume(schedule: Schedule, name: str, as_json: bool) -> None:
     """Let a paused entry go on, from its next planned run."""
     changed = schedule.resume(name)
@@ -42,7 +40,6 @@ def resume(schedule: Schedule, name: str, as_json: bool) -> None:
 @_prefix
 @_note
 @_until
-@json_option
 def hold(schedule: Schedule, prefix: str, note: str, until: str | None, as_json: bool) -> None:
     """Send nothing for now. Runs stay owed."""
     changed = schedule.hold(prefix, until, note)
@@ -54,7 +51,6 @@ def hold(schedule: Schedule, prefix: str, note: str, until: str | None, as_json:
 
 @command("release")
 @_prefix
-@json_option
 def release(schedule: Schedule, prefix: str, as_json: bool) -> None:
     """End a hold. Owed runs follow their catch_up."""
     changed = schedule.release(prefix)
@@ -66,7 +62,6 @@ def release(schedule: Schedule, prefix: str, as_json: bool) -> None:
 
 @command("cancel")
 @click.argument("name")
-@json_option
 def cancel(schedule: Schedule, name: str, as_json: bool) -> None:
     """Cancel an entry's unfinished and owed runs. It goes on from now."""
     cancelled = schedule.cancel(name)

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import click
 
-from anchorbeat.cli.command import command, json_option
+from anchorbeat.cli.command import command
 from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, print_table, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted, dated, distance, span
@@ -39,7 +39,6 @@ _prefix_option = click.option("--prefix", default="", help="Only names that star
 @click.option("-n", "--limit", type=_HOW_MANY, metavar="N", help="At most this many entries.")
 @_at_option
 @click.option("--all", "finished", is_flag=True, help="Include entries that have no run left.")
-@json_option
 def list_(
     schedule: Schedule, limit: int | None, finished: bool, as_json: bool, **chosen: Any
 ) -> None:
@@ -68,7 +67,6 @@ def list_(
 
 @command("show")
 @click.argument("name")
-@json_option
 def show(schedule: Schedule, name: str, as_json: bool) -> None:
     """Explain an entry: when it runs, and why it did not."""
     explanation, now = schedule.explain(name), schedule.now()
@@ -96,7 +94,6 @@ def show(schedule: Schedule, name: str, as_json: bool) -> None:
 @_at_option
 @click.option("--tz", metavar="ZONE", help="The expression's zone, if not the app's.")
 @click.option("--name", default="", help="The entry name that hashed cron fields go by.")
-@json_option
 def next_(
     schedule: Schedule,
     expression: str | None,
@@ -141,7 +138,6 @@ def next_(
 @command("history")
 @click.argument("name", required=False)
 @click.option("-n", "--limit", type=_HOW_MANY, metavar="N", default=30, help="How many lines.")
-@json_option
 def history(schedule: Schedule, name: str | None, limit: int, as_json: bool) -> None:
     """Show what became of recent runs, of one entry or of all."""
     findings: Sequence[str] = ()

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from anchorbeat.cli.command import command, current_app, fail, json_option
+from anchorbeat.cli.command import command, current_app, fail
 from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted
@@ -25,7 +25,6 @@ _LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR"], case_sensitive=Fal
 
 @command("run")
 @click.argument("name")
-@json_option
 def run(schedule: Schedule, name: str, as_json: bool) -> None:
     """Send an extra run now. The planned runs stay as they are."""
     _report(schedule.run_now(name), as_json)
@@ -34,7 +33,6 @@ def run(schedule: Schedule, name: str, as_json: bool) -> None:
 @command("rerun")
 @click.argument("name")
 @click.argument("scheduled_at")
-@json_option
 def rerun(schedule: Schedule, name: str, scheduled_at: str, as_json: bool) -> None:
     """Execute a failed, interrupted or lost run again."""
     _report(schedule.rerun(name, scheduled_at), as_json)
@@ -54,7 +52,6 @@ def _report(outcome: OutcomeView, as_json: bool) -> None:
 @click.option("--again", is_flag=True, help="Also send the runs that were sent before.")
 @click.option("--dry-run", is_flag=True, help="Only count the runs.")
 @click.option("-y", "--yes", is_flag=True, help=f"Send over {_MOST_UNASKED} runs without asking.")
-@json_option
 def backfill(
     schedule: Schedule,
     name: str,

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import click
 
-from anchorbeat.cli.command import FAILED, command, json_option
+from anchorbeat.cli.command import FAILED, command
 from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, say
 from anchorbeat.control import Schedule
 from anchorbeat.control.explaining import hold_in_words, since_and_why
@@ -20,7 +20,6 @@ from anchorbeat.triggers.instants import SECOND
     "--max-lag", default="60s", show_default=True, metavar="DURATION", help="Fail beyond this lag."
 )
 @click.option("--lag-only", is_flag=True, help="Expect no leader, as with `schedule tick`.")
-@json_option
 def status(schedule: Schedule, max_lag: str, lag_only: bool, as_json: bool) -> None:
     """Show leaders, lag and entries in trouble. Fail if unhealthy."""
     seconds = duration(max_lag, "--max-lag") / SECOND
@@ -43,7 +42,6 @@ def status(schedule: Schedule, max_lag: str, lag_only: bool, as_json: bool) -> N
 
 
 @command("counts")
-@json_option
 def counts(schedule: Schedule, as_json: bool) -> None:
     """Count the entries: in code, stored, paused, held, failing and overdue."""
     found = schedule.counts()
@@ -61,7 +59,6 @@ def counts(schedule: Schedule, as_json: bool) -> None:
     help="Tasks that only other apps have, such as 'billing.*'. Can be repeated.",
 )
 @click.option("--stored", is_flag=True, help="Also check stored entries. This needs the store.")
-@json_option
 def check(schedule: Schedule, remote: tuple[str, ...], stored: bool, as_json: bool) -> None:
     """Find mistakes in the entries and settings, with no server."""
     problems = schedule.check(remote=remote, stored=stored)

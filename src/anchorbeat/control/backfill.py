@@ -1,11 +1,13 @@
 """Sending the runs of a past range, but none that has been sent before."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from uuid import uuid4
 
 from anchorbeat.control.by_hand import AT_ONCE, Request, messages_of
 from anchorbeat.control.context import ControlContext, Moment
+from anchorbeat.control.listing import planned_runs
 from anchorbeat.control.sent_runs import SentRuns, covers, with_runs, without_runs
 from anchorbeat.control.views import Backfill
 from anchorbeat.errors import InvalidSchedule, shown
@@ -61,9 +63,12 @@ class Backfiller:
         entry, request = self._entry, _Backfill(self._context, self._entry, again).begin()
         before = SentRuns.read(request.repository, entry, self._context.clock.now())
         is_plain, vetoed = entry.is_plain, 0
+        planned = takewhile(
+            lambda run: run <= self._until, planned_runs(entry.trigger, self._after)
+        )
         try:
             with self._context.publisher() as publisher:
-                for instants in batches(self._instants(), AT_ONCE if is_plain else 1):
+                for instants in batches(planned, AT_ONCE if is_plain else 1):
                     try:
                         if some := request.runs_to_send(instants, before):
                             messages = some if is_plain else messages_of(some[0])
@@ -78,12 +83,6 @@ class Backfiller:
         plan = self.plan()
         done = plan.runs - request.count - vetoed
         return replace(plan, sent=request.count, vetoed=vetoed, already_sent=done)
-
-    def _instants(self) -> Iterator[int]:
-        planned = self._entry.trigger.after(self._after)
-        while planned is not None and planned <= self._until:
-            yield planned
-            planned = self._entry.trigger.after(planned)
 
 
 class _Backfill(Request):

@@ -43,10 +43,10 @@ def problems(context: ControlContext, remote: Collection[str], stored: bool) -> 
         yield from (f"Entry {shown(entry.name)}: {problem}" for problem in dict.fromkeys(found))
 
 
-def no_such_task(app: Celery, name: str) -> str:
+def no_such_task(app: Celery, name: str, remedy: str = "") -> str:
     own = [task for task in app.tasks if not task.startswith("celery.")]
-    remedy = " Import its module, or if only another app has it, use --remote."
-    return f"no task is named {shown(name)}.{suggestion(name, own) or remedy}"
+    remedy = remedy or "Import its module, or if only another app has it, use --remote."
+    return f"no task is named {shown(name)}.{suggestion(name, own) or f' {remedy}'}"
 
 
 def _scheduler_problems(app: Celery) -> Iterator[str]:

@@ -23,9 +23,8 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.model.declared import DeclaredEntry
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher, describe_error
-from anchorbeat.model.pause import Pause, in_force
 from anchorbeat.repository import Cache, Repository, Transaction, upgrade
-from anchorbeat.repository.tables import DECLARED, ENTRIES, FORMATS, PAUSES, Meta, check_format
+from anchorbeat.repository.tables import DECLARED, ENTRIES, FORMATS, Meta, check_format
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.stores.base import Store
 from anchorbeat.triggers.instants import SECOND
@@ -138,14 +137,8 @@ class ControlContext:
 
     def find(self, name: str) -> Entry | Damaged | None:
         self.checked_format()
-        return self.find_all([entry_name(name)])[0]
-
-    def find_all(self, names: Sequence[str]) -> list[Entry | Damaged | None]:
-        stored = self.repository.get_many(ENTRIES, names)
-        return [
-            self.declared.get(name) or (self.load(name, stored[name]) if name in stored else None)
-            for name in names
-        ]
+        text = self.repository.get(ENTRIES, entry_name(name))
+        return self.declared.get(name) or (None if text is None else self.load(name, text))
 
     def require(self, name: str) -> Entry:
         found = self.find(name)
@@ -163,11 +156,6 @@ class ControlContext:
             return Damaged(name, f"its stored row is garbled ({cause}): add it again or remove it")
         # Only a process that has imported the tasks knows their settings.
         return entry if self._declared is None else with_task_expiry(self.app, entry)
-
-    def pauses(self, names: Sequence[str]) -> dict[str, Pause]:
-        """Return the pauses that are in force."""
-        rows, now = self.repository.get_many(PAUSES, names), self.clock.now()
-        return {name: pause for name, pauses in rows.items() if (pause := in_force(pauses, now))}
 
     def declarations(self, names: Sequence[str]) -> dict[str, DeclaredEntry]:
         """Return what is known of those entries that the latest leader has in its code."""

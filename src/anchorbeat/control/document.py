@@ -87,9 +87,11 @@ def pause_rows(context: ControlContext) -> Iterator[Row]:
 
 
 def keywords(policy: Policy) -> dict[str, Any]:
-    """Return a stored policy as a row has it. Durations are in seconds."""
-    words = unusual(policy)
-    return words | {word: words[word] / SECOND for word in check.DURATIONS if word in words}
+    """Return the keywords that would declare a policy. Durations are in seconds."""
+    return {
+        word: value / SECOND if word in check.DURATIONS else getattr(value, "__qualname__", value)
+        for word, value in unusual(policy).items()
+    }
 
 
 def read_sections(file: BinaryIO) -> Iterator[Section]:

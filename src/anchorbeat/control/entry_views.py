@@ -1,28 +1,26 @@
 """An entry as `get` and `list` show it."""
 
 from contextlib import suppress
-from dataclasses import fields
 from datetime import tzinfo
 from functools import partial
 
 from anchorbeat.control.context import ControlContext, Damaged
+from anchorbeat.control.document import keywords
 from anchorbeat.control.outcomes import outcome_view
 from anchorbeat.control.snapshots import Snapshot
 from anchorbeat.control.views import EntryView, HoldView, PauseView, State
 from anchorbeat.errors import InvalidSchedule
-from anchorbeat.integration.declare.keywords import DURATIONS
 from anchorbeat.integration.declare.recurrence import Recurrence
 from anchorbeat.integration.declare.stored import read_row
 from anchorbeat.model import canvas
-from anchorbeat.model.entry import Entry, Policy, Polled
+from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.pause import Hold, Pause
 from anchorbeat.triggers import rule_from_json
-from anchorbeat.triggers.instants import SECOND, to_datetime
+from anchorbeat.triggers.instants import to_datetime
 from anchorbeat.triggers.once import OneOff
 
 _RECENT = 10
-_DEFAULTS = {field.name: field.default for field in fields(Policy)}
 
 
 def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = None) -> EntryView:
@@ -59,7 +57,7 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         args=entry.args,
         kwargs=dict(entry.kwargs),
         options=dict(entry.options),
-        keywords=_keywords(entry.policy),
+        keywords=keywords(entry.policy),
         recurrence=_recurrence(entry, snapshot.row),
         next_run=None if planned is None or pause else to_datetime(planned, zone),
         version=entry.version if entry.stored else None,
@@ -79,15 +77,6 @@ def hold_view(hold: Hold, zone: tzinfo) -> HoldView:
 
 def steps_of(entry: Entry) -> tuple[str, ...]:
     return tuple(step["task"] for step in canvas.tasks(entry.canvas)) if entry.canvas else ()
-
-
-def _keywords(policy: Policy) -> dict[str, object]:
-    """Return the keywords that would declare a policy."""
-    return {
-        word: value / SECOND if word in DURATIONS else getattr(value, "__qualname__", value)
-        for word, default in _DEFAULTS.items()
-        if (value := getattr(policy, word)) != default
-    }
 
 
 def _next_run(entry: Entry, snapshot: Snapshot, after: int) -> int | None:

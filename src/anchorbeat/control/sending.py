@@ -1,6 +1,5 @@
 """One run that is sent by hand: an extra one now, or one that failed, again."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from uuid import uuid4
@@ -12,7 +11,7 @@ from anchorbeat.errors import NotSent, shown
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
-from anchorbeat.model.message import OutgoingMessage, Publisher
+from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import FAILURES, RunKey, RunRecord, overall
 from anchorbeat.repository import Transaction, runs
@@ -51,7 +50,7 @@ def rerun(context: ControlContext, entry: Entry, scheduled_at: Moment) -> Outcom
     try:
         return _send(request, run, messages)
     finally:
-        if entry.policy.for_each and request.has_begun:
+        if entry.policy.for_each and (request.sent or request.has_withdrawn):
             request.record_as_lost(set(messages) - set(request.sent))
 
 
@@ -62,14 +61,7 @@ class _Rerun(Request):
         super().__init__(context, entry)
         # For each message, the records of the sending that it stands in for.
         self.replaced: dict[OutgoingMessage, list[RunKey]] = {}
-        self.has_begun = False
-
-    def deliver(
-        self, publisher: Publisher, messages: Sequence[OutgoingMessage]
-    ) -> list[OutgoingMessage]:
-        busy = super().deliver(publisher, messages)
-        self.has_begun |= bool(self.sent)
-        return busy
+        self.has_withdrawn = False
 
     def reserved(self, tx: Transaction, history: History, free: list[OutgoingMessage]) -> None:
         if not self.sent and history.last_by_hand != self.last_by_hand:
@@ -82,7 +74,7 @@ class _Rerun(Request):
             tx.put(GIVEN_UP, key, None)
 
     def withdrawn(self, tx: Transaction, unsent: list[OutgoingMessage], of: int) -> None:
-        self.has_begun = True
+        self.has_withdrawn = True
 
 
 def _without_when(entry: Entry) -> Entry:

@@ -9,7 +9,8 @@ from io import BytesIO
 from typing import Any, BinaryIO, TypeVar
 
 from anchorbeat.control import edits, pausing
-from anchorbeat.control.context import ControlContext, suggestion
+from anchorbeat.control.checks import no_such_task
+from anchorbeat.control.context import ControlContext
 from anchorbeat.control.document import (
     PAYLOAD,
     Document,
@@ -19,13 +20,14 @@ from anchorbeat.control.document import (
     read_sections,
 )
 from anchorbeat.control.edits import ROWS_AT_ONCE, Progressed
+from anchorbeat.control.snapshots import definitions
 from anchorbeat.control.spool import Spool, open_spool
 from anchorbeat.control.upsert import upsert
 from anchorbeat.control.validation import ValidEntry, validate
 from anchorbeat.control.views import Effect, Imported
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.integration.declare import Recurrence
 from anchorbeat.integration.declare import keywords as check
+from anchorbeat.integration.declare.recurrence import checked_recurrence
 from anchorbeat.integration.declare.stored import load_entry, stamped
 from anchorbeat.model import canvas
 from anchorbeat.model.batches import batches
@@ -115,10 +117,9 @@ class _Import:
         for some in batches(self._spool.rows("pauses"), ROWS_AT_ONCE):
             pauses = {name: Pause(*json.loads(body)) for name, body in some}
             others = [name for name in pauses if not self._spool.has("entries", name)]
-            for name, entry in zip(others, context.find_all(others), strict=True):
-                if entry is None:
-                    text = f"No entry is named {shown(name)}. Its pause applies once there is one."
-                    self._warn(text)
+            found = {entry.name for entry, _ in definitions(context, others)}
+            for name in (name for name in others if name not in found):
+                self._warn(f"No entry is named {shown(name)}. Its pause applies once there is one.")
             paused += pausing.pause_all(context, pauses, dry_run=self._dry_run)
         return paused
 
@@ -187,13 +188,11 @@ class _Import:
 
     def _unknown_tasks(self) -> Iterator[str]:
         """These are imported all the same, since another app's workers may have them."""
-        own = [task for task in self._context.app.tasks if not task.startswith("celery.")]
         for task, users in sorted(self._unknown.items()):
             more = f" and {users - 1:,} more" if users > 1 else ""
-            yield (
-                f"Entry {shown(self._first_user[task])}{more}: no task is named {shown(task)}."
-                f"{suggestion(task, own) or ' It runs only if another app has that task.'}"
-            )
+            remedy = "It runs only if another app has that task."
+            problem = no_such_task(self._context.app, task, remedy)
+            yield f"Entry {shown(self._first_user[task])}{more}: {problem}"
 
     def _warn(self, text: str) -> None:
         if len(self.warnings) <= _MOST_NAMED:
@@ -217,13 +216,8 @@ def validate_row(context: ControlContext, row: Row) -> ValidEntry:
     if "starting_deadline" in row:
         latest = duration(row["starting_deadline"], "starting_deadline")
         policy = replace(policy, starting_deadline=latest)
-    recurrence = Recurrence(
-        rule_from_json(row["trigger"]),
-        policy,
-        args=check.arguments(_value(row, "args")),
-        kwargs=check.mapping("kwargs", _value(row, "kwargs")),
-        options=check.sending_options(_value(row, "options")),
-    )
+    payload = (_value(row, key) for key in ("args", "kwargs", "options"))
+    recurrence = checked_recurrence(rule_from_json(row["trigger"]), policy, None, *payload)
     task = check.mapping("canvas", row.get("canvas")) or row["task"]
     valid = validate(context, row["name"], task, recurrence)
     if row.get("owed_after") and not valid.entry.trigger.once:

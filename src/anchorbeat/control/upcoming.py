@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from heapq import merge
 from itertools import chain, islice, takewhile
-from typing import NamedTuple
 
 from anchorbeat.control import listing
 from anchorbeat.control.context import ControlContext
@@ -30,12 +29,6 @@ _FEW = 500
 # The most entries that are looked at to fill a slot.
 _MOST_TRIED = 5000
 _NAMES_AT_ONCE = 50
-
-
-class Unpaused(NamedTuple):
-    entry: Entry
-    # Runs planned up to here are skipped, by a pause that has an end.
-    skipped_until: int
 
 
 def coming_runs(
@@ -95,17 +88,17 @@ def entries_between(context: ControlContext, start: int, end: int, limit: int) -
 
 def unpaused(
     context: ControlContext, found: Iterable[Definition], page: int = PAGE
-) -> Iterator[Unpaused]:
-    """Leave out the entries that cannot be read, and those that are paused until further notice."""
+) -> Iterator[tuple[Entry, int]]:
+    """Yield each entry that will run, with the instant up to which a pause skips its runs."""
     now = context.clock.now()
     for some in batches((entry for entry, _ in found if isinstance(entry, Entry)), min(page, PAGE)):
         pauses = context.repository.get_many(PAUSES, [entry.name for entry in some])
         for entry in some:
             pause = in_force(pauses.get(entry.name), now)
             if pause is None or (pause.until and entry.trigger.once):
-                yield Unpaused(entry, -END_OF_TIME)
+                yield entry, -END_OF_TIME
             elif pause.until:
-                yield Unpaused(entry, pause.until)
+                yield entry, pause.until
 
 
 def _has_few(context: ControlContext, prefix: str) -> bool:

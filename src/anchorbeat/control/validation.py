@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.integration.declare import Recurrence, make_entry, read_schedule
 from anchorbeat.integration.declare import keywords as check
+from anchorbeat.integration.declare import make_entry, read_schedule
 from anchorbeat.integration.declare.calls import argument_problems
 from anchorbeat.integration.declare.handlers import noting_refusals
+from anchorbeat.integration.declare.recurrence import checked_recurrence
 from anchorbeat.integration.declare.stored import JSONEncoder, decode, dump_entry, is_flat, read_row
 from anchorbeat.integration.django.naive_times import refuse_ambiguous
 from anchorbeat.model.entry import Entry, is_lazy
@@ -98,13 +99,8 @@ def amended(
         if not changes.get("tz"):
             refuse_ambiguous(changes.get("start"), changes.get("until"), zone=old.trigger.zone)
         payload |= {key: changes[key] for key in _PAYLOAD if key in changes}
-        recurrence = Recurrence(
-            rule_from_json({key: value for key, value in when.items() if value is not None}),
-            check.amended(policy, changes),
-            args=check.arguments(payload["args"]),
-            kwargs=check.mapping("kwargs", payload["kwargs"]),
-            options=check.sending_options(payload["options"]),
-        )
+        rule = rule_from_json({key: value for key, value in when.items() if value is not None})
+        recurrence = checked_recurrence(rule, check.amended(policy, changes), **payload)
     except InvalidSchedule as error:
         raise InvalidSchedule(f"Entry {shown(name)}: {error}") from None
     return validate(context, name, (old.canvas or old.task) if task is None else task, recurrence)

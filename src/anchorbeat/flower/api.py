@@ -1,6 +1,7 @@
 """The pages' data as JSON, under the rules of Flower's own API."""
 
 import json
+from collections.abc import Awaitable, Callable
 
 from flower.api import BaseApiHandler
 from tornado.web import authenticated
@@ -9,25 +10,12 @@ from anchorbeat.control.views import View
 from anchorbeat.flower.handler import ScheduleHandler
 
 
-class _Json(ScheduleHandler, BaseApiHandler):
-    def answer(self, data: object) -> None:
+class Json(ScheduleHandler, BaseApiHandler):
+    def initialize(self, data: Callable[[ScheduleHandler], Awaitable[object]]) -> None:
+        self._data = data
+
+    @authenticated
+    async def get(self) -> None:
+        answer = json.dumps(await self._data(self), default=View.to_json)
         self.set_header("Content-Type", "application/json; charset=UTF-8")
-        self.finish(json.dumps(data, default=View.to_json))
-
-
-class Overview(_Json):
-    @authenticated
-    async def get(self) -> None:
-        self.answer(await self.overview())
-
-
-class Entry(_Json):
-    @authenticated
-    async def get(self) -> None:
-        self.answer(await self.explanation())
-
-
-class Forecast(_Json):
-    @authenticated
-    async def get(self) -> None:
-        self.answer(await self.forecast())
+        self.finish(answer)

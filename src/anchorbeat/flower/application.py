@@ -11,23 +11,23 @@ from tornado.web import url
 
 from anchorbeat.control import Schedule
 from anchorbeat.flower import api, changes, pages
-from anchorbeat.flower.handler import EXPECTED
+from anchorbeat.flower.handler import EXPECTED, ScheduleHandler
 
+_ACTS = "pause|resume|run|rerun|cancel|remove"
 # A name goes in the query: in a path, browsers and proxies would rewrite its slashes and dots.
 ROUTES = [
     url("/schedule", pages.Overview, name="schedule"),
     url("/schedule/forecast", pages.Picture, name="schedule-forecast"),
     url("/schedule/entry", pages.Entry, name="schedule-entry"),
     url("/schedule/next", pages.NextRuns, name="schedule-next"),
-    url("/schedule/entry/(pause|resume|run|rerun|cancel)", changes.Act, name="schedule-change"),
-    url("/schedule/entry/remove", changes.Remove, name="schedule-remove"),
+    url(f"/schedule/entry/({_ACTS})", changes.Act, name="schedule-change"),
     url("/schedule/edit", changes.Edit, name="schedule-edit"),
     url("/schedule/preview", changes.Preview, name="schedule-preview"),
     url("/schedule/hold", changes.Hold, name="schedule-hold"),
     url("/schedule/release", changes.Release, name="schedule-release"),
-    url("/api/schedule", api.Overview),
-    url("/api/schedule/forecast", api.Forecast),
-    url("/api/schedule/entry", api.Entry),
+    url("/api/schedule", api.Json, {"data": ScheduleHandler.overview}),
+    url("/api/schedule/forecast", api.Json, {"data": ScheduleHandler.forecast}),
+    url("/api/schedule/entry", api.Json, {"data": ScheduleHandler.explanation}),
 ]
 
 _TEMPLATES = Path(__file__).with_name("templates")

@@ -34,21 +34,16 @@ class Act(_Change):
     @authenticated
     async def post(self, change: str) -> None:
         name, note, planned = self.text("name"), self.text("note").strip(), self.text("planned")
+        version = self.text("version") or None
         changes: dict[str, Callable[[Schedule], object]] = {
             "pause": lambda schedule: schedule.pause(name, note),
             "resume": lambda schedule: schedule.resume(name),
             "run": lambda schedule: schedule.run_now(name),
             "rerun": lambda schedule: schedule.rerun(name, planned),
             "cancel": lambda schedule: schedule.cancel(name),
+            "remove": lambda schedule: schedule.remove(name, version=version),
         }
-        self.go_on(change, await self.ask(changes[change]), name)
-
-
-class Remove(_Change):
-    @authenticated
-    async def post(self) -> None:
-        name, version = self.text("name"), self.text("version") or None
-        self.go_on("remove", await self.ask(lambda it: it.remove(name, version=version)))
+        self.go_on(change, await self.ask(changes[change]), None if change == "remove" else name)
 
 
 class Hold(_Change):

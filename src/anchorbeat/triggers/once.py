@@ -1,6 +1,6 @@
 """One-offs. There may be a million of them, so they are small."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
 from typing import Any
 
@@ -28,13 +28,9 @@ class OneOff(Rule):
 @dataclass(frozen=True, slots=True)
 class _Once(Trigger):
     instant: int
-    shown_in: tzinfo
+    zone: tzinfo = field()
 
     once = True
-
-    @property
-    def zone(self) -> tzinfo:
-        return self.shown_in
 
     @property
     def fingerprint(self) -> str:

@@ -118,7 +118,7 @@ def mapping(keyword: str, value: Any) -> Mapping[str, Any]:
     if not value:
         return NOTHING
     if not isinstance(value, dict | Mapping) or not all(isinstance(key, str) for key in value):
-        raise InvalidSchedule(f"{keyword}={shown(value)} is not valid: use a dict with text keys")
+        raise _invalid(keyword, value, "a dict with text keys")
     return MappingProxyType(dict(value))
 
 
@@ -130,35 +130,26 @@ def sending_options(value: Any) -> Mapping[str, Any]:
     return options
 
 
+def _invalid(keyword: str, value: object, wanted: str) -> InvalidSchedule:
+    return InvalidSchedule(f"{keyword}={shown(value)} is not valid: use {wanted}")
+
+
 def _choice(keyword: str, choices: tuple[str, ...], value: object) -> str:
     word = value.strip().lower() if isinstance(value, str) else None
     if word is None or word not in choices:
-        listed = ", ".join(map(repr, choices))
-        raise InvalidSchedule(f"{keyword}={shown(value)} is not valid: use one of {listed}")
+        raise _invalid(keyword, value, f"one of {', '.join(map(repr, choices))}")
     return word
 
 
-def _limit(value: object) -> int:
+def _count(keyword: str, wanted: str, value: object) -> int:
     if type(value) is not int or value < 1:
-        raise InvalidSchedule(
-            f"catch_up_limit={shown(value)} is not valid: use a whole number from 1 up, "
-            "or catch_up='none' to send no missed run"
-        )
-    return value
-
-
-def _pause_after(value: object) -> int | None:
-    if value is not None and (type(value) is not int or value < 1):
-        raise InvalidSchedule(
-            f"pause_after={shown(value)} is not valid: use a number of failed runs from 1 up, "
-            "or None for never"
-        )
+        raise _invalid(keyword, value, wanted)
     return value
 
 
 def _immediately(value: object) -> bool:
     if not isinstance(value, bool):
-        raise InvalidSchedule(f"immediately={shown(value)} is not valid: use True or False")
+        raise _invalid("immediately", value, "True or False")
     return value
 
 
@@ -177,7 +168,7 @@ def _callback(keyword: str, value: Any) -> Any:
     if value is None:
         return None
     if not callable(value) or isinstance(value, Task):
-        raise InvalidSchedule(f"{keyword}={shown(value)} is not valid: use a function of the run")
+        raise _invalid(keyword, value, "a function of the run")
     yields = inspect.isgeneratorfunction(value) or inspect.isasyncgenfunction(value)
     if yields and keyword == "when":
         raise InvalidSchedule(f"when={shown(value)} yields, so it is always true: use return")
@@ -202,10 +193,12 @@ def _schedule_name(value: object) -> str:
     return name
 
 
+_LIMITS = "a whole number from 1 up, or catch_up='none' to send no missed run"
+_FAILED_RUNS = "a number of failed runs from 1 up, or None for never"
 # Keyword -> what turns its value into the policy's field of the same name.
 POLICY: Mapping[str, Callable[[Any], Any]] = {
     "catch_up": partial(_choice, "catch_up", get_args(CatchUp)),
-    "catch_up_limit": _limit,
+    "catch_up_limit": partial(_count, "catch_up_limit", _LIMITS),
     "grace": lambda value: duration(value, "grace"),
     "jitter": _jitter,
     "overlap": partial(_choice, "overlap", get_args(Overlap)),
@@ -213,7 +206,7 @@ POLICY: Mapping[str, Callable[[Any], Any]] = {
     "for_each": partial(_callback, "for_each"),
     "schedule": _schedule_name,
     "deadline": lambda value: None if value is None else duration(value, "deadline"),
-    "pause_after": _pause_after,
+    "pause_after": lambda n: None if n is None else _count("pause_after", _FAILED_RUNS, n),
     "renamed_from": _renamed_from,
     "immediately": _immediately,
 }

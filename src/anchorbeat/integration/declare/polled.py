@@ -1,6 +1,6 @@
 """A Celery schedule with timing of its own, which can only be asked whether it is due."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta, tzinfo
 from hashlib import sha256
 from typing import Any, NoReturn
@@ -40,35 +40,28 @@ class PolledRule(CodeOnlyRule):
     schedule: Any
 
     def bind(self, name: str, zone: tzinfo) -> Polled:
-        return _PolledSchedule(self.schedule, name, zone)
-
-
-class _PolledSchedule(Polled):
-    def __init__(self, schedule: Any, name: str, zone: tzinfo) -> None:
-        self._schedule, self._zone = schedule, zone
         # Its attributes and its repr may differ in every process, so only its class counts.
-        kind = type(schedule)
-        identity = f"{kind.__module__}.{kind.__qualname__}:{name}"
-        self._fingerprint = f"polled:{sha256(identity.encode()).hexdigest()[:16]}"
+        kind = type(self.schedule)
+        digest = sha256(f"{kind.__module__}.{kind.__qualname__}:{name}".encode()).hexdigest()
+        return _PolledSchedule(self.schedule, zone, f"polled:{digest[:16]}")
 
-    @property
-    def zone(self) -> tzinfo:
-        return self._zone
 
-    @property
-    def fingerprint(self) -> str:
-        return self._fingerprint
+@dataclass(frozen=True, slots=True, eq=False)
+class _PolledSchedule(Polled):
+    schedule: Any
+    zone: tzinfo = field()
+    fingerprint: str = field()
 
     def is_due(self, last_run: int) -> tuple[bool, float]:
         # Stock beat hands back what the schedule's own clock said at the last run.
-        now = self._schedule.now()
-        moment = to_datetime(last_run) + clock_shift(self._schedule)
+        now = self.schedule.now()
+        moment = to_datetime(last_run) + clock_shift(self.schedule)
         moment = moment.astimezone(now.tzinfo) if now.tzinfo else moment.replace(tzinfo=None)
-        due, wait = self._schedule.is_due(moment)
+        due, wait = self.schedule.is_due(moment)
         wait = float(DEFAULT_MAX_INTERVAL if wait is None else wait)
         if not due and VERSION < (5, 7):  # Their beat asks again whenever it wakes.
             wait = min(wait, DEFAULT_MAX_INTERVAL)
         return bool(due), wait
 
     def describe(self) -> str:
-        return f"whenever {type(self._schedule).__name__} says it is due"
+        return f"whenever {type(self.schedule).__name__} says it is due"

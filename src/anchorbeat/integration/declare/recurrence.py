@@ -4,7 +4,7 @@ Used as a decorator it only marks the task (`decorating`). `reading` makes the e
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import FrozenInstanceError, dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field
 from datetime import date, datetime, time, timedelta, tzinfo
 from typing import Any, Protocol, TypeVar, Unpack
 
@@ -19,6 +19,7 @@ from anchorbeat.integration.declare.keywords import IntervalKeywords, Keywords
 from anchorbeat.integration.declare.schedulers import HOW_TO_CHOOSE
 from anchorbeat.integration.django.naive_times import refuse_ambiguous
 from anchorbeat.model.entry import USUAL_POLICY, Policy
+from anchorbeat.repository.codec import unusual
 from anchorbeat.settings import app_zone
 from anchorbeat.triggers import at_rule, cron_rule, every_rule
 from anchorbeat.triggers.base import Rule, Trigger
@@ -78,17 +79,15 @@ class Recurrence:
         given: dict[str, object] = {"name": self.name, "args": self.args}
         given |= {"kwargs": dict(self.kwargs), "options": dict(self.options)}
         parts = [f"{key}={value!r}" for key, value in given.items() if value]
-        for key in (each.name for each in fields(Policy)):
-            value = getattr(self.policy, key)
-            if value != getattr(USUAL_POLICY, key):
-                seconds = key in check.DURATIONS
-                parts.append(f"{key}={value / SECOND:g}s" if seconds else f"{key}={value!r}")
+        for key, value in unusual(self.policy).items():
+            is_length = key in check.DURATIONS
+            parts.append(f"{key}={value / SECOND:g}s" if is_length else f"{key}={value!r}")
         return f"<Recurrence: {'; '.join([self.describe(), *parts])}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Read-only mappings cannot be pickled.
         payload = self.args, dict(self.kwargs), dict(self.options)
-        return _build, (self.rule, self.policy, self.name, *payload)
+        return checked_recurrence, (self.rule, self.policy, self.name, *payload)
 
     def _trigger(self) -> Trigger:
         return self.rule.bind(self.name or _UNNAMED, app_zone(current_app))
@@ -163,14 +162,14 @@ def at(
 
 def _declared(rule: Rule, keywords: Keywords) -> Recurrence:
     payload = (keywords.get(key) for key in ("name", "args", "kwargs", "options"))
-    recurrence = _build(rule, check.amended(USUAL_POLICY, keywords), *payload)
+    recurrence = checked_recurrence(rule, check.amended(USUAL_POLICY, keywords), *payload)
     for word in recurrence.options:
         if word in check.POLICY or word in check.TIME:
             raise InvalidSchedule(f"{word!r} would do nothing in options: give it as {word}=")
     return recurrence
 
 
-def _build(
+def checked_recurrence(
     rule: Rule,
     policy: Policy,
     name: object = None,

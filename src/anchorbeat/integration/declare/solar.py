@@ -7,7 +7,7 @@ and each is searched for the whole second at which the sun crosses the horizon.
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import tzinfo
 from functools import lru_cache
 from typing import Any
@@ -34,7 +34,7 @@ class SolarRule(CodeOnlyRule):
         return _Solar(solar.event, float(solar.lat), float(solar.lon), *sky, zone)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Solar(Trigger):
     event: str
     latitude: float
@@ -42,11 +42,7 @@ class _Solar(Trigger):
     horizon: float
     method: str
     use_center: bool
-    shown_in: tzinfo
-
-    @property
-    def zone(self) -> tzinfo:
-        return self.shown_in
+    zone: tzinfo = field()
 
     @property
     def fingerprint(self) -> str:

@@ -20,14 +20,16 @@ def _field(key: str) -> forms.Field:
     return forms.CharField(label=label, help_text=help_text, widget=widget, required=is_required)
 
 
-class AdminForm(forms.ModelForm):
-    """All the checking is the shared form's. This only shows its values and its errors."""
-
-    initial: dict[str, Any]
-
+class ReadOnlyForm(forms.ModelForm):
     class Meta:
         model = Entry
         fields = ()
+
+
+class AdminForm(ReadOnlyForm):
+    """All the checking is the shared form's. This only shows its values and its errors."""
+
+    initial: dict[str, Any]
 
     def __init__(self, *args: Any, shared: EntryForm, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -44,9 +46,3 @@ class AdminForm(forms.ModelForm):
             if key not in self.errors:
                 self.add_error(key or None, problem)
         self.instance.name = self.shared.name
-
-
-class ReadOnlyForm(forms.ModelForm):
-    class Meta:
-        model = Entry
-        fields = ()
