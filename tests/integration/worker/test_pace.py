@@ -27,3 +27,10 @@ def test_what_counts_as_racing(apart, lengths, is_racing):
         pace.note(Ending("succeeded", uptime, started_at=uptime - length), uptime)
     assert pace.is_racing(uptime) == is_racing
     assert not pace.is_racing(uptime + SECOND)
+
+
+def test_the_rate_is_that_of_the_latest_tasks():
+    pace = Pace(Timings().short_task)
+    for uptime in [*range(0, SECOND, 10 * MS), *range(SECOND, 2 * SECOND, MS)]:
+        pace.note(Ending("succeeded", uptime, started_at=uptime), uptime)
+    assert pace.tasks_in(25 * MS, 2 * SECOND) == 25

@@ -12,7 +12,7 @@ from tests.project import wait_for
 RACING = """
 from anchorbeat.integration.worker import acks, guard, pace
 
-pace.Pace.is_racing = lambda *_: True
+pace.Pace.is_racing, pace.Pace.tasks_in = lambda *_: True, lambda *_: 3
 guard.Guard.timings = guard.Guard.timings._replace(permission=60_000_000)
 acks._GATHER_SECONDS = float(os.environ["GATHER"])
 
@@ -23,6 +23,11 @@ def quick():
 @app.task(name="late", acks_late=True)
 def late():
     note("late")
+
+@app.task(name="stuck")
+def stuck():
+    note("stuck")
+    time.sleep(600)
 """
 NAMES = [f"entry-{number}" for number in range(20)]
 
@@ -65,3 +70,15 @@ def test_what_a_killed_worker_had_not_acknowledged_comes_back_as_copies(project,
 def test_a_task_with_acks_late_does_not_wait_for_a_batch(project, redis_url):
     _, broker = run_all(project, redis_url, "600", "late")
     wait_for(lambda: not broker.exists("unacked"))
+
+
+def test_only_the_tasks_that_are_next_in_line_are_recorded_as_running(project, redis_url):
+    project.write(RACING, broker=redis_url, backend=redis_url, worker_prefetch_multiplier=50)
+    sender = Sender(project)
+    for name in NAMES:
+        sender.send(name, "stuck")
+    project.worker(pool="prefork", concurrency=1, GATHER="600")
+    project.wait_for_notes("stuck")
+    # The one that has begun, and three with permission.
+    expected = [["running"]] * 4 + [["queued"]] * 16
+    wait_for(lambda: list(map(sender.states, NAMES)) == expected)

@@ -188,8 +188,8 @@ class Guard:
         if received.is_stale:
             pass  # The broker delivers it again.
         elif action in ("start", "untracked"):
-            if ticket.is_recorded_running and not (ticket.is_ungated or ticket.delivery.acks_late):
-                self._put_off_ack(received)
+            if self._tracker and self._tracker.is_racing:
+                self._put_off_ack(ticket)
             self._requests.hand_over(ticket)
             return
         elif action == "copy":
@@ -202,7 +202,10 @@ class Guard:
             received.give_back(is_cut_off=action == "cut off")
         ticket.ending = Ending("queued", self._clock.now())
 
-    def _put_off_ack(self, received: Received) -> None:
+    def _put_off_ack(self, ticket: Ticket) -> None:
+        received = ticket.received
+        if ticket.is_ungated or ticket.delivery.acks_late:
+            return  # If it came back, it might start again.
         if self._acks is None or self._acks.channel is not received.message.channel:
             self._acks = Acks(received.message.channel, received.consumer.timer)
         self._acks.put_off(received.message)

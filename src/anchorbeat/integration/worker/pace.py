@@ -24,6 +24,10 @@ class Pace:
             self._ended_at.append(uptime)
             self._lengths.append(ending.at - ending.started_at)
 
+    def tasks_in(self, span: int, uptime: int) -> int:
+        """Return how many tasks end in a span of time, at the present rate."""
+        return _TASKS * span // max(uptime - self._ended_at[0], 1)
+
     def is_racing(self, uptime: int) -> bool:
         is_busy = uptime - self._ended_at[0] < SECOND
         return is_busy and sum(self._lengths) < _TASKS * self._short_task

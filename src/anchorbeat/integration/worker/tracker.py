@@ -52,7 +52,7 @@ class Tracker:
         self._timings, self._clock = timings, clock
         self._arriving: deque[Ticket] = deque()
         self._tickets: list[Ticket] = []
-        self._pace, self._is_racing = Pace(timings.short_task), False
+        self._pace, self.is_racing = Pace(timings.short_task), False
         self._alerts = Alerts()
         self._cancels_at = 0
         self._is_closing = Event()
@@ -89,18 +89,14 @@ class Tracker:
                 self._is_closing.wait(rest / SECOND)
             elif not self._arriving or len(self._arriving) < self._batch_size(self._arriving[0]):
                 rest = timings.poll if self._tickets else timings.heartbeat
-                rest = timings.gather if self._is_racing else rest
+                rest = timings.gather if self.is_racing else rest
                 self._mailboxes.doorbell.wait(rest / SECOND)
         with suppress(AnchorbeatError), self.store.lock:
             self._leave()
 
-    @property
-    def _is_ahead(self) -> bool:
-        return self._is_racing or self.store.stays_slow
-
     def _batch_size(self, ticket: Ticket) -> int:
         """Return how many messages are worth a round trip. The rest of the prefetch works on."""
-        is_gathering = self._is_racing and not ticket.decided
+        is_gathering = self.is_racing and not ticket.decided
         return max(int(ticket.received.consumer.qos.value) * 3 // 4, 1) if is_gathering else 1
 
     def _watch_store(self) -> None:
@@ -136,13 +132,13 @@ class Tracker:
                     self._pace.note(ending, uptime)
             elif ticket.stage == "new" and ticket.received.is_stale:
                 ticket.ending = Ending("queued", now)
-        self._is_racing = self._pace.is_racing(uptime)
+        self.is_racing = self._pace.is_racing(uptime)
         self._forget([each for each in self._tickets if each.ending and not each.is_on_record])
 
     def _report_and_ask(self) -> None:
         endings = [(t.delivery, t.ending) for t in self._tickets if t.ending and t.is_on_record]
         wanted = self._wishes()
-        if self._is_ahead:
+        if self.is_racing or self.store.stays_slow:
             self._exchange(endings, wanted)
         else:
             # Starts go alone: once on record, they must not wait for the others' further trips.
@@ -176,6 +172,7 @@ class Tracker:
         """Return the deliveries to record, oldest run first: as running, or else as prefetched."""
         uptime, wanted = self._clock.uptime(), []
         lasts = self._timings.slow if self.store.stays_slow else self._timings.permission
+        room = self._most_permissions(uptime)
         # An entry's waiting runs ask together, or a newer one could take an older one's turn.
         new = (ticket for ticket in self._tickets if ticket.stage == "new")
         asking = {ticket.delivery.header.key.name for ticket in new if uptime >= ticket.ask_at}
@@ -184,16 +181,28 @@ class Tracker:
                 continue
             if ticket.stage == "new":
                 if ticket.delivery.header.key.name in asking and ticket.has_slot(self._mailboxes):
-                    starts = ticket.is_ungated or (self._is_ahead and not ticket.received.has_eta)
+                    starts = ticket.is_ungated or (room > 0 and ticket.may_get_permission)
                     wanted.append((ticket, starts))
+                    room -= starts and not ticket.ask_at
             elif ticket.is_waiting_to_start:
                 wanted.append((ticket, True))
             elif ticket.answer is None and ticket.is_recorded_running:
                 wanted.append((ticket, False))
-            elif ticket.has_unused_permission(uptime - lasts):
-                # The record changes in a later round, once it is sure that the task has not begun.
-                ticket.tell(self._mailboxes, None, uptime)
+            elif ticket.has_unused_permission:
+                room -= 1
+                if ticket.answered_at < uptime - lasts:
+                    # The record changes in a later round, once it is sure that it has not begun.
+                    ticket.tell(self._mailboxes, None, uptime)
+            elif room > 0 and ticket.stage == "handed" and ticket.may_get_permission:
+                wanted.append((ticket, True))
+                room -= 1
         return sorted(wanted, key=lambda pair: pair[0].delivery.header.key.position)
+
+    def _most_permissions(self, uptime: int) -> int:
+        """Return how many given in advance would be used well before they lapse."""
+        if self.store.stays_slow:
+            return len(self._tickets)
+        return self._pace.tasks_in(self._timings.permission // 2, uptime) if self.is_racing else 0
 
     def _follow(
         self, ticket: Ticket, starts: bool, verdict: Verdict, last_success: int | None
