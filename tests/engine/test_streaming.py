@@ -76,6 +76,16 @@ def test_a_batch_leaves_while_the_one_before_is_committed(rig_with):
     assert len(list(rig.repository.scan(RUNS))) == len(NAMES)
 
 
+def test_a_store_that_one_write_locks_is_written_in_the_loop(rig_with):
+    rig, threads = rig_with(every("hour")), set()
+    around_checkpoints(rig, lambda commit: threads.add(current_thread()) or commit())
+    rig.store.has_one_writer = True
+    replica = rig.spawn({}, offload=Threads().offload)
+    while replica.serve(rig.clock.now()) == 0:
+        pass
+    assert threads == {main_thread()}
+
+
 @pytest.mark.parametrize("is_applied", [True, False])
 def test_a_commit_without_an_answer_stops_the_sending_and_repeats_nothing(rig_with, is_applied):
     rig, sent_before = rig_with(every("hour")), []

@@ -12,8 +12,10 @@ T = TypeVar("T")
 class Aside(Generic[T]):
     def __init__(self, context: Context, call: Callable[[], T], kind: Hashable) -> None:
         self._answer: Future[T] = Future()
-        # A job that is let go before it has started never does.
-        self._job = context.offload(_answering(self._answer, call), kind)
+        job = _answering(self._answer, call)
+        # A thread that takes turns with the loop would keep SQLite locked three times as long.
+        # The job is kept here, since one that is let go before it has started never does.
+        self._job = job if context.repository.has_one_writer else context.offload(job, kind)
 
     def start(self) -> "Aside[T]":
         next(self._job, None)

@@ -23,6 +23,11 @@ class Repository:
     def location(self) -> str:
         return self.store.location
 
+    @property
+    def has_one_writer(self) -> bool:
+        """Whether a write locks the whole store, as in SQLite."""
+        return getattr(self.store, "has_one_writer", False)
+
     def now(self) -> int:
         """Return the store's clock."""
         return self.store.now()

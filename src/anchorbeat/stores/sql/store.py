@@ -38,7 +38,7 @@ class SqlStore(Store):
         self._in_table = f"FROM {tables.rows} {self._dialect.by_key} WHERE scope = %s AND name = %s"
         self._in_index = f"FROM {tables.rows} {self._dialect.by_due} WHERE due_index"
         self._counts = tables.counts
-        self.location = database.location
+        self.location, self.has_one_writer = database.location, self._dialect.has_one_writer
         self.format1 = SqlFormat1(self, database, self._scope)
 
     def now(self) -> int:
