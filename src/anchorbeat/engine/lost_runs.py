@@ -6,7 +6,7 @@ from typing import Literal
 
 from anchorbeat.engine.context import Context, Inspector
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.model.members import QueueReport, Survey, WorkerHeartbeat
+from anchorbeat.model.members import WORKER_SILENCE, QueueReport, Survey, WorkerHeartbeat
 from anchorbeat.model.record import RunKey, RunRecord
 from anchorbeat.model.run import run_id
 from anchorbeat.repository import Transaction, upgrade
@@ -66,7 +66,29 @@ class _Evidence:
         return "lost" if self.was_served and not self.has_strangers else "untracked"
 
 
-def look(context: Context, queues: list[tuple[str, str]], workers: list[WorkerHeartbeat]) -> bool:
+class Unanswered:
+    """Tells a worker that ignores remote control from one that has died since its heartbeat."""
+
+    def __init__(self) -> None:
+        # By the store's clock: since when each worker has not answered.
+        self._since: dict[str, int] = {}
+
+    def alive(
+        self, workers: list[WorkerHeartbeat], survey: Survey, store_now: int
+    ) -> list[WorkerHeartbeat]:
+        """Return those that have answered, or have written a heartbeat since they first did not."""
+        answering = frozenset[str]().union(*survey.consumers.values())
+        silent = (each for each in workers if survey.has_asked and each.hostname not in answering)
+        self._since = {each.worker: self._since.get(each.worker, store_now) for each in silent}
+        return [w for w in workers if w.until - WORKER_SILENCE > self._since.get(w.worker, 0)]
+
+
+def look(
+    context: Context,
+    queues: list[tuple[str, str]],
+    workers: list[WorkerHeartbeat],
+    unanswered: Unanswered,
+) -> bool:
     """Judge the overdue runs of each pair of a schedule and a queue.
 
     Return whether workers were asked for, and there is none at all.
@@ -89,8 +111,9 @@ def look(context: Context, queues: list[tuple[str, str]], workers: list[WorkerHe
     others = (worker for _, worker in repository.scan(WORKERS) if worker.worker not in known)
     workers = [*workers, *(worker for worker in others if worker.until >= store_now)]
     reports = repository.get_many(QUEUES, list(names))
+    alive = unanswered.alive(workers, survey, store_now)
     for schedule, queue in queues:
-        evidence = _evidence(queue, survey, workers, reports.get(queue))
+        evidence = _evidence(queue, survey, alive, reports.get(queue))
         until = evidence.overdue_until(now)
         rows = repository.due(RUNS, index("queued", schedule, queue), until=until, limit=_PAGE)
         if records := {key: record for _, key, record in rows if record}:

@@ -31,6 +31,7 @@ class Recovery:
         self._store_failed_at = 0
         self._has_store_failed = False
         self._deserted_until = 0
+        self._unanswered = lost_runs.Unanswered()
 
     def note_store_failure(self) -> None:
         self._has_store_failed = True
@@ -49,7 +50,7 @@ class Recovery:
             queues = [
                 (s, queue) for kind, s, queue in indexes if kind == "queued" and s in schedules
             ]
-            if lost_runs.look(self._context, queues, workers):
+            if lost_runs.look(self._context, queues, workers, self._unanswered):
                 self._deserted_until = uptime + _DESERTED
         self.resender.resend(schedules, store_identity, {each.hostname for each in workers})
 
