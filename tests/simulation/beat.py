@@ -45,7 +45,7 @@ class Beat(Process, Signals):
         while self._chores and not self.is_dead:
             job, done, is_recovery = self._chores.pop(self.rng.randrange(len(self._chores)))
             if is_recovery:
-                self._resender.began = self.world.now
+                self._resender.began = self.looked_at = self.world.now
             with suppress(Crash):
                 list(job)
             done.append(True)

@@ -16,6 +16,8 @@ class Process(Clock):
         self.label = f"{type(self).__name__.lower()}{next(world.numbers)}"
         self.is_busy = self.is_dead = False
         self.cut_off_until = 0
+        # When it last began to look for lost runs.
+        self.looked_at = 0
 
     def now(self):
         return self.world.now + self._skew

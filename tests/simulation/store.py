@@ -31,7 +31,7 @@ class WatchedStore(MemoryStore):
                     self._watch_checkpoint(process, schedule, change)
                 if META.table in change.put and LEASES.table in change.put:
                     self._world.notice_rollback()
-                self._watch_records(change)
+                self._watch_records(process, change)
         return applied
 
     def rows(self):
@@ -71,13 +71,13 @@ class WatchedStore(MemoryStore):
             elif note.is_skip:
                 plan.skipped(note.kind, note.first, note.last, note.runs, world.now)
 
-    def _watch_records(self, change):
+    def _watch_records(self, process, change):
         for text, row in change.put.get(RUNS.table, {}).items():
             if row:
                 key = RUNS.key_of(text)
                 record, runs = RUNS.load(key, row[0]), self._world.runs_of(key.name)
                 planned, item = record.planned or key.position, _ITEMS[key.part]
                 if not record.is_stand_in:
-                    runs.recorded(planned, item, record.is_finished)
+                    runs.recorded(planned, item, record.is_finished, process.looked_at)
                 if record.state is None and record.steps[0].worker:
                     runs.skipped_by_worker(planned, item)

@@ -54,6 +54,8 @@ class Item:
     is_skipped: bool = False
     # Whether its own record has had an end. A fan-out's state shows only that of its worst item.
     has_ended: bool = False
+    # When the beat that gave it that end began to gather its evidence.
+    judged_at: int = FOREVER
 
     @property
     def may_seem_interrupted(self):
@@ -107,8 +109,11 @@ class Runs:
         for earlier in item.executions:
             earlier.was_redelivered |= earlier.message == message and earlier.reported_at == FOREVER
 
-    def recorded(self, planned, key, has_ended):
-        self._items[planned, key].has_ended = has_ended
+    def recorded(self, planned, key, has_ended, looked_at):
+        item = self._items[planned, key]
+        if not item.has_ended:
+            item.judged_at = looked_at
+        item.has_ended = has_ended
 
     def started(self, message, worker, now):
         """Promises 2 and 8: nothing starts twice. Nor beside another run that it must not."""
@@ -248,7 +253,9 @@ class Runs:
         plan = self._plan
         # Nothing can be sent again for an entry that has gone, nor its results be looked up.
         is_gone = plan.was_absent_since(planned)
-        if strangers := [each.worker for each in item.executions if not each.is_tracked]:
+        # A lost run may still turn up, also at a worker that does not report.
+        unreported = [each for each in item.executions if not each.is_tracked]
+        if strangers := [each.worker for each in unreported if each.began < item.judged_at]:
             # The result backend cannot be asked about a retry, or about a fan-out's older items.
             is_unknown = item.has("retrying") or len(self._policy.keys) > 1 or is_gone
             return is_unknown and not any(worker.answers for worker in strangers)
