@@ -3,6 +3,8 @@
 import time
 from itertools import pairwise
 
+import pytest
+
 from tests.integration.worker.rig import IMPATIENT, Sender, history, runs
 from tests.project import wait_for
 from tests.servers import Proxy
@@ -192,7 +194,8 @@ def test_runs_that_piled_up_are_skipped_or_wait_outside_the_pool(project, redis_
     assert sum(outcome.runs for outcome in history(project, "skip").others) == 3
 
 
-def test_a_task_that_never_yields_does_not_make_its_gevent_worker_look_dead(project, redis_url):
+@pytest.mark.parametrize("pool", ["gevent", "eventlet"])
+def test_a_task_that_never_yields_does_not_make_its_worker_look_dead(project, redis_url, pool):
     source = """
 @app.task(name="computes")
 def computes():
@@ -204,7 +207,7 @@ declare("long", "computes", overlap="skip")
 """
     settings = {"anchorbeat_store_url": redis_url}
     project.write(IMPATIENT + TASKS + source, broker=redis_url, backend="disabled", **settings)
-    project.worker(pool="gevent").wait_for_log("ready.")
+    project.worker(pool=pool).wait_for_log("ready.")
     project.beat()
     [start] = project.wait_for_notes("start")
 

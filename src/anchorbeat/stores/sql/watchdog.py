@@ -1,12 +1,11 @@
 """Deadlines for PostgreSQL's drivers, which would wait for ever on a silent server."""
 
 import _socket
-import importlib
 import os
-import sys
 import time
 from contextlib import suppress
-from typing import Any
+
+from anchorbeat.model.unpatched import unpatched
 
 _PATROL = 0.2
 
@@ -26,7 +25,8 @@ class Watchdog:
         first: dict[_socket.socket, float] = {}
         deadlines = _deadlines.setdefault(os.getpid(), first)
         if deadlines is first:
-            _unpatched("_thread", "start_new_thread")(_patrol, (first,))
+            # A real thread, since a driver that waits in C stops every greenlet.
+            unpatched("_thread", "start_new_thread")(_patrol, (first,))
         # A copy, so that the number cannot have passed to another file by the deadline.
         socket = _socket.socket(fileno=os.dup(descriptor))
         socket.setblocking(False)
@@ -51,7 +51,7 @@ class Watchdog:
 
 
 def _patrol(deadlines: dict[_socket.socket, float]) -> None:
-    sleep = _unpatched("time", "sleep")
+    sleep = unpatched("time", "sleep")
     while True:
         sleep(_PATROL)
         for socket, deadline in deadlines.copy().items():
@@ -59,10 +59,3 @@ def _patrol(deadlines: dict[_socket.socket, float]) -> None:
                 with suppress(OSError):
                     socket.shutdown(_socket.SHUT_RDWR)
                 socket.close()
-
-
-def _unpatched(module: str, name: str) -> Any:
-    """The patrol needs a real thread: a driver that waits in C stops every greenlet."""
-    if monkey := sys.modules.get("gevent.monkey"):
-        return monkey.get_original(module, name)
-    return getattr(importlib.import_module(module), name)
