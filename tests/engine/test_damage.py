@@ -51,7 +51,7 @@ def test_a_damaged_row_costs_no_later_run_and_repeats_none(row, restarts):
         rig.write(*ROWS[row], text)
         if restarts:
             rig.restart(CODE)
-        rig.run_until("10:35")
+        rig.run_until("10:30")
         assert clock_times(rig.executed("job")) == clock_times(rig.executed("other")) == ALL_RUNS
         assert [outcome.last for outcome in rig.history("job")][-2:] == instants("10:20", "10:30")
 

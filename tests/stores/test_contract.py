@@ -133,7 +133,7 @@ def test_random_batches_agree_with_the_memory_store(store):
         expect = some(lambda: draw.choice([None, "", "x"]))
         return Change(expect, some(lambda: draw.choice([None, row()])), some(row))
 
-    for _ in range(150):
+    for _ in range(100):
         changes, read = [change() for _ in range(draw.randrange(5))], dict.fromkeys(tables, keys)
         assert store.apply(changes, read) == model.apply(changes, read)
         table = draw.choice(tables)

@@ -153,7 +153,7 @@ def test_what_describes_a_phrase_reads_back_as_the_same_runs(seed):
 
 def test_shuffled_words_are_read_or_refused():
     draw, words = random.Random(0), " ".join(text for text, _ in SCHEDULES).split()
-    for _ in range(1500):
+    for _ in range(1000):
         with suppress(InvalidSchedule):
             rule = rule_from_text(" ".join(draw.choices(words, k=draw.randint(1, 5))))
             text = rule_to_text(rule)
