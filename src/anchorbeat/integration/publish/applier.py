@@ -9,7 +9,7 @@ from celery import Celery
 
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.integration.publish.connection import BrokerConnection, Refused
-from anchorbeat.integration.publish.intercept import Sender, intercept
+from anchorbeat.integration.publish.intercept import Sender, intercept, switch_sender
 from anchorbeat.integration.publish.overrides import (
     AlreadyReceived,
     Overrides,
@@ -19,7 +19,7 @@ from anchorbeat.integration.publish.overrides import (
 from anchorbeat.integration.publish.prepared import PreparedCall
 from anchorbeat.integration.publish.sender import MessageSender
 from anchorbeat.integration.publish.stand_ins import AppStandIn
-from anchorbeat.integration.publish.template import apply, queue_of
+from anchorbeat.integration.publish.template import beats_options, queue_of
 from anchorbeat.integration.task_locks import TaskCall
 from anchorbeat.model import canvas
 from anchorbeat.model.header import HEADER
@@ -60,6 +60,7 @@ class Applier:
         self._tasks, self._is_overridden = app.tasks, cache(overrides_apply_async)
         self._store_outage: StoreUnavailable | None = None
         self.sent_canvas = False
+        switch_sender(app)
 
     def send(self, sending: Sending, options: Mapping[str, Any]) -> None:
         self._sending, outgoing, entry = sending, sending.outgoing, sending.outgoing.entry
@@ -101,17 +102,19 @@ class Applier:
     ) -> None:
         app, sending = self._app, self._sending
         args, kwargs, send_task = sending.args, sending.kwargs, None
+        if sending.expected:
+            send_task = self._stand_in.send_task
+            self._stand_in.is_result_read = sending.is_overridden
         if steps:
             self.sent_canvas = True
             rest = {name: value for name, value in options.items() if name != "headers"}
             call = partial(app.signature(steps).apply_async, args, dict(kwargs), **rest)
         else:
-            name = sending.outgoing.entry.task
-            call = partial(apply, app, name, args, kwargs, options, sending.task_id)
-        if sending.expected:
-            send_task = self._stand_in.send_task
-            self._stand_in.is_result_read = sending.is_overridden
-        intercept(app, sender, call, send_task)
+            # As in stock beat: through the task if it is known here, else by name.
+            task = self._tasks.get(name := sending.outgoing.entry.task)
+            send = task.apply_async if task else partial(app.send_task, name)
+            call = partial(send, args, dict(kwargs), **beats_options(options, sending.task_id))
+        intercept(sender, call, send_task)
 
     @cached_property
     def _stand_in(self) -> AppStandIn:

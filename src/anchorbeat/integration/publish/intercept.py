@@ -67,19 +67,16 @@ def overrides_send_task(app: Celery) -> bool:
     return any(not isinstance(vars(o).get("send_task"), _SendTaskSwitch | None) for o in owners)
 
 
-def intercept(
-    app: Celery,
-    sender: Sender,
-    call: Callable[[], object],
-    send_task: SendTask | None = None,
-) -> None:
-    """Give `sender` each message that the call sends in this thread.
+def switch_send_task(app: Celery) -> None:
+    if "send_task" not in vars(app):
+        app.send_task = _SendTaskSwitch(app)
+
+
+def intercept(sender: Sender, call: Callable[[], object], send_task: SendTask | None) -> None:
+    """Give `sender` each message that the call sends in this thread, through a switch.
 
     `send_task` is given the arguments and options of each call of the app's method instead.
     """
-    switch_sender(app)
-    if send_task and "send_task" not in vars(app):
-        app.send_task = _SendTaskSwitch(app)
     token = _interceptor.set((sender, send_task))
     try:
         call()

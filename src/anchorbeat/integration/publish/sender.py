@@ -62,18 +62,22 @@ class MessageSender:
         template, stand_in = prepared.template, None
         if kind := None if template.sends_event else self._envelope_kind:
             fields = kind.encode_fields(without_own(step)) if step else self._shared(outgoing)[1]
+            filled = varying
             if given:
-                varying = varying | {name: given[name] for name in given if name != BEAT_HEADER}
+                filled = {**varying, **given}
+                filled.pop(BEAT_HEADER, None)
             name, call = outgoing.entry.name, prepared.encoded(route, kind)
-            blanks = Blanks(task_id, token, name, outgoing.item_key, varying, fields, call)
-            key = (template, route is template.fixed_route or repr(route), *varying)
+            blanks = Blanks(task_id, token, name, outgoing.item_key, filled, fields, call)
+            key = (template, route is template.fixed_route or repr(route), *filled)
             envelope, stand_in = self._envelopes.get(key), self._stand_in
             if envelope and not stand_in:
                 self._broker.push(*envelope.fill(blanks))
                 return
         message = template.message(task_id, prepared.call, varying)
         options = route if given is None else {"headers": given}
-        headers = self.headers(outgoing, task_id, token, options) | ({HEADER: step} if step else {})
+        headers = self.headers(outgoing, task_id, token, options)
+        if step:
+            headers[HEADER] = step
         if stand_in and envelope and envelope.publish_call:
             message.headers.update(headers)
             push, fill = self._broker.push, envelope.fill

@@ -15,7 +15,7 @@ from celery.app.routes import Router
 from celery.local import Proxy
 from kombu import Producer
 
-from anchorbeat.integration.publish.intercept import switch_sender
+from anchorbeat.integration.publish.intercept import switch_send_task, switch_sender
 
 
 def overlaid(target: Any, **attributes: Any) -> Any:
@@ -32,6 +32,7 @@ class AppStandIn:
     def __init__(self, app: Celery, producer: Producer, create: Callable[..., Any]) -> None:
         """`create` takes the place of `create_task_message`."""
         self.is_result_read = True
+        switch_send_task(app)
         settings = {name: app.conf[name] for name in ("task_send_sent_event", "task_default_queue")}
         conf = overlaid(app.conf, task_always_eager=False, **settings)
         if type(router := app.amqp.router) is Router:

@@ -15,7 +15,13 @@ from kombu import compression, serialization
 
 from anchorbeat.integration.declare.stored import flat_json, is_flat
 from anchorbeat.integration.publish import known_fields
-from anchorbeat.integration.publish.intercept import intercept, never_eager, overrides_send_task
+from anchorbeat.integration.publish.intercept import (
+    intercept,
+    never_eager,
+    overrides_send_task,
+    switch_send_task,
+    switch_sender,
+)
 from anchorbeat.integration.publish.stand_ins import overlaid
 
 BEAT_HEADER = "celery_beat_task"
@@ -226,18 +232,10 @@ def queue_of(route: Mapping[str, Any]) -> str:
     return str(getattr(queue, "name", queue) or key or "")
 
 
-def apply(
-    app: Celery, name: str, args: Any, kwargs: Any, options: Mapping[str, Any], task_id: str
-) -> None:
-    """Send a task as stock beat does: through the task if it is known here, else by name."""
-    send = task.apply_async if (task := app.tasks.get(name)) else partial(app.send_task, name)
-    send(args, dict(kwargs), **_beats_options(options, task_id))
-
-
 def _probe(
     app: Celery, name: str, args: Any, kwargs: Any, options: Mapping[str, Any]
 ) -> tuple[Inputs, Any, dict[str, Any]]:
-    """Do the same unseen by any wrapper. Return the message's inputs, itself, and its options."""
+    """Build a message, unseen by any wrapper. Return its inputs, itself, and its options."""
     caught: list[Any] = []
 
     def create(*inputs: Any, **routed: Any) -> Any:
@@ -248,14 +246,16 @@ def _probe(
     send_task = partial(inspect.unwrap(Celery.send_task), watched)
     task = app.tasks.get(name)
     send = partial(inspect.unwrap(Task.apply_async), task) if task else partial(send_task, name)
-    call = partial(send, args, dict(kwargs), **_beats_options(options, _PROBE_ID))
+    call = partial(send, args, dict(kwargs), **beats_options(options, _PROBE_ID))
+    switch_sender(app)
+    switch_send_task(app)
     with never_eager(app):
-        intercept(app, lambda *sent: caught.extend(sent), call, lambda a, k: send_task(*a, **k))
+        intercept(lambda *sent: caught.extend(sent), call, lambda a, k: send_task(*a, **k))
     inputs, routed, _, message, added = caught
     return Inputs(inputs, {k: v for k, v in routed.items() if k not in added}), message, added
 
 
-def _beats_options(options: Mapping[str, Any], task_id: str) -> dict[str, Any]:
+def beats_options(options: Mapping[str, Any], task_id: str) -> dict[str, Any]:
     options = {**options, "task_id": task_id, "add_to_parent": False}
     # Celery's beat adds this header from 5.7 on. Routers see it, and it displaces a route's own.
     if VERSION >= (5, 7):
