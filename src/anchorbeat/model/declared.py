@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -32,9 +33,8 @@ class DeclaredEntry(NamedTuple):
 
     @classmethod
     def of(cls, entry: Entry) -> "DeclaredEntry":
-        trigger, policy = entry.trigger, entry.policy
-        rule = trigger.outline() or None
-        return cls(trigger.fingerprint, policy.schedule, rule, policy.jitter, policy.deadline)
+        policy = entry.policy
+        return _shared(entry.trigger, policy.schedule, policy.jitter, policy.deadline)
 
     def has_lapsed(self, now: int) -> bool:
         return self.left_at is not None and now - self.left_at > ROLLOUT
@@ -49,6 +49,11 @@ class DeclaredEntry(NamedTuple):
         with suppress(InvalidSchedule):
             return rule_from_json(self.rule).bind("", UTC)
         return None
+
+
+@lru_cache(maxsize=4096)
+def _shared(trigger: Trigger, schedule: str, jitter: int, deadline: int | None) -> DeclaredEntry:
+    return DeclaredEntry(trigger.fingerprint, schedule, trigger.outline() or None, jitter, deadline)
 
 
 def digest(entries: Iterable[Entry]) -> str:

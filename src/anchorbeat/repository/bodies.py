@@ -16,26 +16,29 @@ from anchorbeat.repository.codec import dumps, instant, loads, optional_instant,
 # and lone surrogates, so they are not for users' arguments or notes.
 _encode = Encoder().encode
 _decode_record, _decode_latest = Decoder(Instant | RunRecord).decode, Decoder(Latest).decode
+# With `Instant` in this union, msgspec 0.23 crashes the process.
+_decode_progress = Decoder(int | tuple[int, int | None]).decode
 
 
 def dump_progress(progress: Progress) -> str:
     position, last = progress.position, progress.last
-    is_usual = not (progress.edit or progress.begun or progress.call or progress.renamed_to)
+    is_usual = not (progress.edit or progress.begun or progress.renamed_to)
     if is_usual and progress.schedule == DEFAULT_SCHEDULE and not progress.is_being_renamed:
-        return (
-            str(position)
-            if last == position
-            else f"[{position},{'null' if last is None else last}]"
-        )
+        if last == position and not progress.call:
+            return str(position)
+        call = f',{{"call":{dumps(progress.call)}}}' if progress.call else ""
+        return f"[{position},{'null' if last is None else last}{call}]"
     more = unusual(progress)
     names = sorted(more.keys() - {"last", "phase", "due"})
     return dumps([position, last, {name: more[name] for name in names}])
 
 
 def load_progress(_: str, body: str) -> Progress:
+    if "{" not in body:
+        usual = _decode_progress(body)
+        position, last = (usual, usual) if isinstance(usual, int) else usual
+        return Progress(instant(position), optional_instant(last))
     data = loads(body)
-    if type(data) is int:
-        return Progress(instant(data), data)
     more = data[2] if len(data) > 2 else {}
     edit = more.get("edit")
     return Progress(

@@ -10,6 +10,7 @@ from typing import Any, Self
 from uuid import uuid4
 
 from kombu.utils.json import JSONEncoder
+from msgspec.json import Encoder
 
 from anchorbeat.integration.publish import known_fields
 from anchorbeat.integration.publish.envelope import NAME_HEADER, Blanks, Envelope
@@ -17,7 +18,7 @@ from anchorbeat.model.header import HEADER
 
 # In the order in which `fill` lists them. The varying headers follow.
 _HOLES = ("id", "tag", "header", "name", "argsrepr", "kwargsrepr", "body")
-_encode = JSONEncoder().encode
+_encode, _encode_quickly = JSONEncoder().encode, Encoder().encode
 
 
 class RedisEnvelope(Envelope):
@@ -26,7 +27,10 @@ class RedisEnvelope(Envelope):
 
     @staticmethod
     def encode_fields(fields: dict[str, Any]) -> str:
-        return json.dumps(fields).removeprefix("{")
+        try:
+            return _encode_quickly(fields).decode("ascii")[1:]
+        except UnicodeError:  # Like kombu, escape all else.
+            return json.dumps(fields)[1:]
 
     @staticmethod
     def encode_call(argsrepr: str, kwargsrepr: str, body: bytes) -> tuple[str, str, str]:
