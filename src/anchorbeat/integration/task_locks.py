@@ -36,6 +36,12 @@ def anonymous_lock(call: TaskCall) -> str | None:
     return str(call.task.get_key(call.args, call.kwargs)) if is_once else None
 
 
+def lock_holder(call: TaskCall) -> str | None:
+    """Return the id of the task that holds the call's lock, if it is held and says so."""
+    is_singleton = _is_from("celery_singleton", call.task)
+    return call.task.get_existing_task_id(_singleton_lock(call)) if is_singleton else None
+
+
 def release_lock(call: TaskCall) -> None:
     """Free the lock that this call is known to have taken."""
     task = call.task
@@ -46,11 +52,12 @@ def release_lock(call: TaskCall) -> None:
 
 def release_leftover_lock(call: TaskCall) -> None:
     """Free a lock that is held under this call's task id. celery-once's locks name no holder."""
-    task = call.task
-    if _is_from("celery_singleton", task):
-        lock = task.generate_lock(task.name, call.args, call.kwargs)
-        if task.get_existing_task_id(lock) == call.task_id:
-            task.unlock(lock)
+    if lock_holder(call) == call.task_id:
+        call.task.unlock(_singleton_lock(call))
+
+
+def _singleton_lock(call: TaskCall) -> str:
+    return str(call.task.generate_lock(call.task.name, call.args, call.kwargs))
 
 
 def _is_from(package: str, value: object) -> bool:

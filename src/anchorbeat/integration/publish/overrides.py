@@ -16,6 +16,7 @@ from celery import Celery, Task
 
 from anchorbeat.admission import rules
 from anchorbeat.errors import NoStore, StoreUnavailable
+from anchorbeat.integration.publish.abandoned_locks import AbandonedLocks
 from anchorbeat.integration.publish.connection import BrokerConnection, Refused
 from anchorbeat.integration.publish.intercept import Sender
 from anchorbeat.integration.stores import open_repository
@@ -24,16 +25,14 @@ from anchorbeat.integration.task_locks import (
     anonymous_lock,
     release_leftover_lock,
     release_lock,
-    takes_lock,
 )
 from anchorbeat.model import canvas
 from anchorbeat.model.header import HEADER, Fields, Header
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.record import part_of
-from anchorbeat.model.run import run_id
 from anchorbeat.repository import Repository, Writes
 from anchorbeat.repository.runs import records_of
-from anchorbeat.repository.tables import HISTORY, LOCKING, RUNS
+from anchorbeat.repository.tables import LOCKING
 
 
 class AlreadyReceived(Exception):
@@ -93,8 +92,11 @@ class Overrides:
             if not new:
                 raise AlreadyReceived
             self._release_pending()
-            for call in new:
-                self._release_abandoned(outgoing, call)
+            for call, fields in (each for each in calls if each[0] in new):
+                # A sender may have died between taking the lock and publishing.
+                release_leftover_lock(call)
+                if self._abandoned:
+                    self._abandoned.release(outgoing, call, fields)
             self._note_locking(outgoing, {k: c for k, c in noted.items() if c in new})
             headers = {call.task_id: fields for call, fields in calls}
             apply(partial(self._confirmed, broker, outgoing, headers, publish))
@@ -147,28 +149,13 @@ class Overrides:
         except NoStore:
             return None
 
+    @cached_property
+    def _abandoned(self) -> AbandonedLocks | None:
+        return AbandonedLocks(self._repository, self._namespace) if self._repository else None
+
     def _was_received(self, fields: Fields) -> bool:
         ask = partial(rules.was_received, header=Header.read(fields))
         return self._repository is not None and self._repository.transact(ask)
-
-    def _release_abandoned(self, outgoing: OutgoingMessage, call: TaskCall) -> None:
-        """Free a lock that was taken for a message that no worker will ever finish."""
-        # A sender may have died between taking the lock and publishing.
-        release_leftover_lock(call)
-        if self._repository is None or not takes_lock(call.task):
-            return
-        name, record = outgoing.entry.name, self._repository.get(RUNS, outgoing.key)
-        if record and record.needs_resend:
-            release_lock(call)
-        elif history := self._repository.get(HISTORY, name):
-            last = max(history.sent, key=lambda outcome: outcome.at, default=None)
-            if last and last.is_finished:
-                last_id = run_id(self._namespace, name, last.position, outgoing.item_key)
-                earlier = call._replace(task_id=last.task_id or last_id)
-                # A lock that names no holder is freed only if it cannot be a later call's.
-                is_sure = last.state in ("lost", "interrupted") and not outgoing.item
-                is_sure = is_sure and not self._has_unsettled_run(name)
-                release_lock(earlier) if is_sure else release_leftover_lock(earlier)
 
     def _note_locking(self, outgoing: OutgoingMessage, calls: dict[str, TaskCall]) -> None:
         """A note that is still there was left by a sender that died, perhaps holding the lock."""

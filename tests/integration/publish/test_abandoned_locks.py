@@ -1,0 +1,108 @@
+"""A run that is recorded as lost leaves no task lock in the way of its entry's later runs."""
+
+import pytest
+from celery import chain, group
+
+from anchorbeat.engine.context import Context
+from anchorbeat.engine.settler import settle
+from anchorbeat.integration.stores import open_repository
+from anchorbeat.model.message import Item, OutgoingMessage
+from anchorbeat.model.record import Latest
+from anchorbeat.repository import Writes
+from anchorbeat.repository.tables import LATEST, RUNS
+from anchorbeat.triggers.instants import MINUTE
+from tests.engine.rig import HandClock
+from tests.integration.publish.rig import PLANNED, STORE
+from tests.integration.publish.test_overrides import each_package, locking  # noqa: F401
+
+
+class Sender:
+    """Sends an entry's runs, and records them as beat and the workers would."""
+
+    def __init__(self, rig, base):
+        self.rig, self.repository = rig, open_repository(rig.app)
+        self.task = rig.task(base=base, once={"graceful": True})
+        self.entry, self.items, self.history_length = rig.entry("e"), [None], 30
+
+    def send(self, run):
+        """Return the first argument of each message that reaches the broker."""
+        planned, writes = PLANNED + run * MINUTE, Writes()
+        messages = [OutgoingMessage(self.entry, planned, planned, item=i) for i in self.items]
+        results = self.rig.publisher.publish(messages, STORE, planned)
+        for message, result in zip(messages, results, strict=True):
+            if isinstance(result, str):
+                writes.put(RUNS, message.key, message.record(planned))
+        self.repository.commit(writes)
+        return [message.decode()[0][0] for message in self.rig.drain()]
+
+    def end(self, run, state, item=None, freeing=()):
+        """`freeing` has the arguments of the tasks that did get to their end."""
+        planned, writes = PLANNED + run * MINUTE, Writes()
+        key = OutgoingMessage(self.entry, planned, planned, item=item).key
+        record = self.repository.get(RUNS, key)
+        for step, each in enumerate(state.split()):
+            record.end(step, each, planned)
+        writes.put(RUNS, key, record)
+        if state == "succeeded":
+            writes.put(LATEST, (key.name, key.part), Latest([planned]))
+        self.repository.commit(writes)
+        for argument in freeing:
+            self.task.on_success(None, None, [argument], {})
+            self.task.after_return("SUCCESS", None, None, [argument], {}, None)
+        context = Context("rig", self.repository, None, {self.entry.name: self.entry}, None)
+        context.history_length, context.clock = self.history_length, HandClock(planned + MINUTE)
+        settle(context, "default")
+
+
+X, Y = (Item(key, (key,), {}) for key in "xy")
+
+
+@pytest.fixture
+def sender(locking, redis_url, base):  # noqa: F811
+    sender = Sender(locking(redis_url), base)
+    yield sender
+    sender.repository.close()
+
+
+@each_package
+@pytest.mark.parametrize("state", ["lost", "interrupted"])
+def test_the_first_step_of_a_chain(sender, state):
+    sender.entry = sender.rig.entry("e", canvas=chain(sender.task.si("x"), sender.task.si("y")))
+    assert sender.send(0) == ["x"]
+    sender.end(0, f"{state} skipped")
+    assert sender.send(1) == ["x"]
+    assert sender.send(2) == []
+
+
+@each_package
+def test_a_member_of_a_group_whose_other_member_has_failed(sender):
+    sender.entry = sender.rig.entry("e", canvas=group(sender.task.si("x"), sender.task.si("y")))
+    sender.send(0)
+    sender.end(0, "lost failed", freeing="y")
+    assert sender.send(1) == ["x", "y"]
+    assert sender.send(2) == []
+
+
+@each_package
+@pytest.mark.parametrize("history_length", [1, 30])
+def test_an_item_that_is_given_up_after_later_runs_have_gone_without_it(sender, history_length):
+    sender.items, sender.history_length = [X, Y], history_length
+    assert sender.send(0) == ["x", "y"]
+    sender.end(0, "succeeded", Y, freeing="y")
+    assert sender.send(1) == ["y"]
+    sender.end(1, "succeeded", Y, freeing="y")
+    sender.end(0, "lost", X)
+    assert sender.send(2) == ["x", "y"]
+    assert sender.send(3) == []
+
+
+@each_package
+def test_the_lock_of_a_call_from_elsewhere_is_left_alone(sender):
+    sender.items = [X]
+    sender.send(0)
+    sender.end(0, "lost", X)
+    assert sender.send(1) == ["x"]
+    sender.end(1, "succeeded", X, freeing="x")
+    sender.task.delay("x")
+    assert len(sender.rig.drain()) == 1
+    assert sender.send(2) == []
