@@ -5,8 +5,6 @@ import math
 import time
 from functools import partial
 
-from anchorbeat import Schedule, at
-from anchorbeat.triggers.instants import SECOND, to_datetime
 from benchmarks.stage import OURS, REDBEAT, Stage, sleep_until, timed
 from tests.servers import Proxy
 
@@ -78,16 +76,6 @@ def apply_async_loop():
         return {"ms": (stage.fills(NUMBER + 1) - began) * 1e3}
 
 
-def one_offs():
-    with Stage() as stage:
-        stage.write()
-        due = math.ceil(time.time() + 7)
-        once = at(to_datetime(due * SECOND))
-        rows = ((f"entry-{i}", stage.app.signature("noop", [i]), once) for i in range(NUMBER))
-        Schedule(stage.app).add_many(rows)
-        return watch(stage, stage.beat(), due, NUMBER)
-
-
 def weeks_catch_up(entries=1000):
     with Stage() as stage:
         a_week_ago = "Clock.now = lambda self: time.time_ns() // 1000 - 7 * 86_400_000_000"
@@ -133,10 +121,6 @@ before_task_publish.connect(lambda headers, **_: headers.update(trace=1), weak=F
 """
 OVERRIDE = "noop.apply_async = lambda *a, send=noop.apply_async, **k: send(*a, **k)\n"
 FAN_OUT = f"declare(1, lambda i: {HOURLY.format(', for_each=lambda run: zip(range(N), range(N))')})"
-CHAINS = f"""
-for i in range(N):
-    app.add_periodic_task({HOURLY.format("")}, noop.s(i) | noop.s(), name=f"entry-{{i}}")
-"""
 
 MEASURES = {
     "burst": {
@@ -156,22 +140,15 @@ MEASURES = {
         "PostgreSQL store": partial(burst, setup=Stage.use_postgresql),
     },
     "features": {
-        "plain": burst,
         "distinct crons": partial(burst, DISTINCT_CRONS),
         "400 zones": partial(burst, ZONES),
         "jitter of 1 s": with_keywords("jitter=1"),
-        "overlap": with_keywords("overlap='skip'"),
-        "when": with_keywords("when=bool"),
-        "for_each": partial(burst, FAN_OUT),
         "for_each, 100,000": partial(burst, FAN_OUT, number=100_000),
-        "stored one-offs": one_offs,
         "10 KB of arguments": with_keywords("args=['x' * 10_000]"),
         "expires": with_keywords("options={'expires': 60}"),
-        "countdown": with_keywords("options={'countdown': 60}"),
         "routing function": partial(burst, ROUTER + PLAIN),
         "signal receiver": partial(burst, RECEIVER + PLAIN),
         "apply_async override": partial(burst, OVERRIDE + PLAIN),
-        "chains": partial(burst, CHAINS),
         "-l INFO": partial(burst, options=["-lINFO"]),
         "1 ms to the servers": partial(burst, setup=delay_servers),
         "a week's catch-up, 168,000": weeks_catch_up,

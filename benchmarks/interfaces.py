@@ -43,27 +43,26 @@ COMMANDS = [
 def filled(stage, number):
     stage.write()
     schedule = Schedule(stage.app)
-    seconds = timed(schedule.add_many, mixed_entries(number))
+    schedule.add_many(mixed_entries(number))
     stage.beat()
     stage.ready()
-    return schedule, seconds
+    stage.wait_for_inbox()  # Otherwise beat is still taking the entries in.
+    return schedule
 
 
 def calls(number, setup=lambda stage: None):
     with Stage() as stage:
         setup(stage)
-        schedule, seconds = filled(stage, number)
+        schedule = filled(stage, number)
         actions = {
             "add": lambda i: schedule.add(f"new-{i}", "noop", cron("#daily")),
             "pause": lambda i: schedule.pause(f"entry-{i}"),
             "show": lambda i: schedule.explain(f"entry-{i}"),
-            "list 50": lambda i: schedule.list(after=f"entry-{i}", limit=50),
         }
-        figures = {
+        return {
             f"{name} ms": median(timed(action, i) for i in range(50)) * 1e3
             for name, action in actions.items()
         }
-        return {**figures, "adding all s": seconds}
 
 
 def commands(number):
@@ -91,14 +90,6 @@ def flower_of(stage):
     return lambda path: timed(fetch, path) * 1e3
 
 
-def flower(number):
-    with Stage() as stage:
-        filled(stage, number)
-        fetch = flower_of(stage)
-        pages = {"first page": "schedule", "again": "schedule", "search": "schedule?search=y-9999"}
-        return {f"{name} ms": fetch(path) for name, path in pages.items()}
-
-
 def overview(number):
     """The target is 200 ms with 1,000,000 entries, once beat has taken them in."""
     with Stage() as stage:
@@ -114,6 +105,7 @@ def overview(number):
         fetch = flower_of(stage)
         times = [fetch("schedule") for _ in range(20)]
         others = {"paused": "?state=paused", "next runs": "/next", "forecast": "/forecast"}
+        others["search"] = "?search=y-9999"
         return {
             "median ms": median(times),
             "slowest ms": max(times),
@@ -159,7 +151,6 @@ MEASURES = {
         for number in (100, 100_000)
     },
     "commands": {f"{number:,}": partial(commands, number) for number in (100, 100_000)},
-    "flower": {f"{number:,}": partial(flower, number) for number in (100, 100_000)},
     "admin": {
         f"{store}, {number:,}": partial(admin, number, *setup)
         for store, setup in (("Redis", ()), ("PostgreSQL", (Stage.use_postgresql,)))
