@@ -14,6 +14,7 @@ from anchorbeat.cli.command import (
     everything_option,
     fail,
     showing_progress,
+    wants_json,
 )
 from anchorbeat.cli.terminal import warn
 from anchorbeat.control import Schedule
@@ -81,15 +82,13 @@ def _entry_options(function: Callable[..., None]) -> Callable[..., None]:
 @_entry_options
 @click.option("--immediately", is_flag=True, help="One extra run now, if the entry is new.")
 @click.option("--paused", is_flag=True, help="Pause it in the same step.")
-def add(
-    schedule: Schedule, /, name: str, task: str, paused: bool, as_json: bool, **options: Any
-) -> None:
+def add(schedule: Schedule, /, name: str, task: str, paused: bool, **options: Any) -> None:
     """Store an entry, or replace the one of that name."""
     is_remote, keywords = options.pop("remote"), _given(options)
     trigger = _trigger(keywords)
     _check_task(name, task, is_remote)
-    _report(schedule, name, schedule.add(name, task, trigger, paused=paused or None), as_json)
-    if not as_json:
+    _report(schedule, name, schedule.add(name, task, trigger, paused=paused or None))
+    if not wants_json():
         warn_if_never_led()
 
 
@@ -98,9 +97,7 @@ def add(
 @click.option("--task", metavar="NAME", help="Another task.")
 @_entry_options
 @click.option("--unset", type=click.Choice(_OPTIONAL), multiple=True, help="Drop a keyword.")
-def update(
-    schedule: Schedule, /, name: str, unset: tuple[str, ...], as_json: bool, **options: Any
-) -> None:
+def update(schedule: Schedule, /, name: str, unset: tuple[str, ...], **options: Any) -> None:
     """Change parts of a stored entry, and keep the rest."""
     is_remote, changes = options.pop("remote"), _given(options)
     for word in unset:
@@ -112,7 +109,7 @@ def update(
         words = [word for word in (*_MAKERS, *TIME) if changes.get(word) is not None]
         changes["trigger"] = _trigger({word: changes.pop(word) for word in words})
     _check_task(name, changes.get("task"), is_remote)
-    _report(schedule, name, schedule.update(name, **changes), as_json)
+    _report(schedule, name, schedule.update(name, **changes))
 
 
 @command("remove")
@@ -121,12 +118,7 @@ def update(
 @everything_option
 @click.option("--dry-run", is_flag=True, help="With --prefix, only count.")
 def remove(
-    schedule: Schedule,
-    name: str | None,
-    prefix: str | None,
-    everything: bool,
-    dry_run: bool,
-    as_json: bool,
+    schedule: Schedule, name: str | None, prefix: str | None, everything: bool, dry_run: bool
 ) -> None:
     """Delete a stored entry, or all that have a prefix."""
     is_many = prefix is not None or everything
@@ -142,7 +134,7 @@ def remove(
                 prefix or "", everything=everything, dry_run=dry_run, progress=progress
             )
         what = counted(removed, "entry", "entries")
-    answer(as_json, f"{'Would remove' if dry_run else 'Removed'} {what}.", removed=removed)
+    answer(f"{'Would remove' if dry_run else 'Removed'} {what}.", {"removed": removed})
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -164,11 +156,11 @@ def _check_task(name: str, task: str | None, is_remote: bool) -> None:
         fail(f"Entry {name!r}: {no_such_task(app, task)}")
 
 
-def _report(schedule: Schedule, name: str, effect: Effect, as_json: bool) -> None:
-    if effect == "expired" and not as_json:
+def _report(schedule: Schedule, name: str, effect: Effect) -> None:
+    if effect == "expired" and not wants_json():
         fail(f"Entry {name!r} is not stored: {EXPIRED}.")
     text = f"{effect.capitalize()}: {name!r}. {outlook(schedule, name)}"
-    answer(as_json, text.rstrip(), name=name, effect=effect)
+    answer(text.rstrip(), {"name": name, "effect": effect})
 
 
 def warn_if_never_led() -> None:

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import wraps
-from inspect import signature
 from typing import Any, NoReturn
 
 import click
@@ -14,6 +13,7 @@ from celery.exceptions import ImproperlyConfigured
 from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.bulk import collecting_seldom
+from anchorbeat.control.views import View
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, StoreUnavailable
 from anchorbeat.integration.apps import lacks_configuration
 
@@ -21,18 +21,22 @@ from anchorbeat.integration.apps import lacks_configuration
 FAILED = 1
 UNAVAILABLE = 69
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+# Each subcommand, once its module has been imported.
+COMMANDS: list[click.Command] = []
+
 everything_option = click.option(
     "--everything", is_flag=True, help="Confirm that every stored entry is meant."
 )
 
 
-def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
-    """Make a subcommand of a function that takes the schedule. With `as_json` it gets --json."""
+def command(
+    name: str, json_help: str | None = "Print JSON."
+) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a subcommand of a function that takes the schedule. None leaves --json out."""
 
     def decorate(function: Callable[..., None]) -> click.Command:
         @wraps(function)
-        def invoke(**options: Any) -> None:
+        def invoke(as_json: bool = False, **options: Any) -> None:
             # `next EXPRESSION` is the one command that reads nothing of an app.
             if not options.get("expression"):
                 _require_app()
@@ -47,14 +51,21 @@ def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
                 fail(str(error))
 
         made = click.command(name)(invoke)
-        return _json_option(made) if "as_json" in signature(function).parameters else made
+        if json_help:
+            made.params.append(click.Option(["--json", "as_json"], is_flag=True, help=json_help))
+        COMMANDS.append(made)
+        return made
 
     return decorate
 
 
-def answer(as_json: bool, text: str, **fields: Any) -> None:
-    if as_json:
-        print_json(fields)
+def wants_json() -> bool:
+    return bool(click.get_current_context().params["as_json"])
+
+
+def answer(text: str, data: View | dict[str, Any]) -> None:
+    if wants_json():
+        print_json(data)
     else:
         say(text)
 

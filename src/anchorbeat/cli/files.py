@@ -6,7 +6,7 @@ from typing import BinaryIO, TextIO
 import click
 
 from anchorbeat.cli.changing import warn_if_never_led
-from anchorbeat.cli.command import command, everything_option, showing_progress
+from anchorbeat.cli.command import command, everything_option, showing_progress, wants_json
 from anchorbeat.cli.terminal import print_json, say, warn, write_lines
 from anchorbeat.control import Schedule
 from anchorbeat.control.document import Document
@@ -18,9 +18,8 @@ from anchorbeat.control.views import Imported
 _PROGRESS = "Rows checked, then written"
 
 
-@command("export")
+@command("export", json_help="It is JSON in any case.")
 @click.argument("file", type=click.File("w", lazy=True), default="-")
-@click.option("--json", is_flag=True, expose_value=False, help="It is JSON in any case.")
 def export(schedule: Schedule, file: TextIO) -> None:
     """Write the stored entries and all pauses as JSON."""
     left_out: list[str] = []
@@ -39,12 +38,7 @@ def export(schedule: Schedule, file: TextIO) -> None:
 @click.option("--url", help="RedBeat's Redis, if not the one in the app's settings.")
 @click.option("--dry-run", is_flag=True, help="Check and count, but change nothing.")
 def import_(
-    schedule: Schedule,
-    file: BinaryIO | None,
-    scheduler: str | None,
-    url: str | None,
-    dry_run: bool,
-    as_json: bool,
+    schedule: Schedule, file: BinaryIO | None, scheduler: str | None, url: str | None, dry_run: bool
 ) -> None:
     """Add the entries and pauses of an export, or of another scheduler.
 
@@ -60,7 +54,7 @@ def import_(
         raise click.UsageError("Give either a FILE or --from. --url goes with --from redbeat.")
     with showing_progress(_PROGRESS) as progress:
         result = schedule.import_(source, dry_run=dry_run, progress=progress)
-    _report(result, dry_run, as_json)
+    _report(result, dry_run)
 
 
 @command("sync")
@@ -68,19 +62,17 @@ def import_(
 @click.option("--prefix", default="", help="What the names of all these entries start with.")
 @everything_option
 @click.option("--dry-run", is_flag=True, help="Check and count, but change nothing.")
-def sync(
-    schedule: Schedule, file: BinaryIO, prefix: str, everything: bool, dry_run: bool, as_json: bool
-) -> None:
+def sync(schedule: Schedule, file: BinaryIO, prefix: str, everything: bool, dry_run: bool) -> None:
     """Make the stored entries under a prefix equal to those of an export."""
     with showing_progress(_PROGRESS) as progress:
         result = schedule.import_(
             file, dry_run=dry_run, sync=prefix, everything=everything, progress=progress
         )
-    _report(result, dry_run, as_json)
+    _report(result, dry_run)
 
 
-def _report(result: Imported, dry_run: bool, as_json: bool) -> None:
-    if as_json:
+def _report(result: Imported, dry_run: bool) -> None:
+    if wants_json():
         return print_json(result)
     if not dry_run:
         warn_if_never_led()

@@ -16,7 +16,7 @@ _prefix = click.option("--prefix", default="", help="Only entries whose names st
 @click.argument("name")
 @_note
 @_until
-def pause(schedule: Schedule, name: str, note: str, until: str | None, as_json: bool) -> None:
+def pause(schedule: Schedule, name: str, note: str, until: str | None) -> None:
     """Skip an entry's runs until it is resumed."""
     changed = schedule.pause(name, note, until=until)
     text = f"Paused {name!r}. Its runs are skipped until {until or 'it is resumed'}."
@@ -24,50 +24,50 @@ def pause(schedule: Schedule, name: str, note: str, until: str | None, as_json: 
         entry = schedule.get(name)
         first = entry.pause.note if entry and entry.pause else ""
         text = f"{name!r} is already paused{f': {first}' if first else '.'}"
-    answer(as_json, text, name=name, changed=changed)
+    answer(text, {"name": name, "changed": changed})
 
 
 @command("resume")
 @click.argument("name")
-def resume(schedule: Schedule, name: str, as_json: bool) -> None:
+def resume(schedule: Schedule, name: str) -> None:
     """Let a paused entry go on, from its next planned run."""
     changed = schedule.resume(name)
     done = f"Resumed {name!r}." if changed else f"{name!r} was not paused."
-    answer(as_json, f"{done} {outlook(schedule, name)}".rstrip(), name=name, changed=changed)
+    answer(f"{done} {outlook(schedule, name)}".rstrip(), {"name": name, "changed": changed})
 
 
 @command("hold")
 @_prefix
 @_note
 @_until
-def hold(schedule: Schedule, prefix: str, note: str, until: str | None, as_json: bool) -> None:
+def hold(schedule: Schedule, prefix: str, note: str, until: str | None) -> None:
     """Send nothing for now. Runs stay owed."""
     changed = schedule.hold(prefix, until, note)
     end = until or "the release"
     done = f"Holding {_those(prefix)}. Runs stay owed until {end}."
     text = done if changed else f"There is already a hold on {_those(prefix)}."
-    answer(as_json, text, prefix=prefix, changed=changed)
+    answer(text, {"prefix": prefix, "changed": changed})
 
 
 @command("release")
 @_prefix
-def release(schedule: Schedule, prefix: str, as_json: bool) -> None:
+def release(schedule: Schedule, prefix: str) -> None:
     """End a hold. Owed runs follow their catch_up."""
     changed = schedule.release(prefix)
     text = f"Released {_those(prefix)}."
     if not changed:
         text = f"There is no hold on {_those(prefix)}. Give --prefix just as `hold` had it."
-    answer(as_json, text, prefix=prefix, changed=changed)
+    answer(text, {"prefix": prefix, "changed": changed})
 
 
 @command("cancel")
 @click.argument("name")
-def cancel(schedule: Schedule, name: str, as_json: bool) -> None:
+def cancel(schedule: Schedule, name: str) -> None:
     """Cancel an entry's unfinished and owed runs. It goes on from now."""
     cancelled = schedule.cancel(name)
     text = f"Cancelled {counted(cancelled, 'unfinished run')} of {name!r}, and any that it owed."
     # A one-off that is still to come is neither owed nor unfinished.
-    answer(as_json, f"{text} {outlook(schedule, name)}".rstrip(), name=name, cancelled=cancelled)
+    answer(f"{text} {outlook(schedule, name)}".rstrip(), {"name": name, "cancelled": cancelled})
 
 
 def _those(prefix: str) -> str:

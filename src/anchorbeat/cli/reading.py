@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import click
 
-from anchorbeat.cli.command import command
+from anchorbeat.cli.command import command, wants_json
 from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, print_table, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted, dated, distance, span
@@ -39,12 +39,10 @@ _prefix_option = click.option("--prefix", default="", help="Only names that star
 @click.option("-n", "--limit", type=_HOW_MANY, metavar="N", help="At most this many entries.")
 @_at_option
 @click.option("--all", "finished", is_flag=True, help="Include entries that have no run left.")
-def list_(
-    schedule: Schedule, limit: int | None, finished: bool, as_json: bool, **chosen: Any
-) -> None:
+def list_(schedule: Schedule, limit: int | None, finished: bool, **chosen: Any) -> None:
     """List the entries, each with its next run."""
     entries = schedule.scan(limit=limit, finished=finished, **chosen)
-    if as_json:
+    if wants_json():
         return print_json(entries)
     if (first := next(entries, None)) is None:
         hides = not (finished or chosen["health"] or chosen["state"])
@@ -53,7 +51,8 @@ def list_(
 
     def rows() -> Iterator[tuple[str, ...]]:
         for number, e in enumerate(chain([first], entries), 1):
-            yield e.name, e.trigger, *_next_run(e, now), _last_run(e, now), _trouble(e)
+            trouble = e.health if e.health in ("failing", "overdue") else ""
+            yield e.name, e.trigger, *_next_run(e, now), _last_run(e, now), trouble
             if number == limit:
                 last_of_page.append(e.name)
 
@@ -67,10 +66,10 @@ def list_(
 
 @command("show")
 @click.argument("name")
-def show(schedule: Schedule, name: str, as_json: bool) -> None:
+def show(schedule: Schedule, name: str) -> None:
     """Explain an entry: when it runs, and why it did not."""
     explanation, now = schedule.explain(name), schedule.now()
-    if as_json:
+    if wants_json():
         return print_json(explanation)
     say(name, bold=True)
     if entry := explanation.entry:
@@ -102,7 +101,6 @@ def next_(
     at: str | None,
     tz: str | None,
     name: str,
-    as_json: bool,
 ) -> None:
     """Show the coming runs of all entries, or of an expression.
 
@@ -113,7 +111,7 @@ def next_(
         if tz or name:
             raise click.UsageError("--tz and --name are for an expression.")
         runs = schedule.upcoming(limit, prefix=prefix, at=at)
-        if as_json:
+        if wants_json():
             return print_json(runs)
         if not runs:
             return say("No run is coming.")
@@ -127,7 +125,7 @@ def next_(
         raise click.UsageError("--prefix is for entries, not for an expression.")
     trigger = Recurrence(rule_from_text(expression, tz=tz))
     words, times = schedule.preview(trigger, limit, at=at, name=name)
-    if as_json:
+    if wants_json():
         return print_json([{"planned": time.isoformat()} for time in times])
     say(words, bold=True)
     for time in times:
@@ -138,7 +136,7 @@ def next_(
 @command("history")
 @click.argument("name", required=False)
 @click.option("-n", "--limit", type=_HOW_MANY, metavar="N", default=30, help="How many lines.")
-def history(schedule: Schedule, name: str | None, limit: int, as_json: bool) -> None:
+def history(schedule: Schedule, name: str | None, limit: int) -> None:
     """Show what became of recent runs, of one entry or of all."""
     findings: Sequence[str] = ()
     outcomes: Sequence[OutcomeView]
@@ -147,7 +145,7 @@ def history(schedule: Schedule, name: str | None, limit: int, as_json: bool) -> 
     else:
         explanation = schedule.explain(name, runs=0, outcomes=limit)
         outcomes, findings = explanation.history, explanation.findings
-    if as_json:
+    if wants_json():
         return print_json(outcomes)
     if outcomes:
         _print_outcomes(outcomes, schedule.now(), with_names=name is None)
@@ -168,10 +166,6 @@ def _last_run(entry: EntryView, now: datetime) -> str:
         return ""
     what = "skipped" if last.is_skip else last.state or last.kind
     return f"{what} {distance(last.finished_at or last.at, now)}"
-
-
-def _trouble(entry: EntryView) -> str:
-    return entry.health if entry.health in ("failing", "overdue") else ""
 
 
 def _facts(entry: EntryView, now: datetime) -> dict[str, str]:

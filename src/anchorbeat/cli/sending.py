@@ -4,13 +4,11 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import NoReturn
+from contextlib import ExitStack, closing
 
 import click
 
-from anchorbeat.cli.command import command, current_app, fail
+from anchorbeat.cli.command import answer, command, current_app, fail, wants_json
 from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted
@@ -25,24 +23,21 @@ _LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR"], case_sensitive=Fal
 
 @command("run")
 @click.argument("name")
-def run(schedule: Schedule, name: str, as_json: bool) -> None:
+def run(schedule: Schedule, name: str) -> None:
     """Send an extra run now. The planned runs stay as they are."""
-    _report(schedule.run_now(name), as_json)
+    _report(schedule.run_now(name))
 
 
 @command("rerun")
 @click.argument("name")
 @click.argument("scheduled_at")
-def rerun(schedule: Schedule, name: str, scheduled_at: str, as_json: bool) -> None:
+def rerun(schedule: Schedule, name: str, scheduled_at: str) -> None:
     """Execute a failed, interrupted or lost run again."""
-    _report(schedule.rerun(name, scheduled_at), as_json)
+    _report(schedule.rerun(name, scheduled_at))
 
 
-def _report(outcome: OutcomeView, as_json: bool) -> None:
-    if as_json:
-        print_json(outcome)
-    else:
-        say(f"Sent {outcome.name!r}: {outcome.detail or f'task {outcome.task_id}'}")
+def _report(outcome: OutcomeView) -> None:
+    answer(f"Sent {outcome.name!r}: {outcome.detail or f'task {outcome.task_id}'}", outcome)
 
 
 @command("backfill")
@@ -60,12 +55,11 @@ def backfill(
     again: bool,
     dry_run: bool,
     yes: bool,
-    as_json: bool,
 ) -> None:
     """Send an entry's runs for a past range, oldest first."""
     result = schedule.backfill(name, start, until, dry_run=True)
     first, last, runs = result.first, result.last, counted(result.runs, "run")
-    tell = warn if as_json else say
+    tell = warn if wants_json() else say
     if first and last:
         tell(f"{runs} of {name!r}, from {clock_time(first)} to {clock_time(last)}.")
     else:
@@ -80,19 +74,20 @@ def backfill(
         vetoed = f" Its `when` said no to {result.vetoed:,}." if result.vetoed else ""
         copies = f" Left out {result.already_sent:,} sent before, which --again would repeat."
         tell(f"Sent {counted(result.sent, 'run')}.{vetoed}{copies if result.already_sent else ''}")
-    if as_json:
+    if wants_json():
         print_json(result)
 
 
-@command("tick")
+@command("tick", json_help=None)
 @click.option("-l", "--loglevel", type=_LEVELS, default="INFO", help="What to log.")
 def tick(_: Schedule, loglevel: str) -> None:
     """Send what is due and exit, for cron or a CronJob."""
-    with (
-        _logging(loglevel.upper()),
-        _exiting_on_sigterm(),
-        closing(Runtime.load(current_app()).start()) as own,
-    ):
+    with ExitStack() as undo:
+        _log_to_terminal(loglevel.upper(), undo)
+        # SIGTERM must unwind, so that the lease is given back.
+        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        undo.callback(signal.signal, signal.SIGTERM, before)
+        own = undo.enter_context(closing(Runtime.load(current_app()).start()))
         if not own.replica.run_once(time.sleep):
             logger.info("Another scheduler leads, so there is nothing to do")
         if any(elector.has_broker_conflict for elector in own.replica.electors.values()):
@@ -104,30 +99,12 @@ class _Handler(logging.Handler):
         warn(self.format(record))
 
 
-@contextmanager
-def _logging(level: str) -> Iterator[None]:
-    handler, before = _Handler(), (logger.level, logger.propagate)
+def _log_to_terminal(level: str, undo: ExitStack) -> None:
+    handler = _Handler()
     handler.setFormatter(logging.Formatter("[%(asctime)s: %(levelname)s] %(message)s"))
+    undo.callback(logger.removeHandler, handler)
+    undo.callback(logger.setLevel, logger.level)
+    undo.callback(setattr, logger, "propagate", logger.propagate)
     logger.addHandler(handler)
     logger.setLevel(level)
     logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(before[0])
-        logger.propagate = before[1]
-
-
-@contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
-    """Unwind, so that the lease is given back."""
-
-    def leave(number: int, _: object) -> NoReturn:
-        sys.exit(128 + number)
-
-    before = signal.signal(signal.SIGTERM, leave)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import click
 
-from anchorbeat.cli.command import FAILED, command
+from anchorbeat.cli.command import FAILED, command, wants_json
 from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, say
 from anchorbeat.control import Schedule
 from anchorbeat.control.explaining import hold_in_words, since_and_why
@@ -20,11 +20,11 @@ from anchorbeat.triggers.instants import SECOND
     "--max-lag", default="60s", show_default=True, metavar="DURATION", help="Fail beyond this lag."
 )
 @click.option("--lag-only", is_flag=True, help="Expect no leader, as with `schedule tick`.")
-def status(schedule: Schedule, max_lag: str, lag_only: bool, as_json: bool) -> None:
+def status(schedule: Schedule, max_lag: str, lag_only: bool) -> None:
     """Show leaders, lag and entries in trouble. Fail if unhealthy."""
     seconds = duration(max_lag, "--max-lag") / SECOND
     report = schedule.status(max_lag=seconds, needs_leader=not lag_only)
-    if as_json:
+    if wants_json():
         print_json(report)
     else:
         say(f"Namespace {report.namespace!r} in {report.store}")
@@ -42,10 +42,10 @@ def status(schedule: Schedule, max_lag: str, lag_only: bool, as_json: bool) -> N
 
 
 @command("counts")
-def counts(schedule: Schedule, as_json: bool) -> None:
+def counts(schedule: Schedule) -> None:
     """Count the entries: in code, stored, paused, held, failing and overdue."""
     found = schedule.counts()
-    if as_json:
+    if wants_json():
         print_json(found)
     else:
         print_facts({name.capitalize(): f"{n:,}" for name, n in found.to_json().items()})
@@ -59,10 +59,10 @@ def counts(schedule: Schedule, as_json: bool) -> None:
     help="Tasks that only other apps have, such as 'billing.*'. Can be repeated.",
 )
 @click.option("--stored", is_flag=True, help="Also check stored entries. This needs the store.")
-def check(schedule: Schedule, remote: tuple[str, ...], stored: bool, as_json: bool) -> None:
+def check(schedule: Schedule, remote: tuple[str, ...], stored: bool) -> None:
     """Find mistakes in the entries and settings, with no server."""
     problems = schedule.check(remote=remote, stored=stored)
-    if as_json:
+    if wants_json():
         print_json({"ok": not problems, "problems": problems})
     elif problems:
         for problem in problems:
