@@ -3,13 +3,17 @@
 import pytest
 from celery import chain, group
 
+from anchorbeat.admission import Delivery, Gate
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.settler import settle
+from anchorbeat.integration.publish import CeleryPublisher
 from anchorbeat.integration.stores import open_repository
+from anchorbeat.model.clock import Clock
+from anchorbeat.model.header import HEADER, Header
 from anchorbeat.model.message import Item, OutgoingMessage
 from anchorbeat.model.record import Latest
 from anchorbeat.repository import Writes
-from anchorbeat.repository.tables import LATEST, RUNS
+from anchorbeat.repository.tables import LATEST, META, RUNS, Meta
 from anchorbeat.triggers.instants import MINUTE
 from tests.engine.rig import HandClock
 from tests.integration.publish.rig import PLANNED, STORE
@@ -24,16 +28,35 @@ class Sender:
         self.task = rig.task(base=base, once={"graceful": True})
         self.entry, self.items, self.history_length = rig.entry("e"), [None], 30
 
-    def send(self, run):
+    def send(self, *runs):
         """Return the first argument of each message that reaches the broker."""
-        planned, writes = PLANNED + run * MINUTE, Writes()
-        messages = [OutgoingMessage(self.entry, planned, planned, item=i) for i in self.items]
-        results = self.rig.publisher.publish(messages, STORE, planned)
+        times, writes = [PLANNED + run * MINUTE for run in runs], Writes()
+        messages = [OutgoingMessage(self.entry, t, t, item=i) for t in times for i in self.items]
+        results = self.rig.publisher.publish(messages, STORE, times[-1])
         for message, result in zip(messages, results, strict=True):
             if isinstance(result, str):
-                writes.put(RUNS, message.key, message.record(planned))
+                writes.put(RUNS, message.key, message.record(times[-1]))
         self.repository.commit(writes)
+        self.arrived = self.rig.drain()
+        return [message.decode()[0][0] for message in self.arrived]
+
+    def backfill(self, run):
+        """Like all that is sent by hand, it has its record first."""
+        planned, [item], writes = PLANNED + run * MINUTE, self.items, Writes()
+        message = OutgoingMessage(
+            self.entry, planned, planned + 1, None, item, None, "r", "backfill"
+        )
+        record = message.record(planned + 1)
+        record.task_id, record.item = message.task_id("rig"), message.item_key
+        writes.put(RUNS, message.key, record)
+        self.repository.commit(writes)
+        self.rig.publisher.publish([message], STORE, planned + 1)
         return [message.decode()[0][0] for message in self.rig.drain()]
+
+    def start(self, message):
+        self.repository.transact(lambda tx: tx.put(META, "store", Meta(STORE)))
+        delivery = Delivery(Header.read(message.headers[HEADER]), "work", message.headers["id"])
+        assert Gate(self.repository, "w", Clock()).exchange(wanted=[(delivery, True)]) == ["start"]
 
     def end(self, run, state, item=None, freeing=()):
         """`freeing` has the arguments of the tasks that did get to their end."""
@@ -103,6 +126,62 @@ def test_the_lock_of_a_call_from_elsewhere_is_left_alone(sender):
     sender.end(0, "lost", X)
     assert sender.send(1) == ["x"]
     sender.end(1, "succeeded", X, freeing="x")
+    sender.task.delay("x")
+    assert len(sender.rig.drain()) == 1
+    assert sender.send(2) == []
+
+
+@pytest.fixture(params=["task", "item", "chain"])
+def sender_of_x(request, sender):
+    if request.param == "task":
+        sender.entry = sender.rig.entry("e", args=("x",))
+    elif request.param == "item":
+        sender.items = [X]
+    else:
+        sender.entry = sender.rig.entry("e", canvas=chain(sender.task.si("x"), sender.task.si("y")))
+    assert sender.send(0) == ["x"]
+    return sender
+
+
+@each_package
+def test_a_lost_run_that_has_turned_up_keeps_its_lock(sender_of_x):
+    sender = sender_of_x
+    sender.end(0, "lost", *sender.items)
+    sender.start(*sender.arrived)
+    assert sender.send(1) == []
+
+
+@each_package
+def test_a_run_on_a_worker_that_does_not_report_keeps_its_lock(sender_of_x):
+    sender = sender_of_x
+    sender.end(0, "untracked", *sender.items)
+    assert sender.send(1) == []
+
+
+@each_package
+def test_only_the_first_run_of_a_batch_frees_the_lock(sender_of_x):
+    sender = sender_of_x
+    sender.end(0, "lost", *sender.items)
+    assert sender.send(1, 2, 3) == ["x"]
+
+
+@each_package
+def test_a_backfill_of_a_lost_run_takes_its_lock_and_keeps_it(sender_of_x):
+    sender = sender_of_x
+    sender.end(0, "lost", *sender.items)
+    assert sender.backfill(0) == ["x"]
+    sender.rig.publisher.close()
+    sender.rig.publisher = CeleryPublisher(sender.rig.app, "rig")  # Beat is another process.
+    assert sender.send(1) == []
+
+
+@each_package
+def test_a_lost_item_frees_no_lock_after_a_later_one_has_failed(sender):
+    sender.items = [X]
+    sender.send(0)
+    sender.end(0, "lost", X)
+    assert sender.send(1) == ["x"]
+    sender.end(1, "failed", X, freeing="x")
     sender.task.delay("x")
     assert len(sender.rig.drain()) == 1
     assert sender.send(2) == []

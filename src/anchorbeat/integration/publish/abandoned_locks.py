@@ -1,7 +1,6 @@
 """Freeing the task locks of messages that no worker will finish, before a run needs them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import lru_cache
 
 from anchorbeat.integration.task_locks import (
@@ -16,6 +15,7 @@ from anchorbeat.model import canvas
 from anchorbeat.model.header import HEADER, Fields
 from anchorbeat.model.history import History
 from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
 from anchorbeat.model.run import run_id
 from anchorbeat.repository import Repository
@@ -24,6 +24,7 @@ from anchorbeat.repository.tables import GIVEN_UP, HISTORY, LATEST, RUNS
 
 # The states of a run whose task did not get to free its lock.
 _ABANDONED = frozenset({"lost", "interrupted"})
+_MOST_REMEMBERED = 10_000
 
 
 class AbandonedLocks:
@@ -31,6 +32,9 @@ class AbandonedLocks:
         self._repository, self._namespace = repository, namespace
         # The items of a fan-out share one listing.
         self._earlier_keys = lru_cache(maxsize=8)(self._list_earlier_keys)
+        # Only once for each abandoned run: the run that then takes the lock has no record until
+        # the checkpoint, and would lose it to the next of its batch.
+        self._freed: dict[tuple[str, RunKey], None] = {}
 
     def release(self, outgoing: OutgoingMessage, call: TaskCall, fields: Fields) -> None:
         """Free the lock that a call is about to ask for, if its holder is gone."""
@@ -40,64 +44,81 @@ class AbandonedLocks:
         if record and record.needs_resend:
             release_lock(call)
         elif holder := lock_holder(call):
-            if holder in self._ended_tasks(outgoing, fields):
+            if self._has_ended(holder, outgoing, fields):
                 release_leftover_lock(call._replace(task_id=holder))
-        elif anonymous_lock(call) and self._follows_abandoned_run(outgoing):
-            release_lock(call)
+        elif lock := anonymous_lock(call):
+            run = self._abandoned_last_run(outgoing)
+            if run and (lock, run) not in self._freed:
+                release_lock(call)
+                self._freed[lock, run] = None
+                if len(self._freed) > _MOST_REMEMBERED:
+                    del self._freed[next(iter(self._freed))]
 
-    def _ended_tasks(self, outgoing: OutgoingMessage, fields: Fields) -> Iterator[str]:
-        """Yield the ids of the tasks of runs that have ended, or of their items with this key."""
-        history, item = self._history(outgoing), outgoing.item_key
+    def _has_ended(self, holder: str, outgoing: OutgoingMessage, fields: Fields) -> bool:
+        """Whether a task is of one of the entry's runs, or items with this key, that is over."""
+        item, steps = outgoing.item_key, outgoing.entry.canvas
+
+        def is_holders(key: RunKey, run: Outcome | RunRecord) -> bool:
+            task_id = run.task_id or run_id(self._namespace, key.name, key.position, item)
+            tasks = canvas.tasks(canvas.stamped(steps, task_id, {HEADER: fields})) if steps else ()
+            return holder == task_id or any(holder == t["options"]["task_id"] for t in tasks)
+
         # History keeps a run for longer if the entry is rare, and `given_up` if it is frequent.
-        ended = [
-            (name, outcome.position, outcome.task_id)
+        history = self._history(outgoing.entry.name)
+        runs: list[tuple[RunKey, Outcome | RunRecord]] = [
+            (RunKey(name, outcome.position, outcome.request, part_of(item)), outcome)
             for outcome in history.sent
-            if outcome.is_finished
             for name in (history.name, *history.earlier_names)
         ]
-        ended += [(key.name, key.position, each.task_id) for key, each in self._given_up(outgoing)]
-        for name, position, known_id in ended:
-            task_id = known_id or run_id(self._namespace, name, position, item)
-            yield task_id
-            if outgoing.entry.canvas:
-                steps = canvas.stamped(outgoing.entry.canvas, task_id, {HEADER: fields})
-                yield from (step["options"]["task_id"] for step in canvas.tasks(steps))
-
-    def _follows_abandoned_run(self, outgoing: OutgoingMessage) -> bool:
-        """A lock that names no holder is freed only if it cannot be a later run's."""
-        name, part = outgoing.entry.name, part_of(outgoing.item_key)
-        if outgoing.item is None:
-            last = max(self._history(outgoing).sent, key=lambda each: each.at, default=None)
-            if not (last and last.is_finished and _ABANDONED & {last.state, *(last.counts or ())}):
-                return False
-            return not any(records_of(self._repository, name, page=2))
-        given_up = self._given_up(outgoing)
-        if not given_up:
+        runs += self._given_up(outgoing).items()
+        ended = [key for key, run in runs if _is_over(run) and is_holders(key, run)]
+        if not ended:
             return False
-        key, record = max(given_up, key=lambda pair: pair[1].sent_at)
-        latest = self._repository.get(LATEST, (name, part)) or Latest()
-        is_last = max(latest.successes, default=0) < key.position
-        is_last = is_last and not self._keys(outgoing, has_ended=False)
-        return is_last and not _ABANDONED.isdisjoint(record.counts)
+        # It may have turned up since, or a backfill may have sent it again under the same id.
+        records = self._repository.get_many(RUNS, ended + self._keys(outgoing, has_ended=False))
+        return all(_is_over(run) for key, run in records.items() if is_holders(key, run))
 
-    def _history(self, outgoing: OutgoingMessage) -> History:
+    def _abandoned_last_run(self, outgoing: OutgoingMessage) -> RunKey | None:
+        """A lock that names no holder is freed only if it cannot be a later run's."""
         name = outgoing.entry.name
+        run: Outcome | RunRecord
+        if outgoing.item is None and (sent := self._history(name).sent):
+            run = max(sent, key=lambda each: each.at)
+            key = RunKey(name, run.position, run.request)
+        elif outgoing.item and (given_up := self._given_up(outgoing)):
+            key, run = max(given_up.items(), key=lambda pair: pair[1].sent_at)
+            latest = self._repository.get(LATEST, (name, part_of(outgoing.item_key))) or Latest()
+            if max(latest.successes, default=0) >= key.position:
+                return None
+        else:
+            return None
+        is_abandoned = _is_over(run) and _ABANDONED & {run.state, *(run.counts or ())}
+        return key if is_abandoned and not self._keys(outgoing, has_ended=False) else None
+
+    def _history(self, name: str) -> History:
         return self._repository.get(HISTORY, name) or History(name)
 
-    def _given_up(self, outgoing: OutgoingMessage) -> list[tuple[RunKey, RunRecord]]:
+    def _given_up(self, outgoing: OutgoingMessage) -> dict[RunKey, RunRecord]:
         """They are read afresh, since one may have turned up."""
         keys = self._keys(outgoing, has_ended=True)
-        return list(self._repository.get_many(GIVEN_UP, keys).items()) if keys else []
+        return self._repository.get_many(GIVEN_UP, keys) if keys else {}
 
     def _keys(self, outgoing: OutgoingMessage, *, has_ended: bool) -> list[RunKey]:
-        by_part = self._earlier_keys(outgoing.key._replace(part=""), has_ended)
-        return by_part.get(part_of(outgoing.item_key), [])
+        by_item = self._earlier_keys(outgoing.key._replace(part=""), has_ended)
+        return by_item.get(part_of(outgoing.item_key), [])
 
     def _list_earlier_keys(self, run: RunKey, has_ended: bool) -> dict[str, list[RunKey]]:
-        """Return the records of the entry's other runs, by their parts."""
-        history, by_part = self._repository.get(HISTORY, run.name), defaultdict(list)
-        for name in (run.name, *(history.earlier_names if history else ())):
-            for key, _ in records_of(self._repository, name, codec=GIVEN_UP if has_ended else RUNS):
+        """Return the records of the entry's other runs, by the parts that their items give."""
+        by_item = defaultdict(list)
+        for name in (run.name, *self._history(run.name).earlier_names):
+            codec = GIVEN_UP if has_ended else RUNS
+            for key, record in records_of(self._repository, name, codec=codec):
                 if key._replace(part="") != run:
-                    by_part[key.part].append(key)
-        return by_part
+                    # A backfill's part also tells its runs apart.
+                    by_item[part_of(record.item) if key.request else key.part].append(key)
+        return by_item
+
+
+def _is_over(run: Outcome | RunRecord) -> bool:
+    """What is untracked may still be running, on a worker that does not report."""
+    return run.is_finished and "untracked" not in (run.state, *(run.counts or ()))
