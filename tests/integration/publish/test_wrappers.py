@@ -189,6 +189,22 @@ def test_a_wrapper_may_change_some_messages(rig, redis_url, monkeypatch, method,
     assert [exact(comparable(each)) for each in ours] == list(map(comparable, rig.drain()))
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_wrapper_may_change_an_argument_in_place(rig, redis_url, monkeypatch, method):
+    rig, numbers = rig(redis_url), count()
+    rig.task()
+
+    def stamp(call, options):
+        if number := next(numbers):
+            (call[0][1] if method == "publish" else call[-1])["flag"]["trace"] = number
+
+    wrap(monkeypatch, method, stamp)
+    entry = rig.entry(kwargs={"flag": {}})
+    for run in range(3):
+        rig.publish(entry, run=run)
+    assert [each.decode()[1]["flag"] for each in rig.drain()] == [{}, {"trace": 1}, {"trace": 2}]
+
+
 def test_a_wrapper_may_supply_what_the_task_needs(rig, redis_url, monkeypatch):
     rig = rig(redis_url)
 

@@ -127,9 +127,9 @@ class Applier:
         route = expected.route_of(entry, sending.task_id, inputs, routed) if expected else None
         if expected is None or route is None:
             return self._app.amqp.create_task_message(*inputs, **routed)
-        if not sending.is_overridden:
+        if not sending.is_overridden and expected.call.is_immutable:
             return _Expected(expected, route)
-        # An override may have changed the arguments in place.
+        # An override or a wrapper may have changed the arguments in place.
         template = expected.template
         call = template.call(*inputs[2:4])
         return template.message(sending.task_id, call, template.times(expected.start))

@@ -60,7 +60,8 @@ class MessageSender:
     ) -> None:
         """`step` is our whole header, in a canvas. `given` takes the place of a route's headers."""
         template, stand_in = prepared.template, None
-        if kind := None if template.sends_event else self._envelope_kind:
+        may_change = self._stand_in and not prepared.call.is_immutable
+        if kind := None if template.sends_event or may_change else self._envelope_kind:
             fields = kind.encode_fields(without_own(step)) if step else self._shared(outgoing)[1]
             filled = varying
             if given:

@@ -27,6 +27,7 @@ from anchorbeat.integration.publish.stand_ins import overlaid
 BEAT_HEADER = "celery_beat_task"
 
 _PROBE_ID = "anchorbeat-probe"
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 
 
 class Call(NamedTuple):
@@ -36,6 +37,12 @@ class Call(NamedTuple):
     kwargsrepr: str
     # The steps that follow it, last first.
     chain: list[Any] | None = None
+
+    @property
+    def is_immutable(self) -> bool:
+        """Whether a wrapper that is shown the arguments cannot change them in place."""
+        types = map(type, (*self.args, *self.kwargs.values(), self.chain))
+        return _IMMUTABLE.issuperset(types)
 
 
 class Inputs(NamedTuple):
