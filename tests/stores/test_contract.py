@@ -47,6 +47,13 @@ def test_rows_are_written_replaced_and_deleted(store, connect):
         assert (reader.count(T), get(reader, "a", table=U)) == (2, ["other"])
 
 
+def test_a_subclass_of_str_is_its_text(store):
+    text = type("SafeString", (str,), {"__str__": lambda self: self})("a")
+    assert commit(store, {T: {text: None}}, {T: {text: (text, text, 1)}})
+    assert get(store, text) == ["a"]
+    assert store.scan_due(T, "a", limit=5) == [(1, "a", "a")]
+
+
 def test_one_failed_expectation_stops_the_whole_change(store):
     write(store, a="x", empty="")
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec.json import Decoder, Encoder
+from msgspec.json import Decoder
 
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.model.history import History
@@ -11,10 +11,10 @@ from anchorbeat.model.pause import Pause, Pauses
 from anchorbeat.model.progress import Edit, Progress
 from anchorbeat.model.record import Instant, Latest, RunKey, RunRecord
 from anchorbeat.repository.codec import dumps, instant, loads, optional_instant, unusual
+from anchorbeat.stores.base import to_json
 
-# For the rows that a worker handles with each task. Unlike `dumps` and `loads`, these refuse NaN
-# and lone surrogates, so they are not for users' arguments or notes.
-_encode = Encoder().encode
+# For the rows that a worker handles with each task. Unlike `loads`, msgspec refuses NaN
+# and lone surrogates, so it is not for users' arguments or notes.
 _decode_record, _decode_latest = Decoder(Instant | RunRecord).decode, Decoder(Latest).decode
 # With `Instant` in this union, msgspec 0.23 crashes the process.
 _decode_progress = Decoder(int | tuple[int, int | None]).decode
@@ -55,7 +55,7 @@ def load_progress(_: str, body: str) -> Progress:
 
 def dump_record(record: RunRecord) -> str:
     is_as_sent = not record.steps and record == RunRecord(record.sent_at)
-    return str(record.sent_at) if is_as_sent else _encode(record).decode()
+    return str(record.sent_at) if is_as_sent else to_json(record).decode()
 
 
 def load_record(_: RunKey, body: str) -> RunRecord:
@@ -64,7 +64,7 @@ def load_record(_: RunKey, body: str) -> RunRecord:
 
 
 def dump_latest(latest: Latest) -> str:
-    return _encode(latest).decode()
+    return to_json(latest).decode()
 
 
 def load_latest(_: tuple[str, str], body: str) -> Latest:

@@ -6,6 +6,8 @@ from dataclasses import MISSING, dataclass, fields
 from functools import cache
 from typing import Any, Generic, TypeVar
 
+from msgspec import DecodeError
+
 from anchorbeat.errors import CorruptRecord, shown
 from anchorbeat.model.alerts import logger
 from anchorbeat.stores.base import Row, Table
@@ -15,7 +17,10 @@ V = TypeVar("V")
 
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
-UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, CorruptRecord)
+UNREADABLE = (
+    *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError),
+    *(CorruptRecord, DecodeError),  # In msgspec 0.20, that is no ValueError.
+)
 
 
 def loads(body: str) -> Any:

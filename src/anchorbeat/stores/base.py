@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.json import Encoder
+
 if TYPE_CHECKING:
     from anchorbeat.stores.format1 import Format1
 
@@ -23,6 +25,9 @@ LONGEST_KEY = 2100
 LONGEST_INDEX = 200
 # Beyond any instant that a row can have, as its negative is before any.
 END_OF_TIME = 2**60
+
+# By itself, msgspec refuses a subclass of str, such as Django's SafeString.
+to_json = Encoder(enc_hook=str.__str__).encode
 
 
 class Table(NamedTuple):

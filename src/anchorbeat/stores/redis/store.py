@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.stores.base import END_OF_TIME, Applied, Change, Due, Row, Store, Table
+from anchorbeat.stores.base import END_OF_TIME, Applied, Change, Due, Row, Store, Table, to_json
 from anchorbeat.stores.merging import merge_all
 from anchorbeat.stores.redis import scripts
 from anchorbeat.stores.redis.format1 import RedisFormat1
@@ -108,7 +108,7 @@ class RedisStore(Store):
 
     def _apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
         reads = [(table.name, list(keys)) for table, keys in read.items()]
-        request = msgspec.json.encode([list(map(self._encode, changes)), reads])
+        request = to_json([list(map(self._encode, changes)), reads])
         committed, bodies = self._run(scripts.APPLY, request)
         # Lua sends an empty list as {}.
         return Applied(list(committed), dict(zip(read, map(list, bodies), strict=True)))
