@@ -3,11 +3,12 @@
 from collections import Counter
 from itertools import count
 from threading import Event, current_thread, main_thread
+from unittest.mock import Mock
 
 import pytest
 
 from anchorbeat import every
-from anchorbeat.engine import cursor, dispatcher, working_set
+from anchorbeat.engine import cursor, dispatcher, threads, working_set
 from anchorbeat.engine.checkpointer import Checkpointer
 from anchorbeat.engine.loader import Loader
 from anchorbeat.engine.threads import Threads
@@ -77,13 +78,13 @@ def test_a_batch_leaves_while_the_one_before_is_committed(rig_with):
 
 
 def test_a_store_that_one_write_locks_is_written_in_the_loop(rig_with):
-    rig, threads = rig_with(every("hour")), set()
-    around_checkpoints(rig, lambda commit: threads.add(current_thread()) or commit())
+    rig, writers = rig_with(every("hour")), set()
+    around_checkpoints(rig, lambda commit: writers.add(current_thread()) or commit())
     rig.store.has_one_writer = True
     replica = rig.spawn({}, offload=Threads().offload)
     while replica.serve(rig.clock.now()) == 0:
         pass
-    assert threads == {main_thread()}
+    assert writers == {main_thread()}
 
 
 @pytest.mark.parametrize("is_applied", [True, False])
@@ -104,6 +105,39 @@ def test_a_commit_without_an_answer_stops_the_sending_and_repeats_nothing(rig_wi
     assert max(sent_before[:4]) == 2 * PAGE
     assert [message.name for message in rig.broker.sent] == NAMES
     assert rig.signals.of("leadership_lost") == [{}]  # That of the beat before.
+
+
+def test_a_commit_that_found_no_thread_does_no_harm_when_it_finds_one(rig_with):
+    rig, queued = rig_with(every("hour")), []
+
+    def offload(job, kind):
+        if kind is Checkpointer and not queued:
+            queued.append(job)
+            raise RuntimeError("can't start new thread")
+        yield from job
+
+    replica = rig.spawn({}, offload=offload)
+    with pytest.raises(RuntimeError):
+        while replica.serve(rig.clock.now()) == 0:
+            pass
+    replica.drop_state()
+    rig.replicas.append(replica)
+    rig.run_until("11:00:30")
+    before = rig.rows()
+    list(queued[0])
+    assert rig.rows() == before
+
+
+def test_threads_that_failed_to_start_leave_room_for_one_that_does(monkeypatch):
+    offload, done = Threads().offload, Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(threads.Thread, "start", Mock(side_effect=RuntimeError))
+        for _ in range(threads.MOST_THREADS):
+            with pytest.raises(RuntimeError):
+                next(offload(iter([1])))
+    next(job := offload(done.set() for _ in "1"), None)
+    assert done.wait(PATIENCE)
+    job.close()
 
 
 def test_a_pause_holds_an_entry_that_has_yet_to_be_loaded(rig_with):
@@ -163,6 +197,26 @@ def test_a_run_under_overlap_control_is_on_record_before_the_next_is_judged(
         replica.serve(rig.clock.now())
     sent = Counter(message.planned for message in rig.broker.sent)
     assert sent == {instant("10:00"): len(NAMES)}
+
+
+def test_a_batch_that_an_outage_left_unsaved_is_on_record_before_the_next_is_judged(
+    rig_with, late_commits, monkeypatch
+):
+    monkeypatch.setattr(dispatcher, "BATCH", 2 * PAGE)
+    rig = rig_with(every("hour"), back="09:59:50")
+    rig.operator.add("a", every(10, overlap="skip"))
+    rig.stop(rig.start({}))
+    rig.skip_to("10:00")
+    replica = rig.spawn({})
+    while not rig.sent("a"):
+        replica.serve(rig.clock.now())
+    rig.broker.is_down = True
+    replica.serve(rig.clock.now())
+    rig.broker.is_down = False
+    rig.skip_to("10:00:10")
+    while replica.serve(rig.clock.now()) == 0:
+        pass
+    assert rig.sent("a") == instants("10:00")
 
 
 def test_pauses_that_end_together_are_waited_out_at_the_edge_of_a_page(rig_with):

@@ -53,18 +53,19 @@ class Checkpointer:
         """Commit. If the store is away, the next call makes the same write, and no other."""
         checkpoint, writes = self._in_doubt or self._seal()
         under_way, self._under_way = self._under_way, None
-        if not (under_way.result() if under_way else self._commit(writes)):
+        if not (under_way.result() if under_way else self._lease.commit(writes)):
             self._find_out_why(checkpoint)
         self.saved, self._in_doubt, self._saved_at = checkpoint, None, self._clock.uptime()
 
     def begin_save(self) -> None:
         """Commit away from the loop. The write is in doubt until `save` has waited for it."""
         _, writes = self._seal()
-        self._under_way = Aside(self._context, partial(self._commit, writes), Checkpointer).start()
+        commit = partial(self._lease.commit, writes)
+        self._under_way = Aside(self._context, commit, Checkpointer).start()
 
     def write_ahead(self, writes: Writes) -> None:
         """Commit rows that do no harm if the next checkpoint never comes, or if written twice."""
-        if not self._commit(writes):
+        if not self._lease.commit(self._guarded(writes)):
             self._find_out_why(None)
 
     def confirm_lease(self) -> None:
@@ -79,13 +80,14 @@ class Checkpointer:
     def _seal(self) -> tuple[Checkpoint, Writes]:
         checkpoint, writes = self.checkpoint._replace(serial=self.saved.serial + 1), self.writes
         writes.put(CHECKPOINTS, self.schedule, checkpoint)
-        self._in_doubt, self.writes = (checkpoint, writes), Writes()
+        self._in_doubt, self.writes = (checkpoint, self._guarded(writes)), Writes()
         return self._in_doubt
 
-    def _commit(self, writes: Writes) -> bool:
+    def _guarded(self, writes: Writes) -> Writes:
+        """Tie writes to the present checkpoint, however late a thread gets to them."""
         writes.expect(CHECKPOINTS, self.schedule, self.saved)
         writes.expect(HANDOVERS, self.schedule, self._handover)
-        return self._lease.commit(writes)
+        return writes
 
     def _find_out_why(self, attempted: Checkpoint | None) -> None:
         self._lease.renew()

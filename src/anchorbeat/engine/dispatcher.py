@@ -60,7 +60,9 @@ class Dispatcher:
     def step(self, now: int, *, has_inbox: bool) -> None:
         """Send one batch of what is due. What a server's outage stops stays owed."""
         was_streaming, self._is_streaming = self._is_streaming, False
-        if self._checkpointer.is_in_doubt and not was_streaming:
+        # An outage, or another schedule, may have kept the last batch waiting.
+        is_overdue = self._unsaved.age >= _LONGEST_UNSAVED
+        if is_overdue or (self._checkpointer.is_in_doubt and not was_streaming):
             self._save(now)
         # Changes come first, which is why a pause made at the last moment still wins.
         self._has_more_changes = has_inbox and self._take_in_changes(now)

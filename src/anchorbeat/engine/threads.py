@@ -78,8 +78,8 @@ class _Pool:
     def submit(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
         if self._started < MOST_THREADS and not self._idle.acquire(blocking=False):
-            self._started += 1
             Thread(target=self._work, name="anchorbeat-helper", daemon=True).start()
+            self._started += 1  # Not sooner: the system may refuse another thread.
 
     def _work(self) -> None:
         while True:
