@@ -6,7 +6,7 @@ holds up no other entry. One whose trigger is the user's own code is always here
 never calls that.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import count
 
@@ -22,10 +22,8 @@ _MOST_READY = 10_000
 
 
 class Backlog:
-    def __init__(
-        self, context: Context, loaded: Mapping[str, LoadedEntry], holds: Sequence[Hold]
-    ) -> None:
-        self._context, self._loaded, self._holds = context, loaded, holds
+    def __init__(self, context: Context, holds: Sequence[Hold], notes: list[Outcome]) -> None:
+        self._context, self._holds, self._notes = context, holds, notes
         self._entries: dict[str, BacklogEntry] = {}
         # Entries take equal turns, the one that runs most often first: it has least time to lose.
         self._ready: list[tuple[int, int, int, BacklogEntry]] = []
@@ -53,13 +51,13 @@ class Backlog:
         return all(each.loaded.is_plain for each in self._serving.values())
 
     def add(self, one: LoadedEntry, period: int = 0) -> None:
-        self._entries[one.entry.name] = behind = BacklogEntry(self._context, one)
+        self._entries[one.entry.name] = behind = BacklogEntry(self._context, one, self._notes)
         heappush(self._ready, (0, period, self._ticket(behind), behind))
 
     def take_over(self, one: LoadedEntry) -> None:
         """Add an entry in the middle of its turn: a message from the timetable was not sent."""
         self.discard(name := one.entry.name)
-        self._serving[name] = self._entries[name] = BacklogEntry(self._context, one)
+        self._serving[name] = self._entries[name] = BacklogEntry(self._context, one, self._notes)
 
     def wake(self, name: str) -> None:
         behind = self._entries[name]
@@ -98,7 +96,7 @@ class Backlog:
         late = (each for each in self._entries.copy().values() if each.status is not Status.BLOCKED)
         return min(filter(None, (each.loaded.progress.due for each in late)), default=None)
 
-    def offer(self, now: int, room: int, notes: list[Outcome]) -> list[OutgoingMessage]:
+    def offer(self, now: int, room: int) -> list[OutgoingMessage]:
         uptime, messages = self._context.clock.uptime(), list[OutgoingMessage]()
         for waiting, reached in (self._resting, uptime), (self._sleeping, now):
             while waiting and waiting[0][0] <= reached:
@@ -110,24 +108,22 @@ class Backlog:
             name = behind.loaded.entry.name
             if self._tickets.get(name) == ticket:
                 self._serving[name] = behind
-                offered = behind.offer(now, room, self._holds, notes)
+                offered = behind.offer(now, room, self._holds)
                 room -= max(len(offered), 1)
                 messages += offered
         return messages
 
-    def note_result(
-        self, message: OutgoingMessage, result: str | SendError, now: int, notes: list[Outcome]
-    ) -> None:
+    def note_result(self, message: OutgoingMessage, result: str | SendError, now: int) -> None:
         """Tell an entry whether its message was sent. This writes no history."""
         error = result if isinstance(result, SendError) else None
-        self._serving[message.entry.name].note_result(message, error, now, notes)
+        self._serving[message.entry.name].note_result(message, error, now)
 
-    def finish(self, now: int, notes: list[Outcome]) -> Iterator[tuple[LoadedEntry, Turn]]:
+    def finish(self, now: int) -> Iterator[tuple[LoadedEntry, Turn]]:
         """End the turns. Each entry is queued for another, unless the caller discards it."""
         serving, self._serving = self._serving, {}
         uptime = self._context.clock.uptime()
         for name, behind in serving.items():
-            turn = behind.finish(now, notes)
+            turn = behind.finish(now)
             yield behind.loaded, turn
             if self._entries.get(name) is not behind:
                 continue

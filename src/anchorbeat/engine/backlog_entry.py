@@ -50,8 +50,8 @@ class Turn(NamedTuple):
 class BacklogEntry:
     """Each turn is `offer`, then `note_result` for each message offered, then `finish`."""
 
-    def __init__(self, context: Context, loaded: LoadedEntry) -> None:
-        self._context, self.loaded = context, loaded
+    def __init__(self, context: Context, loaded: LoadedEntry, notes: list[Outcome]) -> None:
+        self._context, self.loaded, self._notes = context, loaded, notes
         self._planner = Planner(context, loaded)
         self._fan_out: FanOut | None = None
         self.status, self.turns = Status.READY, 0
@@ -62,9 +62,7 @@ class BacklogEntry:
         self._has_moved = self._has_progressed = False
         self._due = loaded.progress.due
 
-    def offer(
-        self, now: int, room: int, holds: Sequence[Hold], notes: list[Outcome]
-    ) -> list[OutgoingMessage]:
+    def offer(self, now: int, room: int, holds: Sequence[Hold]) -> list[OutgoingMessage]:
         """Return the next messages to send, recording the runs that are skipped on the way."""
         self.turns += 1
         entry = self.loaded.entry
@@ -73,7 +71,7 @@ class BacklogEntry:
             return []
         try:
             if self._fan_out is None:
-                messages = self._due_runs(now, room, notes)
+                messages = self._due_runs(now, room)
                 if not (messages and entry.has_callbacks):
                     return messages
                 is_resumed = self.loaded.progress.begun == messages[0].planned
@@ -81,35 +79,33 @@ class BacklogEntry:
             elif self._is_stopped(self._fan_out.run, now):
                 self._fan_out = None  # The next turn finds out what is to become of its run.
                 return []
-            return self._next_items(self._fan_out, now, room, notes)
+            return self._next_items(self._fan_out, now, room)
         except Exception as error:  # From its trigger.
             self._planner.reset()
             failed = SendError("failed", describe_error(error))
-            self._hold_back(self.loaded.progress.position, failed, now, notes)
+            self._hold_back(self.loaded.progress.position, failed, now)
             return []
 
-    def note_result(
-        self, message: OutgoingMessage, error: SendError | None, now: int, notes: list[Outcome]
-    ) -> None:
+    def note_result(self, message: OutgoingMessage, error: SendError | None, now: int) -> None:
         """Take note of what became of a message."""
         reason = self._reason_to_skip(message, error, now) if error else None
         if fan_out := self._fan_out:
             fan_out.note_result(message, error, reason)
             self._has_progressed |= not error or reason is not None
             if error and not reason:
-                self._hold_back(message.planned, error, now, notes)
+                self._hold_back(message.planned, error, now)
         elif self._error:
             pass  # An earlier run is held back, so this one will be sent again, after it.
         elif error and not reason:
-            self._hold_back(message.planned, error, now, notes)
+            self._hold_back(message.planned, error, now)
         else:
             if error and reason:
-                self._note(reason, message, now, error.detail, notes)
+                self._note(reason, message, now, error.detail)
             self._move_past(message.planned)
 
-    def finish(self, now: int, notes: list[Outcome]) -> Turn:
+    def finish(self, now: int) -> Turn:
         if self._fan_out and self._fan_out.is_complete:
-            self._conclude(self._fan_out, now, "", notes)
+            self._conclude(self._fan_out, now, "")
         self._idle_turns = 0 if self._has_progressed else self._idle_turns + 1
         turn = self._stopped or self._turn(now)
         self._error = self._stopped = None
@@ -137,18 +133,16 @@ class BacklogEntry:
             rest = _AFTER_ERROR.rest(self._failures)
         return Turn(status, self._due or now, rest, self._has_moved)
 
-    def _due_runs(self, now: int, room: int, notes: list[Outcome]) -> list[OutgoingMessage]:
+    def _due_runs(self, now: int, room: int) -> list[OutgoingMessage]:
         entry, progress = self.loaded.entry, self.loaded.progress
         one_at_a_time = entry.has_callbacks or entry.policy.overlap != "allow"
         plan = self._planner.plan(now, 1 if one_at_a_time else room)
         if plan is None:
             if self._planner.has_just_gone_silent():
-                self._delayed(
-                    progress.position, now, "its trigger has not answered for a minute", notes
-                )
+                self._delayed(progress.position, now, "its trigger has not answered for a minute")
             return []
         for skipped in plan.skipped:
-            notes.append(skipped._replace(follows=progress.last, position=skipped.last))
+            self._notes.append(skipped._replace(follows=progress.last, position=skipped.last))
             self._move_past(skipped.last)
         if plan.waits_for:
             self._stopped = Turn(Status.PAUSED, plan.waits_for.until, 0, True)
@@ -162,23 +156,21 @@ class BacklogEntry:
         pairs = zip(plan.runs, [progress.last, *plan.runs], strict=False)
         return [OutgoingMessage(entry, run, entry.position_of(run), last) for run, last in pairs]
 
-    def _next_items(
-        self, fan_out: FanOut, now: int, room: int, notes: list[Outcome]
-    ) -> list[OutgoingMessage]:
+    def _next_items(self, fan_out: FanOut, now: int, room: int) -> list[OutgoingMessage]:
         run = fan_out.run
         try:
             messages = fan_out.next_messages(room)
         except Vetoed:
-            self._note("veto", run, now, "", notes)
+            self._note("veto", run, now, "")
             self._move_past(run.planned)
             return []
         except Exception as raised:
             error = SendError("failed", describe_error(raised))
             if self._is_hopeless(run.planned, now):
-                self._conclude(fan_out, now, error.detail, notes)
+                self._conclude(fan_out, now, error.detail)
             else:
                 self._fan_out = None
-                self._hold_back(run.planned, error, now, notes)
+                self._hold_back(run.planned, error, now)
             return []
         self._has_progressed |= fan_out.has_progressed
         if messages and messages[0].item and self.loaded.progress.begun is None:
@@ -189,12 +181,12 @@ class BacklogEntry:
             return []
         if fan_out.has_just_gone_silent():
             detail = "its `when`, `for_each` or lazy argument has not answered for a minute"
-            self._delayed(run.planned, now, detail, notes)
+            self._delayed(run.planned, now, detail)
         return messages
 
-    def _conclude(self, fan_out: FanOut, now: int, error: str, notes: list[Outcome]) -> None:
+    def _conclude(self, fan_out: FanOut, now: int, error: str) -> None:
         last = self.loaded.progress.last
-        notes += [outcome._replace(follows=last) for outcome in fan_out.outcomes(now, error)]
+        self._notes += [outcome._replace(follows=last) for outcome in fan_out.outcomes(now, error)]
         self._move_past(fan_out.run.planned)
 
     def _reason_to_skip(
@@ -224,19 +216,17 @@ class BacklogEntry:
             p.cancels and p.covers(run.position) for p in pauses
         )
 
-    def _hold_back(self, planned: int, error: SendError, now: int, notes: list[Outcome]) -> None:
+    def _hold_back(self, planned: int, error: SendError, now: int) -> None:
         if error.kind in ("refused", "failed") and not (self._failures or self._error):
-            self._delayed(planned, now, error.detail, notes)
+            self._delayed(planned, now, error.detail)
         self._error = error
 
-    def _delayed(self, planned: int, now: int, detail: str, notes: list[Outcome]) -> None:
-        notes.append(Outcome.of(self.loaded.entry.name, "delayed", planned, now, detail))
+    def _delayed(self, planned: int, now: int, detail: str) -> None:
+        self._notes.append(Outcome.of(self.loaded.entry.name, "delayed", planned, now, detail))
 
-    def _note(
-        self, kind: Kind, message: OutgoingMessage, now: int, detail: str, notes: list[Outcome]
-    ) -> None:
+    def _note(self, kind: Kind, message: OutgoingMessage, now: int, detail: str) -> None:
         outcome = Outcome.of(message.entry.name, kind, message.planned, now, detail)
-        notes.append(outcome._replace(follows=self.loaded.progress.last))
+        self._notes.append(outcome._replace(follows=self.loaded.progress.last))
 
     def _move_past(self, planned: int) -> None:
         self.loaded.progress.move_past(self.loaded.entry, planned)

@@ -63,10 +63,10 @@ class Dispatcher:
         # An outage, or another schedule, may have kept the last batch waiting.
         is_overdue = self._unsaved.age >= _LONGEST_UNSAVED
         if is_overdue or (self._checkpointer.is_in_doubt and not was_streaming):
-            self._save(now)
+            self._unsaved.save(now)
         # Changes come first, which is why a pause made at the last moment still wins.
         self._has_more_changes = has_inbox and self._take_in_changes(now)
-        self.entries.load(now, self._unsaved.notes)
+        self.entries.load(now)
         if was_streaming:  # Not sooner, as Redis would keep the reads waiting for the write.
             self._unsaved.begin_save(now)
         # If that was slow, another leader may have taken the changes out of the inbox.
@@ -77,17 +77,17 @@ class Dispatcher:
         errors = self._send_on_time(on_time, now)
         serves_backlog = not errors and not self.entries.has_due_runs(now)
         if serves_backlog:
-            late = self.entries.backlog.offer(now, BATCH - len(on_time), self._unsaved.notes)
+            late = self.entries.backlog.offer(now, BATCH - len(on_time))
             errors = self._send_late(late, now)
         may_wait = self.entries.backlog.serves_only_plain and not errors
-        self.entries.end_turns(now, self._unsaved.notes)
+        self.entries.end_turns(now)
 
         # The checkpoint follows the sending, so a crash repeats a message and never loses one.
         may_wait = may_wait and self._unsaved.age < _LONGEST_UNSAVED
         if may_wait and self.entries.is_streaming(now):
             self._is_streaming = True
         elif not may_wait or serves_backlog or not self._is_in_burst(now):
-            self._save(now)
+            self._unsaved.save(now)
         if outage := next((error for error in errors if error.kind == "outage"), None):
             raise BrokerUnavailable(outage.detail)
 
@@ -115,7 +115,7 @@ class Dispatcher:
         items = context.repository.due(INBOX, inbox, until=until, limit=_INBOX_ITEMS)
         if not items:
             return False
-        self._save(now)
+        self._unsaved.save(now)
         taken, names, indexed = [], dict[str, None](), list[str]()
         removed: list[str] = []
         for due, key, item in items:
@@ -131,16 +131,11 @@ class Dispatcher:
                 indexed += item.names
         removal.forget(context, removed, now)
         self._adopt([name for name in names if name in context.declared], now)
-        entries.reload(list(names), now, self._unsaved.notes)
-        entries.reload(
-            [name for name in indexed if name not in names],
-            now,
-            self._unsaved.notes,
-            is_indexed=True,
-        )
+        entries.reload(list(names), now)
+        entries.reload([name for name in indexed if name not in names], now, is_indexed=True)
         for key in taken:
             self._checkpointer.writes.put(INBOX, key, None)
-        self._save(now)
+        self._unsaved.save(now)
         return len(taken) < len(items) or len(items) == _INBOX_ITEMS
 
     def _adopt(self, names: list[str], now: int) -> None:
@@ -199,7 +194,7 @@ class Dispatcher:
                 wanted.append(message)
             elif message in answers:
                 veto = Outcome.of(message.entry.name, "veto", message.planned, now, "")
-                self._unsaved.notes.append(veto._replace(follows=message.previous))
+                self.entries.notes.append(veto._replace(follows=message.previous))
             else:
                 self.entries.fall_behind(message)
         return wanted
@@ -214,13 +209,13 @@ class Dispatcher:
                 behind.add(name)
                 self.entries.fall_behind(message)
             if name in behind:
-                self.entries.backlog.note_result(message, result, now, self._unsaved.notes)
+                self.entries.backlog.note_result(message, result, now)
         return errors
 
     def _send_late(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
         results = self._publish_in_turn(messages, now)
         for message, result in zip(messages, results, strict=True):
-            self.entries.backlog.note_result(message, result, now, self._unsaved.notes)
+            self.entries.backlog.note_result(message, result, now)
         return [result for result in results if isinstance(result, SendError)]
 
     def _publish_in_turn(
@@ -253,9 +248,6 @@ class Dispatcher:
 
     def _is_in_burst(self, now: int) -> bool:
         return self.entries.has_due_runs(now) and self._unsaved.runs < _MOST_UNSAVED
-
-    def _save(self, now: int) -> None:
-        self._unsaved.save(now)
 
 
 def _is_one_message(one: LoadedEntry, following: int | None, now: int) -> bool:

@@ -63,16 +63,20 @@ class Loader:
     """Reads entries, and stages whatever has to be put right in their rows."""
 
     def __init__(
-        self, context: Context, checkpointer: Checkpointer, recollection: Recollection | None
+        self,
+        context: Context,
+        checkpointer: Checkpointer,
+        recollection: Recollection | None,
+        notes: list[Outcome],
     ) -> None:
-        self._context, self._checkpointer = context, checkpointer
+        self._context, self._checkpointer, self._notes = context, checkpointer, notes
         self._schedule = checkpointer.schedule
         self.recollection = recollection
         # How far the schedule had got when this leader began, or 0 if it is the first.
         self._reached = checkpointer.checkpoint.reached
         self._started = context.clock.now()
 
-    def load(self, page: Page, phase: Phase, now: int, notes: list[Outcome]) -> list[LoadedEntry]:
+    def load(self, page: Page, phase: Phase, now: int) -> list[LoadedEntry]:
         """Load rows of an index."""
         rows, pauses, stored = page.rows, page.pauses, page.definitions
         departed = self._departed([name for _, name, _ in rows], stored)
@@ -87,12 +91,12 @@ class Loader:
             progress.phase, progress.due = phase, due
             if self.recollection:
                 self._recollect(entry, progress, self.recollection)
-            one = self._loaded(entry, progress, pauses.get(name, ()), now, notes)
+            one = self._loaded(entry, progress, pauses.get(name, ()), now)
             one.is_changed |= progress.position != before
             loaded.append(one)
         return loaded
 
-    def load_changed(self, names: list[str], now: int, notes: list[Outcome]) -> list[LoadedEntry]:
+    def load_changed(self, names: list[str], now: int) -> list[LoadedEntry]:
         """Load entries by name, whatever state their rows are in."""
         context, schedule, writes = self._context, self._schedule, self._checkpointer.writes
         tables = context.repository.get_from([ENTRIES, PROGRESS, PAUSES, DEADLINES], names)
@@ -121,7 +125,7 @@ class Loader:
             if entry.policy.deadline or name in watched:
                 since = entry.since if entry.stored else None
                 writes.put(DEADLINES, name, Deadline(schedule, 0, since))
-            loaded.append(one := self._loaded(entry, progress, pauses.get(name, ()), now, notes))
+            loaded.append(one := self._loaded(entry, progress, pauses.get(name, ()), now))
             one.is_changed |= progress is not found.get(name)
         return loaded
 
@@ -171,9 +175,7 @@ class Loader:
         if last is not None and progress.position < entry.position_of(last) <= reached:
             progress.move_past(entry, last)
 
-    def _loaded(
-        self, entry: Entry, progress: Progress, pauses: Pauses, now: int, notes: list[Outcome]
-    ) -> LoadedEntry:
+    def _loaded(self, entry: Entry, progress: Progress, pauses: Pauses, now: int) -> LoadedEntry:
         progress.is_being_renamed = False  # The leader that began it did not get to the end.
         has_more = progress.edit or progress.begun or entry.trigger.once
         if entry.since <= progress.position <= now and not has_more:  # As nearly all are.
@@ -189,7 +191,7 @@ class Loader:
             entry, progress.call = replace(entry, since=progress.position + 1), ""
         if entry.since > progress.position:
             last_sent = partial(runs.last_sent, self._context.repository, entry.name)
-            notes += progress.follow_edits(entry, now, last_sent)
+            self._notes += progress.follow_edits(entry, now, last_sent)
         if progress.edit:
             entry = replace(entry, trigger=progress.trigger(entry))
         is_usual = not (progress.edit or progress.begun)

@@ -34,11 +34,6 @@ class Unsaved:
         self._staged, self._new = _Work(), _Work()
 
     @property
-    def notes(self) -> list[Outcome]:
-        """Where to put the outcomes of runs that are not sent."""
-        return self._new.notes
-
-    @property
     def runs(self) -> int:
         """The number of messages that the next checkpoint will record."""
         return sum(len(sent) for sent, _ in self._new.batches)
@@ -70,7 +65,9 @@ class Unsaved:
         if checkpointer.is_in_doubt:
             self._finish(now)
         self._add_records()
-        for outcome in self.notes:
+        self._new.notes = self._entries.notes.copy()
+        self._entries.notes.clear()
+        for outcome in self._new.notes:
             checkpointer.writes.put(NOTES, note_key(outcome), Note(outcome, checkpointer.schedule))
         self._entries.stage()
         self._staged, self._new = self._new, _Work()

@@ -38,10 +38,12 @@ class WorkingSet:
     ) -> None:
         self._context, self._checkpointer = context, checkpointer
         self._room = min(MOST_LOADED, _MOST_STORED + len(context.declared))
-        self.loader = Loader(context, checkpointer, recollection)
+        # The outcomes of runs that were not sent, until a checkpoint takes them.
+        self.notes: list[Outcome] = []
+        self.loader = Loader(context, checkpointer, recollection, self.notes)
         self.loaded: dict[str, LoadedEntry] = {}
         self.timetable, self.holds = Timetable(), list[Hold]()
-        self.backlog = Backlog(context, self.loaded, self.holds)
+        self.backlog = Backlog(context, self.holds, self.notes)
         cursor = partial(Cursor, context, checkpointer.schedule, PAGE)
         phases: tuple[Phase, ...] = ("next", "waiting", "paused", "held")
         self._cursors = [cursor(each) for each in phases]
@@ -100,7 +102,7 @@ class WorkingSet:
         self._has_holds = True
         self._held.rewind()
 
-    def load(self, now: int, notes: list[Outcome]) -> None:
+    def load(self, now: int) -> None:
         """Load pages of the indexes: those that are due, or one that soon will be."""
         if not self._has_holds or not all(hold.is_in_force(now) for hold in self.holds):
             self.read_holds(now)
@@ -112,23 +114,21 @@ class WorkingSet:
         self._set_kept_until(now)
         rows = 0
         while rows < PAGE and (wanted := self._cursor_to_move(now)):
-            rows += self._load_page(*wanted, now, notes)
+            rows += self._load_page(*wanted, now)
         if self._reindexing and self._may_reindex(now):
-            self._load_page(self._reindexing, END_OF_TIME, now, notes)
+            self._load_page(self._reindexing, END_OF_TIME, now)
             if self._reindexing.is_at_end:
                 checkpointer, zones = self._checkpointer, self._context.zones
                 checkpointer.checkpoint = checkpointer.checkpoint._replace(indexed_in=zones)
                 self._reindexing = None
 
-    def reload(
-        self, names: list[str], now: int, notes: list[Outcome], *, is_indexed: bool = False
-    ) -> None:
+    def reload(self, names: list[str], now: int, *, is_indexed: bool = False) -> None:
         """Take in entries that have changed. All that was sent must have been checkpointed."""
         if not names:
             return
         self._next.forget_ahead()
         self._set_kept_until(now)
-        found = {one.entry.name: one for one in self.loader.load_changed(names, now, notes)}
+        found = {one.entry.name: one for one in self.loader.load_changed(names, now)}
         for name in names:
             old, new = self.loaded.get(name), found.get(name)
             if old and new and name in self.backlog and not new.entry.stored:
@@ -175,10 +175,10 @@ class WorkingSet:
         self._leaving.discard(one)
         self.backlog.take_over(one)
 
-    def end_turns(self, now: int, notes: list[Outcome]) -> None:
+    def end_turns(self, now: int) -> None:
         """Move each entry that has had a turn in the backlog to where it now belongs."""
         is_crowded = len(self.backlog) > _MOST_BEHIND
-        for one, turn in self.backlog.finish(now, notes):
+        for one, turn in self.backlog.finish(now):
             progress, name = one.progress, one.entry.name
             place = progress.phase, progress.due
             if turn.status is Status.UP_TO_DATE and not one.entry.has_own_trigger:
@@ -203,11 +203,8 @@ class WorkingSet:
     def stage(self) -> None:
         """Add the rows that have changed to the next checkpoint."""
         if self._changed:
-            rows, dump = (
-                self._checkpointer.writes.change.put.setdefault(PROGRESS.table, {}),
-                PROGRESS.dump,
-            )
-            rows.update({one.entry.name: dump(one.progress) for one in self._changed})
+            rows = self._checkpointer.writes.change.put.setdefault(PROGRESS.table, {})
+            rows.update({one.entry.name: PROGRESS.dump(one.progress) for one in self._changed})
         self._staged |= self._leaving
         self._changed, self._leaving = set(), set()
 
@@ -248,7 +245,7 @@ class WorkingSet:
         is_busy = is_writing or self.backlog.is_swamped or self.has_due_runs(now)
         return self._reindexing is not None and not is_busy
 
-    def _load_page(self, cursor: Cursor, until: int, now: int, notes: list[Outcome]) -> int:
+    def _load_page(self, cursor: Cursor, until: int, now: int) -> int:
         def is_loaded_or_held(name: str) -> object:
             return name in self.loaded or hold_on(name, self.holds, now)
 
@@ -260,7 +257,7 @@ class WorkingSet:
             # The rows of entries that are in memory may be rewritten while it is being read.
             cursor.read_ahead(page, now, {*self.loaded, *(name for _, name, _ in page.rows)})
         with self._context.loading():
-            found = self.loader.load(page, cursor.phase, now, notes)
+            found = self.loader.load(page, cursor.phase, now)
             cursor.move_past(page)
             self._set_kept_until(now)
             for one in found:
