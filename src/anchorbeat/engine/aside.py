@@ -12,7 +12,7 @@ T = TypeVar("T")
 class Aside(Generic[T]):
     def __init__(self, context: Context, call: Callable[[], T], kind: Hashable) -> None:
         self._answer: Future[T] = Future()
-        job = _answering(self._answer, call)
+        job = answering(self._answer, call)
         # A thread that takes turns with the loop would keep SQLite locked three times as long.
         # The job is kept here, since one that is let go before it has started never does.
         self._job = job if context.repository.has_one_writer else context.offload(job, kind)
@@ -26,7 +26,8 @@ class Aside(Generic[T]):
         return self._answer.result()
 
 
-def _answering(answer: "Future[T]", call: Callable[[], T]) -> Iterator[None]:
+def answering(answer: "Future[T]", call: Callable[[], T]) -> Iterator[None]:
+    """Return a job to offload, which hands over what the call returns or raises."""
     try:
         answer.set_result(call())
     except Exception as error:

@@ -191,8 +191,7 @@ class Elector:
         for key, heartbeat in rows:
             if heartbeat.until <= now:
                 dead.put(STANDBYS, key, None)
-        if dead:
-            repository.commit(dead)
+        repository.commit(dead)
         return [h for key, h in rows if h.until > now and key == f"{self.schedule}:{h.replica}"]
 
     def _compare_brokers(self, leader: tuple[str, ...], standbys: list[tuple[str, ...]]) -> None:

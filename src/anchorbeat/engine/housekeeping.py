@@ -119,5 +119,4 @@ class Auditor:
         writes = Writes()
         for schedule in lost.keys() & set(schedules):
             writes.put(INBOX, new_key(), Changed(lost[schedule], schedule))
-        if writes:
-            repository.commit(writes)
+        repository.commit(writes)

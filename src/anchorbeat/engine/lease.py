@@ -137,8 +137,7 @@ class LeaseKeeper:
                 writes.put(FORMATS, WOUND_UP, "1")
         elif self._stood_by_at > -_CLOCK_READING_LASTS:
             writes.put(STANDBYS, self._standby_key, None)
-        if writes:
-            self._repository.commit(writes)
+        self._repository.commit(writes)
 
     def _heartbeat(self) -> Heartbeat:
         alerts, until = list(self._context.alerts.current.values()), self._store_now() + DURATION

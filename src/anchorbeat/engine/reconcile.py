@@ -139,8 +139,7 @@ def introduce(context: Context, schedule: str, now: int) -> None:
                 writes.add(PROGRESS, entry.name, progress)
             if row is None or row.left_at is not None:
                 unserved.append(entry.name)
-        if writes:
-            context.repository.commit(writes)
+        context.repository.commit(writes)
     subject = entries_subject(schedule)
     if not unserved:
         context.alerts.clear(subject)

@@ -153,8 +153,7 @@ def _forget_items(context: Context, wholes: list[Outcome]) -> None:
         for key, record in runs.records_of(repository, *whose, codec=GIVEN_UP):
             if record.state == "failed":
                 writes.put(GIVEN_UP, key, None)
-    if writes:
-        repository.commit(writes)
+    repository.commit(writes)
 
 
 def _delete_one_off(name: str, definition: str, tx: Transaction) -> None:

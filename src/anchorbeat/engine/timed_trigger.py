@@ -1,11 +1,12 @@
 """A user's own trigger, for a chore that serves all entries and so cannot wait for one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from datetime import tzinfo
-from threading import Event
 from typing import TypeVar
 
+from anchorbeat.engine.aside import answering
 from anchorbeat.engine.context import Context
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.triggers.base import Trigger
@@ -52,21 +53,14 @@ class _Timed(Trigger):
         kind, unanswered = self.fingerprint, self.context.unanswered
         if kind in unanswered:
             raise TimeoutError
-        answers, errors, done = list[T](), list[Exception](), Event()
+        answer: Future[T] = Future()
 
-        def ask() -> Iterator[None]:
+        def ask() -> T:
             try:
-                answers.append(question())
-            except Exception as error:
-                errors.append(error)
+                return question()
             finally:
                 del unanswered[kind]
-                done.set()
-            yield from ()
 
-        unanswered[kind] = job = self.context.offload(ask(), (_Timed, kind))
+        unanswered[kind] = job = self.context.offload(answering(answer, ask), (_Timed, kind))
         next(job, None)
-        done.wait(_TIMEOUT_SECONDS)
-        if not answers:
-            raise errors[0] if errors else TimeoutError
-        return answers[0]
+        return answer.result(_TIMEOUT_SECONDS)

@@ -128,4 +128,5 @@ class Repository:
 
     def commit(self, writes: Writes) -> bool:
         """Apply writes atomically, and return whether their expectations held."""
-        return self.store.apply([writes.change], {}).committed[0]
+        is_empty = not (writes or writes.change.expect)
+        return is_empty or self.store.apply([writes.change], {}).committed[0]

@@ -9,14 +9,10 @@ from collections.abc import Mapping
 from anchorbeat.stores.base import TIMEOUT, Change, Row, Table
 from anchorbeat.stores.sql.procedure import PostgreSQLWriter
 from anchorbeat.stores.sql.session import BATCH_BYTES, Conflict, Session, index_prefix
-from anchorbeat.stores.sql.writers import Found, Keys, tables_of
+from anchorbeat.stores.sql.writers import KEEP, REPLACE, Found, Keys, tables_of
 
 # With fewer, planning the statement costs more than it saves.
 _FEWEST_ROWS = 100
-_REPLACE = (
-    "(scope, name, key) DO UPDATE"
-    " SET value = excluded.value, due_index = excluded.due_index, due = excluded.due"
-)
 
 
 class BulkWriter(PostgreSQLWriter):
@@ -48,7 +44,7 @@ class BulkWriter(PostgreSQLWriter):
                 SELECT {_bytes(self._scope)}, {_bytes(table.name.encode())}, decode(k, 'hex'),
                     decode(v, 'hex'), {_bytes(prefix)} || decode(i, 'hex'), d::int8
                 FROM unnest({columns}) AS u (k, v, i, d) WHERE {may_write}
-                ON CONFLICT {_REPLACE if change.put.get(table) else "DO NOTHING"} RETURNING 1)""")
+                {REPLACE if change.put.get(table) else KEEP} RETURNING 1)""")
             # Counting makes each table wait for the one before, which keeps the order of locks.
             may_write += f" AND (SELECT count(*) FROM written_{number}) >= 0"
         return f"WITH {', '.join(parts)} SELECT {may_write}"

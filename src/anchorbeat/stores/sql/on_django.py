@@ -37,10 +37,8 @@ class DjangoDatabase(BorrowedDatabase):
 
     def __init__(self, alias: str) -> None:
         self._alias = alias
-        self.dialect, self.tables = (
-            dialect_of(connections[alias].vendor),
-            _tables(connections[alias]),
-        )
+        self.dialect = dialect_of(connections[alias].vendor)
+        self.tables = _tables(connections[alias])
         self.location = f"django://{alias}"
         self._schemas: dict[str, str] = {}
 

@@ -27,6 +27,12 @@ Found = dict[Table, list[str | None]]
 # Below SQLite's old limit on parameters, and the length at which MariaDB makes a list a join.
 _KEYS_AT_ONCE = 900
 _ROWS_AT_ONCE = 5000
+# In SQLite and PostgreSQL, the ends of an insert that meets a row.
+KEEP = "ON CONFLICT DO NOTHING"
+REPLACE = (
+    "ON CONFLICT (scope, name, `key`) DO UPDATE"
+    " SET value = excluded.value, due_index = excluded.due_index, due = excluded.due"
+)
 
 
 def tables_of(change: Change) -> list[Table]:
@@ -185,11 +191,7 @@ class _StatementWriter(Writer):
 
 
 class SQLiteWriter(_StatementWriter):
-    _replace = (
-        "ON CONFLICT (scope, name, `key`) DO UPDATE"
-        " SET value = excluded.value, due_index = excluded.due_index, due = excluded.due"
-    )
-    _keep = "ON CONFLICT DO NOTHING"
+    _replace, _keep = REPLACE, KEEP
 
     def _lock(
         self, session: Session, table: Table, keys: list[str], *, shared: bool
