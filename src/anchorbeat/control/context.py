@@ -1,7 +1,7 @@
 """What every operation needs from the app and the store. Each is opened when first used."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import date, tzinfo
 from difflib import get_close_matches
 from functools import cached_property
@@ -122,14 +122,11 @@ class ControlContext:
     def zone(self) -> tzinfo:
         return app_zone(self.app)
 
-    @contextmanager
-    def publisher(self) -> Iterator[Publisher]:
+    def publisher(self) -> AbstractContextManager[Publisher]:
         """Lend a connection that no other thread or process has."""
         if self._publisher is not None:
-            yield self._publisher
-            return
-        with closing(CeleryPublisher(self.app, self.namespace, shares_process=True)) as own:
-            yield own
+            return nullcontext(self._publisher)
+        return closing(CeleryPublisher(self.app, self.namespace, shares_process=True))
 
     def close(self) -> None:
         if self._store is not None or "_repository" in vars(self):

@@ -42,10 +42,11 @@ _MOST_UNSETTLED = 2000
 
 def counts(context: ControlContext) -> Counts:
     declared, stored = len(context.declared), context.repository.count(ENTRIES)
+    [pauses] = context.repository.count_due(PAUSES, ALL, context.clock.now() + 1, END_OF_TIME + 1)
     return Counts(
         declared=declared,
         stored=stored,
-        paused=_count_pauses(context) - len(pauses_without_entry(context)),
+        paused=pauses - len(pauses_without_entry(context)),
         held=_count_held(context, declared + stored),
         failing=failing(context)[0],
         overdue=overdue(context)[0],
@@ -111,10 +112,6 @@ def pauses_without_entry(context: ControlContext) -> dict[str, Pause]:
     stored = repository.get_many(ENTRIES, unknown)
     found = ((name, in_force(paused[name], now)) for name in unknown if name not in stored)
     return {name: pause for name, pause in found if pause}
-
-
-def _count_pauses(context: ControlContext) -> int:
-    return context.repository.count_due(PAUSES, ALL, context.clock.now() + 1, END_OF_TIME + 1)[0]
 
 
 def _count_held(context: ControlContext, total: int) -> int:

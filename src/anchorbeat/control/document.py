@@ -25,6 +25,7 @@ Section = tuple[str, Any]
 
 PAYLOAD = ("args", "kwargs", "options", "canvas")
 
+_NO_EXPORT = 'The file is not an export: it lacks the key "anchorbeat"'
 _encode = JSONEncoder().encode
 
 
@@ -100,7 +101,7 @@ def read_sections(file: BinaryIO) -> Iterator[Section]:
     version, seen, early = None, set(), []
     if stream.next_character() != "{":
         stream.value()
-        raise _not_an_export()
+        raise InvalidSchedule(_NO_EXPORT)
     for key in stream.keys():  # noqa: SIM118 - no dict
         if key in seen:
             raise InvalidSchedule(f"The file is not valid JSON: the key {key!r} is given twice")
@@ -115,7 +116,7 @@ def read_sections(file: BinaryIO) -> Iterator[Section]:
             is_list = key in ("entries", "pauses") and stream.next_character() == "["
             yield _section(key, stream.items() if is_list else stream.value(), version)
     if version is None:
-        raise _not_an_export()
+        raise InvalidSchedule(_NO_EXPORT)
     yield from (_section(key, value, version) for key, value in early)
 
 
@@ -140,7 +141,3 @@ def _from_format_1(row: Any) -> Any:
     if isinstance(row, dict) and "deadline" in row:
         row["starting_deadline"] = row.pop("deadline")
     return row
-
-
-def _not_an_export() -> InvalidSchedule:
-    return InvalidSchedule('The file is not an export: it lacks the key "anchorbeat"')

@@ -171,7 +171,7 @@ def _delete(context: ControlContext, names: Sequence[str], tx: Transaction) -> i
     """The leader deletes the rest of an entry, when it hears of this."""
     for codec in (ENTRIES, PROGRESS, DECLARED):
         tx.will_read(codec, *names)
-    notices, removed = Notices(), 0
+    notices, removed = Notices(of_removals=True), 0
     for name in names:
         if (text := tx.get(ENTRIES, name)) is None:
             continue
@@ -181,9 +181,9 @@ def _delete(context: ControlContext, names: Sequence[str], tx: Transaction) -> i
         if not _is_in_code(context, tx, name):
             tx.put(PAUSES, name, None)
         if progress := tx.peek(PROGRESS, name):
-            notices.removed(name, progress.schedule)
+            notices.changed(name, progress.schedule)
         entry = context.load(name, text)
-        notices.removed(
+        notices.changed(
             name, entry.policy.schedule if isinstance(entry, Entry) else DEFAULT_SCHEDULE
         )
     notices.post(tx)

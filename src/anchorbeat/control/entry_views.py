@@ -17,7 +17,7 @@ from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.pause import Hold, Pause
 from anchorbeat.triggers import rule_from_json
-from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.triggers.instants import optional_datetime, to_datetime
 from anchorbeat.triggers.once import OneOff
 
 _RECENT = 10
@@ -59,19 +59,18 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         options=dict(entry.options),
         keywords=keywords(entry.policy),
         recurrence=_recurrence(entry, snapshot.row),
-        next_run=None if planned is None or pause else to_datetime(planned, zone),
+        next_run=None if pause else optional_datetime(planned, zone),
         version=entry.version if entry.stored else None,
         problem=problem,
     )
 
 
 def pause_view(pause: Pause, zone: tzinfo) -> PauseView:
-    until = None if pause.until is None else to_datetime(pause.until, zone)
-    return PauseView(to_datetime(pause.at, zone), pause.note, until)
+    return PauseView(to_datetime(pause.at, zone), pause.note, optional_datetime(pause.until, zone))
 
 
 def hold_view(hold: Hold, zone: tzinfo) -> HoldView:
-    until = None if hold.until is None else to_datetime(hold.until, zone)
+    until = optional_datetime(hold.until, zone)
     return HoldView(hold.prefix, to_datetime(hold.at, zone), hold.note, until)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.integration.stores import has_one_writer, open_in_session
+from anchorbeat.integration.stores import open_in_session
 from anchorbeat.model.entry import Entry
 from anchorbeat.repository import Repository, upgrade
 from anchorbeat.repository.tables import META, Meta
@@ -26,7 +26,7 @@ class SessionContext(ControlContext):
         return SessionContext(self._own, self._session() if is_scoped else self._session)
 
     def checked_format(self, *, may_upgrade: bool = False) -> Meta:
-        if has_one_writer(self._apart):  # Our own connection would wait for the session's.
+        if self._apart.has_one_writer:  # Our own connection would wait for the session's.
             return super().checked_format(may_upgrade=may_upgrade)
         # Setting the store up in the session's transaction would hold beat up until that ends.
         meta = upgrade.ensure_current(self._apart, may_upgrade=may_upgrade)

@@ -109,10 +109,6 @@ def views(
     return islice(filter(chosen.passes, every), limit)
 
 
-def count(context: ControlContext, chosen: Filter, limit: int | None) -> int:
-    return sum(1 for _ in islice(matching_names(context, chosen), limit))
-
-
 def matching_names(context: ControlContext, chosen: Filter) -> Iterator[str]:
     """Yield the names that pass a filter, reading no more of each entry than it takes to tell."""
     if chosen.health or chosen.state:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime, tzinfo
+from datetime import tzinfo
 from threading import Thread
 from typing import Any
 
@@ -14,7 +14,7 @@ from anchorbeat.control.views import OutcomeView, PartView
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.outcome import Kind, Outcome
 from anchorbeat.model.run import run_id
-from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.triggers.instants import optional_datetime, to_datetime
 
 # Seconds that the result backend gets to answer.
 TIMEOUT = 2.0
@@ -48,9 +48,6 @@ _TASK_STATES: dict[str | None, str] = {
 
 
 def outcome_view(context: ControlContext, outcome: Outcome, zone: tzinfo) -> OutcomeView:
-    def moment(instant: int | None) -> datetime | None:
-        return None if instant is None else to_datetime(instant, zone)
-
     kind, detail, state = outcome.kind, outcome.detail, outcome.state
     words = (
         "skipped: the entry was edited" if kind == "edited" and outcome.runs else _WORDS.get(kind)
@@ -68,8 +65,8 @@ def outcome_view(context: ControlContext, outcome: Outcome, zone: tzinfo) -> Out
         task_state=_TASK_STATES.get(state),
         task_error=outcome.first_error or None,
         state=state,
-        started_at=moment(outcome.started_at),
-        finished_at=moment(outcome.finished_at) if outcome.is_finished else None,
+        started_at=optional_datetime(outcome.started_at, zone),
+        finished_at=optional_datetime(outcome.finished_at, zone) if outcome.is_finished else None,
         worker=outcome.worker or None,
         error=outcome.first_error or None,
         counts=dict(outcome.counts or {}),

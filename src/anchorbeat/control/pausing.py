@@ -43,9 +43,7 @@ def pause(context: ControlContext, name: str, note: str, until: Moment | None) -
 def resume(context: ControlContext, name: str) -> bool:
     # A pause that has outlived its entry can be lifted too.
     amend = partial(without_pause, context.clock.now())
-    if context.transact(partial(_amend, context, {entry_name(name): amend}, must_exist=False)):
-        return True
-    return _amend_one(context, name, amend)
+    return _amend_one(context, name, amend, must_exist=False) or _amend_one(context, name, amend)
 
 
 def pause_all(context: ControlContext, pauses: Mapping[str, Pause], *, dry_run: bool) -> int:
@@ -69,13 +67,9 @@ def cancel(context: ControlContext, name: str) -> int:
 
 def hold(context: ControlContext, prefix: str, until: Moment | None, note: str) -> bool:
     now = context.clock.now()
-    return _set_hold(
+    return set_hold(
         context, prefix, Hold(prefix, now, checked_note(note), _end(context, until, now))
     )
-
-
-def release(context: ControlContext, prefix: str) -> bool:
-    return _set_hold(context, prefix, None)
 
 
 def with_pause(wanted: Pause, now: int, pauses: Pauses) -> Pauses | None:
@@ -106,8 +100,8 @@ def _end(context: ControlContext, until: Moment | None, now: int) -> int | None:
     return end
 
 
-def _amend_one(context: ControlContext, name: str, amend: Amend) -> bool:
-    job = partial(_amend, context, {entry_name(name): amend}, must_exist=True)
+def _amend_one(context: ControlContext, name: str, amend: Amend, must_exist: bool = True) -> bool:
+    job = partial(_amend, context, {entry_name(name): amend}, must_exist=must_exist)
     return bool(context.transact(job))
 
 
@@ -147,7 +141,7 @@ def _amend(
     return changed
 
 
-def _set_hold(context: ControlContext, prefix: str, wanted: Hold | None) -> bool:
+def set_hold(context: ControlContext, prefix: str, wanted: Hold | None) -> bool:
     checked_text(prefix)
     schedules = {DEFAULT_SCHEDULE, *(name for name, _ in context.writable.scan(LEASES))}
 

@@ -88,7 +88,8 @@ class Queries:
         limit: int | None = None,
     ) -> int:
         """Return how many entries `list` would give. Counting stops at `limit`."""
-        return listing.count(self._checked(), listing.Filter(prefix, search, health, state), limit)
+        context, chosen = self._checked(), listing.Filter(prefix, search, health, state)
+        return sum(1 for _ in islice(listing.matching_names(context, chosen), limit))
 
     def counts(self) -> Counts:
         return counting.counts(self._checked())

@@ -115,8 +115,7 @@ class Schedule(Queries):
     ) -> Counter[Effect]:
         """Make the stored entries under a prefix equal to these. Pauses stay as they are."""
         context, prefix = self._context, edits.checked_prefix(prefix, everything)
-        valid = validate_all(context, entries)
-        return edits.sync(context, prefix, valid, dry_run=dry_run)
+        return edits.sync(context, prefix, validate_all(context, entries), dry_run=dry_run)
 
     def pause(self, name: str, note: str = "", *, until: Moment | None = None) -> bool:
         """Skip an entry's runs until it is resumed. If it is paused already, only return False."""
@@ -132,7 +131,7 @@ class Schedule(Queries):
 
     def release(self, prefix: str = "") -> bool:
         """End the hold on exactly this prefix. Return False if there was none."""
-        return pausing.release(self._context, prefix)
+        return pausing.set_hold(self._context, prefix, None)
 
     def cancel(self, name: str) -> int:
         """Cancel an entry's owed and unfinished runs. Return how many messages had been sent."""
@@ -198,9 +197,7 @@ class Schedule(Queries):
         become the document's. `progress` hears of each entry when it is checked, and when written.
         """
         prefix = None if sync is None else edits.checked_prefix(sync, everything)
-        return transfer.import_document(
-            self._context, source, dry_run=dry_run, progress=progress, sync_prefix=prefix
-        )
+        return transfer.import_document(self._context, source, prefix, dry_run, progress)
 
     def export_from(self, scheduler: str, *, url: str | None = None) -> Document:
         """Return what "redbeat" or "django-celery-beat" holds, for `import_`."""

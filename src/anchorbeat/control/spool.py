@@ -2,13 +2,17 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from typing import Any
 
 
 class Spool:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._db = database
+    def __init__(self) -> None:
+        # Without a path, SQLite uses a private temporary file once its cache is full.
+        self._db = sqlite3.connect("")
+        self._db.execute("CREATE TABLE rows (section, name, number, body, UNIQUE (section, name))")
+
+    def close(self) -> None:
+        self._db.close()
 
     def add(self, section: str, name: str, number: int, body: str | None) -> int:
         """Keep a row unless its name is taken, and return the number of the row that has it."""
@@ -27,11 +31,3 @@ class Spool:
     def _find(self, section: str, name: str) -> Any:
         query = "SELECT number FROM rows WHERE section = ? AND name = ?"
         return self._db.execute(query, [section, name.encode()]).fetchone()
-
-
-@contextmanager
-def open_spool() -> Iterator[Spool]:
-    # Without a path, SQLite uses a private temporary file once its cache is full.
-    with closing(sqlite3.connect("")) as database:
-        database.execute("CREATE TABLE rows (section, name, number, body, UNIQUE (section, name))")
-        yield Spool(database)

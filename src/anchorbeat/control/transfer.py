@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from io import BytesIO
@@ -21,7 +22,7 @@ from anchorbeat.control.document import (
 )
 from anchorbeat.control.edits import ROWS_AT_ONCE, Progressed
 from anchorbeat.control.snapshots import definitions
-from anchorbeat.control.spool import Spool, open_spool
+from anchorbeat.control.spool import Spool
 from anchorbeat.control.upsert import upsert
 from anchorbeat.control.validation import ValidEntry, validate
 from anchorbeat.control.views import Effect, Imported
@@ -55,22 +56,17 @@ _MOST_NAMED = 100
 
 
 def import_document(
-    context: ControlContext,
-    source: Source,
-    *,
-    dry_run: bool,
-    progress: Progressed,
-    sync_prefix: str | None = None,
+    context: ControlContext, source: Source, prefix: str | None, dry_run: bool, progress: Progressed
 ) -> Imported:
     """With a prefix, all entries must be under it, and the other stored ones there are removed."""
-    with open_spool() as spool:
-        job = _Import(context, spool, sync_prefix, dry_run, progress)
+    with closing(Spool()) as spool:
+        job = _Import(context, spool, prefix or "", dry_run, progress)
         job.read(_sections(source))
         # Pauses go first, so that no run slips out between the two.
         paused, effects, removed = job.write_pauses(), job.write_entries(), 0
-        if sync_prefix is not None:
+        if prefix is not None:
             spared = partial(spool.has, "entries")
-            removed = edits.remove_many(context, sync_prefix, is_spared=spared, dry_run=dry_run)
+            removed = edits.remove_many(context, prefix, is_spared=spared, dry_run=dry_run)
     warnings = (*(source.left_out if isinstance(source, Document) else ()), *job.warnings)
     counts = effects["added"], effects["updated"], effects["unchanged"]
     return Imported(*counts, paused, warnings, removed, effects["expired"])
@@ -81,11 +77,11 @@ class _Import:
         self,
         context: ControlContext,
         spool: Spool,
-        prefix: str | None,
+        prefix: str,
         dry_run: bool,
         progress: Progressed,
     ) -> None:
-        self._context, self._spool, self._prefix = context, spool, prefix or ""
+        self._context, self._spool, self._prefix = context, spool, prefix
         self._dry_run, self._progress = dry_run, progress
         self.warnings: list[str] = []
         # For each task that this app lacks, how many entries have it, and the first of them.

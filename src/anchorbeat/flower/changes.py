@@ -96,9 +96,8 @@ class Edit(_EntryForm):
 
 
 class Preview(_EntryForm):
+    failure_template = "schedule_alert.html"
+
     @authenticated
     async def post(self) -> None:
         self.show("schedule_preview.html", form=await self.form())
-
-    def show_failure(self, failure: Failure) -> None:
-        self.render("schedule_alert.html", failure=failure)

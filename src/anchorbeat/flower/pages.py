@@ -37,6 +37,8 @@ _QUARTER = timedelta(minutes=15)
 
 
 class Page(ScheduleHandler):
+    failure_template = "schedule_failure.html"
+
     def get_template_namespace(self) -> dict[str, Any]:
         words = ("clean", "clock_time", "counted", "dated", "distance", "span")
         return {
@@ -84,7 +86,7 @@ class Page(ScheduleHandler):
             super().write_error(status_code, **details)
 
     def show_failure(self, failure: Failure) -> None:
-        self.render("schedule_failure.html", failure=failure)
+        self.render(self.failure_template, failure=failure)
 
 
 class Overview(Page):
@@ -137,12 +139,11 @@ def _in_trouble(schedule: Schedule, status: Status) -> list[EntryView]:
 class Picture(Page):
     """The part of the overview that takes longest, and that the page therefore fetches."""
 
+    failure_template = "schedule_alert.html"
+
     @authenticated
     async def get(self) -> None:
         self.show("schedule_forecast.html", forecast=await self.forecast())
-
-    def show_failure(self, failure: Failure) -> None:
-        self.render("schedule_alert.html", failure=failure)
 
 
 class NextRuns(Page):

@@ -81,13 +81,6 @@ def open_in_session(repository: Repository, session: Any) -> Store:
     return on_sqlalchemy(repository.store, session)
 
 
-def has_one_writer(repository: Repository) -> bool:
-    from anchorbeat.stores.sql import SqlStore
-
-    store = repository.store
-    return isinstance(store, SqlStore) and store.database.dialect.has_one_writer
-
-
 def open_on_django(app: Any, alias: str) -> Store:
     """Return the store on the connection of whichever thread calls it, in its transaction."""
     with _naming_extras():

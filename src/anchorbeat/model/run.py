@@ -8,7 +8,7 @@ from uuid import UUID
 
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.triggers.base import Trigger
-from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.triggers.instants import optional_datetime, to_datetime
 
 _ID_SPACE = UUID("6f1d7c0e-3b52-4c8a-9a47-5e2b8d90c1f3").bytes
 _VARIANT = {digit: "89ab"[int(digit, 16) % 4] for digit in "0123456789abcdef"}
@@ -42,7 +42,7 @@ class Run:
                 instant = ask(planned)
             except InvalidSchedule:  # A user's trigger that fails elsewhere must not cost this run.
                 return None
-            return None if instant is None else to_datetime(instant, trigger.zone)
+            return optional_datetime(instant, trigger.zone)
 
         scheduled_at = to_datetime(planned, trigger.zone)
         previous_at = neighbour(trigger.before if previous is None else lambda _: previous)

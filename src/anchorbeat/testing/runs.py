@@ -10,7 +10,7 @@ from anchorbeat.integration.publish.prepared import arguments
 from anchorbeat.model.header import HEADER, for_run
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.run import Run
-from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.triggers.instants import optional_datetime, to_datetime
 
 
 class SentRun:
@@ -59,8 +59,7 @@ class SentRun:
     @property
     def last_success_at(self) -> datetime | None:
         """As its task sees it. None until the run has started."""
-        instant = self._last_success
-        return None if instant is None else to_datetime(instant, self._message.entry.trigger.zone)
+        return optional_datetime(self._last_success, self._message.entry.trigger.zone)
 
     @property
     def sent_at(self) -> datetime:

@@ -1,7 +1,6 @@
 """What takes the place of time and of the broker."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
@@ -32,16 +31,8 @@ class Recorder:
     def __init__(self, clock: StridingClock, worker: Worker) -> None:
         self._clock, self._worker = clock, worker
         self.runs: list[SentRun] = []
-        self._is_queueing = False
-
-    @contextmanager
-    def queueing(self) -> Iterator[None]:
-        """While time passes, beat gives the worker its turns. Otherwise a run starts at once."""
-        self._is_queueing = True
-        try:
-            yield
-        finally:
-            self._is_queueing = False
+        # While time passes, beat gives the worker its turns. Otherwise a run starts at once.
+        self.is_queueing = False
 
     def connect(self) -> None:
         pass
@@ -60,6 +51,6 @@ class Recorder:
             runs.append(SentRun(message, sent_at))
         self.runs += runs
         self._worker.receive(runs, store)
-        if not self._is_queueing:
+        if not self.is_queueing:
             self._worker.work()
         return [QUEUE] * len(messages)

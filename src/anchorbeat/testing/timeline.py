@@ -146,8 +146,9 @@ class Timeline:
             context = engine_context(app, self._repository, self._recorder, clock=clock)
             self._beat = StridingBeat(context, clock, self._worker, self._skips)
         first = len(runs)
+        queueing = patch.object(self._recorder, "is_queueing", True)
         # Celery's own schedule classes ask the app for the time.
-        with patch.object(app, "now", lambda: self.now), self._recorder.queueing():
+        with patch.object(app, "now", lambda: self.now), queueing:
             self._beat.run_until(clock.instant)
             if self._unmatched and clock.instant < end:
                 self._check_durations(self._beat.names_in_use())

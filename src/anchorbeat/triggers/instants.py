@@ -24,6 +24,10 @@ def to_datetime(instant: int, zone: tzinfo = UTC) -> datetime:
     return (_EPOCH + MICROSECOND * instant).astimezone(zone)
 
 
+def optional_datetime(instant: int | None, zone: tzinfo) -> datetime | None:
+    return None if instant is None else to_datetime(instant, zone)
+
+
 def to_reading(local: datetime) -> int:
     return (local - _LOCAL_EPOCH) // MICROSECOND
 

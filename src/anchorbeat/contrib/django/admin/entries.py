@@ -59,6 +59,7 @@ class EntryAdmin(admin.ModelAdmin):
     search_fields = ("name",)
     search_help_text = "A part of an entry's name, or of its task's."
     sortable_by = ()
+    readonly_fields = ("next_runs",)
     show_facets = getattr(getattr(admin, "ShowFacets", None), "NEVER", None)
     actions = (actions.pause, actions.resume, actions.run_now)
 
@@ -106,9 +107,6 @@ class EntryAdmin(admin.ModelAdmin):
             return ReadOnlyForm
         data = request.POST.dict() if request.method == "POST" else None
         return partial(AdminForm, shared=EntryForm.open(schedule, obj.name if obj else None, data))
-
-    def get_readonly_fields(self, request: Any, obj: Entry | None = None) -> tuple[str, ...]:
-        return ("next_runs",)
 
     def get_fieldsets(self, request: Any, obj: Entry | None = None) -> list[Any]:
         if not self._may_edit(request, obj):
