@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta, tzinfo
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import tzdata
@@ -143,16 +143,10 @@ def _flag(value: Any) -> bool:
     return word in _YES
 
 
-def _length(value: Any) -> int:
-    if not 0 < (length := int(str(value))) <= 1000:
+def _from_one_to(most: int, value: Any) -> int:
+    if not 0 < (number := int(str(value))) <= most:
         raise ValueError
-    return length
-
-
-def _port(value: Any) -> int:
-    if not 0 < (port := int(str(value))) < 65536:
-        raise ValueError
-    return port
+    return number
 
 
 def _address(value: Any) -> str:
@@ -165,8 +159,11 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "namespace": (_namespace, f'a name of at most {_LONGEST_NAMESPACE} bytes, such as "shop"'),
     "schedules": (_schedules, 'one or more names, such as ["default", "reports"], or None for all'),
     "claim_ttl": (_seconds, "seconds or a timedelta, above zero and up to ten years"),
-    "history_length": (_length, "a whole number from 1 to 1000"),
-    "metrics_port": (_port, "a port from 1 to 65535, or None for no metrics"),
+    "history_length": (partial(_from_one_to, 1000), "a whole number from 1 to 1000"),
+    "metrics_port": (
+        partial(_from_one_to, 65535),
+        "a port from 1 to 65535, or None for no metrics",
+    ),
     "metrics_address": (_address, 'a host or an IP address with no port, such as "0.0.0.0"'),
     "liveness_file": (_path, 'a path, such as "/tmp/beat-alive"'),
     "always_apply_async": (_flag, "True or False"),

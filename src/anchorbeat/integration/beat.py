@@ -106,7 +106,7 @@ class Scheduler(beat.Scheduler):
     def _start(self) -> Runtime:
         if self._settings.liveness_file:
             self._liveness = LivenessFile(self._settings.liveness_file)
-            self._liveness.create()
+            self._liveness.touch()
         self.setup_schedule()
         if self.schedule:  # Filled by `add` and `update_from_dict`.
             self.app.conf.beat_schedule.update(self.schedule)

@@ -14,30 +14,25 @@ class LivenessFile:
         self._path, self._alerts = Path(path).absolute(), Alerts()
         self._touched_at = 0.0
 
-    def create(self) -> None:
-        try:
-            self._touch()
-        except OSError as error:
-            raise InvalidSetting(self._problem(error)) from None
-
     def refresh(self) -> None:
         if time.monotonic() - self._touched_at < _SECONDS_BETWEEN:
             return
         try:
-            self._touch()
-        except OSError as error:  # A full disk is no reason to stop sending.
-            self._alerts.report("the liveness file", self._problem(error))
+            self.touch()
+        except InvalidSetting as error:  # A full disk is no reason to stop sending.
+            self._alerts.report("the liveness file", str(error))
         else:
             self._alerts.clear("the liveness file")
 
-    def _touch(self) -> None:
+    def touch(self) -> None:
         self._touched_at = time.monotonic()
-        if self._path.is_dir():
-            raise IsADirectoryError(0, "It is a folder")
-        self._path.touch()
-
-    def _problem(self, error: OSError) -> str:
-        return (
-            f"anchorbeat_liveness_file, {str(self._path)!r}, cannot be written ({error.strerror}). "
-            "Give a file in a folder that exists and that beat may write to."
-        )
+        try:
+            if self._path.is_dir():
+                raise IsADirectoryError(0, "It is a folder")
+            self._path.touch()
+        except OSError as error:
+            raise InvalidSetting(
+                f"anchorbeat_liveness_file, {str(self._path)!r}, cannot be written "
+                f"({error.strerror}). Give a file in a folder that exists and that beat may "
+                "write to."
+            ) from None

@@ -1,6 +1,6 @@
 """From what a user wrote, or what a store holds, to a checked rule."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime, tzinfo
 from functools import lru_cache
@@ -80,18 +80,10 @@ def cron_rule(
     return _repeating(pattern, tz, start, until, exclude)
 
 
-def crontab_rule(
-    *,
-    minutes: Collection[int],
-    hours: Collection[int],
-    days: Collection[int],
-    months: Collection[int],
-    weekdays: Collection[int],
-    tz: Any = None,
-) -> Rule:
-    """Return the rule for the fields of a Celery `crontab`."""
-    fields = zip((minutes, hours, days, months, weekdays), (60, 24, 31, 12, 7), strict=True)
-    return _crontab(" ".join(_field(frozenset(each), size) for each, size in fields), tz=tz)
+def crontab_rule(fields: Iterable[Collection[int]], *, tz: Any = None) -> Rule:
+    """Return the rule for the five fields of a Celery `crontab`, in the order of cron's."""
+    sized = zip(fields, (60, 24, 31, 12, 7), strict=True)
+    return _crontab(" ".join(_field(frozenset(each), size) for each, size in sized), tz=tz)
 
 
 def at_rule(moment: object, *, tz: Any = None) -> Rule:
@@ -107,8 +99,9 @@ def rule_from_json(data: object) -> Rule:
             '{"every": "10 minutes"}, {"cron": "0 9 * * *"} or {"at": "2030-01-31"}'
         )
     [kind] = kinds
-    for key in data.keys() - _KEYS[kind] - kinds:
-        keys = describe.listed(sorted(_KEYS[kind]), "or")
+    _, known = _KINDS[kind]
+    for key in data.keys() - known - kinds:
+        keys = describe.listed(sorted(known), "or")
         raise InvalidSchedule(f"{shown(key)} does not go with {kind!r}: use {keys}")
     # Most repeating rules are shared by many entries, and hardly any one-off is.
     is_common = kind != "at" and all(type(value) is str for value in data.values())
@@ -136,20 +129,23 @@ def _start(start: object) -> date | None:
 def _from_text(value: str, given: dict[str, Any]) -> Rule:
     text, written = split_keywords(value)
     tz, start, until, exclude = map(merged(value, written, given).get, given)
-    start = _start(start)
+    start, length = _start(start), read_length(text)
     try:
-        meant = read_length(text) or read_rrule(text) or read_phrase(text, start)
+        meant = length or read_rrule(text) or read_phrase(text, start)
     except NotUnderstood as error:
         raise InvalidSchedule(
             f"{shown(value)} is not an interval: {_as_cron(text) or f'{error}; {_remedy(value)}'}"
         ) from None
+    except InvalidSchedule as error:
+        raise InvalidSchedule(f"every({shown(text)}): {error}") from None
     if isinstance(meant, Length):
         return _repeating(Interval(meant), tz, start, until, exclude)
     return _calendar_rule(meant, tz, start, until, exclude)
 
 
 def _built(kind: str, /, **data: Any) -> Rule:
-    return _KINDS[kind](data.pop(kind), **data)
+    make, _ = _KINDS[kind]
+    return make(data.pop(kind), **data)
 
 
 _built_once = lru_cache(maxsize=4096)(_built)
@@ -243,15 +239,10 @@ def _remedy(value: object) -> str:
     )
 
 
-_KINDS: dict[str, Callable[..., Rule]] = {
-    "every": every_rule,
-    "cron": cron_rule,
-    "crontab": _crontab,
-    "at": at_rule,
-}
-_KEYS = {
-    "every": {"tz", "start", "until", "exclude"},
-    "cron": {"tz", "start", "until", "exclude", "second"},
-    "crontab": {"tz", "start", "until"},
-    "at": {"tz"},
+# What makes each kind of rule, and the keys that go with it.
+_KINDS: dict[str, tuple[Callable[..., Rule], set[str]]] = {
+    "every": (every_rule, {"tz", "start", "until", "exclude"}),
+    "cron": (cron_rule, {"tz", "start", "until", "exclude", "second"}),
+    "crontab": (_crontab, {"tz", "start", "until"}),
+    "at": (at_rule, {"tz"}),
 }

@@ -43,10 +43,11 @@ def argument_problems(app: Celery, entry: Entry) -> Iterator[str]:
         return  # Its items bring the rest of the arguments.
     for call in calls(entry):
         task = app.tasks.get(call.task)
-        # An override may add arguments of its own.
-        if task and task.typing and type(task).apply_async is Task.apply_async:
+        # Celery does not check a class-based task, and an override may add arguments of its own.
+        is_checked = hasattr(task, "__header__") and task.typing
+        if is_checked and type(task).apply_async is Task.apply_async:
             try:
-                getattr(task, "__header__", _takes_anything)(*call.args, **call.kwargs)
+                task.__header__(*call.args, **call.kwargs)
             except TypeError as error:
                 hint = ". A step made with .s() is also passed the result before it: use .si()"
                 given_result = call.args and call.args[0] is canvas.RESULT
@@ -94,7 +95,3 @@ def calls(entry: Entry) -> Iterator[Call]:
 
 def _is_unknown(value: object) -> bool:
     return value is canvas.RESULT or is_lazy(value)
-
-
-def _takes_anything(*args: object, **kwargs: object) -> None:
-    """Stands for the signature of a class-based task, which Celery does not check."""

@@ -116,9 +116,8 @@ def _unrolled(signature: Mapping[str, Any]) -> dict[str, Any]:
     def unroll(value: Any) -> Any:
         if isinstance(value, Signature):
             return _unrolled(value)
-        if isinstance(value, _regen):
-            return [unroll(item) for item in value]
-        if type(value) in (list, tuple) and any(isinstance(item, Signature) for item in value):
+        has_steps = type(value) in (list, tuple) and any(isinstance(v, Signature) for v in value)
+        if has_steps or isinstance(value, _regen):
             return [unroll(item) for item in value]
         return value
 

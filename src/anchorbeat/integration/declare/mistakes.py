@@ -116,11 +116,9 @@ def _readers(app: Celery, task: str) -> Iterator[Any]:
         found += [each if inspect.isroutine(each) else type(each).__call__ for each in routers]
     found += [vars(kind).get("apply_async") for kind in type(app.tasks.get(task)).__mro__]
     found += [vars(kind).get("send_task") for kind in type(app).__mro__]
-    return (each for each in found if each and not _module(each).startswith("celery."))
-
-
-def _module(function: Any) -> str:
-    return getattr(function, "__module__", None) or ""
+    for each in filter(None, found):
+        if not (getattr(each, "__module__", None) or "").startswith("celery."):
+            yield each
 
 
 @cache

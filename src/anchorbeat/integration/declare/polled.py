@@ -21,10 +21,9 @@ def clock_shift(schedule: Any) -> timedelta:
     return timedelta(minutes=round(ahead / 60))
 
 
+@dataclass(frozen=True)
 class CodeOnlyRule(Rule):
     """A rule that has no form as data."""
-
-    __slots__ = ()
 
     schedule: Any
 
@@ -35,10 +34,7 @@ class CodeOnlyRule(Rule):
         )
 
 
-@dataclass(frozen=True)
 class PolledRule(CodeOnlyRule):
-    schedule: Any
-
     def bind(self, name: str, zone: tzinfo) -> Polled:
         # Its attributes and its repr may differ in every process, so only its class counts.
         kind = type(self.schedule)

@@ -24,7 +24,7 @@ from anchorbeat.settings import app_zone
 from anchorbeat.triggers import at_rule, cron_rule, every_rule
 from anchorbeat.triggers.base import Rule, Trigger
 from anchorbeat.triggers.clocks.datetimes import read_moment
-from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
+from anchorbeat.triggers.instants import SECOND, optional_datetime, to_instant
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 Zone = str | tzinfo | None
@@ -65,8 +65,7 @@ class Recurrence:
             )
         assert instant.tzinfo is not None
         read_moment(instant, "instant")
-        following = self._trigger().after(to_instant(instant))
-        return None if following is None else to_datetime(following, instant.tzinfo)
+        return optional_datetime(self._trigger().after(to_instant(instant)), instant.tzinfo)
 
     def describe(self) -> str:
         """Say when it runs, in plain words."""

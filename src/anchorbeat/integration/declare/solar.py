@@ -24,10 +24,7 @@ _UNIX_EPOCH = 25_567.5
 _HALF_DAYS_SEARCHED = 2 * 370
 
 
-@dataclass(frozen=True)
 class SolarRule(CodeOnlyRule):
-    schedule: Any
-
     def bind(self, name: str, zone: tzinfo) -> Trigger:
         solar = self.schedule
         sky = float(solar.cal.horizon), solar.method, solar.use_center

@@ -1,6 +1,7 @@
 """Celery's own schedule types, with the meaning that they have under stock beat."""
 
 from datetime import date, timedelta, tzinfo
+from operator import attrgetter
 from typing import Any
 
 from celery import Celery, schedules
@@ -26,6 +27,8 @@ _TIMING_METHODS = (
 _ZONED_CRONTAB = "django_celery_beat.tzcrontab"
 # Hours counted from here fall on the hour, even in zones that have moved by half of one.
 _RECENT_MONDAY = date(2024, 1, 1)
+_FIELDS = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
+_as_written = attrgetter(*(f"_orig_{field}" for field in _FIELDS))
 
 
 def as_recurrence(value: Any, app: Celery) -> Recurrence:
@@ -58,17 +61,11 @@ def sharing_key(value: Any) -> object:
     if kind is schedules.crontab:
         if value.nowfun is not None or "tz" in value.__dict__:
             return None
-        key = (
-            value._orig_minute,
-            value._orig_hour,
-            value._orig_day_of_week,
-            value._orig_day_of_month,
-            value._orig_month_of_year,
-        )
+        key = _as_written(value)
         try:
             hash(key)
         except TypeError:  # A field was given as a list or a set.
-            return tuple(_fields(value).values())
+            return _fields(value)
         return key
     return value if kind is int or kind is float or kind is timedelta else None
 
@@ -105,17 +102,11 @@ def _crontab(value: Any, app: Celery) -> Rule:
         zone = now.tzinfo
     else:
         zone = value.remaining_delta(value.maybe_make_aware(now))[0].tzinfo
-    return crontab_rule(**_fields(value), tz=_other_than_apps(zone, app))
+    return crontab_rule(_fields(value), tz=_other_than_apps(zone, app))
 
 
-def _fields(value: Any) -> dict[str, frozenset[int]]:
-    return {
-        "minutes": frozenset(value.minute),
-        "hours": frozenset(value.hour),
-        "days": frozenset(value.day_of_month),
-        "months": frozenset(value.month_of_year),
-        "weekdays": frozenset(value.day_of_week),
-    }
+def _fields(value: Any) -> tuple[frozenset[int], ...]:
+    return tuple(frozenset(getattr(value, field)) for field in _FIELDS)
 
 
 def _other_than_apps(zone: tzinfo, app: Celery) -> tzinfo | None:

@@ -10,20 +10,20 @@ no more than a zone is `[kind, value, zone]`. Rows of format 1 are objects with 
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from datetime import tzinfo
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as _quoted
-from types import MappingProxyType
 from typing import Any
 
 import msgspec
 from kombu.utils import json as kombu_json
 
 from anchorbeat.errors import CorruptRecord
+from anchorbeat.integration.declare.keywords import NOTHING
 from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy
-from anchorbeat.repository.codec import UNREADABLE, instant, loads
+from anchorbeat.repository.codec import UNREADABLE, instant, loads, unusual
 from anchorbeat.triggers.base import Rule, Trigger
 from anchorbeat.triggers.rules import rule_from_json, trigger_from_json
 
@@ -36,7 +36,6 @@ decode = json.JSONDecoder(object_hook=object_hook).decode
 Earlier = Sequence[tuple[dict[str, Any] | None, int]]
 
 _FLAT = frozenset({str, int})
-_NOTHING: Mapping[str, Any] = MappingProxyType({})
 # In a row, "deadline" has always meant `starting_deadline`.
 _ROW_KEYS = {"starting_deadline": "deadline", "deadline": "run_deadline"}
 _FIELDS = {_ROW_KEYS.get(field.name, field.name): field for field in fields(Policy)}
@@ -152,8 +151,8 @@ def _usual_entry(name: str, text: str, zone: tzinfo) -> Entry | None:
         trigger or rule.bind(name, zone),
         sys.intern(row.task),
         row.args,
-        row.kwargs or _NOTHING,
-        dict(more["options"]) if more and "options" in more else _NOTHING,
+        row.kwargs or NOTHING,
+        dict(more["options"]) if more and "options" in more else NOTHING,
         _policy(**more["policy"]) if more and "policy" in more else USUAL_POLICY,
         more.get("canvas") if more else None,
         instant(row.since),
@@ -178,8 +177,8 @@ def _entry(name: str, data: dict[str, Any], zone: tzinfo) -> Entry:
         trigger_from_json(data["trigger"], name, zone),
         sys.intern(data["task"]),
         tuple(data.get("args", ())),
-        dict(data["kwargs"]) if "kwargs" in data else _NOTHING,
-        dict(data["options"]) if "options" in data else _NOTHING,
+        dict(data["kwargs"]) if "kwargs" in data else NOTHING,
+        dict(data["options"]) if "options" in data else NOTHING,
         _policy(**data["policy"]) if "policy" in data else USUAL_POLICY,
         data.get("canvas"),
         instant(data["since"]),
@@ -188,14 +187,11 @@ def _entry(name: str, data: dict[str, Any], zone: tzinfo) -> Entry:
     )
 
 
-def unusual(policy: Policy) -> dict[str, Any]:
-    """Return what differs from the defaults, under the keys that rows have."""
-    values = {key: getattr(policy, field.name) for key, field in _FIELDS.items()}
-    return {key: value for key, value in values.items() if value != _FIELDS[key].default}
-
-
 # Only stored policies are cached: one in code may hold a function that cannot be hashed.
-_unusual = lru_cache(maxsize=1024)(unusual)
+@lru_cache(maxsize=1024)
+def _unusual(policy: Policy) -> dict[str, Any]:
+    """Return what differs from the defaults, under the keys that rows have."""
+    return {_ROW_KEYS.get(name, name): value for name, value in unusual(policy).items()}
 
 
 @lru_cache(maxsize=1024)

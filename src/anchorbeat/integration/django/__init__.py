@@ -11,14 +11,20 @@ from anchorbeat.stores.base import Store
 
 def open_client_repository(app: Celery, store: Store | None) -> Repository:
     """Return the state as a `Schedule` sees it: under Django, in the caller's transaction."""
-    repository = None if store is not None else _following_django(app)
-    return repository or open_repository(app, store)
+    if store is None:
+        app.conf.get("result_backend")  # Celery may be the first to read Django's settings.
+        if django_settings() is not None:
+            from anchorbeat.integration.django.transactions import DjangoRepository
+
+            return DjangoRepository(app, django_alias(app))
+    return open_repository(app, store)
 
 
 def import_tasks(app: Celery) -> None:
     """Celery would first set Django up again and run its checks, in the middle of a request."""
     is_set_up = "django.apps" in sys.modules and sys.modules["django.apps"].apps.ready
-    fixups = [each.worker_fixup for each in app._fixups if is_set_up and _is_djangos(each)]
+    djangos = (each for each in app._fixups if type(each).__name__ == "DjangoFixup")
+    fixups = [each.worker_fixup for each in djangos if is_set_up]
     for fixup in fixups:
         fixup.validate_models = lambda: None
     try:
@@ -28,20 +34,7 @@ def import_tasks(app: Celery) -> None:
             vars(fixup).pop("validate_models", None)
 
 
-def _is_djangos(fixup: object) -> bool:
-    return type(fixup).__name__ == "DjangoFixup"
-
-
 def django_settings() -> object | None:
     """Return Django's settings, if this process has read them."""
     settings = getattr(sys.modules.get("django.conf"), "settings", None)
     return settings if settings is not None and settings.configured else None
-
-
-def _following_django(app: Celery) -> Repository | None:
-    app.conf.get("result_backend")  # Celery may be the first to read Django's settings.
-    if django_settings() is None:
-        return None
-    from anchorbeat.integration.django.transactions import DjangoRepository
-
-    return DjangoRepository(app, django_alias(app))

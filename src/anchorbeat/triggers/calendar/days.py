@@ -49,7 +49,7 @@ class Calendar(Series):
         return None
 
     def before(self, instant: int) -> int | None:
-        for day in self._days_back_from(instant // DAY):
+        for day in self.days_from(instant // DAY, -1):
             times = self.times_on(day)
             if index := bisect_left(times, instant - day * DAY):
                 return day * DAY + times[index - 1]
@@ -59,15 +59,11 @@ class Calendar(Series):
         whole_days = self.count_days(after // DAY, until // DAY)
         return whole_days - self._count_since_midnight(after) + self._count_since_midnight(until)
 
-    def days_from(self, first: int) -> Iterator[int]:
-        for month in self.months_from(month_of(first), 1):
+    def days_from(self, day: int, step: int = 1) -> Iterator[int]:
+        for month in self.months_from(month_of(day), step):
             days = self.days_in(month)
-            yield from days[bisect_left(days, first) :]
-
-    def _days_back_from(self, last: int) -> Iterator[int]:
-        for month in self.months_from(month_of(last), -1):
-            days = self.days_in(month)
-            yield from reversed(days[: bisect_right(days, last)])
+            ahead = days[bisect_left(days, day) :] if step > 0 else days[: bisect_right(days, day)]
+            yield from ahead[::step]
 
     def _count_since_midnight(self, reading: int) -> int:
         day, time = divmod(reading, DAY)

@@ -69,12 +69,9 @@ class Written(NamedTuple):
 def read_rrule(value: str) -> Written | None:
     if "FREQ" not in value[:_LONGEST_RULE].upper():
         return None
-    try:
-        if len(value) > _LONGEST_RULE:
-            raise InvalidSchedule(f"it is too long: use at most {_LONGEST_RULE:,} characters")
-        return _written(re.sub(r"\s*([;,=:])\s*", r"\1", value).split())
-    except InvalidSchedule as error:
-        raise InvalidSchedule(f"every({shown(value)}): {error}") from None
+    if len(value) > _LONGEST_RULE:
+        raise InvalidSchedule(f"it is too long: use at most {_LONGEST_RULE:,} characters")
+    return _written(re.sub(r"\s*([;,=:])\s*", r"\1", value).split())
 
 
 def _written(lines: list[str]) -> Written:

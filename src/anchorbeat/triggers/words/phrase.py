@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import date
 from functools import lru_cache
 
-from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.errors import InvalidSchedule
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.calendar.days import ListedTimes
 from anchorbeat.triggers.calendar.syntax import MOST_COUNTED, Parts, Written
@@ -29,12 +29,7 @@ def read_phrase(value: str, start: date | None) -> Length | Written:
     text = " ".join(value.split())
     if len(text) > _LONGEST_PHRASE:
         raise NotUnderstood("it is too long")
-    try:
-        return _meaning(text.lower().removeprefix("every "), *_read(text), start)
-    except NotUnderstood:
-        raise
-    except InvalidSchedule as error:
-        raise InvalidSchedule(f"every({shown(value)}): {error}") from None
+    return _meaning(text.lower().removeprefix("every "), *_read(text), start)
 
 
 @lru_cache(maxsize=4096)

@@ -101,7 +101,9 @@ def _read(texts: list[str], part_of_day: str) -> list[int]:
             is_earlier = bool(times) and hour * HOUR < times[-1] - HOUR  # As in "9:00 to 5:00".
             is_open = is_bare or (hour < 8 and ("pm" in halves or is_earlier))
             if not half and text[0] != "0" and is_open and not has_24:
-                raise _either_half(text)
+                raise InvalidSchedule(
+                    f"{text!r} could be in either half of the day: write {text}am or {text}pm"
+                )
         is_end_of_day = (hour, minute, second) == (24, 0, 0) and len(texts) == 2 and times
         is_wrong_half = (half == "am" and hour > 12) or (half == "pm" and not hour)
         if (hour > 23 and not is_end_of_day) or max(minute, second) > 59 or is_wrong_half:
@@ -109,12 +111,6 @@ def _read(texts: list[str], part_of_day: str) -> list[int]:
         hour = hour % 12 + 12 * (half == "pm") if half else hour % 24
         times.append(hour * HOUR + minute * MINUTE + second * SECOND)
     return times
-
-
-def _either_half(text: str) -> InvalidSchedule:
-    return InvalidSchedule(
-        f"{text!r} could be in either half of the day: write {text}am or {text}pm"
-    )
 
 
 def _shown(time: int) -> str:
