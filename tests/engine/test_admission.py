@@ -227,3 +227,20 @@ def test_a_failure_that_is_left_to_the_broker_starts_again_when_it_comes_back(ru
     run.execute(run.second, run.delivery(acks_late=True))
     assert run.outcome.state == "succeeded" and "given_up" not in rig.rows()
     assert run.take(run.first, run.delivery(acks_late=True)) == "copy"
+
+
+def test_a_run_takes_its_turn_with_one_read_and_one_commit(monkeypatch):
+    rig = Rig("09:59")
+    rig.worker.is_away = True
+    rig.start({"job": every("minute", overlap="skip")})
+    gate, store, trips = Gate(rig.repository, "a", rig.clock), rig.repository.store, []
+    apply = store.apply
+    monkeypatch.setattr(store, "apply", lambda *call: trips.append(1) or apply(*call))
+    for time in ("10:00", "10:01"):
+        rig.run_until(time)
+        delivery = delivery_of(rig.broker.queue.pop())
+        trips.clear()
+        assert gate.exchange(wanted=[(delivery, True)]) == ["start"]
+        taken = len(trips)
+        gate.exchange([(delivery, Ending("succeeded", rig.clock.now()))])
+    assert taken == 2

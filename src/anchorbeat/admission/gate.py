@@ -15,6 +15,7 @@ from anchorbeat.repository.tables import (
     HISTORY,
     LATEST,
     META,
+    PROGRESS,
     QUEUES,
     RUNS,
     WORKERS,
@@ -149,7 +150,9 @@ class Gate:
             # The usual message finds the record as its sender wrote it, so needs no read first.
             self._cache.guess(RUNS, header.key, rules.queued_record(header))
             if header.overlap != "allow" and delivery.id not in self._held:
-                self._cache.forget(LATEST, rules.latest_key(header))  # Its sender has changed it.
+                # Its sender has changed both.
+                self._cache.forget(LATEST, rules.latest_key(header))
+                self._cache.forget(PROGRESS, header.key.name)
             self._reached[queue] = max(header.sent_at, self._reached.get(queue, 0))
             jobs.append(partial(self._take, delivery, worker, starts))
         asked = [delivery.id for delivery, _ in wanted]
