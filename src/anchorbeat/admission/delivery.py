@@ -43,9 +43,6 @@ class Delivery:
     # Unique in its worker.
     id: str = field(default_factory=lambda: f"{next(_numbers):x}")
 
-    def __str__(self) -> str:
-        return f"{self.header.key.name!r} [{self.task_id}]"
-
     @property
     def attempt(self) -> int:
         return self.header.attempt + self.retries

@@ -14,16 +14,11 @@ from anchorbeat.integration.publish import flat_canvas, known_fields
 from anchorbeat.integration.publish.applier import Applier, Sending
 from anchorbeat.integration.publish.connection import BrokerConnection
 from anchorbeat.integration.publish.intercept import never_eager, remembering_eager
-from anchorbeat.integration.publish.overrides import (
-    Overrides,
-)
+from anchorbeat.integration.publish.overrides import Overrides
 from anchorbeat.integration.publish.prepared import Prepared, PreparedCall, PreparedCalls, arguments
-from anchorbeat.integration.publish.sender import Envelopes, MessageSender
+from anchorbeat.integration.publish.sender import MessageSender
 from anchorbeat.integration.publish.stock_hook import is_hooked, send_through_hook
-from anchorbeat.integration.publish.template import (
-    FixedRouter,
-    queue_of,
-)
+from anchorbeat.integration.publish.template import FixedRouter, queue_of
 from anchorbeat.model.message import OutgoingMessage
 
 
@@ -34,14 +29,11 @@ class Batch:
         namespace: str,
         broker: BrokerConnection,
         calls: PreparedCalls | None,
-        envelopes: Envelopes,
         overrides: Overrides,
-        store: str,
-        now: int,
+        sender: MessageSender,
     ) -> None:
         self._app, self._namespace, self._broker = app, namespace, broker
-        self._calls, self._overrides = calls, overrides
-        self._sender = MessageSender(app, broker, envelopes, store, now)
+        self._calls, self._overrides, self._sender = calls, overrides, sender
         # Tokens look like UUIDs, because in an envelope they are also the delivery tag.
         self._token_prefix, self._numbers = str(uuid4())[:-6], count()
         self._is_hooked = calls is not None and is_hooked()

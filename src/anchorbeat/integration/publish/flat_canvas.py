@@ -52,11 +52,11 @@ def starts(entry: Entry, task_id: str, headers: dict[str, Any], reply_to: str) -
     steps = whole["kwargs"]["tasks"]
     if whole["subtask_type"] == "group":
         for index, step in enumerate(steps):
-            yield Start(_fields(step), {"group": task_id, "group_index": index}, None)
+            yield Start(fields_of(step), {"group": task_id, "group_index": index}, None)
     else:
         for step in steps[1:]:
             step["options"].setdefault("reply_to", reply_to)
-        yield Start(_fields(steps[0]), {}, steps[:0:-1])
+        yield Start(fields_of(steps[0]), {}, steps[:0:-1])
 
 
 def _as_entry(entry: Entry, step: canvas.Signature, options: dict[str, Any]) -> Entry:
@@ -73,6 +73,6 @@ def _as_entry(entry: Entry, step: canvas.Signature, options: dict[str, Any]) -> 
     )
 
 
-def _fields(step: canvas.Signature) -> Fields:
+def fields_of(step: canvas.Signature) -> Fields:
     fields: Fields = step["options"]["headers"][HEADER]
     return fields

@@ -18,6 +18,7 @@ from anchorbeat.admission import rules
 from anchorbeat.errors import NoStore, StoreUnavailable
 from anchorbeat.integration.publish.abandoned_locks import AbandonedLocks
 from anchorbeat.integration.publish.connection import BrokerConnection, Refused
+from anchorbeat.integration.publish.flat_canvas import fields_of
 from anchorbeat.integration.publish.intercept import Sender
 from anchorbeat.integration.stores import open_repository
 from anchorbeat.integration.task_locks import (
@@ -27,7 +28,7 @@ from anchorbeat.integration.task_locks import (
     release_lock,
 )
 from anchorbeat.model import canvas
-from anchorbeat.model.header import HEADER, Fields, Header
+from anchorbeat.model.header import Fields, Header
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.record import part_of
 from anchorbeat.repository import Repository, Writes
@@ -49,21 +50,14 @@ def first_calls(
     app: Celery, steps: canvas.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> list[tuple[TaskCall, Fields]]:
     """Return the calls that start a canvas, each with our header. Workers send the rest."""
-    headers = [step["options"]["headers"][HEADER] for step in canvas.tasks(steps)]
-    waiting = {number for header in headers for number in header["later"]}
-    return [
-        (
-            TaskCall(
-                app.tasks.get(step["task"]),
-                step["options"]["task_id"],
-                (*before, *step["args"]),
-                step["kwargs"] if step.get("immutable") else {**step["kwargs"], **kwargs},
-            ),
-            step["options"]["headers"][HEADER],
-        )
-        for step, before in canvas.inputs(steps, args)
-        if step["options"]["headers"][HEADER]["step"] not in waiting
-    ]
+    waiting = {number for step in canvas.tasks(steps) for number in fields_of(step)["later"]}
+    calls = []
+    for step, before in canvas.inputs(steps, args):
+        if (fields := fields_of(step))["step"] not in waiting:
+            own = step["kwargs"] if step.get("immutable") else {**step["kwargs"], **kwargs}
+            task, task_id = app.tasks.get(step["task"]), step["options"]["task_id"]
+            calls.append((TaskCall(task, task_id, (*before, *step["args"]), own), fields))
+    return calls
 
 
 class Overrides:
@@ -164,7 +158,8 @@ class Overrides:
         left, writes = self._repository.get_many(LOCKING, list(calls)), Writes()
         for key, call in calls.items():
             if key in left and (
-                left[key] == call.task_id or not self._has_unsettled_run(outgoing.entry.name)
+                left[key] == call.task_id
+                or not any(records_of(self._repository, outgoing.entry.name, page=2))
             ):
                 release_lock(call)
             writes.put(LOCKING, key, call.task_id)
@@ -178,10 +173,6 @@ class Overrides:
         if writes and self._repository:
             with suppress(StoreUnavailable):  # The send has had its outcome.
                 self._repository.commit(writes)
-
-    def _has_unsettled_run(self, name: str) -> bool:
-        assert self._repository is not None
-        return any(records_of(self._repository, name, page=2))
 
     def _release(self, call: TaskCall) -> None:
         self._unreleased.append(call)

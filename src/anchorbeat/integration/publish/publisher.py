@@ -20,7 +20,7 @@ from anchorbeat.integration.publish.connection import (
 )
 from anchorbeat.integration.publish.overrides import Overrides
 from anchorbeat.integration.publish.prepared import PreparedCalls
-from anchorbeat.integration.publish.sender import Envelopes
+from anchorbeat.integration.publish.sender import Envelopes, MessageSender
 from anchorbeat.integration.task_locks import is_lock_refusal
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
@@ -83,8 +83,8 @@ class CeleryPublisher:
     def _publish(
         self, broker: BrokerConnection, messages: Sequence[OutgoingMessage], store: str, now: int
     ) -> list[str | SendError]:
-        kept = self._calls, self._envelopes, self._overrides
-        batch = Batch(self._app, self._namespace, broker, *kept, store, now)
+        sender = MessageSender(self._app, broker, self._envelopes, store, now)
+        batch = Batch(self._app, self._namespace, broker, self._calls, self._overrides, sender)
         # Once a run is held back, the entry's later runs must not overtake it.
         held: dict[Entry, SendError] = {}
         errors = broker.errors = {}

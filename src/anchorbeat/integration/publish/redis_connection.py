@@ -10,6 +10,7 @@ from kombu import Connection
 
 from anchorbeat.integration.publish.connection import BrokerConnection, ConnectionLost, Refused
 from anchorbeat.integration.publish.redis_envelope import RedisEnvelope
+from anchorbeat.integration.publish.stand_ins import overlaid
 from anchorbeat.model.message import OutgoingMessage, describe_error
 
 _MOST_BYTES = 4 << 20
@@ -28,7 +29,10 @@ class RedisConnection(BrokerConnection):
         self._broadcasts: list[tuple[str, str, OutgoingMessage | None]] = []
         self._bindings: dict[str, Any] = {}
         self._bytes = 0
-        deferring = _DeferringClient(self)
+        # The client that kombu's channel is given: what would publish is kept for `flush`.
+        deferring = overlaid(
+            self._client, lpush=self._lpush, publish=self._broadcast, smembers=self._bindings_of
+        )
         self.channel.conn_or_acquire = lambda client=None: nullcontext(client or deferring)
         # A new UUID for each message is slow.
         prefix, numbers = str(uuid4())[:-12], count()
@@ -69,7 +73,15 @@ class RedisConnection(BrokerConnection):
     def ping(self) -> None:
         self._client.ping()
 
-    def bindings(self, key: str) -> Any:
+    def _lpush(self, key: str, payload: str) -> None:
+        if self.recorded is not None:
+            self.recorded.append((key, payload))
+        self.push(key, payload)
+
+    def _broadcast(self, topic: str, payload: str) -> None:
+        self._broadcasts.append((topic, payload, self.current))
+
+    def _bindings_of(self, key: str) -> Any:
         """Return an exchange's bindings. Without any, kombu would silently drop the message."""
         if key not in self._bindings:
             self._bindings[key] = self._client.smembers(key)
@@ -84,24 +96,3 @@ class RedisConnection(BrokerConnection):
     def survives(self, error: Exception) -> bool:
         # kombu raises AttributeError over a queue whose name is not text.
         return isinstance(error, AttributeError) or any(mark in str(error) for mark in _OF_ONE_KEY)
-
-
-class _DeferringClient:
-    """The client that kombu's channel is given: what would publish is kept for `flush`."""
-
-    def __init__(self, broker: RedisConnection) -> None:
-        self._broker = broker
-
-    def lpush(self, key: str, payload: str) -> None:
-        if self._broker.recorded is not None:
-            self._broker.recorded.append((key, payload))
-        self._broker.push(key, payload)
-
-    def publish(self, topic: str, payload: str) -> None:
-        self._broker._broadcasts.append((topic, payload, self._broker.current))
-
-    def smembers(self, key: str) -> Any:
-        return self._broker.bindings(key)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._broker._client, name)

@@ -1,11 +1,13 @@
 """Amazon SQS: up to ten messages for one queue share a request."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any, NamedTuple
 
 from kombu import Connection
 
 from anchorbeat.integration.publish.connection import BrokerConnection, ConnectionLost
+from anchorbeat.integration.publish.stand_ins import overlaid
 from anchorbeat.model.message import OutgoingMessage, describe_error
 
 _MOST_MESSAGES = 10
@@ -29,10 +31,14 @@ class SqsConnection(BrokerConnection):
         if isinstance(type(self.channel)._predefined_queue_clients, dict):
             self.channel._predefined_queue_clients = {}
         client_of = self.channel.sqs
-        self.channel.sqs = lambda queue=None: _DeferringClient(self, client_of(queue=queue))
+        self.channel.sqs = lambda queue=None: self._deferring(client_of(queue=queue))
 
-    def push(self, client: Any, url: str, parameters: dict[str, Any]) -> None:
-        key, size = (client, url), len(repr(parameters).encode())
+    def _deferring(self, client: Any) -> Any:
+        """Return the client that kombu's channel is given: what it sends is kept for a batch."""
+        return overlaid(client, send_message=partial(self.push, client))
+
+    def push(self, client: Any, QueueUrl: str, **parameters: Any) -> None:
+        key, size = (client, QueueUrl), len(repr(parameters).encode())
         # SQS fails a whole request over one message's options, so such a message goes alone.
         is_plain = parameters.keys() <= {"MessageBody", "MessageGroupId", "MessageDeduplicationId"}
         if not is_plain or size + sum(each.size for each in self._waiting[key]) > _MOST_BYTES:
@@ -81,16 +87,3 @@ class SqsConnection(BrokerConnection):
         cache = self.channel._queue_cache
         for name in [name for name, known in cache.items() if known == url]:
             del cache[name]
-
-
-class _DeferringClient:
-    """The client that kombu's channel is given: what it would send is kept for a batch."""
-
-    def __init__(self, broker: SqsConnection, client: Any) -> None:
-        self._broker, self._client = broker, client
-
-    def send_message(self, QueueUrl: str, **parameters: Any) -> None:
-        self._broker.push(self._client, QueueUrl, parameters)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._client, name)

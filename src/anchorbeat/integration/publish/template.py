@@ -25,6 +25,8 @@ from anchorbeat.integration.publish.intercept import (
 from anchorbeat.integration.publish.stand_ins import overlaid
 
 BEAT_HEADER = "celery_beat_task"
+# What `create_task_message` is given besides the route, by position and by keyword.
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 _PROBE_ID = "anchorbeat-probe"
 _IMMUTABLE = frozenset({str, int, float, bool, type(None)})
@@ -43,13 +45,6 @@ class Call(NamedTuple):
         """Whether a wrapper that is shown the arguments cannot change them in place."""
         types = map(type, (*self.args, *self.kwargs.values(), self.chain))
         return _IMMUTABLE.issuperset(types)
-
-
-class Inputs(NamedTuple):
-    """What `create_task_message` is given besides the route."""
-
-    positional: tuple[Any, ...]
-    keywords: dict[str, Any]
 
 
 def is_celerys_own(owner: object, method: str, *, unwrapped: bool = False) -> bool:
@@ -259,7 +254,7 @@ def _probe(
     with never_eager(app):
         intercept(lambda *sent: caught.extend(sent), call, lambda a, k: send_task(*a, **k))
     inputs, routed, _, message, added = caught
-    return Inputs(inputs, {k: v for k, v in routed.items() if k not in added}), message, added
+    return (inputs, {k: v for k, v in routed.items() if k not in added}), message, added
 
 
 def beats_options(options: Mapping[str, Any], task_id: str) -> dict[str, Any]:
