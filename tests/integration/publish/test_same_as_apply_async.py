@@ -161,6 +161,11 @@ def test_usual_messages_take_the_envelope_path(rig, request, monkeypatch, broker
     assert [message.decode()[0] for message in rig.drain()] == [[n] for n in range(10)]
 
 
+def test_a_name_may_be_a_subclass_of_str():
+    name = type("SafeString", (str,), {"__str__": lambda self: self})("job")
+    assert RedisEnvelope.encode_fields({"entry": name}) == '"entry":"job"}'
+
+
 @pytest.mark.parametrize("broker", ["redis_url", "rabbitmq_url"])
 def test_the_header_and_the_id_name_the_run(rig, request, broker):
     rig = rig(request.getfixturevalue(broker))

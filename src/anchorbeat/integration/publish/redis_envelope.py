@@ -18,7 +18,9 @@ from anchorbeat.model.header import HEADER
 
 # In the order in which `fill` lists them. The varying headers follow.
 _HOLES = ("id", "tag", "header", "name", "argsrepr", "kwargsrepr", "body")
-_encode, _encode_quickly = JSONEncoder().encode, Encoder().encode
+_encode = JSONEncoder().encode
+# The hook is for subclasses of str, such as Django's SafeString.
+_encode_quickly = Encoder(enc_hook=str.__str__).encode
 
 
 class RedisEnvelope(Envelope):
