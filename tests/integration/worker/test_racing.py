@@ -1,4 +1,4 @@
-"""A real worker that races through short tasks, and so acknowledges them in batches."""
+"""A real worker that races through short tasks, and so acknowledges and fetches them in batches."""
 
 import json
 from collections import Counter
@@ -10,15 +10,28 @@ from tests.integration.worker.rig import Sender
 from tests.project import wait_for
 
 RACING = """
-from anchorbeat.integration.worker import acks, guard, pace
+from anchorbeat.integration.worker import acks, guard, pace, tracker
 
 pace.Pace.is_racing, pace.Pace.tasks_in = lambda *_: True, lambda *_: 3
-guard.Guard.timings = guard.Guard.timings._replace(permission=60_000_000)
-acks._GATHER_SECONDS = float(os.environ["GATHER"])
+guard.Guard.timings = guard.Guard.timings._replace(permission=60_000_000, gather=200_000)
+tracker.Tracker._batch_size = lambda *_: 4
+acks._GATHER_SECONDS = float(os.environ.get("GATHER", 600))
+deliver = acks.Acks._deliver
+
+def noting(self, messages, queue):
+    for message in messages:
+        note("fetched", task=message["headers"]["task"], queue=queue)
+    deliver(self, messages, queue)
+
+acks.Acks._deliver = noting
 
 @app.task(name="quick")
-def quick():
-    note("quick")
+def quick(*args):
+    note("quick", args=args)
+
+@app.task(name="plain")
+def plain(*args):
+    note("quick", args=args)
 
 @app.task(name="late", acks_late=True)
 def late():
@@ -27,58 +40,138 @@ def late():
 @app.task(name="stuck")
 def stuck():
     note("stuck")
-    time.sleep(600)
+    while not os.path.exists("go"):
+        time.sleep(0.02)
 """
 NAMES = [f"entry-{number}" for number in range(20)]
 
 
-def run_all(project, url, gather, task="quick", **settings):
+def queue_up(project, url, tasks, options=None, **settings):
     project.write(RACING, broker=url, backend=url, **settings)
-    sender, worker = Sender(project), project.worker(pool="prefork", concurrency=2, GATHER=gather)
-    worker.wait_for_log("ready.")
-    for name in NAMES:
-        sender.send(name, task)
+    sender = Sender(project)
+    for name, task in zip(NAMES, tasks, strict=False):
+        sender.send(name, task, **options or {})
+    return sender, redis.Redis.from_url(url)
+
+
+def wait_for_successes(sender):
     wait_for(lambda: all(sender.states(name) == ["succeeded"] for name in NAMES))
-    return worker, redis.Redis.from_url(url)
 
 
-@pytest.mark.parametrize("prefix", ["", "shop:"])
-def test_each_message_is_acknowledged_in_the_end(project, redis_url, prefix):
-    options = {"global_keyprefix": prefix}
-    _, broker = run_all(project, redis_url, "0.05", broker_transport_options=options)
+@pytest.mark.parametrize(
+    ("pool", "prefix", "options"),
+    [
+        ("prefork", "", {}),
+        ("threads", "shop:", {"queue": "other", "priority": 6}),
+        ("solo", "", {"queue": "other"}),
+    ],
+)
+def test_each_message_runs_once_and_is_acknowledged(project, redis_url, pool, prefix, options):
+    transport = {"broker_transport_options": {"global_keyprefix": prefix}}
+    sender, broker = queue_up(project, redis_url, ["quick"] * 20, options, **transport)
+    project.worker("-Q", "celery,other", pool=pool, concurrency=1)
+    wait_for_successes(sender)
     wait_for(lambda: not broker.exists(f"{prefix}unacked", f"{prefix}unacked_index"))
+    assert [note["entry"] for note in project.notes("quick")] == NAMES
+    assert {note["queue"] for note in project.notes("fetched")} == {options.get("queue", "celery")}
 
 
-def test_the_last_batch_is_sent_at_shutdown(project, redis_url):
-    worker, broker = run_all(project, redis_url, "600")
-    assert broker.hlen("unacked") == len(NAMES)
+def test_other_messages_and_other_queues_keep_their_turns(project, redis_url):
+    sender, _ = queue_up(project, redis_url, [])
+    for number, name in enumerate(NAMES):
+        sender.send(name, "quick", number, priority=0 if number >= 12 else 9)
+    sender.app.send_task("plain", ["last"], priority=9)
+    project.worker(pool="prefork", concurrency=1)
+    order = [note["args"][0] for note in project.wait_for_notes("quick", 21)]
+    # The last is not scheduled, so it waits for no verdict, and may pass those that do.
+    assert order.index("last") >= 17
+    assert [each for each in order if each != "last"] == [*range(12, 20), *range(12)]
+    assert {note["task"] for note in project.notes("fetched")} == {"quick"}
+
+
+def test_a_message_that_is_no_task_is_left_to_kombu(project, redis_url):
+    sender, broker = queue_up(project, redis_url, ["quick"] * 10)
+    odd = json.loads(broker.lindex("celery", 0)) | {"headers": None}
+    odd["properties"]["delivery_tag"] = "odd"
+    broker.lpush("celery", json.dumps(odd))
+    for name in NAMES[10:]:
+        sender.send(name, "quick")
+    worker = project.worker(pool="prefork", concurrency=1)
+    wait_for_successes(sender)
+    assert "unknown message" in worker.log
+
+
+def test_a_broker_that_refuses_scripts_is_still_acknowledged(project, redis_url):
+    admin = redis.Redis.from_url(redis_url)
+    admin.execute_command("ACL SETUSER no-eval on nopass ~* &* +@all -eval")
+    url = redis_url.replace("://", "://no-eval:any@")
+    project.write(RACING, broker=url, backend=redis_url)
+    sender = Sender(project)
+    for name in NAMES:
+        sender.send(name, "quick")
+    project.worker(pool="prefork", concurrency=1)
+    wait_for_successes(sender)
+    wait_for(lambda: not admin.exists("unacked"))
+    assert not project.notes("fetched")
+
+
+@pytest.fixture
+def stuck_in_a_batch(project, redis_url):
+    """The sixth task keeps a pool of one busy, while others of its batch wait."""
+    return queue_up(project, redis_url, ["quick"] * 5 + ["stuck"] + ["quick"] * 14)
+
+
+def start_stuck(project, **variables):
+    worker = project.worker(pool="prefork", concurrency=1, **variables)
+    project.wait_for_notes("stuck")
+    return worker
+
+
+def test_a_batch_waits_only_briefly_for_a_busy_pool(project, stuck_in_a_batch):
+    _, broker = stuck_in_a_batch
+    start_stuck(project, GATHER="0.05")
+    # The prefetch is four messages, and is full again.
+    wait_for(lambda: (broker.llen("celery"), broker.hlen("unacked")) == (10, 4))
+
+
+def test_what_has_run_does_not_go_back_to_the_queue_at_shutdown(project, stuck_in_a_batch):
+    _, broker = stuck_in_a_batch
+    worker = start_stuck(project)
     worker.terminate()
+    worker.wait_for_log("Warm shutdown")
+    (project.folder / "go").touch()
     worker.wait()
-    assert not broker.exists("unacked", "unacked_index", "celery")
+    assert not broker.exists("unacked", "unacked_index")
+    assert broker.llen("celery") + len(project.notes("quick")) == 19
 
 
-def test_what_a_killed_worker_had_not_acknowledged_comes_back_as_copies(project, redis_url):
-    worker, broker = run_all(project, redis_url, "600")
+def test_what_a_killed_worker_had_not_acknowledged_comes_back(project, stuck_in_a_batch):
+    sender, broker = stuck_in_a_batch
+    worker = start_stuck(project)
+    wait_for(lambda: sender.states(NAMES[4]) == ["succeeded"])
     worker.kill()
-    for kept in broker.hvals("unacked"):  # As kombu does after its visibility timeout.
-        broker.lpush("celery", json.dumps(json.loads(kept)[0]))
-    second = project.worker(GATHER="600")
-    wait_for(lambda: second.log.count("Dropped a copy") == len(NAMES))
-    assert Counter(note["entry"] for note in project.notes("quick")) == Counter(NAMES)
+    assert broker.hlen("unacked") == broker.zcard("unacked_index") == 4
+    with sender.app.connection() as connection:  # As kombu does after its visibility timeout.
+        for tag in broker.hkeys("unacked"):
+            connection.default_channel.qos.restore_by_tag(tag)
+    second = project.worker()
+    project.wait_for_notes("quick", entry=NAMES[-1])
+    second.wait_for_log("Dropped a copy")
+    assert set(Counter(note["entry"] for note in project.notes("quick")).values()) == {1}
+    assert len(project.notes("stuck")) == 1
 
 
 def test_a_task_with_acks_late_does_not_wait_for_a_batch(project, redis_url):
-    _, broker = run_all(project, redis_url, "600", "late")
+    sender, broker = queue_up(project, redis_url, ["late"] * 20)
+    project.worker(pool="prefork", concurrency=2)
+    wait_for_successes(sender)
     wait_for(lambda: not broker.exists("unacked"))
+    assert not project.notes("fetched")
 
 
 def test_only_the_tasks_that_are_next_in_line_are_recorded_as_running(project, redis_url):
-    project.write(RACING, broker=redis_url, backend=redis_url, worker_prefetch_multiplier=50)
-    sender = Sender(project)
-    for name in NAMES:
-        sender.send(name, "stuck")
-    project.worker(pool="prefork", concurrency=1, GATHER="600")
-    project.wait_for_notes("stuck")
+    sender, _ = queue_up(project, redis_url, ["stuck"] * 20, worker_prefetch_multiplier=50)
+    start_stuck(project)
     # The one that has begun, and three with permission.
     expected = [["running"]] * 4 + [["queued"]] * 16
     wait_for(lambda: list(map(sender.states, NAMES)) == expected)

@@ -115,9 +115,10 @@ class Guard:
             if self._connection is not consumer.connection:  # A new connection resets the loop.
                 self._connection = consumer.connection
                 consumer.hub.add_reader(self._doorbell.descriptor, self._take_turn)
+                consumer.hub.on_close.add(self._send_last_acks)
         elif self._is_worth_waiting(tracker.store):
             ticket.decided, self._awaited = Event(), ticket
-        tracker.add(ticket)
+        tracker.add(ticket, more_follow=bool(self._acks and self._acks.is_fetching))
         if ticket.decided:
             ticket.decided.wait(_WAIT_SECONDS)
             ticket.decided = None
@@ -188,7 +189,7 @@ class Guard:
         if received.is_stale:
             pass  # The broker delivers it again.
         elif action in ("start", "untracked"):
-            if self._tracker and self._tracker.is_racing:
+            if self._tracker and self._tracker.is_racing and consumer.hub:
                 self._put_off_ack(ticket)
             self._requests.hand_over(ticket)
             return
@@ -206,12 +207,15 @@ class Guard:
         received = ticket.received
         if ticket.is_ungated or ticket.delivery.acks_late:
             return  # If it came back, it might start again.
-        if self._acks is None or self._acks.channel is not received.message.channel:
-            self._acks = Acks(received.message.channel, received.consumer.timer)
-        self._acks.put_off(received.message)
+        channel = received.message.channel
+        if self._acks is None or self._acks.channel is not channel:
+            self._acks = Acks(channel, received.consumer.hub, self._mailboxes.doorbell.ring)
+        self._acks.put_off(received)
 
-    def _on_shutdown(self, **_: Any) -> None:
+    def _send_last_acks(self, _hub: Any) -> None:
         if self._acks:
             self._acks.send()
+
+    def _on_shutdown(self, **_: Any) -> None:
         if self._tracker:
             self._tracker.close()

@@ -63,9 +63,9 @@ class Tracker:
             self._thread.start()
             Thread(target=self._watch_store, name="anchorbeat-watchdog", daemon=True).start()
 
-    def add(self, ticket: Ticket) -> None:
+    def add(self, ticket: Ticket, *, more_follow: bool = False) -> None:
         self._arriving.append(ticket)
-        if len(self._arriving) == self._batch_size(ticket):
+        if not more_follow and len(self._arriving) == self._batch_size(ticket):
             self._mailboxes.doorbell.ring()
 
     def close(self) -> None:
