@@ -139,6 +139,7 @@ class Gate:
         self._old_rules.end(ended, worker.store_now)
 
         self._cache.trim()
+        self._repository.transact_as_one([partial(self._read_turns, wanted)], self._cache)
         jobs: list[Callable[[Transaction], Any]] = [
             partial(rules.finish, delivery=delivery, worker=worker, ending=ending)
             for delivery, ending in ended
@@ -149,10 +150,6 @@ class Gate:
             header, queue = delivery.header, delivery.queue
             # The usual message finds the record as its sender wrote it, so needs no read first.
             self._cache.guess(RUNS, header.key, rules.queued_record(header))
-            if header.overlap != "allow" and delivery.id not in self._held:
-                # Its sender has changed both.
-                self._cache.forget(LATEST, rules.latest_key(header))
-                self._cache.forget(PROGRESS, header.key.name)
             self._reached[queue] = max(header.sent_at, self._reached.get(queue, 0))
             jobs.append(partial(self._take, delivery, worker, starts))
         asked = [delivery.id for delivery, _ in wanted]
@@ -164,6 +161,13 @@ class Gate:
         self._held -= {delivery.id for delivery, _ in ended} - set(asked)
         self._held -= {i for i, verdict in zip(asked, verdicts, strict=True) if verdict in _DROP}
         return verdicts
+
+    def _read_turns(self, wanted: Sequence[tuple[Delivery, bool]], tx: Transaction) -> None:
+        """Read afresh what the sender of a run under overlap control has changed."""
+        for delivery, _ in wanted:
+            if delivery.header.overlap != "allow" and delivery.id not in self._held:
+                tx.read_afterwards(LATEST, rules.latest_key(delivery.header))
+                tx.read_afterwards(PROGRESS, delivery.header.key.name)
 
     def _under_old_rules(
         self, wanted: Sequence[tuple[Delivery, bool]], verdicts: list[Verdict], worker: rules.Worker
@@ -192,7 +196,8 @@ class Gate:
         header = delivery.header
         if not self._is_ours(delivery):
             return "untracked"
-        tx.read_afterwards(LATEST, rules.latest_key(header))
+        if header.overlap == "allow":  # Otherwise the rules read it.
+            tx.read_afterwards(LATEST, rules.latest_key(header))
         return rules.take(tx, delivery, worker, starts=starts)
 
     def _is_ours(self, delivery: Delivery) -> bool:
