@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from anchorbeat.errors import AnchorbeatError
@@ -116,9 +117,7 @@ class BorrowedDatabase(ABC):
         return unavailable(self.location, cause, [])
 
     def _create(self, session: BorrowedSession) -> None:
-        def create(on: Session) -> None:
-            self.dialect.create(on, self.tables)
-
+        create = partial(self.dialect.create, tables=self.tables)
         if self.dialect.has_one_writer:
             self._attempt(session, create)
         else:

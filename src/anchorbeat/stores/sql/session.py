@@ -90,10 +90,6 @@ def batches(items: Sequence[Item], most: int, sizes: Iterable[int]) -> Iterator[
     return sized_batches(zip(items, sizes, strict=True), most, BATCH_BYTES)
 
 
-def marks(items: Sequence[Any]) -> str:
-    return ", ".join(["%s"] * len(items))
-
-
 def text(stored: Any) -> str:
     # SQLite lets a person type text into a column of bytes.
     return stored if type(stored) is str else str(stored, "utf-8", "replace")

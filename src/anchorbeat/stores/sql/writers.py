@@ -16,7 +16,6 @@ from anchorbeat.stores.sql.session import (
     UndoneConflict,
     batches,
     index_prefix,
-    marks,
     text,
 )
 from anchorbeat.stores.sql.tables import Tables
@@ -184,9 +183,10 @@ class _StatementWriter(Writer):
         return self._among(keys), [self._scope, table.name.encode(), *keys]
 
     def _among(self, keys: list[bytes]) -> str:
+        marks = ", ".join(["%s"] * len(keys))
         return (
             f"FROM {self._tables.rows} AS r {self.by_key}"
-            f" WHERE scope = %s AND name = %s AND `key` IN ({marks(keys)})"
+            f" WHERE scope = %s AND name = %s AND `key` IN ({marks})"
         )
 
 
