@@ -10,7 +10,6 @@ from typing import Any, Final, Literal
 from anchorbeat.model.run import Run
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import MINUTE, SECOND
-from anchorbeat.triggers.jitter import delay
 
 CatchUp = Literal["all", "latest", "none"]
 Overlap = Literal["allow", "skip", "wait", "replace"]
@@ -149,7 +148,9 @@ class Entry:
         following = self.trigger.after(planned)
         if following is not None:
             longest = min(longest, following - planned - 1)
-        return planned + delay(self.name, planned, longest)
+        # A delay that looks random, and on which every process agrees.
+        digest = blake2b(f"{planned}:{self.name}".encode(), digest_size=8).digest()
+        return planned + int.from_bytes(digest) % (longest + 1)
 
     def position_of(self, planned: int) -> int:
         """Return a run's place among the entry's runs. A late one-off's is when it was added."""

@@ -11,6 +11,7 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
 from anchorbeat.triggers.base import Trigger
+from anchorbeat.triggers.cron import fields
 from anchorbeat.triggers.instants import HOUR, MINUTE, to_datetime, to_instant
 
 
@@ -25,7 +26,8 @@ def follow(
         rule["crontab"].split(maxsplit=2) for rule in (old, new)
     )
     if keeps_hours := old_hour == hour:
-        is_drawn = _count(old_minute) == _count(minute)
+        old_minutes, minutes = (fields.read_field(fields.MINUTE, m) for m in (old_minute, minute))
+        is_drawn = len(old_minutes.numbers) == len(minutes.numbers)
     else:
         is_drawn = all(map(str.isdigit, (old_minute, minute, old_hour, hour)))
     if {**old, "crontab": old_days} != {**new, "crontab": days} or not is_drawn:
@@ -36,12 +38,6 @@ def follow(
     if (entry.trigger.after(first_seen) or since + 1) <= since:
         detail += f", and this {'hour' if keeps_hours else 'day'} has had its run already"
     return Outcome.of(entry.name, "edited", min(since, now), now, detail)
-
-
-def _count(minutes: str) -> int:
-    """Return how many minutes a field such as "5,20-22" has."""
-    spans = (span.split("-") for span in minutes.replace("*", "0-59").split(","))
-    return sum(int(span[-1]) - int(span[0]) + 1 for span in spans)
 
 
 def _since(

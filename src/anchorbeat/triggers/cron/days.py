@@ -10,7 +10,7 @@ from croniter import croniter
 
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.calendar.days import day_of, start_of
-from anchorbeat.triggers.cron.fields import DAY, MONTH, WEEKDAY, Choice, read_field
+from anchorbeat.triggers.cron.fields import Choice
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +45,6 @@ class CronDays:
         if len(self.months) < 12:
             parts.append(f"in {describe.months(self.months)}")
         return " ".join(parts)
-
-
-def read_days(days: str, months: str, weekdays: str, needs_both: bool) -> CronDays:
-    chosen_months = read_field(MONTH, months).numbers
-    return CronDays(read_field(DAY, days), chosen_months, read_field(WEEKDAY, weekdays), needs_both)
 
 
 @lru_cache(maxsize=65536)

@@ -15,7 +15,7 @@ from anchorbeat.triggers.base import Anchor, Pattern, Series
 from anchorbeat.triggers.calendar.days import Calendar, Times, day_of, month_of
 from anchorbeat.triggers.clocks.datetimes import DEFAULT_ANCHOR
 from anchorbeat.triggers.clocks.local_time import FixedTimes, RealTime
-from anchorbeat.triggers.cron.days import CronDays, read_days
+from anchorbeat.triggers.cron.days import CronDays
 from anchorbeat.triggers.cron.dialects import equivalents, from_systemd
 from anchorbeat.triggers.cron.fields import (
     DAY,
@@ -24,6 +24,7 @@ from anchorbeat.triggers.cron.fields import (
     MINUTE,
     MONTH,
     SECOND,
+    WEEKDAY,
     hashed_variants,
     is_hashed,
     read_field,
@@ -203,7 +204,8 @@ def _has_hashes(expression: str, second: str) -> bool:
 
 @lru_cache(maxsize=65536)
 def _possible_days(day: str, month: str, weekday: str, needs_both: bool) -> CronDays:
-    days = read_days(day, month, weekday, needs_both)
+    months = read_field(MONTH, month).numbers
+    days = CronDays(read_field(DAY, day), months, read_field(WEEKDAY, weekday), needs_both)
     if next(_CronCalendar(days, Times((), (), ())).days_from(day_of(DEFAULT_ANCHOR)), None):
         return days
     raise InvalidSchedule(

@@ -29,7 +29,21 @@ def read_phrase(value: str, start: date | None) -> Length | Written:
     text = " ".join(value.split())
     if len(text) > _LONGEST_PHRASE:
         raise NotUnderstood("it is too long")
-    return _meaning(text.lower().removeprefix("every "), *_read(text), start)
+    said, times = _read(text)
+    if length := _length_alone(said):
+        return length
+    _check_frequency(said, times)
+    if times and start and start.toordinal() == DEFAULT_ANCHOR.toordinal():
+        raise InvalidSchedule("it has a time of day both in it and as start=: keep one")
+    if said.period and _is_late_in_the_month(said, times, start):
+        return said.period
+    if said.count is not None and not 1 <= said.count <= MOST_COUNTED:
+        raise InvalidSchedule(f"it can run 1 to {MOST_COUNTED:,} times: for more, give an end")
+    parts = _by_month(said) if said.picks else _by_period(said)
+    text = text.lower().removeprefix("every ")
+    return Written(
+        text, replace(parts, count=said.count), skips_first=said.skips_first, times=times
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -47,24 +61,6 @@ def _length_alone(said: Clauses) -> Length | None:
     length = said.step or said.period
     is_alone = replace(said, within="") in (Clauses(step=length), Clauses(period=length))
     return length if is_alone else None
-
-
-def _meaning(
-    text: str, said: Clauses, times: ListedTimes | None, start: date | None
-) -> Length | Written:
-    if length := _length_alone(said):
-        return length
-    _check_frequency(said, times)
-    if times and start and start.toordinal() == DEFAULT_ANCHOR.toordinal():
-        raise InvalidSchedule("it has a time of day both in it and as start=: keep one")
-    if said.period and _is_late_in_the_month(said, times, start):
-        return said.period
-    if said.count is not None and not 1 <= said.count <= MOST_COUNTED:
-        raise InvalidSchedule(f"it can run 1 to {MOST_COUNTED:,} times: for more, give an end")
-    parts = _by_month(said) if said.picks else _by_period(said)
-    return Written(
-        text, replace(parts, count=said.count), skips_first=said.skips_first, times=times
-    )
 
 
 def _check_frequency(said: Clauses, times: ListedTimes | None) -> None:
