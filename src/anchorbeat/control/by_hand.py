@@ -51,9 +51,7 @@ class Request:
         """Publish messages, and return those that overlap control holds back."""
         publisher.connect()
         cache, now = Cache(), self.context.clock.now()
-        [(free, busy)] = self.repository.transact_all(
-            [partial(self._reserve, messages, now)], cache
-        )
+        free, busy = self.repository.transact(partial(self._reserve, messages, now), cache)
         if not free:
             return busy
         results: Sequence[str | SendError] = [SendError("outage")] * len(free)
@@ -61,7 +59,7 @@ class Request:
             results = publisher.publish(free, self._identity, now)
         finally:
             job = partial(self._confirm, dict(zip(free, results, strict=True)), now)
-            [errors] = self.repository.transact_all([job], cache)
+            errors = self.repository.transact(job, cache)
             self.sent += [message for message in free if message not in errors]
         for message, error in errors.items():
             kind = BrokerUnavailable if error.kind == "outage" else NotSent

@@ -84,7 +84,7 @@ class ControlContext:
                 tx.abort()
             return result
 
-        return (self.repository if dry_run else self.writable).transact_all([checked], cache)[0]
+        return (self.repository if dry_run else self.writable).transact(checked, cache)
 
     @property
     def declared(self) -> Mapping[str, Entry]:

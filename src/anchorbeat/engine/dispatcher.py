@@ -8,6 +8,7 @@ the next is being sent.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from anchorbeat.engine import reconcile, removal
 from anchorbeat.engine.checkpointer import Checkpointer
@@ -226,8 +227,8 @@ class Dispatcher:
         if exclusive := [each for each in messages if each.entry.policy.overlap != "allow"]:
             try:
                 upgrade.end_unreported(context.repository, context.claims_until, exclusive, now)
-                turns = runs.take_turns(self._context.repository, exclusive, now)
-                pairs = zip(exclusive, turns, strict=True)
+                jobs = [partial(runs.take_turn, message=each, now=now) for each in exclusive]
+                pairs = zip(exclusive, context.repository.transact_all(jobs), strict=True)
                 results = {message: SendError("busy") for message, may_go in pairs if not may_go}
             except StoreUnavailable as error:
                 results = dict.fromkeys(exclusive, SendError("refused", str(error)))

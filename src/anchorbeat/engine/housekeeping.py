@@ -39,10 +39,10 @@ def sweep(context: Context, store_identity: str) -> bool:
     jobs, pages = [partial(_restore_identity, store_identity)], []
     for codec in _EXPIRING:
         keys = repository.due_keys(codec, ALL, cache, until=now, limit=_PAGE)
-        jobs += [partial(_delete, codec, key, cache.last_seen(codec, key)) for key in keys]
+        jobs += [partial(delete_unchanged, codec, key, cache.last_seen(codec, key)) for key in keys]
         pages.append(len(keys))
     ended = [(key, hold) for key, hold in repository.scan(HOLDS) if not hold.is_in_force(now)]
-    jobs += [partial(_delete, HOLDS, key, hold) for key, hold in ended]
+    jobs += [partial(delete_unchanged, HOLDS, key, hold) for key, hold in ended]
     spent = repository.due_keys(PROGRESS, ALL, cache, until=now, limit=_PAGE)
     for name in spent:
         is_running = next(runs.records_of(repository, name, page=1), None) is not None
@@ -59,8 +59,8 @@ def _restore_identity(identity: str, tx: Transaction) -> None:
         tx.put(META, "store", Meta(identity))
 
 
-def _delete(codec: Codec[Any, Any], key: Any, expired: Any, tx: Transaction) -> None:
-    if tx.get(codec, key) == expired:
+def delete_unchanged(codec: Codec[Any, Any], key: Any, seen: Any, tx: Transaction) -> None:
+    if tx.get(codec, key) == seen:
         tx.put(codec, key, None)
 
 

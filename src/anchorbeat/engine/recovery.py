@@ -8,7 +8,7 @@ every worker that answers for its queue reports, and the result backend knows no
 from collections.abc import Sequence
 from functools import partial
 
-from anchorbeat.engine import lost_runs
+from anchorbeat.engine import housekeeping, lost_runs
 from anchorbeat.engine.context import Context
 from anchorbeat.engine.resender import Resender
 from anchorbeat.model.alerts import logger
@@ -77,17 +77,13 @@ class Recovery:
                 record.abandon(record.holder, now)
                 tx.put(RUNS, run, record)
 
-        def delete(tx: Transaction) -> None:
-            if tx.get(WORKERS, key) == worker:
-                tx.put(WORKERS, key, None)
-
         held = repository.due_keys(RUNS, worker_index(key), cache, until=END_OF_TIME, limit=_PAGE)
         if held:
             message = "Worker %r has gone, holding %d run(s)"
             logger.warning(message, worker.hostname, len(held), extra={"event": "worker-lost"})
         repository.transact_all([partial(take_back, run) for run in held], cache)
         if len(held) < _PAGE:
-            repository.transact(delete)
+            repository.transact(partial(housekeeping.delete_unchanged, WORKERS, key, worker))
 
 
 def _suspect(key: str, seen: WorkerHeartbeat | None, store_now: int, tx: Transaction) -> None:

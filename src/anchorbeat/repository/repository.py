@@ -115,8 +115,8 @@ class Repository:
     def indexes(self, codec: Codec[Any, Any]) -> list[str]:
         return self.store.indexes(codec.table)
 
-    def transact(self, job: Callable[[Transaction], T]) -> T:
-        return self.transact_all([job])[0]
+    def transact(self, job: Callable[[Transaction], T], cache: Cache | None = None) -> T:
+        return self.transact_all([job], cache)[0]
 
     def transact_all(
         self, jobs: Sequence[Callable[[Transaction], T]], cache: Cache | None = None

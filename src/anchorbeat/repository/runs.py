@@ -1,7 +1,6 @@
 """What beat and `Schedule` both do with the records of runs."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import islice
 
 from msgspec.structs import replace
@@ -73,10 +72,6 @@ def add_queued(writes: Writes, sent: Sequence[tuple[OutgoingMessage, str]], sent
         if (row := alike.get(kind)) is None:
             row = alike[kind] = queued_row(message.record(sent_at), queue, entry.delay)
         rows[RUNS.key_text(message.key)] = row
-
-
-def take_turns(repository: Repository, messages: Sequence[OutgoingMessage], now: int) -> list[bool]:
-    return repository.transact_all([partial(take_turn, message=m, now=now) for m in messages])
 
 
 def take_turn(tx: Transaction, message: OutgoingMessage, now: int) -> bool:
