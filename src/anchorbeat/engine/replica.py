@@ -56,9 +56,9 @@ class Replica:
         self._store_outage = Outage(context, "the store", longest_rest=SECOND)
         self._broker_outage = Outage(context, "the broker", longest_rest=3 * SECOND)
 
-    def tick(self, now: int | None = None) -> int:
+    def tick(self) -> int:
         """Do a bounded amount of work, and return the microseconds until there is more."""
-        now = self._clock.now() if now is None else now
+        now = self._clock.now()
         sent = self._sent()
         with self.context.loading():
             wait = self.serve(now)
