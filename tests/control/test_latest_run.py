@@ -1,4 +1,7 @@
-"""Which run `explain` calls the latest, when the entry's trigger did not plan it."""
+"""What is said of an entry's latest run, in unusual cases."""
+
+from dataclasses import replace
+from datetime import timedelta
 
 from anchorbeat import cron
 from tests.control.test_explaining import findings
@@ -23,3 +26,16 @@ def test_a_run_of_the_trigger_before_an_edit(world):
     assert findings(world).startswith(
         "The latest run, planned for 2026-03-02 10:05:00 UTC, was sent"
     )
+
+
+def test_a_run_takes_no_negative_time_if_the_clock_steps_back(world):
+    world.declare("a", cron("5 10 * * *"))
+    world.start()
+    world.until("10:10")
+    run = world.schedule.get("a").last
+    took = [
+        replace(run, started_at=run.at, finished_at=run.at + timedelta(seconds=seconds)).seconds
+        for seconds in (2, -2)
+    ]
+    assert took == [2, 0]
+    assert replace(run, finished_at=None).seconds is None

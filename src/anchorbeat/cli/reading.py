@@ -198,8 +198,7 @@ def _print_outcomes(outcomes: Sequence[OutcomeView], now: datetime, *, with_name
             what = f"{counted(outcome.runs, 'run')} from {outcome.first:%Y-%m-%d %H:%M} {what}"
         if outcome.state:
             what += f": {_ending(outcome)}"
-        began, ended = outcome.started_at, outcome.finished_at
-        took = span(ended.timestamp() - began.timestamp()) if began and ended else ""
+        took = "" if outcome.seconds is None else span(outcome.seconds)
         name, when = outcome.name if with_names else "", distance(outcome.at, now)
         return (
             clock_time(outcome.last),

@@ -69,6 +69,12 @@ class OutcomeView(View):
     def is_skip(self) -> bool:
         return self.kind in SKIPS and self.runs > 0
 
+    @property
+    def seconds(self) -> float | None:
+        """How long it took. The clock may have stepped back meanwhile."""
+        began, ended = self.started_at, self.finished_at
+        return max(ended.timestamp() - began.timestamp(), 0) if began and ended else None
+
 
 @dataclass(frozen=True)
 class PauseView(View):

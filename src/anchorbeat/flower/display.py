@@ -87,12 +87,6 @@ def verdict(status: Status) -> str:
     return ", ".join(f"{counted(n, 'entry is', 'entries are')} {word}" for word, n in numbers if n)
 
 
-def seconds_taken(outcome: OutcomeView) -> float | None:
-    if outcome.started_at is None or outcome.finished_at is None:
-        return None
-    return max(outcome.finished_at.timestamp() - outcome.started_at.timestamp(), 0)
-
-
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"

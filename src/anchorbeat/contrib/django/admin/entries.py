@@ -195,13 +195,12 @@ def _summary(entry: Entry) -> dict[str, Any]:
 
 def _row(outcome: OutcomeView) -> dict[str, Any]:
     planned = " to ".join(map(clock_time, dict.fromkeys([outcome.first, outcome.last])))
-    began, ended = outcome.started_at, outcome.finished_at
     errors = [f"{part.label}: {part.error}" for part in outcome.parts if part.error]
     return {
         "planned": planned,
         "summary": clean(outcome.summary),
         "state": outcome.state,
-        "took": began and ended and span(ended.timestamp() - began.timestamp()),
+        "took": None if outcome.seconds is None else span(outcome.seconds),
         "worker": clean(outcome.worker or ""),
         "errors": list(map(clean, errors or filter(None, [outcome.error or outcome.task_error]))),
     }
