@@ -115,6 +115,21 @@ def test_a_broker_that_refuses_scripts_is_still_acknowledged(project, redis_url)
     assert not project.notes("fetched")
 
 
+def test_a_worker_does_without_the_redis_package(project):
+    project.write("""
+        import sys
+        sys.modules["redis"] = None
+
+        @app.task(name="quick")
+        def quick():
+            pass
+    """)
+    sender = Sender(project)
+    sender.send("quick")
+    project.worker()
+    wait_for(lambda: sender.states("quick") == ["succeeded"])
+
+
 @pytest.fixture
 def stuck_in_a_batch(project, redis_url):
     """The sixth task keeps a pool of one busy, while others of its batch wait."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from kombu.transport import redis, virtual
+from kombu.transport import virtual
 from kombu.utils.json import loads
 
 from anchorbeat.integration.worker.received import Received
@@ -57,7 +57,7 @@ class Acks:
         self._awaited: set[str] = set()
         self._gathered: list[str] = []
         self._timeout: Any = None
-        self._is_possible = isinstance(channel, redis.Channel) and _is_stock(channel.qos)
+        self._is_possible = _is_stock_redis(getattr(channel, "qos", None))
         if self._is_possible:
             # Kept, since making one is slow.
             with channel.conn_or_acquire() as client:
@@ -116,6 +116,8 @@ class Acks:
             self._on_fetched()
 
 
-def _is_stock(qos: Any) -> bool:
+def _is_stock_redis(qos: Any) -> bool:
     """`worker_disable_prefetch`, for one, replaces `can_consume`."""
-    return type(qos) is redis.QoS and not vars(qos).keys() & {"ack", "append", "can_consume"}
+    # By name, since kombu's module cannot be imported without the redis package.
+    is_redis = type(qos).__module__ == "kombu.transport.redis"
+    return is_redis and not vars(qos).keys() & {"ack", "append", "can_consume"}
