@@ -130,6 +130,18 @@ def test_a_worker_does_without_the_redis_package(project):
     wait_for(lambda: sender.states("quick") == ["succeeded"])
 
 
+def test_a_worker_that_has_raced_on_rabbitmq_stops_cleanly(project, rabbitmq_url):
+    project.write(RACING, broker=rabbitmq_url)
+    sender = Sender(project)
+    for name in NAMES:
+        sender.send(name, "quick")
+    worker = project.worker(pool="prefork", concurrency=1)
+    wait_for_successes(sender)
+    worker.terminate()
+    assert worker.wait(60) == 0
+    assert "Traceback" not in worker.log
+
+
 @pytest.fixture
 def stuck_in_a_batch(project, redis_url):
     """The sixth task keeps a pool of one busy, while others of its batch wait."""

@@ -70,9 +70,9 @@ class Acks:
             received.message.ack = partial(self._add, received)
 
     def send(self, *, fetches: bool = False) -> None:
-        channel, qos, tags = self.channel, self.channel.qos, self._gathered
-        if not tags:
+        if not self._gathered:
             return
+        channel, qos, tags = self.channel, self.channel.qos, self._gathered
         if self._timeout:
             self._timeout.cancel()
         self._gathered, self._awaited, self._timeout = [], set(), None
