@@ -43,6 +43,18 @@ def stuck():
     while not os.path.exists("go"):
         time.sleep(0.02)
 """
+BROADCASTING = """
+from kombu import Queue
+from kombu.common import Broadcast
+
+to_all = Broadcast("all")
+app.conf.task_queues = [Queue("celery"), to_all]
+
+@app.task(name="broadcast")
+def broadcast(_):
+    address = {"exchange": to_all.exchange, "routing_key": "celery", "declare": [to_all.exchange]}
+    plain.apply_async(["to all"], queue=to_all, **address)
+"""
 NAMES = [f"entry-{number}" for number in range(20)]
 
 
@@ -87,6 +99,16 @@ def test_other_messages_and_other_queues_keep_their_turns(project, redis_url):
     assert order.index("last") >= 17
     assert [each for each in order if each != "last"] == [*range(12, 20), *range(12)]
     assert {note["task"] for note in project.notes("fetched")} == {"quick"}
+
+
+def test_a_broadcast_does_not_wait_for_the_queue_to_empty(project, redis_url):
+    project.write(RACING + BROADCASTING, broker=redis_url, backend=redis_url)
+    sender = Sender(project)
+    for number, name in enumerate(NAMES):
+        sender.send(name, "broadcast" if number == 5 else "quick", number)
+    project.worker(pool="prefork", concurrency=1)
+    order = [note["args"][0] for note in project.wait_for_notes("quick", 20)]
+    assert order.index("to all") < order.index(16)
 
 
 def test_a_message_that_is_no_task_is_left_to_kombu(project, redis_url):

@@ -78,8 +78,9 @@ class Acks:
         self._gathered, self._awaited, self._timeout = [], set(), None
         for tag in tags:
             virtual.QoS.ack(qos, tag)  # Makes room for the next message.
-        # A request of kombu's own that is under way would be overtaken.
-        room = qos.can_consume_max_estimate() if fetches and not channel._in_poll else 0
+        # kombu's own request would be overtaken, and it reads a broadcast only if there is room.
+        is_kombus_turn = channel._in_poll or channel.active_fanout_queues
+        room = qos.can_consume_max_estimate() if fetches and not is_kombus_turn else 0
         queues, fetched = list(channel.active_queues), None
         with suppress(Exception):  # The consumer notices an outage by itself.
             pipe = self._client.pipeline(transaction=False)
