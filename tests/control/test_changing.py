@@ -9,8 +9,11 @@ from celery import chain
 from celery.schedules import schedule as celery_schedule
 
 from anchorbeat import InvalidSchedule, at, cron, every
+from anchorbeat.engine.replica import Replica
 from anchorbeat.errors import StaleEdit, UnknownEntry
-from anchorbeat.repository.tables import ENTRIES
+from anchorbeat.integration.runtime import engine_context
+from anchorbeat.repository.tables import ENTRIES, PAUSES
+from anchorbeat.triggers.instants import MINUTE
 from tests.control.world import moment
 
 HALF_A_DAY = 43200
@@ -190,6 +193,32 @@ def test_immediately_gives_one_extra_run_and_none_on_an_edit_or_a_restart(world)
     world.start()
     world.until("10:35")
     assert world.sent("a") == ["10:00", "10:30"]
+
+
+def test_a_pause_that_has_ended_covers_the_trigger_of_a_deploy_under_way(world):
+    world.declare("a", cron("0 3 * * *"))
+    world.start()
+    world.stop()
+    world.declare("a", cron("5,25 10 * * *"))
+    world.beat = Replica(
+        engine_context(world.app, world.repository, world.publisher, clock=world.clock), None
+    )
+    for until in ("10:10", "10:20"):
+        world.schedule.pause("a", until=moment(until))
+        world.clock.advance(11 * MINUTE)
+    world.until("10:30")
+    assert world.sent("a") == ["10:25"]
+
+
+def test_pauses_with_no_run_in_them_do_not_pile_up(world):
+    world.declare("a", cron("0 3 * * *"))
+    world.schedule.add("b", "t", cron("0 3 * * *"))
+    world.start()
+    for name in "ab" * 40:
+        world.schedule.pause(name)
+        world.schedule.resume(name)
+        world.clock.advance(MINUTE)
+    assert [len(world.repository.get(PAUSES, name)) for name in "ab"] == [20, 1]
 
 
 class OwnSchedule(celery_schedule):

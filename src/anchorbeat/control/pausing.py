@@ -29,6 +29,8 @@ from anchorbeat.triggers.instants import to_datetime
 LONGEST_NOTE = 1000
 
 _ROWS_AT_ONCE = 1000
+# A deploy that no leader has yet recorded may have a trigger with runs in an entry's last pauses.
+_KEPT_FOR_NEW_CODE = 20
 
 # Gives an entry's pauses after a change, or None to leave them as they are.
 Amend = Callable[[Pauses], Pauses | None]
@@ -124,13 +126,15 @@ def _amend(
         if isinstance(entry, Entry):
             schedules.add(entry.policy.schedule)
             trigger = entry.trigger if entry.stored and not known else trigger
-        needed = []
+        needed, earlier = [], tx.get(PAUSES, name) or ()
+        judged = earlier if text else earlier[:-_KEPT_FOR_NEW_CODE]
         # One that has ended matters only while there are runs in it to be passed.
-        for each in tx.get(PAUSES, name) or ():
+        for each in earlier:
             if each.until is not None and each.until < now:
                 if progress and progress.position >= each.until and not progress.edit:
                     continue
-                if trigger and not each.cancels and not trigger.count(each.at - 1, each.until):
+                is_judged = each in judged and not each.cancels
+                if trigger and is_judged and not trigger.count(each.at - 1, each.until):
                     continue
             needed.append(each)
         if (pauses := amend(tuple(needed))) is not None:
