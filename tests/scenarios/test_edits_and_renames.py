@@ -9,7 +9,7 @@ from anchorbeat import Schedule, cron, every
 from anchorbeat.engine.loader import PAGE
 from anchorbeat.integration.declare.stored import load_entry
 from anchorbeat.model.pause import in_force
-from anchorbeat.triggers.instants import MINUTE, SECOND
+from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 from tests.control.world import new_app
 from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants, with_policy
 
@@ -123,6 +123,26 @@ def test_a_rename_that_is_rolled_back_and_deployed_again_loses_and_repeats_nothi
     assert [m.name for m in rig.worker.executed] == ["new", "old", "old", "new"]
     assert periods(rig) == list(pairwise(instants("09:00", "10:00", "11:00", "12:00", "13:00")))
     assert [outcome.kind for outcome in rig.history("new")] == ["sent"] * 4
+
+
+def test_a_rename_leaves_the_turn_with_a_run_that_came_late_and_still_runs():
+    rig, hourly = Rig("09:30"), every("hour", overlap="wait")
+    old, new = {"old": hourly}, {"new": with_policy(hourly, renamed_from="old")}
+    rig.start(old)
+    rig.run_until("09:59:59")
+    rig.worker.is_behind = True
+    rig.run_until("10:00:01")
+    late, rig.worker.is_behind = rig.broker.queue.pop(), False
+    rig.inspector.strangers.add("other@host")  # So it is given up, and not sent again.
+    rig.restart(new, at="11:00")
+    rig.run_until("11:15")
+    rig.restart(old)
+    rig.worker.duration = lambda message: 2 * HOUR
+    rig.broker.queue.append(late)
+    rig.run_until("11:16")
+    rig.restart(new)
+    rig.run_until("12:30")
+    assert list(rig.worker.running) == [late]
 
 
 def test_a_rename_that_is_not_declared_is_pointed_out(caplog):

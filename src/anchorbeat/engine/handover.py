@@ -1,12 +1,13 @@
 """An entry's progress passing to another named schedule, or to another name."""
 
 from dataclasses import replace
+from functools import partial
 
 from anchorbeat.engine.context import Context
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.progress import Progress
-from anchorbeat.model.record import Latest, RunRecord
+from anchorbeat.model.record import Latest, RunKey, RunRecord
 from anchorbeat.repository import Transaction, Writes, runs
 from anchorbeat.repository.tables import (
     DECLARED,
@@ -55,12 +56,15 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
         tx.will_read(LATEST, *keys, *((new, part) for _, part in keys))
         if (row := tx.get(PROGRESS, old)) and not row.renamed_to:
             tx.put(PROGRESS, old, replace(row, is_being_renamed=True, due=now))
-        for key in keys:
-            latest, own = tx.get(LATEST, key), tx.get(LATEST, (new, key[1]))
+        rows = [(key[1], tx.get(LATEST, key), tx.get(LATEST, (new, key[1]))) for key in keys]
+        tx.will_read(RUNS, *(r.taken for _, *pair in rows for r in pair if r and r.taken))
+        for part, latest, own in rows:
             # If a rename is rolled back, a run may have started under that name meanwhile.
             if latest and own and own.taken:
-                latest.taken = max(own.taken, latest.taken or own.taken, key=lambda k: k.position)
-            tx.put(LATEST, (new, key[1]), latest)
+                latest.taken = max(
+                    own.taken, latest.taken or own.taken, key=partial(_precedence, tx)
+                )
+            tx.put(LATEST, (new, part), latest)
         if pauses := tx.get(PAUSES, old):
             tx.put(PAUSES, new, pauses)
         if history := tx.get(HISTORY, old):
@@ -94,6 +98,12 @@ def forwarding(context: Context, entry: Entry, position: int, now: int) -> Progr
     """Return the row of an earlier name, by which code that still has it finds the entry."""
     schedule, until = entry.policy.schedule, now + context.memory
     return Progress(position, None, schedule, renamed_to=entry.name, phase="spent", due=until)
+
+
+def _precedence(tx: Transaction, key: RunKey) -> tuple[bool, int]:
+    """The turn is with the run that has not ended, even if a later one has come and gone."""
+    record = tx.get(RUNS, key)
+    return bool(record and not record.is_finished), key.position
 
 
 def _renamed(history: History, name: str, namespace: str) -> History:
