@@ -43,6 +43,11 @@ def test_the_promises_hold():
     assert seen["execution"] > 1000
 
 
+def test_the_promises_hold_in_rare_histories():
+    # A rename that is undone twice, a stalled recovery, a removal, and a pause before a deploy.
+    assert simulate_all([1426, 2189, 6015, 6193])["execution"]
+
+
 def test_a_seed_always_gives_the_same_history():
     assert simulate(7) == simulate(7)
 

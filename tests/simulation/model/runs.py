@@ -255,10 +255,15 @@ class Runs:
         is_gone = plan.was_absent_since(planned)
         # A lost run may still turn up, also at a worker that does not report.
         unreported = [each for each in item.executions if not each.is_tracked]
+        # The result backend cannot be asked about a retry, or about a fan-out's older items.
+        is_unknown = item.has("retrying") or len(self._policy.keys) > 1 or is_gone
         if strangers := [each.worker for each in unreported if each.began < item.judged_at]:
-            # The result backend cannot be asked about a retry, or about a fan-out's older items.
-            is_unknown = item.has("retrying") or len(self._policy.keys) > 1 or is_gone
             return is_unknown and not any(worker.answers for worker in strangers)
+        # A beat may have stalled before it looked at the queue, which such a worker then emptied.
+        if unreported and is_unknown and not any(each.worker.answers for each in unreported):
+            return True
+        if is_gone and item.may_have_died_prefetched:
+            return True
         if item.has("retrying") or is_gone:  # Only the task itself can send its retry.
             return item.was_lost or item.was_stranded or item.may_seem_interrupted
         if item.resends >= _MOST_RESENDS:
