@@ -166,12 +166,12 @@ def test_a_one_off_that_has_been_sent_is_not_exported(world):
 
 def test_a_large_file_is_never_held_and_its_last_row_can_stop_it(world, tmp_path):
     row = {"task": "t", "trigger": {"every": "1 hour"}, "args": ["\N{EURO SIGN}" * 1000]}
-    rows = [{"name": f"n{n}", **row} for n in range(3000)]
+    rows = [{"name": f"n{n}", **row} for n in range(6000)]
     file = tmp_path / "large.json"
     file.write_text(Document([*rows, rows[0]]).dumps())
     tracemalloc.start()
     try:
-        with file.open("rb") as opened, pytest.raises(InvalidSchedule, match=r"Row 3001 .* row 1"):
+        with file.open("rb") as opened, pytest.raises(InvalidSchedule, match=r"Row 6001 .* row 1"):
             world.schedule.import_(opened)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
