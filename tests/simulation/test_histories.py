@@ -44,8 +44,7 @@ def test_the_promises_hold():
 
 
 def test_the_promises_hold_in_rare_histories():
-    # A rename that is undone twice, a stalled recovery, a removal, and a pause before a deploy.
-    assert simulate_all([1426, 2189, 6015, 6193])["execution"]
+    assert simulate_all([1426, 2189, 6015, 6193, 14658, 15807, 16829])["execution"]
 
 
 def test_a_seed_always_gives_the_same_history():

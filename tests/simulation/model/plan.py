@@ -95,6 +95,8 @@ class Plan:
         current = [e for e in self.orders.editions if tick_began <= e.until + lag]
         # A fan-out is begun before its first message leaves, and is then finished.
         is_listed = any(e.plans(planned) for e in current) or len(self.policy.keys) > 1
+        # What is owed from before a run that was sent and not checkpointed is too late to drop.
+        is_listed |= any(planned < later for later in self._unordered)
         require(is_listed, "stray run, not listed", *what)
         require(self._may_have(planned) and planned <= now + SKEW, "stray run", *what)
         policy = self.policy

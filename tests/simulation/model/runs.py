@@ -278,5 +278,5 @@ class Runs:
             or self._may_be_revoked(planned)
             or item.may_seem_interrupted
             # It was a copy while a worker held another message, and that worker then fell silent.
-            or (item.may_have_died_prefetched and item.has_ended)
+            or (item.may_have_died_prefetched and (item.has_ended or self._is_blurred(planned)))
         )
