@@ -39,6 +39,27 @@ def test_the_banner_says_where_the_state_is_without_its_password(project):
         assert "s3cret" not in beat.log
 
 
+SIGTERM_IN_A_FINALIZER = """
+import signal
+from anchorbeat.signals import leadership_gained
+
+class Garbage:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+@leadership_gained.connect
+def collect(**_):
+    Garbage()
+"""
+
+
+def test_sigterm_stops_beat_also_if_it_arrives_in_a_finalizer(project, redis_url):
+    project.write(SIGTERM_IN_A_FINALIZER, broker=redis_url, backend=redis_url)
+    beat = project.beat().wait_for_log("Gave up the lease")
+    assert beat.wait() == 0
+    assert "Exception ignored" in beat.log
+
+
 def test_beat_runs_inside_a_worker(project):
     project.write(TICKING)
     project.worker("-B", "--scheduler", "anchorbeat.Scheduler", pool="prefork", concurrency=1)

@@ -38,7 +38,7 @@ class Scheduler(beat.Scheduler):
 
     def __init__(self, app: Celery, *args: Any, lazy: bool = False, **options: Any) -> None:
         super().__init__(app, *args, lazy=True, **options)
-        self._ticking = self._cannot_start = False
+        self._ticking = self._cannot_start = self._is_closed = False
         with self._exiting_on_mistakes():
             if problems := override_problems(type(self)):
                 raise InvalidSetting(" ".join(problems))
@@ -60,6 +60,8 @@ class Scheduler(beat.Scheduler):
 
     def tick(self, *_: Any, **__: Any) -> float:
         """Send what is due, and return the seconds until there is more to do."""
+        if self._is_closed:  # Python drops SIGTERM's SystemExit if it is raised in a finalizer.
+            raise SystemExit
         if self.worker_pid and os.getppid() != self.worker_pid:
             # Nothing would ever stop this process, and it would lead with the old code for ever.
             logger.warning("Stopping, because the worker is gone.", extra={"event": "orphaned"})
@@ -85,6 +87,7 @@ class Scheduler(beat.Scheduler):
         return False  # Every batch is checkpointed as it is sent.
 
     def close(self) -> None:
+        self._is_closed = True
         # SIGTERM calls this in the middle of a tick, and again once the tick has been unwound.
         if self._runtime is not None and not self._ticking:
             self._runtime.close()
