@@ -44,8 +44,9 @@ def test_ticks_on_many_hosts_send_each_run_once(project, redis_server, redis_url
 def test_a_tick_that_is_terminated_gives_the_lease_back(project):
     project.write("""
         def stuck(run):
-            note("asked")
-            time.sleep(60)
+            if os.environ.get("STUCK"):  # A run may fall due during the first tick too.
+                note("asked")
+                time.sleep(60)
 
         @every(0.2, when=stuck)
         @app.task
@@ -53,7 +54,7 @@ def test_a_tick_that_is_terminated_gives_the_lease_back(project):
     """)
     schedule = Schedule(project.app())
     assert project.run("schedule", "tick").returncode == 0
-    tick = project.start("schedule", "tick")
+    tick = project.start("schedule", "tick", STUCK="1")
     project.wait_for_notes("asked")
     assert schedule.status().schedules[0].leader
     tick.terminate()
