@@ -27,8 +27,8 @@ _TIMING_METHODS = (
 _ZONED_CRONTAB = "django_celery_beat.tzcrontab"
 # Hours counted from here fall on the hour, even in zones that have moved by half of one.
 _RECENT_MONDAY = date(2024, 1, 1)
-_FIELDS = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
-_as_written = attrgetter(*(f"_orig_{field}" for field in _FIELDS))
+CRONTAB_FIELDS = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
+_as_written = attrgetter(*(f"_orig_{field}" for field in CRONTAB_FIELDS))
 
 
 def as_recurrence(value: Any, app: Celery) -> Recurrence:
@@ -106,7 +106,7 @@ def _crontab(value: Any, app: Celery) -> Rule:
 
 
 def _fields(value: Any) -> tuple[frozenset[int], ...]:
-    return tuple(frozenset(getattr(value, field)) for field in _FIELDS)
+    return tuple(frozenset(getattr(value, field)) for field in CRONTAB_FIELDS)
 
 
 def _other_than_apps(zone: tzinfo, app: Celery) -> tzinfo | None:

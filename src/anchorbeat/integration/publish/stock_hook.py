@@ -11,6 +11,7 @@ from typing import Any
 
 from celery import Celery, beat, schedules
 
+from anchorbeat.integration.declare.stock import CRONTAB_FIELDS
 from anchorbeat.integration.publish.template import is_celerys_own
 from anchorbeat.model.entry import Entry
 from anchorbeat.triggers.base import Trigger
@@ -18,8 +19,6 @@ from anchorbeat.triggers.instants import MINUTE, SECOND
 from anchorbeat.triggers.intervals.durations import read_length
 
 Options = dict[str, Any]
-
-_CRON_FIELDS = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
 
 
 def is_hooked() -> bool:
@@ -82,7 +81,9 @@ def _as_celerys(trigger: Trigger, app: Celery) -> Any:
     if not data.keys() & {"second", "until", "exclude"}:
         if expression := data.get("cron") or data.get("crontab"):
             crontab = schedules.crontab(app=app)
-            for name, text in zip(_CRON_FIELDS, expression.replace("?", "*").split(), strict=True):
+            for name, text in zip(
+                CRONTAB_FIELDS, expression.replace("?", "*").split(), strict=True
+            ):
                 setattr(crontab, f"_orig_{name}", text)
             crontab.tz = trigger.zone
             return crontab
