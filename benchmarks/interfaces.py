@@ -12,9 +12,9 @@ from urllib.request import ProxyHandler, build_opener
 from celery import Celery
 
 from anchorbeat import Schedule, cron, every
-from anchorbeat.integration.stores import open_repository
+from anchorbeat.app.stores import open_repository
 from anchorbeat.model.batches import batches
-from anchorbeat.repository.tables import INBOX
+from anchorbeat.store.tables import INBOX
 from anchorbeat.testing import Timeline
 from benchmarks.running import mixed_entries
 from benchmarks.stage import Stage, timed

@@ -21,7 +21,7 @@ _ADDED_AT_ONCE = 100_000
 _ZONES = [ZoneInfo(name) for name in sorted(available_timezones())[:400]]
 _LATER = """
 from anchorbeat.model.clock import Clock
-from anchorbeat.repository import Repository
+from anchorbeat.store import Repository
 for kind in Clock, Repository:
     kind.now = lambda self, now=kind.now: now(self) + {}
 """

@@ -11,8 +11,8 @@ from zoneinfo import available_timezones
 
 from anchorbeat import Schedule, at, cron, every
 from anchorbeat.model.history import DEFAULT_LENGTH
-from anchorbeat.repository import runs
-from anchorbeat.repository.tables import RUNS
+from anchorbeat.store import runs
+from anchorbeat.store.tables import RUNS
 from anchorbeat.triggers.instants import SECOND
 from benchmarks.stage import OURS, REDBEAT, Stage, sleep_until
 from tests.project import wait_for

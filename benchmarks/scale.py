@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from statistics import median
 
-from anchorbeat.repository.tables import CHECKPOINTS, PROGRESS, index
+from anchorbeat.store.tables import CHECKPOINTS, PROGRESS, index
 from anchorbeat.triggers.instants import SECOND
 from benchmarks import bursts, running
 from benchmarks.large_store import STORES, due_together, shared, to_use_up

@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from anchorbeat.integration.stores import open_repository
-from anchorbeat.repository.tables import INBOX
+from anchorbeat.app.stores import open_repository
+from anchorbeat.store.tables import INBOX
 from tests.project import Project, wait_for
 from tests.servers import PostgreSQL, RabbitMQ, Redis
 

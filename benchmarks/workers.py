@@ -7,7 +7,7 @@ from functools import partial
 import psutil
 
 from anchorbeat.model.header import HEADER
-from anchorbeat.repository.tables import RUNS
+from anchorbeat.store.tables import RUNS
 from benchmarks.stage import Stage, sleep_until
 from tests.project import wait_for
 

@@ -16,12 +16,12 @@ from celery.utils.dispatch import Signal
 import anchorbeat
 from anchorbeat import errors, signals
 from anchorbeat.cli import COMMANDS
-from anchorbeat.integration.declare.keywords import Keywords
+from anchorbeat.declare.keywords import Keywords
 from anchorbeat.model.outcome import SENT, SKIPS
 from anchorbeat.model.record import RunState
-from anchorbeat.repository import tables
-from anchorbeat.repository.codec import Codec
 from anchorbeat.settings import Settings
+from anchorbeat.store import tables
+from anchorbeat.store.codec import Codec
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

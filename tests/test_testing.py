@@ -11,7 +11,7 @@ from anchorbeat import InvalidSchedule, Run, at, cron, current_run, every
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.testing import Timeline, call_task
 from anchorbeat.triggers.instants import MINUTE, to_instant
-from tests.engine.rig import Rig
+from tests.beat.rig import Rig
 from tests.scenarios.test_restarts_and_downtime import app_with, times
 
 PARIS = ZoneInfo("Europe/Paris")

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from anchorbeat.control import Schedule
+    from anchorbeat.declare import Recurrence, at, cron, every
     from anchorbeat.errors import AnchorbeatError, InvalidSchedule
-    from anchorbeat.integration.beat import Scheduler
-    from anchorbeat.integration.declare import Recurrence, at, cron, every
-    from anchorbeat.integration.worker import current_run
     from anchorbeat.model.run import Run
+    from anchorbeat.service.scheduler import Scheduler
+    from anchorbeat.worker import current_run
 
 __all__ = [
     "AnchorbeatError",
@@ -28,14 +28,14 @@ __all__ = [
 _HOMES = {
     "AnchorbeatError": "errors",
     "InvalidSchedule": "errors",
-    "Recurrence": "integration.declare",
+    "Recurrence": "declare",
     "Run": "model.run",
     "Schedule": "control",
-    "Scheduler": "integration.beat",
-    "at": "integration.declare",
-    "cron": "integration.declare",
-    "current_run": "integration.worker",
-    "every": "integration.declare",
+    "Scheduler": "service.scheduler",
+    "at": "declare",
+    "cron": "declare",
+    "current_run": "worker",
+    "every": "declare",
 }
 
 

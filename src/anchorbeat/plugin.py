@@ -15,8 +15,8 @@ _worker_pid: int | None = None
 
 @worker_init.connect
 def guard_worker(sender: Any, **_: Any) -> None:
-    from anchorbeat.integration.start_up import CheckWorker
-    from anchorbeat.integration.worker.guard import Guard
+    from anchorbeat.service.start_up import CheckWorker
+    from anchorbeat.worker.guard import Guard
 
     global _worker_pid
     _worker_pid = os.getpid()
@@ -26,7 +26,7 @@ def guard_worker(sender: Any, **_: Any) -> None:
 
 @beat_init.connect
 def check_beat(sender: Any, **_: Any) -> None:
-    from anchorbeat.integration.start_up import check_scheduler
+    from anchorbeat.service.start_up import check_scheduler
 
     if _worker_pid is None:  # Otherwise the worker has done it.
         check_scheduler(sender.app, sender.scheduler_cls)
@@ -34,7 +34,7 @@ def check_beat(sender: Any, **_: Any) -> None:
 
 @beat_embedded_init.connect
 def tie_beat_to_worker(sender: Any, **_: Any) -> None:
-    from anchorbeat.integration.beat import Scheduler
+    from anchorbeat.service.scheduler import Scheduler
 
     if isinstance(sender.scheduler, Scheduler):
         sender.scheduler.worker_pid = _worker_pid or os.getppid()

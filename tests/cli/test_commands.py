@@ -3,8 +3,8 @@ import json
 import pytest
 
 from anchorbeat import at, every
+from anchorbeat.beat import loader, working_set
 from anchorbeat.cli import terminal
-from anchorbeat.engine import loader, working_set
 
 PAGE = 200
 

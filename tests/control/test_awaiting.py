@@ -10,8 +10,8 @@ from threading import Event
 import pytest
 
 from anchorbeat import InvalidSchedule, Schedule, every
-from anchorbeat.stores.memory import MemoryStore
-from tests.stores.places import new_app
+from anchorbeat.store.drivers.memory import MemoryStore
+from tests.store.places import new_app
 
 HOURLY = every("1 hour")
 

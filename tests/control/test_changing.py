@@ -9,10 +9,10 @@ from celery import chain
 from celery.schedules import schedule as celery_schedule
 
 from anchorbeat import InvalidSchedule, at, cron, every
-from anchorbeat.engine.replica import Replica
+from anchorbeat.beat.replica import Replica
 from anchorbeat.errors import StaleEdit, UnknownEntry
-from anchorbeat.integration.runtime import engine_context
-from anchorbeat.repository.tables import ENTRIES, PAUSES
+from anchorbeat.service.runtime import engine_context
+from anchorbeat.store.tables import ENTRIES, PAUSES
 from anchorbeat.triggers.instants import MINUTE
 from tests.control.world import moment
 

@@ -4,7 +4,7 @@ import pytest
 
 from anchorbeat import cron, every
 from anchorbeat.triggers.instants import MINUTE, to_instant
-from tests.engine.rig import Rig, clock_times, with_policy
+from tests.beat.rig import Rig, clock_times, with_policy
 
 PLAIN, WATCHED = cron("0 0 * * *"), cron("0 0 * * *", deadline="10 minutes")
 IMMEDIATE = cron("0 0 * * *", immediately=True)

@@ -10,7 +10,7 @@ from celery.schedules import crontab
 
 from anchorbeat import InvalidSchedule, Schedule, at, cron, every
 from anchorbeat.errors import NewerFormat, UnknownEntry
-from anchorbeat.repository.tables import ENTRIES, FORMATS
+from anchorbeat.store.tables import ENTRIES, FORMATS
 from tests.control.world import moment
 
 

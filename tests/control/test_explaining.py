@@ -3,10 +3,10 @@ import threading
 import pytest
 
 from anchorbeat import at, cron, every
-from anchorbeat.control import outcomes
+from anchorbeat.control.read import outcomes
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.model.message import SendError
-from anchorbeat.repository.tables import RUNS
+from anchorbeat.store.tables import RUNS
 from tests.control.world import moment
 
 

@@ -7,7 +7,7 @@ from celery import chain
 from celery.schedules import crontab
 
 from anchorbeat import InvalidSchedule, cron, every
-from anchorbeat.control.forms import EntryForm, allowed_tasks
+from anchorbeat.console.forms import EntryForm, allowed_tasks
 from anchorbeat.errors import StaleEdit
 
 NEW = {"name": "a", "task": "shop.report", "trigger": "day at 9am"}

@@ -5,7 +5,7 @@ import json
 import pytest
 from celery import chain, chord, group, signature
 
-from anchorbeat.control.forms import EntryForm
+from anchorbeat.console.forms import EntryForm
 from tests.control.test_forms import edited
 
 REPORT, CLOSE = signature("shop.report"), signature("billing.close_month")

@@ -1,11 +1,11 @@
 import pytest
 
 from anchorbeat import every
-from anchorbeat.admission import Gate
-from anchorbeat.control import counting
-from anchorbeat.engine.replica import Replica
-from anchorbeat.integration.runtime import engine_context
+from anchorbeat.beat.replica import Replica
+from anchorbeat.control.read import counting
 from anchorbeat.model.message import SendError
+from anchorbeat.runs import Gate
+from anchorbeat.service.runtime import engine_context
 from anchorbeat.triggers.instants import HOUR
 from tests.control.world import moment
 

@@ -10,7 +10,7 @@ from celery import Task, beat, chain
 
 from anchorbeat import InvalidSchedule, Scheduler, at, cron, every
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.integration.runtime import Runtime
+from anchorbeat.service.runtime import Runtime
 from tests.control.world import moment
 
 

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from anchorbeat import at, cron, every
-from anchorbeat.control import forecast, upcoming
 from anchorbeat.control.context import ControlContext
+from anchorbeat.control.read import forecast, upcoming
 from tests.control.world import World, moment
 
 ZONES = ["UTC", "Asia/Kolkata", "America/New_York", "Europe/Paris", "Asia/Tokyo"]

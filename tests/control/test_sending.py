@@ -3,8 +3,8 @@ import pytest
 from anchorbeat import InvalidSchedule, at, every
 from anchorbeat.errors import BrokerUnavailable, NotSent
 from anchorbeat.model.message import SendError
+from tests.beat.rig import clock_times
 from tests.control.world import moment
-from tests.engine.rig import clock_times
 
 
 def ids(world):

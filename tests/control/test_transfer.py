@@ -8,8 +8,8 @@ from celery import chord
 from celery.schedules import crontab
 
 from anchorbeat import InvalidSchedule, Schedule, at, cron, every
-from anchorbeat.control import json_stream
-from anchorbeat.control.document import Document
+from anchorbeat.control.transfer import json_stream
+from anchorbeat.control.transfer.document import Document
 from tests.control.world import World, moment, new_app
 
 NAMES = [

@@ -8,7 +8,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 from anchorbeat import InvalidSchedule, Schedule, every
 from anchorbeat.errors import InvalidSetting, NotSent, StaleEdit
-from tests.stores.places import new_app
+from tests.store.places import new_app
 
 HOURLY = every("1 hour")
 

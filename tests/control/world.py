@@ -3,13 +3,13 @@
 from celery import Celery
 
 from anchorbeat import Schedule
-from anchorbeat.engine.replica import Replica
-from anchorbeat.integration.runtime import engine_context
-from anchorbeat.repository import Repository
-from anchorbeat.stores.memory import MemoryStore
+from anchorbeat.beat.replica import Replica
+from anchorbeat.service.runtime import engine_context
+from anchorbeat.store import Repository
+from anchorbeat.store.drivers.memory import MemoryStore
 from anchorbeat.triggers.instants import SECOND, to_datetime
-from tests.engine.rig import Broker, HandClock, instant
-from tests.engine.worker import Worker
+from tests.beat.rig import Broker, HandClock, instant
+from tests.beat.worker import Worker
 
 
 def moment(text):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.project import Process, sqlite_broker
-from tests.stores.places import django_database
+from tests.store.places import django_database
 
 SITE = Path(__file__).parent / "site"
 

@@ -10,8 +10,8 @@ from collections import Counter
 
 import pytest
 
-from tests.integration.worker.rig import IMPATIENT, runs
 from tests.project import wait_for
+from tests.worker.rig import IMPATIENT, runs
 
 IS_FULL = bool(os.getenv("ANCHORBEAT_FULL_KILL_TEST"))
 KILLS, PURGES = (20, 2) if IS_FULL else (3, 1)
@@ -19,7 +19,7 @@ ENTRIES = [f"{overlap} {n}" for overlap in ("allow", "skip", "wait") for n in ra
 
 SOURCE = f"""
 import random, signal
-from anchorbeat.integration.publish import CeleryPublisher
+from anchorbeat.publish import CeleryPublisher
 
 publish = CeleryPublisher.publish
 

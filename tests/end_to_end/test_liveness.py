@@ -8,7 +8,7 @@ from tests.project import wait_for
 from tests.servers import free_port
 
 STUCK = """
-from anchorbeat.engine.replica import Replica
+from anchorbeat.beat.replica import Replica
 
 tick = Replica.tick
 

@@ -9,12 +9,12 @@ from redis import Redis
 
 from anchorbeat.model.record import RunKey, RunRecord
 from anchorbeat.model.run import run_id
-from anchorbeat.repository import Transaction
-from anchorbeat.repository.tables import RUNS
+from anchorbeat.store import Transaction
+from anchorbeat.store.tables import RUNS
 from anchorbeat.triggers.instants import HOUR
-from tests.integration.worker.rig import EIGHT_O_CLOCK, IMPATIENT, Sender, history, runs
 from tests.project import wait_for
 from tests.servers import Proxy
+from tests.worker.rig import EIGHT_O_CLOCK, IMPATIENT, Sender, history, runs
 
 TASKS = """
 from celery_once import QueueOnce

@@ -1,6 +1,6 @@
 """`when` and `for_each` in the threads of a real beat."""
 
-from anchorbeat.engine.threads import MOST_THREADS
+from anchorbeat.beat.threads import MOST_THREADS
 
 
 def test_more_hanging_callables_than_threads_hold_up_no_other_entry(project):

@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from anchorbeat import cron, every
-from anchorbeat.integration.stores import open_repository
-from anchorbeat.repository.tables import CHECKPOINTS, HEARTBEATS
+from anchorbeat.app.stores import open_repository
+from anchorbeat.store.tables import CHECKPOINTS, HEARTBEATS
 from anchorbeat.triggers.instants import HOUR
 from tests.flower.browser import FAILING, USERS, Shop, Visitor
 from tests.flower.rig import LOGIN

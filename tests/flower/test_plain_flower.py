@@ -7,8 +7,8 @@ import pytest
 from redis import Redis
 
 from anchorbeat import Schedule, every
-from anchorbeat.integration.stores import open_repository
-from anchorbeat.repository.tables import LATEST
+from anchorbeat.app.stores import open_repository
+from anchorbeat.store.tables import LATEST
 from tests.flower.rig import LOGIN, Flower
 from tests.project import wait_for
 

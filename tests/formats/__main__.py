@@ -3,7 +3,7 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from anchorbeat.repository.tables import FORMAT
+from anchorbeat.store.tables import FORMAT
 from tests.formats.dumps import FILES, dump
 from tests.formats.story import live_the_morning
 from tests.servers import MariaDB, PostgreSQL, Redis

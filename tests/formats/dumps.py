@@ -8,7 +8,7 @@ from contextlib import closing
 import redis
 from sqlalchemy import make_url
 
-from tests.stores.places import database
+from tests.store.places import database
 
 FILES = {
     "redis": "redis.json",

@@ -7,14 +7,14 @@ from celery import chain
 from celery.schedules import crontab
 
 from anchorbeat import Schedule, at, cron, every
-from anchorbeat.engine.replica import Replica
-from anchorbeat.integration.runtime import engine_context
-from anchorbeat.integration.stores import open_repository
+from anchorbeat.app.stores import open_repository
+from anchorbeat.beat.replica import Replica
 from anchorbeat.model.message import SendError
+from anchorbeat.service.runtime import engine_context
 from anchorbeat.triggers.instants import HOUR, MINUTE, to_datetime
-from tests.engine.rig import Broker, HandClock, instant
-from tests.engine.worker import Worker
-from tests.stores.places import new_app
+from tests.beat.rig import Broker, HandClock, instant
+from tests.beat.worker import Worker
+from tests.store.places import new_app
 
 ODD_NAME = 'digest:"Zoë" 😀 '
 

@@ -7,11 +7,11 @@ import pytest
 
 from anchorbeat import at
 from anchorbeat.errors import NewerFormat, StoreUnavailable
-from anchorbeat.integration.runtime import Runtime
 from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.repository import upgrade
-from anchorbeat.repository.tables import FORMAT, FORMATS
-from tests.engine.rig import Message, clock_times, instants
+from anchorbeat.service.runtime import Runtime
+from anchorbeat.store import upgrade
+from anchorbeat.store.tables import FORMAT, FORMATS
+from tests.beat.rig import Message, clock_times, instants
 from tests.formats.dumps import FILES, dump, load
 from tests.formats.story import ODD_NAME, Shop, stored_entries
 from tests.upgrade.old_store import old_message

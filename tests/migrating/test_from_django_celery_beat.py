@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from anchorbeat import Schedule
+from anchorbeat.declare import declared_entries
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.integration.declare import declared_entries
 
 NOW = datetime.now(UTC).replace(microsecond=0)
 DAY = timedelta(days=1)

@@ -4,12 +4,12 @@ from random import Random
 import pytest
 
 from anchorbeat import at, every
-from anchorbeat.integration.declare import make_entry
+from anchorbeat.declare import make_entry
 from anchorbeat.model import catch_up
 from anchorbeat.model.entry import Entry, Policy
 from anchorbeat.model.pause import Pause
 from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
-from tests.engine.rig import instant, instants
+from tests.beat.rig import instant, instants
 
 HOURLY = every("hour").rule.bind("job", UTC)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from anchorbeat import at, every
 from anchorbeat.model.progress import Progress
-from tests.engine.rig import entry_of, instant, instants
+from tests.beat.rig import entry_of, instant, instants
 
 NOW = instant("12:00")
 

@@ -6,7 +6,7 @@ from anchorbeat import cron
 from anchorbeat.model import header
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.run import Run, derived_id, run_id
-from tests.engine.rig import instant
+from tests.beat.rig import instant
 
 ID_SPACE = UUID("6f1d7c0e-3b52-4c8a-9a47-5e2b8d90c1f3")
 

@@ -5,9 +5,9 @@ import logging
 import pytest
 
 from anchorbeat import cron, every
-from anchorbeat.repository.tables import DECLARED, HEARTBEATS, PROGRESS
+from anchorbeat.store.tables import DECLARED, HEARTBEATS, PROGRESS
 from anchorbeat.triggers.instants import DAY, HOUR, SECOND
-from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants, leads
+from tests.beat.rig import Crash, Rig, clock_times, events, instant, instants, leads
 
 
 def test_dying_between_two_entries_due_together_executes_each_once():

@@ -6,12 +6,12 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from anchorbeat import Schedule, cron, every
-from anchorbeat.engine.loader import PAGE
-from anchorbeat.integration.declare.stored import load_entry
+from anchorbeat.beat.loader import PAGE
+from anchorbeat.declare.stored import load_entry
 from anchorbeat.model.pause import in_force
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
+from tests.beat.rig import Crash, Rig, clock_times, events, instant, instants, with_policy
 from tests.control.world import new_app
-from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants, with_policy
 
 TOKYO, LOS_ANGELES = (cron("0 0 1 * *", tz=tz) for tz in ("Asia/Tokyo", "America/Los_Angeles"))
 NIGHTLY = cron("0 2 * * *")

@@ -4,7 +4,7 @@ import pytest
 
 from anchorbeat import every
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
-from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants, with_policy
+from tests.beat.rig import Crash, Rig, clock_times, events, instant, instants, with_policy
 
 
 def slow_first_run(overlap, minutes=12, **keywords):

@@ -5,9 +5,9 @@ from itertools import pairwise
 import pytest
 
 from anchorbeat import every
-from anchorbeat.engine import handover
+from anchorbeat.beat import handover
 from anchorbeat.triggers.instants import MINUTE
-from tests.engine.rig import Crash, Rig, clock_times, with_policy
+from tests.beat.rig import Crash, Rig, clock_times, with_policy
 
 
 def code(name, renamed_from=None, **keywords):

@@ -5,7 +5,7 @@ import pytest
 from anchorbeat import at, every
 from anchorbeat.model.message import SendError
 from anchorbeat.triggers.instants import HOUR
-from tests.engine.rig import Rig, clock_times, instant, instants
+from tests.beat.rig import Rig, clock_times, instant, instants
 
 HOURLY = {"job": every("hour")}
 

@@ -5,13 +5,13 @@ from unittest.mock import patch
 import pytest
 
 from anchorbeat import Schedule, at, every
-from anchorbeat.engine import dispatcher
-from anchorbeat.engine.checkpointer import Checkpointer
+from anchorbeat.beat import dispatcher
+from anchorbeat.beat.checkpointer import Checkpointer
 from anchorbeat.model.message import SendError
-from anchorbeat.repository.tables import ENTRIES, INBOX
+from anchorbeat.store.tables import ENTRIES, INBOX
 from anchorbeat.triggers.instants import SECOND
+from tests.beat.rig import Crash, Rig, clock_times, instants, with_policy
 from tests.control.world import new_app
-from tests.engine.rig import Crash, Rig, clock_times, instants, with_policy
 
 OLD = {"old": every("hour")}
 NEW = {"new": with_policy(every("hour"), renamed_from="old")}

@@ -7,7 +7,7 @@ from celery import Celery
 from anchorbeat import cron, current_run, every
 from anchorbeat.testing import Timeline, call_task
 from anchorbeat.triggers.instants import MINUTE
-from tests.engine.rig import Rig, clock_times, instant
+from tests.beat.rig import Rig, clock_times, instant
 
 
 def app_with(**recurrences):

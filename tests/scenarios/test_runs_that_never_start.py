@@ -6,8 +6,8 @@ import pytest
 
 from anchorbeat import Schedule, at, every
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
+from tests.beat.rig import Rig, clock_times, events, instant, instants, with_policy
 from tests.control.world import new_app
-from tests.engine.rig import Rig, clock_times, events, instant, instants, with_policy
 
 HOURLY = {"job": every("hour")}
 

@@ -9,9 +9,9 @@ from celery import Celery
 from celery.schedules import crontab
 
 from anchorbeat import cron, every
-from anchorbeat.integration.declare import as_recurrence
+from anchorbeat.declare import as_recurrence
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, to_datetime
-from tests.engine.rig import Rig, clock_times, instant, instants
+from tests.beat.rig import Rig, clock_times, instant, instants
 
 
 @pytest.mark.parametrize(

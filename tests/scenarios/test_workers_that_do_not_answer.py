@@ -2,7 +2,7 @@
 
 from anchorbeat import every
 from anchorbeat.model.members import Survey
-from tests.engine.rig import Rig, instants
+from tests.beat.rig import Rig, instants
 
 DAILY = {"job": every("day", start="10:00")}
 

@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 
-from anchorbeat.engine.context import Context, Signals
-from anchorbeat.engine.replica import Replica
+from anchorbeat.beat.context import Context, Signals
+from anchorbeat.beat.replica import Replica
 from anchorbeat.model.message import SendError
-from anchorbeat.repository import Repository
-from anchorbeat.repository.tables import QUEUES
+from anchorbeat.store import Repository
+from anchorbeat.store.tables import QUEUES
 from anchorbeat.triggers.instants import to_instant
-from tests.engine.rig import NAMESPACE, Crash, read_entry
+from tests.beat.rig import NAMESPACE, Crash, read_entry
 from tests.simulation.broker import QUEUE, Message
 from tests.simulation.model import SECOND
 from tests.simulation.process import Connection, Process

@@ -6,7 +6,7 @@ from anchorbeat.errors import BrokerUnavailable
 from anchorbeat.model import header
 from anchorbeat.model.members import Survey
 from anchorbeat.triggers.instants import to_instant
-from tests.engine.rig import NAMESPACE
+from tests.beat.rig import NAMESPACE
 
 QUEUE = "celery"
 

@@ -4,9 +4,9 @@ import logging
 from random import Random
 from unittest.mock import patch
 
-from anchorbeat.engine import dispatcher
+from anchorbeat.beat import dispatcher
 from anchorbeat.model.alerts import logger
-from anchorbeat.repository.tables import RUNS
+from anchorbeat.store.tables import RUNS
 from anchorbeat.triggers.instants import DAY, MINUTE, to_instant
 from tests.simulation.model import SECOND, SKEW, Broken, require
 from tests.simulation.world import World

@@ -8,7 +8,7 @@ from celery import Celery
 from anchorbeat.control import Schedule
 from anchorbeat.model.clock import Clock
 from anchorbeat.triggers.instants import to_datetime
-from tests.engine.rig import NAMESPACE
+from tests.beat.rig import NAMESPACE
 from tests.simulation import apps
 from tests.simulation.model import FOREVER, SECOND, Spec
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.clock import Clock
-from tests.engine.rig import Crash
+from tests.beat.rig import Crash
 from tests.simulation.model import SECOND, SKEW
 
 

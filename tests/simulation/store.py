@@ -3,10 +3,10 @@
 from collections import defaultdict
 
 from anchorbeat.model.record import part_of
-from anchorbeat.repository import Repository
-from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, LEASES, META, NOTES, RUNS
-from anchorbeat.stores.base import Change, Table
-from anchorbeat.stores.memory import MemoryStore
+from anchorbeat.store import Repository
+from anchorbeat.store.drivers.base import Change, Table
+from anchorbeat.store.drivers.memory import MemoryStore
+from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS, LEASES, META, NOTES, RUNS
 from tests.simulation.apps import KEYS
 from tests.simulation.model import SKEW
 

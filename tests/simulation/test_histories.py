@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import replace
 
-from anchorbeat.admission import rules
-from anchorbeat.engine.dispatcher import Dispatcher
+from anchorbeat.beat.dispatcher import Dispatcher
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import RunRecord
-from anchorbeat.repository.tables import CHECKPOINTS, HANDOVERS, LEASES
-from anchorbeat.stores.memory import MemoryStore
+from anchorbeat.runs import rules
+from anchorbeat.store.drivers.memory import MemoryStore
+from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS, LEASES
 from tests.simulation import worker
 from tests.simulation.history import simulate
 from tests.simulation.model import Broken

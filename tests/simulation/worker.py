@@ -3,11 +3,11 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from anchorbeat.admission import Delivery, Ending, Gate
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.members import WORKER_HEARTBEAT
-from anchorbeat.repository import Repository
-from tests.engine.rig import Crash
+from anchorbeat.runs import Delivery, Ending, Gate
+from anchorbeat.store import Repository
+from tests.beat.rig import Crash
 from tests.simulation.broker import QUEUE
 from tests.simulation.model import FOREVER, SECOND
 from tests.simulation.process import Connection, Process

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import count
 
 from anchorbeat.settings import app_zone, zones_in_use
-from tests.engine.rig import entries
+from tests.beat.rig import entries
 from tests.simulation import apps
 from tests.simulation.beat import Beat
 from tests.simulation.broker import Broker

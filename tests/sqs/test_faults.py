@@ -10,9 +10,9 @@ from collections import Counter
 import boto3
 import pytest
 
-from tests.integration.worker.rig import IMPATIENT, runs
 from tests.project import wait_for
 from tests.servers import Proxy
+from tests.worker.rig import IMPATIENT, runs
 
 pytestmark = pytest.mark.xdist_group("sqs")
 
@@ -24,7 +24,7 @@ QUEUES = ["plain", "ordered.fifo", "patient"]
 SOURCE = f"""
 import signal
 from kombu import Queue
-from anchorbeat.integration.publish import CeleryPublisher
+from anchorbeat.publish import CeleryPublisher
 
 publish = CeleryPublisher.publish
 

@@ -7,9 +7,9 @@ from contextlib import closing
 import boto3
 import pytest
 
-from anchorbeat.integration.publish import connect
 from anchorbeat.model.header import HEADER
-from tests.integration.publish.rig import Rig, errors
+from anchorbeat.publish import connect
+from tests.publish.rig import Rig, errors
 from tests.servers import Proxy
 
 pytestmark = pytest.mark.xdist_group("sqs")

@@ -6,7 +6,7 @@ from datetime import UTC, date
 import pytest
 
 from anchorbeat import InvalidSchedule, at, cron, every
-from anchorbeat.integration.declare.stored import load_entry
+from anchorbeat.declare.stored import load_entry
 from anchorbeat.triggers import rule_from_json
 from tests.triggers.asking import bound, instant, runs
 

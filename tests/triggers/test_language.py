@@ -257,7 +257,7 @@ def assert_even(counts, values):
 SPREAD = """
 from datetime import UTC
 from anchorbeat import cron, every
-from anchorbeat.integration.declare import make_entry
+from anchorbeat.declare import make_entry
 for name in (f"tenant:{number}" for number in range(1000)):
     hashed = make_entry(name, "task", cron("#hourly"), UTC)
     print(hashed.trigger.after(-1), make_entry(name, "task", every(3600, jitter="1h"), UTC).due(0))

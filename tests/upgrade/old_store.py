@@ -3,12 +3,12 @@
 import json
 from datetime import UTC
 
-from anchorbeat.integration.declare import make_entry
+from anchorbeat.declare import make_entry
 from anchorbeat.model.run import run_id
-from anchorbeat.stores.base import Change, Table
-from anchorbeat.stores.format1 import LogPage, MemoryFormat1, Swap
+from anchorbeat.store.drivers.base import Change, Table
+from anchorbeat.store.drivers.format1 import LogPage, MemoryFormat1, Swap
 from anchorbeat.triggers.instants import DAY, to_datetime
-from tests.engine.rig import NAMESPACE, Message, Rig, instant
+from tests.beat.rig import NAMESPACE, Message, Rig, instant
 
 
 class _WithLogs(MemoryFormat1):

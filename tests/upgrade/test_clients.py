@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from anchorbeat import Schedule, every
+from anchorbeat.app.stores import open_repository
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.integration.stores import open_repository
-from anchorbeat.repository import upgrade
-from anchorbeat.repository.tables import FORMATS
+from anchorbeat.store import upgrade
+from anchorbeat.store.tables import FORMATS
 from tests.formats.dumps import FILES, dump, load
 from tests.formats.story import Shop
 

@@ -5,13 +5,13 @@ from datetime import UTC
 import pytest
 
 from anchorbeat import every
+from anchorbeat.declare import make_entry
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.integration.declare import make_entry
-from anchorbeat.repository import Repository, upgrade
-from anchorbeat.repository.tables import HISTORY, META, PAUSES, PROGRESS
-from anchorbeat.repository.upgrade import records
+from anchorbeat.store import Repository, upgrade
+from anchorbeat.store.tables import HISTORY, META, PAUSES, PROGRESS
+from anchorbeat.store.upgrade import records
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE
-from tests.engine.rig import Crash, Rig, clock_times, events, instant, instants
+from tests.beat.rig import Crash, Rig, clock_times, events, instant, instants
 from tests.upgrade.old_store import OldRig
 
 TEN = every("10 minutes")

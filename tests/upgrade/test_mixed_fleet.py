@@ -5,13 +5,13 @@ from datetime import UTC
 import pytest
 
 from anchorbeat import at, every
-from anchorbeat.admission import Ending, Gate
-from anchorbeat.integration.declare import make_entry
-from anchorbeat.repository import upgrade
-from anchorbeat.repository.tables import PROGRESS
+from anchorbeat.declare import make_entry
+from anchorbeat.runs import Ending, Gate
+from anchorbeat.store import upgrade
+from anchorbeat.store.tables import PROGRESS
 from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
-from tests.engine.rig import clock_times, instant
-from tests.engine.worker import delivery_of
+from tests.beat.rig import clock_times, instant
+from tests.beat.worker import delivery_of
 from tests.upgrade.old_store import OldRig, old_message
 
 

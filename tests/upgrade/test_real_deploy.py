@@ -14,7 +14,7 @@ import pytest
 from anchorbeat import Schedule, at
 from tests.project import wait_for
 from tests.servers import MissingServer
-from tests.stores.places import as_backend
+from tests.store.places import as_backend
 
 FIRST_RELEASE = "c63a1a8"
 PLAIN = [f"plain-{number}" for number in range(20)]

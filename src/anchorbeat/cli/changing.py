@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from anchorbeat.app.stores import open_repository
 from anchorbeat.cli.command import (
     answer,
     command,
@@ -18,16 +19,15 @@ from anchorbeat.cli.command import (
 )
 from anchorbeat.cli.terminal import warn
 from anchorbeat.control import Schedule
-from anchorbeat.control.checks import no_such_task
 from anchorbeat.control.formatting import counted, dated
-from anchorbeat.control.transfer import EXPIRED
+from anchorbeat.control.read.checks import no_such_task
+from anchorbeat.control.transfer.importing import EXPIRED
 from anchorbeat.control.views import Effect
+from anchorbeat.declare import Recurrence, at, cron, every
+from anchorbeat.declare.keywords import TIME
+from anchorbeat.declare.schedulers import HOW_TO_CHOOSE
 from anchorbeat.errors import NoStore
-from anchorbeat.integration.declare import Recurrence, at, cron, every
-from anchorbeat.integration.declare.keywords import TIME
-from anchorbeat.integration.declare.schedulers import HOW_TO_CHOOSE
-from anchorbeat.integration.stores import open_repository
-from anchorbeat.repository.tables import LEASES
+from anchorbeat.store.tables import LEASES
 
 _MAKERS: dict[str, Callable[..., Recurrence]] = {"every": every, "cron": cron, "at": at}
 _OPTIONAL = [*TIME, "jitter", "deadline", "pause-after", "renamed-from"]

@@ -10,12 +10,12 @@ import click
 from celery import Celery
 from celery.exceptions import ImproperlyConfigured
 
+from anchorbeat.app.apps import lacks_configuration
 from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.bulk import collecting_seldom
 from anchorbeat.control.views import View
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, StoreUnavailable
-from anchorbeat.integration.apps import lacks_configuration
 
 # 2 is click's, for a command that is typed wrongly. 69 is what Celery's own commands use.
 FAILED = 1

@@ -9,10 +9,10 @@ from anchorbeat.cli.changing import warn_if_never_led
 from anchorbeat.cli.command import command, everything_option, showing_progress, wants_json
 from anchorbeat.cli.terminal import print_json, say, warn, write_lines
 from anchorbeat.control import Schedule
-from anchorbeat.control.document import Document
-from anchorbeat.control.edits import unwatched
+from anchorbeat.control.edit.edits import unwatched
 from anchorbeat.control.formatting import counted
-from anchorbeat.control.importers import SCHEDULERS
+from anchorbeat.control.transfer.document import Document
+from anchorbeat.control.transfer.other_schedulers import SCHEDULERS
 from anchorbeat.control.views import Imported
 
 _PROGRESS = "Rows checked, then written"

@@ -13,7 +13,7 @@ from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, pr
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted, dated, distance, span
 from anchorbeat.control.views import EntryView, Health, OutcomeView, State
-from anchorbeat.integration.declare.recurrence import Recurrence
+from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.triggers import rule_from_text
 
 _HOW_MANY = click.IntRange(1, 100_000)

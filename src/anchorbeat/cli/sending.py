@@ -13,8 +13,8 @@ from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted
 from anchorbeat.control.views import OutcomeView
-from anchorbeat.integration.runtime import Runtime
 from anchorbeat.model.alerts import logger
+from anchorbeat.service.runtime import Runtime
 
 # A backfill of more runs than this has to be confirmed.
 _MOST_UNASKED = 100

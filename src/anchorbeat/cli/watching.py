@@ -8,8 +8,8 @@ import click
 from anchorbeat.cli.command import FAILED, command, wants_json
 from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, say
 from anchorbeat.control import Schedule
-from anchorbeat.control.explaining import hold_in_words, since_and_why
 from anchorbeat.control.formatting import counted, dated, some_of, span
+from anchorbeat.control.read.explaining import hold_in_words, since_and_why
 from anchorbeat.control.views import ScheduleStatus, Status
 from anchorbeat.triggers import duration
 from anchorbeat.triggers.instants import SECOND

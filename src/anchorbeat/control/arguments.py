@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from dateutil.relativedelta import relativedelta
 
-from anchorbeat.integration.declare.recurrence import OwnTrigger, Recurrence
+from anchorbeat.declare.recurrence import OwnTrigger, Recurrence
 
 
 class _Task(Protocol):

@@ -10,23 +10,23 @@ from typing import NamedTuple, TypeVar
 
 from celery import Celery
 
+from anchorbeat.app.django import open_client_repository
+from anchorbeat.declare import declared_entries
+from anchorbeat.declare.decorating import decorated_tasks
+from anchorbeat.declare.entries import with_task_expiry
+from anchorbeat.declare.keywords import entry_name
+from anchorbeat.declare.stored import load_entry
 from anchorbeat.errors import CorruptRecord, InvalidSchedule, UnknownEntry, shown
-from anchorbeat.integration.declare import declared_entries
-from anchorbeat.integration.declare.decorating import decorated_tasks
-from anchorbeat.integration.declare.entries import with_task_expiry
-from anchorbeat.integration.declare.keywords import entry_name
-from anchorbeat.integration.declare.stored import load_entry
-from anchorbeat.integration.django import open_client_repository
-from anchorbeat.integration.publish import CeleryPublisher
 from anchorbeat.model import moving_start
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.declared import DeclaredEntry
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher, describe_error
-from anchorbeat.repository import Cache, Repository, Transaction, upgrade
-from anchorbeat.repository.tables import DECLARED, ENTRIES, FORMATS, Meta, check_format
+from anchorbeat.publish import CeleryPublisher
 from anchorbeat.settings import Settings, app_zone
-from anchorbeat.stores.base import Store
+from anchorbeat.store import Cache, Repository, Transaction, upgrade
+from anchorbeat.store.drivers.base import Store
+from anchorbeat.store.tables import DECLARED, ENTRIES, FORMATS, Meta, check_format
 from anchorbeat.triggers.instants import SECOND
 
 Moment = date | str

@@ -3,12 +3,12 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
+from anchorbeat.app.stores import open_in_session
 from anchorbeat.control.context import ControlContext
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.integration.stores import open_in_session
 from anchorbeat.model.entry import Entry
-from anchorbeat.repository import Repository, upgrade
-from anchorbeat.repository.tables import META, Meta
+from anchorbeat.store import Repository, upgrade
+from anchorbeat.store.tables import META, Meta
 
 
 class SessionContext(ControlContext):

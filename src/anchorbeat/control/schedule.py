@@ -9,19 +9,23 @@ from typing import Any, Self
 
 from celery import Celery
 
-from anchorbeat.control import checks, document, edits, pausing, sending, transfer
 from anchorbeat.control.arguments import TaskLike, TriggerLike
 from anchorbeat.control.awaiting import async_iterable, awaitable
-from anchorbeat.control.backfill import Backfiller
 from anchorbeat.control.bulk import collecting_seldom
 from anchorbeat.control.context import ControlContext, Moment
-from anchorbeat.control.document import Document
-from anchorbeat.control.edits import Progressed, unwatched
-from anchorbeat.control.importers import read_scheduler
+from anchorbeat.control.edit import edits, pausing
+from anchorbeat.control.edit.edits import Progressed, unwatched
+from anchorbeat.control.edit.validation import validate, validate_all
 from anchorbeat.control.in_session import SessionContext
-from anchorbeat.control.outcomes import outcome_view
-from anchorbeat.control.queries import Queries
-from anchorbeat.control.validation import validate, validate_all
+from anchorbeat.control.read import checks
+from anchorbeat.control.read.outcomes import outcome_view
+from anchorbeat.control.read.queries import Queries
+from anchorbeat.control.send import sending
+from anchorbeat.control.send.backfill import Backfiller
+from anchorbeat.control.transfer import document
+from anchorbeat.control.transfer import importing as transfer
+from anchorbeat.control.transfer.document import Document
+from anchorbeat.control.transfer.other_schedulers import read_scheduler
 from anchorbeat.control.views import Backfill, Effect, Imported, OutcomeView
 from anchorbeat.errors import NotSent, shown
 from anchorbeat.model.alerts import logger
@@ -29,7 +33,7 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.message import Publisher
-from anchorbeat.stores.base import Store
+from anchorbeat.store.drivers.base import Store
 
 
 class Schedule(Queries):

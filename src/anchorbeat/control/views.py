@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 from datetime import date, datetime
 from typing import Any, Literal
 
+from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.errors import InvalidSchedule
-from anchorbeat.integration.declare.recurrence import Recurrence
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.outcome import SKIPS, Kind
 from anchorbeat.model.record import RunState

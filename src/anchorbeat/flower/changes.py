@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from tornado.web import RequestHandler, authenticated
 
+from anchorbeat.console.forms import FIELDS, EntryForm
 from anchorbeat.control import Schedule
-from anchorbeat.control.forms import FIELDS, EntryForm
 from anchorbeat.flower.handler import Failure
 from anchorbeat.flower.pages import Page
 

@@ -11,9 +11,9 @@ from flower.views import BaseHandler
 from tornado.web import HTTPError
 
 from anchorbeat.control import Schedule
-from anchorbeat.control.forecast import Forecast
 from anchorbeat.control.formatting import clean
-from anchorbeat.control.listing import Filter
+from anchorbeat.control.read.forecast import Forecast
+from anchorbeat.control.read.listing import Filter
 from anchorbeat.control.views import Explanation
 from anchorbeat.errors import (
     AnchorbeatError,

@@ -8,10 +8,10 @@ from flower.api import BaseApiHandler
 from flower.utils.tasks import get_task_by_id
 from tornado.web import HTTPError, authenticated
 
+from anchorbeat.console.paging import after_for_page_before
 from anchorbeat.control import Schedule, formatting
-from anchorbeat.control.explaining import hold_in_words
-from anchorbeat.control.paging import after_for_page_before
-from anchorbeat.control.pausing import LONGEST_NOTE
+from anchorbeat.control.edit.pausing import LONGEST_NOTE
+from anchorbeat.control.read.explaining import hold_in_words
 from anchorbeat.control.views import EntryView, Status
 from anchorbeat.errors import shown
 from anchorbeat.flower import display

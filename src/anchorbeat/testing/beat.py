@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from anchorbeat.engine import housekeeping
-from anchorbeat.engine.context import Context
-from anchorbeat.engine.replica import Replica
-from anchorbeat.engine.working_set import WorkingSet
+from anchorbeat.beat.chores import housekeeping
+from anchorbeat.beat.context import Context
+from anchorbeat.beat.replica import Replica
+from anchorbeat.beat.working_set import WorkingSet
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import in_force
-from anchorbeat.repository.codec import Codec
-from anchorbeat.repository.tables import ALL, DEADLINES, ENTRIES, INBOX, NOTES, PAUSES
+from anchorbeat.store.codec import Codec
+from anchorbeat.store.tables import ALL, DEADLINES, ENTRIES, INBOX, NOTES, PAUSES
 from anchorbeat.testing.stand_ins import StridingClock
 from anchorbeat.testing.worker import Worker
 from anchorbeat.triggers.instants import DAY

@@ -6,10 +6,10 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from anchorbeat.integration.publish.prepared import arguments
 from anchorbeat.model.header import HEADER, for_run
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.run import Run
+from anchorbeat.publish.prepared import arguments
 from anchorbeat.triggers.instants import optional_datetime, to_datetime
 
 

@@ -8,15 +8,15 @@ from unittest.mock import patch
 
 from celery import Celery
 
+from anchorbeat.app.stores import open_repository
 from anchorbeat.control import Schedule
 from anchorbeat.control.context import Moment, suggestion
 from anchorbeat.errors import UnknownEntry, shown
-from anchorbeat.integration.runtime import engine_context
-from anchorbeat.integration.stores import open_repository
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.outcome import Outcome
+from anchorbeat.service.runtime import engine_context
 from anchorbeat.settings import Settings, app_zone
-from anchorbeat.stores.memory import MemoryStore
+from anchorbeat.store.drivers.memory import MemoryStore
 from anchorbeat.testing.beat import StridingBeat
 from anchorbeat.testing.runs import SentRun, Skip
 from anchorbeat.testing.stand_ins import Recorder, StridingClock

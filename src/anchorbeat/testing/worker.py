@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from anchorbeat import signals
-from anchorbeat.admission import Delivery, Ending, Gate
 from anchorbeat.model import header
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
-from anchorbeat.repository import Repository, Writes
-from anchorbeat.repository.tables import RUNS
+from anchorbeat.runs import Delivery, Ending, Gate
 from anchorbeat.settings import Settings
+from anchorbeat.store import Repository, Writes
+from anchorbeat.store.tables import RUNS
 from anchorbeat.testing.runs import SentRun
 
 QUEUE = "celery"

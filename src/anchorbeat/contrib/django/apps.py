@@ -9,13 +9,13 @@ from django.db import connections
 from django.db.models.signals import post_migrate
 
 from anchorbeat import Schedule
+from anchorbeat.app import stores
+from anchorbeat.app.django import isolation
 from anchorbeat.contrib.django.project import celery_app
 from anchorbeat.errors import AnchorbeatError, InvalidSetting, StoreUnavailable
-from anchorbeat.integration import stores
-from anchorbeat.integration.django import isolation
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.message import describe_error
-from anchorbeat.repository import upgrade
+from anchorbeat.store import upgrade
 
 _REMOTE = "use --remote."
 

@@ -12,9 +12,9 @@ from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from anchorbeat import InvalidSchedule, Recurrence
+from anchorbeat.console.forms import as_sentence, read_trigger, trigger_fields
 from anchorbeat.contrib.django import schedule
-from anchorbeat.control.forms import as_sentence, read_trigger, trigger_fields
-from anchorbeat.control.validation import SHORTEST_INTERVAL
+from anchorbeat.control.edit.validation import SHORTEST_INTERVAL
 from anchorbeat.triggers import duration
 from anchorbeat.triggers.instants import DAY, SECOND
 from anchorbeat.triggers.intervals.durations import Length

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from celery import Celery
 from django.conf import settings
 
+from anchorbeat.app.apps import current_app_unless_blank
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.integration.apps import current_app_unless_blank
 
 _USUAL_MODULES = ("celery", "celery_app", "celeryapp")
 

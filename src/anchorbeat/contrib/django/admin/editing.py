@@ -5,8 +5,8 @@ from typing import Any
 from django import forms
 from django.contrib.admin.widgets import AdminTextareaWidget, AdminTextInputWidget
 
+from anchorbeat.console.forms import FIELDS, EntryForm
 from anchorbeat.contrib.django.models import Entry
-from anchorbeat.control.forms import FIELDS, EntryForm
 
 
 def _field(key: str) -> forms.Field:

@@ -14,6 +14,7 @@ from django.template.response import TemplateResponse
 from django.urls import path
 from django.utils.html import format_html
 
+from anchorbeat.console.forms import FIELDS, EntryForm
 from anchorbeat.contrib.django import schedule
 from anchorbeat.contrib.django.admin import actions, listing
 from anchorbeat.contrib.django.admin.editing import AdminForm, ReadOnlyForm
@@ -21,7 +22,6 @@ from anchorbeat.contrib.django.admin.listing import stand_in
 from anchorbeat.contrib.django.forms import zone_names
 from anchorbeat.contrib.django.models import Entry
 from anchorbeat.control.formatting import clean, clock_time, dated, span
-from anchorbeat.control.forms import FIELDS, EntryForm
 from anchorbeat.control.views import OutcomeView
 from anchorbeat.errors import AnchorbeatError, InvalidSchedule, StaleEdit
 

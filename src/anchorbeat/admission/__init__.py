@@ -1,6 +1,0 @@
-"""The worker's decisions: which messages may start, and what is recorded of them."""
-
-from anchorbeat.admission.delivery import Delivery, Ending, Verdict
-from anchorbeat.admission.gate import Gate
-
-__all__ = ["Delivery", "Ending", "Gate", "Verdict"]

@@ -1,0 +1,125 @@
+"""Keeping a Django project's tests away from its real store, and from each other.
+
+A test that has the database keeps the state in it, wherever the settings say that it is, so that
+it is rolled back or flushed with the test's other data. Any other test has a store in memory.
+"""
+
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from functools import lru_cache
+from traceback import walk_stack
+from types import FrameType
+from typing import Any
+
+from celery import Celery
+from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.backends.signals import connection_created
+
+from anchorbeat.app import stores
+from anchorbeat.store.drivers.base import Store
+from anchorbeat.store.drivers.memory import MemoryStore
+
+_RUNNERS = ("django.test.runner", "pytest_django.plugin")
+VENDORS = ("postgresql", "mysql", "sqlite")
+
+is_app_installed = False
+_is_set_up_for_tests = False
+_real_names: dict[str, Any] = {}
+_latest_test: object = None
+
+
+def install() -> None:
+    """Call this while Django imports the apps, which is before any of them can add an entry."""
+    global is_app_installed, _is_set_up_for_tests
+    is_app_installed, _is_set_up_for_tests = True, any(map(_is_runner, _frames()))
+    for alias, database in settings.DATABASES.items():
+        _real_names.setdefault(alias, database.get("NAME", ""))
+    stores.substitute = _test_store
+    connection_created.connect(_clear_on_flush)
+
+
+def has_begun() -> bool:
+    """Whether a runner has set up its test environment."""
+    utils = sys.modules.get("django.test.utils")
+    return hasattr(getattr(utils, "_TestState", None), "saved_data")
+
+
+def is_called_by_celery() -> bool:
+    return any(frame.f_globals.get("__name__") == "celery.fixups.django" for frame in _frames())
+
+
+def state_alias(app: Celery) -> str | None:
+    """Return the database that has the state, or will have it in tests."""
+    return stores.django_alias(app) or (DEFAULT_DB_ALIAS if _is_testing() else None)
+
+
+def _is_testing() -> bool:
+    return _is_set_up_for_tests or has_begun()
+
+
+def _test_store(app: Celery) -> Store | None:
+    if not _is_testing():
+        return None
+    alias = state_alias(app) or DEFAULT_DB_ALIAS
+    if _is_test_database(connections[alias]) and _is_allowed(connections[alias]):
+        return stores.open_on_django(app, alias)
+    return _memory_of(_current_test()).setdefault(stores.scope_of(app), MemoryStore())
+
+
+def _is_test_database(connection: Any) -> bool:
+    name = connection.settings_dict["NAME"]
+    return connection.vendor in VENDORS and name != _real_names.get(connection.alias, name)
+
+
+def _is_allowed(connection: Any) -> bool:
+    try:
+        connection.cursor().close()
+    except (AssertionError, RuntimeError):  # How SimpleTestCase and pytest-django forbid it.
+        return False
+    return True
+
+
+def _current_test() -> object:
+    """A thread that a test has started is taken to be part of the test that was seen last."""
+    global _latest_test
+    if name := os.environ.get("PYTEST_CURRENT_TEST"):
+        return os.getpid(), name.rpartition(" ")[0]
+    for frame in _frames():
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("unittest.case", "run"):
+            _latest_test = frame.f_locals["self"]
+    return _latest_test
+
+
+@lru_cache(maxsize=1)
+def _memory_of(test: object) -> dict[str, MemoryStore]:
+    return {}
+
+
+def _clear_on_flush(connection: Any, **_: Any) -> None:
+    """Django's flush knows only the tables of models, and not every test's sends a signal."""
+    operations = connection.ops
+    if (
+        has_begun()
+        and _is_test_database(connection)
+        and "execute_sql_flush" not in vars(operations)
+    ):
+        flush = operations.execute_sql_flush
+
+        def flush_ours_too(statements: list[str]) -> None:
+            flush(statements)
+            stores.clear_on_django(connection)
+
+        operations.execute_sql_flush = flush_ours_too
+
+
+def _is_runner(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__")
+    is_command = module == "django.core.management" and frame.f_locals.get("subcommand") == "test"
+    return is_command or module in _RUNNERS
+
+
+def _frames() -> Iterator[FrameType]:
+    return (frame for frame, _ in walk_stack(inspect.currentframe()))

@@ -1,0 +1,121 @@
+"""Which store a `Schedule` uses at each call, given the caller's transaction."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from celery import Celery
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from anchorbeat.app import stores
+from anchorbeat.app.django import isolation
+from anchorbeat.store import Cache, Repository, Transaction
+from anchorbeat.store.drivers.base import Change, Store
+from anchorbeat.store.drivers.pending import Pending, PendingStore, add_changes
+
+T = TypeVar("T")
+
+
+class DjangoRepository(Repository):
+    """In a transaction on the state's own database, it takes part. In another, it waits for it."""
+
+    def __init__(self, app: Celery, alias: str | None) -> None:
+        self._app, self._alias = app, alias
+
+    @property
+    def store(self) -> Store:  # type: ignore[override]
+        if substitute := stores.substitute(self._app):
+            return substitute
+        if connection := self._awaited():
+            return PendingStore(self._undelayed(), _pending(connection, self._app))
+        return self._undelayed()
+
+    def apart(self) -> Repository:
+        if substitute := stores.substitute(self._app):
+            return Repository(substitute)
+        # On SQLite another connection would wait for the caller's.
+        if self._alias and (connections[self._alias].vendor == "sqlite" or isolation.has_begun()):
+            return Repository(self._undelayed())
+        return Repository(self._own)
+
+    def transact_all(
+        self, jobs: Sequence[Callable[[Transaction], T]], cache: Cache | None = None
+    ) -> list[T]:
+        store = self.store
+        results = Repository(store).transact_all(jobs, cache)
+        if isinstance(store, PendingStore) and store.changes:
+            self._awaited().on_commit(_Edit(self._app, store.changes, jobs, cache, self._undelayed))
+        return results
+
+    def close(self) -> None:
+        if "_own" in vars(self):
+            self._own.close()
+
+    def _undelayed(self) -> Store:
+        """A connection that Django has not opened stays closed: no one might ever close it."""
+        if self._alias:
+            connection = connections[self._alias]
+            if connection.connection is not None or isolation.has_begun():
+                return self._borrowed
+        return self._own
+
+    def _awaited(self) -> Any:
+        """Return the connection whose commit a write has to wait for, if there is one."""
+        if not isolation.is_app_installed:
+            return None
+        found = connections.all(initialized_only=True)
+        atomic = {each.alias: each for each in found if each.in_atomic_block}
+        if self._alias in atomic:
+            return None
+        return atomic.get(DEFAULT_DB_ALIAS) or next(iter(atomic.values()), None)
+
+    @cached_property
+    def _own(self) -> Store:
+        return stores.open_store(self._app)
+
+    @cached_property
+    def _borrowed(self) -> Store:
+        assert self._alias
+        return stores.open_on_django(self._app, self._alias)
+
+
+@dataclass
+class _Edit:
+    """An edit that has been checked. On commit it is decided afresh, as the store is by then."""
+
+    app: Celery
+    changes: list[Change]
+    jobs: Sequence[Callable[[Transaction], Any]]
+    cache: Cache | None
+    store: Callable[[], Store]
+
+    def __call__(self) -> None:
+        if self.cache:
+            self.cache.bodies.clear()
+        Repository(self.store()).transact_all(self.jobs, self.cache)
+
+
+@dataclass
+class _Summary:
+    """The edits among the first `length` of a connection's callbacks."""
+
+    callbacks: list[Any]
+    length: int = 0
+    pending: dict[Celery, Pending] = field(default_factory=dict)
+
+
+_summaries: WeakKeyDictionary[Any, _Summary] = WeakKeyDictionary()
+
+
+def _pending(connection: Any, app: Celery) -> Pending:
+    """Django makes a new list of callbacks at each commit and rollback, also to a savepoint."""
+    summary = _summaries.get(connection)
+    if summary is None or summary.callbacks is not connection.run_on_commit:
+        summary = _summaries[connection] = _Summary(connection.run_on_commit)
+    for _, callback, _ in summary.callbacks[summary.length :]:
+        if isinstance(callback, _Edit):
+            add_changes(summary.pending.setdefault(callback.app, {}), callback.changes)
+    summary.length = len(summary.callbacks)
+    return summary.pending.get(app, {})

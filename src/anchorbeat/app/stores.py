@@ -1,0 +1,275 @@
+"""From an app's settings to its store, without touching the network or creating a file."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any
+from urllib.parse import quote
+
+from celery import Celery
+from celery.app.backends import by_url
+from celery.exceptions import ImproperlyConfigured
+from celery.utils.imports import symbol_by_name
+
+from anchorbeat.app import relative_paths
+from anchorbeat.errors import InvalidSetting, NoStore
+from anchorbeat.settings import Settings
+from anchorbeat.store import Repository
+from anchorbeat.store.drivers.base import Store
+from anchorbeat.store.drivers.memory import MemoryStore
+
+# Backends are known by name, because importing one needs its optional library.
+_REDIS = "celery.backends.redis.RedisBackend"
+_SENTINEL = "celery.backends.redis.SentinelBackend"
+_DATABASE = "celery.backends.database.DatabaseBackend"
+_FILES = "celery.backends.filesystem.FilesystemBackend"
+_DJANGO = "django_celery_results.backends.database.DatabaseBackend"
+
+_LIBRARIES = {"redis": "'celery[redis]'", "sqlalchemy": "sqlalchemy", "django": "django"}
+_BARE_SQL = re.compile(r"(sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://")
+
+# Gives the store to use in place of an app's own. The Django app sets it, for the project's tests.
+substitute: Callable[[Any], Store | None] = lambda app: None  # noqa: E731
+
+
+def open_repository(app: Any, store: Store | None = None) -> Repository:
+    """Return the state that is kept in the app's store, or in the one that is given."""
+    return Repository((substitute(app) or open_store(app)) if store is None else store)
+
+
+def open_store(app: Any) -> Store:
+    """Return the store at `anchorbeat_store_url`, or else in the result backend's server.
+
+    Nothing connects until the store is used. Raise NoStore if the app has neither.
+    """
+    url, namespace, prefix = _store_url(app), _namespace(app), _global_keyprefix(app)
+    if alias := django_alias(app):
+        with _naming_extras():
+            from anchorbeat.store.drivers.sql import sources
+
+            return _open_sql(app, sources.of_django(alias))
+    if url is None:
+        backend = app.backend_cls or app.conf.result_backend
+        if store := _open_backend(app, app, backend, prefix, namespace):
+            return store
+        problem = f"The result backend ({_kind(backend)}) cannot" if backend else "No backend can"
+        raise NoStore(
+            f"{problem} keep the schedule's state. Add this line to the Celery settings, with the "
+            f'URL of a Redis server or an SQL database: {_spelled(app)} = "redis://localhost:6379/0"'
+        )
+
+    if url == "memory://":
+        return _shared_memory(prefix, namespace)
+    backend = f"db+{url}" if _BARE_SQL.match(url) else url
+    if store := _open_backend(app, _app_for(url, app), backend, prefix, namespace):
+        return store
+    raise InvalidSetting(
+        f"{_spelled(app)} cannot be {_kind(url)}. Give a URL that starts with redis://, rediss://, "
+        "redis+socket://, sentinel://, postgresql://, mysql://, sqlite:// or file://, "
+        "or django:// for Django's database."
+    )
+
+
+def open_in_session(repository: Repository, session: Any) -> Store:
+    """Return the store on an SQLAlchemy session of the app's, in its transaction."""
+    with _naming_extras():
+        from anchorbeat.store.drivers.sql.on_sqlalchemy import on_sqlalchemy
+
+    return on_sqlalchemy(repository.store, session)
+
+
+def open_on_django(app: Any, alias: str) -> Store:
+    """Return the store on the connection of whichever thread calls it, in its transaction."""
+    with _naming_extras():
+        from anchorbeat.store.drivers.sql import SqlStore
+        from anchorbeat.store.drivers.sql.on_django import DjangoDatabase
+
+    return SqlStore(DjangoDatabase(alias), scope_of(app))
+
+
+def create_on_django(connection: Any) -> None:
+    with _naming_extras():
+        from anchorbeat.store.drivers.sql.on_django import create_tables
+
+    create_tables(connection)
+
+
+def clear_on_django(connection: Any) -> None:
+    with _naming_extras():
+        from anchorbeat.store.drivers.sql.on_django import clear_tables
+
+    clear_tables(connection)
+
+
+def django_alias(app: Any) -> str | None:
+    """Return the key of Django's DATABASES that has the state, if one has."""
+    backend = (url := _store_url(app)) or app.backend_cls or app.conf.result_backend
+    if url and url.startswith("django://"):
+        return _checked_alias(app, url.removeprefix("django://").strip("/") or "default")
+    # No other backend is imported, since its library may be missing.
+    if not backend or "://" in str(backend):
+        return None
+    if str(backend).startswith("django"):
+        with _naming_extras():
+            _set_up_django()
+    try:
+        backend_class, _ = by_url(backend, app.loader)
+    except (ImportError, ImproperlyConfigured, AttributeError):
+        return None
+    if _DJANGO not in _family(backend_class):
+        return None
+    from django.db import router
+
+    return str(router.db_for_write(backend_class.TaskModel))
+
+
+def _checked_alias(app: Any, alias: str) -> str:
+    with _naming_extras():
+        from django.conf import settings
+
+    if not (settings.configured or os.environ.get("DJANGO_SETTINGS_MODULE")):
+        raise InvalidSetting(
+            f"{_spelled(app)} is django://, but Django has no settings. Set DJANGO_SETTINGS_MODULE."
+        )
+    from django.db import connections
+
+    if alias not in connections:
+        raise InvalidSetting(
+            f"{_spelled(app)} names {_kind(alias)}, which is not in Django's DATABASES. Write "
+            f"{' or '.join(f'django://{known}' for known in connections)}"
+        )
+    return alias
+
+
+def _open_backend(app: Any, reader: Any, backend: Any, prefix: str, namespace: str) -> Store | None:
+    """Return a store beside a backend's results, or None if that kind cannot keep state.
+
+    `reader` is the app whose connection settings apply.
+    """
+    with _naming_extras():
+        # Celery would report a missing library as a bad backend.
+        if str(backend).startswith(("db+", "database+")):
+            import_module("sqlalchemy")
+        elif str(backend).startswith(("redis", "sentinel")):
+            import_module("redis")
+        try:
+            backend_class, url = by_url(backend, reader.loader)
+        except (ImportError, ImproperlyConfigured, AttributeError):
+            return None
+        family = _family(backend_class)
+
+        if _REDIS in family:
+            from anchorbeat.store.drivers.redis import RedisStore, Server
+
+            options = reader.conf.result_backend_transport_options or {}
+            params = _redis_params(reader, backend_class, url)
+            server = Server(params, options if _SENTINEL in family else None)
+            return RedisStore(server, prefix, namespace)
+        if family.isdisjoint({_DATABASE, _FILES}):
+            return None
+
+        from anchorbeat.store.drivers.sql import sources
+
+        if _DATABASE in family:
+            callback = symbol_by_name(reader.conf.get("database_engine_callback"))
+            return _open_sql(app, sources.of_backend(reader.conf, url, callback))
+        return _open_sql(app, sources.of_folder(url))
+
+
+def _redis_params(app: Any, backend_class: Any, url: str | None) -> dict[str, Any]:
+    try:
+        if re.search(r"[?#][^=]*@", url or ""):
+            raise ValueError  # The start of the password would be taken for a port.
+        return dict(backend_class(app=app, url=url).connparams)
+    except ValueError as error:
+        # Celery's complaints about TLS are fixed text. The others quote pieces of the URL.
+        about_tls = "ssl" in str(error).lower() and "redis" in str(error)
+        problem = " ".join(str(error).split()) if about_tls else ""
+    raise InvalidSetting(
+        problem
+        or "The Redis URL cannot be read. Write redis://:password@host:6379/0, "
+        "and percent-encode any of / ? # @ in the password."
+    )
+
+
+def _open_sql(app: Any, source: Any) -> Store:
+    from anchorbeat.store.drivers.sql import Database, SqlStore, sources
+
+    source = sources.with_absolute_path(source, lambda path: relative_paths.resolve(path, app))
+    return SqlStore(Database(source), scope_of(app))
+
+
+def _family(backend_class: type) -> set[str]:
+    return {f"{base.__module__}.{base.__name__}" for base in backend_class.__mro__}
+
+
+def _store_url(app: Any) -> str | None:
+    url = Settings.of(app).store_url
+    return url and re.sub(r"^[\w+]+://", lambda scheme: scheme[0].lower(), url)
+
+
+def _namespace(app: Any) -> str:
+    """Quoted, a namespace holds none of the characters that separate the parts of a key."""
+    return quote(Settings.of(app).namespace, safe="")
+
+
+def scope_of(app: Any) -> str:
+    prefix = _global_keyprefix(app)
+    return f"{_namespace(app)}:{prefix}" if prefix else _namespace(app)
+
+
+def _set_up_django() -> None:
+    """The backend imports models, and Celery sets Django up only when it imports the tasks."""
+    if os.environ.get("DJANGO_SETTINGS_MODULE"):
+        import django
+        from django.apps import apps
+
+        if not apps.loading:
+            django.setup()
+
+
+@contextmanager
+def _naming_extras() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        library = str(error.name).partition(".")[0]
+        if library not in _LIBRARIES:
+            raise
+        raise InvalidSetting(
+            f"The store needs {library}. Run: pip install {_LIBRARIES[library]}"
+        ) from None
+
+
+def _app_for(url: str, app: Any) -> Any:
+    """Return a blank app to read a URL with: the backend's password is not for another server."""
+    settings = {"result_backend_transport_options": app.conf.result_backend_transport_options}
+    if url.startswith("rediss://"):
+        settings["redis_backend_use_ssl"] = {"ssl_cert_reqs": "required"}
+    # Given no source, it would read the module that CELERY_CONFIG_MODULE names.
+    return Celery(set_as_current=False, fixups=[], config_source=settings)
+
+
+def _global_keyprefix(app: Any) -> str:
+    """Return the prefix as Celery puts it on the keys of results."""
+    prefix: str = (app.conf.result_backend_transport_options or {}).get("global_keyprefix") or ""
+    return f"{prefix}_" if prefix and prefix[-1] not in ":_-." else prefix
+
+
+@cache
+def _shared_memory(prefix: str, namespace: str) -> MemoryStore:
+    return MemoryStore()
+
+
+def _kind(backend: Any) -> str:
+    """Name a backend by its start alone, since the rest may hold a password."""
+    name = backend if isinstance(backend, str) else backend.__name__
+    return repr(re.sub(r"(?s)(://|[:@?=]).+", r"\1...", name))
+
+
+def _spelled(app: Any) -> str:
+    name = f"{app.namespace.rstrip('_')}_" if app.namespace else ""
+    return name + ("ANCHORBEAT_STORE_URL" if name.isupper() else "anchorbeat_store_url")

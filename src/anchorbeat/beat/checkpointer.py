@@ -1,0 +1,101 @@
+"""A leader's writes: each goes through the fence, and expects the checkpoint that it last wrote."""
+
+from functools import partial
+
+from anchorbeat.beat.aside import Aside
+from anchorbeat.beat.context import Context
+from anchorbeat.beat.lease import RENEWAL, LeaseKeeper, LeaseLost
+from anchorbeat.model.checkpoint import Checkpoint
+from anchorbeat.store import Writes
+from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS
+
+
+class EntryTaken(Exception):
+    """Another schedule's leader has taken over an entry, so what is in memory may be stale."""
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        context: Context,
+        lease: LeaseKeeper,
+        schedule: str,
+        checkpoint: Checkpoint,
+        handover: str | None,
+    ) -> None:
+        self._repository, self._clock, self._lease = context.repository, context.clock, lease
+        self._context, self.schedule, self._handover = context, schedule, handover
+        self.saved = checkpoint
+        # The checkpoint and the rows that the next `save` writes.
+        self.checkpoint, self.writes = checkpoint, Writes()
+        self._saved_at: int | None = None
+        # Set while it is unknown whether a write has been applied.
+        self._in_doubt: tuple[Checkpoint, Writes] | None = None
+        self._under_way: Aside[bool] | None = None
+
+    @property
+    def has_saved(self) -> bool:
+        return self._saved_at is not None and not self.is_in_doubt
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether to save even if no row has changed."""
+        has_moved = self.checkpoint.reached - self.saved.reached > 2 * RENEWAL
+        if has_moved or self.checkpoint.indexed_in != self.saved.indexed_in:
+            return True
+        return self._saved_at is None or self._clock.uptime() - self._saved_at >= RENEWAL
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._in_doubt is not None
+
+    def save(self) -> None:
+        """Commit. If the store is away, the next call makes the same write, and no other."""
+        checkpoint, writes = self._in_doubt or self._seal()
+        under_way, self._under_way = self._under_way, None
+        if not (under_way.result() if under_way else self._lease.commit(writes)):
+            self._find_out_why(checkpoint)
+        self.saved, self._in_doubt, self._saved_at = checkpoint, None, self._clock.uptime()
+
+    def begin_save(self) -> None:
+        """Commit away from the loop. The write is in doubt until `save` has waited for it."""
+        _, writes = self._seal()
+        commit = partial(self._lease.commit, writes)
+        self._under_way = Aside(self._context, commit, Checkpointer).start()
+
+    def write_ahead(self, writes: Writes) -> None:
+        """Commit rows that do no harm if the next checkpoint never comes, or if written twice."""
+        if not self._lease.commit(self._guarded(writes)):
+            self._find_out_why(None)
+
+    def confirm_lease(self) -> None:
+        """Raise LeaseLost if another replica has taken over. That is asked only if it may have."""
+        if not self._lease.is_trusted:
+            self._lease.renew()
+
+    def discard(self) -> None:
+        """Forget what has not been written."""
+        self.checkpoint, self.writes = self.saved, Writes()
+
+    def _seal(self) -> tuple[Checkpoint, Writes]:
+        checkpoint, writes = self.checkpoint._replace(serial=self.saved.serial + 1), self.writes
+        writes.put(CHECKPOINTS, self.schedule, checkpoint)
+        self._in_doubt, self.writes = (checkpoint, self._guarded(writes)), Writes()
+        return self._in_doubt
+
+    def _guarded(self, writes: Writes) -> Writes:
+        """Tie writes to the present checkpoint, however late a thread gets to them."""
+        writes.expect(CHECKPOINTS, self.schedule, self.saved)
+        writes.expect(HANDOVERS, self.schedule, self._handover)
+        return writes
+
+    def _find_out_why(self, attempted: Checkpoint | None) -> None:
+        self._lease.renew()
+        found = self._repository.get_from([CHECKPOINTS, HANDOVERS], [self.schedule])
+        stored, handover = (rows.get(self.schedule) for rows in found)
+        if attempted and stored == attempted:
+            return  # An earlier attempt was applied, although its answer never came.
+        if stored != self.saved or handover == self._handover:
+            raise LeaseLost
+        self._handover, self._in_doubt = handover, None
+        raise EntryTaken

@@ -1,0 +1,122 @@
+"""Deleting what has expired, and finding entries that the index does not list as it should."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from anchorbeat.beat.context import Context
+from anchorbeat.model.progress import Progress
+from anchorbeat.store import Cache, Transaction, Writes, runs, upgrade
+from anchorbeat.store.codec import Codec
+from anchorbeat.store.tables import (
+    ALL,
+    DECLARED,
+    ENTRIES,
+    GIVEN_UP,
+    HOLDS,
+    INBOX,
+    LATEST,
+    META,
+    PAUSES,
+    PROGRESS,
+    QUEUES,
+    Changed,
+    Meta,
+    new_key,
+)
+from anchorbeat.triggers.instants import HOUR
+
+_PAGE = 500
+_AUDITED_AT_ONCE = 200
+_EXPIRING: tuple[Codec[Any, Any], ...] = (GIVEN_UP, LATEST, QUEUES)
+
+
+def sweep(context: Context, store_identity: str) -> bool:
+    """Delete a page of each kind of row that expires, and return whether more is left."""
+    repository, cache, now = context.repository, Cache(), context.clock.now()
+    jobs, pages = [partial(_restore_identity, store_identity)], []
+    for codec in _EXPIRING:
+        keys = repository.due_keys(codec, ALL, cache, until=now, limit=_PAGE)
+        jobs += [partial(delete_unchanged, codec, key, cache.last_seen(codec, key)) for key in keys]
+        pages.append(len(keys))
+    ended = [(key, hold) for key, hold in repository.scan(HOLDS) if not hold.is_in_force(now)]
+    jobs += [partial(delete_unchanged, HOLDS, key, hold) for key, hold in ended]
+    spent = repository.due_keys(PROGRESS, ALL, cache, until=now, limit=_PAGE)
+    for name in spent:
+        is_running = next(runs.records_of(repository, name, page=1), None) is not None
+        jobs.append(
+            partial(_forget, context, name, cache.last_seen(PROGRESS, name), is_running, now)
+        )
+    repository.transact_all(jobs, cache)
+    upgrade.tidy(repository, context.claims_until, now)
+    return _PAGE in (*pages, len(spent))
+
+
+def _restore_identity(identity: str, tx: Transaction) -> None:
+    if tx.peek(META, "store") is None:
+        tx.put(META, "store", Meta(identity))
+
+
+def delete_unchanged(codec: Codec[Any, Any], key: Any, seen: Any, tx: Transaction) -> None:
+    if tx.get(codec, key) == seen:
+        tx.put(codec, key, None)
+
+
+def _forget(
+    context: Context, name: str, seen: Progress | None, is_running: bool, now: int, tx: Transaction
+) -> None:
+    """Delete all that is left of an entry that is gone, or of a one-off that has had its run."""
+    tx.will_read(DECLARED, name)
+    tx.will_read(ENTRIES, name)
+    tx.will_read(META, "store")
+    progress, declared, text = tx.get(PROGRESS, name), tx.get(DECLARED, name), tx.get(ENTRIES, name)
+    if progress != seen:
+        return
+    entry = None if name in context.declared else context.entry(name, text)
+    is_back = declared is not None and not declared.has_lapsed(now)
+    if progress and entry:
+        is_back |= not entry.trigger.once or progress.first_due(entry) is not None
+    if progress and (is_back or is_running):
+        progress.phase, progress.due = "spent", now + HOUR
+        if not is_back:  # A run that it was in the middle of sending can now be settled.
+            progress.position, progress.begun = max(progress.position, now), None
+        tx.put(PROGRESS, name, progress)
+        if entry and is_back:
+            tx.put(INBOX, new_key(), Changed([name], entry.policy.schedule))
+        return
+    tx.delete(name, PROGRESS, DECLARED, PAUSES)
+    if entry:  # A one-off whose run did not end well.
+        tx.delete(name, ENTRIES)
+    runs.forget_outcomes(tx, name)
+    # From here on it is this instant that keeps copies of the entry's runs from starting.
+    if progress and (meta := tx.get(META, "store")) and progress.position > meta.forgotten:
+        tx.put(META, "store", meta._replace(forgotten=min(progress.position, now)))
+
+
+class Auditor:
+    """Walks slowly through all entries, and tells the leader of any that has lost its progress."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._code: Iterator[str] = iter(())
+        self._stored_after: str | None = None
+
+    def audit(self, schedules: Collection[str]) -> None:
+        context, repository = self._context, self._context.repository
+        if not (names := list(islice(self._code, _AUDITED_AT_ONCE))):
+            self._code = iter(context.declared)
+            names = list(islice(self._code, _AUDITED_AT_ONCE))
+        rows = repository.scan(ENTRIES, after=self._stored_after, page=_AUDITED_AT_ONCE)
+        stored = dict(islice(rows, _AUDITED_AT_ONCE))
+        self._stored_after = max(stored) if len(stored) == _AUDITED_AT_ONCE else None
+        found = repository.get_many(PROGRESS, [*names, *stored])
+        lost: dict[str, list[str]] = defaultdict(list)
+        for name in {*names, *stored} - found.keys():
+            if entry := context.entry(name, stored.get(name)):
+                lost[entry.policy.schedule].append(name)
+        writes = Writes()
+        for schedule in lost.keys() & set(schedules):
+            writes.put(INBOX, new_key(), Changed(lost[schedule], schedule))
+        repository.commit(writes)

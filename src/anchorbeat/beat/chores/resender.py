@@ -1,0 +1,173 @@
+"""Sending again the runs that are known not to have started and to be in no queue."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from anchorbeat.beat.chores.lost_runs import LONG_PATIENCE
+from anchorbeat.beat.context import Context
+from anchorbeat.beat.user_code import Call
+from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model import expansion
+from anchorbeat.model.alerts import logger
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
+from anchorbeat.model.pause import hold_on, in_force
+from anchorbeat.model.record import RunKey, RunRecord
+from anchorbeat.store import Transaction, runs
+from anchorbeat.store.tables import DECLARED, ENTRIES, HOLDS, PAUSES, PROGRESS, RUNS, index
+from anchorbeat.triggers.instants import SECOND
+
+_PAGE = 2000
+# A run that has to wait goes to the back of the index, so that it keeps no other out of a page.
+_REST = {"outage": SECOND, "refused": SECOND, "busy": 20 * SECOND}
+_NOT_NOW = SendError("busy")
+_UNTRACKED = SendError("declined", "A worker that does not report may have had it")
+
+# One run's records: there are several if it is a fan-out.
+Records = dict[RunKey, RunRecord]
+Results = dict[RunKey, str | SendError]
+
+
+class Resender:
+    def __init__(self, context: Context) -> None:
+        self._context, self._repository = context, context.repository
+        # The runs whose messages user code is building, in threads of their own since it may hang.
+        self._calls: dict[RunKey, tuple[Records, Call[list[OutgoingMessage]]]] = {}
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether user code has yet to answer."""
+        return bool(self._calls)
+
+    def resend(self, schedules: Sequence[str], store_identity: str, reporting: set[str]) -> None:
+        """`reporting` has the names of the workers that report."""
+        repository, now = self._repository, self._context.clock.now()
+        wanted = self._wanted(schedules, now)
+        progress = repository.get_many(PROGRESS, list({run.name for run in wanted}))
+        renamed = {name: each.renamed_to for name, each in progress.items() if each.renamed_to}
+        names = {renamed.get(run.name, run.name) for run in wanted}
+        stored, pauses, declared = repository.get_from([ENTRIES, PAUSES, DECLARED], list(names))
+        holds = [hold for _, hold in repository.scan(HOLDS)] if wanted else []
+        try:
+            unsafe = self._queues_in_doubt(wanted, reporting)
+        except Exception:  # The loop reports a broker that is away.
+            self._calls.clear()
+            return
+        for run, records in wanted.items():
+            name = renamed.get(run.name, run.name)
+            entry = self._context.entry(name, stored.get(name))
+            results: Results | None = {}
+            if any(record.queue in unsafe for record in records.values()):
+                # A worker that seems not to report may only have lost the store for a while.
+                is_old = all(now - each.sent_at > LONG_PATIENCE for each in records.values())
+                results = dict.fromkeys(records, _UNTRACKED if is_old else _NOT_NOW)
+            elif entry and (in_force(pauses.get(name), now) or hold_on(name, holds, now)):
+                results = dict.fromkeys(records, _NOT_NOW)
+            elif entry:
+                results = self._send(run, entry, records, store_identity)
+            elif (row := declared.get(name)) and row.left_at is None and row.schedule in schedules:
+                results = None  # A replica whose code has the entry has just taken over.
+            if results is not None:
+                self._calls.pop(run, None)
+                repository.transact_all([partial(_note, k, results.get(k), now) for k in records])
+
+    def _queues_in_doubt(self, wanted: dict[RunKey, Records], reporting: set[str]) -> set[str]:
+        """The broker may have given a dead worker's message to one that does not report."""
+        queues = {record.queue for records in wanted.values() for record in records.values()} - {""}
+        if not queues or self._context.inspector is None:
+            return set()
+        consumers = self._context.inspector.survey(queues).consumers
+        return {queue for queue, names in consumers.items() if names - reporting}
+
+    def _wanted(self, schedules: Sequence[str], now: int) -> dict[RunKey, Records]:
+        wanted: dict[RunKey, Records] = defaultdict(dict)
+        for schedule in schedules:
+            page = self._repository.due(RUNS, index("resend", schedule), until=now, limit=_PAGE)
+            for _, key, record in page:
+                if record:  # The runs of a backfill differ only in their planned times.
+                    wanted[key._replace(part=str(record.planned))][key] = record
+        self._calls = {run: call for run, call in self._calls.items() if run in wanted}
+        # An answer is only for the items that were asked for. Any others have their turn later.
+        return wanted | {run: records for run, (records, _) in self._calls.items()}
+
+    def _send(
+        self, run: RunKey, entry: Entry, records: Records, store_identity: str
+    ) -> Results | None:
+        """Return None while user code is at work. A record that has no result cannot be sent."""
+        context = self._context
+        if context.spare_publisher is None:
+            return {}
+        try:
+            messages = self._messages(run, entry, records)
+        except StoreUnavailable:
+            raise
+        except Exception as error:  # From its `for_each`, lazy argument or trigger.
+            logger.error("Cannot send a run of %r again: %s", entry.name, describe_error(error))
+            return {}
+        if messages is None:
+            return None
+        ids = {message.task_id(context.namespace): message for message in messages}
+        try:
+            known = context.inspector.with_results(list(ids)) if context.inspector else set()
+        except Exception:  # In doubt, leave them for later.
+            return dict.fromkeys(records, _NOT_NOW)
+        results: Results = {ids.pop(task_id).key: _UNTRACKED for task_id in known}
+        messages = list(ids.values())
+        sent = context.spare_publisher.publish(messages, store_identity, context.clock.now())
+        if count := sum(isinstance(result, str) for result in sent):
+            text = "Sent %d message(s) of %r again, since no worker had started them"
+            logger.warning(text, count, entry.name, extra={"event": "resent"})
+        return results | {each.key: result for each, result in zip(messages, sent, strict=True)}
+
+    def _messages(
+        self, run: RunKey, entry: Entry, records: Records
+    ) -> list[OutgoingMessage] | None:
+        if not (entry.has_callbacks or entry.has_own_trigger):
+            return next(self._rebuild(entry, records))
+        if run not in self._calls:
+            kind = "resend", expansion.functions(entry)
+            self._calls[run] = records, Call(self._context, self._rebuild(entry, records), kind)
+        _, call = self._calls[run]
+        messages = call.next()
+        if messages is None and call.has_just_gone_silent():
+            raise TimeoutError("its code has not answered for a minute")
+        return messages
+
+    def _rebuild(self, entry: Entry, records: Records) -> Iterator[list[OutgoingMessage]]:
+        """Yield one list, which has a message for each record that the entry still accounts for."""
+        key, record = next(iter(records.items()))
+        planned = record.planned or key.position
+        if entry.trigger.once and not key.request and entry.position_of(planned) > key.position:
+            yield []  # Another one-off has taken its name.
+            return
+        # Uncut, or a backlog of later runs would push out the one before this.
+        history = runs.history_of(self._repository, entry.name, sys.maxsize)
+        if key.name != entry.name:  # Unfinished runs stay under the name that they were sent with.
+            history.sent += runs.history_of(self._repository, key.name, sys.maxsize).sent
+        previous = history.run_before(entry, planned)
+        # Its `when` has said yes already.
+        entry = replace(entry, name=key.name, policy=replace(entry.policy, when=None))
+        run = OutgoingMessage(
+            entry, planned, key.position, previous, request=key.request, kind=record.kind
+        )
+        found = {each.key: each for each in expansion.messages(run) if each.key in records}
+        yield [replace(each, fixed_id=records[key].task_id) for key, each in found.items()]
+
+
+def _note(key: RunKey, result: str | SendError | None, now: int, tx: Transaction) -> None:
+    record = tx.get(RUNS, key)
+    if record is None or not record.needs_resend or record.is_finished:
+        return
+    if isinstance(result, str):
+        record.needs_resend, record.resends = False, record.resends + 1
+        record.queue, record.expected_at = result, now
+    elif result == _UNTRACKED:
+        record.end_unheld("untracked", now)
+    elif result and result.kind in _REST:
+        record.expected_at = now + _REST[result.kind]
+    else:
+        record.end_unheld("lost", now, "No worker started it, and it could not be sent again")
+    tx.put(RUNS, key, record)

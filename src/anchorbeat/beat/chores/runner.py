@@ -1,0 +1,87 @@
+"""What a leader does from time to time, in threads beside the loop. None of it needs the fence."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from anchorbeat.beat.chores import housekeeping, settler
+from anchorbeat.beat.chores.recovery import Recovery
+from anchorbeat.beat.context import Context
+from anchorbeat.beat.elector import Elector
+from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model.alerts import logger
+from anchorbeat.triggers.instants import SECOND
+
+# Chores wait for a burst to end, but no longer than this.
+_LONGEST_DELAY = 10 * SECOND
+_RECOVERY_PERIOD = 5 * SECOND
+
+
+@dataclass(eq=False)
+class _Chore:
+    # Does a bounded amount of work, and returns whether more is waiting.
+    work: Callable[[], bool]
+    period: int
+    due: int = 0
+    job: Iterator[None] | None = None
+
+
+class Chores:
+    def __init__(self, context: Context, electors: Mapping[str, Elector]) -> None:
+        self._context, self._electors = context, electors
+        self.recovery, self._auditor = Recovery(context), housekeeping.Auditor(context)
+        self._chores = [
+            _Chore(self.recover, _RECOVERY_PERIOD),
+            _Chore(self.settle, SECOND),
+            _Chore(self._keep_house, 10 * SECOND),
+        ]
+
+    def start_those_due(self, *, is_busy: bool) -> None:
+        uptime = self._context.clock.uptime()
+        for chore in self._chores:
+            is_due = uptime >= chore.due + _LONGEST_DELAY * is_busy
+            if chore.job is None and is_due and self._led():
+                chore.due = uptime + chore.period
+                chore.job = self._context.offload(self._job(chore), chore)
+            if chore.job and next(chore.job, False) is False:
+                chore.job = None
+
+    def do_all(self) -> None:
+        """Do them here and now, as a process that is about to exit must."""
+        for chore in self._chores if self._led() else ():
+            list(self._job(chore))
+
+    def settle(self) -> bool:
+        has_more = [settler.settle(self._context, schedule) for schedule in self._led()]
+        return any(has_more)
+
+    def _job(self, chore: _Chore) -> Iterator[None]:
+        try:
+            with suppress(StoreUnavailable):  # The loop reports an outage.
+                while chore.work():
+                    pass
+        except Exception:
+            logger.exception("Unexpected error in a chore. It will be tried again.")
+        yield from ()
+
+    def _led(self) -> dict[str, str]:
+        """Return each schedule that this replica leads, with the identity of the store."""
+        dispatchers = ((each.schedule, each.dispatcher) for each in list(self._electors.values()))
+        return {schedule: one.store_identity for schedule, one in dispatchers if one}
+
+    def recover(self) -> bool:
+        led = self._led()
+        try:
+            self.recovery.run(list(led), next(iter(led.values()), ""))
+        except StoreUnavailable:
+            self.recovery.note_store_failure()
+            raise
+        return False
+
+    def _keep_house(self) -> bool:
+        led = self._led()
+        for schedule in led:
+            if elector := self._electors.get(schedule):
+                elector.watch_standbys()
+        self._auditor.audit(led)
+        return bool(led) and housekeeping.sweep(self._context, next(iter(led.values())))

@@ -1,0 +1,90 @@
+"""What the engine is given from outside: entries, time, a store, a broker and spare threads."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from anchorbeat.model.alerts import Alerts
+from anchorbeat.model.clock import Clock
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.history import DEFAULT_LENGTH
+from anchorbeat.model.members import Survey
+from anchorbeat.model.message import Publisher
+from anchorbeat.store import Repository
+from anchorbeat.store.codec import UNREADABLE, report_damage
+from anchorbeat.triggers.instants import DAY, SECOND
+
+
+class Inspector(Protocol):
+    """Asks the broker, the workers and the result backend. It may be slow, and may raise."""
+
+    def survey(self, queues: Collection[str]) -> Survey: ...
+
+    def with_results(self, task_ids: Sequence[str]) -> set[str]:
+        """Return the tasks that the result backend knows of."""
+
+
+class Signals:
+    """Fires `anchorbeat.signals`. This one has no receivers."""
+
+    def is_heard(self, signal: str) -> bool:
+        return False
+
+    def send(self, signal: str, sender: str, **arguments: Any) -> None:
+        pass
+
+
+@dataclass(slots=True)
+class Context:
+    namespace: str
+    repository: Repository
+    publisher: Publisher
+    # The entries in the code, and how to read one that is stored.
+    declared: dict[str, Entry]
+    read_entry: Callable[[str, str], Entry]
+    # Stands for the app's zone and the version of tzdata.
+    zones: str = "unknown"
+    clock: Clock = field(default_factory=Clock)
+    signals: Signals = field(default_factory=Signals)
+    # For finding lost runs and sending them again, away from the loop.
+    inspector: Inspector | None = None
+    spare_publisher: Publisher | None = None
+    # The addresses that the publisher sends to, for comparing with other replicas.
+    broker: tuple[str, ...] = ()
+    history_length: int = DEFAULT_LENGTH
+    # How long a one-off that has run, a removed entry and a run that was given up are remembered.
+    memory: int = 7 * DAY
+    # Until then, workers of the first release may be about. It is 0 unless the store was upgraded.
+    claims_until: int = 0
+    # How far ahead entries are loaded.
+    lookahead: int = 30 * SECOND
+    # Runs an iterator away from the loop, yielding None while its next value is not ready.
+    # Jobs of one kind share threads. By default they run in the loop, as the test kit wants.
+    offload: Callable[[Iterator[Any], Hashable], Iterator[Any]] = lambda values, kind: values
+    # Surrounds the building of many objects at once.
+    loading: Callable[[], AbstractContextManager[object]] = nullcontext
+    alerts: Alerts = field(default_factory=Alerts)
+    # Since the process started: runs by (schedule, kind of outcome or final state), and a function
+    # that is told each finished run's schedule and duration.
+    tally: Counter[tuple[str, str]] = field(default_factory=Counter)
+    on_duration: Callable[[str, int], object] = lambda schedule, duration: None
+    # When the code's entries were loaded, and those of them that run with an earlier `start`.
+    loaded_at: int = field(init=False)
+    as_written: dict[str, Entry] = field(default_factory=dict)
+    # The questions that chores have put to users' own triggers, by the trigger's fingerprint.
+    unanswered: dict[str, Iterator[None]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.loaded_at = self.clock.now()
+
+    def entry(self, name: str, stored: str | None) -> Entry | None:
+        """Return the entry of a name, given its row if it has one. The code wins over the store."""
+        if name in self.declared or stored is None:
+            return self.declared.get(name)
+        try:
+            return self.read_entry(name, stored)
+        except UNREADABLE as error:
+            report_damage(f"The stored entry {name!r} ({error})", "Add it again, or remove it.")
+            return None

@@ -1,0 +1,263 @@
+"""One schedule under this replica's lead. Each step takes in changes, loads, sends and checkpoints.
+
+A run that is one known message goes straight from the timetable to the broker. Anything else
+moves its entry to the backlog until it has caught up.
+
+When more is due than has been loaded, the runs stream through: the store commits one batch while
+the next is being sent.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from anchorbeat.beat import reconcile, removal
+from anchorbeat.beat.checkpointer import Checkpointer
+from anchorbeat.beat.context import Context
+from anchorbeat.beat.loader import LoadedEntry, Recollection
+from anchorbeat.beat.screening import quick_answers
+from anchorbeat.beat.unsaved import Unsaved
+from anchorbeat.beat.working_set import WorkingSet
+from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
+from anchorbeat.model.catch_up import sends_newest
+from anchorbeat.model.message import OutgoingMessage, SendError
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.pause import hold_on
+from anchorbeat.store import END_OF_TIME, runs, upgrade
+from anchorbeat.store.tables import DECLARED, INBOX, index
+from anchorbeat.triggers.instants import SECOND
+
+BATCH = 2000
+# In a burst, this many runs share a checkpoint, if they leave within this time.
+_MOST_UNSAVED = 6 * BATCH
+_LONGEST_UNSAVED = SECOND // 2
+# An entry that is this late, and due again already, steps aside to let the others be on time.
+_STEP_ASIDE = 10 * SECOND
+# So many runs of a batch are put to their `when` one by one, in the backlog. The rest go together.
+_ASKED_SINGLY = 50
+_INBOX_ITEMS = 50
+_INBOX_NAMES = 2000
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        context: Context,
+        checkpointer: Checkpointer,
+        store_identity: str,
+        recollection: Recollection | None,
+    ) -> None:
+        self._context, self._checkpointer = context, checkpointer
+        self.store_identity, self._schedule = store_identity, checkpointer.schedule
+        self.entries = WorkingSet(context, checkpointer, recollection)
+        self._unsaved = Unsaved(context, checkpointer, self.entries, BATCH)
+        # Whether the last step has left its batch for the next to save.
+        self._is_streaming = False
+        self._has_more_changes = False
+
+    @property
+    def reached(self) -> int:
+        return self._checkpointer.checkpoint.reached
+
+    def step(self, now: int, *, has_inbox: bool) -> None:
+        """Send one batch of what is due. What a server's outage stops stays owed."""
+        was_streaming, self._is_streaming = self._is_streaming, False
+        # An outage, or another schedule, may have kept the last batch waiting.
+        is_overdue = self._unsaved.age >= _LONGEST_UNSAVED
+        if is_overdue or (self._checkpointer.is_in_doubt and not was_streaming):
+            self._unsaved.save(now)
+        # Changes come first, which is why a pause made at the last moment still wins.
+        self._has_more_changes = has_inbox and self._take_in_changes(now)
+        self.entries.load(now)
+        if was_streaming:  # Not sooner, as Redis would keep the reads waiting for the write.
+            self._unsaved.begin_save(now)
+        # If that was slow, another leader may have taken the changes out of the inbox.
+        self._checkpointer.confirm_lease()
+
+        # Runs that are on time go first. The backlog gets what is left of the batch.
+        on_time = self._take_due(now)
+        errors = self._send_on_time(on_time, now)
+        serves_backlog = not errors and not self.entries.has_due_runs(now)
+        if serves_backlog:
+            late = self.entries.backlog.offer(now, BATCH - len(on_time))
+            errors = self._send_late(late, now)
+        may_wait = self.entries.backlog.serves_only_plain and not errors
+        self.entries.end_turns(now)
+
+        # The checkpoint follows the sending, so a crash repeats a message and never loses one.
+        may_wait = may_wait and self._unsaved.age < _LONGEST_UNSAVED
+        if may_wait and self.entries.is_streaming(now):
+            self._is_streaming = True
+        elif not may_wait or serves_backlog or not self._is_in_burst(now):
+            self._unsaved.save(now)
+        if outage := next((error for error in errors if error.kind == "outage"), None):
+            raise BrokerUnavailable(outage.detail)
+
+    def wait(self, now: int) -> int | None:
+        """Return the time until there is more to do. Zero means that a full batch is waiting."""
+        return 0 if self._has_more_changes or self._is_streaming else self.entries.wait(now)
+
+    def is_caught_up(self, now: int) -> bool:
+        """Whether all that is due has been sent, but for what waits on a queue or on a task."""
+        return (
+            self._checkpointer.has_saved
+            and not (self._has_more_changes or self._is_streaming)
+            and self.entries.is_caught_up(now)
+        )
+
+    def recollection(self) -> Recollection:
+        return self.entries.recollection(self.reached)
+
+    def _take_in_changes(self, now: int) -> bool:
+        """Read the inbox, most urgent first, and return whether more is waiting there."""
+        context, entries = self._context, self.entries
+        inbox = index("changed", self._schedule)
+        # A bulk import that is due far ahead waits until nothing else is to be done.
+        until = entries.horizon(now) if entries.has_due_runs(now) else END_OF_TIME
+        items = context.repository.due(INBOX, inbox, until=until, limit=_INBOX_ITEMS)
+        if not items:
+            return False
+        self._unsaved.save(now)
+        taken, names, indexed = [], dict[str, None](), list[str]()
+        removed: list[str] = []
+        for due, key, item in items:
+            if len(names) + len(indexed) >= _INBOX_NAMES:
+                break
+            taken.append(key)
+            if item and not item.names:
+                entries.read_holds(now)
+            elif item and item.indexed_in != context.zones:
+                names.update(dict.fromkeys(item.names))
+                removed += item.names if item.is_removal else ()
+            elif item and due <= entries.horizon(now):
+                indexed += item.names
+        removal.forget(context, removed, now)
+        self._adopt([name for name in names if name in context.declared], now)
+        entries.reload(list(names), now)
+        entries.reload([name for name in indexed if name not in names], now, is_indexed=True)
+        for key in taken:
+            self._checkpointer.writes.put(INBOX, key, None)
+        self._unsaved.save(now)
+        return len(taken) < len(items) or len(items) == _INBOX_ITEMS
+
+    def _adopt(self, names: list[str], now: int) -> None:
+        """Take on code entries that another schedule's leader has let go of."""
+        context = self._context
+        known = context.repository.get_many(DECLARED, names)
+        ours = (context.declared[name] for name, row in known.items() if row.left_at is not None)
+        if free := [entry for entry in ours if entry.policy.schedule == self._schedule]:
+            reconcile.declare(context, self._checkpointer, free, known, now, now)
+            self._checkpointer.save()
+
+    def _take_due(self, now: int) -> list[OutgoingMessage]:
+        """Take a batch of runs off the timetable, and return those that can simply be sent."""
+        entries, messages = self.entries, list[OutgoingMessage]()
+        loaded, pop, holds = entries.loaded, entries.timetable.pop, entries.holds
+        watched = self._context.clock.watching_since(now)
+        to_ask = 0
+        for _ in range(BATCH):
+            if (slot := pop(now)) is None:
+                break
+            due, name, planned = slot
+            one = loaded[name]
+            entry, progress, late = one.entry, one.progress, watched - due
+            try:
+                following = entry.trigger.after(planned)
+                is_due_again = following is not None and following <= now
+                if (
+                    not (one.is_plain or _is_one_message(one, following, now))
+                    or (entry.policy.when and (to_ask := to_ask + 1) <= _ASKED_SINGLY)
+                    or (
+                        late > entry.policy.grace
+                        and (is_due_again or not sends_newest(entry.policy))
+                    )
+                    or planned <= entry.since
+                    or (late > _STEP_ASIDE and is_due_again)
+                    or (one.pauses and _is_paused(one, planned))
+                    or (holds and hold_on(name, holds, now))
+                ):
+                    entries.backlog.add(one, (following or planned) - planned)
+                    continue
+                message = OutgoingMessage(entry, planned, planned, progress.last)
+                entries.plan(one, following, now)
+            except Exception:  # The backlog reports it, and keeps trying.
+                entries.backlog.add(one)
+                continue
+            progress.position = progress.last = planned
+            messages.append(message)
+        return self._wanted(messages, now) if to_ask > _ASKED_SINGLY else messages
+
+    def _wanted(self, messages: list[OutgoingMessage], now: int) -> list[OutgoingMessage]:
+        """Leave out the runs that `when` vetoes, and pass the backlog those that it is slow on."""
+        answers = quick_answers(self._context, [m for m in messages if m.entry.policy.when])
+        wanted = []
+        for message in messages:
+            if not message.entry.policy.when or answers.get(message):
+                wanted.append(message)
+            elif message in answers:
+                veto = Outcome.of(message.entry.name, "veto", message.planned, now, "")
+                self.entries.notes.append(veto._replace(follows=message.previous))
+            else:
+                self.entries.fall_behind(message)
+        return wanted
+
+    def _send_on_time(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
+        results = self._publish_in_turn(messages, now)
+        errors = [result for result in results if isinstance(result, SendError)]
+        behind: set[str] = set()
+        for message, result in zip(messages, results, strict=True) if errors else ():
+            name = message.entry.name
+            if isinstance(result, SendError) and name not in behind:
+                behind.add(name)
+                self.entries.fall_behind(message)
+            if name in behind:
+                self.entries.backlog.note_result(message, result, now)
+        return errors
+
+    def _send_late(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
+        results = self._publish_in_turn(messages, now)
+        for message, result in zip(messages, results, strict=True):
+            self.entries.backlog.note_result(message, result, now)
+        return [result for result in results if isinstance(result, SendError)]
+
+    def _publish_in_turn(
+        self, messages: list[OutgoingMessage], now: int
+    ) -> Sequence[str | SendError]:
+        """Hold back those whose previous run has not finished, under overlap control."""
+        context, results = self._context, dict[OutgoingMessage, str | SendError]()
+        if exclusive := [each for each in messages if each.entry.policy.overlap != "allow"]:
+            try:
+                upgrade.end_unreported(context.repository, context.claims_until, exclusive, now)
+                jobs = [partial(runs.take_turn, message=each, now=now) for each in exclusive]
+                pairs = zip(exclusive, context.repository.transact_all(jobs), strict=True)
+                results = {message: SendError("busy") for message, may_go in pairs if not may_go}
+            except StoreUnavailable as error:
+                results = dict.fromkeys(exclusive, SendError("refused", str(error)))
+        if not results:
+            return self._publish(messages, now)
+        free = [message for message in messages if message not in results]
+        results.update(zip(free, self._publish(free, now), strict=True))
+        return [results[message] for message in messages]
+
+    def _publish(self, messages: list[OutgoingMessage], now: int) -> Sequence[str | SendError]:
+        if not messages:
+            return []
+        results = self._context.publisher.publish(messages, self.store_identity, now)
+        pairs = zip(messages, results, strict=True)
+        if sent := [(message, queue) for message, queue in pairs if isinstance(queue, str)]:
+            self._unsaved.add(sent, now)
+        return results
+
+    def _is_in_burst(self, now: int) -> bool:
+        return self.entries.has_due_runs(now) and self._unsaved.runs < _MOST_UNSAVED
+
+
+def _is_one_message(one: LoadedEntry, following: int | None, now: int) -> bool:
+    """Whether all that is open is whether to send it, and it is on record before the next run."""
+    entry, progress = one.entry, one.progress
+    has_code = entry.policy.for_each or entry.lazy_arguments or entry.has_own_trigger
+    is_usual = not (has_code or progress.edit or progress.begun)
+    return is_usual and (following is None or following > now + 2 * _LONGEST_UNSAVED)
+
+
+def _is_paused(one: LoadedEntry, planned: int) -> bool:
+    return not all(pause.is_before(planned) for pause in one.pauses)

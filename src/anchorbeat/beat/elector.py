@@ -1,0 +1,257 @@
+"""This replica's place at one named schedule: standing by, or leading."""
+
+import logging
+from functools import cached_property
+
+from anchorbeat.beat import reconcile
+from anchorbeat.beat.checkpointer import Checkpointer, EntryTaken
+from anchorbeat.beat.context import Context
+from anchorbeat.beat.dispatcher import Dispatcher
+from anchorbeat.beat.lease import DURATION, RENEWAL, LeaseKeeper, LeaseLost
+from anchorbeat.beat.loader import Recollection
+from anchorbeat.model import brokers, declared
+from anchorbeat.model.alerts import logger
+from anchorbeat.model.checkpoint import Checkpoint, Lease
+from anchorbeat.model.members import Heartbeat
+from anchorbeat.store import Transaction, Writes, upgrade
+from anchorbeat.store.codec import report_damage
+from anchorbeat.store.tables import (
+    CHECKPOINTS,
+    FORMATS,
+    HANDOVERS,
+    HEARTBEATS,
+    LEASES,
+    META,
+    STANDBYS,
+    WOUND_UP,
+)
+from anchorbeat.triggers.instants import SECOND, to_datetime
+
+
+class Elector:
+    def __init__(self, context: Context, schedule: str, replica: str, started: int) -> None:
+        self._context, self._started, self.schedule = context, started, schedule
+        self.lease = LeaseKeeper(context, schedule, replica)
+        self.dispatcher: Dispatcher | None = None
+        self._checkpointer: Checkpointer | None = None
+        self._is_reconciled = False
+        self._store_identity = ""
+        # The way back if the store loses what it had: the last checkpoint seen, and what this
+        # replica knew when it last led. The second counts only once the store has been found out.
+        self._last_seen: Checkpoint | None = None
+        self._remembered: Recollection | None = None
+        self._recollection: Recollection | None = None
+        self._compared_with: str | None = None
+        self._abstain_until: int | None = None
+        # Whether it has met a replica with another broker, in a way that no move explains.
+        self.has_broker_conflict = False
+
+    def contend(self, now: int) -> None:
+        """Take the lease if it is free, and otherwise be ready to."""
+        context, schedule = self._context, self.schedule
+        found = context.repository.get_from([HEARTBEATS, CHECKPOINTS], [schedule])
+        heartbeat, checkpoint = (rows.get(schedule) for rows in found)
+        if heartbeat:
+            self._compare_brokers(heartbeat.broker, [context.broker])
+        abstains = self._abstain_until and context.clock.uptime() < self._abstain_until
+        if self.lease.is_free(heartbeat) and not abstains:
+            self._acquire(heartbeat, now)
+            return
+        if checkpoint and not checkpoint.is_behind(self._last_seen):
+            self._last_seen, self._remembered = checkpoint, None
+        self.has_broker_conflict = brokers.differ(
+            heartbeat.broker if heartbeat else (), context.broker
+        )
+        self.lease.stand_by()
+        theirs = checkpoint.digest if checkpoint else ""
+        if theirs and theirs != self._compared_with:
+            if self._compared_with is None:
+                self._log("Standing by for schedule %r", "standby")
+            if theirs == self._digest:
+                context.alerts.clear(reconcile.entries_subject(schedule))
+            else:
+                reconcile.introduce(context, schedule, now)
+            self._compared_with = theirs
+
+    def lead(self, now: int, *, can_send: bool, has_inbox: bool) -> None:
+        """Keep the lease, and have the dispatcher send one batch."""
+        try:
+            if not self.lease.is_trusted or (not can_send and self.lease.age >= RENEWAL):
+                self.lease.renew()
+            dispatcher = self._ready_dispatcher(now)
+            self._watch_clock(dispatcher.reached, now)
+            if can_send and self.lease.is_trusted:
+                dispatcher.step(now, has_inbox=has_inbox)
+        except EntryTaken:
+            self.drop_state()
+        except LeaseLost:
+            self.lease.forget()
+            self._step_down("Lost the lease of schedule %r, and standing by", logging.WARNING)
+
+    def make_way(self) -> None:
+        """Hand over to a standby, if there is one: it may be able to reach the broker."""
+        if self.lease.is_held and self._live_standbys():
+            self._abstain_until = self._context.clock.uptime() + DURATION
+            self.leave()
+
+    def leave(self, *, for_good: bool = False) -> None:
+        was_leading = self.lease.is_held
+        try:
+            self.lease.release(for_good=for_good)
+        finally:
+            if was_leading:
+                self._step_down("Gave up the lease of schedule %r", logging.INFO)
+
+    def drop_state(self) -> None:
+        """Forget everything that the next step can read again from the store."""
+        self.dispatcher = None
+        if self._checkpointer:
+            self._checkpointer.discard()
+
+    def watch_standbys(self) -> None:
+        standbys = self._live_standbys()
+        if self.lease.is_held:
+            self._compare_brokers(self._context.broker, [each.broker for each in standbys])
+
+    def _acquire(self, heartbeat: Heartbeat | None, now: int) -> None:
+        context, schedule, last_seen = self._context, self.schedule, self._last_seen
+        self._store_identity = upgrade.ensure_current(context.repository).identity
+        remembered = self._remembered
+        checkpoint, has_lost_writes, handover = Checkpoint(), False, None
+        last_lease = context.repository.get(LEASES, schedule)
+
+        def read_checkpoint(tx: Transaction) -> None:
+            nonlocal checkpoint, has_lost_writes, handover
+            tx.will_read(FORMATS, WOUND_UP)
+            tx.will_read(HANDOVERS, schedule)
+            has_lease = tx.peek(LEASES, schedule) is not None
+            # A schedule that was over has no rows left, although the store has lost nothing.
+            is_back = not has_lease and tx.peek(FORMATS, WOUND_UP) is not None
+            was_led = has_lease or (last_seen is not None and not is_back)
+            stored, handover = tx.get(CHECKPOINTS, schedule), tx.peek(HANDOVERS, schedule)
+            fresh = Checkpoint(now if was_led else 0, indexed_in=context.zones)
+            # A replica may remember its serial from before, so the new one must be higher.
+            checkpoint = stored or (fresh._replace(serial=now) if is_back else last_seen or fresh)
+            # Written back, so that the row is exactly what the leader's commits will expect.
+            tx.put(CHECKPOINTS, schedule, checkpoint)
+            has_lost_writes = stored.is_behind(last_seen) if stored else was_led
+            if has_lost_writes:
+                # Without a recollection those runs are sent again, and so get new records.
+                lost_after = (stored.reached if stored else 0) if remembered else now
+                _note_lost_records(tx, lost_after, now)
+
+        if not self.lease.acquire(heartbeat, read_checkpoint):
+            return
+        self._recollection = remembered if has_lost_writes else None
+        if has_lost_writes:
+            report_damage(
+                f"The latest state of schedule {schedule!r}",
+                "The store has lost writes or gone back in time. What it lists now is what runs.",
+            )
+        self._checkpointer = Checkpointer(context, self.lease, schedule, checkpoint, handover)
+        self._is_reconciled, self._compared_with = False, None
+        context.alerts.clear(reconcile.entries_subject(schedule))
+        self._log("Leading schedule %r", "leading")
+        self._compare_with_last_leader(last_lease, now)
+        context.signals.send("leadership_gained", schedule)
+
+    def _ready_dispatcher(self, now: int) -> Dispatcher:
+        context, checkpointer = self._context, self._checkpointer
+        assert checkpointer is not None
+        if checkpointer.is_in_doubt and self.dispatcher is None:
+            checkpointer.save()
+            checkpointer.discard()
+        before = checkpointer.checkpoint
+        if not checkpointer.is_in_doubt and (
+            corrected := before.corrected(now, context.repository.now)
+        ):
+            logger.error(
+                "The clock has been corrected: schedule %r had reached %s, and goes on from %s",
+                *(self.schedule, to_datetime(before.reached), to_datetime(corrected.reached)),
+                extra={"event": "clock-corrected"},
+            )
+            self.drop_state()
+            checkpointer.checkpoint = corrected
+            self._recollection = None if corrected.high else Recollection(corrected.reached, {})
+        if self.dispatcher is None:
+            with context.loading():
+                if not self._is_reconciled:
+                    started = min(self._started, now)
+                    reconcile.reconcile(context, checkpointer, started, now, self._recollection)
+                    self._is_reconciled = True
+                wiring = context, checkpointer, self._store_identity, self._recollection
+                self.dispatcher = Dispatcher(*wiring)
+        return self.dispatcher
+
+    def _live_standbys(self) -> list[Heartbeat]:
+        """Return the standbys, and delete the rows of any that have died, of whatever schedule."""
+        repository, dead = self._context.repository, Writes()
+        rows = list(repository.scan(STANDBYS))
+        now = repository.now() if rows else 0
+        for key, heartbeat in rows:
+            if heartbeat.until <= now:
+                dead.put(STANDBYS, key, None)
+        repository.commit(dead)
+        return [h for key, h in rows if h.until > now and key == f"{self.schedule}:{h.replica}"]
+
+    def _compare_brokers(self, leader: tuple[str, ...], standbys: list[tuple[str, ...]]) -> None:
+        """Only report it: while a broker is being moved, the standby must be able to take over."""
+        subject = f"the brokers of schedule {self.schedule!r}"
+        if other := next((each for each in standbys if brokers.differ(leader, each)), None):
+            self._context.alerts.report(subject, brokers.conflict(self.schedule, leader, other))
+        else:
+            self._context.alerts.clear(subject)
+
+    def _compare_with_last_leader(self, last: Lease | None, now: int) -> None:
+        ours = self._context.broker
+        self.has_broker_conflict = False
+        if last is None or not brokers.differ(last.broker, ours):
+            return
+        if problem := Lease(None, "", ours).following(last, now).alternation(self.schedule, now):
+            self.has_broker_conflict = True
+            logger.error("%s", problem, extra={"event": "broker-changed"})
+        else:
+            logger.warning(
+                "Schedule %r was sent to %s, and is now sent to %s. Unless the broker has moved, "
+                "give each environment its own anchorbeat_namespace.",
+                *(self.schedule, " or ".join(last.broker), " or ".join(ours)),
+                extra={"event": "broker-changed"},
+            )
+
+    def _watch_clock(self, reached: int, now: int) -> None:
+        if reached - now > 2 * SECOND:
+            message = (
+                f"The clock is behind schedule {self.schedule!r}, which has already reached "
+                f"{to_datetime(reached):%Y-%m-%d %H:%M:%S} UTC. No run up to then is repeated."
+            )
+            self._context.alerts.report(self._clock_subject, message, logging.WARNING)
+        elif reached <= now:
+            self._context.alerts.clear(self._clock_subject)
+
+    def _step_down(self, message: str, level: int) -> None:
+        if self._checkpointer:
+            self._last_seen = self._checkpointer.saved
+        self._remembered = self.dispatcher.recollection() if self.dispatcher else None
+        self.dispatcher = self._checkpointer = None
+        self._context.alerts.current.pop(self._clock_subject, None)
+        self._log(message, "stepped-down", level)
+        self._context.signals.send("leadership_lost", self.schedule)
+
+    def _log(self, message: str, event: str, level: int = logging.INFO) -> None:
+        logger.log(level, message, self.schedule, extra={"event": event})
+
+    @cached_property
+    def _clock_subject(self) -> str:
+        return f"the clock of schedule {self.schedule!r}"
+
+    @cached_property
+    def _digest(self) -> str:
+        return declared.digest(reconcile.code_entries(self._context, self.schedule))
+
+
+def _note_lost_records(tx: Transaction, after: int, until: int) -> None:
+    """Tell workers that a message sent in a span may be a real run although it has no record."""
+    if meta := tx.get(META, "store"):
+        # Several schedules may each find out about the same loss.
+        after = min(after, meta.lost_after) if meta.lost_until > after else after
+        tx.put(META, "store", meta._replace(lost_after=after, lost_until=until))

@@ -1,0 +1,111 @@
+"""An entry's progress passing to another named schedule, or to another name."""
+
+from dataclasses import replace
+from functools import partial
+
+from anchorbeat.beat.context import Context
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.history import History
+from anchorbeat.model.progress import Progress
+from anchorbeat.model.record import Latest, RunKey, RunRecord
+from anchorbeat.store import Transaction, Writes, runs
+from anchorbeat.store.tables import (
+    DECLARED,
+    FAILING,
+    HANDOVERS,
+    HISTORY,
+    LATEST,
+    LEASES,
+    PAUSES,
+    PROGRESS,
+    RUNS,
+    new_key,
+    prefix_of,
+)
+
+
+def take(context: Context, name: str, schedule: str) -> Progress | None:
+    """Take an entry from its schedule, whose leader's next commit then fails, if it has one."""
+    token, now = new_key(), context.clock.now()
+
+    def move(tx: Transaction) -> Progress | None:
+        progress = tx.get(PROGRESS, name)
+        if progress and progress.schedule != schedule:
+            if tx.get(LEASES, progress.schedule):
+                tx.put(HANDOVERS, progress.schedule, token)
+            # Should this leader die now, the next must see that the entry has moved.
+            if declared := tx.get(DECLARED, name):
+                tx.put(DECLARED, name, declared._replace(schedule=schedule))
+            progress.schedule, progress.due = schedule, now
+            tx.put(PROGRESS, name, progress)
+        return progress
+
+    return context.repository.transact(move)
+
+
+def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -> Progress | None:
+    """Give an entry the pauses and history of its earlier name, and return that name's progress."""
+    repository, new = context.repository, entry.name
+    progress = take(context, old, entry.policy.schedule)
+    if progress is None:
+        return None
+    progress.is_being_renamed = False  # An earlier attempt may have been cut short.
+    keys = [key for key, _ in repository.scan(LATEST, prefix=prefix_of(old)) if key[0] == old]
+
+    def copy(tx: Transaction) -> Transaction:
+        tx.will_read(LATEST, *keys, *((new, part) for _, part in keys))
+        if (row := tx.get(PROGRESS, old)) and not row.renamed_to:
+            tx.put(PROGRESS, old, replace(row, is_being_renamed=True, due=now))
+        rows = [(key[1], tx.get(LATEST, key), tx.get(LATEST, (new, key[1]))) for key in keys]
+        tx.will_read(RUNS, *(r.taken for _, *pair in rows for r in pair if r and r.taken))
+        for part, latest, own in rows:
+            # If a rename is rolled back, a run may have started under that name meanwhile.
+            if latest and own and own.taken:
+                latest.taken = max(
+                    own.taken, latest.taken or own.taken, key=partial(_precedence, tx)
+                )
+            tx.put(LATEST, (new, part), latest)
+        if pauses := tx.get(PAUSES, old):
+            tx.put(PAUSES, new, pauses)
+        if history := tx.get(HISTORY, old):
+            history = _renamed(history, new, context.namespace)
+            tx.put(FAILING, new, "1" if history.failures else None)
+        history = history or tx.get(HISTORY, new) or History(new)
+        history.earlier_names = sorted({*history.earlier_names, old} - {new})
+        tx.put(HISTORY, new, history)
+        return tx
+
+    copied = repository.transact(copy).change.expect
+    for table in (PAUSES.table, HISTORY.table):
+        writes.change.expect.setdefault(table, {})[old] = copied[table][old]
+    # Only with the checkpoint: should this leader die first, the old name is still the one in use.
+    writes.put(PAUSES, old, None)
+    runs.forget_outcomes(writes, old)
+    if entry.policy.overlap != "allow" and (latest := repository.get(LATEST, (old, ""))):
+        # Runs that were sent under the old name still take their turns there.
+        writes.put(LATEST, (old, ""), Latest(taken=latest.taken, expires_at=now + context.memory))
+    # A run that was sent, but not checkpointed, has a record only if a worker has had it. The
+    # position below closes the others, so that each starts under one of the two names alone.
+    for key, record in runs.records_of(repository, old, page=10):
+        if not key.request and key.position > progress.position:
+            stand_in = RunRecord.stand_in(record.sent_at, entry.policy.schedule, now)
+            writes.add(RUNS, key._replace(name=new), stand_in)
+    writes.put(PROGRESS, old, forwarding(context, entry, max(now, progress.position), now))
+    return progress
+
+
+def forwarding(context: Context, entry: Entry, position: int, now: int) -> Progress:
+    """Return the row of an earlier name, by which code that still has it finds the entry."""
+    schedule, until = entry.policy.schedule, now + context.memory
+    return Progress(position, None, schedule, renamed_to=entry.name, phase="spent", due=until)
+
+
+def _precedence(tx: Transaction, key: RunKey) -> tuple[bool, int]:
+    """The turn is with the run that has not ended, even if a later one has come and gone."""
+    record = tx.get(RUNS, key)
+    return bool(record and not record.is_finished), key.position
+
+
+def _renamed(history: History, name: str, namespace: str) -> History:
+    sent = [outcome.renamed(name, namespace) for outcome in history.sent]
+    return replace(history, name=name, sent=sent)

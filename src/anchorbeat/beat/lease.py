@@ -1,0 +1,151 @@
+"""Which replica leads a schedule.
+
+The lease row names the holder and never repeats a value. Every write of a leader expects that row
+to be unchanged, so a leader that has been replaced can change nothing: this is the fence, and it
+needs no clock. Clocks only decide when a standby may replace a silent leader, and when a leader
+stops sending for fear that this has happened.
+
+Beside the lease is the holder's heartbeat. It is dead when the store's clock passes its expiry, or
+when a standby has watched it stay the same for as long, in case that clock has stepped back.
+"""
+
+from collections.abc import Callable
+from uuid import uuid4
+
+from anchorbeat.beat.context import Context
+from anchorbeat.model.checkpoint import Lease
+from anchorbeat.model.members import Heartbeat
+from anchorbeat.store import Transaction, Writes
+from anchorbeat.store.tables import (
+    CHECKPOINTS,
+    FORMATS,
+    HANDOVERS,
+    HEARTBEATS,
+    LEASES,
+    STANDBYS,
+    WOUND_UP,
+)
+from anchorbeat.triggers.instants import SECOND
+
+DURATION = 5 * SECOND
+RENEWAL = SECOND
+_TRUSTED = DURATION - SECOND
+_TRACE = 15 * SECOND
+_CLOCK_READING_LASTS = 30 * SECOND
+
+
+class LeaseLost(Exception):
+    """Another replica leads, or the state that this one led has gone."""
+
+
+class LeaseKeeper:
+    def __init__(self, context: Context, schedule: str, replica: str) -> None:
+        self._context, self._repository, self._clock = context, context.repository, context.clock
+        self._schedule, self._replica = schedule, replica
+        self._standby_key = f"{schedule}:{replica}"
+        self._held: Lease | None = None
+        self._renewed_at = self._clock_read_at = self._stood_by_at = -_CLOCK_READING_LASTS
+        self._store_offset = 0
+        self._watched: tuple[Heartbeat | None, int] = (None, 0)
+
+    @property
+    def is_held(self) -> bool:
+        return self._held is not None
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.is_held and self.age < _TRUSTED
+
+    @property
+    def age(self) -> int:
+        """The time since it was last renewed."""
+        return self._clock.uptime() - self._renewed_at
+
+    def is_free(self, last: Heartbeat | None) -> bool:
+        uptime = self._clock.uptime()
+        if last != self._watched[0]:
+            self._watched = (last, uptime)
+        if last is None or last.replica == self._replica or uptime - self._watched[1] >= DURATION:
+            return True
+        # The estimate saves a round trip while the leader is well, but is not acted on.
+        return self._store_now() >= last.until and self._store_now(fresh=True) >= last.until
+
+    def acquire(self, last: Heartbeat | None, also: Callable[[Transaction], None]) -> bool:
+        """Take over, unless the holder's heartbeat has changed since it was found dead."""
+        self._store_now(fresh=True)
+        new = Lease(self._replica, uuid4().hex[:12], self._context.broker)
+        began = self._clock.uptime()
+        schedule, heartbeat = self._schedule, self._heartbeat()
+
+        def take(tx: Transaction) -> Lease | None:
+            tx.will_read(LEASES, schedule)
+            tx.will_read(CHECKPOINTS, schedule)
+            if tx.get(HEARTBEATS, schedule) != last:
+                return None
+            mine = new.following(tx.get(LEASES, schedule), self._clock.now())
+            tx.put(LEASES, schedule, mine)
+            tx.put(HEARTBEATS, schedule, heartbeat)
+            tx.put(STANDBYS, self._standby_key, None)
+            also(tx)
+            return mine
+
+        if mine := self._repository.transact(take):
+            self._held, self._renewed_at = mine, began
+        return self.is_held
+
+    def commit(self, writes: Writes) -> bool:
+        """Write through the fence, which also renews the lease."""
+        held, began = self._held, self._clock.uptime()
+        if held is None:
+            return False
+        writes.expect(LEASES, self._schedule, held)
+        writes.put(HEARTBEATS, self._schedule, self._heartbeat())
+        if committed := self._repository.commit(writes):
+            self._renewed_at = began
+        return committed
+
+    def renew(self) -> None:
+        if not self.commit(Writes()):
+            raise LeaseLost
+
+    def stand_by(self) -> None:
+        """Show in `status` that this replica could take over."""
+        if self._clock.uptime() - self._stood_by_at >= 2 * RENEWAL:
+            self._stood_by_at, writes = self._clock.uptime(), Writes()
+            writes.put(STANDBYS, self._standby_key, self._heartbeat())
+            self._repository.commit(writes)
+
+    def leave_trace(self) -> None:
+        """As a standby that is about to exit: stay listed until the leader has had a look."""
+        heartbeat, writes = self._heartbeat(), Writes()
+        writes.put(STANDBYS, self._standby_key, heartbeat._replace(until=heartbeat.until + _TRACE))
+        self._repository.commit(writes)
+        self._stood_by_at = -_CLOCK_READING_LASTS
+
+    def forget(self) -> None:
+        self._held = None
+
+    def release(self, *, for_good: bool = False) -> None:
+        """Let a standby take over at once. A schedule that is over for good leaves no row."""
+        held, self._held, writes, schedule = self._held, None, Writes(), self._schedule
+        if held is not None:
+            writes.expect(LEASES, schedule, held)
+            writes.put(LEASES, schedule, None if for_good else held._replace(holder=None))
+            writes.delete(schedule, HEARTBEATS)
+            if for_good:
+                writes.delete(schedule, CHECKPOINTS, HANDOVERS)
+                writes.put(FORMATS, WOUND_UP, "1")
+        elif self._stood_by_at > -_CLOCK_READING_LASTS:
+            writes.put(STANDBYS, self._standby_key, None)
+        self._repository.commit(writes)
+
+    def _heartbeat(self) -> Heartbeat:
+        alerts, until = list(self._context.alerts.current.values()), self._store_now() + DURATION
+        return Heartbeat(self._replica, until, self._clock.now(), alerts, self._context.broker)
+
+    def _store_now(self, *, fresh: bool = False) -> int:
+        if fresh or self._clock.uptime() - self._clock_read_at >= _CLOCK_READING_LASTS:
+            now = self._repository.now()
+            self._clock_read_at = self._clock.uptime()
+            self._store_offset = now - self._clock_read_at
+        return self._clock.uptime() + self._store_offset

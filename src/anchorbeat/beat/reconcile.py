@@ -1,0 +1,255 @@
+"""Bringing the store in line with the entries in this process's code, when it starts to lead."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from anchorbeat.beat import handover
+from anchorbeat.beat.checkpointer import Checkpointer
+from anchorbeat.beat.context import Context
+from anchorbeat.beat.loader import Recollection, rebuilt_progress
+from anchorbeat.model import declared, moving_start, redraws
+from anchorbeat.model.alerts import logger
+from anchorbeat.model.batches import batches
+from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
+from anchorbeat.model.entry import BACKEND_CLEANUP, Entry
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.progress import Progress
+from anchorbeat.store import Writes, runs
+from anchorbeat.store.codec import report_damage
+from anchorbeat.store.tables import (
+    DEADLINES,
+    DECLARED,
+    ENTRIES,
+    INBOX,
+    NOTES,
+    PAUSES,
+    PROGRESS,
+    Changed,
+    Deadline,
+    Note,
+    new_key,
+    note_key,
+)
+
+_ROWS_AT_ONCE = 5000
+
+
+def code_entries(context: Context, schedule: str) -> list[Entry]:
+    return [entry for entry in context.declared.values() if entry.policy.schedule == schedule]
+
+
+def reconcile(
+    context: Context,
+    checkpointer: Checkpointer,
+    started: int,
+    now: int,
+    recollection: Recollection | None,
+) -> None:
+    """Write what has changed. Each entry's rows change together, so this can be resumed."""
+    schedule, entries = checkpointer.schedule, code_entries(context, checkpointer.schedule)
+    known = dict(context.repository.scan(DECLARED, page=_ROWS_AT_ONCE))
+    first_seen = max(checkpointer.checkpoint.reached, recollection.reached if recollection else 0)
+    first_seen = max(first_seen, started)
+    changed = [
+        entry
+        for entry in entries
+        if entry.name not in known
+        or known[entry.name] != _take_in(context, entry, known)[1]
+        or _is_in_use(known, entry)
+    ]
+    for some in batches(changed, _ROWS_AT_ONCE):
+        declare(context, checkpointer, some, known, first_seen, now)
+        checkpointer.save()
+    ours = {name for entry in entries for name in (entry.name, entry.policy.renamed_from)}
+    gone = [
+        name
+        for name, row in known.items()
+        if row.schedule == schedule and row.left_at is None and name not in ours
+    ]
+    _hint_at_renames(context, gone, [each for each in changed if each.name not in known])
+    for names in batches(gone, _ROWS_AT_ONCE):
+        _depart(context, checkpointer, names, known, now)
+        checkpointer.save()
+    checkpointer.checkpoint = checkpointer.checkpoint._replace(digest=declared.digest(entries))
+
+
+def declare(
+    context: Context,
+    checkpointer: Checkpointer,
+    entries: Sequence[Entry],
+    known: dict[str, DeclaredEntry],
+    first_seen: int,
+    now: int,
+) -> None:
+    """Stage the rows of entries that are new, changed, renamed, or back after an absence."""
+    writes, schedule = checkpointer.writes, checkpointer.schedule
+    names = [entry.name for entry in entries]
+    found, shadowed = context.repository.get_from([PROGRESS, ENTRIES], names)
+    for name in shadowed:
+        logger.warning("The stored entry %r is ignored: the code declares that name.", name)
+    for written in entries:
+        name, (entry, row) = written.name, _take_in(context, written, known)
+        progress, before = found.get(name), known.get(name)
+        source = entry.policy.renamed_from if _is_in_use(known, entry) else None
+        # An entry that has been renamed and is declared again is the earlier code, rolled back.
+        if source := source or (progress.renamed_to if progress else None):
+            progress = handover.rename(context, writes, source, entry, now) or progress
+            before = known.pop(source, before)
+            writes.put(DECLARED, source, None)
+        elif (earlier := entry.policy.renamed_from) and not before:
+            writes.add(PROGRESS, earlier, handover.forwarding(context, entry, now, now))
+        if progress and progress.schedule != schedule:
+            progress = handover.take(context, name, schedule)
+        if before and not progress and not before.left_at:
+            reached = checkpointer.checkpoint.reached or first_seen
+            progress = rebuilt_progress(context.repository, entry, reached)
+        elif not before and progress and progress.last and not (progress.call or name in shadowed):
+            report_damage(f"What is known of {name!r}", "It is taken to be unchanged.")
+            before = row
+        if before and before.has_lapsed(now):  # A pause was meant for the entry that has gone.
+            writes.put(PAUSES, name, None)
+        since: int | None = first_seen
+        if progress is None or before is None:
+            progress = _start(entry, progress, first_seen)
+        else:
+            outcomes = _follow(context, entry, progress, before, first_seen, now)
+            since = first_seen if outcomes or before.deadline is None else None
+            for outcome in outcomes:
+                writes.put(NOTES, note_key(outcome), Note(outcome, schedule))
+        writes.put(DECLARED, name, row)
+        writes.put(PROGRESS, name, _indexed(entry, progress, now))
+        if row.deadline or (before and before.deadline):
+            writes.put(DEADLINES, name, Deadline(schedule, 0, since))
+
+
+def introduce(context: Context, schedule: str, now: int) -> None:
+    """As a standby: make the entries that the leader lacks owed from now, and say so."""
+    unserved, entries = list[str](), code_entries(context, schedule)
+    for some in batches(entries, _ROWS_AT_ONCE):
+        known, writes = context.repository.get_many(DECLARED, [e.name for e in some]), Writes()
+        for entry in some:
+            row = known.get(entry.name)
+            if row is None and not entry.policy.renamed_from:
+                progress = replace(Progress.start(entry, now), phase="spent", due=now + ROLLOUT)
+                _, new = moving_start.follow(entry, None, context.loaded_at)
+                writes.add(DECLARED, entry.name, new._replace(left_at=now))
+                writes.add(PROGRESS, entry.name, progress)
+            if row is None or row.left_at is not None:
+                unserved.append(entry.name)
+        context.repository.commit(writes)
+    subject = entries_subject(schedule)
+    if not unserved:
+        context.alerts.clear(subject)
+        return
+    shares_none = {*unserved, BACKEND_CLEANUP} >= {entry.name for entry in entries}
+    context.alerts.report(
+        subject,
+        f"The leader of schedule {schedule!r} in namespace {context.namespace!r} lacks "
+        f"{len(unserved)} of this app's entries, such as {unserved[0]!r}, so they are not being "
+        "sent. In a rolling deploy they are caught up once this version leads. If the leader is "
+        "a different app, give each app its own anchorbeat_namespace.",
+        logging.ERROR if shares_none else logging.WARNING,
+    )
+
+
+def entries_subject(schedule: str) -> str:
+    return f"the entries of schedule {schedule!r}"
+
+
+def _take_in(
+    context: Context, entry: Entry, known: dict[str, DeclaredEntry]
+) -> tuple[Entry, DeclaredEntry]:
+    """Return an entry as it is to run from now on, and its row."""
+    name = entry.name
+    written = context.as_written.get(name, entry)
+    before = known.get(name) or known.get(entry.policy.renamed_from or "")
+    entry, row = moving_start.follow(written, before, context.loaded_at)
+    if entry is not written and name not in context.as_written:
+        context.as_written[name] = written
+        logger.warning(
+            "The start of %r moves with the clock, so each restart would put off its next run. "
+            "It keeps its first start, %s. Leave start out, or write a fixed time.",
+            *(name, moving_start.start_of(entry.trigger)),
+            extra={"event": "mistake"},
+        )
+    context.declared[name] = entry
+    return entry, row
+
+
+def _is_in_use(known: dict[str, DeclaredEntry], entry: Entry) -> bool:
+    """Whether the entry's earlier name has been running, rather than the entry itself."""
+    earlier, own = known.get(entry.policy.renamed_from or ""), known.get(entry.name)
+    return earlier is not None and (own is None or earlier.left_at is None)
+
+
+def _start(entry: Entry, earlier: Progress | None, first_seen: int) -> Progress:
+    """A position never goes back: copies of the runs before it must stay closed."""
+    return Progress.start(entry, max(first_seen, earlier.position + 1) if earlier else first_seen)
+
+
+def _follow(
+    context: Context,
+    entry: Entry,
+    progress: Progress,
+    before: DeclaredEntry,
+    first_seen: int,
+    now: int,
+) -> list[Outcome]:
+    """Go on from where an earlier version of the entry had got to."""
+    if before.has_lapsed(now):
+        [outcome] = progress.follow_edit(entry, [(None, 0)], first_seen, now)
+        return [outcome._replace(detail="it was absent from the code")]
+    if before.has_trigger_of(DeclaredEntry.of(entry)):
+        return []
+    if moved := redraws.follow(entry, progress, before, first_seen, now):
+        logger.info("Entry %r: %s", entry.name, moved.detail, extra={"event": "edited"})
+        return [moved]
+    old = None if entry.has_own_trigger else before.trigger()
+    last_sent = partial(runs.last_sent, context.repository, entry.name)
+    return progress.follow_edit(entry, [(old, 0)], first_seen, now, last_sent)
+
+
+def _indexed(entry: Entry, progress: Progress, now: int) -> Progress:
+    progress.schedule, progress.renamed_to, progress.due = entry.policy.schedule, "", now
+    if not entry.has_own_trigger:  # That is only ever asked away from the loop.
+        with suppress(Exception):
+            progress.due = progress.first_due(entry)
+    return progress
+
+
+def _depart(
+    context: Context,
+    checkpointer: Checkpointer,
+    names: list[str],
+    known: dict[str, DeclaredEntry],
+    now: int,
+) -> None:
+    """Set aside entries that the code has lost. They may yet come back for what they are owed."""
+    writes, schedule = checkpointer.writes, checkpointer.schedule
+    found, stored = context.repository.get_from([PROGRESS, ENTRIES], names)
+    for name in names:
+        progress = found.get(name) or Progress(now, schedule=schedule)
+        if progress.schedule != schedule:
+            continue
+        writes.put(DECLARED, name, known[name]._replace(left_at=now))
+        writes.put(PROGRESS, name, replace(progress, phase="spent", due=now + ROLLOUT + 1))
+        writes.put(DEADLINES, name, None)
+        if moved := context.declared.get(name) or context.entry(name, stored.get(name)):
+            writes.put(INBOX, new_key(), Changed([name], moved.policy.schedule))
+        if name not in context.declared:
+            removed = Outcome.of(name, "removed", now, now, "not in the code")
+            writes.put(NOTES, note_key(removed), Note(removed, schedule))
+
+
+def _hint_at_renames(context: Context, gone: list[str], new: list[Entry]) -> None:
+    vanished = [name for name in gone if name not in context.declared]
+    if vanished and new:
+        logger.warning(
+            "These entries have left the code: %s. These are new: %s. If one was renamed, give "
+            "it renamed_from= to keep its owed runs, pause and history.",
+            *(", ".join(map(repr, names[:5])) for names in (vanished, [e.name for e in new])),
+            extra={"event": "renamed"},
+        )

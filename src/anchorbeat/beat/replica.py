@@ -1,0 +1,205 @@
+"""One scheduler process: it leads whichever schedules it can, and does the chores for those."""
+
+import os
+import socket
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from uuid import uuid4
+
+from anchorbeat.beat.chores.runner import Chores
+from anchorbeat.beat.context import Context
+from anchorbeat.beat.elector import Elector
+from anchorbeat.beat.lease import RENEWAL, LeaseLost
+from anchorbeat.beat.outage import Outage
+from anchorbeat.errors import BrokerUnavailable, NewerFormat, StoreUnavailable
+from anchorbeat.model.entry import DEFAULT_SCHEDULE
+from anchorbeat.store import upgrade
+from anchorbeat.store.tables import (
+    ALL,
+    DEADLINES,
+    INBOX,
+    LEASES,
+    NOTES,
+    PROGRESS,
+    RUNS,
+    read_index,
+)
+from anchorbeat.triggers.instants import MINUTE, SECOND
+
+# How often the store is asked for changes, and for a free lease.
+POLL = SECOND // 2
+# The least rest after a batch, so that runs spread thinly by jitter still share round trips.
+_GATHER = SECOND // 50
+# A loop that has been stuck for longer than this no longer has its leases renewed for it.
+_WEDGED = MINUTE
+_MAKE_WAY_AFTER = 20 * SECOND
+# How often to look which named schedules there are, apart from those that have changes.
+_DISCOVERY = 10 * SECOND
+# A one-shot tick that is kept this long, by slow user code say, takes on what has come due since.
+_LONG_PASS = 30 * SECOND
+_PREPARE_AT_ONCE = 100
+
+
+class Replica:
+    def __init__(self, context: Context, served: Collection[str] | None = None) -> None:
+        self.context, self._clock, self._served = context, context.clock, served
+        self.name = f"{socket.gethostname()}:{os.getpid()}:{uuid4().hex[:6]}"
+        self.electors: dict[str, Elector] = {}
+        self.chores = Chores(context, self.electors)
+        declared = {entry.policy.schedule for entry in context.declared.values()}
+        self._always_served = set(served or {DEFAULT_SCHEDULE, *declared})
+        # Schedules that have a lease and nothing else. Whoever leads one deletes its last rows.
+        self._over: set[str] = set()
+        self._started = self._clock.now()
+        self._ticked_at = self._clock.uptime()
+        self._discovered_at: int | None = None
+        self._store_outage = Outage(context, "the store", longest_rest=SECOND)
+        self._broker_outage = Outage(context, "the broker", longest_rest=3 * SECOND)
+
+    def tick(self) -> int:
+        """Do a bounded amount of work, and return the microseconds until there is more."""
+        now = self._clock.now()
+        sent = self._sent()
+        with self.context.loading():
+            wait = self.serve(now)
+        if wait and self._sent() > sent:
+            wait = max(wait, _GATHER)
+        if self._store_outage.is_ongoing:
+            return wait
+        self.chores.start_those_due(is_busy=wait == 0)
+        return self._prepare(wait) if wait >= _GATHER else wait
+
+    def serve(self, now: int) -> int:
+        """Do the part of a tick that cannot be put off: a batch for each schedule."""
+        self._ticked_at = self._clock.uptime()
+        failures = self._broker_outage.failures
+        may_retry = self._broker_outage.is_ongoing and not self._broker_outage.rest()
+        try:
+            changed = self._find_schedules()
+            electors = list(self.electors.values())
+            wait = min(self._serve(each, now, each.schedule in changed) for each in electors)
+        except (StoreUnavailable, NewerFormat) as error:
+            self.chores.recovery.note_store_failure()
+            return self._store_outage.note(error)
+        self._store_outage.end()
+        if may_retry and self._broker_outage.failures == failures:
+            self._end_broker_outage()
+        return wait
+
+    def run_once(self, sleep: Callable[[float], None]) -> bool:
+        """Send all that is due now. Return whether any schedule was this replica's to lead."""
+        now = self._clock.now()
+        while True:
+            wait = self.serve(now)
+            self._store_outage.raise_if_any()
+            self._broker_outage.raise_if_any()
+            leading = [each for each in self.electors.values() if each.lease.is_held]
+            if all(each.dispatcher and each.dispatcher.is_caught_up(now) for each in leading):
+                break
+            sleep(min(wait, _GATHER) / SECOND)
+            if self._clock.now() - now > _LONG_PASS:
+                now = self._clock.now()
+        self.chores.do_all()
+        # User code that builds a lost run again is waited for. After a minute it is given up.
+        while self.chores.recovery.resender.is_waiting:
+            sleep(POLL / SECOND)
+            self.chores.recover()
+        for elector in self.electors.values():
+            if elector.has_broker_conflict and not elector.lease.is_held:
+                elector.lease.leave_trace()
+        return bool(leading)
+
+    def keep_leases(self) -> None:
+        """Renew from another thread what a busy loop has not, unless the loop seems stuck."""
+        if self._clock.uptime() - self._ticked_at > _WEDGED:
+            return
+        for elector in list(self.electors.values()):
+            if elector.lease.is_held and elector.lease.age > RENEWAL + POLL + SECOND // 10:
+                with suppress(LeaseLost, StoreUnavailable):  # The loop finds out by itself.
+                    elector.lease.renew()
+
+    def drop_state(self) -> None:
+        for elector in self.electors.values():
+            elector.drop_state()
+
+    def close(self) -> None:
+        """Give the leases back. A burst that is cut short is sent again, and dropped by workers."""
+        with suppress(StoreUnavailable):
+            for elector in self.electors.values():
+                elector.leave()
+
+    def _find_schedules(self) -> set[str]:
+        """Have an elector for each schedule to serve, and return those that have changes."""
+        repository, uptime = self.context.repository, self._clock.uptime()
+        if self._discovered_at is None:
+            self.context.claims_until = upgrade.ensure_current(repository).claims_until
+        changed = {read_index(name)[1] for name in repository.indexes(INBOX)}
+        wanted = self._always_served | changed
+        if self._discovered_at is None or uptime - self._discovered_at >= _DISCOVERY:
+            tables = PROGRESS, RUNS, NOTES, DEADLINES
+            names = [name for codec in tables for name in repository.indexes(codec)]
+            indexes = (read_index(name) for name in names if name != ALL)
+            wanted |= {schedule for kind, schedule, _ in indexes if kind != "worker"}
+            self._over = {schedule for schedule, _ in repository.scan(LEASES)} - wanted
+            for schedule in self.electors.keys() - wanted - self._over:
+                self.electors.pop(schedule).leave()
+            self._discovered_at = uptime
+            wanted |= self._over
+        self._over -= changed
+        for schedule in sorted(wanted - self.electors.keys()):
+            if self._served is None or schedule in self._served:
+                self.electors[schedule] = Elector(self.context, schedule, self.name, self._started)
+        return changed
+
+    def _serve(self, elector: Elector, now: int, has_inbox: bool) -> int:
+        if not elector.lease.is_held:
+            elector.contend(now)
+            if not elector.lease.is_held:
+                return POLL
+            self._broker_outage.restart()
+            return 0
+        if elector.schedule in self._over:
+            self.electors.pop(elector.schedule).leave(for_good=True)
+            return POLL
+        try:
+            can_send = self._broker_outage.rest() == 0
+            if can_send:
+                self.context.publisher.connect()
+            elector.lead(now, can_send=can_send, has_inbox=has_inbox)
+        except BrokerUnavailable as error:
+            self._broker_outage.note(error)
+            if self._broker_outage.duration() > _MAKE_WAY_AFTER:
+                elector.make_way()
+        if rest := self._broker_outage.rest():
+            return min(rest, POLL)
+        wait = elector.dispatcher.wait(now) if elector.dispatcher else 0
+        return POLL if wait is None else min(wait, POLL)
+
+    def _end_broker_outage(self) -> None:
+        """No schedule has met it again. But a standby sends nothing, so it has to connect."""
+        try:
+            self.context.publisher.connect()
+        except BrokerUnavailable as error:
+            self._broker_outage.note(error)
+        else:
+            self._broker_outage.end()
+
+    def _sent(self) -> int:
+        return sum(self.context.tally[schedule, "sent"] for schedule in self.electors)
+
+    def _prepare(self, wait: int) -> int:
+        """Use spare time to prepare the messages of entries that have been loaded."""
+        began = self._clock.uptime()
+        deadline = began + min(wait - _GATHER // 2, SECOND // 10)
+
+        def left() -> int:
+            return max(wait - (self._clock.uptime() - began), 0)
+
+        for elector in self.electors.values():
+            entries = elector.dispatcher.entries if elector.dispatcher else None
+            while entries and entries.unprepared:
+                if self._clock.uptime() >= deadline:
+                    return 0 if wait > SECOND // 10 else left()
+                for _ in range(min(len(entries.unprepared), _PREPARE_AT_ONCE)):
+                    entries.prepare(entries.unprepared.pop())
+        return left()

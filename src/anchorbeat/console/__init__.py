@@ -1,0 +1,1 @@
+"""What Flower's page and Django's admin share, so that they cannot drift apart."""

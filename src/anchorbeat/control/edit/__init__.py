@@ -1,0 +1,1 @@
+"""Changes to a schedule: stored entries, pauses and holds."""

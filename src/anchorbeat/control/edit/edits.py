@@ -1,0 +1,190 @@
+"""Adding, changing and removing stored entries, one at a time or in batches."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from anchorbeat.control.context import ControlContext, checked_text
+from anchorbeat.control.edit.inbox import Notices
+from anchorbeat.control.edit.upsert import declared_in_code, upsert
+from anchorbeat.control.edit.validation import ValidEntry, amended
+from anchorbeat.control.views import Effect
+from anchorbeat.declare.keywords import entry_name
+from anchorbeat.errors import InvalidSchedule, StaleEdit, shown
+from anchorbeat.model.batches import batches, sized_batches
+from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.store import Transaction
+from anchorbeat.store.tables import DECLARED, ENTRIES, META, PAUSES, PROGRESS
+
+# Is told how many more rows have been dealt with.
+Progressed = Callable[[int], object]
+
+ROWS_AT_ONCE = 1000
+_BYTES_AT_ONCE = 2_000_000
+
+
+def unwatched(rows: int) -> None:
+    pass
+
+
+def add(context: ControlContext, valid: ValidEntry, version: str | None) -> Effect:
+    def job(tx: Transaction) -> Effect:
+        _refuse_stale(context, tx, valid.entry.name, version)
+        return upsert(context, [valid], tx)[0]
+
+    return context.transact(job)
+
+
+def add_many(
+    context: ControlContext, entries: Sequence[ValidEntry], *, dry_run: bool = False
+) -> Counter[Effect]:
+    _refuse_repeats(entries)
+    some = list(in_batches(entries))
+    if len(some) > 1 and not dry_run:
+        context.checked_format(may_upgrade=True)
+    for batch in some[1:]:  # The first is refused by its own transaction, before any is written.
+        refuse_names_in_code(context, batch)
+    effects = Counter[Effect]()
+    for batch in some:
+        effects.update(context.transact(partial(upsert, context, batch), dry_run=dry_run))
+    return effects
+
+
+def update(
+    context: ControlContext, name: str, changes: Mapping[str, Any], version: str | None
+) -> Effect:
+    def job(tx: Transaction) -> Effect:
+        for codec in (PAUSES, PROGRESS, DECLARED):
+            tx.will_read(codec, name)
+        tx.will_read(META, "store")
+        text = tx.get(ENTRIES, name)
+        _refuse_stale(context, tx, name, version)
+        if text is None:
+            if context.declarations([name]) or name in context.declared:
+                raise declared_in_code(name, "changed")
+            raise context.unknown(name)
+        return upsert(context, [amended(context, name, text, changes)], tx)[0]
+
+    entry_name(name)
+    return context.transact(job)
+
+
+def remove(context: ControlContext, name: str, version: str | None) -> bool:
+    def job(tx: Transaction) -> bool:
+        _refuse_stale(context, tx, name, version)
+        if _delete(context, [name], tx):
+            return True
+        if _is_in_code(context, tx, name):
+            raise declared_in_code(name, "removed")
+        return False
+
+    entry_name(name)
+    return context.transact(job)
+
+
+def remove_many(
+    context: ControlContext,
+    prefix: str,
+    *,
+    is_spared: Callable[[str], bool] = lambda name: False,
+    dry_run: bool = False,
+    progress: Progressed = unwatched,
+) -> int:
+    repository = context.repository if dry_run else context.writable
+    rows = repository.scan(ENTRIES, prefix=prefix, page=ROWS_AT_ONCE)
+    removed = 0
+    for names in batches((name for name, _ in rows if not is_spared(name)), ROWS_AT_ONCE):
+        removed += context.transact(partial(_delete, context, names), dry_run=dry_run)
+        progress(len(names))
+    return removed
+
+
+def sync(
+    context: ControlContext, prefix: str, entries: Sequence[ValidEntry], *, dry_run: bool
+) -> Counter[Effect]:
+    for each in entries:
+        refuse_outside(prefix, each.entry.name)
+    effects = add_many(context, entries, dry_run=dry_run)
+    names = {name for e in entries for name in (e.entry.name, e.entry.policy.renamed_from)}
+    effects["removed"] = remove_many(context, prefix, is_spared=names.__contains__, dry_run=dry_run)
+    return +effects
+
+
+def checked_prefix(prefix: object, everything: bool) -> str:
+    """An empty prefix is as likely to be a variable that was never set as to be meant."""
+    if prefix == "" and not everything:
+        raise InvalidSchedule(
+            "An empty prefix matches every stored entry. If that is meant, say everything=True "
+            "(or --everything)."
+        )
+    return checked_text(prefix)
+
+
+def refuse_outside(prefix: str, name: str) -> None:
+    if not name.startswith(prefix):
+        raise InvalidSchedule(
+            f"Entry {shown(name)} does not start with {shown(prefix)}: give each its whole name"
+        )
+
+
+def refuse_names_in_code(context: ControlContext, entries: Sequence[ValidEntry]) -> None:
+    for name in context.in_code([each.entry.name for each in entries]):
+        raise declared_in_code(name, "overwritten")
+    earlier = [old for each in entries if (old := each.entry.policy.renamed_from)]
+    for name in context.in_code(earlier):
+        raise declared_in_code(name, "renamed")
+
+
+def in_batches(entries: Iterable[ValidEntry]) -> Iterator[list[ValidEntry]]:
+    return sized_batches(((e, len(e.dumped)) for e in entries), ROWS_AT_ONCE, _BYTES_AT_ONCE)
+
+
+def _refuse_repeats(entries: Sequence[ValidEntry]) -> None:
+    names = [each.entry.name for each in entries]
+    names += [old for each in entries if (old := each.entry.policy.renamed_from)]
+    if len(set(names)) < len(names):
+        [(name, _)] = Counter(names).most_common(1)
+        raise InvalidSchedule(
+            f"Two entries are named {shown(name)}, or renamed from it: keep one of them"
+        )
+
+
+def _refuse_stale(context: ControlContext, tx: Transaction, name: str, version: str | None) -> None:
+    if version is None:
+        return
+    text = tx.get(ENTRIES, name)
+    entry = None if text is None else context.load(name, text)
+    if (entry.version if isinstance(entry, Entry) else "") != version:
+        fate = "removed" if entry is None else "changed" if version else "added"
+        raise StaleEdit(
+            f"Entry {shown(name)} has been {fate} meanwhile. Look at it again, and redo the edit."
+        )
+
+
+def _is_in_code(context: ControlContext, tx: Transaction, name: str) -> bool:
+    known = tx.peek(DECLARED, name)
+    return known.left_at is None if known else name in context.names_imported()
+
+
+def _delete(context: ControlContext, names: Sequence[str], tx: Transaction) -> int:
+    """The leader deletes the rest of an entry, when it hears of this."""
+    for codec in (ENTRIES, PROGRESS, DECLARED):
+        tx.will_read(codec, *names)
+    notices, removed = Notices(of_removals=True), 0
+    for name in names:
+        if (text := tx.get(ENTRIES, name)) is None:
+            continue
+        removed += 1
+        tx.put(ENTRIES, name, None)
+        # Where the code has taken the name over, the pause is its entry's.
+        if not _is_in_code(context, tx, name):
+            tx.put(PAUSES, name, None)
+        if progress := tx.peek(PROGRESS, name):
+            notices.changed(name, progress.schedule)
+        entry = context.load(name, text)
+        notices.changed(
+            name, entry.policy.schedule if isinstance(entry, Entry) else DEFAULT_SCHEDULE
+        )
+    notices.post(tx)
+    return removed

@@ -1,0 +1,239 @@
+"""The transaction that stores entries.
+
+It depends only on rows of `entries` and `paused`, and writes a row of `progress` only where there
+is none. So it may stay open in a user's own transaction without making beat wait.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from anchorbeat.control.context import ControlContext
+from anchorbeat.control.edit.inbox import Notices
+from anchorbeat.control.edit.pausing import with_pause, without_pause
+from anchorbeat.control.edit.validation import ValidEntry
+from anchorbeat.control.views import Effect
+from anchorbeat.declare.stored import (
+    Earlier,
+    dump_entry,
+    has_definition,
+    load_entry,
+    read_row,
+    stamped,
+)
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.pause import Pause
+from anchorbeat.model.progress import Progress
+from anchorbeat.settings import zones_in_use
+from anchorbeat.store import Transaction, upgrade
+from anchorbeat.store.tables import (
+    CHECKPOINTS,
+    DECLARED,
+    ENTRIES,
+    META,
+    PAUSES,
+    PROGRESS,
+    Meta,
+)
+from anchorbeat.triggers import rule_from_json
+from anchorbeat.triggers.instants import MINUTE
+
+# While no scheduler runs, an entry remembers this many changes of trigger.
+_MOST_EARLIER = 50
+
+
+def upsert(context: ControlContext, entries: Sequence[ValidEntry], tx: Transaction) -> list[Effect]:
+    names = [each.entry.name for each in entries]
+    renamed = [(e.entry.name, old) for e in entries if (old := e.entry.policy.renamed_from)]
+    names += [old for _, old in renamed]
+    tx.will_read(ENTRIES, *names)
+    tx.will_read(PROGRESS, *names)
+    if len(entries) == 1:  # These are then worth fetching on the chance, to save a round trip.
+        tx.will_read(DECLARED, *names)
+        tx.will_read(PAUSES, *names)
+    paused = [each.entry.name for each in entries if each.paused is not None]
+    tx.will_read(PAUSES, *paused, *chain.from_iterable(renamed))
+    tx.will_read(META, "store")
+    job = _Upsert(context, tx)
+    job.fetch_leftovers(names)
+    effects = list(map(job.store, entries))
+    job.notices.post(tx, zones_in_use(context.zone))
+    return effects
+
+
+def declared_in_code(name: str, verb: str) -> InvalidSchedule:
+    return InvalidSchedule(
+        f"Entry {shown(name)} is declared in code, so it cannot be {verb} at run time: "
+        "change the code, or pause it"
+    )
+
+
+class _Upsert:
+    def __init__(self, context: ControlContext, tx: Transaction) -> None:
+        self._context, self._tx, self._now = context, tx, context.clock.now()
+        self._meta = tx.peek(META, "store") or Meta("")
+        self._imported, self.notices = context.names_imported(), Notices()
+        self._progress: dict[str, Progress] = {}
+
+    def fetch_leftovers(self, names: Sequence[str]) -> None:
+        """Only a name that has been in use can have a pause, or be in a leader's code."""
+        peek = self._tx.peek
+        self._progress = {name: found for name in names if (found := peek(PROGRESS, name))}
+        self._tx.will_read(PAUSES, *self._progress)
+        self._tx.will_read(DECLARED, *self._progress)
+
+    def store(self, valid: ValidEntry) -> Effect:
+        effect, entry = self._define(valid), valid.entry
+        if valid.paused is None or self._tx.get(ENTRIES, entry.name) is None:
+            return effect
+        now, pauses = self._now, self._tx.get(PAUSES, entry.name) or ()
+        wanted = with_pause(Pause(now), now, pauses) if valid.paused else without_pause(now, pauses)
+        if wanted is None:
+            return effect
+        self._tx.put(PAUSES, entry.name, wanted)
+        self.notices.changed(entry.name, entry.policy.schedule)
+        return "updated" if effect == "unchanged" else effect
+
+    def _define(self, valid: ValidEntry) -> Effect:
+        tx, entry = self._tx, valid.entry
+        name, earlier_name = entry.name, entry.policy.renamed_from
+        self._refuse_if_in_code(name, "overwritten")
+        text = tx.get(ENTRIES, name)
+        if text is not None:
+            if not entry.since and has_definition(text, valid.dumped):
+                return "unchanged"
+            return self._replace(valid, name, text)
+        if earlier_name:
+            self._refuse_if_in_code(earlier_name, "renamed")
+            if (text := tx.get(ENTRIES, earlier_name)) is not None:
+                return self._replace(valid, earlier_name, text)
+        return self._create(valid)
+
+    def _create(self, valid: ValidEntry) -> Effect:
+        entry, tx, now = valid.entry, self._tx, self._now
+        name, policy = entry.name, entry.policy
+        progress = self._progress.get(name)
+        inherited = self._progress.get(policy.renamed_from or "")
+        if inherited and inherited.renamed_to:
+            inherited = None
+        if entry.trigger.once:
+            if (known := progress or inherited) and known.call == self._as_loaded(valid).call:
+                return "unchanged"
+            if self._has_expired(entry):
+                return "expired"
+            since = self._one_off_since(entry, known)
+        else:
+            since = min(inherited.position, now) if inherited else entry.since or now
+        tx.put(ENTRIES, name, stamped(valid.dumped, since))
+        if progress or inherited:
+            self._drop_stale_pauses(name)
+            self.notices.changed(name, policy.schedule)
+            if inherited and policy.renamed_from:
+                self.notices.changed(policy.renamed_from, policy.schedule)
+            return "added"
+        start = Progress.start(entry, since)
+        start.due = due = _first_due(entry, start, since)
+        tx.add(PROGRESS, name, start)
+        if due is None or policy.deadline:
+            self.notices.changed(name, policy.schedule)
+        else:
+            self.notices.indexed(name, policy.schedule, due)
+        return "added"
+
+    def _replace(self, valid: ValidEntry, old_name: str, text: str) -> Effect:
+        """Store an entry in the place of one that has its name, or had its earlier name."""
+        tx, entry, name = self._tx, valid.entry, valid.entry.name
+        old, progress = self._context.load(old_name, text), self._progress.get(old_name)
+        schedules = {entry.policy.schedule, *([progress.schedule] if progress else [])}
+        stamp: tuple[int, Earlier] | None = None
+        if isinstance(old, Entry):
+            row = read_row(text)
+            schedules.add(old.policy.schedule)
+            if entry.since and not tx.peek(CHECKPOINTS, entry.policy.schedule):
+                # An imported entry brings its last run elsewhere, until a scheduler has led.
+                stamp = entry.since, ()
+            elif self._goes_on(old, valid):
+                stamp = old.since, row.get("earlier", ())
+            is_same = dump_entry(old, rule_from_json(row["trigger"])) == valid.dumped
+            if is_same and stamp and (stamp[0], name) == (old.since, old_name):
+                return "unchanged"
+        self.notices.changed(name, *schedules)
+        if old_name != name:
+            self.notices.changed(old_name, *schedules)
+            tx.put(PAUSES, name, tx.get(PAUSES, old_name))
+            tx.delete(old_name, ENTRIES, PAUSES)
+        if stamp is None and entry.trigger.once:
+            if self._has_expired(entry):  # Nor is the one that it replaces wanted any more.
+                tx.delete(name, ENTRIES, PAUSES)
+                return "expired"
+            self._drop_stale_pauses(name)
+        if stamp is None:
+            since = self._one_off_since(entry, progress) if entry.trigger.once else self._now
+            stamp = since, ()
+            if isinstance(old, Entry):
+                since = max(since, old.since + 1) if entry.trigger.once else since
+                stamp = since, _earlier(old, row, since, progress)
+        tx.put(ENTRIES, name, stamped(valid.dumped, *stamp))
+        return "updated"
+
+    def _goes_on(self, old: Entry, valid: ValidEntry) -> bool:
+        """Whether the new entry plans the same runs as the old up to now, and so owes the same."""
+        before, after, now = old.trigger, valid.entry.trigger, self._now
+        if before.fingerprint != after.fingerprint:
+            return False
+        if after.once:  # Once its time has come, another task or argument makes another run.
+            return after.after(now) is not None or old.call == self._as_loaded(valid).call
+        return before == after or (
+            before.before(now + 1) == after.before(now + 1)
+            and before.count(old.since, now) == after.count(old.since, now)
+        )
+
+    def _has_expired(self, one_off: Entry) -> bool:
+        return one_off.trigger.before(self._now - self._context.memory) is not None
+
+    def _one_off_since(self, entry: Entry, progress: Progress | None) -> int:
+        since = upgrade.one_off_since(self._meta, entry, progress, self._now)
+        # It starts from just before this, which must be past its name's last run by any clock.
+        return max(since, progress.position + 2) if progress else since
+
+    def _as_loaded(self, valid: ValidEntry) -> Entry:
+        """Return the entry as beat will see it, with its tuples as lists and its keys in order."""
+        return load_entry(valid.entry.name, stamped(valid.dumped, 0), self._context.zone)
+
+    def _drop_stale_pauses(self, name: str) -> None:
+        """What was done to an earlier holder of the name must not stop a new one's runs."""
+        pauses = self._tx.get(PAUSES, name) or ()
+        known = self._tx.peek(DECLARED, name) if name in self._progress else None
+        has_lapsed = known is not None and known.has_lapsed(self._now)
+        kept = tuple(each for each in pauses if each.is_in_force(self._now) and not has_lapsed)
+        if kept != pauses:
+            self._tx.put(PAUSES, name, kept or None)
+
+    def _refuse_if_in_code(self, name: str, verb: str) -> None:
+        known = self._tx.peek(DECLARED, name) if name in self._progress else None
+        if name in self._imported or (known and known.left_at is None):
+            raise declared_in_code(name, verb)
+
+
+def _first_due(entry: Entry, start: Progress, since: int) -> int | None:
+    # Triggers cache their answers, so all the batches of one minute ask the same question.
+    planned = entry.trigger.after(since - since % MINUTE)
+    if planned is not None and planned > since and not entry.policy.immediately:
+        return entry.due(planned)
+    return start.first_due(entry.stored_since(since))
+
+
+def _earlier(old: Entry, row: dict[str, Any], until: int, progress: Progress | None) -> Earlier:
+    """Return the triggers that a leader may yet have to take in. The last one is always kept."""
+    rules = [*(rule for rule, _ in row.get("earlier", ())), row["trigger"]]
+    spans = [*old.earlier, (old.trigger, old.since)]
+    ends = [*(since for _, since in spans[1:]), until]
+    kept: list[tuple[dict[str, Any] | None, int]] = []
+    for rule, (trigger, since), end in zip(rules[:-1], spans, ends, strict=False):
+        start = max(since, progress.position) if progress else since
+        if trigger and end > start and trigger.count(start, end):
+            kept.append((rule, since))
+        elif kept and kept[-1][0]:  # It only marks the end of the one before.
+            kept.append((None, since))
+    return [*kept[-_MOST_EARLIER:], (rules[-1], old.since)]

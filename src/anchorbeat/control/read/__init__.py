@@ -1,0 +1,1 @@
+"""Questions about a schedule: its entries, their health, and what will run next."""

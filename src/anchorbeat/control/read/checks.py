@@ -1,0 +1,77 @@
+"""Mistakes that would otherwise show only when a run is due. Finding them needs no server."""
+
+from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
+
+from celery import Celery
+
+from anchorbeat.app.stores import open_repository
+from anchorbeat.control.context import ControlContext, Damaged, suggestion
+from anchorbeat.declare import declaration_problems
+from anchorbeat.declare.calls import argument_problems, calls, sending_problems
+from anchorbeat.declare.mistakes import task_problems
+from anchorbeat.declare.schedulers import is_ours, override_problems, scheduler_class
+from anchorbeat.errors import InvalidSetting, shown
+from anchorbeat.model.entry import Entry, Polled
+from anchorbeat.model.message import describe_error
+from anchorbeat.settings import Settings
+from anchorbeat.store.tables import ENTRIES
+
+
+def problems(context: ControlContext, remote: Collection[str], stored: bool) -> Iterator[str]:
+    app = context.app
+    try:
+        Settings.of(app)
+        open_repository(app)
+    except InvalidSetting as error:
+        yield str(error)
+        stored = False
+    yield from _scheduler_problems(app)
+    if undeclarable := declaration_problems(app):
+        yield from undeclarable
+        return
+    entries: list[Entry | Damaged] = list(context.as_written.values())
+    if stored:
+        context.checked_format()
+        for name, text in context.repository.scan(ENTRIES):
+            if name in context.declared:
+                yield f"Entry {shown(name)}: a stored entry of that name is ignored: remove it"
+            else:
+                entries.append(context.load(name, text))
+    for entry in entries:
+        found = [entry.problem] if isinstance(entry, Damaged) else _of(context, entry, remote)
+        yield from (f"Entry {shown(entry.name)}: {problem}" for problem in dict.fromkeys(found))
+
+
+def no_such_task(app: Celery, name: str, remedy: str = "") -> str:
+    own = [task for task in app.tasks if not task.startswith("celery.")]
+    remedy = remedy or "Import its module, or if only another app has it, use --remote."
+    return f"no task is named {shown(name)}.{suggestion(name, own) or f' {remedy}'}"
+
+
+def _scheduler_problems(app: Celery) -> Iterator[str]:
+    name = app.conf.beat_scheduler
+    try:
+        kind = scheduler_class(name)
+    except Exception as error:
+        yield f"beat_scheduler={shown(name)} cannot be imported: {describe_error(error)}"
+    else:
+        yield from override_problems(kind) if is_ours(kind) else ()
+
+
+def _of(context: ControlContext, entry: Entry, remote: Collection[str]) -> Iterator[str]:
+    app = context.app
+    for call in calls(entry):
+        task = app.tasks.get(call.task)
+        if task is None and not any(fnmatchcase(call.task, pattern) for pattern in remote):
+            yield no_such_task(app, call.task)
+        yield from task_problems(app, call.task)
+        yield from sending_problems(app, task, call)
+    yield from argument_problems(app, entry)
+    if isinstance(entry.trigger, Polled) or (entry.stored and entry.trigger.once):
+        return
+    try:
+        if entry.trigger.after(context.clock.now()) is None:
+            yield f"it will never run again ({entry.trigger.describe()}): remove it"
+    except Exception as error:
+        yield f"its trigger raised {describe_error(error)}"

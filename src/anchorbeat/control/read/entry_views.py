@@ -1,0 +1,103 @@
+"""An entry as `get` and `list` show it."""
+
+from contextlib import suppress
+from datetime import tzinfo
+from functools import partial
+
+from anchorbeat.control.context import ControlContext, Damaged
+from anchorbeat.control.read.outcomes import outcome_view
+from anchorbeat.control.read.snapshots import Snapshot
+from anchorbeat.control.transfer.document import keywords
+from anchorbeat.control.views import EntryView, HoldView, PauseView, State
+from anchorbeat.declare.recurrence import Recurrence
+from anchorbeat.declare.stored import read_row
+from anchorbeat.errors import InvalidSchedule
+from anchorbeat.model import canvas
+from anchorbeat.model.entry import Entry, Polled
+from anchorbeat.model.message import describe_error
+from anchorbeat.model.pause import Hold, Pause
+from anchorbeat.triggers import rule_from_json
+from anchorbeat.triggers.instants import optional_datetime, to_datetime
+from anchorbeat.triggers.once import OneOff
+
+_RECENT = 10
+
+
+def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = None) -> EntryView:
+    """`at` is the time to look ahead from."""
+    entry, history, pause, hold = snapshot.entry, snapshot.history, snapshot.pause, snapshot.hold
+    zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
+    recent = tuple(outcome_view(context, each, zone) for each in history.outcomes[:_RECENT])
+    view = partial(
+        EntryView,
+        name=entry.name,
+        source="code" if snapshot.row is None else "stored",
+        pause=pause and pause_view(pause, zone),
+        hold=hold and hold_view(hold, zone),
+        last=recent[0] if recent else None,
+        recent=recent,
+        health=snapshot.health(),
+        failures=history.failures,
+        last_success_at=to_datetime(history.last_success, zone) if history.last_success else None,
+    )
+    if isinstance(entry, Damaged):
+        return view(state="broken", problem=entry.problem, version="")
+    planned, problem = None, None
+    try:
+        planned = _next_run(entry, snapshot, snapshot.now if at is None else at)
+    except Exception as raised:
+        problem = f"its trigger raised {describe_error(raised)}"
+    return view(
+        state="broken" if problem else _state(entry, snapshot, planned),
+        task=entry.task,
+        steps=steps_of(entry),
+        trigger=entry.trigger.describe(),
+        zone=str(zone),
+        schedule=entry.policy.schedule,
+        args=entry.args,
+        kwargs=dict(entry.kwargs),
+        options=dict(entry.options),
+        keywords=keywords(entry.policy),
+        recurrence=_recurrence(entry, snapshot.row),
+        next_run=None if pause else optional_datetime(planned, zone),
+        version=entry.version if entry.stored else None,
+        problem=problem,
+    )
+
+
+def pause_view(pause: Pause, zone: tzinfo) -> PauseView:
+    return PauseView(to_datetime(pause.at, zone), pause.note, optional_datetime(pause.until, zone))
+
+
+def hold_view(hold: Hold, zone: tzinfo) -> HoldView:
+    until = optional_datetime(hold.until, zone)
+    return HoldView(hold.prefix, to_datetime(hold.at, zone), hold.note, until)
+
+
+def steps_of(entry: Entry) -> tuple[str, ...]:
+    return tuple(step["task"] for step in canvas.tasks(entry.canvas)) if entry.canvas else ()
+
+
+def _next_run(entry: Entry, snapshot: Snapshot, after: int) -> int | None:
+    """A one-off is still to come until it has been sent, even if its time has passed."""
+    if entry.trigger.once and snapshot.progress and after <= snapshot.now:
+        after = min(after, snapshot.progress.owed_after(entry))
+    return entry.trigger.after(after)
+
+
+def _state(entry: Entry, snapshot: Snapshot, planned: int | None) -> State:
+    if planned is None and not isinstance(entry.trigger, Polled):
+        is_over = all(each.is_finished for each in snapshot.history.sent)
+        return "finished" if is_over else "finishing"
+    return "paused" if snapshot.pause else "held" if snapshot.hold else "active"
+
+
+def _recurrence(entry: Entry, row: str | None) -> Recurrence | None:
+    trigger, rest = entry.trigger, (entry.policy, None, entry.args, entry.kwargs, entry.options)
+    if row is not None:
+        return Recurrence(rule_from_json(read_row(row)["trigger"]), *rest)
+    if trigger.once and (planned := trigger.after(-(2**60))) is not None:
+        return Recurrence(OneOff(to_datetime(planned, trigger.zone), trigger.zone), *rest)
+    with suppress(InvalidSchedule):  # A user's own trigger has no form as data.
+        return Recurrence(rule_from_json(trigger.outline()), *rest)
+    return None

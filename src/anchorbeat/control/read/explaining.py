@@ -1,0 +1,175 @@
+"""The answer to "why did it not run last night?"."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from itertools import islice
+
+from anchorbeat.control.context import ControlContext
+from anchorbeat.control.formatting import span
+from anchorbeat.control.read import health
+from anchorbeat.control.read.entry_views import entry_view
+from anchorbeat.control.read.listing import planned_runs
+from anchorbeat.control.read.outcomes import outcome_view, with_task_states
+from anchorbeat.control.read.snapshots import Snapshot, definitions, histories, snapshots
+from anchorbeat.control.views import EntryView, Explanation, HoldView, OutcomeView, PauseView
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.record import FAILURES
+from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
+
+# A healthy leader's checkpoint is about a second old.
+_IN_HAND = 2 * SECOND
+
+_STATES = {
+    "queued": "No worker has started it yet.",
+    "running": "Its task is running.",
+    "retrying": "Its task is waiting for a retry.",
+    "succeeded": "Its task succeeded.",
+    "failed": "Its task failed.",
+    "revoked": "It was revoked.",
+    "expired": "It expired before a worker started it.",
+    "interrupted": "It was interrupted: its worker died.",
+    "lost": "It was lost: no worker got it.",
+    "untracked": "Its workers do not report what became of it.",
+}
+
+
+def explain(context: ControlContext, name: str, runs: int, outcomes: int) -> Explanation:
+    snapshot = next(snapshots(context, definitions(context, [name])), None)
+    entry = snapshot.entry if snapshot else None
+    zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
+    past = snapshot.history if snapshot else histories(context.repository, [name]).get(name)
+    known = [outcome_view(context, each, zone) for each in past.outcomes] if past else []
+    if snapshot is None and not known:
+        raise context.unknown(name)
+    history = with_task_states(context.app, known[:outcomes])
+    view = entry_view(context, snapshot) if snapshot else None
+    coming: list[datetime] = []
+    if snapshot is None or view is None:
+        findings = ["The entry no longer exists. A one-off is deleted once its run has ended well."]
+    elif view.problem or not isinstance(entry, Entry):
+        findings = [f"It cannot run, as {view.problem}."]
+    else:
+        every = history + known[outcomes:]
+        findings = [
+            *_stops(view),
+            *_trouble(entry, snapshot, view, every),
+            *_latest_runs(entry, snapshot, every),
+            *_outlook(context, entry, snapshot, view),
+        ]
+        if view.next_run:
+            planned = planned_runs(entry.trigger, to_instant(view.next_run) - 1)
+            coming = [to_datetime(instant, zone) for instant in islice(planned, runs)]
+    return Explanation(name, view, tuple(findings), tuple(coming), tuple(history))
+
+
+def _stops(view: EntryView) -> Iterator[str]:
+    if view.pause:
+        yield f"It has been paused {since_and_why(view.pause)}"
+    if view.hold:
+        yield hold_in_words(view.hold)
+        yield "Its runs stay owed, and follow its catch_up when the hold is released."
+
+
+def hold_in_words(hold: HoldView) -> str:
+    whose = f"Entries that start with {hold.prefix!r}" if hold.prefix else "All entries"
+    return f"{whose} have been held {since_and_why(hold)}"
+
+
+def since_and_why(stop: PauseView | HoldView) -> str:
+    until = f", until {_time(stop.until)}" if stop.until else ""
+    return f"since {_time(stop.at)}{until}{f': {stop.note}' if stop.note else '.'}"
+
+
+def _trouble(
+    entry: Entry, snapshot: Snapshot, view: EntryView, history: Sequence[OutcomeView]
+) -> Iterator[str]:
+    overdue, policy = snapshot.overdue(), entry.policy
+    if overdue is not None and policy.deadline:
+        yield (
+            f"It is overdue: the run planned for {_time(to_datetime(overdue, entry.trigger.zone))} "
+            f"had to succeed within {span(policy.deadline / SECOND)}, and no run has since."
+        )
+    if view.failures:
+        which = "Its last run" if view.failures == 1 else f"Its last {view.failures:,} runs"
+        error = next((each.task_error for each in history if each.state in FAILURES), None)
+        yield f"{which} to finish failed" + (f". The latest error: {error}" if error else ".")
+        if policy.pause_after and not view.pause:
+            yield f"It is paused after every {policy.pause_after} in a row (pause_after)."
+    if view.failures or overdue is not None:
+        last = view.last_success_at
+        yield (
+            f"Its last success was the run for {_time(last)}." if last else "No run has succeeded."
+        )
+
+
+def _latest_runs(entry: Entry, snapshot: Snapshot, history: Sequence[OutcomeView]) -> Iterator[str]:
+    planned, progress = _latest_planned(entry, snapshot.now, history), snapshot.progress
+    by_hand = next((each for each in history if each.kind in ("manual", "rerun")), None)
+    if by_hand and (planned is None or to_instant(by_hand.at) >= planned):
+        yield f"A run was {by_hand.summary} at {_time(by_hand.at)}. {_ending(by_hand)}"
+    else:
+        by_hand = None
+    if progress is None:
+        yield "No scheduler has seen it with this trigger yet. Its runs count from when one does."
+    if progress is None or planned is None:
+        return
+    when = _time(to_datetime(planned, entry.trigger.zone))
+    run = f"The latest {'scheduled ' * bool(by_hand)}run, planned for {when},"
+    for outcome in history:
+        covers = to_instant(outcome.first) <= planned <= to_instant(outcome.last)
+        if covers and outcome.kind not in ("edited", "removed", "manual"):
+            if outcome is not by_hand:
+                yield f"{run} was {outcome.summary}. {_ending(outcome)}".rstrip()
+            return
+    # The position is past the run although nothing was decided on it: that is where it started.
+    is_before_start = planned <= progress.owed_after(entry) and progress.last != planned
+    if is_before_start and not (by_hand or entry.policy.immediately):
+        began = _time(to_datetime(entry.since or progress.position, entry.trigger.zone))
+        yield f"{run} does not count: the entry has only had this trigger since {began}."
+
+
+def _latest_planned(entry: Entry, now: int, history: Sequence[OutcomeView]) -> int | None:
+    """The trigger knows neither the extra run of `immediately` nor an earlier trigger's runs."""
+    off_schedule = ("edited", "removed", "manual", "rerun", "backfill")
+    times = [to_instant(each.last) for each in history if each.kind not in off_schedule]
+    times_known = (entry.trigger.before(now + 1), *times)
+    return max((time for time in times_known if time is not None and time <= now), default=None)
+
+
+def _ending(outcome: OutcomeView) -> str:
+    if outcome.state == "untracked" and outcome.task_state not in (None, "PENDING"):
+        error = f", with {outcome.task_error}" if outcome.task_error else "."
+        return f"The result backend has its task in state {outcome.task_state}{error}"
+    if outcome.state == "failed" and outcome.task_error:
+        return f"Its task failed with {outcome.task_error}"
+    return _STATES.get(outcome.state or "", "")
+
+
+def _outlook(
+    context: ControlContext, entry: Entry, snapshot: Snapshot, view: EntryView
+) -> Iterator[str]:
+    schedule, zone = entry.policy.schedule, entry.trigger.zone
+    runs, oldest = snapshot.owed(snapshot.now - _IN_HAND)
+    if oldest is not None and view.pause and entry.trigger.once:
+        yield "Its run is due, and is sent when the pause ends."
+    elif oldest is not None and not view.pause:
+        what = "1 run is" if runs == 1 else f"{runs:,} runs are"
+        waits = " Each waits for the one before to finish." * (entry.policy.overlap == "wait")
+        yield (
+            f"{what} still owed, from {_time(to_datetime(oldest, zone))} "
+            f'(catch_up="{entry.policy.catch_up}").{waits}'
+        )
+    if view.state in ("finishing", "finished"):
+        yield "Its trigger has no run left."
+    leader, reached = health.leader_and_reached(context, schedule, context.repository.now())
+    if leader:
+        yield from leader.troubles
+    elif reached:
+        moment = _time(to_datetime(reached, zone))
+        yield f"No scheduler leads schedule {schedule!r} now. The last one got as far as {moment}."
+    else:
+        yield f"No scheduler has ever run schedule {schedule!r}. {health.START_ONE}"
+
+
+def _time(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S %Z}"

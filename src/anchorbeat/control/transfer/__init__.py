@@ -1,0 +1,1 @@
+"""Export and import, from a file or from another scheduler."""

@@ -1,0 +1,143 @@
+"""Stored entries and pauses as a document: plain rows that people can read and edit."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from anchorbeat.control.context import ControlContext, Damaged
+from anchorbeat.control.edit.edits import ROWS_AT_ONCE, Progressed
+from anchorbeat.control.transfer.json_stream import JsonStream
+from anchorbeat.declare import keywords as check
+from anchorbeat.declare.stored import JSONEncoder, object_hook, read_row
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.model.batches import batches
+from anchorbeat.model.entry import Policy
+from anchorbeat.model.pause import in_force
+from anchorbeat.store.codec import unusual
+from anchorbeat.store.tables import ENTRIES, FORMAT, PAUSES, PROGRESS, check_format
+from anchorbeat.triggers.instants import SECOND, to_datetime
+
+Row = Mapping[str, Any]
+# A key of the document and its value, which for "entries" and "pauses" yields the rows.
+Section = tuple[str, Any]
+
+PAYLOAD = ("args", "kwargs", "options", "canvas")
+
+_NO_EXPORT = 'The file is not an export: it lacks the key "anchorbeat"'
+_encode = JSONEncoder().encode
+
+
+@dataclass(frozen=True)
+class Document:
+    entries: Sequence[Row] = ()
+    pauses: Sequence[Row] = ()
+    # The zone of the triggers that name none.
+    timezone: str | None = None
+    # What could not be carried over, and why.
+    left_out: Sequence[str] = ()
+
+    def dumps(self) -> str:
+        """Return JSON with one row to a line, for grep and diff."""
+        return "\n".join(lines(self.timezone, self.entries, self.pauses)) + "\n"
+
+
+def lines(timezone: str | None, entries: Iterable[Row], pauses: Iterable[Row]) -> Iterator[str]:
+    yield from ("{", f'  "anchorbeat": {FORMAT},', f'  "timezone": {json.dumps(timezone)},')
+    for key, rows, comma in (("entries", entries, ","), ("pauses", pauses, "")):
+        line, is_empty = f'  "{key}": [', True
+        for row in rows:
+            yield line if is_empty else f"{line},"
+            line, is_empty = f"    {_encode(row)}", False
+        yield from [f"{line}]{comma}"] if is_empty else [line, f"  ]{comma}"]
+    yield "}"
+
+
+def entry_rows(
+    context: ControlContext, warn: Callable[[str], object], progress: Progressed
+) -> Iterator[Row]:
+    context.checked_format()
+    repository = context.repository
+    for page in batches(repository.scan(ENTRIES, page=ROWS_AT_ONCE), ROWS_AT_ONCE):
+        found = [context.load(name, text) for name, text in page]
+        entries = [each for each in found if not isinstance(each, Damaged)]
+        one_offs = repository.get_many(PROGRESS, [e.name for e in entries if e.trigger.once])
+        earlier = [old for each in entries if (old := each.policy.renamed_from)]
+        reused = {*repository.get_many(ENTRIES, earlier), *context.in_code(earlier)}
+        for entry, (name, text) in zip(found, page, strict=True):
+            if isinstance(entry, Damaged):
+                warn(f"Entry {shown(name)} is left out, as {entry.problem}")
+                continue
+            if name in one_offs and one_offs[name].call == entry.call:
+                continue  # It has been sent, which another store would not know.
+            stored, words = read_row(text), keywords(entry.policy)
+            if entry.policy.renamed_from in reused:
+                del words["renamed_from"]
+            parts = {key: stored[key] for key in ("task", "trigger", *PAYLOAD) if key in stored}
+            yield {"name": name, **parts, **words}
+        progress(len(page))
+
+
+def pause_rows(context: ControlContext) -> Iterator[Row]:
+    now = context.clock.now()
+    for name, pauses in context.repository.scan(PAUSES):
+        if pause := in_force(pauses, now):
+            end = {} if pause.until is None else {"until": to_datetime(pause.until).isoformat()}
+            yield {"name": name, "at": to_datetime(pause.at).isoformat(), "note": pause.note, **end}
+
+
+def keywords(policy: Policy) -> dict[str, Any]:
+    """Return the keywords that would declare a policy. Durations are in seconds."""
+    return {
+        word: value / SECOND if word in check.DURATIONS else getattr(value, "__qualname__", value)
+        for word, value in unusual(policy).items()
+    }
+
+
+def read_sections(file: BinaryIO) -> Iterator[Section]:
+    """Yield a file's parts as they are read. Rows come in the meaning of the present format."""
+    stream = JsonStream(file, json_object)
+    version, seen, early = None, set(), []
+    if stream.next_character() != "{":
+        stream.value()
+        raise InvalidSchedule(_NO_EXPORT)
+    for key in stream.keys():  # noqa: SIM118 - no dict
+        if key in seen:
+            raise InvalidSchedule(f"The file is not valid JSON: the key {key!r} is given twice")
+        seen.add(key)
+        if key == "anchorbeat":
+            if type(version := stream.value()) is not int:
+                raise InvalidSchedule(f'"anchorbeat" is {shown(version)}: write {FORMAT}')
+            check_format(version)
+        elif version is None:  # What it means cannot be told yet.
+            early.append((key, stream.value()))
+        else:
+            is_list = key in ("entries", "pauses") and stream.next_character() == "["
+            yield _section(key, stream.items() if is_list else stream.value(), version)
+    if version is None:
+        raise InvalidSchedule(_NO_EXPORT)
+    yield from (_section(key, value, version) for key, value in early)
+
+
+def json_object(pairs: list[tuple[str, Any]]) -> Any:
+    if len(mapping := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {shown(key)} is given twice in {shown(mapping)}")
+    try:
+        return object_hook(mapping)
+    except (ValueError, TypeError, AttributeError, ArithmeticError):
+        return mapping  # It is refused later, when its row is known.
+
+
+def _section(key: str, value: Any, version: int) -> Section:
+    check.refuse_unknown([key], {"anchorbeat", "timezone", "entries", "pauses"})
+    if key != "timezone" and not isinstance(value, list | Iterator):
+        raise InvalidSchedule(f'"{key}" is {shown(value)}: use a list of rows')
+    return key, map(_from_format_1, value) if key == "entries" and version < FORMAT else value
+
+
+def _from_format_1(row: Any) -> Any:
+    if isinstance(row, dict) and "deadline" in row:
+        row["starting_deadline"] = row.pop("deadline")
+    return row

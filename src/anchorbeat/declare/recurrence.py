@@ -1,0 +1,210 @@
+"""`every()`, `cron()` and `at()`, and the one kind of value that they return.
+
+Used as a decorator it only marks the task (`decorating`). `reading` makes the entries later.
+"""
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import FrozenInstanceError, dataclass, field
+from datetime import date, datetime, time, timedelta, tzinfo
+from typing import Any, Protocol, TypeVar, Unpack
+
+from celery import current_app
+from dateutil.relativedelta import relativedelta
+
+from anchorbeat.app.django.naive_times import refuse_ambiguous
+from anchorbeat.declare import keywords as check
+from anchorbeat.declare.decorating import decorate
+from anchorbeat.declare.handlers import noting_refusals
+from anchorbeat.declare.keywords import IntervalKeywords, Keywords
+from anchorbeat.declare.schedulers import HOW_TO_CHOOSE
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.model.entry import USUAL_POLICY, Policy
+from anchorbeat.settings import app_zone
+from anchorbeat.store.codec import unusual
+from anchorbeat.triggers import at_rule, cron_rule, every_rule
+from anchorbeat.triggers.base import Rule, Trigger
+from anchorbeat.triggers.clocks.datetimes import read_moment
+from anchorbeat.triggers.instants import SECOND, optional_datetime, to_instant
+
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
+Zone = str | tzinfo | None
+Moment = datetime | date | str
+Exclusions = Iterable[Any] | Container[date] | date | None
+
+_UNNAMED = "unnamed"
+
+
+class OwnTrigger(Protocol):
+    def next_after(self, instant: datetime, /) -> datetime | None: ...
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Recurrence:
+    """When a task runs, and how its runs are treated: a decorator, and a `schedule` value."""
+
+    rule: Rule
+    policy: Policy = USUAL_POLICY
+    name: str | None = None
+    args: tuple[Any, ...] = field(default=(), hash=False)
+    kwargs: Mapping[str, Any] = field(default_factory=lambda: check.NOTHING, hash=False)
+    options: Mapping[str, Any] = field(default_factory=lambda: check.NOTHING, hash=False)
+    # Django's templates call whatever is callable, unless they are told this.
+    do_not_call_in_templates = True
+
+    def __call__(self, task: Decorated, /) -> Decorated:
+        """Schedule a task, or the function that is about to become one."""
+        decorate(task, self)
+        return task
+
+    def next_after(self, instant: datetime) -> datetime | None:
+        """Return the first run strictly after an aware datetime, in that datetime's zone."""
+        if not isinstance(instant, datetime) or instant.utcoffset() is None:
+            raise InvalidSchedule(
+                f"{shown(instant)} is not a datetime with a zone: "
+                "pass one such as datetime.now(UTC)"
+            )
+        assert instant.tzinfo is not None
+        read_moment(instant, "instant")
+        return optional_datetime(self._trigger().after(to_instant(instant)), instant.tzinfo)
+
+    def describe(self) -> str:
+        """Say when it runs, in plain words."""
+        return self._trigger().describe()
+
+    def __str__(self) -> str:
+        return self.describe()
+
+    def __repr__(self) -> str:
+        given: dict[str, object] = {"name": self.name, "args": self.args}
+        given |= {"kwargs": dict(self.kwargs), "options": dict(self.options)}
+        parts = [f"{key}={value!r}" for key, value in given.items() if value]
+        for key, value in unusual(self.policy).items():
+            is_length = key in check.DURATIONS
+            parts.append(f"{key}={value / SECOND:g}s" if is_length else f"{key}={value!r}")
+        return f"<Recurrence: {'; '.join([self.describe(), *parts])}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Read-only mappings cannot be pickled.
+        payload = self.args, dict(self.kwargs), dict(self.options)
+        return checked_recurrence, (self.rule, self.policy, self.name, *payload)
+
+    def _trigger(self) -> Trigger:
+        return self.rule.bind(self.name or _UNNAMED, app_zone(current_app))
+
+
+def _refuse_change(recurrence: Recurrence, name: str, value: object) -> None:
+    # Giving it an app is the first thing that any other scheduler does with a schedule.
+    if name == "app":
+        raise InvalidSchedule(f"Only anchorbeat can run {recurrence!r}. {HOW_TO_CHOOSE}")
+    raise FrozenInstanceError(f"cannot assign to field {name!r}")
+
+
+# A frozen dataclass may not define this in its body.
+Recurrence.__setattr__ = _refuse_change  # type: ignore[assignment,method-assign]
+
+
+@noting_refusals
+def every(
+    interval: float | timedelta | relativedelta | str | OwnTrigger | None = None,
+    *,
+    tz: Zone = None,
+    start: Moment | time | None = None,
+    until: Moment | None = None,
+    exclude: Exclusions = None,
+    **keywords: Unpack[IntervalKeywords],
+) -> Recurrence:
+    """Run at an interval ("10 minutes"), on a calendar phrase or rule, or by your own trigger."""
+    _refuse_crontab_fields(keywords, 'write every(minutes=5), or for set times cron("30 9 * * *")')
+    check.refuse_unknown(keywords, {*IntervalKeywords.__annotations__, *check.TIME})
+    interval = _interval_in_words(interval, keywords) or interval
+    if isinstance(interval, date):
+        raise InvalidSchedule(f"{shown(interval)} is not an interval: to run once, write at(...)")
+    _refuse_decorators(interval, '@every("10 minutes")')
+    refuse_ambiguous(*(() if tz else (start, until)))
+    rule = every_rule(interval, tz=tz, start=start, until=until, exclude=exclude)
+    return _declared(rule, keywords)
+
+
+@noting_refusals
+def cron(
+    expression: str | None = None,
+    *,
+    second: str | int | None = None,
+    tz: Zone = None,
+    start: Moment | None = None,
+    until: Moment | None = None,
+    exclude: Exclusions = None,
+    **keywords: Unpack[Keywords],
+) -> Recurrence:
+    """Run by a five-field cron expression, or an alias such as "@daily" or "#hourly"."""
+    _refuse_crontab_fields(keywords, 'write the five fields as text, as in cron("30 9 * * mon")')
+    check.refuse_unknown(keywords, {*Keywords.__annotations__, *check.TIME, "second"})
+    _refuse_decorators(expression, '@cron("0 9 * * *")')
+    refuse_ambiguous(*(() if tz else (start, until)))
+    rule = cron_rule(expression, second=second, tz=tz, start=start, until=until, exclude=exclude)
+    return _declared(rule, keywords)
+
+
+@noting_refusals
+def at(
+    moment: Moment | None = None, *, tz: Zone = None, **keywords: Unpack[Keywords]
+) -> Recurrence:
+    """Run once."""
+    _refuse_crontab_fields(
+        keywords, 'write at("2030-01-01 09:30"), or to repeat cron("30 9 * * *")'
+    )
+    check.refuse_unknown(keywords, {*Keywords.__annotations__, "tz"})
+    _refuse_decorators(moment, '@at("2030-01-01 09:00")')
+    refuse_ambiguous(None if tz else moment)
+    return _declared(at_rule(moment, tz=tz), keywords)
+
+
+def _declared(rule: Rule, keywords: Keywords) -> Recurrence:
+    payload = (keywords.get(key) for key in ("name", "args", "kwargs", "options"))
+    recurrence = checked_recurrence(rule, check.amended(USUAL_POLICY, keywords), *payload)
+    for word in recurrence.options:
+        if word in check.POLICY or word in check.TIME:
+            raise InvalidSchedule(f"{word!r} would do nothing in options: give it as {word}=")
+    return recurrence
+
+
+def checked_recurrence(
+    rule: Rule,
+    policy: Policy,
+    name: object = None,
+    args: object = None,
+    kwargs: object = None,
+    options: object = None,
+) -> Recurrence:
+    return Recurrence(
+        rule,
+        policy,
+        None if name is None else check.entry_name(name),
+        check.arguments(args),
+        check.mapping("kwargs", kwargs),
+        check.sending_options(options),
+    )
+
+
+def _interval_in_words(interval: object, keywords: Mapping[str, Any]) -> str:
+    """Read `minutes=5` as "5 minutes", so that the two cannot differ in meaning."""
+    amounts = {unit: keywords[unit] for unit in check.UNITS if unit in keywords}
+    for unit, amount in amounts.items():
+        if interval is not None:
+            raise InvalidSchedule(f"{shown(interval)} and {unit}= both say how often: keep one")
+        if not isinstance(amount, int | float) or isinstance(amount, bool) or amount < 0:
+            raise InvalidSchedule(f"{unit}={shown(amount)} is not valid: use a positive number")
+    return " ".join(f"{amount} {unit}" for unit, amount in amounts.items())
+
+
+def _refuse_crontab_fields(keywords: Mapping[str, Any], remedy: str) -> None:
+    for word in ("minute", "hour", "day", "day_of_week", "day_of_month", "month", "month_of_year"):
+        if word in keywords:
+            raise InvalidSchedule(f"{word!r} is not a keyword here: {remedy}")
+
+
+def _refuse_decorators(value: object, example: str) -> None:
+    if isinstance(value, Recurrence):  # As a trigger of one's own, it would lose its keywords.
+        raise InvalidSchedule(f"{shown(value)} is already a schedule: give the keywords to it")
+    if value is None or (callable(value) and not hasattr(value, "next_after")):
+        raise InvalidSchedule(f"{shown(value)} is not a time: say when, as in {example}")

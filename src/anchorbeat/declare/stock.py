@@ -1,0 +1,126 @@
+"""Celery's own schedule types, with the meaning that they have under stock beat."""
+
+from datetime import date, timedelta, tzinfo
+from operator import attrgetter
+from typing import Any
+
+from celery import Celery, schedules
+
+from anchorbeat.declare.polled import PolledRule, clock_shift
+from anchorbeat.declare.recurrence import Recurrence
+from anchorbeat.declare.solar import SolarRule
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.model.entry import Policy
+from anchorbeat.triggers import crontab_rule, every_rule
+from anchorbeat.triggers.base import Rule
+from anchorbeat.triggers.instants import SECOND
+
+_LATEST = Policy(catch_up="latest")
+_TIMING_METHODS = (
+    "is_due",
+    "remaining_estimate",
+    "remaining_delta",
+    "_delta_to_next",
+    "_next_event",
+)
+# It overrides `is_due`, but only to apply its zone.
+_ZONED_CRONTAB = "django_celery_beat.tzcrontab"
+# Hours counted from here fall on the hour, even in zones that have moved by half of one.
+_RECENT_MONDAY = date(2024, 1, 1)
+CRONTAB_FIELDS = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
+_as_written = attrgetter(*(f"_orig_{field}" for field in CRONTAB_FIELDS))
+
+
+def as_recurrence(value: Any, app: Celery) -> Recurrence:
+    """Read anything that may stand as a `schedule`."""
+    if isinstance(value, Recurrence):
+        return value
+    if isinstance(value, int | float | timedelta):
+        return Recurrence(every_rule(value), _LATEST)
+    if hasattr(value, "next_after") or not hasattr(value, "is_due"):
+        return Recurrence(every_rule(value))
+    if isinstance(value, type) or not hasattr(value, "now"):
+        raise InvalidSchedule(
+            f"{shown(value)} is not a schedule: use an instance of a Celery schedule class"
+        )
+    value.app = app  # As stock beat does: the schedule's clock and zone are the app's.
+    if _is_plain(value, schedules.schedule):
+        return Recurrence(_interval(value, app), _LATEST)
+    if _is_plain(value, schedules.crontab) and not clock_shift(value):
+        return Recurrence(_crontab(value, app), _crontab_policy(app))
+    if _is_plain(value, schedules.solar) and not clock_shift(value):
+        return Recurrence(SolarRule(value), _LATEST)
+    if getattr(value.is_due, "__func__", None) is schedules.BaseSchedule.is_due:
+        raise InvalidSchedule(f"{shown(value)} never says that it is due: give it an is_due method")
+    return Recurrence(PolledRule(value), _LATEST)
+
+
+def sharing_key(value: Any) -> object:
+    """Return a key that is equal for values that plainly mean the same, or None."""
+    kind = type(value)
+    if kind is schedules.crontab:
+        if value.nowfun is not None or "tz" in value.__dict__:
+            return None
+        key = _as_written(value)
+        try:
+            hash(key)
+        except TypeError:  # A field was given as a list or a set.
+            return _fields(value)
+        return key
+    return value if kind is int or kind is float or kind is timedelta else None
+
+
+def _is_plain(value: Any, base: type) -> bool:
+    """Tell whether a value is of a type of Celery's, and leaves the timing to that type."""
+    if not isinstance(value, base):
+        return False
+    own = [kind for kind in type(value).__mro__ if kind not in base.__mro__]
+    layers = [value, *(kind for kind in own if kind.__module__ != _ZONED_CRONTAB)]
+    return not any(method in vars(layer) for layer in layers for method in _TIMING_METHODS)
+
+
+def _interval(value: Any, app: Celery) -> Rule:
+    length = value.run_every
+    if not value.relative or not isinstance(length, timedelta):
+        return every_rule(length)
+    # Stock beat rounds each due time down to the largest unit that fits in the interval, so the
+    # rest of the interval never counts.
+    zone = _other_than_apps(value.maybe_make_aware(value.now()).tzinfo, app)
+    if days := max(length.days, 0):
+        return every_rule(f"{days} days", tz=zone)
+    for unit in (timedelta(hours=1), timedelta(minutes=1), timedelta(seconds=1)):
+        if length >= unit:
+            return every_rule(length // unit * unit, tz=zone, start=_RECENT_MONDAY)
+    return every_rule(length)
+
+
+def _crontab(value: Any, app: Celery) -> Rule:
+    now = value.now()
+    # Celery 5.5 and 5.6 follow the zone of `nowfun`, and 5.7 only follows `tz`. A `nowfun` is
+    # written to choose the zone, so it counts on every version, unless `tz` has been set too.
+    if value.nowfun and now.tzinfo and value.tz is app.timezone:
+        zone = now.tzinfo
+    else:
+        zone = value.remaining_delta(value.maybe_make_aware(now))[0].tzinfo
+    return crontab_rule(_fields(value), tz=_other_than_apps(zone, app))
+
+
+def _fields(value: Any) -> tuple[frozenset[int], ...]:
+    return tuple(frozenset(getattr(value, field)) for field in CRONTAB_FIELDS)
+
+
+def _other_than_apps(zone: tzinfo, app: Celery) -> tzinfo | None:
+    return None if zone is app.timezone else zone
+
+
+def _crontab_policy(app: Celery) -> Policy:
+    seconds = app.conf.beat_cron_starting_deadline
+    if seconds is None:
+        return _LATEST
+    if not isinstance(seconds, int | float) or not 0 <= seconds < float("inf"):
+        raise InvalidSchedule(
+            f"beat_cron_starting_deadline={shown(seconds)} is not valid: use a number of seconds"
+        )
+    # No run is sent at its very instant, and one within the grace would ignore the deadline.
+    deadline = max(round(seconds * SECOND), SECOND)
+    return Policy(catch_up="latest", grace=min(_LATEST.grace, deadline), starting_deadline=deadline)

@@ -1,0 +1,202 @@
+"""Entries added at run time, as JSON. Reading one imports nothing and unpickles nothing.
+
+There may be millions, so a row is a list, from whose end empty parts are left out:
+
+    [since, task, trigger, args, kwargs, {"options": ..., "canvas": ..., "policy": ...}]
+
+After a change of trigger, `since` is `[since, [[earlier trigger, its since], ...]]`. A trigger with
+no more than a zone is `[kind, value, zone]`. Rows of format 1 are objects with all parts named.
+"""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from datetime import tzinfo
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii as _quoted
+from typing import Any
+
+import msgspec
+from kombu.utils import json as kombu_json
+
+from anchorbeat.declare.keywords import NOTHING
+from anchorbeat.errors import CorruptRecord
+from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy
+from anchorbeat.store.codec import UNREADABLE, instant, loads, unusual
+from anchorbeat.triggers.base import Rule, Trigger
+from anchorbeat.triggers.rules import rule_from_json, trigger_from_json
+
+# As in Celery's messages, arguments may also be dates, decimals, UUIDs and bytes.
+JSONEncoder, object_hook = kombu_json.JSONEncoder, kombu_json.object_hook
+_encode = JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False).encode
+decode = json.JSONDecoder(object_hook=object_hook).decode
+
+# Each trigger that an entry had before, as data (None if it planned no run), and from when.
+Earlier = Sequence[tuple[dict[str, Any] | None, int]]
+
+_FLAT = frozenset({str, int})
+# In a row, "deadline" has always meant `starting_deadline`.
+_ROW_KEYS = {"starting_deadline": "deadline", "deadline": "run_deadline"}
+_FIELDS = {_ROW_KEYS.get(field.name, field.name): field for field in fields(Policy)}
+_OPTIONAL = {"deadline": int, "run_deadline": int, "pause_after": int, "renamed_from": str}
+
+
+class _UsualRow(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+    """A row whose trigger has never changed. That is left as text, which many rows share."""
+
+    since: int
+    task: str
+    trigger: msgspec.Raw
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] | None = None
+    more: dict[str, Any] | None = None
+
+
+_read_usual_row = msgspec.json.Decoder(_UsualRow).decode
+
+
+def dump_entry(entry: Entry, rule: Rule) -> str:
+    """Return the same text for the same entry, without its `since`. Defaults are left out."""
+    when = rule.to_json()
+    policy = None if entry.policy is USUAL_POLICY else _unusual(entry.policy)
+    has_more = entry.options or entry.canvas or policy
+    if not (has_more or entry.kwargs) and is_flat((*entry.args, *when.values())):
+        args = f",{flat_json(entry.args)}" if entry.args else ""
+        return f"[{_quoted(entry.task)},{_trigger_text(**when)}{args}]"
+    parts = [entry.task, _packed(when), entry.args]
+    if has_more:
+        more = {"options": dict(entry.options), "canvas": entry.canvas, "policy": policy}
+        parts += [dict(entry.kwargs), {key: value for key, value in more.items() if value}]
+    elif entry.kwargs:
+        parts.append(dict(entry.kwargs))
+    elif not entry.args:
+        parts.pop()
+    text: str = _encode(parts)
+    return text
+
+
+def is_flat(values: Iterable[Any]) -> bool:
+    """Whether all are plain texts or whole numbers."""
+    return _FLAT.issuperset(map(type, values))
+
+
+def flat_json(values: Iterable[str | int], comma: str = ",") -> str:
+    """Return a flat list as JSON, in less time than it takes to set up an encoder."""
+    return f"[{comma.join([_quoted(v) if type(v) is str else str(v) for v in values])}]"
+
+
+def stamped(dumped: str, since: int, earlier: Earlier = ()) -> str:
+    """Return the row. An entry is checked before it is known from when it is owed."""
+    return f"[{_encode([since, earlier]) if earlier else since},{dumped[1:]}"
+
+
+def has_definition(text: str, dumped: str) -> bool:
+    """Whether a row is seen at a glance to hold what `dump_entry` gave. Its form may hide that."""
+    stamp, _, rest = text.partition(",")
+    return rest == dumped[1:] and stamp[1:].isdecimal()
+
+
+def read_row(text: str) -> dict[str, Any]:
+    """Return a row's parts by name. Its "trigger" is what `rule_from_json` takes."""
+    data = decode(text) if "__type__" in text else loads(text)
+    if isinstance(data, dict):
+        return data
+    since, task, trigger, *rest = data
+    since, earlier = since if isinstance(since, list) else (since, ())
+    row = {"since": since, "earlier": earlier, "task": task, "trigger": _unpacked(trigger)}
+    if rest and rest[0]:
+        row["args"] = rest[0]
+    if len(rest) > 1 and rest[1]:
+        row["kwargs"] = rest[1]
+    return row | rest[2] if len(rest) > 2 else row
+
+
+def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
+    try:
+        return _usual_entry(name, text, zone) or _entry(name, read_row(text), zone)
+    except UNREADABLE as error:
+        raise CorruptRecord(str(error)) from error
+
+
+@lru_cache(maxsize=4096)
+def _trigger_text(**trigger: str | int) -> str:
+    packed = _packed(trigger)
+    return flat_json(packed) if isinstance(packed, list) else str(_encode(packed))
+
+
+def _packed(trigger: dict[str, Any]) -> Any:
+    if len(trigger) != 1 + ("tz" in trigger) or (kind := next(iter(trigger))) == "tz":
+        return trigger
+    return [kind, *trigger.values()]
+
+
+def _unpacked(trigger: Any) -> Any:
+    if isinstance(trigger, list):
+        return dict(zip((trigger[0], "tz"), trigger[1:], strict=False))
+    return trigger
+
+
+def _usual_entry(name: str, text: str, zone: tzinfo) -> Entry | None:
+    """Return what `_entry` would, in a third of its time, or None if the row is not that simple."""
+    if "__type__" in text:
+        return None
+    try:
+        row = _read_usual_row(text)
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+    (rule, trigger), more = _read_trigger(bytes(row.trigger), zone), row.more
+    return Entry(
+        name,
+        trigger or rule.bind(name, zone),
+        sys.intern(row.task),
+        row.args,
+        row.kwargs or NOTHING,
+        dict(more["options"]) if more and "options" in more else NOTHING,
+        _policy(**more["policy"]) if more and "policy" in more else USUAL_POLICY,
+        more.get("canvas") if more else None,
+        instant(row.since),
+        True,
+    )
+
+
+@lru_cache(maxsize=8192)
+def _read_trigger(text: bytes, zone: tzinfo) -> tuple[Rule, Trigger | None]:
+    """Return the rule, and its trigger if that is the same for every entry."""
+    rule = rule_from_json(_unpacked(loads(text.decode())))
+    return rule, None if rule.depends_on_name else rule.bind("", zone)
+
+
+def _entry(name: str, data: dict[str, Any], zone: tzinfo) -> Entry:
+    earlier = [
+        (trigger_from_json(rule, name, zone) if rule else None, instant(since))
+        for rule, since in data.get("earlier", ())
+    ]
+    return Entry(
+        name,
+        trigger_from_json(data["trigger"], name, zone),
+        sys.intern(data["task"]),
+        tuple(data.get("args", ())),
+        dict(data["kwargs"]) if "kwargs" in data else NOTHING,
+        dict(data["options"]) if "options" in data else NOTHING,
+        _policy(**data["policy"]) if "policy" in data else USUAL_POLICY,
+        data.get("canvas"),
+        instant(data["since"]),
+        stored=True,
+        earlier=tuple(earlier),
+    )
+
+
+# Only stored policies are cached: one in code may hold a function that cannot be hashed.
+@lru_cache(maxsize=1024)
+def _unusual(policy: Policy) -> dict[str, Any]:
+    """Return what differs from the defaults, under the keys that rows have."""
+    return {_ROW_KEYS.get(name, name): value for name, value in unusual(policy).items()}
+
+
+@lru_cache(maxsize=1024)
+def _policy(**values: Any) -> Policy:
+    for name, value in values.items():
+        if type(value) is not _OPTIONAL.get(name, type(_FIELDS[name].default)):
+            raise ValueError(f"{name} cannot be {value!r}")
+    return Policy(**{_FIELDS[name].name: value for name, value in values.items()})

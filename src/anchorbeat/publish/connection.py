@@ -1,0 +1,147 @@
+"""A connection of our own to the broker, which can tell which messages have arrived."""
+
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from amqp.exceptions import FrameSyntaxError
+from kombu import Connection, Producer
+from kombu.exceptions import OperationalError
+
+from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
+from anchorbeat.publish.envelope import Envelope
+
+# Seconds that the broker may stay silent.
+TIMEOUT = 3.0
+
+# What is raised over a message's own arguments, headers or properties.
+UNSENDABLE = (TypeError, ValueError, FrameSyntaxError, struct.error)
+
+
+# Both are what a task's own `apply_async` expects a failed send to raise.
+class Refused(OperationalError):
+    """The broker, or its transport, turned one message down."""
+
+
+class ConnectionLost(OperationalError):
+    """The connection is of no more use, and what it had not confirmed is in doubt."""
+
+
+class BrokerConnection:
+    """Any transport: a message has arrived once `publish` returns. Subclasses batch."""
+
+    envelope_kind: type[Envelope] | None = None
+
+    def __init__(self, connection: Connection, channel: Any) -> None:
+        self.connection, self.channel = connection, channel
+        self.producer = _Producer(self)
+        # The run whose messages are being published.
+        self.current: OutgoingMessage | None = None
+        # Why messages of this batch were not sent.
+        self.errors: dict[OutgoingMessage, SendError] = {}
+        self.down: ConnectionLost | None = None
+        # While this is a list, it collects the arguments of each `push`.
+        self.recorded: list[tuple[Any, ...]] | None = None
+        self._declared: set[tuple[type, str]] = set()
+        self._declared_for_batch: set[tuple[type, str]] = set()
+        # Queues and exchanges that have failed in this batch are not tried again in it.
+        self._barred: dict[Any, Refused] = {}
+
+    @classmethod
+    def open(cls, connection: Connection) -> Self:
+        return cls(connection, connection.default_channel)
+
+    def push(self, *filled: Any, **_: Any) -> None:
+        """Add what an envelope gives to the batch."""
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """Wait for the broker, and give each message that it turned down an error."""
+
+    def refuse(self, outgoing: OutgoingMessage | None, detail: str) -> None:
+        if outgoing is not None:
+            self.errors.setdefault(outgoing, SendError("refused", detail))
+
+    def in_doubt(self) -> list[OutgoingMessage | None]:
+        return []
+
+    def ping(self) -> None:
+        """Make a round trip that changes nothing, where the transport keeps a connection open."""
+
+    def answers(self) -> bool:
+        with suppress(Refused, ConnectionLost):
+            self.guarded(self.ping)
+        return self.down is None
+
+    def end_batch(self) -> None:
+        self.current = None
+        self.guarded(self.flush)
+        self._declared_for_batch.clear()
+        self._barred.clear()
+
+    def close(self) -> None:
+        with suppress(Exception):
+            # A polite close would wait for a broker that is not answering.
+            self.connection.collect() if self.down else self.connection.release()
+
+    def declare(self, entity: Any) -> None:
+        key = (type(entity), entity.name)
+        if key not in self._declared and key not in self._declared_for_batch:
+            self.once_per_batch(key, lambda: entity.bind(self.channel).declare())
+            (self._declared if entity.can_cache_declaration else self._declared_for_batch).add(key)
+
+    def once_per_batch(self, key: Any, attempt: Callable[[], object]) -> None:
+        """Make an attempt with nothing else under way, so that a failure is known to be its own."""
+        if key in self._barred:
+            raise Refused(*self._barred[key].args)
+        self.flush()
+        try:
+            self.guarded(attempt)
+        except Refused as refusal:
+            self._barred[key] = refusal
+            raise
+
+    def guarded(self, action: Callable[[], Any]) -> Any:
+        """Turn a transport's errors into Refused or ConnectionLost."""
+        if self.down:
+            raise self.down
+        try:
+            return action()
+        except (Refused, *UNSENDABLE):
+            raise
+        except ConnectionLost as down:
+            self.down = down
+            raise
+        except Exception as error:
+            if self.survives(error):
+                raise Refused(describe_error(error)) from error
+            self.down = ConnectionLost(describe_error(error))
+            raise self.down from error
+
+    def survives(self, error: Exception) -> bool:
+        return not isinstance(error, (OSError, *self.connection.connection_errors))
+
+
+class _Producer(Producer):
+    def __init__(self, broker: BrokerConnection) -> None:
+        super().__init__(broker.channel, auto_declare=False)
+        self._broker = broker
+
+    def publish(self, body: Any, **options: Any) -> Any:
+        if options.get("routing_key") != "task.sent":
+            return super().publish(body, **options)
+        # An event that is turned down is no reason to send its task again.
+        current, self._broker.current = self._broker.current, None
+        try:
+            with suppress(Refused):
+                return super().publish(body, **options)
+        finally:
+            self._broker.current = current
+
+    def maybe_declare(self, entity: Any, *_: Any, **__: Any) -> None:
+        self._broker.declare(entity)
+
+    def _publish(self, *args: Any, **kwargs: Any) -> Any:
+        return self._broker.guarded(partial(super()._publish, *args, **kwargs))

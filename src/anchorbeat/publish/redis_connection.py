@@ -1,0 +1,98 @@
+"""Redis: a batch is one round trip, with one LPUSH for each queue."""
+
+from collections import defaultdict
+from contextlib import nullcontext
+from itertools import count
+from typing import Any
+from uuid import uuid4
+
+from kombu import Connection
+
+from anchorbeat.model.message import OutgoingMessage, describe_error
+from anchorbeat.publish.connection import BrokerConnection, ConnectionLost, Refused
+from anchorbeat.publish.redis_envelope import RedisEnvelope
+from anchorbeat.publish.stand_ins import overlaid
+
+_MOST_BYTES = 4 << 20
+# Errors about one key, as opposed to the whole server's being full, read-only or loading.
+_OF_ONE_KEY = ("WRONGTYPE", "permissions to access")
+
+
+class RedisConnection(BrokerConnection):
+    envelope_kind = RedisEnvelope
+
+    def __init__(self, connection: Connection, channel: Any) -> None:
+        super().__init__(connection, channel)
+        self._client = self.channel._create_client()
+        self._payloads: dict[str, list[str]] = defaultdict(list)
+        self._senders: dict[str, list[OutgoingMessage | None]] = defaultdict(list)
+        self._broadcasts: list[tuple[str, str, OutgoingMessage | None]] = []
+        self._bindings: dict[str, Any] = {}
+        self._bytes = 0
+        # The client that kombu's channel is given: what would publish is kept for `flush`.
+        deferring = overlaid(
+            self._client, lpush=self._lpush, publish=self._broadcast, smembers=self._bindings_of
+        )
+        self.channel.conn_or_acquire = lambda client=None: nullcontext(client or deferring)
+        # A new UUID for each message is slow.
+        prefix, numbers = str(uuid4())[:-12], count()
+        self.channel._next_delivery_tag = lambda: f"{prefix}{next(numbers):012x}"
+
+    def push(self, key: str, payload: str) -> None:
+        self._payloads[key].append(payload)
+        self._senders[key].append(self.current)
+        self._bytes += len(payload)
+        if self._bytes > _MOST_BYTES:
+            self.guarded(self.flush)
+
+    def flush(self) -> None:
+        if not (self._payloads or self._broadcasts):
+            return
+        with self._client.pipeline(transaction=False) as pipeline:
+            # Events go first, so that a monitor hears "sent" before "received".
+            for topic, payload, _ in self._broadcasts:
+                pipeline.publish(topic, payload)
+            for key, payloads in self._payloads.items():
+                pipeline.lpush(key, *payloads)
+            replies = pipeline.execute(raise_on_error=False)
+        senders = [[outgoing] for *_, outgoing in self._broadcasts] + list(self._senders.values())
+        for reply, messages in zip(replies, senders, strict=True):
+            if isinstance(reply, Exception):
+                if not any(mark in str(reply) for mark in _OF_ONE_KEY):
+                    raise ConnectionLost(describe_error(reply))
+                for outgoing in messages:
+                    self.refuse(outgoing, describe_error(reply))
+        for state in (self._payloads, self._senders, self._broadcasts, self._bindings):
+            state.clear()
+        self._bytes = 0
+
+    def in_doubt(self) -> list[OutgoingMessage | None]:
+        pushes = [outgoing for messages in self._senders.values() for outgoing in messages]
+        return pushes + [outgoing for *_, outgoing in self._broadcasts]
+
+    def ping(self) -> None:
+        self._client.ping()
+
+    def _lpush(self, key: str, payload: str) -> None:
+        if self.recorded is not None:
+            self.recorded.append((key, payload))
+        self.push(key, payload)
+
+    def _broadcast(self, topic: str, payload: str) -> None:
+        self._broadcasts.append((topic, payload, self.current))
+
+    def _bindings_of(self, key: str) -> Any:
+        """Return an exchange's bindings. Without any, kombu would silently drop the message."""
+        if key not in self._bindings:
+            self._bindings[key] = self._client.smembers(key)
+        if not self._bindings[key]:
+            # Redis may have been restarted. Both we and kombu remember what has been declared.
+            self._declared.clear()
+            self.channel.state.clear()
+            del self._bindings[key]
+            raise Refused(f"No queue is bound to the exchange ({key!r} is empty)")
+        return self._bindings[key]
+
+    def survives(self, error: Exception) -> bool:
+        # kombu raises AttributeError over a queue whose name is not text.
+        return isinstance(error, AttributeError) or any(mark in str(error) for mark in _OF_ONE_KEY)

@@ -1,0 +1,211 @@
+"""One worker's dealings with the store. Any number of deliveries share each round trip."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+from uuid import uuid4
+
+from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model.clock import Clock
+from anchorbeat.model.members import WORKER_SILENCE, QueueReport, WorkerHeartbeat
+from anchorbeat.runs import rules
+from anchorbeat.runs.delivery import Delivery, Ending, Verdict
+from anchorbeat.store import END_OF_TIME, Cache, Repository, Transaction, upgrade
+from anchorbeat.store.tables import (
+    HISTORY,
+    LATEST,
+    META,
+    PROGRESS,
+    QUEUES,
+    RUNS,
+    WORKERS,
+    Meta,
+    worker_index,
+    worker_key,
+)
+from anchorbeat.triggers.instants import DAY, SECOND
+
+T = TypeVar("T")
+
+_QUEUE_MEMORY = 30 * DAY
+_GO = ("start", "untracked")
+_DROP = ("copy", "overlap")
+# How often the runs that the store says this worker holds are compared with those that it does.
+_AUDIT_PERIOD = 30 * SECOND
+_MOST_AUDITED = 500
+
+
+class Gate:
+    """Every method may raise StoreUnavailable, and is then safe to call again."""
+
+    def __init__(self, repository: Repository, hostname: str, clock: Clock) -> None:
+        self._repository, self._clock = repository, clock
+        self.name = f"{hostname}#{uuid4().hex[:8]}"
+        self._cache = Cache()
+        self._old_rules = upgrade.OldRules(repository, self.name)
+        self._meta: Meta | None = None
+        # What to add to the uptime to get the store's time. None before the first heartbeat.
+        self._store_offset: int | None = None
+        self._failed_at: int | None = None
+        self._queues: tuple[str, ...] = ()
+        # The ids of the deliveries that this worker has asked for, and has not ended or dropped.
+        self._held: set[str] = set()
+        self._audited_at = clock.uptime()
+        # Queue -> when the newest run received from it was sent.
+        self._reached: dict[str, int] = {}
+
+    def heartbeat(self, queues: Iterable[str] = (), cut_off: Iterable[str] = ()) -> None:
+        """Say that this worker lives, unless no scheduler has ever used the store."""
+        self._guarded(partial(self._heartbeat, tuple(sorted(queues)), tuple(sorted(cut_off))))
+
+    def stay_alive(self, repository: Repository) -> None:
+        """Only say that this worker lives. For another thread, with its own connections."""
+        if self._meta:
+            beat = WorkerHeartbeat(self.name, repository.now() + WORKER_SILENCE, self._queues)
+            repository.transact(lambda tx: tx.put(WORKERS, worker_key(self.name), beat))
+
+    def exchange(
+        self,
+        ended: Sequence[tuple[Delivery, Ending]] = (),
+        wanted: Sequence[tuple[Delivery, bool]] = (),
+    ) -> list[Verdict]:
+        """Record endings, and return a verdict on each delivery that is wanted.
+
+        True asks to start it at once, and False only to hold it.
+        """
+        return self._guarded(partial(self._exchange, ended, wanted))
+
+    def last_success(self, delivery: Delivery) -> int | None:
+        """Return the planned time of the newest earlier success, as of the last exchange."""
+        latest = self._cache.last_seen(LATEST, rules.latest_key(delivery.header))
+        return latest.success_before(delivery.header.planned) if latest else None
+
+    def cancelled(self, running: Sequence[Delivery]) -> list[Delivery]:
+        """Return those that should be stopped."""
+        keys = [delivery.header.key for delivery in running]
+        records = self._guarded(partial(self._repository.get_many, RUNS, keys))
+        return [d for d in running if (found := records.get(d.header.key)) and found.is_cancelled]
+
+    def was_cancelled(self, delivery: Delivery) -> bool:
+        """Whether a message that may not start is no copy, but that of a cancelled run."""
+        key, repository = delivery.header.key, self._repository
+        if record := self._guarded(partial(repository.get, RUNS, key)):
+            return record.is_cancelled and not record.holder
+        history = self._guarded(partial(repository.get, HISTORY, key.name))
+        outcome = history and history.find(key.position, key.request)
+        return bool(outcome and outcome.state == "revoked")
+
+    def leave(self) -> None:
+        """Let whatever this worker still holds be taken back at once."""
+        if self._meta:
+            dead = WorkerHeartbeat(self.name, until=0, suspected_at=0)
+            self._repository.transact(lambda tx: tx.put(WORKERS, worker_key(self.name), dead))
+
+    def _heartbeat(self, queues: tuple[str, ...], cut_off: tuple[str, ...]) -> None:
+        self._queues = queues
+        self._meta = self._repository.get(META, "store")
+        now = self._repository.now()
+        self._store_offset = now - self._clock.uptime()
+        self._old_rules.extend(now)
+        beat = WorkerHeartbeat(self.name, now + WORKER_SILENCE, queues, cut_off)
+
+        def write(tx: Transaction) -> None:
+            tx.put(WORKERS, worker_key(self.name), beat)
+            for queue in queues:
+                tx.put(QUEUES, queue, QueueReport(self._reached.get(queue, 0), now + _QUEUE_MEMORY))
+
+        if self._meta:
+            self._repository.transact(write)
+            if self._clock.uptime() - self._audited_at >= _AUDIT_PERIOD:
+                self._audit()
+
+    def _audit(self) -> None:
+        """End the steps that are long over here, if the store has lost the report of that."""
+        cache, now, index = Cache(), self._clock.now(), worker_index(self.name)
+        keys = self._repository.due_keys(RUNS, index, cache, until=END_OF_TIME, limit=_MOST_AUDITED)
+        disown = partial(rules.disown, worker=self.name, held=self._held, now=now)
+        self._repository.transact_all([partial(disown, key=key) for key in keys], cache)
+        self._audited_at = self._clock.uptime()
+
+    def _exchange(
+        self, ended: Sequence[tuple[Delivery, Ending]], wanted: Sequence[tuple[Delivery, bool]]
+    ) -> list[Verdict]:
+        stores = {delivery.header.store for delivery, _ in wanted} - {""}
+        if self._store_offset is None or stores - {self._meta and self._meta.identity}:
+            self._heartbeat(self._queues, ())  # It may be a new store.
+        offset, uptime = self._store_offset or 0, self._clock.uptime()
+        failed_at = 0 if self._failed_at is None else self._failed_at + offset
+        worker = rules.Worker(self.name, self._clock.now(), uptime + offset, failed_at)
+        self._old_rules.end(ended, worker.store_now)
+
+        self._cache.trim()
+        self._repository.transact_as_one([partial(self._read_turns, wanted)], self._cache)
+        jobs: list[Callable[[Transaction], Any]] = [
+            partial(rules.finish, delivery=delivery, worker=worker, ending=ending)
+            for delivery, ending in ended
+            if self._is_ours(delivery)
+        ]
+        first_verdict = len(jobs)
+        for delivery, starts in wanted:
+            header, queue = delivery.header, delivery.queue
+            # The usual message finds the record as its sender wrote it, so needs no read first.
+            self._cache.guess(RUNS, header.key, rules.queued_record(header))
+            self._reached[queue] = max(header.sent_at, self._reached.get(queue, 0))
+            jobs.append(partial(self._take, delivery, worker, starts))
+        asked = [delivery.id for delivery, _ in wanted]
+        self._held.update(asked)  # The store may apply this although its answer never comes.
+        verdicts = self._repository.transact_as_one(jobs, self._cache)[first_verdict:]
+        verdicts = self._under_old_rules(wanted, verdicts, worker)
+        for delivery, _ in ended:
+            self._cache.forget(RUNS, delivery.header.key)
+        self._held -= {delivery.id for delivery, _ in ended} - set(asked)
+        self._held -= {i for i, verdict in zip(asked, verdicts, strict=True) if verdict in _DROP}
+        return verdicts
+
+    def _read_turns(self, wanted: Sequence[tuple[Delivery, bool]], tx: Transaction) -> None:
+        """Read afresh what the sender of a run under overlap control has changed."""
+        for delivery, _ in wanted:
+            if delivery.header.overlap != "allow" and delivery.id not in self._held:
+                tx.read_afterwards(LATEST, rules.latest_key(delivery.header))
+                tx.read_afterwards(PROGRESS, delivery.header.key.name)
+
+    def _under_old_rules(
+        self, wanted: Sequence[tuple[Delivery, bool]], verdicts: list[Verdict], worker: rules.Worker
+    ) -> list[Verdict]:
+        """Turn down what older workers have run or are in the way of, and say so in its record."""
+        claims_until = self._meta.claims_until if self._meta else 0
+        allowed = [pair for pair, verdict in zip(wanted, verdicts, strict=True) if verdict in _GO]
+        refused = self._old_rules.refusals(allowed, claims_until, worker.store_now)
+        if not refused:
+            return verdicts
+        jobs: list[Callable[[Transaction], Any]] = []
+        for delivery, _ in allowed:
+            if delivery not in refused or not self._is_ours(delivery):
+                continue
+            if refused[delivery] == "wait":
+                jobs.append(partial(rules.take, delivery=delivery, worker=worker, starts=False))
+                continue
+            ending = Ending("untracked" if refused[delivery] == "copy" else "skipped", worker.now)
+            jobs.append(partial(rules.finish, delivery=delivery, worker=worker, ending=ending))
+        self._repository.transact_all(jobs, self._cache)
+        return [refused.get(d, verdict) for (d, _), verdict in zip(wanted, verdicts, strict=True)]
+
+    def _take(
+        self, delivery: Delivery, worker: rules.Worker, starts: bool, tx: Transaction
+    ) -> Verdict:
+        header = delivery.header
+        if not self._is_ours(delivery):
+            return "untracked"
+        if header.overlap == "allow":  # Otherwise the rules read it.
+            tx.read_afterwards(LATEST, rules.latest_key(header))
+        return rules.take(tx, delivery, worker, starts=starts)
+
+    def _is_ours(self, delivery: Delivery) -> bool:
+        return self._meta is not None and delivery.header.store == self._meta.identity
+
+    def _guarded(self, action: Callable[[], T]) -> T:
+        try:
+            return action()
+        except StoreUnavailable:
+            self._failed_at = self._clock.uptime()
+            raise

@@ -1,0 +1,264 @@
+"""What a worker writes to a run's record when it takes a message, and when it is done with one.
+
+A message starts only if its step is open. A run with no record is open only while the scheduler
+has not passed it: from then on it has a record until it has ended. So a copy never runs, however
+late it comes. The exception is a message whose record the store is known to have lost, by going
+back in time: it may be a real run, so it starts.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from anchorbeat.model.header import Header
+from anchorbeat.model.record import Latest, RunKey, RunRecord, Step, part_of
+from anchorbeat.runs.delivery import Delivery, Ending, Verdict
+from anchorbeat.store import Transaction
+from anchorbeat.store.tables import (
+    DECLARED,
+    GIVEN_UP,
+    HISTORY,
+    LATEST,
+    META,
+    PROGRESS,
+    RUNS,
+    WORKERS,
+    Meta,
+    worker_key,
+)
+
+
+class Worker(NamedTuple):
+    name: str
+    now: int
+    # Both by the store's clock.
+    store_now: int
+    store_failed_at: int
+
+
+def take(tx: Transaction, delivery: Delivery, worker: Worker, *, starts: bool) -> Verdict:
+    """Record a delivery as prefetched or, if it `starts`, as running. This is safe to repeat."""
+    header = delivery.header
+    record = tx.get(RUNS, header.key) or _without_record(tx, header)
+    if record is None:
+        return "wait" if _is_undecided(tx, header.key) else "copy"
+    if record.is_stand_in:
+        return "copy"
+    _add_steps(record, header)
+    step = record.steps.setdefault(header.step, Step())
+    if (step.worker, step.delivery) != (worker.name, delivery.id) or not step.is_held:
+        verdict = _rival_verdict(tx, step, delivery, worker)
+        if verdict != "start":
+            return verdict
+    if record.recorded_as:
+        tx.put(GIVEN_UP, header.key, None)
+        record.expected_at = 0  # That was when it would have been forgotten.
+    record.reopen(header.later)
+    if record.is_cancelled:
+        record.end(header.step, "revoked", worker.now, "Cancelled", header.later)
+        tx.put(RUNS, header.key, record)
+        return "copy"
+
+    verdict = "start" if header.overlap == "allow" else _take_turn(tx, delivery, record, worker.now)
+    step.worker, step.delivery, step.token = worker.name, delivery.id, header.token
+    step.attempt, step.error, record.needs_resend = delivery.attempt, "", False
+    if len(record.steps) > 1:
+        step.task, step.task_id = delivery.task, delivery.task_id
+    else:
+        record.queue = delivery.queue  # The broker puts it back there if this worker dies.
+    if verdict == "overlap":
+        step.state = "skipped"
+    elif verdict == "start" and starts:
+        step.state, record.started_at = "running", record.started_at or worker.now
+    else:
+        step.state = "prefetched"
+    # A worker may take back a "running" that it wrote ahead of time.
+    if step.state == "prefetched" and len(record.steps) == 1 and not step.attempt:
+        record.started_at = None
+    record.item, record.task_id = header.item, header.run_id
+    record.update_finished(worker.now)
+    tx.put(RUNS, header.key, record)
+    return verdict
+
+
+def finish(tx: Transaction, delivery: Delivery, worker: Worker, ending: Ending) -> None:
+    """Record how a delivery ended, unless another has taken over its step."""
+    header = delivery.header
+    record = tx.get(RUNS, header.key) or tx.get(GIVEN_UP, header.key)
+    step = record.steps.get(header.step) if record else None
+    if not record or not step or (step.worker, step.delivery) != (worker.name, delivery.id):
+        if ending.state == "queued":
+            _give_back_unheld(tx, delivery, ending.at)
+        return
+    if not step.is_held and step.state != "interrupted":  # It may have been given up too soon.
+        return
+    if record.recorded_as:
+        tx.put(GIVEN_UP, header.key, None)
+    record.reopen(header.later)
+    goes_on = ending.state in ("queued", "retrying")
+    if goes_on and record.is_cancelled:
+        ending, goes_on = ending._replace(state="revoked", error="Cancelled"), False
+    continues = goes_on or (ending.state == "succeeded" and ending.continues)
+    record.end(
+        header.step, ending.state, ending.at, ending.error, () if continues else header.later
+    )
+    if ending.state == "queued" or ending.may_return:
+        step.delivery = ""
+    if len(record.steps) == 1 and not step.attempt:
+        record.started_at = ending.started_at
+    record.queue = delivery.queue if goes_on and len(record.steps) == 1 else ""
+    record.expected_at = 0 if record.is_finished else ending.eta or ending.at
+    if record.state == "succeeded":
+        key, latest = _latest(tx, header, header.key.name)
+        latest.add_success(header.planned)
+        tx.put(LATEST, key, latest)
+    tx.put(RUNS, header.key, record)
+
+
+def disown(tx: Transaction, key: RunKey, worker: str, held: Collection[str], now: int) -> None:
+    """End the steps that a record gives to a worker that no longer has their deliveries."""
+
+    def stale(record: RunRecord | None) -> list[int]:
+        steps = record.steps.items() if record else ()
+        return [n for n, s in steps if s.is_held and s.worker == worker and s.delivery not in held]
+
+    if stale(tx.peek(RUNS, key)) and (record := tx.get(RUNS, key)):
+        for number in stale(record):
+            record.end(number, "untracked", now, "The store has lost the report of its end")
+        tx.put(RUNS, key, record)
+
+
+def was_received(tx: Transaction, header: Header) -> bool:
+    """Whether another message for the header's step would be a copy."""
+    record = tx.get(RUNS, header.key) or _without_record(tx, header)
+    step = record.steps.get(header.step, Step()) if record else None
+    return step is None or step.state not in ("queued", "lost") or step.attempt > 0
+
+
+def queued_record(header: Header) -> RunRecord:
+    """Return the record that the sender writes for a message."""
+    planned = None if header.planned == header.key.position else header.planned
+    return RunRecord(header.sent_at, header.schedule, header.kind, planned)
+
+
+def latest_key(header: Header) -> tuple[str, str]:
+    return header.key.name, part_of(header.item)
+
+
+def _without_record(tx: Transaction, header: Header) -> RunRecord | None:
+    """Return the record to go on from, or None if the run has ended or is undecided."""
+    key = header.key
+    tx.will_read(GIVEN_UP, key)
+    if key.request:
+        history = tx.get(HISTORY, key.name)
+        passed = history.last_by_hand if history else None
+    else:
+        progress = tx.get(PROGRESS, key.name)
+        passed = progress.position if progress else None
+    if record := tx.get(GIVEN_UP, key):
+        return record
+    if passed is None or key.position <= passed:
+        meta = tx.get(META, "store") or Meta("")
+        has_ended = passed is not None or key.position <= meta.forgotten
+        if has_ended and not meta.lost_after < header.sent_at <= meta.lost_until:
+            return None
+    return None if _is_undecided(tx, key) else queued_record(header)
+
+
+def _is_undecided(tx: Transaction, key: RunKey) -> bool:
+    """Whether a run that has no record may be about to be sent under its entry's new name."""
+    progress = None if key.request else tx.get(PROGRESS, key.name)
+    return bool(progress and progress.is_being_renamed and key.position > progress.position)
+
+
+def _give_back_unheld(tx: Transaction, delivery: Delivery, now: int) -> None:
+    """A write that got no answer may yet arrive. It must not find the record as it expects."""
+    key = delivery.header.key
+    record = tx.get(RUNS, key) or _without_record(tx, delivery.header)
+    if record and not record.is_finished:
+        record.queue = delivery.queue if delivery.header.steps == 1 else ""
+        record.expected_at = max(now, record.expected_at + 1)
+        tx.put(RUNS, key, record)
+
+
+def _add_steps(record: RunRecord, header: Header) -> None:
+    """The sender knows a canvas as one message, so the first worker to get a step lists them."""
+    if len(record.steps) < header.steps:
+        first = record.steps.get(0) or Step()
+        for number in range(header.steps):
+            record.steps.setdefault(number, Step(first.state))
+    if header.step in header.added and header.step not in record.steps:
+        record.steps.update({number: Step() for number in header.added})
+        # The task that was replaced is over, even if its report has yet to come.
+        replaced = record.steps.get(header.later[0])
+        if replaced and replaced.is_held and replaced.attempt < header.attempt:
+            replaced.state = "retrying"
+
+
+def _rival_verdict(tx: Transaction, step: Step, delivery: Delivery, worker: Worker) -> Verdict:
+    """Judge a delivery that does not hold its step."""
+    is_same_message = delivery.header.token == step.token
+    if delivery.attempt != step.attempt:  # A retry may overtake the report of the attempt before.
+        has_ended = step.state in ("succeeded", "failed", "revoked", "expired", "skipped")
+        return "start" if delivery.attempt > step.attempt and not has_ended else "copy"
+    if step.state in ("queued", "lost", "untracked"):
+        # If it still names a delivery, this attempt has run. What went missing came after it.
+        return "copy" if step.state != "queued" and step.delivery else "start"
+    if step.state == "skipped" and step.was_never_received:
+        return "start"  # It was thought to need a step that was interrupted.
+    if step.state == "prefetched" or step.may_return:
+        # The broker has taken it back from that worker, which will find that it may not start.
+        return "start" if is_same_message else "copy"
+    if step.state == "interrupted":
+        return "start" if is_same_message and delivery.acks_late else "copy"
+    if step.state != "running" or not is_same_message:
+        return "copy"
+    # The first delivery may yet be given back or interrupted. Until then this one must stay.
+    holder = tx.get(WORKERS, worker_key(step.worker)) if delivery.acks_late else None
+    if holder and holder.is_dead(worker.store_now, worker.store_failed_at):
+        return "start"
+    if holder and holder.until < worker.store_now and holder.suspected_at is None:
+        tx.put(WORKERS, worker_key(step.worker), holder._replace(suspected_at=worker.store_now))
+    return "wait"
+
+
+def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int) -> Verdict:
+    """Under overlap control, let a run go ahead only when the last one taken has ended."""
+    header = delivery.header
+    tx.will_read(LATEST, latest_key(header))
+    name, is_being_renamed = _present_name(tx, header.key.name)
+    key, latest = _latest(tx, header, name)
+    if latest.taken == header.key:
+        return "start"
+    if is_being_renamed:  # The row has been copied already, and the copy would not show this run.
+        return "wait"
+    may_skip = header.overlap == "skip" and delivery.begins_run and not record.recorded_as
+    if latest.taken:
+        tx.assume_absent(RUNS, latest.taken)  # As a rule it has been settled.
+        other = tx.get(RUNS, latest.taken)
+        if other and not other.is_finished:
+            return "overlap" if may_skip else "wait"
+        if may_skip and not header.key.request and latest.taken.overtakes(header.key, now):
+            return "overlap"  # It has lain in the queue while a newer run came and went.
+    latest.taken = header.key
+    tx.put(LATEST, key, latest)
+    return "start"
+
+
+def _present_name(tx: Transaction, name: str) -> tuple[str, bool]:
+    """Return the name under which all an entry's runs take turns, and if it is about to change."""
+    names = [name]
+    while (row := tx.get(PROGRESS, names[-1])) and row.renamed_to not in ("", *names):
+        names.append(row.renamed_to)
+    if not (row and row.is_being_renamed):
+        return names[-1], False
+    # If the entry has since left the code, no leader will finish the rename.
+    declared = tx.get(DECLARED, names[-1])
+    return names[-1], not (declared and declared.left_at)
+
+
+def _latest(tx: Transaction, header: Header, name: str) -> tuple[tuple[str, str], Latest]:
+    key = name, part_of(header.item)
+    latest = tx.get(LATEST, key) or Latest()
+    if header.item is not None:
+        latest.keep_key(max(header.planned, header.sent_at), header.period)
+    return key, latest

@@ -1,0 +1,1 @@
+"""The beat process as Celery runs it. The decisions that it makes are in `anchorbeat.beat`."""

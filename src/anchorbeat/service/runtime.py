@@ -1,0 +1,133 @@
+"""Assembling a replica for a Celery app, for beat and for the one-shot tick alike."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from threading import Event, Thread
+from typing import Any
+
+from celery import Celery
+
+from anchorbeat import signals
+from anchorbeat.app.stores import open_repository
+from anchorbeat.beat.context import Context, Signals
+from anchorbeat.beat.replica import Replica
+from anchorbeat.beat.threads import Threads
+from anchorbeat.declare import declared_entries
+from anchorbeat.declare.entries import with_task_expiry
+from anchorbeat.declare.mistakes import quiet_mistakes
+from anchorbeat.declare.stored import load_entry
+from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model.alerts import logger
+from anchorbeat.model.brokers import addresses
+from anchorbeat.model.message import Publisher
+from anchorbeat.publish import CeleryPublisher
+from anchorbeat.service.inspector import CeleryInspector
+from anchorbeat.settings import Settings, app_zone, zones_in_use
+from anchorbeat.store import Repository
+from anchorbeat.store.tables import FORMATS, check_format
+from anchorbeat.triggers.instants import SECOND
+
+_KEEPER_SECONDS = 1.0
+
+
+class CelerySignals(Signals):
+    def is_heard(self, signal: str) -> bool:
+        return bool(getattr(signals, signal).receivers)
+
+    def send(self, signal: str, sender: str, **arguments: Any) -> None:
+        getattr(signals, signal).send(sender=sender, **arguments)
+
+
+def engine_context(
+    app: Celery, repository: Repository, publisher: Publisher, **rest: Any
+) -> Context:
+    """Return a context with an app's entries and settings, which fires signals as Celery does."""
+    settings, zone = Settings.of(app), app_zone(app)
+    return Context(
+        settings.namespace,
+        repository,
+        publisher,
+        declared_entries(app),
+        lambda name, text: with_task_expiry(app, load_entry(name, text, zone)),
+        zones_in_use(zone),
+        signals=CelerySignals(),
+        history_length=settings.history_length,
+        memory=round(settings.claim_ttl * SECOND),
+        **rest,
+    )
+
+
+class Runtime:
+    def __init__(self, replica: Replica, *publishers: CeleryPublisher) -> None:
+        self.replica, self._publishers, self._closed = replica, publishers, Event()
+
+    @classmethod
+    def load(cls, app: Celery) -> "Runtime":
+        """Import the app's tasks, and read its entries."""
+        settings, repository = Settings.of(app), open_repository(app)
+        publisher = CeleryPublisher(app, settings.namespace)
+        spare = CeleryPublisher(app, settings.namespace, shares_process=True)
+        with _loading():
+            context = engine_context(app, repository, publisher)
+            # These last as long as the process, and a pass over a million entries takes seconds.
+            # Nothing is frozen later on: the garbage of that moment would stay for ever.
+            gc.freeze()
+        context.inspector, context.spare_publisher = CeleryInspector(app), spare
+        for mistake in quiet_mistakes(app, context.declared.values()):
+            logger.warning("%s", mistake, extra={"event": "mistake"})
+        context.offload, context.loading = Threads(partial(_as_user_code, app)).offload, _loading
+        context.broker = addresses(app.conf.broker_write_url, app.conf.broker_transport_options)
+        return cls(Replica(context, settings.schedules), publisher, spare)
+
+    def start(self) -> "Runtime":
+        """Check the store, and start the thread that renews leases."""
+        repository = self.replica.context.repository
+        with suppress(StoreUnavailable):  # The loop reports an outage, and outlives it.
+            check_format(repository.get(FORMATS, "format"))
+            for hazard in repository.hazards():
+                logger.warning("%s", hazard, extra={"event": "hazard"})
+        Thread(target=self._keep_leases, name="anchorbeat-lease", daemon=True).start()
+        return self
+
+    def close(self) -> None:
+        if not self._closed.is_set():
+            self._closed.set()
+            self.replica.close()
+            for publisher in self._publishers:
+                publisher.close()
+
+    def _keep_leases(self) -> None:
+        while not self._closed.wait(_KEEPER_SECONDS):
+            self.replica.keep_leases()
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """Pause the cycle collector, which would go over the new objects again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def _as_user_code(app: Celery) -> Iterator[None]:
+    # In a new thread, `current_app` and every `shared_task` would belong to a blank app.
+    app.set_current()
+    try:
+        yield
+    finally:
+        close_stale_connections()
+
+
+def close_stale_connections() -> None:
+    """Close this thread's Django connections: by its next run, a kept one may have gone stale."""
+    if database := sys.modules.get("django.db"):
+        with suppress(Exception):  # A connection that will not close is the next query's news.
+            database.connections.close_all()

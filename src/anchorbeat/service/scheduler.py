@@ -1,0 +1,126 @@
+"""The class behind `celery beat -S anchorbeat.Scheduler`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import click
+from celery import Celery, beat
+
+from anchorbeat.app.stores import open_repository
+from anchorbeat.declare import Recurrence
+from anchorbeat.declare.schedulers import override_problems
+from anchorbeat.errors import AnchorbeatError, InvalidSetting
+from anchorbeat.model.alerts import logger
+from anchorbeat.service.liveness import LivenessFile
+from anchorbeat.service.runtime import Runtime, close_stale_connections
+from anchorbeat.settings import Settings
+from anchorbeat.triggers.instants import SECOND
+
+
+class _Entry(beat.ScheduleEntry):
+    """What `add` and `update_from_dict` make. Celery's own class takes no `Recurrence`."""
+
+    def __init__(self, *args: Any, **fields: Any) -> None:
+        ours = fields.pop("schedule") if isinstance(fields.get("schedule"), Recurrence) else None
+        super().__init__(*args, **fields)
+        if ours:
+            self.schedule = ours
+
+
+class Scheduler(beat.Scheduler):
+    Entry = _Entry
+    max_interval: float = 0.5
+    # Under `worker -B`, the process that this one must not outlive.
+    worker_pid: int | None = None
+
+    def __init__(self, app: Celery, *args: Any, lazy: bool = False, **options: Any) -> None:
+        super().__init__(app, *args, lazy=True, **options)
+        self._ticking = self._cannot_start = self._is_closed = False
+        with self._exiting_on_mistakes():
+            if problems := override_problems(type(self)):
+                raise InvalidSetting(" ".join(problems))
+            self._settings, self._location = Settings.of(app), open_repository(app).location
+        # Made by the first tick: the banner's instance has none, and `beat_init` may add entries.
+        self._runtime: Runtime | None = None
+        self._liveness: LivenessFile | None = None
+
+    @property
+    def info(self) -> str:
+        served = ", ".join(sorted(self._settings.schedules or ["all"]))
+        return (
+            f"    . state -> {self._location}\n"
+            f"    . namespace -> {self._settings.namespace!r}, schedules: {served}"
+        )
+
+    def setup_schedule(self) -> None:
+        """Called before the first tick, for a subclass to add entries."""
+
+    def tick(self, *_: Any, **__: Any) -> float:
+        """Send what is due, and return the seconds until there is more to do."""
+        if self._is_closed:  # Python drops SIGTERM's SystemExit if it is raised in a finalizer.
+            raise SystemExit
+        if self.worker_pid and os.getppid() != self.worker_pid:
+            # Nothing would ever stop this process, and it would lead with the old code for ever.
+            logger.warning("Stopping, because the worker is gone.", extra={"event": "orphaned"})
+            raise SystemExit
+        if self._runtime is None:
+            with self._exiting_on_mistakes():
+                self._runtime = self._start()
+        self._ticking = True
+        try:
+            close_stale_connections()
+            wait = self._runtime.replica.tick()
+            if self._liveness:
+                self._liveness.refresh()
+        except Exception:
+            logger.exception("Unexpected error. Going back to the checkpoint.")
+            self._runtime.replica.drop_state()
+            wait = SECOND
+        finally:
+            self._ticking = False
+        return min(wait / SECOND, self.max_interval)
+
+    def should_sync(self) -> bool:
+        return False  # Every batch is checkpointed as it is sent.
+
+    def close(self) -> None:
+        self._is_closed = True
+        # SIGTERM calls this in the middle of a tick, and again once the tick has been unwound.
+        if self._runtime is not None and not self._ticking:
+            self._runtime.close()
+        if self._cannot_start:
+            raise SystemExit(1)  # Beat swallows the one from `tick`, and would exit with 0.
+
+    @contextmanager
+    def _exiting_on_mistakes(self) -> Iterator[None]:
+        """Under the `celery` command, which would bury the remedy in tracebacks, log one line."""
+        try:
+            yield
+        except AnchorbeatError as error:
+            if click.get_current_context(silent=True) is None:
+                raise
+            logger.critical("Beat cannot start. %s", error, extra={"event": "cannot-start"})
+            self._cannot_start = True
+            raise SystemExit(1) from None
+
+    def _start(self) -> Runtime:
+        if self._settings.liveness_file:
+            self._liveness = LivenessFile(self._settings.liveness_file)
+            self._liveness.touch()
+        self.setup_schedule()
+        if self.schedule:  # Filled by `add` and `update_from_dict`.
+            self.app.conf.beat_schedule.update(self.schedule)
+        runtime, settings = Runtime.load(self.app).start(), self._settings
+        if settings.metrics_port:
+            if not find_spec("prometheus_client"):
+                raise InvalidSetting(
+                    "anchorbeat_metrics_port is set, but prometheus-client is missing. "
+                    "Install it, or anchorbeat's extra [metrics]."
+                )
+            from anchorbeat.service.metrics import serve_metrics
+
+            serve_metrics(runtime.replica, settings.metrics_address, settings.metrics_port)
+        return runtime

@@ -1,0 +1,85 @@
+"""What is checked as a beat or a worker starts, whichever scheduler it was given."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from celery import Celery, Task, bootsteps
+from celery.app.defaults import DEFAULTS
+
+from anchorbeat.declare import Recurrence
+from anchorbeat.declare.decorating import decorated_tasks
+from anchorbeat.declare.mistakes import (
+    is_async,
+    is_called_as_it_is,
+    is_celerys_pool,
+    unawaited_problem,
+)
+from anchorbeat.declare.registration import task_body
+from anchorbeat.declare.schedulers import HOW_TO_CHOOSE, is_ours, scheduler_class
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.model.alerts import logger
+from anchorbeat.worker import current_run
+
+_OUR_NAMES = {
+    "anchorbeat",
+    "anchorbeat.Scheduler",
+    "anchorbeat:Scheduler",
+    "anchorbeat.service.scheduler.Scheduler",
+    "anchorbeat.service.scheduler:Scheduler",
+}
+
+
+class CheckWorker(bootsteps.Step):
+    """A step rather than a signal's receiver, because by now the worker has its log."""
+
+    def __init__(self, worker: Any, beat: bool = False, **options: Any) -> None:
+        super().__init__(worker, **options)
+        if beat:
+            if worker.statedb in _OUR_NAMES and not is_ours(scheduler_class(worker.scheduler)):
+                _stop(f"For a worker, -S means --statedb: write --scheduler {worker.statedb}")
+            check_scheduler(worker.app, worker.scheduler)
+        if is_celerys_pool(worker.pool_cls):
+            for task in worker.app.tasks.values():
+                if is_called_as_it_is(task) and is_async(inspect.unwrap(task_body(task))):
+                    _fail_unawaited_runs(type(task))
+
+
+def check_scheduler(app: Celery, scheduler: Any) -> None:
+    """Speak up if a scheduler other than ours would leave our entries out."""
+    if is_ours(scheduler_class(scheduler)):
+        return
+    names = {recurrence.name or task for task, recurrence in decorated_tasks(app)}
+    for name, item in (app.conf.beat_schedule or {}).items():
+        if isinstance(item, Mapping) and isinstance(item.get("schedule"), Recurrence):
+            names.add(name)
+    if not names:
+        return
+    problem = (
+        f"The scheduler {scheduler} does not run what is declared with every, cron or at: "
+        f"{', '.join(sorted(map(shown, names)))}. {HOW_TO_CHOOSE}"
+    )
+    # Celery hands on its default itself. The same name from a user is equal, but not identical.
+    if scheduler is DEFAULTS["beat_scheduler"]:
+        _stop(f"{problem} To run Celery's scheduler all the same, name it in that way.")
+    logger.error("%s", problem, extra={"event": "other-scheduler"})
+
+
+def _stop(problem: str) -> NoReturn:
+    logger.critical("Beat cannot start. %s", problem, extra={"event": "cannot-start"})
+    raise SystemExit(1)  # Celery would swallow an Exception from a signal's receiver.
+
+
+def _fail_unawaited_runs(kind: type[Task]) -> None:
+    """Otherwise they would count as successes, without a line of the task having run."""
+
+    def call(task: Task, *args: Any, **kwargs: Any) -> Any:
+        # Only the result tells whether a decorator on the function has awaited it.
+        result = Task.__call__(task, *args, **kwargs)
+        is_unrun = inspect.iscoroutine(result) or inspect.isasyncgen(result)
+        by_pool = not (task.request.called_directly or task.request.is_eager)
+        if is_unrun and by_pool and type(task) is kind and current_run():
+            raise InvalidSchedule(unawaited_problem(task))
+        return result
+
+    kind.__call__ = call

@@ -1,0 +1,135 @@
+"""The JSON of the rows that are many or large. The usual ones are kept as short as can be."""
+
+from typing import Any
+
+from msgspec.json import Decoder
+
+from anchorbeat.model.entry import DEFAULT_SCHEDULE
+from anchorbeat.model.history import History
+from anchorbeat.model.outcome import Outcome, Part
+from anchorbeat.model.pause import Pause, Pauses
+from anchorbeat.model.progress import Edit, Progress
+from anchorbeat.model.record import Instant, Latest, RunKey, RunRecord
+from anchorbeat.store.codec import dumps, instant, loads, optional_instant, unusual
+from anchorbeat.store.drivers.base import to_json
+
+# For the rows that a worker handles with each task. Unlike `loads`, msgspec refuses NaN
+# and lone surrogates, so it is not for users' arguments or notes.
+_decode_record, _decode_latest = Decoder(Instant | RunRecord).decode, Decoder(Latest).decode
+# With `Instant` in this union, msgspec 0.23 crashes the process.
+_decode_progress = Decoder(int | tuple[int, int | None]).decode
+
+
+def dump_progress(progress: Progress) -> str:
+    position, last = progress.position, progress.last
+    is_usual = not (progress.edit or progress.begun or progress.renamed_to)
+    if is_usual and progress.schedule == DEFAULT_SCHEDULE and not progress.is_being_renamed:
+        if last == position and not progress.call:
+            return str(position)
+        call = f',{{"call":{dumps(progress.call)}}}' if progress.call else ""
+        return f"[{position},{'null' if last is None else last}{call}]"
+    more = unusual(progress)
+    names = sorted(more.keys() - {"last", "phase", "due"})
+    return dumps([position, last, {name: more[name] for name in names}])
+
+
+def load_progress(_: str, body: str) -> Progress:
+    if "{" not in body:
+        usual = _decode_progress(body)
+        position, last = (usual, usual) if isinstance(usual, int) else usual
+        return Progress(instant(position), optional_instant(last))
+    data = loads(body)
+    more = data[2] if len(data) > 2 else {}
+    edit = more.get("edit")
+    return Progress(
+        instant(data[0]),
+        optional_instant(data[1]),
+        str(more.get("schedule", DEFAULT_SCHEDULE)),
+        Edit(instant(edit[0]), tuple(map(instant, edit[1]))) if edit else None,
+        optional_instant(more.get("begun")),
+        str(more.get("call", "")),
+        str(more.get("renamed_to", "")),
+        bool(more.get("is_being_renamed")),
+    )
+
+
+def dump_record(record: RunRecord) -> str:
+    is_as_sent = not record.steps and record == RunRecord(record.sent_at)
+    return str(record.sent_at) if is_as_sent else to_json(record).decode()
+
+
+def load_record(_: RunKey, body: str) -> RunRecord:
+    record: int | RunRecord = _decode_record(body)
+    return RunRecord(record) if isinstance(record, int) else record
+
+
+def dump_latest(latest: Latest) -> str:
+    return to_json(latest).decode()
+
+
+def load_latest(_: tuple[str, str], body: str) -> Latest:
+    return _decode_latest(body)
+
+
+def load_pauses(_: str, body: str) -> Pauses:
+    pauses = (Pause(*pause) for pause in loads(body))
+    return tuple(
+        Pause(instant(p.at), str(p.note), optional_instant(p.until), bool(p.cancels))
+        for p in pauses
+    )
+
+
+def dump_outcome(outcome: Outcome) -> list[Any]:
+    """Times are counted from the planned one, which makes the row half as long."""
+    name, kind, _, last, _, at, _, _, state, began, ended, worker = outcome[:12]
+    more = {}
+    if outcome != _usual_outcome(name, kind, last, at, state, began, ended, worker):
+        more = unusual(outcome)
+        for field in ("position", "started_at", "finished_at", "state", "worker"):
+            more.pop(field, None)
+        if (outcome.first, outcome.runs, outcome.position) != (last, 1, last):
+            more |= {"first": outcome.first, "runs": outcome.runs, "position": outcome.position}
+    return [
+        kind,
+        last,
+        at - last,
+        state,
+        began and began - last,
+        ended and ended - last,
+        worker,
+        more,
+    ]
+
+
+def load_outcome(name: str, data: list[Any]) -> Outcome:
+    kind, last, at, state, began, ended, worker, more = data
+    if not isinstance(kind, str):
+        raise TypeError(kind)
+    began, ended = None if began is None else began + last, None if ended is None else ended + last
+    outcome = Outcome._make(
+        _usual_outcome(name, kind, instant(last), at + last, state, began, ended, worker)
+    )
+    if "parts" in more:
+        more["parts"] = tuple(Part(*part) for part in more["parts"])
+    return outcome._replace(**more) if more else outcome
+
+
+def _usual_outcome(name: str, kind: str, last: int, at: int, *ending: Any) -> tuple[Any, ...]:
+    """Return the fields of one plain run. Settling a run reads and writes thirty of these."""
+    return name, kind, last, last, 1, at, "", None, *ending, "", None, (), last, "", None
+
+
+def dump_history(history: History) -> str:
+    data = unusual(history)
+    for name in ("sent", "others"):
+        data[name] = list(map(dump_outcome, getattr(history, name)))
+    return dumps(data)
+
+
+def load_history(name: str, body: str) -> History:
+    data = loads(body)
+    for part in ("sent", "others"):
+        data[part] = [load_outcome(name, outcome) for outcome in data[part]]
+    for part in ("backfilled", "gaps"):
+        data[part] = [(instant(a), instant(b)) for a, b in data.get(part, ())]
+    return History(name, **data)

@@ -1,0 +1,88 @@
+"""How one kind of value is kept in one table."""
+
+import json
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, fields
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+from msgspec import DecodeError
+
+from anchorbeat.errors import CorruptRecord, shown
+from anchorbeat.model.alerts import logger
+from anchorbeat.store.drivers.base import Row, Table
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode = json.JSONDecoder().raw_decode
+UNREADABLE = (
+    *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError),
+    *(CorruptRecord, DecodeError),  # In msgspec 0.20, that is no ValueError.
+)
+
+
+def loads(body: str) -> Any:
+    """Return `json.loads(body)`, which spends most of a short row's time looking for spaces."""
+    value, end = (None, -1) if body[:1].isspace() else _decode(body)
+    return value if end == len(body) else json.loads(body)
+
+
+def _itself(key: Any) -> Any:
+    return key
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Codec(Generic[K, V]):
+    table: Table
+    load: Callable[[K, str], V]
+    # Gives the body, and the row's place in an index.
+    dump: Callable[[V], Row]
+    key_text: Callable[[K], str] = _itself
+    key_of: Callable[[str], K] = _itself
+
+    def read(self, key: K, body: str | None) -> V | None:
+        """A row that cannot be read is logged, and counts as absent."""
+        if body is None:
+            return None
+        try:
+            return self.load(key, body)
+        except UNREADABLE:
+            report_damage(f"The row {shown(key)} of {self.table.name!r}", "It is passed over.")
+            return None
+
+
+def report_damage(what: str, remedy: str) -> None:
+    logger.error("%s is missing or garbled. %s", what, remedy, extra={"event": "damage"})
+
+
+def instant(value: Any) -> int:
+    if type(value) is not int or not -(2**55) < value <= 2**60:
+        raise ValueError(f"{value!r} is not an instant")
+    return value
+
+
+def optional_instant(value: Any) -> int | None:
+    return None if value is None else instant(value)
+
+
+def unusual(value: Any) -> dict[str, Any]:
+    """Return the fields of a dataclass or a named tuple that differ from their defaults."""
+    kind: type = type(value)
+    return {
+        name: given
+        for name, default in _defaults(kind)
+        if (given := getattr(value, name)) != default
+    }
+
+
+@cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    if hasattr(kind, "_field_defaults"):
+        return list(kind._field_defaults.items())
+    return [
+        (each.name, each.default if each.default_factory is MISSING else each.default_factory())
+        for each in fields(kind)
+        if each.default is not MISSING or each.default_factory is not MISSING
+    ]

@@ -1,0 +1,144 @@
+"""What a store must do. It keeps text and knows nothing of schedules.
+
+A store has tables of rows, all private to one namespace. A row has a key and a body. It may also
+have a place in one of its table's indexes, which are named freely and ordered by an instant.
+Nothing expires by itself.
+
+Every method is thread-safe, works after a fork, and gives up within a few seconds by raising
+StoreUnavailable. Bytes that are not UTF-8 are read back with replacement characters.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.json import Encoder
+
+if TYPE_CHECKING:
+    from anchorbeat.store.drivers.format1 import Format1
+
+# Seconds that one network operation may take: well inside the lease.
+TIMEOUT = 2.0
+# In UTF-8 bytes: what every supported database can index.
+LONGEST_KEY = 2100
+LONGEST_INDEX = 200
+# Beyond any instant that a row can have, as its negative is before any.
+END_OF_TIME = 2**60
+
+# By itself, msgspec refuses a subclass of str, such as Django's SafeString.
+to_json = Encoder(enc_hook=str.__str__).encode
+
+
+class Table(NamedTuple):
+    name: str
+    # Whether it can be scanned by key. On Redis that costs about 100 bytes a row.
+    is_ordered: bool = True
+    # Whether it can be counted. In SQL that costs a further write when rows come or go.
+    is_counted: bool = False
+
+    def require_ordered(self) -> None:
+        if not self.is_ordered:
+            raise ValueError(f"The table {self.name!r} cannot be scanned without is_ordered.")
+
+    def require_counted(self) -> None:
+        if not self.is_counted:
+            raise ValueError(f"The table {self.name!r} cannot be counted without is_counted.")
+
+
+# A body, the name of its index (None for no index), and its instant there. Bulk writes are many,
+# so this is a plain tuple.
+Row = tuple[str, str | None, int]
+
+
+class Due(NamedTuple):
+    """A row as an index lists it: in order of the instant, and then of the key's bytes."""
+
+    due: int
+    key: str
+    body: str
+
+
+@dataclass(slots=True)
+class Change:
+    """Writes that are applied together or not at all."""
+
+    # Rows that must have exactly these bodies (None: be absent), or nothing is written.
+    expect: dict[Table, dict[str, str | None]] = field(default_factory=dict)
+    # Rows to write (None: to delete).
+    put: dict[Table, dict[str, Row | None]] = field(default_factory=dict)
+    # Rows to write after those, only where there is none. The others stay, and fail nothing.
+    add: dict[Table, dict[str, Row]] = field(default_factory=dict)
+
+    def writes(self, table: Table) -> tuple[Mapping[str, Row | None], Mapping[str, Row]]:
+        """Return what to put in a table and what to add to it, with no key in both."""
+        put, add = self.put.get(table, {}), self.add.get(table, {})
+        if not put or not add or put.keys().isdisjoint(add):
+            return put, add
+        return (
+            {key: row or add.get(key) for key, row in put.items()},
+            {key: row for key, row in add.items() if key not in put},
+        )
+
+
+class Applied(NamedTuple):
+    # For each change, whether its expectations held.
+    committed: list[bool]
+    # For each table, the bodies of the rows that were asked for, after the changes.
+    bodies: dict[Table, list[str | None]]
+
+
+class Store(ABC):
+    # Where the state is, for people. Never holds a password.
+    location: str
+    format1: "Format1"
+
+    @abstractmethod
+    def now(self) -> int:
+        """Return the store's clock, in microseconds since the Unix epoch."""
+
+    @abstractmethod
+    def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
+        """Apply each change by itself, in order, and then read rows. Either may be empty.
+
+        A change sees what the earlier ones wrote. Rows of different tables are read in the order
+        of `read`, or all at one moment.
+        """
+
+    @abstractmethod
+    def scan(
+        self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
+    ) -> list[tuple[str, str]]:
+        """Return the first rows of an ordered table with keys that start with `prefix`."""
+
+    @abstractmethod
+    def scan_due(
+        self,
+        table: Table,
+        index: str,
+        *,
+        after: tuple[int, str] | None = None,
+        until: int = END_OF_TIME,
+        limit: int,
+        reverse: bool = False,
+    ) -> list[Due]:
+        """Return the first (or last) rows of an index past an instant and key, up to an instant."""
+
+    @abstractmethod
+    def count(self, table: Table) -> int:
+        """Return the number of rows in a counted table, at a cost that does not grow with it."""
+
+    @abstractmethod
+    def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
+        """Return the number of rows from each edge up to just before the next."""
+
+    @abstractmethod
+    def indexes(self, table: Table) -> list[str]:
+        """Return the names of the indexes that have rows, in order."""
+
+    def hazards(self) -> list[str]:
+        """Describe the server's settings that could lose our state, each with its remedy."""
+        return []
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """Drop the connections. A later call opens new ones."""

@@ -1,0 +1,173 @@
+"""The store's operations, as calls to the Lua scripts."""
+
+import json
+import re
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from anchorbeat.errors import StoreUnavailable
+from anchorbeat.store.drivers.base import (
+    END_OF_TIME,
+    Applied,
+    Change,
+    Due,
+    Row,
+    Store,
+    Table,
+    to_json,
+)
+from anchorbeat.store.drivers.merging import merge_all
+from anchorbeat.store.drivers.redis import scripts
+from anchorbeat.store.drivers.redis.format1 import RedisFormat1
+from anchorbeat.store.drivers.redis.scripts import Script, from_json
+from anchorbeat.store.drivers.redis.server import Server
+
+# Added to an instant, this gives a positive number of 19 digits.
+_OFFSET = 3 * 10**18
+
+
+class RedisStore(Store):
+    def __init__(self, server: Server, prefix: str, namespace: str) -> None:
+        self._server = server
+        # The braces are a hash tag: they keep all our keys on one shard.
+        self._root = f"{prefix}anchorbeat:{{{namespace}}}:".encode()
+        # While a cluster moves our slot, each node has only some of the keys. It then refuses a
+        # script that is given several keys of which one is missing, as the second always is.
+        self._probe = [self._root + b"probe", self._root + b"absent"]
+        server.route_by(self._root)
+        self.location = server.location
+        self.format1 = RedisFormat1(self, server, self._root)
+
+    def now(self) -> int:
+        seconds, microseconds = self._server.call(b"TIME")
+        return int(seconds) * 1_000_000 + int(microseconds)
+
+    def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
+        """Try the changes as one first, which takes both ends a fraction of the time."""
+        if len(changes) > 1 and (merged := merge_all(changes)):
+            [is_committed], bodies = self._apply([merged], read)
+            if is_committed:
+                return Applied([True] * len(changes), bodies)
+        return self._apply(changes, read)
+
+    def scan(
+        self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
+    ) -> list[tuple[str, str]]:
+        table.require_ordered()
+        start = f"[{prefix}" if after is None or after < prefix else f"({after}"
+        # No text has the byte 0xFF, so this is above every key with the prefix.
+        end = b"(%b\xff" % prefix.encode() if prefix else b"+"
+        page = self._run(scripts.SCAN, table.name.encode(), start.encode(), end, b"%d" % limit)
+        return list(zip(*page, strict=True))
+
+    def scan_due(
+        self,
+        table: Table,
+        index: str,
+        *,
+        after: tuple[int, str] | None = None,
+        until: int = END_OF_TIME,
+        limit: int,
+        reverse: bool = False,
+    ) -> list[Due]:
+        start = b"-" if after is None else b"(" + _pack(after[0]) + after[1].encode()
+        end = b"(" + _pack(until + 1)
+        span = (b"ZREVRANGEBYLEX", end, start) if reverse else (b"ZRANGEBYLEX", start, end)
+        names = table.name.encode(), index.encode()
+        page = self._run(scripts.SCAN_DUE, *names, *span, b"%d" % limit)
+        return [Due(int(due) - _OFFSET, key, body) for due, key, body in zip(*page, strict=True)]
+
+    def count(self, table: Table) -> int:
+        table.require_counted()
+        return int(self._server.call(b"HLEN", self._key(b"rows", table)))
+
+    def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
+        names = table.name.encode(), index.encode()
+        return list(self._run(scripts.COUNT_DUE, *names, *map(_pack, edges)))
+
+    def indexes(self, table: Table) -> list[str]:
+        names = self._server.call(b"ZRANGEBYLEX", self._key(b"indexes", table), b"-", b"+")
+        return [name.decode(errors="replace") for name in names]
+
+    def hazards(self) -> list[str]:
+        try:
+            # Hosted servers often disable CONFIG, and seldom INFO.
+            report = self._server.call(b"INFO", b"memory")
+        except StoreUnavailable:
+            self.now()  # Tells a server that hides its settings from one that is down.
+            return []
+        # The cluster's client parses the report itself.
+        is_parsed = isinstance(report, dict)
+        info = report if is_parsed else dict(re.findall(r"(\w+):(\S+)", report.decode()))
+        policy = info.get("maxmemory_policy", "noeviction")
+        # The volatile policies evict only keys with a TTL, which rows never have.
+        if not policy.startswith("allkeys") or info.get("maxmemory") in ("0", 0):
+            return []
+        return [
+            f"Redis has maxmemory-policy {policy}: when full, it may evict the schedule's state, "
+            "and missed runs would be lost. "
+            "Set maxmemory-policy to noeviction, or anchorbeat_store_url to another server."
+        ]
+
+    def close(self) -> None:
+        self._server.close()
+
+    def _apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
+        reads = [(table.name, list(keys)) for table, keys in read.items()]
+        request = to_json([list(map(self._encode, changes)), reads])
+        committed, bodies = self._run(scripts.APPLY, request)
+        # Lua sends an empty list as {}.
+        return Applied(list(committed), dict(zip(read, map(list, bodies), strict=True)))
+
+    def _run(self, script: Script, *args: bytes) -> Any:
+        return from_json(self._server.run(script, self._probe, *args))
+
+    def _encode(self, change: Change) -> tuple[list[Any], list[Any]]:
+        writes = []
+        for table in change.put | change.add if change.add else change.put:
+            put, add = change.writes(table)
+            if put or add:
+                rows = [*put.values(), *add.values()]
+                writes.append(
+                    (table.name, table.is_ordered, len(put), [*put, *add], *_columns(rows))
+                )
+        expected = [
+            (table.name, list(rows), self._as_stored(table, rows))
+            for table, rows in change.expect.items()
+        ]
+        return expected, writes
+
+    def _as_stored(self, table: Table, rows: Mapping[str, str | None]) -> list[object]:
+        """List bodies to compare. One that was read garbled must match the bytes it came from."""
+        exact: list[object] = []
+        for key, body in rows.items():
+            if body and "\N{REPLACEMENT CHARACTER}" in body:
+                stored = self._server.run(
+                    scripts.BODY, self._probe, table.name.encode(), key.encode()
+                )
+                if stored and stored.decode(errors="replace") == body:
+                    quoted = json.dumps(stored.decode("latin-1"), ensure_ascii=False)
+                    exact.append(msgspec.Raw(quoted.encode("latin-1")))
+                    continue
+            exact.append(body)
+        return exact
+
+    def _key(self, kind: bytes, table: Table) -> bytes:
+        return b"%b%b:%b" % (self._root, kind, table.name.encode())
+
+
+def _columns(rows: list[Row | None]) -> tuple[list[str | None], list[str | None]]:
+    """Return the bodies, and each row's place: the digits of its instant and then its index."""
+    return (
+        [row and row[0] for row in rows],
+        [f"{row[2] + _OFFSET}{row[1]}" if row and row[1] is not None else None for row in rows],
+    )
+
+
+def _pack(instant: int) -> bytes:
+    """Return an instant as the scripts store it: 8 bytes that sort as it does."""
+    within = max(-END_OF_TIME, min(instant, END_OF_TIME + 1))
+    return struct.pack(">II", *divmod(within + _OFFSET, 10**9))

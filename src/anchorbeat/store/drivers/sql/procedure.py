@@ -1,0 +1,199 @@
+"""Changes on PostgreSQL, through a function: one round trip, and plans that the server keeps.
+
+The function takes steps, one for each row, in the order for locking. A step has eight fields: its
+action, whether the table is counted, the table, the key, the expected body, and the row's body,
+index and instant. Bytes are in hex, a dash stands for none, and a question mark expects anything.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from anchorbeat.store.drivers.base import Change, Table
+from anchorbeat.store.drivers.sql.session import (
+    BATCH_BYTES,
+    Conflict,
+    Session,
+    batches,
+    index_prefix,
+    text,
+)
+from anchorbeat.store.drivers.sql.tables import Tables
+from anchorbeat.store.drivers.sql.writers import Found, Keys, Writer, tables_of
+
+# A changed function needs a new name, since releases share a database during a deploy.
+_NAME = "apply_1"
+_ROWS_AT_ONCE = 5000
+
+
+def definition(tables: Tables, lock_timeout: int) -> str:
+    rows, counts = tables.rows, tables.counts
+    this = "scope = our_scope AND name = row_name AND key = row_key"
+    slots = "scope = our_scope AND name = row_name AND slot"
+    insert = f"""INSERT INTO {rows} (scope, name, key, value, due_index, due)
+        VALUES (our_scope, row_name, row_key, coalesce(body, ''), row_index, row_due)
+        ON CONFLICT DO NOTHING"""
+    update = f"UPDATE {rows} SET value = body, due_index = row_index, due = row_due WHERE {this}"
+    return f"""
+CREATE OR REPLACE FUNCTION {tables.name(_NAME)}(our_scope bytea, steps text, wanted text)
+RETURNS text LANGUAGE plpgsql
+SET lock_timeout = '{lock_timeout}s' SET enable_seqscan = off SET enable_bitmapscan = off
+SET plan_cache_mode = force_generic_plan SET jit = off
+AS $function$
+DECLARE
+  step text; field text[]; action text; growth int; free bigint;
+  grown bytea[] = '{{}}'; growths int[] = '{{}}';
+  row_name bytea; row_key bytea; expected bytea; body bytea; row_index bytea; row_due bigint;
+BEGIN
+  BEGIN
+    FOREACH step IN ARRAY string_to_array(steps, ';') LOOP
+      field = string_to_array(step, ',', '-');
+      action = field[1]; row_name = decode(field[3], 'hex'); row_key = decode(field[4], 'hex');
+      body = decode(field[6], 'hex'); row_index = decode(field[7], 'hex'); row_due = field[8]::int8;
+      growth = 0;
+      IF field[5] IS NULL THEN
+        {insert};
+        IF NOT FOUND THEN RAISE SQLSTATE 'AB001'; END IF;
+        IF body IS NULL THEN DELETE FROM {rows} WHERE {this}; ELSE growth = 1; END IF;
+      ELSIF field[5] <> '?' THEN
+        expected = decode(field[5], 'hex');
+        IF action = 'put' THEN
+          {update} AND value = expected;
+        ELSIF action = 'delete' THEN
+          DELETE FROM {rows} WHERE {this} AND value = expected;
+          growth = -1;
+        ELSE
+          PERFORM FROM {rows} WHERE {this} AND value = expected FOR SHARE;
+        END IF;
+        IF NOT FOUND THEN RAISE SQLSTATE 'AB001'; END IF;
+      ELSIF action = 'add' THEN
+        {insert};
+        IF FOUND THEN growth = 1; END IF;
+      ELSE
+        -- Another transaction may insert or delete the row between the two statements.
+        LOOP
+          IF action = 'put' THEN {update}; ELSE DELETE FROM {rows} WHERE {this}; END IF;
+          IF FOUND THEN growth = growth - (action = 'delete')::int; EXIT; END IF;
+          {insert};
+          IF FOUND THEN growth = 1; EXIT WHEN action = 'put'; END IF;
+        END LOOP;
+      END IF;
+      IF growth <> 0 AND field[2] = '1' THEN
+        grown = array_append(grown, row_name); growths = array_append(growths, growth);
+      END IF;
+    END LOOP;
+  EXCEPTION WHEN SQLSTATE 'AB001' THEN
+    RETURN NULL;
+  END;
+
+  IF cardinality(grown) > 0 THEN
+    FOR row_name, growth IN SELECT n, sum(g) FROM unnest(grown, growths) u (n, g) GROUP BY n LOOP
+      FOR free IN SELECT slot FROM {counts} WHERE {slots} > 0 LOOP
+        BEGIN
+          UPDATE {counts} SET total = total + growth WHERE {slots} = (
+            SELECT slot FROM {counts} WHERE {slots} = free FOR UPDATE SKIP LOCKED);
+          IF FOUND THEN growth = 0; EXIT; END IF;
+        EXCEPTION WHEN serialization_failure THEN
+          -- This slot is newer than the snapshot of the app's transaction. Another will do.
+        END;
+      END LOOP;
+      IF growth <> 0 THEN
+        INSERT INTO {counts} VALUES (our_scope, row_name, 1 + random() * 1e18, growth);
+      END IF;
+    END LOOP;
+  END IF;
+
+  IF wanted = '' THEN RETURN ''; END IF;
+  RETURN array_to_string(ARRAY(
+    SELECT (
+      SELECT encode(value, 'hex') FROM {rows} WHERE scope = our_scope
+        AND name = decode(split_part(pair, ',', 1), 'hex')
+        AND key = decode(split_part(pair, ',', 2), 'hex')
+    ) FROM unnest(string_to_array(wanted, ';')) AS pair
+  ), ',', '-');
+END $function$"""
+
+
+class PostgreSQLWriter(Writer):
+    def __init__(self, tables: Tables, scope: bytes) -> None:
+        super().__init__(tables, scope)
+        self._call = f"SELECT {tables.name(_NAME)}(decode('{scope.hex()}', 'hex'), %s, %s)"
+
+    def read(self, session: Session, keys: Keys) -> Found:
+        return _by_table(keys, self._read(session, _pairs(keys)))
+
+    def write(self, session: Session, change: Change) -> None:
+        self._write(session, self._steps(session, change))
+
+    def commit(self, session: Session, change: Change, keys: Keys) -> Found:
+        steps, pairs = self._steps(session, change), _pairs(keys)
+        joined = ";".join(steps)
+        if len(steps) + len(pairs) > _ROWS_AT_ONCE or len(joined) > BATCH_BYTES:
+            with session.transaction():
+                self._write(session, steps)
+                return _by_table(keys, self._read(session, pairs))
+        [[reply]] = session.fetch_once(self._call, joined, ";".join(pairs))
+        if reply is None:
+            raise Conflict
+        return _by_table(keys, reply.split(","))
+
+    def _read(self, session: Session, pairs: Sequence[str]) -> list[str]:
+        bodies = []
+        for batch in batches(pairs, _ROWS_AT_ONCE, map(len, pairs)):
+            bodies += session.fetch(self._call, "", ";".join(batch))[0][0].split(",")
+        return bodies
+
+    def _write(self, session: Session, steps: Sequence[str]) -> None:
+        for batch in batches(steps, _ROWS_AT_ONCE, map(len, steps)):
+            if session.fetch(self._call, ";".join(batch), "")[0][0] is None:
+                raise Conflict
+
+    def _steps(self, session: Session, change: Change) -> list[str]:
+        steps = []
+        for table in tables_of(change):
+            expect, (put, add) = change.expect.get(table, {}), change.writes(table)
+            head = f"{table.is_counted:d},{table.name.encode().hex()}"
+            prefix = index_prefix(self._scope, table.name).hex()
+            for key in sorted({*expect, *put, *add}):
+                if key in put:
+                    row = put[key]
+                    action = "put" if row else "delete"
+                else:
+                    row = add.get(key)
+                    action = "add" if row else "keep"
+                if row is None:
+                    written = "-,-,-"
+                elif row[1] is None:
+                    written = f"{row[0].encode().hex()},-,-"
+                else:
+                    written = f"{row[0].encode().hex()},{prefix}{row[1].encode().hex()},{row[2]}"
+                expected = self._expected(session, table, key, expect) if key in expect else "?"
+                steps.append(f"{action},{head},{key.encode().hex()},{expected},{written}")
+        return steps
+
+    def _expected(
+        self, session: Session, table: Table, key: str, expect: Mapping[str, str | None]
+    ) -> str:
+        if (body := expect[key]) is None:
+            return "-"
+        if "\N{REPLACEMENT CHARACTER}" in body:
+            # A body that was read garbled must match the bytes that it came from.
+            [stored] = self._read(session, _pairs({table: [key]}))
+            if _body(stored) == body:
+                return stored
+        return body.encode().hex()
+
+
+def _pairs(keys: Keys) -> list[str]:
+    pairs: list[str] = []
+    for table, listed in keys.items():
+        name = table.name.encode().hex()
+        pairs += [f"{name},{key.encode().hex()}" for key in listed]
+    return pairs
+
+
+def _by_table(keys: Keys, bodies: list[str]) -> Found:
+    rest = iter(bodies)
+    return {table: [_body(next(rest)) for _ in listed] for table, listed in keys.items()}
+
+
+def _body(stored: str) -> str | None:
+    return None if stored == "-" else text(bytes.fromhex(stored))

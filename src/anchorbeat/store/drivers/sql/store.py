@@ -1,0 +1,167 @@
+"""The store's operations, as SQL. Each is a function of a session, which `_run` provides."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from anchorbeat.errors import InvalidSetting
+from anchorbeat.store.drivers.base import END_OF_TIME, TIMEOUT, Applied, Change, Due, Store, Table
+from anchorbeat.store.drivers.merging import Bodies, expected_keys, merge_all, merge_given
+from anchorbeat.store.drivers.sql.borrowed import BorrowedDatabase
+from anchorbeat.store.drivers.sql.database import Database
+from anchorbeat.store.drivers.sql.format1 import SqlFormat1
+from anchorbeat.store.drivers.sql.session import Conflict, Session, index_prefix, text
+from anchorbeat.store.drivers.sql.tables import LONGEST_SCOPE
+from anchorbeat.store.drivers.sql.writers import Keys
+
+# A table of up to this many rows is simply counted, so it is right even after edits by hand.
+_FEW_ROWS = 1000
+_COUNTED_AT_ONCE = 200_000
+_SPANS_AT_ONCE = 200
+
+
+class SqlStore(Store):
+    def __init__(self, database: Database | BorrowedDatabase, scope: str) -> None:
+        self.database, self.scope = database, scope
+        self._scope = scope.encode()
+        if len(self._scope) > LONGEST_SCOPE:
+            raise InvalidSetting(
+                f"The namespace and global_keyprefix, {scope!r}, exceed {LONGEST_SCOPE} bytes. "
+                "Shorten one of them."
+            )
+        self._run = database.run
+        self._dialect, tables = database.dialect, database.tables
+        self._writer = self._dialect.writer(tables, self._scope)
+        self._in_table = f"FROM {tables.rows} {self._dialect.by_key} WHERE scope = %s AND name = %s"
+        self._in_index = f"FROM {tables.rows} {self._dialect.by_due} WHERE due_index"
+        self._counts = tables.counts
+        self.location, self.has_one_writer = database.location, self._dialect.has_one_writer
+        self.format1 = SqlFormat1(self, database, self._scope)
+
+    def now(self) -> int:
+        return int(self._fetch(f"SELECT {self._dialect.now}")[0][0])
+
+    def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
+        return self._run(partial(self._apply, changes, read))
+
+    def scan(
+        self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
+    ) -> list[tuple[str, str]]:
+        table.require_ordered()
+        # The first key after another is that key and a NUL. No text has the byte 0xFF.
+        start = prefix if after is None else max(prefix, after + "\0")
+        statement = (
+            f"SELECT `key`, value {self._in_table} AND `key` >= %s AND `key` < %s"
+            f" ORDER BY `key` {self._dialect.limit}"
+        )
+        bounds = start.encode(), prefix.encode() + b"\xff"
+        rows = self._fetch(statement, self._scope, table.name.encode(), *bounds, limit)
+        return [(text(key), text(value)) for key, value in rows]
+
+    def scan_due(
+        self,
+        table: Table,
+        index: str,
+        *,
+        after: tuple[int, str] | None = None,
+        until: int = END_OF_TIME,
+        limit: int,
+        reverse: bool = False,
+    ) -> list[Due]:
+        past, place = self._dialect.past(after[0], after[1].encode()) if after else ("true", [])
+        statement = (
+            f"SELECT due, `key`, value {self._in_index} = %s AND {past} AND due <= %s"
+            f" ORDER BY {'due DESC, `key` DESC' if reverse else 'due, `key`'} {self._dialect.limit}"
+        )
+        rows = self._fetch(statement, self._index(table, index), *place, until, limit)
+        return [Due(due, text(key), text(value)) for due, key, value in rows]
+
+    def count(self, table: Table) -> int:
+        table.require_counted()
+        return self._run(partial(self._count, table.name.encode()))
+
+    def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
+        spans, name = list(pairwise(edges)), self._index(table, index)
+        count = f"(SELECT count(*) {self._in_index} = %s AND due >= %s AND due < %s)"
+        counts: list[int] = []
+        for first in range(0, len(spans), _SPANS_AT_ONCE):
+            batch = spans[first : first + _SPANS_AT_ONCE]
+            parameters = [part for span in batch for part in (name, *span)]
+            counts += self._fetch(f"SELECT {', '.join([count] * len(batch))}", *parameters)[0]
+        return counts
+
+    def indexes(self, table: Table) -> list[str]:
+        statement = (
+            f"SELECT due_index {self._in_index} >= %s AND due_index < %s"
+            f" ORDER BY due_index {self._dialect.limit}"
+        )
+        names, start = [], (prefix := self._index(table, ""))
+        # One seek for each name, however many rows it has.
+        while found := self._fetch(statement, start, prefix + b"\xff", 1):
+            names.append(text(found[0][0][len(prefix) :]))
+            start = bytes(found[0][0]) + b"\0"
+        return names
+
+    def close(self) -> None:
+        self.database.close()
+
+    def _fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
+        return self._run(lambda session: session.fetch(statement, *parameters))
+
+    def _index(self, table: Table, index: str) -> bytes:
+        return index_prefix(self._scope, table.name) + index.encode()
+
+    def _apply(self, changes: Sequence[Change], read: Keys, session: Session) -> Applied:
+        """Try all the changes as one. After a conflict, read what they expect and try the rest."""
+        merged, committed = merge_all(changes), [True] * len(changes)
+        stored: Bodies = {}
+        give_up = None
+        while merged is None or merged.expect or merged.put or merged.add:
+            if merged is not None:
+                with suppress(Conflict):
+                    return Applied(committed, self._writer.commit(session, merged, read))
+            # What failed a change is not read again, so each round leaves fewer to try.
+            doubted = expected_keys([merged] if stored and merged else changes)
+            for table, bodies in self._writer.read(session, doubted).items():
+                stored.setdefault(table, {}).update(zip(doubted[table], bodies, strict=True))
+            tried, (merged, committed) = committed, merge_given(changes, stored)
+            if committed == tried:
+                give_up = give_up or time.monotonic() + TIMEOUT
+                if time.monotonic() > give_up:
+                    raise TimeoutError("the expected rows keep changing")
+        return Applied(committed, self._writer.read(session, read))
+
+    def _count(self, name: bytes, session: Session) -> int:
+        ours = self._scope, name
+        first = f"SELECT 1 AS one {self._in_table} ORDER BY `key` {self._dialect.limit}"
+        [[few]] = session.fetch(f"SELECT count(*) FROM ({first}) AS few", *ours, _FEW_ROWS + 1)
+        if few <= _FEW_ROWS:
+            return int(few)
+        sums = f"SELECT min(slot), sum(total) FROM {self._counts} WHERE scope = %s AND name = %s"
+        [[lowest, total]] = session.fetch(sums, *ours)
+        if lowest == 0:
+            return int(total)
+        if session.is_borrowed:
+            if not self._dialect.has_one_writer:
+                self.database.run_apart(partial(self._count, name))  # So that the next is quick.
+            return self._count_rows(name, session)
+        # Slot 0 holds the number of rows that no writer counted, as those from format 1.
+        with session.transaction(snapshot=True):
+            [[lowest, total]] = session.fetch(sums, *ours)
+            size = self._count_rows(name, session)
+        if lowest != 0:
+            ending = self._dialect.unless_present("scope, name, slot")
+            insert = f"INSERT INTO {self._counts} VALUES (%s, %s, 0, %s) {ending}"
+            session.execute(insert, *ours, size - int(total or 0))
+        return size
+
+    def _count_rows(self, name: bytes, session: Session) -> int:
+        """Count in pages, so that no statement outlasts its deadline."""
+        rest, size, start = f"{self._in_table} AND `key` >= %s", 0, b""
+        skip = f"SELECT `key` {rest} ORDER BY `key` {self._dialect.limit} OFFSET {_COUNTED_AT_ONCE}"
+        while found := session.fetch(skip, self._scope, name, start, 1):
+            size, start = size + _COUNTED_AT_ONCE, bytes(found[0][0])
+        return size + int(session.fetch(f"SELECT count(*) {rest}", self._scope, name, start)[0][0])

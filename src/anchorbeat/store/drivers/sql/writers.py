@@ -1,0 +1,253 @@
+"""One change on a database, and rows read by key.
+
+Every writer locks rows in the order of their table's name and then their key, so that two cannot
+wait for each other. An absent row is locked by inserting it, and deleted again if it is to stay so.
+"""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from anchorbeat.store.drivers.base import Change, Row, Table
+from anchorbeat.store.drivers.sql.session import (
+    Conflict,
+    Session,
+    UndoneConflict,
+    batches,
+    index_prefix,
+    text,
+)
+from anchorbeat.store.drivers.sql.tables import Tables
+
+Keys = Mapping[Table, Sequence[str]]
+Found = dict[Table, list[str | None]]
+
+# Below SQLite's old limit on parameters, and the length at which MariaDB makes a list a join.
+_KEYS_AT_ONCE = 900
+_ROWS_AT_ONCE = 5000
+# In SQLite and PostgreSQL, the ends of an insert that meets a row.
+KEEP = "ON CONFLICT DO NOTHING"
+REPLACE = (
+    "ON CONFLICT (scope, name, `key`) DO UPDATE"
+    " SET value = excluded.value, due_index = excluded.due_index, due = excluded.due"
+)
+
+
+def tables_of(change: Change) -> list[Table]:
+    return sorted({*change.expect, *change.put, *change.add})
+
+
+class Writer(ABC):
+    def __init__(self, tables: Tables, scope: bytes) -> None:
+        self._tables = tables
+        self._scope = scope
+
+    @abstractmethod
+    def read(self, session: Session, keys: Keys) -> Found: ...
+
+    @abstractmethod
+    def write(self, session: Session, change: Change) -> None:
+        """Apply a change inside a transaction, or raise Conflict."""
+
+    def commit(self, session: Session, change: Change, keys: Keys) -> Found:
+        """Apply a change and then read rows, or raise Conflict."""
+        with session.transaction():
+            self.write(session, change)
+            return self.read(session, keys)
+
+
+class _StatementWriter(Writer):
+    """Compares rows in Python, between the statements of a transaction."""
+
+    by_key = ""
+    # Ends of statements: inserts that meet a row, and a read that passes over locked ones.
+    _replace: str
+    _keep: str
+    _skip_locked = ""
+    _delete = "DELETE"
+
+    def read(self, session: Session, keys: Keys) -> Found:
+        wanted = [(table, key) for table, listed in keys.items() for key in listed]
+        found = {}
+        for first in range(0, len(wanted), _KEYS_AT_ONCE):
+            by_table: dict[Table, list[bytes]] = {}
+            for table, key in wanted[first : first + _KEYS_AT_ONCE]:
+                by_table.setdefault(table, []).append(key.encode())
+            selects, parameters = [], []
+            for table, batch in by_table.items():
+                selects.append(f"SELECT name, `key`, value {self._among(batch)}")
+                parameters += [self._scope, table.name.encode(), *batch]
+            for name, key, value in session.fetch(" UNION ALL ".join(selects), *parameters):
+                found[name, key] = text(value)
+        return {
+            table: [found.get((table.name.encode(), key.encode())) for key in listed]
+            for table, listed in keys.items()
+        }
+
+    def write(self, session: Session, change: Change) -> None:
+        locked: dict[Table, tuple[dict[bytes, str], list[str]]] = {}
+        unchecked, has_written = len(change.expect), False
+        for table in tables_of(change):
+            expect, (put, add) = change.expect.get(table, {}), change.writes(table)
+            unchecked -= table in change.expect
+            is_blind = not (expect or table.is_counted or (put and add) or None in put.values())
+            # The app's transaction may have a snapshot, which `_lock` brings up to date.
+            is_blind = is_blind and not session.in_app_transaction
+            # Writing rows locks them too. Many are written at once, at the risk of a rollback.
+            if is_blind and (not unchecked or len(put or add) > _KEYS_AT_ONCE):
+                self._insert(session, table, put or add, self._replace if put else self._keep)
+                has_written = True
+                continue
+            shared = not put and not add and None not in expect.values()
+            locked[table] = self._lock(session, table, sorted({*expect, *put, *add}), shared=shared)
+            if any(locked[table][0].get(key.encode()) != body for key, body in expect.items()):
+                if has_written:
+                    raise Conflict
+                for each, (_, inserted) in locked.items():
+                    self._for_keys(session, self._delete, each, inserted)
+                raise UndoneConflict
+        for table, (stored, inserted) in locked.items():
+            self._write_locked(session, table, change, stored, inserted)
+
+    @abstractmethod
+    def _lock(
+        self, session: Session, table: Table, keys: list[str], *, shared: bool
+    ) -> tuple[dict[bytes, str], list[str]]:
+        """Lock rows. Return the bodies of those that exist, and the keys inserted to lock them."""
+
+    def _write_locked(
+        self,
+        session: Session,
+        table: Table,
+        change: Change,
+        stored: Mapping[bytes, str],
+        inserted: list[str],
+    ) -> None:
+        put, add = change.writes(table)
+        kept = {key: row for key, row in put.items() if row}
+        kept |= {key: row for key, row in add.items() if key.encode() not in stored}
+        gone = [key for key, row in put.items() if not row and key.encode() in stored]
+        self._insert(session, table, kept, self._replace)
+        unwanted = gone + [key for key in inserted if key not in kept]
+        self._for_keys(session, self._delete, table, unwanted)
+        if table.is_counted:
+            self._count(session, table, sum(key.encode() not in stored for key in kept) - len(gone))
+
+    def _insert(
+        self, session: Session, table: Table, rows: Mapping[str, Row | None], ending: str
+    ) -> None:
+        name, prefix = table.name.encode(), index_prefix(self._scope, table.name)
+        values: list[tuple[Any, ...]] = []
+        for key in sorted(rows):
+            if row := rows[key]:
+                place = (None, None) if row[1] is None else (prefix + row[1].encode(), row[2])
+                values.append((self._scope, name, key.encode(), row[0].encode(), *place))
+        self._insert_values(session, values, ending)
+
+    def _insert_values(self, session: Session, values: list[tuple[Any, ...]], ending: str) -> None:
+        statement = (
+            f"INSERT INTO {self._tables.rows} (scope, name, `key`, value, due_index, due)"
+            f" VALUES (%s, %s, %s, %s, %s, %s) {ending}"
+        )
+        for batch in batches(values, _ROWS_AT_ONCE, (len(each[3]) for each in values)):
+            session.execute_many(statement, list(batch))
+
+    def _count(self, session: Session, table: Table, growth: int) -> None:
+        if not growth:
+            return
+        counts, name = self._tables.counts, (self._scope, table.name.encode())
+        ours = "WHERE scope = %s AND name = %s AND slot"
+        slots = f"SELECT slot FROM {counts} {self.by_key} {ours}"
+        # One at a time: at REPEATABLE READ, locking a range would keep others from adding a slot.
+        for [slot] in session.fetch(f"{slots} > 0", *name):
+            if session.fetch(f"{slots} = %s {self._skip_locked}", *name, slot):
+                add = f"UPDATE {counts} SET total = total + %s {ours} = %s"
+                session.execute(add, growth, *name, slot)
+                return
+        insert = f"INSERT INTO {counts} VALUES (%s, %s, %s, %s)"
+        session.execute(insert, *name, 1 + secrets.randbits(62), growth)
+
+    def _for_keys(
+        self, session: Session, verb: str, table: Table, keys: list[str], ending: str = ""
+    ) -> list[Any]:
+        rows: list[Any] = []
+        for first in range(0, len(keys), _KEYS_AT_ONCE):
+            batch = [key.encode() for key in keys[first : first + _KEYS_AT_ONCE]]
+            source, parameters = self._exactly(table, batch)
+            rows += session.fetch(f"{verb} {source} {ending}", *parameters)
+        return rows
+
+    def _exactly(self, table: Table, keys: list[bytes]) -> tuple[str, list[bytes]]:
+        """Return a FROM clause that touches no other rows than these, and its parameters."""
+        return self._among(keys), [self._scope, table.name.encode(), *keys]
+
+    def _among(self, keys: list[bytes]) -> str:
+        marks = ", ".join(["%s"] * len(keys))
+        return (
+            f"FROM {self._tables.rows} AS r {self.by_key}"
+            f" WHERE scope = %s AND name = %s AND `key` IN ({marks})"
+        )
+
+
+class SQLiteWriter(_StatementWriter):
+    _replace, _keep = REPLACE, KEEP
+
+    def _lock(
+        self, session: Session, table: Table, keys: list[str], *, shared: bool
+    ) -> tuple[dict[bytes, str], list[str]]:
+        # The transaction has the whole file to itself.
+        rows = self._for_keys(session, "SELECT `key`, value", table, keys)
+        return {key: text(value) for key, value in rows}, []
+
+
+class MySQLWriter(_StatementWriter):
+    by_key = "FORCE INDEX (PRIMARY)"
+    _replace = (
+        "ON DUPLICATE KEY UPDATE"
+        " value = VALUES(value), due_index = VALUES(due_index), due = VALUES(due)"
+    )
+    _keep = "ON DUPLICATE KEY UPDATE due = due"
+    _skip_locked = "FOR UPDATE SKIP LOCKED"
+    _delete = "DELETE r"
+
+    def _exactly(self, table: Table, keys: list[bytes]) -> tuple[str, list[bytes]]:
+        # Given a list, the server may scan instead, and wait for each locked row that it passes.
+        wanted = "SELECT %s AS wanted" + " UNION ALL SELECT %s" * (len(keys) - 1)
+        source = (
+            f"FROM ({wanted}) AS w STRAIGHT_JOIN {self._tables.rows} AS r {self.by_key}"
+            " ON scope = %s AND name = %s AND `key` = wanted"
+        )
+        return source, [*keys, self._scope, table.name.encode()]
+
+    def _lock(
+        self, session: Session, table: Table, keys: list[str], *, shared: bool
+    ) -> tuple[dict[bytes, str], list[str]]:
+        if not shared:
+            # No real row has an instant without an index.
+            name = table.name.encode()
+            blanks = [(self._scope, name, key.encode(), b"", None, 0) for key in keys]
+            self._insert_values(session, blanks, self._keep)
+        select = "SELECT `key`, value, due_index IS NULL AND due IS NOT NULL"
+        rows = self._for_keys(session, select, table, keys, "LOCK IN SHARE MODE")
+        stored = {key: text(value) for key, value, is_blank in rows if not is_blank}
+        inserted = [text(key) for key, _, is_blank in rows if is_blank]
+        if session.in_app_transaction:
+            seen = zip(keys, self.read(session, {table: keys})[table], strict=True)
+            stale = {key for key, body in seen if body != stored.get(key.encode())} - {*inserted}
+            if stale and shared:
+                return self._lock(session, table, keys, shared=False)
+            self._touch(session, table, sorted(stale))
+        return stored, inserted
+
+    def _touch(self, session: Session, table: Table, keys: list[str]) -> None:
+        """Change rows and change them back, so that later reads see them as they are now.
+
+        At REPEATABLE READ a transaction reads old versions of all rows but those that it changed.
+        A caller whose expectation failed would read the same old body, and fail again for ever.
+        """
+        rows = [(self._scope, table.name.encode(), key.encode()) for key in keys]
+        this = "scope = %s AND name = %s AND `key` = %s"
+        for value in ("CONCAT('-', value)", "SUBSTRING(value, 2)") if rows else ():
+            update = f"UPDATE {self._tables.rows} SET value = {value} WHERE {this}"
+            session.execute_many(update, rows)

@@ -1,0 +1,144 @@
+"""What beat and `Schedule` both do with the records of runs."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from msgspec.structs import replace
+
+from anchorbeat.model.history import DEFAULT_LENGTH, History
+from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
+from anchorbeat.store.codec import Codec
+from anchorbeat.store.drivers.base import Row
+from anchorbeat.store.repository import Repository
+from anchorbeat.store.tables import (
+    DEADLINES,
+    FAILING,
+    GIVEN_UP,
+    HISTORY,
+    LATEST,
+    NOTES,
+    PROGRESS,
+    RUNS,
+    prefix_of,
+    queued_row,
+)
+from anchorbeat.store.transaction import Transaction, Writes
+
+# A weekend without workers may leave very many records. History shows only the newest.
+_MOST_UNSETTLED = 2000
+
+
+def records_of(
+    repository: Repository,
+    name: str,
+    position: int | None = None,
+    request: str = "",
+    *,
+    codec: Codec[RunKey, RunRecord] = RUNS,
+    page: int = 100,
+) -> Iterator[tuple[RunKey, RunRecord]]:
+    """Yield an entry's records, newest first, or only those of one run."""
+    rows = repository.scan(codec, prefix=prefix_of(name, position, request), page=page)
+    # Another name may start with this one and the separator.
+    return ((key, record) for key, record in rows if key.name == name)
+
+
+def cancellable(repository: Repository, name: str) -> Iterator[RunKey]:
+    """Yield an entry's runs that may yet start or go on, also under its earlier names."""
+    history = repository.get(HISTORY, name)
+    earlier = repository.get_many(PROGRESS, history.earlier_names if history else [])
+    for each in (name, *(old for old, progress in earlier.items() if progress.renamed_to)):
+        for codec in (RUNS, GIVEN_UP):
+            for key, record in records_of(repository, each, codec=codec):
+                if not record.is_finished or record.was_given_up:
+                    yield key
+
+
+def last_sent(repository: Repository, name: str) -> int:
+    """Return the position of the newest planned run that has a record, or 0."""
+    keys = (key for key, _ in records_of(repository, name, page=10))
+    return next((key.position for key in keys if not key.request), 0)
+
+
+def add_queued(writes: Writes, sent: Sequence[tuple[OutgoingMessage, str]], sent_at: int) -> None:
+    """Record messages, each with its queue, unless a worker has been quicker."""
+    rows = writes.change.add.setdefault(RUNS.table, {})
+    # A burst has thousands of rows that are alike.
+    alike: dict[object, Row] = {}
+    for message, queue in sent:
+        entry = message.entry
+        kind = (queue, entry.delay) if message.position == message.planned else message
+        if (row := alike.get(kind)) is None:
+            row = alike[kind] = queued_row(message.record(sent_at), queue, entry.delay)
+        rows[RUNS.key_text(message.key)] = row
+
+
+def take_turn(tx: Transaction, message: OutgoingMessage, now: int) -> bool:
+    """Under overlap control, return whether a run may be sent, and if so make it the last one."""
+    key, latest_key = message.key, (message.entry.name, part_of(message.item_key))
+    latest = tx.peek(LATEST, latest_key) or Latest()
+    if latest.sent and not (key.request or latest.sent.request) and latest.sent.overtakes(key, now):
+        # A leader that has been replaced is sending a copy, which no worker will start.
+        return True
+    others = {latest.sent or key, latest.taken or key} - {key}
+    tx.will_read(RUNS, *others)
+    for other in others:
+        if (record := tx.peek(RUNS, other)) and not record.is_finished:
+            if message.entry.policy.overlap != "replace":
+                return False
+            cancel(tx, other, now, "Replaced by a newer run")
+    tx.get(LATEST, latest_key)  # Only a transaction that writes has to depend on the row.
+    latest.sent = key
+    if message.item:
+        latest.keep_key(now)
+    tx.put(LATEST, latest_key, latest)
+    return True
+
+
+def cancel(tx: Transaction, key: RunKey, now: int, why: str) -> bool:
+    """Cancel a run, and return whether it had still to finish."""
+    codec = RUNS if tx.get(RUNS, key) else GIVEN_UP
+    record = tx.get(codec, key)
+    if record is None or record.is_cancelled:
+        return False
+    if record.is_finished:
+        if record.was_given_up:  # It keeps its state, but will not start if it turns up.
+            tx.put(codec, key, replace(record, is_cancelled=True))
+        return False
+    record.cancel(now, why)
+    tx.put(RUNS, key, record)
+    return True
+
+
+def history_of(repository: Repository, name: str, length: int = DEFAULT_LENGTH) -> History:
+    """Return an entry's history, together with the runs and notes that are not yet part of it."""
+    # Those come first: if one is settled meanwhile, it is found twice rather than never.
+    records = list(islice(records_of(repository, name), _MOST_UNSETTLED))
+    notes = repository.scan(NOTES, prefix=prefix_of(name), page=100)
+    outcomes = [note.outcome for key, note in islice(notes, _MOST_UNSETTLED) if key.name == name]
+    history = repository.get(HISTORY, name) or History(name)
+    known = {(each.kind, each.last) for each in history.others}
+    for outcome in sorted(outcomes, key=lambda each: (each.at, each.last)):
+        if (outcome.kind, outcome.last) not in known:
+            history.add(outcome)
+    wholes = {(each.position, each.request): True for each in outcomes if each.kind == "sent"}
+    for key, record in reversed(records):
+        settled = history.find(key.position, key.request)
+        if key.part or not (settled and settled.is_finished) or record.recorded_as:
+            history.add_record(key, record)
+        if key.part:
+            whole = key.position, key.request
+            wholes[whole] = wholes.get(whole, True) and len(records) < _MOST_UNSETTLED
+    progress = repository.get(PROGRESS, name) if wholes else None
+    for (position, request), is_complete in wholes.items():
+        is_sent = bool(request) or progress is None or position <= progress.position
+        history.sum_up(position, request, is_complete=is_complete and is_sent)
+    del history.sent[:-length], history.others[:-length]
+    return history
+
+
+def forget_outcomes(writes: Writes, name: str) -> None:
+    """Delete an entry's history and health. Rows for fan-out keys and given-up runs expire."""
+    writes.delete(name, HISTORY, FAILING, DEADLINES)
+    writes.put(LATEST, (name, ""), None)

@@ -1,0 +1,280 @@
+"""Format 2: every table, what its rows hold, and the indexes that list them. Bodies are JSON.
+
+meta        "store" -> Meta. "format" -> the version, where every release looks for it
+entries     name -> the definition of an entry added at run time
+declared    name -> what is known of an entry in the code
+pauses      name -> its pauses          holds      prefix -> Hold
+inbox       random id -> names that have changed, for a schedule's leader to take in
+progress    name -> how far the leader has got, indexed by the next run
+runs        run -> its record, until it has ended and is in history
+given_up    run -> the record of a run that may yet turn up or be sent again
+notes       run -> an outcome of the leader's, such as a skip, until it is in history
+history     name -> recent outcomes     latest     name and fan-out key -> Latest
+failing     names whose latest run failed          deadlines   name -> when to look next
+leases, heartbeats, checkpoints, handovers         one row for each schedule
+standbys, workers, queues                          signs of life
+"""
+
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+from urllib.parse import quote, unquote
+from uuid import uuid4
+
+from anchorbeat.errors import NewerFormat
+from anchorbeat.model.checkpoint import Checkpoint, Lease
+from anchorbeat.model.declared import DeclaredEntry
+from anchorbeat.model.history import History
+from anchorbeat.model.members import Heartbeat, QueueReport, WorkerHeartbeat
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.pause import Hold, Pauses
+from anchorbeat.model.progress import Phase, Progress
+from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
+from anchorbeat.store import bodies
+from anchorbeat.store.codec import Codec, dumps
+from anchorbeat.store.drivers.base import END_OF_TIME, Row, Table
+
+FORMAT = 2
+
+# The one index of a table that has no need of more.
+ALL = "all"
+# A key of "meta". It is there once a schedule's rows have been deleted on purpose.
+WOUND_UP = "wound_up"
+_SEPARATOR = "\x1f"
+# Positions are counted down from here, so that a scan finds an entry's newest runs first.
+_LAST_POSITION = 2**59
+
+
+def check_format(stored: object) -> None:
+    if str(stored).isdecimal() and int(str(stored)) > FORMAT:
+        raise NewerFormat(
+            f"The stored schedule has format {stored}, and this release reads only up to format "
+            f"{FORMAT}. Upgrade anchorbeat here. The state has been left as it is."
+        )
+
+
+def index(
+    kind: Phase | Literal["queued", "resend", "ended", "changed", "watched", "overdue"],
+    schedule: str,
+    queue: str = "",
+) -> str:
+    """Name one of a schedule's indexes. A queue whose name would not fit counts as unknown."""
+    name = f"{kind}/{schedule.replace('%', '%25').replace('/', '%2F')}"
+    with_queue = f"{name}/{quote(queue, safe='')}"
+    return with_queue if queue and len(with_queue.encode()) <= 200 else name
+
+
+def read_index(name: str) -> tuple[str, str, str]:
+    """Return the kind, the schedule (or worker) and the queue that an index is named for."""
+    kind, schedule, queue = (*name.split("/"), "", "")[:3]
+    return kind, unquote(schedule), unquote(queue)
+
+
+def new_key() -> str:
+    return uuid4().hex[:16]
+
+
+def worker_index(worker: str) -> str:
+    """Name the index of the runs that a worker holds."""
+    return f"worker/{worker_key(worker)}"
+
+
+def worker_key(worker: str) -> str:
+    return worker.rpartition("#")[2]
+
+
+def prefix_of(name: str, position: int | None = None, request: str = "") -> str:
+    """Return what the keys of an entry's rows start with, or those of one of its runs."""
+    if position is None:
+        return name + _SEPARATOR
+    return f"{name}{_SEPARATOR}{_LAST_POSITION - position:015x}{request}."
+
+
+def _run_key_text(key: RunKey) -> str:
+    return f"{key[0]}{_SEPARATOR}{_LAST_POSITION - key[1]:015x}{key[2]}.{key[3]}"
+
+
+def _run_key_of(text: str) -> RunKey:
+    name, _, rest = text.rpartition(_SEPARATOR)
+    request, _, part = rest[15:].partition(".")
+    return RunKey(name, _LAST_POSITION - int(rest[:15], 16), request, part)
+
+
+def _pair_of(text: str) -> tuple[str, str]:
+    name, _, part = text.rpartition(_SEPARATOR)
+    return name, part
+
+
+class Meta(NamedTuple):
+    # Random, so that a worker can tell whether a message's record is in its store.
+    identity: str
+    # The position of the last entry whose rows were deleted for good.
+    forgotten: int = 0
+    # Until then, workers of the first release may be about.
+    claims_until: int = 0
+    # The store has gone back in time, and has lost the records of what was sent in between.
+    lost_after: int = 0
+    lost_until: int = 0
+
+
+class Changed(NamedTuple):
+    """An item of the inbox. It is due at the first run that it affects, or at once."""
+
+    names: list[str]
+    schedule: str
+    due: int = 0
+    # Set if the names are new, and were indexed by their writer under this zone and tzdata.
+    indexed_in: str = ""
+    # Whether they were removed. They may have been added again since.
+    is_removal: bool = False
+
+
+class Note(NamedTuple):
+    outcome: Outcome
+    schedule: str
+
+
+class Deadline(NamedTuple):
+    schedule: str
+    # When to look at the entry next.
+    due: int
+    # Set by the leader: runs planned up to here were before the deadline or the trigger was.
+    since: int | None = None
+    # The planned time of the oldest run that is overdue.
+    overdue: int | None = None
+
+
+def _tuple(
+    name: str,
+    kind: Any,
+    place: Callable[[Any], tuple[str, int]] | None = None,
+    cached: int = 0,
+    **options: Any,
+) -> Codec[str, Any]:
+    """Keep a named tuple as an object. A field that a later release adds is ignored."""
+    types = {field: hint for field, hint in kind.__annotations__.items() if hint in (int, str)}
+
+    @lru_cache(maxsize=cached)
+    def read(body: str) -> Any:
+        value = kind(**{k: v for k, v in json.loads(body).items() if k in kind._fields})
+        if any(type(getattr(value, field)) is not hint for field, hint in types.items()):
+            raise ValueError
+        return value
+
+    def dump(value: Any) -> Row:
+        listed_in, due = place(value) if place else (None, 0)
+        return dumps(value._asdict()), listed_in, due
+
+    return Codec(Table(name, **options), lambda _, body: read(body), dump)
+
+
+def _text(name: str, **options: Any) -> Codec[str, str]:
+    return Codec(Table(name, **options), lambda _, body: body, lambda body: (body, None, 0))
+
+
+def _dump_progress(progress: Progress) -> Row:
+    body, schedule, due = bodies.dump_progress(progress), progress.schedule, progress.due
+    if due is None:
+        return body, None, 0
+    return body, ALL if progress.phase == "spent" else _index(progress.phase, schedule), due
+
+
+def _dump_record(record: RunRecord) -> Row:
+    body, schedule = bodies.dump_record(record), record.schedule
+    if record.finished_at is not None:
+        return body, _index("ended", schedule), max(record.finished_at, record.expected_at)
+    if holder := record.holder:
+        return body, worker_index(holder), record.sent_at
+    if record.needs_resend:
+        return body, _index("resend", schedule), record.expected_at
+    return body, _index("queued", schedule, record.queue), record.expected_at or record.sent_at
+
+
+def queued_row(record: RunRecord, queue: str, delay: int = 0) -> Row:
+    """Return the row of a run that has just been sent. A worker can tell its body unread."""
+    return (
+        bodies.dump_record(record),
+        _index("queued", record.schedule, queue),
+        record.sent_at + delay,
+    )
+
+
+def _dump_history(history: History) -> Row:
+    newest = max((each.at for each in history.sent[-1:] + history.others[-1:]), default=0)
+    return bodies.dump_history(history), ALL, newest
+
+
+def _dump_note(note: Note) -> Row:
+    body = dumps([note.schedule, bodies.dump_outcome(note.outcome)])
+    return body, _index("ended", note.schedule), note.outcome.at
+
+
+def _load_note(key: RunKey, body: str) -> Note:
+    schedule, outcome = json.loads(body)
+    return Note(bodies.load_outcome(key.name, outcome), str(schedule))
+
+
+def note_key(outcome: Outcome) -> RunKey:
+    """What is said of a fan-out as a whole has the key of its run, so that it can be looked up."""
+    part = "" if outcome.kind == "sent" else part_of(f"{outcome.kind}{outcome.detail}")
+    return RunKey(outcome.name, outcome.last, "", part)
+
+
+def _dump_latest(latest: Latest) -> Row:
+    body = bodies.dump_latest(latest)
+    return (body, None, 0) if latest.expires_at is None else (body, ALL, latest.expires_at)
+
+
+def _dump_pauses(pauses: Pauses) -> Row:
+    """Indexed by the end of the last pause, so that those in force can be counted."""
+    ends = (END_OF_TIME if p.until is None else p.until for p in pauses if not p.cancels)
+    return dumps(pauses), ALL, max(ends, default=0)
+
+
+def _dump_given_up(record: RunRecord) -> Row:
+    return bodies.dump_record(record), ALL, record.expected_at
+
+
+_index = lru_cache(maxsize=4096)(index)
+
+# Two views of one table: `FORMATS` for its rows of plain text, and `META` for the row "store".
+FORMATS = _text("meta")
+META: Codec[str, Meta] = _tuple("meta", Meta)
+ENTRIES = _text("entries", is_counted=True)
+# The entries of one trigger have the same body.
+DECLARED: Codec[str, DeclaredEntry] = _tuple("declared", DeclaredEntry, cached=2048)
+PAUSES: Codec[str, Pauses] = Codec(Table("paused"), bodies.load_pauses, _dump_pauses)
+HOLDS: Codec[str, Hold] = _tuple("holds", Hold)
+INBOX: Codec[str, Changed] = _tuple(
+    "inbox", Changed, lambda item: (_index("changed", item.schedule), item.due), is_ordered=False
+)
+PROGRESS: Codec[str, Progress] = Codec(
+    Table("progress", is_ordered=False), bodies.load_progress, _dump_progress
+)
+RUNS = Codec(Table("runs"), bodies.load_record, _dump_record, _run_key_text, _run_key_of)
+# Indexed by `expected_at`, which here is when the record is deleted.
+GIVEN_UP = Codec(Table("given_up"), bodies.load_record, _dump_given_up, _run_key_text, _run_key_of)
+NOTES = Codec(Table("notes"), _load_note, _dump_note, _run_key_text, _run_key_of)
+HISTORY: Codec[str, History] = Codec(
+    Table("outcomes", is_ordered=False), bodies.load_history, _dump_history
+)
+LATEST = Codec(Table("latest"), bodies.load_latest, _dump_latest, _SEPARATOR.join, _pair_of)
+FAILING = _text("failing", is_counted=True)
+DEADLINES: Codec[str, Deadline] = _tuple(
+    "deadlines",
+    Deadline,
+    lambda row: (_index("watched" if row.overdue is None else "overdue", row.schedule), row.due),
+)
+# The id of a task whose celery-once lock is being taken, by a digest of the lock's key.
+LOCKING = _text("locking")
+LEASES: Codec[str, Lease] = _tuple("leases", Lease)
+HEARTBEATS: Codec[str, Heartbeat] = _tuple("heartbeats", Heartbeat)
+CHECKPOINTS: Codec[str, Checkpoint] = _tuple("checkpoints", Checkpoint)
+# A random text, which whoever takes an entry from a schedule changes, so that its leader notices.
+HANDOVERS = _text("handovers")
+# Keyed by the schedule, a colon and the replica.
+STANDBYS: Codec[str, Heartbeat] = _tuple("standing_by", Heartbeat)
+# Keyed by `worker_key`.
+WORKERS: Codec[str, WorkerHeartbeat] = _tuple("workers", WorkerHeartbeat)
+QUEUES: Codec[str, QueueReport] = _tuple("queues", QueueReport, lambda row: (ALL, row.expires_at))

@@ -1,0 +1,133 @@
+"""Setting a store up, or taking it from format 1 to format 2.
+
+One commit raises the format and takes the old leases away, after which no older beat or client can
+change the schedule. It also writes a bookmark. Each page is then converted in a commit that expects
+the bookmark and moves it, so any number of processes may work at once, and any may be killed. The
+last commit deletes the bookmark, and nobody uses the store before that.
+"""
+
+import json
+from uuid import uuid4
+
+from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model.alerts import logger
+from anchorbeat.store.codec import dumps
+from anchorbeat.store.drivers.base import Change, Store
+from anchorbeat.store.repository import Repository
+from anchorbeat.store.tables import FORMAT, FORMATS, META, Meta, check_format
+from anchorbeat.store.transaction import Transaction, Writes
+from anchorbeat.store.upgrade import records
+from anchorbeat.store.upgrade.claims import LONGEST_CLAIM
+from anchorbeat.store.upgrade.converter import Converter
+
+_BOOKMARK = "upgrade"
+
+
+def ensure_current(repository: Repository, *, may_upgrade: bool = True) -> Meta:
+    """Return the store's identity, having set the store up or upgraded it if need be.
+
+    An upgrade stops older beats for good, which is too much for a caller that only wants to read.
+    """
+    converter = None
+    while True:
+        found = repository.get_many(FORMATS, ["format", "store", _BOOKMARK])
+        stored, meta = found.get("format"), META.read("store", found.get("store"))
+        check_format(stored)
+        if stored == "1" and not may_upgrade:
+            raise StoreUnavailable(
+                "The stored schedule has the format of an earlier release of anchorbeat, whose "
+                "beat may still be using it. Upgrade beat first: it converts the schedule when it "
+                "starts."
+            )
+        if stored != str(FORMAT) or meta is None or _BOOKMARK in found:
+            repository = repository.apart()  # Beat would wait for a caller's transaction.
+        if stored != str(FORMAT) or meta is None:
+            _raise_format(repository.store, found, meta)
+        elif _BOOKMARK in found:
+            converter = converter or Converter(repository.store, repository.now())
+            _take_step(repository, converter, found[_BOOKMARK])
+        else:
+            return meta
+
+
+def tidy(repository: Repository, claims_until: int, now: int) -> None:
+    """Free expired claims. When the last has gone, delete what older processes have left."""
+    if not claims_until:
+        return
+    repository.store.format1.sweep()
+
+    def finish(tx: Transaction) -> None:
+        if (meta := tx.get(META, "store")) and meta.claims_until:
+            tx.put(META, "store", meta._replace(claims_until=0))
+
+    meta = repository.get(META, "store") if now > claims_until + LONGEST_CLAIM else None
+    if meta and meta.claims_until:
+        _delete_format_1(repository.store)
+        repository.transact(finish)
+
+
+def _raise_format(store: Store, found: dict[str, str], meta: Meta | None) -> None:
+    writes, meta = Writes(), meta or Meta(uuid4().hex[:12])
+    for key in ("format", "store"):
+        writes.expect(FORMATS, key, found.get(key))
+    if is_old := found.get("format") == "1":
+        meta = meta._replace(claims_until=store.now() + LONGEST_CLAIM)
+        writes.put(FORMATS, _BOOKMARK, dumps([0, None]))
+        _end_leases(store, writes.change)
+    writes.put(FORMATS, "format", str(FORMAT))
+    writes.put(META, "store", meta)
+    if store.format1.commit(writes.change) and is_old:
+        logger.warning(
+            "Upgrading the stored schedule to format %d. Beats and clients of the earlier release "
+            "can no longer use it, and runs stay owed until a beat of this release is running.",
+            FORMAT,
+            extra={"event": "upgrade"},
+        )
+
+
+def _end_leases(store: Store, change: Change) -> None:
+    """A sitting leader checks its lease with each write, and not the format."""
+    leases = records.rows(store, records.SCHEDULES, "lease:")
+    change.put[records.SCHEDULES] = {f"lease:{schedule}": None for schedule, _ in leases}
+
+
+def _take_step(repository: Repository, converter: Converter, bookmark: str) -> None:
+    store, writes = repository.store, Writes()
+    pages = [
+        converter.schedules,
+        converter.removed,
+        converter.stored,
+        converter.declared,
+        converter.pauses,
+    ]
+    stage, after = json.loads(bookmark)
+    writes.expect(FORMATS, _BOOKMARK, bookmark)
+    if stage == 0:
+        # A schedule may have got its first lease just before the format was raised.
+        _end_leases(store, writes.change)
+        writes.put(FORMATS, _BOOKMARK, dumps([1, None]))
+        store.format1.commit(writes.change)
+    elif stage <= len(pages):
+        last = pages[stage - 1](writes, after)
+        writes.put(FORMATS, _BOOKMARK, dumps([stage + (last is None), last]))
+        repository.commit(writes)
+    else:
+        _delete_format_1(store)
+        writes.put(FORMATS, _BOOKMARK, None)
+        if repository.commit(writes):
+            logger.info("The stored schedule is upgraded", extra={"event": "upgrade"})
+
+
+def _delete_format_1(store: Store) -> None:
+    # The rows that name the schedules go last, so that this can be resumed.
+    led = [name for name, _ in records.rows(store, records.META, "schedule:")]
+    whole = [records.ROSTER, records.PAUSES, records.HISTORY, records.STANDBYS, records.SCHEDULES]
+    parts = [(table, "") for table in (*map(records.gaps, led), *whole)]
+    parts += [(records.META, prefix) for prefix in ("folded", "stored:", "schedule:")]
+    for table, prefix in parts:
+        after = None
+        while page := records.page(store, table, after, prefix):
+            store.apply([Change(put={table: dict.fromkeys(page)})], {})
+            after = list(page)[-1]
+    for log in (records.CHANGES, records.JOURNAL):
+        store.format1.drop_log(log)

@@ -1,0 +1,195 @@
+"""Many threads and processes on one store."""
+
+import gc
+import multiprocessing
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sqlalchemy import event
+
+from anchorbeat.app.stores import open_store
+from anchorbeat.store.drivers.base import Change, Table
+from tests.store.places import DURABLE, ENGINES, EVERY, new_app, store_at
+from tests.store.rows import T, U, commit, get, plain, write
+
+ROUNDS = 3
+
+
+def in_threads(work, number):
+    with ThreadPoolExecutor(number) as threads:
+        return list(threads.map(work, range(number)))
+
+
+def in_processes(work, number):
+    """Fork, and let the children start together."""
+    context = multiprocessing.get_context("fork")
+    barrier, results = context.Barrier(number), context.SimpleQueue()
+
+    def run(index):
+        barrier.wait()
+        results.put((index, work(index)))
+
+    children = [context.Process(target=run, args=[index]) for index in range(number)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0] * number
+    return [result for _, result in sorted(results.get() for _ in children)]
+
+
+def compete(store, index):
+    """Count up in a row, and try for claims. Return the claims' holders."""
+    holders = []
+    for turn in range(ROUNDS):
+        while not count_up(store):
+            pass
+        # Each side is taken only while the other is absent, so just one may ever exist.
+        sides = [f"left:{turn}", f"right:{turn}"]
+        claim = Change({T: dict.fromkeys(sides)}, {T: plain({sides[index % 2]: str(index)})})
+        holders += filter(None, store.apply([claim], {T: sides}).bodies[T])
+    return holders
+
+
+def count_up(store):
+    [old] = get(store, "count")
+    return commit(store, {T: {"count": old}}, {T: plain({"count": str(int(old or 0) + 1)})})
+
+
+def assert_nothing_was_lost(store, holders):
+    assert get(store, "count") == [str(ROUNDS * len(holders))]
+    assert holders == [holders[0]] * len(holders)
+    assert (len(holders[0]), store.count(T)) == (ROUNDS, ROUNDS + 1)
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_more_threads_than_connections(store, monkeypatch):
+    # On a busy machine, merely opening the connections can outlast the usual wait for one.
+    monkeypatch.setattr("anchorbeat.store.drivers.connections.TIMEOUT", 60)
+    assert_nothing_was_lost(store, in_threads(lambda index: compete(store, index), 10))
+
+
+@pytest.mark.parametrize("kind", DURABLE)
+def test_children_use_the_store_that_their_parent_had_opened(store):
+    store.count(T)
+
+    def work(index):
+        holders = compete(store, index)
+        store.close()
+        return holders
+
+    assert_nothing_was_lost(store, in_processes(work, 3))
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+def test_several_processes_start_at_once_on_an_empty_database(empty_url):
+    store = store_at(empty_url)
+    assert_nothing_was_lost(store, in_processes(lambda index: compete(store, index), 6))
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
+def test_a_child_that_ends_leaves_its_parent_connected(empty_url):
+    connections = []
+
+    def watch(engine):
+        event.listen(engine, "connect", lambda *_: connections.append("new"))
+
+    app = new_app(result_backend=f"db+{empty_url}", database_engine_callback=watch)
+    stores = [open_store(app)]
+    write(stores[0], a="1")
+    before = len(connections)
+
+    def let_go(_):
+        stores.clear()
+        while gc.collect():
+            pass
+
+    in_processes(let_go, 1)
+    assert (stores[0].count(T), len(connections)) == (1, before)
+
+
+@pytest.mark.parametrize("kind", ["redis", "postgres"])
+def test_hundreds_of_greenlets(empty_url):
+    script = f"""
+from gevent import monkey, pool
+monkey.patch_all()
+from anchorbeat.store.drivers import connections
+from tests.store.places import store_at
+from tests.store.rows import T, commit, plain
+
+connections.TIMEOUT = 60
+store = store_at({empty_url!r})
+store.count(T)
+claim = lambda n: commit(store, {{T: {{str(n // 2): None}}}}, {{T: plain({{str(n // 2): ""}})}})
+print(sum(pool.Pool(200).map(claim, range(200))))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "100\n"
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
+def test_a_leader_workers_and_a_settler_do_not_deadlock(empty_url):
+    runs, state, latest = Table("runs", is_counted=True), Table("state"), Table("latest")
+    fence, size, errors, over = {Table("schedules"): {"lease": "me"}}, 1200, [], []
+
+    def watch(engine):
+        event.listen(engine, "handle_error", lambda seen: errors.append(seen.original_exception))
+
+    commit(store_at(empty_url), put={Table("schedules"): plain({"lease": "me"})})
+    store = open_store(new_app(result_backend=f"db+{empty_url}", database_engine_callback=watch))
+    keys = [str(n) for n in range(size)]
+
+    def lead(_):
+        for wave in range(6):
+            pending = dict.fromkeys(keys, ("pending", "open", wave))
+            assert commit(store, fence, {state: plain(dict.fromkeys(keys, "s"))}, {runs: pending})
+
+    def finish(draw):
+        changes, chosen = [], draw.sample(keys, draw.randint(1, 50))
+        for key, body in zip(chosen, get(store, *chosen, table=runs), strict=True):
+            expect = {runs: {key: body}} | ({} if body else {state: {key: "s"}})
+            put = {runs: {key: ("done", "done", 0)}, latest: plain({key[-1]: key})}
+            changes.append(Change(expect, put))
+        store.apply(changes, {state: chosen})
+
+    def settle(_):
+        done = {row.key: row.body for row in store.scan_due(runs, "done", limit=300)}
+        commit(store, fence | {runs: done}, {runs: dict.fromkeys(done), U: plain(done)})
+
+    def play(index):
+        draw = random.Random(index)
+        try:
+            while not over:
+                [lead, settle, finish, finish, finish, finish][index](draw)
+                if index == 0:
+                    break
+        finally:
+            over.append(index)
+
+    in_threads(play, 6)
+    assert errors == []
+    assert commit(store, add={runs: plain(dict.fromkeys(keys, "last"))})
+    assert store.count(runs) == size
+    assert store.count(U) > 0
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
+def test_an_open_transaction_holds_up_only_its_own_rows(empty_url):
+    other, during = store_at(empty_url), []
+    write(other, fence="1", a="1", z="1")
+
+    def meanwhile(connection, cursor, statement, *_):
+        if statement == "COMMIT":
+            put = {U: plain({"0": "x", "x": "x"})}
+            during.append(commit(other, {T: {"fence": "1"}}, put) and other.count(U))
+            during.append(commit(other, put={U: {"0": None}}))
+
+    def watch(engine):
+        event.listen(engine, "before_cursor_execute", meanwhile)
+
+    store = open_store(new_app(result_backend=f"db+{empty_url}", database_engine_callback=watch))
+    rows = plain(dict.fromkeys(map(str, range(1, 5002)), "x"))
+    assert commit(store, {T: {"fence": "1"}}, {U: rows})
+    assert (during, other.count(U)) == ([2, True], 5002)

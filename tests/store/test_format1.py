@@ -1,0 +1,180 @@
+"""What the first format left in a database, and a database that never had it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from sqlalchemy import NullPool, create_engine, inspect, make_url
+
+from anchorbeat.store.drivers.base import LONGEST_KEY, Change
+from anchorbeat.store.drivers.format1 import Swap
+from tests.servers import wait_until
+from tests.store.apps import DjangoApp
+from tests.store.places import DATABASES, ENGINES, database, store_at
+from tests.store.rows import T, commit, get, plain, write
+from tests.store.test_concurrency import in_processes, in_threads
+
+HOUR = 3600
+ROWS = 1500
+TABLES = {
+    "rows": "scope {short}, name {short}, `key` {key}, value {blob},"
+    " PRIMARY KEY (scope, name, `key`)",
+    "logs": "scope {short}, name {short}, number BIGINT, value {blob}",
+    "heads": "scope {short}, name {short}, head BIGINT",
+    "locks": "scope {short} PRIMARY KEY, taken BIGINT",
+}
+
+
+@pytest.fixture
+def old(store):
+    return store.format1
+
+
+@pytest.fixture
+def used_url(kind, empty_url, redis_server):
+    """A database with rows and a trimmed log, as the first format kept them."""
+    if kind == "redis":
+        with redis_server.client(make_url(empty_url).database) as client:
+            client.hset("anchorbeat:{shop}:rows:t", mapping=dict.fromkeys(range(ROWS), "old"))
+            client.zadd("anchorbeat:{shop}:index:t", dict.fromkeys(range(ROWS), 0))
+            client.rpush("anchorbeat:{shop}:log:log", "b", "c")
+            client.set("anchorbeat:{shop}:head:log", 3)
+        return empty_url
+    types = dict.fromkeys(["short", "key", "blob"], "bytea" if kind == "postgres" else "BLOB")
+    if kind == "mariadb":
+        types |= {"short": "VARBINARY(200)", "key": "VARBINARY(2000)"}
+    with database(empty_url) as execute:
+        for name, columns in TABLES.items():
+            spelled = columns.format(**types).replace("`", "`" if kind == "mariadb" else "")
+            execute(f"CREATE TABLE anchorbeat_{name} ({spelled})")
+        insert(execute, kind, "rows", [("t", str(n), "old") for n in range(ROWS)])
+        insert(execute, kind, "logs", [("log", 2, "b"), ("log", 3, "c")])
+        insert(execute, kind, "heads", [("log", 3)])
+    return empty_url
+
+
+def insert(execute, kind, table, rows):
+    def literal(part):
+        if isinstance(part, int):
+            return str(part)
+        return f"'{part}'" if kind == "postgres" else f"X'{part.encode().hex()}'"
+
+    values = ", ".join(f"({', '.join(map(literal, ['shop', *row]))})" for row in rows)
+    columns = "(scope, name, `key`, value)" if table == "rows" and kind != "postgres" else ""
+    execute(f"INSERT INTO anchorbeat_{table} {columns} VALUES {values}")
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+def test_several_processes_take_the_old_rows_over_at_once(used_url):
+    store = store_at(used_url)
+
+    def work(n):
+        new = {str(n): ("new", "i", n), str(n) * LONGEST_KEY: ("long", None, 0)}
+        return commit(store, {T: {str(n): "old"}}, {T: new}), store.count(T) > ROWS
+
+    assert in_processes(work, 5) == [(True, True)] * 5
+    assert store.scan_due(T, "i", limit=9) == [(n, str(n), "new") for n in range(5)]
+    assert (get(store, "5"), store.count(T)) == (["old"], ROWS + 5)
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+def test_a_log_is_read_and_dropped(used_url):
+    old = store_at(used_url).format1
+    assert old.tail("log", 0, 5) == (3, [(2, "b"), (3, "c")])
+    assert (old.tail("log", 2, 5), old.tail("log", 0, 0)) == ((3, [(3, "c")]), (3, []))
+    old.drop_log("log")
+    assert old.tail("log", 0, 5) == (0, [])
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
+def test_a_commit_waits_for_the_older_release_and_counts_its_rows(kind, used_url):
+    store = store_at(used_url)
+    assert store.format1.commit(Change()) and store.count(T) == ROWS
+    with ThreadPoolExecutor() as threads:
+        with database(used_url) as execute:
+            execute("UPDATE anchorbeat_locks SET taken = 1")
+            ours = threads.submit(store.format1.commit, Change({T: {"late": None}}))
+            waiting = "pg_locks WHERE NOT granted"
+            if kind == "mariadb":
+                waiting = "information_schema.processlist WHERE info LIKE 'INSERT%locks%'"
+            wait_until(lambda: execute(f"SELECT count(*) FROM {waiting}").scalar())
+            insert(execute, kind, "rows", [("t", "late", "old")])
+        assert ours.result() is False
+    assert store.format1.commit(Change({T: {"late": "old"}}, {T: plain({"ours": "new"})}))
+    assert store.count(T) == ROWS + 2
+
+
+@pytest.mark.parametrize("kind", ["memory", *ENGINES])
+def test_where_there_was_no_format_1_it_is_empty(store, old):
+    old.drop_log("log")
+    old.sweep()
+    assert (old.tail("log", 0, 5), old.peek(["a"]), old.swap([])) == ((0, []), [None], [])
+    change = Change({T: {"a": None}}, {T: plain({"a": "1"})})
+    assert (old.commit(change), old.commit(change), get(store, "a")) == (True, False, ["1"])
+
+
+@pytest.mark.parametrize("kind", DATABASES)
+def test_a_new_database_gets_no_unused_table(empty_url):
+    store = store_at(empty_url)
+    write(store, a="1")
+    old = store.format1
+    old.sweep()
+    old.drop_log("log")
+    assert old.commit(Change()) and old.peek(["a"]) == [None]
+    names = inspect(create_engine(empty_url, poolclass=NullPool)).get_table_names()
+    assert sorted(names) == ["anchorbeat_counts", "anchorbeat_rows"]
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+def test_each_cell_has_one_winner(old):
+    def claim(n):
+        return old.swap([Swap(str(cell), None, str(n), HOUR) for cell in range(10)])
+
+    holders = in_threads(claim, 8)
+    assert holders == [old.peek(list(map(str, range(10))))] * 8
+
+
+@pytest.mark.parametrize("kind", ["memory", *ENGINES])
+def test_a_swap_needs_the_old_value(old):
+    def swap(held, new):
+        return old.swap([Swap("cell", held, new, HOUR)])[0]
+
+    assert [swap("", "a"), swap(None, "a"), swap(None, "a"), swap(None, "b")] == [None, *"aaa"]
+    assert [swap("A", "b"), swap("a ", "b"), swap("a", ""), swap(None, "c")] == ["a", "a", "", ""]
+    mixed = [Swap("z", None, "1", HOUR), Swap("cell", "", "2", HOUR), Swap("y", "x", "3", HOUR)]
+    assert old.swap(mixed) == old.peek(["z", "cell", "y"]) == ["1", "2", None]
+
+
+@pytest.mark.parametrize("kind", ["memory", *ENGINES])
+def test_cells_expire_and_a_sweep_spares_the_rest(old):
+    old.swap([Swap(key, None, "old", HOUR) for key in ("kept", "shortened")])
+    # A swap that loses must leave the expiry alone.
+    old.swap([Swap("kept", None, "lost", 0.01)])
+    old.swap([Swap("shortened", "old", "old", 0.01)])
+    old.swap([Swap(key, None, "old", 0.01) for key in ("taken", "replaced", "swept")])
+    wait_until(lambda: set(old.peek(["shortened", "taken", "replaced", "swept"])) == {None})
+    assert old.swap([Swap("taken", None, "new", 3650 * 24 * HOUR)]) == ["new"]
+    assert old.swap([Swap("replaced", "old", "new", HOUR)]) == [None]
+    old.sweep()
+    assert old.peek(["kept", "taken", "swept"]) == ["old", "new", None]
+
+
+@pytest.mark.parametrize("kind", DATABASES)
+def test_a_sweep_frees_expired_cells_even_of_an_abandoned_namespace(empty_url):
+    old, abandoned = (store_at(empty_url, anchorbeat_namespace=name).format1 for name in "ab")
+    for each in (abandoned, old):
+        each.swap([Swap("claim", None, "token", HOUR), Swap("brief", None, "token", 0.001)])
+    wait_until(lambda: old.peek(["brief"]) == [None])
+    old.sweep()
+    with database(empty_url) as execute:
+        assert execute("SELECT count(*) FROM anchorbeat_cells").scalar() == 2
+
+
+@pytest.mark.parametrize("kind", DATABASES)
+def test_the_tables_are_upgraded_beside_an_apps_open_transaction(used_url):
+    with closing(DjangoApp(used_url)) as app, app.transaction():
+        store = app.open_store()
+        assert store.scan_due(T, "i", limit=1) == []
+        write(store, a="new")
+        assert (get(store, "0", "a"), store.count(T)) == (["old", "new"], ROWS + 1)
+    assert store_at(used_url).count(T) == ROWS + 1
