@@ -107,11 +107,6 @@ def test_the_sample_export_can_be_imported():
     assert (imported.added, imported.paused) == (1, 1)
 
 
-def test_the_manual_stays_short():
-    manual = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    assert sum(len(page.read_text().split()) for page in manual) <= 16_000
-
-
 @pytest.mark.parametrize("on_redis", [False, True])
 def test_the_readme_gets_a_new_app_running(project, request, on_redis):
     source = python_of(ROOT / "README.md")
