@@ -3,7 +3,7 @@ VENV ?= .venv
 PORT ?= 5555
 BIN := $(VENV)/bin
 
-.PHONY: demo demo-page test test-fast kill-test lint bench
+.PHONY: demo demo-page test test-fast kill-test lint docs bench
 
 demo: $(VENV)/.has-sql
 	$(BIN)/python example_project/demo.py
@@ -27,6 +27,12 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/mypy
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports --no-cache
+
+# A broken link is a warning to Sphinx, and -W makes it a failure.
+docs: $(VENV)/.has-docs
+	$(BIN)/sphinx-build -q -E -W -c docs/site . build/site
+	cp build/site/README.html build/site/index.html
+	@echo "Open build/site/index.html"
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(BENCH)
