@@ -22,7 +22,7 @@ _BASIC_KEYS = frozenset({"task", "schedule", "args", "kwargs", "options"})
 # Stock beat accepts these, and nothing comes of them here.
 _IGNORED_KEYS = {"name", "app", "last_run_at", "total_run_count"}
 # Key -> our keyword. In an item, "schedule" already says when.
-_POLICY_KEYS = {"schedule_name" if word == "schedule" else word: word for word in check.POLICY}
+_POLICY_KEYS = {"schedule_name" if word == "schedule" else word: word for word in check.KEYWORDS}
 _KEYS = {*_BASIC_KEYS, *_IGNORED_KEYS, *_POLICY_KEYS, "relative"}
 _SPECIAL_OPTIONS = frozenset(
     {*_POLICY_KEYS, *check.TIME, *check.RESERVED_OPTIONS, "expire_seconds"}

@@ -1,27 +1,38 @@
-"""The keywords that every kind of declaration shares, and the checks on their values."""
+"""The keywords of an entry, and the checks on their values.
+
+`KEYWORDS`, at the end, is the one table from which the decorators, `beat_schedule`, stored rows,
+export and import, `celery schedule add` and `update`, and the forms all follow. To add a keyword,
+give `Policy` in `model/entry.py` a field of that name with a default, add a row to the table, and
+add its type to `Keywords` for users' type checkers. A test checks that the three agree.
+"""
 
 import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from difflib import get_close_matches
-from functools import partial
 from types import MappingProxyType
-from typing import Any, TypedDict, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 from celery import Task
 
 from anchorbeat.declare.callbacks import Callback
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.model.entry import LONGEST_NAME, LONGEST_SCHEDULE_NAME, CatchUp, Overlap, Policy
+from anchorbeat.model.entry import (
+    LONGEST_NAME,
+    LONGEST_SCHEDULE_NAME,
+    USUAL_POLICY,
+    CatchUp,
+    Overlap,
+    Policy,
+)
 from anchorbeat.model.run import Run
 from anchorbeat.triggers import duration
+from anchorbeat.triggers.intervals.durations import Length
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 # The keywords that shape a repeating trigger.
 TIME = ("tz", "start", "until", "exclude")
-# The fields of a policy that are lengths of time.
-DURATIONS = ("grace", "jitter", "deadline", "starting_deadline")
 
 # Options of `apply_async` that the scheduler must choose itself.
 RESERVED_OPTIONS = {
@@ -50,6 +61,7 @@ class Keywords(TypedDict, total=False):
     pause_after: int | None
     renamed_from: str | None
     immediately: bool
+    description: str | None
 
 
 class IntervalKeywords(Keywords, total=False):
@@ -83,7 +95,7 @@ def refuse_unknown(given: Iterable[Any], known: Collection[str]) -> None:
 
 def amended(policy: Policy, keywords: Mapping[str, Any]) -> Policy:
     """Return a policy with the values of those keywords that belong to one."""
-    changes = {key: POLICY[key](value) for key, value in keywords.items() if key in POLICY}
+    changes = {key: KEYWORDS[key].read(value) for key, value in keywords.items() if key in KEYWORDS}
     return replace(policy, **changes) if changes else policy
 
 
@@ -134,39 +146,14 @@ def _invalid(keyword: str, value: object, wanted: str) -> InvalidSchedule:
     return InvalidSchedule(f"{keyword}={shown(value)} is not valid: use {wanted}")
 
 
-def _choice(keyword: str, choices: tuple[str, ...], value: object) -> str:
-    word = value.strip().lower() if isinstance(value, str) else None
-    if word is None or word not in choices:
-        raise _invalid(keyword, value, f"one of {', '.join(map(repr, choices))}")
-    return word
-
-
-def _count(keyword: str, wanted: str, value: object) -> int:
-    if type(value) is not int or value < 1:
-        raise _invalid(keyword, value, wanted)
-    return value
-
-
-def _immediately(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise _invalid("immediately", value, "True or False")
-    return value
-
-
-def _renamed_from(value: object) -> str | None:
+def _renamed_from(value: object) -> str:
     try:
-        return None if value is None else entry_name(value)
+        return entry_name(value)
     except InvalidSchedule as error:
         raise InvalidSchedule(f"renamed_from: {error}") from None
 
 
-def _jitter(value: Any) -> int:
-    return 0 if value is None or value in (0, timedelta(0)) else duration(value, "jitter")
-
-
 def _callback(keyword: str, value: Any) -> Any:
-    if value is None:
-        return None
     if not callable(value) or isinstance(value, Task):
         raise _invalid(keyword, value, "a function of the run")
     yields = inspect.isgeneratorfunction(value) or inspect.isasyncgenfunction(value)
@@ -193,23 +180,137 @@ def _schedule_name(value: object) -> str:
     return name
 
 
-_LIMITS = "a whole number from 1 up, or catch_up='none' to send no missed run"
-_FAILED_RUNS = "a number of failed runs from 1 up, or None for never"
-# Keyword -> what turns its value into the policy's field of the same name.
-POLICY: Mapping[str, Callable[[Any], Any]] = {
-    "catch_up": partial(_choice, "catch_up", get_args(CatchUp)),
-    "catch_up_limit": partial(_count, "catch_up_limit", _LIMITS),
-    "grace": lambda value: duration(value, "grace"),
-    "jitter": _jitter,
-    "overlap": partial(_choice, "overlap", get_args(Overlap)),
-    "when": partial(_callback, "when"),
-    "for_each": partial(_callback, "for_each"),
-    "schedule": _schedule_name,
-    "deadline": lambda value: None if value is None else duration(value, "deadline"),
-    "pause_after": lambda n: None if n is None else _count("pause_after", _FAILED_RUNS, n),
-    "renamed_from": _renamed_from,
-    "immediately": _immediately,
-}
+@dataclass(frozen=True)
+class Keyword:
+    """One keyword: how its value is checked, and how people are asked for it."""
+
+    # Also the name of its field in `Policy`.
+    name: str
+    # A "function" cannot be stored, so the command line and the forms do not offer one.
+    kind: Literal["choice", "count", "duration", "flag", "function", "text"]
+    label: str
+    help: str
+    choices: tuple[str, ...] = ()
+    # For a count, what an error tells the user to give instead.
+    wanted: str = "a whole number from 1 up"
+    # For a text that has rules of its own. Returns the value to keep, or raises InvalidSchedule.
+    check: Callable[[object], str] | None = None
+    # Whether Flower's and the admin's forms have a field for it.
+    in_forms: bool = True
+
+    @property
+    def default(self) -> Any:
+        return getattr(USUAL_POLICY, self.name)
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether an entry can do without it, which a user says with None."""
+        return not self.default and self.kind != "flag"
+
+    def read(self, value: Any) -> Any:
+        """Return what `Policy` keeps for a user's value, or raise InvalidSchedule."""
+        is_zero = self.default == 0 and self.kind == "duration" and value in (0, timedelta(0))
+        if is_zero or (value is None and self.is_optional):
+            return self.default
+        if self.check:
+            return self.check(value)
+        if self.kind == "duration":
+            return duration(value, self.name)
+        if self.kind == "function":
+            return _callback(self.name, value)
+        kept = value.strip().lower() if self.choices and isinstance(value, str) else value
+        is_valid, wanted = {
+            "choice": (kept in self.choices, f"one of {', '.join(map(repr, self.choices))}"),
+            "count": (type(value) is int and value >= 1, self.wanted),
+            "flag": (isinstance(value, bool), "True or False"),
+            "text": (isinstance(value, str), "a text"),
+        }[self.kind]
+        if not is_valid:
+            raise _invalid(self.name, value, wanted)
+        # A subclass, such as Django's SafeString, must not make a page trust the text as HTML.
+        return str.__str__(kept) if isinstance(kept, str) else kept
+
+    def from_text(self, text: str) -> Any:
+        """Return what `Policy` keeps for a form's field. An empty field means the default."""
+        if not (text := text.strip()):
+            return self.default
+        if self.kind == "flag":  # A browser sends "on" for a ticked box.
+            return self.read({"on": True, "true": True, "false": False}.get(text.lower(), text))
+        is_number = self.kind != "text" and text.isdecimal() and len(text) < 20
+        return self.read(int(text) if is_number else text)
+
+    def to_text(self, policy: Policy) -> str:
+        """Return what a form's field shows, which `from_text` reads back."""
+        if not (value := getattr(policy, self.name)):
+            return ""
+        return str(Length(0, value, False) if self.kind == "duration" else value)
+
+
+_ROWS = [
+    Keyword("description", "text", "Description", "What the entry is for, in your own words."),
+    Keyword(
+        "catch_up",
+        "choice",
+        "Missed runs",
+        "Which missed runs are sent after downtime.",
+        get_args(CatchUp),
+    ),
+    Keyword(
+        "catch_up_limit",
+        "count",
+        "Most missed runs",
+        "The most missed runs that are sent.",
+        wanted="a whole number from 1 up, or catch_up='none' to send no missed run",
+        in_forms=False,
+    ),
+    Keyword("grace", "duration", "Grace", "A run at most this late is on time.", in_forms=False),
+    Keyword(
+        "overlap",
+        "choice",
+        "Overlap",
+        "What to do if the run before has not finished.",
+        get_args(Overlap),
+    ),
+    Keyword(
+        "jitter", "duration", "Jitter", "Send each run up to this much later, such as 5 minutes."
+    ),
+    Keyword(
+        "deadline",
+        "duration",
+        "Deadline",
+        "A run is overdue if it has not succeeded within this time.",
+    ),
+    Keyword(
+        "pause_after",
+        "count",
+        "Pause after",
+        "Pause the entry after this many failed runs in a row.",
+        wanted="a number of failed runs from 1 up, or None for never",
+    ),
+    Keyword(
+        "schedule", "text", "Schedule", "The named schedule.", check=_schedule_name, in_forms=False
+    ),
+    Keyword(
+        "renamed_from",
+        "text",
+        "Renamed from",
+        "The entry's earlier name.",
+        check=_renamed_from,
+        in_forms=False,
+    ),
+    Keyword(
+        "immediately",
+        "flag",
+        "Run at once",
+        "One extra run now, if the entry is new.",
+        in_forms=False,
+    ),
+    Keyword("when", "function", "Condition", "Says whether a run is sent.", in_forms=False),
+    Keyword("for_each", "function", "Fan-out", "Yields a run's messages.", in_forms=False),
+]
+KEYWORDS: Mapping[str, Keyword] = {row.name: row for row in _ROWS}
+# The fields of `Policy` that are lengths of time. Only Celery's settings give the last one.
+DURATIONS = (*(row.name for row in _ROWS if row.kind == "duration"), "starting_deadline")
 
 _OTHER_SPELLINGS = {"timezone": "tz", "zone": "tz", "end": "until", "stop": "until"}
 _SENDING_OPTIONS = {"countdown", "expires", "headers", "link", "priority", "queue", "routing_key"}

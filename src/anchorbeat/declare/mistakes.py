@@ -37,7 +37,7 @@ _MISPLACED = {
     "relative": "write schedule(..., relative=True)",
     "timezone": "write every(..., tz=...) or cron(..., tz=...)",
 }
-_OUR_KEYWORDS = {*check.POLICY} - {"schedule"}
+_OUR_KEYWORDS = {*check.KEYWORDS} - {"schedule"}
 _LIKENESS = 0.75
 
 

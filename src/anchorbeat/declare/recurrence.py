@@ -163,7 +163,7 @@ def _declared(rule: Rule, keywords: Keywords) -> Recurrence:
     payload = (keywords.get(key) for key in ("name", "args", "kwargs", "options"))
     recurrence = checked_recurrence(rule, check.amended(USUAL_POLICY, keywords), *payload)
     for word in recurrence.options:
-        if word in check.POLICY or word in check.TIME:
+        if word in check.KEYWORDS or word in check.TIME:
             raise InvalidSchedule(f"{word!r} would do nothing in options: give it as {word}=")
     return recurrence
 

@@ -15,7 +15,7 @@ from dataclasses import fields
 from datetime import tzinfo
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as _quoted
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from kombu.utils import json as kombu_json
@@ -39,7 +39,6 @@ _FLAT = frozenset({str, int})
 # In a row, "deadline" has always meant `starting_deadline`.
 _ROW_KEYS = {"starting_deadline": "deadline", "deadline": "run_deadline"}
 _FIELDS = {_ROW_KEYS.get(field.name, field.name): field for field in fields(Policy)}
-_OPTIONAL = {"deadline": int, "run_deadline": int, "pause_after": int, "renamed_from": str}
 
 
 class _UsualRow(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
@@ -197,6 +196,9 @@ def _unusual(policy: Policy) -> dict[str, Any]:
 @lru_cache(maxsize=1024)
 def _policy(**values: Any) -> Policy:
     for name, value in values.items():
-        if type(value) is not _OPTIONAL.get(name, type(_FIELDS[name].default)):
+        # A row leaves defaults out, so an optional field has a value of its first type.
+        field = _FIELDS[name]
+        kind = get_args(field.type)[0] if field.default is None else type(field.default)
+        if type(value) is not kind:
             raise ValueError(f"{name} cannot be {value!r}")
     return Policy(**{_FIELDS[name].name: value for name, value in values.items()})

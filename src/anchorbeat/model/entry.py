@@ -24,7 +24,10 @@ LONGEST_SCHEDULE_NAME = 40
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    """Durations are in microseconds."""
+    """The values of an entry's keywords, which `declare/keywords.py` lists and checks.
+
+    A stored entry keeps the fields that differ from their defaults. Durations are in microseconds.
+    """
 
     catch_up: CatchUp = "all"
     catch_up_limit: int = 1000
@@ -41,6 +44,9 @@ class Policy:
     pause_after: int | None = None
     renamed_from: str | None = None
     immediately: bool = False
+    description: str = ""
+    # The primary key of the django-celery-beat row that this entry mirrors. Not a keyword.
+    periodic_task_id: int | None = None
 
 
 USUAL_POLICY = Policy()

@@ -29,6 +29,7 @@ SHORTEST_INTERVAL = SECOND // 10
 DEEPEST_NESTING = 50
 
 _PAYLOAD = ("args", "kwargs", "options")
+_FUNCTIONS = [name for name, row in check.KEYWORDS.items() if row.kind == "function"]
 
 
 class ValidEntry(NamedTuple):
@@ -60,7 +61,7 @@ def validate(
         if recurrence.name not in (None, name):
             raise InvalidSchedule(f"its trigger says name={recurrence.name!r}: keep one name")
         entry = make_entry(name, task, recurrence, context.zone, stored=True)
-        for keyword in ("when", "for_each"):
+        for keyword in _FUNCTIONS:
             if getattr(entry.policy, keyword):
                 raise InvalidSchedule(
                     f"{keyword}= is a function, which cannot be stored: declare the entry in code"
@@ -83,7 +84,7 @@ def amended(
     if isinstance(old, Damaged):
         raise InvalidSchedule(f"Entry {shown(name)}: {old.problem}")
     try:
-        known = {"task", "trigger", *_PAYLOAD, *check.POLICY, *check.TIME}
+        known = {"task", "trigger", *_PAYLOAD, *check.KEYWORDS, *check.TIME}
         check.refuse_unknown(changes, known)
         task, when, policy = changes.get("task"), read_row(text)["trigger"], old.policy
         # A signature brings its own arguments.

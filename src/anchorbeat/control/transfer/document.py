@@ -92,6 +92,7 @@ def keywords(policy: Policy) -> dict[str, Any]:
     return {
         word: value / SECOND if word in check.DURATIONS else getattr(value, "__qualname__", value)
         for word, value in unusual(policy).items()
+        if word != "periodic_task_id"
     }
 
 

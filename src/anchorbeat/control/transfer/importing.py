@@ -50,7 +50,7 @@ _ENTRY_KEYS = {
     "starting_deadline",
     "owed_after",
     *PAYLOAD,
-    *check.POLICY,
+    *check.KEYWORDS,
 }
 _MOST_NAMED = 100
 

@@ -1,0 +1,34 @@
+"""The table of keywords, and `description`, which has no effect but to be kept and shown."""
+
+from dataclasses import fields, replace
+
+import pytest
+
+from anchorbeat import InvalidSchedule, every
+from anchorbeat.declare.keywords import KEYWORDS, Keywords
+from anchorbeat.model.entry import Policy
+
+TEXTS = {"count": "3", "duration": "90", "flag": "on", "text": "42"}
+
+
+def test_the_table_the_policy_and_the_types_agree():
+    internal = {"starting_deadline", "periodic_task_id"}
+    assert {field.name for field in fields(Policy)} - internal == KEYWORDS.keys()
+    assert Keywords.__annotations__.keys() - {"name", "args", "kwargs", "options"} == set(KEYWORDS)
+
+
+@pytest.mark.parametrize("name", [name for name, row in KEYWORDS.items() if row.kind != "function"])
+def test_a_field_reads_back_what_it_shows(name):
+    row = KEYWORDS[name]
+    value = row.from_text(row.choices[-1] if row.choices else TEXTS[row.kind])
+    assert value != row.default == row.from_text(" ")
+    assert row.from_text(row.to_text(replace(Policy(), **{name: value}))) == value
+
+
+def test_a_description_is_plain_text():
+    class Safe(str):
+        pass
+
+    assert type(every(60, description=Safe("<b>")).policy.description) is str
+    with pytest.raises(InvalidSchedule, match="description=42 is not valid: use a text"):
+        every(60, description=42)
