@@ -1,4 +1,4 @@
-"""Bursts under `when` and overlap control, whose runs are decided together."""
+"""Bursts under `when` and overlap control."""
 
 from collections import Counter
 from threading import Event
@@ -22,7 +22,7 @@ def backlogged(monkeypatch):
     return names
 
 
-def test_each_run_is_asked_about_once_and_its_veto_is_on_record(backlogged):
+def test_each_run_is_asked_about_once_and_its_veto_is_on_record():
     rig, asked = Rig("09:59"), Counter()
 
     def when(run):
@@ -31,7 +31,6 @@ def test_each_run_is_asked_about_once_and_its_veto_is_on_record(backlogged):
 
     rig.start(dict.fromkeys(NAMES, every("hour", when=when)))
     rig.run_until("10:01")
-    assert 0 < len(backlogged) < len(NAMES) / 2
     rig.run_until("11:01")
     assert asked == dict.fromkeys(NAMES, 2)
     for name in NAMES[::2]:

@@ -1,21 +1,250 @@
 """The entries that need more than "send this run now", and whose turn it is.
 
-An entry leaves the timetable for the backlog after downtime, when its queue refuses it, when it is
-paused, or when it waits on user code or on its previous run. It stays until it has caught up, and
-holds up no other entry. One whose trigger is the user's own code is always here, so that the loop
-never calls that.
+An entry moves from the timetable to the backlog after downtime, when its queue refuses it, when it
+is paused, or when it waits for user code or for its previous run. It stays until it has caught up.
+Entries take turns, so none holds up another. An entry whose trigger is the user's own code is
+always here, because that code may hang and so must not be called by the loop.
+
+A `BacklogEntry` is one such entry, and `Backlog` decides which of them has the next turn.
 """
 
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from heapq import heappop, heappush
 from itertools import count
+from typing import NamedTuple
 
-from anchorbeat.beat.backlog_entry import BacklogEntry, Status, Turn
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.loader import LoadedEntry
-from anchorbeat.model.message import OutgoingMessage, SendError
-from anchorbeat.model.outcome import Outcome
-from anchorbeat.model.pause import Hold
+from anchorbeat.beat.planner import FanOut, Planner
+from anchorbeat.model.backoff import Backoff
+from anchorbeat.model.entry import Polled
+from anchorbeat.model.expansion import Vetoed
+from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
+from anchorbeat.model.outcome import Kind, Outcome, Reason
+from anchorbeat.model.pause import Hold, hold_on, in_force
+from anchorbeat.model.run import run_id
+from anchorbeat.triggers.instants import HOUR, SECOND
+
+_AFTER_ERROR = Backoff(SECOND // 8, 15 * SECOND)
+_FOR_PREVIOUS_RUN = Backoff(SECOND // 64, SECOND // 4)
+_FOR_USER_CODE = Backoff(500, SECOND // 10)
+# A run whose user code raises is tried this often, then until the next is due or for an hour.
+_LEAST_ATTEMPTS = 3
+
+
+class Status(Enum):
+    # It has more to send at once.
+    READY = auto()
+    UP_TO_DATE = auto()
+    # User code is at work, or has raised and has not yet had its few attempts.
+    ASKING = auto()
+    # The broker has refused it, or user code keeps raising.
+    RETRYING = auto()
+    # Its previous run has not finished.
+    BLOCKED = auto()
+    PAUSED = auto()
+    HELD = auto()
+
+
+class Turn(NamedTuple):
+    status: Status
+    # When its first owed run is due or, while it is paused, when the pause ends.
+    due: int | None
+    # How long to wait before its next turn.
+    rest: int
+    has_moved: bool
+
+
+class BacklogEntry:
+    """Each turn is `offer`, then `note_result` for each message offered, then `finish`."""
+
+    def __init__(self, context: Context, loaded: LoadedEntry, notes: list[Outcome]) -> None:
+        self._context, self.loaded, self._notes = context, loaded, notes
+        self._planner = Planner(context, loaded)
+        self._fan_out: FanOut | None = None
+        self.status, self.turns = Status.READY, 0
+        self._failures = self._idle_turns = 0
+        # These describe the turn that is under way.
+        self._error: SendError | None = None
+        self._stopped: Turn | None = None
+        self._has_moved = self._has_progressed = False
+        self._due = loaded.progress.due
+
+    def offer(self, now: int, room: int, holds: Sequence[Hold]) -> list[OutgoingMessage]:
+        """Return the next messages to send, recording the runs that are skipped on the way."""
+        self.turns += 1
+        entry = self.loaded.entry
+        if (self._due is None or self._due <= now) and hold_on(entry.name, holds, now):
+            self._stopped = Turn(Status.HELD, self._due or now, 0, True)
+            return []
+        try:
+            if self._fan_out is None:
+                messages = self._due_runs(now, room)
+                if not (messages and entry.has_callbacks):
+                    return messages
+                is_resumed = self.loaded.progress.begun == messages[0].planned
+                self._fan_out = FanOut(self._context, messages[0], is_resumed=is_resumed)
+            elif self._is_stopped(self._fan_out.run, now):
+                self._fan_out = None  # The next turn finds out what is to become of its run.
+                return []
+            return self._next_items(self._fan_out, now, room)
+        except Exception as error:  # From its trigger.
+            self._planner.reset()
+            failed = SendError("failed", describe_error(error))
+            self._hold_back(self.loaded.progress.position, failed, now)
+            return []
+
+    def note_result(self, message: OutgoingMessage, error: SendError | None, now: int) -> None:
+        """Take note of what became of a message."""
+        reason = self._reason_to_skip(message, error, now) if error else None
+        if fan_out := self._fan_out:
+            fan_out.note_result(message, error, reason)
+            self._has_progressed |= not error or reason is not None
+            if error and not reason:
+                self._hold_back(message.planned, error, now)
+        elif self._error:
+            pass  # An earlier run is held back, so this one will be sent again, after it.
+        elif error and not reason:
+            self._hold_back(message.planned, error, now)
+        else:
+            if error and reason:
+                self._note(reason, message, now, error.detail)
+            self._move_past(message.planned)
+
+    def finish(self, now: int) -> Turn:
+        if self._fan_out and self._fan_out.is_complete:
+            self._conclude(self._fan_out, now, "")
+        self._idle_turns = 0 if self._has_progressed else self._idle_turns + 1
+        turn = self._stopped or self._turn(now)
+        self._error = self._stopped = None
+        self._has_moved = self._has_progressed = False
+        self.status = turn.status
+        return turn
+
+    def _turn(self, now: int) -> Turn:
+        error, is_moving = self._error, self._has_progressed
+        if error is None and not (self._fan_out or self._planner.is_asking):
+            due = self._planner.next_due if self._planner.is_current else self._due
+            is_done = self._planner.is_current and (due is None or due > now)
+            self._due = due
+            return Turn(Status.UP_TO_DATE if is_done else Status.READY, due, 0, self._has_moved)
+        if error is None:
+            status, rest = Status.ASKING, 0 if is_moving else _FOR_USER_CODE.rest(self._idle_turns)
+        elif error.kind == "outage" or (self._fan_out and is_moving):
+            status, rest = Status.READY, 0
+        elif error.kind == "busy":
+            status, rest = Status.BLOCKED, _FOR_PREVIOUS_RUN.rest(self._idle_turns)
+        else:
+            self._failures += 1
+            is_early = error.kind == "failed" and self._failures < _LEAST_ATTEMPTS
+            status = Status.ASKING if is_early else Status.RETRYING
+            rest = _AFTER_ERROR.rest(self._failures)
+        return Turn(status, self._due or now, rest, self._has_moved)
+
+    def _due_runs(self, now: int, room: int) -> list[OutgoingMessage]:
+        entry, progress = self.loaded.entry, self.loaded.progress
+        one_at_a_time = entry.has_callbacks or entry.policy.overlap != "allow"
+        plan = self._planner.plan(now, 1 if one_at_a_time else room)
+        if plan is None:
+            if self._planner.has_just_gone_silent():
+                self._delayed(progress.position, now, "its trigger has not answered for a minute")
+            return []
+        for skipped in plan.skipped:
+            self._notes.append(skipped._replace(follows=progress.last, position=skipped.last))
+            self._move_past(skipped.last)
+        if plan.waits_for:
+            self._stopped = Turn(Status.PAUSED, plan.waits_for.until, 0, True)
+        if plan.runs and not entry.has_own_trigger:
+            self._due = entry.due(plan.runs[0])
+        if isinstance(entry.trigger, Polled):
+            # An `is_due` schedule has no planned times that two leaders would agree on. The task id
+            # is therefore derived from the last run, which both know from the store.
+            task_id = run_id(self._context.namespace, entry.name, progress.position, "next")
+            position, last = progress.position + 1, progress.last
+            return [OutgoingMessage(entry, run, position, last, None, task_id) for run in plan.runs]
+        pairs = zip(plan.runs, [progress.last, *plan.runs], strict=False)
+        return [OutgoingMessage(entry, run, entry.position_of(run), last) for run, last in pairs]
+
+    def _next_items(self, fan_out: FanOut, now: int, room: int) -> list[OutgoingMessage]:
+        run = fan_out.run
+        try:
+            messages = fan_out.next_messages(room)
+        except Vetoed:
+            self._note("veto", run, now, "")
+            self._move_past(run.planned)
+            return []
+        except Exception as raised:
+            error = SendError("failed", describe_error(raised))
+            if self._is_hopeless(run.planned, now):
+                self._conclude(fan_out, now, error.detail)
+            else:
+                self._fan_out = None
+                self._hold_back(run.planned, error, now)
+            return []
+        self._has_progressed |= fan_out.has_progressed
+        if messages and messages[0].item and self.loaded.progress.begun is None:
+            # That the fan-out has begun is checkpointed before any item is sent. If this leader
+            # dies half way, the next then knows to send the rest, however late.
+            self.loaded.progress.begun = run.planned
+            self._has_moved = self._has_progressed = True
+            fan_out.put_back(messages)
+            return []
+        if fan_out.has_just_gone_silent():
+            detail = "its `when`, `for_each` or lazy argument has not answered for a minute"
+            self._delayed(run.planned, now, detail)
+        return messages
+
+    def _conclude(self, fan_out: FanOut, now: int, error: str) -> None:
+        last = self.loaded.progress.last
+        self._notes += [outcome._replace(follows=last) for outcome in fan_out.outcomes(now, error)]
+        self._move_past(fan_out.run.planned)
+
+    def _reason_to_skip(
+        self, message: OutgoingMessage, error: SendError, now: int
+    ) -> Reason | None:
+        if error.kind == "busy" and message.entry.policy.overlap == "skip":
+            return "overlap"
+        if error.kind == "declined":
+            return "declined"
+        is_hopeless = error.kind == "failed" and self._is_hopeless(message.planned, now)
+        return "error" if error.kind == "invalid" or is_hopeless else None
+
+    def _is_hopeless(self, planned: int, now: int) -> bool:
+        entry = self.loaded.entry
+        if self._failures + 1 < _LEAST_ATTEMPTS:
+            return False
+        if self._failures * _AFTER_ERROR.longest > HOUR or isinstance(entry.trigger, Polled):
+            return True
+        following = (
+            self._planner.next_due if entry.has_own_trigger else entry.trigger.after(planned)
+        )
+        return following is not None and following <= now
+
+    def _is_stopped(self, run: OutgoingMessage, now: int) -> bool:
+        pauses = self.loaded.pauses
+        return bool(in_force(pauses, now)) or any(
+            p.cancels and p.covers(run.position) for p in pauses
+        )
+
+    def _hold_back(self, planned: int, error: SendError, now: int) -> None:
+        if error.kind in ("refused", "failed") and not (self._failures or self._error):
+            self._delayed(planned, now, error.detail)
+        self._error = error
+
+    def _delayed(self, planned: int, now: int, detail: str) -> None:
+        self._notes.append(Outcome.of(self.loaded.entry.name, "delayed", planned, now, detail))
+
+    def _note(self, kind: Kind, message: OutgoingMessage, now: int, detail: str) -> None:
+        outcome = Outcome.of(message.entry.name, kind, message.planned, now, detail)
+        self._notes.append(outcome._replace(follows=self.loaded.progress.last))
+
+    def _move_past(self, planned: int) -> None:
+        self.loaded.progress.move_past(self.loaded.entry, planned)
+        self._planner.passed(planned)
+        self._fan_out, self._failures = None, 0
+        self._has_moved = self._has_progressed = True
+
 
 # No more entries are loaded while this many are waiting for a turn.
 _MOST_READY = 10_000
@@ -27,11 +256,13 @@ class Backlog:
         self._entries: dict[str, BacklogEntry] = {}
         # Entries take equal turns, the one that runs most often first: it has least time to lose.
         self._ready: list[tuple[int, int, int, BacklogEntry]] = []
-        # Resting goes by uptime. Sleeping is for an entry's next run, and goes by the wall clock.
+        # A resting entry waits for a retry, which is timed by uptime. A sleeping entry waits for
+        # its next run, which is timed by the wall clock.
         self._resting: list[tuple[int, int, BacklogEntry]] = []
         self._sleeping: list[tuple[int, int, BacklogEntry]] = []
         self._serving: dict[str, BacklogEntry] = {}
-        # The heaps hold an entry's latest ticket, and may hold void ones.
+        # A heap cannot remove an item, so each item has a ticket number, and only an entry's latest
+        # ticket counts.
         self._tickets: dict[str, int] = {}
         self._numbers = count()
 
@@ -44,11 +275,6 @@ class Backlog:
     @property
     def is_swamped(self) -> bool:
         return len(self._ready) > _MOST_READY
-
-    @property
-    def serves_only_plain(self) -> bool:
-        """Whether the entries whose turn it is can have their next before this one is saved."""
-        return all(each.loaded.is_plain for each in self._serving.values())
 
     def add(self, one: LoadedEntry, period: int = 0) -> None:
         self._entries[one.entry.name] = behind = BacklogEntry(self._context, one, self._notes)

@@ -1,8 +1,10 @@
-"""A leader's writes: each goes through the fence, and expects the checkpoint that it last wrote."""
+"""The leader's commits to the store.
 
-from functools import partial
+Each commit is conditional on the lease and on the checkpoint that this leader wrote last. So a
+leader that has been replaced can change nothing, and a commit that is retried after a lost answer
+is applied at most once.
+"""
 
-from anchorbeat.beat.aside import Aside
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.lease import RENEWAL, LeaseKeeper, LeaseLost
 from anchorbeat.model.checkpoint import Checkpoint
@@ -24,14 +26,13 @@ class Checkpointer:
         handover: str | None,
     ) -> None:
         self._repository, self._clock, self._lease = context.repository, context.clock, lease
-        self._context, self.schedule, self._handover = context, schedule, handover
+        self.schedule, self._handover = schedule, handover
         self.saved = checkpoint
         # The checkpoint and the rows that the next `save` writes.
         self.checkpoint, self.writes = checkpoint, Writes()
         self._saved_at: int | None = None
         # Set while it is unknown whether a write has been applied.
         self._in_doubt: tuple[Checkpoint, Writes] | None = None
-        self._under_way: Aside[bool] | None = None
 
     @property
     def has_saved(self) -> bool:
@@ -52,16 +53,9 @@ class Checkpointer:
     def save(self) -> None:
         """Commit. If the store is away, the next call makes the same write, and no other."""
         checkpoint, writes = self._in_doubt or self._seal()
-        under_way, self._under_way = self._under_way, None
-        if not (under_way.result() if under_way else self._lease.commit(writes)):
+        if not self._lease.commit(writes):
             self._find_out_why(checkpoint)
         self.saved, self._in_doubt, self._saved_at = checkpoint, None, self._clock.uptime()
-
-    def begin_save(self) -> None:
-        """Commit away from the loop. The write is in doubt until `save` has waited for it."""
-        _, writes = self._seal()
-        commit = partial(self._lease.commit, writes)
-        self._under_way = Aside(self._context, commit, Checkpointer).start()
 
     def write_ahead(self, writes: Writes) -> None:
         """Commit rows that do no harm if the next checkpoint never comes, or if written twice."""
@@ -69,7 +63,7 @@ class Checkpointer:
             self._find_out_why(None)
 
     def confirm_lease(self) -> None:
-        """Raise LeaseLost if another replica has taken over. That is asked only if it may have."""
+        """Raise LeaseLost if another replica has taken over. A fresh lease costs no round trip."""
         if not self._lease.is_trusted:
             self._lease.renew()
 
@@ -84,7 +78,7 @@ class Checkpointer:
         return self._in_doubt
 
     def _guarded(self, writes: Writes) -> Writes:
-        """Tie writes to the present checkpoint, however late a thread gets to them."""
+        """Make the writes fail if the checkpoint has moved, or another schedule took an entry."""
         writes.expect(CHECKPOINTS, self.schedule, self.saved)
         writes.expect(HANDOVERS, self.schedule, self._handover)
         return writes

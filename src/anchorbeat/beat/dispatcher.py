@@ -1,39 +1,33 @@
-"""One schedule under this replica's lead. Each step takes in changes, loads, sends and checkpoints.
+"""The leader's loop for one schedule. Each step takes in changes, loads, sends and checkpoints.
 
-A run that is one known message goes straight from the timetable to the broker. Anything else
-moves its entry to the backlog until it has caught up.
-
-When more is due than has been loaded, the runs stream through: the store commits one batch while
-the next is being sent.
+Most runs are on time and need exactly one message, so they go straight from the timetable to the
+broker. In any other case the entry moves to the backlog until it has caught up.
 """
 
 from collections.abc import Sequence
 from functools import partial
 
-from anchorbeat.beat import reconcile, removal
+from anchorbeat.beat import handover, reconcile
 from anchorbeat.beat.checkpointer import Checkpointer
 from anchorbeat.beat.context import Context
-from anchorbeat.beat.loader import LoadedEntry, Recollection
-from anchorbeat.beat.screening import quick_answers
-from anchorbeat.beat.unsaved import Unsaved
+from anchorbeat.beat.loader import CachedProgress, LoadedEntry
+from anchorbeat.beat.report import Reporter
 from anchorbeat.beat.working_set import WorkingSet
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.model.catch_up import sends_newest
 from anchorbeat.model.message import OutgoingMessage, SendError
-from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import hold_on
-from anchorbeat.store import END_OF_TIME, runs, upgrade
-from anchorbeat.store.tables import DECLARED, INBOX, index
+from anchorbeat.store import END_OF_TIME, Writes, runs, upgrade
+from anchorbeat.store.tables import DECLARED, INBOX, NOTES, Note, index, note_key
 from anchorbeat.triggers.instants import SECOND
 
 BATCH = 2000
 # In a burst, this many runs share a checkpoint, if they leave within this time.
 _MOST_UNSAVED = 6 * BATCH
 _LONGEST_UNSAVED = SECOND // 2
-# An entry that is this late, and due again already, steps aside to let the others be on time.
+# An entry that is this late, and already due again, moves to the backlog so that it does not make
+# the other entries late too.
 _STEP_ASIDE = 10 * SECOND
-# So many runs of a batch are put to their `when` one by one, in the backlog. The rest go together.
-_ASKED_SINGLY = 50
 _INBOX_ITEMS = 50
 _INBOX_NAMES = 2000
 
@@ -44,14 +38,12 @@ class Dispatcher:
         context: Context,
         checkpointer: Checkpointer,
         store_identity: str,
-        recollection: Recollection | None,
+        cached_progress: CachedProgress | None,
     ) -> None:
         self._context, self._checkpointer = context, checkpointer
         self.store_identity, self._schedule = store_identity, checkpointer.schedule
-        self.entries = WorkingSet(context, checkpointer, recollection)
-        self._unsaved = Unsaved(context, checkpointer, self.entries, BATCH)
-        # Whether the last step has left its batch for the next to save.
-        self._is_streaming = False
+        self.entries = WorkingSet(context, checkpointer, cached_progress)
+        self._unsaved = Unsaved(context, checkpointer, self.entries)
         self._has_more_changes = False
 
     @property
@@ -60,17 +52,15 @@ class Dispatcher:
 
     def step(self, now: int, *, has_inbox: bool) -> None:
         """Send one batch of what is due. What a server's outage stops stays owed."""
-        was_streaming, self._is_streaming = self._is_streaming, False
-        # An outage, or another schedule, may have kept the last batch waiting.
-        is_overdue = self._unsaved.age >= _LONGEST_UNSAVED
-        if is_overdue or (self._checkpointer.is_in_doubt and not was_streaming):
+        # In a burst, several steps share one checkpoint. If an outage or another schedule has
+        # delayed that checkpoint, or its answer was lost, it is written before anything else.
+        if self._unsaved.is_overdue or self._checkpointer.is_in_doubt:
             self._unsaved.save(now)
-        # Changes come first, which is why a pause made at the last moment still wins.
+        # Changes are read before anything is sent, so a pause made at the last moment still wins.
         self._has_more_changes = has_inbox and self._take_in_changes(now)
         self.entries.load(now)
-        if was_streaming:  # Not sooner, as Redis would keep the reads waiting for the write.
-            self._unsaved.begin_save(now)
-        # If that was slow, another leader may have taken the changes out of the inbox.
+        # If reading was slow, another replica may have become the leader and emptied the inbox.
+        # This one would then send runs without knowing of those changes.
         self._checkpointer.confirm_lease()
 
         # Runs that are on time go first. The backlog gets what is left of the batch.
@@ -80,32 +70,29 @@ class Dispatcher:
         if serves_backlog:
             late = self.entries.backlog.offer(now, BATCH - len(on_time))
             errors = self._send_late(late, now)
-        may_wait = self.entries.backlog.serves_only_plain and not errors
         self.entries.end_turns(now)
 
         # The checkpoint follows the sending, so a crash repeats a message and never loses one.
-        may_wait = may_wait and self._unsaved.age < _LONGEST_UNSAVED
-        if may_wait and self.entries.is_streaming(now):
-            self._is_streaming = True
-        elif not may_wait or serves_backlog or not self._is_in_burst(now):
+        is_in_burst = not (errors or serves_backlog) and self.entries.has_due_runs(now)
+        if not is_in_burst or self._unsaved.is_overdue:
             self._unsaved.save(now)
         if outage := next((error for error in errors if error.kind == "outage"), None):
             raise BrokerUnavailable(outage.detail)
 
     def wait(self, now: int) -> int | None:
         """Return the time until there is more to do. Zero means that a full batch is waiting."""
-        return 0 if self._has_more_changes or self._is_streaming else self.entries.wait(now)
+        return 0 if self._has_more_changes else self.entries.wait(now)
 
     def is_caught_up(self, now: int) -> bool:
         """Whether all that is due has been sent, but for what waits on a queue or on a task."""
         return (
             self._checkpointer.has_saved
-            and not (self._has_more_changes or self._is_streaming)
+            and not self._has_more_changes
             and self.entries.is_caught_up(now)
         )
 
-    def recollection(self) -> Recollection:
-        return self.entries.recollection(self.reached)
+    def cached_progress(self) -> CachedProgress:
+        return self.entries.cached_progress(self.reached)
 
     def _take_in_changes(self, now: int) -> bool:
         """Read the inbox, most urgent first, and return whether more is waiting there."""
@@ -130,7 +117,7 @@ class Dispatcher:
                 removed += item.names if item.is_removal else ()
             elif item and due <= entries.horizon(now):
                 indexed += item.names
-        removal.forget(context, removed, now)
+        handover.forget(context, removed, now)
         self._adopt([name for name in names if name in context.declared], now)
         entries.reload(list(names), now)
         entries.reload([name for name in indexed if name not in names], now, is_indexed=True)
@@ -153,7 +140,6 @@ class Dispatcher:
         entries, messages = self.entries, list[OutgoingMessage]()
         loaded, pop, holds = entries.loaded, entries.timetable.pop, entries.holds
         watched = self._context.clock.watching_since(now)
-        to_ask = 0
         for _ in range(BATCH):
             if (slot := pop(now)) is None:
                 break
@@ -165,7 +151,6 @@ class Dispatcher:
                 is_due_again = following is not None and following <= now
                 if (
                     not (one.is_plain or _is_one_message(one, following, now))
-                    or (entry.policy.when and (to_ask := to_ask + 1) <= _ASKED_SINGLY)
                     or (
                         late > entry.policy.grace
                         and (is_due_again or not sends_newest(entry.policy))
@@ -184,21 +169,7 @@ class Dispatcher:
                 continue
             progress.position = progress.last = planned
             messages.append(message)
-        return self._wanted(messages, now) if to_ask > _ASKED_SINGLY else messages
-
-    def _wanted(self, messages: list[OutgoingMessage], now: int) -> list[OutgoingMessage]:
-        """Leave out the runs that `when` vetoes, and pass the backlog those that it is slow on."""
-        answers = quick_answers(self._context, [m for m in messages if m.entry.policy.when])
-        wanted = []
-        for message in messages:
-            if not message.entry.policy.when or answers.get(message):
-                wanted.append(message)
-            elif message in answers:
-                veto = Outcome.of(message.entry.name, "veto", message.planned, now, "")
-                self.entries.notes.append(veto._replace(follows=message.previous))
-            else:
-                self.entries.fall_behind(message)
-        return wanted
+        return messages
 
     def _send_on_time(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
         results = self._publish_in_turn(messages, now)
@@ -222,7 +193,7 @@ class Dispatcher:
     def _publish_in_turn(
         self, messages: list[OutgoingMessage], now: int
     ) -> Sequence[str | SendError]:
-        """Hold back those whose previous run has not finished, under overlap control."""
+        """Publish messages, except those that `overlap` holds back behind an unfinished run."""
         context, results = self._context, dict[OutgoingMessage, str | SendError]()
         if exclusive := [each for each in messages if each.entry.policy.overlap != "allow"]:
             try:
@@ -247,17 +218,78 @@ class Dispatcher:
             self._unsaved.add(sent, now)
         return results
 
-    def _is_in_burst(self, now: int) -> bool:
-        return self.entries.has_due_runs(now) and self._unsaved.runs < _MOST_UNSAVED
-
 
 def _is_one_message(one: LoadedEntry, following: int | None, now: int) -> bool:
-    """Whether all that is open is whether to send it, and it is on record before the next run."""
+    """Whether a run under overlap control can skip the backlog.
+
+    It must need no user code. And the entry's next run must be far enough off that this one has
+    been checkpointed by then, since overlap control can only see runs that have a record.
+    """
     entry, progress = one.entry, one.progress
-    has_code = entry.policy.for_each or entry.lazy_arguments or entry.has_own_trigger
+    has_code = entry.has_callbacks or entry.has_own_trigger
     is_usual = not (has_code or progress.edit or progress.begun)
     return is_usual and (following is None or following > now + 2 * _LONGEST_UNSAVED)
 
 
 def _is_paused(one: LoadedEntry, planned: int) -> bool:
     return not all(pause.is_before(planned) for pause in one.pauses)
+
+
+# Messages that the broker has accepted, each with its queue.
+Sent = list[tuple[OutgoingMessage, str]]
+
+
+class Unsaved:
+    """What the leader has sent or skipped since its last checkpoint, and the writing of it."""
+
+    def __init__(self, context: Context, checkpointer: Checkpointer, entries: WorkingSet) -> None:
+        self._clock, self._checkpointer, self._entries = context.clock, checkpointer, entries
+        self._reporter = Reporter(context, checkpointer.schedule)
+        # Each batch with the time of its sending, and the uptime at the first of them.
+        self._batches: list[tuple[Sent, int]] = []
+        self._since = 0
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether so much has been sent, or so long ago, that the checkpoint must not wait."""
+        is_old = bool(self._batches) and self._clock.uptime() - self._since >= _LONGEST_UNSAVED
+        return is_old or self._count() >= _MOST_UNSAVED
+
+    def add(self, sent: Sent, now: int) -> None:
+        if not self._batches:
+            self._since = self._clock.uptime()
+        self._batches.append((sent, now))
+
+    def save(self, now: int) -> None:
+        """Write the record of each sent run, no later than its entry's new position."""
+        checkpointer, entries = self._checkpointer, self._entries
+        if checkpointer.is_in_doubt:
+            self._commit(now)
+        # A burst's records are written ahead, a batch at a time. In one commit they would lock
+        # the lease's row for so long that it could not be renewed.
+        is_burst = self._count() > BATCH
+        for sent, sent_at in self._batches:
+            writes = Writes() if is_burst else checkpointer.writes
+            runs.add_queued(writes, sent, sent_at)
+            if is_burst:
+                checkpointer.write_ahead(writes)
+        for outcome in entries.notes:
+            checkpointer.writes.put(NOTES, note_key(outcome), Note(outcome, checkpointer.schedule))
+        entries.stage()
+        reached = max(checkpointer.checkpoint.reached, entries.reached(now))
+        checkpointer.checkpoint = checkpointer.checkpoint._replace(reached=reached)
+        if checkpointer.writes or checkpointer.is_stale or self._batches:
+            self._commit(now)
+        else:
+            entries.unload(now)
+
+    def _commit(self, now: int) -> None:
+        self._checkpointer.save()
+        messages = [message for sent, _ in self._batches for message, _ in sent]
+        self._reporter.report(messages, self._entries.notes, self._entries.loaded)
+        self._batches.clear()
+        self._entries.notes.clear()
+        self._entries.unload(now)
+
+    def _count(self) -> int:
+        return sum(len(sent) for sent, _ in self._batches)

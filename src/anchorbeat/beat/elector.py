@@ -8,7 +8,7 @@ from anchorbeat.beat.checkpointer import Checkpointer, EntryTaken
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.dispatcher import Dispatcher
 from anchorbeat.beat.lease import DURATION, RENEWAL, LeaseKeeper, LeaseLost
-from anchorbeat.beat.loader import Recollection
+from anchorbeat.beat.loader import CachedProgress
 from anchorbeat.model import brokers, declared
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.checkpoint import Checkpoint, Lease
@@ -39,8 +39,8 @@ class Elector:
         # The way back if the store loses what it had: the last checkpoint seen, and what this
         # replica knew when it last led. The second counts only once the store has been found out.
         self._last_seen: Checkpoint | None = None
-        self._remembered: Recollection | None = None
-        self._recollection: Recollection | None = None
+        self._remembered: CachedProgress | None = None
+        self._cached_progress: CachedProgress | None = None
         self._compared_with: str | None = None
         self._abstain_until: int | None = None
         # Whether it has met a replica with another broker, in a way that no move explains.
@@ -136,13 +136,13 @@ class Elector:
             tx.put(CHECKPOINTS, schedule, checkpoint)
             has_lost_writes = stored.is_behind(last_seen) if stored else was_led
             if has_lost_writes:
-                # Without a recollection those runs are sent again, and so get new records.
+                # Without cached progress those runs are sent again, and so get new records.
                 lost_after = (stored.reached if stored else 0) if remembered else now
                 _note_lost_records(tx, lost_after, now)
 
         if not self.lease.acquire(heartbeat, read_checkpoint):
             return
-        self._recollection = remembered if has_lost_writes else None
+        self._cached_progress = remembered if has_lost_writes else None
         if has_lost_writes:
             report_damage(
                 f"The latest state of schedule {schedule!r}",
@@ -172,14 +172,16 @@ class Elector:
             )
             self.drop_state()
             checkpointer.checkpoint = corrected
-            self._recollection = None if corrected.high else Recollection(corrected.reached, {})
+            self._cached_progress = (
+                None if corrected.high else CachedProgress(corrected.reached, {})
+            )
         if self.dispatcher is None:
             with context.loading():
                 if not self._is_reconciled:
                     started = min(self._started, now)
-                    reconcile.reconcile(context, checkpointer, started, now, self._recollection)
+                    reconcile.reconcile(context, checkpointer, started, now, self._cached_progress)
                     self._is_reconciled = True
-                wiring = context, checkpointer, self._store_identity, self._recollection
+                wiring = context, checkpointer, self._store_identity, self._cached_progress
                 self.dispatcher = Dispatcher(*wiring)
         return self.dispatcher
 
@@ -231,7 +233,7 @@ class Elector:
     def _step_down(self, message: str, level: int) -> None:
         if self._checkpointer:
             self._last_seen = self._checkpointer.saved
-        self._remembered = self.dispatcher.recollection() if self.dispatcher else None
+        self._remembered = self.dispatcher.cached_progress() if self.dispatcher else None
         self.dispatcher = self._checkpointer = None
         self._context.alerts.current.pop(self._clock_subject, None)
         self._log(message, "stepped-down", level)

@@ -1,16 +1,20 @@
-"""An entry's progress passing to another named schedule, or to another name."""
+"""What happens to an entry's rows when it moves to another schedule, is renamed or is removed."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from anchorbeat.beat.context import Context
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
+from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import Latest, RunKey, RunRecord
 from anchorbeat.store import Transaction, Writes, runs
 from anchorbeat.store.tables import (
+    DEADLINES,
     DECLARED,
+    ENTRIES,
     FAILING,
     HANDOVERS,
     HISTORY,
@@ -109,3 +113,27 @@ def _precedence(tx: Transaction, key: RunKey) -> tuple[bool, int]:
 def _renamed(history: History, name: str, namespace: str) -> History:
     sent = [outcome.renamed(name, namespace) for outcome in history.sent]
     return replace(history, name=name, sent=sent)
+
+
+def forget(context: Context, names: Sequence[str], now: int) -> None:
+    """Delete the history and health of removed entries, so that a new one does not inherit them.
+
+    The leader does this, because a client that removes an entry inside its own database transaction
+    must not lock those rows.
+    """
+    if names := [name for name in names if name not in context.declared]:
+        context.repository.transact(partial(_forget, names, now))
+
+
+def _forget(names: Sequence[str], now: int, tx: Transaction) -> None:
+    for codec in (HISTORY, ENTRIES, DEADLINES):
+        tx.will_read(codec, *names)
+    for name in names:
+        history = tx.get(HISTORY, name)
+        if history or tx.peek(DEADLINES, name):
+            runs.forget_outcomes(tx, name)
+        if history:
+            is_back = tx.peek(ENTRIES, name) is not None
+            others = [] if is_back else [Outcome.of(name, "removed", now, now)]
+            # Copies of the runs that were sent by hand must stay closed.
+            tx.put(HISTORY, name, History(name, others=others, last_by_hand=history.last_by_hand))

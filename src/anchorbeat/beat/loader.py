@@ -1,6 +1,11 @@
-"""Which entries a leader has in memory: those that are due soon, found through the index."""
+"""Reading entries from the store for the leader.
 
-from collections.abc import Mapping
+The `progress` table is indexed by each entry's next run. A `Cursor` walks such an index a page at a
+time, so the leader reads only the entries that are due soon. The `Loader` turns the rows into
+`LoadedEntry` objects, and repairs rows that are missing or out of date.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -8,14 +13,13 @@ from typing import NamedTuple
 from anchorbeat.beat import handover
 from anchorbeat.beat.checkpointer import Checkpointer
 from anchorbeat.beat.context import Context
-from anchorbeat.beat.cursor import Page
 from anchorbeat.model.checkpoint import CLOCK_CORRECTION
 from anchorbeat.model.declared import ROLLOUT
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Pauses
 from anchorbeat.model.progress import Phase, Progress
-from anchorbeat.store import Repository, runs
+from anchorbeat.store import END_OF_TIME, Repository, runs
 from anchorbeat.store.codec import report_damage
 from anchorbeat.store.tables import (
     DEADLINES,
@@ -24,7 +28,73 @@ from anchorbeat.store.tables import (
     PAUSES,
     PROGRESS,
     Deadline,
+    index,
 )
+
+_FEW_PAUSES = 100
+
+Place = tuple[int, str]
+
+
+class Page(NamedTuple):
+    # `rows` leaves out the entries that the caller did not want. `size` counts those too.
+    rows: list[tuple[int, str, Progress | None]]
+    size: int
+    pauses: dict[str, Pauses]
+    definitions: dict[str, str]
+    end: Place
+
+
+class Cursor:
+    """A place in one index. Every row up to it has been loaded."""
+
+    def __init__(self, context: Context, schedule: str, size: int, phase: Phase) -> None:
+        self._context, self.phase, self._index = context, phase, index(phase, schedule)
+        self._size = size
+        self._after: Place | None = None
+
+    @property
+    def instant(self) -> int:
+        """Every row that is due before this has been loaded."""
+        return self._after[0] if self._after else -(2**55)
+
+    @property
+    def is_at_end(self) -> bool:
+        return self.instant > END_OF_TIME
+
+    def move_past(self, page: Page) -> None:
+        self._after = page.end
+
+    def rewind(self) -> None:
+        self._after = None
+
+    def page(self, until: int, is_unwanted: Callable[[str], object]) -> Page:
+        """Read the next page. The cursor stays where it is until `move_past`."""
+        repository, declared = self._context.repository, self._context.declared
+        listed = repository.due(
+            PROGRESS, self._index, after=self._after, until=until, limit=self._size
+        )
+        rows = [row for row in listed if not is_unwanted(row[1])]
+        names = [name for _, name, _ in rows]
+        pauses = self._pauses_of(names)
+        definitions = repository.get_many(ENTRIES, [name for name in names if name not in declared])
+        end = listed[-1][:2] if len(listed) == self._size else (until + 1, "")
+        return Page(rows, len(listed), pauses, definitions, end)
+
+    def _pauses_of(self, names: list[str]) -> dict[str, Pauses]:
+        """Few entries are paused, so it is mostly quicker to read every pause among the names."""
+        repository, found = self._context.repository, dict[str, Pauses]()
+        if len(names) <= _FEW_PAUSES:
+            return repository.get_many(PAUSES, names)
+        before, last = min(names)[:-1], max(names)
+        for name, pauses in repository.scan(PAUSES, after=before, page=_FEW_PAUSES):
+            if name > last:
+                break
+            found[name] = pauses
+            if len(found) == _FEW_PAUSES:
+                return repository.get_many(PAUSES, names)
+        return found
+
 
 # So many entries are loaded at a time.
 PAGE = 2000
@@ -32,7 +102,7 @@ PAGE = 2000
 
 @dataclass(slots=True, eq=False)
 class LoadedEntry:
-    # With the trigger that plans its runs from here on.
+    # After an edit, its trigger also plans the runs that are still owed from before the edit.
     entry: Entry
     progress: Progress
     pauses: Pauses
@@ -42,11 +112,15 @@ class LoadedEntry:
     is_changed: bool = False
 
 
-class Recollection(NamedTuple):
-    """What a leader knows to have been dealt with, although the store may say otherwise."""
+class CachedProgress(NamedTuple):
+    """What this replica remembers having sent when it last led.
+
+    If the store loses recent writes, as Redis can in a failover, its positions go back in time. The
+    replica then trusts this instead, so that it does not send those runs again.
+    """
 
     reached: int
-    # For the entries that it had in memory, some of which were behind.
+    # The exact progress of the entries that were in memory, since some were behind `reached`.
     progress: Mapping[str, Progress]
 
 
@@ -66,12 +140,12 @@ class Loader:
         self,
         context: Context,
         checkpointer: Checkpointer,
-        recollection: Recollection | None,
+        cached_progress: CachedProgress | None,
         notes: list[Outcome],
     ) -> None:
         self._context, self._checkpointer, self._notes = context, checkpointer, notes
         self._schedule = checkpointer.schedule
-        self.recollection = recollection
+        self.cached_progress = cached_progress
         # How far the schedule had got when this leader began, or 0 if it is the first.
         self._reached = checkpointer.checkpoint.reached
         self._started = context.clock.now()
@@ -89,8 +163,8 @@ class Loader:
             if progress is None:  # A row that cannot be read still has its place in the index.
                 progress = Progress(min(due - entry.policy.jitter - 1, now), None, self._schedule)
             progress.phase, progress.due = phase, due
-            if self.recollection:
-                self._recollect(entry, progress, self.recollection)
+            if self.cached_progress:
+                self._skip_already_sent(entry, progress, self.cached_progress)
             one = self._loaded(entry, progress, pauses.get(name, ()), now)
             one.is_changed |= progress.position != before
             loaded.append(one)
@@ -102,7 +176,7 @@ class Loader:
         tables = context.repository.get_from([ENTRIES, PROGRESS, PAUSES, DEADLINES], names)
         stored, found, pauses, watched = tables
         loaded, renamed, departed = [], set(), self._departed(names, stored)
-        # Those that are gone come last: a new entry may have taken their place.
+        # Removed entries come last, since one of the others may be the same entry under a new name.
         for name in sorted(names, key=lambda name: name not in stored):
             progress = found.get(name)
             if name in renamed:
@@ -147,10 +221,13 @@ class Loader:
             and progress.schedule == self._schedule
             and not progress.renamed_to
         ):
-            # The position closes any run that was sent and never checkpointed.
+            # Moving the position to now makes workers drop any run of the removed entry that was
+            # sent but never checkpointed.
             position, until = max(now, progress.position), now + self._context.memory
             spent = Progress(position, call=progress.call, phase="spent", due=until)
-            if name in departed:  # It may yet come back for what it is owed.
+            # Another version of the code has this entry. If that version leads again soon, as in a
+            # rolling deploy, it needs the progress to catch up.
+            if name in departed:
                 spent = replace(progress, phase="spent", due=now + ROLLOUT + 1)
             self._checkpointer.writes.put(PROGRESS, name, spent)
         elif progress and progress.schedule == self._schedule:
@@ -163,9 +240,11 @@ class Loader:
         reached = min(self._reached or self._started, now)
         return rebuilt_progress(self._context.repository, entry, reached)
 
-    def _recollect(self, entry: Entry, progress: Progress, recollection: Recollection) -> None:
+    def _skip_already_sent(
+        self, entry: Entry, progress: Progress, cached_progress: CachedProgress
+    ) -> None:
         """Pass the runs that this replica has sent, if the store has forgotten them."""
-        reached, known = recollection
+        reached, known = cached_progress
         if remembered := known.get(entry.name):
             last = remembered.last
         elif entry.has_own_trigger or progress.phase != "next":
@@ -176,7 +255,8 @@ class Loader:
             progress.move_past(entry, last)
 
     def _loaded(self, entry: Entry, progress: Progress, pauses: Pauses, now: int) -> LoadedEntry:
-        progress.is_being_renamed = False  # The leader that began it did not get to the end.
+        # If this is set, an earlier leader died in the middle of renaming the entry.
+        progress.is_being_renamed = False
         has_more = progress.edit or progress.begun or entry.trigger.once
         if entry.since <= progress.position <= now and not has_more:  # As nearly all are.
             return LoadedEntry(entry, progress, pauses, entry.is_plain)
@@ -187,7 +267,9 @@ class Loader:
         if progress.position > latest and not entry.trigger.once:
             position = checkpoint.rewound_to or now
             progress = Progress(position, None, self._schedule)
-        if progress.has_overtaken(entry):  # Going back would let copies of the earlier runs start.
+        # Runs were sent after the time of the edit. Moving the position back to the edit would let
+        # copies of those runs start, so the edit is dated after them.
+        if progress.has_overtaken(entry):
             entry, progress.call = replace(entry, since=progress.position + 1), ""
         if entry.since > progress.position:
             last_sent = partial(runs.last_sent, self._context.repository, entry.name)

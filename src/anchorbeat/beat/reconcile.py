@@ -9,7 +9,7 @@ from functools import partial
 from anchorbeat.beat import handover
 from anchorbeat.beat.checkpointer import Checkpointer
 from anchorbeat.beat.context import Context
-from anchorbeat.beat.loader import Recollection, rebuilt_progress
+from anchorbeat.beat.loader import CachedProgress, rebuilt_progress
 from anchorbeat.model import declared, moving_start, redraws
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.batches import batches
@@ -46,12 +46,14 @@ def reconcile(
     checkpointer: Checkpointer,
     started: int,
     now: int,
-    recollection: Recollection | None,
+    cached_progress: CachedProgress | None,
 ) -> None:
     """Write what has changed. Each entry's rows change together, so this can be resumed."""
     schedule, entries = checkpointer.schedule, code_entries(context, checkpointer.schedule)
     known = dict(context.repository.scan(DECLARED, page=_ROWS_AT_ONCE))
-    first_seen = max(checkpointer.checkpoint.reached, recollection.reached if recollection else 0)
+    first_seen = max(
+        checkpointer.checkpoint.reached, cached_progress.reached if cached_progress else 0
+    )
     first_seen = max(first_seen, started)
     changed = [
         entry

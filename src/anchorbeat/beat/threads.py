@@ -1,4 +1,4 @@
-"""Spare threads, so that slow user code holds up neither the loop nor the process's exit."""
+"""Helper threads, so that slow user code holds up neither the loop nor the process's exit."""
 
 import time
 from collections import defaultdict, deque
@@ -6,7 +6,10 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from queue import SimpleQueue
 from threading import Semaphore, Thread
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+from anchorbeat.beat.context import Context
+from anchorbeat.triggers.instants import MINUTE
 
 # For each kind of job. Each thread may hold a database connection of the user's.
 MOST_THREADS = 32
@@ -43,7 +46,7 @@ class Threads:
 
 
 class _Job:
-    """A burst may have thousands, so it does without locks: each field has one writer."""
+    """One offloaded iterator. Each field has only one writing thread, so it needs no lock."""
 
     def __init__(self, values: Iterator[Any]) -> None:
         self._values = values
@@ -88,3 +91,30 @@ class _Pool:
                 job()
             if self._started < MOST_THREADS:
                 self._idle.release()
+
+
+T = TypeVar("T")
+
+_LONG_SILENCE = MINUTE
+
+
+class Call(Generic[T]):
+    """A call to the user's code in a helper thread, which the loop polls for values."""
+
+    def __init__(self, context: Context, values: Iterator[T], kind: Hashable) -> None:
+        self._clock = context.clock
+        self._values: Iterator[T | None] = context.offload(values, kind)
+        # The uptime of its last answer, or None once its silence has been reported.
+        self._heard_at: int | None = self._clock.uptime()
+
+    def next(self) -> T | None:
+        """Return its next value, or None if that is not ready. Raise what it raised."""
+        if (value := next(self._values)) is not None:
+            self._heard_at = self._clock.uptime()
+        return value
+
+    def has_just_gone_silent(self) -> bool:
+        if self._heard_at is None or self._clock.uptime() - self._heard_at <= _LONG_SILENCE:
+            return False
+        self._heard_at = None
+        return True

@@ -1,18 +1,17 @@
 """The entries that a leader has in memory. Each is in the timetable or in the backlog.
 
-Entries are loaded as the index brings them within reach, and let go once their next run is beyond
-it. The index may list an entry too early, which costs a read, but never too late.
+An entry is loaded when the store's index says that its next run is near, and unloaded once that run
+is far off again. The index may list an entry too early, which only costs a read. It must never list
+one too late.
 """
 
 from contextlib import suppress
 from functools import partial
 
-from anchorbeat.beat.backlog import Backlog
-from anchorbeat.beat.backlog_entry import Status
+from anchorbeat.beat.backlog import Backlog, Status
 from anchorbeat.beat.checkpointer import Checkpointer
 from anchorbeat.beat.context import Context
-from anchorbeat.beat.cursor import Cursor
-from anchorbeat.beat.loader import PAGE, LoadedEntry, Loader, Recollection
+from anchorbeat.beat.loader import PAGE, CachedProgress, Cursor, LoadedEntry, Loader
 from anchorbeat.model.header import times_around
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import Outcome
@@ -27,20 +26,21 @@ from anchorbeat.triggers.instants import SECOND
 MOST_LOADED = 110_000
 # Each takes about 1.6 KB, with its prepared message. Stored ones get less room than those in code.
 _MOST_STORED = 70_000
-# Beyond this many in the backlog, those that have to wait do so in the store, for this long.
+# With more than this many entries in the backlog, those that are blocked or failing are unloaded,
+# and loaded again after `_PUT_OFF`.
 _MOST_BEHIND = 20_000
 _PUT_OFF = 15 * SECOND
 
 
 class WorkingSet:
     def __init__(
-        self, context: Context, checkpointer: Checkpointer, recollection: Recollection | None
+        self, context: Context, checkpointer: Checkpointer, cached_progress: CachedProgress | None
     ) -> None:
         self._context, self._checkpointer = context, checkpointer
         self._room = min(MOST_LOADED, _MOST_STORED + len(context.declared))
         # The outcomes of runs that were not sent, until a checkpoint takes them.
         self.notes: list[Outcome] = []
-        self.loader = Loader(context, checkpointer, recollection, self.notes)
+        self.loader = Loader(context, checkpointer, cached_progress, self.notes)
         self.loaded: dict[str, LoadedEntry] = {}
         self.timetable, self.holds = Timetable(), list[Hold]()
         self.backlog = Backlog(context, self.holds, self.notes)
@@ -52,11 +52,9 @@ class WorkingSet:
         self._reindexing: Cursor | None = None
         if checkpointer.checkpoint.indexed_in != context.zones:
             self._reindexing = cursor("next")
-        # Those whose rows are to be written, and those that can then be let go.
+        # The entries whose progress the next checkpoint writes, and those to unload after it.
         self._changed: set[LoadedEntry] = set()
         self._leaving: set[LoadedEntry] = set()
-        # Those that are leaving, and whose rows are on their way to the store.
-        self._staged: set[LoadedEntry] = set()
         # An entry whose next run is due after this is not kept.
         self._kept_until = 0
         self._rewind_at: int | None = None
@@ -70,10 +68,6 @@ class WorkingSet:
 
     def has_due_runs(self, now: int) -> bool:
         return (due := self.timetable.next_due()) is not None and due <= now
-
-    def is_streaming(self, now: int) -> bool:
-        """Whether runs are due that have yet to be loaded, and can be before a checkpoint."""
-        return self._next.instant <= now < self._first_unwritten()
 
     def reached(self, now: int) -> int:
         """Return the instant up to which every run has been sent, or is in the backlog."""
@@ -93,8 +87,8 @@ class WorkingSet:
         is_loaded = not self._reindexing and all(each.instant > now for each in self._cursors)
         return is_loaded and not self.has_due_runs(now) and self.backlog.is_caught_up(now)
 
-    def recollection(self, reached: int) -> Recollection:
-        return Recollection(reached, {name: one.progress for name, one in self.loaded.items()})
+    def cached_progress(self, reached: int) -> CachedProgress:
+        return CachedProgress(reached, {name: one.progress for name, one in self.loaded.items()})
 
     def read_holds(self, now: int) -> None:
         holds = [hold for _, hold in self._context.repository.scan(HOLDS)]
@@ -110,7 +104,6 @@ class WorkingSet:
             self._rewind_at = None
             self._next.rewind()
             self._waiting.rewind()
-        self._next.forget_ahead(beyond=now)  # The clock may have stepped back.
         self._set_kept_until(now)
         rows = 0
         while rows < PAGE and (wanted := self._cursor_to_move(now)):
@@ -126,7 +119,6 @@ class WorkingSet:
         """Take in entries that have changed. All that was sent must have been checkpointed."""
         if not names:
             return
-        self._next.forget_ahead()
         self._set_kept_until(now)
         found = {one.entry.name: one for one in self.loader.load_changed(names, now)}
         for name in names:
@@ -189,7 +181,8 @@ class WorkingSet:
             if turn.has_moved or place != (progress.phase, progress.due):
                 self._changed.add(one)
             is_put_off = is_crowded and turn.status in (Status.BLOCKED, Status.RETRYING)
-            # No cursor would come back to an entry whose pause is about to end, so that one stays.
+            # A paused entry is unloaded until its pause ends. But if the cursor over paused entries
+            # has already passed that time, it would never be loaded again, so it stays.
             is_paused = turn.status is Status.PAUSED and not (
                 turn.due is not None and turn.due <= self._paused.instant
             )
@@ -197,7 +190,8 @@ class WorkingSet:
                 self.backlog.discard(name)
                 self._changed.add(one)
                 self._leaving.add(one)
-            if is_put_off:  # A cursor has passed it, and must come to it again.
+            # The cursors have passed this entry's place, so they must start again to find it.
+            if is_put_off:
                 self._rewind_at = self._rewind_at or self._context.clock.uptime() + _PUT_OFF
 
     def stage(self) -> None:
@@ -205,29 +199,26 @@ class WorkingSet:
         if self._changed:
             rows = self._checkpointer.writes.change.put.setdefault(PROGRESS.table, {})
             rows.update({one.entry.name: PROGRESS.dump(one.progress) for one in self._changed})
-        self._staged |= self._leaving
-        self._changed, self._leaving = set(), set()
+            self._changed.clear()
 
     def unload(self, now: int) -> None:
         """Let go of the entries that are not due soon, now that their rows have been written."""
-        for one in self._staged:
+        for one in self._leaving:
             self.loaded.pop(one.entry.name, None)
-        self.unprepared -= self._staged
-        self._staged = set()
+        self.unprepared -= self._leaving
+        self._leaving.clear()
         if self._next.instant > now:
-            self.loader.recollection = None
+            self.loader.cached_progress = None
 
     def _cursor_to_move(self, now: int) -> tuple[Cursor, int] | None:
         """Return a cursor that has rows to load, and how far."""
-        if self.backlog.is_swamped:
+        # An entry that is being unloaded gets its new place in the index with the next checkpoint.
+        # A cursor that moved before then could pass that place, and the entry would never return.
+        if self._leaving or self.backlog.is_swamped:
             return None
         lookahead, is_full = self._context.lookahead, len(self.loaded) >= self._room
         is_busy = self.has_due_runs(now)
         has_room = not (is_busy and len(self.loaded) > 5 * PAGE)
-        # A cursor must not pass an entry whose row is about to be written.
-        if self._leaving or self._staged:
-            is_free = has_room and self.is_streaming(now)
-            return (self._next, now) if is_free else None
         for cursor in self._cursors:
             if cursor.instant <= now and has_room:
                 return cursor, now if is_full else now + lookahead
@@ -235,14 +226,8 @@ class WorkingSet:
                 return cursor, now + lookahead
         return None
 
-    def _first_unwritten(self) -> int:
-        """Return the earliest place that an entry which is leaving will have in any index."""
-        dues = [one.progress.due for one in (*self._leaving, *self._staged)]
-        return min(filter(None, dues), default=END_OF_TIME)
-
     def _may_reindex(self, now: int) -> bool:
-        is_writing = self._leaving or self._staged
-        is_busy = is_writing or self.backlog.is_swamped or self.has_due_runs(now)
+        is_busy = self._leaving or self.backlog.is_swamped or self.has_due_runs(now)
         return self._reindexing is not None and not is_busy
 
     def _load_page(self, cursor: Cursor, until: int, now: int) -> int:
@@ -251,11 +236,6 @@ class WorkingSet:
 
         is_held = cursor is self._held
         page = cursor.page(until, is_loaded_or_held if is_held else self.loaded.__contains__)
-        if cursor is not self._next:
-            self._next.forget_ahead()  # It may list the entries that are about to be loaded.
-        elif page.end[0] <= now and len(self.loaded) <= 5 * PAGE:
-            # The rows of entries that are in memory may be rewritten while it is being read.
-            cursor.read_ahead(page, now, {*self.loaded, *(name for _, name, _ in page.rows)})
         with self._context.loading():
             found = self.loader.load(page, cursor.phase, now)
             cursor.move_past(page)
@@ -265,7 +245,7 @@ class WorkingSet:
         return page.size
 
     def _set_kept_until(self, now: int) -> None:
-        """An entry that runs every minute stays, which saves loading it each time."""
+        """Keep entries for three lookaheads, so one that runs every minute is never unloaded."""
         soon = now + 3 * self._context.lookahead if len(self.loaded) < self._room else now
         self._kept_until = max(soon, self._next.instant)
 
@@ -285,7 +265,8 @@ class WorkingSet:
                 return
         except Exception:  # The backlog reports what a trigger raises, and keeps trying.
             pass
-        if was_changed or progress.due is None:  # While it was paused, no index may have had it.
+        # An entry that was paused with no end is in no index, and has to be put back in one.
+        if was_changed or progress.due is None:
             progress.due = progress.due or now
             self._changed.add(one)
         self.backlog.add(one)

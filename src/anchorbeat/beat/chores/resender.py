@@ -8,7 +8,7 @@ from functools import partial
 
 from anchorbeat.beat.chores.lost_runs import LONG_PATIENCE
 from anchorbeat.beat.context import Context
-from anchorbeat.beat.user_code import Call
+from anchorbeat.beat.threads import Call
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model import expansion
 from anchorbeat.model.alerts import logger

@@ -1,12 +1,11 @@
 """A user's own trigger, for a chore that serves all entries and so cannot wait for one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from datetime import tzinfo
 from typing import TypeVar
 
-from anchorbeat.beat.aside import answering
 from anchorbeat.beat.context import Context
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.triggers.base import Trigger
@@ -55,12 +54,17 @@ class _Timed(Trigger):
             raise TimeoutError
         answer: Future[T] = Future()
 
-        def ask() -> T:
+        def ask() -> Iterator[None]:
             try:
-                return question()
-            finally:
-                del unanswered[kind]
+                try:
+                    value = question()
+                finally:
+                    del unanswered[kind]
+                answer.set_result(value)
+            except Exception as error:
+                answer.set_exception(error)
+            yield from ()
 
-        unanswered[kind] = job = self.context.offload(answering(answer, ask), (_Timed, kind))
+        unanswered[kind] = job = self.context.offload(ask(), (_Timed, kind))
         next(job, None)
         return answer.result(_TIMEOUT_SECONDS)

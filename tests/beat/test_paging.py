@@ -1,15 +1,14 @@
-"""More stored entries are due than are loaded, so one batch is sent while another is committed."""
+"""More stored entries are due than fit in a page, so loading and sending take turns."""
 
 from collections import Counter
 from itertools import count
-from threading import Event, current_thread, main_thread
+from threading import Event
 from unittest.mock import Mock
 
 import pytest
 
 from anchorbeat import every
-from anchorbeat.beat import cursor, dispatcher, threads, working_set
-from anchorbeat.beat.checkpointer import Checkpointer
+from anchorbeat.beat import dispatcher, loader, threads, working_set
 from anchorbeat.beat.loader import Loader
 from anchorbeat.beat.threads import Threads
 from anchorbeat.errors import StoreUnavailable
@@ -38,14 +37,6 @@ def rig_with(monkeypatch):
     return make
 
 
-@pytest.fixture
-def late_commits(monkeypatch):
-    """A commit that has been begun is applied only once it is waited for. These are counted."""
-    begun = []
-    monkeypatch.setattr(Checkpointer, "begin_save", lambda self: begun.append(self._seal()))
-    return begun
-
-
 def around_checkpoints(rig, around):
     """Pass each commit that has records of runs to a function, which is to make it."""
     apply = rig.store.apply
@@ -56,35 +47,6 @@ def around_checkpoints(rig, around):
         return apply(changes, read)
 
     rig.store.apply = watched
-
-
-def test_a_batch_leaves_while_the_one_before_is_committed(rig_with):
-    rig, has_gone_on, waits = rig_with(every("hour")), Event(), []
-    rig.broker.after_each = lambda _: len(rig.broker.sent) == 2 * PAGE and has_gone_on.set()
-
-    def slowly(commit):
-        waits.append(current_thread() is not main_thread() and has_gone_on.wait(PATIENCE))
-        return commit()
-
-    around_checkpoints(rig, slowly)
-    replica, most = rig.spawn({}, offload=Threads().offload), 0
-    while replica.serve(rig.clock.now()) == 0:
-        if leader := replica.electors["default"].dispatcher:
-            most = max(most, len(leader.entries.loaded))
-    assert waits[0]
-    assert most == 2 * PAGE
-    assert [message.name for message in rig.broker.sent] == NAMES
-    assert len(list(rig.repository.scan(RUNS))) == len(NAMES)
-
-
-def test_a_store_that_one_write_locks_is_written_in_the_loop(rig_with):
-    rig, writers = rig_with(every("hour")), set()
-    around_checkpoints(rig, lambda commit: writers.add(current_thread()) or commit())
-    rig.store.has_one_writer = True
-    replica = rig.spawn({}, offload=Threads().offload)
-    while replica.serve(rig.clock.now()) == 0:
-        pass
-    assert writers == {main_thread()}
 
 
 @pytest.mark.parametrize("is_applied", [True, False])
@@ -102,30 +64,9 @@ def test_a_commit_without_an_answer_stops_the_sending_and_repeats_nothing(rig_wi
     around_checkpoints(rig, fail_at_first)
     rig.start({})
     rig.run_until("10:00:30")
-    assert max(sent_before[:4]) == 2 * PAGE
+    assert max(sent_before[:4]) == PAGE
     assert [message.name for message in rig.broker.sent] == NAMES
     assert rig.signals.of("leadership_lost") == [{}]  # That of the beat before.
-
-
-def test_a_commit_that_found_no_thread_does_no_harm_when_it_finds_one(rig_with):
-    rig, queued = rig_with(every("hour")), []
-
-    def offload(job, kind):
-        if kind is Checkpointer and not queued:
-            queued.append(job)
-            raise RuntimeError("can't start new thread")
-        yield from job
-
-    replica = rig.spawn({}, offload=offload)
-    with pytest.raises(RuntimeError):
-        while replica.serve(rig.clock.now()) == 0:
-            pass
-    replica.drop_state()
-    rig.replicas.append(replica)
-    rig.run_until("11:00:30")
-    before = rig.rows()
-    list(queued[0])
-    assert rig.rows() == before
 
 
 def test_threads_that_failed_to_start_leave_room_for_one_that_does(monkeypatch):
@@ -147,7 +88,7 @@ def test_a_pause_holds_an_entry_that_has_yet_to_be_loaded(rig_with):
     assert [message.name for message in rig.broker.sent] == [n for n in NAMES if n != "e08"]
 
 
-def test_a_page_that_fails_to_load_is_not_passed_for_the_one_read_ahead(rig_with, monkeypatch):
+def test_a_page_that_fails_to_load_is_read_again(rig_with, monkeypatch):
     rig, load, pages = rig_with(every("hour")), Loader.load, count()
 
     def fail_once(*arguments):
@@ -163,7 +104,7 @@ def test_a_page_that_fails_to_load_is_not_passed_for_the_one_read_ahead(rig_with
 
 @pytest.mark.parametrize("paused", [["e00", "e03", "e39"], NAMES[1:]])
 def test_pauses_are_found_whether_few_or_many(rig_with, monkeypatch, paused):
-    monkeypatch.setattr(cursor, "_FEW_PAUSES", PAGE - 1)
+    monkeypatch.setattr(loader, "_FEW_PAUSES", PAGE - 1)
     rig = rig_with(every("hour"), back="09:40")
     for name in paused:
         rig.operator.pause(name)
@@ -173,7 +114,7 @@ def test_pauses_are_found_whether_few_or_many(rig_with, monkeypatch, paused):
     assert [message.name for message in rig.broker.sent] == [n for n in NAMES if n not in paused]
 
 
-def test_no_entry_is_passed_whose_new_place_is_still_being_written(rig_with, late_commits):
+def test_no_entry_is_passed_whose_new_place_is_still_being_written(rig_with):
     rig = rig_with(every("hour"), start="09:59:01", back="09:59:02")
     rig.operator.add(last := NAMES[-1], every("2 minutes"))
     rig.stop(rig.start({}))
@@ -187,9 +128,7 @@ def test_no_entry_is_passed_whose_new_place_is_still_being_written(rig_with, lat
     assert rig.sent(last) == instants("10:00", "10:02")
 
 
-def test_a_run_under_overlap_control_is_on_record_before_the_next_is_judged(
-    rig_with, late_commits, monkeypatch
-):
+def test_a_run_under_overlap_control_is_on_record_before_the_next_is_judged(rig_with, monkeypatch):
     monkeypatch.setattr(dispatcher, "BATCH", len(NAMES))
     rig = rig_with(every("hour", overlap="wait"), back="12:30")
     replica = rig.spawn({})
@@ -200,7 +139,7 @@ def test_a_run_under_overlap_control_is_on_record_before_the_next_is_judged(
 
 
 def test_a_batch_that_an_outage_left_unsaved_is_on_record_before_the_next_is_judged(
-    rig_with, late_commits, monkeypatch
+    rig_with, monkeypatch
 ):
     monkeypatch.setattr(dispatcher, "BATCH", 2 * PAGE)
     rig = rig_with(every("hour"), back="09:59:50")
@@ -229,8 +168,7 @@ def test_pauses_that_end_together_are_waited_out_at_the_edge_of_a_page(rig_with)
     assert sorted(message.name for message in rig.broker.sent) == NAMES
 
 
-def test_the_promises_hold_when_every_burst_streams(late_commits, monkeypatch):
+def test_the_promises_hold_when_a_page_is_one_entry(monkeypatch):
     monkeypatch.setattr(working_set, "PAGE", 1)
     for seed in range(20):
         simulate(seed)
-    assert len(late_commits) > 20
