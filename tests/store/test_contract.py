@@ -5,7 +5,14 @@ import time
 
 import pytest
 
-from anchorbeat.store.drivers.base import END_OF_TIME, LONGEST_INDEX, LONGEST_KEY, Change, Table
+from anchorbeat.store.drivers.base import (
+    END_OF_TIME,
+    LONGEST_INDEX,
+    LONGEST_KEY,
+    Change,
+    Search,
+    Table,
+)
 from anchorbeat.store.drivers.memory import MemoryStore
 from tests.store.places import BORROWED, EVERY
 from tests.store.rows import T, U, commit, get, listed, plain, write
@@ -176,6 +183,26 @@ def test_scans_follow_the_bytes_of_the_keys(store):
         later = ordered[ordered.index(name) + 1 :]
         assert [row.key for row in store.scan_due(T, "i", after=(0, name), limit=2)] == later[:2]
         assert scan(prefix="a", after=name) == [key for key in later if key.startswith("a")]
+
+
+def test_a_search_follows_every_write(store):
+    table, draw, bodies = Table("found", terms=lambda _, body: body), random.Random(1), {}
+    # With this many rows, some share a bucket on Redis, and SQL counts its matches apart.
+    keys = [*NAMES, *map(str, range(100, 1700))]
+    for share in (1, 0.2):
+        rows = {k: draw.choice([None, *NAMES[:9], "é%"]) for k in keys if draw.random() < share}
+        commit(store, put={table: plain(rows)})
+        bodies |= rows
+    for needles in ([], ["a"], ["a", " "], ["\0"], ["%"], ["é"], ["_"], ["10"], ["absent"]):
+        for prefix, past, reverse in [("", None, False), ("1", "15", True), ("", "a", False)]:
+            found = sorted(
+                (k for k, body in bodies.items() if body and all(n in body for n in needles)),
+                reverse=reverse,
+            )
+            found = [key for key in found if key.startswith(prefix)]
+            rest = [key for key in found if past is None or (key < past if reverse else key > past)]
+            search = Search(needles, prefix, past, reverse, limit=7)
+            assert store.search(table, search) == (len(found), rest[:7])
 
 
 def test_tables_and_indexes_of_like_names_are_apart(store):

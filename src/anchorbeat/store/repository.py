@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from anchorbeat.store.codec import UNREADABLE, Codec
-from anchorbeat.store.drivers.base import END_OF_TIME, Store
+from anchorbeat.store.drivers.base import END_OF_TIME, Matches, Search, Store
 from anchorbeat.store.transaction import Cache, Transaction, Writes, run_all, run_as_one
 
 K = TypeVar("K")
@@ -78,6 +78,9 @@ class Repository:
             if len(rows) < page:
                 return
             after, page = rows[-1][0], min(2 * page, _LARGEST_PAGE)
+
+    def search(self, codec: Codec[str, Any], search: Search) -> Matches:
+        return self.store.search(codec.table, search)
 
     def due(
         self,

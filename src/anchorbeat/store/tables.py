@@ -34,6 +34,7 @@ from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
 from anchorbeat.store import bodies
 from anchorbeat.store.codec import Codec, dumps
 from anchorbeat.store.drivers.base import END_OF_TIME, Row, Table
+from anchorbeat.store.search import terms_of_row
 
 FORMAT = 2
 
@@ -241,7 +242,7 @@ _index = lru_cache(maxsize=4096)(index)
 # Two views of one table: `FORMATS` for its rows of plain text, and `META` for the row "store".
 FORMATS = _text("meta")
 META: Codec[str, Meta] = _tuple("meta", Meta)
-ENTRIES = _text("entries", is_counted=True)
+ENTRIES = _text("entries", is_counted=True, terms=terms_of_row)
 # The entries of one trigger have the same body.
 DECLARED: Codec[str, DeclaredEntry] = _tuple("declared", DeclaredEntry, cached=2048)
 PAUSES: Codec[str, Pauses] = Codec(Table("paused"), bodies.load_pauses, _dump_pauses)

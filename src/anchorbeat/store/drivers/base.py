@@ -9,8 +9,9 @@ StoreUnavailable. Bytes that are not UTF-8 are read back with replacement charac
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from heapq import nlargest, nsmallest
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.json import Encoder
@@ -36,6 +37,8 @@ class Table(NamedTuple):
     is_ordered: bool = True
     # Whether it can be counted. In SQL that costs a further write when rows come or go.
     is_counted: bool = False
+    # Makes the table searchable. Given a row's key and body, it returns the text to search in.
+    terms: Callable[[str, str], str] | None = None
 
     def require_ordered(self) -> None:
         if not self.is_ordered:
@@ -88,6 +91,34 @@ class Applied(NamedTuple):
     bodies: dict[Table, list[str | None]]
 
 
+class Search(NamedTuple):
+    """Asks for the rows whose key has a prefix, and whose terms contain all of the needles."""
+
+    needles: Sequence[str] = ()
+    prefix: str = ""
+    # The page has up to `limit` keys that come after `past`, or with `reverse` before it.
+    past: str | None = None
+    reverse: bool = False
+    limit: int = 0
+
+    def matches(self, key: str, terms: str) -> bool:
+        return key.startswith(self.prefix) and all(needle in terms for needle in self.needles)
+
+    def page_of(self, keys: Sequence[str]) -> "Matches":
+        """Return the answer, given the keys of all the rows that match, in any order."""
+        past, rest = self.past, keys
+        if past is not None:
+            rest = [k for k in keys if k < past] if self.reverse else [k for k in keys if k > past]
+        return Matches(len(keys), (nlargest if self.reverse else nsmallest)(self.limit, rest))
+
+
+class Matches(NamedTuple):
+    # How many rows match, on this page or any other.
+    total: int
+    # The page, starting with the key that is nearest to `past`.
+    keys: list[str]
+
+
 class Store(ABC):
     # Where the state is, for people. Never holds a password.
     location: str
@@ -110,6 +141,10 @@ class Store(ABC):
         self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
         """Return the first rows of an ordered table with keys that start with `prefix`."""
+
+    @abstractmethod
+    def search(self, table: Table, search: Search) -> Matches:
+        """Search a table that has `terms`. This passes over all rows' terms, but reads no body."""
 
     @abstractmethod
     def scan_due(

@@ -7,7 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 from anchorbeat.model.clock import Clock
-from anchorbeat.store.drivers.base import END_OF_TIME, Applied, Change, Due, Row, Store, Table
+from anchorbeat.store.drivers.base import (
+    END_OF_TIME,
+    Applied,
+    Change,
+    Due,
+    Matches,
+    Row,
+    Search,
+    Store,
+    Table,
+)
 from anchorbeat.store.drivers.format1 import MemoryFormat1
 
 
@@ -70,6 +80,13 @@ class MemoryStore(Store):
                 first = bisect_right(keys, after, first)
             found = keys[first : first + limit]
             return [(key, kept.rows[key][0]) for key in found if key.startswith(prefix)]
+
+    def search(self, table: Table, search: Search) -> Matches:
+        assert table.terms
+        with self._lock:
+            rows = self._tables[table.name].rows.items()
+            found = [key for key, row in rows if search.matches(key, table.terms(key, row[0]))]
+        return search.page_of(found)
 
     def scan_due(
         self,

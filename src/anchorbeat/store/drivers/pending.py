@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from anchorbeat.store.drivers.base import Applied, Change, Due, Store, Table
+from anchorbeat.store.drivers.base import Applied, Change, Due, Matches, Search, Store, Table
 
 # By table and key, the body that a row will have. None: it will be gone.
 Pending = dict[Table, dict[str, str | None]]
@@ -38,6 +38,18 @@ class PendingStore(Store):
         stored = self._store.scan(table, prefix=prefix, after=after, limit=limit + gone)
         rows = (dict(stored) | pending).items()
         return sorted((key, body) for key, body in rows if body is not None)[:limit]
+
+    def search(self, table: Table, search: Search) -> Matches:
+        pending, terms = self._pending.get(table, {}), table.terms
+        assert terms
+        stored = self._store.search(table, search._replace(limit=search.limit + len(pending)))
+        old = zip(pending, self._store.apply([], {table: [*pending]}).bodies[table], strict=True)
+        replaced, new = (
+            [key for key, body in rows if body and search.matches(key, terms(key, body))]
+            for rows in (old, pending.items())
+        )
+        page = search.page_of([*(key for key in stored.keys if key not in pending), *new])
+        return Matches(stored.total - len(replaced) + len(new), page.keys)
 
     def now(self) -> int:
         return self._store.now()

@@ -5,6 +5,11 @@
     index:TABLE      a sorted set of the keys of an ordered table
     due:TABLE:INDEX  a sorted set with the instant and then the key of each row in an index
     indexes:TABLE    a sorted set of the names of the indexes that have rows
+    terms:TABLE      a hash with the terms of a searchable table's rows, in up to 65,536 buckets
+
+A bucket has a line for each of its rows: the terms, the byte 254, the key and the byte 255. UTF-8
+has neither byte. Searching a million rows thus takes thousands of calls to `string.find`, where a
+field for each row would take millions. The bucket is chosen by a digest of the key.
 
 All scores are 0, so members sort by their bytes. An instant is stored in 8 bytes. It travels as 19
 digits, since Lua's numbers are too coarse. Bulk data travels as one JSON text, which both ends read
@@ -23,7 +28,8 @@ def from_json(reply: bytes) -> Any:
 
 class Script:
     def __init__(self, *parts: str) -> None:
-        self.source = "".join(parts).encode()
+        # Dragonfly refuses keys that a script was not given, unless the script has this comment.
+        self.source = "".join(["--!df flags=allow-undeclared-keys\n", *parts]).encode()
         self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 
@@ -38,8 +44,8 @@ local function batches(command, key, items, call)
   end
 end
 
-local function fetch(name, keys)
-  local values, hash = {}, root .. 'rows:' .. name
+local function fetch(name, keys, kind)
+  local values, hash = {}, root .. (kind or 'rows:') .. name
   for first = 1, #keys, 2000 do
     local reply = redis.call('HMGET', hash, unpack(keys, first, math.min(first + 1999, #keys)))
     if #keys <= 2000 then return reply end
@@ -100,6 +106,24 @@ while size < limit do
   from = '(' .. found[#found]
 end
 return cjson.encode({keys, bodies})
+""",
+)
+
+# ARGV: the table. Returns the names of its buckets, which have four characters each.
+BUCKETS = Script(_SHARED, "return table.concat(redis.call('HKEYS', root .. 'terms:' .. ARGV[1]))")
+
+# ARGV: the table, the names of some buckets, the needles. Returns those buckets that have them all.
+SEARCH = Script(
+    _SHARED,
+    """
+local names, found = {}, {}
+for i = 1, #ARGV[2] / 4 do names[i] = sub(ARGV[2], 4 * i - 3, 4 * i) end
+for _, bucket in ipairs(fetch(ARGV[1], names, 'terms:')) do
+  local has_all = bucket
+  for i = 3, #ARGV do has_all = has_all and string.find(bucket, ARGV[i], 1, true) end
+  if has_all then found[#found + 1] = bucket end
+end
+return table.concat(found)
 """,
 )
 
@@ -168,10 +192,21 @@ local function push(lists, name, item)
   if list then list[#list + 1] = item else lists[name] = {item} end
 end
 
+-- Replaces a row's line in its bucket, or deletes it. `buckets` collects those that have changed.
+local function put_terms(name, buckets, key, terms)
+  local id, ending = sub(redis.sha1hex(key), 1, 4), '\254' .. key .. '\255'
+  local bucket = buckets[id] or fetch(name, {id}, 'terms:')[1] or ''
+  local first, last = string.find(bucket, ending, 1, true)
+  if first then
+    bucket = (string.match(sub(bucket, 1, first), '^.*\255') or '') .. sub(bucket, last + 1)
+  end
+  buckets[id] = terms == null and bucket or bucket .. terms .. ending
+end
+
 -- Returns a function that writes to one table. The rows after the first `puts` are only added.
 -- A script cannot roll back, so whatever can fail, as a key of the wrong type does, fails here.
-local function prepare(name, is_ordered, puts, keys, bodies, texts)
-  local set, size, new, gone, entering, leaving = {}, 0, {}, {}, {}, {}
+local function prepare(name, is_ordered, puts, keys, bodies, texts, terms)
+  local set, size, new, gone, entering, leaving, buckets = {}, 0, {}, {}, {}, {}, {}
   for i, value in ipairs(fetch(name, keys)) do
     if i <= puts or not value then
       local key, body, index, due = keys[i], bodies[i], nil, nil
@@ -184,6 +219,7 @@ local function prepare(name, is_ordered, puts, keys, bodies, texts)
         if old_index then push(leaving, old_index, old_due .. key) end
         if index then push(entering, index, due .. key) end
       end
+      if terms then put_terms(name, buckets, key, terms[i]) end
       if body == null then
         gone[#gone + 1] = key
       else
@@ -205,6 +241,10 @@ local function prepare(name, is_ordered, puts, keys, bodies, texts)
     batches('HDEL', hash, gone)
     batches('ZADD', order, with_scores(new))
     batches('ZREM', order, gone)
+    for id, bucket in pairs(buckets) do
+      local key = root .. 'terms:' .. name
+      if bucket == '' then redis.call('HDEL', key, id) else redis.call('HSET', key, id, bucket) end
+    end
     for index, members in pairs(entering) do
       batches('ZADD', due_key(name, index), with_scores(members))
       redis.call('ZADD', names, '0', index)

@@ -14,7 +14,9 @@ from anchorbeat.store.drivers.base import (
     Applied,
     Change,
     Due,
+    Matches,
     Row,
+    Search,
     Store,
     Table,
     to_json,
@@ -27,6 +29,8 @@ from anchorbeat.store.drivers.redis.server import Server
 
 # Added to an instant, this gives a positive number of 19 digits.
 _OFFSET = 3 * 10**18
+# Redis serves nobody else during a script. Of a million rows, these take it a few milliseconds.
+_BUCKETS_AT_ONCE = 1000
 
 
 class RedisStore(Store):
@@ -62,6 +66,28 @@ class RedisStore(Store):
         end = b"(%b\xff" % prefix.encode() if prefix else b"+"
         page = self._run(scripts.SCAN, table.name.encode(), start.encode(), end, b"%d" % limit)
         return list(zip(*page, strict=True))
+
+    def search(self, table: Table, search: Search) -> Matches:
+        """Redis picks the buckets that have a match, and a pattern picks their lines here."""
+        name, prefix = table.name.encode(), search.prefix.encode()
+        needles = [needle.encode() for needle in search.needles]
+        to_key = rb"[^\xfe\xff]*+\xfe" if needles else rb"\xfe"
+        key = rb"(%b[^\xff]*+)" % re.escape(prefix)
+        first, *others = (re.compile(re.escape(each) + to_key + key) for each in needles or [b""])
+        buckets, size = self._server.run(scripts.BUCKETS, self._probe, name), 4 * _BUCKETS_AT_ONCE
+        total, page = 0, list[str]()
+        for start in range(0, len(buckets), size):
+            some = buckets[start : start + size]
+            lines = self._server.run(
+                scripts.SEARCH, self._probe, name, some, *needles, b"\xfe" + prefix
+            )
+            keys = first.findall(lines)
+            for pattern in others:
+                keys = [*set(keys).intersection(pattern.findall(lines))]
+            total += len(keys)
+            if search.limit:
+                page = search.page_of([*page, *map(bytes.decode, keys)]).keys
+        return Matches(total, page)
 
     def scan_due(
         self,
@@ -130,10 +156,9 @@ class RedisStore(Store):
         for table in change.put | change.add if change.add else change.put:
             put, add = change.writes(table)
             if put or add:
-                rows = [*put.values(), *add.values()]
-                writes.append(
-                    (table.name, table.is_ordered, len(put), [*put, *add], *_columns(rows))
-                )
+                keys, rows = [*put, *add], [*put.values(), *add.values()]
+                columns = _columns(table, keys, rows)
+                writes.append((table.name, table.is_ordered, len(put), keys, *columns))
         expected = [
             (table.name, list(rows), self._as_stored(table, rows))
             for table, rows in change.expect.items()
@@ -159,12 +184,15 @@ class RedisStore(Store):
         return b"%b%b:%b" % (self._root, kind, table.name.encode())
 
 
-def _columns(rows: list[Row | None]) -> tuple[list[str | None], list[str | None]]:
-    """Return the bodies, and each row's place: the digits of its instant and then its index."""
-    return (
+def _columns(table: Table, keys: list[str], rows: list[Row | None]) -> list[list[str | None]]:
+    """Return the bodies, the places (an instant's digits and then an index), and any terms."""
+    columns = [
         [row and row[0] for row in rows],
         [f"{row[2] + _OFFSET}{row[1]}" if row and row[1] is not None else None for row in rows],
-    )
+    ]
+    if terms := table.terms:
+        columns.append([row and terms(key, row[0]) for key, row in zip(keys, rows, strict=True)])
+    return columns
 
 
 def _pack(instant: int) -> bytes:

@@ -11,7 +11,7 @@ from anchorbeat.errors import InvalidSetting
 from anchorbeat.store.drivers.base import LONGEST_KEY, TIMEOUT
 from anchorbeat.store.drivers.sql import procedure
 from anchorbeat.store.drivers.sql.bulk import BulkWriter
-from anchorbeat.store.drivers.sql.session import Session, driver_error
+from anchorbeat.store.drivers.sql.session import Session, driver_error, text
 from anchorbeat.store.drivers.sql.tables import BY_DUE, LONGEST_DUE_INDEX, MYSQL, Tables
 from anchorbeat.store.drivers.sql.writers import MySQLWriter, SQLiteWriter, Writer
 
@@ -41,6 +41,7 @@ class Dialect(ABC):
     # Clauses that keep a planner on the index, whatever its statistics say.
     by_key = by_due = ""
     limit = "LIMIT %s"
+    terms_contain = "instr(terms, %s) > 0"
 
     @abstractmethod
     def connect_args(self, url: URL) -> dict[str, Any]: ...
@@ -119,6 +120,9 @@ class _SQLite(Dialect):
                     f"CREATE INDEX {tables.rows}_by_due ON anchorbeat_rows (due_index, due, `key`)"
                     " WHERE due_index IS NOT NULL"
                 )
+            columns = session.fetch("PRAGMA table_info(anchorbeat_rows)")
+            if "terms" not in [text(column[1]) for column in columns]:
+                session.execute(f"ALTER TABLE {tables.rows} ADD terms BLOB")
 
     def has_table(self, session: Session, tables: Tables, short: str) -> bool:
         return self._has(session, tables, f"anchorbeat_{short}")
@@ -146,6 +150,7 @@ class _PostgreSQL(Dialect):
     # Given a limit that it cannot see, the planner picks the plan that starts soonest. Otherwise
     # it sorts all the rows whenever it believes them to be few.
     limit = "LIMIT (SELECT %s)"
+    terms_contain = "position(%s IN terms) > 0"
 
     def connect_args(self, url: URL) -> dict[str, Any]:
         arguments: dict[str, Any] = {"connect_timeout": _STALL}
@@ -178,7 +183,8 @@ class _PostgreSQL(Dialect):
         # index until they were a fifth of the table.
         columns = f"""
             ALTER TABLE {tables.rows} ADD IF NOT EXISTS due_index bytea,
-                ADD IF NOT EXISTS due bigint, SET (autovacuum_vacuum_scale_factor = 0.005,
+                ADD IF NOT EXISTS due bigint, ADD IF NOT EXISTS terms bytea,
+                SET (autovacuum_vacuum_scale_factor = 0.005,
                 autovacuum_vacuum_threshold = 2000, vacuum_index_cleanup = on)"""
         index = f"""
             CREATE INDEX IF NOT EXISTS {BY_DUE} ON {tables.rows} (due_index, due, key)
@@ -197,7 +203,7 @@ class _PostgreSQL(Dialect):
         ]
         by_due = tables.name("rows_by_due")
         for step in (
-            [*tables.creations(), if_needed.format(by_due, columns)],
+            [*tables.creations(), columns],
             [if_needed.format(by_due, index), procedure.definition(tables, DEADLINE)],
         ):
             session.execute(";".join([*start, *step]))
@@ -249,6 +255,12 @@ class _MySQL(Dialect):
     def create(self, session: Session, tables: Tables) -> None:
         for creation in tables.creations():
             session.execute(creation)
+        try:
+            if not self._has(session, tables, "rows", "terms"):
+                session.execute(f"ALTER TABLE {tables.rows} ADD terms LONGBLOB")
+        except Exception as error:
+            if driver_error(error).args[:1] != (1060,):
+                raise
         if self._has(session, tables, "rows", "due"):
             return
         try:

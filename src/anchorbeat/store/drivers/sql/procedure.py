@@ -2,7 +2,8 @@
 
 The function takes steps, one for each row, in the order for locking. A step has eight fields: its
 action, whether the table is counted, the table, the key, the expected body, and the row's body,
-index and instant. Bytes are in hex, a dash stands for none, and a question mark expects anything.
+index and instant. The row of a searchable table has its terms as a ninth. Bytes are in hex, a dash
+stands for none, and a question mark expects anything.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ from anchorbeat.store.drivers.sql.tables import Tables
 from anchorbeat.store.drivers.sql.writers import Found, Keys, Writer, tables_of
 
 # A changed function needs a new name, since releases share a database during a deploy.
-_NAME = "apply_1"
+_NAME = "apply_2"
 _ROWS_AT_ONCE = 5000
 
 
@@ -28,10 +29,12 @@ def definition(tables: Tables, lock_timeout: int) -> str:
     rows, counts = tables.rows, tables.counts
     this = "scope = our_scope AND name = row_name AND key = row_key"
     slots = "scope = our_scope AND name = row_name AND slot"
-    insert = f"""INSERT INTO {rows} (scope, name, key, value, due_index, due)
-        VALUES (our_scope, row_name, row_key, coalesce(body, ''), row_index, row_due)
+    terms = "decode(field[9], 'hex')"
+    insert = f"""INSERT INTO {rows} (scope, name, key, value, due_index, due, terms)
+        VALUES (our_scope, row_name, row_key, coalesce(body, ''), row_index, row_due, {terms})
         ON CONFLICT DO NOTHING"""
-    update = f"UPDATE {rows} SET value = body, due_index = row_index, due = row_due WHERE {this}"
+    update = f"""UPDATE {rows}
+        SET value = body, due_index = row_index, due = row_due, terms = {terms} WHERE {this}"""
     return f"""
 CREATE OR REPLACE FUNCTION {tables.name(_NAME)}(our_scope bytea, steps text, wanted text)
 RETURNS text LANGUAGE plpgsql
@@ -165,6 +168,8 @@ class PostgreSQLWriter(Writer):
                     written = f"{row[0].encode().hex()},-,-"
                 else:
                     written = f"{row[0].encode().hex()},{prefix}{row[1].encode().hex()},{row[2]}"
+                if row and table.terms:
+                    written += f",{table.terms(key, row[0]).encode().hex()}"
                 expected = self._expected(session, table, key, expect) if key in expect else "?"
                 steps.append(f"{action},{head},{key.encode().hex()},{expected},{written}")
         return steps

@@ -8,7 +8,17 @@ from itertools import pairwise
 from typing import Any
 
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.store.drivers.base import END_OF_TIME, TIMEOUT, Applied, Change, Due, Store, Table
+from anchorbeat.store.drivers.base import (
+    END_OF_TIME,
+    TIMEOUT,
+    Applied,
+    Change,
+    Due,
+    Matches,
+    Search,
+    Store,
+    Table,
+)
 from anchorbeat.store.drivers.merging import Bodies, expected_keys, merge_all, merge_given
 from anchorbeat.store.drivers.sql.borrowed import BorrowedDatabase
 from anchorbeat.store.drivers.sql.database import Database
@@ -60,6 +70,24 @@ class SqlStore(Store):
         bounds = start.encode(), prefix.encode() + b"\xff"
         rows = self._fetch(statement, self._scope, table.name.encode(), *bounds, limit)
         return [(text(key), text(value)) for key, value in rows]
+
+    def search(self, table: Table, search: Search) -> Matches:
+        prefix = search.prefix.encode()
+        matching = f"{self._in_table} AND `key` >= %s AND `key` < %s"
+        matching += f" AND {self._dialect.terms_contain}" * len(search.needles)
+        given = [self._scope, table.name.encode(), prefix, prefix + b"\xff"]
+        given += [needle.encode() for needle in search.needles]
+        # Most searches have few matches, and then one pass over the table finds them all.
+        some = self._fetch(f"SELECT `key` {matching} LIMIT {_FEW_ROWS + 1}", *given)
+        if len(some) <= _FEW_ROWS:
+            return search.page_of([text(key) for [key] in some])
+        [[total]] = self._fetch(f"SELECT count(*) {matching}", *given)
+        if search.past is not None:
+            matching += f" AND `key` {'<' if search.reverse else '>'} %s"
+            given.append(search.past.encode())
+        order = f"ORDER BY `key` {'DESC' if search.reverse else ''} LIMIT {search.limit:d}"
+        page = self._fetch(f"SELECT `key` {matching} {order}", *given)
+        return Matches(total, [text(key) for [key] in page])
 
     def scan_due(
         self,

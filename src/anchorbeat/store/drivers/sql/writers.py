@@ -30,7 +30,8 @@ _ROWS_AT_ONCE = 5000
 KEEP = "ON CONFLICT DO NOTHING"
 REPLACE = (
     "ON CONFLICT (scope, name, `key`) DO UPDATE"
-    " SET value = excluded.value, due_index = excluded.due_index, due = excluded.due"
+    " SET value = excluded.value, due_index = excluded.due_index, due = excluded.due,"
+    " terms = excluded.terms"
 )
 
 
@@ -142,13 +143,14 @@ class _StatementWriter(Writer):
         for key in sorted(rows):
             if row := rows[key]:
                 place = (None, None) if row[1] is None else (prefix + row[1].encode(), row[2])
-                values.append((self._scope, name, key.encode(), row[0].encode(), *place))
+                terms = table.terms and table.terms(key, row[0]).encode()
+                values.append((self._scope, name, key.encode(), row[0].encode(), *place, terms))
         self._insert_values(session, values, ending)
 
     def _insert_values(self, session: Session, values: list[tuple[Any, ...]], ending: str) -> None:
         statement = (
-            f"INSERT INTO {self._tables.rows} (scope, name, `key`, value, due_index, due)"
-            f" VALUES (%s, %s, %s, %s, %s, %s) {ending}"
+            f"INSERT INTO {self._tables.rows} (scope, name, `key`, value, due_index, due, terms)"
+            f" VALUES (%s, %s, %s, %s, %s, %s, %s) {ending}"
         )
         for batch in batches(values, _ROWS_AT_ONCE, (len(each[3]) for each in values)):
             session.execute_many(statement, list(batch))
@@ -205,7 +207,8 @@ class MySQLWriter(_StatementWriter):
     by_key = "FORCE INDEX (PRIMARY)"
     _replace = (
         "ON DUPLICATE KEY UPDATE"
-        " value = VALUES(value), due_index = VALUES(due_index), due = VALUES(due)"
+        " value = VALUES(value), due_index = VALUES(due_index), due = VALUES(due),"
+        " terms = VALUES(terms)"
     )
     _keep = "ON DUPLICATE KEY UPDATE due = due"
     _skip_locked = "FOR UPDATE SKIP LOCKED"
@@ -226,7 +229,7 @@ class MySQLWriter(_StatementWriter):
         if not shared:
             # No real row has an instant without an index.
             name = table.name.encode()
-            blanks = [(self._scope, name, key.encode(), b"", None, 0) for key in keys]
+            blanks = [(self._scope, name, key.encode(), b"", None, 0, None) for key in keys]
             self._insert_values(session, blanks, self._keep)
         select = "SELECT `key`, value, due_index IS NULL AND due IS NOT NULL"
         rows = self._for_keys(session, select, table, keys, "LOCK IN SHARE MODE")
