@@ -19,7 +19,8 @@ def test_update_and_the_keywords_of_a_runs_record(world, cli):
 def test_a_second_operator_is_told_the_first_note(world, cli):
     world.declare("a", every(60))
     cli("pause", "a", "-m", "CRM is down", "--until", "2026-03-03")
-    assert cli("pause", "a", "-m", "mine") == "'a' is already paused: CRM is down\n"
+    again = cli("pause", "a", "-m", "mine", "--until", "2026-03-02 11:00")
+    assert "'a' is already paused, since" in again and again.endswith(": CRM is down\n")
 
 
 def test_hold_release_cancel_and_rerun(world, cli):
@@ -34,7 +35,7 @@ def test_hold_release_cancel_and_rerun(world, cli):
     world.worker.work()
     rerun = json.loads(cli("rerun", "a", "2026-03-02 11:00", "--json"))
     assert (rerun["kind"], rerun["last"]) == ("rerun", moment("11:00").isoformat())
-    assert "Cancelled 1 unfinished run" in cli("cancel", "a")
+    assert "1 queued run will not start" in cli("cancel", "a")
 
 
 def test_sync_and_remove_by_prefix(world, cli):
@@ -51,3 +52,19 @@ def test_sync_and_remove_by_prefix(world, cli):
 def test_cancel_says_that_a_one_off_is_still_to_come(cli):
     cli("add", "reminder", "work", "--at", "2099-01-31 09:00", "--remote")
     assert "Next run: Sat 2099-01-31 09:00" in cli("cancel", "reminder")
+
+
+def test_each_change_names_the_system_user(cli, world, caplog, monkeypatch):
+    monkeypatch.setenv("SUDO_USER", "maria")
+    cli("add", "a", "shop.ping", "--every", "1h")
+    cli("pause", "a")
+    assert "0 entries match" in cli("hold", "--prefix", "b", "--by", "the deploy")
+    cli("hold", "--name", "a")
+    entry = world.schedule.get("a")
+    assert (entry.pause.by, entry.hold.by) == ("maria", "maria")
+    assert "'b' have been held since" in cli("release", "--name", "a")
+    assert "nothing to cancel" in cli("cancel", "a", "--dry-run")
+    cli("remove", "a")
+    lines = [each.getMessage() for each in caplog.records if each.event == "changed"]
+    done = ["add 'a'", "pause 'a'", "hold 'b'", "hold 'a'", "release 'a'", "remove 'a'"]
+    assert lines == [f"maria: {each}, through the command line" for each in done]

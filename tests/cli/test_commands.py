@@ -5,6 +5,7 @@ import pytest
 from anchorbeat import at, every
 from anchorbeat.beat import loader, working_set
 from anchorbeat.cli import terminal
+from anchorbeat.cli.command import system_user
 
 PAGE = 200
 
@@ -16,7 +17,7 @@ def test_a_pause_outlives_a_deploy(world, cli):
     cli("pause", "sync", "--note", "CRM is down")
     world.until("11:20")
     world.start()
-    assert "paused since 2026-03-02 10:10:00 UTC: CRM is down" in cli("show", "sync")
+    assert f"10:10:00 UTC, by {system_user()}: CRM is down" in cli("show", "sync")
     world.until("12:20")
     assert "Next run: Mon 2026-03-02 13:00 UTC (in 40 min)" in cli("resume", "sync")
     assert "2 runs from 2026-03-02 11:00 skipped: the entry was paused" in cli("history", "sync")

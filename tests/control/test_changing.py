@@ -158,7 +158,7 @@ def test_cancel_drops_sent_and_owed_runs_and_the_entry_goes_on(world):
     world.schedule.add("a", "t", every("1 hour", overlap="wait"))
     world.start()
     world.until("12:30")
-    assert world.schedule.cancel("a") == 1
+    assert world.schedule.cancel("a").queued == 1
     finish(world, "13:05")
     world.worker.work()
     assert world.sent("a") == ["11:00", "13:00"]

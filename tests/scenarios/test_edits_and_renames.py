@@ -202,7 +202,7 @@ def test_cancelling_a_renamed_entry_reaches_a_run_that_was_sent_under_its_earlie
     rig.run_until("02:01")
     rig.restart(RENAMED)
     rig.run_until("02:05")
-    assert Schedule(new_app(), store=rig.store, clock=rig.clock).cancel("new") == 1
+    assert Schedule(new_app(), store=rig.store, clock=rig.clock).cancel("new").sent == 1
     rig.worker.is_behind = False
     rig.run_until("02:06")
     assert not rig.worker.executed and rig.states("new") == ["revoked"]

@@ -113,7 +113,7 @@ def test_a_run_that_was_given_up_does_not_start_if_it_turns_up_after_a_cancel():
     rig = queued({"job": every("5 minutes")}, until="10:05:01")
     purge(rig)
     rig.run_until("10:07")
-    assert Schedule(new_app(), store=rig.store, clock=rig.clock).cancel("job") == 0
+    assert Schedule(new_app(), store=rig.store, clock=rig.clock).cancel("job").sent == 0
     rig.broker.queue += rig.broker.sent
     rig.run_until("10:08")
     assert rig.states("job") == ["revoked", "succeeded"]

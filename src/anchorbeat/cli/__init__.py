@@ -1,8 +1,8 @@
 """The subcommands of `celery schedule`: thin views over `Schedule`."""
 
-from anchorbeat.cli import changing, files, flower, pausing, reading, sending, watching  # noqa: F401
+from anchorbeat.cli import changing, reading, sending  # noqa: F401
 from anchorbeat.cli.command import COMMANDS
 
 __all__ = ["COMMANDS"]
 
-COMMANDS.append(flower.flower)
+COMMANDS.append(sending.flower)

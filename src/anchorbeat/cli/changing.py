@@ -1,9 +1,10 @@
-"""add, update and remove."""
+"""The commands that change the schedule: entries, pauses and holds, and whole files of them."""
 
 import json
+import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, BinaryIO, TextIO
 
 import click
 
@@ -15,14 +16,19 @@ from anchorbeat.cli.command import (
     everything_option,
     fail,
     showing_progress,
+    system_user,
     wants_json,
 )
-from anchorbeat.cli.terminal import warn
+from anchorbeat.cli.terminal import print_json, say, warn, write_lines
 from anchorbeat.control import Schedule
+from anchorbeat.control.edit.edits import unwatched
 from anchorbeat.control.formatting import counted, dated
 from anchorbeat.control.read.checks import no_such_task
+from anchorbeat.control.read.explaining import hold_in_words, since_and_why
+from anchorbeat.control.transfer.document import Document
 from anchorbeat.control.transfer.importing import EXPIRED
-from anchorbeat.control.views import Effect
+from anchorbeat.control.transfer.other_schedulers import SCHEDULERS
+from anchorbeat.control.views import Effect, Imported
 from anchorbeat.declare import Recurrence, at, cron, every
 from anchorbeat.declare.keywords import TIME
 from anchorbeat.declare.schedulers import HOW_TO_CHOOSE
@@ -76,7 +82,7 @@ def _entry_options(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
-@command("add")
+@command("add", is_change=True)
 @click.argument("name")
 @click.argument("task")
 @_entry_options
@@ -92,7 +98,7 @@ def add(schedule: Schedule, /, name: str, task: str, paused: bool, **options: An
         warn_if_never_led()
 
 
-@command("update")
+@command("update", is_change=True)
 @click.argument("name")
 @click.option("--task", metavar="NAME", help="Another task.")
 @_entry_options
@@ -112,7 +118,7 @@ def update(schedule: Schedule, /, name: str, unset: tuple[str, ...], **options: 
     _report(schedule, name, schedule.update(name, **changes))
 
 
-@command("remove")
+@command("remove", is_change=True)
 @click.argument("name", required=False)
 @click.option("--prefix", metavar="TEXT", help="Remove every stored entry whose name starts so.")
 @everything_option
@@ -177,6 +183,158 @@ def outlook(schedule: Schedule, name: str) -> str:
     entry = schedule.get(name)
     if entry is None or (entry.state == "active" and not entry.next_run):
         return ""
-    if entry.next_run:
-        return f"Next run: {dated(entry.next_run, schedule.now())}."
-    return f"It is {entry.state}."
+    state = "" if entry.state == "active" else f"It is {entry.state}. "
+    coming = f"Next run: {dated(entry.next_run, schedule.now())}." if entry.next_run else ""
+    return f"{state}{coming}".rstrip()
+
+
+_note = click.option("-m", "--note", default="", help="Why, for whoever finds it so.")
+_until = click.option("--until", metavar="TIME", help="When it ends. A date is its whole day.")
+_by = click.option("--by", default=system_user, help="Who does it. The default is your user name.")
+_prefix = click.option("--prefix", default="", help="Only entries whose names start so.")
+_name = click.option("--name", help="Only the entry with exactly this name.")
+
+
+@command("pause", is_change=True)
+@click.argument("name")
+@_note
+@_until
+@_by
+def pause(schedule: Schedule, name: str, note: str, until: str | None, by: str) -> None:
+    """Skip an entry's runs until it is resumed. Of two pauses, the later end wins."""
+    changed = schedule.pause(name, note, until=until, by=by)
+    text = f"Paused {name!r}. Its runs are skipped until {until or 'it is resumed'}."
+    if not changed:
+        entry = schedule.get(name)
+        since = f", {since_and_why(entry.pause)}" if entry and entry.pause else "."
+        text = f"{name!r} is already paused{since}"
+    answer(text, {"name": name, "changed": changed})
+
+
+@command("resume", is_change=True)
+@click.argument("name")
+def resume(schedule: Schedule, name: str) -> None:
+    """Let a paused entry go on, from its next planned run."""
+    changed = schedule.resume(name)
+    done = f"Resumed {name!r}." if changed else f"{name!r} was not paused."
+    answer(f"{done} {outlook(schedule, name)}".rstrip(), {"name": name, "changed": changed})
+
+
+@command("hold", is_change=True)
+@_prefix
+@_name
+@_note
+@_until
+@_by
+def hold(
+    schedule: Schedule, prefix: str, name: str | None, note: str, until: str | None, by: str
+) -> None:
+    """Send nothing for now. Runs stay owed. Of two holds, the later end wins."""
+    changed, those = schedule.hold(prefix, until, note, name=name, by=by), _those(prefix, name)
+    entries = schedule.count(prefix=prefix) if name is None else 1
+    text = f"Holding {those}. Runs stay owed until {until or 'the release'}."
+    if not changed:
+        text = f"There is already a hold on {those}, for at least that long."
+    if name is None:
+        text += f" {counted(entries, 'entry matches', 'entries match')} at present."
+    answer(text, {"prefix": prefix, "name": name, "changed": changed, "entries": entries})
+
+
+@command("release", is_change=True)
+@_prefix
+@_name
+def release(schedule: Schedule, prefix: str, name: str | None) -> None:
+    """End a hold. Owed runs follow their catch_up."""
+    changed, those = schedule.release(prefix, name=name), _those(prefix, name)
+    text = f"Released {those}." if changed else f"There is no hold on {those}."
+    if others := " ".join(map(hold_in_words, schedule.holds())):
+        text += f" Other holds stay, each until it is released as it was given. {others}"
+    answer(text, {"prefix": prefix, "name": name, "changed": changed})
+
+
+@command("cancel", is_change=True)
+@click.argument("name")
+@click.option("--dry-run", is_flag=True, help="Only say what would be cancelled.")
+def cancel(schedule: Schedule, name: str, dry_run: bool) -> None:
+    """Cancel an entry's unfinished and owed runs. It goes on from now."""
+    result = schedule.cancel(name, dry_run=dry_run)
+    # A one-off that is still to come is neither owed nor unfinished, so the outlook names it.
+    text = f"{result.summary} {outlook(schedule, name)}".rstrip()
+    answer(text, {**result.to_json(), "cancelled": result.sent})
+
+
+def _those(prefix: str, name: str | None) -> str:
+    if name is not None:
+        return repr(name)
+    return f"the entries that start with {prefix!r}" if prefix else "all entries"
+
+
+_PROGRESS = "Rows checked, then written"
+
+
+@command("export", json_help="It is JSON in any case.")
+@click.argument("file", type=click.File("w", lazy=True), default="-")
+def export(schedule: Schedule, file: TextIO) -> None:
+    """Write the stored entries and all pauses as JSON."""
+    left_out: list[str] = []
+    with showing_progress("Entries") as progress:
+        # A count would run into rows that go to the same terminal.
+        is_mixed = file.name in ("-", "<stdout>") and sys.stdout.isatty()
+        watcher = unwatched if is_mixed else progress
+        write_lines(schedule.export_lines(warn=left_out.append, progress=watcher), file)
+    for problem in left_out:
+        warn(f"Warning: {problem}")
+
+
+@command("import", is_change=True)
+@click.argument("file", type=click.File("rb"), required=False)
+@click.option("--from", "scheduler", type=click.Choice(SCHEDULERS), help="Read this scheduler.")
+@click.option("--url", help="RedBeat's Redis, if not the one in the app's settings.")
+@click.option("--dry-run", is_flag=True, help="Check and count, but change nothing.")
+def import_(
+    schedule: Schedule, file: BinaryIO | None, scheduler: str | None, url: str | None, dry_run: bool
+) -> None:
+    """Add the entries and pauses of an export, or of another scheduler.
+
+    FILE may be - for standard input, and is taken whole or not at all. With --from, whatever
+    cannot be carried over is named and left out, and the other scheduler's data is only read.
+    """
+    source: Document | BinaryIO
+    if scheduler and not file:
+        source = schedule.export_from(scheduler, url=url)
+    elif file and not scheduler and url is None:
+        source = file
+    else:
+        raise click.UsageError("Give either a FILE or --from. --url goes with --from redbeat.")
+    with showing_progress(_PROGRESS) as progress:
+        result = schedule.import_(source, dry_run=dry_run, progress=progress)
+    _report_import(result, dry_run)
+
+
+@command("sync", is_change=True)
+@click.argument("file", type=click.File("rb"))
+@click.option("--prefix", default="", help="What the names of all these entries start with.")
+@everything_option
+@click.option("--dry-run", is_flag=True, help="Check and count, but change nothing.")
+def sync(schedule: Schedule, file: BinaryIO, prefix: str, everything: bool, dry_run: bool) -> None:
+    """Make the stored entries under a prefix equal to those of an export."""
+    with showing_progress(_PROGRESS) as progress:
+        result = schedule.import_(
+            file, dry_run=dry_run, sync=prefix, everything=everything, progress=progress
+        )
+    _report_import(result, dry_run)
+
+
+def _report_import(result: Imported, dry_run: bool) -> None:
+    if wants_json():
+        return print_json(result)
+    if not dry_run:
+        warn_if_never_led()
+    for warning in result.warnings:
+        warn(f"Warning: {warning}")
+    removed = f", {result.removed:,} removed" if result.removed else ""
+    return say(
+        f"{'Dry run: ' if dry_run else ''}{counted(result.added, 'entry', 'entries')} added, "
+        f"{result.updated:,} updated, {result.unchanged:,} unchanged{removed}; "
+        f"{result.paused:,} paused."
+    )

@@ -1,8 +1,11 @@
 """What all subcommands share: the app's `Schedule`, and errors as one line and an exit code."""
 
+import getpass
+import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import wraps
 from typing import Any, NoReturn
 
@@ -14,8 +17,10 @@ from anchorbeat.app.apps import lacks_configuration
 from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.bulk import collecting_seldom
+from anchorbeat.control.formatting import log_change
 from anchorbeat.control.views import View
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, StoreUnavailable
+from anchorbeat.model.alerts import logger
 
 # 2 is click's, for a command that is typed wrongly. 69 is what Celery's own commands use.
 FAILED = 1
@@ -30,9 +35,12 @@ everything_option = click.option(
 
 
 def command(
-    name: str, json_help: str | None = "Print JSON."
+    name: str, json_help: str | None = "Print JSON.", *, is_change: bool = False
 ) -> Callable[[Callable[..., None]], click.Command]:
-    """Make a subcommand of a function that takes the schedule. None leaves --json out."""
+    """Make a subcommand of a function that takes the schedule.
+
+    Without `json_help` it has no --json. With `is_change`, each use is logged with the user's name.
+    """
 
     def decorate(function: Callable[..., None]) -> click.Command:
         @wraps(function)
@@ -49,6 +57,8 @@ def command(
                 fail(f"Cannot use the broker. {error}", UNAVAILABLE)
             except (AnchorbeatError, ImproperlyConfigured) as error:
                 fail(str(error))
+            if is_change and not options.get("dry_run"):
+                _log_use(name, options)
 
         made = click.command(name)(invoke)
         if json_help:
@@ -57,6 +67,42 @@ def command(
         return made
 
     return decorate
+
+
+def system_user() -> str:
+    """Return who has typed the command, also under sudo."""
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (OSError, KeyError):  # A container may run under an id that has no name.
+        return f"uid {os.getuid()}"
+
+
+def _log_use(command_name: str, options: dict[str, Any]) -> None:
+    """The line goes wherever the project sends its logs. If it sends them nowhere, to stderr."""
+    source = options.get("scheduler") or getattr(options.get("file"), "name", "")
+    subject = options.get("name") or options.get("prefix") or source or "all entries"
+    with ExitStack() as undo:
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logger.level or logging.INFO)
+        if not logger.hasHandlers():
+            log_to_terminal("INFO", undo)
+        log_change(system_user(), "the command line", command_name, subject)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(self.format(record))
+
+
+def log_to_terminal(level: str, undo: ExitStack) -> None:
+    handler = _Handler()
+    handler.setFormatter(logging.Formatter("[%(asctime)s: %(levelname)s] %(message)s"))
+    undo.callback(logger.removeHandler, handler)
+    undo.callback(logger.setLevel, logger.level)
+    undo.callback(setattr, logger, "propagate", logger.propagate)
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    logger.propagate = False
 
 
 def wants_json() -> bool:

@@ -1,14 +1,14 @@
-"""run, rerun, backfill and tick: the commands that publish."""
+"""The commands that publish runs, and the one that starts Flower."""
 
-import logging
 import signal
 import sys
 import time
 from contextlib import ExitStack, closing
+from importlib import import_module
 
 import click
 
-from anchorbeat.cli.command import answer, command, current_app, fail, wants_json
+from anchorbeat.cli.command import answer, command, current_app, fail, log_to_terminal, wants_json
 from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted
@@ -21,14 +21,14 @@ _MOST_UNASKED = 100
 _LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR"], case_sensitive=False)
 
 
-@command("run")
+@command("run", is_change=True)
 @click.argument("name")
 def run(schedule: Schedule, name: str) -> None:
     """Send an extra run now. The planned runs stay as they are."""
     _report(schedule.run_now(name))
 
 
-@command("rerun")
+@command("rerun", is_change=True)
 @click.argument("name")
 @click.argument("scheduled_at")
 def rerun(schedule: Schedule, name: str, scheduled_at: str) -> None:
@@ -40,7 +40,7 @@ def _report(outcome: OutcomeView) -> None:
     answer(f"Sent {outcome.name!r}: {outcome.detail or f'task {outcome.task_id}'}", outcome)
 
 
-@command("backfill")
+@command("backfill", is_change=True)
 @click.argument("name")
 @click.option("--from", "start", required=True, metavar="TIME", help="The range's start.")
 @click.option("--until", metavar="TIME", help="Its end, or last day. The default is now.")
@@ -83,7 +83,7 @@ def backfill(
 def tick(_: Schedule, loglevel: str) -> None:
     """Send what is due and exit, for cron or a CronJob."""
     with ExitStack() as undo:
-        _log_to_terminal(loglevel.upper(), undo)
+        log_to_terminal(loglevel.upper(), undo)
         # SIGTERM must unwind, so that the lease is given back.
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         undo.callback(signal.signal, signal.SIGTERM, before)
@@ -94,17 +94,18 @@ def tick(_: Schedule, loglevel: str) -> None:
             fail("This schedule is shared with an environment that has another broker.")
 
 
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        warn(self.format(record))
+@click.command("flower", context_settings={"ignore_unknown_options": True})
+@click.argument("options", nargs=-1, type=click.UNPROCESSED)
+@click.pass_context
+def flower(context: click.Context, options: tuple[str, ...]) -> None:
+    """Start Flower, with a page for the schedule.
 
-
-def _log_to_terminal(level: str, undo: ExitStack) -> None:
-    handler = _Handler()
-    handler.setFormatter(logging.Formatter("[%(asctime)s: %(levelname)s] %(message)s"))
-    undo.callback(logger.removeHandler, handler)
-    undo.callback(logger.setLevel, logger.level)
-    undo.callback(setattr, logger, "propagate", logger.propagate)
-    logger.addHandler(handler)
-    logger.setLevel(level)
-    logger.propagate = False
+    OPTIONS are Flower's own, such as --port=5555 or --basic-auth=USER:PASSWORD.
+    """
+    try:
+        import_module("anchorbeat.flower")
+    except ImportError as error:
+        fail(f"{error}. Install anchorbeat with its `flower` extra.")
+    original = import_module("flower.command").flower
+    with original.make_context("flower", list(options), parent=context.find_root()) as own:
+        original.invoke(own)

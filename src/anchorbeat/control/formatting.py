@@ -1,8 +1,9 @@
-"""Text, times and amounts for people, on the command line and in Flower."""
+"""Text, times and amounts for people: on the command line, in the web pages and in the log."""
 
 from collections.abc import Sequence
 from datetime import datetime
 
+from anchorbeat.model.alerts import logger
 from anchorbeat.model.masking import without_passwords
 
 _UNITS = (("y", 365.25 * 86400, 2), ("d", 86400, 2), ("h", 3600, 2), ("min", 60, 1.5))
@@ -48,3 +49,9 @@ def some_of(names: Sequence[str], total: int) -> str:
     """List names, and say how many of the total are left out."""
     more = total - len(names)
     return ", ".join(map(repr, names)) + (f" and {more:,} more" if more > 0 else "")
+
+
+def log_change(by: str, through: str, action: str, subject: str) -> None:
+    """Log who has changed the schedule, as in "maria: remove 'digest:42', through Flower"."""
+    line = clean(f"{by or 'Someone who is not signed in'}: {action} {subject!r}, through {through}")
+    logger.info("%s", line, extra={"event": "changed", "actor": by, "action": action})

@@ -26,7 +26,7 @@ from anchorbeat.control.transfer import document
 from anchorbeat.control.transfer import importing as transfer
 from anchorbeat.control.transfer.document import Document
 from anchorbeat.control.transfer.other_schedulers import read_scheduler
-from anchorbeat.control.views import Backfill, Effect, Imported, OutcomeView
+from anchorbeat.control.views import Backfill, Cancelled, Effect, Imported, OutcomeView
 from anchorbeat.errors import NotSent, shown
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.clock import Clock
@@ -121,25 +121,42 @@ class Schedule(Queries):
         context, prefix = self._context, edits.checked_prefix(prefix, everything)
         return edits.sync(context, prefix, validate_all(context, entries), dry_run=dry_run)
 
-    def pause(self, name: str, note: str = "", *, until: Moment | None = None) -> bool:
-        """Skip an entry's runs until it is resumed. If it is paused already, only return False."""
-        return pausing.pause(self._context, name, note, until)
+    def pause(
+        self, name: str, note: str = "", *, until: Moment | None = None, by: str = ""
+    ) -> bool:
+        """Skip an entry's runs until it is resumed. `by` says who does it.
+
+        If it is paused already, the later end wins and both notes are kept. Return False if it
+        was paused for that long already.
+        """
+        return pausing.pause(self._context, name, note, until, by)
 
     def resume(self, name: str) -> bool:
         """Go on with the next planned run. Return False if the entry was not paused."""
         return pausing.resume(self._context, name)
 
-    def hold(self, prefix: str = "", until: Moment | None = None, note: str = "") -> bool:
-        """Send nothing under a prefix. Runs stay owed. If it is held already, only return False."""
-        return pausing.hold(self._context, prefix, until, note)
+    def hold(
+        self,
+        prefix: str = "",
+        until: Moment | None = None,
+        note: str = "",
+        *,
+        name: str | None = None,
+        by: str = "",
+    ) -> bool:
+        """Send nothing under a prefix, or for the one entry with `name`. Runs stay owed.
 
-    def release(self, prefix: str = "") -> bool:
-        """End the hold on exactly this prefix. Return False if there was none."""
-        return pausing.set_hold(self._context, prefix, None)
+        A hold that is given again is extended, as a pause is. Return False if that adds no time.
+        """
+        return pausing.hold(self._context, prefix, name, until, note, by)
 
-    def cancel(self, name: str) -> int:
-        """Cancel an entry's owed and unfinished runs. Return how many messages had been sent."""
-        return pausing.cancel(self._context, name)
+    def release(self, prefix: str = "", *, name: str | None = None) -> bool:
+        """End the hold on exactly this prefix, or this name. Return False if there was none."""
+        return pausing.release(self._context, prefix, name)
+
+    def cancel(self, name: str, *, dry_run: bool = False) -> Cancelled:
+        """Cancel an entry's owed and unfinished runs, and return what there was to cancel."""
+        return pausing.cancel(self._context, name, dry_run=dry_run)
 
     def run_now(self, name: str) -> OutcomeView:
         """Send one extra run from this process. The planned runs stay as they are."""
@@ -243,6 +260,7 @@ class Schedule(Queries):
     alist = awaitable(Queries.list)
     acount = awaitable(Queries.count)
     acounts = awaitable(Queries.counts)
+    aholds = awaitable(Queries.holds)
     aupcoming = awaitable(Queries.upcoming)
     aforecast = awaitable(Queries.forecast)
     aslot = awaitable(Queries.slot)

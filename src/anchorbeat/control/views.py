@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from datetime import date, datetime
 from typing import Any, Literal
 
+from anchorbeat.control.formatting import counted
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.model.masking import without_passwords
@@ -81,6 +82,7 @@ class PauseView(View):
     at: datetime
     note: str
     until: datetime | None = None
+    by: str = ""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,43 @@ class HoldView(View):
     at: datetime
     note: str
     until: datetime | None
+    by: str = ""
+    # Set for a hold on exactly one entry. `prefix` is then that name too.
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Cancelled(View):
+    """What `cancel` has done, or in a dry run would do. It is false if there was nothing."""
+
+    name: str
+    # Runs that were due and not yet sent, and runs that were sent and had not started.
+    owed: int
+    queued: int
+    # Running ones that their workers are told to terminate.
+    running: int
+    # Running ones on a pool that cannot terminate a task, such as threads. They run to their end.
+    unstoppable: int
+    dry_run: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.owed or self.sent)
+
+    @property
+    def sent(self) -> int:
+        return self.queued + self.running + self.unstoppable
+
+    @property
+    def summary(self) -> str:
+        will = "would" if self.dry_run else "will"
+        fates = (
+            (self.owed, "owed run", f"{will} not be sent"),
+            (self.queued, "queued run", f"{will} not start"),
+            (self.running, "running task", f"{will} be terminated"),
+            (self.unstoppable, "running task", f"{will} go on, as the pool cannot terminate tasks"),
+        )
+        told = " ".join(f"{counted(n, what)} {fate}." for n, what, fate in fates if n)
+        return told or f"There is nothing to cancel: {self.name!r} has no owed or unfinished run."
 
 
 @dataclass(frozen=True)
@@ -211,6 +250,14 @@ class ScheduleStatus(View):
 
 
 @dataclass(frozen=True)
+class QueueView(View):
+    # Empty if the queue of these runs is not known.
+    name: str
+    runs: int
+    oldest_seconds: float
+
+
+@dataclass(frozen=True)
 class Status(View):
     healthy: bool
     problems: tuple[str, ...]
@@ -226,6 +273,13 @@ class Status(View):
     cut_off_workers: tuple[str, ...]
     holds: tuple[HoldView, ...]
     pauses_without_entry: Mapping[str, PauseView]
+    # Runs that have been sent and have not ended, and how long the oldest queued one has waited.
+    queued: int
+    running: int
+    retrying: int
+    oldest_queued_seconds: float
+    # Queues in which runs are due, and which no worker serves.
+    unserved_queues: tuple[QueueView, ...]
 
 
 def _plain(value: Any) -> Any:

@@ -36,6 +36,8 @@ class WorkerHeartbeat(NamedTuple):
     cut_off: tuple[str, ...] = ()
     # Set by a process that has found it silent. Its next heartbeat clears this.
     suspected_at: int | None = None
+    # False on a pool that cannot stop a task that is running, such as the threads pool.
+    can_terminate: bool = True
 
     @property
     def hostname(self) -> str:

@@ -18,6 +18,7 @@ from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.model.outcome import Reason
 from anchorbeat.model.record import UNFINISHED, RunState
 from anchorbeat.store import END_OF_TIME
+from anchorbeat.store.runs import Unfinished, count_unfinished
 from anchorbeat.store.tables import (
     ALL,
     DEADLINES,
@@ -63,6 +64,7 @@ class ReplicaCollector(Collector):
         self._replica, self._context = replica, replica.context
         self._counted: dict[str, _Counted] = {}
         self._failing: int | None = None
+        self._unfinished: Unfinished | None = None
         self._durations = Histogram(
             "anchorbeat_run_duration_seconds",
             "From a run's start to its end",
@@ -95,6 +97,7 @@ class ReplicaCollector(Collector):
             [overdue] = repository.count_due(DEADLINES, index("overdue", name), 0, END_OF_TIME)
             counted[name] = _Counted(entries[name], backlog, overdue)
         self._counted, self._failing = counted, repository.count(FAILING)
+        self._unfinished = count_unfinished(repository, self._context.clock.now(), repository.now())
 
     def collect(self) -> Iterator[Metric]:
         def gauge(name: str, meaning: str, label: str = "schedule") -> GaugeMetricFamily:
@@ -135,6 +138,8 @@ class ReplicaCollector(Collector):
         if self._failing is not None:
             meaning = "Entries, of all schedules, whose latest finished run failed"
             yield GaugeMetricFamily("anchorbeat_failing_entries", meaning, self._failing)
+        if self._unfinished:
+            yield from _unfinished_metrics(self._unfinished, context.clock.now())
 
     def _entries(self) -> Counter[str]:
         """Count a named schedule's entries by its indexes. The default one has all the rest."""
@@ -151,3 +156,18 @@ class ReplicaCollector(Collector):
 
     def _observe(self, schedule: str, duration: int) -> None:
         self._durations.labels(schedule).observe(duration / SECOND)
+
+
+def _unfinished_metrics(unfinished: Unfinished, now: int) -> Iterator[Metric]:
+    """These figures are for all schedules together, since schedules share queues and workers."""
+    meaning = "Runs that have been sent and have not ended"
+    states = GaugeMetricFamily("anchorbeat_unfinished_runs", meaning, labels=["state"])
+    for state in ("queued", "running", "retrying"):
+        states.add_metric([state], unfinished.states[state])
+    meaning = "How long the oldest run has waited on a queue that no worker serves"
+    unserved = GaugeMetricFamily("anchorbeat_unserved_queue_seconds", meaning, labels=["queue"])
+    for queue, (_, since) in unfinished.unserved.items():
+        unserved.add_metric([queue], max(now - since, 0) / SECOND)
+    meaning, age = "How long the oldest queued run has waited", now - unfinished.queued_since
+    yield GaugeMetricFamily("anchorbeat_oldest_queued_seconds", meaning, max(age, 0) / SECOND)
+    yield from (states, unserved)

@@ -74,7 +74,7 @@ def load_latest(_: tuple[str, str], body: str) -> Latest:
 def load_pauses(_: str, body: str) -> Pauses:
     pauses = (Pause(*pause) for pause in loads(body))
     return tuple(
-        Pause(instant(p.at), str(p.note), optional_instant(p.until), bool(p.cancels))
+        Pause(instant(p.at), str(p.note), optional_instant(p.until), bool(p.cancels), str(p.by))
         for p in pauses
     )
 

@@ -1,7 +1,9 @@
 """What beat and `Schedule` both do with the records of runs."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,7 +11,7 @@ from anchorbeat.model.history import DEFAULT_LENGTH, History
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
 from anchorbeat.store.codec import Codec
-from anchorbeat.store.drivers.base import Row
+from anchorbeat.store.drivers.base import END_OF_TIME, Row
 from anchorbeat.store.repository import Repository
 from anchorbeat.store.tables import (
     DEADLINES,
@@ -20,13 +22,18 @@ from anchorbeat.store.tables import (
     NOTES,
     PROGRESS,
     RUNS,
+    UNTRACKED_QUEUES,
+    WORKERS,
     prefix_of,
     queued_row,
+    read_index,
 )
 from anchorbeat.store.transaction import Transaction, Writes
 
 # A weekend without workers may leave very many records. History shows only the newest.
 _MOST_UNSETTLED = 2000
+# So many records are read at each end of a queue, to count its runs by state.
+_READ_AT_EACH_END = 500
 
 
 def records_of(
@@ -142,3 +149,49 @@ def forget_outcomes(writes: Writes, name: str) -> None:
     """Delete an entry's history and health. Rows for fan-out keys and given-up runs expire."""
     writes.delete(name, HISTORY, FAILING, DEADLINES)
     writes.put(LATEST, (name, ""), None)
+
+
+class Unfinished(NamedTuple):
+    """The runs that have been sent and have not ended. Each item of a fan-out counts as one."""
+
+    states: Counter[str]
+    # Since when the oldest queued run has waited. With none, it is the present.
+    queued_since: int
+    # For each queue that no worker serves: how many runs are due there, and since when.
+    unserved: dict[str, tuple[int, int]]
+
+
+def count_unfinished(repository: Repository, now: int, store_now: int) -> Unfinished:
+    """Count by the indexes of runs, without reading any entry.
+
+    A queue may hold a million runs, so only its ends are read: the oldest run is at one, and
+    retries join at the other. The runs in between are counted as queued.
+    """
+    served = {q for _, one in repository.scan(WORKERS) if one.until > store_now for q in one.queues}
+    served |= {queue for queue, _ in repository.scan(UNTRACKED_QUEUES)}
+    if served:  # A run whose queue is not known may be in any of them.
+        served.add("")
+    states, queued_since, unserved = Counter[str](), now, dict[str, tuple[int, int]]()
+    for name in repository.indexes(RUNS):
+        kind, _, queue = read_index(name)
+        if kind == "ended":
+            continue
+        [total] = repository.count_due(RUNS, name, 0, END_OF_TIME)
+        rows = repository.due(
+            RUNS, name, limit=_READ_AT_EACH_END if kind != "worker" else total + 1
+        )
+        if (left := min(total - len(rows), _READ_AT_EACH_END)) > 0:
+            rows += repository.due(RUNS, name, limit=left, reverse=True)
+        unread = max(total - len(rows), 0)
+        states["queued"] += unread
+        for due, record in ((due, record) for due, _, record in rows if record):
+            states[record.state or "queued"] += 1
+            # The leader moves a run in the index each time it looks for it. A run that it has not
+            # looked for is listed at the end of its countdown, and a retry at its eta.
+            since = record.sent_at if record.state == "queued" and record.expected_at else due
+            if record.state == "queued":
+                queued_since = min(queued_since, since)
+            if kind != "worker" and since <= now and (where := queue or record.queue) not in served:
+                waiting, oldest = unserved.get(where, (0, since))
+                unserved[where], unread = (waiting + 1 + unread, min(oldest, since)), 0
+    return Unfinished(states, queued_since, unserved)

@@ -12,7 +12,7 @@ notes       run -> an outcome of the leader's, such as a skip, until it is in hi
 history     name -> recent outcomes     latest     name and fan-out key -> Latest
 failing     names whose latest run failed          deadlines   name -> when to look next
 leases, heartbeats, checkpoints, handovers         one row for each schedule
-standbys, workers, queues                          signs of life
+standbys, workers, queues, untracked_queues        signs of life
 """
 
 import json
@@ -279,3 +279,8 @@ STANDBYS: Codec[str, Heartbeat] = _tuple("standing_by", Heartbeat)
 # Keyed by `worker_key`.
 WORKERS: Codec[str, WorkerHeartbeat] = _tuple("workers", WorkerHeartbeat)
 QUEUES: Codec[str, QueueReport] = _tuple("queues", QueueReport, lambda row: (ALL, row.expires_at))
+# Queues that the leader has found to be served by workers that do not report. The value is when
+# the row expires.
+UNTRACKED_QUEUES: Codec[str, int] = Codec(
+    Table("untracked_queues"), lambda _, body: int(body), lambda until: (str(until), ALL, until)
+)

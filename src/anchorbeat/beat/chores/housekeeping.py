@@ -22,6 +22,7 @@ from anchorbeat.store.tables import (
     PAUSES,
     PROGRESS,
     QUEUES,
+    UNTRACKED_QUEUES,
     Changed,
     Meta,
     new_key,
@@ -30,7 +31,7 @@ from anchorbeat.triggers.instants import HOUR
 
 _PAGE = 500
 _AUDITED_AT_ONCE = 200
-_EXPIRING: tuple[Codec[Any, Any], ...] = (GIVEN_UP, LATEST, QUEUES)
+_EXPIRING: tuple[Codec[Any, Any], ...] = (GIVEN_UP, LATEST, QUEUES, UNTRACKED_QUEUES)
 
 
 def sweep(context: Context, store_identity: str) -> bool:

@@ -9,8 +9,17 @@ from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.members import WORKER_SILENCE, QueueReport, Survey, WorkerHeartbeat
 from anchorbeat.model.record import RunKey, RunRecord
 from anchorbeat.model.run import run_id
-from anchorbeat.store import Transaction, upgrade
-from anchorbeat.store.tables import LATEST, META, PROGRESS, QUEUES, RUNS, WORKERS, index
+from anchorbeat.store import Transaction, Writes, upgrade
+from anchorbeat.store.tables import (
+    LATEST,
+    META,
+    PROGRESS,
+    QUEUES,
+    RUNS,
+    UNTRACKED_QUEUES,
+    WORKERS,
+    index,
+)
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 
 # A queued run is left alone for this long.
@@ -112,12 +121,17 @@ def look(
     workers = [*workers, *(worker for worker in others if worker.until >= store_now)]
     reports = repository.get_many(QUEUES, list(names))
     alive = unanswered.alive(workers, survey, store_now)
+    marks = Writes()
     for schedule, queue in queues:
         evidence = _evidence(queue, survey, alive, reports.get(queue))
+        # `status` cannot ask the broker, so it is told which queues other workers take care of.
+        is_untracked = evidence.has_strangers or (evidence.is_empty and not evidence.was_served)
+        marks.put(UNTRACKED_QUEUES, queue, now + HOUR if is_untracked else None)
         until = evidence.overdue_until(now)
         rows = repository.due(RUNS, index("queued", schedule, queue), until=until, limit=_PAGE)
         if records := {key: record for _, key, record in rows if record}:
             _judge(context, inspector, records, queue, evidence)
+    repository.commit(marks)
     return not (workers or survey.consumers)
 
 

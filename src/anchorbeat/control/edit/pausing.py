@@ -1,16 +1,29 @@
 """Keeping runs from being sent: pauses, holds and cancelling."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from anchorbeat.app.django.naive_times import refuse_ambiguous
 from anchorbeat.control.context import ControlContext, Moment, checked_text
 from anchorbeat.control.edit.inbox import Notices
+from anchorbeat.control.read.snapshots import definitions, snapshots
+from anchorbeat.control.views import Cancelled
 from anchorbeat.declare.keywords import entry_name
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
-from anchorbeat.model.pause import Hold, Pause, Pauses, in_force
+from anchorbeat.model.pause import (
+    LONGEST_NOTE,
+    Hold,
+    Pause,
+    Pauses,
+    extended,
+    hold_key,
+    with_pause,
+    without_pause,
+)
+from anchorbeat.model.record import RunKey
 from anchorbeat.store import Transaction, runs
 from anchorbeat.store.tables import (
     DECLARED,
@@ -20,13 +33,14 @@ from anchorbeat.store.tables import (
     LEASES,
     PAUSES,
     PROGRESS,
+    RUNS,
+    WORKERS,
     Changed,
     new_key,
+    worker_key,
 )
-from anchorbeat.triggers.clocks.datetimes import read_instant
+from anchorbeat.triggers.clocks.datetimes import is_endless, read_end
 from anchorbeat.triggers.instants import to_datetime
-
-LONGEST_NOTE = 1000
 
 _ROWS_AT_ONCE = 1000
 # A deploy that no leader has yet recorded may have a trigger with runs in an entry's last pauses.
@@ -36,9 +50,9 @@ _KEPT_FOR_NEW_CODE = 20
 Amend = Callable[[Pauses], Pauses | None]
 
 
-def pause(context: ControlContext, name: str, note: str, until: Moment | None) -> bool:
+def pause(context: ControlContext, name: str, note: str, until: Moment | None, by: str) -> bool:
     now = context.clock.now()
-    wanted = Pause(now, checked_note(note), _end(context, until, now))
+    wanted = Pause(now, checked_note(note), _end(context, until, now), by=checked_note(by))
     return _amend_one(context, name, partial(with_pause, wanted, now))
 
 
@@ -55,33 +69,78 @@ def pause_all(context: ControlContext, pauses: Mapping[str, Pause], *, dry_run: 
     return context.transact(partial(_amend, context, amends, must_exist=False), dry_run=dry_run)
 
 
-def cancel(context: ControlContext, name: str) -> int:
+def cancel(context: ControlContext, name: str, *, dry_run: bool) -> Cancelled:
     now = context.clock.now()
     mark = Pause(now, until=now, cancels=True)
+    snapshot = next(snapshots(context, definitions(context, [entry_name(name)])), None)
     # Owed runs go first, or cancelling the one that they wait for would let them out.
-    _amend_one(context, name, lambda pauses: (*(p for p in pauses if not p.cancels), mark))
-    repository, cancelled = context.writable, 0
+    amends = {name: lambda pauses: (*(p for p in pauses if not p.cancels), mark)}
+    context.transact(partial(_amend, context, amends, must_exist=True), dry_run=dry_run)
+    repository, found = context.repository, Counter[str]()
+    cannot_stop = {key for key, worker in repository.scan(WORKERS) if not worker.can_terminate}
+
+    def cancel_one(key: RunKey, tx: Transaction) -> str:
+        """Return the field of the answer under which the run is counted, if any."""
+        was_unfinished, record = runs.cancel(tx, key, now, "Cancelled"), tx.get(RUNS, key)
+        if dry_run:
+            tx.abort()
+        if record is None or record.is_finished:
+            return "queued" if was_unfinished else ""
+        return "unstoppable" if worker_key(record.holder) in cannot_stop else "running"
+
     for some in batches(runs.cancellable(repository, name), _ROWS_AT_ONCE):
-        jobs = [partial(runs.cancel, key=key, now=now, why="Cancelled") for key in some]
-        cancelled += sum(repository.transact_all(jobs))
-    return cancelled
+        found.update(repository.transact_all([partial(cancel_one, key) for key in some]))
+    owed = 0
+    if snapshot:  # The leader may not yet have passed the runs that an earlier cancel dropped.
+        dropped = (snapshot.owed(each.at)[0] for each in snapshot.pauses if each.cancels)
+        owed = snapshot.owed(now)[0] - max(dropped, default=0)
+    return Cancelled(name, owed, found["queued"], found["running"], found["unstoppable"], dry_run)
 
 
-def hold(context: ControlContext, prefix: str, until: Moment | None, note: str) -> bool:
-    now = context.clock.now()
-    return set_hold(
-        context, prefix, Hold(prefix, now, checked_note(note), _end(context, until, now))
-    )
+def hold(
+    context: ControlContext, prefix: str, name: str | None, until: Moment | None, note: str, by: str
+) -> bool:
+    now, text = context.clock.now(), _held_text(prefix, name)
+    if name is not None and not (context.declarations([name]) or context.find(name)):
+        raise context.unknown(name)
+    end, is_exact = _end(context, until, now), name is not None
+    wanted = Hold(text, now, checked_note(note), end, checked_note(by), is_exact)
+
+    def job(tx: Transaction) -> bool:
+        current = tx.get(HOLDS, wanted.key)
+        new = extended(current, wanted) if current and current.is_in_force(now) else wanted
+        if new:
+            put_hold(context, tx, wanted.key, new)
+        return new is not None
+
+    return context.transact(job)
 
 
-def with_pause(wanted: Pause, now: int, pauses: Pauses) -> Pauses | None:
-    return None if in_force(pauses, now) else (*pauses, wanted)
+def release(context: ControlContext, prefix: str, name: str | None) -> bool:
+    key = hold_key(_held_text(prefix, name), is_exact=name is not None)
+
+    def job(tx: Transaction) -> bool:
+        current = tx.get(HOLDS, key)
+        if is_held := current is not None and current.is_in_force(context.clock.now()):
+            put_hold(context, tx, key, None)
+        return is_held
+
+    return context.transact(job)
 
 
-def without_pause(now: int, pauses: Pauses) -> Pauses | None:
-    if not in_force(pauses, now):
-        return None
-    return tuple(each._replace(until=now) if each.is_in_force(now) else each for each in pauses)
+def put_hold(context: ControlContext, tx: Transaction, key: str, hold: Hold | None) -> None:
+    """Write or delete a hold. An inbox item without names makes a leader read all holds again."""
+    tx.put(HOLDS, key, hold)
+    for schedule in {DEFAULT_SCHEDULE, *(name for name, _ in context.repository.scan(LEASES))}:
+        tx.put(INBOX, new_key(), Changed([], schedule))
+
+
+def _held_text(prefix: str, name: str | None) -> str:
+    if prefix and name is not None:
+        raise InvalidSchedule(
+            f"A hold is on the prefix {shown(prefix)} or on the name {shown(name)}: give only one"
+        )
+    return checked_text(prefix) if name is None else entry_name(name)
 
 
 def checked_note(note: object) -> str:
@@ -94,7 +153,7 @@ def checked_note(note: object) -> str:
 
 def _end(context: ControlContext, until: Moment | None, now: int) -> int | None:
     refuse_ambiguous(until, zone=context.zone)
-    end = None if until is None else read_instant(until, context.zone, "until")
+    end = None if until is None or is_endless(until) else read_end(until, context.zone)
     if end is not None and end <= now:
         raise InvalidSchedule(
             f"until={to_datetime(end, context.zone)} has passed: give a time in the future"
@@ -143,19 +202,3 @@ def _amend(
             changed += 1
     notices.post(tx)
     return changed
-
-
-def set_hold(context: ControlContext, prefix: str, wanted: Hold | None) -> bool:
-    checked_text(prefix)
-    schedules = {DEFAULT_SCHEDULE, *(name for name, _ in context.writable.scan(LEASES))}
-
-    def job(tx: Transaction) -> bool:
-        current = tx.get(HOLDS, prefix)
-        if bool(wanted) == bool(current and current.is_in_force(context.clock.now())):
-            return False
-        tx.put(HOLDS, prefix, wanted)
-        for schedule in schedules:
-            tx.put(INBOX, new_key(), Changed([], schedule))
-        return True
-
-    return context.transact(job)

@@ -10,7 +10,6 @@ from typing import Any
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.edit.inbox import Notices
-from anchorbeat.control.edit.pausing import with_pause, without_pause
 from anchorbeat.control.edit.validation import ValidEntry
 from anchorbeat.control.views import Effect
 from anchorbeat.declare.stored import (
@@ -23,7 +22,7 @@ from anchorbeat.declare.stored import (
 )
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.pause import Pause
+from anchorbeat.model.pause import Pause, with_pause, without_pause
 from anchorbeat.model.progress import Progress
 from anchorbeat.settings import zones_in_use
 from anchorbeat.store import Transaction, upgrade

@@ -115,10 +115,13 @@ def pauses_without_entry(context: ControlContext) -> dict[str, Pause]:
 
 
 def _count_held(context: ControlContext, total: int) -> int:
-    prefixes = [hold.prefix for hold in holds_in_force(context)]
+    holds = holds_in_force(context)
+    prefixes = [hold.prefix for hold in holds if not hold.is_exact]
     if "" in prefixes:
         return total
     held = sum(name.startswith(tuple(prefixes)) for name in context.declared) if prefixes else 0
+    names = (h.prefix for h in holds if h.is_exact and not h.prefix.startswith(tuple(prefixes)))
+    held += sum(1 for _ in definitions(context, names))
     for prefix in prefixes:
         if not any(prefix != other and prefix.startswith(other) for other in prefixes):
             rows = context.repository.scan(ENTRIES, prefix=prefix)

@@ -42,9 +42,13 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
     )
     if isinstance(entry, Damaged):
         return view(state="broken", problem=entry.problem, version="")
-    planned, problem = None, None
+    planned, after_pause, problem = None, None, None
     try:
         planned = _next_run(entry, snapshot, snapshot.now if at is None else at)
+        if planned is not None and pause and pause.until:
+            # A one-off waits for the end of a pause. Other runs inside it are skipped.
+            is_kept = entry.trigger.once or planned > pause.until
+            after_pause = planned if is_kept else entry.trigger.after(pause.until)
     except Exception as raised:
         problem = f"its trigger raised {describe_error(raised)}"
     return view(
@@ -59,19 +63,20 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         options=dict(entry.options),
         keywords=keywords(entry.policy),
         recurrence=_recurrence(entry, snapshot.row),
-        next_run=None if pause else optional_datetime(planned, zone),
+        next_run=optional_datetime(after_pause if pause else planned, zone),
         version=entry.version if entry.stored else None,
         problem=problem,
     )
 
 
 def pause_view(pause: Pause, zone: tzinfo) -> PauseView:
-    return PauseView(to_datetime(pause.at, zone), pause.note, optional_datetime(pause.until, zone))
+    until = optional_datetime(pause.until, zone)
+    return PauseView(to_datetime(pause.at, zone), pause.note, until, pause.by)
 
 
 def hold_view(hold: Hold, zone: tzinfo) -> HoldView:
-    until = optional_datetime(hold.until, zone)
-    return HoldView(hold.prefix, to_datetime(hold.at, zone), hold.note, until)
+    until, name = optional_datetime(hold.until, zone), hold.prefix if hold.is_exact else None
+    return HoldView(hold.prefix, to_datetime(hold.at, zone), hold.note, until, hold.by, name)
 
 
 def steps_of(entry: Entry) -> tuple[str, ...]:

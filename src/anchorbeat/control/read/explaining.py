@@ -71,13 +71,16 @@ def _stops(view: EntryView) -> Iterator[str]:
 
 
 def hold_in_words(hold: HoldView) -> str:
+    if hold.name is not None:
+        return f"Entry {hold.name!r} has been held {since_and_why(hold)}"
     whose = f"Entries that start with {hold.prefix!r}" if hold.prefix else "All entries"
     return f"{whose} have been held {since_and_why(hold)}"
 
 
 def since_and_why(stop: PauseView | HoldView) -> str:
     until = f", until {_time(stop.until)}" if stop.until else ""
-    return f"since {_time(stop.at)}{until}{f': {stop.note}' if stop.note else '.'}"
+    by = f", by {stop.by}" if stop.by else ""
+    return f"since {_time(stop.at)}{until}{by}{f': {stop.note}' if stop.note else '.'}"
 
 
 def _trouble(

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from anchorbeat.control.context import ControlContext
-from anchorbeat.control.formatting import counted, some_of
+from anchorbeat.control.formatting import counted, some_of, span
 from anchorbeat.control.read import counting
 from anchorbeat.control.read.entry_views import hold_view, pause_view
 from anchorbeat.control.read.snapshots import definitions, holds_in_force, snapshots, walk
 from anchorbeat.control.read.upcoming import PHASES
-from anchorbeat.control.views import ReplicaView, ScheduleStatus, Status
+from anchorbeat.control.views import QueueView, ReplicaView, ScheduleStatus, Status
 from anchorbeat.model import brokers
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.members import Heartbeat
+from anchorbeat.store import runs
 from anchorbeat.store.tables import (
     ALL,
     CHECKPOINTS,
@@ -30,6 +31,8 @@ from anchorbeat.triggers.instants import SECOND, to_datetime
 START_ONE = "Start one with: celery beat -S anchorbeat.Scheduler"
 
 _MOST_NAMED = 20
+# In seconds. A deploy of the workers may leave a queue unserved for a shorter time.
+_LONGEST_UNSERVED = 300
 
 
 def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Status:
@@ -61,6 +64,19 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
             f"{some_of(overdue_names[:_MOST_NAMED], overdue)}."
         )
     alive = (worker for _, worker in repository.scan(WORKERS) if worker.until > store_now)
+    now = context.clock.now()
+    unfinished = runs.count_unfinished(repository, now, store_now)
+    unserved = tuple(
+        QueueView(name, waiting, _seconds(since, now))
+        for name, (waiting, since) in sorted(unfinished.unserved.items())
+    )
+    problems += [
+        f"No worker serves {f'queue {queue.name!r}' if queue.name else 'any queue'}, and "
+        f"{counted(queue.runs, 'run has', 'runs have')} waited there for up to "
+        f"{span(queue.oldest_seconds)}. Start one{f' with -Q {queue.name}' * bool(queue.name)}."
+        for queue in unserved
+        if queue.oldest_seconds >= _LONGEST_UNSERVED
+    ]
     orphans = counting.pauses_without_entry(context)
     return Status(
         healthy=not problems,
@@ -75,7 +91,16 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
         cut_off_workers=tuple(sorted({name for worker in alive for name in worker.cut_off})),
         holds=tuple(hold_view(hold, zone) for hold in holds_in_force(context)),
         pauses_without_entry={name: pause_view(pause, zone) for name, pause in orphans.items()},
+        queued=unfinished.states["queued"],
+        running=unfinished.states["running"],
+        retrying=unfinished.states["retrying"],
+        oldest_queued_seconds=_seconds(unfinished.queued_since, now),
+        unserved_queues=unserved,
     )
+
+
+def _seconds(since: int, now: int) -> float:
+    return max(now - since, 0) / SECOND
 
 
 def leader_and_reached(
@@ -94,8 +119,8 @@ def _schedule_status(context: ControlContext, name: str, store_now: int) -> Sche
     if reached is None:
         return ScheduleStatus(name, leader, standbys, None, None, 0, 0)
     behind, runs_owed, lateness = 0, 0, max(context.clock.now() - reached, 0)
-    for runs, waited in _backlog(context, name, reached):
-        behind, runs_owed, lateness = behind + 1, runs_owed + runs, max(lateness, waited)
+    for owed, waited in _backlog(context, name, reached):
+        behind, runs_owed, lateness = behind + 1, runs_owed + owed, max(lateness, waited)
     moment = to_datetime(reached, context.zone)
     return ScheduleStatus(name, leader, standbys, moment, lateness / SECOND, behind, runs_owed)
 
@@ -108,7 +133,7 @@ def _backlog(context: ControlContext, schedule: str, reached: int) -> Iterator[t
         for _, name, _ in walk(context.repository, PROGRESS, index(phase, schedule), until=reached)
     )
     for snapshot in snapshots(context, definitions(context, names), with_history=False):
-        entry, (runs, oldest) = snapshot.entry, snapshot.owed(snapshot.now)
+        entry, (owed, oldest) = snapshot.entry, snapshot.owed(snapshot.now)
         if (
             oldest is not None
             and isinstance(entry, Entry)
@@ -116,7 +141,7 @@ def _backlog(context: ControlContext, schedule: str, reached: int) -> Iterator[t
         ):
             # To wait for the run before is the entry's own choice. A one-off may be added late.
             due = max(entry.due(oldest), entry.position_of(oldest))
-            yield runs, 0 if entry.policy.overlap == "wait" else snapshot.now - due
+            yield owed, 0 if entry.policy.overlap == "wait" else snapshot.now - due
 
 
 def _is_used(context: ControlContext, schedule: str) -> bool:

@@ -8,18 +8,19 @@ from typing import Any
 
 from anchorbeat.control.context import ControlContext, Moment, checked_text
 from anchorbeat.control.read import counting, explaining, forecast, listing, upcoming
-from anchorbeat.control.read.entry_views import entry_view
+from anchorbeat.control.read.entry_views import entry_view, hold_view
 from anchorbeat.control.read.forecast import Forecast
 from anchorbeat.control.read.health import status
 from anchorbeat.control.read.outcomes import outcome_view
 from anchorbeat.control.read.recent import recent_outcomes
-from anchorbeat.control.read.snapshots import definitions, histories, snapshots
+from anchorbeat.control.read.snapshots import definitions, histories, holds_in_force, snapshots
 from anchorbeat.control.views import (
     ComingRun,
     Counts,
     EntryView,
     Explanation,
     Health,
+    HoldView,
     OutcomeView,
     SlotEntries,
     State,
@@ -29,6 +30,7 @@ from anchorbeat.declare.entries import read_schedule
 from anchorbeat.declare.keywords import entry_name
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.store import END_OF_TIME
+from anchorbeat.store.tables import ENTRIES
 from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
 
@@ -89,10 +91,19 @@ class Queries:
     ) -> int:
         """Return how many entries `list` would give. Counting stops at `limit`."""
         context, chosen = self._checked(), listing.Filter(prefix, search, health, state)
+        if not (prefix or search or health or state):
+            in_code = context.declared_names
+            shadowed = context.repository.get_many(ENTRIES, in_code)
+            total = len(in_code) + context.repository.count(ENTRIES) - len(shadowed)
+            return total if limit is None else min(total, limit)
         return sum(1 for _ in islice(listing.matching_names(context, chosen), limit))
 
     def counts(self) -> Counts:
         return counting.counts(self._checked())
+
+    def holds(self) -> builtins.list[HoldView]:
+        """Return the holds that are in force."""
+        return [hold_view(hold, self._context.zone) for hold in holds_in_force(self._checked())]
 
     def upcoming(
         self,
