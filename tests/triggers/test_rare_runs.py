@@ -8,8 +8,8 @@ import pytest
 from dateutil.rrule import rrulestr
 
 from anchorbeat import every
-from anchorbeat.triggers.calendar.rule_days import RuleCalendar
 from anchorbeat.triggers.instants import to_instant
+from anchorbeat.triggers.rrule import RuleCalendar
 from tests.triggers.asking import bound, instant, runs
 
 END = instant("9990-01-01")

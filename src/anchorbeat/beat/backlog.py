@@ -32,6 +32,9 @@ _FOR_USER_CODE = Backoff(500, SECOND // 10)
 # A run whose user code raises is tried this often, then until the next is due or for an hour.
 _LEAST_ATTEMPTS = 3
 
+# No more entries are loaded while this many are waiting for a turn.
+_MOST_READY = 10_000
+
 
 class Status(Enum):
     # It has more to send at once.
@@ -244,10 +247,6 @@ class BacklogEntry:
         self._planner.passed(planned)
         self._fan_out, self._failures = None, 0
         self._has_moved = self._has_progressed = True
-
-
-# No more entries are loaded while this many are waiting for a turn.
-_MOST_READY = 10_000
 
 
 class Backlog:

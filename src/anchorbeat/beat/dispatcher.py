@@ -31,6 +31,9 @@ _STEP_ASIDE = 10 * SECOND
 _INBOX_ITEMS = 50
 _INBOX_NAMES = 2000
 
+# Messages that the broker has accepted, each with its queue.
+Sent = list[tuple[OutgoingMessage, str]]
+
 
 class Dispatcher:
     def __init__(
@@ -233,10 +236,6 @@ def _is_one_message(one: LoadedEntry, following: int | None, now: int) -> bool:
 
 def _is_paused(one: LoadedEntry, planned: int) -> bool:
     return not all(pause.is_before(planned) for pause in one.pauses)
-
-
-# Messages that the broker has accepted, each with its queue.
-Sent = list[tuple[OutgoingMessage, str]]
 
 
 class Unsaved:

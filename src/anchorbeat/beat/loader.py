@@ -35,6 +35,9 @@ _FEW_PAUSES = 100
 
 Place = tuple[int, str]
 
+# So many entries are loaded at a time.
+PAGE = 2000
+
 
 class Page(NamedTuple):
     # `rows` leaves out the entries that the caller did not want. `size` counts those too.
@@ -94,10 +97,6 @@ class Cursor:
             if len(found) == _FEW_PAUSES:
                 return repository.get_many(PAUSES, names)
         return found
-
-
-# So many entries are loaded at a time.
-PAGE = 2000
 
 
 @dataclass(slots=True, eq=False)

@@ -17,6 +17,10 @@ MOST_THREADS = 32
 _VALUES_AHEAD = 2000
 _REST_SECONDS = 0.005
 
+T = TypeVar("T")
+
+_LONG_SILENCE = MINUTE
+
 
 class Threads:
     """Each kind of job has a pool of its own, so that one that hangs starves no other."""
@@ -91,11 +95,6 @@ class _Pool:
                 job()
             if self._started < MOST_THREADS:
                 self._idle.release()
-
-
-T = TypeVar("T")
-
-_LONG_SILENCE = MINUTE
 
 
 class Call(Generic[T]):

@@ -24,7 +24,7 @@ from anchorbeat.settings import Settings
 from anchorbeat.store.tables import ENTRIES
 from anchorbeat.triggers import rule_from_json, rule_from_text, rule_to_text, zone_of
 from anchorbeat.triggers.base import Rule
-from anchorbeat.triggers.intervals.durations import Length
+from anchorbeat.triggers.intervals import Length
 
 
 class Field(NamedTuple):

@@ -28,7 +28,7 @@ from anchorbeat.model.entry import (
 )
 from anchorbeat.model.run import Run
 from anchorbeat.triggers import duration
-from anchorbeat.triggers.intervals.durations import Length
+from anchorbeat.triggers.intervals import Length
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 # The keywords that shape a repeating trigger.

@@ -23,7 +23,7 @@ from anchorbeat.settings import app_zone
 from anchorbeat.store.codec import unusual
 from anchorbeat.triggers import at_rule, cron_rule, every_rule
 from anchorbeat.triggers.base import Rule, Trigger
-from anchorbeat.triggers.clocks.datetimes import read_moment
+from anchorbeat.triggers.datetimes import read_moment
 from anchorbeat.triggers.instants import SECOND, optional_datetime, to_instant
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])

@@ -15,7 +15,7 @@ from anchorbeat.model.declared import DeclaredEntry
 from anchorbeat.model.entry import Entry
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.base import Trigger
-from anchorbeat.triggers.clocks.datetimes import DEFAULT_ANCHOR
+from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR
 from anchorbeat.triggers.instants import to_datetime
 
 _DAY, _HOUR = timedelta(days=1), timedelta(hours=1)

@@ -10,8 +10,8 @@ from anchorbeat.model.declared import DeclaredEntry
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
+from anchorbeat.triggers import cron_syntax
 from anchorbeat.triggers.base import Trigger
-from anchorbeat.triggers.cron import fields
 from anchorbeat.triggers.instants import HOUR, MINUTE, to_datetime, to_instant
 
 
@@ -26,7 +26,9 @@ def follow(
         rule["crontab"].split(maxsplit=2) for rule in (old, new)
     )
     if keeps_hours := old_hour == hour:
-        old_minutes, minutes = (fields.read_field(fields.MINUTE, m) for m in (old_minute, minute))
+        old_minutes, minutes = (
+            cron_syntax.read_field(cron_syntax.MINUTE, m) for m in (old_minute, minute)
+        )
         is_drawn = len(old_minutes.numbers) == len(minutes.numbers)
     else:
         is_drawn = all(map(str.isdigit, (old_minute, minute, old_hour, hour)))

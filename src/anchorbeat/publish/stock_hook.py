@@ -16,7 +16,7 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.publish.template import is_celerys_own
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import MINUTE, SECOND
-from anchorbeat.triggers.intervals.durations import read_length
+from anchorbeat.triggers.intervals import read_length
 
 Options = dict[str, Any]
 

@@ -22,7 +22,7 @@ from anchorbeat.testing.runs import SentRun, Skip
 from anchorbeat.testing.stand_ins import Recorder, StridingClock
 from anchorbeat.testing.worker import Failure, Worker
 from anchorbeat.triggers import duration, every_rule
-from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
+from anchorbeat.triggers.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
 
 Span = timedelta | float | str

@@ -1,10 +1,16 @@
-"""The shapes of "when": a rule as it was declared, and the trigger that it becomes."""
+"""The interfaces of this package.
+
+A `Rule` is what the user declared, checked but not yet tied to an entry. `Rule.bind` adds the
+entry's name and the app's zone, and gives a `Trigger`, which answers "when is the next run?". A
+repeating rule is a `Pattern` (an interval, a cron expression or an RFC 5545 rule) plus a zone,
+bounds and exclusions.
+"""
 
 from abc import ABC, abstractmethod
 from datetime import datetime, tzinfo
 from typing import Any, NamedTuple
 
-from anchorbeat.triggers.clocks.wall_clock import WallClock
+from anchorbeat.triggers.zones import WallClock
 
 
 class Series(ABC):

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers.base import Anchor, Pattern, Series
-from anchorbeat.triggers.calendar.days import LONGEST_WAIT
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
+from anchorbeat.triggers.series import LONGEST_WAIT
 
 # Its runs can only be counted one by one, and beat must not spend minutes on that.
 _MOST_COUNTED = 200_000

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import date, datetime, time
 from itertools import groupby
 
-from anchorbeat.triggers.calendar.days import Times
 from anchorbeat.triggers.instants import to_local
+from anchorbeat.triggers.series import Times
 
 # Not from the standard library, whose names follow the locale.
 WEEKDAYS = ("Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")

@@ -11,17 +11,17 @@ from typing import Any
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import Series
-from anchorbeat.triggers.calendar.days import LONGEST_WAIT
-from anchorbeat.triggers.clocks.datetimes import (
+from anchorbeat.triggers.custom import Foreign
+from anchorbeat.triggers.datetimes import (
     instant_of,
     last_instant_of,
     portable,
     portable_end,
     read_moment,
 )
-from anchorbeat.triggers.clocks.wall_clock import WallClock
-from anchorbeat.triggers.custom import Foreign
 from anchorbeat.triggers.instants import DAY, to_local
+from anchorbeat.triggers.series import LONGEST_WAIT
+from anchorbeat.triggers.zones import WallClock
 
 _MOST_ITEMS = 10_000
 _MOST_NAMED = 3

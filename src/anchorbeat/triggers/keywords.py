@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.triggers.clocks.zones import looks_like_zone, zone_of
-from anchorbeat.triggers.words.tokens import DAY_NAME, MONTH_NAME
+from anchorbeat.triggers.phrase_tokens import DAY_NAME, MONTH_NAME
+from anchorbeat.triggers.zones import looks_like_zone, zone_of
 
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
 # The start of a date that has a year.

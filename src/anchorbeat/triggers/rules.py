@@ -1,5 +1,10 @@
-"""From what a user wrote, or what a store holds, to a checked rule."""
+"""From what a user wrote, or what a store holds, to a checked rule, and from a rule back to text.
 
+`every_rule`, `cron_rule` and `at_rule` are behind the decorators. `rule_from_json` reads stored
+rules. `rule_from_text` and `rule_to_text` serve forms, pages and the command line.
+"""
+
+import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime, tzinfo
@@ -11,9 +16,10 @@ from dateutil.rrule import rrulebase
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import Pattern, Rule, Trigger
-from anchorbeat.triggers.calendar.rule import CalendarRule
-from anchorbeat.triggers.calendar.syntax import Written, read_rrule
-from anchorbeat.triggers.clocks.datetimes import (
+from anchorbeat.triggers.cron import looks_like_cron, read_cron
+from anchorbeat.triggers.cron_syntax import from_systemd
+from anchorbeat.triggers.custom import Foreign, OwnPattern
+from anchorbeat.triggers.datetimes import (
     DEFAULT_ANCHOR,
     instant_of,
     is_endless,
@@ -23,22 +29,26 @@ from anchorbeat.triggers.clocks.datetimes import (
     portable_end,
     read_moment,
 )
-from anchorbeat.triggers.clocks.zones import zone_of
-from anchorbeat.triggers.cron.dialects import from_systemd
-from anchorbeat.triggers.cron.expression import looks_like_cron, read_cron
-from anchorbeat.triggers.custom import Foreign, OwnPattern
 from anchorbeat.triggers.exclusions import read_exclusions
 from anchorbeat.triggers.instants import to_instant
-from anchorbeat.triggers.intervals.durations import Length, read_length
-from anchorbeat.triggers.intervals.interval import Interval
-from anchorbeat.triggers.keywords import merged, split_keywords, split_zone
-from anchorbeat.triggers.once import OneOff
-from anchorbeat.triggers.repeating import Repeating
-from anchorbeat.triggers.words.phrase import read_phrase
-from anchorbeat.triggers.words.tokens import NotUnderstood
+from anchorbeat.triggers.intervals import Interval, Length, read_length
+from anchorbeat.triggers.keywords import DATE, merged, split_keywords, split_zone
+from anchorbeat.triggers.kinds import OneOff, Repeating
+from anchorbeat.triggers.phrase_tokens import NotUnderstood
+from anchorbeat.triggers.phrases import read_phrase
+from anchorbeat.triggers.rrule import CalendarRule
+from anchorbeat.triggers.rrule_syntax import Written, read_rrule
+from anchorbeat.triggers.zones import zone_of
 
 # A rule with no start is tried from here, since a trigger may not look at the clock.
 _TRIED_FROM = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
+
+# Errors advise such as cron('0 9 * * *'), and people paste that.
+_CALL = re.compile(r"(?i)(every|at|crontab|cron) ?\( ?(['\"]?)([^'\"]*)\2(?:, ?(second=.*))? ?\)")
+_SECOND = re.compile(r"(?i),? second ?= ?['\"]?([^\s'\"]+)['\"]?$")
+_ONE_OFF = re.compile(rf"(?i)(?:once,? )?(?:at |on )?({DATE}.*)")
+_FROM_TODAY = re.compile(r"(?i)(?:now|today|tonight|tomorrow|next|this|in \d+|in an?)\b")
+_NEEDS_NO_EVERY = re.compile(r"(?:at|on|the|once|twice|runs?|\w+ly)\b|.*(?:every|each|FREQ=)")
 
 
 def every_rule(
@@ -246,3 +256,73 @@ _KINDS: dict[str, tuple[Callable[..., Rule], set[str]]] = {
     "crontab": (_crontab, {"tz", "start", "until"}),
     "at": (at_rule, {"tz"}),
 }
+
+
+def rule_from_text(text: str, **keywords: Any) -> Rule:
+    """Read cron, words, an interval, an RFC 5545 rule, or one date and time.
+
+    The keywords are `tz`, `start`, `until` and `exclude`, which the text may also hold.
+    """
+    if not isinstance(text, str) or not text.strip():
+        raise InvalidSchedule(
+            f"{shown(text)} is not a schedule: write one such as '10 minutes', "
+            "'weekday at 9am', '0 9 * * *' or '2030-01-31 09:00'"
+        )
+    body, written = split_keywords(text)
+    return rule_from_json(_kind(body) | merged(text, written, keywords))
+
+
+def rule_to_text(rule: Rule) -> str:
+    """Return a text that `rule_from_text` reads as an equal rule. Raise for a rule in code."""
+    data = rule.to_json()
+    if "every" in data:
+        parts = ["every " * (not _NEEDS_NO_EVERY.match(data["every"])) + data["every"]]
+    elif "crontab" in data:
+        parts = [f"crontab({data['crontab']})"]
+    else:
+        parts = [data.get("cron") or _moment(data["at"])]
+    if "second" in data:
+        parts.append(f"second={data['second']}")
+    if "start" in data:
+        day, _, time = (start := _moment(data["start"])).partition(" ")
+        is_time_alone = "every" in data and day == str(DEFAULT_ANCHOR.date())
+        parts.append(f"counted from {time}" if is_time_alone else f"from {start}")
+    if "until" in data:
+        parts.append(f"until {_moment(data['until'])}")
+    if "exclude" in data:
+        spans = ([each] if isinstance(each, str) else each for each in data["exclude"])
+        parts.append(f"except {describe.listed([' to '.join(map(_moment, s)) for s in spans])}")
+    if zone := data.get("tz"):
+        parts.append(zone if "/" in zone or zone == "UTC" else f"TZ={zone}")
+    return ", ".join(parts)
+
+
+def _kind(text: str) -> dict[str, str]:
+    if (call := _CALL.fullmatch(text)) and call[1].lower() != "cron":
+        return {call[1].lower(): call[3]}
+    if call and call[2]:
+        text = f"{call[3]} {call[4] or ''}".strip()
+    text = text.strip("'\"`") if text[:1] == text[-1:] else text
+    if systemd := from_systemd(text):
+        return {"cron": systemd.expression, "second": systemd.second}
+    text = re.sub("(?i)^OnCalendar ?= ?", "", text)
+    if re.fullmatch(r"(?:19|20)\d\d[01]\d[0-3]\d", text):
+        raise InvalidSchedule(
+            f"{shown(text)} could be a date or a length: "
+            f"write '{text[:4]}-{text[4:6]}-{text[6:]}' or '{text} seconds'"
+        )
+    if (once := _ONE_OFF.fullmatch(text)) and not re.fullmatch(r"[\d.]+ ?[a-z]*", text):
+        return {"at": once[1]}
+    if _FROM_TODAY.match(text):
+        raise InvalidSchedule(
+            f"{shown(text)} depends on when it is read: write a date such as '2030-01-31 09:00', "
+            "or start with 'every' if it repeats"
+        )
+    if looks_like_cron(text):
+        second = _SECOND.search(text)
+        return {"cron": text[: second.start()], "second": second[1]} if second else {"cron": text}
+    return {"every": text}
+
+
+def _moment(iso: str) -> str:
+    return re.sub(r"(T\d\d:\d\d):00(?!\.)", r"\1", iso).replace("T", " ")

@@ -17,7 +17,7 @@ from anchorbeat.contrib.django import schedule
 from anchorbeat.control.edit.validation import SHORTEST_INTERVAL
 from anchorbeat.triggers import duration
 from anchorbeat.triggers.instants import DAY, SECOND
-from anchorbeat.triggers.intervals.durations import Length
+from anchorbeat.triggers.intervals import Length
 
 __all__ = ["RecurrenceField"]
 

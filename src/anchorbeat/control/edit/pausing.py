@@ -39,7 +39,7 @@ from anchorbeat.store.tables import (
     new_key,
     worker_key,
 )
-from anchorbeat.triggers.clocks.datetimes import is_endless, read_end
+from anchorbeat.triggers.datetimes import is_endless, read_end
 from anchorbeat.triggers.instants import to_datetime
 
 _ROWS_AT_ONCE = 1000

@@ -21,7 +21,7 @@ from anchorbeat.store.codec import unusual
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.base import Rule, Trigger
 from anchorbeat.triggers.instants import SECOND
-from anchorbeat.triggers.intervals.durations import read_length
+from anchorbeat.triggers.intervals import read_length
 
 # In bytes of JSON.
 LARGEST_ENTRY = 256 * 1024

@@ -18,7 +18,7 @@ from anchorbeat.model.message import describe_error
 from anchorbeat.model.pause import Hold, Pause
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.instants import optional_datetime, to_datetime
-from anchorbeat.triggers.once import OneOff
+from anchorbeat.triggers.kinds import OneOff
 
 _RECENT = 10
 

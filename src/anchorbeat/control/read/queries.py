@@ -31,7 +31,7 @@ from anchorbeat.declare.keywords import entry_name
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.store import END_OF_TIME
 from anchorbeat.store.tables import ENTRIES
-from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
+from anchorbeat.triggers.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
 
 

@@ -19,7 +19,7 @@ from anchorbeat.model.history import History
 from anchorbeat.model.message import OutgoingMessage, Publisher
 from anchorbeat.store import Transaction, runs
 from anchorbeat.store.tables import HISTORY, PROGRESS, RUNS
-from anchorbeat.triggers.clocks.datetimes import read_end, read_instant
+from anchorbeat.triggers.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
 
 _BUSY_POLL_SECONDS = 0.25

@@ -16,7 +16,7 @@ from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import FAILURES, RunKey, RunRecord, overall
 from anchorbeat.store import Transaction, runs
 from anchorbeat.store.tables import GIVEN_UP, RUNS
-from anchorbeat.triggers.clocks.datetimes import read_instant
+from anchorbeat.triggers.datetimes import read_instant
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
 

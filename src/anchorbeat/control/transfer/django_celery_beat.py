@@ -12,7 +12,7 @@ from anchorbeat.declare.stored import decode
 from anchorbeat.errors import InvalidSetting, SourceUnavailable
 from anchorbeat.model.message import describe_error
 from anchorbeat.triggers import zone_of
-from anchorbeat.triggers.clocks.zones import zone_name
+from anchorbeat.triggers.zones import zone_name
 
 _ROUTING = ("queue", "exchange", "routing_key", "priority")
 

@@ -19,8 +19,8 @@ from anchorbeat.model.entry import BACKEND_CLEANUP
 from anchorbeat.model.message import describe_error
 from anchorbeat.store.tables import ENTRIES, PROGRESS
 from anchorbeat.triggers import at_rule, rule_from_json
-from anchorbeat.triggers.clocks.zones import zone_name
 from anchorbeat.triggers.instants import to_datetime, to_instant
+from anchorbeat.triggers.zones import zone_name
 
 
 @dataclass(frozen=True)

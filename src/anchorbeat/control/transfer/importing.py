@@ -36,7 +36,7 @@ from anchorbeat.model.entry import Entry, Policy
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.pause import Pause
 from anchorbeat.triggers import duration, rule_from_json
-from anchorbeat.triggers.clocks.datetimes import read_instant
+from anchorbeat.triggers.datetimes import read_instant
 
 Source = Document | BinaryIO | bytes | str
 T = TypeVar("T")

@@ -7,9 +7,9 @@ from datetime import date, datetime
 from typing import Any, NamedTuple
 
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.triggers.calendar.days import ListedTimes
-from anchorbeat.triggers.clocks.datetimes import read_moment
-from anchorbeat.triggers.clocks.zones import zone_of
+from anchorbeat.triggers.datetimes import read_moment
+from anchorbeat.triggers.series import ListedTimes
+from anchorbeat.triggers.zones import zone_of
 
 FREQUENCIES = ("YEARLY", "MONTHLY", "WEEKLY", "DAILY", "HOURLY", "MINUTELY", "SECONDLY")
 DAY_CODES = ("MO", "TU", "WE", "TH", "FR", "SA", "SU")

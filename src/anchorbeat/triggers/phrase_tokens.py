@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
-from anchorbeat.triggers.intervals.durations import SPELLINGS
+from anchorbeat.triggers.intervals import SPELLINGS
 
 # Days count from Monday as 0, as in calendar rules.
 DAYS = {

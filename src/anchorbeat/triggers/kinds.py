@@ -1,7 +1,11 @@
-"""A pattern with its zone, bounds and exclusions, and the shared trigger that it becomes."""
+"""The two kinds of rule, repeating and one-off, and the triggers that they become.
+
+Many entries have the same repeating rule, so they share one trigger and its cached answers.
+One-offs are all different, and there may be a million of them, so they are kept small.
+"""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, tzinfo
 from functools import lru_cache
 from hashlib import blake2b
@@ -11,12 +15,11 @@ from weakref import WeakValueDictionary
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import Anchor, Pattern, Rule, Series, Trigger
-from anchorbeat.triggers.bounded import Bounded
-from anchorbeat.triggers.clocks.datetimes import DEFAULT_ANCHOR, instant_of, last_instant_of
-from anchorbeat.triggers.clocks.wall_clock import wall_clock
-from anchorbeat.triggers.clocks.zones import zone_name
+from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR, instant_of, last_instant_of
 from anchorbeat.triggers.exclusions import Excluding, Exclusions
 from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.triggers.series import Bounded
+from anchorbeat.triggers.zones import wall_clock, zone_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,3 +124,41 @@ def _shared(rule: Repeating, pattern: Pattern, zone: tzinfo) -> Trigger:
     if rule.pattern is not pattern or rule.zone is not zone:
         rule = replace(rule, pattern=pattern, zone=zone)
     return _in_use.get(rule) or _in_use.setdefault(rule, _RepeatingTrigger(rule))
+
+
+@dataclass(frozen=True, slots=True)
+class OneOff(Rule):
+    moment: datetime
+    zone: tzinfo | None
+
+    def bind(self, name: str, zone: tzinfo) -> Trigger:
+        zone = self.zone or zone
+        return _Once(instant_of(self.moment, zone), zone)
+
+    def to_json(self) -> dict[str, Any]:
+        data = {"at": self.moment.isoformat()}
+        return {**data, "tz": zone_name(self.zone)} if self.zone else data
+
+
+@dataclass(frozen=True, slots=True)
+class _Once(Trigger):
+    instant: int
+    zone: tzinfo = field()
+
+    once = True
+
+    @property
+    def fingerprint(self) -> str:
+        return f"at:{self.instant}"
+
+    def after(self, instant: int) -> int | None:
+        return self.instant if instant < self.instant else None
+
+    def before(self, instant: int) -> int | None:
+        return self.instant if self.instant < instant else None
+
+    def count(self, after: int, until: int) -> int:
+        return int(after < self.instant <= until)
+
+    def describe(self) -> str:
+        return f"once, at {describe.moment(to_datetime(self.instant, self.zone))}, {self.zone}"

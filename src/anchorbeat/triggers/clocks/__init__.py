@@ -1,1 +1,0 @@
-"""Zones, what their clocks show, and times as people write them."""

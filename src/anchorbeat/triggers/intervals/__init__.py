@@ -1,1 +1,0 @@
-"""Lengths of time, and runs at equal distances."""
