@@ -108,6 +108,57 @@ def test_search_finds_tasks_and_names_as_they_are_shown(world, typed, found):
     assert schedule.count(search=typed) == len(found)
 
 
+def test_search_covers_descriptions_and_follows_edits(world):
+    schedule = world.schedule
+    world.declare("code", every(60, description="Invoices for München"))
+    schedule.add("stored", "t", every(60, description="Reminders for MÜNCHEN"))
+    assert names(schedule.list(search="for münchen")) == ["code", "stored"]
+    schedule.update("stored", description="Reminders for Köln")
+    assert names(schedule.list(search="münchen")) == ["code"]
+    assert names(schedule.list(search="KÖLN")) == ["stored"]
+    schedule.remove("stored")
+    assert schedule.count(search="köln") == 0
+
+
+def test_a_task_is_asked_for_by_its_whole_name(world):
+    schedule, close = world.schedule, world.app.tasks["billing.close_month"]
+    world.declare("code", every(60), close.name)
+    schedule.add("chain", world.report.s() | close.s(), every(60))
+    schedule.add("stored", close, every(60))
+    schedule.add("longer", "billing.close_month_end", every(60))
+    schedule.add(close.name, "t", every(60, description=close.name))
+    assert names(schedule.list(task=close.name)) == ["chain", "code", "stored"]
+    assert names(schedule.list(task=close.name, search="d")) == ["code", "stored"]
+    assert schedule.count(task="billing") == 0
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [{}, {"prefix": "a"}, {"search": "1"}, {"task": "t"}, {"state": "paused"}, {"state": "active"}],
+)
+def test_pages_have_a_total_and_turn_both_ways(world, chosen):
+    schedule, every_name = world.schedule, [f"{group}{n}" for group in "ab" for n in range(14)]
+    schedule.add_many((name, "t", every(60)) for name in every_name[:-1])
+    for name in every_name[::-3]:  # Most of these hide a stored entry of the same name.
+        world.declare(name, every(60), "other")
+    schedule = world.schedule
+    for name in every_name[::2]:
+        schedule.pause(name)
+    expected = names(schedule.list(**chosen))
+    forwards, backwards = (
+        [schedule.page(limit=3, **chosen)],
+        [schedule.page(last=True, limit=3, **chosen)],
+    )
+    while forwards[-1].has_next:
+        forwards.append(schedule.page(after=forwards[-1].entries[-1].name, limit=3, **chosen))
+    while backwards[0].has_previous:
+        backwards.insert(0, schedule.page(before=backwards[0].entries[0].name, limit=3, **chosen))
+    for pages in (forwards, backwards):
+        assert [name for page in pages for name in names(page.entries)] == expected
+        assert {(page.total, page.is_total_exact) for page in pages} == {(len(expected), True)}
+        assert len(pages) > 2 and not (pages[0].has_previous or pages[-1].has_next)
+
+
 def test_paused_and_held_entries_are_listed_and_counted(world):
     world.declare("t1:code", every(60))
     schedule = world.schedule

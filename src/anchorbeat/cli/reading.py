@@ -26,7 +26,8 @@ _prefix_option = click.option("--prefix", default="", help="Only names that star
 
 @command("list")
 @_prefix_option
-@click.option("--search", default="", help="Only names or tasks that contain this, in any case.")
+@click.option("--search", default="", help="Only names, descriptions or tasks that contain this.")
+@click.option("--task", default="", help="Only the entries of this task, by its whole name.")
 @click.option(
     "--health",
     type=click.Choice(get_args(Health), case_sensitive=False),

@@ -258,6 +258,7 @@ class Schedule(Queries):
     aexport_lines = async_iterable(export_lines)
     aget = awaitable(Queries.get)
     alist = awaitable(Queries.list)
+    apage = awaitable(Queries.page)
     acount = awaitable(Queries.count)
     acounts = awaitable(Queries.counts)
     aholds = awaitable(Queries.holds)

@@ -167,6 +167,18 @@ class EntryView(View):
 
 
 @dataclass(frozen=True)
+class Page(View):
+    """Some of the entries that pass a filter, in name order."""
+
+    entries: tuple[EntryView, ...]
+    # On all pages. When filtering by health or state, counting stops at 1,000.
+    total: int
+    is_total_exact: bool
+    has_previous: bool
+    has_next: bool
+
+
+@dataclass(frozen=True)
 class Explanation(View):
     name: str
     # None once the entry is gone, and only its history is left.

@@ -1,18 +1,13 @@
 """Entries from the code and from the store, as one list in the order of their names."""
 
-import json
-import re
-import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from heapq import merge
 from itertools import groupby, islice, takewhile
 from typing import get_args
 
-from anchorbeat.control.context import ControlContext, checked_text
-from anchorbeat.control.formatting import clean
+from anchorbeat.control.context import ControlContext, Damaged, checked_text
 from anchorbeat.control.read import counting
 from anchorbeat.control.read.entry_views import entry_view, steps_of
 from anchorbeat.control.read.snapshots import (
@@ -22,16 +17,18 @@ from anchorbeat.control.read.snapshots import (
     holds_in_force,
     snapshots,
 )
-from anchorbeat.control.views import EntryView, Health, State
+from anchorbeat.control.views import EntryView, Health, Page, State
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry
+from anchorbeat.store import Search
+from anchorbeat.store.search import needles_for, terms_of, terms_of_row
 from anchorbeat.store.tables import ENTRIES
 from anchorbeat.triggers.base import Trigger
 
-# Finds every task's name in a stored row, and perhaps other texts, without decoding it.
-_TASK_IN_ROW = re.compile(r'(?:^\[\d+,|\]\],|"task":)("(?:[^"\\]|\\.)*")')
-_SPACES = re.compile(r"\s+")
 _SPARSE_PAGE = 200
+# An entry's health and state are worked out from its rows, so counting by them reads each entry.
+_MOST_COUNTED = 1000
+_MOST_NAMES_AT_ONCE = 200_000
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,7 @@ class Filter:
     health: Health | None
     state: State | None
     finished: bool = True
+    task: str = ""
 
     def __post_init__(self) -> None:
         checked_text(self.prefix)
@@ -48,6 +46,11 @@ class Filter:
             if value is not None and value not in get_args(kind):
                 choices = ", ".join(get_args(kind))
                 raise InvalidSchedule(f"{word}={shown(value)} is not valid: use one of {choices}")
+
+    @property
+    def query(self) -> Search:
+        """The part of the filter that the store can answer by itself."""
+        return Search(needles_for(self.search, self.task), self.prefix)
 
     def passes(self, view: EntryView) -> bool:
         """An entry that is overdue may be failing as well, and one that is paused may be held."""
@@ -62,19 +65,11 @@ class Filter:
 
 
 def entries(
-    context: ControlContext,
-    prefix: str = "",
-    search: str = "",
-    after: str | None = None,
-    page: int = PAGE,
+    context: ControlContext, prefix: str = "", after: str | None = None, page: int = PAGE
 ) -> Iterator[Definition]:
-    """Yield entries in name order. Only rows that may match are decoded."""
-    wanted = _folded(search)
-    for name, row in rows(context, prefix, after, PAGE if search else page):
-        if not wanted or row is None or _may_match(wanted, name, row):
-            entry = context.declared[name] if row is None else context.load(name, row)
-            if _matches(wanted, found := Definition(entry, row)):
-                yield found
+    """Yield entries in name order."""
+    for name, row in rows(context, prefix, after, page):
+        yield Definition(context.declared[name] if row is None else context.load(name, row), row)
 
 
 def rows(
@@ -89,32 +84,76 @@ def rows(
 
 
 def views(
-    context: ControlContext, chosen: Filter, after: str | None, limit: int | None, at: int | None
+    context: ControlContext,
+    chosen: Filter,
+    past: str | None,
+    limit: int | None,
+    at: int | None,
+    *,
+    reverse: bool = False,
 ) -> Iterator[EntryView]:
-    """Yield the entries that pass a filter. Those in trouble are found by their indexes."""
-    checked_text(after or "")
-    prefix, page = chosen.prefix, min(limit or PAGE, PAGE)
-    names = _candidates(context, prefix, chosen.health, chosen.state, after)
+    """Yield the entries that pass a filter, from just after a name, or backwards from before it."""
+    checked_text(past or "")
+    page = min(limit or PAGE, PAGE)
+    if chosen.health or chosen.state:  # Many may be passed over, at a round trip for each page.
+        page = max(page, _SPARSE_PAGE)
+    query = chosen.query._replace(past=past, reverse=reverse, limit=page)
+    names = _candidates(
+        context, query.prefix, chosen.health, chosen.state, None if reverse else past
+    )
+    found: Iterable[Definition]
     if names is not None:
-        wanted = _folded(chosen.search)
-        names = (n for n in names if n.startswith(prefix) and (after is None or n > after))
-        found: Iterator[Definition] = (
-            each for each in definitions(context, names, page) if _matches(wanted, each)
-        )
+        if reverse:
+            names = sorted((name for name in names if past is None or name < past), reverse=True)
+        elif past is not None:
+            names = (name for name in names if name > past)
+        found = (each for each in definitions(context, names, page) if _is_match(query, each.entry))
+    elif query.needles or reverse:
+        found = definitions(context, _searched_names(context, query), page)
     else:
-        # Where many may be passed over, small pages would cost a round trip for every few.
-        page = max(page, _SPARSE_PAGE) if chosen.health or chosen.state else page
-        found = entries(context, prefix, chosen.search, after, page)
+        found = entries(context, query.prefix, past, page)
     every = (entry_view(context, each, at) for each in snapshots(context, found, page))
     return islice(filter(chosen.passes, every), limit)
+
+
+def page_of(
+    context: ControlContext, chosen: Filter, past: str | None, limit: int, *, reverse: bool
+) -> Page:
+    """Return a page and the total. One entry more is read, to tell whether the list goes on."""
+    query = chosen.query._replace(
+        past=past and checked_text(past), reverse=reverse, limit=limit + 1
+    )
+    is_exact = True
+    if chosen.health or chosen.state:
+        found = [*views(context, chosen, past, query.limit, None, reverse=reverse)]
+        is_all = past is None and len(found) <= limit
+        total = len(found) if is_all else count(context, chosen, _MOST_COUNTED + 1)
+        if total > _MOST_COUNTED:
+            total, is_exact = _MOST_COUNTED, False
+    elif query.needles or query.prefix or reverse:
+        total, names = _search(context, query)
+        found = [entry_view(context, e) for e in snapshots(context, definitions(context, names))]
+    else:
+        found, total = [*views(context, chosen, past, query.limit, None)], count(context, chosen)
+    goes_on, has_passed_some = len(found) > limit, past is not None
+    if reverse:
+        return Page(tuple(found[:limit][::-1]), total, is_exact, goes_on, has_passed_some)
+    return Page(tuple(found[:limit]), total, is_exact, has_passed_some, goes_on)
+
+
+def count(context: ControlContext, chosen: Filter, limit: int | None = None) -> int:
+    if chosen.health or chosen.state:
+        return sum(1 for _ in views(context, chosen, None, limit, None))
+    total, _ = _search(context, chosen.query)
+    return total if limit is None else min(total, limit)
 
 
 def matching_names(context: ControlContext, chosen: Filter) -> Iterator[str]:
     """Yield the names that pass a filter, reading no more of each entry than it takes to tell."""
     if chosen.health or chosen.state:
         return (view.name for view in views(context, chosen, None, None, None))
-    if chosen.search:
-        return (entry.name for entry, _ in entries(context, chosen.prefix, chosen.search))
+    if chosen.query.needles:
+        return _searched_names(context, chosen.query._replace(limit=PAGE))
     return (name for name, _ in rows(context, chosen.prefix))
 
 
@@ -146,32 +185,35 @@ def _distinct(in_order: Iterable[str]) -> Iterator[str]:
     return (name for name, _ in groupby(in_order))
 
 
-def _matches(wanted: str, found: Definition) -> bool:
-    entry = found.entry
-    tasks = (entry.task, *steps_of(entry)) if isinstance(entry, Entry) else ()
-    return not wanted or any(_contains(text, wanted) for text in (entry.name, *tasks))
+def _search(context: ControlContext, query: Search) -> tuple[int, list[str]]:
+    """Search the store and the code together. Return the total, and a page of names."""
+    repository, declared = context.repository, context.declared
+    # If a stored row has the name of an entry in the code, the entry in the code is the one shown.
+    shadowed = repository.get_many(ENTRIES, context.declared_names).items()
+    hidden = sum(query.matches(name, terms_of_row(name, row)) for name, row in shadowed)
+    if query.needles or query.prefix or query.limit:
+        total, stored = repository.search(ENTRIES, query._replace(limit=query.limit + hidden))
+    else:
+        total, stored = repository.count(ENTRIES), []
+    in_code = [name for name, entry in declared.items() if _is_match(query, entry)]
+    page = query.page_of([*in_code, *(name for name in stored if name not in declared)])
+    return total - hidden + len(in_code), page.keys
 
 
-def _may_match(wanted: str, name: str, row: str) -> bool:
-    return _contains(name, wanted) or any(
-        _quoted_contains(task, wanted) for task in _TASK_IN_ROW.findall(row)
-    )
+def _searched_names(context: ControlContext, query: Search) -> Iterator[str]:
+    """Each search is a pass over the store's whole index, so the pages grow quickly."""
+    while True:
+        _, names = _search(context, query)
+        yield from names
+        if len(names) < query.limit:
+            return
+        query = query._replace(past=names[-1], limit=min(20 * query.limit, _MOST_NAMES_AT_ONCE))
 
 
-@lru_cache(maxsize=1024)
-def _quoted_contains(quoted: str, wanted: str) -> bool:
-    try:
-        return _contains(json.loads(quoted), wanted)
-    except ValueError:  # A garbled row.
-        return False
-
-
-def _contains(text: str, wanted: str) -> bool:
-    return wanted in _folded(text) or (not text.isprintable() and wanted in _folded(clean(text)))
-
-
-def _folded(text: str) -> str:
-    """Give one spelling to texts that look the same on a page, in any case."""
-    if text.isascii() and text.isprintable() and "  " not in text:
-        return text.lower()
-    return _SPACES.sub(" ", unicodedata.normalize("NFKC", text.casefold()))
+def _is_match(query: Search, entry: Entry | Damaged) -> bool:
+    terms = ""
+    if query.needles and isinstance(entry, Entry):
+        terms = terms_of(entry.name, entry.policy.description, [entry.task, *steps_of(entry)])
+    elif query.needles:
+        terms = terms_of(entry.name)
+    return query.matches(entry.name, terms)

@@ -22,6 +22,7 @@ from anchorbeat.control.views import (
     Health,
     HoldView,
     OutcomeView,
+    Page,
     SlotEntries,
     State,
     Status,
@@ -30,7 +31,6 @@ from anchorbeat.declare.entries import read_schedule
 from anchorbeat.declare.keywords import entry_name
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.store import END_OF_TIME
-from anchorbeat.store.tables import ENTRIES
 from anchorbeat.triggers.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
 
@@ -49,6 +49,7 @@ class Queries:
         *,
         prefix: str = "",
         search: str = "",
+        task: str = "",
         health: Health | None = None,
         state: State | None = None,
         after: str | None = None,
@@ -58,10 +59,11 @@ class Queries:
     ) -> builtins.list[EntryView]:
         """Return entries in name order. For the next page, pass the last name as `after`.
 
-        `search` is a part of the name or of a task's name, in any case. `at` is the time to look
-        ahead from. `finished=False` leaves out those that have no run left and are in no trouble.
+        `search` is a part of the name, the description or a task's name, and `task` is a task's
+        whole name, both in any case. `at` is the time to look ahead from. `finished=False` leaves
+        out those that have no run left and are in no trouble.
         """
-        chosen = listing.Filter(prefix, search, health, state, finished)
+        chosen = listing.Filter(prefix, search, health, state, finished, task)
         return [*listing.views(self._checked(), chosen, after, limit, self._given(at))]
 
     def scan(
@@ -69,6 +71,7 @@ class Queries:
         *,
         prefix: str = "",
         search: str = "",
+        task: str = "",
         health: Health | None = None,
         state: State | None = None,
         after: str | None = None,
@@ -77,7 +80,7 @@ class Queries:
         finished: bool = True,
     ) -> Iterator[EntryView]:
         """As `list`, but read a page at a time, however many entries there are."""
-        chosen = listing.Filter(prefix, search, health, state, finished)
+        chosen = listing.Filter(prefix, search, health, state, finished, task)
         return listing.views(self._checked(), chosen, after, limit, self._given(at))
 
     def count(
@@ -85,18 +88,33 @@ class Queries:
         *,
         prefix: str = "",
         search: str = "",
+        task: str = "",
         health: Health | None = None,
         state: State | None = None,
         limit: int | None = None,
     ) -> int:
         """Return how many entries `list` would give. Counting stops at `limit`."""
-        context, chosen = self._checked(), listing.Filter(prefix, search, health, state)
-        if not (prefix or search or health or state):
-            in_code = context.declared_names
-            shadowed = context.repository.get_many(ENTRIES, in_code)
-            total = len(in_code) + context.repository.count(ENTRIES) - len(shadowed)
-            return total if limit is None else min(total, limit)
-        return sum(1 for _ in islice(listing.matching_names(context, chosen), limit))
+        chosen = listing.Filter(prefix, search, health, state, task=task)
+        return listing.count(self._checked(), chosen, limit)
+
+    def page(
+        self,
+        *,
+        prefix: str = "",
+        search: str = "",
+        task: str = "",
+        health: Health | None = None,
+        state: State | None = None,
+        after: str | None = None,
+        before: str | None = None,
+        last: bool = False,
+        limit: int = 50,
+    ) -> Page:
+        """As `list`, with the total, for the page `after` a name, `before` one, or the `last`."""
+        chosen = listing.Filter(prefix, search, health, state, task=task)
+        reverse = last or before is not None
+        past = None if last else before if reverse else after
+        return listing.page_of(self._checked(), chosen, past, limit, reverse=reverse)
 
     def counts(self) -> Counts:
         return counting.counts(self._checked())
