@@ -68,3 +68,16 @@ def test_each_change_names_the_system_user(cli, world, caplog, monkeypatch):
     lines = [each.getMessage() for each in caplog.records if each.event == "changed"]
     done = ["add 'a'", "pause 'a'", "hold 'b'", "hold 'a'", "release 'a'", "remove 'a'"]
     assert lines == [f"maria: {each}, through the command line" for each in done]
+
+
+def test_a_description_is_kept_and_shown(world, cli, tmp_path):
+    world.declare("a", every(60, description="In the code"))
+    cli("add", "b", "shop.ping", "--every", "1h", "--description", "Bills \x1b[0m\nall tenants")
+    assert "In the code" in cli("list")
+    assert "all tenants" in cli("show", "b")
+    assert "\x1b" not in cli("list") + cli("show", "b")
+    (file := tmp_path / "export.json").write_text(cli("export"))
+    cli("update", "b", "--unset", "description")
+    assert world.schedule.get("b").description == ""
+    cli("import", str(file))
+    assert world.schedule.get("b").description == "Bills \x1b[0m\nall tenants"

@@ -30,13 +30,14 @@ from anchorbeat.control.transfer.importing import EXPIRED
 from anchorbeat.control.transfer.other_schedulers import SCHEDULERS
 from anchorbeat.control.views import Effect, Imported
 from anchorbeat.declare import Recurrence, at, cron, every
-from anchorbeat.declare.keywords import TIME
+from anchorbeat.declare.keywords import KEYWORDS, TIME, Keyword
 from anchorbeat.declare.schedulers import HOW_TO_CHOOSE
 from anchorbeat.errors import NoStore
 from anchorbeat.store.tables import LEASES
 
 _MAKERS: dict[str, Callable[..., Recurrence]] = {"every": every, "cron": cron, "at": at}
-_OPTIONAL = [*TIME, "jitter", "deadline", "pause-after", "renamed-from"]
+_STORABLE = [keyword for keyword in KEYWORDS.values() if keyword.kind != "function"]
+_OPTIONAL = [*TIME, *(each.name.replace("_", "-") for each in _STORABLE if each.is_optional)]
 
 
 def _json(_: click.Context, __: click.Parameter, text: str | None) -> Any:
@@ -44,6 +45,17 @@ def _json(_: click.Context, __: click.Parameter, text: str | None) -> Any:
         return None if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"this is not JSON: {error}") from None
+
+
+def _option(keyword: Keyword) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    word = keyword.name.replace("_", "-")
+    if keyword.kind == "flag":
+        return click.option(f"--{word}/--no-{word}", default=None, help=keyword.help)
+    is_count = keyword.kind == "count"
+    metavar = "N" if is_count else "|".join(keyword.choices) or keyword.kind.upper()
+    return click.option(
+        f"--{word}", metavar=metavar, type=int if is_count else str, help=keyword.help
+    )
 
 
 _ENTRY_OPTIONS = [
@@ -61,17 +73,7 @@ _ENTRY_OPTIONS = [
     click.option(
         "--options", metavar="JSON", callback=_json, help="""Such as '{"queue": "mail"}'."""
     ),
-    click.option("--jitter", metavar="DURATION", help="The longest delay added to a run."),
-    click.option("--catch-up", metavar="all|latest|none", help="Which missed runs are sent."),
-    click.option("--catch-up-limit", metavar="N", type=int, help="The most missed runs sent."),
-    click.option("--grace", metavar="DURATION", help="A run at most this late is on time."),
-    click.option(
-        "--overlap", metavar="allow|skip|wait|replace", help="If the run before has not finished."
-    ),
-    click.option("--schedule", metavar="NAME", help="The named schedule."),
-    click.option("--deadline", metavar="DURATION", help="A run that takes longer is overdue."),
-    click.option("--pause-after", metavar="N", type=int, help="Pause after N failures in a row."),
-    click.option("--renamed-from", metavar="NAME", help="The entry's earlier name."),
+    *map(_option, _STORABLE),
     click.option("--remote", is_flag=True, help="Accept a task that only another app has."),
 ]
 
@@ -86,7 +88,6 @@ def _entry_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.argument("name")
 @click.argument("task")
 @_entry_options
-@click.option("--immediately", is_flag=True, help="One extra run now, if the entry is new.")
 @click.option("--paused", is_flag=True, help="Pause it in the same step.")
 def add(schedule: Schedule, /, name: str, task: str, paused: bool, **options: Any) -> None:
     """Store an entry, or replace the one of that name."""

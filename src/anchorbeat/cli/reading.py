@@ -55,13 +55,14 @@ def list_(schedule: Schedule, limit: int | None, finished: bool, **chosen: Any) 
     def rows() -> Iterator[tuple[str, ...]]:
         for number, e in enumerate(chain([first], entries), 1):
             trouble = e.health if e.health in ("failing", "overdue") else ""
-            yield e.name, e.trigger, *_next_run(e, now), _last_run(e, now), trouble
+            about = e.description.partition("\n")[0].strip()
+            yield e.name, e.trigger, *_next_run(e, now), _last_run(e, now), trouble, about
             if number == limit:
                 last_of_page.append(e.name)
 
     last_of_page: list[str] = []
-    header = ("NAME", "TRIGGER", "NEXT RUN", "", "LAST RUN", "HEALTH")
-    print_table(header, rows(), shorten={"NAME", "TRIGGER"})
+    header = ("NAME", "TRIGGER", "NEXT RUN", "", "LAST RUN", "HEALTH", "DESCRIPTION")
+    print_table(header, rows(), shorten={"NAME", "TRIGGER", "DESCRIPTION"})
     if last_of_page:
         warn(f"For the next page, add --after {shlex.quote(last_of_page[0])}")
     return None
@@ -176,13 +177,18 @@ def _last_run(entry: EntryView, now: datetime) -> str:
 def _facts(entry: EntryView, now: datetime) -> dict[str, str]:
     arguments = [*map(repr, entry.args), *(f"{k}={v!r}" for k, v in entry.kwargs.items())]
     return {
+        "Description": " ".join(entry.description.split()),
         "Task": entry.task and f"{entry.task}({', '.join(arguments)})",
         "Steps": ", ".join(entry.steps),
         "Options": ", ".join(f"{key}={value!r}" for key, value in entry.options.items()),
         "Runs": entry.trigger,
         "Zone": entry.zone,
         "Keywords": ", ".join(f"{key}={value!r}" for key, value in entry.keywords.items()),
-        "Source": "declared in code" if entry.source == "code" else "added at run time",
+        "Source": {
+            "code": "declared in code",
+            "stored": "added at run time",
+            "django-celery-beat": f"django-celery-beat's PeriodicTask {entry.periodic_task_id}",
+        }[entry.source],
         "State": entry.state,
         "Health": entry.health,
         "Last success": dated(entry.last_success_at, now) if entry.last_success_at else "",

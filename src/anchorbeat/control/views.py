@@ -133,7 +133,8 @@ class Cancelled(View):
 @dataclass(frozen=True)
 class EntryView(View):
     name: str
-    source: Literal["code", "stored"]
+    # Only a "stored" entry can be edited through anchorbeat.
+    source: Literal["code", "stored", "django-celery-beat"]
     state: State
     # What follows is empty where a stored row cannot be read.
     task: str = ""
@@ -164,6 +165,9 @@ class EntryView(View):
     recurrence: Recurrence | None = None
     # Changes whenever a stored entry's definition does. None for an entry in the code.
     version: str | None = None
+    description: str = ""
+    # The primary key of the `PeriodicTask` that it mirrors, if its source is django-celery-beat.
+    periodic_task_id: int | None = None
 
 
 @dataclass(frozen=True)

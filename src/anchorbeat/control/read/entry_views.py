@@ -28,10 +28,15 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
     entry, history, pause, hold = snapshot.entry, snapshot.history, snapshot.pause, snapshot.hold
     zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
     recent = tuple(outcome_view(context, each, zone) for each in history.outcomes[:_RECENT])
+    is_mirrored = isinstance(entry, Entry) and entry.policy.periodic_task_id is not None
     view = partial(
         EntryView,
         name=entry.name,
-        source="code" if snapshot.row is None else "stored",
+        source="code"
+        if snapshot.row is None
+        else "django-celery-beat"
+        if is_mirrored
+        else "stored",
         pause=pause and pause_view(pause, zone),
         hold=hold and hold_view(hold, zone),
         last=recent[0] if recent else None,
@@ -61,7 +66,9 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         args=entry.args,
         kwargs=dict(entry.kwargs),
         options=dict(entry.options),
-        keywords=keywords(entry.policy),
+        keywords={k: v for k, v in keywords(entry.policy).items() if k != "description"},
+        description=entry.policy.description,
+        periodic_task_id=entry.policy.periodic_task_id,
         recurrence=_recurrence(entry, snapshot.row),
         next_run=optional_datetime(after_pause if pause else planned, zone),
         version=entry.version if entry.stored else None,
