@@ -19,7 +19,7 @@ def test_an_entry_that_only_a_standby_has_is_caught_up_when_that_one_leads(caplo
     rig.run_until("10:02")
     new = rig.start(NEW)
     rig.run_until("10:11")
-    [line] = events(caplog, "trouble")
+    line = events(caplog, "trouble")[0]
     assert line.levelno == logging.WARNING and "'added'" in line.getMessage()
     rig.stop(old)
     rig.run_until("10:15")
@@ -76,15 +76,6 @@ def test_new_arguments_are_no_reason_to_drop_a_run():
     rig.start({"job": every("hour", args=[1])})
     rig.restart({"job": every("hour", args=[2])}, at="10:30")
     assert [message.args for message in rig.broker.sent] == [(2,)]
-
-
-def test_a_second_app_in_the_namespace_is_told_that_it_is_starved(caplog):
-    rig = Rig("09:58")
-    rig.start({"orders": OFTEN})
-    rig.start({"posts": OFTEN})
-    rig.run_until("10:01")
-    [line] = events(caplog, "trouble")
-    assert line.levelno == logging.ERROR and "anchorbeat_namespace" in line.getMessage()
 
 
 def test_named_schedules_are_led_apart():

@@ -2,12 +2,18 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
+from datetime import date, timedelta
 
 import pytest
 from celery import Celery
 
+from anchorbeat.app.stores import open_repository
+from anchorbeat.store.tables import CHECKPOINTS
+from anchorbeat.triggers.instants import HOUR
 from tests.project import wait_for
 
 ADD = "from proj import app; import anchorbeat as a; a.Schedule(app).add('a', 't', a.every(60))"
@@ -52,6 +58,31 @@ def test_two_brokers_on_one_schedule_are_reported_until_one_has_moved(project, r
     project.wait_for_notes("work")
     wait_for(lambda: project.run("schedule", "status", SITE="production").returncode == 0)
     assert "but this app has the broker" in project.run("schedule", "status", SITE="staging").stdout
+
+
+def test_a_restored_copy_sends_nothing_until_it_is_released(invoke, tmp_path):
+    def app(site):
+        app = Celery("shop", broker="memory://", set_as_current=False)
+        app.conf.anchorbeat_store_url = f"sqlite:///{tmp_path}/{site}.db"
+        app.conf.broker_transport_options = {"global_keyprefix": site}
+        return app
+
+    invoke(app("production"), "tick")
+    yesterday = str(date.today() - timedelta(days=1))
+    invoke(app("production"), "add", "mail", "t", "--remote", "--at", yesterday)
+    with closing(sqlite3.connect(tmp_path / "production.db")) as production:
+        production.execute("VACUUM INTO ?", [str(tmp_path / "staging.db")])
+    with closing(open_repository(app("staging"))) as copy:  # It was made an hour ago.
+        made = copy.get(CHECKPOINTS, "default")
+        aged = made._replace(reached=made.reached - HOUR)
+        copy.transact(lambda tx: tx.put(CHECKPOINTS, "default", aged))
+    for _ in range(2):
+        log = invoke(app("staging"), "tick").output
+        assert "seems to be a copy" in log and "Sent due task 'mail'" not in log
+    assert "schedule release" in invoke(app("staging"), "status", "--lag-only", code=1).output
+    invoke(app("staging"), "release")
+    assert "Sent due task 'mail'" in invoke(app("staging"), "tick").output
+    invoke(app("staging"), "status", "--lag-only")
 
 
 def test_a_tick_fails_once_two_brokers_take_turns(invoke, tmp_path):

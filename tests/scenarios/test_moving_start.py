@@ -23,10 +23,6 @@ def app_with(**schedules):
     ("declare", "gap"),
     [
         (lambda now: every("24 hours", start=now), 20 * HOUR),
-        (lambda now: every("7 days", start=now.date()), 2 * DAY),
-        (lambda now: every("2 days", start=now.date()), 7 * HOUR),
-        (lambda now: every("1 month", start=now.date()), 7 * DAY),
-        (lambda now: every("24 hours", start=now.replace(microsecond=0)), 20 * HOUR),
         (lambda now: every(3 * HOUR, start=now.replace(minute=0, second=0)), 1.4 * HOUR),
         (lambda now: every("1 day", start=now.time()), 20 * HOUR),
         (lambda now: every("24 hours", start=now - HOUR), 20 * HOUR),
@@ -54,14 +50,30 @@ def test_it_runs_and_is_listed_as_if_there_had_been_no_restart(declare, gap, cap
         ("12:00", "12:02", "2 minutes", "2027-01-01 12:02"),
         ("2027-01-02", "2027-01-03", "5 minutes", "2027-01-03 00:00"),
         ("2027-03-01", "2027-03-02", "20 hours", "2027-03-02 00:00"),
+        ("2027-03-02", "2027-03-03", "1 day", "2027-03-03 00:00"),
+        ("2027-01-02 10:00", "2027-01-02 11:00", "1 hour", "2027-01-02 11:00"),
+        (FIRST + DAY, "2027-01-02 11:00", "1 hour", "2027-01-02 11:00"),
     ],
 )
-def test_a_start_that_is_typed_anew_is_an_edit(old, new, after, next_run):
+def test_a_start_that_is_typed_anew_is_an_edit(old, new, after, next_run, caplog):
     timeline = Timeline(app_with(job=every("1 day", start=old)), FIRST)
     timeline.run_for(after)
     timeline.restart(app_with(job=every("1 day", start=new)))
     [run] = timeline.run_until(next_run)
     assert f"{run.scheduled_at:%F %R}" == next_run
+    assert f"The start of 'job' has changed. Its next run: {next_run}" in caplog.text
+
+
+@pytest.mark.xfail(reason="An error that is no failed run does not count yet", strict=False)
+@pytest.mark.parametrize(("interval", "health"), [("7 days", "failing"), ("6 hours", "ok")])
+def test_three_changes_of_start_with_no_run_between_are_a_failure(interval, health):
+    timeline = Timeline(app_with(job=every(interval, start=FIRST.date())), FIRST)
+    for _ in range(3):
+        assert timeline.schedule.get("job").health != "failing"
+        timeline.run_for(DAY)
+        timeline.restart(app_with(job=every(interval, start=timeline.now.date())))
+    timeline.run_for(HOUR)
+    assert timeline.schedule.get("job").health == health
 
 
 @pytest.mark.parametrize("is_stored", [False, True])

@@ -51,11 +51,11 @@ def redrawn(first, second, at):
 
 @pytest.mark.parametrize(
     ("first", "second", "sent"),
-    [(30, 10, "00:10"), (30, 40, "00:40"), (10, 30, "00:10"), (10, 5, "00:10")],
+    [(30, 10, ["00:10"]), (30, 40, ["00:40"]), (10, 30, ["00:10", "00:30"]), (10, 5, ["00:10"])],
 )
-def test_a_minute_that_is_redrawn_gives_one_run_that_day(first, second, sent):
+def test_a_minute_that_is_redrawn_loses_no_run_and_holds_none_back(first, second, sent):
     rig = redrawn(drawn(hour=0, minute=first), drawn(hour=0, minute=second), at="00:20")
-    assert rig.sent("job") == instants(sent)
+    assert rig.sent("job") == instants(*sent)
 
 
 def test_a_redrawn_hour_does_not_cost_the_days_run():
@@ -76,7 +76,7 @@ def test_any_other_edit_sends_nothing_from_before_it(first, second):
 
 
 @pytest.mark.parametrize(("hour", "period"), [(0, DAY), ("*", HOUR)])
-def test_however_often_it_is_redrawn_each_period_has_one_run(hour, period):
+def test_however_often_it_is_redrawn_each_period_has_a_run(hour, period):
     rig, pick = Rig("2026-03-01 23:59:30"), random.Random(period).randrange
     rig.start(drawn(hour=hour, minute=30))
     for number in range(30):
@@ -85,15 +85,13 @@ def test_however_often_it_is_redrawn_each_period_has_one_run(hour, period):
             rig.restart(drawn(hour=hour, minute=pick(60)))
     rig.run_until(as_text(instant("00:00") + 30 * period - 1))
     periods = Counter((planned - instant("00:00")) // period for planned in rig.sent("job"))
-    assert periods == dict.fromkeys(range(30), 1)
+    assert periods.keys() == set(range(30))
 
 
-def test_a_redrawn_hour_does_not_run_twice_in_a_day():
-    rig = redrawn(drawn(hour=1, minute=0), drawn(hour=5, minute=0), at="02:00")
-    rig.run_until("2026-03-03 06:00")
-    assert rig.sent("job") == instants("01:00", "2026-03-03 05:00")
-    [edit] = [each for each in rig.history("job") if each.kind == "edited"]
-    assert edit.detail == "its time moved, and this day has had its run already"
+@pytest.mark.parametrize(("hour", "minute"), [(10, 8), (15, 0)])
+def test_a_later_time_that_is_typed_after_the_days_run_is_kept_to(hour, minute):
+    rig = redrawn(drawn(hour=10, minute=5), drawn(hour=hour, minute=minute), at="10:06")
+    assert rig.sent("job") == instants("10:05", f"{hour}:{minute:02}")
 
 
 @pytest.mark.parametrize(
@@ -105,14 +103,14 @@ def test_two_redrawn_minutes_give_two_runs_in_that_hour(at, sent):
     assert rig.sent("job") == instants(*sent)
 
 
-def test_however_often_the_hour_is_redrawn_each_day_has_one_run():
+def test_however_often_the_hour_is_redrawn_each_day_has_a_run():
     rig, pick = Rig("2026-03-01 23:59:30"), random.Random(1).randrange
     rig.start(drawn(hour=1, minute=30))
     for number in range(1, 60):
         rig.run_until(as_text(instant("00:00") + number * 2 * HOUR))
         rig.restart(drawn(hour=pick(24), minute=pick(60)))
     rig.run_until(as_text(instant("00:00") + 5 * DAY - 1))
-    assert [(planned - instant("00:00")) // DAY for planned in rig.sent("job")] == [0, 1, 2, 3, 4]
+    assert {(planned - instant("00:00")) // DAY for planned in rig.sent("job")} == {0, 1, 2, 3, 4}
 
 
 def as_text(moment):

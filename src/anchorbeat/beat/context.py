@@ -53,6 +53,7 @@ class Context:
     spare_publisher: Publisher | None = None
     # The addresses that the publisher sends to, for comparing with other replicas.
     broker: tuple[str, ...] = ()
+    default_queue: str = ""
     history_length: int = DEFAULT_LENGTH
     # How long a one-off that has run, a removed entry and a run that was given up are remembered.
     memory: int = 7 * DAY
@@ -70,14 +71,8 @@ class Context:
     # that is told each finished run's schedule and duration.
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)
     on_duration: Callable[[str, int], object] = lambda schedule, duration: None
-    # When the code's entries were loaded, and those of them that run with an earlier `start`.
-    loaded_at: int = field(init=False)
-    as_written: dict[str, Entry] = field(default_factory=dict)
     # The questions that chores have put to users' own triggers, by the trigger's fingerprint.
     unanswered: dict[str, Iterator[None]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.loaded_at = self.clock.now()
 
     def entry(self, name: str, stored: str | None) -> Entry | None:
         """Return the entry of a name, given its row if it has one. The code wins over the store."""

@@ -13,6 +13,7 @@ from anchorbeat.model import brokers, declared
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.checkpoint import Checkpoint, Lease
 from anchorbeat.model.members import Heartbeat
+from anchorbeat.model.pause import Hold
 from anchorbeat.store import Transaction, Writes, upgrade
 from anchorbeat.store.codec import report_damage
 from anchorbeat.store.tables import (
@@ -20,17 +21,24 @@ from anchorbeat.store.tables import (
     FORMATS,
     HANDOVERS,
     HEARTBEATS,
+    HOLDS,
     LEASES,
     META,
     STANDBYS,
     WOUND_UP,
 )
-from anchorbeat.triggers.instants import SECOND, to_datetime
+from anchorbeat.triggers.instants import MINUTE, SECOND, to_datetime
+
+# A failover or a rolling move leaves a store without a leader for less than this.
+_LONGEST_FAILOVER = 2 * MINUTE
+# A rolling deploy leaves the leader with other code than a standby's for less than this.
+_LONGEST_ROLLOUT = 5 * MINUTE
 
 
 class Elector:
     def __init__(self, context: Context, schedule: str, replica: str, started: int) -> None:
         self._context, self._started, self.schedule = context, started, schedule
+        self._replica = replica
         self.lease = LeaseKeeper(context, schedule, replica)
         self.dispatcher: Dispatcher | None = None
         self._checkpointer: Checkpointer | None = None
@@ -41,7 +49,11 @@ class Elector:
         self._last_seen: Checkpoint | None = None
         self._remembered: CachedProgress | None = None
         self._cached_progress: CachedProgress | None = None
+        # As a standby: the digest of the leader's entries, and which of ours it lacks, in words.
         self._compared_with: str | None = None
+        self._lacking = ""
+        # The uptime since which the leader has not been doing this app's work.
+        self._unserved_since: int | None = None
         self._abstain_until: int | None = None
         # Whether it has met a replica with another broker, in a way that no move explains.
         self.has_broker_conflict = False
@@ -62,16 +74,17 @@ class Elector:
         self.has_broker_conflict = brokers.differ(
             heartbeat.broker if heartbeat else (), context.broker
         )
-        self.lease.stand_by()
         theirs = checkpoint.digest if checkpoint else ""
         if theirs and theirs != self._compared_with:
             if self._compared_with is None:
                 self._log("Standing by for schedule %r", "standby")
-            if theirs == self._digest:
-                context.alerts.clear(reconcile.entries_subject(schedule))
-            else:
-                reconcile.introduce(context, schedule, now)
+            is_same = theirs == self._digest
+            self._lacking = "" if is_same else reconcile.introduce(context, schedule, now)
             self._compared_with = theirs
+        difference, ours = self._lacking, context.default_queue
+        if heartbeat and heartbeat.queue not in ("", ours):
+            difference = difference or f"sends to the queue {heartbeat.queue!r}, not to {ours!r}"
+        self.lease.stand_by(self._report_unserved(difference))
 
     def lead(self, now: int, *, can_send: bool, has_inbox: bool) -> None:
         """Keep the lease, and have the dispatcher send one batch."""
@@ -118,7 +131,7 @@ class Elector:
         self._store_identity = upgrade.ensure_current(context.repository).identity
         remembered = self._remembered
         checkpoint, has_lost_writes, handover = Checkpoint(), False, None
-        last_lease = context.repository.get(LEASES, schedule)
+        last_lease, copy_hold = context.repository.get(LEASES, schedule), _copy_hold(context, now)
 
         def read_checkpoint(tx: Transaction) -> None:
             nonlocal checkpoint, has_lost_writes, handover
@@ -134,6 +147,8 @@ class Elector:
             checkpoint = stored or (fresh._replace(serial=now) if is_back else last_seen or fresh)
             # Written back, so that the row is exactly what the leader's commits will expect.
             tx.put(CHECKPOINTS, schedule, checkpoint)
+            if copy_hold:  # In the same commit as the lease, so that no run can leave first.
+                tx.put(HOLDS, "", copy_hold)
             has_lost_writes = stored.is_behind(last_seen) if stored else was_led
             if has_lost_writes:
                 # Without cached progress those runs are sent again, and so get new records.
@@ -150,8 +165,10 @@ class Elector:
             )
         self._checkpointer = Checkpointer(context, self.lease, schedule, checkpoint, handover)
         self._is_reconciled, self._compared_with = False, None
-        context.alerts.clear(reconcile.entries_subject(schedule))
+        self._report_unserved("")
         self._log("Leading schedule %r", "leading")
+        if (hold := context.repository.get(HOLDS, "")) and hold.is_for_copy:
+            logger.error("%s", hold.note, extra={"event": "store-copied"})
         self._compare_with_last_leader(last_lease, now)
         context.signals.send("leadership_gained", schedule)
 
@@ -195,6 +212,30 @@ class Elector:
                 dead.put(STANDBYS, key, None)
         repository.commit(dead)
         return [h for key, h in rows if h.until > now and key == f"{self.schedule}:{h.replica}"]
+
+    def _report_unserved(self, difference: str) -> str:
+        """Log how the leader differs from this standby. Return the problem, once it has lasted."""
+        context, schedule, uptime = self._context, self.schedule, self._context.clock.uptime()
+        subject = f"the entries of schedule {schedule!r}"
+        if not difference:
+            self._unserved_since = None
+            context.alerts.clear(subject)
+            return ""
+        message = (
+            f"The leader of schedule {schedule!r} in namespace {context.namespace!r} {difference}. "
+            "In a rolling deploy this ends once this version leads. If the leader is a different "
+            "app, give each app its own anchorbeat_namespace."
+        )
+        if self._unserved_since is None:
+            self._unserved_since = uptime
+        if uptime - self._unserved_since < _LONGEST_ROLLOUT:
+            context.alerts.report(subject, message, logging.WARNING)
+            return ""
+        message += f" It has been so for over five minutes, on the standby {self._replica}."
+        if context.alerts.current.get(subject) != message:
+            context.alerts.current.pop(subject, None)  # The warning gives way to an error.
+            context.alerts.report(subject, message)
+        return message
 
     def _compare_brokers(self, leader: tuple[str, ...], standbys: list[tuple[str, ...]]) -> None:
         """Only report it: while a broker is being moved, the standby must be able to take over."""
@@ -249,6 +290,33 @@ class Elector:
     @cached_property
     def _digest(self) -> str:
         return declared.digest(reconcile.code_entries(self._context, self.schedule))
+
+
+def _copy_hold(context: Context, now: int) -> Hold | None:
+    """Return a hold on everything, if this store seems to be a copy in another environment.
+
+    A backup of production that is restored into staging owes every run since it was made, and
+    staging would send those to real customers. Such a copy has another address and another broker
+    than its last leader had, and it has been without a leader for a while.
+    """
+    repository = context.repository
+    leases = dict(repository.scan(LEASES))
+    heartbeats, checkpoints = repository.get_from([HEARTBEATS, CHECKPOINTS], list(leases))
+    # A leader that was killed has left a heartbeat, and one that stopped only its checkpoint.
+    led = [(row.clock, name) for name, row in heartbeats.items()]
+    led += [(row.reached, name) for name, row in checkpoints.items()]
+    if not led or now - max(led)[0] < _LONGEST_FAILOVER:
+        return None
+    last = leases[max(led)[1]]
+    if last.store == repository.location or not brokers.differ(last.broker, context.broker):
+        return None
+    note = (
+        "Nothing is sent, because this store seems to be a copy. Its last leader used "
+        f"{last.store or 'a store'} with the broker {' or '.join(last.broker)}, and this beat uses "
+        f"{repository.location} with {' or '.join(context.broker)}. If both have really moved, "
+        "confirm it with `celery schedule release`, which sends the runs that are owed."
+    )
+    return Hold("", now, note, by="beat", is_for_copy=True)
 
 
 def _note_lost_records(tx: Transaction, after: int, until: int) -> None:

@@ -73,7 +73,8 @@ class LeaseKeeper:
     def acquire(self, last: Heartbeat | None, also: Callable[[Transaction], None]) -> bool:
         """Take over, unless the holder's heartbeat has changed since it was found dead."""
         self._store_now(fresh=True)
-        new = Lease(self._replica, uuid4().hex[:12], self._context.broker)
+        broker, store = self._context.broker, self._repository.location
+        new = Lease(self._replica, uuid4().hex[:12], broker, store=store)
         began = self._clock.uptime()
         schedule, heartbeat = self._schedule, self._heartbeat()
 
@@ -108,11 +109,11 @@ class LeaseKeeper:
         if not self.commit(Writes()):
             raise LeaseLost
 
-    def stand_by(self) -> None:
+    def stand_by(self, problem: str) -> None:
         """Show in `status` that this replica could take over."""
         if self._clock.uptime() - self._stood_by_at >= 2 * RENEWAL:
             self._stood_by_at, writes = self._clock.uptime(), Writes()
-            writes.put(STANDBYS, self._standby_key, self._heartbeat())
+            writes.put(STANDBYS, self._standby_key, self._heartbeat()._replace(problem=problem))
             self._repository.commit(writes)
 
     def leave_trace(self) -> None:
@@ -140,8 +141,10 @@ class LeaseKeeper:
         self._repository.commit(writes)
 
     def _heartbeat(self) -> Heartbeat:
-        alerts, until = list(self._context.alerts.current.values()), self._store_now() + DURATION
-        return Heartbeat(self._replica, until, self._clock.now(), alerts, self._context.broker)
+        context, until = self._context, self._store_now() + DURATION
+        alerts = list(context.alerts.current.values())
+        sends_to = context.broker, context.default_queue
+        return Heartbeat(self._replica, until, self._clock.now(), alerts, *sends_to)
 
     def _store_now(self, *, fresh: bool = False) -> int:
         if fresh or self._clock.uptime() - self._clock_read_at >= _CLOCK_READING_LASTS:

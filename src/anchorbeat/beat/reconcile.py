@@ -1,6 +1,5 @@
 """Bringing the store in line with the entries in this process's code, when it starts to lead."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from anchorbeat.beat import handover
 from anchorbeat.beat.checkpointer import Checkpointer
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.loader import CachedProgress, rebuilt_progress
-from anchorbeat.model import declared, moving_start, redraws
+from anchorbeat.model import declared
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.batches import batches
 from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
@@ -33,8 +32,11 @@ from anchorbeat.store.tables import (
     new_key,
     note_key,
 )
+from anchorbeat.triggers.instants import to_datetime
 
 _ROWS_AT_ONCE = 5000
+# An entry is failing once its start has changed this often with no run in between.
+_MOST_START_CHANGES = 3
 
 
 def code_entries(context: Context, schedule: str) -> list[Entry]:
@@ -117,7 +119,12 @@ def declare(
         if progress is None or before is None:
             progress = _start(entry, progress, first_seen)
         else:
+            has_run = progress.last != before.last_run
             outcomes = _follow(context, entry, progress, before, first_seen, now)
+            if row.start != before.start:
+                changes = 1 if has_run else before.start_changes + 1
+                row = row._replace(start_changes=changes, last_run=progress.last)
+                outcomes += _report_new_start(entry, progress, changes, now)
             since = first_seen if outcomes or before.deadline is None else None
             for outcome in outcomes:
                 writes.put(NOTES, note_key(outcome), Note(outcome, schedule))
@@ -127,8 +134,11 @@ def declare(
             writes.put(DEADLINES, name, Deadline(schedule, 0, since))
 
 
-def introduce(context: Context, schedule: str, now: int) -> None:
-    """As a standby: make the entries that the leader lacks owed from now, and say so."""
+def introduce(context: Context, schedule: str, now: int) -> str:
+    """As a standby: make the entries that the leader lacks owed from now.
+
+    Return words that name them, or nothing if the leader has them all.
+    """
     unserved, entries = list[str](), code_entries(context, schedule)
     for some in batches(entries, _ROWS_AT_ONCE):
         known, writes = context.repository.get_many(DECLARED, [e.name for e in some]), Writes()
@@ -136,49 +146,35 @@ def introduce(context: Context, schedule: str, now: int) -> None:
             row = known.get(entry.name)
             if row is None and not entry.policy.renamed_from:
                 progress = replace(Progress.start(entry, now), phase="spent", due=now + ROLLOUT)
-                _, new = moving_start.follow(entry, None, context.loaded_at)
-                writes.add(DECLARED, entry.name, new._replace(left_at=now))
+                writes.add(DECLARED, entry.name, DeclaredEntry.of(entry)._replace(left_at=now))
                 writes.add(PROGRESS, entry.name, progress)
             if row is None or row.left_at is not None:
                 unserved.append(entry.name)
         context.repository.commit(writes)
-    subject = entries_subject(schedule)
     if not unserved:
-        context.alerts.clear(subject)
-        return
-    shares_none = {*unserved, BACKEND_CLEANUP} >= {entry.name for entry in entries}
-    context.alerts.report(
-        subject,
-        f"The leader of schedule {schedule!r} in namespace {context.namespace!r} lacks "
-        f"{len(unserved)} of this app's entries, such as {unserved[0]!r}, so they are not being "
-        "sent. In a rolling deploy they are caught up once this version leads. If the leader is "
-        "a different app, give each app its own anchorbeat_namespace.",
-        logging.ERROR if shares_none else logging.WARNING,
-    )
-
-
-def entries_subject(schedule: str) -> str:
-    return f"the entries of schedule {schedule!r}"
+        return ""
+    example = min(unserved, key=lambda name: name == BACKEND_CLEANUP)
+    return f"lacks {len(unserved)} of this app's entries, such as {example!r}, so they are not sent"
 
 
 def _take_in(
     context: Context, entry: Entry, known: dict[str, DeclaredEntry]
 ) -> tuple[Entry, DeclaredEntry]:
     """Return an entry as it is to run from now on, and its row."""
-    name = entry.name
-    written = context.as_written.get(name, entry)
-    before = known.get(name) or known.get(entry.policy.renamed_from or "")
-    entry, row = moving_start.follow(written, before, context.loaded_at)
-    if entry is not written and name not in context.as_written:
-        context.as_written[name] = written
+    before = known.get(entry.name) or known.get(entry.policy.renamed_from or "")
+    kept = declared.with_first_start(entry, before) if before else entry
+    row = DeclaredEntry.of(kept)
+    if kept is not entry and context.declared[entry.name] is entry:
+        context.declared[entry.name] = kept
         logger.warning(
             "The start of %r moves with the clock, so each restart would put off its next run. "
             "It keeps its first start, %s. Leave start out, or write a fixed time.",
-            *(name, moving_start.start_of(entry.trigger)),
+            *(entry.name, row.start),
             extra={"event": "mistake"},
         )
-    context.declared[name] = entry
-    return entry, row
+    if before and before.start_changes:
+        row = row._replace(start_changes=before.start_changes, last_run=before.last_run)
+    return kept, row
 
 
 def _is_in_use(known: dict[str, DeclaredEntry], entry: Entry) -> bool:
@@ -206,12 +202,27 @@ def _follow(
         return [outcome._replace(detail="it was absent from the code")]
     if before.has_trigger_of(DeclaredEntry.of(entry)):
         return []
-    if moved := redraws.follow(entry, progress, before, first_seen, now):
-        logger.info("Entry %r: %s", entry.name, moved.detail, extra={"event": "edited"})
-        return [moved]
+    if (after := declared.moved_run_after(entry, progress, before, first_seen)) is not None:
+        progress.position = after
+        return [Outcome.of(entry.name, "edited", after, now, "its time moved")]
     old = None if entry.has_own_trigger else before.trigger()
     last_sent = partial(runs.last_sent, context.repository, entry.name)
     return progress.follow_edit(entry, [(old, 0)], first_seen, now, last_sent)
+
+
+def _report_new_start(entry: Entry, progress: Progress, changes: int, now: int) -> list[Outcome]:
+    """Log the next run, and return an error if the entry seems never to get to one."""
+    due = progress.first_due(entry)
+    when = "none" if due is None else to_datetime(due, entry.trigger.zone)
+    message = "The start of %r has changed. Its next run: %s"
+    logger.warning(message, entry.name, when, extra={"event": "edited"})
+    if changes < _MOST_START_CHANGES:
+        return []
+    detail = (
+        f"its start has changed {changes} times with no run in between, as with date.today(). "
+        "Write a fixed start, or leave it out"
+    )
+    return [Outcome.of(entry.name, "error", progress.position, now, detail)]
 
 
 def _indexed(entry: Entry, progress: Progress, now: int) -> Progress:

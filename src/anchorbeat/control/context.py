@@ -17,9 +17,8 @@ from anchorbeat.declare.entries import with_task_expiry
 from anchorbeat.declare.keywords import entry_name
 from anchorbeat.declare.stored import load_entry
 from anchorbeat.errors import CorruptRecord, InvalidSchedule, UnknownEntry, shown
-from anchorbeat.model import moving_start
 from anchorbeat.model.clock import Clock
-from anchorbeat.model.declared import DeclaredEntry
+from anchorbeat.model.declared import DeclaredEntry, has_start_from_clock, with_first_start
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher, describe_error
 from anchorbeat.publish import CeleryPublisher
@@ -89,12 +88,12 @@ class ControlContext:
     @property
     def declared(self) -> Mapping[str, Entry]:
         """The entries in the code, each with the `start` that the scheduler uses."""
-        written, names = self.as_written, self._names_with_start
+        written, names = self.as_written, self._names_with_moving_start
         if not names:
             return written
         if self._as_run is None or self.clock.uptime() - self._as_run[0] > _STARTS_LAST:
             known = self.declarations(names).items()
-            kept = {name: moving_start.as_run(written[name], row) for name, row in known}
+            kept = {name: with_first_start(written[name], row) for name, row in known}
             self._as_run = self.clock.uptime(), {**written, **kept}
         return self._as_run[1]
 
@@ -188,8 +187,9 @@ class ControlContext:
         return open_client_repository(self.app, self._store)
 
     @cached_property
-    def _names_with_start(self) -> list[str]:
-        return [name for name, e in self.as_written.items() if moving_start.start_of(e.trigger)]
+    def _names_with_moving_start(self) -> list[str]:
+        written = self.as_written.items()
+        return [name for name, entry in written if has_start_from_clock(DeclaredEntry.of(entry))]
 
     @cached_property
     def _decorated_names(self) -> set[str]:

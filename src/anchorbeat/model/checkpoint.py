@@ -23,6 +23,8 @@ class Lease(NamedTuple):
     # The broker before that one, and when a leader last went back to the one before.
     earlier_broker: tuple[str, ...] = ()
     returned_at: int = 0
+    # The address at which its holder reaches the store. Format 2 did not record it.
+    store: str = ""
 
     def following(self, last: "Lease | None", now: int) -> "Lease":
         """Return it with what the last lease says of brokers. A real move happens only once."""

@@ -24,6 +24,10 @@ class Heartbeat(NamedTuple):
     alerts: list[str]
     # The addresses that it sends to.
     broker: tuple[str, ...] = ()
+    # The default queue of its app.
+    queue: str = ""
+    # Set by a standby whose work the leader has not been doing for a long time. `status` fails.
+    problem: str = ""
 
 
 class WorkerHeartbeat(NamedTuple):

@@ -64,6 +64,8 @@ class Hold(NamedTuple):
     by: str = ""
     # Whether `prefix` is a whole name, so that a hold on "digest:42" leaves "digest:420" alone.
     is_exact: bool = False
+    # Set if beat has made the hold, because the store seems to be a copy. `status` then fails.
+    is_for_copy: bool = False
 
     @property
     def key(self) -> str:

@@ -54,6 +54,7 @@ def engine_context(
         lambda name, text: with_task_expiry(app, load_entry(name, text, zone)),
         zones_in_use(zone),
         signals=CelerySignals(),
+        default_queue=str(app.conf.task_default_queue),
         history_length=settings.history_length,
         memory=round(settings.claim_ttl * SECOND),
         **rest,

@@ -64,7 +64,10 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
             f"{some_of(overdue_names[:_MOST_NAMED], overdue)}."
         )
     alive = (worker for _, worker in repository.scan(WORKERS) if worker.until > store_now)
-    now = context.clock.now()
+    now, holds = context.clock.now(), holds_in_force(context)
+    problems += [hold.note for hold in holds if hold.is_for_copy]
+    standbys = (each for _, each in repository.scan(STANDBYS) if each.until > store_now)
+    problems += [each.problem for each in standbys if each.problem]
     unfinished = runs.count_unfinished(repository, now, store_now)
     unserved = tuple(
         QueueView(name, waiting, _seconds(since, now))
@@ -89,7 +92,7 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
         overdue=overdue,
         overdue_names=tuple(overdue_names[:_MOST_NAMED]),
         cut_off_workers=tuple(sorted({name for worker in alive for name in worker.cut_off})),
-        holds=tuple(hold_view(hold, zone) for hold in holds_in_force(context)),
+        holds=tuple(hold_view(hold, zone) for hold in holds),
         pauses_without_entry={name: pause_view(pause, zone) for name, pause in orphans.items()},
         queued=unfinished.states["queued"],
         running=unfinished.states["running"],
