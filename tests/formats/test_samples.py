@@ -56,26 +56,24 @@ def test_the_entries_pause_and_history_are_all_there(shop, version):
 
 
 @pytest.mark.parametrize("version", [1])
-def test_the_claims_of_format_1_still_hold_and_its_tables_are_gone(shop, kind, url, request):
+def test_a_message_of_format_1_still_runs_and_its_tables_are_gone(shop, kind, url, request):
     with pytest.raises(StoreUnavailable, match="Upgrade beat first"):
         shop.schedule.list()
     upgrade.ensure_current(shop.repository)
-    copy, first = (old_message("tick", "10:40", each) for each in ("a copy", "the first sending"))
-    shop.broker.queue += [copy, first]
+    shop.broker.queue.append(queued := old_message("tick", "10:40"))
     shop.worker.work()
-    assert shop.worker.executed == [first]
+    assert shop.worker.executed == [queued]
     text = dump(kind, url, None if kind == "sqlite" else request.getfixturevalue(f"{kind}_server"))
-    for word in ("roster", "gaps:", "schedules", "pauses", "changes", "folded", "history"):
+    for word in ("roster", "gaps:", "schedules", "pauses", "journal", "folded", "history"):
         assert word not in text
         assert word.encode().hex() not in text.lower()
 
 
 @pytest.mark.parametrize("version", [1])
-def test_a_one_off_that_has_run_keeps_its_task_id_if_it_is_added_again(shop):
-    shop.schedule.add("done", "shop.report", at("2026-03-02 10:05"))
+def test_a_one_off_that_has_run_does_not_run_again_if_it_is_added_again(shop):
+    assert shop.schedule.add("done", "shop.report", at("2026-03-02 10:05")) == "unchanged"
     shop.run_until("11:59")
-    [again] = [message for message in shop.broker.sent if message.name == "done"]
-    assert again.task_id == old_message("done", "10:05").task_id
+    assert "done" not in shop.sent()
 
 
 @pytest.mark.parametrize("version", range(2, FORMAT + 1))

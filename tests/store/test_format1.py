@@ -7,14 +7,12 @@ import pytest
 from sqlalchemy import NullPool, create_engine, inspect, make_url
 
 from anchorbeat.store.drivers.base import LONGEST_KEY, Change
-from anchorbeat.store.drivers.format1 import Swap
 from tests.servers import wait_until
 from tests.store.apps import DjangoApp
 from tests.store.places import DATABASES, ENGINES, database, store_at
 from tests.store.rows import T, commit, get, plain, write
-from tests.store.test_concurrency import in_processes, in_threads
+from tests.store.test_concurrency import in_processes
 
-HOUR = 3600
 ROWS = 1500
 TABLES = {
     "rows": "scope {short}, name {short}, `key` {key}, value {blob},"
@@ -107,8 +105,8 @@ def test_a_commit_waits_for_the_older_release_and_counts_its_rows(kind, used_url
 @pytest.mark.parametrize("kind", ["memory", *ENGINES])
 def test_where_there_was_no_format_1_it_is_empty(store, old):
     old.drop_log("log")
-    old.sweep()
-    assert (old.tail("log", 0, 5), old.peek(["a"]), old.swap([])) == ((0, []), [None], [])
+    old.drop_cells()
+    assert old.tail("log", 0, 5) == (0, [])
     change = Change({T: {"a": None}}, {T: plain({"a": "1"})})
     assert (old.commit(change), old.commit(change), get(store, "a")) == (True, False, ["1"])
 
@@ -118,56 +116,11 @@ def test_a_new_database_gets_no_unused_table(empty_url):
     store = store_at(empty_url)
     write(store, a="1")
     old = store.format1
-    old.sweep()
+    old.drop_cells()
     old.drop_log("log")
-    assert old.commit(Change()) and old.peek(["a"]) == [None]
+    assert old.commit(Change())
     names = inspect(create_engine(empty_url, poolclass=NullPool)).get_table_names()
     assert sorted(names) == ["anchorbeat_counts", "anchorbeat_rows"]
-
-
-@pytest.mark.parametrize("kind", ENGINES)
-def test_each_cell_has_one_winner(old):
-    def claim(n):
-        return old.swap([Swap(str(cell), None, str(n), HOUR) for cell in range(10)])
-
-    holders = in_threads(claim, 8)
-    assert holders == [old.peek(list(map(str, range(10))))] * 8
-
-
-@pytest.mark.parametrize("kind", ["memory", *ENGINES])
-def test_a_swap_needs_the_old_value(old):
-    def swap(held, new):
-        return old.swap([Swap("cell", held, new, HOUR)])[0]
-
-    assert [swap("", "a"), swap(None, "a"), swap(None, "a"), swap(None, "b")] == [None, *"aaa"]
-    assert [swap("A", "b"), swap("a ", "b"), swap("a", ""), swap(None, "c")] == ["a", "a", "", ""]
-    mixed = [Swap("z", None, "1", HOUR), Swap("cell", "", "2", HOUR), Swap("y", "x", "3", HOUR)]
-    assert old.swap(mixed) == old.peek(["z", "cell", "y"]) == ["1", "2", None]
-
-
-@pytest.mark.parametrize("kind", ["memory", *ENGINES])
-def test_cells_expire_and_a_sweep_spares_the_rest(old):
-    old.swap([Swap(key, None, "old", HOUR) for key in ("kept", "shortened")])
-    # A swap that loses must leave the expiry alone.
-    old.swap([Swap("kept", None, "lost", 0.01)])
-    old.swap([Swap("shortened", "old", "old", 0.01)])
-    old.swap([Swap(key, None, "old", 0.01) for key in ("taken", "replaced", "swept")])
-    wait_until(lambda: set(old.peek(["shortened", "taken", "replaced", "swept"])) == {None})
-    assert old.swap([Swap("taken", None, "new", 3650 * 24 * HOUR)]) == ["new"]
-    assert old.swap([Swap("replaced", "old", "new", HOUR)]) == [None]
-    old.sweep()
-    assert old.peek(["kept", "taken", "swept"]) == ["old", "new", None]
-
-
-@pytest.mark.parametrize("kind", DATABASES)
-def test_a_sweep_frees_expired_cells_even_of_an_abandoned_namespace(empty_url):
-    old, abandoned = (store_at(empty_url, anchorbeat_namespace=name).format1 for name in "ab")
-    for each in (abandoned, old):
-        each.swap([Swap("claim", None, "token", HOUR), Swap("brief", None, "token", 0.001)])
-    wait_until(lambda: old.peek(["brief"]) == [None])
-    old.sweep()
-    with database(empty_url) as execute:
-        assert execute("SELECT count(*) FROM anchorbeat_cells").scalar() == 2
 
 
 @pytest.mark.parametrize("kind", DATABASES)

@@ -6,8 +6,8 @@ from datetime import UTC
 from anchorbeat.declare import make_entry
 from anchorbeat.model.run import run_id
 from anchorbeat.store.drivers.base import Change, Table
-from anchorbeat.store.drivers.format1 import LogPage, MemoryFormat1, Swap
-from anchorbeat.triggers.instants import DAY, to_datetime
+from anchorbeat.store.drivers.format1 import LogPage, MemoryFormat1
+from anchorbeat.triggers.instants import to_datetime
 from tests.beat.rig import NAMESPACE, Message, Rig, instant
 
 
@@ -38,7 +38,7 @@ class OldRig(Rig):
 
     def __init__(self, start, cursor_name=None):
         super().__init__(start)
-        self.cells = self.store.format1 = _WithLogs(self.store)
+        self.store.format1 = _WithLogs(self.store)
         self.put("meta", "format", 1)
         self.put("meta", "schedule:default", 1)
         self.put("schedules", "lease:default", {"holder": "old", "term": 1, "nonce": "4559b490"})
@@ -55,7 +55,7 @@ class OldRig(Rig):
         return dict(self.store.scan(Table(table), limit=10_000))
 
     def append(self, log, data):
-        self.cells.logs[log].append(json.dumps(data))
+        self.store.format1.logs[log].append(json.dumps(data))
 
     def enrol(self, recurrences, since, *absence):
         for name, recurrence in recurrences.items():
@@ -71,27 +71,3 @@ class OldRig(Rig):
     def record_sent(self, name, *planned):
         for each in planned:
             self.append("journal", [each, [[each, [name]]], [], []])
-
-    def queue_old_message(self, name, time, token="old", overlap="allow"):
-        message = old_message(name, time, token, overlap)
-        self.broker.queue.append(message)
-        return message
-
-    def claim(self, message):
-        """As an older worker does on receipt. Return whether it would run the message."""
-        swap = Swap(f"claim:{message.task_id}", None, message.token, 7 * DAY / 1e6)
-        return self.cells.swap([swap]) == [message.token]
-
-    def flight(self, name):
-        [text] = self.cells.peek([_flight_key(name)])
-        return text and json.loads(text)
-
-    def set_flight(self, message, until, open_steps, *, started=True):
-        flight = {"run": message.task_id, "planned": message.planned, "until": instant(until)}
-        flight |= {"open": open_steps, "published": True, "started": started, "item": None}
-        key = _flight_key(message.name)
-        self.cells.swap([Swap(key, *self.cells.peek([key]), json.dumps(flight), 3600)])
-
-
-def _flight_key(name):
-    return "flight:" + run_id("", name, 0)

@@ -24,7 +24,7 @@ WRITES = {
     "pause": lambda schedule: schedule.pause("tick"),
     "resume": lambda schedule: schedule.resume("paused"),
     "hold": lambda schedule: schedule.hold("tick"),
-    "cancel": lambda schedule: schedule.cancel("stuck") == 0,
+    "cancel": lambda schedule: schedule.cancel("stuck").sent == 0,
     "run_now": lambda schedule: schedule.run_now("tick"),
     "backfill": lambda schedule: schedule.backfill("tick", "2026-03-02 09:00", "2026-03-02 09:30"),
 }

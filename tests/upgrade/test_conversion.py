@@ -8,9 +8,9 @@ from anchorbeat import every
 from anchorbeat.declare import make_entry
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.store import Repository, upgrade
-from anchorbeat.store.tables import HISTORY, META, PAUSES, PROGRESS
+from anchorbeat.store.tables import HISTORY, PAUSES, PROGRESS
 from anchorbeat.store.upgrade import records
-from anchorbeat.triggers.instants import DAY, HOUR, MINUTE
+from anchorbeat.triggers.instants import HOUR, MINUTE
 from tests.beat.rig import Crash, Rig, clock_times, events, instant, instants
 from tests.upgrade.old_store import OldRig
 
@@ -144,7 +144,7 @@ def busy_rig():
 
 def converted(rig):
     assert [table for table in OLD_TABLES if rig.rows(table)] == []
-    assert (set(rig.rows("meta")), rig.cells.logs["journal"]) == ({"format", "store"}, [])
+    assert (set(rig.rows("meta")), rig.store.format1.logs["journal"]) == ({"format", "store"}, [])
     return rig.repository.get_from([PROGRESS, PAUSES, HISTORY], list("abcdef"))
 
 
@@ -210,19 +210,6 @@ def test_a_reader_leaves_the_older_beat_running():
     with pytest.raises(StoreUnavailable, match="Upgrade beat first"):
         upgrade.ensure_current(rig.repository, may_upgrade=False)
     assert (rig.rows("meta"), rig.rows("schedules")) == before
-
-
-def test_what_older_processes_write_afterwards_is_deleted_in_the_end():
-    rig = busy_rig()
-    rig.start({})
-    rig.put("standbys", "default:other", {})
-    rig.record_sent("a", instant("10:00"))
-    rig.worker.is_away = True  # It would only work through the runs of these days.
-    rig.clock.advance(15 * DAY)
-    rig.settle()
-    rig.replicas[0].chores.do_all()
-    converted(rig)
-    assert rig.repository.get(META, "store").claims_until == 0
 
 
 def test_a_store_that_never_had_format_1_is_never_asked_for_any_of_it():

@@ -1,4 +1,4 @@
-"""A real deploy from the first release, under load, with runs queued and owed."""
+"""A real deploy from the first release, by the steps in the changelog."""
 
 import io
 import os
@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import redis
 
 from anchorbeat import Schedule, at
 from tests.project import wait_for
@@ -64,8 +65,8 @@ def old(tmp_path_factory):
     return {"PYTHONPATH": str(folder / "src")}
 
 
-@pytest.mark.parametrize(("first", "store"), [("beat", "redis"), ("workers", "postgres")])
-def test_each_run_executes_once(project, old, first, store, redis_url, request):
+@pytest.mark.parametrize("store", ["redis", "postgres"])
+def test_each_run_executes_once(project, old, store, redis_url, request):
     backend = as_backend(request.getfixturevalue(f"{store}_url"))
     project.write(SOURCE, broker=redis_url, backend=backend, task_ignore_result=True)
     yesterday = time.strftime("%Y-%m-%d %H:%M", time.gmtime(time.time() - 86400))
@@ -84,26 +85,15 @@ def test_each_run_executes_once(project, old, first, store, redis_url, request):
             )
 
     wait_for_runs()
-    if first == "beat":
-        project.beat()  # Beside the old one, which is leading.
-        old_beat.wait_for_log("has format 2")
-        wait_for_runs(is_old=True)
-        project.worker().wait_for_log("ready")
-        wait_for_runs()
-        old_worker.terminate()
-    else:
-        new_worker = project.worker().wait_for_log("ready")
-        wait_for_runs()
-        old_worker.terminate()
-        wait_for_runs(is_old=False)
-        new_worker.terminate()
-        new_worker.wait()
-        time.sleep(2)  # Runs are queued.
-        old_beat.kill()
-        time.sleep(2)  # And more are owed.
-        project.beat().wait_for_log("Leading schedule")
-        project.worker()
+    old_beat.terminate()
+    old_beat.wait()
+    wait_for(lambda: not redis.Redis.from_url(redis_url).exists("celery", "unacked"))
+    old_worker.terminate()
     old_worker.wait()
+    time.sleep(2)  # Runs are owed.
+    project.beat().wait_for_log("Leading schedule")
+    project.worker()
+    project.beat(**old).wait_for_log("has format")  # One that comes back can only refuse.
 
     schedule = Schedule(project.app())
     assert schedule.get("paused").pause.note == "for the audit"

@@ -17,7 +17,7 @@ from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.model.catch_up import sends_newest
 from anchorbeat.model.message import OutgoingMessage, SendError
 from anchorbeat.model.pause import hold_on
-from anchorbeat.store import END_OF_TIME, Writes, runs, upgrade
+from anchorbeat.store import END_OF_TIME, Writes, runs
 from anchorbeat.store.tables import DECLARED, INBOX, NOTES, Note, index, note_key
 from anchorbeat.triggers.instants import SECOND
 
@@ -200,7 +200,6 @@ class Dispatcher:
         context, results = self._context, dict[OutgoingMessage, str | SendError]()
         if exclusive := [each for each in messages if each.entry.policy.overlap != "allow"]:
             try:
-                upgrade.end_unreported(context.repository, context.claims_until, exclusive, now)
                 jobs = [partial(runs.take_turn, message=each, now=now) for each in exclusive]
                 pairs = zip(exclusive, context.repository.transact_all(jobs), strict=True)
                 results = {message: SendError("busy") for message, may_go in pairs if not may_go}

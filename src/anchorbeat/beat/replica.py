@@ -131,7 +131,7 @@ class Replica:
         """Have an elector for each schedule to serve, and return those that have changes."""
         repository, uptime = self.context.repository, self._clock.uptime()
         if self._discovered_at is None:
-            self.context.claims_until = upgrade.ensure_current(repository).claims_until
+            upgrade.ensure_current(repository)
         changed = {read_index(name)[1] for name in repository.indexes(INBOX)}
         wanted = self._always_served | changed
         if self._discovered_at is None or uptime - self._discovered_at >= _DISCOVERY:

@@ -10,7 +10,7 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.model.members import WORKER_SILENCE, QueueReport, WorkerHeartbeat
 from anchorbeat.runs import rules
 from anchorbeat.runs.delivery import Delivery, Ending, Verdict
-from anchorbeat.store import END_OF_TIME, Cache, Repository, Transaction, upgrade
+from anchorbeat.store import END_OF_TIME, Cache, Repository, Transaction
 from anchorbeat.store.tables import (
     HISTORY,
     LATEST,
@@ -28,7 +28,6 @@ from anchorbeat.triggers.instants import DAY, SECOND
 T = TypeVar("T")
 
 _QUEUE_MEMORY = 30 * DAY
-_GO = ("start", "untracked")
 _DROP = ("copy", "overlap")
 # How often the runs that the store says this worker holds are compared with those that it does.
 _AUDIT_PERIOD = 30 * SECOND
@@ -42,7 +41,6 @@ class Gate:
         self._repository, self._clock = repository, clock
         self.name = f"{hostname}#{uuid4().hex[:8]}"
         self._cache = Cache()
-        self._old_rules = upgrade.OldRules(repository, self.name)
         self._meta: Meta | None = None
         # What to add to the uptime to get the store's time. None before the first heartbeat.
         self._store_offset: int | None = None
@@ -106,7 +104,6 @@ class Gate:
         self._meta = self._repository.get(META, "store")
         now = self._repository.now()
         self._store_offset = now - self._clock.uptime()
-        self._old_rules.extend(now)
         beat = WorkerHeartbeat(self.name, now + WORKER_SILENCE, queues, cut_off)
 
         def write(tx: Transaction) -> None:
@@ -136,7 +133,6 @@ class Gate:
         offset, uptime = self._store_offset or 0, self._clock.uptime()
         failed_at = 0 if self._failed_at is None else self._failed_at + offset
         worker = rules.Worker(self.name, self._clock.now(), uptime + offset, failed_at)
-        self._old_rules.end(ended, worker.store_now)
 
         self._cache.trim()
         self._repository.transact_as_one([partial(self._read_turns, wanted)], self._cache)
@@ -155,7 +151,6 @@ class Gate:
         asked = [delivery.id for delivery, _ in wanted]
         self._held.update(asked)  # The store may apply this although its answer never comes.
         verdicts = self._repository.transact_as_one(jobs, self._cache)[first_verdict:]
-        verdicts = self._under_old_rules(wanted, verdicts, worker)
         for delivery, _ in ended:
             self._cache.forget(RUNS, delivery.header.key)
         self._held -= {delivery.id for delivery, _ in ended} - set(asked)
@@ -168,27 +163,6 @@ class Gate:
             if delivery.header.overlap != "allow" and delivery.id not in self._held:
                 tx.read_afterwards(LATEST, rules.latest_key(delivery.header))
                 tx.read_afterwards(PROGRESS, delivery.header.key.name)
-
-    def _under_old_rules(
-        self, wanted: Sequence[tuple[Delivery, bool]], verdicts: list[Verdict], worker: rules.Worker
-    ) -> list[Verdict]:
-        """Turn down what older workers have run or are in the way of, and say so in its record."""
-        claims_until = self._meta.claims_until if self._meta else 0
-        allowed = [pair for pair, verdict in zip(wanted, verdicts, strict=True) if verdict in _GO]
-        refused = self._old_rules.refusals(allowed, claims_until, worker.store_now)
-        if not refused:
-            return verdicts
-        jobs: list[Callable[[Transaction], Any]] = []
-        for delivery, _ in allowed:
-            if delivery not in refused or not self._is_ours(delivery):
-                continue
-            if refused[delivery] == "wait":
-                jobs.append(partial(rules.take, delivery=delivery, worker=worker, starts=False))
-                continue
-            ending = Ending("untracked" if refused[delivery] == "copy" else "skipped", worker.now)
-            jobs.append(partial(rules.finish, delivery=delivery, worker=worker, ending=ending))
-        self._repository.transact_all(jobs, self._cache)
-        return [refused.get(d, verdict) for (d, _), verdict in zip(wanted, verdicts, strict=True)]
 
     def _take(
         self, delivery: Delivery, worker: rules.Worker, starts: bool, tx: Transaction

@@ -71,9 +71,6 @@ def take(tx: Transaction, delivery: Delivery, worker: Worker, *, starts: bool) -
         step.state, record.started_at = "running", record.started_at or worker.now
     else:
         step.state = "prefetched"
-    # A worker may take back a "running" that it wrote ahead of time.
-    if step.state == "prefetched" and len(record.steps) == 1 and not step.attempt:
-        record.started_at = None
     record.item, record.task_id = header.item, header.run_id
     record.update_finished(worker.now)
     tx.put(RUNS, header.key, record)

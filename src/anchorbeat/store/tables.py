@@ -112,8 +112,6 @@ class Meta(NamedTuple):
     identity: str
     # The position of the last entry whose rows were deleted for good.
     forgotten: int = 0
-    # Until then, workers of the first release may be about.
-    claims_until: int = 0
     # The store has gone back in time, and has lost the records of what was sent in between.
     lost_after: int = 0
     lost_until: int = 0

@@ -6,8 +6,6 @@
 3. `execution` runs around the task's body in the pool. Through `mailboxes` it waits until the run
    is on record as started, and afterwards says how it ended.
 4. `requests` learns from Celery's signals of the endings that a task cannot report itself.
-
-A worker that races through short tasks (`pace`) asks in advance, and batches its `acks`.
 """
 
 from anchorbeat.worker.execution import current_run

@@ -23,7 +23,6 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.model.header import HEADER
 from anchorbeat.runs import Ending, Gate
 from anchorbeat.worker import spare_heartbeat
-from anchorbeat.worker.acks import Acks
 from anchorbeat.worker.execution import add_hooks
 from anchorbeat.worker.mailboxes import Doorbell, Mailboxes
 from anchorbeat.worker.received import Received
@@ -51,7 +50,6 @@ class Guard:
         self._acting = Lock()
         self._consumer: Any = None
         self._connection: Any = None
-        self._acks: Acks | None = None
         self._requests, self._alerts = Requests(self._clock), Alerts()
         # The last ticket whose verdict the consumer has waited for.
         self._awaited: Ticket | None = None
@@ -115,10 +113,9 @@ class Guard:
             if self._connection is not consumer.connection:  # A new connection resets the loop.
                 self._connection = consumer.connection
                 consumer.hub.add_reader(self._doorbell.descriptor, self._take_turn)
-                consumer.hub.on_close.add(self._send_last_acks)
         elif self._is_worth_waiting(tracker.store):
             ticket.decided, self._awaited = Event(), ticket
-        tracker.add(ticket, more_follow=bool(self._acks and self._acks.is_fetching))
+        tracker.add(ticket)
         if ticket.decided:
             ticket.decided.wait(_WAIT_SECONDS)
             ticket.decided = None
@@ -189,8 +186,6 @@ class Guard:
         if received.is_stale:
             pass  # The broker delivers it again.
         elif action in ("start", "untracked"):
-            if self._tracker and self._tracker.is_racing and consumer.hub:
-                self._put_off_ack(ticket)
             self._requests.hand_over(ticket)
             return
         elif action == "copy":
@@ -202,19 +197,6 @@ class Guard:
         else:
             received.give_back(is_cut_off=action == "cut off")
         ticket.ending = Ending("queued", self._clock.now())
-
-    def _put_off_ack(self, ticket: Ticket) -> None:
-        received = ticket.received
-        if ticket.is_ungated or ticket.delivery.acks_late:
-            return  # If it came back, it might start again.
-        channel = received.message.channel
-        if self._acks is None or self._acks.channel is not channel:
-            self._acks = Acks(channel, received.consumer.hub, self._mailboxes.doorbell.ring)
-        self._acks.put_off(received)
-
-    def _send_last_acks(self, _hub: Any) -> None:
-        if self._acks:
-            self._acks.send()
 
     def _on_shutdown(self, **_: Any) -> None:
         if self._tracker:

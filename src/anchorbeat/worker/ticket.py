@@ -42,8 +42,6 @@ class Ticket:
     is_set_aside: bool = False
     slot: int | None = None
     answer: Answer | None = None
-    answered_at: int = 0
-    has_had_permission: bool = False
     # When the task came to start, by the clock, and in which process.
     arrived_at: int | None = None
     _pid: int = field(default=0, init=False)
@@ -64,15 +62,6 @@ class Ticket:
         by_celery = self.signalled and self.ending and self.signalled.state == self.ending.state
         return bool(by_celery and self.ending and self.ending.state in ("revoked", "expired"))
 
-    @property
-    def has_unused_permission(self) -> bool:
-        return self.answer == "start" and not (self.arrived_at or self.is_ungated)
-
-    @property
-    def may_get_permission(self) -> bool:
-        """In advance, that is. One that has let it lapse may be held up, as by a rate limit."""
-        return self.answer is None and not (self.has_had_permission or self.received.has_eta)
-
     def has_slot(self, mailboxes: Mailboxes) -> bool:
         """Take a slot if need be, and return whether there was one."""
         if self.slot is None:
@@ -83,8 +72,7 @@ class Ticket:
         self, mailboxes: Mailboxes, answer: Answer | None, now: int, last_success: int | None = None
     ) -> None:
         assert self.slot is not None
-        self.answer, self.answered_at = answer, now
-        self.has_had_permission |= answer == "start"
+        self.answer = answer
         mailboxes.write(self.slot, ANSWER, (self.delivery.id, answer, last_success))
         if self.arrived_at:
             mailboxes.bell_of(self.slot).ring()

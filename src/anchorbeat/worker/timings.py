@@ -12,11 +12,6 @@ class Timings(NamedTuple):
     poll: int = SECOND // 20
     ask_again: int = SECOND // 4
     look_for_cancels: int = SECOND
-    # A worker is racing only through tasks that take less than this on average.
-    short_task: int = SECOND // 200
-    # How long a racing worker's permission lasts, and how long it gathers messages at most.
-    permission: int = SECOND // 20
-    gather: int = SECOND // 100
     # A store that takes longer than this to answer is slow.
     slow: int = SECOND // 2
     # How long messages are kept while the store is away, and while they wait for another run.

@@ -1,8 +1,7 @@
 """The thread that makes all of a worker's calls to the store, so that nothing else waits for one.
 
 A run is recorded as started before its task begins, so that it is never sent again by mistake.
-Usually the task asks when the pool gets to it. A worker that is racing through short tasks, or has
-a slow store, gives the permission along with the message, and takes it back if it is not used.
+The task asks when the pool gets to it.
 """
 
 from collections import deque
@@ -18,7 +17,6 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.runs import Delivery, Ending, Verdict
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.worker.mailboxes import Mailboxes
-from anchorbeat.worker.pace import Pace
 from anchorbeat.worker.store_link import StoreLink
 from anchorbeat.worker.ticket import Answer, Ticket
 from anchorbeat.worker.timings import Timings
@@ -52,7 +50,6 @@ class Tracker:
         self._timings, self._clock = timings, clock
         self._arriving: deque[Ticket] = deque()
         self._tickets: list[Ticket] = []
-        self._pace, self.is_racing = Pace(timings.short_task), False
         self._alerts = Alerts()
         self._cancels_at = 0
         self._is_closing = Event()
@@ -63,10 +60,9 @@ class Tracker:
             self._thread.start()
             Thread(target=self._watch_store, name="anchorbeat-watchdog", daemon=True).start()
 
-    def add(self, ticket: Ticket, *, more_follow: bool = False) -> None:
+    def add(self, ticket: Ticket) -> None:
         self._arriving.append(ticket)
-        if not more_follow and len(self._arriving) == self._batch_size(ticket):
-            self._mailboxes.doorbell.ring()
+        self._mailboxes.doorbell.ring()
 
     def close(self) -> None:
         """Record the last endings, and give back what has not started."""
@@ -87,17 +83,11 @@ class Tracker:
             if self.store.has_failed:
                 rest = timings.ask_again if self._tickets else timings.heartbeat
                 self._is_closing.wait(rest / SECOND)
-            elif not self._arriving or len(self._arriving) < self._batch_size(self._arriving[0]):
+            elif not self._arriving:
                 rest = timings.poll if self._tickets else timings.heartbeat
-                rest = timings.gather if self.is_racing else rest
                 self._mailboxes.doorbell.wait(rest / SECOND)
         with suppress(AnchorbeatError), self.store.lock:
             self._leave()
-
-    def _batch_size(self, ticket: Ticket) -> int:
-        """Return how many messages are worth a round trip. The rest of the prefetch works on."""
-        is_gathering = self.is_racing and not ticket.decided
-        return max(int(ticket.received.consumer.qos.value) * 3 // 4, 1) if is_gathering else 1
 
     def _watch_store(self) -> None:
         """This needs a thread of its own, since a call to a store that hangs takes seconds."""
@@ -128,17 +118,15 @@ class Tracker:
         uptime, now = self._clock.uptime(), self._clock.now()
         for ticket in self._tickets:
             if ticket.stage == "handed" and ticket.ending is None:
-                if ending := ticket.observe(self._mailboxes, uptime, now):
-                    self._pace.note(ending, uptime)
+                ticket.observe(self._mailboxes, uptime, now)
             elif ticket.stage == "new" and ticket.received.is_stale:
                 ticket.ending = Ending("queued", now)
-        self.is_racing = self._pace.is_racing(uptime)
         self._forget([each for each in self._tickets if each.ending and not each.is_on_record])
 
     def _report_and_ask(self) -> None:
         endings = [(t.delivery, t.ending) for t in self._tickets if t.ending and t.is_on_record]
         wanted = self._wishes()
-        if self.is_racing or self.store.stays_slow:
+        if self.store.stays_slow:
             self._exchange(endings, wanted)
         else:
             # Starts go alone: once on record, they must not wait for the others' further trips.
@@ -171,8 +159,6 @@ class Tracker:
     def _wishes(self) -> list[tuple[Ticket, bool]]:
         """Return the deliveries to record, oldest run first: as running, or else as prefetched."""
         uptime, wanted = self._clock.uptime(), []
-        lasts = self._timings.slow if self.store.stays_slow else self._timings.permission
-        room = self._most_permissions(uptime)
         # An entry's waiting runs ask together, or a newer one could take an older one's turn.
         new = (ticket for ticket in self._tickets if ticket.stage == "new")
         asking = {ticket.delivery.header.key.name for ticket in new if uptime >= ticket.ask_at}
@@ -181,28 +167,10 @@ class Tracker:
                 continue
             if ticket.stage == "new":
                 if ticket.delivery.header.key.name in asking and ticket.has_slot(self._mailboxes):
-                    starts = ticket.is_ungated or (room > 0 and ticket.may_get_permission)
-                    wanted.append((ticket, starts))
-                    room -= starts and not ticket.ask_at
+                    wanted.append((ticket, ticket.is_ungated))
             elif ticket.is_waiting_to_start:
                 wanted.append((ticket, True))
-            elif ticket.answer is None and ticket.is_recorded_running:
-                wanted.append((ticket, False))
-            elif ticket.has_unused_permission:
-                room -= 1
-                if ticket.answered_at < uptime - lasts:
-                    # The record changes in a later round, once it is sure that it has not begun.
-                    ticket.tell(self._mailboxes, None, uptime)
-            elif room > 0 and ticket.stage == "handed" and ticket.may_get_permission:
-                wanted.append((ticket, True))
-                room -= 1
         return sorted(wanted, key=lambda pair: pair[0].delivery.header.key.position)
-
-    def _most_permissions(self, uptime: int) -> int:
-        """Return how many given in advance would be used well before they lapse."""
-        if self.store.stays_slow:
-            return len(self._tickets)
-        return self._pace.tasks_in(self._timings.permission // 2, uptime) if self.is_racing else 0
 
     def _follow(
         self, ticket: Ticket, starts: bool, verdict: Verdict, last_success: int | None

@@ -8,7 +8,7 @@ from typing import Any
 
 from anchorbeat.beat.context import Context
 from anchorbeat.model.progress import Progress
-from anchorbeat.store import Cache, Transaction, Writes, runs, upgrade
+from anchorbeat.store import Cache, Transaction, Writes, runs
 from anchorbeat.store.codec import Codec
 from anchorbeat.store.tables import (
     ALL,
@@ -51,7 +51,6 @@ def sweep(context: Context, store_identity: str) -> bool:
             partial(_forget, context, name, cache.last_seen(PROGRESS, name), is_running, now)
         )
     repository.transact_all(jobs, cache)
-    upgrade.tidy(repository, context.claims_until, now)
     return _PAGE in (*pages, len(spent))
 
 

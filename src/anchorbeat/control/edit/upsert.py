@@ -30,10 +30,8 @@ from anchorbeat.store.tables import (
     CHECKPOINTS,
     DECLARED,
     ENTRIES,
-    META,
     PAUSES,
     PROGRESS,
-    Meta,
 )
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.instants import MINUTE
@@ -53,7 +51,6 @@ def upsert(context: ControlContext, entries: Sequence[ValidEntry], tx: Transacti
         tx.will_read(PAUSES, *names)
     paused = [each.entry.name for each in entries if each.paused is not None]
     tx.will_read(PAUSES, *paused, *chain.from_iterable(renamed))
-    tx.will_read(META, "store")
     job = _Upsert(context, tx)
     job.fetch_leftovers(names)
     effects = list(map(job.store, entries))
@@ -71,7 +68,6 @@ def declared_in_code(name: str, verb: str) -> InvalidSchedule:
 class _Upsert:
     def __init__(self, context: ControlContext, tx: Transaction) -> None:
         self._context, self._tx, self._now = context, tx, context.clock.now()
-        self._meta = tx.peek(META, "store") or Meta("")
         self._imported, self.notices = context.names_imported(), Notices()
         self._progress: dict[str, Progress] = {}
 
@@ -119,9 +115,11 @@ class _Upsert:
         if entry.trigger.once:
             if (known := progress or inherited) and known.call == self._as_loaded(valid).call:
                 return "unchanged"
+            if known and upgrade.ran_in_format_1(entry, known, now):
+                return "unchanged"
             if self._has_expired(entry):
                 return "expired"
-            since = self._one_off_since(entry, known)
+            since = self._one_off_since(known)
         else:
             since = min(inherited.position, now) if inherited else entry.since or now
         tx.put(ENTRIES, name, stamped(valid.dumped, since))
@@ -168,7 +166,7 @@ class _Upsert:
                 return "expired"
             self._drop_stale_pauses(name)
         if stamp is None:
-            since = self._one_off_since(entry, progress) if entry.trigger.once else self._now
+            since = self._one_off_since(progress) if entry.trigger.once else self._now
             stamp = since, ()
             if isinstance(old, Entry):
                 since = max(since, old.since + 1) if entry.trigger.once else since
@@ -191,10 +189,9 @@ class _Upsert:
     def _has_expired(self, one_off: Entry) -> bool:
         return one_off.trigger.before(self._now - self._context.memory) is not None
 
-    def _one_off_since(self, entry: Entry, progress: Progress | None) -> int:
-        since = upgrade.one_off_since(self._meta, entry, progress, self._now)
+    def _one_off_since(self, progress: Progress | None) -> int:
         # It starts from just before this, which must be past its name's last run by any clock.
-        return max(since, progress.position + 2) if progress else since
+        return max(self._now, progress.position + 2) if progress else self._now
 
     def _as_loaded(self, valid: ValidEntry) -> Entry:
         """Return the entry as beat will see it, with its tuples as lists and its keys in order."""

@@ -1,16 +1,15 @@
-"""From format 1, and beside processes that still use it. Nothing else knows that format."""
+"""Converting what an earlier release has stored. Nothing else knows the earlier formats."""
 
-from anchorbeat.store.upgrade.claims import claimed, has_old_workers, one_off_since
-from anchorbeat.store.upgrade.conversion import ensure_current, tidy
-from anchorbeat.store.upgrade.flights import end_unreported
-from anchorbeat.store.upgrade.worker import OldRules
+from anchorbeat.store.upgrade.conversion import ensure_current
+from anchorbeat.store.upgrade.converter import ran_in_format_1
 
-__all__ = [
-    "OldRules",
-    "claimed",
-    "end_unreported",
-    "ensure_current",
-    "has_old_workers",
-    "one_off_since",
-    "tidy",
-]
+__all__ = ["ensure_current", "ran_in_format_1"]
+
+
+# These two go with their last callers, in beat/chores.
+def has_old_workers(*_: object) -> bool:
+    return False
+
+
+def claimed(*_: object) -> set[str]:
+    return set()

@@ -15,9 +15,8 @@ from anchorbeat.store.codec import dumps
 from anchorbeat.store.drivers.base import Change, Store
 from anchorbeat.store.repository import Repository
 from anchorbeat.store.tables import FORMAT, FORMATS, META, Meta, check_format
-from anchorbeat.store.transaction import Transaction, Writes
+from anchorbeat.store.transaction import Writes
 from anchorbeat.store.upgrade import records
-from anchorbeat.store.upgrade.claims import LONGEST_CLAIM
 from anchorbeat.store.upgrade.converter import Converter
 
 _BOOKMARK = "upgrade"
@@ -50,28 +49,11 @@ def ensure_current(repository: Repository, *, may_upgrade: bool = True) -> Meta:
             return meta
 
 
-def tidy(repository: Repository, claims_until: int, now: int) -> None:
-    """Free expired claims. When the last has gone, delete what older processes have left."""
-    if not claims_until:
-        return
-    repository.store.format1.sweep()
-
-    def finish(tx: Transaction) -> None:
-        if (meta := tx.get(META, "store")) and meta.claims_until:
-            tx.put(META, "store", meta._replace(claims_until=0))
-
-    meta = repository.get(META, "store") if now > claims_until + LONGEST_CLAIM else None
-    if meta and meta.claims_until:
-        _delete_format_1(repository.store)
-        repository.transact(finish)
-
-
 def _raise_format(store: Store, found: dict[str, str], meta: Meta | None) -> None:
     writes, meta = Writes(), meta or Meta(uuid4().hex[:12])
     for key in ("format", "store"):
         writes.expect(FORMATS, key, found.get(key))
     if is_old := found.get("format") == "1":
-        meta = meta._replace(claims_until=store.now() + LONGEST_CLAIM)
         writes.put(FORMATS, _BOOKMARK, dumps([0, None]))
         _end_leases(store, writes.change)
     writes.put(FORMATS, "format", str(FORMAT))
@@ -131,3 +113,4 @@ def _delete_format_1(store: Store) -> None:
             after = list(page)[-1]
     for log in (records.CHANGES, records.JOURNAL):
         store.format1.drop_log(log)
+    store.format1.drop_cells()

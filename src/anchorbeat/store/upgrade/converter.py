@@ -6,6 +6,7 @@ from functools import cached_property
 from anchorbeat.errors import shown
 from anchorbeat.model.checkpoint import Checkpoint, Lease
 from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
+from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.progress import Progress
 from anchorbeat.store import tables
@@ -13,11 +14,20 @@ from anchorbeat.store.codec import instant
 from anchorbeat.store.drivers.base import Store, Table
 from anchorbeat.store.transaction import Writes
 from anchorbeat.store.upgrade import records
-from anchorbeat.store.upgrade.claims import LONGEST_CLAIM
 from anchorbeat.store.upgrade.journal import Journal, last_planned
 from anchorbeat.store.upgrade.records import Cursor, Definition
+from anchorbeat.triggers.instants import DAY
 
 _NAMES_AT_ONCE = 1000
+_REMOVED_MEMORY = 7 * DAY
+
+
+def ran_in_format_1(one_off: Entry, progress: Progress, now: int) -> bool:
+    """Whether a one-off that is being added again already had its run before the conversion.
+
+    Format 1 kept only the time of that run, so the time stands in for the digest of its call.
+    """
+    return progress.call == str(one_off.trigger.before(now + 1))
 
 
 class Converter:
@@ -38,8 +48,10 @@ class Converter:
         names = names[:_NAMES_AT_ONCE]
         exist = self._get(records.ROSTER, names) | self._get(tables.ENTRIES.table, names)
         for name in set(names) - exist.keys():
-            writes.put(tables.HISTORY, name, self._journal.remains(name))
-            spent = Progress(0, phase="spent", due=self._now + LONGEST_CLAIM)
+            history = self._journal.remains(name)
+            writes.put(tables.HISTORY, name, history)
+            call = str(last_planned(history) or "")
+            spent = Progress(0, call=call, phase="spent", due=self._now + _REMOVED_MEMORY)
             writes.put(tables.PROGRESS, name, spent)
         return names[-1] if names else None
 
