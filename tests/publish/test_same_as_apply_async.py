@@ -12,8 +12,7 @@ from kombu import Exchange, Queue, serialization
 from anchorbeat.model.header import HEADER, run_of
 from anchorbeat.model.message import Item, OutgoingMessage
 from anchorbeat.model.run import Run, derived_id, run_id
-from anchorbeat.publish.amqp_envelope import AmqpEnvelope
-from anchorbeat.publish.redis_envelope import RedisEnvelope
+from anchorbeat.publish.envelope import Envelope
 from tests.publish.rig import PLANNED, errors
 
 FAR, DAY = datetime(2090, 1, 1, tzinfo=UTC), timedelta(days=1)
@@ -146,24 +145,16 @@ def test_messages_are_equal(rig, request, broker, case):
 
 
 @pytest.mark.parametrize(
-    ("broker", "kind"), [("redis_url", RedisEnvelope), ("rabbitmq_url", AmqpEnvelope)]
-)
-@pytest.mark.parametrize(
     "options", [lambda n: {}, lambda n: {"countdown": n + 1}, lambda n: {"eta": FAR + n * DAY}]
 )
-def test_usual_messages_take_the_envelope_path(rig, request, monkeypatch, broker, kind, options):
-    filled, fill = [], kind.fill
-    monkeypatch.setattr(kind, "fill", lambda *call: filled.append(1) or fill(*call))
-    rig = rig(request.getfixturevalue(broker))
+def test_usual_messages_take_the_envelope_path(rig, redis_url, monkeypatch, options):
+    filled, fill = [], Envelope.fill
+    monkeypatch.setattr(Envelope, "fill", lambda *call: filled.append(1) or fill(*call))
+    rig = rig(redis_url)
     rig.task()
     rig.publish(*(rig.entry(args=(n,), **options(n)) for n in range(10)))
     assert len(filled) == 10  # The first is the check that the envelope is right.
     assert [message.decode()[0] for message in rig.drain()] == [[n] for n in range(10)]
-
-
-def test_a_name_may_be_a_subclass_of_str():
-    name = type("SafeString", (str,), {"__str__": lambda self: self})("job")
-    assert RedisEnvelope.encode_fields({"entry": name}) == '"entry":"job"}'
 
 
 @pytest.mark.parametrize("broker", ["redis_url", "rabbitmq_url"])
@@ -269,3 +260,21 @@ def test_no_result_is_subscribed_to(rig, redis_server, redis_url, base):
         before = client.info("commandstats").get("cmdstat_subscribe")
         assert errors(rig.publish(rig.entry())) == [None]
         assert client.info("commandstats").get("cmdstat_subscribe") == before
+
+
+@pytest.mark.parametrize("is_routed", [False, True])
+def test_entries_with_their_name_in_a_header_share_a_template(rig, redis_url, is_routed):
+    routed = []
+
+    def router(name, args, kwargs, options, **_):
+        routed.append(options["headers"]["periodic_task_name"])
+
+    rig = rig(redis_url, task_routes=[router] * is_routed)
+    rig.task()
+    names = {"a": "a", "b": "b", "c": "a", "d": "d"}
+    rig.publish(*(rig.entry(n, headers={"periodic_task_name": v}) for n, v in names.items()))
+    assert [each.headers["periodic_task_name"] for each in rig.drain()] == list("abad")
+    if is_routed:
+        assert routed == list("abad")
+    else:
+        assert len(rig.publisher._calls._templates) == 2

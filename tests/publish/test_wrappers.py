@@ -7,20 +7,17 @@ import pytest
 import sentry_sdk
 from billiard.pool import Worker
 from celery import VERSION, Celery, Task, beat, signals
-from celery.app import amqp, trace
+from celery.app import trace
 from kombu import Producer, Queue
 from redbeat import RedBeatScheduler
 from sentry_sdk.integrations.celery import CeleryIntegration
 from sentry_sdk.transport import Transport
 
 from anchorbeat.model.header import HEADER
-from anchorbeat.publish.amqp_envelope import AmqpEnvelope
-from anchorbeat.publish.redis_envelope import RedisEnvelope
 from tests.publish.rig import errors
 from tests.publish.test_same_as_apply_async import (
     CALLS,
     CASES,
-    Tagging,
     comparable,
     exact,
 )
@@ -128,19 +125,14 @@ def test_messages_are_equal_under_sentry(rig, request, sentry, broker, case):
 
 
 @pytest.mark.parametrize("name", ["work", "elsewhere.work"])
-@pytest.mark.parametrize(
-    ("broker", "kind"), [("redis_url", RedisEnvelope), ("rabbitmq_url", AmqpEnvelope)]
-)
-def test_sentry_has_a_span_for_each_envelope(rig, request, monkeypatch, sentry, broker, kind, name):
-    filled, fill = [], kind.fill
-    monkeypatch.setattr(kind, "fill", lambda *call: filled.append(1) or fill(*call))
+@pytest.mark.parametrize("broker", ["redis_url", "rabbitmq_url"])
+def test_sentry_has_a_span_for_each_message(rig, request, sentry, broker, name):
     rig = rig(request.getfixturevalue(broker))
     rig.task()
     with sentry_sdk.start_span(name="outer"):
         rig.publish(*(rig.entry(task=name, args=(n,), countdown=n + 1) for n in range(5)))
     sentry_sdk.flush()
 
-    assert len(filled) == 5
     attributes = [span["attributes"] for span in sentry if span["name"] == name]
     ids = [each["messaging.message.id"]["value"] for each in attributes]
     assert ids == [message.headers["id"] for message in rig.drain()]
@@ -249,24 +241,6 @@ def test_a_wrapper_may_send_messages_of_its_own(rig, redis_url, monkeypatch):
     assert errors(rig.publish(rig.entry(), rig.entry(), rig.entry())) == [None] * 3
     ids = [message.headers["id"] for message in rig.drain()]
     assert (len(ids), [message.decode() for message in rig.drain("audit")]) == (3, ids)
-
-
-def test_an_override_has_its_message_from_the_template(rig, redis_url, monkeypatch):
-    built, build = [], amqp.task_message
-    monkeypatch.setattr(amqp, "task_message", lambda **parts: built.append(1) or build(**parts))
-
-    class Appending(Tagging):
-        def apply_async(self, args, kwargs, **options):
-            args[0].append(len(args[0]))
-            return super().apply_async(args, kwargs, **options)
-
-    rig = rig(redis_url)
-    rig.task(base=Appending)
-    entry = rig.entry(args=([],))
-    for run in range(3):
-        rig.publish(entry, run=run)
-    assert [message.decode()[0] for message in rig.drain()] == [[[0]], [[0, 1]], [[0, 1, 2]]]
-    assert len(built) == 1
 
 
 def test_the_app_is_left_as_it_was(rig, redis_url, sentry):

@@ -34,6 +34,12 @@ DESCRIBED = [
         "every 3 months on the 1st at 00:00, until the end of 2030-01-01, UTC",
     ),
     (every("Monday and Friday", start="9:00"), "at 09:00 on Monday and Friday, UTC"),
+    (cron("0 18 L-2 * *"), "at 18:00 on the 3rd last day of the month, UTC"),
+    (cron("0 18 1,L-1 * *"), "at 18:00 on the 1st and 2nd last day of the month, UTC"),
+    (
+        every("FREQ=DAILY;COUNT=1", start="2030-01-01"),
+        "at 00:00 every day, once, from 2030-01-01 00:00, UTC",
+    ),
     (every("weekday"), "at 00:00 on Monday to Friday, UTC"),
     (every("last weekday of the month"), "at 00:00 on the last weekday of the month, UTC"),
     (every("2nd tuesday of each month"), "at 00:00 on the 2nd Tuesday of the month, UTC"),

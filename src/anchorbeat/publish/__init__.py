@@ -1,16 +1,17 @@
 """Turning runs into Celery messages, and knowing that the broker has them.
 
-A message takes the first of three paths that is right for it, and is the same on each:
+Start reading at `publisher`. Calling `apply_async` takes over ten times as long as the rest of
+sending a run, so each message takes the first of three paths that gives the same result:
 
-1. an envelope: on Redis or RabbitMQ, with nobody listening to publish signals, what kombu once
-   wrote for a similar message, with this one's values filled in;
-2. a template: what `apply_async` once built for the task and options, sent by Celery's own sender;
-3. `apply_async` itself, for whatever is not known to be safe on those two (see `known_fields`).
+1. `envelope`: on Redis, when nothing watches the publishing, the JSON text of an earlier message
+   with this one's values filled in;
+2. `template`: a copy of the message that `apply_async` once built for the same task and options,
+   handed to Celery's own sender, which fires the publish signals;
+3. `applier`: `apply_async` itself. This is for a task that overrides it, for tools such as Sentry
+   that wrap it, and for any option or canvas that the first two are not known to get right.
 
-Where `apply_async` is wrapped or overridden, it is always called. But if Celery is then about to
-build the template's message with other headers, that goes by the first two (see `stand_ins`).
-
-Every use of Celery's and kombu's publishing internals is in this package.
+The `*connection` modules batch the messages for each kind of broker. Every use of Celery's and
+kombu's publishing internals is in this package.
 """
 
 from anchorbeat.publish.publisher import CeleryPublisher

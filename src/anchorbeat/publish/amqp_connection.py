@@ -11,7 +11,6 @@ from amqp.serialization import dumps
 from kombu import Connection, Queue
 
 from anchorbeat.model.message import OutgoingMessage, describe_error
-from anchorbeat.publish.amqp_envelope import AmqpEnvelope
 from anchorbeat.publish.connection import TIMEOUT, BrokerConnection, Refused
 
 _METHOD_FRAME = 1
@@ -22,8 +21,6 @@ _ROUTING_AT_ONCE = ("direct", "topic", "fanout", "headers")
 
 
 class AmqpConnection(BrokerConnection):
-    envelope_kind = AmqpEnvelope
-
     def __init__(self, connection: Connection, channel: Any) -> None:
         super().__init__(connection, channel)
         self._amqp = connection.connection
@@ -38,8 +35,6 @@ class AmqpConnection(BrokerConnection):
         # Messages that were under way when the broker closed the channel over one of them.
         self._suspects: set[tuple[str, str | None] | None] = set()
         self._last_tag = 0
-        # What was declared for the message that is being recorded. A queue can be deleted.
-        self._needs: list[Any] = []
         self.channel.basic_publish = self._publish
         self.channel.events["basic_ack"].add(partial(self._on_confirm, None))
         self.channel.events["basic_nack"].add(partial(self._on_confirm, "refused the message"))
@@ -53,20 +48,12 @@ class AmqpConnection(BrokerConnection):
         return broker
 
     def write(self, frames: bytes) -> None:
+        """Take the frames that py-amqp's frame writer would write to the socket."""
         if len(frames) > self._amqp.frame_max:  # The broker would close the connection.
             raise ValueError(f"The message's headers exceed {self._amqp.frame_max} bytes")
         self._unwritten += frames
 
-    def push(
-        self, message: Any, exchange: str, routing_key: str, mandatory: bool, needs: Any
-    ) -> None:
-        for entity in needs:
-            self.declare(entity)
-        self.guarded(partial(self._send, message, exchange, routing_key, mandatory))
-
     def declare(self, entity: Any) -> None:
-        if self.recorded is not None:
-            self._needs.append(entity)
         if isinstance(entity, Queue) and getattr(entity.exchange, "type", "") in _ROUTING_AT_ONCE:
             self._bound_exchanges.add(entity.exchange.name)
         super().declare(entity)
@@ -89,14 +76,9 @@ class AmqpConnection(BrokerConnection):
         return isinstance(error, ChannelError)
 
     def _publish(self, message: Any, exchange: str, routing_key: str, **options: Any) -> None:
-        # A confirm alone would also be given for a queue that has been deleted.
+        # RabbitMQ also confirms a message that reaches no queue, as when the queue has been
+        # deleted. `mandatory` makes it return such a message first.
         mandatory = options.get("mandatory") or exchange in self._bound_exchanges
-        needs, self._needs = self._needs, []
-        if self.recorded is not None:
-            self.recorded.append((message, exchange, routing_key, mandatory, needs))
-        self._send(message, exchange, routing_key, mandatory)
-
-    def _send(self, message: Any, exchange: str, routing_key: str, mandatory: bool) -> None:
         if exchange in self._good_exchanges and not (
             self._suspects and _identity(self.current) in self._suspects
         ):
@@ -108,7 +90,8 @@ class AmqpConnection(BrokerConnection):
             self._enqueue(message, exchange, routing_key, mandatory)
             self._await_confirms()
 
-        # A bad exchange or a bad message closes the channel, taking other messages with it.
+        # RabbitMQ closes the channel over a bad exchange or a bad message, and the others in flight
+        # are lost with it. So an untried exchange or a suspect message is sent alone.
         try:
             self.once_per_batch(exchange, send_alone)
         except Refused as refusal:

@@ -1,8 +1,8 @@
 """Sending the runs of one batch through `apply_async`, and whatever wraps or overrides it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 from celery import Celery
@@ -13,17 +13,15 @@ from anchorbeat.model import canvas
 from anchorbeat.model.header import HEADER
 from anchorbeat.model.message import OutgoingMessage, SendError
 from anchorbeat.publish.connection import BrokerConnection, Refused
-from anchorbeat.publish.intercept import Sender, intercept, switch_sender
+from anchorbeat.publish.intercept import Sender, intercept
 from anchorbeat.publish.overrides import (
     AlreadyReceived,
     Overrides,
     first_calls,
     overrides_apply_async,
 )
-from anchorbeat.publish.prepared import PreparedCall
 from anchorbeat.publish.sender import MessageSender
-from anchorbeat.publish.stand_ins import AppStandIn
-from anchorbeat.publish.template import beats_options, queue_of
+from anchorbeat.publish.template import apply_call, queue_of
 
 
 @dataclass(slots=True)
@@ -35,19 +33,8 @@ class Sending:
     token: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    # What Celery is spared building, if the wrappers change only its headers.
-    expected: PreparedCall | None = None
-    is_overridden: bool = False
     is_published: bool = False
     queue: str = ""
-
-
-@dataclass(slots=True)
-class _Expected:
-    """What Celery is given in place of the expected message. It only passes it on."""
-
-    call: PreparedCall
-    route: Mapping[str, Any]
 
 
 class Applier:
@@ -60,7 +47,6 @@ class Applier:
         self._tasks, self._is_overridden = app.tasks, cache(overrides_apply_async)
         self._store_outage: StoreUnavailable | None = None
         self.sent_canvas = False
-        switch_sender(app)
 
     def send(self, sending: Sending, options: Mapping[str, Any]) -> None:
         self._sending, outgoing, entry = sending, sending.outgoing, sending.outgoing.entry
@@ -78,10 +64,11 @@ class Applier:
             )
             # An override may publish by a way of its own, so it is given our headers.
             call = partial(self._apply, {**options, "headers": headers}, steps)
-            sending.is_overridden = any(self._is_overridden(each.task) for each, _ in calls)
-            if not sending.is_overridden:
+            if not any(self._is_overridden(each.task) for each, _ in calls):
                 call(self._publish)
-            elif self._store_outage:  # Each wait for the store would take seconds.
+            elif self._store_outage:
+                # Overrides need the store, which has already failed once in this batch. Trying it
+                # again for each message would take seconds every time.
                 raise self._store_outage
             else:
                 try:
@@ -101,56 +88,28 @@ class Applier:
         self, options: Mapping[str, Any], steps: canvas.Signature | None, sender: Sender
     ) -> None:
         app, sending = self._app, self._sending
-        args, kwargs, send_task = sending.args, sending.kwargs, None
-        if sending.expected:
-            send_task = self._stand_in.send_task
-            self._stand_in.is_result_read = sending.is_overridden
+        args, kwargs = sending.args, sending.kwargs
+        call: Callable[[], object]
         if steps:
             self.sent_canvas = True
             rest = {name: value for name, value in options.items() if name != "headers"}
             call = partial(app.signature(steps).apply_async, args, dict(kwargs), **rest)
         else:
-            # As in stock beat: through the task if it is known here, else by name.
-            task = self._tasks.get(name := sending.outgoing.entry.task)
-            send = task.apply_async if task else partial(app.send_task, name)
-            call = partial(send, args, dict(kwargs), **beats_options(options, sending.task_id))
-        intercept(sender, call, send_task)
-
-    @cached_property
-    def _stand_in(self) -> AppStandIn:
-        return AppStandIn(self._app, self._broker.producer, self._create)
-
-    def _create(self, *inputs: Any, **routed: Any) -> Any:
-        """Stands in for `create_task_message`."""
-        sending, expected = self._sending, self._sending.expected
-        entry = sending.outgoing.entry
-        route = expected.route_of(entry, sending.task_id, inputs, routed) if expected else None
-        if expected is None or route is None:
-            return self._app.amqp.create_task_message(*inputs, **routed)
-        if not sending.is_overridden and expected.call.is_immutable:
-            return _Expected(expected, route)
-        # An override or a wrapper may have changed the arguments in place.
-        template = expected.template
-        call = template.call(*inputs[2:4])
-        return template.message(sending.task_id, call, template.times(expected.start))
+            name = sending.outgoing.entry.task
+            call = apply_call(app, name, args, kwargs, options, sending.task_id)
+        intercept(app, sender, call)
 
     def _publish(self, name: str, message: Any, routed: dict[str, Any]) -> None:
         try:
             self._hand_over(name, message, routed)
         except Refused as refusal:
-            # An override may swallow the exception.
+            # The refusal is noted here, because an override may swallow the exception.
             self._broker.refuse(self._broker.current, str(refusal))
             raise
 
     def _hand_over(self, name: str, message: Any, routed: dict[str, Any]) -> None:
         sending, sender = self._sending, self._sender
         outgoing, task_id, token = sending.outgoing, sending.task_id, sending.token
-        if isinstance(message, _Expected):
-            call, route, given = message.call, message.route, routed.get("headers") or {}
-            times = call.template.times(call.start)
-            sender.send_call(outgoing, call, route, task_id, token, times, given=given)
-            sending.queue, sending.is_published = queue_of(route), True
-            return
         is_the_run = name == outgoing.entry.task or message.properties["correlation_id"] == task_id
         if is_the_run and not outgoing.entry.canvas:
             routed = {**routed, "headers": sender.headers(outgoing, task_id, token, routed)}

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, Self
 
 from amqp.exceptions import FrameSyntaxError
+from celery.local import Proxy
 from kombu import Connection, Producer
 from kombu.exceptions import OperationalError
 
 from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
-from anchorbeat.publish.envelope import Envelope
 
 # Seconds that the broker may stay silent.
 TIMEOUT = 3.0
@@ -20,7 +20,8 @@ TIMEOUT = 3.0
 UNSENDABLE = (TypeError, ValueError, FrameSyntaxError, struct.error)
 
 
-# Both are what a task's own `apply_async` expects a failed send to raise.
+# Both derive from kombu's OperationalError, which is what a task's own `apply_async` expects a
+# failed send to raise.
 class Refused(OperationalError):
     """The broker, or its transport, turned one message down."""
 
@@ -32,8 +33,6 @@ class ConnectionLost(OperationalError):
 class BrokerConnection:
     """Any transport: a message has arrived once `publish` returns. Subclasses batch."""
 
-    envelope_kind: type[Envelope] | None = None
-
     def __init__(self, connection: Connection, channel: Any) -> None:
         self.connection, self.channel = connection, channel
         self.producer = _Producer(self)
@@ -42,8 +41,6 @@ class BrokerConnection:
         # Why messages of this batch were not sent.
         self.errors: dict[OutgoingMessage, SendError] = {}
         self.down: ConnectionLost | None = None
-        # While this is a list, it collects the arguments of each `push`.
-        self.recorded: list[tuple[Any, ...]] | None = None
         self._declared: set[tuple[type, str]] = set()
         self._declared_for_batch: set[tuple[type, str]] = set()
         # Queues and exchanges that have failed in this batch are not tried again in it.
@@ -53,10 +50,6 @@ class BrokerConnection:
     def open(cls, connection: Connection) -> Self:
         return cls(connection, connection.default_channel)
 
-    def push(self, *filled: Any, **_: Any) -> None:
-        """Add what an envelope gives to the batch."""
-        raise NotImplementedError
-
     def flush(self) -> None:
         """Wait for the broker, and give each message that it turned down an error."""
 
@@ -65,6 +58,7 @@ class BrokerConnection:
             self.errors.setdefault(outgoing, SendError("refused", detail))
 
     def in_doubt(self) -> list[OutgoingMessage | None]:
+        """Return the runs whose messages have been handed over, and not yet confirmed."""
         return []
 
     def ping(self) -> None:
@@ -121,6 +115,7 @@ class BrokerConnection:
             raise self.down from error
 
     def survives(self, error: Exception) -> bool:
+        """Whether the connection can still be used after an error."""
         return not isinstance(error, (OSError, *self.connection.connection_errors))
 
 
@@ -145,3 +140,11 @@ class _Producer(Producer):
 
     def _publish(self, *args: Any, **kwargs: Any) -> Any:
         return self._broker.guarded(partial(super()._publish, *args, **kwargs))
+
+
+def overlaid(target: Any, **attributes: Any) -> Any:
+    """Return a proxy that is the target in all but these attributes."""
+    proxy = Proxy(lambda: target)
+    for name, value in attributes.items():
+        object.__setattr__(proxy, name, value)
+    return proxy

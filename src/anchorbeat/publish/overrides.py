@@ -28,8 +28,8 @@ from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.record import part_of
 from anchorbeat.publish.abandoned_locks import AbandonedLocks
 from anchorbeat.publish.connection import BrokerConnection, Refused
-from anchorbeat.publish.flat_canvas import fields_of
 from anchorbeat.publish.intercept import Sender
+from anchorbeat.publish.prepared import fields_of
 from anchorbeat.runs import rules
 from anchorbeat.store import Repository, Writes
 from anchorbeat.store.runs import records_of

@@ -1,23 +1,34 @@
-"""What is the same for every run of an entry, kept for as long as the entry runs often."""
+"""What is the same for every run of an entry: its template, and its arguments as they are sent.
+
+The leader has this worked out in spare time before a run is due, so that a burst does as little as
+possible. It is kept for as long as the entry runs often.
+"""
 
 import pickle
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import Celery
 
+from anchorbeat.model import canvas
 from anchorbeat.model.entry import Entry
+from anchorbeat.model.header import HEADER, Fields
 from anchorbeat.model.message import Item
-from anchorbeat.publish import flat_canvas, known_fields
-from anchorbeat.publish.envelope import Envelope
-from anchorbeat.publish.template import Call, TaskTemplate
+from anchorbeat.publish.envelope import NAME_HEADER, EncodedCall, encode_call
+from anchorbeat.publish.template import BEAT_HEADER, Call, TaskTemplate
 from anchorbeat.settings import Settings
+
+# In a template, this stands for the name of whichever entry is being sent.
+OWN_NAME = "anchorbeat-entry-name"
 
 _KEPT_SECONDS = 90
 _MOST_CALLS = 150_000
+
+# Given to a canvas as a whole, these do not simply go to its first tasks.
+_SPREAD_BY_CELERY = {"link", "link_error", "headers"}
 
 
 @dataclass(slots=True)
@@ -26,31 +37,16 @@ class PreparedCall:
     call: Call
     # Its `countdown`, or its `eta` as a header has it.
     start: timedelta | str | None
-    _encoded: Any = None
+    _encoded: EncodedCall | None = None
 
-    def encoded(self, route: Mapping[str, Any], kind: type[Envelope]) -> Any:
+    def encoded(self, route: Mapping[str, Any]) -> EncodedCall:
         if self._encoded is not None:
             return self._encoded
         body = self.template.serialized(self.call, route)
-        encoded = kind.encode_call(self.call.argsrepr, self.call.kwargsrepr, body)
+        encoded = encode_call(self.call.argsrepr, self.call.kwargsrepr, body)
         if self.template.fixed_route is not None:  # A router may choose another serializer.
             self._encoded = encoded
         return encoded
-
-    def route_of(
-        self, entry: Entry, task_id: str, inputs: tuple[Any, ...], routed: Mapping[str, Any]
-    ) -> Mapping[str, Any] | None:
-        """Return the route, if Celery is about to build this very message but for its headers."""
-        template, call, option = self.template, self.call, entry.options.get
-        own = (task_id, template.name, call.args, call.kwargs, option("countdown"), option("eta"))
-        positional, keywords = template.inputs
-        route, fixed = {**routed, "headers": None}, template.fixed_route
-        given = {name: route.pop(name, None) for name in keywords}
-        if inputs != own + positional[len(own) :] or given != keywords:
-            return None
-        if fixed is None:
-            return route if route.keys() <= known_fields.ROUTE else None
-        return fixed if route == {**fixed, "headers": None} else None
 
 
 # The calls that start a run. Only a group has more than one.
@@ -89,37 +85,50 @@ class PreparedCalls:
             return () if entry.canvas else self._build(entry, item)
         known = self._older.pop(entry, None)
         prepared = known or self._build(entry, None)
-        # Stored entries may stream through in millions. One that stays is prepared in spare time.
+        # A million stored entries may each pass through once, and keeping those would only fill
+        # memory. A stored entry is kept once the leader has asked for it ahead of time.
         is_kept = known or is_ahead or not entry.stored
         if prepared and is_kept and len(self._recent) < _MOST_CALLS:
             self._recent[entry] = prepared
         return prepared
 
-    def prepare(self, entry: Entry, kind: type[Envelope] | None) -> None:
+    def prepare(self, entry: Entry, *, for_envelope: bool) -> None:
         if len(self._recent) < _MOST_CALLS and not entry.lazy_arguments:
             prepared = () if entry.policy.for_each else self.get(entry, None, is_ahead=True)
             for each in prepared:
-                if kind and each.template.fixed_route is not None:
-                    each.encoded(each.template.fixed_route, kind)
+                if for_envelope and each.template.fixed_route is not None:
+                    each.encoded(each.template.fixed_route)
 
     def _build(self, entry: Entry, item: Item | None) -> Prepared:
         if entry.canvas is not None:
-            built = [self._build(first, None) for first in flat_canvas.first_entries(entry)]
+            built = [self._build(first, None) for first in _first_entries(entry)]
             is_fixed = all(each and each[0].template.fixed_route is not None for each in built)
-            is_plain = is_fixed and not any(each[0].template.is_wrapped for each in built)
-            return tuple(each[0] for each in built) if is_plain else ()
+            return tuple(each[0] for each in built) if is_fixed else ()
         options, start = _without_start(entry.options)
+        # Every entry from django-celery-beat has its own name in a header. With a blank there,
+        # they can all share a template, unless there is a routing function that may read it.
+        headers, template = options.get("headers") or {}, None
+        if headers.get(NAME_HEADER) == entry.name:
+            blanked = {**options, "headers": {**headers, NAME_HEADER: OWN_NAME}}
+            template = self._template(entry, item, blanked)
+        if template is None or template.fixed_route is None:
+            template = self._template(entry, item, options)
+        if template is None:
+            return ()
+        return (PreparedCall(template, template.call(*arguments(entry, item)), start),)
+
+    def _template(
+        self, entry: Entry, item: Item | None, options: Mapping[str, Any]
+    ) -> TaskTemplate | None:
         try:
             key = (entry.task, pickle.dumps(dict(options)) if options else b"")
         except Exception:  # Options that cannot be compared are not shared.
-            return ()
+            return None
         if key not in self._templates:
             # Lazy arguments stay as they are here: they are called once, for the real message.
             args, kwargs = _with_item(entry, item)
             self._templates[key] = TaskTemplate.of(self._app, entry.task, options, args, kwargs)
-        if (template := self._templates[key]) is None:
-            return ()
-        return (PreparedCall(template, template.call(*arguments(entry, item)), start),)
+        return self._templates[key]
 
 
 def _without_start(options: Mapping[str, Any]) -> tuple[Mapping[str, Any], timedelta | str | None]:
@@ -141,3 +150,73 @@ def _with_item(entry: Entry, item: Item | None) -> tuple[tuple[Any, ...], Mappin
     if item is None:
         return entry.args, entry.kwargs
     return entry.args + item.args, {**entry.kwargs, **item.kwargs}
+
+
+class Start(NamedTuple):
+    """What one run adds to the call of a first task."""
+
+    # Our header, which has the task's id.
+    fields: Fields
+    # Celery's headers for a member of a group.
+    group: dict[str, Any]
+    # The rest of a chain, last step first.
+    chain: list[canvas.Signature] | None
+
+
+def _first_entries(entry: Entry) -> list[Entry]:
+    """Return an entry for each task that beat sends to start a canvas.
+
+    That is done only for a chain or a group of plain tasks, whose messages are much like those of
+    single tasks. For any other canvas this returns nothing, and it is left to Celery: a chord, for
+    one, also writes to the result backend.
+    """
+    whole = entry.canvas or {}
+    kind, steps = whole.get("subtask_type"), (whole.get("kwargs") or {}).get("tasks", ())
+    given = {name: value for name, value in entry.options.items() if name != "headers"}
+    options = {**(whole.get("options") or {}), **given}
+    if (
+        kind not in ("chain", "group")
+        or len(steps) < 2
+        or any(step.get("subtask_type") for step in steps)
+        or whole.get("args")
+        or whole.get("immutable")
+        or options.keys() & _SPREAD_BY_CELERY
+    ):
+        return []
+    return [_as_entry(entry, step, options) for step in (steps[:1] if kind == "chain" else steps)]
+
+
+def canvas_starts(
+    entry: Entry, task_id: str, headers: dict[str, Any], reply_to: str
+) -> Iterator[Start]:
+    """Yield what a run adds to each of the canvas's first tasks."""
+    assert entry.canvas is not None
+    whole = canvas.stamped(entry.canvas, task_id, headers)
+    steps = whole["kwargs"]["tasks"]
+    if whole["subtask_type"] == "group":
+        for index, step in enumerate(steps):
+            yield Start(fields_of(step), {"group": task_id, "group_index": index}, None)
+    else:
+        for step in steps[1:]:
+            step["options"].setdefault("reply_to", reply_to)
+        yield Start(fields_of(steps[0]), {}, steps[:0:-1])
+
+
+def _as_entry(entry: Entry, step: canvas.Signature, options: dict[str, Any]) -> Entry:
+    args, kwargs = ((), {}) if step.get("immutable") else (entry.args, entry.kwargs)
+    own = step.get("options") or {}
+    headers = {**(entry.options.get("headers") or {}), BEAT_HEADER: True}
+    return replace(
+        entry,
+        task=step["task"],
+        args=(*args, *(step.get("args") or ())),
+        kwargs={**(step.get("kwargs") or {}), **kwargs},
+        options={**own, **options, "headers": {**headers, **(own.get("headers") or {})}},
+        canvas=None,
+    )
+
+
+def fields_of(step: canvas.Signature) -> Fields:
+    """Return our header from one step of a canvas."""
+    fields: Fields = step["options"]["headers"][HEADER]
+    return fields

@@ -1,17 +1,14 @@
 """Redis: a batch is one round trip, with one LPUSH for each queue."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
-from itertools import count
 from typing import Any
-from uuid import uuid4
 
 from kombu import Connection
 
 from anchorbeat.model.message import OutgoingMessage, describe_error
-from anchorbeat.publish.connection import BrokerConnection, ConnectionLost, Refused
-from anchorbeat.publish.redis_envelope import RedisEnvelope
-from anchorbeat.publish.stand_ins import overlaid
+from anchorbeat.publish.connection import BrokerConnection, ConnectionLost, Refused, overlaid
 
 _MOST_BYTES = 4 << 20
 # Errors about one key, as opposed to the whole server's being full, read-only or loading.
@@ -19,8 +16,6 @@ _OF_ONE_KEY = ("WRONGTYPE", "permissions to access")
 
 
 class RedisConnection(BrokerConnection):
-    envelope_kind = RedisEnvelope
-
     def __init__(self, connection: Connection, channel: Any) -> None:
         super().__init__(connection, channel)
         self._client = self.channel._create_client()
@@ -29,14 +24,21 @@ class RedisConnection(BrokerConnection):
         self._broadcasts: list[tuple[str, str, OutgoingMessage | None]] = []
         self._bindings: dict[str, Any] = {}
         self._bytes = 0
-        # The client that kombu's channel is given: what would publish is kept for `flush`.
+        self._recorded: list[tuple[str, str]] | None = None
+        # kombu's channel gets a client that only collects what it would publish, for `flush`.
         deferring = overlaid(
             self._client, lpush=self._lpush, publish=self._broadcast, smembers=self._bindings_of
         )
         self.channel.conn_or_acquire = lambda client=None: nullcontext(client or deferring)
-        # A new UUID for each message is slow.
-        prefix, numbers = str(uuid4())[:-12], count()
-        self.channel._next_delivery_tag = lambda: f"{prefix}{next(numbers):012x}"
+
+    def record(self, send: Callable[[], None]) -> list[tuple[str, str]]:
+        """Make a call, and return each list that kombu pushed to in it, with the message."""
+        self._recorded = recorded = list[tuple[str, str]]()
+        try:
+            send()
+        finally:
+            self._recorded = None
+        return recorded
 
     def push(self, key: str, payload: str) -> None:
         self._payloads[key].append(payload)
@@ -74,8 +76,8 @@ class RedisConnection(BrokerConnection):
         self._client.ping()
 
     def _lpush(self, key: str, payload: str) -> None:
-        if self.recorded is not None:
-            self.recorded.append((key, payload))
+        if self._recorded is not None:
+            self._recorded.append((key, payload))
         self.push(key, payload)
 
     def _broadcast(self, topic: str, payload: str) -> None:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from kombu import Connection
 
 from anchorbeat.model.message import OutgoingMessage, describe_error
-from anchorbeat.publish.connection import BrokerConnection, ConnectionLost
-from anchorbeat.publish.stand_ins import overlaid
+from anchorbeat.publish.connection import BrokerConnection, ConnectionLost, overlaid
 
 _MOST_MESSAGES = 10
 # Every queue and every imitation of SQS takes a request of this size.
@@ -35,9 +34,9 @@ class SqsConnection(BrokerConnection):
 
     def _deferring(self, client: Any) -> Any:
         """Return the client that kombu's channel is given: what it sends is kept for a batch."""
-        return overlaid(client, send_message=partial(self.push, client))
+        return overlaid(client, send_message=partial(self._push, client))
 
-    def push(self, client: Any, QueueUrl: str, **parameters: Any) -> None:
+    def _push(self, client: Any, QueueUrl: str, **parameters: Any) -> None:
         key, size = (client, QueueUrl), len(repr(parameters).encode())
         # SQS fails a whole request over one message's options, so such a message goes alone.
         is_plain = parameters.keys() <= {"MessageBody", "MessageGroupId", "MessageDeduplicationId"}

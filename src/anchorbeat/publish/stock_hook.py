@@ -4,10 +4,11 @@ That is where Sentry starts a trace for each run, and opens the check-in of a be
 """
 
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
 from math import ceil
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from celery import Celery, beat, schedules
 
@@ -15,8 +16,10 @@ from anchorbeat.declare.stock import CRONTAB_FIELDS
 from anchorbeat.model.entry import Entry
 from anchorbeat.publish.template import is_celerys_own
 from anchorbeat.triggers.base import Trigger
-from anchorbeat.triggers.instants import MINUTE, SECOND
-from anchorbeat.triggers.intervals import read_length
+from anchorbeat.triggers.cron import read_cron
+from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR, read_moment
+from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
+from anchorbeat.triggers.intervals import Length, read_length
 
 Options = dict[str, Any]
 
@@ -38,7 +41,7 @@ def send_through_hook(app: Celery, entry: Entry, send: Callable[[Options], None]
         options=options,
         app=app,
     )
-    scheduler = _StandIn(app, send)
+    scheduler = _Scheduler(app, send)
     beat.Scheduler.apply_entry(scheduler, stock_entry)
     if scheduler.error:
         raise scheduler.error
@@ -61,7 +64,9 @@ class _Headers(dict[str, Any]):
             monitor.setdefault("checkin_margin", ceil(self._jitter / MINUTE) + 1)
 
 
-class _StandIn:
+class _Scheduler:
+    """All that `apply_entry` and its wrappers use of a scheduler."""
+
     def __init__(self, app: Celery, send: Callable[[Options], None]) -> None:
         self.app, self._send = app, send
         self.error: Exception | None = None
@@ -75,18 +80,43 @@ class _StandIn:
 
 @lru_cache(maxsize=8192)
 def _as_celerys(trigger: Trigger, app: Celery) -> Any:
-    """Return a schedule for a monitor to read, or a blank if it would expect other runs."""
-    data = trigger.outline()
-    length = read_length(data.get("every"))
-    if not data.keys() & {"second", "until", "exclude"}:
-        if expression := data.get("cron") or data.get("crontab"):
-            crontab = schedules.crontab(app=app)
-            for name, text in zip(
-                CRONTAB_FIELDS, expression.replace("?", "*").split(), strict=True
-            ):
-                setattr(crontab, f"_orig_{name}", text)
-            crontab.tz = trigger.zone
-            return crontab
-        if length and not length.months:
-            return schedules.schedule(length.microseconds / SECOND, app=app)
-    return schedules.BaseSchedule(app=app)
+    """Return a Celery schedule from which Sentry makes a monitor that expects the same runs.
+
+    If there is none, return a blank schedule, for which Sentry makes no monitor. A monitor that
+    expects other times would page somebody for runs that were never planned.
+    """
+    data, zone = trigger.outline(), _named_zone(trigger.zone)
+    length, schedule = read_length(data.get("every")), schedules.BaseSchedule(app=app)
+    if data.keys() & {"second", "until", "exclude"} or (length and length.months):
+        return schedule
+    if length and not (length.on_calendar and isinstance(trigger.zone, ZoneInfo)):
+        # Sentry counts 24 hours as a day on its monitor's clock. Only UTC has no short days.
+        schedule = schedules.schedule(length.microseconds / SECOND, app=app)
+        schedule.tz = UTC
+    elif zone and (expression := _as_cron(trigger, data, length)):
+        schedule = schedules.crontab(app=app)
+        for name, text in zip(CRONTAB_FIELDS, expression.split(), strict=True):
+            setattr(schedule, f"_orig_{name}", text)
+        schedule.tz = zone
+    return schedule
+
+
+def _as_cron(trigger: Trigger, data: dict[str, Any], length: Length | None) -> str | None:
+    """Return a Unix cron expression with the trigger's runs, if there is one."""
+    if expression := data.get("cron") or data.get("crontab"):
+        return read_cron(expression, is_celerys="crontab" in data).as_unix()
+    if not length or length.microseconds not in (DAY, 7 * DAY):
+        return None
+    start = read_moment(data.get("start", DEFAULT_ANCHOR), "start")
+    assert isinstance(start, datetime)
+    local = start.astimezone(trigger.zone) if start.tzinfo else start
+    weekday = "*" if length.microseconds == DAY else f"{local:%w}"
+    return f"{local.minute} {local.hour} * * {weekday}"
+
+
+def _named_zone(zone: tzinfo) -> tzinfo | None:
+    """Sentry takes only IANA names. Those of fixed offsets have the opposite sign."""
+    if isinstance(zone, ZoneInfo) or zone is UTC:
+        return zone
+    hours, rest = divmod(zone.utcoffset(None) or timedelta(), timedelta(hours=1))
+    return None if rest or not -12 <= hours <= 14 else ZoneInfo(f"Etc/GMT{-hours:+}")

@@ -1,38 +1,75 @@
-"""What `apply_async` builds for one task with one set of options, worked out once."""
+"""What `apply_async` builds for one task with one set of options, worked out once.
+
+Celery is asked to build one message, which is caught before it is sent. Later messages are copies
+of it with their own id, arguments and times.
+"""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from celery import VERSION, Celery, Task
+from celery import VERSION, Celery
 from celery.app.amqp import task_message
 from celery.app.routes import MapRoute
 from celery.utils.saferepr import saferepr
 from kombu import compression, serialization
 
 from anchorbeat.declare.stored import flat_json, is_flat
-from anchorbeat.publish import known_fields
 from anchorbeat.publish.intercept import (
     intercept,
     never_eager,
-    overrides_send_task,
-    switch_send_task,
-    switch_sender,
 )
-from anchorbeat.publish.stand_ins import overlaid
+
+# The options and message fields that a template is known to get right: each is either the same
+# for every run, or is filled in. A field that a later Celery adds might differ from one message to
+# the next, so anything that is not listed here sends the entry through `apply_async`.
+#
+# Options that only Celery's sender and kombu read, and so that a router may give.
+ROUTE_OPTIONS = {
+    *("queue", "exchange", "exchange_type", "routing_key", "priority", "delivery_mode"),
+    *("mandatory", "immediate", "retry", "retry_policy", "serializer", "compression"),
+    *("expiration", "headers"),
+}
+# An entry's options.
+_ENTRY_OPTIONS = {
+    *ROUTE_OPTIONS,
+    *("expires", "time_limit", "soft_time_limit", "ignore_result", "shadow", "link", "link_error"),
+}
+
+# What Celery puts in a message. kombu adds the header "compression".
+CELERY_HEADERS = {
+    *("lang", "task", "id", "root_id", "parent_id", "group", "group_index", "shadow", "origin"),
+    *("eta", "expires", "retries", "timelimit", "ignore_result", "replaced_task_nesting"),
+    *("argsrepr", "kwargsrepr", "stamped_headers", "stamps", "compression"),
+}
+_PROPERTIES = {"correlation_id", "reply_to"}
+_CANVAS = {"callbacks", "errbacks", "chain", "chord"}
+_EVENT = {"uuid", "root_id", "parent_id", "name", "args", "kwargs", "retries", "eta", "expires"}
 
 BEAT_HEADER = "celery_beat_task"
-# What `create_task_message` is given besides the route, by position and by keyword.
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 _PROBE_ID = "anchorbeat-probe"
-_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
+
+
+def _has_known_fields(message: Any, options: Mapping[str, Any]) -> bool:
+    """Whether all is known that Celery has built, and is about to hand to its sender."""
+    headers, properties, (_, _, canvas, *more), event = message
+    parts = [
+        (options, ROUTE_OPTIONS),
+        (headers, CELERY_HEADERS),
+        (properties, _PROPERTIES),
+        (canvas, _CANVAS),
+        (event or {}, _EVENT),
+    ]
+    return not more and all(part.keys() <= known for part, known in parts)
 
 
 class Call(NamedTuple):
+    """A task's arguments, and the text for them that Celery puts in the message's headers."""
+
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     argsrepr: str
@@ -40,26 +77,13 @@ class Call(NamedTuple):
     # The steps that follow it, last first.
     chain: list[Any] | None = None
 
-    @property
-    def is_immutable(self) -> bool:
-        """Whether a wrapper that is shown the arguments cannot change them in place."""
-        types = map(type, (*self.args, *self.kwargs.values(), self.chain))
-        return _IMMUTABLE.issuperset(types)
 
-
-def is_celerys_own(owner: object, method: str, *, unwrapped: bool = False) -> bool:
+def is_celerys_own(owner: object, method: str) -> bool:
     """Whether a method is neither overridden nor wrapped, as tracing tools do."""
     function: Any = inspect.getattr_static(owner, method, None)
-    function = inspect.unwrap(function) if unwrapped else function
     if type(function) is not FunctionType:
         return False
     return str(function.__globals__.get("__name__")).startswith(("celery.", "kombu."))
-
-
-def _is_wrapped(task: Any) -> bool:
-    """Whether code other than Celery's must see each call, be it a wrapper or an override."""
-    is_own = not task or is_celerys_own(task, "apply_async")
-    return not (is_own and is_celerys_own(Celery, "send_task"))
 
 
 class FixedRouter:
@@ -80,7 +104,6 @@ class TaskTemplate:
         app: Celery,
         name: str,
         message: Any,
-        inputs: Inputs,
         before_routing: dict[str, Any],
         after_routing: dict[str, Any],
         expires: float | None,
@@ -92,18 +115,18 @@ class TaskTemplate:
         self._expires = None if expires is None else timedelta(seconds=expires)
         self._amqp = app.amqp
         self._levels = app.conf.get("task_repr_maxlevels", 3)
-        self.inputs, self.is_wrapped = inputs, _is_wrapped(self._task)
-        is_checked = self._task and self._task.typing and not self.is_wrapped
+        is_checked = self._task and self._task.typing
         self._checks = getattr(self._task, "__header__", None) if is_checked else None
         self.sends_event = message.sent_event is not None
         self._serializer = app.conf.task_serializer
         self._compression = app.conf.task_compression
-        # Set if it is the same for every call, and needs no `apply_async`.
+        # The route, if it is the same for every call. With a routing function this is None, and the
+        # function is asked about each message.
         self.fixed_route: dict[str, Any] | None = None
         router = app.amqp.router
         if is_celerys_own(router, "route") and all(type(r) is MapRoute for r in router.routes):
             route = self.route((), {})
-            self.fixed_route = route if route.keys() <= known_fields.ROUTE else None
+            self.fixed_route = route if route.keys() <= ROUTE_OPTIONS else None
         self.fixed_queue = queue_of(self.fixed_route or {})
 
     @classmethod
@@ -115,28 +138,22 @@ class TaskTemplate:
         expires = options.get("expires", getattr(task, "expires", None))
         if (
             app.conf.task_protocol != 2
-            or not options.keys() <= known_fields.OPTIONS
+            or not options.keys() <= _ENTRY_OPTIONS
             or not isinstance(expires, int | float | None)
             or (expires or 0) < 0
-            or overrides_send_task(app)
-            or not is_celerys_own(Celery, "send_task", unwrapped=True)
-            or not is_celerys_own(Task, "apply_async", unwrapped=True)
+            or not is_celerys_own(app, "send_task")
+            or (task and not is_celerys_own(task, "apply_async"))
             or not is_celerys_own(app.amqp, "as_task_v2")
             or (task and not is_celerys_own(task, "shadow_name"))
             or getattr(task, "_dump_pydantic_arguments", None)
         ):
             return None
         router = FixedRouter({})
-        try:
-            inputs, message, added = _probe(app, name, args, kwargs, {**options, "router": router})
-        except Exception:
-            if _is_wrapped(task):  # Celery may only take the call as the wrapper changes it.
-                return None
-            raise
-        if not known_fields.cover(message, added):
+        message, added = _probe(app, name, args, kwargs, {**options, "router": router})
+        if not _has_known_fields(message, added):
             return None
         expires = expires if message.headers["expires"] else None
-        template = cls(app, name, message, inputs, router.options, added, expires)
+        template = cls(app, name, message, router.options, added, expires)
         call = template.call(args, kwargs)
         reprs = (message.headers["argsrepr"], message.headers["kwargsrepr"])
         return template if reprs == (call.argsrepr, call.kwargsrepr) else None
@@ -236,32 +253,25 @@ def queue_of(route: Mapping[str, Any]) -> str:
 
 def _probe(
     app: Celery, name: str, args: Any, kwargs: Any, options: Mapping[str, Any]
-) -> tuple[Inputs, Any, dict[str, Any]]:
-    """Build a message, unseen by any wrapper. Return its inputs, itself, and its options."""
-    caught: list[Any] = []
-
-    def create(*inputs: Any, **routed: Any) -> Any:
-        caught.extend((inputs, routed))
-        return app.amqp.create_task_message(*inputs, **routed)
-
-    watched = overlaid(app, amqp=overlaid(app.amqp, create_task_message=create))
-    send_task = partial(inspect.unwrap(Celery.send_task), watched)
-    task = app.tasks.get(name)
-    send = partial(inspect.unwrap(Task.apply_async), task) if task else partial(send_task, name)
-    call = partial(send, args, dict(kwargs), **beats_options(options, _PROBE_ID))
-    switch_sender(app)
-    switch_send_task(app)
+) -> tuple[Any, dict[str, Any]]:
+    """Have Celery build a message without sending it. Return it and its publishing options."""
+    caught: list[tuple[Any, dict[str, Any]]] = []
+    call = apply_call(app, name, args, kwargs, options, _PROBE_ID)
     with never_eager(app):
-        intercept(lambda *sent: caught.extend(sent), call, lambda a, k: send_task(*a, **k))
-    inputs, routed, _, message, added = caught
-    return (inputs, {k: v for k, v in routed.items() if k not in added}), message, added
+        intercept(app, lambda _, message, added: caught.append((message, added)), call)
+    return caught[0]
 
 
-def beats_options(options: Mapping[str, Any], task_id: str) -> dict[str, Any]:
+def apply_call(
+    app: Celery, name: str, args: Any, kwargs: Any, options: Mapping[str, Any], task_id: str
+) -> Callable[[], object]:
+    """Return the call that stock beat would make: through the task if known here, else by name."""
     options = {**options, "task_id": task_id, "add_to_parent": False}
     # Celery's beat adds this header from 5.7 on. Routers see it, and it displaces a route's own.
     if VERSION >= (5, 7):
         options["headers"] = {**(options.get("headers") or {}), BEAT_HEADER: True}
     elif options.get("headers"):  # A wrapper may change them in place.
         options["headers"] = dict(options["headers"])
-    return options
+    task = app.tasks.get(name)
+    send = task.apply_async if task else partial(app.send_task, name)
+    return partial(send, args, dict(kwargs), **options)

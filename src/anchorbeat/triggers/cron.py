@@ -46,6 +46,7 @@ from anchorbeat.triggers.series import (
 _LONGEST_EXPRESSION = 1000
 _CRON = re.compile(r"@(?!EVERY| ?\d)|#|CRON ?\(|.*\*|[\dH?,/()-]+ [\dH#?,/()-]+( \S+){3}")
 _COMMAND = re.compile(r"(?:^| )[.~]?/|[>$|_]|\.[A-Z]")
+_WIDELY_READ = re.compile(r"\*(/\d+)?|(,?(\d+(-\d+|#\d|L)?|LW?)\b)+")
 _WRAPPED = re.compile(r"CRON ?\( ?(.*?) ?\)")
 _LONG_PERIODS = {"WEEKLY": "* * {}", "MONTHLY": "{} * *", "YEARLY": "{0} {0} *"}
 _LONG_PERIODS["ANNUALLY"] = _LONG_PERIODS["YEARLY"]
@@ -96,6 +97,25 @@ class Cron(Pattern):
     def to_json(self) -> dict[str, Any]:
         data = {"crontab" if self.is_celerys else "cron": self.expression}
         return data if self.second == "0" else {**data, "second": self.second}
+
+    def as_unix(self) -> str | None:
+        """Return the five fields in a spelling that other crons read alike, if there is one."""
+        texts = self.expression.replace("?", "*").split()
+        if self.is_celerys and "*" not in (texts[2], texts[4]):
+            return None  # Celery wants a day to match both fields, and Unix cron either.
+        if self.is_celerys and texts[0] == "*" and texts[1] != "*":
+            texts[0] = "0-59"
+        fields = []
+        for field, text in zip(FIELDS, texts, strict=True):
+            numbers, specials = read_field(field, text)
+            # A leading star changes how a field combines, so it has to stay as it is.
+            if text[0] != "*":
+                text = ",".join([*describe.ranges(numbers, to="-"), *specials])
+                text = re.sub(r"L(\d)", r"\1L", text)
+            if not _WIDELY_READ.fullmatch(text):
+                return None
+            fields.append(text)
+        return " ".join(fields)
 
     def _follows_real_time(self) -> bool:
         minute, hour, _ = self.expression.split(maxsplit=2)
