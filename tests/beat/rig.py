@@ -138,15 +138,18 @@ class Inspector:
         self._broker, self._workers = broker, workers
         # Names of workers that answer and do not report, and the task ids that have results.
         self.strangers, self.results = set(), set()
-        self.has_remote_control = True
+        self.has_remote_control, self.redelivered = True, []
 
     def survey(self, queues):
         self._broker.connect()
-        names = {worker.hostname for worker in self._workers if not worker.is_away}
+        names = [worker.hostname for worker in self._workers if not worker.is_away]
         empty = frozenset(() if self._broker.queue else queues)
         if not self.has_remote_control:
-            return Survey(empty, {}, has_asked=False)
-        return Survey(empty, {"celery": frozenset(names | self.strangers)})
+            return Survey(empty, [], has_asked=False)
+        return Survey(empty, [(name, ["celery"]) for name in [*names, *self.strangers]])
+
+    def redeliver(self, tags):
+        self.redelivered += tags
 
     def with_results(self, task_ids):
         return self.results.intersection(task_ids)

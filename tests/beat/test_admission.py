@@ -90,6 +90,7 @@ def test_a_message_that_is_given_back_starts_elsewhere(run):
 
 @pytest.mark.parametrize(("acks_late", "verdict"), [(False, "copy"), (True, "start")])
 def test_an_interrupted_run_starts_again_only_under_acks_late(run, acks_late, verdict):
+    run.rig.inspector.has_remote_control = False  # So beat leaves it to the broker.
     run.take(run.first, run.delivery(acks_late=acks_late))
     again = run.delivery(acks_late=acks_late)
     assert run.take(run.second, again) == "wait"

@@ -7,7 +7,7 @@ from anchorbeat import at, every
 from anchorbeat.beat.chores import settler
 from anchorbeat.beat.threads import Threads
 from anchorbeat.model.history import History
-from anchorbeat.model.record import RunKey, RunRecord
+from anchorbeat.model.record import RunKey, RunRecord, Step
 from anchorbeat.store.tables import HISTORY
 from anchorbeat.triggers.instants import SECOND
 from tests.beat.operator import Operator
@@ -34,7 +34,7 @@ def test_a_fan_out_whose_items_were_all_skipped_is_a_skip():
     history, planned = History("job"), instant("10:00")
     for part in "ab":
         record = RunRecord(planned)
-        record.end(0, "skipped", planned + SECOND)
+        record.steps, record.finished_at = {0: Step("skipped")}, planned + SECOND
         history.add_record(RunKey("job", planned, "", part), record)
     history.sum_up(planned, "", is_complete=True)
     assert [(each.kind, each.last, each.runs) for each in history.outcomes] == [

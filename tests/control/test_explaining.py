@@ -108,7 +108,7 @@ def untracked(world):
     world.start()
     world.until("11:01")
     [(key, record)] = world.repository.scan(RUNS)
-    record.end_unheld("untracked", world.clock.now())
+    record.give_up("untracked", world.clock.now())
     world.repository.transact(lambda tx: tx.put(RUNS, key, record))
     return world.publisher.messages[0].task_id("shop")
 

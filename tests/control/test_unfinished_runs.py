@@ -1,6 +1,7 @@
 """What `status` and the metrics say of runs that have been sent and have not ended."""
 
 from anchorbeat import every
+from anchorbeat.beat.context import Inspector
 from anchorbeat.control.views import QueueView
 from anchorbeat.model.members import Survey
 from anchorbeat.service.metrics import ReplicaCollector
@@ -36,17 +37,17 @@ def test_status_fails_once_runs_have_waited_five_minutes_for_a_worker(world, mon
 
 
 def test_a_queue_is_served_also_by_a_worker_that_does_not_report(world):
-    class Inspector:
-        consumers = {"celery": frozenset({"other-app@host"})}  # noqa: RUF012
+    class Surveyor(Inspector):
+        answers = (("other-app@host", ["celery"]),)
 
         def survey(self, queues):
-            return Survey(frozenset(), self.consumers)
+            return Survey(frozenset(), self.answers)
 
     world.schedule.add("a", "t", every("1 minute"))
     world.start()
-    world.beat.context.inspector = inspector = Inspector()
+    world.beat.context.inspector = inspector = Surveyor()
     world.until("10:08")
     assert world.schedule.status().healthy
-    inspector.consumers = {}
+    inspector.answers = ()
     world.until("10:10")
     assert not world.schedule.status().healthy

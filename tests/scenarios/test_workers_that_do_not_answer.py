@@ -34,7 +34,7 @@ def test_a_worker_that_has_just_died_does_not_cost_the_newest_run():
 
 def test_the_run_is_given_up_if_the_worker_lives_on_and_never_answers():
     rig = with_a_lost_run()
-    rig.inspector.survey = lambda queues: Survey(frozenset(queues), {})
+    rig.inspector.survey = lambda queues: Survey(frozenset(queues), [])
     rig.worker.is_away = False
     rig.run_until("10:11")
     assert (rig.states("job"), rig.sent("job")) == (["lost"], instants("10:00"))

@@ -16,7 +16,7 @@ def test_a_survey_tells_empty_queues_and_consumers(project, request, broker):
     with project.app() as app:
         app.send_task("work", queue="full", priority=7)
         survey = CeleryInspector(app).survey(["unknown", "full", "served"])
-    assert survey == ({"unknown", "served"}, {"served": {"one@host"}}, True)
+    assert survey == ({"unknown", "served"}, [("one@host", {"served"})], True)
 
 
 def test_a_survey_of_a_broker_that_is_away_fails(redis_server, redis_url):

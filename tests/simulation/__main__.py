@@ -1,30 +1,56 @@
-"""Run many histories: python -m tests.simulation --histories 10000"""
+"""Run many histories, on every core: python -m tests.simulation --histories 10000"""
 
 import argparse
+import gc
+import os
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 from tests.simulation.history import simulate
 from tests.simulation.model import Broken
 
-parser = argparse.ArgumentParser(prog="python -m tests.simulation")
-parser.add_argument("--histories", type=int, default=1, help="how many, with consecutive seeds")
-parser.add_argument("--seed", type=int, default=0, help="the first seed")
-parser.add_argument("--trace", action="store_true", help="print all that happens")
-options = parser.parse_args()
 
-seen, failed = Counter(), 0
-for seed in range(options.seed, options.seed + options.histories):
+def attempt(seed):
+    """Return what came up in a history, its problem if it has one, and its CPU time."""
+    began = time.process_time()
     try:
-        seen += simulate(seed, is_traced=options.trace)
+        return simulate(seed), None, time.process_time() - began
     except (Broken, Exception) as error:
-        if options.histories == 1:
-            raise
-        failed += 1
-        print(f"Seed {seed}: {error!r}", flush=True)
-passed, seconds = options.histories - failed, time.process_time()
-print(f"{passed} of {options.histories} histories kept every promise, in {seconds:.0f} s of CPU.")
-for what, times in seen.most_common():
-    print(f"{times:>10}  {what}")
-sys.exit(bool(failed))
+        return Counter(), f"Seed {seed}: {error!r}", time.process_time() - began
+
+
+def spare_the_collector():
+    """A history makes very many objects, and the imported modules never become garbage."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation")
+    parser.add_argument("--histories", type=int, default=1, help="how many, with consecutive seeds")
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many processes")
+    parser.add_argument("--trace", action="store_true", help="print all that happens in one")
+    options = parser.parse_args()
+    if options.histories == 1:
+        simulate(options.seed, is_traced=options.trace)
+        print("The history kept every promise.")
+        return 0
+
+    seen, passed, cpu = Counter(), 0, 0
+    seeds = range(options.seed, options.seed + options.histories)
+    with ProcessPoolExecutor(options.jobs, initializer=spare_the_collector) as pool:
+        for troubles, problem, seconds in pool.map(attempt, seeds, chunksize=10):
+            seen, passed, cpu = seen + troubles, passed + (not problem), cpu + seconds
+            if problem:
+                print(problem, flush=True)
+    print(f"{passed} of {options.histories} histories kept every promise, in {cpu:.0f} s of CPU.")
+    for what, times in seen.most_common():
+        print(f"{times:>10}  {what}")
+    return int(passed < options.histories)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -71,6 +71,10 @@ class Beat(Process, Signals):
         self.meet_fate()
         return self.world.broker.results.intersection(task_ids)
 
+    def redeliver(self, tags):
+        self.meet_fate()
+        self.world.broker.redeliver(tags)
+
     def is_heard(self, signal):
         return signal == "run_finished"
 

@@ -21,6 +21,10 @@ class Message(NamedTuple):
     task_id: str
     header: header.Header
 
+    @property
+    def tag(self):
+        return f"{self.token}/{self.retries}"
+
     @classmethod
     def of(cls, outgoing, store, now, token):
         task_id, previous = outgoing.task_id(NAMESPACE), outgoing.run.previous_at
@@ -37,6 +41,7 @@ class Broker:
         # As RabbitMQ does. Redis waits for its visibility timeout.
         self._requeues_at_once = self._rng.random() < 0.5
         self.queue, self.history, self.results = [], [], set()
+        self._unacknowledged = {}
         self.down_until, self.refusing_until = 0, {}
 
     @property
@@ -64,6 +69,14 @@ class Broker:
             self._world.runs_of(message.name).of(message).was_stranded = True
         if self._requeues_at_once:
             self.queue[:0] = messages
+        else:
+            self._unacknowledged |= {message.tag: message for message in messages}
+
+    def redeliver(self, tags):
+        self.connect()
+        for message in filter(None, (self._unacknowledged.pop(tag, None) for tag in tags)):
+            self._world.seen["restored message"] += 1
+            self.queue.insert(0, message)
 
     def deliver_again(self, most=2):
         """Any message that it has ever had may come once more."""
@@ -73,8 +86,8 @@ class Broker:
 
     def survey(self):
         self.connect()
-        names = frozenset(worker.label for worker in self._world.workers if worker.answers)
-        return Survey(frozenset(() if self.queue else [QUEUE]), {QUEUE: names})
+        answers = [(worker.label, [QUEUE]) for worker in self._world.workers if worker.answers]
+        return Survey(frozenset(() if self.queue else [QUEUE]), answers)
 
     def _lose(self, message):
         self._world.seen["lost message"] += 1

@@ -57,9 +57,9 @@ class Connection:
         self.format1 = process.world.store.format1
 
     def __getattr__(self, name):
-        call = partial(self._call, getattr(self._world.store, name))
-        setattr(self, name, call)
-        return call
+        value = getattr(self._world.store, name)
+        setattr(self, name, partial(self._call, value) if callable(value) else value)
+        return getattr(self, name)
 
     def apply(self, changes, read):
         world = self._world

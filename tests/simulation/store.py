@@ -6,7 +6,7 @@ from anchorbeat.model.record import part_of
 from anchorbeat.store import Repository
 from anchorbeat.store.drivers.base import Change, Table
 from anchorbeat.store.drivers.memory import MemoryStore
-from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS, LEASES, META, NOTES, RUNS
+from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS, LEASES, META, NOTES, PROGRESS, RUNS
 from tests.simulation.apps import KEYS
 from tests.simulation.model import SKEW
 
@@ -42,6 +42,10 @@ class WatchedStore(MemoryStore):
         found = Repository(self).get_many(CHECKPOINTS, schedules)
         reached = min(found[each].reached if each in found else 0 for each in schedules)
         return min(reached - 2 * SKEW, self._world.now)
+
+    def schedule_of(self, name):
+        progress = Repository(self).get(PROGRESS, name)
+        return progress and progress.schedule
 
     def restore(self, rows):
         self._tables.clear()

@@ -76,13 +76,14 @@ def test_removing_the_fence_is_caught(monkeypatch):
 
 
 def test_giving_up_what_a_dead_worker_had_only_prefetched_is_caught(monkeypatch):
-    abandon = RunRecord.abandon
+    take_back = RunRecord.take_back
 
-    def give_up(record, worker, now):
-        abandon(record, worker, now)
-        record.end_unheld("lost", now)
+    def give_up(record, worker, presence, now):
+        tags = take_back(record, worker, presence, now)
+        record.give_up("lost", now)
+        return tags
 
-    monkeypatch.setattr(RunRecord, "abandon", give_up)
+    monkeypatch.setattr(RunRecord, "take_back", give_up)
     # Workers that prefetch much and run little show it within a few histories.
     monkeypatch.setattr(worker, "CONCURRENCIES", [1])
     monkeypatch.setattr(worker, "PREFETCHES", [30])
@@ -92,9 +93,9 @@ def test_giving_up_what_a_dead_worker_had_only_prefetched_is_caught(monkeypatch)
 def test_forgetting_a_run_after_a_week_is_caught(monkeypatch):
     take, week = rules.take, 7 * 86_400_000_000
 
-    def forgetful(tx, delivery, worker, **how):
-        is_forgotten = worker.now - delivery.header.sent_at > week
-        return "start" if is_forgotten else take(tx, delivery, worker, **how)
+    def forgetful(tx, delivery, worker, now, **how):
+        is_forgotten = now - delivery.header.sent_at > week
+        return "start" if is_forgotten else take(tx, delivery, worker, now, **how)
 
     monkeypatch.setattr(rules, "take", forgetful)
     assert is_caught("started twice")

@@ -35,7 +35,7 @@ class Worker(Process):
         self._gate = Gate(Repository(Connection(self)), self.label, self)
         self._concurrency, self._prefetch = map(self.rng.choice, (CONCURRENCIES, PREFETCHES))
         self._waiting, self._running, self._unreported = [], [], []
-        self._heartbeat_at = self.frozen_until = self.was_silent_at = 0
+        self._heartbeat_at = self.frozen_until = self.was_silent_at = self.was_mute_at = 0
 
     @property
     def answers(self):
@@ -54,13 +54,14 @@ class Worker(Process):
     def kill(self):
         super().kill()
         self.world.workers.remove(self)
+        self.was_mute_at = FOREVER
         self._fall_silent(FOREVER)
         self._disconnect()
         for task in self._running:
             task.execution.state = "interrupted"
 
     def freeze(self, until):
-        self.frozen_until = until
+        self.frozen_until, self.was_mute_at = until, max(until, self.was_mute_at)
         self._fall_silent(until)
         if self.rng.random() < 0.5:
             self._disconnect()
@@ -116,7 +117,8 @@ class Worker(Process):
             message = broker.queue.pop(0)
             acks_late = self.world.plan_of(message.name).policy.acks_late
             facts = message.header, "task", message.task_id, QUEUE, message.retries, acks_late
-            self._waiting.append(Task(message, Delivery(*facts, id=str(next(self.world.numbers)))))
+            delivery = Delivery(*facts, tag=message.tag, id=str(next(self.world.numbers)))
+            self._waiting.append(Task(message, delivery))
 
     def _exchange(self):
         """Report what has ended and ask about what waits. Return whether anything came of it."""

@@ -84,13 +84,18 @@ class World:
         return plan
 
     def led(self, schedule, beat):
-        """A leader has written a checkpoint, so its code is what counts."""
+        """A leader has written a checkpoint, so its code is what counts for the entries it has."""
         if schedule in self._unaware:
             self.notice_rollback(schedule)
         specs = {apps.original_name(name): spec for name, spec in beat.code.items()}
         for name, plan in self.plans.items():
             spec = specs.get(name)
             if spec and spec.schedule == schedule:
+                # In a rolling deploy, newer code may have taken the entry to another schedule. The
+                # older leader then goes on without it, and its checkpoints do not move it back.
+                has_moved = plan.spec and plan.spec.schedule != schedule
+                if has_moved and self.store.schedule_of(plan.spec.name) != schedule:
+                    continue
                 began = beat.booted if len(plan.orders.editions) > 1 else self._first_started[name]
                 self.seen["rename"] += bool(plan.spec) and plan.spec.name != spec.name
                 plan.edited(spec, began - SKEW, self.now)

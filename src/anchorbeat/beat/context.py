@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from anchorbeat.model.alerts import Alerts
 from anchorbeat.model.clock import Clock
@@ -17,13 +17,21 @@ from anchorbeat.store.codec import UNREADABLE, report_damage
 from anchorbeat.triggers.instants import DAY, SECOND
 
 
-class Inspector(Protocol):
-    """Asks the broker, the workers and the result backend. It may be slow, and may raise."""
+class Inspector:
+    """Asks the broker, the workers and the result backend. It may be slow, and may raise.
 
-    def survey(self, queues: Collection[str]) -> Survey: ...
+    This one, which the test kit uses, has nobody to ask.
+    """
+
+    def survey(self, queues: Collection[str]) -> Survey:
+        return Survey(frozenset(), (), has_asked=False)
 
     def with_results(self, task_ids: Sequence[str]) -> set[str]:
         """Return the tasks that the result backend knows of."""
+        return set()
+
+    def redeliver(self, tags: Sequence[str]) -> None:
+        """Put messages that a dead worker never acknowledged back in their queues."""
 
 
 class Signals:
@@ -49,7 +57,7 @@ class Context:
     clock: Clock = field(default_factory=Clock)
     signals: Signals = field(default_factory=Signals)
     # For finding lost runs and sending them again, away from the loop.
-    inspector: Inspector | None = None
+    inspector: Inspector = field(default_factory=Inspector)
     spare_publisher: Publisher | None = None
     # The addresses that the publisher sends to, for comparing with other replicas.
     broker: tuple[str, ...] = ()

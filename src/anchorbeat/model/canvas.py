@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
 
+from anchorbeat.model.batches import batches
 from anchorbeat.model.header import HEADER, Fields, for_added_step, for_replacement, for_step
 from anchorbeat.model.run import derived_id
 
@@ -91,17 +92,26 @@ def _parts(node: Mapping[str, Any]) -> list[Any] | None:
 
 
 def _copy(node: Mapping[str, Any]) -> Signature:
-    copy = {
-        "args": (),
-        **node,
-        "kwargs": dict(node.get("kwargs") or {}),
-        "options": dict(node.get("options") or {}),
-    }
+    kind, kwargs = node.get("subtask_type"), dict(node.get("kwargs") or {})
+    copy = {"args": (), **node, "kwargs": kwargs, "options": dict(node.get("options") or {})}
+    if kind == "chunks":
+        # Celery would make this group only as it sends it, too late to give each chunk a step.
+        chunks = [
+            {**node, "task": "celery.starmap", "subtask_type": "xstarmap", "options": {}}
+            | {"kwargs": {"task": kwargs["task"], "it": some}}
+            for some in batches(kwargs["it"], kwargs["n"])
+        ]
+        group = {"task": "celery.group", "subtask_type": "group", "kwargs": {"tasks": chunks}}
+        return _copy(copy | group)
+    if kind in ("xmap", "xstarmap"):
+        # These are single tasks, but before Celery 5.7 they are sent without their options.
+        copy["options"].setdefault("route_name", kwargs["task"]["task"])
+        return copy | {"subtask_type": None, "immutable": True}
     parts = [_copy(part) for part in _parts(node) or ()]
-    if node.get("subtask_type") == "chord":
-        copy["kwargs"].update(header=parts[0], body=parts[1])
+    if kind == "chord":
+        kwargs.update(header=parts[0], body=parts[1])
     elif parts:
-        copy["kwargs"]["tasks"] = parts
+        kwargs["tasks"] = parts
     return copy
 
 

@@ -13,10 +13,9 @@
     run, step, steps, later      in a canvas: the run's own task id, this step's number, how many
                                  there are, and those that can only start if this one succeeds
     attempt       after `replace()`, what is added to the message's count of retries
-    added         after `replace()`, the range of the numbers of the steps that it has added
+    added         after `replace()` or `add_to_chord()`, the range of the numbers of the new steps
 
-Workers of the first release read entry, key, token, the times, overlap, run, step and later, so
-those must keep their meaning. A worker ignores fields that it does not know.
+A worker ignores fields that it does not know.
 """
 
 from collections.abc import Mapping
@@ -125,7 +124,6 @@ def labelled(kwargsrepr: str | None, fields: Mapping[str, Any]) -> str:
 class Header:
     """The fields as a worker needs them."""
 
-    version: int
     key: RunKey
     item: str | None
     token: str
@@ -151,7 +149,6 @@ class Header:
         item = None if get("key") is None else str(fields["key"])
         position, part = int(get("position", planned)), get("part") or part_of(item)
         return cls(
-            int(get("version", 1)),
             RunKey(str(fields["entry"]), position, str(get("request", "")), str(part)),
             item,
             str(fields["token"]),

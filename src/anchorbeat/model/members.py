@@ -1,6 +1,6 @@
 """The signs of life that beats and workers leave in the store."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from anchorbeat.triggers.instants import SECOND
@@ -42,6 +42,9 @@ class WorkerHeartbeat(NamedTuple):
     suspected_at: int | None = None
     # False on a pool that cannot stop a task that is running, such as the threads pool.
     can_terminate: bool = True
+    # Whether its consumer is not reading from the broker, as on a solo pool that runs a task. The
+    # broker may then have sent it messages that it knows nothing of.
+    is_blocked: bool = False
 
     @property
     def hostname(self) -> str:
@@ -67,7 +70,8 @@ class Survey(NamedTuple):
     """What the broker and the workers that answer through it say about some queues."""
 
     empty: frozenset[str]
-    # Queue -> the names of the workers that consume it.
-    consumers: Mapping[str, frozenset[str]]
+    # The name of each worker that has answered, and the queues that it consumes. Two workers may
+    # have the same name.
+    answers: Sequence[tuple[str, Collection[str]]]
     # False without remote control, when no worker can answer.
     has_asked: bool = True

@@ -1,21 +1,13 @@
 """The record of one sent run, from the moment it is queued until it has ended.
 
 A plain task has one step. A chain, group or chord has one for each of its tasks, and each item of
-a fan-out has a record of its own. A step changes state like this:
-
-    queued, retrying   -> prefetched, running   a worker receives it
-    prefetched         -> running               the pool starts it
-    prefetched         -> queued                its worker gives it back, or dies
-    running            -> retrying, queued      another message carries on
-    running            -> succeeded, failed     the task ends
-    running            -> interrupted           its worker dies
-    queued, retrying   -> lost, untracked       neither a worker that reports nor the broker has it
-    any unfinished     -> revoked, expired
+a fan-out has a record of its own. Only steps have a stored state, and the run's follows from them.
+A step's state changes in one place, `Step.move`, which allows only what `TRANSITIONS` lists.
 """
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from hashlib import blake2b
 from operator import attrgetter
 from typing import Annotated, Literal, NamedTuple
@@ -45,15 +37,58 @@ SentBy = Literal["sent", "manual", "backfill", "rerun"]
 Instant = Annotated[int, Meta(gt=-(2**55), le=2**60)]
 
 _RENAMED = "renamed"
-_state_of = attrgetter("state")
+_state_of = attrgetter("_state")
 
-UNFINISHED = frozenset({"queued", "prefetched", "running", "retrying"})
+# A waiting step's message is in the broker, or has yet to be sent. A worker has a held step's.
+_WAITING = frozenset({"queued", "retrying"})
+_HELD = frozenset({"prefetched", "running"})
+# These endings may be undone, since they only say that nothing more was heard of the step.
+_GIVEN_UP = frozenset({"lost", "untracked", "interrupted"})
+UNFINISHED = _WAITING | _HELD
 FAILURES = frozenset({"failed", "interrupted", "lost"})
 # A run with several steps or items has the first of these that any of them has.
 _PRECEDENCE: tuple[RunState, ...] = (
     *("running", "retrying", "queued", "failed", "interrupted"),
     *("lost", "revoked", "expired", "untracked", "succeeded"),
 )
+
+Event = Literal[
+    "take", "report", "replace", "block", "reopen", "cancel", "give up", "take back", "restart"
+]
+# For each event: the states that a step may be in, and the states that it may then have.
+# No event leaves "succeeded", "revoked" or "expired", so those are final.
+TRANSITIONS: dict[Event, tuple[Set[str], Set[str]]] = {
+    # A worker has received the step's message, or is about to start its task. It may find that
+    # overlap control skips the run, or that the run has been cancelled. A failed step is taken
+    # again only if its worker left the message to the broker.
+    "take": (UNFINISHED | _GIVEN_UP | {"failed", "skipped"}, _HELD | {"skipped", "revoked"}),
+    # The worker says what became of the message. A worker that was wrongly taken for dead finds
+    # its step interrupted, or queued for a restart, and its report still counts.
+    "report": (
+        _HELD | {"interrupted", "queued"},
+        _WAITING | {"succeeded", "failed", "revoked", "expired", "interrupted", "untracked"},
+    ),
+    # A task that was sent by the step's `replace()` has arrived before the step's own report.
+    "replace": (_HELD, {"retrying"}),
+    # A step that it needs has ended without success, so Celery will not send it.
+    "block": (_WAITING, {"skipped"}),
+    # A step that it needs had been given up, and has turned up after all.
+    "reopen": ({"skipped", "lost", "untracked"}, _WAITING),
+    # A person, or a newer run under overlap="replace", has cancelled the run before the step began.
+    "cancel": (_WAITING | {"prefetched"}, {"revoked"}),
+    # Neither the broker nor a worker that reports has its message, and none will be sent again.
+    "give up": (_WAITING, _GIVEN_UP),
+    # Its worker has died, or lives and no longer has the message.
+    "take back": (_HELD, {"queued", "interrupted", "untracked"}),
+    # Its worker has died while it ran, and `acks_late` says that the task is safe to repeat.
+    "restart": ({"interrupted"}, {"queued"}),
+}
+
+# A task that kills its worker, as by using up the memory, must not take down one after another.
+MOST_DEATHS = 3
+# What Celery's remote control says of a worker that has fallen silent on the store. It is
+# "unknown" if the app or its broker has no remote control.
+Presence = Literal["answers", "dead", "unknown"]
 
 
 class RunKey(NamedTuple):
@@ -86,7 +121,7 @@ def overall(states: Iterable[str]) -> RunState | None:
 
 
 class Step(Struct, omit_defaults=True):
-    state: StepState = "queued"
+    _state: StepState = field(default="queued", name="state")
     # The worker that has or had it, and that worker's id for its delivery of the message.
     worker: str = ""
     delivery: str = ""
@@ -98,19 +133,40 @@ class Step(Struct, omit_defaults=True):
     # Kept only in a canvas, to show its steps.
     task: str = ""
     task_id: str = ""
+    # The numbers of the steps that Celery sends only once this one has succeeded. They come from
+    # the message, and are cleared by that success.
+    later: tuple[int, ...] = ()
+    acks_late: bool = False
+    # Under `acks_late`: the broker's name for the message, which it keeps until the task has ended.
+    tag: str = ""
+    # How often the process that had it has died.
+    deaths: int = 0
 
     @property
-    def was_never_received(self) -> bool:
-        return not self.token
+    def state(self) -> StepState:
+        return self._state
+
+    @property
+    def is_held(self) -> bool:
+        return self._state in _HELD
 
     @property
     def may_return(self) -> bool:
         """Whether it has failed, and its worker has left the message to the broker."""
-        return self.state == "failed" and bool(self.token) and not self.delivery
+        return self._state == "failed" and bool(self.token) and not self.delivery
 
     @property
-    def is_held(self) -> bool:
-        return self.state in ("prefetched", "running")
+    def awaits_restart(self) -> bool:
+        """Whether it is queued although it has begun, since the process that ran it has died."""
+        return self._state == "queued" and self.deaths > 0
+
+    def move(self, event: Event, state: StepState, error: str = "") -> None:
+        """Change its state. A ValueError from here is a fault in the caller."""
+        sources, targets = TRANSITIONS[event]
+        if self._state not in sources or state not in targets:
+            raise ValueError(f"{event!r} cannot move a step from {self._state!r} to {state!r}")
+        self.deaths += self.is_held and state == "interrupted"
+        self._state, self.error = state, error
 
 
 class RunRecord(Struct, omit_defaults=True):
@@ -129,7 +185,7 @@ class RunRecord(Struct, omit_defaults=True):
     # Where its next message waits, if that is known, and when a worker should get to it.
     queue: str = ""
     expected_at: Instant = 0
-    # Whether it is known not to have started and to be in no queue, and how often that happened.
+    # Whether beat is to send the run again, and how often it has done so.
     needs_resend: bool = False
     resends: int = 0
     is_cancelled: bool = False
@@ -148,8 +204,10 @@ class RunRecord(Struct, omit_defaults=True):
     @property
     def state(self) -> RunState | None:
         state = overall(map(_state_of, self.steps.values())) if self.steps else "queued"
-        is_between_steps = state == "queued" and len(self.steps) > 1 and self.started_at
-        return "running" if is_between_steps else state
+        if state == "queued" and self.started_at:
+            # A canvas is between two steps. A plain task has begun, and waits to start again.
+            return "running" if len(self.steps) > 1 else "retrying"
+        return state
 
     @property
     def is_finished(self) -> bool:
@@ -158,75 +216,102 @@ class RunRecord(Struct, omit_defaults=True):
     @property
     def was_given_up(self) -> bool:
         """Whether a message of it may still turn up, although it has been given an end."""
-        return not self.counts.keys().isdisjoint(("lost", "untracked", "interrupted"))
+        return not _GIVEN_UP.isdisjoint(self.counts)
 
     @property
     def can_resend(self) -> bool:
-        """Whether sending the run afresh is right: nothing of it has started."""
+        """Whether the run's first messages are all that it lacks, so that beat can build them.
+
+        That is so if nothing of it has begun, or if only what awaits a restart has.
+        """
         return not any(step.state != "queued" or step.attempt for step in self.steps.values())
 
     @property
+    def holders(self) -> set[str]:
+        """The workers that have one of its steps."""
+        return {step.worker for step in self.steps.values() if step.is_held}
+
+    @property
     def holder(self) -> str:
-        """A worker that has one of its steps, if any does."""
-        for step in self.steps.values():
-            if step.is_held:
-                return step.worker
-        return ""
+        """The worker under which it is indexed, if any has one of its steps."""
+        return min(self.holders, default="")
+
+    @property
+    def awaits_restart(self) -> bool:
+        return any(step.awaits_restart for step in self.steps.values())
 
     @property
     def counts(self) -> Counter[str]:
         return Counter(map(_state_of, self.steps.values()))
 
-    def end(
-        self, number: int, state: StepState, now: int, error: str = "", later: Iterable[int] = ()
-    ) -> None:
-        """End a step, and the `later` ones that now cannot start."""
-        step = self.steps.setdefault(number, Step())
-        step.state, step.error = state, error
-        for other in later:
-            if (waiting := self.steps.get(other)) and waiting.state in ("queued", "retrying"):
-                waiting.state = "skipped"
-        self.update_finished(now)
-
-    def end_unheld(self, state: StepState, now: int, error: str = "") -> None:
+    def give_up(self, state: Literal["lost", "untracked"], now: int, error: str = "") -> None:
         """End every step that is waiting for a worker."""
-        for number, step in list(self.steps.items()) or [(0, Step())]:
-            if step.state in ("queued", "retrying"):
-                self.end(number, state, now, error)
+        for step in self._steps_in(_WAITING):
+            if step.awaits_restart:  # It has begun, so it is not one that never arrived.
+                step.move("give up", "interrupted", step.error)
+            else:
+                step.move("give up", state, error)
+        self.conclude(now)
+
+    end_unheld = give_up
 
     def reopen(self, later: Iterable[int]) -> None:
-        """Expect steps again that were given up with an earlier one, which has now turned up."""
-        for number in later:
-            step = self.steps.get(number)
-            if step and step.was_never_received and step.state in ("skipped", "lost", "untracked"):
-                step.state, step.error = "queued", ""
+        """Expect the `later` steps of one that is alive, unless `conclude` then blocks them."""
+        for step in filter(None, map(self.steps.get, later)):
+            if step.state == "skipped" or (step.state in _GIVEN_UP and not step.token):
+                # If a worker has had the later step, its task has replaced itself.
+                step.move("reopen", "retrying" if step.token else "queued")
 
     def cancel(self, now: int, why: str) -> None:
         """Revoke what has not started. The workers stop the rest when they see the mark."""
         self.is_cancelled = True
-        for number, step in list(self.steps.items()):
+        for step in self._steps_in(_WAITING | {"prefetched"}):
+            step.move("cancel", "revoked", why)
+        self.conclude(now)
+
+    def take_back(self, worker: str, presence: Presence, now: int) -> list[str]:
+        """Deal with the steps of a worker that has fallen silent on the store.
+
+        Return the tags of the messages that the broker should deliver again at once. Those are
+        retries and steps of a canvas, whose arguments only the broker knows.
+        """
+        held = [step for step in self._steps_in(_HELD) if step.worker == worker]
+        for step in held:
             if step.state == "prefetched":
-                self.end(number, "revoked", now, why)
-        self.end_unheld("revoked", now, why)
+                # No task begins before its step is "running", so this one has not.
+                step.move("take back", "queued", step.error)
+                step.delivery = ""
+            elif not (step.acks_late and presence == "answers"):
+                step.move("take back", "interrupted", "Its worker stopped answering")
+                is_wanted = step.deaths < MOST_DEATHS and not self.is_cancelled
+                if step.acks_late and presence == "dead" and is_wanted:
+                    step.move("restart", "queued", step.error)
+        self.needs_resend, self.expected_at, tags = self.can_resend, now, []
+        # A worker that answers gives its messages back to the broker by itself.
+        for step in () if self.needs_resend or presence == "answers" else held:
+            if step.state == "queued" and step.acks_late and presence == "dead":
+                tags.append(step.tag)
+            elif step.state == "queued":
+                # The broker has had half a minute to deliver it again. Redis takes an hour.
+                step.move("give up", "lost", "Its worker stopped answering before it could start")
+        self.conclude(now)
+        return tags
 
-    def abandon(self, worker: str, now: int) -> None:
-        """Take back the steps of a worker that has died."""
+    def conclude(self, now: int) -> None:
+        """After steps have moved: skip those that cannot start now, and end the run if it is over.
+
+        This looks at all the steps each time, so the order in which reports arrive does not matter.
+        """
         for step in self.steps.values():
-            if step.worker == worker and step.state == "prefetched":
-                step.state, step.delivery = "queued", ""
-            elif step.worker == worker and step.state == "running":
-                step.state, step.error = "interrupted", "Its worker stopped answering"
-        if "interrupted" in self.counts and not self.holder:
-            # The other steps may have needed that one. Any whose message still comes is reopened.
-            for step in self.steps.values():
-                if step.state in ("queued", "retrying"):
-                    step.state = "skipped" if step.was_never_received else "lost"
-        self.needs_resend, self.expected_at = self.can_resend, now
-        self.update_finished(now)
-
-    def update_finished(self, now: int) -> None:
-        is_over = self.steps and UNFINISHED.isdisjoint(map(_state_of, self.steps.values()))
+            for number in () if step.state in UNFINISHED else step.later:
+                if (blocked := self.steps.get(number)) and blocked.state in _WAITING:
+                    blocked.move("block", "skipped")
+        is_over = UNFINISHED.isdisjoint(map(_state_of, self.steps.values()))
         self.finished_at = now if is_over else None
+
+    def _steps_in(self, states: Set[str]) -> list[Step]:
+        self.steps = self.steps or {0: Step()}  # The sender lists none, to keep its row short.
+        return [step for step in self.steps.values() if step.state in states]
 
 
 # How many planned times of successes are kept. Runs that finish out of order need a few.

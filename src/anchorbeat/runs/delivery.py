@@ -30,6 +30,8 @@ class Ending(NamedTuple):
     continues: bool = True
     # After "failed": whether its message is left unacknowledged, for the broker to bring back.
     may_return: bool = False
+    # The numbers of the steps that it has added to its run with `add_to_chord()`.
+    added: tuple[int, ...] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +42,8 @@ class Delivery:
     queue: str = ""
     retries: int = 0
     acks_late: bool = False
+    # The broker's name for the message, which kombu calls its delivery tag.
+    tag: str = field(default="", kw_only=True)
     # Unique in its worker.
     id: str = field(default_factory=lambda: f"{next(_numbers):x}")
 

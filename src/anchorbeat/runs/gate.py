@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
-from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.members import WORKER_SILENCE, QueueReport, WorkerHeartbeat
 from anchorbeat.runs import rules
@@ -25,8 +24,6 @@ from anchorbeat.store.tables import (
 )
 from anchorbeat.triggers.instants import DAY, SECOND
 
-T = TypeVar("T")
-
 _QUEUE_MEMORY = 30 * DAY
 _DROP = ("copy", "overlap")
 # How often the runs that the store says this worker holds are compared with those that it does.
@@ -42,24 +39,32 @@ class Gate:
         self.name = f"{hostname}#{uuid4().hex[:8]}"
         self._cache = Cache()
         self._meta: Meta | None = None
-        # What to add to the uptime to get the store's time. None before the first heartbeat.
-        self._store_offset: int | None = None
-        self._failed_at: int | None = None
-        self._queues: tuple[str, ...] = ()
+        # What its last heartbeat said.
+        self._heartbeat = WorkerHeartbeat(self.name, 0)
         # The ids of the deliveries that this worker has asked for, and has not ended or dropped.
         self._held: set[str] = set()
         self._audited_at = clock.uptime()
         # Queue -> when the newest run received from it was sent.
         self._reached: dict[str, int] = {}
 
-    def heartbeat(self, queues: Iterable[str] = (), cut_off: Iterable[str] = ()) -> None:
-        """Say that this worker lives, unless no scheduler has ever used the store."""
-        self._guarded(partial(self._heartbeat, tuple(sorted(queues)), tuple(sorted(cut_off))))
+    def heartbeat(
+        self, queues: Iterable[str] = (), cut_off: Iterable[str] = (), **facts: Any
+    ) -> None:
+        """Say that this worker lives, unless no scheduler has ever used the store.
 
-    def stay_alive(self, repository: Repository) -> None:
+        `facts` are further fields of `WorkerHeartbeat`.
+        """
+        self._heartbeat = self._heartbeat._replace(
+            queues=tuple(sorted(queues)), cut_off=tuple(sorted(cut_off)), **facts
+        )
+        self._renew()
+        if self._meta and self._clock.uptime() - self._audited_at >= _AUDIT_PERIOD:
+            self._audit()
+
+    def stay_alive(self, repository: Repository, **facts: Any) -> None:
         """Only say that this worker lives. For another thread, with its own connections."""
         if self._meta:
-            beat = WorkerHeartbeat(self.name, repository.now() + WORKER_SILENCE, self._queues)
+            beat = self._heartbeat._replace(until=repository.now() + WORKER_SILENCE, **facts)
             repository.transact(lambda tx: tx.put(WORKERS, worker_key(self.name), beat))
 
     def exchange(
@@ -71,73 +76,12 @@ class Gate:
 
         True asks to start it at once, and False only to hold it.
         """
-        return self._guarded(partial(self._exchange, ended, wanted))
-
-    def last_success(self, delivery: Delivery) -> int | None:
-        """Return the planned time of the newest earlier success, as of the last exchange."""
-        latest = self._cache.last_seen(LATEST, rules.latest_key(delivery.header))
-        return latest.success_before(delivery.header.planned) if latest else None
-
-    def cancelled(self, running: Sequence[Delivery]) -> list[Delivery]:
-        """Return those that should be stopped."""
-        keys = [delivery.header.key for delivery in running]
-        records = self._guarded(partial(self._repository.get_many, RUNS, keys))
-        return [d for d in running if (found := records.get(d.header.key)) and found.is_cancelled]
-
-    def was_cancelled(self, delivery: Delivery) -> bool:
-        """Whether a message that may not start is no copy, but that of a cancelled run."""
-        key, repository = delivery.header.key, self._repository
-        if record := self._guarded(partial(repository.get, RUNS, key)):
-            return record.is_cancelled and not record.holder
-        history = self._guarded(partial(repository.get, HISTORY, key.name))
-        outcome = history and history.find(key.position, key.request)
-        return bool(outcome and outcome.state == "revoked")
-
-    def leave(self) -> None:
-        """Let whatever this worker still holds be taken back at once."""
-        if self._meta:
-            dead = WorkerHeartbeat(self.name, until=0, suspected_at=0)
-            self._repository.transact(lambda tx: tx.put(WORKERS, worker_key(self.name), dead))
-
-    def _heartbeat(self, queues: tuple[str, ...], cut_off: tuple[str, ...]) -> None:
-        self._queues = queues
-        self._meta = self._repository.get(META, "store")
-        now = self._repository.now()
-        self._store_offset = now - self._clock.uptime()
-        beat = WorkerHeartbeat(self.name, now + WORKER_SILENCE, queues, cut_off)
-
-        def write(tx: Transaction) -> None:
-            tx.put(WORKERS, worker_key(self.name), beat)
-            for queue in queues:
-                tx.put(QUEUES, queue, QueueReport(self._reached.get(queue, 0), now + _QUEUE_MEMORY))
-
-        if self._meta:
-            self._repository.transact(write)
-            if self._clock.uptime() - self._audited_at >= _AUDIT_PERIOD:
-                self._audit()
-
-    def _audit(self) -> None:
-        """End the steps that are long over here, if the store has lost the report of that."""
-        cache, now, index = Cache(), self._clock.now(), worker_index(self.name)
-        keys = self._repository.due_keys(RUNS, index, cache, until=END_OF_TIME, limit=_MOST_AUDITED)
-        disown = partial(rules.disown, worker=self.name, held=self._held, now=now)
-        self._repository.transact_all([partial(disown, key=key) for key in keys], cache)
-        self._audited_at = self._clock.uptime()
-
-    def _exchange(
-        self, ended: Sequence[tuple[Delivery, Ending]], wanted: Sequence[tuple[Delivery, bool]]
-    ) -> list[Verdict]:
-        stores = {delivery.header.store for delivery, _ in wanted} - {""}
-        if self._store_offset is None or stores - {self._meta and self._meta.identity}:
-            self._heartbeat(self._queues, ())  # It may be a new store.
-        offset, uptime = self._store_offset or 0, self._clock.uptime()
-        failed_at = 0 if self._failed_at is None else self._failed_at + offset
-        worker = rules.Worker(self.name, self._clock.now(), uptime + offset, failed_at)
-
+        if {delivery.header.store for delivery, _ in wanted} - {self._meta and self._meta.identity}:
+            self._renew()  # It may be a new store.
         self._cache.trim()
         self._repository.transact_as_one([partial(self._read_turns, wanted)], self._cache)
         jobs: list[Callable[[Transaction], Any]] = [
-            partial(rules.finish, delivery=delivery, worker=worker, ending=ending)
+            partial(rules.finish, delivery=delivery, worker=self.name, ending=ending)
             for delivery, ending in ended
             if self._is_ours(delivery)
         ]
@@ -147,7 +91,7 @@ class Gate:
             # The usual message finds the record as its sender wrote it, so needs no read first.
             self._cache.guess(RUNS, header.key, rules.queued_record(header))
             self._reached[queue] = max(header.sent_at, self._reached.get(queue, 0))
-            jobs.append(partial(self._take, delivery, worker, starts))
+            jobs.append(partial(self._take, delivery, starts))
         asked = [delivery.id for delivery, _ in wanted]
         self._held.update(asked)  # The store may apply this although its answer never comes.
         verdicts = self._repository.transact_as_one(jobs, self._cache)[first_verdict:]
@@ -157,6 +101,52 @@ class Gate:
         self._held -= {i for i, verdict in zip(asked, verdicts, strict=True) if verdict in _DROP}
         return verdicts
 
+    def last_success(self, delivery: Delivery) -> int | None:
+        """Return the planned time of the newest earlier success, as of the last exchange."""
+        latest = self._cache.last_seen(LATEST, rules.latest_key(delivery.header))
+        return latest.success_before(delivery.header.planned) if latest else None
+
+    def cancelled(self, running: Sequence[Delivery]) -> list[Delivery]:
+        """Return those that should be stopped."""
+        keys = [delivery.header.key for delivery in running]
+        records = self._repository.get_many(RUNS, keys)
+        return [d for d in running if (found := records.get(d.header.key)) and found.is_cancelled]
+
+    def was_cancelled(self, delivery: Delivery) -> bool:
+        """Whether a message that may not start is no copy, but that of a cancelled run."""
+        key, repository = delivery.header.key, self._repository
+        if record := repository.get(RUNS, key):
+            return record.is_cancelled and not record.holder
+        history = repository.get(HISTORY, key.name)
+        outcome = history and history.find(key.position, key.request)
+        return bool(outcome and outcome.state == "revoked")
+
+    def leave(self) -> None:
+        """Let whatever this worker still holds be taken back at once."""
+        if self._meta:
+            dead = WorkerHeartbeat(self.name, until=0, suspected_at=0)
+            self._repository.transact(lambda tx: tx.put(WORKERS, worker_key(self.name), dead))
+
+    def _renew(self) -> None:
+        self._meta, now = self._repository.get(META, "store"), self._repository.now()
+
+        def write(tx: Transaction) -> None:
+            beat = self._heartbeat._replace(until=now + WORKER_SILENCE)
+            tx.put(WORKERS, worker_key(self.name), beat)
+            for queue in beat.queues:
+                tx.put(QUEUES, queue, QueueReport(self._reached.get(queue, 0), now + _QUEUE_MEMORY))
+
+        if self._meta:
+            self._repository.transact(write)
+
+    def _audit(self) -> None:
+        """End the steps that are long over here, if the store has lost the report of that."""
+        cache, now, index = Cache(), self._clock.now(), worker_index(self.name)
+        keys = self._repository.due_keys(RUNS, index, cache, until=END_OF_TIME, limit=_MOST_AUDITED)
+        disown = partial(rules.disown, worker=self.name, held=self._held, now=now)
+        self._repository.transact_all([partial(disown, key=key) for key in keys], cache)
+        self._audited_at = self._clock.uptime()
+
     def _read_turns(self, wanted: Sequence[tuple[Delivery, bool]], tx: Transaction) -> None:
         """Read afresh what the sender of a run under overlap control has changed."""
         for delivery, _ in wanted:
@@ -164,22 +154,13 @@ class Gate:
                 tx.read_afterwards(LATEST, rules.latest_key(delivery.header))
                 tx.read_afterwards(PROGRESS, delivery.header.key.name)
 
-    def _take(
-        self, delivery: Delivery, worker: rules.Worker, starts: bool, tx: Transaction
-    ) -> Verdict:
+    def _take(self, delivery: Delivery, starts: bool, tx: Transaction) -> Verdict:
         header = delivery.header
         if not self._is_ours(delivery):
             return "untracked"
         if header.overlap == "allow":  # Otherwise the rules read it.
             tx.read_afterwards(LATEST, rules.latest_key(header))
-        return rules.take(tx, delivery, worker, starts=starts)
+        return rules.take(tx, delivery, self.name, self._clock.now(), starts=starts)
 
     def _is_ours(self, delivery: Delivery) -> bool:
         return self._meta is not None and delivery.header.store == self._meta.identity
-
-    def _guarded(self, action: Callable[[], T]) -> T:
-        try:
-            return action()
-        except StoreUnavailable:
-            self._failed_at = self._clock.uptime()
-            raise

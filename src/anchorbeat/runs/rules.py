@@ -7,10 +7,9 @@ back in time: it may be a real run, so it starts.
 """
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from anchorbeat.model.header import Header
-from anchorbeat.model.record import Latest, RunKey, RunRecord, Step, part_of
+from anchorbeat.model.record import MOST_DEATHS, Latest, RunKey, RunRecord, Step, part_of
 from anchorbeat.runs.delivery import Delivery, Ending, Verdict
 from anchorbeat.store import Transaction
 from anchorbeat.store.tables import (
@@ -21,21 +20,11 @@ from anchorbeat.store.tables import (
     META,
     PROGRESS,
     RUNS,
-    WORKERS,
     Meta,
-    worker_key,
 )
 
 
-class Worker(NamedTuple):
-    name: str
-    now: int
-    # Both by the store's clock.
-    store_now: int
-    store_failed_at: int
-
-
-def take(tx: Transaction, delivery: Delivery, worker: Worker, *, starts: bool) -> Verdict:
+def take(tx: Transaction, delivery: Delivery, worker: str, now: int, *, starts: bool) -> Verdict:
     """Record a delivery as prefetched or, if it `starts`, as running. This is safe to repeat."""
     header = delivery.header
     record = tx.get(RUNS, header.key) or _without_record(tx, header)
@@ -45,65 +34,72 @@ def take(tx: Transaction, delivery: Delivery, worker: Worker, *, starts: bool) -
         return "copy"
     _add_steps(record, header)
     step = record.steps.setdefault(header.step, Step())
-    if (step.worker, step.delivery) != (worker.name, delivery.id) or not step.is_held:
-        verdict = _rival_verdict(tx, step, delivery, worker)
+    if (step.worker, step.delivery) != (worker, delivery.id) or not step.is_held:
+        verdict = _rival_verdict(step, delivery)
         if verdict != "start":
             return verdict
-    if record.recorded_as:
-        tx.put(GIVEN_UP, header.key, None)
-        record.expected_at = 0  # That was when it would have been forgotten.
-    record.reopen(header.later)
+    _revive(tx, record, header)
+    step.later, record.needs_resend = header.later, False
     if record.is_cancelled:
-        record.end(header.step, "revoked", worker.now, "Cancelled", header.later)
+        step.move("take", "revoked", "Cancelled")
+        record.conclude(now)
         tx.put(RUNS, header.key, record)
         return "copy"
 
-    verdict = "start" if header.overlap == "allow" else _take_turn(tx, delivery, record, worker.now)
-    step.worker, step.delivery, step.token = worker.name, delivery.id, header.token
-    step.attempt, step.error, record.needs_resend = delivery.attempt, "", False
+    verdict = "start" if header.overlap == "allow" else _take_turn(tx, delivery, record, now)
+    step.worker, step.delivery, step.token = worker, delivery.id, header.token
+    step.attempt, step.acks_late = delivery.attempt, delivery.acks_late
+    step.tag = delivery.tag if delivery.acks_late else ""
     if len(record.steps) > 1:
         step.task, step.task_id = delivery.task, delivery.task_id
     else:
         record.queue = delivery.queue  # The broker puts it back there if this worker dies.
     if verdict == "overlap":
-        step.state = "skipped"
+        step.move("take", "skipped")
     elif verdict == "start" and starts:
-        step.state, record.started_at = "running", record.started_at or worker.now
+        step.move("take", "running")
+        record.started_at = record.started_at or now
     else:
-        step.state = "prefetched"
+        # While a task waits to start again, its history shows the error of the attempt before.
+        step.move("take", "prefetched", step.error if record.started_at else "")
     record.item, record.task_id = header.item, header.run_id
-    record.update_finished(worker.now)
+    record.conclude(now)
     tx.put(RUNS, header.key, record)
     return verdict
 
 
-def finish(tx: Transaction, delivery: Delivery, worker: Worker, ending: Ending) -> None:
+def finish(tx: Transaction, delivery: Delivery, worker: str, ending: Ending) -> None:
     """Record how a delivery ended, unless another has taken over its step."""
-    header = delivery.header
+    header, state, error = delivery.header, ending.state, ending.error
     record = tx.get(RUNS, header.key) or tx.get(GIVEN_UP, header.key)
     step = record.steps.get(header.step) if record else None
-    if not record or not step or (step.worker, step.delivery) != (worker.name, delivery.id):
-        if ending.state == "queued":
+    if not record or not step or (step.worker, step.delivery) != (worker, delivery.id):
+        if state == "queued":
             _give_back_unheld(tx, delivery, ending.at)
+        elif record and step and step.state == "prefetched" and step.attempt > delivery.attempt:
+            # Celery sends a retry before the task has ended, so it often arrives before this.
+            step.error = error
+            tx.put(RUNS, header.key, record)
         return
-    if not step.is_held and step.state != "interrupted":  # It may have been given up too soon.
+    # A worker that was taken for dead finds its step interrupted, or queued to start again.
+    if not (step.is_held or step.state == "interrupted" or step.awaits_restart):
         return
-    if record.recorded_as:
-        tx.put(GIVEN_UP, header.key, None)
-    record.reopen(header.later)
-    goes_on = ending.state in ("queued", "retrying")
+    _revive(tx, record, header)
+    goes_on = state in ("queued", "retrying")
     if goes_on and record.is_cancelled:
-        ending, goes_on = ending._replace(state="revoked", error="Cancelled"), False
-    continues = goes_on or (ending.state == "succeeded" and ending.continues)
-    record.end(
-        header.step, ending.state, ending.at, ending.error, () if continues else header.later
-    )
-    if ending.state == "queued" or ending.may_return:
+        state, error, goes_on = "revoked", "Cancelled", False
+    step.move("report", state, step.error if state == "queued" else error)
+    step.later = () if state == "succeeded" and ending.continues else header.later
+    if state == "queued" or ending.may_return:
         step.delivery = ""
+    for number in ending.added:
+        record.steps.setdefault(number, Step())
+    record.conclude(ending.at)
     if len(record.steps) == 1 and not step.attempt:
         record.started_at = ending.started_at
     record.queue = delivery.queue if goes_on and len(record.steps) == 1 else ""
     record.expected_at = 0 if record.is_finished else ending.eta or ending.at
+    record.needs_resend = False
     if record.state == "succeeded":
         key, latest = _latest(tx, header, header.key.name)
         latest.add_success(header.planned)
@@ -114,13 +110,14 @@ def finish(tx: Transaction, delivery: Delivery, worker: Worker, ending: Ending) 
 def disown(tx: Transaction, key: RunKey, worker: str, held: Collection[str], now: int) -> None:
     """End the steps that a record gives to a worker that no longer has their deliveries."""
 
-    def stale(record: RunRecord | None) -> list[int]:
-        steps = record.steps.items() if record else ()
-        return [n for n, s in steps if s.is_held and s.worker == worker and s.delivery not in held]
+    def stale(record: RunRecord | None) -> list[Step]:
+        steps = record.steps.values() if record else ()
+        return [s for s in steps if s.is_held and s.worker == worker and s.delivery not in held]
 
     if stale(tx.peek(RUNS, key)) and (record := tx.get(RUNS, key)):
-        for number in stale(record):
-            record.end(number, "untracked", now, "The store has lost the report of its end")
+        for step in stale(record):
+            step.move("take back", "untracked", "The store has lost the report of its end")
+        record.conclude(now)
         tx.put(RUNS, key, record)
 
 
@@ -161,6 +158,14 @@ def _without_record(tx: Transaction, header: Header) -> RunRecord | None:
     return None if _is_undecided(tx, key) else queued_record(header)
 
 
+def _revive(tx: Transaction, record: RunRecord, header: Header) -> None:
+    """A worker has news of a step, so undo what was concluded from its silence, if anything."""
+    if record.recorded_as:
+        tx.put(GIVEN_UP, header.key, None)
+        record.expected_at = 0  # That was when it would have been forgotten.
+    record.reopen(header.later)
+
+
 def _is_undecided(tx: Transaction, key: RunKey) -> bool:
     """Whether a run that has no record may be about to be sent under its entry's new name."""
     progress = None if key.request else tx.get(PROGRESS, key.name)
@@ -186,36 +191,30 @@ def _add_steps(record: RunRecord, header: Header) -> None:
     if header.step in header.added and header.step not in record.steps:
         record.steps.update({number: Step() for number in header.added})
         # The task that was replaced is over, even if its report has yet to come.
-        replaced = record.steps.get(header.later[0])
+        replaced = record.steps.get(header.later[0]) if header.later else None
         if replaced and replaced.is_held and replaced.attempt < header.attempt:
-            replaced.state = "retrying"
+            replaced.move("replace", "retrying")
 
 
-def _rival_verdict(tx: Transaction, step: Step, delivery: Delivery, worker: Worker) -> Verdict:
+def _rival_verdict(step: Step, delivery: Delivery) -> Verdict:
     """Judge a delivery that does not hold its step."""
-    is_same_message = delivery.header.token == step.token
     if delivery.attempt != step.attempt:  # A retry may overtake the report of the attempt before.
-        has_ended = step.state in ("succeeded", "failed", "revoked", "expired", "skipped")
+        has_ended = step.state in ("succeeded", "failed", "revoked", "expired")
         return "start" if delivery.attempt > step.attempt and not has_ended else "copy"
-    if step.state in ("queued", "lost", "untracked"):
-        # If it still names a delivery, this attempt has run. What went missing came after it.
-        return "copy" if step.state != "queued" and step.delivery else "start"
-    if step.state == "skipped" and step.was_never_received:
-        return "start"  # It was thought to need a step that was interrupted.
-    if step.state == "prefetched" or step.may_return:
-        # The broker has taken it back from that worker, which will find that it may not start.
-        return "start" if is_same_message else "copy"
-    if step.state == "interrupted":
-        return "start" if is_same_message and delivery.acks_late else "copy"
-    if step.state != "running" or not is_same_message:
-        return "copy"
-    # The first delivery may yet be given back or interrupted. Until then this one must stay.
-    holder = tx.get(WORKERS, worker_key(step.worker)) if delivery.acks_late else None
-    if holder and holder.is_dead(worker.store_now, worker.store_failed_at):
+    if step.state == "queued":
         return "start"
-    if holder and holder.until < worker.store_now and holder.suspected_at is None:
-        tx.put(WORKERS, worker_key(step.worker), holder._replace(suspected_at=worker.store_now))
-    return "wait"
+    if step.state in ("lost", "untracked", "skipped"):
+        # If it names a delivery, this attempt has run or was skipped for overlap.
+        return "copy" if step.delivery else "start"
+    # From here on, only the broker's redelivery of the very message that the step had may start.
+    if delivery.header.token != step.token:
+        return "copy"
+    if step.state == "running":
+        # The first delivery may yet be given back, or beat may find that its worker is dead.
+        return "wait"
+    may_repeat = step.state == "interrupted" and delivery.acks_late and step.deaths < MOST_DEATHS
+    # If it is prefetched, the worker that had it will find that it may not start.
+    return "start" if step.state == "prefetched" or step.may_return or may_repeat else "copy"
 
 
 def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int) -> Verdict:

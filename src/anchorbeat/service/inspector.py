@@ -1,9 +1,9 @@
 """Asking the broker, the workers and the result backend about runs that nobody has reported."""
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, TypeVar
 
 from amqp.exceptions import NotFound
 from celery import Celery, states
@@ -12,32 +12,39 @@ from celery.backends.rpc import RPCBackend
 from kombu import Connection
 from kombu.transport import virtual
 
+from anchorbeat.beat.context import Inspector
 from anchorbeat.model.members import Survey
 from anchorbeat.publish.connect import open_connection
+
+T = TypeVar("T")
 
 _REPLY_SECONDS = 1.0
 
 
-class CeleryInspector:
+class CeleryInspector(Inspector):
     def __init__(self, app: Celery) -> None:
         self._app = app
 
     def survey(self, queues: Collection[str]) -> Survey:
-        broker = open_connection(self._app)
-        connection = broker.connection
-
-        def ask() -> Survey:
+        def ask(connection: Connection) -> Survey:
             is_enabled = self._app.conf.worker_enable_remote_control
             can_ask = bool(is_enabled and connection.supports_exchange_type("fanout"))
-            consumers = self._consumers(connection) if can_ask else {}
+            answers = self._active_queues(connection) if can_ask else []
             empty = frozenset(queue for queue in queues if _is_empty(connection, queue))
-            return Survey(empty, consumers, can_ask)
+            return Survey(empty, answers, can_ask)
 
-        try:
-            survey: Survey = broker.guarded(ask)
-            return survey
-        finally:
-            broker.close()
+        return self._with_broker(ask)
+
+    def redeliver(self, tags: Sequence[str]) -> None:
+        def restore(connection: Connection) -> None:
+            # RabbitMQ does this by itself when a worker's connection closes. On Redis, kombu does
+            # it only after the visibility timeout, which is an hour by default.
+            if connection.transport.driver_type == "redis":
+                with connection.channel() as channel:
+                    for tag in tags:
+                        channel.qos.restore_by_tag(tag)
+
+        self._with_broker(restore)
 
     def with_results(self, task_ids: Sequence[str]) -> set[str]:
         backend = self._app.backend
@@ -52,18 +59,22 @@ class CeleryInspector:
                 return {task_id for task_id, value in zip(task_ids, values, strict=True) if value}
         return {task_id for task_id in task_ids if backend.get_state(task_id) != states.PENDING}
 
-    def _consumers(self, connection: Connection) -> dict[str, frozenset[str]]:
+    def _with_broker(self, action: Callable[[Connection], T]) -> T:
+        with closing(open_connection(self._app)) as broker:
+            result: T = broker.guarded(partial(action, broker.connection))
+            return result
+
+    def _active_queues(self, connection: Connection) -> list[tuple[str, Collection[str]]]:
         """This is `inspect().active_queues()`, kept off the app's pool, which has no timeouts."""
         mailbox: Any = self._app.control.mailbox(connection)
         mailbox._producer_pool = mailbox.producer_pool = None
         with connection.channel() as channel:
             replies = mailbox.multi_call("active_queues", timeout=_REPLY_SECONDS, channel=channel)
-        consumers = defaultdict(set)
-        for reply in replies:
-            for worker, queues in reply.items():
-                for queue in queues:
-                    consumers[queue["name"]].add(worker)
-        return {queue: frozenset(workers) for queue, workers in consumers.items()}
+        return [
+            (worker, {queue["name"] for queue in queues})
+            for reply in replies
+            for worker, queues in reply.items()
+        ]
 
 
 def _is_empty(connection: Connection, queue: str) -> bool:

@@ -2,7 +2,7 @@
 
 `Plan` is told what users and deploys did to an entry and what its leaders sent and skipped, and
 checks promises 1, 3, 4, 9 and 10. `Runs` is told what the broker and the workers did and what was
-reported of that, and checks promises 2, 6, 7 and 8.
+reported of that, and checks promises 2, 6, 7, 8 and 15.
 
 A store that goes back to a snapshot may break only this:
 

@@ -7,19 +7,23 @@ from tests.simulation.model.spec import FOREVER, SKEW, require
 
 # A run is sent again this often at most.
 _MOST_RESENDS = 3
+# Under acks_late, a run is not started again after so many of its workers have died.
+_MOST_DEATHS = 3
 
 
 @dataclass(eq=False)
 class Execution:
-    """`worker` has `reports`, and `was_silent_at`: when it last died, froze or lost the store."""
+    """One start of a task.
+
+    Its `worker` says whether it `reports`, when it last died, froze or lost the store
+    (`was_silent_at`), and when it last did not answer remote control either (`was_mute_at`).
+    """
 
     message: object
     worker: object
     began: int
     state: str = "running"
     reported_at: int = FOREVER
-    # Whether the broker delivered the same message again before its end was reported.
-    was_redelivered: bool = False
     _seemed_dead: bool = False
 
     def reported(self, now):
@@ -31,6 +35,11 @@ class Execution:
         if self.reported_at != FOREVER:
             return self._seemed_dead
         return self.began <= self.worker.was_silent_at
+
+    @property
+    def may_be_restarted(self):
+        """Promise 15: a worker that has only lost the store gets no rival."""
+        return self.may_seem_dead and self.began <= self.worker.was_mute_at
 
     @property
     def is_tracked(self):
@@ -60,6 +69,10 @@ class Item:
     @property
     def may_seem_interrupted(self):
         return any(at <= worker.was_silent_at for worker, at in self.askers)
+
+    @property
+    def possible_deaths(self):
+        return len({worker for worker, at in self.askers if at <= worker.was_mute_at})
 
     @property
     def may_have_died_prefetched(self):
@@ -98,16 +111,14 @@ class Runs:
         """Promise 7: promise 2 comes first, and no copies pile up."""
         item, what = self.of(message), (self._plan.name, message.planned)
         item.resends += 1
-        if not self._is_blurred(message.planned):
+        is_restart = self._policy.acks_late and item.possible_deaths
+        if not (is_restart or self._is_blurred(message.planned)):
             unreported = [e for e in item.executions if not e.is_tracked and e.began < tick_began]
             require(not unreported, "sent again after a worker that does not report", *what)
         require(copies_in_queue <= _MOST_RESENDS, "copies pile up", *what)
 
     def delivered(self, message, worker, now):
-        item = self.of(message)
-        item.holders.append((worker, now))
-        for earlier in item.executions:
-            earlier.was_redelivered |= earlier.message == message and earlier.reported_at == FOREVER
+        self.of(message).holders.append((worker, now))
 
     def recorded(self, planned, key, has_ended, looked_at):
         item = self._items[planned, key]
@@ -116,17 +127,18 @@ class Runs:
         item.has_ended = has_ended
 
     def started(self, message, worker, now):
-        """Promises 2 and 8: nothing starts twice. Nor beside another run that it must not."""
+        """Promises 2, 8 and 15: what may start again, and beside which other runs."""
         item, planned = self.of(message), message.planned
         new, what = Execution(message, worker, now), (self._plan.name, planned, message.key)
-        for earlier in item.executions:
-            if earlier.message.retries == message.retries and earlier.is_tracked and new.is_tracked:
-                # If the worker that prefetched the redelivery dies too, a resend takes its place.
-                is_redelivery = self._policy.acks_late and earlier.was_redelivered
-                last_news = max(earlier.reported_at, message.header.sent_at)
-                is_forgotten = self._is_blurred(planned) and last_news >= self._lost_from
-                is_excused = (is_redelivery and earlier.may_seem_dead) or is_forgotten
-                require(is_excused, "started twice", *what)
+        repeated = [e for e in item.executions if e.message.retries == message.retries]
+        repeated = [e for e in repeated if e.is_tracked and new.is_tracked]
+        for earlier in repeated:
+            last_news = max(earlier.reported_at, message.header.sent_at)
+            is_forgotten = self._is_blurred(planned) and last_news >= self._lost_from
+            is_restart = self._policy.acks_late and earlier.may_be_restarted
+            require(is_restart or is_forgotten, "started twice", *what)
+        is_too_often = len(repeated) >= _MOST_DEATHS and not self._is_blurred(planned)
+        require(not is_too_often, "started again after three deaths", *what)
         self._running = [each for each in self._running if each.state == "running"]
         if self._policy.overlap != "allow" and new.is_tracked:
             for other in self._running:
@@ -162,7 +174,7 @@ class Runs:
         is_true = {
             "succeeded": self._has_succeeded(planned),
             "failed": any(item.has("failed") for item in items),
-            "interrupted": any(item.may_seem_interrupted for item in items),
+            "interrupted": any(self._may_stay_interrupted(planned, item) for item in items),
             "revoked": self._may_be_revoked(planned),
             "untracked": any(not e.is_tracked for item in items for e in item.executions)
             or planned <= self._doubted_at,
@@ -171,18 +183,35 @@ class Runs:
         require(is_true, f"left behind or wrongly recorded ({state})", plan.name, planned)
 
     def waiting(self, sent_until, *, only_stranded=False):
-        """Return the runs that were sent, and have neither started nor been given an end."""
+        """Return the runs that were sent, and have yet to start, or to start again."""
         return [
             planned
             for planned, sent_at in self._plan.sent.items()
             if sent_at <= sent_until and not self._states[planned] and not self._is_blurred(planned)
             for key, item in zip(self._policy.keys, self._items_of(planned), strict=True)
-            if not (item.executions or item.is_skipped or self._plan.is_skipped(planned))
+            if not item.executions or self._awaits_restart(item)
+            if not (item.is_skipped or self._plan.is_skipped(planned))
             # A fan-out has no end while one item waits for a retry, but its others must have.
             and not (key and item.has_ended)
             and not (only_stranded and item.was_lost)
             and not self._waits_for_a_retry(key, item, sent_until)
         ]
+
+    def _awaits_restart(self, item):
+        return self._policy.acks_late and item.executions[-1].state == "interrupted"
+
+    def _may_stay_interrupted(self, planned, item):
+        """Promise 15: under acks_late, only if there is a reason not to start it again."""
+        plan = self._plan
+        is_given_up = item.was_lost and (item.has("retrying") or not plan.is_newest(planned))
+        return item.may_seem_interrupted and (
+            not self._policy.acks_late
+            or item.possible_deaths >= _MOST_DEATHS
+            or item.resends >= _MOST_RESENDS
+            or is_given_up
+            or self._may_be_revoked(planned)
+            or planned <= self._doubted_at
+        )
 
     def _waits_for_a_retry(self, key, item, since):
         """Whether a worker has it, and overlap control keeps it behind a retry that was lost.
@@ -224,8 +253,8 @@ class Runs:
             if any(execution.reported_at == FOREVER for execution in item.executions):
                 return None
             last = item.executions[-1]
-            if self._policy.acks_late and last.was_redelivered and last.may_seem_dead:
-                return None  # The redelivery has taken the run over, and may have been cancelled.
+            if self._policy.acks_late and last.may_be_restarted:
+                return None  # Another message has taken the run over, and may have been cancelled.
             states.add(last.state)
         if states <= {"succeeded", "failed"}:
             return "failed" if "failed" in states else "succeeded"
@@ -265,7 +294,7 @@ class Runs:
         if is_gone and item.may_have_died_prefetched:
             return True
         if item.has("retrying") or is_gone:  # Only the task itself can send its retry.
-            return item.was_lost or item.was_stranded or item.may_seem_interrupted
+            return item.was_lost or item.was_stranded or item.may_have_died_prefetched
         if item.resends >= _MOST_RESENDS:
             return True
         return (item.was_lost or item.may_seem_interrupted) and not plan.is_newest(planned)

@@ -1,12 +1,11 @@
-"""Sending again the runs that are known not to have started and to be in no queue."""
+"""Sending again the runs that `recovery` has marked. Their messages are built from the entry."""
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from anchorbeat.beat.chores.lost_runs import LONG_PATIENCE
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.threads import Call
 from anchorbeat.errors import StoreUnavailable
@@ -18,9 +17,11 @@ from anchorbeat.model.pause import hold_on, in_force
 from anchorbeat.model.record import RunKey, RunRecord
 from anchorbeat.store import Transaction, runs
 from anchorbeat.store.tables import DECLARED, ENTRIES, HOLDS, PAUSES, PROGRESS, RUNS, index
-from anchorbeat.triggers.instants import SECOND
+from anchorbeat.triggers.instants import MINUTE, SECOND
 
-_PAGE = 2000
+PAGE = 2000
+# How long a run is waited for when the workers cannot say what has become of it.
+LONG_PATIENCE = 10 * MINUTE
 # A run that has to wait goes to the back of the index, so that it keeps no other out of a page.
 _REST = {"outage": SECOND, "refused": SECOND, "busy": 20 * SECOND}
 _NOT_NOW = SendError("busy")
@@ -42,8 +43,13 @@ class Resender:
         """Whether user code has yet to answer."""
         return bool(self._calls)
 
-    def resend(self, schedules: Sequence[str], store_identity: str, reporting: set[str]) -> None:
-        """`reporting` has the names of the workers that report."""
+    def resend(
+        self, schedules: Sequence[str], store_identity: str, is_unsafe: Callable[[str], bool | None]
+    ) -> None:
+        """`is_unsafe` says whether a worker that does not report serves a queue, if that is known.
+
+        The broker may have given such a worker the dead one's message, and it would drop no copy.
+        """
         repository, now = self._repository, self._context.clock.now()
         wanted = self._wanted(schedules, now)
         progress = repository.get_many(PROGRESS, list({run.name for run in wanted}))
@@ -51,16 +57,15 @@ class Resender:
         names = {renamed.get(run.name, run.name) for run in wanted}
         stored, pauses, declared = repository.get_from([ENTRIES, PAUSES, DECLARED], list(names))
         holds = [hold for _, hold in repository.scan(HOLDS)] if wanted else []
-        try:
-            unsafe = self._queues_in_doubt(wanted, reporting)
-        except Exception:  # The loop reports a broker that is away.
+        unsafe = {each.queue: is_unsafe(each.queue) for r in wanted.values() for each in r.values()}
+        if None in unsafe.values():  # The broker is away, which the loop reports.
             self._calls.clear()
             return
         for run, records in wanted.items():
             name = renamed.get(run.name, run.name)
             entry = self._context.entry(name, stored.get(name))
             results: Results | None = {}
-            if any(record.queue in unsafe for record in records.values()):
+            if any(unsafe[record.queue] for record in records.values()):
                 # A worker that seems not to report may only have lost the store for a while.
                 is_old = all(now - each.sent_at > LONG_PATIENCE for each in records.values())
                 results = dict.fromkeys(records, _UNTRACKED if is_old else _NOT_NOW)
@@ -74,18 +79,10 @@ class Resender:
                 self._calls.pop(run, None)
                 repository.transact_all([partial(_note, k, results.get(k), now) for k in records])
 
-    def _queues_in_doubt(self, wanted: dict[RunKey, Records], reporting: set[str]) -> set[str]:
-        """The broker may have given a dead worker's message to one that does not report."""
-        queues = {record.queue for records in wanted.values() for record in records.values()} - {""}
-        if not queues or self._context.inspector is None:
-            return set()
-        consumers = self._context.inspector.survey(queues).consumers
-        return {queue for queue, names in consumers.items() if names - reporting}
-
     def _wanted(self, schedules: Sequence[str], now: int) -> dict[RunKey, Records]:
         wanted: dict[RunKey, Records] = defaultdict(dict)
         for schedule in schedules:
-            page = self._repository.due(RUNS, index("resend", schedule), until=now, limit=_PAGE)
+            page = self._repository.due(RUNS, index("resend", schedule), until=now, limit=PAGE)
             for _, key, record in page:
                 if record:  # The runs of a backfill differ only in their planned times.
                     wanted[key._replace(part=str(record.planned))][key] = record
@@ -110,15 +107,17 @@ class Resender:
         if messages is None:
             return None
         ids = {message.task_id(context.namespace): message for message in messages}
+        # A run that starts again under `acks_late` has begun, so the backend may well know of it.
+        unstarted = [i for i, message in ids.items() if not records[message.key].awaits_restart]
         try:
-            known = context.inspector.with_results(list(ids)) if context.inspector else set()
+            known = context.inspector.with_results(unstarted)
         except Exception:  # In doubt, leave them for later.
             return dict.fromkeys(records, _NOT_NOW)
         results: Results = {ids.pop(task_id).key: _UNTRACKED for task_id in known}
         messages = list(ids.values())
         sent = context.spare_publisher.publish(messages, store_identity, context.clock.now())
         if count := sum(isinstance(result, str) for result in sent):
-            text = "Sent %d message(s) of %r again, since no worker had started them"
+            text = "Sent %d message(s) of %r again, since no living worker had them"
             logger.warning(text, count, entry.name, extra={"event": "resent"})
         return results | {each.key: result for each, result in zip(messages, sent, strict=True)}
 
@@ -165,9 +164,9 @@ def _note(key: RunKey, result: str | SendError | None, now: int, tx: Transaction
         record.needs_resend, record.resends = False, record.resends + 1
         record.queue, record.expected_at = result, now
     elif result == _UNTRACKED:
-        record.end_unheld("untracked", now)
+        record.give_up("untracked", now)
     elif result and result.kind in _REST:
         record.expected_at = now + _REST[result.kind]
     else:
-        record.end_unheld("lost", now, "No worker started it, and it could not be sent again")
+        record.give_up("lost", now, "No worker started it, and it could not be sent again")
     tx.put(RUNS, key, record)
