@@ -4,17 +4,22 @@ import difflib
 import ipaddress
 import os
 import re
+import zoneinfo
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta, tzinfo
 from functools import cache, partial
-from typing import Any, Self
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import tzdata
 from tzlocal import get_localzone_name
 
 from anchorbeat.errors import InvalidSchedule, InvalidSetting
 from anchorbeat.triggers import zone_of
+from anchorbeat.triggers.zones import zone_name
 
 _PREFIX = "anchorbeat_"
 # In UTF-8 bytes. The namespace is part of every key, and databases limit those.
@@ -38,6 +43,8 @@ class Settings:
     always_apply_async: bool = False
     # Patterns for the tasks that a form may schedule. None: all of the app's.
     allowed_tasks: frozenset[str] | None = None
+    # For the entries that name none. None: "all", or "latest" for Celery's own schedules.
+    catch_up: Literal["all", "latest", "none"] | None = None
 
     @classmethod
     def of(cls, app: Any) -> Self:
@@ -68,7 +75,18 @@ def app_zone(app: Any) -> tzinfo:
 
 def zones_in_use(zone: tzinfo) -> str:
     """Return a text that changes with the app's zone and with tzdata, and so with times of runs."""
-    return f"{zone} {tzdata.IANA_VERSION}"
+    return f"{zone_name(zone)} {tzdata.IANA_VERSION} {_system_zones(zoneinfo.TZPATH)}"
+
+
+@cache
+def _system_zones(folders: tuple[str, ...]) -> str:
+    """Return a digest of the system's zone files, which Python prefers to the tzdata package's."""
+    digest = blake2b(digest_size=4)
+    for folder in folders:
+        for path in sorted(Path(folder).glob("[A-Z]*/**/*")) + sorted(Path(folder).glob("[A-Z]*")):
+            with suppress(OSError):  # It is a folder.
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def _given(app: Any) -> dict[str, tuple[str, Any]]:
@@ -143,6 +161,12 @@ def _flag(value: Any) -> bool:
     return word in _YES
 
 
+def _catch_up(value: Any) -> str:
+    if (word := _text(value).lower()) not in ("all", "latest", "none"):
+        raise ValueError
+    return word
+
+
 def _from_one_to(most: int, value: Any) -> int:
     if not 0 < (number := int(str(value))) <= most:
         raise ValueError
@@ -160,6 +184,7 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "schedules": (_schedules, 'one or more names, such as ["default", "reports"], or None for all'),
     "claim_ttl": (_seconds, "seconds or a timedelta, above zero and up to ten years"),
     "history_length": (partial(_from_one_to, 1000), "a whole number from 1 to 1000"),
+    "catch_up": (_catch_up, '"all", "latest" or "none"'),
     "metrics_port": (
         partial(_from_one_to, 65535),
         "a port from 1 to 65535, or None for no metrics",

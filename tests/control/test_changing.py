@@ -218,7 +218,8 @@ def test_pauses_with_no_run_in_them_do_not_pile_up(world):
         world.schedule.pause(name)
         world.schedule.resume(name)
         world.clock.advance(MINUTE)
-    assert [len(world.repository.get(PAUSES, name)) for name in "ab"] == [20, 1]
+        world.beat.run_once(world.sleep)
+    assert [len(world.repository.get(PAUSES, name)) for name in "ab"] == [1, 1]
 
 
 class OwnSchedule(celery_schedule):
@@ -314,8 +315,8 @@ def test_edits_take_two_round_trips_and_lock_no_row_that_beat_writes(world, monk
     schedule.add("c", "t", every(5, renamed_from="a"))
     schedule.pause("c")
     schedule.resume("c")
+    assert len(calls) == 10
     schedule.remove("c")
-    assert len(calls) == 12
     locked = {t.name for changes in calls for each in changes for t in (*each.expect, *each.put)}
     assert locked == {"entries", "paused", "inbox"}
 

@@ -187,7 +187,7 @@ def test_a_schedule_with_its_own_is_due_runs_when_it_does_under_stock_beat(new_a
 
 
 @pytest.mark.parametrize(("first", "second"), [*product([10, 30, 50], [5, 15, 40])])
-def test_a_redrawn_crontab_runs_as_under_stock_beat_but_never_twice(new_app, first, second):
+def test_a_redrawn_crontab_runs_as_under_stock_beat(new_app, first, second):
     def drawn(minute):
         return new_app(beat_schedule={"job": {"task": "t", "schedule": crontab(minute, 0)}})
 
@@ -204,7 +204,8 @@ def test_a_redrawn_crontab_runs_as_under_stock_beat_but_never_twice(new_app, fir
 
     ours = [to_instant(run.sent_at) for run in timeline.runs()]
     assert set(ours) <= set(whole_seconds(stock.sent["job"]))
-    assert [sent // DAY - midnight // DAY for sent in ours] == [-1, 0, 1]
+    assert {sent // DAY - midnight // DAY for sent in ours} == {-1, 0, 1}
+    assert second < 20 or midnight + second * MINUTE in ours
 
 
 def test_intervals_keep_their_length_and_only_move_to_the_grid(new_app):

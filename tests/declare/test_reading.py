@@ -54,7 +54,7 @@ def test_equal_schedules_share_their_trigger_and_policy(app):
 def test_an_item_may_carry_our_keywords(app):
     ours = {"catch_up": "all", "jitter": 2, "schedule_name": "mail"}
     app.conf.beat_schedule = {"n": {"task": "t", "schedule": crontab(), **ours}}
-    assert only(app).policy == Policy(jitter=2_000_000, schedule="mail")
+    assert only(app).policy == Policy("all", jitter=2_000_000, schedule="mail")
 
 
 def test_a_stock_items_task_id_is_dropped(app):

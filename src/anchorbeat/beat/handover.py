@@ -8,9 +8,10 @@ from anchorbeat.beat.context import Context
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.pause import hold_key
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import Latest, RunKey, RunRecord
-from anchorbeat.store import Transaction, Writes, runs
+from anchorbeat.store import END_OF_TIME, Transaction, Writes, runs
 from anchorbeat.store.tables import (
     DEADLINES,
     DECLARED,
@@ -18,6 +19,7 @@ from anchorbeat.store.tables import (
     FAILING,
     HANDOVERS,
     HISTORY,
+    HOLDS,
     LATEST,
     LEASES,
     PAUSES,
@@ -71,6 +73,9 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
             tx.put(LATEST, (new, part), latest)
         if pauses := tx.get(PAUSES, old):
             tx.put(PAUSES, new, pauses)
+        if hold := tx.get(HOLDS, hold_key(old, is_exact=True)):
+            tx.put(HOLDS, hold.key, None)
+            tx.put(HOLDS, hold_key(new, is_exact=True), hold._replace(prefix=new))
         if history := tx.get(HISTORY, old):
             history = _renamed(history, new, context.namespace)
             tx.put(FAILING, new, "1" if history.failures else None)
@@ -118,10 +123,15 @@ def _renamed(history: History, name: str, namespace: str) -> History:
 def forget(context: Context, names: Sequence[str], now: int) -> None:
     """Delete the history and health of removed entries, so that a new one does not inherit them.
 
+    Runs that have not started are cancelled first, in case the client could not.
     The leader does this, because a client that removes an entry inside its own database transaction
     must not lock those rows.
     """
     if names := [name for name in names if name not in context.declared]:
+        for name in runs.with_cancellable(context.repository, names):
+            successor = context.entry(name, context.repository.get(ENTRIES, name))
+            before = successor.since if successor else END_OF_TIME
+            runs.cancel_unstarted(context.repository, name, before, now)
         context.repository.transact(partial(_forget, names, now))
 
 

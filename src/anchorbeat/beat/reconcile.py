@@ -222,7 +222,7 @@ def _report_new_start(entry: Entry, progress: Progress, changes: int, now: int) 
         f"its start has changed {changes} times with no run in between, as with date.today(). "
         "Write a fixed start, or leave it out"
     )
-    return [Outcome.of(entry.name, "error", progress.position, now, detail)]
+    return [Outcome.of(entry.name, "error", now, now, detail)._replace(runs=0)]
 
 
 def _indexed(entry: Entry, progress: Progress, now: int) -> Progress:

@@ -85,6 +85,9 @@ class ControlContext:
 
         return (self.repository if dry_run else self.writable).transact(checked, cache)
 
+    def after_commit(self, action: Callable[[], object]) -> None:
+        self.repository.after_commit(action)
+
     @property
     def declared(self) -> Mapping[str, Entry]:
         """The entries in the code, each with the `start` that the scheduler uses."""

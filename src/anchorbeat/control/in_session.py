@@ -1,6 +1,6 @@
 """The context behind `Schedule.using`: the same app, with the state as a session sees it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from anchorbeat.app.stores import open_in_session
@@ -44,6 +44,9 @@ class SessionContext(ControlContext):
         """Checked each time: a session may outlive a rollback, or be bound to another database."""
         self.checked_format(may_upgrade=True)
         return self._repository
+
+    def after_commit(self, action: Callable[[], object]) -> None:
+        """A session may commit at any time, or never. The leader does what is left undone here."""
 
     @property
     def declared(self) -> Mapping[str, Entry]:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta, tzinfo
 from hashlib import sha256
 from typing import Any
@@ -13,9 +15,10 @@ from anchorbeat.declare import keywords as check
 from anchorbeat.declare.entries import CANVASES, make_entry, read_schedule
 from anchorbeat.declare.keywords import NOTHING
 from anchorbeat.declare.recurrence import Recurrence
-from anchorbeat.declare.stock import as_recurrence, sharing_key
-from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.declare.stock import sharing_key
+from anchorbeat.errors import InvalidSchedule, InvalidSetting, shown
 from anchorbeat.model.entry import LONGEST_NAME, Entry, Policy
+from anchorbeat.settings import Settings
 from anchorbeat.triggers.base import Trigger
 
 _BASIC_KEYS = frozenset({"task", "schedule", "args", "kwargs", "options"})
@@ -35,10 +38,20 @@ class ItemReader:
 
     def __init__(self, app: Celery, zone: tzinfo) -> None:
         self._app, self._zone = app, zone
+        self._catch_up = None
+        with suppress(InvalidSetting):  # Whoever uses the entries reads the settings too.
+            self._catch_up = Settings.of(app).catch_up
         self._known: dict[object, tuple[Trigger, Policy]] = {}
 
     def entry(self, key: Any, item: Any) -> Entry:
         return self._ordinary(key, item) or self._any(key, item)
+
+    def _read(self, value: Any) -> Recurrence:
+        """Celery's own schedules catch up as under stock beat, unless the app has a default."""
+        recurrence = read_schedule(value, self._app)
+        if recurrence is value or not self._catch_up:
+            return recurrence
+        return replace(recurrence, policy=replace(recurrence.policy, catch_up=self._catch_up))
 
     def _ordinary(self, key: Any, item: Any) -> Entry | None:
         """The short way, for a task's name on a number or a crontab, with nothing of ours."""
@@ -54,7 +67,7 @@ class ItemReader:
         name = check.entry_name(_stable(key) if key.startswith(task + "(") else key)
         known = self._known.get(shared)
         if known is None:
-            recurrence = as_recurrence(item["schedule"], self._app)
+            recurrence = self._read(item["schedule"])
             known = self._known[shared] = recurrence.rule.bind(name, self._zone), recurrence.policy
         args, kwargs = item.get("args", ()), item.get("kwargs")
         kwargs = check.mapping("kwargs", kwargs) if kwargs else NOTHING
@@ -65,7 +78,7 @@ class ItemReader:
         value, options = item["schedule"], dict(check.mapping("options", item.get("options")))
         if item.get("relative") and isinstance(value, int | float | timedelta):
             value = schedules.schedule(value, relative=True)
-        recurrence = read_schedule(value, self._app)
+        recurrence = self._read(value)
         _refuse_time_keywords(options)
         if "expire_seconds" in options:  # The only spelling that django-celery-beat honours.
             options.setdefault("expires", options.pop("expire_seconds"))

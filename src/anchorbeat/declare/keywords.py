@@ -210,7 +210,7 @@ class Keyword:
     def read(self, value: Any) -> Any:
         """Return what `Policy` keeps for a user's value, or raise InvalidSchedule."""
         is_zero = self.default == 0 and self.kind == "duration" and value in (0, timedelta(0))
-        if is_zero or (value is None and self.is_optional):
+        if is_zero or value is None:
             return self.default
         if self.check:
             return self.check(value)

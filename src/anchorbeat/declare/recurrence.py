@@ -4,7 +4,7 @@ Used as a decorator it only marks the task (`decorating`). `reading` makes the e
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import FrozenInstanceError, dataclass, field
+from dataclasses import FrozenInstanceError, dataclass, field, replace
 from datetime import date, datetime, time, timedelta, tzinfo
 from typing import Any, Protocol, TypeVar, Unpack
 
@@ -48,6 +48,8 @@ class Recurrence:
     args: tuple[Any, ...] = field(default=(), hash=False)
     kwargs: Mapping[str, Any] = field(default_factory=lambda: check.NOTHING, hash=False)
     options: Mapping[str, Any] = field(default_factory=lambda: check.NOTHING, hash=False)
+    # The keywords that the user has written, so that `update` can tell a default from a choice.
+    given: frozenset[str] = field(default=frozenset(), compare=False)
     # Django's templates call whatever is callable, unless they are told this.
     do_not_call_in_templates = True
 
@@ -165,7 +167,7 @@ def _declared(rule: Rule, keywords: Keywords) -> Recurrence:
     for word in recurrence.options:
         if word in check.KEYWORDS or word in check.TIME:
             raise InvalidSchedule(f"{word!r} would do nothing in options: give it as {word}=")
-    return recurrence
+    return replace(recurrence, given=frozenset(keywords)) if keywords else recurrence
 
 
 def checked_recurrence(

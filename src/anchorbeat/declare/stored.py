@@ -29,7 +29,7 @@ from anchorbeat.triggers.rules import rule_from_json, trigger_from_json
 
 # As in Celery's messages, arguments may also be dates, decimals, UUIDs and bytes.
 JSONEncoder, object_hook = kombu_json.JSONEncoder, kombu_json.object_hook
-_encode = JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False).encode
+_encode = JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 decode = json.JSONDecoder(object_hook=object_hook).decode
 
 # Each trigger that an entry had before, as data (None if it planned no run), and from when.
@@ -199,6 +199,7 @@ def _policy(**values: Any) -> Policy:
         # A row leaves defaults out, so an optional field has a value of its first type.
         field = _FIELDS[name]
         kind = get_args(field.type)[0] if field.default is None else type(field.default)
+        kind = str if name == "catch_up" else kind
         if type(value) is not kind:
             raise ValueError(f"{name} cannot be {value!r}")
     return Policy(**{_FIELDS[name].name: value for name, value in values.items()})

@@ -82,7 +82,7 @@ def skips(entry: Entry, after: int, now: int, pauses: Pauses = ()) -> list[Outco
 
 def sends_newest(policy: Policy) -> bool:
     """Whether a missed run is sent however late it is, so long as no later one is due."""
-    if policy.catch_up == "all":
+    if policy.catch_up in ("all", None):
         return policy.catch_up_limit > 0
     return policy.catch_up == "latest" and policy.starting_deadline is None
 
@@ -112,7 +112,7 @@ def _missed(
 
     missed = _last_due_before(entry, now - policy.grace)
     if missed is not None and (missed := min(missed, newest)) > after:
-        if policy.catch_up == "all":
+        if policy.catch_up in ("all", None):
             if (expired := _last_expired(entry, missed, now)) is not None:
                 # Each message gets a fresh expiry, so the worker would not drop these.
                 expired -= not is_superseded(expired)

@@ -29,7 +29,8 @@ class Policy:
     A stored entry keeps the fields that differ from their defaults. Durations are in microseconds.
     """
 
-    catch_up: CatchUp = "all"
+    # None if the entry names none. Then `anchorbeat_catch_up` applies, or else "all".
+    catch_up: CatchUp | None = None
     catch_up_limit: int = 1000
     grace: int = MINUTE
     jitter: int = 0
@@ -114,15 +115,25 @@ class Entry:
 
     @property
     def call(self) -> str:
-        """A digest of a one-off's time, task and arguments, by which it is known after its run."""
-        call = self.trigger.fingerprint, self.task, self.args, dict(self.kwargs), self.canvas
-        return _digest(call)
+        """A digest of a one-off's time and tasks, by which it is recognised after its run.
+
+        The arguments are left out, so that editing them does not send the one-off again.
+        """
+        return _digest((self.trigger.fingerprint, self.task, _task_names(self.canvas)))
+
+    def was_sent_as(self, call: str) -> bool:
+        """Whether a digest is this one-off's. Format 2 included the arguments, with sorted keys."""
+        return call == self.call or (bool(call) and call == _digest(_sorted(self._whole_call)))
+
+    @property
+    def _whole_call(self) -> tuple[Any, ...]:
+        return self.trigger.fingerprint, self.task, self.args, dict(self.kwargs), self.canvas
 
     @property
     def version(self) -> str:
         """A digest of a stored entry that changes with its definition."""
         when = self.trigger.outline(), str(self.trigger.zone)
-        return _digest((self.call, when, dict(self.options), self.policy))
+        return _digest((self._whole_call, when, dict(self.options), self.policy))
 
     @property
     def delay(self) -> int:
@@ -166,6 +177,21 @@ class Entry:
 def is_lazy(value: Any) -> bool:
     """Whether it is Celery's BeatLazyFunc, which is known by name since the core has no Celery."""
     return callable(value) and any(kind.__name__ == "BeatLazyFunc" for kind in type(value).__mro__)
+
+
+def _task_names(canvas: Any) -> list[Any]:
+    """Return a canvas with only the names of its tasks left."""
+    if not isinstance(canvas, Mapping):
+        return [_task_names(step) for step in canvas or ()]
+    parts = canvas["kwargs"] if canvas.get("subtask_type") else {}
+    steps = [parts.get(key) for key in ("tasks", "header", "body")]
+    return [canvas.get("task"), _task_names(steps)]
+
+
+def _sorted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _sorted(value[key]) for key in sorted(value)}
+    return type(value)(map(_sorted, value)) if type(value) in (list, tuple) else value
 
 
 def _digest(value: object) -> str:

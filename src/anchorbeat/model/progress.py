@@ -40,7 +40,7 @@ class Progress:
     edit: Edit | None = None
     # The planned time of a fan-out that is partly sent. It is finished before all else.
     begun: int | None = None
-    # Stands for the task and arguments of a one-off that has been sent.
+    # The `Entry.call` of a one-off that has been sent.
     call: str = ""
     # The name under which the entry goes on.
     renamed_to: str = ""
@@ -91,7 +91,7 @@ class Progress:
         """
         if not (entry.stored and entry.trigger.once) or entry.since > self.position:
             return False
-        if entry.trigger.after(self.position) is not None or self.call == entry.call:
+        if entry.trigger.after(self.position) is not None or entry.was_sent_as(self.call):
             return False
         return self.last != entry.trigger.before(self.position + 1)
 

@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from threading import Event, Thread
 from typing import Any
@@ -22,6 +23,7 @@ from anchorbeat.declare.stored import load_entry
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.brokers import addresses
+from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher
 from anchorbeat.publish import CeleryPublisher
 from anchorbeat.service.inspector import CeleryInspector
@@ -46,12 +48,18 @@ def engine_context(
 ) -> Context:
     """Return a context with an app's entries and settings, which fires signals as Celery does."""
     settings, zone = Settings.of(app), app_zone(app)
+
+    def with_defaults(entry: Entry) -> Entry:
+        if settings.catch_up is None or entry.policy.catch_up:
+            return entry
+        return replace(entry, policy=replace(entry.policy, catch_up=settings.catch_up))
+
     return Context(
         settings.namespace,
         repository,
         publisher,
-        declared_entries(app),
-        lambda name, text: with_task_expiry(app, load_entry(name, text, zone)),
+        {name: with_defaults(entry) for name, entry in declared_entries(app).items()},
+        lambda name, text: with_defaults(with_task_expiry(app, load_entry(name, text, zone))),
         zones_in_use(zone),
         signals=CelerySignals(),
         default_queue=str(app.conf.task_default_queue),

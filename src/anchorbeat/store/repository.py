@@ -42,6 +42,10 @@ class Repository:
         """Return the same state outside the caller's transaction, for writes that cannot wait."""
         return self
 
+    def after_commit(self, action: Callable[[], object]) -> None:
+        """Do something once the caller's own transaction has committed, or now if there is none."""
+        action()
+
     def get(self, codec: Codec[K, V], key: K) -> V | None:
         return self.get_many(codec, [key]).get(key)
 

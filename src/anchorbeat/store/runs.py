@@ -1,12 +1,15 @@
 """What beat and `Schedule` both do with the records of runs."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from anchorbeat.model.batches import batches
 from anchorbeat.model.history import DEFAULT_LENGTH, History
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
@@ -34,6 +37,7 @@ from anchorbeat.store.transaction import Transaction, Writes
 _MOST_UNSETTLED = 2000
 # So many records are read at each end of a queue, to count its runs by state.
 _READ_AT_EACH_END = 500
+_UNSETTLED_AT_ONCE = 200
 
 
 def records_of(
@@ -60,6 +64,41 @@ def cancellable(repository: Repository, name: str) -> Iterator[RunKey]:
             for key, record in records_of(repository, each, codec=codec):
                 if not record.is_finished or record.was_given_up:
                     yield key
+
+
+def cancel_unstarted(repository: Repository, name: str, before: int, now: int) -> None:
+    """Cancel the runs that a removed entry had sent, but for those that have started.
+
+    A new entry may have taken the name. Its runs have positions from `before` on.
+    """
+
+    def cancel_one(key: RunKey, tx: Transaction) -> None:
+        record = tx.get(RUNS, key) or tx.get(GIVEN_UP, key)
+        if record and record.started_at is None:
+            cancel(tx, key, now, "Its entry was removed")
+
+    keys = (key for key in cancellable(repository, name) if key.position < before)
+    for some in batches(keys, 1000):
+        repository.transact_all([partial(cancel_one, key) for key in some])
+
+
+def with_cancellable(repository: Repository, names: Sequence[str]) -> set[str]:
+    """Return those entries that may have runs to cancel, at a few round trips for a thousand."""
+    renamed = {n for n, past in repository.get_many(HISTORY, names).items() if past.earlier_names}
+    return renamed | with_rows(repository, RUNS, names) | with_rows(repository, GIVEN_UP, names)
+
+
+def with_rows(repository: Repository, codec: Codec[Any, Any], names: Sequence[str]) -> set[str]:
+    """Return those entries that have rows in a table of runs. One page often answers for all."""
+    prefixes, found, place = sorted(map(prefix_of, names)), set[str](), 0
+    while place < len(prefixes):
+        rows = repository.scan(codec, after=prefixes[place], page=_UNSETTLED_AT_ONCE)
+        keys = [key for key, _ in islice(rows, _UNSETTLED_AT_ONCE)]
+        found.update(key.name for key in keys)
+        if len(keys) < _UNSETTLED_AT_ONCE:
+            break
+        place = bisect_left(prefixes, codec.key_text(keys[-1]), place + 1)
+    return found.intersection(names)
 
 
 def last_sent(repository: Repository, name: str) -> int:

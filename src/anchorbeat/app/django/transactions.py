@@ -49,6 +49,13 @@ class DjangoRepository(Repository):
             self._awaited().on_commit(_Edit(self._app, store.changes, jobs, cache, self._undelayed))
         return results
 
+    def after_commit(self, action: Callable[[], object]) -> None:
+        connection = self._awaited() or (self._alias and connections[self._alias])
+        if connection and connection.in_atomic_block:
+            connection.on_commit(action)
+        else:
+            action()
+
     def close(self) -> None:
         if "_own" in vars(self):
             self._own.close()

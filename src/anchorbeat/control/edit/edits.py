@@ -2,20 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from anchorbeat.control.context import ControlContext, checked_text
-from anchorbeat.control.edit.inbox import Notices
+from anchorbeat.control.edit.pausing import Notices, move_hold
 from anchorbeat.control.edit.upsert import declared_in_code, upsert
 from anchorbeat.control.edit.validation import ValidEntry, amended
 from anchorbeat.control.views import Effect
 from anchorbeat.declare.keywords import entry_name
-from anchorbeat.errors import InvalidSchedule, StaleEdit, shown
+from anchorbeat.errors import InvalidSchedule, StaleEdit, StoreUnavailable, shown
 from anchorbeat.model.batches import batches, sized_batches
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
-from anchorbeat.store import Transaction
-from anchorbeat.store.tables import DECLARED, ENTRIES, META, PAUSES, PROGRESS
+from anchorbeat.model.pause import hold_key
+from anchorbeat.store import Transaction, runs
+from anchorbeat.store.tables import DECLARED, ENTRIES, HOLDS, META, PAUSES, PROGRESS
 
 # Is told how many more rows have been dealt with.
 Progressed = Callable[[int], object]
@@ -80,7 +82,9 @@ def remove(context: ControlContext, name: str, version: str | None) -> bool:
         return False
 
     entry_name(name)
-    return context.transact(job)
+    if was_there := context.transact(job):
+        _cancel_unstarted(context, [name])
+    return was_there
 
 
 def remove_many(
@@ -96,6 +100,8 @@ def remove_many(
     removed = 0
     for names in batches((name for name, _ in rows if not is_spared(name)), ROWS_AT_ONCE):
         removed += context.transact(partial(_delete, context, names), dry_run=dry_run)
+        if not dry_run:
+            _cancel_unstarted(context, names)
         progress(len(names))
     return removed
 
@@ -167,10 +173,27 @@ def _is_in_code(context: ControlContext, tx: Transaction, name: str) -> bool:
     return known.left_at is None if known else name in context.names_imported()
 
 
+def _cancel_unstarted(context: ControlContext, names: Sequence[str]) -> None:
+    """The leader does this too when it hears of a removal, but beat may be down.
+
+    It waits for the caller's transaction, since workers could not use the rows that it locked.
+    """
+    removed_at = context.clock.now()
+
+    def cancel() -> None:
+        with suppress(StoreUnavailable):
+            busy = sorted(runs.with_cancellable(context.repository, names))
+            for name in {*busy} - {*context.in_code(busy)}:
+                runs.cancel_unstarted(context.repository, name, removed_at + 1, removed_at)
+
+    context.after_commit(cancel)
+
+
 def _delete(context: ControlContext, names: Sequence[str], tx: Transaction) -> int:
     """The leader deletes the rest of an entry, when it hears of this."""
     for codec in (ENTRIES, PROGRESS, DECLARED):
         tx.will_read(codec, *names)
+    tx.will_read(HOLDS, *(hold_key(name, is_exact=True) for name in names))
     notices, removed = Notices(of_removals=True), 0
     for name in names:
         if (text := tx.get(ENTRIES, name)) is None:
@@ -180,6 +203,7 @@ def _delete(context: ControlContext, names: Sequence[str], tx: Transaction) -> i
         # Where the code has taken the name over, the pause is its entry's.
         if not _is_in_code(context, tx, name):
             tx.put(PAUSES, name, None)
+            move_hold(context, tx, name, None)
         if progress := tx.peek(PROGRESS, name):
             notices.changed(name, progress.schedule)
         entry = context.load(name, text)

@@ -1,12 +1,11 @@
-"""Keeping runs from being sent: pauses, holds and cancelling."""
+"""Keeping runs from being sent: pauses, holds and cancelling. And telling leaders of any change."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from anchorbeat.app.django.naive_times import refuse_ambiguous
 from anchorbeat.control.context import ControlContext, Moment, checked_text
-from anchorbeat.control.edit.inbox import Notices
 from anchorbeat.control.read.snapshots import definitions, snapshots
 from anchorbeat.control.views import Cancelled
 from anchorbeat.declare.keywords import entry_name
@@ -24,8 +23,9 @@ from anchorbeat.model.pause import (
     without_pause,
 )
 from anchorbeat.model.record import RunKey
-from anchorbeat.store import Transaction, runs
+from anchorbeat.store import Transaction, Writes, runs
 from anchorbeat.store.tables import (
+    CHECKPOINTS,
     DECLARED,
     ENTRIES,
     HOLDS,
@@ -43,8 +43,6 @@ from anchorbeat.triggers.datetimes import is_endless, read_end
 from anchorbeat.triggers.instants import to_datetime
 
 _ROWS_AT_ONCE = 1000
-# A deploy that no leader has yet recorded may have a trigger with runs in an entry's last pauses.
-_KEPT_FOR_NEW_CODE = 20
 
 # Gives an entry's pauses after a change, or None to leave them as they are.
 Amend = Callable[[Pauses], Pauses | None]
@@ -135,6 +133,14 @@ def put_hold(context: ControlContext, tx: Transaction, key: str, hold: Hold | No
         tx.put(INBOX, new_key(), Changed([], schedule))
 
 
+def move_hold(context: ControlContext, tx: Transaction, old: str, new: str | None) -> None:
+    """A hold on one entry follows it to its new name, and ends when the entry is removed."""
+    if hold := tx.peek(HOLDS, hold_key(old, is_exact=True)):
+        put_hold(context, tx, hold.key, None)
+        if new is not None:
+            put_hold(context, tx, hold_key(new, is_exact=True), hold._replace(prefix=new))
+
+
 def _held_text(prefix: str, name: str | None) -> str:
     if prefix and name is not None:
         raise InvalidSchedule(
@@ -185,15 +191,18 @@ def _amend(
         if isinstance(entry, Entry):
             schedules.add(entry.policy.schedule)
             trigger = entry.trigger if entry.stored and not known else trigger
-        needed, earlier = [], tx.get(PAUSES, name) or ()
-        judged = earlier if text else earlier[:-_KEPT_FOR_NEW_CODE]
-        # One that has ended matters only while there are runs in it to be passed.
-        for each in earlier:
+        needed = []
+        # A pause that has ended matters only while the leader has yet to pass runs inside it.
+        for each in tx.get(PAUSES, name) or ():
             if each.until is not None and each.until < now:
                 if progress and progress.position >= each.until and not progress.edit:
                     continue
-                is_judged = each in judged and not each.cancels
-                if trigger and is_judged and not trigger.count(each.at - 1, each.until):
+                # A deploy that no leader has seen may bring another trigger. Its runs count from
+                # where the schedule has got to, so only a pause before that is of no use to it.
+                checkpoint = tx.peek(CHECKPOINTS, known.schedule) if known and not text else None
+                is_final = text or (checkpoint and each.until < checkpoint.reached)
+                has_runs = each.cancels or not trigger or trigger.count(each.at - 1, each.until)
+                if is_final and not has_runs:
                     continue
             needed.append(each)
         if (pauses := amend(tuple(needed))) is not None:
@@ -202,3 +211,31 @@ def _amend(
             changed += 1
     notices.post(tx)
     return changed
+
+
+class Notices:
+    """Tells leaders which entries have changed, through their inboxes, in the same commit.
+
+    The names are gathered, so that a commit adds one item of each kind for each schedule.
+    """
+
+    def __init__(self, *, of_removals: bool = False) -> None:
+        self._of_removals = of_removals
+        self._changed: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._indexed: defaultdict[str, dict[str, int]] = defaultdict(dict)
+
+    def changed(self, name: str, *schedules: str) -> None:
+        for schedule in schedules:
+            self._changed[schedule][name] = None
+
+    def indexed(self, name: str, schedule: str, due: int) -> None:
+        """Note a new entry, which a leader has no need to look at before it is due."""
+        self._indexed[schedule][name] = due
+
+    def post(self, writes: Writes, zones: str = "") -> None:
+        for schedule, names in self._changed.items():
+            writes.put(
+                INBOX, new_key(), Changed(list(names), schedule, is_removal=self._of_removals)
+            )
+        for schedule, dues in self._indexed.items():
+            writes.put(INBOX, new_key(), Changed(list(dues), schedule, min(dues.values()), zones))

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from anchorbeat.control.context import ControlContext
-from anchorbeat.control.edit.inbox import Notices
+from anchorbeat.control.edit.pausing import Notices, move_hold
 from anchorbeat.control.edit.validation import ValidEntry
 from anchorbeat.control.views import Effect
 from anchorbeat.declare.stored import (
@@ -22,7 +22,7 @@ from anchorbeat.declare.stored import (
 )
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.pause import Pause, with_pause, without_pause
+from anchorbeat.model.pause import Pause, hold_key, with_pause, without_pause
 from anchorbeat.model.progress import Progress
 from anchorbeat.settings import zones_in_use
 from anchorbeat.store import Transaction, upgrade
@@ -30,6 +30,7 @@ from anchorbeat.store.tables import (
     CHECKPOINTS,
     DECLARED,
     ENTRIES,
+    HOLDS,
     PAUSES,
     PROGRESS,
 )
@@ -51,6 +52,7 @@ def upsert(context: ControlContext, entries: Sequence[ValidEntry], tx: Transacti
         tx.will_read(PAUSES, *names)
     paused = [each.entry.name for each in entries if each.paused is not None]
     tx.will_read(PAUSES, *paused, *chain.from_iterable(renamed))
+    tx.will_read(HOLDS, *(hold_key(old, is_exact=True) for _, old in renamed))
     job = _Upsert(context, tx)
     job.fetch_leftovers(names)
     effects = list(map(job.store, entries))
@@ -113,7 +115,7 @@ class _Upsert:
         if inherited and inherited.renamed_to:
             inherited = None
         if entry.trigger.once:
-            if (known := progress or inherited) and known.call == self._as_loaded(valid).call:
+            if (known := progress or inherited) and self._as_loaded(valid).was_sent_as(known.call):
                 return "unchanged"
             if known and upgrade.ran_in_format_1(entry, known, now):
                 return "unchanged"
@@ -147,7 +149,8 @@ class _Upsert:
         if isinstance(old, Entry):
             row = read_row(text)
             schedules.add(old.policy.schedule)
-            if entry.since and not tx.peek(CHECKPOINTS, entry.policy.schedule):
+            is_imported = entry.since and not entry.trigger.once
+            if is_imported and not tx.peek(CHECKPOINTS, entry.policy.schedule):
                 # An imported entry brings its last run elsewhere, until a scheduler has led.
                 stamp = entry.since, ()
             elif self._goes_on(old, valid):
@@ -160,8 +163,11 @@ class _Upsert:
             self.notices.changed(old_name, *schedules)
             tx.put(PAUSES, name, tx.get(PAUSES, old_name))
             tx.delete(old_name, ENTRIES, PAUSES)
+            move_hold(self._context, tx, old_name, name)
         if stamp is None and entry.trigger.once:
-            if self._has_expired(entry):  # Nor is the one that it replaces wanted any more.
+            # A one-off that keeps its time is known to be owed or sent, however long ago that is.
+            has_moved = not isinstance(old, Entry) or old.trigger != entry.trigger
+            if has_moved and self._has_expired(entry):  # Its earlier time is not wanted either.
                 tx.delete(name, ENTRIES, PAUSES)
                 return "expired"
             self._drop_stale_pauses(name)
@@ -179,22 +185,27 @@ class _Upsert:
         before, after, now = old.trigger, valid.entry.trigger, self._now
         if before.fingerprint != after.fingerprint:
             return False
-        if after.once:  # Once its time has come, another task or argument makes another run.
-            return after.after(now) is not None or old.call == self._as_loaded(valid).call
+        if after.once:  # Once its time has come, another task makes another run.
+            return after.after(now) is not None or old.call == valid.entry.call
         return before == after or (
             before.before(now + 1) == after.before(now + 1)
             and before.count(old.since, now) == after.count(old.since, now)
         )
 
     def _has_expired(self, one_off: Entry) -> bool:
-        return one_off.trigger.before(self._now - self._context.memory) is not None
+        """Whether it may have run so long ago that the store has forgotten it.
+
+        An imported one-off has a `since` if the export knew that it was still owed then.
+        """
+        forgotten = self._now - self._context.memory
+        return one_off.since < forgotten and one_off.trigger.before(forgotten) is not None
 
     def _one_off_since(self, progress: Progress | None) -> int:
         # It starts from just before this, which must be past its name's last run by any clock.
         return max(self._now, progress.position + 2) if progress else self._now
 
     def _as_loaded(self, valid: ValidEntry) -> Entry:
-        """Return the entry as beat will see it, with its tuples as lists and its keys in order."""
+        """Return the entry as beat will see it, with its tuples as lists."""
         return load_entry(valid.entry.name, stamped(valid.dumped, 0), self._context.zone)
 
     def _drop_stale_pauses(self, name: str) -> None:

@@ -20,6 +20,7 @@ from anchorbeat.model.entry import Entry, is_lazy
 from anchorbeat.store.codec import unusual
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.base import Rule, Trigger
+from anchorbeat.triggers.datetimes import read_instant
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.triggers.intervals import read_length
 
@@ -93,9 +94,13 @@ def amended(
         }
         if "trigger" in changes:
             given = read_schedule(changes["trigger"], context.app)
-            when = {"tz": when.get("tz"), **given.rule.to_json()}
-            policy = replace(policy, **unusual(given.policy))
-            payload |= {key: value for key in _PAYLOAD if (value := getattr(given, key))}
+            rule = given.rule.to_json()
+            when = {**_lasting_bounds(context, old, when, rule), **rule}
+            if given is changes["trigger"]:  # Celery's schedules bring defaults, but no keywords.
+                named = (given.given & check.KEYWORDS.keys()) | unusual(given.policy).keys()
+                policy = replace(policy, **{key: getattr(given.policy, key) for key in named})
+            parts = {key: getattr(given, key) for key in _PAYLOAD}
+            payload |= {key: value for key, value in parts.items() if value or key in given.given}
         when |= {key: changes[key] for key in check.TIME if key in changes}
         if not changes.get("tz"):
             refuse_ambiguous(changes.get("start"), changes.get("until"), zone=old.trigger.zone)
@@ -105,6 +110,20 @@ def amended(
     except InvalidSchedule as error:
         raise InvalidSchedule(f"Entry {shown(name)}: {error}") from None
     return validate(context, name, (old.canvas or old.task) if task is None else task, recurrence)
+
+
+def _lasting_bounds(
+    context: ControlContext, old: Entry, when: Mapping[str, Any], new: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return what a new trigger keeps of the old: its zone, and whatever still keeps runs back.
+
+    A start that has passed only anchors the old trigger's interval, so it goes with that.
+    """
+    kept = ["tz"] if "at" in new else ["tz", "until", "exclude"]
+    start = when.get("start")
+    if start and "at" not in new and read_instant(start, old.trigger.zone) > context.clock.now():
+        kept.append("start")
+    return {key: when.get(key) for key in kept}
 
 
 def _dumped(entry: Entry, rule: Rule) -> str:
@@ -158,7 +177,7 @@ def _refuse_lossy(value: Any, part: str, depth: int) -> None:
 def _survives(value: Any) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, ArithmeticError):  # Comparing a Decimal sNaN raises.
         return bool(decode(JSONEncoder().encode(value)) == value)
     return False
 

@@ -1,7 +1,9 @@
 """Mistakes that would otherwise show only when a run is due. Finding them needs no server."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from datetime import datetime
 from fnmatch import fnmatchcase
+from typing import Any
 
 from celery import Celery
 
@@ -16,6 +18,7 @@ from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.message import describe_error
 from anchorbeat.settings import Settings
 from anchorbeat.store.tables import ENTRIES
+from anchorbeat.triggers.instants import to_instant
 
 
 def problems(context: ControlContext, remote: Collection[str], stored: bool) -> Iterator[str]:
@@ -67,6 +70,9 @@ def _of(context: ControlContext, entry: Entry, remote: Collection[str]) -> Itera
             yield no_such_task(app, call.task)
         yield from task_problems(app, call.task)
         yield from sending_problems(app, task, call)
+        yield from _expiry_problems(context, call.options)
+    if entry.canvas:
+        yield from _expiry_problems(context, entry.options)
     yield from argument_problems(app, entry)
     if isinstance(entry.trigger, Polled) or (entry.stored and entry.trigger.once):
         return
@@ -75,3 +81,16 @@ def _of(context: ControlContext, entry: Entry, remote: Collection[str]) -> Itera
             yield f"it will never run again ({entry.trigger.describe()}): remove it"
     except Exception as error:
         yield f"its trigger raised {describe_error(error)}"
+
+
+def _expiry_problems(context: ControlContext, options: Mapping[str, Any]) -> Iterator[str]:
+    """A date as `expires` is the same for every run, so once it has passed no run starts."""
+    if isinstance(expires := options.get("expires"), str | datetime):
+        try:
+            moment = datetime.fromisoformat(expires) if isinstance(expires, str) else expires
+        except ValueError:
+            if not str(expires).replace(".", "").isdigit():  # That is reported with the options.
+                yield f"the option expires={shown(expires)} is no date: use a number of seconds"
+            return
+        if to_instant(moment.replace(tzinfo=moment.tzinfo or context.zone)) < context.clock.now():
+            yield f"the option expires={moment} has passed, so no run starts: use seconds"

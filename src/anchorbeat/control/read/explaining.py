@@ -14,6 +14,7 @@ from anchorbeat.control.read.snapshots import Snapshot, definitions, histories, 
 from anchorbeat.control.views import EntryView, Explanation, HoldView, OutcomeView, PauseView
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.record import FAILURES
+from anchorbeat.settings import Settings
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
 # A healthy leader's checkpoint is about a second old.
@@ -158,9 +159,10 @@ def _outlook(
     elif oldest is not None and not view.pause:
         what = "1 run is" if runs == 1 else f"{runs:,} runs are"
         waits = " Each waits for the one before to finish." * (entry.policy.overlap == "wait")
+        catch_up = entry.policy.catch_up or Settings.of(context.app).catch_up or "all"
         yield (
             f"{what} still owed, from {_time(to_datetime(oldest, zone))} "
-            f'(catch_up="{entry.policy.catch_up}").{waits}'
+            f'(catch_up="{catch_up}").{waits}'
         )
     if view.state in ("finishing", "finished"):
         yield "Its trigger has no run left."

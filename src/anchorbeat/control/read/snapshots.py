@@ -4,11 +4,9 @@ Beat may be down or behind, so a snapshot also takes in what beat has not: edits
 the inbox, and runs that are not yet part of the history.
 """
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from sys import maxsize
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,7 +32,6 @@ from anchorbeat.store.tables import (
     PROGRESS,
     RUNS,
     Deadline,
-    prefix_of,
     read_index,
 )
 
@@ -42,7 +39,6 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 PAGE = 1000
-_UNSETTLED_AT_ONCE = 200
 
 
 class Definition(NamedTuple):
@@ -149,7 +145,7 @@ def snapshots(
 
 
 def histories(repository: Repository, names: Sequence[str]) -> dict[str, History]:
-    unsettled = _with_rows(repository, RUNS, names) | _with_rows(repository, NOTES, names)
+    unsettled = runs.with_rows(repository, RUNS, names) | runs.with_rows(repository, NOTES, names)
     found = repository.get_many(HISTORY, [name for name in names if name not in unsettled])
     return found | {name: runs.history_of(repository, name, maxsize) for name in unsettled}
 
@@ -187,16 +183,3 @@ def edited_names(repository: Repository) -> Iterator[str]:
     for index in repository.indexes(INBOX):
         for _, _, item in walk(repository, INBOX, index, until=0, page=10):
             yield from item.names if item else ()
-
-
-def _with_rows(repository: Repository, codec: Codec[Any, Any], names: Sequence[str]) -> set[str]:
-    """Return those entries that have rows in a table of runs. One page often answers for all."""
-    prefixes, found, place = sorted(map(prefix_of, names)), set[str](), 0
-    while place < len(prefixes):
-        rows = repository.scan(codec, after=prefixes[place], page=_UNSETTLED_AT_ONCE)
-        keys = [key for key, _ in islice(rows, _UNSETTLED_AT_ONCE)]
-        found.update(key.name for key in keys)
-        if len(keys) < _UNSETTLED_AT_ONCE:
-            break
-        place = bisect_left(prefixes, codec.key_text(keys[-1]), place + 1)
-    return found.intersection(names)

@@ -58,7 +58,7 @@ def entry_rows(
     context: ControlContext, warn: Callable[[str], object], progress: Progressed
 ) -> Iterator[Row]:
     context.checked_format()
-    repository = context.repository
+    repository, now = context.repository, context.clock.now()
     for page in batches(repository.scan(ENTRIES, page=ROWS_AT_ONCE), ROWS_AT_ONCE):
         found = [context.load(name, text) for name, text in page]
         entries = [each for each in found if not isinstance(each, Damaged)]
@@ -69,11 +69,14 @@ def entry_rows(
             if isinstance(entry, Damaged):
                 warn(f"Entry {shown(name)} is left out, as {entry.problem}")
                 continue
-            if name in one_offs and one_offs[name].call == entry.call:
+            if name in one_offs and entry.was_sent_as(one_offs[name].call):
                 continue  # It has been sent, which another store would not know.
             stored, words = read_row(text), keywords(entry.policy)
             if entry.policy.renamed_from in reused:
                 del words["renamed_from"]
+            if entry.trigger.once and entry.trigger.after(now) is None:
+                # An import refuses a one-off that is long past, unless it is known to be owed.
+                words["owed_after"] = to_datetime(now).isoformat()
             parts = {key: stored[key] for key in ("task", "trigger", *PAYLOAD) if key in stored}
             yield {"name": name, **parts, **words}
         progress(len(page))
@@ -84,6 +87,7 @@ def pause_rows(context: ControlContext) -> Iterator[Row]:
     for name, pauses in context.repository.scan(PAUSES):
         if pause := in_force(pauses, now):
             end = {} if pause.until is None else {"until": to_datetime(pause.until).isoformat()}
+            end |= {"by": pause.by} if pause.by else {}
             yield {"name": name, "at": to_datetime(pause.at).isoformat(), "note": pause.note, **end}
 
 

@@ -36,7 +36,7 @@ from anchorbeat.model.entry import Entry, Policy
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.pause import Pause
 from anchorbeat.triggers import duration, rule_from_json
-from anchorbeat.triggers.datetimes import read_instant
+from anchorbeat.triggers.datetimes import read_end, read_instant
 
 Source = Document | BinaryIO | bytes | str
 T = TypeVar("T")
@@ -61,7 +61,11 @@ def import_document(
     """With a prefix, all entries must be under it, and the other stored ones there are removed."""
     with closing(Spool()) as spool:
         job = _Import(context, spool, prefix or "", dry_run, progress)
-        job.read(_sections(source))
+        if "entries" not in job.read(_sections(source)) and prefix is not None:
+            raise InvalidSchedule(
+                f'The file has no "entries", so sync would remove all under {shown(prefix)}. '
+                'If that is meant, write "entries": [].'
+            )
         # Pauses go first, so that no run slips out between the two.
         paused, effects, removed = job.write_pauses(), job.write_entries(), 0
         if prefix is not None:
@@ -87,10 +91,12 @@ class _Import:
         # For each task that this app lacks, how many entries have it, and the first of them.
         self._unknown, self._first_user = Counter[str](), dict[str, str]()
 
-    def read(self, sections: Iterable[Section]) -> None:
-        context, timezone, has_entries = self._context, None, False
+    def read(self, sections: Iterable[Section]) -> set[str]:
+        """Check every row and set it aside. Return the keys that the document has."""
+        context, timezone, has_entries, keys = self._context, None, False, set()
         context.checked_format(may_upgrade=not self._dry_run)
         for key, value in sections:
+            keys.add(key)
             if key == "entries":
                 for some in edits.in_batches(self._each(key, value, self._read_entry)):
                     edits.refuse_names_in_code(context, some)
@@ -107,6 +113,7 @@ class _Import:
                 f"The entries come from an app in {timezone}, and this one is in "
                 f"{context.zone}. Those whose triggers name no zone follow this app's."
             )
+        return keys
 
     def write_pauses(self) -> int:
         context, paused = self._context, 0
@@ -163,11 +170,12 @@ class _Import:
         return valid
 
     def _read_pause(self, row: Row, number: int) -> None:
-        check.refuse_unknown(row, {"name", "at", "note", "until"})
+        check.refuse_unknown(row, {"name", "at", "note", "until", "by"})
         zone, now = self._context.zone, self._context.clock.now()
         at = read_instant(row["at"], zone) if row.get("at") else now
-        until = read_instant(row["until"], zone) if row.get("until") else None
-        pause = Pause(at, pausing.checked_note(row.get("note") or ""), until)
+        until = read_end(row["until"], zone) if row.get("until") else None
+        note, by = (pausing.checked_note(row.get(key) or "") for key in ("note", "by"))
+        pause = Pause(at, note, until, by=by)
         body = json.dumps(pause) if pause.is_in_force(now) else None
         self._keep("pauses", row["name"], number, body)
 
@@ -216,7 +224,7 @@ def validate_row(context: ControlContext, row: Row) -> ValidEntry:
     recurrence = checked_recurrence(rule_from_json(row["trigger"]), policy, None, *payload)
     task = check.mapping("canvas", row.get("canvas")) or row["task"]
     valid = validate(context, row["name"], task, recurrence)
-    if row.get("owed_after") and not valid.entry.trigger.once:
+    if row.get("owed_after"):
         since = min(read_instant(row["owed_after"], context.zone), context.clock.now())
         return valid._replace(entry=valid.entry.stored_since(since))
     return valid
