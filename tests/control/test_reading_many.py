@@ -1,12 +1,15 @@
 """With more entries than are ever all read, answers come from the indexes."""
 
+from collections import Counter
 from datetime import timedelta
+from itertools import count
 
 import pytest
 
 from anchorbeat import at, cron, every
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.read import forecast, upcoming
+from anchorbeat.triggers.instants import to_instant
 from tests.control.world import World, moment
 
 ZONES = ["UTC", "Asia/Kolkata", "America/New_York", "Europe/Paris", "Asia/Tokyo"]
@@ -104,5 +107,18 @@ def test_a_slot_lists_its_entries_including_those_that_also_run_earlier(many):
     tick = timedelta(microseconds=1)
     runs = schedule.upcoming(10_000, at=start - tick, until=end - tick)
     whole, part = schedule.slot(start, end, limit=1000), schedule.slot(start, end, limit=5)
-    assert sorted(run.name for run in whole.runs) == sorted({run.name for run in runs})
+    assert {run.name: run.runs for run in whole.runs} == Counter(run.name for run in runs)
     assert (whole.is_complete, part.is_complete, len(part.runs)) == (True, False, 5)
+
+
+def test_the_parts_of_a_slot_together_hold_all_its_entries(many, monkeypatch):
+    start, end = moment("15:00"), moment("15:15")
+    whole = {run.name for run in many.schedule.slot(start, end, limit=1000).runs}
+    monkeypatch.setattr(upcoming, "MOST_TRIED", 100)
+    window, found = (to_instant(start), to_instant(end)), set()
+    for skip in count(0, 100):
+        part = upcoming.entries_between(many.schedule._context, *window, 100, skip)
+        found |= {run.name for run in part.runs}
+        if part.is_complete:
+            break
+    assert (found, skip > 0) == (whole, True)

@@ -201,9 +201,15 @@ class ComingRun(View):
 
 
 @dataclass(frozen=True)
+class SlotEntry(ComingRun):
+    """An entry's first run in a slot, and how many runs it has there."""
+
+    runs: int
+
+
+@dataclass(frozen=True)
 class SlotEntries(View):
-    # Each entry's first run in the slot.
-    runs: tuple[ComingRun, ...]
+    runs: tuple[SlotEntry, ...]
     # False if the slot has, or may have, more entries.
     is_complete: bool
 

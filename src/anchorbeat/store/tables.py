@@ -11,6 +11,7 @@ given_up    run -> the record of a run that may yet turn up or be sent again
 notes       run -> an outcome of the leader's, such as a skip, until it is in history
 history     name -> recent outcomes     latest     name and fan-out key -> Latest
 failing     names whose latest run failed          deadlines   name -> when to look next
+receipts    the token of a form in the web console -> what became of that form
 leases, heartbeats, checkpoints, handovers         one row for each schedule
 standbys, workers, queues, untracked_queues        signs of life
 """
@@ -267,6 +268,7 @@ DEADLINES: Codec[str, Deadline] = _tuple(
 )
 # The id of a task whose celery-once lock is being taken, by a digest of the lock's key.
 LOCKING = _text("locking")
+RECEIPTS = _text("receipts")
 LEASES: Codec[str, Lease] = _tuple("leases", Lease)
 HEARTBEATS: Codec[str, Heartbeat] = _tuple("heartbeats", Heartbeat)
 CHECKPOINTS: Codec[str, Checkpoint] = _tuple("checkpoints", Checkpoint)

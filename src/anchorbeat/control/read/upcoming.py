@@ -20,7 +20,7 @@ from anchorbeat.control.read.snapshots import (
     indexes,
     walk,
 )
-from anchorbeat.control.views import ComingRun, SlotEntries
+from anchorbeat.control.views import ComingRun, SlotEntries, SlotEntry
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.pause import in_force
@@ -34,7 +34,7 @@ PHASES: tuple[Phase, ...] = ("next", "waiting", "held", "paused")
 # Up to this many stored entries are all read, which no stale index can make wrong.
 _FEW = 500
 # The most entries that are looked at to fill a slot.
-_MOST_TRIED = 5000
+MOST_TRIED = 5000
 _NAMES_AT_ONCE = 50
 
 
@@ -72,25 +72,38 @@ def coming_runs(
     return [_coming(planned, entry) for planned, _, entry in best]
 
 
-def entries_between(context: ControlContext, start: int, end: int, limit: int) -> SlotEntries:
-    """Return the entries that run from `start` to just before `end`, each with its first run."""
-    if _has_few(context, ""):
-        stored: Iterator[str] = (name for name, _ in listing.rows(context, ""))
+def entries_between(
+    context: ControlContext, start: int, end: int, limit: int, skip: int = 0
+) -> SlotEntries:
+    """Return the entries that run from `start` to just before `end`, by their first run there.
+
+    Any entry whose next run is before `end` may run there, and only its trigger can tell. So that
+    a million of them cannot stall a page, one call asks `MOST_TRIED`, after the first `skip`.
+    """
+    if context.repository.count(ENTRIES) <= MOST_TRIED:
+        names: Iterator[str] = (name for name, _ in listing.rows(context, ""))
     else:
         # Those whose next run is there come first. Any that runs earlier may run there again.
         listed = chain(_indexed(context, start, end - 1), _indexed(context, until=start - 1))
         stored = chain((name for _, name in listed), edited_names(context.repository))
-    found: dict[str, tuple[int, str, Entry]] = {}
-    names = chain(context.declared, islice(stored, _MOST_TRIED + len(context.declared)))
-    for entry, skipped_until in unpaused(context, definitions(context, names, 200), 200):
+        names = chain(context.declared, stored)
+    found: dict[str, SlotEntry] = {}
+    tried = definitions(context, islice(names, skip, skip + MOST_TRIED), 200)
+    for entry, skipped_until in unpaused(context, tried, 200):
         with suppress(Exception):  # As above.
-            planned = entry.trigger.after(max(start - 1, skipped_until))
+            trigger = entry.trigger
+            planned = trigger.after(max(start - 1, skipped_until))
             if planned is not None and planned < end:
-                found[entry.name] = planned, entry.name, entry
+                first, runs = (
+                    to_datetime(planned, trigger.zone),
+                    trigger.count(planned - 1, end - 1),
+                )
+                found[entry.name] = SlotEntry(first, entry.name, entry.task, runs)
         if len(found) > limit:
             break
-    runs = tuple(_coming(planned, entry) for planned, _, entry in sorted(found.values())[:limit])
-    return SlotEntries(runs, is_complete=len(found) <= limit and next(stored, None) is None)
+    in_order = sorted(found.values(), key=lambda each: (each.planned.timestamp(), each.name))
+    is_complete = len(found) <= limit and next(names, None) is None
+    return SlotEntries(tuple(in_order[:limit]), is_complete)
 
 
 def unpaused(
