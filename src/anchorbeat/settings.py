@@ -19,7 +19,6 @@ from tzlocal import get_localzone_name
 
 from anchorbeat.errors import InvalidSchedule, InvalidSetting
 from anchorbeat.triggers import zone_of
-from anchorbeat.triggers.zones import zone_name
 
 _PREFIX = "anchorbeat_"
 # In UTF-8 bytes. The namespace is part of every key, and databases limit those.
@@ -75,7 +74,7 @@ def app_zone(app: Any) -> tzinfo:
 
 def zones_in_use(zone: tzinfo) -> str:
     """Return a text that changes with the app's zone and with tzdata, and so with times of runs."""
-    return f"{zone_name(zone)} {tzdata.IANA_VERSION} {_system_zones(zoneinfo.TZPATH)}"
+    return f"{zone} {tzdata.IANA_VERSION} {_system_zones(zoneinfo.TZPATH)}"
 
 
 @cache

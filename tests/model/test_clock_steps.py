@@ -5,14 +5,13 @@ REACHED = 1000 * DAY
 CHECKPOINT = Checkpoint(REACHED)
 
 
-def test_the_schedule_is_rewound_only_if_both_clocks_are_over_three_hours_behind():
+def test_the_schedule_is_rewound_only_if_the_clock_is_over_three_hours_behind():
     near, far = REACHED - 3 * HOUR, REACHED - 3 * HOUR - 1
-    assert CHECKPOINT.corrected(near, lambda: far) is None
-    assert CHECKPOINT.corrected(far, lambda: near) is None
-    assert CHECKPOINT.corrected(far, lambda: far).reached == far
+    assert CHECKPOINT.corrected(near) is None
+    assert CHECKPOINT.corrected(far).reached == far
 
 
 def test_a_rewind_is_undone_when_it_was_the_slow_clock_that_was_wrong():
-    rewound = CHECKPOINT.corrected(REACHED - DAY, lambda: REACHED - DAY)
-    assert rewound.corrected(REACHED - DAY + HOUR, lambda: REACHED) is None
-    assert rewound.corrected(REACHED + 1, lambda: REACHED) == CHECKPOINT
+    rewound = CHECKPOINT.corrected(REACHED - DAY)
+    assert rewound.corrected(REACHED - DAY + HOUR) is None
+    assert rewound.corrected(REACHED + 1) == CHECKPOINT

@@ -14,6 +14,7 @@ from anchorbeat.model.members import Survey
 from anchorbeat.model.message import Publisher
 from anchorbeat.store import Repository
 from anchorbeat.store.codec import UNREADABLE, report_damage
+from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import DAY, SECOND
 
 
@@ -54,6 +55,8 @@ class Context:
     read_entry: Callable[[str, str], Entry]
     # Stands for the app's zone and the version of tzdata.
     zones: str = "unknown"
+    # Reads a stored entry's trigger as it was when the app had another zone, given by name.
+    read_trigger: Callable[[str, str, str], Trigger | None] = lambda name, text, zone: None
     clock: Clock = field(default_factory=Clock)
     signals: Signals = field(default_factory=Signals)
     # For finding lost runs and sending them again, away from the loop.

@@ -179,9 +179,7 @@ class Elector:
             checkpointer.save()
             checkpointer.discard()
         before = checkpointer.checkpoint
-        if not checkpointer.is_in_doubt and (
-            corrected := before.corrected(now, context.repository.now)
-        ):
+        if not checkpointer.is_in_doubt and (corrected := before.corrected(now)):
             logger.error(
                 "The clock has been corrected: schedule %r had reached %s, and goes on from %s",
                 *(self.schedule, to_datetime(before.reached), to_datetime(corrected.reached)),
@@ -196,6 +194,8 @@ class Elector:
             with context.loading():
                 if not self._is_reconciled:
                     started = min(self._started, now)
+                    since = max(started, checkpointer.checkpoint.reached)
+                    checkpointer.checkpoint = checkpointer.checkpoint.in_zones(context.zones, since)
                     reconcile.reconcile(context, checkpointer, started, now, self._cached_progress)
                     self._is_reconciled = True
                 wiring = context, checkpointer, self._store_identity, self._cached_progress

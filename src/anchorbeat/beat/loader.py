@@ -148,6 +148,7 @@ class Loader:
         # How far the schedule had got when this leader began, or 0 if it is the first.
         self._reached = checkpointer.checkpoint.reached
         self._started = context.clock.now()
+        self._earlier_zones = checkpointer.checkpoint.earlier_zones
 
     def load(self, page: Page, phase: Phase, now: int) -> list[LoadedEntry]:
         """Load rows of an index."""
@@ -213,6 +214,9 @@ class Loader:
         """Return the entry if it is this schedule's. Take one that is gone out of the index."""
         entry = self._context.entry(name, text)
         if entry:
+            zones = self._earlier_zones
+            if zones and text and progress and progress.position < zones[-1][1] and entry.stored:
+                entry = self._with_earlier_zones(entry, text)
             return entry if entry.policy.schedule == self._schedule else None
         if (
             text is None
@@ -232,6 +236,20 @@ class Loader:
         elif progress and progress.schedule == self._schedule:
             self._checkpointer.writes.put(PROGRESS, name, replace(progress, due=None))
         return None
+
+    def _with_earlier_zones(self, entry: Entry, text: str) -> Entry:
+        """Treat a change of the app's zone as an edit of each stored entry that names no zone.
+
+        Otherwise a time that has passed in the new zone, and was never planned, would be sent.
+        """
+        spans, since = list(entry.earlier), entry.since
+        for zone, until in self._earlier_zones:
+            if until > since and not entry.trigger.once:
+                spans.append((self._context.read_trigger(entry.name, text, zone), since))
+                since = until
+        if all(trigger == entry.trigger for trigger, _ in spans[len(entry.earlier) :]):
+            return entry
+        return replace(entry, since=since, earlier=tuple(spans))
 
     def _restart(self, entry: Entry, now: int) -> Progress:
         if entry.stored and (entry.since > self._reached or entry.trigger.once):

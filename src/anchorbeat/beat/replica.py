@@ -11,6 +11,7 @@ from anchorbeat.beat.context import Context
 from anchorbeat.beat.elector import Elector
 from anchorbeat.beat.lease import RENEWAL, LeaseLost
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, NewerFormat, StoreUnavailable
+from anchorbeat.model.clock import StoreClock
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.store import upgrade
 from anchorbeat.store.tables import (
@@ -41,7 +42,8 @@ _PREPARE_AT_ONCE = 100
 
 class Replica:
     def __init__(self, context: Context, served: Collection[str] | None = None) -> None:
-        self.context, self._clock, self._served = context, context.clock, served
+        self.context, self._served = context, served
+        context.clock = self._clock = StoreClock(context.clock, context.repository.now)
         self.name = f"{socket.gethostname()}:{os.getpid()}:{uuid4().hex[:6]}"
         self.electors: dict[str, Elector] = {}
         self.chores = Chores(context, self.electors)
@@ -49,8 +51,7 @@ class Replica:
         self._always_served = set(served or {DEFAULT_SCHEDULE, *declared})
         # Schedules that have a lease and nothing else. Whoever leads one deletes its last rows.
         self._over: set[str] = set()
-        self._started = self._clock.now()
-        self._ticked_at = self._clock.uptime()
+        self._started_at = self._ticked_at = self._clock.uptime()
         self._discovered_at: int | None = None
         self._store_outage = Outage(context, "the store", longest_rest=SECOND)
         self._broker_outage = Outage(context, "the broker", longest_rest=3 * SECOND)
@@ -74,6 +75,8 @@ class Replica:
         failures = self._broker_outage.failures
         may_retry = self._broker_outage.is_ongoing and not self._broker_outage.rest()
         try:
+            if self._follow_store_clock():
+                now = self._clock.now()
             changed = self._find_schedules()
             electors = list(self.electors.values())
             wait = min(self._serve(each, now, each.schedule in changed) for each in electors)
@@ -87,6 +90,7 @@ class Replica:
 
     def run_once(self, sleep: Callable[[float], None]) -> bool:
         """Send all that is due now. Return whether any schedule was this replica's to lead."""
+        self._follow_store_clock()
         now = self._clock.now()
         while True:
             wait = self.serve(now)
@@ -127,6 +131,20 @@ class Replica:
             for elector in self.electors.values():
                 elector.leave()
 
+    def _follow_store_clock(self) -> bool:
+        """Return whether the time has jumped, and say so while this machine's clock is wrong."""
+        has_jumped, error = self._clock.sync(), self._clock.error
+        if not error:
+            self.context.alerts.clear("this machine's clock")
+            return has_jumped
+        message = (
+            f"This machine's clock is {abs(error) / SECOND:,.0f} s "
+            f"{'ahead of' if error > 0 else 'behind'} the store's, so runs follow the store's. "
+            "Set the one that is wrong, and keep both in step with NTP."
+        )
+        self.context.alerts.report("this machine's clock", message)
+        return has_jumped
+
     def _find_schedules(self) -> set[str]:
         """Have an elector for each schedule to serve, and return those that have changes."""
         repository, uptime = self.context.repository, self._clock.uptime()
@@ -147,7 +165,8 @@ class Replica:
         self._over -= changed
         for schedule in sorted(wanted - self.electors.keys()):
             if self._served is None or schedule in self._served:
-                self.electors[schedule] = Elector(self.context, schedule, self.name, self._started)
+                started = self._clock.now() - (self._clock.uptime() - self._started_at)
+                self.electors[schedule] = Elector(self.context, schedule, self.name, started)
         return changed
 
     def _serve(self, elector: Elector, now: int, has_inbox: bool) -> int:

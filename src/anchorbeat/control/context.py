@@ -17,7 +17,7 @@ from anchorbeat.declare.entries import with_task_expiry
 from anchorbeat.declare.keywords import entry_name
 from anchorbeat.declare.stored import load_entry
 from anchorbeat.errors import CorruptRecord, InvalidSchedule, UnknownEntry, shown
-from anchorbeat.model.clock import Clock
+from anchorbeat.model.clock import Clock, StoreClock
 from anchorbeat.model.declared import DeclaredEntry, has_start_from_clock, with_first_start
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher, describe_error
@@ -51,7 +51,9 @@ class ControlContext:
         publisher: Publisher | None,
         declared: Mapping[str, Entry] | None,
     ) -> None:
-        self.app, self.clock = app, clock
+        # A session's context shares the clock, and so the last reading, of the one it came from.
+        self.app = app
+        self.clock = clock if isinstance(clock, StoreClock) else StoreClock(clock, self._store_now)
         self._store, self._publisher, self._declared = store, publisher, declared
         self._as_run: tuple[int, Mapping[str, Entry]] | None = None
 
@@ -63,7 +65,14 @@ class ControlContext:
 
     def checked_format(self, *, may_upgrade: bool = False) -> Meta:
         """Return the store's identity as it is now, or raise if its format is not this one."""
-        return upgrade.ensure_current(self._repository, may_upgrade=may_upgrade)
+        meta = upgrade.ensure_current(self._repository, may_upgrade=may_upgrade)
+        self.clock.sync()
+        return meta
+
+    def now(self) -> int:
+        """Return the time by the store's clock, for an edit that has not used the store yet."""
+        self.clock.sync()
+        return self.clock.now()
 
     @cached_property
     def writable(self) -> Repository:
@@ -73,6 +82,7 @@ class ControlContext:
     def transact(self, job: Callable[[Transaction], T], *, dry_run: bool = False) -> T:
         """Commit an edit. The format is checked with its first read, at no further round trip."""
         cache = Cache()
+        self.clock.sync()
 
         def checked(tx: Transaction) -> T:
             tx.will_read(FORMATS, "format")
@@ -184,6 +194,9 @@ class ControlContext:
         )
         names = [*self.declared_names, *(stored for page in pages for stored, _ in page)]
         return UnknownEntry(f"No entry is named {shown(name)}.{suggestion(name, names)}")
+
+    def _store_now(self) -> int:
+        return self._repository.now()
 
     @cached_property
     def _repository(self) -> Repository:

@@ -37,6 +37,7 @@ class SessionContext(ControlContext):
                 "database. Set anchorbeat_store_url to the database that the session uses."
                 + ("" if seen else " If the store is newer than the transaction, begin another.")
             )
+        self.clock.sync()
         return meta
 
     @property

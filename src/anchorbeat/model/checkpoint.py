@@ -5,7 +5,6 @@ checkpoint that is further ahead than CLOCK_CORRECTION must have followed a wron
 for it could take years, so the schedule is rewound.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from anchorbeat.model import brokers
@@ -59,16 +58,28 @@ class Checkpoint(NamedTuple):
     # Where the schedule stood before it was rewound to follow a corrected clock, and where after.
     high: int | None = None
     rewound_to: int | None = None
+    # The app's zone, and the last few that it had before, each with the instant at which it ended.
+    zone: str = ""
+    earlier_zones: tuple[tuple[str, int], ...] = ()
+
+    def in_zones(self, zones: str, since: int) -> "Checkpoint":
+        """Return it for a leader with this zone and tzdata, which it has had since an instant."""
+        old, new = self.zone or self.indexed_in.partition(" ")[0], zones.partition(" ")[0]
+        earlier = self.earlier_zones
+        if old not in ("", new):
+            earlier = (*earlier[-4:], (old, since))
+        # Until all rows are rewritten the index is a mix, even if the old zone comes back.
+        indexed_in = zones if zones == self.indexed_in else ""
+        return self._replace(indexed_in=indexed_in, zone=new, earlier_zones=earlier)
 
     def is_behind(self, seen: "Checkpoint | None") -> bool:
         """Whether the store has lost writes since one was seen, and no leader has caught up."""
         return seen is not None and self.serial < seen.serial and self.reached <= seen.reached
 
-    def corrected(self, now: int, store_now: Callable[[], int]) -> "Checkpoint | None":
+    def corrected(self, now: int) -> "Checkpoint | None":
         """Return the checkpoint to go on from, if the clock has made this one wrong."""
         reached, high = self.reached, self.high
-        # One replica with a slow clock must not rewind the others, so the store has to agree.
-        if reached - now > CLOCK_CORRECTION and reached - store_now() > CLOCK_CORRECTION:
+        if reached - now > CLOCK_CORRECTION:
             high = max(reached, high or reached)
             return self._replace(reached=now, high=high, rewound_to=now, indexed_in="")
         # The clock has leapt back to where it was: it was the rewind that followed a wrong clock.

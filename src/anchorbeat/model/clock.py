@@ -1,6 +1,13 @@
 """The one place where the engine, the client and the test kit read the time."""
 
 import time
+from collections.abc import Callable
+
+from anchorbeat.triggers.instants import SECOND
+
+# A machine whose clock is this close to the store's goes by its own, which is the more precise.
+_TOLERANCE = 5 * SECOND
+_READING_LASTS = 30 * SECOND
 
 
 class Clock:
@@ -15,3 +22,50 @@ class Clock:
     def watching_since(self, now: int) -> int:
         """Return the instant from which a run counts as on time. The test kit takes long steps."""
         return now
+
+
+class StoreClock(Clock):
+    """This machine's clock, unless that is far from the store's.
+
+    Beats and clients compare each other's times. A client that is two hours behind would add an
+    entry that at once owes two hours of runs, and a leader that is a year ahead would send a year's
+    runs. The store is the one clock that they all can read, so it decides.
+    """
+
+    def __init__(self, own: Clock, read_store: Callable[[], int]) -> None:
+        self._own, self._read_store = own, read_store
+        # How far this machine's clock was ahead of the store's, or 0 if it was close enough.
+        self.error = 0
+        # The uptime of the last reading, and the right time minus the uptime.
+        self._read_at: int | None = None
+        self._base = 0
+
+    def now(self) -> int:
+        own = self._own.now()
+        if self._read_at is None:
+            return own
+        expected = self._own.uptime() + self._base
+        return own if abs(own - expected) <= _TOLERANCE else expected
+
+    def uptime(self) -> int:
+        return self._own.uptime()
+
+    def watching_since(self, now: int) -> int:
+        return self._own.watching_since(now)
+
+    def sync(self) -> bool:
+        """Read the store's clock now and then, and at once if this machine's clock has stepped.
+
+        Return whether that has changed the time.
+        """
+        began, before = self._own.uptime(), self._own.now()
+        has_stepped = abs(before - self.error - began - self._base) > _TOLERANCE
+        if self._read_at is not None and began - self._read_at < _READING_LASTS and not has_stepped:
+            return False
+        store = self._read_store()
+        uptime, after, assumed = self._own.uptime(), self._own.now(), self.now()
+        # The store read its clock at some point in the round trip, which may have been slow.
+        is_close = after - (uptime - began) - _TOLERANCE <= store <= after + _TOLERANCE
+        self.error = 0 if is_close else after - store
+        self._base, self._read_at = after - self.error - uptime, uptime
+        return abs(after - self.error - assumed) > _TOLERANCE

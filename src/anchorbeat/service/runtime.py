@@ -30,6 +30,8 @@ from anchorbeat.service.inspector import CeleryInspector
 from anchorbeat.settings import Settings, app_zone, zones_in_use
 from anchorbeat.store import Repository
 from anchorbeat.store.tables import FORMATS, check_format
+from anchorbeat.triggers import zone_of
+from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import SECOND
 
 _KEEPER_SECONDS = 1.0
@@ -54,6 +56,9 @@ def engine_context(
             return entry
         return replace(entry, policy=replace(entry.policy, catch_up=settings.catch_up))
 
+    def read_trigger(name: str, text: str, earlier_zone: str) -> Trigger:
+        return load_entry(name, text, zone_of(earlier_zone.removeprefix("UTC") or "UTC")).trigger
+
     return Context(
         settings.namespace,
         repository,
@@ -61,6 +66,7 @@ def engine_context(
         {name: with_defaults(entry) for name, entry in declared_entries(app).items()},
         lambda name, text: with_defaults(with_task_expiry(app, load_entry(name, text, zone))),
         zones_in_use(zone),
+        read_trigger,
         signals=CelerySignals(),
         default_queue=str(app.conf.task_default_queue),
         history_length=settings.history_length,

@@ -49,26 +49,26 @@ Amend = Callable[[Pauses], Pauses | None]
 
 
 def pause(context: ControlContext, name: str, note: str, until: Moment | None, by: str) -> bool:
-    now = context.clock.now()
+    now = context.now()
     wanted = Pause(now, checked_note(note), _end(context, until, now), by=checked_note(by))
     return _amend_one(context, name, partial(with_pause, wanted, now))
 
 
 def resume(context: ControlContext, name: str) -> bool:
     # A pause that has outlived its entry can be lifted too.
-    amend = partial(without_pause, context.clock.now())
+    amend = partial(without_pause, context.now())
     return _amend_one(context, name, amend, must_exist=False) or _amend_one(context, name, amend)
 
 
 def pause_all(context: ControlContext, pauses: Mapping[str, Pause], *, dry_run: bool) -> int:
     """Pause names that need not exist yet, and return how many were not paused before."""
-    now = context.clock.now()
+    now = context.now()
     amends = {name: partial(with_pause, wanted, now) for name, wanted in pauses.items()}
     return context.transact(partial(_amend, context, amends, must_exist=False), dry_run=dry_run)
 
 
 def cancel(context: ControlContext, name: str, *, dry_run: bool) -> Cancelled:
-    now = context.clock.now()
+    now = context.now()
     mark = Pause(now, until=now, cancels=True)
     snapshot = next(snapshots(context, definitions(context, [entry_name(name)])), None)
     # Owed runs go first, or cancelling the one that they wait for would let them out.
@@ -98,7 +98,7 @@ def cancel(context: ControlContext, name: str, *, dry_run: bool) -> Cancelled:
 def hold(
     context: ControlContext, prefix: str, name: str | None, until: Moment | None, note: str, by: str
 ) -> bool:
-    now, text = context.clock.now(), _held_text(prefix, name)
+    now, text = context.now(), _held_text(prefix, name)
     if name is not None and not (context.declarations([name]) or context.find(name)):
         raise context.unknown(name)
     end, is_exact = _end(context, until, now), name is not None
@@ -119,7 +119,7 @@ def release(context: ControlContext, prefix: str, name: str | None) -> bool:
 
     def job(tx: Transaction) -> bool:
         current = tx.get(HOLDS, key)
-        if is_held := current is not None and current.is_in_force(context.clock.now()):
+        if is_held := current is not None and current.is_in_force(context.now()):
             put_hold(context, tx, key, None)
         return is_held
 
@@ -178,7 +178,7 @@ def _amend(
     """The store is asked first, so that an entry can be paused while the code does not import."""
     for codec in (ENTRIES, PAUSES, DECLARED, PROGRESS):
         tx.will_read(codec, *amends)
-    notices, changed, now = Notices(), 0, context.clock.now()
+    notices, changed, now = Notices(), 0, context.now()
     for name, amend in amends.items():
         text, known = tx.get(ENTRIES, name), tx.peek(DECLARED, name)
         entry = None if text is None else context.load(name, text)
