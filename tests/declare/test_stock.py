@@ -8,6 +8,7 @@ from celery.schedules import crontab, schedule, solar
 from anchorbeat import InvalidSchedule
 from anchorbeat.declare import as_recurrence
 from anchorbeat.model.entry import Polled
+from anchorbeat.triggers import rule_from_json, rule_from_text, rule_to_text
 from anchorbeat.triggers.instants import DAY, HOUR, SECOND, to_datetime, to_instant
 
 NEW_YEAR = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
@@ -85,10 +86,19 @@ def test_a_crontab_on_a_shifted_clock_is_polled_and_a_plain_subclass_is_not(app)
     assert trigger_of(Named(0, 1), app).after(NEW_YEAR) == NEW_YEAR + HOUR
 
 
-@pytest.mark.parametrize("value", [AfterAnHour(1), solar("sunrise", 0, 0)])
-def test_what_is_code_cannot_be_stored(app, value):
+def test_what_is_code_cannot_be_stored(app):
     with pytest.raises(InvalidSchedule, match="declare it in beat_schedule"):
-        as_recurrence(value, app).rule.to_json()
+        as_recurrence(AfterAnHour(1), app).rule.to_json()
+
+
+def test_a_solar_schedule_has_a_form_as_data_and_as_text(app):
+    rule = as_recurrence(solar("dusk_civil", -37.8, 144.96), app).rule
+    assert rule.to_json() == {"solar": "dusk_civil", "latitude": -37.8, "longitude": 144.96}
+    bounded = rule_from_json({**rule.to_json(), "until": "2026-01-02", "tz": "UTC"})
+    assert bounded.bind("", UTC).count(NEW_YEAR, NEW_YEAR + 9 * DAY) == 2
+    assert [rule_from_text(rule_to_text(each)) for each in (rule, bounded)] == [rule, bounded]
+    with pytest.raises(InvalidSchedule, match="latitude from -90 to 90"):
+        rule_from_text("solar(sunrise, 91, 0)")
 
 
 @pytest.mark.parametrize(

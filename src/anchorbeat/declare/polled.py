@@ -22,9 +22,7 @@ def clock_shift(schedule: Any) -> timedelta:
 
 
 @dataclass(frozen=True)
-class CodeOnlyRule(Rule):
-    """A rule that has no form as data."""
-
+class PolledRule(Rule):
     schedule: Any
 
     def to_json(self) -> NoReturn:
@@ -33,8 +31,6 @@ class CodeOnlyRule(Rule):
             "or use every(), cron() or at()"
         )
 
-
-class PolledRule(CodeOnlyRule):
     def bind(self, name: str, zone: tzinfo) -> Polled:
         # Its attributes and its repr may differ in every process, so only its class counts.
         kind = type(self.schedule)

@@ -8,10 +8,9 @@ from celery import Celery, schedules
 
 from anchorbeat.declare.polled import PolledRule, clock_shift
 from anchorbeat.declare.recurrence import Recurrence
-from anchorbeat.declare.solar import SolarRule
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Policy
-from anchorbeat.triggers import crontab_rule, every_rule
+from anchorbeat.triggers import crontab_rule, every_rule, rule_from_json
 from anchorbeat.triggers.base import Rule
 from anchorbeat.triggers.instants import SECOND
 
@@ -22,6 +21,7 @@ _TIMING_METHODS = (
     "remaining_delta",
     "_delta_to_next",
     "_next_event",
+    "_horizons",
 )
 # It overrides `is_due`, but only to apply its zone.
 _ZONED_CRONTAB = "django_celery_beat.tzcrontab"
@@ -49,7 +49,8 @@ def as_recurrence(value: Any, app: Celery) -> Recurrence:
     if _is_plain(value, schedules.crontab) and not clock_shift(value):
         return Recurrence(_crontab(value, app), _crontab_policy(app))
     if _is_plain(value, schedules.solar) and not clock_shift(value):
-        return Recurrence(SolarRule(value), _LATEST)
+        solar = {"solar": value.event, "latitude": value.lat, "longitude": value.lon}
+        return Recurrence(rule_from_json(solar), _LATEST)
     if getattr(value.is_due, "__func__", None) is schedules.BaseSchedule.is_due:
         raise InvalidSchedule(f"{shown(value)} never says that it is due: give it an is_due method")
     return Recurrence(PolledRule(value), _LATEST)

@@ -2,7 +2,7 @@
 
 - `rules` reads what a user wrote. It uses the parsers in `cron_syntax`, `rrule_syntax`,
   `phrases` (plain words), `keywords`, `datetimes` and `zones`.
-- `intervals`, `cron`, `rrule` and `custom` work out the runs of each kind of pattern.
+- `intervals`, `cron`, `rrule`, `solar` and `custom` work out the runs of each kind of pattern.
 - `kinds` adds the zone, bounds and `exclusions`, and `describe` helps to put it all in words.
 """
 

@@ -38,6 +38,7 @@ from anchorbeat.triggers.phrase_tokens import NotUnderstood
 from anchorbeat.triggers.phrases import read_phrase
 from anchorbeat.triggers.rrule import CalendarRule
 from anchorbeat.triggers.rrule_syntax import Written, read_rrule
+from anchorbeat.triggers.solar import read_solar
 from anchorbeat.triggers.zones import zone_of
 
 # A rule with no start is tried from here, since a trigger may not look at the clock.
@@ -45,6 +46,7 @@ _TRIED_FROM = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
 
 # Errors advise such as cron('0 9 * * *'), and people paste that.
 _CALL = re.compile(r"(?i)(every|at|crontab|cron) ?\( ?(['\"]?)([^'\"]*)\2(?:, ?(second=.*))? ?\)")
+_SOLAR = re.compile(r"""solar ?\( ?['"]?(\w+)['"]?, ?([^ ,]+), ?([^ ,]+) ?\)""")
 _SECOND = re.compile(r"(?i),? second ?= ?['\"]?([^\s'\"]+)['\"]?$")
 _ONE_OFF = re.compile(rf"(?i)(?:once,? )?(?:at |on )?({DATE}.*)")
 _FROM_TODAY = re.compile(r"(?i)(?:now|today|tonight|tomorrow|next|this|in \d+|in an?)\b")
@@ -171,6 +173,11 @@ def _crontab(expression: object, *, tz: Any = None, start: Any = None, until: An
     return _repeating(read_cron(expression, is_celerys=True), tz, start, until, None)
 
 
+def _solar(event: object, *, latitude: Any = None, longitude: Any = None, **bounds: Any) -> Rule:
+    pattern, start = read_solar(event, latitude, longitude), _start(bounds.get("start"))
+    return _repeating(pattern, bounds.get("tz"), start, bounds.get("until"), None)
+
+
 def _calendar_rule(written: Written, tz: Any, start: Any, until: Any, exclude: Any) -> Rule:
     if (start and written.start) or (until is not None and written.until):
         raise InvalidSchedule(
@@ -254,6 +261,7 @@ _KINDS: dict[str, tuple[Callable[..., Rule], set[str]]] = {
     "every": (every_rule, {"tz", "start", "until", "exclude"}),
     "cron": (cron_rule, {"tz", "start", "until", "exclude", "second"}),
     "crontab": (_crontab, {"tz", "start", "until"}),
+    "solar": (_solar, {"latitude", "longitude", "tz", "start", "until"}),
     "at": (at_rule, {"tz"}),
 }
 
@@ -277,6 +285,8 @@ def rule_to_text(rule: Rule) -> str:
     data = rule.to_json()
     if "every" in data:
         parts = ["every " * (not _NEEDS_NO_EVERY.match(data["every"])) + data["every"]]
+    elif "solar" in data:
+        parts = ["solar({solar}, {latitude}, {longitude})".format(**data)]
     elif "crontab" in data:
         parts = [f"crontab({data['crontab']})"]
     else:
@@ -298,6 +308,8 @@ def rule_to_text(rule: Rule) -> str:
 
 
 def _kind(text: str) -> dict[str, str]:
+    if solar := _SOLAR.fullmatch(text):
+        return {"solar": solar[1], "latitude": solar[2], "longitude": solar[3]}
     if (call := _CALL.fullmatch(text)) and call[1].lower() != "cron":
         return {call[1].lower(): call[3]}
     if call and call[2]:

@@ -1,21 +1,35 @@
-"""Celery's `solar` as a pure trigger.
+"""Sunrise, sunset and the other events of Celery's `solar`, as a pattern.
 
-ephem's searches give slightly different answers from different starting points, and a run must
-have one identity. So time is cut into fixed half-days, between the sun's lowest and highest points,
-and each is searched for the whole second at which the sun crosses the horizon.
+Every process must agree on a run's planned time, because the task id is derived from it. But
+ephem's own searches give slightly different answers from different starting points. So this module
+cuts time into fixed half-days, between the sun's lowest and highest points, and searches each for
+the whole second at which the sun crosses the horizon.
 """
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from datetime import tzinfo
+from dataclasses import dataclass
 from functools import lru_cache
+from importlib.util import find_spec
+from math import radians
 from typing import Any
 
-from anchorbeat.declare.polled import CodeOnlyRule
-from anchorbeat.triggers.base import Trigger
+from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.triggers.base import Anchor, Pattern, Series
 from anchorbeat.triggers.instants import SECOND
 
+# Event -> the sun's altitude then, in degrees, as Celery has it. Noon is the sun's highest point.
+_ALTITUDES = {
+    "dawn_astronomical": -18,
+    "dawn_nautical": -12,
+    "dawn_civil": -6,
+    "sunrise": -34 / 60,
+    "solar_noon": 0,
+    "sunset": -34 / 60,
+    "dusk_civil": -6,
+    "dusk_nautical": -12,
+    "dusk_astronomical": -18,
+}
 _DAY = 86_400
 _HALF_DAY = _DAY // 2
 # ephem counts days from noon on the last day of 1899.
@@ -24,26 +38,34 @@ _UNIX_EPOCH = 25_567.5
 _HALF_DAYS_SEARCHED = 2 * 370
 
 
-class SolarRule(CodeOnlyRule):
-    def bind(self, name: str, zone: tzinfo) -> Trigger:
-        solar = self.schedule
-        sky = float(solar.cal.horizon), solar.method, solar.use_center
-        return _Solar(solar.event, float(solar.lat), float(solar.lon), *sky, zone)
+def read_solar(event: Any, latitude: Any, longitude: Any) -> Pattern:
+    if not isinstance(event, str) or event not in _ALTITUDES:
+        raise InvalidSchedule(f"{shown(event)} is not a solar event: use {', '.join(_ALTITUDES)}")
+    try:
+        solar = _Solar(event, float(latitude), float(longitude))
+    except (TypeError, ValueError):
+        solar = None
+    if not (solar and abs(solar.latitude) <= 90 and abs(solar.longitude) <= 180):
+        raise InvalidSchedule(
+            f"{shown(latitude)}, {shown(longitude)} is not a place: "
+            "give a latitude from -90 to 90 and a longitude from -180 to 180"
+        )
+    if not find_spec("ephem"):
+        raise InvalidSchedule("a solar event needs ephem: pip install 'celery[solar]'")
+    return solar
 
 
 @dataclass(frozen=True, slots=True)
-class _Solar(Trigger):
+class _Solar(Pattern, Series):
     event: str
     latitude: float
     longitude: float
-    horizon: float
-    method: str
-    use_center: bool
-    zone: tzinfo = field()
 
-    @property
-    def fingerprint(self) -> str:
-        return f"solar:{self.event}:{self.latitude}:{self.longitude}"
+    def runs(self, anchor: Anchor) -> Series:
+        return self
+
+    def identity(self, anchor: Anchor) -> tuple[object, ...]:
+        return self.event, self.latitude, self.longitude
 
     def after(self, instant: int) -> int | None:
         first = self._half_day(instant) - 1
@@ -59,11 +81,11 @@ class _Solar(Trigger):
         runs = self._runs(range(self._half_day(after) - 1, self._half_day(until) + 2))
         return sum(after < run <= until for run in runs)
 
-    def describe(self) -> str:
+    def describe(self, anchor: Anchor) -> str:
         event = " ".join(self.event.split("_")[:: 1 if self.event == "solar_noon" else -1])
         return f"at {event}, latitude {self.latitude:g}, longitude {self.longitude:g}"
 
-    def outline(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         return {"solar": self.event, "latitude": self.latitude, "longitude": self.longitude}
 
     def _half_day(self, instant: int) -> int:
@@ -92,10 +114,12 @@ def _event_in(solar: _Solar, half_day: int) -> int | None:
     def has_happened(second: int) -> bool:
         observer.date = second / _DAY + _UNIX_EPOCH
         sun.compute(observer)
-        is_up = sun.alt + (0 if solar.use_center else sun.radius) > solar.horizon
-        return bool(is_up == (solar.method == "next_rising"))
+        # Sunrise and sunset go by the sun's upper edge, and twilight by its centre.
+        altitude = sun.alt + (sun.radius if solar.event.startswith("sun") else 0)
+        is_up = altitude > radians(_ALTITUDES[solar.event])
+        return bool(is_up == solar.event.startswith(("dawn", "sunrise")))
 
-    if solar.method == "next_transit":
+    if solar.event == "solar_noon":
         return start_of(half_day) if half_day % 2 else None
     seconds = range(start_of(half_day), start_of(half_day + 1) + 1)
     if has_happened(seconds[0]) or not has_happened(seconds[-1]):
