@@ -55,8 +55,6 @@ class Context:
     read_entry: Callable[[str, str], Entry]
     # Stands for the app's zone and the version of tzdata.
     zones: str = "unknown"
-    # Reads a stored entry's trigger as it was when the app had another zone, given by name.
-    read_trigger: Callable[[str, str, str], Trigger | None] = lambda name, text, zone: None
     clock: Clock = field(default_factory=Clock)
     signals: Signals = field(default_factory=Signals)
     # For finding lost runs and sending them again, away from the loop.
@@ -65,6 +63,8 @@ class Context:
     # The addresses that the publisher sends to, for comparing with other replicas.
     broker: tuple[str, ...] = ()
     default_queue: str = ""
+    # Reads a stored entry's trigger as it was when the app had another zone, given by name.
+    read_trigger: Callable[[str, str, str], Trigger | None] = lambda name, text, zone: None
     history_length: int = DEFAULT_LENGTH
     # How long a one-off that has run, a removed entry and a run that was given up are remembered.
     memory: int = 7 * DAY

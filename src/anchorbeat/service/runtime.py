@@ -66,7 +66,7 @@ def engine_context(
         {name: with_defaults(entry) for name, entry in declared_entries(app).items()},
         lambda name, text: with_defaults(with_task_expiry(app, load_entry(name, text, zone))),
         zones_in_use(zone),
-        read_trigger,
+        read_trigger=read_trigger,
         signals=CelerySignals(),
         default_queue=str(app.conf.task_default_queue),
         history_length=settings.history_length,
