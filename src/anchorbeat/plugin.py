@@ -20,7 +20,7 @@ def guard_worker(sender: Any, **_: Any) -> None:
 
     global _worker_pid
     _worker_pid = os.getpid()
-    Guard(sender.app, sender.hostname).install(sender.app)
+    sender.app.steps["consumer"].add(Guard)
     sender.app.steps["worker"].add(CheckWorker)
 
 

@@ -1,25 +1,16 @@
 """What is checked as a beat or a worker starts, whichever scheduler it was given."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from celery import Celery, Task, bootsteps
+from celery import Celery, bootsteps
 from celery.app.defaults import DEFAULTS
 
 from anchorbeat.declare import Recurrence
 from anchorbeat.declare.decorating import decorated_tasks
-from anchorbeat.declare.mistakes import (
-    is_async,
-    is_called_as_it_is,
-    is_celerys_pool,
-    unawaited_problem,
-)
-from anchorbeat.declare.registration import task_body
 from anchorbeat.declare.schedulers import HOW_TO_CHOOSE, is_ours, scheduler_class
-from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.errors import shown
 from anchorbeat.model.alerts import logger
-from anchorbeat.worker import current_run
 
 _OUR_NAMES = {
     "anchorbeat",
@@ -39,10 +30,6 @@ class CheckWorker(bootsteps.Step):
             if worker.statedb in _OUR_NAMES and not is_ours(scheduler_class(worker.scheduler)):
                 _stop(f"For a worker, -S means --statedb: write --scheduler {worker.statedb}")
             check_scheduler(worker.app, worker.scheduler)
-        if is_celerys_pool(worker.pool_cls):
-            for task in worker.app.tasks.values():
-                if is_called_as_it_is(task) and is_async(inspect.unwrap(task_body(task))):
-                    _fail_unawaited_runs(type(task))
 
 
 def check_scheduler(app: Celery, scheduler: Any) -> None:
@@ -68,18 +55,3 @@ def check_scheduler(app: Celery, scheduler: Any) -> None:
 def _stop(problem: str) -> NoReturn:
     logger.critical("Beat cannot start. %s", problem, extra={"event": "cannot-start"})
     raise SystemExit(1)  # Celery would swallow an Exception from a signal's receiver.
-
-
-def _fail_unawaited_runs(kind: type[Task]) -> None:
-    """Otherwise they would count as successes, without a line of the task having run."""
-
-    def call(task: Task, *args: Any, **kwargs: Any) -> Any:
-        # Only the result tells whether a decorator on the function has awaited it.
-        result = Task.__call__(task, *args, **kwargs)
-        is_unrun = inspect.iscoroutine(result) or inspect.isasyncgen(result)
-        by_pool = not (task.request.called_directly or task.request.is_eager)
-        if is_unrun and by_pool and type(task) is kind and current_run():
-            raise InvalidSchedule(unawaited_problem(task))
-        return result
-
-    kind.__call__ = call

@@ -1,11 +1,13 @@
-"""The worker's side. A scheduled message goes this way:
+"""The worker's side. It is the same for every pool and start method.
 
-1. `guard` takes it from Celery's consumer as a `Received`, and gives the tracker a `Ticket` for it.
-2. `tracker`, in a thread of its own, asks the store, by the rules in `anchorbeat.runs`. The
+A scheduled message goes this way:
+
+1. `guard` takes it from Celery's consumer as a `Received`, and gives the `tracker` a ticket for it.
+2. `tracker` asks the store, by the rules in `anchorbeat.runs`, from a `thread` of its own. The
    guard then drops the message or hands it to Celery.
-3. `execution` runs around the task's body in the pool. Through `mailboxes` it waits until the run
-   is on record as started, and afterwards says how it ended.
-4. `requests` learns from Celery's signals of the endings that a task cannot report itself.
+3. When Celery sends the request to its pool, the guard puts `execution.execute` around it.
+4. In the pool, that asks the tracker over the `channel` whether it may start, runs the task once
+   the store has it as running, and reports how it ended.
 """
 
 from anchorbeat.worker.execution import current_run

@@ -1,11 +1,8 @@
 """What happens around a scheduled task's body, in whichever process or thread runs it."""
 
-import os
-import sys
-import time
+import inspect
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -13,36 +10,46 @@ from typing import Any
 from uuid import uuid4
 
 from celery import current_task, signals, states
-from celery.exceptions import Ignore, Retry
+from celery.exceptions import Retry, TaskError
 
+from anchorbeat.declare.mistakes import unawaited_problem
 from anchorbeat.model import canvas, header
+from anchorbeat.model.alerts import logger
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.header import HEADER, Fields
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.run import Run
 from anchorbeat.runs import Ending
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
-from anchorbeat.worker.mailboxes import ANSWER, ARRIVAL, ENDING, Mailboxes
+from anchorbeat.worker import channel
 
-# The field, added to the header by the main process, that holds a slot and a delivery's id.
-SLOT = "slot"
-# After this long without an answer, the main process may be dead, so the task goes to the broker.
-_PATIENCE_SECONDS = 60
+# Where to ask for permission, for which delivery, and how many seconds to wait for the answer.
+Permit = tuple[channel.Address, str, float]
+
+# The main process always answers sooner than this, unless it has died or stands still.
+PATIENCE_SECONDS = 60.0
 _clock = Clock()
 
 
 @dataclass(slots=True)
 class _Execution:
-    request: Any
+    task_id: str
     fields: Fields
-    # The slot and the delivery's id.
-    place: tuple[int, str] | None = None
-    started_at: int | None = None
+    started_at: int
+    # Set when Celery's tracer has found the task.
+    task: Any = None
+    request: Any = None
     had_chain: bool = False
     # Whether it has sent a retry or a replacement of itself, and a later step of its canvas.
     has_successor: bool = False
     has_sent_step: bool = False
-    token: "Token[_Execution | None] | None" = None
+    # Celery's state for the task's body, and what that returned or raised.
+    state: str | None = None
+    result: Any = None
+    # The same, as last written to the result backend. A task may write there itself.
+    stored: tuple[str | None, Any] = None, None
+    # What Celery has tried to store there as the result of a success.
+    returned: Any = None
 
 
 _current: ContextVar[_Execution | None] = ContextVar("anchorbeat_execution", default=None)
@@ -60,116 +67,117 @@ def current_run() -> Run | None:
 def is_executing(task_id: str) -> bool:
     """Whether the caller is within the scheduled task that has this id."""
     execution = _current.get()
-    return execution is not None and execution.request.id == task_id
+    return execution is not None and execution.task_id == task_id
 
 
-def add_hooks(task: Any, mailboxes: Mailboxes) -> None:
-    is_hooked = "anchorbeat_mailboxes" in vars(task)  # By an earlier worker in this process.
-    task.anchorbeat_mailboxes = mailboxes
-    if is_hooked:
-        return
-    before_start: Callable[..., Any] = task.before_start
+def execute(permit: Permit | None, trace: Callable[..., Any], *arguments: Any) -> Any:
+    """Ask for permission, run Celery's tracer, and report the ending.
 
-    def gated(task_id: str, args: Any, kwargs: Any) -> Any:
-        _before(task)
-        return before_start(task_id, args, kwargs)
-
-    # Celery calls the instance's `before_start`, but only if its class has one of its own.
-    type(task).before_start, task.before_start = type(task).before_start, gated
-    _follow_replacements(task)
-    signals.task_postrun.connect(_after)
-
-
-def _before(task: Any) -> None:
-    request = task.request
-    if (fields := _fields(request)) is None:
-        return
-    _watch_publishing()
-    execution = _Execution(request, fields, fields.pop(SLOT, None), had_chain=bool(request.chain))
-    execution.token = _current.set(execution)
-    if execution.place:
-        last_success = _await_permission(task, *execution.place)
+    The pool is given this function in the tracer's place. It travels by name, so a spawned process
+    imports it by itself. A task that may not start has touched no result and fired no signal, and
+    this then returns a string, "drop" or "give back". A worker with no store gives no permit.
+    """
+    _, task_id, request, *_ = arguments
+    fields = _fields(request) or {}
+    if permit:
+        address, delivery_id, patience = permit
+        reply = channel.send(address, (delivery_id, None), patience, has_reply=True)
+        answer, last_success = reply or ("give back", None)
+        if answer != "start":
+            return answer
         fields["last_success_at"] = last_success and to_datetime(last_success).isoformat()
-    execution.started_at = _clock.now()
+    _connect_signals()
+    execution = _Execution(task_id, fields, _clock.now())
+    token = _current.set(execution)
+    try:
+        outcome = has_failed, value, _ = trace(*arguments)
+        if execution.state is None:
+            # Celery failed before it came to the body, or knows that the task has succeeded before.
+            execution.state = states.FAILURE if has_failed else states.SUCCESS
+            execution.result = getattr(value, "exception", None)
+        return outcome
+    except BaseException as error:
+        if execution.state is None:
+            execution.result = error
+        raise
+    finally:
+        _current.reset(token)
+        if permit:
+            channel.send(address, (delivery_id, _ending(execution)), patience)
 
 
 @cache
-def _watch_publishing() -> None:
-    """Not before the first scheduled task: a receiver would slow down an embedded beat."""
+def _connect_signals() -> None:
+    """Not before the first scheduled task, since receivers cost every other task a little."""
+    signals.task_prerun.connect(_on_prerun)
+    signals.task_postrun.connect(_on_postrun)
     signals.before_task_publish.connect(_on_publish)
 
 
-def _await_permission(task: Any, slot: int, delivery: str) -> int | None:
-    """Return the last success once the store has the run as started, or else raise Ignore."""
-    mailboxes, began, rest = task.anchorbeat_mailboxes, time.monotonic(), 0.0
-    # The arrival is written first: the main process takes a permission back, then reads that.
-    _report(task, (slot, delivery), ARRIVAL, (_clock.now(), os.getpid()))
-    while True:
-        owner, answer, last_success = mailboxes.read(slot, ANSWER) or (delivery, None, None)
-        if owner != delivery or answer == "drop":
-            raise Ignore
-        if answer == "start":
-            return int(last_success) if last_success else None
-        is_late = answer == "give back" or time.monotonic() - began > _PATIENCE_SECONDS
-        if is_late and _give_back(task):
-            raise Ignore
-        if not rest:
-            mailboxes.doorbell.ring()
-        rest = 1.0 if is_late else min(rest * 1.5 + 0.001, 0.02)
-        # Woken at once: a kill between the record and the start would cost the run.
-        mailboxes.bell_of(slot).wait_among_others(rest)
+def _on_prerun(task: Any, **_: Any) -> None:
+    # The signal comes again for each task that this one calls with `apply()`.
+    if (execution := _current.get()) and execution.task is None:
+        execution.task, execution.request = task, task.request
+        execution.had_chain = bool(execution.request.chain)
+        _follow_replacements(task)
+        _follow_results(task.backend.__class__)
 
 
-def _after(task: Any, state: str | None = None, retval: Any = None, **_: Any) -> None:
-    execution, request = _current.get(), task.request
-    if execution is not None and execution.request is request:
-        assert execution.token is not None
-        _current.reset(execution.token)
-        if execution.place:
-            _report(task, execution.place, ENDING, _ending(task, execution, state, retval))
-    elif place := (_fields(request) or {}).pop(SLOT, None):
-        # Celery has failed before it came to `before_start`.
-        cause = retval if isinstance(retval, BaseException) else sys.exception()
-        error = describe_error(cause) if cause else "It could not be started"
-        _report(task, place, ENDING, Ending("failed", _clock.now(), error))
+def _on_postrun(task: Any, state: str | None = None, retval: Any = None, **_: Any) -> None:
+    # The tracer's own result would call a task failed whose result could not be stored.
+    if (execution := _current.get()) and execution.request is task.request:
+        execution.state, execution.result = state, retval
 
 
-def _report(task: Any, place: tuple[int, str], what: int, value: Any) -> None:
-    """Write to the delivery's slot, unless that has since gone to another."""
-    (slot, delivery), mailboxes = place, task.anchorbeat_mailboxes
-    answer = mailboxes.read(slot, ANSWER)
-    if answer is None or answer[0] == delivery:
-        mailboxes.write(slot, what, value)
-
-
-def _ending(task: Any, execution: _Execution, state: str | None, result: Any) -> Ending:
+def _ending(execution: _Execution) -> Ending:
+    task, state, result = execution.task, execution.state, execution.result
     # A task can end its chain early, by clearing `request.chain`.
     continues = execution.has_sent_step or not execution.had_chain
     ending = Ending("succeeded", _clock.now(), "", execution.started_at, None, continues)
-    if execution.started_at is None:
-        return ending._replace(state="queued")
     if isinstance(result, Retry):
         error = describe_error(result.exc) if result.exc else ""
         return ending._replace(state="retrying", error=error, eta=_eta(result.when, ending.at))
     if execution.has_successor and state in (states.SUCCESS, states.IGNORED):
         return ending._replace(state="retrying")
+    if _was_never_awaited(execution):
+        logger.error("%s", unawaited_problem(task))
+        return ending._replace(state="failed", error=unawaited_problem(task))
     if state == states.SUCCESS:
         return ending
     if state == states.IGNORED:
-        return ending._replace(state="revoked", error="The task raised Ignore")
+        return _ending_by_ignore(ending, *execution.stored)
     if state == states.REJECTED and result.requeue and task.acks_late:
         return ending._replace(state="queued")
-    cause = result if state else sys.exception()
-    cause = getattr(cause, "exc", None) or cause
+    cause = getattr(result, "exc", None) or result
     error = describe_error(cause) if isinstance(cause, BaseException) else ""
     # The green pools enforce a time limit with an exception of their own.
     has_failed = state or isinstance(cause, Exception) or type(cause).__name__ == "Timeout"
     if not has_failed:
         return ending._replace(state="interrupted", error=error)
     # SQS delivers a rejected message again, and so may a dead-letter queue.
-    is_acknowledged = getattr(task, "acks_on_failure", task.acks_on_failure_or_timeout)
-    is_rejected = task.acks_late and (state == states.REJECTED or not is_acknowledged)
+    is_acknowledged = task and getattr(task, "acks_on_failure", task.acks_on_failure_or_timeout)
+    is_rejected = task and task.acks_late and (state == states.REJECTED or not is_acknowledged)
     return ending._replace(state="failed", error=error, may_return=bool(is_rejected))
+
+
+def _ending_by_ignore(ending: Ending, state: str | None, result: Any) -> Ending:
+    """A task raises Ignore to keep Celery from overwriting a state that it has stored itself."""
+    if state == states.SUCCESS:
+        return ending._replace(continues=False)
+    if state == states.FAILURE:
+        cause = result if isinstance(result, BaseException) else TaskError(result or state)
+        return ending._replace(state="failed", error=describe_error(cause))
+    return ending._replace(state="revoked", error="The task raised Ignore")
+
+
+def _was_never_awaited(execution: _Execution) -> bool:
+    """Whether the task is an `async def` of which no line has run.
+
+    Only its result tells, since a decorator or the pool may have awaited it. If results are kept,
+    Celery has already failed to serialize that.
+    """
+    results = execution.result, execution.returned
+    return any(inspect.iscoroutine(each) or inspect.isasyncgen(each) for each in results)
 
 
 def _eta(when: object, now: int) -> int | None:
@@ -178,20 +186,9 @@ def _eta(when: object, now: int) -> int | None:
     return now + round(when * SECOND) if isinstance(when, int | float) else None
 
 
-def _give_back(task: Any) -> bool:
-    """Send the task again as it came, since Celery has acknowledged its message by now."""
-    with suppress(Exception):
-        signature = task.signature_from_request(task.request, retries=task.request.retries)
-        # Not through the task's own `apply_async`, which may take it for a duplicate.
-        options = {**signature.options, "countdown": 1, "task_type": task, "add_to_parent": False}
-        task.app.send_task(task.name, signature.args, signature.kwargs, **options)
-        return True
-    return False
-
-
 def _on_publish(headers: dict[str, Any], body: Any, **_: Any) -> None:
     """Keep a retry in its run, whatever headers the user gives it."""
-    if (execution := _current.get()) is None:
+    if (execution := _current.get()) is None or execution.request is None:
         return
     request, message = execution.request, headers if "id" in headers else body
     if message["id"] == request.id and message.get("retries", 0) > request.retries:
@@ -200,6 +197,7 @@ def _on_publish(headers: dict[str, Any], body: Any, **_: Any) -> None:
         execution.has_sent_step = True
 
 
+@cache
 def _follow_replacements(task: Any) -> None:
     """Make what `task.replace()` sends belong to the same run: Celery would drop our header."""
     send: Callable[[Any], Any] = task.on_replace
@@ -217,6 +215,22 @@ def _follow_replacements(task: Any) -> None:
     task.on_replace = on_replace
 
 
+@cache
+def _follow_results(kind: Any) -> None:
+    """See what a scheduled task stores as its state. Reading it back could find an older run's."""
+    store: Callable[..., Any] = kind.store_result
+
+    def store_result(backend: Any, task_id: str, result: Any, state: str, *a: Any, **k: Any) -> Any:
+        if (execution := _current.get()) and execution.task_id == task_id:
+            execution.stored = state, result
+            if state == states.SUCCESS:
+                execution.returned = result
+        return store(backend, task_id, result, state, *a, **k)
+
+    kind.store_result = store_result
+
+
 def _fields(request: Any) -> Fields | None:
-    fields = request.get(HEADER) or (request.headers or {}).get(HEADER)
-    return fields if isinstance(fields, dict) and header.is_for(fields, request.id) else None
+    """Return our header from a task's request, or from the dictionary that it is made of."""
+    fields = request.get(HEADER) or (request.get("headers") or {}).get(HEADER)
+    return fields if isinstance(fields, dict) and header.is_for(fields, request.get("id")) else None

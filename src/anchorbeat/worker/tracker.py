@@ -1,258 +1,335 @@
-"""The thread that makes all of a worker's calls to the store, so that nothing else waits for one.
+"""A worker's decisions about the scheduled messages that it holds.
 
-A run is recorded as started before its task begins, so that it is never sent again by mistake.
-The task asks when the pool gets to it.
+Nothing here knows Celery, threads or sockets, and time comes from an injected clock. The caller
+tells the tracker what happens to each message, and calls `step`. The tracker then talks to the
+store, and tells its `Host` what to do. It is for one thread at a time.
+
+A ticket goes through these states, and can go to `ended` from any of them:
+
+    new        the store has yet to say whether this worker may have the message
+    admitted   the store has it as prefetched, and Celery has it or is about to
+    asking     the pool has come to it, and waits for permission to start
+    running    the store has it as running, and permission has been given
+    ended      its ending has yet to be written to the store
+
+No task starts without permission. So a run goes back to `queued` only if it never had permission,
+or if the pool reports that it did not use it.
 """
 
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from threading import Event, Thread
-from typing import Literal
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
 
-from anchorbeat.app.task_locks import takes_lock
 from anchorbeat.errors import AnchorbeatError
-from anchorbeat.model.alerts import Alerts, logger
+from anchorbeat.model.alerts import Alerts
 from anchorbeat.model.clock import Clock
-from anchorbeat.runs import Delivery, Ending, Verdict
-from anchorbeat.triggers.instants import SECOND
-from anchorbeat.worker.mailboxes import Mailboxes
-from anchorbeat.worker.store_link import StoreLink
-from anchorbeat.worker.ticket import Answer, Ticket
-from anchorbeat.worker.timings import Timings
+from anchorbeat.model.members import WORKER_HEARTBEAT
+from anchorbeat.runs import Delivery, Ending, Gate, Verdict
+from anchorbeat.triggers.instants import MINUTE, SECOND
 
-# What the consumer is to do with a ticket.
-Action = Verdict | Literal["set aside", "give back", "cut off", "terminate"]
-Actions = list[tuple[Ticket, Action]]
+State = Literal["new", "admitted", "asking", "running", "ended"]
+# What the consumer is to do with a message:
+#   hand over   let Celery have it
+#   drop        acknowledge it without running it. The ticket's verdict says why
+#   set aside   it has to wait, so prefetch one more message in its place
+#   give back   put it at the end of its queue
+#   terminate   stop its task, which is running
+Action = Literal["hand over", "drop", "set aside", "give back", "terminate"]
+# What a task that has asked for permission is told.
+Answer = Literal["start", "drop", "give back"]
 
-_ANSWERS: dict[Verdict, Answer] = {
-    "start": "start",
-    "untracked": "start",
-    "wait": "give back",
-    "copy": "drop",
-    "overlap": "drop",
-}
-# While the store is stalled. Beyond these, scheduled messages fill the worker's prefetch.
-_MOST_SET_ASIDE = 500
-_CLOSING_SECONDS = 10
+
+class Timings(NamedTuple):
+    """How long a worker waits for what, in microseconds."""
+
+    heartbeat: int = WORKER_HEARTBEAT
+    # News that nobody waits for, such as an ending, goes to the store with the next call or after
+    # this long.
+    poll: int = SECOND // 20
+    # Between two questions about a message that has to wait, or to a store that has failed.
+    ask_again: int = SECOND // 4
+    look_for_cancels: int = SECOND
+    # When a task is killed, Celery says why a moment later.
+    explanation: int = SECOND // 2
+    # How long messages are kept while the store does not answer, and while they wait for another
+    # run. Brokers take back one that stays unacknowledged for long.
+    cut_off: int = 3 * SECOND
+    longest_wait: int = 10 * MINUTE
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Ticket:
+    """What a worker knows of one delivery, from its receipt to its ending."""
+
+    delivery: Delivery
+    # The host's own object for the message.
+    message: Any = None
+    # False for a task that will not ask for permission. It is recorded as running when it arrives.
+    will_ask: bool = True
+    # Whether the task holds a lock, such as celery-once's, that it would have freed at its end.
+    takes_lock: bool = False
+    state: State = "new"
+    verdict: Verdict | None = None
+    # Whether the store may have it as this worker's. A write can arrive although its call failed.
+    is_on_record: bool = False
+    is_being_stopped: bool = False
+    # By the clock's uptime: when it arrived, when to ask about it next, and when to stop waiting
+    # for a better account of its end than `ending` has.
+    received_at: int = 0
+    ask_at: int = 0
+    end_at: int | None = None
+    started_at: int | None = None
+    ending: Ending | None = None
+    # Why Celery has discarded or killed the task, if it has.
+    cause: Ending | None = None
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether the store has recorded the run as skipped. The verdict is then the reason."""
+        return self.verdict not in (None, "start", "untracked", "wait", "copy")
+
+
+class Host(Protocol):
+    """The worker around a tracker."""
+
+    def act(self, ticket: Ticket, action: Action) -> None: ...
+
+    def answer(self, ticket: Ticket, answer: Answer, last_success: int | None) -> None: ...
+
+    def clean_up(self, ticket: Ticket) -> None:
+        """Do for a run that will not reach its end what its task would have done there."""
+
+    def describe(self) -> dict[str, Any]:
+        """Return the worker's `queues`, and whatever else its heartbeat should say."""
+
+    def is_crowded(self) -> bool:
+        """Whether messages that await a verdict keep the consumer from receiving any others."""
 
 
 class Tracker:
     def __init__(
         self,
-        store: StoreLink,
-        mailboxes: Mailboxes,
-        act: Callable[[Actions], None],
-        timings: Timings,
+        gate: Gate,
+        host: Host,
         clock: Clock,
+        timings: Timings = Timings(),  # noqa: B008 - it is immutable
+        during_calls: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self.store, self._mailboxes, self._act = store, mailboxes, act
-        self._timings, self._clock = timings, clock
-        self._arriving: deque[Ticket] = deque()
-        self._tickets: list[Ticket] = []
-        self._alerts = Alerts()
-        self._cancels_at = 0
-        self._is_closing = Event()
-        self._thread = Thread(target=self._run, name="anchorbeat-tracker", daemon=True)
+        """Within `during_calls`, another thread may use every method but `step` and `leave`."""
+        self._gate, self._host, self._clock, self._timings = gate, host, clock, timings
+        self._during_calls, self._alerts = during_calls, Alerts()
+        # By the id of their delivery, in order of arrival.
+        self.tickets: dict[str, Ticket] = {}
+        # Whether the last call to the store failed, and since when no call has been answered.
+        self.has_failed = False
+        self._unanswered_since: int | None = None
+        self.heartbeat_at = self._cancels_at = 0
+        # Name of another worker -> when it last gave a message back for want of the store.
+        self._cut_off: dict[str, int] = {}
 
-    def start(self) -> None:
-        if self._thread.ident is None:
-            self._thread.start()
-            Thread(target=self._watch_store, name="anchorbeat-watchdog", daemon=True).start()
+    @property
+    def stalled_for(self) -> int:
+        """For how long the store has owed an answer."""
+        since = self._unanswered_since
+        return 0 if since is None else self._clock.uptime() - since
 
-    def add(self, ticket: Ticket) -> None:
-        self._arriving.append(ticket)
-        self._mailboxes.doorbell.ring()
+    def add(self, ticket: Ticket, given_back_by: str | None = None) -> None:
+        """Take a message. If it comes from a worker that cannot use the store, speak for that."""
+        ticket.received_at = self._clock.uptime()
+        self.tickets[ticket.delivery.id] = ticket
+        if given_back_by:
+            self._cut_off[given_back_by] = ticket.received_at
 
-    def close(self) -> None:
-        """Record the last endings, and give back what has not started."""
-        if self._thread.is_alive():
-            self._is_closing.set()
-            self._mailboxes.doorbell.ring()
-            self._thread.join(_CLOSING_SECONDS)
+    def ask(self, delivery_id: str) -> Ticket | None:
+        """Note that the pool wants to start a task. The host will be given the answer.
 
-    def _run(self) -> None:
-        timings = self._timings
-        while not self._is_closing.is_set():
-            try:
-                with self.store.lock:
-                    self._do_round()
-            except Exception:
-                logger.exception("Unexpected error while following scheduled tasks.")
-                self._is_closing.wait(1)
-            if self.store.has_failed:
-                rest = timings.ask_again if self._tickets else timings.heartbeat
-                self._is_closing.wait(rest / SECOND)
-            elif not self._arriving:
-                rest = timings.poll if self._tickets else timings.heartbeat
-                self._mailboxes.doorbell.wait(rest / SECOND)
-        with suppress(AnchorbeatError), self.store.lock:
-            self._leave()
+        Return None if the worker has given the message up already, so that it may not start.
+        """
+        ticket = self.tickets.get(delivery_id)
+        if ticket is None or ticket.state != "admitted":
+            return None
+        ticket.state = "asking"
+        return ticket
 
-    def _watch_store(self) -> None:
-        """This needs a thread of its own, since a call to a store that hangs takes seconds."""
-        timings, store = self._timings, self.store
-        rest = timings.slow
-        while not self._is_closing.wait(rest / SECOND):
-            with store.lock:
-                if store.is_stalled:
-                    self._make_room()
-                rest = timings.poll if store.is_stalled and self._tickets else timings.slow
+    def report(self, delivery_id: str, ending: Ending) -> None:
+        """Note how a delivery has ended, on the word of the pool or the consumer."""
+        if (ticket := self.tickets.get(delivery_id)) and ending.state == "interrupted":
+            self._end_soon(ticket, ending)  # Celery may be about to say that it was the cause.
+        elif ticket:
+            self._end(ticket, ending)
 
-    def _do_round(self) -> None:
+    def release(self, delivery_id: str) -> None:
+        """Note that the pool is done with a task, whose own report may still be on its way."""
+        if ticket := self.tickets.get(delivery_id):
+            self._end_soon(ticket, Ending("untracked", self._clock.now()))
+
+    def explain(self, delivery_id: str, cause: Ending) -> None:
+        """Note that Celery has discarded a task, has lost it, or has told it to stop."""
+        if (ticket := self.tickets.get(delivery_id)) and ticket.cause is None:
+            ticket.cause = cause._replace(started_at=ticket.started_at)
+            # One that is running may take its time to stop, and must hold its entry until then.
+            if ticket.state != "running":
+                self._end(ticket, ticket.cause)
+
+    def disconnect(self) -> None:
+        """Give up what has not started: the broker has taken it back, and Celery has dropped it."""
+        for ticket in self.tickets.values():
+            if ticket.state in ("new", "admitted"):
+                self._end(ticket, Ending("queued", self._clock.now()))
+
+    def step(self) -> None:
+        """Tell the store what is new, and follow its verdicts."""
         try:
-            self.store.heartbeat_if_due()
-            self._observe()
-            self._report_and_ask()
+            self._heartbeat_if_due()
+            self._exchange()
             self._look_for_cancels()
         except AnchorbeatError as error:
-            if self._tickets:  # A worker that gets no scheduled task is never troubled.
+            if self.tickets:  # A worker that gets no scheduled task is never troubled.
                 message = f"Giving scheduled tasks back until the store can be used. {error}"
                 self._alerts.report("the store", message)
         else:
             self._alerts.clear("the store")
 
-    def _observe(self) -> None:
-        while self._arriving:
-            self._tickets.append(self._arriving.popleft())
-        uptime, now = self._clock.uptime(), self._clock.now()
-        for ticket in self._tickets:
-            if ticket.stage == "handed" and ticket.ending is None:
-                ticket.observe(self._mailboxes, uptime, now)
-            elif ticket.stage == "new" and ticket.received.is_stale:
-                ticket.ending = Ending("queued", now)
-        self._forget([each for each in self._tickets if each.ending and not each.is_on_record])
-
-    def _report_and_ask(self) -> None:
-        endings = [(t.delivery, t.ending) for t in self._tickets if t.ending and t.is_on_record]
-        wanted = self._wishes()
-        if self.store.stays_slow:
-            self._exchange(endings, wanted)
-        else:
-            # Starts go alone: once on record, they must not wait for the others' further trips.
-            waiting = [wish for wish in wanted if wish[0].is_waiting_to_start]
-            self._exchange(endings, [wish for wish in wanted if not wish[0].is_waiting_to_start])
-            self._exchange([], [wish for wish in waiting if not wish[0].ending])
-
-    def _exchange(
-        self, endings: list[tuple[Delivery, Ending]], wanted: list[tuple[Ticket, bool]]
-    ) -> None:
-        """Tell the store of endings and wishes, and follow its verdicts."""
-        for ticket, starts in wanted:
-            ticket.is_on_record = True
-            ticket.is_recorded_running |= starts
-        if not (endings or wanted):
+    def make_room(self) -> None:
+        """While the store does not answer, let other tasks past and other workers have ours."""
+        if self.stalled_for <= self._timings.cut_off:
             return
-        with self.store.calling() as gate:
-            verdicts = gate.exchange(endings, [(t.delivery, starts) for t, starts in wanted])
-            answered = [
-                (ticket, starts, verdict, gate.last_success(ticket.delivery))
-                for (ticket, starts), verdict in zip(wanted, verdicts, strict=True)
-            ]
-        reported = {delivery for delivery, _ in endings}
-        ended = [ticket for ticket in self._tickets if ticket.delivery in reported]
-        self._forget(ended)
-        actions = [(each[0], self._follow(*each)) for each in answered]
-        self._act([(ticket, action) for ticket, action in actions if action])
-        self._clear_up(ended, [(ticket, verdict) for ticket, _, verdict, _ in answered])
+        overdue, is_crowded = self._clock.uptime() - self._timings.cut_off, self._host.is_crowded()
+        for ticket in list(self.tickets.values()):
+            is_in_the_way = ticket.state == "new" and (is_crowded or ticket.received_at < overdue)
+            if is_in_the_way or ticket.state == "asking":
+                self._give_back(ticket)
 
-    def _wishes(self) -> list[tuple[Ticket, bool]]:
-        """Return the deliveries to record, oldest run first: as running, or else as prefetched."""
-        uptime, wanted = self._clock.uptime(), []
-        # An entry's waiting runs ask together, or a newer one could take an older one's turn.
-        new = (ticket for ticket in self._tickets if ticket.stage == "new")
-        asking = {ticket.delivery.header.key.name for ticket in new if uptime >= ticket.ask_at}
-        for ticket in self._tickets:
-            if ticket.ending:
-                continue
-            if ticket.stage == "new":
-                if ticket.delivery.header.key.name in asking and ticket.has_slot(self._mailboxes):
-                    wanted.append((ticket, ticket.is_ungated))
-            elif ticket.is_waiting_to_start:
-                wanted.append((ticket, True))
-        return sorted(wanted, key=lambda pair: pair[0].delivery.header.key.position)
+    def leave(self) -> None:
+        """Record the last endings as the worker exits. This may raise StoreUnavailable."""
+        now = self._clock.now()
+        for ticket in self.tickets.values():
+            ending = Ending("queued", now)
+            if ticket.state == "running":
+                ending = Ending("interrupted", now, "Its worker shut down", ticket.started_at)
+            self._end(ticket, ticket.cause or ticket.ending or ending)
+        self._exchange()
+        self._gate.leave()
 
-    def _follow(
-        self, ticket: Ticket, starts: bool, verdict: Verdict, last_success: int | None
-    ) -> Action | None:
+    def _end(self, ticket: Ticket, ending: Ending) -> None:
+        if ticket.state != "ended":
+            ticket.state, ticket.ending = "ended", ending
+
+    def _end_soon(self, ticket: Ticket, ending: Ending) -> None:
+        """End a ticket so unless a better account comes. The task's own beats "untracked"."""
+        if ticket.state != "ended" and (ticket.ending is None or ending.state != "untracked"):
+            ticket.ending, ticket.end_at = ending, self._clock.uptime() + self._timings.explanation
+
+    def _give_back(self, ticket: Ticket) -> None:
+        if ticket.state == "asking":
+            self._host.answer(ticket, "give back", None)
+        else:
+            self._host.act(ticket, "give back")
+        self._end(ticket, Ending("queued", self._clock.now()))
+        if not ticket.is_on_record:
+            del self.tickets[ticket.delivery.id]
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        if self._unanswered_since is None:
+            self._unanswered_since = self._clock.uptime()
+        try:
+            with self._during_calls():
+                yield
+        except AnchorbeatError:
+            self.has_failed = True
+            raise
+        self.has_failed, self._unanswered_since = False, None
+
+    def _heartbeat_if_due(self) -> None:
         uptime = self._clock.uptime()
-        ticket.is_recorded_running = starts and verdict == "start"
-        ticket.is_ungated |= verdict == "untracked"
-        if ticket.stage == "new" and verdict == "wait":
+        if self.has_failed or uptime >= self.heartbeat_at:
+            self._cut_off = {name: at for name, at in self._cut_off.items() if uptime - at < MINUTE}
+            cut_off, facts = list(self._cut_off), self._host.describe()
+            with self._calling():
+                self._gate.heartbeat(cut_off=cut_off, **facts)
+            self.heartbeat_at = self._clock.uptime() + self._timings.heartbeat
+
+    def _exchange(self) -> None:
+        """Record endings, starts and new messages, all in one call to the store."""
+        ended, wanted = self._news()
+        endings = [(t.delivery, t.ending) for t in ended if t.is_on_record and t.ending]
+        states, verdicts = [ticket.state for ticket in wanted], list[Verdict]()
+        for ticket in wanted:
+            ticket.is_on_record = True
+        if endings or wanted:
+            wishes = [(t.delivery, t.state == "asking" or not t.will_ask) for t in wanted]
+            with self._calling():
+                verdicts = self._gate.exchange(endings, wishes)
+        for ticket, state, verdict in zip(wanted, states, verdicts, strict=True):
+            ticket.verdict = verdict
+            if ticket.state == state:  # Otherwise it has ended during the call.
+                self._follow(ticket)
+        for ticket in ended:
+            del self.tickets[ticket.delivery.id]
+        self._clean_up(ended, wanted)
+
+    def _news(self) -> tuple[list[Ticket], list[Ticket]]:
+        """Return the tickets that have ended, and those that need a verdict, oldest run first."""
+        uptime = self._clock.uptime()
+        by_state: dict[State, list[Ticket]] = {"new": [], "asking": [], "ended": []}
+        for ticket in self.tickets.values():
+            if ticket.ending and ticket.end_at is not None and uptime >= ticket.end_at:
+                self._end(ticket, ticket.cause or ticket.ending)
+            if ticket.state in by_state:
+                by_state[ticket.state].append(ticket)
+        # An entry's waiting runs ask together, or a newer one could take an older one's turn.
+        due = {t.delivery.header.key.name for t in by_state["new"] if uptime >= t.ask_at}
+        wanted = by_state["asking"] + [
+            t for t in by_state["new"] if t.delivery.header.key.name in due
+        ]
+        return by_state["ended"], sorted(wanted, key=lambda t: t.delivery.header.key.position)
+
+    def _follow(self, ticket: Ticket) -> None:
+        host, uptime, is_new = self._host, self._clock.uptime(), ticket.state == "new"
+        if ticket.verdict in ("start", "untracked"):
+            if is_new and ticket.will_ask:
+                ticket.state = "admitted"
+            else:
+                ticket.state, ticket.started_at = "running", self._clock.now()
+            if is_new:
+                host.act(ticket, "hand over")
+            else:
+                host.answer(ticket, "start", self._gate.last_success(ticket.delivery))
+        elif ticket.verdict != "wait":
+            del self.tickets[ticket.delivery.id]
+            if not is_new:
+                host.answer(ticket, "drop", None)
+            host.act(ticket, "drop")
+        elif is_new and uptime - ticket.received_at < self._timings.longest_wait:
+            if not ticket.ask_at:
+                host.act(ticket, "set aside")
             ticket.ask_at = uptime + self._timings.ask_again
-            if uptime - ticket.received_at < self._timings.longest_wait:
-                return None if ticket.is_set_aside else "set aside"
-            ticket.stage = "decided"
-            return "give back"
-        answer = _ANSWERS[verdict] if starts or verdict not in ("start", "wait") else None
-        ticket.tell(self._mailboxes, answer, uptime, last_success)
-        if ticket.stage != "new":
-            return None
-        ticket.stage = "decided"
-        return verdict
+        else:  # It has waited for too long, or would take up a place in the pool by waiting.
+            self._give_back(ticket)
 
-    def _clear_up(self, ended: list[Ticket], judged: list[tuple[Ticket, Verdict]]) -> None:
-        """Do for runs that will not finish what their tasks would have done at their end."""
-        skipped = [t.received for t, verdict in judged if verdict == "overlap"]
-        stopped = [t.received for t in ended if t.was_stopped and takes_lock(t.received.task)]
-        copies = [t.received for t, v in judged if v == "copy" and takes_lock(t.received.task)]
-        if skipped or stopped or copies:
-            # The result backend and the locks are often on the store's server.
-            with self.store.calling() as gate:
-                for received in skipped:
-                    received.store_skip()
-                for received in skipped + stopped:
-                    received.free_lock()
-                for received in copies:
-                    if gate.was_cancelled(received.delivery):
-                        received.free_lock()
-
-    def _make_room(self) -> None:
-        """Let other tasks past while the store is stalled, and other workers have ours."""
-        self._observe()
-        uptime, actions = self._clock.uptime(), Actions()
-        waiting = [t for t in self._tickets if t.stage == "new" or t.is_waiting_to_start]
-        for number, ticket in enumerate(each for each in waiting if not each.ending):
-            is_late = self.store.has_failed and uptime - ticket.received_at > self._timings.cut_off
-            if ticket.stage != "new":
-                if is_late:
-                    ticket.tell(self._mailboxes, "give back", uptime)
-            elif is_late:
-                ticket.stage = "decided"
-                actions.append((ticket, "cut off"))
-            elif number < _MOST_SET_ASIDE and not ticket.is_set_aside:
-                actions.append((ticket, "set aside"))
-        self._act(actions)
-
-    def _forget(self, ended: list[Ticket]) -> None:
-        if ended:
-            gone = set(ended)
-            self._tickets = [ticket for ticket in self._tickets if ticket not in gone]
-            for ticket in ended:
-                if ticket.slot is not None:
-                    self._mailboxes.release(ticket.slot)
+    def _clean_up(self, ended: list[Ticket], judged: list[Ticket]) -> None:
+        """Leave no lock held, and no result pending, for a run that is skipped or stopped."""
+        stopped = [t for t in ended if t.takes_lock and t.ending is t.cause]
+        unfinished = [t for t in stopped if t.cause and t.cause.state in ("revoked", "expired")]
+        unfinished += [ticket for ticket in judged if ticket.is_skipped]
+        # The message of a cancelled run counts as a copy. A true copy's lock is the original's.
+        copies = [ticket for ticket in judged if ticket.takes_lock and ticket.verdict == "copy"]
+        if unfinished or copies:
+            with self._calling():  # Results and locks are often on the store's server.
+                unfinished += [t for t in copies if self._gate.was_cancelled(t.delivery)]
+                for ticket in unfinished:
+                    self._host.clean_up(ticket)
 
     def _look_for_cancels(self) -> None:
         if self._clock.uptime() < self._cancels_at:
             return
-        running = {
-            ticket.delivery: ticket
-            for ticket in self._tickets
-            if ticket.arrived_at and not (ticket.ending or ticket.is_being_stopped)
-        }
-        if running:
-            with self.store.calling() as gate:
-                cancelled = [running[delivery] for delivery in gate.cancelled(list(running))]
-            for ticket in cancelled:
-                ticket.is_being_stopped = True
-            self._act([(ticket, "terminate") for ticket in cancelled])
+        running = [t for t in self.tickets.values() if t.state == "running"]
+        if stoppable := {t.delivery: t for t in running if not t.is_being_stopped}:
+            with self._calling():
+                cancelled = self._gate.cancelled(list(stoppable))
+            for delivery in cancelled:
+                stoppable[delivery].is_being_stopped = True
+                self._host.act(stoppable[delivery], "terminate")
         self._cancels_at = self._clock.uptime() + self._timings.look_for_cancels
-
-    def _leave(self) -> None:
-        self.store.has_left = True
-        self._observe()
-        now = self._clock.now()
-        endings = [(t.delivery, t.last_word(now)) for t in self._tickets if t.is_on_record]
-        with self.store.calling() as gate:
-            gate.exchange(endings)
-            gate.leave()
