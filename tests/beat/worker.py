@@ -30,7 +30,7 @@ class Worker:
         self.on_start = lambda message: None
         # It starts this many tasks at a time, and prefetches all others.
         self.concurrency = 10**9
-        self.can_terminate = True
+        self.can_terminate, self.acks_late = True, False
         # It takes no more messages, and is gone once it has finished those that it has.
         self.is_away = False
         # It is busy with other messages, which are ahead in the queue.
@@ -53,7 +53,9 @@ class Worker:
 
     def work(self):
         if not (self.is_away or self.is_behind):
-            self._waiting += [Task(message, delivery_of(message)) for message in self._queue]
+            self._waiting += [
+                Task(message, delivery_of(message, self.acks_late)) for message in self._queue
+            ]
             self._queue.clear()
         with suppress(StoreUnavailable):
             self._end_tasks()
@@ -112,5 +114,7 @@ class Worker:
             self._unreported = []
 
 
-def delivery_of(message):
-    return Delivery(Header.read(dict(message.header)), "task", message.task_id, "celery")
+def delivery_of(message, acks_late=False):
+    return Delivery(
+        Header.read(dict(message.header)), "task", message.task_id, "celery", 0, acks_late
+    )
