@@ -1,4 +1,4 @@
-"""Celery-style signals. A receiver that raises is logged, and changes nothing."""
+"""Celery-style signals. A receiver that raises is logged, and never stops the schedule."""
 
 from celery.utils.dispatch import Signal
 
@@ -10,6 +10,8 @@ send_failed = Signal(name="send_failed", providing_args={"run", "detail"})
 # At least once for each run, soon after it has ended, or has missed its deadline.
 run_finished = Signal(name="run_finished", providing_args={"run", "state", "task_id", "error"})
 run_overdue = Signal(name="run_overdue", providing_args={"run"})
+# Once for each change of an entry's health. If a receiver raises, the change is sent again later.
+health_changed = Signal(name="health_changed", providing_args={"old", "new", "since", "error"})
 
 # The sender is the schedule's name.
 leadership_gained = Signal(name="leadership_gained")

@@ -20,11 +20,12 @@ from anchorbeat.beat.planner import FanOut, Planner
 from anchorbeat.model.backoff import Backoff
 from anchorbeat.model.entry import Polled
 from anchorbeat.model.expansion import Vetoed
+from anchorbeat.model.health import STUCK_AFTER
 from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
 from anchorbeat.model.outcome import Kind, Outcome, Reason
 from anchorbeat.model.pause import Hold, hold_on, in_force
 from anchorbeat.model.run import run_id
-from anchorbeat.triggers.instants import HOUR, SECOND
+from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 
 _AFTER_ERROR = Backoff(SECOND // 8, 15 * SECOND)
 _FOR_PREVIOUS_RUN = Backoff(SECOND // 64, SECOND // 4)
@@ -68,6 +69,9 @@ class BacklogEntry:
         self._fan_out: FanOut | None = None
         self.status, self.turns = Status.READY, 0
         self._failures = self._idle_turns = 0
+        # Since when its first owed run has been held back, and whether that has made it failing.
+        self._held_since: int | None = None
+        self._is_failing = False
         # These describe the turn that is under way.
         self._error: SendError | None = None
         self._stopped: Turn | None = None
@@ -231,12 +235,21 @@ class BacklogEntry:
         )
 
     def _hold_back(self, planned: int, error: SendError, now: int) -> None:
-        if error.kind in ("refused", "failed") and not (self._failures or self._error):
-            self._delayed(planned, now, error.detail)
-        self._error = error
+        is_own = error.kind in ("refused", "failed")
+        if is_own and not (self._failures or self._error):
+            self._delayed(planned, now, error.detail, is_lasting=False)
+        self._error, self._held_since = error, self._held_since or now
+        # A hiccup is no failure, and an outage is the whole schedule's, which `status` reports.
+        patience = MINUTE if is_own else STUCK_AFTER if error.kind == "busy" else None
+        if patience and now - self._held_since >= patience and not self._is_failing:
+            self._delayed(planned, now, error.detail or "the run before it has not finished")
 
-    def _delayed(self, planned: int, now: int, detail: str) -> None:
-        self._notes.append(Outcome.of(self.loaded.entry.name, "delayed", planned, now, detail))
+    def _delayed(self, planned: int, now: int, detail: str, *, is_lasting: bool = True) -> None:
+        """Note that a run is still owed. If that has lasted, the entry is failing."""
+        planned = max(planned, self.loaded.progress.position + 1) if is_lasting else planned
+        outcome = Outcome.of(self.loaded.entry.name, "delayed", planned, now, detail)
+        self._notes.append(outcome._replace(error=detail if is_lasting else ""))
+        self._is_failing |= is_lasting
 
     def _note(self, kind: Kind, message: OutgoingMessage, now: int, detail: str) -> None:
         outcome = Outcome.of(message.entry.name, kind, message.planned, now, detail)
@@ -245,7 +258,7 @@ class BacklogEntry:
     def _move_past(self, planned: int) -> None:
         self.loaded.progress.move_past(self.loaded.entry, planned)
         self._planner.passed(planned)
-        self._fan_out, self._failures = None, 0
+        self._fan_out, self._failures, self._held_since, self._is_failing = None, 0, None, False
         self._has_moved = self._has_progressed = True
 
 

@@ -41,8 +41,9 @@ class Signals:
     def is_heard(self, signal: str) -> bool:
         return False
 
-    def send(self, signal: str, sender: str, **arguments: Any) -> None:
-        pass
+    def send(self, signal: str, sender: str, **arguments: Any) -> bool:
+        """Return whether no receiver raised."""
+        return True
 
 
 @dataclass(slots=True)

@@ -6,11 +6,13 @@ from functools import partial
 
 from anchorbeat.beat.context import Context
 from anchorbeat.model.entry import Entry
+from anchorbeat.model.health import troubles
 from anchorbeat.model.history import History
+from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import hold_key
 from anchorbeat.model.progress import Progress
-from anchorbeat.model.record import Latest, RunKey, RunRecord
+from anchorbeat.model.record import KEY_MEMORY, Latest, RunKey, RunRecord
 from anchorbeat.store import END_OF_TIME, Transaction, Writes, runs
 from anchorbeat.store.tables import (
     DEADLINES,
@@ -22,6 +24,7 @@ from anchorbeat.store.tables import (
     HOLDS,
     LATEST,
     LEASES,
+    LEDGERS,
     PAUSES,
     PROGRESS,
     RUNS,
@@ -57,8 +60,11 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
         return None
     progress.is_being_renamed = False  # An earlier attempt may have been cut short.
     keys = [key for key, _ in repository.scan(LATEST, prefix=prefix_of(old)) if key[0] == old]
+    done = (key for key, _ in repository.scan(LEDGERS, prefix=prefix_of(old)) if key[0] == old)
+    repository.transact_all([partial(_copy_ledger, key, new) for key in done if key[1]])
 
     def copy(tx: Transaction) -> Transaction:
+        ledger = _copy_ledger((old, ""), new, tx)
         tx.will_read(LATEST, *keys, *((new, part) for _, part in keys))
         if (row := tx.get(PROGRESS, old)) and not row.renamed_to:
             tx.put(PROGRESS, old, replace(row, is_being_renamed=True, due=now))
@@ -78,7 +84,7 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
             tx.put(HOLDS, hold_key(new, is_exact=True), hold._replace(prefix=new))
         if history := tx.get(HISTORY, old):
             history = _renamed(history, new, context.namespace)
-            tx.put(FAILING, new, "1" if history.failures else None)
+            tx.put(FAILING, new, "1" if troubles(ledger, entry) else None)
         history = history or tx.get(HISTORY, new) or History(new)
         history.earlier_names = sorted({*history.earlier_names, old} - {new})
         tx.put(HISTORY, new, history)
@@ -90,6 +96,10 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
     # Only with the checkpoint: should this leader die first, the old name is still the one in use.
     writes.put(PAUSES, old, None)
     runs.forget_outcomes(writes, old)
+    # A run that is queued under the old name is led to the new name's ledger for as long as a key.
+    writes.put(
+        LEDGERS, (old, ""), Ledger(renamed_to=new, born=entry.born, expires_at=now + KEY_MEMORY)
+    )
     if entry.policy.overlap != "allow" and (latest := repository.get(LATEST, (old, ""))):
         # Runs that were sent under the old name still take their turns there.
         writes.put(LATEST, (old, ""), Latest(taken=latest.taken, expires_at=now + context.memory))
@@ -101,6 +111,19 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
             writes.add(RUNS, key._replace(name=new), stand_in)
     writes.put(PROGRESS, old, forwarding(context, entry, max(now, progress.position), now))
     return progress
+
+
+def _copy_ledger(key: tuple[str, str], new: str, tx: Transaction) -> Ledger:
+    """Copy a ledger to the new name, and have workers write to both from now on.
+
+    The old one stays complete, since it is still in use if this leader dies before it has finished.
+    """
+    ledger = tx.get(LEDGERS, key) or Ledger()
+    ledger.renamed_to = new
+    tx.put(LEDGERS, key, ledger)
+    ledger.renamed_to = ""
+    tx.put(LEDGERS, (new, key[1]), ledger)
+    return ledger
 
 
 def forwarding(context: Context, entry: Entry, position: int, now: int) -> Progress:
@@ -132,14 +155,18 @@ def forget(context: Context, names: Sequence[str], now: int) -> None:
             successor = context.entry(name, context.repository.get(ENTRIES, name))
             before = successor.since if successor else END_OF_TIME
             runs.cancel_unstarted(context.repository, name, before, now)
-        context.repository.transact(partial(_forget, names, now))
+        context.repository.transact(partial(_forget, context, names, now))
 
 
-def _forget(names: Sequence[str], now: int, tx: Transaction) -> None:
+def _forget(context: Context, names: Sequence[str], now: int, tx: Transaction) -> None:
     for codec in (HISTORY, ENTRIES, DEADLINES):
         tx.will_read(codec, *names)
+    tx.will_read(LEDGERS, *((name, "") for name in names))
     for name in names:
-        history = tx.get(HISTORY, name)
+        history, successor = tx.get(HISTORY, name), context.entry(name, tx.peek(ENTRIES, name))
+        # What is left of the ledger turns away the reports of runs that are still going.
+        ledger = tx.get(LEDGERS, (name, "")) or Ledger()
+        tx.put(LEDGERS, (name, ""), ledger.of_incarnation(successor.born if successor else now))
         if history or tx.peek(DEADLINES, name):
             runs.forget_outcomes(tx, name)
         if history:

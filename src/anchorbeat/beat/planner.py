@@ -5,7 +5,7 @@ messages, when that takes `when`, `for_each` or a lazy argument. Both call the u
 helper thread, and return nothing until it has answered.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from anchorbeat.beat.context import Context
@@ -16,7 +16,7 @@ from anchorbeat.model import catch_up, expansion
 from anchorbeat.model.catch_up import Plan
 from anchorbeat.model.entry import Polled
 from anchorbeat.model.message import OutgoingMessage, SendError
-from anchorbeat.model.outcome import Outcome, Reason
+from anchorbeat.model.outcome import Outcome, Part, Reason, few
 from anchorbeat.model.pause import Pauses, in_force
 from anchorbeat.store.tables import RUNS
 from anchorbeat.triggers.instants import DAY, SECOND
@@ -104,7 +104,7 @@ class Planner:
         next_due = planned + int(min(max(seconds * SECOND, _SHORTEST_WAIT), _LONGEST_WAIT))
         if is_due and (pause := in_force(self._loaded.pauses, now)):
             paused = Outcome.of(self._loaded.entry.name, "paused", planned, now, pause.note)
-            return Plan([paused], [], next_due)
+            return Plan([paused._replace(by=pause.by)], [], next_due)
         return Plan([], [planned] if is_due else [], next_due)
 
 
@@ -121,7 +121,8 @@ class FanOut:
         self._unchecked: list[OutgoingMessage] = []
         self._put_back: list[OutgoingMessage] = []
         self._sent = 0
-        self._skipped: Counter[tuple[Reason, str]] = Counter()
+        # The keys of the items that were skipped, by reason and detail.
+        self._skipped = defaultdict[tuple[Reason, str], list[str]](list)
 
     @property
     def is_complete(self) -> bool:
@@ -158,7 +159,7 @@ class FanOut:
         if error is None:
             self._sent += 1
         elif skip:
-            self._skipped[skip, error.detail] += 1
+            self._skipped[skip, error.detail].append(message.item_key or "")
         else:
             self._put_back.append(message)
 
@@ -166,14 +167,20 @@ class FanOut:
         """Yield what the records of its messages do not say. `error` has cut it short."""
         name, planned = self.run.entry.name, self.run.planned
         has_items = self.run.entry.policy.for_each is not None
-        for (reason, detail), count in self._skipped.items():
-            what = f"{count} of its messages" if has_items else ""
-            yield Outcome.of(name, reason, planned, now, ": ".join(filter(None, [what, detail])))
+        unsent: list[Part] = []
+        for (reason, detail), keys in self._skipped.items():
+            state = "failed" if reason == "error" else "skipped"
+            parts = tuple(Part(key, state, None, detail) for key in keys if has_items)
+            what = f"{len(keys)} of its messages" if has_items else ""
+            skip = Outcome.of(name, reason, planned, now, ": ".join(filter(None, [what, detail])))
+            unsent += parts
+            yield skip._replace(parts=parts)
         if error and not (self._sent or self._is_resumed):
             yield Outcome.of(name, "error", planned, now, error)
         elif has_items and (self._sent or error or not self._skipped):
             detail = f"{'partly sent: ' if error else ''}{self._sent} messages"
             whole = Outcome.of(name, "sent", planned, now, detail)
+            whole = whole._replace(counts=Counter(p.state for p in unsent), parts=few(unsent))
             yield whole._replace(error=error, position=self.run.position)
 
     def _not_yet_sent(self) -> list[OutgoingMessage]:

@@ -14,6 +14,7 @@ from anchorbeat.model.alerts import logger
 from anchorbeat.model.batches import batches
 from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
 from anchorbeat.model.entry import BACKEND_CLEANUP, Entry
+from anchorbeat.model.ledger import runs_between
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
 from anchorbeat.store import Writes, runs
@@ -198,8 +199,9 @@ def _follow(
 ) -> list[Outcome]:
     """Go on from where an earlier version of the entry had got to."""
     if before.has_lapsed(now):
+        absent = _skip_absent(entry, progress, before, first_seen, now)
         [outcome] = progress.follow_edit(entry, [(None, 0)], first_seen, now)
-        return [outcome._replace(detail="it was absent from the code")]
+        return [*absent, outcome._replace(detail="it was absent from the code")]
     if before.has_trigger_of(DeclaredEntry.of(entry)):
         return []
     if (after := declared.moved_run_after(entry, progress, before, first_seen)) is not None:
@@ -208,6 +210,19 @@ def _follow(
     old = None if entry.has_own_trigger else before.trigger()
     last_sent = partial(runs.last_sent, context.repository, entry.name)
     return progress.follow_edit(entry, [(old, 0)], first_seen, now, last_sent)
+
+
+def _skip_absent(
+    entry: Entry, progress: Progress, before: DeclaredEntry, until: int, now: int
+) -> list[Outcome]:
+    """Skip the runs that were planned while the code lacked the entry, which leaves a gap."""
+    is_same = before.has_trigger_of(DeclaredEntry.of(entry)) and not entry.has_own_trigger
+    trigger = entry.trigger if is_same else before.trigger()
+    if not (trigger and (gap := runs_between(trigger, progress.position, until))):
+        return []
+    follows, progress.last = progress.last, gap.last
+    skip = Outcome(entry.name, "absent", gap.first, gap.last, gap.runs, now)
+    return [skip._replace(position=gap.last, follows=follows)]
 
 
 def _report_new_start(entry: Entry, progress: Progress, changes: int, now: int) -> list[Outcome]:

@@ -1,18 +1,20 @@
-"""The commands that publish runs, and the one that starts Flower."""
+"""The commands that publish runs or find those to publish, and the one that starts Flower."""
 
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from importlib import import_module
 
 import click
 
 from anchorbeat.cli.command import answer, command, current_app, fail, log_to_terminal, wants_json
-from anchorbeat.cli.terminal import print_json, say, warn
+from anchorbeat.cli.terminal import print_json, print_table, say, warn
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted
-from anchorbeat.control.views import OutcomeView
+from anchorbeat.control.views import Backfill, OutcomeView
 from anchorbeat.model.alerts import logger
 from anchorbeat.service.runtime import Runtime
 
@@ -57,25 +59,81 @@ def backfill(
     yes: bool,
 ) -> None:
     """Send an entry's runs for a past range, oldest first."""
-    result = schedule.backfill(name, start, until, dry_run=True)
+    send = partial(schedule.backfill, name, start, until, again=again)
+    left_out = "sent before, which --again would repeat"
+    _send_range(send, dry_run, yes, f"{name!r} has no run in that range.", left_out)
+
+
+@command("repair", is_change=True)
+@click.argument("name")
+@click.option("--from", "--start", "start", metavar="TIME", help="Leave older gaps alone.")
+@click.option("--until", metavar="TIME", help="Leave gaps after this time, or day, alone.")
+@click.option("--dry-run", is_flag=True, help="Only count the runs.")
+@click.option("-y", "--yes", is_flag=True, help=f"Send over {_MOST_UNASKED} runs without asking.")
+def repair(
+    schedule: Schedule, name: str, start: str | None, until: str | None, dry_run: bool, yes: bool
+) -> None:
+    """Send the runs in an entry's gaps, except those skipped on purpose."""
+    send = partial(schedule.repair, name, start, until)
+    left_out = "that are under way, or whose keys `for_each` no longer yields"
+    _send_range(send, dry_run, yes, f"{name!r} has no gap to repair.", left_out)
+
+
+def _send_range(
+    send: Callable[..., Backfill], dry_run: bool, yes: bool, if_none: str, left_out: str
+) -> None:
+    result, tell = send(dry_run=True), warn if wants_json() else say
     first, last, runs = result.first, result.last, counted(result.runs, "run")
-    tell = warn if wants_json() else say
     if first and last:
-        tell(f"{runs} of {name!r}, from {clock_time(first)} to {clock_time(last)}.")
-    else:
-        tell(f"{name!r} has no run in that range.")
-    if first and last and not dry_run:
-        if result.runs > _MOST_UNASKED and not yes:
-            if not sys.stdin.isatty():
-                fail(f"Add --yes to send {runs}.")
-            click.confirm("Send them?", abort=True, err=True)
-        with click.progressbar(length=result.runs, show_pos=True, file=sys.stderr) as bar:
-            result = schedule.backfill(name, first, last, again=again, progress=bar.update)
+        tell(f"{runs} of {result.name!r}, from {clock_time(first)} to {clock_time(last)}.")
+        if not dry_run:
+            if result.sent > _MOST_UNASKED and not yes:
+                if not sys.stdin.isatty():
+                    fail(f"Add --yes to send {counted(result.sent, 'run')}.")
+                click.confirm(f"Send {result.sent:,} of them?", abort=True, err=True)
+            with click.progressbar(length=result.sent, show_pos=True, file=sys.stderr) as bar:
+                result = send(progress=bar.update)
         vetoed = f" Its `when` said no to {result.vetoed:,}." if result.vetoed else ""
-        copies = f" Left out {result.already_sent:,} sent before, which --again would repeat."
-        tell(f"Sent {counted(result.sent, 'run')}.{vetoed}{copies if result.already_sent else ''}")
+        copies = f" Left out {result.already_sent:,} {left_out}." if result.already_sent else ""
+        tell(
+            f"{'Would send' if dry_run else 'Sent'} {counted(result.sent, 'run')}.{vetoed}{copies}"
+        )
+    else:
+        tell(if_none)
     if wants_json():
         print_json(result)
+
+
+@command("gaps")
+@click.argument("name")
+@click.option("--from", "--start", "start", metavar="TIME", help="The range's start.")
+@click.option("--until", metavar="TIME", help="Its end, or last day. The default is now.")
+@click.option("--key", help="Only what this fan-out key lacks.")
+def gaps(
+    schedule: Schedule, name: str, start: str | None, until: str | None, key: str | None
+) -> None:
+    """List the planned runs of an entry that have not succeeded."""
+    found = schedule.gaps(name, start=start, until=until, key=key)
+    if wants_json():
+        print_json(found)
+        return
+    rows = [
+        (
+            *(clock_time(gap.first), clock_time(gap.last), f"{gap.runs:,}", gap.reason),
+            gap.key or "",
+            f"by {gap.by}: {gap.note}".removesuffix(": ") if gap.by else gap.note or gap.detail,
+        )
+        for gap in found
+    ]
+    if rows:
+        print_table(("FIRST", "LAST", "RUNS", "REASON", "KEY", "DETAIL"), rows)
+        say(
+            f"{counted(found.runs, 'run')} without success. repair would send {found.repairable:,}."
+        )
+    else:
+        say(f"{name!r} has no gaps{' in that range' if start or until else ''}.")
+    since = found.complete_since
+    say(f"This is complete since {clock_time(since)}." if since else "No run has ended yet.")
 
 
 @command("tick", json_help=None)

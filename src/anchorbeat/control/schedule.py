@@ -20,7 +20,7 @@ from anchorbeat.control.in_session import SessionContext
 from anchorbeat.control.read import checks
 from anchorbeat.control.read.outcomes import outcome_view
 from anchorbeat.control.read.queries import Queries
-from anchorbeat.control.send import sending
+from anchorbeat.control.send import by_hand
 from anchorbeat.control.send.backfill import Backfiller
 from anchorbeat.control.transfer import document
 from anchorbeat.control.transfer import importing as transfer
@@ -161,12 +161,12 @@ class Schedule(Queries):
     def run_now(self, name: str) -> OutcomeView:
         """Send one extra run from this process. The planned runs stay as they are."""
         context, entry = self._context, self._to_send(name)
-        return outcome_view(context, sending.run_now(context, entry), entry.trigger.zone)
+        return outcome_view(context, by_hand.run_now(context, entry), entry.trigger.zone)
 
     def rerun(self, name: str, scheduled_at: Moment) -> OutcomeView:
         """Execute a failed, interrupted or lost run again. Of a fan-out, only those items."""
         context, entry = self._context, self._to_send(name)
-        outcome = sending.rerun(context, entry, scheduled_at)
+        outcome = by_hand.rerun(context, entry, scheduled_at)
         return outcome_view(context, outcome, entry.trigger.zone)
 
     def backfill(
@@ -186,8 +186,26 @@ class Schedule(Queries):
         `progress` is told how many more runs have been dealt with.
         """
         entry = self._context.require(name) if dry_run else self._to_send(name)
-        backfiller = Backfiller(self._context, entry, start, until)
-        return backfiller.plan() if dry_run else backfiller.send(again, progress, sleep)
+        backfiller = Backfiller(self._context, entry, "again" if again else "unsent", start, until)
+        return backfiller.plan() if dry_run else backfiller.send(progress, sleep)
+
+    def repair(
+        self,
+        name: str,
+        start: Moment | None = None,
+        until: Moment | None = None,
+        *,
+        dry_run: bool = False,
+        progress: Progressed = unwatched,
+        sleep: Callable[[float], object] = time.sleep,
+    ) -> Backfill:
+        """Send each run in the entry's gaps once, oldest first. Of a fan-out, only those items.
+
+        Runs that someone chose to skip are left out, and so are those that are being repaired.
+        """
+        entry = self._context.require(name) if dry_run else self._to_send(name)
+        backfiller = Backfiller(self._context, entry, "repair", start, until)
+        return backfiller.plan() if dry_run else backfiller.send(progress, sleep)
 
     def export(self) -> Document:
         """Return the stored entries and all pauses. Its `dumps()` is what `import_` reads."""
@@ -249,6 +267,7 @@ class Schedule(Queries):
     arun_now = awaitable(run_now)
     arerun = awaitable(rerun)
     abackfill = awaitable(backfill)
+    arepair = awaitable(repair)
     aexport = awaitable(export)
     aimport_ = awaitable(import_)
     aexport_from = awaitable(export_from)
@@ -268,6 +287,7 @@ class Schedule(Queries):
     apreview = awaitable(Queries.preview)
     aexplain = awaitable(Queries.explain)
     ahistory = awaitable(Queries.history)
+    agaps = awaitable(Queries.gaps)
     astatus = awaitable(Queries.status)
     ascan = async_iterable(Queries.scan)
 

@@ -1,7 +1,7 @@
 """What `Schedule` answers with: frozen values, with aware datetimes and a JSON form."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import date, datetime
@@ -10,6 +10,7 @@ from typing import Any, Literal
 from anchorbeat.control.formatting import counted
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.errors import InvalidSchedule
+from anchorbeat.model.health import Health as Health
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.outcome import SKIPS, Kind
 from anchorbeat.model.record import RunState
@@ -18,7 +19,6 @@ from anchorbeat.model.record import RunState
 Effect = Literal["added", "updated", "unchanged", "expired", "removed"]
 # "finishing": no run is left to send, and one that was sent has not ended.
 State = Literal["active", "paused", "held", "finishing", "finished", "broken"]
-Health = Literal["ok", "failing", "overdue", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class OutcomeView(View):
     finished_at: datetime | None = None
     worker: str | None = None
     error: str | None = None
-    # For a canvas, a fan-out or a backfill: its parts by state, and a few, failures before others.
+    # For a canvas or a fan-out: its parts by state, and a few, failures before others.
     counts: Mapping[str, int] = field(default_factory=dict)
     parts: tuple[PartView, ...] = ()
 
@@ -131,6 +131,61 @@ class Cancelled(View):
 
 
 @dataclass(frozen=True)
+class GapView(View):
+    """`runs` runs in a row, planned from `first` to `last`, that have not succeeded."""
+
+    first: datetime
+    last: datetime
+    runs: int
+    # The state that they ended in, such as "failed", or the kind of their skip, such as "paused".
+    reason: str
+    # The fan-out key that lacks them. None if the entry as a whole does.
+    key: str | None
+    # The newest run's error, or what history says of the skip. Only the newest gaps keep theirs.
+    detail: str
+    # Of a pause.
+    note: str
+    by: str
+    # Whether `repair` sends them.
+    repairable: bool
+
+
+@dataclass(frozen=True)
+class Gaps(View):
+    """What an entry has not done. It can be iterated, and is false if it has no gaps."""
+
+    name: str
+    # From this planned time on, every run that has ended and is not listed has succeeded.
+    # None if no run has ended yet.
+    complete_since: datetime | None
+    # Oldest first.
+    stretches: tuple[GapView, ...]
+    # The runs in them all, and how many of those `repair` would send. Each key counts by itself.
+    runs: int
+    repairable: int
+
+    def __iter__(self) -> Iterator[GapView]:
+        return iter(self.stretches)
+
+    def __len__(self) -> int:
+        return len(self.stretches)
+
+
+@dataclass(frozen=True)
+class FailureView(View):
+    """Why an entry is failing."""
+
+    # The planned times of the first and of the newest run that went wrong since the last success.
+    since: datetime
+    scheduled_at: datetime
+    # The rest is of the newest: its reason as in a gap, and its fan-out key or its canvas's task.
+    reason: str
+    key: str | None
+    step: str | None
+    error: str
+
+
+@dataclass(frozen=True)
 class EntryView(View):
     name: str
     # Only a "stored" entry can be edited through anchorbeat.
@@ -168,6 +223,10 @@ class EntryView(View):
     description: str = ""
     # The primary key of the `PeriodicTask` that it mirrors, if its source is django-celery-beat.
     periodic_task_id: int | None = None
+    # Set while the entry is failing, also if it is overdue as well.
+    failure: FailureView | None = None
+    # While a fan-out is overdue: a key that keeps it so, if that is known.
+    overdue_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -228,14 +287,15 @@ class Counts(View):
 @dataclass(frozen=True)
 class Backfill(View):
     name: str
-    # Runs in the range, and the earliest and latest of them.
+    # Runs in the range, or for `repair` in its gaps, and the earliest and latest of them.
     runs: int
     first: datetime | None
     last: datetime | None
+    # In a dry run, how many would be sent if `when` said yes to all.
     sent: int = 0
     # Runs that `when` said no to.
     vetoed: int = 0
-    # Runs that the scheduler or another backfill had sent.
+    # Runs that were left out, as the scheduler or another call had sent them.
     already_sent: int = 0
 
 

@@ -61,6 +61,7 @@ class Keywords(TypedDict, total=False):
     pause_after: int | None
     renamed_from: str | None
     immediately: bool
+    incremental: bool
     description: str | None
 
 
@@ -270,6 +271,12 @@ _ROWS = [
         "Overlap",
         "What to do if the run before has not finished.",
         get_args(Overlap),
+    ),
+    Keyword(
+        "incremental",
+        "flag",
+        "Incremental",
+        "Each run covers everything since the last success, and runs go one at a time.",
     ),
     Keyword(
         "jitter", "duration", "Jitter", "Send each run up to this much later, such as 5 minutes."

@@ -4,8 +4,9 @@ There may be millions, so a row is a list, from whose end empty parts are left o
 
     [since, task, trigger, args, kwargs, {"options": ..., "canvas": ..., "policy": ...}]
 
-After a change of trigger, `since` is `[since, [[earlier trigger, its since], ...]]`. A trigger with
-no more than a zone is `[kind, value, zone]`. Rows of format 1 are objects with all parts named.
+After a change of trigger, `since` is `[since, [[earlier trigger, its since], ...]]`. If the name
+was in use before, the entry's incarnation follows there as a third item. A trigger with no more
+than a zone is `[kind, value, zone]`. Rows of format 1 are objects with all parts named.
 """
 
 import json
@@ -85,9 +86,10 @@ def flat_json(values: Iterable[str | int], comma: str = ",") -> str:
     return f"[{comma.join([_quoted(v) if type(v) is str else str(v) for v in values])}]"
 
 
-def stamped(dumped: str, since: int, earlier: Earlier = ()) -> str:
+def stamped(dumped: str, since: int, earlier: Earlier = (), born: int = 0) -> str:
     """Return the row. An entry is checked before it is known from when it is owed."""
-    return f"[{_encode([since, earlier]) if earlier else since},{dumped[1:]}"
+    stamp = _encode([since, earlier, born][: 3 if born else 2]) if earlier or born else since
+    return f"[{stamp},{dumped[1:]}"
 
 
 def has_definition(text: str, dumped: str) -> bool:
@@ -102,8 +104,9 @@ def read_row(text: str) -> dict[str, Any]:
     if isinstance(data, dict):
         return data
     since, task, trigger, *rest = data
-    since, earlier = since if isinstance(since, list) else (since, ())
-    row = {"since": since, "earlier": earlier, "task": task, "trigger": _unpacked(trigger)}
+    stamp = since if isinstance(since, list) else (since, ())
+    row = dict(zip(("since", "earlier", "born"), stamp, strict=False))
+    row |= {"task": task, "trigger": _unpacked(trigger)}
     if rest and rest[0]:
         row["args"] = rest[0]
     if len(rest) > 1 and rest[1]:
@@ -183,6 +186,7 @@ def _entry(name: str, data: dict[str, Any], zone: tzinfo) -> Entry:
         instant(data["since"]),
         stored=True,
         earlier=tuple(earlier),
+        born=instant(data.get("born", 0)),
     )
 
 

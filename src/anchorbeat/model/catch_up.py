@@ -71,7 +71,8 @@ def skips(entry: Entry, after: int, now: int, pauses: Pauses = ()) -> list[Outco
             if (first := trigger.after(after)) is not None and first <= until:
                 last = trigger.before(until + 1) or first
                 runs = trigger.count(after, last)
-                found.append(Outcome(entry.name, reason, first, last, runs, now, detail))
+                by = pause.by if pause else ""
+                found.append(Outcome(entry.name, reason, first, last, runs, now, detail, by=by))
                 after = last
         # Only a pause can put more to skip behind what the policy has skipped.
         following = trigger.after(after) if pauses and after > before else None

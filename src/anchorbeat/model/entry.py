@@ -45,9 +45,16 @@ class Policy:
     pause_after: int | None = None
     renamed_from: str | None = None
     immediately: bool = False
+    # Each run covers everything since the last success.
+    incremental: bool = False
     description: str = ""
     # The primary key of the django-celery-beat row that this entry mirrors. Not a keyword.
     periodic_task_id: int | None = None
+
+    def __post_init__(self) -> None:
+        # Two incremental runs at once would both start from the same last success.
+        if self.incremental and self.overlap != "skip":
+            object.__setattr__(self, "overlap", "wait")
 
 
 USUAL_POLICY = Policy()
@@ -93,6 +100,9 @@ class Entry:
     earlier: Final[tuple[tuple[Trigger | None, int], ...]] = ()
     # The `expires` of its task, which Celery applies unless the options have their own.
     task_expires: Final[Any] = None
+    # Its incarnation: when a stored entry was added under a name that had been in use, or else 0.
+    # It inherits nothing from runs that were sent before then.
+    born: Final[int] = 0
     # Whether a run can be sent without asking user code or looking at the run before it.
     is_plain: bool = field(init=False)
 

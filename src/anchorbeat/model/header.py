@@ -9,6 +9,8 @@
     store         the identity of the store that has the run's record
     schedule      the named schedule
     sent_at       when it was sent, in microseconds
+    incremental   true if the entry is
+    born          the entry's incarnation, if its name was in use before
     position, request, part, kind      the record's key and kind, where they cannot be derived
     run, step, steps, later      in a canvas: the run's own task id, this step's number, how many
                                  there are, and those that can only start if this one succeeds
@@ -44,6 +46,10 @@ def shared_fields(message: OutgoingMessage, store: str, sent_at: int) -> Fields:
     times = times_around(message.entry.trigger, message.planned, message.previous)
     fields = {"version": VERSION, **times, "overlap": policy.overlap}
     fields |= {"store": store, "schedule": policy.schedule, "sent_at": sent_at}
+    if policy.incremental:
+        fields["incremental"] = True
+    if message.entry.born:
+        fields["born"] = message.entry.born
     if message.position != message.planned or message.request:
         fields["position"] = message.position
     if message.request:
@@ -53,10 +59,17 @@ def shared_fields(message: OutgoingMessage, store: str, sent_at: int) -> Fields:
 
 def sharing_key(message: OutgoingMessage) -> object:
     entry = message.entry
-    if message.request or message.position != message.planned:
+    if message.request or message.position != message.planned or entry.born:
         return message
     policy = entry.policy
-    return id(entry.trigger), message.planned, message.previous, policy.overlap, policy.schedule
+    return (
+        id(entry.trigger),
+        message.planned,
+        message.previous,
+        policy.incremental,
+        policy.overlap,
+        policy.schedule,
+    )
 
 
 def own_fields(message: OutgoingMessage, task_id: str, token: str) -> Fields:
@@ -141,6 +154,10 @@ class Header:
     later: tuple[int, ...]
     attempt: int
     added: range = range(0)
+    # The planned time of the run before.
+    previous: int | None = None
+    incremental: bool = False
+    born: int = 0
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Header":
@@ -165,6 +182,9 @@ class Header:
             tuple(map(int, get("later", ()))),
             int(get("attempt", 0)),
             range(*get("added", (0, 0))),
+            _instant(fields["previous_at"]) if get("previous_at") else None,
+            bool(get("incremental")),
+            int(get("born", 0)),
         )
 
 

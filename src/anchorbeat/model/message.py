@@ -54,10 +54,7 @@ class OutgoingMessage:
 
     @property
     def key(self) -> RunKey:
-        part = self.item.key if self.item else None
-        if self.kind == "backfill":  # One request has many runs.
-            part = f"{self.planned}:{part}"
-        return RunKey(self.entry.name, self.position, self.request, part_of(part))
+        return RunKey(self.entry.name, self.position, self.request, part_of(self.item_key))
 
     @property
     def run(self) -> Run:

@@ -16,13 +16,25 @@ from anchorbeat.model.record import (
 from anchorbeat.model.run import run_id
 
 Reason = Literal[
-    "missed", "limit", "paused", "overlap", "veto", "declined", "error", "edited", "cancelled"
+    "missed",
+    "limit",
+    "paused",
+    "overlap",
+    "veto",
+    "declined",
+    "error",
+    "edited",
+    "cancelled",
+    "covered",
+    "absent",
 ]
 Kind = SentBy | Reason | Literal["delayed", "removed"]
 SENT = frozenset(get_args(SentBy))
 SKIPS = frozenset(get_args(Reason))
+# In a record, the error of a step that was skipped because a success had covered its run.
+COVERED = "covered"
 
-# How many steps or items an outcome names. Failures come first.
+# How many steps or items an outcome names. Those that went wrong come first.
 _KEPT_PARTS = 10
 
 
@@ -39,7 +51,8 @@ class Outcome(NamedTuple):
     """The fate of `runs` runs planned from `first` to `last`, decided at `at`.
 
     "delayed" says that a run is still owed, and why. It counts no run, and nor does "removed", or
-    an "edited" that dropped none.
+    an "edited" that dropped none. A "delayed" with an `error` has lasted long enough to make the
+    entry failing.
     """
 
     name: str
@@ -57,7 +70,8 @@ class Outcome(NamedTuple):
     finished_at: int | None = None
     worker: str = ""
     error: str = ""
-    # For a canvas, a fan-out or a backfill: how many parts are in each state, and a few of them.
+    # For a canvas or a fan-out: how many parts are in each state, and a few of them. Until it is
+    # in history, the skip of some of a fan-out's items names them all.
     counts: Mapping[str, int] | None = None
     parts: tuple[Part, ...] = ()
     # As in the key of its records.
@@ -65,6 +79,8 @@ class Outcome(NamedTuple):
     request: str = ""
     # For skipped runs: the planned time of the run before them, so that stretches can be joined.
     follows: int | None = None
+    # For runs that a pause skipped: who paused the entry.
+    by: str = ""
 
     @classmethod
     def of(cls, name: str, kind: Kind, planned: int, at: int, detail: str = "") -> "Outcome":
@@ -76,20 +92,25 @@ class Outcome(NamedTuple):
         planned, state = record.planned or key.position, record.state
         if state is None:
             at = record.finished_at or record.sent_at
-            skipped = cls.of(key.name, "overlap", planned, at, "by the worker")
-            return skipped._replace(task_id=record.task_id)
+            is_covered = any(step.error == COVERED for step in record.steps.values())
+            kind: Kind = "covered" if is_covered else "overlap"
+            skipped = cls.of(key.name, kind, planned, at, "by the worker")
+            return skipped._replace(task_id=record.task_id, request=key.request)
         steps = list(record.steps.values())
-        worst = next((step for step in steps if step.state == state), None)
+        worst, detail = next((step for step in steps if step.state == state), None), ""
+        if state == "retrying":  # The next attempt may have reached a worker already.
+            worst = worst or steps[0]
+            detail = f"attempt {worst.attempt + 1 + (worst.state == 'retrying')} is next"
         parts = [Part(s.task, s.state, s.task_id, s.error) for s in steps if s.task_id]
         return cls(
-            *(key.name, record.kind, planned, planned, 1, record.sent_at, "", record.task_id),
+            *(key.name, record.kind, planned, planned, 1, record.sent_at, detail, record.task_id),
             state,
             record.started_at,
             record.finished_at,
             worst.worker.rpartition("#")[0] if worst else "",
             worst.error if worst else "",
             record.counts if len(steps) > 1 else None,
-            _few(parts),
+            few(parts),
             key.position,
             key.request,
         )
@@ -113,8 +134,9 @@ class Outcome(NamedTuple):
         return self._replace(name=name, task_id=task_id)
 
     def with_item(self, key: RunKey, record: RunRecord) -> "Outcome":
-        """Count one more item of a fan-out or a backfill."""
-        item, state = Outcome.of_record(key, record), record.state or "skipped"
+        """Count one more item of a fan-out."""
+        item = Outcome.of_record(key, record)
+        state = record.state or (COVERED if item.kind == COVERED else "skipped")
         counts = Counter(self.counts) + Counter([state]) - Counter([record.recorded_as or ""])
         label = record.item or ""
         others = [
@@ -127,18 +149,19 @@ class Outcome(NamedTuple):
             started_at=min(filter(None, [self.started_at, item.started_at]), default=None),
             finished_at=max(filter(None, [self.finished_at, item.finished_at]), default=None),
             counts=counts,
-            parts=_few([*others, Part(label, state, item.task_id, item.error)]),
+            parts=few([*others, Part(label, state, item.task_id, item.error)]),
         )
 
     def summed_up(self, *, is_complete: bool) -> "Outcome":
-        """Give a fan-out or a backfill the state of its items. `error` says that it broke off."""
+        """Give a fan-out the state of its items. `error` says that it broke off."""
         if not is_complete:
             return self._replace(state="running" if self.started_at else "queued")
         state = overall([*(self.counts or ()), *["failed"] * bool(self.error)]) or "succeeded"
         return self._replace(state=state, finished_at=self.finished_at or self.at)
 
 
-def _few(parts: list[Part]) -> tuple[Part, ...]:
+def few(parts: list[Part]) -> tuple[Part, ...]:
+    """Return the parts that an outcome names."""
     if len(parts) > _KEPT_PARTS:
-        parts = sorted(parts, key=lambda part: part.state not in FAILURES)
+        parts = sorted(parts, key=lambda p: (p.state not in FAILURES, p.state == "succeeded"))
     return tuple(parts[:_KEPT_PARTS])

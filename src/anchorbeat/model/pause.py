@@ -5,6 +5,8 @@ from typing import NamedTuple, TypeVar
 
 # In characters, for a note and for the name of whoever wrote it.
 LONGEST_NOTE = 1000
+# The `by` of a pause that beat has made because runs kept failing.
+AFTER_FAILURES = "pause_after"
 
 
 class Pause(NamedTuple):
@@ -43,7 +45,9 @@ def with_pause(wanted: Pause, now: int, pauses: Pauses) -> Pauses | None:
     """Return an entry's pauses with one more, or None if it is paused for that long already."""
     if (current := in_force(pauses, now)) is None:
         return (*pauses, wanted)
-    longer = extended(current, wanted)
+    # A person who pauses an entry that `pause_after` has paused takes the pause over.
+    is_taken_over = current.by == AFTER_FAILURES != wanted.by
+    longer = wanted._replace(at=current.at) if is_taken_over else extended(current, wanted)
     return longer and tuple(longer if each == current else each for each in pauses)
 
 

@@ -5,7 +5,6 @@ a fan-out has a record of its own. Only steps have a stored state, and the run's
 A step's state changes in one place, `Step.move`, which allows only what `TRANSITIONS` lists.
 """
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Set
 from hashlib import blake2b
@@ -37,6 +36,8 @@ SentBy = Literal["sent", "manual", "backfill", "rerun"]
 Instant = Annotated[int, Meta(gt=-(2**55), le=2**60)]
 
 _RENAMED = "renamed"
+# The end of the request of a run that `backfill(again=True)` repeats on purpose.
+AGAIN = "!"
 _state_of = attrgetter("_state")
 
 # A waiting step's message is in the broker, or has yet to be sent. A worker has a held step's.
@@ -97,10 +98,14 @@ class RunKey(NamedTuple):
     name: str
     # Its place among the entry's runs: the planned instant, or when it was asked for if later.
     position: int
-    # Empty for a run that the scheduler plans. A random id for each request to send by hand.
+    # Empty for a run that the scheduler plans. A random id for each run that is sent by hand.
     request: str = ""
-    # Tells apart the messages of a fan-out or a backfill.
+    # Tells apart the messages of a fan-out.
     part: str = ""
+
+    def item_part(self, record: "RunRecord") -> str:
+        """Return the part of its fan-out key. An earlier release gave a backfill other parts."""
+        return part_of(record.item) if self.request else self.part
 
     def overtakes(self, other: "RunKey", now: int) -> bool:
         """Whether it is the later run. One from the future was sent under a wrong clock."""
@@ -253,8 +258,6 @@ class RunRecord(Struct, omit_defaults=True):
                 step.move("give up", state, error)
         self.conclude(now)
 
-    end_unheld = give_up
-
     def reopen(self, later: Iterable[int]) -> None:
         """Expect the `later` steps of one that is alive, unless `conclude` then blocks them."""
         for step in filter(None, map(self.steps.get, later)):
@@ -314,16 +317,14 @@ class RunRecord(Struct, omit_defaults=True):
         return [step for step in self.steps.values() if step.state in states]
 
 
-# How many planned times of successes are kept. Runs that finish out of order need a few.
-_KEPT_SUCCESSES = 8
 # A fan-out key is remembered for this long after its next few runs would have come.
-_KEY_MEMORY = 35 * DAY
+KEY_MEMORY = 35 * DAY
 
 
 class Latest(Struct, array_like=True):
-    """What a starting run needs to know of the earlier runs of its entry, or of its fan-out key."""
+    """The lock by which the runs of an entry, or of one fan-out key, take turns."""
 
-    # Planned instants, in order.
+    # Format 2 kept the planned times of the newest successes here. Only the upgrade reads them.
     successes: list[Instant] = field(default_factory=list)
     # Under overlap control, the last run that a worker took. No other starts until it has ended.
     taken: RunKey | None = None
@@ -332,13 +333,6 @@ class Latest(Struct, array_like=True):
     # When a fan-out key is forgotten unless it runs again.
     expires_at: Instant | None = None
 
-    def success_before(self, planned: int) -> int | None:
-        earlier = bisect_left(self.successes, planned)
-        return self.successes[earlier - 1] if earlier else None
-
     def keep_key(self, now: int, period: int = 0) -> None:
         """Put off the time when a fan-out key is forgotten."""
-        self.expires_at = max(now + 3 * period + _KEY_MEMORY, self.expires_at or 0)
-
-    def add_success(self, planned: int) -> None:
-        self.successes = sorted({*self.successes, planned})[-_KEPT_SUCCESSES:]
+        self.expires_at = max(now + 3 * period + KEY_MEMORY, self.expires_at or 0)

@@ -16,11 +16,11 @@ from anchorbeat.model.header import HEADER, Fields
 from anchorbeat.model.history import History
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import Outcome
-from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
+from anchorbeat.model.record import RunKey, RunRecord, part_of
 from anchorbeat.model.run import run_id
 from anchorbeat.store import Repository
 from anchorbeat.store.runs import records_of
-from anchorbeat.store.tables import GIVEN_UP, HISTORY, LATEST, RUNS
+from anchorbeat.store.tables import GIVEN_UP, HISTORY, LEDGERS, RUNS
 
 # The states of a run whose task did not get to free its lock.
 _ABANDONED = frozenset({"lost", "interrupted"})
@@ -87,8 +87,8 @@ class AbandonedLocks:
             key = RunKey(name, run.position, run.request)
         elif outgoing.item and (given_up := self._given_up(outgoing)):
             key, run = max(given_up.items(), key=lambda pair: pair[1].sent_at)
-            latest = self._repository.get(LATEST, (name, part_of(outgoing.item_key))) or Latest()
-            if max(latest.successes, default=0) >= key.position:
+            ledger = self._repository.get(LEDGERS, (name, part_of(outgoing.item_key)))
+            if ledger and (ledger.last_success or 0) >= key.position:
                 return None
         else:
             return None

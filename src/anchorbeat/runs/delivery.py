@@ -11,8 +11,9 @@ from anchorbeat.model.record import StepState
 # untracked  start it, although this store is not the one that has its record
 # copy       drop it: another message has started this run, or the run has been cancelled
 # overlap    drop it: it is recorded as skipped, since the run before it has not finished
+# covered    drop it: it is recorded as skipped, since a success has covered its time
 # wait       keep it, and ask again later
-Verdict = Literal["start", "untracked", "copy", "overlap", "wait"]
+Verdict = Literal["start", "untracked", "copy", "overlap", "covered", "wait"]
 
 _numbers = count(1)
 

@@ -6,13 +6,17 @@ from typing import Any
 from uuid import uuid4
 
 from anchorbeat.model.clock import Clock
+from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.members import WORKER_SILENCE, QueueReport, WorkerHeartbeat
 from anchorbeat.runs import rules
 from anchorbeat.runs.delivery import Delivery, Ending, Verdict
 from anchorbeat.store import END_OF_TIME, Cache, Repository, Transaction
 from anchorbeat.store.tables import (
+    FORMAT,
+    FORMATS,
     HISTORY,
     LATEST,
+    LEDGERS,
     META,
     PROGRESS,
     QUEUES,
@@ -25,7 +29,7 @@ from anchorbeat.store.tables import (
 from anchorbeat.triggers.instants import DAY, SECOND
 
 _QUEUE_MEMORY = 30 * DAY
-_DROP = ("copy", "overlap")
+_DROP = ("copy", "overlap", "covered")
 # How often the runs that the store says this worker holds are compared with those that it does.
 _AUDIT_PERIOD = 30 * SECOND
 _MOST_AUDITED = 500
@@ -39,6 +43,7 @@ class Gate:
         self.name = f"{hostname}#{uuid4().hex[:8]}"
         self._cache = Cache()
         self._meta: Meta | None = None
+        self._is_converted = True
         # What its last heartbeat said.
         self._heartbeat = WorkerHeartbeat(self.name, 0)
         # The ids of the deliveries that this worker has asked for, and has not ended or dropped.
@@ -103,8 +108,18 @@ class Gate:
 
     def last_success(self, delivery: Delivery) -> int | None:
         """Return the planned time of the newest earlier success, as of the last exchange."""
-        latest = self._cache.last_seen(LATEST, rules.latest_key(delivery.header))
-        return latest.success_before(delivery.header.planned) if latest else None
+        header, key = delivery.header, rules.latest_key(delivery.header)
+        ledger = (self._cache.last_seen(LEDGERS, key) or Ledger()).of_incarnation(header.born)
+        if ledger.renamed_to:
+            for _, later in self._repository.transact(lambda tx: [*rules.ledgers_of(tx, header)]):
+                ledger = later
+        # This worker may have been deployed before the beat that converts the store.
+        if not self._is_converted and (latest := self._repository.get(LATEST, key)):
+            for planned in latest.successes:
+                ledger.succeed(planned, None)
+        if ledger.is_before_birth(header.key.position, header.sent_at):
+            return None
+        return ledger.success_before(header.planned, header.previous)
 
     def cancelled(self, running: Sequence[Delivery]) -> list[Delivery]:
         """Return those that should be stopped."""
@@ -128,7 +143,9 @@ class Gate:
             self._repository.transact(lambda tx: tx.put(WORKERS, worker_key(self.name), dead))
 
     def _renew(self) -> None:
-        self._meta, now = self._repository.get(META, "store"), self._repository.now()
+        found = self._repository.get_many(FORMATS, ["store", "format", "upgrade"])
+        self._meta, now = META.read("store", found.get("store")), self._repository.now()
+        self._is_converted = found.get("format") == str(FORMAT) and "upgrade" not in found
 
         def write(tx: Transaction) -> None:
             beat = self._heartbeat._replace(until=now + WORKER_SILENCE)
@@ -152,14 +169,14 @@ class Gate:
         for delivery, _ in wanted:
             if delivery.header.overlap != "allow" and delivery.id not in self._held:
                 tx.read_afterwards(LATEST, rules.latest_key(delivery.header))
+                tx.read_afterwards(LEDGERS, rules.latest_key(delivery.header))
                 tx.read_afterwards(PROGRESS, delivery.header.key.name)
 
     def _take(self, delivery: Delivery, starts: bool, tx: Transaction) -> Verdict:
         header = delivery.header
         if not self._is_ours(delivery):
             return "untracked"
-        if header.overlap == "allow":  # Otherwise the rules read it.
-            tx.read_afterwards(LATEST, rules.latest_key(header))
+        tx.read_afterwards(LEDGERS, rules.latest_key(header))
         return rules.take(tx, delivery, self.name, self._clock.now(), starts=starts)
 
     def _is_ours(self, delivery: Delivery) -> bool:

@@ -6,10 +6,12 @@ late it comes. The exception is a message whose record the store is known to hav
 back in time: it may be a real run, so it starts.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from anchorbeat.model.header import Header
-from anchorbeat.model.record import MOST_DEATHS, Latest, RunKey, RunRecord, Step, part_of
+from anchorbeat.model.ledger import Ledger
+from anchorbeat.model.outcome import COVERED
+from anchorbeat.model.record import AGAIN, MOST_DEATHS, Latest, RunKey, RunRecord, Step, part_of
 from anchorbeat.runs.delivery import Delivery, Ending, Verdict
 from anchorbeat.store import Transaction
 from anchorbeat.store.tables import (
@@ -17,6 +19,7 @@ from anchorbeat.store.tables import (
     GIVEN_UP,
     HISTORY,
     LATEST,
+    LEDGERS,
     META,
     PROGRESS,
     RUNS,
@@ -47,6 +50,8 @@ def take(tx: Transaction, delivery: Delivery, worker: str, now: int, *, starts: 
         return "copy"
 
     verdict = "start" if header.overlap == "allow" else _take_turn(tx, delivery, record, now)
+    if verdict == "start" and header.incremental and _is_covered(tx, header, now):
+        verdict = "covered"
     step.worker, step.delivery, step.token = worker, delivery.id, header.token
     step.attempt, step.acks_late = delivery.attempt, delivery.acks_late
     step.tag = delivery.tag if delivery.acks_late else ""
@@ -54,8 +59,8 @@ def take(tx: Transaction, delivery: Delivery, worker: str, now: int, *, starts: 
         step.task, step.task_id = delivery.task, delivery.task_id
     else:
         record.queue = delivery.queue  # The broker puts it back there if this worker dies.
-    if verdict == "overlap":
-        step.move("take", "skipped")
+    if verdict in ("overlap", "covered"):
+        step.move("take", "skipped", COVERED if verdict == "covered" else "")
     elif verdict == "start" and starts:
         step.move("take", "running")
         record.started_at = record.started_at or now
@@ -101,9 +106,7 @@ def finish(tx: Transaction, delivery: Delivery, worker: str, ending: Ending) -> 
     record.expected_at = 0 if record.is_finished else ending.eta or ending.at
     record.needs_resend = False
     if record.state == "succeeded":
-        key, latest = _latest(tx, header, header.key.name)
-        latest.add_success(header.planned)
-        tx.put(LATEST, key, latest)
+        _add_success(tx, header, ending.at)
     tx.put(RUNS, header.key, record)
 
 
@@ -136,6 +139,44 @@ def queued_record(header: Header) -> RunRecord:
 
 def latest_key(header: Header) -> tuple[str, str]:
     return header.key.name, part_of(header.item)
+
+
+def ledgers_of(tx: Transaction, header: Header) -> Iterator[tuple[tuple[str, str], Ledger]]:
+    """Yield the ledger of a run's name and key, then those of the names that the entry got since.
+
+    Nothing is yielded for the run of an entry that has been removed, as its name may be in new use.
+    """
+    (name, part), names = latest_key(header), set[str]()
+    ledger = (tx.get(LEDGERS, (name, part)) or Ledger()).of_incarnation(header.born)
+    while not ledger.is_before_birth(header.key.position, header.sent_at):
+        yield (name, part), ledger
+        names.add(name)
+        name = ledger.renamed_to
+        if not name or name in names or not (later := tx.get(LEDGERS, (name, part))):
+            return
+        ledger = later
+
+
+def _add_success(tx: Transaction, header: Header, now: int) -> None:
+    # An incremental run has covered everything up to its time. An extra run has no period.
+    previous = 0 if header.incremental else None if header.kind == "manual" else header.previous
+    for key, ledger in ledgers_of(tx, header):
+        if ledger.is_ahead_of(max(now, header.sent_at)):
+            ledger.rewind(header.previous or header.planned - 1)
+        ledger.succeed(header.planned, previous)
+        if header.item is not None:
+            ledger.keep_key(header.item, max(header.planned, header.sent_at), header.period)
+        tx.put(LEDGERS, key, ledger)
+
+
+def _is_covered(tx: Transaction, header: Header, now: int) -> bool:
+    """Whether a success of an incremental entry has done this run's work, or a later run's."""
+    ledgers = [ledger for _, ledger in ledgers_of(tx, header)]
+    if not ledgers:  # With no last success to start from, it would copy everything again.
+        return True
+    if header.key.request.endswith(AGAIN) or ledgers[-1].is_ahead_of(max(now, header.sent_at)):
+        return False
+    return header.planned <= (ledgers[-1].last_success or 0)
 
 
 def _without_record(tx: Transaction, header: Header) -> RunRecord | None:
@@ -222,7 +263,8 @@ def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int)
     header = delivery.header
     tx.will_read(LATEST, latest_key(header))
     name, is_being_renamed = _present_name(tx, header.key.name)
-    key, latest = _latest(tx, header, name)
+    key = name, part_of(header.item)
+    latest = tx.get(LATEST, key) or Latest()
     if latest.taken == header.key:
         return "start"
     if is_being_renamed:  # The row has been copied already, and the copy would not show this run.
@@ -236,6 +278,8 @@ def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int)
         if may_skip and not header.key.request and latest.taken.overtakes(header.key, now):
             return "overlap"  # It has lain in the queue while a newer run came and went.
     latest.taken = header.key
+    if header.item is not None:
+        latest.keep_key(max(header.planned, header.sent_at), header.period)
     tx.put(LATEST, key, latest)
     return "start"
 
@@ -250,11 +294,3 @@ def _present_name(tx: Transaction, name: str) -> tuple[str, bool]:
     # If the entry has since left the code, no leader will finish the rename.
     declared = tx.get(DECLARED, names[-1])
     return names[-1], not (declared and declared.left_at)
-
-
-def _latest(tx: Transaction, header: Header, name: str) -> tuple[tuple[str, str], Latest]:
-    key = name, part_of(header.item)
-    latest = tx.get(LATEST, key) or Latest()
-    if header.item is not None:
-        latest.keep_key(max(header.planned, header.sent_at), header.period)
-    return key, latest

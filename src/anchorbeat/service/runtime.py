@@ -41,8 +41,9 @@ class CelerySignals(Signals):
     def is_heard(self, signal: str) -> bool:
         return bool(getattr(signals, signal).receivers)
 
-    def send(self, signal: str, sender: str, **arguments: Any) -> None:
-        getattr(signals, signal).send(sender=sender, **arguments)
+    def send(self, signal: str, sender: str, **arguments: Any) -> bool:
+        answers = getattr(signals, signal).send(sender=sender, **arguments)
+        return not any(isinstance(answer, Exception) for _, answer in answers)
 
 
 def engine_context(

@@ -1,11 +1,13 @@
 """The JSON of the rows that are many or large. The usual ones are kept as short as can be."""
 
+from dataclasses import fields
 from typing import Any
 
 from msgspec.json import Decoder
 
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.model.history import History
+from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.outcome import Outcome, Part
 from anchorbeat.model.pause import Pause, Pauses
 from anchorbeat.model.progress import Edit, Progress
@@ -16,8 +18,11 @@ from anchorbeat.store.drivers.base import to_json
 # For the rows that a worker handles with each task. Unlike `loads`, msgspec refuses NaN
 # and lone surrogates, so it is not for users' arguments or notes.
 _decode_record, _decode_latest = Decoder(Instant | RunRecord).decode, Decoder(Latest).decode
+_decode_ledger = Decoder(Ledger).decode
 # With `Instant` in this union, msgspec 0.23 crashes the process.
 _decode_progress = Decoder(int | tuple[int, int | None]).decode
+# The fields that are stored. A row of format 2 has others too, which only the upgrade reads.
+_HISTORY_FIELDS = {each.name for each in fields(History) if each.compare}
 
 
 def dump_progress(progress: Progress) -> str:
@@ -63,8 +68,8 @@ def load_record(_: RunKey, body: str) -> RunRecord:
     return RunRecord(record) if isinstance(record, int) else record
 
 
-def dump_latest(latest: Latest) -> str:
-    return to_json(latest).decode()
+def load_ledger(_: tuple[str, str], body: str) -> Ledger:
+    return _decode_ledger(body)
 
 
 def load_latest(_: tuple[str, str], body: str) -> Latest:
@@ -116,20 +121,18 @@ def load_outcome(name: str, data: list[Any]) -> Outcome:
 
 def _usual_outcome(name: str, kind: str, last: int, at: int, *ending: Any) -> tuple[Any, ...]:
     """Return the fields of one plain run. Settling a run reads and writes thirty of these."""
-    return name, kind, last, last, 1, at, "", None, *ending, "", None, (), last, "", None
+    return name, kind, last, last, 1, at, "", None, *ending, "", None, (), last, "", None, ""
 
 
 def dump_history(history: History) -> str:
-    data = unusual(history)
+    data = {name: value for name, value in unusual(history).items() if name in _HISTORY_FIELDS}
     for name in ("sent", "others"):
         data[name] = list(map(dump_outcome, getattr(history, name)))
     return dumps(data)
 
 
 def load_history(name: str, body: str) -> History:
-    data = loads(body)
+    data = {field: value for field, value in loads(body).items() if field in _HISTORY_FIELDS}
     for part in ("sent", "others"):
         data[part] = [load_outcome(name, outcome) for outcome in data[part]]
-    for part in ("backfilled", "gaps"):
-        data[part] = [(instant(a), instant(b)) for a, b in data.get(part, ())]
     return History(name, **data)

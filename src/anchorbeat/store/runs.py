@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from anchorbeat.model.batches import batches
 from anchorbeat.model.history import DEFAULT_LENGTH, History
 from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
+from anchorbeat.model.pause import in_force
+from anchorbeat.model.record import FAILURES, Latest, RunKey, RunRecord, part_of
 from anchorbeat.store.codec import Codec
 from anchorbeat.store.drivers.base import END_OF_TIME, Row
 from anchorbeat.store.repository import Repository
@@ -23,6 +24,7 @@ from anchorbeat.store.tables import (
     HISTORY,
     LATEST,
     NOTES,
+    PAUSES,
     PROGRESS,
     RUNS,
     UNTRACKED_QUEUES,
@@ -129,11 +131,19 @@ def take_turn(tx: Transaction, message: OutgoingMessage, now: int) -> bool:
         return True
     others = {latest.sent or key, latest.taken or key} - {key}
     tx.will_read(RUNS, *others)
+    # A run that has been waiting must not slip out between a failure and the pause that it causes.
+    policy = message.entry.policy
+    may_be_paused = policy.pause_after and policy.overlap == "wait" and not key.request
     for other in others:
-        if (record := tx.peek(RUNS, other)) and not record.is_finished:
-            if message.entry.policy.overlap != "replace":
+        record = tx.peek(RUNS, other)
+        if record and not record.is_finished:
+            if policy.overlap != "replace":
                 return False
             cancel(tx, other, now, "Replaced by a newer run")
+        elif record and may_be_paused and record.state in FAILURES and not key.part:
+            return False
+    if may_be_paused and in_force(tx.peek(PAUSES, key.name), now):
+        return False
     tx.get(LATEST, latest_key)  # Only a transaction that writes has to depend on the row.
     latest.sent = key
     if message.item:
@@ -157,10 +167,21 @@ def cancel(tx: Transaction, key: RunKey, now: int, why: str) -> bool:
     return True
 
 
-def history_of(repository: Repository, name: str, length: int = DEFAULT_LENGTH) -> History:
-    """Return an entry's history, together with the runs and notes that are not yet part of it."""
+def history_of(
+    repository: Repository,
+    name: str,
+    length: int = DEFAULT_LENGTH,
+    records: Sequence[tuple[RunKey, RunRecord]] | None = None,
+) -> History:
+    """Return an entry's history, together with the runs and notes that are not yet part of it.
+
+    `records` are the entry's, newest first, if the caller has read them all.
+    """
     # Those come first: if one is settled meanwhile, it is found twice rather than never.
-    records = list(islice(records_of(repository, name), _MOST_UNSETTLED))
+    has_all = records is not None
+    records = (
+        [*islice(records_of(repository, name), _MOST_UNSETTLED)] if records is None else records
+    )
     notes = repository.scan(NOTES, prefix=prefix_of(name), page=100)
     outcomes = [note.outcome for key, note in islice(notes, _MOST_UNSETTLED) if key.name == name]
     history = repository.get(HISTORY, name) or History(name)
@@ -175,7 +196,7 @@ def history_of(repository: Repository, name: str, length: int = DEFAULT_LENGTH) 
             history.add_record(key, record)
         if key.part:
             whole = key.position, key.request
-            wholes[whole] = wholes.get(whole, True) and len(records) < _MOST_UNSETTLED
+            wholes[whole] = has_all or len(records) < _MOST_UNSETTLED
     progress = repository.get(PROGRESS, name) if wholes else None
     for (position, request), is_complete in wholes.items():
         is_sent = bool(request) or progress is None or position <= progress.position
@@ -185,7 +206,10 @@ def history_of(repository: Repository, name: str, length: int = DEFAULT_LENGTH) 
 
 
 def forget_outcomes(writes: Writes, name: str) -> None:
-    """Delete an entry's history and health. Rows for fan-out keys and given-up runs expire."""
+    """Delete an entry's history and health, but not its ledger.
+
+    Rows for fan-out keys and given-up runs expire.
+    """
     writes.delete(name, HISTORY, FAILING, DEADLINES)
     writes.put(LATEST, (name, ""), None)
 

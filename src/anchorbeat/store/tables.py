@@ -1,4 +1,4 @@
-"""Format 2: every table, what its rows hold, and the indexes that list them. Bodies are JSON.
+"""Format 3: every table, what its rows hold, and the indexes that list them. Bodies are JSON.
 
 meta        "store" -> Meta. "format" -> the version, where every release looks for it
 entries     name -> the definition of an entry added at run time
@@ -9,8 +9,10 @@ progress    name -> how far the leader has got, indexed by the next run
 runs        run -> its record, until it has ended and is in history
 given_up    run -> the record of a run that may yet turn up or be sent again
 notes       run -> an outcome of the leader's, such as a skip, until it is in history
-history     name -> recent outcomes     latest     name and fan-out key -> Latest
-failing     names whose latest run failed          deadlines   name -> when to look next
+history     name -> recent outcomes     latest     name and fan-out key -> the overlap lock
+ledgers     name and fan-out key -> what was done
+health_changes      name -> changes of health that `health_changed` has yet to tell
+failing     names of the entries that are failing     deadlines   name -> when to look next
 receipts    the token of a form in the web console -> what became of that form
 leases, heartbeats, checkpoints, handovers         one row for each schedule
 standbys, workers, queues, untracked_queues        signs of life
@@ -27,6 +29,7 @@ from anchorbeat.errors import NewerFormat
 from anchorbeat.model.checkpoint import Checkpoint, Lease
 from anchorbeat.model.declared import DeclaredEntry
 from anchorbeat.model.history import History
+from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.members import Heartbeat, QueueReport, WorkerHeartbeat
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Hold, Pauses
@@ -34,10 +37,10 @@ from anchorbeat.model.progress import Phase, Progress
 from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
 from anchorbeat.store import bodies
 from anchorbeat.store.codec import Codec, dumps
-from anchorbeat.store.drivers.base import END_OF_TIME, Row, Table
+from anchorbeat.store.drivers.base import END_OF_TIME, Row, Table, to_json
 from anchorbeat.store.search import terms_of_row
 
-FORMAT = 2
+FORMAT = 3
 
 # The one index of a table that has no need of more.
 ALL = "all"
@@ -145,6 +148,15 @@ class Deadline(NamedTuple):
     overdue: int | None = None
 
 
+class HealthChanges(NamedTuple):
+    schedule: str
+    # Oldest first: the old health, the new one, when it changed, and the error.
+    changes: list[Any]
+    # When to fire the signal next, and how often a receiver has raised.
+    due: int = 0
+    attempts: int = 0
+
+
 def _tuple(
     name: str,
     kind: Any,
@@ -221,9 +233,9 @@ def note_key(outcome: Outcome) -> RunKey:
     return RunKey(outcome.name, outcome.last, "", part)
 
 
-def _dump_latest(latest: Latest) -> Row:
-    body = bodies.dump_latest(latest)
-    return (body, None, 0) if latest.expires_at is None else (body, ALL, latest.expires_at)
+def _dump_expiring(value: Latest | Ledger) -> Row:
+    body = to_json(value).decode()
+    return (body, None, 0) if value.expires_at is None else (body, ALL, value.expires_at)
 
 
 def _dump_pauses(pauses: Pauses) -> Row:
@@ -259,7 +271,11 @@ NOTES = Codec(Table("notes"), _load_note, _dump_note, _run_key_text, _run_key_of
 HISTORY: Codec[str, History] = Codec(
     Table("outcomes", is_ordered=False), bodies.load_history, _dump_history
 )
-LATEST = Codec(Table("latest"), bodies.load_latest, _dump_latest, _SEPARATOR.join, _pair_of)
+LATEST = Codec(Table("latest"), bodies.load_latest, _dump_expiring, _SEPARATOR.join, _pair_of)
+LEDGERS = Codec(Table("ledgers"), bodies.load_ledger, _dump_expiring, _SEPARATOR.join, _pair_of)
+HEALTH_CHANGES: Codec[str, HealthChanges] = _tuple(
+    "health_changes", HealthChanges, lambda row: (_index("changed", row.schedule), row.due)
+)
 FAILING = _text("failing", is_counted=True)
 DEADLINES: Codec[str, Deadline] = _tuple(
     "deadlines",

@@ -9,11 +9,12 @@ from anchorbeat import signals
 from anchorbeat.model import header
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
+from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.runs import Delivery, Ending, Gate
 from anchorbeat.settings import Settings
 from anchorbeat.store import Repository, Writes
-from anchorbeat.store.tables import RUNS
+from anchorbeat.store.tables import LEDGERS, RUNS
 from anchorbeat.testing.runs import SentRun
 
 QUEUE = "celery"
@@ -61,6 +62,7 @@ class Worker:
             or (failure and failure.times != 0)
             or self._duration(entry)
             or signals.run_finished.receivers
+            or signals.health_changed.receivers
         )
 
     def receive(self, runs: Sequence[SentRun], store: str) -> None:
@@ -88,7 +90,13 @@ class Worker:
         """A year has very many of these, so only those that stay in history pass the gate."""
         writes, kept = Writes(), dict[Delivery, SentRun]()
         length = self._settings.history_length
-        for runs in self._uneventful.values():
+        for name, runs in self._uneventful.items():
+            if unseen := runs[1:-length]:
+                ledger = self._repository.get(LEDGERS, (name, "")) or Ledger()
+                ledger = ledger.of_incarnation(runs[-1]._message.entry.born)
+                for run in unseen:
+                    ledger.succeed(run._message.planned, run._message.previous)
+                writes.put(LEDGERS, (name, ""), ledger)
             for earlier, run in pairwise(runs):
                 run._last_success = earlier._message.planned
                 writes.put(RUNS, earlier._message.key, None)
@@ -115,9 +123,9 @@ class Worker:
             if verdict == "wait":
                 continue
             del self._waiting[delivery]
-            if verdict == "overlap":
+            if verdict == "overlap" or verdict == "covered":
                 planned = run._message.planned
-                self._skips.append(Outcome.of(run.name, "overlap", planned, now, "by the worker"))
+                self._skips.append(Outcome.of(run.name, verdict, planned, now, "by the worker"))
             elif verdict != "copy":
                 self._start(delivery, run, now)
         return len(self._waiting) < waiting

@@ -1,76 +1,147 @@
-"""What follows from an entry's history: failing, paused after failures, overdue."""
+"""What beat does about an entry's health: indexing it, pausing after failures, and telling people.
 
-from collections.abc import Sequence
+The rules themselves are in `model/health.py`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import tzinfo
+from functools import partial
+from typing import TypeVar
 
 from anchorbeat.beat.context import Context
-from anchorbeat.model import deadlines
+from anchorbeat.model import health
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.entry import Entry
+from anchorbeat.model.backoff import Backoff
+from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.history import History
+from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.outcome import Outcome
-from anchorbeat.model.pause import Pause, in_force
+from anchorbeat.model.pause import AFTER_FAILURES, Pause, in_force
 from anchorbeat.model.record import FAILURES, RunKey
 from anchorbeat.model.run import Run, run_id
 from anchorbeat.store import Transaction
 from anchorbeat.store.tables import (
     DEADLINES,
     FAILING,
+    HEALTH_CHANGES,
     INBOX,
     PAUSES,
     PROGRESS,
     RUNS,
     Changed,
     Deadline,
+    HealthChanges,
+    index,
     new_key,
 )
-from anchorbeat.triggers.instants import MINUTE, to_datetime
+from anchorbeat.triggers.base import Trigger
+from anchorbeat.triggers.instants import MINUTE, SECOND, to_datetime
+
+T = TypeVar("T")
 
 _NEVER = 2**59
+_TIMEOUT_SECONDS = 1.0
+# While a receiver of `health_changed` keeps raising: how long to wait between attempts, and how
+# many of an entry's changes are kept for it.
+_AFTER_RAISING = Backoff(2 * SECOND, 5 * MINUTE)
+_MOST_UNANNOUNCED = 20
+_ANNOUNCED_AT_ONCE = 500
 
 
 def will_read(tx: Transaction, name: str, entry: Entry | None) -> None:
     tx.will_read(DEADLINES, name)
+    tx.will_read(FAILING, name)
     if entry and (entry.policy.deadline or entry.policy.pause_after):
         tx.will_read(PAUSES, name)
 
 
 def update(
-    tx: Transaction, entry: Entry | None, history: History, failures: int, now: int
-) -> list[int]:
-    """`failures` is the count before the latest runs. Return the runs that are newly overdue."""
-    name = history.name
-    if bool(history.failures) != bool(failures):
-        tx.put(FAILING, name, "1" if history.failures and entry else None)
-    if entry and history.failures not in (0, failures):
-        _pause_if_due(tx, entry, history, now)
-    if entry is None or entry.policy.deadline is None:
-        if tx.peek(DEADLINES, name):
-            history.excused = None
-            tx.put(DEADLINES, name, None)
-        return []
-    return _watch_deadline(tx, entry, history, now)
+    context: Context,
+    tx: Transaction,
+    entry: Entry | None,
+    history: History,
+    ledger: Ledger,
+    now: int,
+) -> tuple[list[int], str]:
+    """Return the runs that are newly overdue, and the note of a pause that this has made."""
+    name, lateness = history.name, health.Lateness(None, [], None)
+    if entry and entry.policy.deadline:
+        lateness = _watch_deadline(tx, entry, history, ledger, now)
+    elif tx.peek(DEADLINES, name):
+        history.excused = None
+        tx.put(DEADLINES, name, None)
+    if entry is None:  # It is gone or cannot be read, so there is nothing to judge it by.
+        return [], ""
+    troubles = health.troubles(ledger, entry)
+    if bool(troubles) != bool(tx.peek(FAILING, name)):
+        tx.put(FAILING, name, "1" if troubles else None)
+
+    new = health.health_of(ledger, entry, is_overdue=lateness.overdue is not None)
+    is_new_entry = new == "unknown" and not (ledger.done or history.health)
+    if new != (history.health or "ok") and not is_new_entry:
+        old = history.health or ("ok" if ledger.done else "unknown")
+        history.health = "" if new == "ok" else new
+        if context.signals.is_heard("health_changed"):
+            error = troubles[-1].detail or troubles[-1].reason if troubles else ""
+            row = tx.get(HEALTH_CHANGES, name) or HealthChanges(entry.policy.schedule, [])
+            changes = [*row.changes, (old, new, now, error)][-_MOST_UNANNOUNCED:]
+            tx.put(HEALTH_CHANGES, name, row._replace(changes=changes))
+    return lateness.unreported, _pause_if_due(tx, entry, history, health.failures(ledger), now)
 
 
-def _watch_deadline(tx: Transaction, entry: Entry, history: History, now: int) -> list[int]:
+def announce(context: Context, schedule: str) -> None:
+    """Fire `health_changed` for the changes in the store, and delete those that were received.
+
+    A change is stored with the commit that causes it, so a crash cannot lose it. While a receiver
+    raises, the entry's later changes wait, so that a recovery is never told before its failure.
+    """
+    if not context.signals.is_heard("health_changed"):
+        return
+    repository, now = context.repository, context.clock.now()
+    listed = index("changed", schedule)
+    for _, name, row in repository.due(HEALTH_CHANGES, listed, until=now, limit=_ANNOUNCED_AT_ONCE):
+        send, told = partial(context.signals.send, "health_changed", name), list[object]()
+        for change in row.changes if row else ():
+            old, new, since, error = change
+            if not send(old=old, new=new, since=to_datetime(since), error=error):
+                break
+            told.append(change)
+        repository.transact(partial(_note_announced, name, told, now))
+
+
+def _note_announced(name: str, told: Sequence[object], now: int, tx: Transaction) -> None:
+    row = tx.get(HEALTH_CHANGES, name)
+    if row and (left := [change for change in row.changes if change not in told]):
+        due = now + _AFTER_RAISING.rest(row.attempts)
+        tx.put(HEALTH_CHANGES, name, HealthChanges(row.schedule, left, due, row.attempts + 1))
+    else:
+        tx.put(HEALTH_CHANGES, name, None)
+
+
+def _watch_deadline(
+    tx: Transaction, entry: Entry, history: History, ledger: Ledger, now: int
+) -> health.Lateness:
     name = history.name
     row = tx.get(DEADLINES, name)
     since = row.since if row else None
     if entry.policy.immediately and (since or history.excused is None):
         history.extra_run = _find_extra_run(tx, entry, history, since)
-    history.excused = deadlines.excused_until(entry, history, since, now)
+    history.excused = health.excused_until(entry, history, since, now)
     pauses = tx.peek(PAUSES, name) or ()
     try:
-        lateness = deadlines.judge(entry, history, pauses, now)
-        first = deadlines.first_awaited(entry, history, pauses)
+        deadlines = health.Deadlines(entry, history, ledger, pauses)
+        lateness, first = deadlines.judge(now), deadlines.first
     except Exception:  # From the user's own trigger, which the loop reports.
-        lateness, first = deadlines.Lateness(row.overdue if row else None, [], now + MINUTE), None
-    if first is not None:
-        history.excused = min(first - 1, now)  # The skips that excuse it may leave the history.
+        lateness, first = health.Lateness(row.overdue if row else None, [], now + MINUTE), None
+    if first is not None:  # The pauses that excuse earlier runs are deleted some time after.
+        history.excused = min(first - 1, now)
     history.reported = max([history.reported, *lateness.unreported])
     due = lateness.next_check or _NEVER
     tx.put(DEADLINES, name, Deadline(entry.policy.schedule, due, None, lateness.overdue))
-    return lateness.unreported
+    return lateness
 
 
 def _find_extra_run(tx: Transaction, entry: Entry, history: History, since: int | None) -> int:
@@ -112,7 +183,12 @@ def _run_of(name: str, entry: Entry | None, planned: int) -> Run:
 
 
 def report(
-    context: Context, schedule: str, name: str, finished: Sequence[Outcome], overdue: Sequence[int]
+    context: Context,
+    schedule: str,
+    name: str,
+    finished: Sequence[Outcome],
+    overdue: Sequence[int],
+    paused: str,
 ) -> None:
     """Count and log. A failed task has been logged by its worker."""
     for outcome in finished:
@@ -129,18 +205,83 @@ def report(
     if overdue:
         planned = to_datetime(overdue[-1])
         logger.error("The run of %r for %s is overdue", name, planned, extra={"event": "overdue"})
+    if paused:
+        text = "Paused %r after %s. Its runs are skipped until someone resumes it"
+        logger.warning(text, name, paused, extra={"event": "paused"})
 
 
-def _pause_if_due(tx: Transaction, entry: Entry, history: History, now: int) -> None:
-    """After a resume it takes as many failures again."""
-    limit, failures = entry.policy.pause_after, history.failures
-    if not limit or failures < limit:
-        return
+def _pause_if_due(tx: Transaction, entry: Entry, history: History, failures: int, now: int) -> str:
+    """Return the note of the pause, if it makes one. After a resume it takes as many again."""
+    limit, answered = entry.policy.pause_after, min(history.paused_for, failures)
+    history.paused_for = answered
+    has_failed = any(o.state in FAILURES or o.kind == "error" for o in history.fresh.values())
+    if not limit or failures < limit or not has_failed:
+        return ""
     pauses = tx.get(PAUSES, entry.name) or ()
     if in_force(pauses, now):
         history.paused_for = failures
-    elif failures - history.paused_for >= limit:
+    elif failures - answered >= limit:
         history.paused_for = failures
         note = f"{failures} failed run(s) in a row (pause_after={limit})"
-        tx.put(PAUSES, entry.name, (*pauses, Pause(now, note)))
+        tx.put(PAUSES, entry.name, (*pauses, Pause(now, note, by=AFTER_FAILURES)))
         tx.put(INBOX, new_key(), Changed([entry.name], entry.policy.schedule))
+        return note
+    return ""
+
+
+def with_timeout(context: Context, entry: Entry | None) -> Entry | None:
+    """Return the entry with a trigger that raises TimeoutError where the user's own would hang.
+
+    Settling serves all entries, so it cannot wait for one of them.
+    """
+    if entry is None or not entry.has_own_trigger or isinstance(entry.trigger, Polled):
+        return entry
+    return replace(entry, trigger=_Timed(context, entry.trigger))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Timed(Trigger):
+    context: Context
+    own: Trigger
+
+    @property
+    def zone(self) -> tzinfo:
+        return self.own.zone
+
+    @property
+    def fingerprint(self) -> str:
+        return self.own.fingerprint
+
+    def describe(self) -> str:
+        return self._ask(self.own.describe)
+
+    def after(self, instant: int) -> int | None:
+        return self._ask(lambda: self.own.after(instant))
+
+    def before(self, instant: int) -> int | None:
+        return self._ask(lambda: self.own.before(instant))
+
+    def count(self, after: int, until: int) -> int:
+        return self._ask(lambda: self.own.count(after, until))
+
+    def _ask(self, question: Callable[[], T]) -> T:
+        """Triggers of one class are not asked again while one of them has not answered."""
+        kind, unanswered = self.fingerprint, self.context.unanswered
+        if kind in unanswered:
+            raise TimeoutError
+        answer: Future[T] = Future()
+
+        def ask() -> Iterator[None]:
+            try:
+                try:
+                    value = question()
+                finally:
+                    del unanswered[kind]
+                answer.set_result(value)
+            except Exception as error:
+                answer.set_exception(error)
+            yield from ()
+
+        unanswered[kind] = job = self.context.offload(ask(), (_Timed, kind))
+        next(job, None)
+        return answer.result(_TIMEOUT_SECONDS)

@@ -14,10 +14,13 @@ from anchorbeat.store.tables import (
     ALL,
     DECLARED,
     ENTRIES,
+    FAILING,
     GIVEN_UP,
+    HEALTH_CHANGES,
     HOLDS,
     INBOX,
     LATEST,
+    LEDGERS,
     META,
     PAUSES,
     PROGRESS,
@@ -27,11 +30,14 @@ from anchorbeat.store.tables import (
     Meta,
     new_key,
 )
-from anchorbeat.triggers.instants import HOUR
+from anchorbeat.triggers.instants import DAY, HOUR
 
 _PAGE = 500
 _AUDITED_AT_ONCE = 200
-_EXPIRING: tuple[Codec[Any, Any], ...] = (GIVEN_UP, LATEST, QUEUES, UNTRACKED_QUEUES)
+# An entry that has left the code keeps its history and its ledger for this long, in case it was
+# left out by mistake. That is long enough for a monthly job to be missed.
+_KEPT_AFTER_LEAVING = 35 * DAY
+_EXPIRING: tuple[Codec[Any, Any], ...] = (GIVEN_UP, LATEST, LEDGERS, QUEUES, UNTRACKED_QUEUES)
 
 
 def sweep(context: Context, store_identity: str) -> bool:
@@ -78,6 +84,12 @@ def _forget(
     is_back = declared is not None and not declared.has_lapsed(now)
     if progress and entry:
         is_back |= not entry.trigger.once or progress.first_due(entry) is not None
+    kept_until = declared.left_at + _KEPT_AFTER_LEAVING if declared and declared.left_at else 0
+    if progress and now < kept_until and not is_back:
+        progress.phase, progress.due = "spent", kept_until
+        tx.put(PROGRESS, name, progress)
+        tx.delete(name, PAUSES, FAILING)
+        return
     if progress and (is_back or is_running):
         progress.phase, progress.due = "spent", now + HOUR
         if not is_back:  # A run that it was in the middle of sending can now be settled.
@@ -86,7 +98,9 @@ def _forget(
         if entry and is_back:
             tx.put(INBOX, new_key(), Changed([name], entry.policy.schedule))
         return
-    tx.delete(name, PROGRESS, DECLARED, PAUSES)
+    tx.delete(name, PROGRESS, DECLARED, PAUSES, HEALTH_CHANGES)
+    if not (progress and progress.renamed_to):  # That one leads to the new name, and expires.
+        tx.put(LEDGERS, (name, ""), None)
     if entry:  # A one-off whose run did not end well.
         tx.delete(name, ENTRIES)
     runs.forget_outcomes(tx, name)

@@ -1,4 +1,4 @@
-"""Moving finished runs and the leader's notes into history, and acting on what they show.
+"""Moving finished runs and the leader's notes into history and the ledgers, and acting on them.
 
 This needs no fence, so it runs away from the loop. A run's record is deleted only once the entry's
 position has passed it, and the leader adds a record only before it moves that position. So no
@@ -8,30 +8,68 @@ record comes back, and a worker that finds none knows that the run is over.
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from anchorbeat.beat.chores import health
-from anchorbeat.beat.chores.settlement import Settled, Whole, Work, is_passed, settle_entry
-from anchorbeat.beat.chores.timed_trigger import with_timeout
 from anchorbeat.beat.context import Context
 from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model import ledger
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.history import History
+from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
-from anchorbeat.model.record import RunKey
-from anchorbeat.store import END_OF_TIME, Cache, Transaction, Writes, runs
+from anchorbeat.model.record import FAILURES, RunKey, RunRecord, part_of
+from anchorbeat.model.run import run_id
+from anchorbeat.store import END_OF_TIME, Cache, Transaction, runs
 from anchorbeat.store.tables import (
     DEADLINES,
     ENTRIES,
     GIVEN_UP,
+    HISTORY,
+    LEDGERS,
     NOTES,
     PAUSES,
     PROGRESS,
+    QUEUES,
     RUNS,
     index,
 )
-from anchorbeat.triggers.instants import SECOND
+from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 
 PAGE = 500
+# Well over the hour after which a Redis broker, by default, delivers a message again.
+_UNTRACKED_MEMORY = 3 * HOUR
+
+# The position and the request of a run that has a record for each of its items.
+Whole = tuple[int, str]
+
+
+@dataclass(slots=True)
+class Work:
+    """What there is to settle of one entry."""
+
+    records: list[RunKey] = field(default_factory=list)
+    notes: list[RunKey] = field(default_factory=list)
+    entry: Entry | None = None
+    progress: Progress | None = None
+    # The name that has its history, which differs after a rename.
+    owner: str = ""
+    # For each whole, an item that is left once these are settled.
+    wholes: dict[Whole, RunKey | None] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Settled:
+    finished: list[Outcome] = field(default_factory=list)
+    overdue: list[int] = field(default_factory=list)
+    # The note of the pause, if `pause_after` has just paused the entry.
+    paused: str = ""
+    # The planned times of runs that succeeded or were skipped, and so need no definition any more.
+    done_with: set[int] = field(default_factory=set)
 
 
 def settle(context: Context, schedule: str) -> bool:
@@ -58,6 +96,7 @@ def settle(context: Context, schedule: str) -> bool:
             work.setdefault(name, Work())
     if work:
         _settle_all(context, schedule, work, cache, now)
+    health.announce(context, schedule)
     return PAGE in pages
 
 
@@ -71,9 +110,9 @@ def _settle_all(
         each.owner = _present_name(context, name, each.progress)
         text = stored.get(name) if each.owner == name else repository.get(ENTRIES, each.owner)
         each.entry = context.entry(each.owner, text)
-        each.entry = with_timeout(context, each.entry)
+        each.entry = health.with_timeout(context, each.entry)
         each.wholes = _wholes(context, name, each)
-    jobs = [partial(settle_entry, context, name, each, now) for name, each in work.items()]
+    jobs = [partial(_settle_entry, context, name, each, now) for name, each in work.items()]
 
     # Signals go before the commit, so that a crash repeats them rather than loses them.
     if context.signals.is_heard("run_finished") or context.signals.is_heard("run_overdue"):
@@ -85,8 +124,7 @@ def _settle_all(
 
     spent = []
     for (name, each), settled in zip(work.items(), results, strict=True):
-        health.report(context, schedule, name, settled.finished, settled.overdue)
-        _forget_items(context, settled.forgotten)
+        health.report(context, schedule, name, settled.finished, settled.overdue, settled.paused)
         if name in stored and _is_spent(each, settled.done_with):
             spent.append(partial(_delete_one_off, name, stored[name]))
     # Apart from the rest, since a user's transaction may have locked such a row.
@@ -113,10 +151,10 @@ def _is_spent(work: Work, done_with: set[int]) -> bool:
 
 
 def _wholes(context: Context, name: str, work: Work) -> dict[Whole, RunKey | None]:
-    """Return each fan-out or backfill in the work, with an item that is not in it, if any."""
+    """Return each fan-out in the work, with an item that is not in it, if any."""
     items: dict[Whole, set[RunKey]] = defaultdict(set)
     for key in work.records:
-        if key.part and is_passed(key, work.progress):
+        if key.part and _is_passed(key, work.progress):
             items[key.position, key.request].add(key)
     for key in work.notes:
         if not key.part:
@@ -146,16 +184,136 @@ def _as_told(job: Callable[[Transaction], Settled], told: Settled, tx: Transacti
     return Settled()
 
 
-def _forget_items(context: Context, wholes: list[Outcome]) -> None:
-    writes, repository = Writes(), context.repository
-    for whole in wholes:
-        whose = whole.name, whole.position, whole.request
-        for key, record in runs.records_of(repository, *whose, codec=GIVEN_UP):
-            if record.state == "failed":
-                writes.put(GIVEN_UP, key, None)
-    repository.commit(writes)
-
-
 def _delete_one_off(name: str, definition: str, tx: Transaction) -> None:
     if tx.get(ENTRIES, name) == definition:
         tx.delete(name, ENTRIES, PAUSES)
+
+
+def _is_passed(key: RunKey, progress: Progress | None) -> bool:
+    return bool(key.request) or progress is None or key.position <= progress.position
+
+
+def _settle_entry(context: Context, name: str, work: Work, now: int, tx: Transaction) -> Settled:
+    entry, owner, settled = work.entry, work.owner, Settled()
+    items_left = [key for key in work.wholes.values() if key]
+    tx.will_read(RUNS, *items_left)
+    note_keys = [*work.notes, *(RunKey(name, *whole) for whole in work.wholes)]
+    tx.will_read(HISTORY, owner, name)
+    tx.will_read(NOTES, *note_keys)
+    tx.will_read(LEDGERS, (owner, ""), *((owner, k.part) for k in work.records if not k.request))
+    health.will_read(tx, owner, entry)
+    if not all(tx.get(RUNS, key) for key in items_left):
+        return settled  # Another settler has been at work, so look again whether a whole is over.
+    history = tx.get(HISTORY, owner)
+    if history is None:
+        progress = tx.get(PROGRESS, owner)
+        if progress and progress.renamed_to:  # Its history has just moved.
+            return settled
+        history = History(owner)
+    before = {(each.position, each.request): each.state for each in history.sent}
+
+    notes = [(key, tx.get(NOTES, key)) for key in dict.fromkeys(note_keys)]
+    for outcome in sorted((n.outcome for _, n in notes if n), key=lambda o: (o.at, o.last)):
+        history.add(outcome._replace(name=owner))
+        if outcome.is_skip and outcome.kind not in ("edited", "error"):
+            settled.done_with.add(outcome.last)
+    for key, note in notes:
+        if note or key in work.notes:
+            tx.put(NOTES, key, None)
+    for key in sorted(work.records):
+        _settle_record(context, tx, history, key, work, now)
+    for whole, item_left in work.wholes.items():
+        history.sum_up(*whole, is_complete=item_left is None)
+
+    for outcome in history.sent:
+        if outcome.is_finished and before.get((outcome.position, outcome.request)) != outcome.state:
+            settled.finished.append(outcome)
+            if outcome.state not in FAILURES and outcome.kind in ("sent", "rerun", "backfill"):
+                settled.done_with.add(outcome.last)
+    if work.progress or entry:  # Otherwise all that was left of the entry has been deleted.
+        own = _update_ledgers(tx, history, entry, now)
+        settled.overdue, settled.paused = health.update(context, tx, entry, history, own, now)
+        history.trim(context.history_length)
+        tx.put(HISTORY, owner, history)
+    return settled
+
+
+def _update_ledgers(tx: Transaction, history: History, entry: Entry | None, now: int) -> Ledger:
+    """Write what the history has just taken in, and return the entry's own ledger.
+
+    A worker has written most successes already. A row is locked only if it has to change, so that
+    settling does not compete with the workers for it.
+    """
+    name, parts = history.name, {"", *(part for part, _, _ in history.fresh_items)}
+    tx.will_read(LEDGERS, *((name, part) for part in parts))
+    ledgers = {part: tx.peek(LEDGERS, (name, part)) or Ledger() for part in parts}
+    ledger.take_in(ledgers, history, entry, now)
+    for whole in history.fresh.values():
+        _credit_slow_keys(tx, ledgers[""], whole)
+    ledgers[""].tidy(entry.trigger if entry else None)
+    for part, new in ledgers.items():
+        if new != (tx.peek(LEDGERS, (name, part)) or Ledger()):
+            tx.get(LEDGERS, (name, part))
+            tx.put(LEDGERS, (name, part), new)
+    return ledgers[""]
+
+
+def _credit_slow_keys(tx: Transaction, own: Ledger, whole: Outcome) -> None:
+    """Count a fan-out as having succeeded as far as the keys that it skipped have got.
+
+    Of many keys, a different one may still be busy at each run. No run then succeeds as a whole,
+    although every key keeps up. Only a key that falls behind should make the entry overdue.
+    """
+    slow = [(whole.name, part_of(part.label)) for part in whole.parts if part.state == "skipped"]
+    if whole.state == "succeeded" and slow and len(slow) == (whole.counts or {}).get("skipped"):
+        tx.will_read(LEDGERS, *slow)
+        reached = min((tx.peek(LEDGERS, key) or Ledger()).last_success or 0 for key in slow)
+        if reached > (own.last_success or 0):
+            own.succeed(reached, None)
+
+
+def _settle_record(
+    context: Context, tx: Transaction, history: History, key: RunKey, work: Work, now: int
+) -> None:
+    record = tx.get(RUNS, key)
+    if record and record.finished_at is None:
+        return
+    if record and not _is_passed(key, work.progress):
+        # Its sending has not been checkpointed, or the rest of its fan-out is still to be sent.
+        age = max(now - (record.finished_at or now), 0)
+        record.expected_at = now + SECOND + min(SECOND // 4 + age // 2, MINUTE)
+        tx.put(RUNS, key, record)
+        return
+    tx.put(RUNS, key, None)
+    if record is None:
+        return
+    if not key.part and record.task_id == run_id(context.namespace, history.name, key.position):
+        record.task_id = None
+    history.add_record(key._replace(name=history.name), record)
+    if key.name != history.name and key.request:
+        # It was sent under the entry's earlier name, which is where workers look it up.
+        old = tx.get(HISTORY, key.name) or History(key.name)
+        old.last_by_hand = max(old.last_by_hand, key.position)
+        tx.put(HISTORY, key.name, old)
+    if keep := _how_long_to_keep(context, tx, record, work.entry):
+        tx.put(GIVEN_UP, key, replace(record, recorded_as=record.state, expected_at=now + keep))
+
+
+def _how_long_to_keep(
+    context: Context, tx: Transaction, record: RunRecord, entry: Entry | None
+) -> int:
+    """A run that was given up may yet turn up, and can start only while its record is kept."""
+    states = record.counts.keys()
+    if {"interrupted", "lost"} & states:
+        return context.memory
+    if any(step.may_return for step in record.steps.values()):
+        return context.memory
+    if "untracked" not in states:
+        return 0
+    # Its retry or its next step may come to a worker that reports, however much later.
+    may_turn_up = (
+        record.started_at
+        or (entry and entry.canvas)
+        or (record.queue and tx.peek(QUEUES, record.queue))
+    )
+    return context.memory if may_turn_up else _UNTRACKED_MEMORY

@@ -124,7 +124,11 @@ class _Upsert:
             since = self._one_off_since(known)
         else:
             since = min(inherited.position, now) if inherited else entry.since or now
-        tx.put(ENTRIES, name, stamped(valid.dumped, since))
+        # An entry that is being renamed, or is moving here from the code, is still the same one.
+        left = tx.peek(DECLARED, name) if progress else None
+        is_successor = progress and not inherited and (left is None or left.has_lapsed(now))
+        born = max(now, progress.position + 1) if progress and is_successor else 0
+        tx.put(ENTRIES, name, stamped(valid.dumped, since, born=born))
         if progress or inherited:
             self._drop_stale_pauses(name)
             self.notices.changed(name, policy.schedule)
@@ -177,7 +181,9 @@ class _Upsert:
             if isinstance(old, Entry):
                 since = max(since, old.since + 1) if entry.trigger.once else since
                 stamp = since, _earlier(old, row, since, progress)
-        tx.put(ENTRIES, name, stamped(valid.dumped, *stamp))
+        tx.put(
+            ENTRIES, name, stamped(valid.dumped, *stamp, old.born if isinstance(old, Entry) else 0)
+        )
         return "updated"
 
     def _goes_on(self, old: Entry, valid: ValidEntry) -> bool:

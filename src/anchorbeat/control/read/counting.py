@@ -21,8 +21,8 @@ from anchorbeat.control.read.snapshots import (
 from anchorbeat.control.views import Counts
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
+from anchorbeat.model.health import TROUBLES
 from anchorbeat.model.pause import Pause, in_force
-from anchorbeat.model.record import FAILURES
 from anchorbeat.store import END_OF_TIME
 from anchorbeat.store.tables import (
     ALL,
@@ -63,7 +63,7 @@ def failing(context: ControlContext) -> tuple[int, list[str]]:
     unread -= len(known) - len(listed)
     found = [entry.name for entry, _ in definitions(context, known - changing)]
     checked = snapshots(context, definitions(context, changing))
-    found += [each.entry.name for each in checked if each.history.failures]
+    found += [each.entry.name for each in checked if each.troubles()]
     return len(found) + max(unread, 0), sorted(found)
 
 
@@ -135,7 +135,7 @@ def _unsettled_endings(context: ControlContext) -> dict[str, bool]:
     for index in indexes(repository, RUNS, "ended"):
         for _, key, record in repository.due(RUNS, index, limit=_MOST_UNSETTLED, reverse=True):
             if record:
-                ended[key.name] = ended.get(key.name, False) or record.state in FAILURES
+                ended[key.name] = ended.get(key.name, False) or record.state in TROUBLES
     return ended
 
 

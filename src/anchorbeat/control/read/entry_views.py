@@ -8,12 +8,13 @@ from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.control.read.outcomes import outcome_view
 from anchorbeat.control.read.snapshots import Snapshot
 from anchorbeat.control.transfer.document import keywords
-from anchorbeat.control.views import EntryView, HoldView, PauseView, State
+from anchorbeat.control.views import EntryView, FailureView, HoldView, PauseView, State
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.declare.stored import read_row
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.model import canvas
 from anchorbeat.model.entry import Entry, Polled
+from anchorbeat.model.health import failures, since_last_success
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.pause import Hold, Pause
 from anchorbeat.triggers import rule_from_json
@@ -41,9 +42,11 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         hold=hold and hold_view(hold, zone),
         last=recent[0] if recent else None,
         recent=recent,
-        health=snapshot.health(),
-        failures=history.failures,
-        last_success_at=to_datetime(history.last_success, zone) if history.last_success else None,
+        health=(health := snapshot.health()),
+        failure=_failure_view(snapshot, zone),
+        overdue_key=_overdue_key(snapshot) if health == "overdue" else None,
+        failures=failures(snapshot.ledger),
+        last_success_at=optional_datetime(snapshot.ledger.last_success, zone),
     )
     if isinstance(entry, Damaged):
         return view(state="broken", problem=entry.problem, version="")
@@ -74,6 +77,24 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         version=entry.version if entry.stored else None,
         problem=problem,
     )
+
+
+def _failure_view(snapshot: Snapshot, zone: tzinfo) -> FailureView | None:
+    if not (troubles := snapshot.troubles()):
+        return None
+    gap = troubles[-1]
+    since, planned = to_datetime(troubles[0].first, zone), to_datetime(gap.last, zone)
+    return FailureView(since, planned, gap.reason, gap.key or None, gap.step or None, gap.detail)
+
+
+def _overdue_key(snapshot: Snapshot) -> str | None:
+    """Name the key whose task has been going for longest, or else the last that went wrong."""
+    if not (isinstance(snapshot.entry, Entry) and snapshot.entry.policy.for_each):
+        return None
+    parts = (part for outcome in snapshot.history.sent for part in outcome.parts)
+    busy = [part.label for part in parts if part.state in ("running", "retrying")]
+    wrong = [gap.key for gap in reversed(since_last_success(snapshot.ledger))]
+    return next(filter(None, [*busy, *wrong]), None)
 
 
 def pause_view(pause: Pause, zone: tzinfo) -> PauseView:

@@ -13,7 +13,6 @@ from anchorbeat.control.read.outcomes import outcome_view, with_task_states
 from anchorbeat.control.read.snapshots import Snapshot, definitions, histories, snapshots
 from anchorbeat.control.views import EntryView, Explanation, HoldView, OutcomeView, PauseView
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.record import FAILURES
 from anchorbeat.settings import Settings
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
@@ -53,7 +52,7 @@ def explain(context: ControlContext, name: str, runs: int, outcomes: int) -> Exp
         every = history + known[outcomes:]
         findings = [
             *_stops(view),
-            *_trouble(entry, snapshot, view, every),
+            *_trouble(entry, snapshot, view),
             *_latest_runs(entry, snapshot, every),
             *_outlook(context, entry, snapshot, view),
         ]
@@ -84,22 +83,27 @@ def since_and_why(stop: PauseView | HoldView) -> str:
     return f"since {_time(stop.at)}{until}{by}{f': {stop.note}' if stop.note else '.'}"
 
 
-def _trouble(
-    entry: Entry, snapshot: Snapshot, view: EntryView, history: Sequence[OutcomeView]
-) -> Iterator[str]:
+def _trouble(entry: Entry, snapshot: Snapshot, view: EntryView) -> Iterator[str]:
     overdue, policy = snapshot.overdue(), entry.policy
     if overdue is not None and policy.deadline:
         yield (
             f"It is overdue: the run planned for {_time(to_datetime(overdue, entry.trigger.zone))} "
             f"had to succeed within {span(policy.deadline / SECOND)}, and no run has since."
         )
-    if view.failures:
+    if view.overdue_key:
+        yield f"It is waiting for the key {view.overdue_key!r}."
+    if (failure := view.failure) and not view.failures:
+        error = f": {failure.error}" if failure.error else "."
+        since = _time(failure.since)
+        yield f"It is failing: its work has not been done since {since} ({failure.reason}){error}"
+    elif failure:
         which = "Its last run" if view.failures == 1 else f"Its last {view.failures:,} runs"
-        error = next((each.task_error for each in history if each.state in FAILURES), None)
-        yield f"{which} to finish failed" + (f". The latest error: {error}" if error else ".")
+        where = "".join(f" in {each!r}" for each in (failure.key, failure.step) if each)
+        error = f". The latest error{where}: {failure.error}" if failure.error else "."
+        yield f"{which} to finish failed{error}"
         if policy.pause_after and not view.pause:
             yield f"It is paused after every {policy.pause_after} in a row (pause_after)."
-    if view.failures or overdue is not None:
+    if failure or overdue is not None:
         last = view.last_success_at
         yield (
             f"Its last success was the run for {_time(last)}." if last else "No run has succeeded."

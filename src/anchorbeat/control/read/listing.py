@@ -57,7 +57,11 @@ class Filter:
         is_over = view.state == "finished" and view.health not in ("failing", "overdue")
         if is_over and not (self.finished or self.state):
             return False
-        also = {"failing": view.failures, "paused": view.pause, "held": view.hold}
+        also = {
+            "failing": view.failure or view.health == "failing",
+            "paused": view.pause,
+            "held": view.hold,
+        }
         return all(
             wanted is None or also.get(wanted, wanted == actual)
             for wanted, actual in ((self.health, view.health), (self.state, view.state))

@@ -35,6 +35,8 @@ _WORDS: dict[Kind, str] = {
     "declined": "skipped: the task's own `apply_async` did not send it",
     "error": "skipped: it could not be sent",
     "cancelled": "skipped: it was cancelled",
+    "covered": "skipped: a success had already covered its time",
+    "absent": "skipped: the entry was missing from the code",
 }
 # Celery's name for each state.
 _TASK_STATES: dict[str | None, str] = {

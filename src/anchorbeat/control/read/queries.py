@@ -10,6 +10,7 @@ from anchorbeat.control.context import ControlContext, Moment, checked_text
 from anchorbeat.control.read import counting, explaining, forecast, listing, upcoming
 from anchorbeat.control.read.entry_views import entry_view, hold_view
 from anchorbeat.control.read.forecast import Forecast
+from anchorbeat.control.read.gaps import gaps
 from anchorbeat.control.read.health import status
 from anchorbeat.control.read.outcomes import outcome_view
 from anchorbeat.control.read.recent import recent_outcomes
@@ -19,6 +20,7 @@ from anchorbeat.control.views import (
     Counts,
     EntryView,
     Explanation,
+    Gaps,
     Health,
     HoldView,
     OutcomeView,
@@ -164,9 +166,28 @@ class Queries:
         if name is None:
             outcomes = recent_outcomes(context.repository, limit)
         else:
-            found = histories(context.repository, [checked_text(name)]).get(name)
+            # Only a snapshot leaves out the runs of an entry that had the name before.
+            snapshot = next(snapshots(context, definitions(context, [checked_text(name)])), None)
+            found = (
+                snapshot.history if snapshot else histories(context.repository, [name]).get(name)
+            )
             outcomes = found.outcomes[:limit] if found else []
         return [outcome_view(context, each, context.zone) for each in outcomes]
+
+    def gaps(
+        self,
+        name: str,
+        *,
+        start: Moment | None = None,
+        until: Moment | None = None,
+        key: object = None,
+    ) -> Gaps:
+        """Return the stretches of planned runs that have not succeeded, oldest first.
+
+        Runs that are still owed, queued or running are in no gap. For a fan-out the answer has the
+        gaps of every key, unless `key` chooses one.
+        """
+        return gaps(self._checked(), name, start, until, key)
 
     def status(self, *, max_lag: float = 60, needs_leader: bool = True) -> Status:
         """Return each schedule's leader, lag and backlog, what needs attention, and a verdict."""

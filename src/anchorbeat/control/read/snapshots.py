@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.control.views import Health
-from anchorbeat.model import deadlines
+from anchorbeat.model import health
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
+from anchorbeat.model.ledger import Gap, Ledger, take_in
 from anchorbeat.model.pause import Hold, Pause, Pauses, hold_on, in_force
 from anchorbeat.model.progress import Progress
 from anchorbeat.store import END_OF_TIME, Repository, runs
@@ -27,6 +28,7 @@ from anchorbeat.store.tables import (
     HISTORY,
     HOLDS,
     INBOX,
+    LEDGERS,
     NOTES,
     PAUSES,
     PROGRESS,
@@ -57,6 +59,7 @@ class Snapshot:
     pauses: Pauses
     hold: Hold | None
     history: History
+    ledger: Ledger
     deadline: Deadline | None
 
     @property
@@ -81,20 +84,20 @@ class Snapshot:
             return None
         since = entry.since if entry.stored else self.deadline.since if self.deadline else None
         # The leader moves this mark when it takes in a new trigger or deadline, and may not have.
-        excused = deadlines.excused_until(entry, history, since, self.now)
+        excused = health.excused_until(entry, history, since, self.now)
         with suppress(Exception):  # As above.
             judged = replace(history, excused=excused, reported=self.now)
-            return deadlines.judge(entry, judged, self.pauses, self.now).overdue
+            return health.Deadlines(entry, judged, self.ledger, self.pauses).judge(self.now).overdue
         return self.deadline.overdue if self.deadline else None
 
+    def troubles(self) -> list[Gap]:
+        """Return the gaps that make the entry failing."""
+        return health.troubles(self.ledger, self.entry if isinstance(self.entry, Entry) else None)
+
     def health(self) -> Health:
-        if self.overdue() is not None:
-            return "overdue"
-        if self.history.failures:
+        if isinstance(self.entry, Damaged):
             return "failing"
-        last = next((each for each in reversed(self.history.sent) if each.is_finished), None)
-        is_tracked = last is None or last.state != "untracked"
-        return "ok" if self.history.last_success is not None and is_tracked else "unknown"
+        return health.health_of(self.ledger, self.entry, is_overdue=self.overdue() is not None)
 
 
 def definitions(
@@ -124,6 +127,7 @@ def snapshots(
         tables = repository.get_from([PROGRESS, PAUSES, DEADLINES, DECLARED], names)
         positions, pauses, watched, known = tables
         past = histories(repository, names) if with_history else {}
+        done = repository.get_many(LEDGERS, [(name, "") for name in names if with_history])
         for entry, row in some:
             name, progress = entry.name, positions.get(entry.name)
             if isinstance(entry, Entry) and entry.stored:
@@ -139,8 +143,11 @@ def snapshots(
                 ):
                     progress = None
             history, hold = past.get(name) or History(name), hold_on(name, holds, now)
+            ledgers, history.fresh_items = {"": done.get((name, "")) or Ledger()}, []
+            take_in(ledgers, history, entry if isinstance(entry, Entry) else None, now)
+            stops = pauses.get(name, ()), hold
             yield Snapshot(
-                entry, row, now, progress, pauses.get(name, ()), hold, history, watched.get(name)
+                entry, row, now, progress, *stops, history, ledgers[""], watched.get(name)
             )
 
 

@@ -1,168 +1,226 @@
-"""Sending the runs of a past range, but none that has been sent before."""
+"""Sending the runs of a past range. `backfill` and `repair` differ only in which runs they choose.
 
-from collections.abc import Callable, Sequence
+backfill           the runs that nobody has sent
+backfill, again    every run
+repair             the runs in the gaps, except those that someone chose to skip
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
+from heapq import merge
+from itertools import groupby
+from typing import Literal, NamedTuple
 from uuid import uuid4
 
-from anchorbeat.app.django.naive_times import refuse_ambiguous
 from anchorbeat.control.context import ControlContext, Moment
-from anchorbeat.control.read.listing import planned_runs
-from anchorbeat.control.send.by_hand import AT_ONCE, Request, messages_of
-from anchorbeat.control.send.sent_runs import SentRuns, covers, with_runs, without_runs
+from anchorbeat.control.read.gaps import Past, read_range
+from anchorbeat.control.send.by_hand import AT_ONCE, Overtaken, Request, messages_of, without_when
 from anchorbeat.control.views import Backfill
-from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.errors import InvalidSchedule, NotSent, shown
 from anchorbeat.model import expansion
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry, Polled
-from anchorbeat.model.history import History
-from anchorbeat.model.message import OutgoingMessage, Publisher
-from anchorbeat.store import Transaction, runs
-from anchorbeat.store.tables import HISTORY, PROGRESS, RUNS
-from anchorbeat.triggers.datetimes import read_end, read_instant
-from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.model.ledger import SENT_REASONS, Gap, Ledger, runs_between
+from anchorbeat.model.message import OutgoingMessage, Publisher, describe_error
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.record import AGAIN, FAILURES, part_of
+from anchorbeat.store import runs
+from anchorbeat.triggers.datetimes import read_instant
+from anchorbeat.triggers.instants import optional_datetime, to_datetime
+
+Choice = Literal["unsent", "again", "repair"]
 
 _BUSY_POLL_SECONDS = 0.25
 
 
+class _Run(NamedTuple):
+    planned: int
+    previous: int | None
+    # Whether it has been sent before, so that its `when` has said yes already.
+    was_sent: bool
+    # Of a fan-out of which only some keys lack the run, their parts.
+    parts: frozenset[str] = frozenset()
+
+
 class Backfiller:
     def __init__(
-        self, context: ControlContext, entry: Entry, start: Moment, until: Moment | None
+        self,
+        context: ControlContext,
+        entry: Entry,
+        choice: Choice,
+        start: Moment | None,
+        until: Moment | None,
     ) -> None:
-        self._context, self._entry = context, entry
+        self._context, self._entry, self._choice = context, entry, choice
         now, zone = context.clock.now(), entry.trigger.zone
-        refuse_ambiguous(start, until, zone=zone)
-        self._after = read_instant(start, zone, "start") - 1
-        # Today is a valid end, although its day is not over.
-        end_begins = now if until is None else read_instant(until, zone, "until")
-        self._until = now if until is None else min(now, read_end(until, zone))
+        self._after, self._until = read_range(start, until, zone, now)
         if isinstance(entry.trigger, Polled):
             raise InvalidSchedule(
                 f"Entry {shown(entry.name)} has a schedule that cannot list its runs"
             )
+        # Today is a valid end, although its day is not over.
+        end_begins = now if until is None else read_instant(until, zone, "until")
         if (latest := max(self._after + 1, end_begins)) > now:
             raise InvalidSchedule(
-                f"{to_datetime(latest, zone)} is in the future: a backfill sends only past runs"
+                f"{to_datetime(latest, zone)} is in the future: only past runs can be sent"
             )
-        if self._until <= self._after:
-            raise InvalidSchedule(f"The backfill ends ({until}) before it starts ({start})")
+        self._sent = self._vetoed = self._failures = 0
+        # Under `pause_after` and overlap control: a message of the run that was sent last.
+        self._last: OutgoingMessage | None = None
 
     def plan(self) -> Backfill:
-        name, trigger = self._entry.name, self._entry.trigger
-        first, last = trigger.after(self._after), trigger.before(self._until + 1)
-        if first is None or last is None or first > last:
-            return Backfill(name, 0, None, None)
-        count = trigger.count(self._after, self._until)
+        """Count what would be sent, without asking `when` or `for_each`."""
+        past = Past(self._context.repository, self._entry, self._context.clock.now())
+        trigger, gaps = self._entry.trigger, self._gaps(past, self._after)
+        if self._entry.policy.for_each:  # Several keys may lack the same run.
+            times = [run.planned for run in self._runs(gaps, set())]
+            count, busy = len(times), len(self._busy(past).intersection(times))
+        else:
+            count = sum(gap.runs for _, _, gap in gaps)
+            busy = sum(
+                any(ledger.runs_of(gap, trigger, planned - 1, planned))
+                for planned in self._busy(past)
+                for _, ledger, gap in gaps
+            )
+        whole = runs_between(trigger, self._after, self._until)
+        span = [gap for _, _, gap in gaps] if self._choice == "repair" else [whole] if whole else []
+        total = count if self._choice == "repair" else whole.runs if whole else 0
         return Backfill(
-            name, count, to_datetime(first, trigger.zone), to_datetime(last, trigger.zone)
+            self._entry.name,
+            total,
+            optional_datetime(min((gap.first for gap in span), default=None), trigger.zone),
+            optional_datetime(max((gap.last for gap in span), default=None), trigger.zone),
+            sent=count - busy,
+            already_sent=max(total - count + busy, 0),
         )
 
-    def send(
-        self, again: bool, progress: Callable[[int], object], sleep: Callable[[float], object]
-    ) -> Backfill:
-        entry, request = self._entry, _Backfill(self._context, self._entry, again).begin()
-        before = SentRuns.read(request.repository, entry, self._context.clock.now())
-        is_plain, vetoed = entry.is_plain, 0
-        planned = takewhile(
-            lambda run: run <= self._until, planned_runs(entry.trigger, self._after)
-        )
-        try:
-            with self._context.publisher() as publisher:
-                for instants in batches(planned, AT_ONCE if is_plain else 1):
-                    try:
-                        if some := request.runs_to_send(instants, before):
-                            messages = some if is_plain else messages_of(some[0])
-                            request.send_all(publisher, messages, sleep)
-                    except expansion.Vetoed:
-                        vetoed += 1
-                    progress(len(instants))
-        finally:
-            # One line for all of it, which would otherwise push everything else out of the history.
-            if request.own:
-                request.sum_up(request.first, request.last, request.own)
-        plan = self.plan()
-        done = plan.runs - request.count - vetoed
-        return replace(plan, sent=request.count, vetoed=vetoed, already_sent=done)
+    def send(self, progress: Callable[[int], object], sleep: Callable[[float], object]) -> Backfill:
+        plan, request = self.plan(), Request(self._context, self._entry, "backfill")
+        after, size = self._after, AT_ONCE if self._entry.is_plain else 1
+        with self._context.publisher() as publisher:
+            while after < self._until:
+                past = request.read_past()
+                # If another backfill is at work too, look again at what is left to do.
+                with suppress(Overtaken):
+                    chosen = self._runs(self._gaps(past, after), self._busy(past))
+                    for some in batches(chosen, size):
+                        self._stop_after_failures(request, sleep)
+                        self._send(request, past, some, publisher, sleep)
+                        progress(len(some))
+                        after = some[-1].planned
+                    break
+        left_out = max(plan.runs - self._sent - self._vetoed, 0)
+        return replace(plan, sent=self._sent, vetoed=self._vetoed, already_sent=left_out)
 
+    def _gaps(self, past: Past, after: int) -> list[tuple[str, Ledger, Gap]]:
+        """Return the stretches to send, each with the part and the ledger of its fan-out key."""
+        trigger, until = self._entry.trigger, self._until
+        if self._choice == "repair":
+            return [each for each in past.gaps(after, until) if each[2].is_repairable]
+        if self._choice == "again":
+            gaps = [*filter(None, [runs_between(trigger, after, until)])]
+        else:
+            passed = past.progress.position if past.progress else after
+            gaps = past.ledger.unsent(after, until, passed, trigger)
+        return [("", past.ledger, gap) for gap in gaps]
 
-class _Backfill(Request):
-    kind = "backfill"
+    def _busy(self, past: Past) -> set[int]:
+        """Return the planned times of the runs that are left out because they have records."""
+        if self._choice == "unsent":
+            return {record.planned or key.position for key, record in past.records}
+        return past.unfinished if self._choice == "repair" else set()
 
-    def __init__(self, context: ControlContext, entry: Entry, again: bool) -> None:
-        super().__init__(context, entry)
-        self._again = again
-        # The runs of the latest batch that no earlier backfill had sent.
-        self._new: set[int] = set()
-        # How many runs it has sent. Then how many under its own request, and from when to when.
-        self.count = self.own = self.first = self.last = 0
+    def _runs(self, gaps: list[tuple[str, Ledger, Gap]], busy: set[int]) -> Iterator[_Run]:
+        def runs_of(part: str, ledger: Ledger, gap: Gap) -> Iterator[tuple[_Run, str]]:
+            for planned, previous in ledger.runs_of(gap, self._entry.trigger):
+                yield _Run(planned, previous, bool(part) or gap.reason in SENT_REASONS), part
 
-    def runs_to_send(self, instants: Sequence[int], before: SentRuns) -> list[OutgoingMessage]:
-        entry, found = self.entry, []
-        for planned in instants:
-            is_sent = planned in before
-            if not is_sent and before.is_owed(planned):
-                # As the scheduler will send it, so that only the first of the two starts.
-                position, previous = entry.position_of(planned), before.previous(planned)
-                found.append(OutgoingMessage(entry, planned, position, previous))
-            elif self._again:
-                found.append(self.run(planned, None, str(uuid4())))
-            elif not is_sent:
-                found.append(self.run(planned, None, None))
-        return found
+        merged = merge(*(runs_of(*each) for each in gaps), key=lambda pair: pair[0].planned)
+        for planned, pairs in groupby(merged, key=lambda pair: pair[0].planned):
+            [run, *_], parts = zip(*pairs, strict=True)
+            if planned not in busy:
+                yield run if "" in parts else run._replace(parts=frozenset(parts))
 
-    def send_all(
+    def _message(self, request: Request, past: Past, run: _Run) -> OutgoingMessage:
+        entry, planned = self._entry, run.planned
+        if past.is_owed(planned):
+            # As the scheduler will send it, so that only the first of the two starts.
+            previous = past.before_owed(planned)
+            return OutgoingMessage(entry, planned, entry.position_of(planned), previous)
+        # A task id that has been used has a result, which must not be taken for this run's.
+        task_id = None if self._choice == "unsent" else str(uuid4())
+        # Each run is a request of its own, so that it has its own line in history, and signal.
+        own = f"{request.id}{planned:x}{AGAIN * (self._choice == 'again')}"
+        message = replace(request.run(planned, run.previous, task_id), request=own)
+        return replace(message, entry=without_when(entry)) if run.was_sent else message
+
+    def _send(
         self,
+        request: Request,
+        past: Past,
+        some: Sequence[_Run],
         publisher: Publisher,
-        messages: Sequence[OutgoingMessage],
         sleep: Callable[[float], object],
     ) -> None:
-        """Send some plain runs, or the items of one run."""
+        """Send some plain runs, or the messages of one run that is not plain."""
+        messages = [self._message(request, past, run) for run in some]
+        [run, *_], is_fan_out, error = messages, self._entry.policy.for_each is not None, ""
         try:
-            for some in batches(messages, AT_ONCE):
-                while some := self.deliver(publisher, some):
-                    sleep(_BUSY_POLL_SECONDS)
-        finally:
-            sent, self.sent = self.sent, []
-            self.count += len({each.planned for each in sent}) if messages else 1
-            if own := {each.planned for each in sent if each.request}:
-                self.first, self.last = self.first if self.own else min(own), max(own)
-                self.own += len(own)
-                if self.entry.policy.for_each:
-                    self.record_as_lost(set(messages) - set(sent))
-
-    def wanted(
-        self, tx: Transaction, history: History, messages: Sequence[OutgoingMessage]
-    ) -> Sequence[OutgoingMessage]:
-        """Another backfill may be at work, and so may the scheduler."""
-        owed = [each for each in messages if not each.request]
-        tx.will_read(RUNS, *(each.key for each in owed))
-        progress = tx.get(PROGRESS, self.entry.name) if owed else None
-        is_begun = self.entry.policy.for_each and self.sent
-
-        def is_wanted(message: OutgoingMessage) -> bool:
-            if message.request:
-                return bool(
-                    self._again or is_begun or not covers(history.backfilled, message.planned)
-                )
-            is_passed = progress is not None and progress.position >= message.position
-            return not is_passed and tx.get(RUNS, message.key) is None
-
-        return list(filter(is_wanted, messages))
-
-    def reserved(self, tx: Transaction, history: History, free: list[OutgoingMessage]) -> None:
-        planned = {each.planned for each in free}
-        self._new = {each for each in planned if not covers(history.backfilled, each)}
-        history.backfilled = with_runs(history.backfilled, planned, self.entry.trigger)
-
-    def withdrawn(self, tx: Transaction, unsent: list[OutgoingMessage], of: int) -> None:
-        if self.entry.policy.for_each and len(unsent) < of:
+            messages = messages if self._entry.is_plain else messages_of(run)
+        except expansion.Vetoed:
+            self._vetoed += 1
+            if run.request and past.ledger.gap_at(run.planned):  # It is no longer to be repaired.
+                request.note(run, Outcome.of(run.entry.name, "veto", run.planned, run.position))
             return
-        if history := tx.get(HISTORY, self.entry.name):
-            planned = self._new.intersection(each.planned for each in unsent)
-            history.backfilled = without_runs(history.backfilled, planned, self.entry.trigger)
-            tx.put(HISTORY, self.entry.name, history)
+        if is_fan_out and self._choice != "again":
+            messages = [each for each in messages if _is_lacking(past, each, some[0].parts)]
+            if some[0].parts and not messages:  # `for_each` no longer yields those keys.
+                return
+        request.sent = []
+        try:
+            for batch in batches(messages, AT_ONCE):
+                while batch := request.deliver(publisher, batch):
+                    sleep(_BUSY_POLL_SECONDS)
+        except BaseException as raised:
+            error = describe_error(raised)
+            raise
+        finally:
+            sent = request.sent
+            if is_fan_out and run.request and (sent or not error):
+                # After a break, the keys that lacked the run still have their own gaps, if any.
+                unsent = {"lost": len(messages) - len(sent)} if error and some[0].parts else {}
+                request.close_fan_out(run, unsent, "" if unsent else error)
+            request.sent = []
+        self._sent += len({each.planned for each in sent}) if messages else 1
+        self._last = sent[-1] if sent else None
 
-    def may_go(self, tx: Transaction, message: OutgoingMessage, now: int) -> bool:
-        """Whatever the policy, each run of a backfill waits for the one before it."""
-        waiting = replace(self.entry, policy=replace(self.entry.policy, overlap="wait"))
-        return runs.take_turn(tx, replace(message, entry=waiting), now)
+    def _stop_after_failures(self, request: Request, sleep: Callable[[float], object]) -> None:
+        """Where runs go one at a time, `pause_after` stops a backfill, and not the entry."""
+        policy, last, self._last = self._entry.policy, self._last, None
+        if not (last and policy.pause_after and policy.overlap != "allow"):
+            return
+        name, position, own, _ = last.key
+        while True:
+            outcome = runs.history_of(request.repository, name).find(position, own)
+            if outcome is None or outcome.is_finished:
+                break
+            sleep(_BUSY_POLL_SECONDS)
+        self._failures = self._failures + 1 if outcome and outcome.state in FAILURES else 0
+        if outcome and self._failures >= policy.pause_after:
+            planned = to_datetime(last.planned, self._entry.trigger.zone).isoformat(" ", "seconds")
+            raise NotSent(
+                f"Stopped after sending {self._sent} run(s) of {shown(name)}, as {self._failures} "
+                f"in a row failed (pause_after={policy.pause_after}). The one for {planned} ended "
+                f"with: {outcome.first_error}. Mend the cause, and make the same call again."
+            )
+
+
+def _is_lacking(past: Past, message: OutgoingMessage, parts: frozenset[str]) -> bool:
+    """Whether an item of a fan-out is to be sent. With `parts`, only those keys lack the run."""
+    part = part_of(message.item_key)
+    if parts:
+        return part in parts
+    ledger = past.key_ledgers.get(part) or Ledger()
+    gap = ledger.gap_at(message.planned)
+    return not ledger.is_done(message.planned) and (gap is None or gap.is_repairable)

@@ -1,12 +1,16 @@
-"""Publishing from the caller's process. Each message has its record before it leaves."""
+"""Publishing from the caller's process: an extra run now, or one that failed, again.
 
-from collections.abc import Iterable, Sequence
+Each message has its record in the store before it leaves, and loses it if the broker refuses it.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Self
+from uuid import uuid4
 
-from msgspec.structs import replace
-
-from anchorbeat.control.context import ControlContext
+from anchorbeat.control.context import ControlContext, Moment
+from anchorbeat.control.read.gaps import Past
 from anchorbeat.errors import BrokerUnavailable, NotSent, shown
 from anchorbeat.model import expansion
 from anchorbeat.model.batches import batches
@@ -14,35 +18,49 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.message import OutgoingMessage, Publisher, SendError, describe_error
 from anchorbeat.model.outcome import Outcome
-from anchorbeat.model.record import RunKey, RunRecord, SentBy, part_of
+from anchorbeat.model.record import FAILURES, RunKey, RunRecord, SentBy, part_of
 from anchorbeat.store import Cache, Transaction, Writes, runs
-from anchorbeat.store.tables import HISTORY, LATEST, NOTES, RUNS, Note, new_key
-from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.store.tables import GIVEN_UP, HISTORY, LATEST, NOTES, PROGRESS, RUNS, Note, new_key
+from anchorbeat.triggers.datetimes import read_instant
+from anchorbeat.triggers.instants import SECOND, to_datetime
 
 AT_ONCE = 500
 
 
+class Overtaken(NotSent):
+    """Another process has sent a run of the entry by hand since this one read what was done."""
+
+
 class Request:
-    """One call's runs of one entry. They share a position, and one line of its history."""
+    """One call's runs of one entry. They share a position, after that of the last request."""
 
-    kind: SentBy = "manual"
-
-    def __init__(self, context: ControlContext, entry: Entry) -> None:
+    def __init__(self, context: ControlContext, entry: Entry, kind: SentBy) -> None:
         self.context, self.entry, self.id = context, entry, new_key()
+        self._kind = kind
+        self._identity = context.checked_format(may_upgrade=True).identity
+        self.repository = context.writable.apart()  # No rollback takes a message back.
+        last = (self.repository.get(HISTORY, entry.name) or History(entry.name)).last_by_hand
+        self.position = max(context.clock.now(), last + 1, entry.born)
         # The messages that the broker has taken. A caller may empty it.
         self.sent: list[OutgoingMessage] = []
+        # Set by `read_past`: `History.last_by_hand` as this request last saw it, and the records of
+        # the runs that were given up, by planned time and key.
+        self._last_by_hand: int | None = None
+        self.given_up = defaultdict[tuple[int, str], list[RunKey]](list)
 
-    def begin(self) -> Self:
-        """Take a position after that of the last request."""
-        self._identity = self.context.checked_format(may_upgrade=True).identity
-        self.repository = self.context.writable.apart()  # No rollback takes a message back.
-        history = self.repository.get(HISTORY, self.entry.name)
-        self.last_by_hand = history.last_by_hand if history else 0
-        self.position = max(self.context.clock.now(), self.last_by_hand + 1)
-        return self
+    def read_past(self) -> Past:
+        """Return what was done. From now on, sending raises Overtaken if that is out of date."""
+        name = self.entry.name
+        self._last_by_hand = (self.repository.get(HISTORY, name) or History(name)).last_by_hand
+        past = Past(self.repository, self.entry, self.context.clock.now())
+        self.given_up.clear()
+        for key, record in (*past.records, *runs.records_of(self.repository, name, codec=GIVEN_UP)):
+            if record.state in FAILURES:
+                self.given_up[record.planned or key.position, key.item_part(record)].append(key)
+        return past
 
     def run(self, planned: int, previous: int | None, task_id: str | None) -> OutgoingMessage:
-        whose = self.id, self.kind
+        whose = self.id, self._kind
         return OutgoingMessage(self.entry, planned, self.position, previous, None, task_id, *whose)
 
     def deliver(
@@ -51,7 +69,8 @@ class Request:
         """Publish messages, and return those that overlap control holds back."""
         publisher.connect()
         cache, now = Cache(), self.context.clock.now()
-        free, busy = self.repository.transact(partial(self._reserve, messages, now), cache)
+        free, busy, seen = self.repository.transact(partial(self._reserve, messages, now), cache)
+        self._last_by_hand = None if self._last_by_hand is None else seen
         if not free:
             return busy
         results: Sequence[str | SendError] = [SendError("outage")] * len(free)
@@ -66,67 +85,81 @@ class Request:
             raise kind(f"{label(message)} was not sent: {error.detail}")
         return busy
 
-    def record_as_lost(self, messages: Iterable[OutgoingMessage]) -> None:
-        """Leave the rest of a fan-out that has broken off where `rerun` finds it."""
-        now = self.context.clock.now()
-        for some in batches(messages, AT_ONCE):
-            writes = Writes()
-            for message in some:
-                record = self.record(message, now)
-                record.end_unheld("lost", now, "It could not be sent")
-                writes.add(RUNS, message.key, record)
-            self.repository.commit(writes)
+    def close_fan_out(
+        self, run: OutgoingMessage, unsent: Mapping[str, int], error: str = ""
+    ) -> Outcome:
+        """Note that no more of a run's items will follow. `unsent` counts the others by state."""
+        busy = unsent.get("skipped")
+        left_out = f", and {busy} left out as still running" if busy else ""
+        detail = f"{'partly sent: ' if error else ''}{len(self.sent)} messages{left_out}"
+        outcome = Outcome.of(self.entry.name, run.kind, run.planned, self.position, detail)
+        counts = {state: count for state, count in unsent.items() if count}
+        return self.note(run, outcome._replace(error=error, counts=counts))._replace(state="queued")
 
-    def sum_up(self, first: int, last: int, count: int, detail: str = "") -> Outcome:
-        """Note what holds for all the messages together."""
-        outcome = Outcome(self.entry.name, self.kind, first, last, count, self.position, detail)
-        outcome, writes = outcome._replace(position=self.position, request=self.id), Writes()
-        key = RunKey(outcome.name, self.position, self.id)
-        writes.put(NOTES, key, Note(outcome, self.entry.policy.schedule))
+    def note(self, run: OutgoingMessage, outcome: Outcome) -> Outcome:
+        """Leave an outcome of a run for beat to settle."""
+        outcome, writes = outcome._replace(position=run.position, request=run.request), Writes()
+        writes.put(NOTES, run.key, Note(outcome, self.entry.policy.schedule))
         self.repository.commit(writes)
-        return outcome._replace(state="queued")
+        return outcome
 
     def record(self, message: OutgoingMessage, now: int) -> RunRecord:
         record = message.record(now)
         record.task_id, record.item = message.task_id(self.context.namespace), message.item_key
         return record
 
-    def wanted(
-        self, tx: Transaction, history: History, messages: Sequence[OutgoingMessage]
-    ) -> Sequence[OutgoingMessage]:
-        """Return the messages that are still to be sent, as the store has it now."""
-        return messages
-
-    def reserved(self, tx: Transaction, history: History, free: list[OutgoingMessage]) -> None:
-        """Write whatever else goes with the records of these messages."""
-
-    def withdrawn(self, tx: Transaction, unsent: list[OutgoingMessage], of: int) -> None:
-        """Undo that for the messages that the broker has not taken, out of so many."""
-
-    def may_go(self, tx: Transaction, message: OutgoingMessage, now: int) -> bool:
-        # Under "wait" it is the worker that keeps the run waiting.
-        return runs.take_turn(tx, message, now) or self.entry.policy.overlap == "wait"
-
     def _reserve(
         self, messages: Sequence[OutgoingMessage], now: int, tx: Transaction
-    ) -> tuple[list[OutgoingMessage], list[OutgoingMessage]]:
+    ) -> tuple[list[OutgoingMessage], list[OutgoingMessage], int]:
         name, is_exclusive = self.entry.name, self.entry.policy.overlap != "allow"
         keys = [(name, part_of(each.item_key)) for each in messages] if is_exclusive else []
         tx.will_read(LATEST, *keys)
+        tx.will_read(RUNS, *(key for each in messages for key in self._rivals(each)))
         history = tx.get(HISTORY, name) or History(name)
+        if self._last_by_hand not in (None, history.last_by_hand) and not self.sent:
+            raise Overtaken(
+                f"A run of {shown(name)} has just been sent by hand. "
+                "Look at its history, and try again if need be."
+            )
         latest = [found for key in keys if (found := tx.peek(LATEST, key))]
         tx.will_read(RUNS, *(run for each in latest for run in (each.sent, each.taken) if run))
         free, busy = list[OutgoingMessage](), list[OutgoingMessage]()
-        for message in self.wanted(tx, history, messages):
-            (free if not is_exclusive or self.may_go(tx, message, now) else busy).append(message)
+        for message in filter(partial(self._is_wanted, tx), messages):
+            (free if not is_exclusive or self._may_go(tx, message, now) else busy).append(message)
+        for message in free:
+            # A message that was given up may yet turn up. It must not start beside this one.
+            for key in self._rivals(message):
+                if tx.get(RUNS, key):
+                    runs.cancel(tx, key, now, "Sent again by hand")
+                else:
+                    tx.put(GIVEN_UP, key, None)
+            tx.put(RUNS, message.key, self.record(message, now))
         if free:
-            self.reserved(tx, history, free)
-            for message in free:
-                tx.put(RUNS, message.key, self.record(message, now))
             # From here on a message of this request starts only if it has a record.
-            history.last_by_hand = max(history.last_by_hand, self.position)
+            history.last_by_hand = max(history.last_by_hand + 1, self.position)
             tx.put(HISTORY, name, history)
-        return free, busy
+        return free, busy, history.last_by_hand
+
+    def _rivals(self, message: OutgoingMessage) -> list[RunKey]:
+        """Return the keys under which the same run may have been sent."""
+        if not message.request:
+            return [message.key]
+        return self.given_up.get((message.planned, part_of(message.item_key)), [])
+
+    def _is_wanted(self, tx: Transaction, message: OutgoingMessage) -> bool:
+        """Beat may have sent an owed run meanwhile, and a run that was lost may have turned up."""
+        records = [record for key in self._rivals(message) if (record := tx.get(RUNS, key))]
+        if message.request:
+            return all(record.is_finished for record in records)
+        progress = tx.get(PROGRESS, self.entry.name)
+        return not records and not (progress and progress.position >= message.position)
+
+    def _may_go(self, tx: Transaction, message: OutgoingMessage, now: int) -> bool:
+        if self._kind != "backfill":  # Under "wait" it is the worker that keeps the run waiting.
+            return runs.take_turn(tx, message, now) or self.entry.policy.overlap == "wait"
+        # Whatever the policy, each run of a backfill waits for the one before it.
+        policy = replace(self.entry.policy, overlap="wait", pause_after=None)
+        return runs.take_turn(tx, replace(message, entry=replace(self.entry, policy=policy)), now)
 
     def _confirm(
         self, results: dict[OutgoingMessage, str | SendError], now: int, tx: Transaction
@@ -143,11 +176,48 @@ class Request:
                 errors[message] = result
                 tx.put(RUNS, message.key, None)
             else:
-                expected_at = now + self.entry.delay
-                tx.put(RUNS, message.key, replace(record, queue=result, expected_at=expected_at))
-        if errors:
-            self.withdrawn(tx, list(errors), len(results))
+                record.queue, record.expected_at = result, now + self.entry.delay
+                tx.put(RUNS, message.key, record)
         return errors
+
+
+def run_now(context: ControlContext, entry: Entry) -> Outcome:
+    request = Request(context, without_when(entry), "manual")
+    run = request.run(context.clock.now(), None, str(uuid4()))
+    return _send(request, run, messages_of(run))
+
+
+def rerun(context: ControlContext, entry: Entry, scheduled_at: Moment) -> Outcome:
+    request = Request(context, without_when(entry), "rerun")
+    past = request.read_past()
+    planned = _planned(past.history, read_instant(scheduled_at, entry.trigger.zone, "scheduled_at"))
+    gap = past.ledger.gap_at(planned)
+    previous = dict(past.ledger.runs_of(gap, entry.trigger, planned - 1, planned)) if gap else {}
+    run = request.run(planned, previous.get(planned), str(uuid4()))
+    last = _refuse_unless_failed(past, run)
+    messages = messages_of(run)
+    if entry.policy.for_each:
+        # Only history knows the failed items of an extra run, which leaves no gaps.
+        failed = {part_of(p.label) for p in (last.parts if last else ()) if p.state in FAILURES}
+        failed |= {part for time, part in request.given_up if time == planned}
+        for part, ledger in past.key_ledgers.items():
+            if any(g.first <= planned <= g.last and g.reason in FAILURES for g in ledger.gaps):
+                failed.add(part)
+        failed -= {
+            part
+            for part, ledger in past.key_ledgers.items()
+            if ledger.is_done(planned) and last and last.kind == "sent"
+        }
+        if not (messages := [each for each in messages if each.key.part in failed]):
+            raise NotSent(
+                f"{label(run)} has no failed item that for_each still yields. To send the items "
+                "that have not succeeded, use repair."
+            )
+    return _send(request, run, messages)
+
+
+def without_when(entry: Entry) -> Entry:
+    return replace(entry, policy=replace(entry.policy, when=None))
 
 
 def messages_of(run: OutgoingMessage) -> list[OutgoingMessage]:
@@ -163,3 +233,57 @@ def messages_of(run: OutgoingMessage) -> list[OutgoingMessage]:
 def label(message: OutgoingMessage) -> str:
     planned = to_datetime(message.planned, message.entry.trigger.zone)
     return f"The run of {shown(message.entry.name)} for {planned.isoformat(' ', 'seconds')}"
+
+
+def _send(request: Request, run: OutgoingMessage, messages: list[OutgoingMessage]) -> Outcome:
+    busy, is_fan_out = 0, run.entry.policy.for_each is not None
+    try:
+        with request.context.publisher() as publisher:
+            for some in batches(messages, AT_ONCE):
+                busy += len(request.deliver(publisher, some))
+    except BaseException:
+        if is_fan_out and request.sent:
+            request.close_fan_out(run, {"lost": len(messages) - len(request.sent)})
+        raise
+    if messages and not request.sent:
+        raise NotSent(
+            f'Entry {shown(run.entry.name)} has overlap="skip", and a run of it is still queued '
+            "or running. Try again when that has finished."
+            if busy
+            else f"{label(run)} has turned up after all, and a worker has it."
+        )
+    if is_fan_out:
+        return request.close_fan_out(run, {"skipped": busy})
+    return Outcome.of_record(run.key, request.record(run, request.context.clock.now()))
+
+
+def _planned(history: History, given: int) -> int:
+    """A run that was sent by hand has microseconds, which are not shown and so not typed."""
+    close = [each.last for each in history.sent if given <= each.last < given + SECOND]
+    return given if given % SECOND else min(close, default=given)
+
+
+def _refuse_unless_failed(past: Past, run: OutgoingMessage) -> Outcome | None:
+    """Return the run's last sending if history still has it."""
+    planned, sent = run.planned, past.history.sent
+    last = next((each for each in reversed(sent) if each.first == each.last == planned), None)
+    gap, is_done = past.ledger.gap_at(planned), past.ledger.is_done(planned)
+    state = last.state if last else gap.reason if gap else "succeeded" if is_done else None
+    # A repair may have left the history before the failure that it mended. Under `incremental`
+    # it may be a later run that has covered it, and the worker then skips the rerun.
+    if is_done and last and last.kind == "sent" and not run.entry.policy.incremental:
+        state = "succeeded"
+    if planned in past.unfinished and state not in ("running", "retrying"):
+        state = "queued"
+    if state is None:
+        times = [each.last for each in past.ledger.gaps if each.reason in FAILURES]
+        latest = to_datetime(times[-1], run.entry.trigger.zone).isoformat(" ") if times else ""
+        hint = f" Its latest failed run is for {latest}." if times else ""
+        raise NotSent(f"{label(run)} is not on record as failed.{hint}")
+    if state not in FAILURES:
+        raise NotSent(
+            f"{label(run)} is recorded as {state}. Only a failed, interrupted or lost run is "
+            "rerun. Use repair for one that was skipped, and to repeat any other, backfill it "
+            "with again=True (or --again)."
+        )
+    return last

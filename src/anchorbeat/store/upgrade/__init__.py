@@ -4,12 +4,3 @@ from anchorbeat.store.upgrade.conversion import ensure_current
 from anchorbeat.store.upgrade.converter import ran_in_format_1
 
 __all__ = ["ensure_current", "ran_in_format_1"]
-
-
-# These two go with their last callers, in beat/chores.
-def has_old_workers(*_: object) -> bool:
-    return False
-
-
-def claimed(*_: object) -> set[str]:
-    return set()

@@ -1,4 +1,4 @@
-"""Setting a store up, or taking it from format 1 to format 2.
+"""Setting a store up, or taking it from format 1 or 2 to the present one.
 
 One commit raises the format and takes the old leases away, after which no older beat or client can
 change the schedule. It also writes a bookmark. Each page is then converted in a commit that expects
@@ -7,6 +7,7 @@ last commit deletes the bookmark, and nobody uses the store before that.
 """
 
 import json
+from functools import partial
 from uuid import uuid4
 
 from anchorbeat.errors import StoreUnavailable
@@ -14,12 +15,16 @@ from anchorbeat.model.alerts import logger
 from anchorbeat.store.codec import dumps
 from anchorbeat.store.drivers.base import Change, Store
 from anchorbeat.store.repository import Repository
-from anchorbeat.store.tables import FORMAT, FORMATS, META, Meta, check_format
-from anchorbeat.store.transaction import Writes
-from anchorbeat.store.upgrade import records
+from anchorbeat.store.tables import FORMAT, FORMATS, LEASES, META, Meta, check_format, new_key
+from anchorbeat.store.transaction import Transaction, Writes
+from anchorbeat.store.upgrade import format2, records
 from anchorbeat.store.upgrade.converter import Converter
 
 _BOOKMARK = "upgrade"
+# The bookmark is a stage and a place in it. The stages before this one take format 1 to format 2.
+# Their numbers are those of release 0.2.0, so that a conversion which it began can be finished.
+_FROM_FORMAT_2 = 7
+_FORMAT_2_PAGES = (format2.entries, format2.pauses, format2.successes, format2.histories)
 
 
 def ensure_current(repository: Repository, *, may_upgrade: bool = True) -> Meta:
@@ -32,7 +37,7 @@ def ensure_current(repository: Repository, *, may_upgrade: bool = True) -> Meta:
         found = repository.get_many(FORMATS, ["format", "store", _BOOKMARK])
         stored, meta = found.get("format"), META.read("store", found.get("store"))
         check_format(stored)
-        if stored == "1" and not may_upgrade:
+        if stored in ("1", "2") and not may_upgrade:
             raise StoreUnavailable(
                 "The stored schedule has the format of an earlier release of anchorbeat, whose "
                 "beat may still be using it. Upgrade beat first: it converts the schedule when it "
@@ -51,11 +56,13 @@ def ensure_current(repository: Repository, *, may_upgrade: bool = True) -> Meta:
 
 def _raise_format(store: Store, found: dict[str, str], meta: Meta | None) -> None:
     writes, meta = Writes(), meta or Meta(uuid4().hex[:12])
-    for key in ("format", "store"):
+    for key in ("format", "store", _BOOKMARK):
         writes.expect(FORMATS, key, found.get(key))
-    if is_old := found.get("format") == "1":
-        writes.put(FORMATS, _BOOKMARK, dumps([0, None]))
-        _end_leases(store, writes.change)
+    if is_old := found.get("format") in ("1", "2"):
+        start = dumps([0 if found["format"] == "1" else _FROM_FORMAT_2, None])
+        # The space makes the next commit fail of an older process that is still converting.
+        writes.put(FORMATS, _BOOKMARK, found.get(_BOOKMARK, start) + " ")
+        _end_leases(store, writes)
     writes.put(FORMATS, "format", str(FORMAT))
     writes.put(META, "store", meta)
     if store.format1.commit(writes.change) and is_old:
@@ -67,10 +74,13 @@ def _raise_format(store: Store, found: dict[str, str], meta: Meta | None) -> Non
         )
 
 
-def _end_leases(store: Store, change: Change) -> None:
+def _end_leases(store: Store, writes: Writes) -> None:
     """A sitting leader checks its lease with each write, and not the format."""
     leases = records.rows(store, records.SCHEDULES, "lease:")
-    change.put[records.SCHEDULES] = {f"lease:{schedule}": None for schedule, _ in leases}
+    if ended := {f"lease:{schedule}": None for schedule, _ in leases}:
+        writes.change.put[records.SCHEDULES] = {**ended}
+    for schedule, lease in Repository(store).scan(LEASES):
+        writes.put(LEASES, schedule, lease._replace(holder=None, term=new_key()))
 
 
 def _take_step(repository: Repository, converter: Converter, bookmark: str) -> None:
@@ -86,18 +96,31 @@ def _take_step(repository: Repository, converter: Converter, bookmark: str) -> N
     writes.expect(FORMATS, _BOOKMARK, bookmark)
     if stage == 0:
         # A schedule may have got its first lease just before the format was raised.
-        _end_leases(store, writes.change)
+        _end_leases(store, writes)
         writes.put(FORMATS, _BOOKMARK, dumps([1, None]))
         store.format1.commit(writes.change)
     elif stage <= len(pages):
         last = pages[stage - 1](writes, after)
         writes.put(FORMATS, _BOOKMARK, dumps([stage + (last is None), last]))
         repository.commit(writes)
-    else:
+    elif stage < _FROM_FORMAT_2:
         _delete_format_1(store)
+        writes.put(FORMATS, _BOOKMARK, dumps([_FROM_FORMAT_2, None]))
+        repository.commit(writes)
+    elif stage < _FROM_FORMAT_2 + len(_FORMAT_2_PAGES):
+        repository.transact(partial(_convert_page, store, bookmark))
+    else:
+        _end_leases(store, writes)  # An older standby may have taken one as the format was raised.
         writes.put(FORMATS, _BOOKMARK, None)
         if repository.commit(writes):
             logger.info("The stored schedule is upgraded", extra={"event": "upgrade"})
+
+
+def _convert_page(store: Store, bookmark: str, tx: Transaction) -> None:
+    if tx.get(FORMATS, _BOOKMARK) == bookmark:
+        stage, after = json.loads(bookmark)
+        last = _FORMAT_2_PAGES[stage - _FROM_FORMAT_2](store, tx, after)
+        tx.put(FORMATS, _BOOKMARK, dumps([stage + (last is None), last]))
 
 
 def _delete_format_1(store: Store) -> None:

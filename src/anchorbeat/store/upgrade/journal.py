@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from anchorbeat.errors import shown
-from anchorbeat.model.history import DEFAULT_LENGTH, History
+from anchorbeat.model.history import History
 from anchorbeat.model.outcome import SENT, Outcome
 from anchorbeat.store.codec import instant
 from anchorbeat.store.drivers.base import Store
@@ -57,12 +57,8 @@ def _history(name: str, known: list[Fields]) -> History:
     history, dealt_with = History(name), None
     for outcome in map(partial(_outcome, name), sorted(known, key=lambda f: (f[4], f[2]))):
         history.add(outcome._replace(follows=dealt_with) if outcome.is_skip else outcome)
-        if outcome.kind == "backfill":
-            history.backfilled.append((outcome.first, outcome.last))
-        elif outcome.kind == "sent" or outcome.is_skip:
+        if outcome.kind == "sent" or outcome.is_skip:
             dealt_with = outcome.last
-    history.backfilled.sort()
-    history.trim(DEFAULT_LENGTH)
     return history
 
 

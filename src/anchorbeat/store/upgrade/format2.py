@@ -1,0 +1,98 @@
+"""From format 2 to format 3, which adds the ledgers and the search index.
+
+Format 2 knew what was done only from short lists. What those have lost counts as not known, and
+never as a gap. The recent outcomes stay in history, from where each ledger takes them in when it is
+next read (`Ledger.update`), since only then is the entry's trigger at hand.
+
+Each function stages the page after a place, and returns the place that it has reached, or None.
+A worker of this release may be writing to the ledgers already, so they are added to, not replaced.
+"""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from anchorbeat.model.ledger import UNKNOWN_SKIP, Gap, Ledger
+from anchorbeat.model.pause import AFTER_FAILURES
+from anchorbeat.store.codec import UNREADABLE, instant
+from anchorbeat.store.drivers.base import Store
+from anchorbeat.store.tables import ALL, ENTRIES, HISTORY, LATEST, LEDGERS, PAUSES
+from anchorbeat.store.transaction import Transaction
+
+_ROWS_AT_ONCE = 1000
+
+
+def entries(store: Store, tx: Transaction, after: str | None) -> str | None:
+    """Write each entry again as it is, which makes the store index it for searching."""
+    names = [name for name, _ in store.scan(ENTRIES.table, after=after, limit=_ROWS_AT_ONCE)]
+    tx.will_read(ENTRIES, *names)
+    for name in names:
+        tx.put(ENTRIES, name, tx.get(ENTRIES, name))
+    return names[-1] if names else None
+
+
+def pauses(store: Store, tx: Transaction, after: str | None) -> str | None:
+    """Format 2 told a pause by `pause_after` from a person's only by its note."""
+    rows = store.scan(PAUSES.table, after=after, limit=_ROWS_AT_ONCE)
+    for name, body in rows:
+        if " in a row (pause_after=" in body and (found := PAUSES.read(name, body)):
+            marked = (p._replace(by=AFTER_FAILURES * ("(pause_after=" in p.note)) for p in found)
+            tx.put(PAUSES, name, tuple(marked))
+    return rows[-1][0] if rows else None
+
+
+def successes(store: Store, tx: Transaction, after: str | None) -> str | None:
+    rows = store.scan(LATEST.table, after=after, limit=_ROWS_AT_ONCE)
+    tx.will_read(LEDGERS, *(LATEST.key_of(text) for text, _ in rows))
+    for text, body in rows:
+        key = LATEST.key_of(text)
+        if (latest := LATEST.read(key, body)) and latest.successes:
+            ledger = tx.get(LEDGERS, key) or Ledger(expires_at=latest.expires_at)
+            for planned in latest.successes:
+                ledger.succeed(planned, None)
+            tx.put(LEDGERS, key, ledger)
+    return rows[-1][0] if rows else None
+
+
+def histories(store: Store, tx: Transaction, after: Any) -> tuple[int, str] | None:
+    rows = store.scan_due(HISTORY.table, ALL, after=after and tuple(after), limit=_ROWS_AT_ONCE)
+    tx.will_read(LEDGERS, *((row.key, "") for row in rows))
+    for _, name, body in rows:
+        ledger = tx.get(LEDGERS, (name, "")) or Ledger()
+        with suppress(*UNREADABLE):  # A garbled row is reported when it is next used.
+            _take_lists(ledger, name, body)
+            tx.put(LEDGERS, (name, ""), ledger)
+    return rows[-1][:2] if rows else None
+
+
+def _take_lists(ledger: Ledger, name: str, body: str) -> None:
+    """Say from when the ledger is complete, and keep what a backfill must and must not send."""
+    history, old = HISTORY.load(name, body), json.loads(body)
+    scheduled = [each for each in history.sent if each.kind == "sent"]
+    skips = [each for each in history.others if each.is_skip]
+    backfills = [(each.first, each.last) for each in history.sent if each.kind == "backfill"]
+    backfilled = [(instant(a), instant(b)) for a, b in old.get("backfilled", backfills)]
+    old_skips = [(instant(a), instant(b)) for a, b in old.get("gaps", ())]
+    firsts = [each.first for each in scheduled + skips] + [first for first, _ in old_skips]
+    ledger.since = min(filter(None, [old.get("first_sent"), *firsts]), default=None)
+
+    unknown = [last for _, last in backfilled + old_skips]
+    if old.get("first_sent") and scheduled:  # Older runs have left the history.
+        unknown.append(scheduled[0].last - 1)
+    # Format 1 did not follow runs at all, and neither format kept all the failed keys of a fan-out.
+    unknown += [
+        each.last
+        for each in scheduled
+        if each.state == "untracked" or (not each.worker and set(each.counts or ()) - {"succeeded"})
+    ]
+    unknown += [each.last for each in skips if " of its messages" in each.detail]
+    ledger.forgotten = max(unknown, default=0)
+
+    for first, last in backfilled:
+        pieces = [p for a, b in old_skips for p in ((a, min(b, first - 1)), (max(a, last + 1), b))]
+        old_skips = [(a, b) for a, b in pieces if a <= b]
+    gaps = [Gap(*span, 1, UNKNOWN_SKIP) for span in old_skips]
+    gaps += [Gap(*span, 1, "untracked") for span in backfilled]
+    ledger.gaps = sorted(gaps, key=lambda gap: gap.last)
+    if old.get("last_success"):
+        ledger.succeed(instant(old["last_success"]), None)
