@@ -124,6 +124,7 @@ class Cron(Pattern):
             return len(read_field(HOUR, hour).numbers) == 24
         return "*" in (minute[0], hour[0])
 
+    @lru_cache(maxsize=16384)  # noqa: B019
     def _read(self) -> "_CronCalendar":
         minute, hour, day, month, weekday = self.expression.split()
         needs_both = self.is_celerys or day[0] in "*?" or weekday[0] in "*?"
@@ -245,7 +246,8 @@ def _possible_days(day: str, month: str, weekday: str, needs_both: bool) -> "Cro
     )
 
 
-@dataclass(frozen=True, slots=True)
+# `_possible_days` shares these objects, so they are compared and hashed by identity.
+@dataclass(frozen=True, slots=True, eq=False)
 class CronDays:
     """The days that the last three fields of a cron expression choose."""
 
@@ -261,6 +263,7 @@ class CronDays:
     def identity(self) -> tuple[object, ...]:
         return *self.days, self.months, *self.weekdays, self.needs_both
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def describe(self) -> str:
         """Return nothing if it is every day."""
         any_day, any_weekday = len(self.days.numbers) == 31, len(self.weekdays.numbers) == 7

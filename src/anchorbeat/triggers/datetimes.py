@@ -20,6 +20,8 @@ _YEARS = range(1900, 9000)
 # No zone is further from UTC, so "09:00-17:00" is a span and not an offset.
 _WIDEST_OFFSET = timedelta(hours=14)
 
+# What `isoformat` writes. Every stored one-off has this form, so it is tried first.
+_AS_STORED = re.compile(r"\d{4}-\d\d-\d\dT[\d:.+-]+")
 _SHORT_HOUR = re.compile(r"(?:^|(?<=[ T]))(\d:)")
 _TWELVE_HOUR = re.compile(r"(?:^|(?<= ))(0?[1-9]|1[0-2])((?::\d\d){0,2}) ?([AP])\.?M\b\.?")
 # `fromisoformat` accepts more than this, and would misread "09.30" as a fraction of a second and
@@ -133,6 +135,8 @@ def _is_in(moment: datetime, zone: tzinfo) -> bool:
 
 
 def _parsed(text: str, what: str) -> date | time | None:
+    if _AS_STORED.fullmatch(text):
+        return _from_iso(text)
     found = _meanings(text)
     if len(found) > 1:
         raise InvalidSchedule(

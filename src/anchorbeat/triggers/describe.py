@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import date, datetime, time
+from functools import lru_cache
 from itertools import groupby
 
 from anchorbeat.triggers.instants import to_local
@@ -65,6 +66,7 @@ def are_few(times: Times) -> bool:
     return len(times) <= _MOST_TIMES_LISTED
 
 
+@lru_cache(maxsize=4096)
 def times_of_day(times: Times) -> str:
     if are_few(times):
         return "at " + listed([time_of_day(to_local(each).time()) for each in times])
