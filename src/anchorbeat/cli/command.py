@@ -1,5 +1,6 @@
 """What all subcommands share: the app's `Schedule`, and errors as one line and an exit code."""
 
+import gc
 import getpass
 import logging
 import os
@@ -16,7 +17,6 @@ from celery.exceptions import ImproperlyConfigured
 from anchorbeat.app.apps import lacks_configuration
 from anchorbeat.cli.terminal import print_json, say, warn
 from anchorbeat.control import Schedule
-from anchorbeat.control.bulk import collecting_seldom
 from anchorbeat.control.formatting import log_change
 from anchorbeat.control.views import View
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, StoreUnavailable
@@ -48,8 +48,11 @@ def command(
             # `next EXPRESSION` is the one command that reads nothing of an app.
             if not options.get("expression"):
                 _require_app()
+            # This process runs only the command. With many entries, Python's default would have
+            # the cycle collector go over the same cached triggers again and again.
+            gc.set_threshold(50_000)
             try:
-                with collecting_seldom(), closing(Schedule(current_app())) as schedule:
+                with closing(Schedule(current_app())) as schedule:
                     function(schedule, **options)
             except StoreUnavailable as error:
                 fail(f"Cannot use the store. {error}", UNAVAILABLE)

@@ -76,7 +76,8 @@ def print_table(
     header: Sequence[str], rows: Iterable[Sequence[str]], shorten: Collection[str] = ()
 ) -> None:
     """Print aligned columns. On a terminal, those named in `shorten` are cut to make it fit."""
-    rest = ([clean(cell) for cell in row] for row in rows)
+    # Checking a whole row at once is much quicker than cleaning each cell, which few need.
+    rest = (row if clean(line := " ".join(row)) == line else [*map(clean, row)] for row in rows)
     table = [list(header), *islice(rest, _ROWS_MEASURED)]
     is_long = len(table) > _ROWS_MEASURED
     filled = [n for n in range(len(header)) if is_long or any(row[n] for row in table[1:])]

@@ -24,6 +24,7 @@ from anchorbeat.triggers.cron_syntax import (
     SECOND,
     WEEKDAY,
     Choice,
+    Field,
     equivalents,
     from_systemd,
     hashed_variants,
@@ -75,11 +76,12 @@ class Cron(Pattern):
     is_celerys: bool = False
 
     def for_entry(self, name: str | None) -> "Cron":
-        if not _has_hashes(self.expression, self.second):
+        if not (hashed := _hashed_fields(self.expression, self.second)):
             return self
-        pairs = zip(FIELDS, self.expression.split(), strict=True)
-        expression = " ".join(without_hashes(field, text, name) for field, text in pairs)
-        return Cron(expression, without_hashes(SECOND, self.second, name))
+        texts = [*self.expression.split(), self.second]
+        for place, field in hashed:
+            texts[place] = without_hashes(field, texts[place], name)
+        return Cron(" ".join(texts[:-1]), texts[-1])
 
     def runs(self, anchor: Anchor) -> Series:
         return (RealTime if self._follows_real_time() else FixedTimes)(self._read(), anchor.clock)
@@ -231,8 +233,10 @@ def _in_five(text: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _has_hashes(expression: str, second: str) -> bool:
-    return any(map(is_hashed, (*expression.split(), second)))
+def _hashed_fields(expression: str, second: str) -> list[tuple[int, Field]]:
+    """Return the fields that depend on the entry's name, each with its place. Seconds come last."""
+    pairs = zip((*FIELDS, SECOND), (*expression.split(), second), strict=True)
+    return [(place, field) for place, (field, text) in enumerate(pairs) if is_hashed(text)]
 
 
 @lru_cache(maxsize=65536)

@@ -69,15 +69,12 @@ def read_field(field: Field, text: str) -> Choice:
     return Choice(tuple(sorted(numbers)), tuple(sorted(specials)))
 
 
-@lru_cache(maxsize=4096)
 def is_hashed(text: str) -> bool:
     return any(_HASHED.fullmatch(item) for item in text.split(","))
 
 
 def without_hashes(field: Field, text: str, name: str | None) -> str:
     """Replace each hashed item by the name's choice, or by the lowest if there is no name."""
-    if not is_hashed(text):
-        return text
     digest = blake2b(f"{field.name}:{name}".encode(), digest_size=8).digest()
     return _picked(field, text, 0 if name is None else int.from_bytes(digest))
 
@@ -88,8 +85,8 @@ def hashed_variants(field: Field, text: str) -> list[str]:
 
 
 def _picked(field: Field, text: str, pick: int) -> str:
-    choices = (_hashed_choices(field, item) for item in text.split(","))
-    return ",".join(choice[pick % len(choice)] for choice in choices)
+    items = [_hashed_choices(field, item) for item in text.split(",")]
+    return ",".join([choices[pick % len(choices)] for choices in items])
 
 
 @lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ One-offs are all different, and there may be a million of them, so they are kept
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, tzinfo
 from functools import lru_cache
 from hashlib import blake2b
@@ -51,11 +51,11 @@ class Repeating(Rule):
 class _RepeatingTrigger(Trigger):
     """There is one for each distinct rule, so triggers compare and hash by identity."""
 
-    __slots__ = ("__weakref__", "_fingerprint", "_rule", "_runs")
+    __slots__ = ("__weakref__", "_anchor", "_fingerprint", "_rule", "_runs")
 
     def __init__(self, rule: Repeating) -> None:
         self._rule, self._fingerprint = rule, ""
-        anchor = self._anchor()
+        self._anchor = anchor = _anchor(rule.start or DEFAULT_ANCHOR, self.zone)
         runs = rule.pattern.runs(anchor)
         if rule.start or rule.until:
             last = None if rule.until is None else last_instant_of(rule.until, self.zone)
@@ -72,7 +72,7 @@ class _RepeatingTrigger(Trigger):
     def fingerprint(self) -> str:
         # `until` and `exclude` only take runs away, so a change to them keeps what is owed.
         if not self._fingerprint:
-            anchor = self._anchor()
+            anchor = self._anchor
             identity = self._rule.pattern.identity(anchor), self._rule.start and anchor.instant
             self._fingerprint = blake2b(repr(identity).encode(), digest_size=8).hexdigest()
         return self._fingerprint
@@ -92,7 +92,7 @@ class _RepeatingTrigger(Trigger):
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def describe(self) -> str:
-        rule, anchor = self._rule, self._anchor()
+        rule, anchor = self._rule, self._anchor
         parts = [rule.pattern.describe(anchor)]
         if anchor.local.date() != DEFAULT_ANCHOR.date():
             parts.append(f"from {describe.moment(anchor.local)}")
@@ -110,10 +110,11 @@ class _RepeatingTrigger(Trigger):
             return self._rule.to_json()
         return {}
 
-    def _anchor(self) -> Anchor:
-        start, zone = self._rule.start or DEFAULT_ANCHOR, self.zone
-        local = start.astimezone(zone).replace(tzinfo=None, fold=0) if start.tzinfo else start
-        return Anchor(wall_clock(zone), local, instant_of(start, zone))
+
+@lru_cache(maxsize=4096)
+def _anchor(start: datetime, zone: tzinfo) -> Anchor:
+    local = start.astimezone(zone).replace(tzinfo=None, fold=0) if start.tzinfo else start
+    return Anchor(wall_clock(zone), local, instant_of(start, zone))
 
 
 _in_use: WeakValueDictionary[Repeating, Trigger] = WeakValueDictionary()
@@ -122,7 +123,7 @@ _in_use: WeakValueDictionary[Repeating, Trigger] = WeakValueDictionary()
 @lru_cache(maxsize=4096)
 def _shared(rule: Repeating, pattern: Pattern, zone: tzinfo) -> Trigger:
     if rule.pattern is not pattern or rule.zone is not zone:
-        rule = replace(rule, pattern=pattern, zone=zone)
+        rule = Repeating(pattern, zone, rule.start, rule.until, rule.exclusions)
     return _in_use.get(rule) or _in_use.setdefault(rule, _RepeatingTrigger(rule))
 
 

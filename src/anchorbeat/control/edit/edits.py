@@ -23,7 +23,7 @@ from anchorbeat.store.tables import DECLARED, ENTRIES, HOLDS, META, PAUSES, PROG
 Progressed = Callable[[int], object]
 
 ROWS_AT_ONCE = 1000
-_BYTES_AT_ONCE = 2_000_000
+BYTES_AT_ONCE = 2_000_000
 
 
 def unwatched(rows: int) -> None:
@@ -143,7 +143,7 @@ def refuse_names_in_code(context: ControlContext, entries: Sequence[ValidEntry])
 
 
 def in_batches(entries: Iterable[ValidEntry]) -> Iterator[list[ValidEntry]]:
-    return sized_batches(((e, len(e.dumped)) for e in entries), ROWS_AT_ONCE, _BYTES_AT_ONCE)
+    return sized_batches(((e, len(e.dumped)) for e in entries), ROWS_AT_ONCE, BYTES_AT_ONCE)
 
 
 def _refuse_repeats(entries: Sequence[ValidEntry]) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from anchorbeat.app.django.naive_times import refuse_ambiguous
@@ -19,10 +18,11 @@ from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry, is_lazy
 from anchorbeat.store.codec import unusual
 from anchorbeat.triggers import rule_from_json
-from anchorbeat.triggers.base import Rule, Trigger
+from anchorbeat.triggers.base import Rule
 from anchorbeat.triggers.datetimes import read_instant
 from anchorbeat.triggers.instants import SECOND
-from anchorbeat.triggers.intervals import read_length
+from anchorbeat.triggers.intervals import Interval
+from anchorbeat.triggers.kinds import Repeating
 
 # In bytes of JSON.
 LARGEST_ENTRY = 256 * 1024
@@ -68,8 +68,7 @@ def validate(
                     f"{keyword}= is a function, which cannot be stored: declare the entry in code"
                 )
         dumped = _dumped(entry, recurrence.rule)
-        if not entry.trigger.once:
-            _refuse_too_frequent(entry.trigger)
+        _refuse_too_frequent(recurrence.rule)
         for problem in argument_problems(context.app, entry):
             raise InvalidSchedule(problem)
     except InvalidSchedule as error:
@@ -182,10 +181,10 @@ def _survives(value: Any) -> bool:
     return False
 
 
-@lru_cache(maxsize=4096)
-def _refuse_too_frequent(trigger: Trigger) -> None:
+def _refuse_too_frequent(rule: Rule) -> None:
     # Only an interval can be shorter than a second.
-    length = read_length(trigger.outline().get("every"))
+    pattern = rule.pattern if isinstance(rule, Repeating) else None
+    length = pattern.length if isinstance(pattern, Interval) else None
     if length and not length.months and length.microseconds < SHORTEST_INTERVAL:
         raise InvalidSchedule(
             f"it would run every {length.microseconds / SECOND:g} s: "

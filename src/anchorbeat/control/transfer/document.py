@@ -13,7 +13,7 @@ from anchorbeat.declare import keywords as check
 from anchorbeat.declare.stored import JSONEncoder, object_hook, read_row
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.batches import batches
-from anchorbeat.model.entry import Policy
+from anchorbeat.model.entry import USUAL_POLICY, Policy
 from anchorbeat.model.pause import in_force
 from anchorbeat.store.codec import unusual
 from anchorbeat.store.tables import ENTRIES, FORMAT, PAUSES, PROGRESS, check_format
@@ -93,6 +93,8 @@ def pause_rows(context: ControlContext) -> Iterator[Row]:
 
 def keywords(policy: Policy) -> dict[str, Any]:
     """Return the keywords that would declare a policy. Durations are in seconds."""
+    if policy is USUAL_POLICY:
+        return {}
     return {
         word: value / SECOND if word in check.DURATIONS else getattr(value, "__qualname__", value)
         for word, value in unusual(policy).items()

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from io import BytesIO
 from typing import Any, BinaryIO, TypeVar
 
@@ -28,13 +28,14 @@ from anchorbeat.control.transfer.spool import Spool
 from anchorbeat.control.views import Effect, Imported
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.recurrence import checked_recurrence
-from anchorbeat.declare.stored import load_entry, stamped
+from anchorbeat.declare.stored import has_definition, load_entry, stamped
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model import canvas
-from anchorbeat.model.batches import batches
-from anchorbeat.model.entry import Entry, Policy
+from anchorbeat.model.batches import batches, sized_batches
+from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.pause import Pause
+from anchorbeat.store.tables import ENTRIES
 from anchorbeat.triggers import duration, rule_from_json
 from anchorbeat.triggers.datetimes import read_end, read_instant
 
@@ -129,8 +130,8 @@ class _Import:
     def write_entries(self) -> Counter[Effect]:
         context, total = self._context, Counter[Effect]()
         entries = (
-            ValidEntry(load_entry(name, text, context.zone), f"[{text.partition(',')[2]}")
-            for name, text in self._spool.rows("entries")
+            ValidEntry(load_entry(name, text, context.zone), _without_stamp(text))
+            for name, text in self._changed_rows(total)
         )
         for some in edits.in_batches(entries):
             effects = context.transact(partial(upsert, context, some), dry_run=self._dry_run)
@@ -140,6 +141,20 @@ class _Import:
             total.update(effects)
             self._progress(len(some))
         return total
+
+    def _changed_rows(self, total: Counter[Effect]) -> Iterator[tuple[str, str]]:
+        """Yield the checked rows that differ from the store, and count the others as unchanged.
+
+        A file that is imported on every deploy has mostly not changed. Comparing the texts spares
+        building each of those entries a second time.
+        """
+        rows = ((row, len(row[1])) for row in self._spool.rows("entries"))
+        for some in sized_batches(rows, ROWS_AT_ONCE, edits.BYTES_AT_ONCE):
+            stored = self._context.repository.get_many(ENTRIES, [name for name, _ in some])
+            changed = [row for row in some if not _is_same(row[1], stored.get(row[0], ""))]
+            total["unchanged"] += len(some) - len(changed)
+            self._progress(len(some) - len(changed))
+            yield from changed
 
     def _each(
         self, section: str, rows: Iterable[Row], read: Callable[[Row, int], T]
@@ -204,6 +219,15 @@ class _Import:
             self.warnings.append("There are more warnings than these." if is_last else text)
 
 
+def _without_stamp(text: str) -> str:
+    return f"[{text.partition(',')[2]}"
+
+
+def _is_same(text: str, stored: str) -> bool:
+    """A row with a `since` of its own brings a last run, which only `upsert` can judge."""
+    return text.startswith("[0,") and has_definition(stored, _without_stamp(text))
+
+
 def _sections(source: Source) -> Iterable[Section]:
     if isinstance(source, Document):
         return [(key, getattr(source, key)) for key in ("timezone", "entries", "pauses")]
@@ -216,7 +240,11 @@ def validate_row(context: ControlContext, row: Row) -> ValidEntry:
     for key in ("task", "trigger"):
         if not row.get(key):
             raise InvalidSchedule(f'it has no "{key}"')
-    policy = check.amended(Policy(), row)
+    words = {key: value for key, value in row.items() if key in check.KEYWORDS}
+    try:
+        policy = _shared_policy(**words)
+    except TypeError:  # A value that cannot be hashed, which is then refused with its name.
+        policy = check.amended(USUAL_POLICY, words)
     if "starting_deadline" in row:
         latest = duration(row["starting_deadline"], "starting_deadline")
         policy = replace(policy, starting_deadline=latest)
@@ -228,6 +256,12 @@ def validate_row(context: ControlContext, row: Row) -> ValidEntry:
         since = min(read_instant(row["owed_after"], context.zone), context.clock.now())
         return valid._replace(entry=valid.entry.stored_since(since))
     return valid
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _shared_policy(**keywords: Any) -> Policy:
+    """Most rows of a large file have the same few keywords, which are then checked only once."""
+    return check.amended(USUAL_POLICY, keywords)
 
 
 def _value(row: Row, key: str) -> Any:
