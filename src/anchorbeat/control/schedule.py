@@ -11,7 +11,6 @@ from celery import Celery
 
 from anchorbeat.control.arguments import TaskLike, TriggerLike
 from anchorbeat.control.awaiting import async_iterable, awaitable
-from anchorbeat.control.bulk import collecting_seldom
 from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.edit import edits, pausing
 from anchorbeat.control.edit.edits import Progressed, unwatched
@@ -82,9 +81,7 @@ class Schedule(Queries):
         self, entries: Iterable[tuple[str, TaskLike, TriggerLike]], *, paused: bool | None = None
     ) -> Counter[Effect]:
         """Add `(name, task, trigger)` triples. If any is refused, none is written."""
-        context = self._context
-        with collecting_seldom():
-            return edits.add_many(context, validate_all(context, entries, paused))
+        return edits.add_many(self._context, validate_all(self._context, entries, paused))
 
     def update(self, /, name: str, *, version: str | None = None, **changes: Any) -> Effect:
         """Change a stored entry's `task`, `trigger` or any keyword of a trigger, and keep the rest.

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from datetime import tzinfo
 from functools import lru_cache
+from hashlib import blake2b
 from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any, get_args
 
@@ -26,7 +27,7 @@ from anchorbeat.errors import CorruptRecord
 from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy
 from anchorbeat.store.codec import UNREADABLE, instant, loads, unusual
 from anchorbeat.triggers.base import Rule, Trigger
-from anchorbeat.triggers.rules import rule_from_json, trigger_from_json
+from anchorbeat.triggers.rules import rule_from_json
 
 # As in Celery's messages, arguments may also be dates, decimals, UUIDs and bytes.
 JSONEncoder, object_hook = kombu_json.JSONEncoder, kombu_json.object_hook
@@ -114,6 +115,19 @@ def read_row(text: str) -> dict[str, Any]:
     return row | rest[2] if len(rest) > 2 else row
 
 
+def version_of(text: str) -> str:
+    """Return a digest of a row, which is rewritten only when the entry's definition changes."""
+    return blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def rule_of(text: str, zone: tzinfo) -> Rule:
+    """Return a row's rule as it was declared. That of an entry just loaded is not parsed again."""
+    try:
+        return _read_trigger(bytes(_read_usual_row(text).trigger), zone)[0]
+    except (msgspec.DecodeError, UnicodeError):
+        return rule_from_json(read_row(text)["trigger"])
+
+
 def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
     try:
         return _usual_entry(name, text, zone) or _entry(name, read_row(text), zone)
@@ -171,12 +185,12 @@ def _read_trigger(text: bytes, zone: tzinfo) -> tuple[Rule, Trigger | None]:
 
 def _entry(name: str, data: dict[str, Any], zone: tzinfo) -> Entry:
     earlier = [
-        (trigger_from_json(rule, name, zone) if rule else None, instant(since))
+        (rule_from_json(rule).bind(name, zone) if rule else None, instant(since))
         for rule, since in data.get("earlier", ())
     ]
     return Entry(
         name,
-        trigger_from_json(data["trigger"], name, zone),
+        rule_from_json(data["trigger"]).bind(name, zone),
         sys.intern(data["task"]),
         tuple(data.get("args", ())),
         dict(data["kwargs"]) if "kwargs" in data else NOTHING,

@@ -133,17 +133,8 @@ class Entry:
 
     def was_sent_as(self, call: str) -> bool:
         """Whether a digest is this one-off's. Format 2 included the arguments, with sorted keys."""
-        return call == self.call or (bool(call) and call == _digest(_sorted(self._whole_call)))
-
-    @property
-    def _whole_call(self) -> tuple[Any, ...]:
-        return self.trigger.fingerprint, self.task, self.args, dict(self.kwargs), self.canvas
-
-    @property
-    def version(self) -> str:
-        """A digest of a stored entry that changes with its definition."""
-        when = self.trigger.outline(), str(self.trigger.zone)
-        return _digest((self._whole_call, when, dict(self.options), self.policy))
+        whole = self.trigger.fingerprint, self.task, self.args, dict(self.kwargs), self.canvas
+        return call == self.call or (bool(call) and call == _digest(_sorted(whole)))
 
     @property
     def delay(self) -> int:

@@ -6,8 +6,7 @@ rules. `rule_from_text` and `rule_to_text` serve forms, pages and the command li
 
 import re
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
-from datetime import UTC, date, datetime, tzinfo
+from datetime import UTC, date, datetime
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +14,7 @@ from dateutil.rrule import rrulebase
 
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
-from anchorbeat.triggers.base import Pattern, Rule, Trigger
+from anchorbeat.triggers.base import Pattern, Rule
 from anchorbeat.triggers.cron import looks_like_cron, read_cron
 from anchorbeat.triggers.cron_syntax import from_systemd
 from anchorbeat.triggers.custom import Foreign, OwnPattern
@@ -118,20 +117,6 @@ def rule_from_json(data: object) -> Rule:
     # Most repeating rules are shared by many entries, and hardly any one-off is.
     is_common = kind != "at" and all(type(value) is str for value in data.values())
     return (_built_once if is_common else _built)(kind, **data)
-
-
-def trigger_from_json(data: Any, name: str, zone: tzinfo) -> Trigger:
-    """Entries that are due together mostly have the same few triggers, which are read once."""
-    with suppress(TypeError):  # A list of exclusions cannot be hashed.
-        if trigger := _for_any_name(zone, **data):
-            return trigger
-    return rule_from_json(data).bind(name, zone)
-
-
-@lru_cache(maxsize=8192, typed=True)
-def _for_any_name(zone: tzinfo, /, **data: Any) -> Trigger | None:
-    rule = rule_from_json(data)
-    return None if rule.depends_on_name else rule.bind("", zone)
 
 
 def _start(start: object) -> date | None:

@@ -12,6 +12,7 @@ from anchorbeat.control.edit.upsert import declared_in_code, upsert
 from anchorbeat.control.edit.validation import ValidEntry, amended
 from anchorbeat.control.views import Effect
 from anchorbeat.declare.keywords import entry_name
+from anchorbeat.declare.stored import version_of
 from anchorbeat.errors import InvalidSchedule, StaleEdit, StoreUnavailable, shown
 from anchorbeat.model.batches import batches, sized_batches
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
@@ -161,7 +162,7 @@ def _refuse_stale(context: ControlContext, tx: Transaction, name: str, version: 
         return
     text = tx.get(ENTRIES, name)
     entry = None if text is None else context.load(name, text)
-    if (entry.version if isinstance(entry, Entry) else "") != version:
+    if (version_of(text) if text and isinstance(entry, Entry) else "") != version:
         fate = "removed" if entry is None else "changed" if version else "added"
         raise StaleEdit(
             f"Entry {shown(name)} has been {fate} meanwhile. Look at it again, and redo the edit."

@@ -10,7 +10,7 @@ from anchorbeat.control.read.snapshots import Snapshot
 from anchorbeat.control.transfer.document import keywords
 from anchorbeat.control.views import EntryView, FailureView, HoldView, PauseView, State
 from anchorbeat.declare.recurrence import Recurrence
-from anchorbeat.declare.stored import read_row
+from anchorbeat.declare.stored import rule_of, version_of
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.model import canvas
 from anchorbeat.model.entry import Entry, Polled
@@ -72,9 +72,9 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         keywords={k: v for k, v in keywords(entry.policy).items() if k != "description"},
         description=entry.policy.description,
         periodic_task_id=entry.policy.periodic_task_id,
-        recurrence=_recurrence(entry, snapshot.row),
+        recurrence=_recurrence(entry, snapshot.row, context.zone),
         next_run=optional_datetime(after_pause if pause else planned, zone),
-        version=entry.version if entry.stored else None,
+        version=snapshot.row and version_of(snapshot.row),
         problem=problem,
     )
 
@@ -125,10 +125,10 @@ def _state(entry: Entry, snapshot: Snapshot, planned: int | None) -> State:
     return "paused" if snapshot.pause else "held" if snapshot.hold else "active"
 
 
-def _recurrence(entry: Entry, row: str | None) -> Recurrence | None:
+def _recurrence(entry: Entry, row: str | None, zone: tzinfo) -> Recurrence | None:
     trigger, rest = entry.trigger, (entry.policy, None, entry.args, entry.kwargs, entry.options)
     if row is not None:
-        return Recurrence(rule_from_json(read_row(row)["trigger"]), *rest)
+        return Recurrence(rule_of(row, zone), *rest)
     if trigger.once and (planned := trigger.after(-(2**60))) is not None:
         return Recurrence(OneOff(to_datetime(planned, trigger.zone), trigger.zone), *rest)
     with suppress(InvalidSchedule):  # A user's own trigger has no form as data.

@@ -141,7 +141,7 @@ def _section(key: str, value: Any, version: int) -> Section:
     check.refuse_unknown([key], {"anchorbeat", "timezone", "entries", "pauses"})
     if key != "timezone" and not isinstance(value, list | Iterator):
         raise InvalidSchedule(f'"{key}" is {shown(value)}: use a list of rows')
-    return key, map(_from_format_1, value) if key == "entries" and version < FORMAT else value
+    return key, map(_from_format_1, value) if key == "entries" and version == 1 else value
 
 
 def _from_format_1(row: Any) -> Any:
