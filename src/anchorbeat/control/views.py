@@ -360,6 +360,9 @@ class Status(View):
     running: int
     retrying: int
     oldest_queued_seconds: float
+    # How long ago the oldest of the others started.
+    oldest_running_seconds: float
+    oldest_retrying_seconds: float
     # Queues in which runs are due, and which no worker serves.
     unserved_queues: tuple[QueueView, ...]
 

@@ -218,8 +218,8 @@ class Unfinished(NamedTuple):
     """The runs that have been sent and have not ended. Each item of a fan-out counts as one."""
 
     states: Counter[str]
-    # Since when the oldest queued run has waited. With none, it is the present.
-    queued_since: int
+    # For each of those states: when its oldest run started or, if it has not, began to wait.
+    since: dict[str, int]
     # For each queue that no worker serves: how many runs are due there, and since when.
     unserved: dict[str, tuple[int, int]]
 
@@ -234,7 +234,8 @@ def count_unfinished(repository: Repository, now: int, store_now: int) -> Unfini
     served |= {queue for queue, _ in repository.scan(UNTRACKED_QUEUES)}
     if served:  # A run whose queue is not known may be in any of them.
         served.add("")
-    states, queued_since, unserved = Counter[str](), now, dict[str, tuple[int, int]]()
+    states, unserved = Counter[str](), dict[str, tuple[int, int]]()
+    oldest_of = dict.fromkeys(("queued", "running", "retrying"), now)
     for name in repository.indexes(RUNS):
         kind, _, queue = read_index(name)
         if kind == "ended":
@@ -248,13 +249,12 @@ def count_unfinished(repository: Repository, now: int, store_now: int) -> Unfini
         unread = max(total - len(rows), 0)
         states["queued"] += unread
         for due, record in ((due, record) for due, _, record in rows if record):
-            states[record.state or "queued"] += 1
+            states[state := record.state or "queued"] += 1
             # The leader moves a run in the index each time it looks for it. A run that it has not
             # looked for is listed at the end of its countdown, and a retry at its eta.
             since = record.sent_at if record.state == "queued" and record.expected_at else due
-            if record.state == "queued":
-                queued_since = min(queued_since, since)
+            oldest_of[state] = min(oldest_of.get(state, now), record.started_at or since)
             if kind != "worker" and since <= now and (where := queue or record.queue) not in served:
                 waiting, oldest = unserved.get(where, (0, since))
                 unserved[where], unread = (waiting + 1 + unread, min(oldest, since)), 0
-    return Unfinished(states, queued_since, unserved)
+    return Unfinished(states, oldest_of, unserved)

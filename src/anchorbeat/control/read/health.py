@@ -97,7 +97,9 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
         queued=unfinished.states["queued"],
         running=unfinished.states["running"],
         retrying=unfinished.states["retrying"],
-        oldest_queued_seconds=_seconds(unfinished.queued_since, now),
+        oldest_queued_seconds=_seconds(unfinished.since["queued"], now),
+        oldest_running_seconds=_seconds(unfinished.since["running"], now),
+        oldest_retrying_seconds=_seconds(unfinished.since["retrying"], now),
         unserved_queues=unserved,
     )
 
