@@ -168,6 +168,6 @@ def _unfinished_metrics(unfinished: Unfinished, now: int) -> Iterator[Metric]:
     unserved = GaugeMetricFamily("anchorbeat_unserved_queue_seconds", meaning, labels=["queue"])
     for queue, (_, since) in unfinished.unserved.items():
         unserved.add_metric([queue], max(now - since, 0) / SECOND)
-    meaning, age = "How long the oldest queued run has waited", now - unfinished.queued_since
+    meaning, age = "How long the oldest queued run has waited", now - unfinished.since["queued"]
     yield GaugeMetricFamily("anchorbeat_oldest_queued_seconds", meaning, max(age, 0) / SECOND)
     yield from (states, unserved)
