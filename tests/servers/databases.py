@@ -4,8 +4,14 @@ import getpass
 import itertools
 import signal
 from contextlib import closing
+from importlib import import_module
+from importlib.util import find_spec
 
 from tests.servers.process import Server, find_program
+
+# The tests use whichever driver is installed. CI's oldest set-up has only the second of each pair.
+_POSTGRESQL_DRIVER = "psycopg" if find_spec("psycopg") else "psycopg2"
+_MYSQL_DRIVER = "pymysql" if find_spec("pymysql") else "MySQLdb"
 
 
 class _Database(Server):
@@ -42,20 +48,18 @@ class _Database(Server):
 
 
 class PostgreSQL(_Database):
-    scheme, user, first_database = "postgresql+psycopg", "postgres", "postgres"
+    scheme, user, first_database = f"postgresql+{_POSTGRESQL_DRIVER}", "postgres", "postgres"
     unprivileged = True
     # Stops at once, as a crash would, but takes the child processes with it.
     stop_signal = signal.SIGQUIT
 
     def driver(self):
-        import psycopg
-
-        return psycopg
+        return import_module(_POSTGRESQL_DRIVER)
 
     def connect(self):
-        return self.driver().connect(
-            host=self.host, port=self.port, user=self.user, autocommit=True
-        )
+        connection = self.driver().connect(host=self.host, port=self.port, user=self.user)
+        connection.autocommit = True
+        return connection
 
     def prepare(self):
         options = f"-D data -U {self.user} --auth=trust --encoding=UTF8 --locale=C --no-sync"
@@ -75,12 +79,10 @@ class PostgreSQL(_Database):
 
 
 class MariaDB(_Database):
-    scheme, user, first_database = "mysql+pymysql", "root", "test"
+    scheme, user, first_database = f"mysql+{_MYSQL_DRIVER.lower()}", "root", "test"
 
     def driver(self):
-        import pymysql
-
-        return pymysql
+        return import_module(_MYSQL_DRIVER)
 
     def connect(self):
         return self.driver().connect(

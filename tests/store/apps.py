@@ -2,8 +2,9 @@
 
 from contextlib import contextmanager
 
-from sqlalchemy import NullPool, create_engine, orm
+from sqlalchemy import create_engine, orm
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.pool import NullPool
 
 from anchorbeat.app.stores import open_on_django
 from anchorbeat.store.drivers.sql.on_sqlalchemy import on_sqlalchemy

@@ -3,9 +3,12 @@
 from contextlib import contextmanager
 
 from celery import Celery
-from sqlalchemy import NullPool, create_engine, make_url, text
+from sqlalchemy import create_engine, text
+from sqlalchemy.engine import make_url
+from sqlalchemy.pool import NullPool
 
 from anchorbeat.app.stores import open_store
+from anchorbeat.store.drivers.sql.session import Session
 
 REDIS = ["redis", "redis-sentinel", "redis-tls", "redis-socket"]
 SQL = ["sqlite", "postgres", "mariadb", "file", "django-sqlite", "django-postgres"]
@@ -45,13 +48,24 @@ def database(url):
         yield lambda statement: connection.execute(text(statement))
 
 
+def before_statements(monkeypatch, listener):
+    """Call `listener(statement, parameters)` before each statement on a store's own connection."""
+    send = Session._send
+
+    def told(session, statement, parameters):
+        listener(statement, parameters)
+        return send(session, statement, parameters)
+
+    monkeypatch.setattr(Session, "_send", told)
+
+
 def django_database(url):
     """Return an item of Django's DATABASES."""
     url = make_url(url)
     if url.get_backend_name() == "sqlite":
         return {"ENGINE": "django.db.backends.sqlite3", "NAME": url.database}
     place = {"HOST": url.host, "PORT": url.port, "USER": url.username, "NAME": url.database}
-    if url.get_backend_name() == "mysql":
+    if url.get_driver_name() == "pymysql":
         import pymysql
 
         pymysql.install_as_MySQLdb()

@@ -12,7 +12,7 @@ from sqlalchemy import event
 
 from anchorbeat.app.stores import open_store
 from anchorbeat.store.drivers.base import Change, Table
-from tests.store.places import DURABLE, ENGINES, EVERY, new_app, store_at
+from tests.store.places import DURABLE, ENGINES, EVERY, before_statements, new_app, store_at
 from tests.store.rows import T, U, commit, get, plain, write
 
 ROUNDS = 3
@@ -66,9 +66,11 @@ def assert_nothing_was_lost(store, holders):
 
 
 @pytest.mark.parametrize("kind", EVERY)
-def test_more_threads_than_connections(store, monkeypatch):
+def test_more_threads_than_connections(connect, monkeypatch):
     # On a busy machine, merely opening the connections can outlast the usual wait for one.
-    monkeypatch.setattr("anchorbeat.store.drivers.connections.TIMEOUT", 60)
+    for module in ("sql.database", "redis.server"):
+        monkeypatch.setattr(f"anchorbeat.store.drivers.{module}.TIMEOUT", 60)
+    store = connect()
     assert_nothing_was_lost(store, in_threads(lambda index: compete(store, index), 10))
 
 
@@ -116,11 +118,12 @@ def test_hundreds_of_greenlets(empty_url):
     script = f"""
 from gevent import monkey, pool
 monkey.patch_all()
-from anchorbeat.store.drivers import connections
+from anchorbeat.store.drivers.redis import server
+from anchorbeat.store.drivers.sql import database
 from tests.store.places import store_at
 from tests.store.rows import T, commit, plain
 
-connections.TIMEOUT = 60
+server.TIMEOUT = database.TIMEOUT = 60
 store = store_at({empty_url!r})
 store.count(T)
 claim = lambda n: commit(store, {{T: {{str(n // 2): None}}}}, {{T: plain({{str(n // 2): ""}})}})
@@ -130,15 +133,14 @@ print(sum(pool.Pool(200).map(claim, range(200))))
 
 
 @pytest.mark.parametrize("kind", ["postgres", "mariadb"])
-def test_a_leader_workers_and_a_settler_do_not_deadlock(empty_url):
+def test_a_leader_workers_and_a_settler_do_not_deadlock(empty_url, monkeypatch):
     runs, state, latest = Table("runs", is_counted=True), Table("state"), Table("latest")
     fence, size, errors, over = {Table("schedules"): {"lease": "me"}}, 1200, [], []
 
-    def watch(engine):
-        event.listen(engine, "handle_error", lambda seen: errors.append(seen.original_exception))
-
-    commit(store_at(empty_url), put={Table("schedules"): plain({"lease": "me"})})
-    store = open_store(new_app(result_backend=f"db+{empty_url}", database_engine_callback=watch))
+    store = store_at(empty_url)
+    commit(store, put={Table("schedules"): plain({"lease": "me"})})
+    # The store asks this of every error, before it repeats the work unnoticed.
+    monkeypatch.setattr(store.database.dialect, "is_deadlock", errors.append)
     keys = [str(n) for n in range(size)]
 
     def lead(_):
@@ -176,20 +178,19 @@ def test_a_leader_workers_and_a_settler_do_not_deadlock(empty_url):
 
 
 @pytest.mark.parametrize("kind", ["postgres", "mariadb"])
-def test_an_open_transaction_holds_up_only_its_own_rows(empty_url):
+def test_an_open_transaction_holds_up_only_its_own_rows(empty_url, monkeypatch):
     other, during = store_at(empty_url), []
     write(other, fence="1", a="1", z="1")
 
-    def meanwhile(connection, cursor, statement, *_):
+    def meanwhile(statement, _):
         if statement == "COMMIT":
+            monkeypatch.undo()
             put = {U: plain({"0": "x", "x": "x"})}
             during.append(commit(other, {T: {"fence": "1"}}, put) and other.count(U))
             during.append(commit(other, put={U: {"0": None}}))
 
-    def watch(engine):
-        event.listen(engine, "before_cursor_execute", meanwhile)
-
-    store = open_store(new_app(result_backend=f"db+{empty_url}", database_engine_callback=watch))
+    store = store_at(empty_url)
+    before_statements(monkeypatch, meanwhile)
     rows = plain(dict.fromkeys(map(str, range(1, 5002)), "x"))
     assert commit(store, {T: {"fence": "1"}}, {U: rows})
     assert (during, other.count(U)) == ([2, True], 5002)

@@ -8,15 +8,26 @@ from functools import partial
 from threading import Event
 
 import pytest
-from sqlalchemy import event, make_url
+from sqlalchemy import event
+from sqlalchemy.engine import make_url
 
 from anchorbeat.app.stores import open_store
 from anchorbeat.beat.lease import DURATION
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.store.drivers.base import TIMEOUT, Change
-from anchorbeat.store.drivers.sql.dialects import DEADLINE
+from anchorbeat.store.drivers.sql.dialects import DIALECTS
+from anchorbeat.store.drivers.sql.session import DEADLINE
 from tests.servers import Proxy, Redis, SentinelSet, wait_until
-from tests.store.places import ENGINES, PASSWORD, SERVERS, as_backend, database, new_app, store_at
+from tests.store.places import (
+    ENGINES,
+    PASSWORD,
+    SERVERS,
+    as_backend,
+    before_statements,
+    database,
+    new_app,
+    store_at,
+)
 from tests.store.rows import T, U, commit, get, listed, plain, write
 
 WRITE = Change(put={T: plain({"a": "new", "b": "new"})}, add={U: {"c": ("new", "i", 1)}})
@@ -173,7 +184,7 @@ def test_a_read_only_mariadb(mariadb_server, mariadb_url):
 
 
 def test_an_sqlite_file_that_is_locked_or_has_no_folder_yet(tmp_path, monkeypatch):
-    monkeypatch.setattr("anchorbeat.store.drivers.sql.dialects.DEADLINE", 0.05)
+    monkeypatch.setitem(DIALECTS["sqlite"].connect_args, "timeout", 0.05)
     store = store_at(f"sqlite:///{tmp_path}/later/state.db")
     assert "unable to open" in failure(store.now)
     (tmp_path / "later").mkdir()
@@ -185,15 +196,16 @@ def test_an_sqlite_file_that_is_locked_or_has_no_folder_yet(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("kind", ["postgres", "mariadb"])
-def test_the_server_ends_the_transaction_of_a_frozen_client(empty_url):
+def test_the_server_ends_the_transaction_of_a_frozen_client(empty_url, monkeypatch):
     other, frozen, thawed = used(store_at(empty_url)), Event(), Event()
 
-    def freeze(connection, cursor, statement, *_):
-        if statement == "COMMIT":
+    def freeze(statement, _):
+        if statement == "COMMIT" and not frozen.is_set():
             frozen.set()
             thawed.wait(30)
 
-    store = with_listener(empty_url, "before_cursor_execute", freeze)
+    store = store_at(empty_url)
+    before_statements(monkeypatch, freeze)
     with ThreadPoolExecutor() as threads:
         error = threads.submit(failure, partial(store.apply, [BULK], {}))
         assert frozen.wait(30)
@@ -204,14 +216,15 @@ def test_the_server_ends_the_transaction_of_a_frozen_client(empty_url):
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres", "mariadb"])
-def test_a_signal_that_unwinds_a_commit_leaves_no_lock_and_no_half(empty_url):
+def test_a_signal_that_unwinds_a_commit_leaves_no_lock_and_no_half(empty_url, monkeypatch):
     other, exits = used(store_at(empty_url)), [SystemExit()]
 
-    def interrupt(connection, cursor, statement, *_):
+    def interrupt(statement, _):
         if statement == "COMMIT" and exits:
             raise exits.pop()
 
-    store = with_listener(empty_url, "before_cursor_execute", interrupt)
+    store = store_at(empty_url)
+    before_statements(monkeypatch, interrupt)
     with pytest.raises(SystemExit):
         store.apply([BULK], {})
     assert commit(other, {T: {"a": "old"}})
@@ -244,8 +257,9 @@ def test_sentinel_failover_and_then_the_loss_of_the_sentinels():
         servers.sentinels[0].kill()
         with servers.master.client() as client:
             client.config_set("maxmemory", 1)
-            failure(partial(store.apply, [WRITE], {}))  # An error makes it ask the sentinels again.
+            failure(partial(store.apply, [WRITE], {}))
             client.config_set("maxmemory", 0)
+        store.close()  # For a new connection it asks the sentinels again.
         assert_recovered(store)
         assert "hunter2" not in failure(behind(servers).now)
 

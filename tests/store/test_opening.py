@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import celery
 import pytest
-from sqlalchemy import make_url
+from sqlalchemy.engine import make_url
 
 from anchorbeat.app.stores import django_alias, open_store
 from anchorbeat.errors import InvalidSetting, NoStore, StoreUnavailable

@@ -3,7 +3,8 @@
 from contextlib import closing
 
 import pytest
-from sqlalchemy import event, make_url
+from sqlalchemy import event
+from sqlalchemy.engine import make_url
 
 from anchorbeat.app.stores import open_store
 from tests.store.apps import APPS
@@ -75,7 +76,9 @@ def test_a_path_that_the_engine_callback_sets_is_followed(postgres_url):
     write(on_path(postgres_url, "jobs"), a="1")
 
     def set_path(engine):
-        event.listen(engine, "connect", lambda driver, _: driver.execute("SET search_path = jobs"))
+        event.listen(
+            engine, "connect", lambda driver, _: driver.cursor().execute("SET search_path = jobs")
+        )
 
     app = new_app(result_backend=f"db+{postgres_url}", database_engine_callback=set_path)
     assert listed(open_store(app)) == [("a", "1")]

@@ -1,25 +1,27 @@
 """Changes too big for one statement, and the work that the frequent calls cost a server."""
 
 import pytest
-from sqlalchemy import NullPool, create_engine, event
+from sqlalchemy import create_engine
+from sqlalchemy.pool import NullPool
 
-from anchorbeat.app.stores import open_store
-from anchorbeat.store.drivers.base import Change
-from tests.store.places import DATABASES, ENGINES, as_backend, database, new_app, store_at
+from anchorbeat.store.drivers.base import Change, Table
+from tests.store.places import DATABASES, ENGINES, before_statements, database, store_at
 from tests.store.rows import T, U, commit, get, listed, plain, write
 
+FENCE, PUT, ADDED = Table("fence"), Table("put"), Table("run")
+KEYS = sorted([*map(str, range(200)), "", "-", "a,b;%s'\\", "é\0"])
 
-def watched_store(url):
-    """Return a store that has its tables and a connection, and a list of its next statements."""
-    statements = []
 
-    def watch(engine):
-        event.listen(engine, "before_cursor_execute", lambda *call: statements.append(call[2:4]))
+@pytest.fixture
+def watched_store(monkeypatch):
+    def watched_store(url):
+        """Return a store with its tables and a connection, and a list of its next statements."""
+        store, statements = store_at(url), []
+        store.count(T)
+        before_statements(monkeypatch, lambda *sent: statements.append(sent))
+        return store, statements
 
-    store = open_store(new_app(result_backend=as_backend(url), database_engine_callback=watch))
-    store.count(T)
-    statements.clear()
-    return store, statements
+    return watched_store
 
 
 @pytest.mark.parametrize("kind", ["memory", *ENGINES])
@@ -36,7 +38,9 @@ def test_many_rows_and_large_values(store):
 
 
 @pytest.mark.parametrize("kind", DATABASES)
-def test_the_count_of_a_big_table_follows_every_kind_of_write(empty_url, monkeypatch):
+def test_the_count_of_a_big_table_follows_every_kind_of_write(
+    empty_url, monkeypatch, watched_store
+):
     monkeypatch.setattr("anchorbeat.store.drivers.sql.store._COUNTED_AT_ONCE", 500)
     store, statements = watched_store(empty_url)
     write(store, **dict.fromkeys(map(str, range(1200)), "x"))
@@ -56,7 +60,7 @@ def test_the_count_of_a_big_table_follows_every_kind_of_write(empty_url, monkeyp
 
 
 @pytest.mark.parametrize("kind", DATABASES)
-def test_a_read_is_one_statement(empty_url):
+def test_a_read_is_one_statement(empty_url, watched_store):
     store, statements = watched_store(empty_url)
     assert store.apply([], {T: ["a"], U: ["b"]}).bodies == {T: [None], U: [None]}
     assert len(statements) == 1
@@ -66,7 +70,7 @@ def batch_of(turn):
     return [Change({T: {key + turn: None}}, {T: {key + turn: ("1", "i", 0)}}) for key in "abc"]
 
 
-def test_a_batch_and_a_read_are_one_statement_on_postgresql(postgres_url):
+def test_a_batch_and_a_read_are_one_statement_on_postgresql(postgres_url, watched_store):
     store, statements = watched_store(postgres_url)
     assert store.apply(batch_of("1"), {T: ["a1"]}) == ([True] * 3, {T: ["1"]})
     assert len(statements) == 1
@@ -82,7 +86,9 @@ def test_a_batch_and_a_read_are_one_round_trip_on_redis(redis_server, redis_url)
 
 
 @pytest.mark.parametrize("kind", DATABASES)
-def test_indexes_are_used_after_a_bulk_add_that_the_statistics_have_missed(kind, empty_url):
+def test_indexes_are_used_after_a_bulk_add_that_the_statistics_have_missed(
+    kind, empty_url, watched_store
+):
     store, statements = watched_store(empty_url)
     write(store, U, a="1")
     with database(empty_url) as execute:
@@ -96,6 +102,26 @@ def test_indexes_are_used_after_a_bulk_add_that_the_statistics_have_missed(kind,
     explain = "EXPLAIN QUERY PLAN" if kind == "sqlite" else "EXPLAIN"
     with create_engine(empty_url, poolclass=NullPool).connect() as connection:
         for statement, parameters in statements:
-            plan = str(connection.exec_driver_sql(f"{explain} {statement}", parameters).all())
+            plan = str(
+                connection.exec_driver_sql(f"{explain} {statement}", parameters or None).all()
+            )
             assert "anchorbeat_rows_by_due" in plan
             assert not any(sign in plan for sign in ["Sort", "filesort", "TEMP", "Filter"])
+
+
+@pytest.mark.parametrize("kind", ["memory", *ENGINES, "pgbouncer"])
+def test_rows_are_put_and_added_only_behind_the_fence(store):
+    write(store, FENCE, lease="ours")
+    assert commit(store, put={PUT: {"1": ("old", "old", 1)}, ADDED: plain({"1": "first"})})
+    rows = {key: (key, "new", 2**59) for key in KEYS} | plain({"2": "2"})
+    change = {FENCE: plain({"lease": "renewed"}), PUT: rows}, {ADDED: rows}
+
+    assert not commit(store, {FENCE: {"lease": "theirs"}}, *change)
+    assert (listed(store, PUT), listed(store, ADDED)) == ([("1", "old")], [("1", "first")])
+
+    assert commit(store, {FENCE: {"lease": "ours"}}, *change)
+    assert get(store, "lease", table=FENCE) == ["renewed"]
+    assert listed(store, PUT) == [(key, key) for key in KEYS]
+    assert listed(store, ADDED) == [(key, "first" if key == "1" else key) for key in KEYS]
+    assert store.indexes(PUT) == ["new"]
+    assert store.scan_due(PUT, "new", limit=500) == [(2**59, k, k) for k in KEYS if k != "2"]

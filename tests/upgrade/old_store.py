@@ -5,13 +5,12 @@ from datetime import UTC
 
 from anchorbeat.declare import make_entry
 from anchorbeat.model.run import run_id
-from anchorbeat.store.drivers.base import Change, Table
-from anchorbeat.store.drivers.format1 import LogPage, MemoryFormat1
+from anchorbeat.store.drivers.base import Change, Format1, LogPage, Table
 from anchorbeat.triggers.instants import to_datetime
 from tests.beat.rig import NAMESPACE, Message, Rig, instant
 
 
-class _WithLogs(MemoryFormat1):
+class _WithLogs(Format1):
     def __init__(self, store):
         super().__init__(store)
         self.logs = {"changes": [], "journal": []}

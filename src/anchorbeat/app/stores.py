@@ -2,11 +2,16 @@
 
 import os
 import re
+import site
+import sqlite3
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import closing, contextmanager, suppress
+from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from celery import Celery
@@ -14,12 +19,15 @@ from celery.app.backends import by_url
 from celery.exceptions import ImproperlyConfigured
 from celery.utils.imports import symbol_by_name
 
-from anchorbeat.app import relative_paths
 from anchorbeat.errors import InvalidSetting, NoStore
 from anchorbeat.settings import Settings
 from anchorbeat.store import Repository
 from anchorbeat.store.drivers.base import Store
 from anchorbeat.store.drivers.memory import MemoryStore
+from anchorbeat.store.drivers.sql.store import SqlStore
+
+if TYPE_CHECKING:
+    from anchorbeat.store.drivers.sql.on_django import DjangoDatabase
 
 # Backends are known by name, because importing one needs its optional library.
 _REDIS = "celery.backends.redis.RedisBackend"
@@ -30,6 +38,8 @@ _DJANGO = "django_celery_results.backends.database.DatabaseBackend"
 
 _LIBRARIES = {"redis": "'celery[redis]'", "sqlalchemy": "sqlalchemy", "django": "django"}
 _BARE_SQL = re.compile(r"(sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://")
+# A process that has imported one of these finds the app just as beat does.
+_CELERY_PROGRAMS = {"celery.bin.celery", "celery.apps.beat", "celery.apps.worker"}
 
 # Gives the store to use in place of an app's own. The Django app sets it, for the project's tests.
 substitute: Callable[[Any], Store | None] = lambda app: None  # noqa: E731
@@ -47,10 +57,9 @@ def open_store(app: Any) -> Store:
     """
     url, namespace, prefix = _store_url(app), _namespace(app), _global_keyprefix(app)
     if alias := django_alias(app):
-        with _naming_extras():
-            from anchorbeat.store.drivers.sql import sources
+        from anchorbeat.store.drivers.sql.on_django import own_database
 
-            return _open_sql(app, sources.of_django(alias))
+        return SqlStore(own_database(alias, partial(_resolve, app=app)), scope_of(app))
     if url is None:
         backend = app.backend_cls or app.conf.result_backend
         if store := _open_backend(app, app, backend, prefix, namespace):
@@ -83,25 +92,13 @@ def open_in_session(repository: Repository, session: Any) -> Store:
 
 def open_on_django(app: Any, alias: str) -> Store:
     """Return the store on the connection of whichever thread calls it, in its transaction."""
-    with _naming_extras():
-        from anchorbeat.store.drivers.sql import SqlStore
-        from anchorbeat.store.drivers.sql.on_django import DjangoDatabase
-
-    return SqlStore(DjangoDatabase(alias), scope_of(app))
+    return SqlStore(django_database(alias), scope_of(app))
 
 
-def create_on_django(connection: Any) -> None:
-    with _naming_extras():
-        from anchorbeat.store.drivers.sql.on_django import create_tables
+def django_database(alias: str) -> "DjangoDatabase":
+    from anchorbeat.store.drivers.sql.on_django import DjangoDatabase
 
-    create_tables(connection)
-
-
-def clear_on_django(connection: Any) -> None:
-    with _naming_extras():
-        from anchorbeat.store.drivers.sql.on_django import clear_tables
-
-    clear_tables(connection)
+    return DjangoDatabase(alias)
 
 
 def django_alias(app: Any) -> str | None:
@@ -162,21 +159,23 @@ def _open_backend(app: Any, reader: Any, backend: Any, prefix: str, namespace: s
         family = _family(backend_class)
 
         if _REDIS in family:
-            from anchorbeat.store.drivers.redis import RedisStore, Server
+            from anchorbeat.store.drivers.redis.store import RedisStore
 
             options = reader.conf.result_backend_transport_options or {}
             params = _redis_params(reader, backend_class, url)
-            server = Server(params, options if _SENTINEL in family else None)
-            return RedisStore(server, prefix, namespace)
+            return RedisStore(params, options if _SENTINEL in family else None, prefix, namespace)
         if family.isdisjoint({_DATABASE, _FILES}):
             return None
 
-        from anchorbeat.store.drivers.sql import sources
+        from anchorbeat.store.drivers.sql import on_sqlalchemy
 
-        if _DATABASE in family:
-            callback = symbol_by_name(reader.conf.get("database_engine_callback"))
-            return _open_sql(app, sources.of_backend(reader.conf, url, callback))
-        return _open_sql(app, sources.of_folder(url))
+        resolve = partial(_resolve, app=app)
+        if _FILES in family:
+            return SqlStore(on_sqlalchemy.of_folder(url, resolve), scope_of(app))
+        callback = symbol_by_name(reader.conf.get("database_engine_callback"))
+        return SqlStore(
+            on_sqlalchemy.of_backend(reader.conf, url, callback, resolve), scope_of(app)
+        )
 
 
 def _redis_params(app: Any, backend_class: Any, url: str | None) -> dict[str, Any]:
@@ -193,13 +192,6 @@ def _redis_params(app: Any, backend_class: Any, url: str | None) -> dict[str, An
         or "The Redis URL cannot be read. Write redis://:password@host:6379/0, "
         "and percent-encode any of / ? # @ in the password."
     )
-
-
-def _open_sql(app: Any, source: Any) -> Store:
-    from anchorbeat.store.drivers.sql import Database, SqlStore, sources
-
-    source = sources.with_absolute_path(source, lambda path: relative_paths.resolve(path, app))
-    return SqlStore(Database(source), scope_of(app))
 
 
 def _family(backend_class: type) -> set[str]:
@@ -273,3 +265,63 @@ def _kind(backend: Any) -> str:
 def _spelled(app: Any) -> str:
     name = f"{app.namespace.rstrip('_')}_" if app.namespace else ""
     return name + ("ANCHORBEAT_STORE_URL" if name.isupper() else "anchorbeat_store_url")
+
+
+def _resolve(path: str, app: Celery) -> Path:
+    """Return where a relative SQLite path leads.
+
+    Beat, workers and web apps start in different working directories, and would each get a file of
+    their own. So the path is taken from the app's folder, and refused wherever that is in doubt.
+    """
+    here, folder = Path(path).resolve(), _folder_of(app)
+    if folder is None:
+        if _has_state(here):
+            return here
+        raise InvalidSetting(
+            f"The store's path {path!r} is relative and the app has no project folder, so each "
+            f"working directory would get its own schedule. Write an absolute path, such as {here}"
+        )
+    shared = (folder / path).resolve()
+    if shared != here and _has_state(here):
+        raise InvalidSetting(
+            f"The store's path {path!r} means {shared}, in the app's folder, but the working "
+            f"directory has a schedule in {here}. Write the absolute path of the one to use."
+        )
+    # A program of the user's may have found the app in another folder than beat will, unless the
+    # app is named after its module. It may then use an existing store, but not create one.
+    is_sure = app.main != "__main__" and app.main in sys.modules
+    if not (is_sure or _has_state(shared) or _CELERY_PROGRAMS & sys.modules.keys()):
+        raise InvalidSetting(
+            f"The store's path {path!r} means {shared} here, which has no schedule, and beat may "
+            "take it from another folder. Start beat first, or write an absolute path."
+        )
+    return shared
+
+
+def _folder_of(app: Celery) -> Path | None:
+    """Return the folder from which `celery -A` finds the app, unless it is an installed package."""
+    modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
+    named = [each for each in modules if vars(each).get("__name__") == app.main != "__main__"]
+    holders = [each for each in modules if any(one is app for one in list(vars(each).values()))]
+    # Python lists a module when its import ends, so the one that made the app precedes its users.
+    holders.sort(key=_is_running)
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sys.base_prefix + "/lib"]
+    for module in (*named, *holders):
+        file = vars(module).get("__file__")
+        if file and not any(map(Path(file).is_relative_to, installed)):
+            depth = len(module.__package__.split(".")) if module.__package__ else 0
+            return Path(file).absolute().parents[depth]
+    return None
+
+
+def _is_running(module: ModuleType) -> bool:
+    return module.__name__ == "__main__" or getattr(module.__spec__, "_initializing", False)
+
+
+def _has_state(path: Path) -> bool:
+    """The file alone proves nothing, since Celery makes one wherever it stores a result."""
+    question = "SELECT 1 FROM sqlite_master WHERE name = 'anchorbeat_rows'"
+    existing = f"{path.as_uri()}?mode=rw"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(existing, uri=True)) as database:
+        return database.execute(question).fetchone() is not None
+    return False

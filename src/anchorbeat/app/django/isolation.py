@@ -48,7 +48,7 @@ def has_begun() -> bool:
 
 
 def is_called_by_celery() -> bool:
-    return any(frame.f_globals.get("__name__") == "celery.fixups.django" for frame in _frames())
+    return _is_called_by("celery.fixups.django")
 
 
 def state_alias(app: Celery) -> str | None:
@@ -99,20 +99,25 @@ def _memory_of(test: object) -> dict[str, MemoryStore]:
 
 
 def _clear_on_flush(connection: Any, **_: Any) -> None:
-    """Django's flush knows only the tables of models, and not every test's sends a signal."""
+    """Have Django's `flush` command, which tests also use, empty our tables with the others.
+
+    It knows only the tables of managed models, and does not always send a signal afterwards.
+    """
     operations = connection.ops
-    if (
-        has_begun()
-        and _is_test_database(connection)
-        and "execute_sql_flush" not in vars(operations)
-    ):
+    if connection.vendor in VENDORS and "execute_sql_flush" not in vars(operations):
         flush = operations.execute_sql_flush
 
         def flush_ours_too(statements: list[str]) -> None:
             flush(statements)
-            stores.clear_on_django(connection)
+            # Other code calls this method too, to empty only some tables of its own.
+            if _is_called_by("django.core.management.commands.flush"):
+                stores.django_database(connection.alias).clear()
 
         operations.execute_sql_flush = flush_ours_too
+
+
+def _is_called_by(module: str) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame in _frames())
 
 
 def _is_runner(frame: FrameType) -> bool:

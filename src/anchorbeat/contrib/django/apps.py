@@ -13,6 +13,7 @@ from anchorbeat.app import stores
 from anchorbeat.app.django import isolation
 from anchorbeat.contrib.django.project import celery_app
 from anchorbeat.errors import AnchorbeatError, InvalidSetting, StoreUnavailable
+from anchorbeat.model.alerts import logger
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.message import describe_error
 from anchorbeat.store import upgrade
@@ -44,7 +45,11 @@ def set_up_store(using: str, **_: Any) -> None:
         return
     # django-tenants also migrates whenever a tenant is saved, perhaps in a transaction.
     if has_state and connection.vendor in isolation.VENDORS and connection.get_autocommit():
-        stores.create_on_django(connection)
+        try:
+            stores.django_database(using).set_up()
+        except StoreUnavailable as error:
+            # The role that migrates may have no rights to tables that the app's role has made.
+            logger.warning("The schedule's tables were not checked: %s", error)
         # An older format is left for beat to upgrade, as the older beat may still be running.
         with suppress(StoreUnavailable):
             repository = stores.open_repository(app, stores.open_on_django(app, using))

@@ -5,10 +5,11 @@ from datetime import timedelta
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.db import models
+from django.db import connections, models
 from django.db.models.query_utils import DeferredAttribute
 
 from anchorbeat import Recurrence
+from anchorbeat.app.stores import django_database
 from anchorbeat.contrib.django import forms
 from anchorbeat.control.formatting import clean
 from anchorbeat.model.entry import LONGEST_NAME
@@ -97,7 +98,8 @@ class _NoRows(models.Manager):
 class Entry(models.Model):
     """Stands for an entry in the admin and its log. It has no table: use `Schedule`."""
 
-    name = models.CharField(primary_key=True, max_length=LONGEST_NAME)
+    # A CharField this long would draw a warning from Django's checks on MySQL.
+    name = models.TextField(primary_key=True, max_length=LONGEST_NAME)
 
     objects = _NoRows()
 
@@ -112,3 +114,39 @@ class Entry(models.Model):
 
     def __str__(self) -> str:
         return clean(self.name)
+
+
+class _RowsIfAny(models.QuerySet):
+    def using(self, alias: str) -> Any:
+        """`dumpdata` calls this. A project whose state is elsewhere has no such table."""
+        rows = super().using(alias)
+        tables = connections[rows.db].introspection.table_names()
+        return rows if self.model._meta.db_table in tables else rows.none()
+
+
+class StoredRow(models.Model):
+    """A row of the store, so that `dumpdata` and `loaddata` carry the schedule. Use `Schedule`."""
+
+    scope, name = models.BinaryField(), models.BinaryField()
+    # The table's real key is scope, name and key together, which Django 4.2 cannot express.
+    key = models.BinaryField(primary_key=True)
+    value = models.BinaryField()
+    due_index = models.BinaryField(null=True)
+    due = models.BigIntegerField(null=True)
+    terms = models.BinaryField(null=True)
+
+    objects = _RowsIfAny.as_manager()
+
+    class Meta:
+        managed = False
+        db_table = "anchorbeat_rows"
+        base_manager_name = "objects"
+        default_permissions = ()
+
+    def _save_table(self, *args: Any) -> bool:
+        """`loaddata` bypasses `save`, and would overwrite every row that has the same `key`."""
+        values = (getattr(self, field.name) for field in self._meta.fields)
+        row = [bytes(value) if isinstance(value, memoryview) else value for value in values]
+        # Django passes the database's alias as the fifth argument.
+        django_database(args[4]).restore(row)
+        return True

@@ -9,22 +9,24 @@ StoreUnavailable. Bytes that are not UTF-8 are read back with replacement charac
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from heapq import nlargest, nsmallest
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.json import Encoder
 
-if TYPE_CHECKING:
-    from anchorbeat.store.drivers.format1 import Format1
+from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model.masking import without_passwords
 
-# Seconds that one network operation may take: well inside the lease.
+# Seconds that one network operation may take. A leader can fail once and still renew its lease.
 TIMEOUT = 2.0
+# For each process. A gevent worker may run thousands of tasks, which must not open one each.
+MOST_CONNECTIONS = 8
 # In UTF-8 bytes: what every supported database can index.
 LONGEST_KEY = 2100
 LONGEST_INDEX = 200
-# Beyond any instant that a row can have, as its negative is before any.
+# Later than any instant that a row can have. Its negative is earlier than any.
 END_OF_TIME = 2**60
 
 # By itself, msgspec refuses a subclass of str, such as Django's SafeString.
@@ -83,6 +85,44 @@ class Change:
             {key: row for key, row in add.items() if key not in put},
         )
 
+    def include_writes(self, later: "Change") -> None:
+        """Add the writes of a change that is to be applied after this one."""
+        for table, rows in later.put.items():
+            self.put.setdefault(table, {}).update(rows)
+            for key in rows if self.add.get(table) else ():
+                self.add[table].pop(key, None)
+        for table, added in later.add.items():
+            put, add = self.put.get(table, {}), self.add.setdefault(table, {})
+            for key, row in added.items():
+                if key in put:
+                    put[key] = put[key] or row
+                else:
+                    add.setdefault(key, row)
+
+
+def merge_all(changes: Sequence[Change]) -> Change | None:
+    """Return one change that commits if and only if all of these would, with the same result.
+
+    It writes each row once, so a database can lock rows in order. Return None if one change
+    contradicts another, or expects a row that another only adds: that depends on what is stored.
+    """
+    if len(changes) == 1:
+        return changes[0]
+    merged = Change()
+    for change in changes:
+        for table, expected in change.expect.items():
+            put, add = merged.put.get(table, {}), merged.add.get(table, {})
+            before = merged.expect.setdefault(table, {})
+            for key, body in expected.items():
+                if key in put:
+                    row = put[key]
+                    if (row and row[0]) != body:
+                        return None
+                elif key in add or before.setdefault(key, body) != body:
+                    return None
+        merged.include_writes(change)
+    return merged
+
 
 class Applied(NamedTuple):
     # For each change, whether its expectations held.
@@ -119,10 +159,43 @@ class Matches(NamedTuple):
     keys: list[str]
 
 
+class LogPage(NamedTuple):
+    # The number of the last record ever appended, or 0.
+    head: int
+    records: list[tuple[int, str]]
+
+
+@dataclass
+class Format1:
+    """What format 1 kept besides rows. Only the upgrade uses it, as `store.format1`.
+
+    A log has records numbered 1, 2, 3 and so on. A cell is a single value that expires. This base
+    class has neither, and serves a store that can never have had format 1.
+    """
+
+    store: "Store"
+
+    def commit(self, change: Change) -> bool:
+        """Apply a change, but not during one of the older release's. Return whether it held."""
+        return self.store.apply([change], {}).committed[0]
+
+    def tail(self, log: str, after: int, limit: int) -> LogPage:
+        """Return the oldest kept records numbered above `after`. The limit may be 0."""
+        return LogPage(0, [])
+
+    def drop_log(self, log: str) -> None:
+        """Delete a log's records and its head."""
+
+    def drop_cells(self) -> None:
+        """Delete the cells, where the server does not let them expire by itself."""
+
+
 class Store(ABC):
     # Where the state is, for people. Never holds a password.
     location: str
-    format1: "Format1"
+    format1: Format1
+    # Whether a write locks the whole store, as in SQLite.
+    has_one_writer = False
 
     @abstractmethod
     def now(self) -> int:
@@ -177,3 +250,13 @@ class Store(ABC):
 
     def close(self) -> None:  # noqa: B027 - optional
         """Drop the connections. A later call opens new ones."""
+
+
+def unavailable(location: str, error: BaseException, secrets: Iterable[object]) -> StoreUnavailable:
+    """Describe a failure in one line, without passwords.
+
+    Raise it outside the `except` block. Otherwise Python chains the driver's error to it, and a
+    traceback would print that one unmasked.
+    """
+    cause = without_passwords(str(error).strip() or type(error).__name__, secrets)
+    return StoreUnavailable(f"{location}: {cause.splitlines()[0][:300]}")

@@ -12,13 +12,13 @@ from anchorbeat.store.drivers.base import (
     Applied,
     Change,
     Due,
+    Format1,
     Matches,
     Row,
     Search,
     Store,
     Table,
 )
-from anchorbeat.store.drivers.format1 import MemoryFormat1
 
 
 class _Rows:
@@ -55,7 +55,7 @@ class MemoryStore(Store):
         self._clock = clock or Clock().now
         self._lock = threading.RLock()
         self._tables: defaultdict[str, _Rows] = defaultdict(_Rows)
-        self.format1 = MemoryFormat1(self)
+        self.format1 = Format1(self)
 
     def now(self) -> int:
         return self._clock()

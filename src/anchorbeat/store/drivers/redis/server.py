@@ -1,186 +1,176 @@
-"""Commands to the Redis server that a backend names, on connections of our own.
+"""A redis-py client for the server that a backend names: one server, Sentinel or a cluster.
 
-redis-py's client takes up to half as much CPU again for each call. So except in a cluster only
-its connections are used: they know TLS, authentication and the replies.
+It is not the backend's own client, which waits two minutes for a reply and repeats commands. A
+leader must notice a silent server within its lease, and a commit must never be sent twice.
 """
 
+import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
-from redis.exceptions import AskError, ClusterDownError, NoScriptError, TryAgainError
+from redis.cluster import ClusterNode, RedisCluster
+from redis.exceptions import AskError, NoScriptError, RedisClusterException
 from redis.retry import Retry
+from redis.sentinel import MasterNotFoundError, Sentinel, SentinelConnectionPool
 
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.store.drivers.base import TIMEOUT
-from anchorbeat.store.drivers.connections import Pools, unavailable
-from anchorbeat.store.drivers.redis.cluster import Cluster
+from anchorbeat.store.drivers.base import MOST_CONNECTIONS, TIMEOUT, unavailable
 from anchorbeat.store.drivers.redis.scripts import Script
 
-# Seconds for which Sentinel's answer is trusted. A deposed master accepts writes for a while.
-_MASTER_TRUSTED = 1.0
-# Settings of the backend's pool and retries, which our connections do not have.
-_CLIENT_PARAMS = {"max_connections", "retry_on_timeout", "retry_on_error", "timeout"}
-# How a cluster's node declines a command, which has then not run. MOVED is a kind of ASK.
-_REDIRECTIONS = (AskError, TryAgainError, ClusterDownError)
+# Options of the backend's pool and retries, which ours replace.
+_REPLACED = {"max_connections", "retry_on_timeout", "retry_on_error", "timeout"}
+# Firewalls and load balancers forget a quiet connection without telling either end. A probe after
+# each idle minute prevents that. On macOS the option has another name.
+_KEEPALIVE = {getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE", 0): 60}
 
 
 class Server:
-    def __init__(self, given: dict[str, Any], sentinel_options: dict[str, Any] | None) -> None:
-        """`given` is for redis-py's pool. Behind Sentinel, its "hosts" are the sentinels."""
-        params = {name: value for name, value in given.items() if name not in _CLIENT_PARAMS}
-        params |= _impatient(TIMEOUT)
-        self._connection_class = params.pop("connection_class", redis.Connection)
-        self._client_name = params.pop("client_name", None)
-        self._secrets = [params.get("password"), params.get("ssl_password")]
-        self._master = None
+    def __init__(
+        self, given: dict[str, Any], sentinel_options: dict[str, Any] | None, key: bytes
+    ) -> None:
+        """`given` is for redis-py's pool. Behind Sentinel, its "hosts" are the sentinels.
+
+        In a cluster, every command goes to the node that has `key`.
+        """
+        params = {name: value for name, value in given.items() if name not in _REPLACED}
+        params |= _impatient(TIMEOUT) | {"decode_responses": False}
+        params |= {"socket_keepalive": True, "socket_keepalive_options": _KEEPALIVE}
+        if name := params.pop("client_name", None):
+            params["redis_connect_func"] = partial(_connect_as, name)
+        self._key, self._secrets = key, [params.get("password"), params.get("ssl_password")]
+        limits = {"max_connections": MOST_CONNECTIONS, "timeout": TIMEOUT}
+        self._pool: Any
+        self._cluster: Any = None
+        # The nodes to ask about a cluster. It is empty once the server is known not to be in one.
+        self._nodes: list[tuple[str, int]] = []
         if sentinel_options is not None:
-            self._master = _Master(params.pop("hosts", []), sentinel_options)
-            self._secrets.append(self._master.password)
-            self._connection_class = (
-                redis.SSLConnection if "ssl_cert_reqs" in params else redis.Connection
-            )
-            self.location = f"{self._master.location}/{params['db']}"
+            self._pool = _MasterPool(sentinel_options, params | limits)
+            self._secrets.append(self._pool.sentinel_manager.sentinel_kwargs.get("password"))
+            self.location = f"{self._pool.location}/{params['db']}"
         elif "path" in params:
-            params.pop("socket_keepalive", None)
+            del params["socket_keepalive"], params["socket_keepalive_options"]
+            self._pool = redis.BlockingConnectionPool(**params | limits)
             self.location = f"redis+socket://{params['path']}?virtual_host={params['db']}"
         else:
+            self._pool = redis.BlockingConnectionPool(**params | limits)
+            self._nodes = [(params["host"], int(params["port"]))]
             scheme = "rediss" if "ssl_cert_reqs" in params else "redis"
             self.location = f"{scheme}://{params['host']}:{params['port']}/{params['db']}"
-        self._params = params | {"decode_responses": False, "protocol": 2}
+        self._params = params
+        self._direct: Any = redis.Redis(connection_pool=self._pool)
         try:
-            self._connection_class(**self._params)  # It does not connect yet.
+            self._pool.connection_class(**self._pool.connection_kwargs)  # It does not connect yet.
         except TypeError:
             raise InvalidSetting(
                 f"redis-py does not know one of the options for {self.location}. "
                 "Check the spelling of those after the ? in the URL."
             ) from None
-        self._pools: Pools[Any] = Pools(lambda connection: connection.disconnect())
-        self._key = b""
-        self._cluster: Cluster | None = None
-        self._may_be_cluster = "host" in params and not self._master
 
-    def route_by(self, key: bytes) -> None:
-        """Should the server be part of a cluster, send every command to the node with this key."""
-        self._key = key
+    def run(self, script: Script, keys: Sequence[bytes], *args: bytes | str | int) -> Any:
+        return self.call("EVALSHA", script.sha, len(keys), *keys, *args, source=script.source)
 
-    def run(self, script: Script, keys: Sequence[bytes], *args: bytes) -> Any:
-        return self.call(b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *args, script=script)
-
-    def call(self, *command: bytes, script: Script | None = None) -> Any:
+    def call(self, *command: bytes | str | int, source: bytes = b"") -> Any:
         """Send a command, once, and return the reply."""
-        pool = self._pools.current()
         try:
-            connection = pool.take()
             try:
-                if not self._cluster:
-                    connection = self._ready(connection)
-                if not self._cluster:
-                    try:
-                        return _send(partial(_exchange, connection), command, script)
-                    except _REDIRECTIONS:
-                        self._cluster = Cluster(self._params, self._key)
-                if connection is not None:
-                    pool.discard(connection)
-                    connection = None
-                return _send(self._cluster.send, command, script)
-            except BaseException:
-                # A reply may still be on its way, or the server may no longer be the master.
-                pool.discard(connection)
-                connection = None
-                if self._master:
-                    self._master.doubt()
-                raise
-            finally:
-                pool.give(connection)
+                return self._send(*command)
+            except NoScriptError:
+                return self._send("EVAL", source, *command[2:])
         except Exception as error:  # Credential providers and TLS raise errors of their own.
             cause = error
+            if isinstance(error, RedisClusterException | AskError):
+                self.close()  # The client has lost track of our slot, and may never look again.
             if "SELECT is not allowed in cluster mode" in str(error):
                 cause = ValueError("a Redis Cluster has only database 0. End the URL with /0")
             failure = unavailable(self.location, cause, self._secrets)
         raise failure
 
     def close(self) -> None:
-        self._pools.current().close()
-        if self._cluster:
-            self._cluster.close()
+        self._pool.disconnect()
+        if cluster := self._cluster:
+            self._cluster = None
+            cluster.disconnect_connection_pools()
 
-    def _ready(self, idle: Any) -> Any:
-        """Return the idle connection if it is still good, or else a new one."""
-        address = self._master.address() if self._master else {}
-        if idle is not None:
-            if not address or address == {"host": idle.host, "port": idle.port}:
-                # A server that has hung up leaves the socket readable.
-                with suppress(redis.ConnectionError):
-                    if not idle.can_read():
-                        return idle
-            idle.disconnect()
-        connection = self._connection_class(**self._params | address)
-        connection.connect()
-        if self._client_name:
-            # redis-py would drop the connection of a user who may not name it.
-            with suppress(redis.ResponseError):
-                _exchange(connection, (b"CLIENT", b"SETNAME", str(self._client_name).encode()))
-        if self._may_be_cluster:
-            self._look_for_cluster(connection)
-        return connection
+    def _send(self, *command: Any) -> Any:
+        if self._nodes and not self._cluster:
+            self._look_for_cluster()
+        if cluster := self._cluster:
+            # Given a node, the client follows redirections but repeats nothing that timed out.
+            node = cluster.get_node_from_key(self._key)
+            return cluster.execute_command(*command, target_nodes=node)
+        if isinstance(self._pool, _MasterPool):
+            self._pool.follow_master()
+        return self._direct.execute_command(*command)
 
-    def _look_for_cluster(self, connection: Any) -> None:
-        """Learn of the other nodes now: once this one has failed, it cannot redirect us."""
-        report = b""
-        with suppress(redis.ResponseError):
-            report = _exchange(connection, (b"INFO", b"cluster"))
-        if b"cluster_enabled:1" in report:
-            cluster = Cluster(self._params, self._key)
-            # A node that has our slot is of use even if the others are out of reach.
-            with suppress(redis.RedisError, redis.exceptions.RedisClusterException):
-                cluster.connect()
-                self._cluster = self._cluster or cluster
-        else:
-            self._may_be_cluster = False
+    def _look_for_cluster(self) -> None:
+        """Learn of the other nodes at once: if this one fails later, it cannot redirect us."""
+        is_cluster = len(self._nodes) > 1
+        with suppress(redis.ResponseError):  # A user who may not ask.
+            is_cluster = is_cluster or bool(self._direct.info("cluster").get("cluster_enabled"))
+        if not is_cluster:
+            self._nodes = []
+            return
+        left_out = ("host", "port", "db", "retry", "connection_class")
+        params = {name: value for name, value in self._params.items() if name not in left_out}
+        params |= {"ssl": "ssl_cert_reqs" in params, "require_full_coverage": False}
+        nodes = [ClusterNode(*node) for node in self._nodes]  # type: ignore[no-untyped-call, unused-ignore]
+        self._cluster = RedisCluster(startup_nodes=nodes, max_connections=2**31, **params)
+        known = [(node.host, node.port) for node in self._cluster.get_nodes()]
+        self._nodes = [*dict.fromkeys([self._nodes[0], *known])]
 
 
-class _Master:
-    """The address of the master, as the sentinels last gave it."""
+class _MasterPool(SentinelConnectionPool, redis.BlockingConnectionPool):
+    """Connections to whichever server the sentinels name as the master."""
 
-    def __init__(self, hosts: list[dict[str, Any]], options: dict[str, Any]) -> None:
-        self._name: Any = (hosts and hosts[0].get("master_name")) or options.get("master_name")
-        if not hosts or not self._name:
+    def __init__(self, options: dict[str, Any], params: dict[str, Any]) -> None:
+        hosts = params.pop("hosts", [])
+        name = (hosts and hosts[0].get("master_name")) or options.get("master_name")
+        if not hosts or not name:
             raise InvalidSetting(
                 "A sentinel:// store needs the master's name. Add: "
                 'result_backend_transport_options = {"master_name": "mymaster"}'
             )
         addresses = [(host["host"], host["port"]) for host in hosts]
-        # Even if all of them are silent, the search ends in time.
+        # The sentinels share one timeout, so the search ends in time even if all are silent.
         kwargs = (options.get("sentinel_kwargs") or {}) | _impatient(TIMEOUT / max(2, len(hosts)))
-        self._sentinel = redis.Sentinel(  # type: ignore[no-untyped-call, unused-ignore]
-            addresses, options.get("min_other_sentinels", 0), kwargs
-        )
-        self._address: dict[str, Any] = {}
-        self._trusted_until = 0.0
-        self.password = kwargs.get("password")
-        self.location = f"sentinel://{','.join(f'{h}:{p}' for h, p in addresses)}/{self._name}"
+        sentinels = _Sentinels(addresses, options.get("min_other_sentinels", 0), kwargs)  # type: ignore[no-untyped-call, unused-ignore]
+        params.pop("connection_class", None)
+        super().__init__(name, sentinels, ssl="ssl_cert_reqs" in params, **params)  # type: ignore[no-untyped-call, unused-ignore]
+        self.location = f"sentinel://{','.join(f'{h}:{p}' for h, p in addresses)}/{name}"
+        self._ask_at = 0.0
 
-    def address(self) -> dict[str, Any]:
-        if time.monotonic() >= self._trusted_until:
-            trusted = _MASTER_TRUSTED
-            try:
-                host, port = self._sentinel.discover_master(self._name)  # type: ignore[no-untyped-call, unused-ignore]
-                self._address = {"host": host, "port": port}
-            except redis.RedisError:
-                if not self._address:
-                    raise
-                # The master may well outlive its sentinels, and asking them again is slow.
-                trusted += TIMEOUT
-            self._trusted_until = time.monotonic() + trusted
-        return self._address
+    def follow_master(self) -> None:
+        """After a failover, the old master accepts writes for some seconds, and then loses them.
 
-    def doubt(self) -> None:
-        self._trusted_until = 0.0
+        redis-py asks the sentinels only for a new connection, so we also ask about once a second.
+        Silent sentinels are slow to ask, and are then left alone for longer.
+        """
+        if (began := time.monotonic()) >= self._ask_at:
+            self.get_master_address()  # type: ignore[no-untyped-call, unused-ignore]
+            self._ask_at = began + 1 + 2 * (time.monotonic() - began)
+
+
+class _Sentinels(Sentinel):
+    _master: Any = None
+
+    def discover_master(self, service_name: str) -> Any:
+        """If no sentinel answers, go on with the last master, which may well be up."""
+        with suppress(*[MasterNotFoundError] if self._master else []):
+            self._master = super().discover_master(service_name)  # type: ignore[no-untyped-call, unused-ignore]
+        return self._master
+
+
+def _connect_as(name: str, connection: Any) -> None:
+    """Given a `client_name`, redis-py would refuse to work for a user who may not set one."""
+    connection.on_connect()
+    connection.send_command("CLIENT", "SETNAME", name)
+    with suppress(redis.ResponseError):
+        connection.read_response()
 
 
 def _impatient(seconds: float) -> dict[str, Any]:
@@ -189,20 +179,6 @@ def _impatient(seconds: float) -> dict[str, Any]:
         "socket_connect_timeout": seconds,
         "retry": Retry(NoBackoff(), 0),
         "health_check_interval": 0,
+        # Not every server or proxy speaks the newer protocol. redis-py 4 has no such option.
+        **({"protocol": 2} if int(redis.__version__.partition(".")[0]) >= 5 else {}),
     }
-
-
-def _send(
-    exchange: Callable[[Sequence[bytes]], Any], command: Sequence[bytes], script: Script | None
-) -> Any:
-    try:
-        return exchange(command)
-    except NoScriptError:
-        assert script
-        return exchange((b"EVAL", script.source, *command[2:]))
-
-
-def _exchange(connection: Any, command: Sequence[bytes]) -> Any:
-    parts = [b"$%d\r\n%b\r\n" % (len(part), part) for part in command]
-    connection.send_packed_command([b"*%d\r\n%b" % (len(parts), b"".join(parts))], False)
-    return connection.read_response()

@@ -4,6 +4,7 @@ import json
 import re
 import struct
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -14,16 +15,17 @@ from anchorbeat.store.drivers.base import (
     Applied,
     Change,
     Due,
+    Format1,
+    LogPage,
     Matches,
     Row,
     Search,
     Store,
     Table,
+    merge_all,
     to_json,
 )
-from anchorbeat.store.drivers.merging import merge_all
 from anchorbeat.store.drivers.redis import scripts
-from anchorbeat.store.drivers.redis.format1 import RedisFormat1
 from anchorbeat.store.drivers.redis.scripts import Script, from_json
 from anchorbeat.store.drivers.redis.server import Server
 
@@ -34,19 +36,25 @@ _BUCKETS_AT_ONCE = 1000
 
 
 class RedisStore(Store):
-    def __init__(self, server: Server, prefix: str, namespace: str) -> None:
-        self._server = server
+    def __init__(
+        self,
+        params: dict[str, Any],
+        sentinel_options: dict[str, Any] | None,
+        prefix: str,
+        namespace: str,
+    ) -> None:
+        """`params` and `sentinel_options` are as Celery's result backend has them."""
         # The braces are a hash tag: they keep all our keys on one shard.
         self._root = f"{prefix}anchorbeat:{{{namespace}}}:".encode()
         # While a cluster moves our slot, each node has only some of the keys. It then refuses a
         # script that is given several keys of which one is missing, as the second always is.
         self._probe = [self._root + b"probe", self._root + b"absent"]
-        server.route_by(self._root)
-        self.location = server.location
-        self.format1 = RedisFormat1(self, server, self._root)
+        self._server = Server(params, sentinel_options, self._root)
+        self.location = self._server.location
+        self.format1 = _RedisFormat1(self, self._server, self._root)
 
     def now(self) -> int:
-        seconds, microseconds = self._server.call(b"TIME")
+        seconds, microseconds = self._server.call("TIME")
         return int(seconds) * 1_000_000 + int(microseconds)
 
     def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
@@ -64,8 +72,7 @@ class RedisStore(Store):
         start = f"[{prefix}" if after is None or after < prefix else f"({after}"
         # No text has the byte 0xFF, so this is above every key with the prefix.
         end = b"(%b\xff" % prefix.encode() if prefix else b"+"
-        page = self._run(scripts.SCAN, table.name.encode(), start.encode(), end, b"%d" % limit)
-        return list(zip(*page, strict=True))
+        return list(zip(*self._run(scripts.SCAN, table.name, start, end, limit), strict=True))
 
     def search(self, table: Table, search: Search) -> Matches:
         """Redis picks the buckets that have a match, and a pattern picks their lines here."""
@@ -102,35 +109,30 @@ class RedisStore(Store):
         start = b"-" if after is None else b"(" + _pack(after[0]) + after[1].encode()
         end = b"(" + _pack(until + 1)
         span = (b"ZREVRANGEBYLEX", end, start) if reverse else (b"ZRANGEBYLEX", start, end)
-        names = table.name.encode(), index.encode()
-        page = self._run(scripts.SCAN_DUE, *names, *span, b"%d" % limit)
+        page = self._run(scripts.SCAN_DUE, table.name, index, *span, limit)
         return [Due(int(due) - _OFFSET, key, body) for due, key, body in zip(*page, strict=True)]
 
     def count(self, table: Table) -> int:
         table.require_counted()
-        return int(self._server.call(b"HLEN", self._key(b"rows", table)))
+        return int(self._server.call("HLEN", self._key(b"rows", table)))
 
     def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
-        names = table.name.encode(), index.encode()
-        return list(self._run(scripts.COUNT_DUE, *names, *map(_pack, edges)))
+        return list(self._run(scripts.COUNT_DUE, table.name, index, *map(_pack, edges)))
 
     def indexes(self, table: Table) -> list[str]:
-        names = self._server.call(b"ZRANGEBYLEX", self._key(b"indexes", table), b"-", b"+")
+        names = self._server.call("ZRANGEBYLEX", self._key(b"indexes", table), b"-", b"+")
         return [name.decode(errors="replace") for name in names]
 
     def hazards(self) -> list[str]:
         try:
             # Hosted servers often disable CONFIG, and seldom INFO.
-            report = self._server.call(b"INFO", b"memory")
+            info = self._server.call("INFO", "memory")
         except StoreUnavailable:
             self.now()  # Tells a server that hides its settings from one that is down.
             return []
-        # The cluster's client parses the report itself.
-        is_parsed = isinstance(report, dict)
-        info = report if is_parsed else dict(re.findall(r"(\w+):(\S+)", report.decode()))
         policy = info.get("maxmemory_policy", "noeviction")
         # The volatile policies evict only keys with a TTL, which rows never have.
-        if not policy.startswith("allkeys") or info.get("maxmemory") in ("0", 0):
+        if not policy.startswith("allkeys") or info.get("maxmemory") == 0:
             return []
         return [
             f"Redis has maxmemory-policy {policy}: when full, it may evict the schedule's state, "
@@ -148,7 +150,7 @@ class RedisStore(Store):
         # Lua sends an empty list as {}.
         return Applied(list(committed), dict(zip(read, map(list, bodies), strict=True)))
 
-    def _run(self, script: Script, *args: bytes) -> Any:
+    def _run(self, script: Script, *args: bytes | str | int) -> Any:
         return from_json(self._server.run(script, self._probe, *args))
 
     def _encode(self, change: Change) -> tuple[list[Any], list[Any]]:
@@ -166,13 +168,15 @@ class RedisStore(Store):
         return expected, writes
 
     def _as_stored(self, table: Table, rows: Mapping[str, str | None]) -> list[object]:
-        """List bodies to compare. One that was read garbled must match the bytes it came from."""
+        """List the bodies that the script is to compare with the stored ones.
+
+        A body that is not UTF-8 was read with replacement characters, and would never match. So
+        that such a row can be mended, its original bytes are fetched and sent instead.
+        """
         exact: list[object] = []
         for key, body in rows.items():
             if body and "\N{REPLACEMENT CHARACTER}" in body:
-                stored = self._server.run(
-                    scripts.BODY, self._probe, table.name.encode(), key.encode()
-                )
+                stored = self._server.run(scripts.BODY, self._probe, table.name, key)
                 if stored and stored.decode(errors="replace") == body:
                     quoted = json.dumps(stored.decode("latin-1"), ensure_ascii=False)
                     exact.append(msgspec.Raw(quoted.encode("latin-1")))
@@ -182,6 +186,22 @@ class RedisStore(Store):
 
     def _key(self, kind: bytes, table: Table) -> bytes:
         return b"%b%b:%b" % (self._root, kind, table.name.encode())
+
+
+@dataclass
+class _RedisFormat1(Format1):
+    server: Server
+    root: bytes
+
+    def tail(self, log: str, after: int, limit: int) -> LogPage:
+        head, first, records = self.server.run(scripts.TAIL, self._keys(log), after, limit)
+        return LogPage(head, list(enumerate(from_json(records), first)))
+
+    def drop_log(self, log: str) -> None:
+        self.server.call("DEL", *self._keys(log))
+
+    def _keys(self, log: str) -> list[bytes]:
+        return [self.root + kind + log.encode() for kind in (b"log:", b"head:")]
 
 
 def _columns(table: Table, keys: list[str], rows: list[Row | None]) -> list[list[str | None]]:

@@ -1,6 +1,8 @@
-"""The store on SQLite, PostgreSQL, MySQL and MariaDB."""
+"""The store on SQLite, PostgreSQL, MySQL and MariaDB.
 
-from anchorbeat.store.drivers.sql.database import Database
-from anchorbeat.store.drivers.sql.store import SqlStore
-
-__all__ = ["Database", "SqlStore"]
+store.py turns the store's operations into statements, with writers.py and procedure.py for changes.
+A statement runs in a session (session.py) that a database provides: on connections of our own
+(database.py) or on the app's (borrowed.py). Those connections are made by SQLAlchemy or by Django
+(on_sqlalchemy.py, on_django.py), and nothing else needs either library. dialects.py has what
+differs between the servers, and creates the tables.
+"""

@@ -1,218 +1,272 @@
 """Statements on a database, with deadlines, on connections that are ours alone."""
 
+import _socket
+import os
+import queue
 import time
+import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
-
-from sqlalchemy import URL, Connection, NullPool, create_engine, event
-from sqlalchemy.exc import DBAPIError
+from urllib.parse import quote, unquote
 
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.store.drivers.base import TIMEOUT
-from anchorbeat.store.drivers.connections import Pools, unavailable
-from anchorbeat.store.drivers.sql.dialects import DEADLINE, Dialect, dialect_of
-from anchorbeat.store.drivers.sql.search_path import find_schema
-from anchorbeat.store.drivers.sql.session import Conflict, Session, UndoneConflict
-from anchorbeat.store.drivers.sql.tables import Tables
-from anchorbeat.store.drivers.sql.watchdog import Watchdog
+from anchorbeat.model.unpatched import unpatched
+from anchorbeat.store.drivers.base import MOST_CONNECTIONS, TIMEOUT, unavailable
+from anchorbeat.store.drivers.sql.dialects import Dialect
+from anchorbeat.store.drivers.sql.session import (
+    DEADLINE,
+    Conflict,
+    Session,
+    UndoneConflict,
+    driver_error,
+)
 
 Result = TypeVar("Result")
+# Gives the absolute path for a relative one.
+Resolve = Callable[[str], Path]
 
-_DRIVER_PACKAGES = {"MySQLdb": "mysqlclient", "psycopg": "'psycopg[binary]'"}
-
-
-@dataclass(frozen=True, repr=False)
-class Source:
-    """How to reach a database."""
-
-    url: URL
-    engine_options: dict[str, Any] = field(default_factory=dict)
-    engine_callback: Callable[[Any], object] | None = None
-    schema: str | None = None
-    on_connect: Sequence[str] = ()
+# Seconds. Firewalls and load balancers forget quiet connections without telling either end.
+_LONGEST_IDLE = 60
 
 
-class _OwnSession(Session):
-    """One connection, on which each statement commits by itself unless in a `transaction`."""
+class Database(ABC):
+    dialect: Dialect
+    # Where the database is, for people. Never holds a password.
+    location: str
 
-    def __init__(self, connection: Connection, dialect: Dialect, watchdog: Watchdog | None) -> None:
-        super().__init__(connection, dialect)
-        self._watchdog = watchdog
-        self.driver: Any = connection.connection.dbapi_connection
-        # The statements that have, or may have, taken effect.
-        self.answers = 0
-
-    def fetch_once(self, statement: str, *parameters: Any) -> Sequence[Any]:
-        # A server that has hung up leaves the socket readable. Let a harmless statement meet that.
-        if self._watchdog and self._watchdog.is_readable():
-            self.fetch("SELECT 1")
-        self.answers += 1
-        return self.fetch(statement, *parameters)
-
-    @contextmanager
-    def transaction(self, *, snapshot: bool = False) -> Iterator[None]:
-        """After an error the session is closed, which rolls back without waiting for a reply."""
-        self.execute_each(self._dialect.begin_snapshot if snapshot else self._dialect.begin)
-        try:
-            yield
-        except Conflict as conflict:
-            end = "COMMIT" if isinstance(conflict, UndoneConflict) else "ROLLBACK"
-            self.execute_each([end, *self._dialect.after_transaction])
-            raise
-        self.execute_each(["COMMIT", *self._dialect.after_transaction])
-
-    def close(self) -> None:
-        if self._watchdog:
-            self._watchdog.close()
-        self.connection.invalidate()
-        self.connection.close()
-        self.driver.close()
-
-    def _send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
-        if self._watchdog:
-            self._watchdog.start(DEADLINE)
-        try:
-            result = super()._send(statement, parameters)
-        finally:
-            if self._watchdog:
-                self._watchdog.stop()
-        self.answers += 1
-        return result
-
-
-class Database:
-    def __init__(self, source: Source) -> None:
-        url = source.url
-        self.dialect = dialect_of(url.get_backend_name())
-        self._engine = _create_engine(source, self.dialect)
-        schemas = self._engine.get_execution_options().get("schema_translate_map") or {}
-        self.tables = Tables(schemas.get(source.schema, source.schema), self._engine.dialect)
-        # Where the tables turned out to be, if the settings do not say.
-        self.schema = ""
-        self._source = source
-        self._engine_callback = source.engine_callback
-        self._pools = Pools(_OwnSession.close)
-
-        given = {**url.query, **source.engine_options.get("connect_args", {})}
-        self._secrets = [url.password, *(v for name, v in given.items() if "passw" in name)]
-        host = url.host or given.get("host") or given.get("unix_socket") or ""
-        port = f":{url.port}" if url.port else ""
-        self.location = f"{url.get_backend_name()}://{host}{port}/{url.database or ''}"
-
+    @abstractmethod
     def run(self, work: Callable[[Session], Result]) -> Result:
         """Do some work on a connection. Create the tables if it turns out to need them."""
-        started = time.monotonic()
-        try:
-            try:
-                return self._outlast_deadlocks(work)
-            except DBAPIError as error:
-                if not self.dialect.is_missing(error.orig):
-                    raise
-            self.schema = ""
-            self._outlast_deadlocks(lambda session: self.dialect.create(session, self.tables))
-            return self._outlast_deadlocks(work)
-        except Exception as error:  # Drivers and engine callbacks raise errors of their own.
-            cause = getattr(error, "orig", None) or error
-            if _is_disconnect(error) and time.monotonic() - started >= DEADLINE:
-                cause = TimeoutError(f"no answer within {DEADLINE} s")
-            failure = unavailable(self.location, cause, self._secrets)
-        raise failure
 
-    run_apart = run
+    def run_apart(self, work: Callable[[Session], Result]) -> Result:
+        """Do work that must neither commit the app's transaction nor leave it holding locks."""
+        return self.run(work)
 
-    def close(self) -> None:
-        self._pools.current().close()
+    def fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
+        return self.run(lambda session: session.fetch(statement, *parameters))
 
-    def _outlast_deadlocks(self, work: Callable[[Session], Result]) -> Result:
+    def close(self) -> None:  # noqa: B027 - optional
+        """Drop the connections that are ours."""
+
+    def _outlast_deadlocks(self, attempt: Callable[[], Result]) -> Result:
         """Repeat work that the server rolled back. InnoDB takes locks that no order avoids."""
         give_up = time.monotonic() + DEADLINE
         while True:
             try:
-                return self._attempt(work)
-            except DBAPIError as error:
-                if not self.dialect.is_deadlock(error.orig) or time.monotonic() > give_up:
+                return attempt()
+            except Exception as error:
+                if not self.dialect.is_deadlock(driver_error(error)) or time.monotonic() > give_up:
                     raise
 
+
+@dataclass(repr=False, eq=False)
+class OwnDatabase(Database):
+    dialect: Dialect
+    location: str
+    # Returns a new connection of the driver's, in autocommit mode. It must pass the connection to
+    # the function that it is given before it sends any statement, so that those have a deadline.
+    connect: Callable[[Callable[[Any], None]], Any]
+    # Passwords, which are masked in errors.
+    secrets: Sequence[object]
+    named_schema: str = ""
+    # Whether a `search_path` that is set on a new connection says where our tables are.
+    follows_set_path: bool = False
+
+    def __post_init__(self) -> None:
+        self.schema = self.named_schema
+        # A forked child gets a pool of its own. It also keeps its parent's, because closing those
+        # connections would end them for the parent too.
+        self._pools: dict[int, _Pool] = {}
+        weakref.finalize(self, _close_pool, self._pools)
+
+    def run(self, work: Callable[[Session], Result]) -> Result:
+        try:
+            try:
+                return self._outlast_deadlocks(lambda: self._attempt(work))
+            except Exception as error:
+                if not self.dialect.is_missing(error):
+                    raise
+            self.schema = self.named_schema
+            self._outlast_deadlocks(lambda: self._attempt(self.dialect.create))
+            return self._outlast_deadlocks(lambda: self._attempt(work))
+        except Exception as error:  # Drivers and engine callbacks raise errors of their own.
+            failure = unavailable(self.location, getattr(error, "orig", error), self.secrets)
+        raise failure
+
+    def close(self) -> None:
+        _close_pool(self._pools)
+
     def _attempt(self, work: Callable[[Session], Result]) -> Result:
-        pool = self._pools.current()
+        pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), _Pool())
         session = pool.take()
         try:
             if session is not None:
                 answers, started = session.answers, time.monotonic()
                 try:
                     return work(self._with_schema(session))
-                except DBAPIError as error:
+                except Exception:
                     # A connection that died while idle fails at once, on the first statement.
-                    # That is a read, a BEGIN or a swap, and each of those is safe to repeat.
-                    at_once = session.answers == answers and time.monotonic() - started < TIMEOUT
-                    if not (at_once and _is_disconnect(error)):
+                    # That is a read or a BEGIN, so it is safe to repeat on a new connection.
+                    if session.answers > answers or time.monotonic() - started >= TIMEOUT:
                         raise
-                pool.discard(session)
-            session = self._connect()
-            session.execute_each([*self._source.on_connect, *self.dialect.on_connect])
+                session.close()
+            session = _OwnSession(None, self.dialect)
+            session.open(self.connect)
             return work(self._with_schema(session))
         except BaseException:
             if session is not None:
-                pool.discard(session)
+                session.close()  # This rolls back, without waiting for a reply.
                 session = None
             raise
         finally:
             pool.give(session)
 
-    def _with_schema(self, session: _OwnSession) -> _OwnSession:
-        if self.tables.is_schema_unknown:
-            session.schema = self.schema = self.schema or find_schema(session, session.driver)
+    def _with_schema(self, session: Session) -> Session:
+        find = self.dialect.find_schema
+        self.schema = self.schema or find(session, follows_set_path=self.follows_set_path)
+        session.schema = self.schema
         return session
 
-    def _connect(self) -> _OwnSession:
-        if self._engine_callback:
-            self._engine_callback(self._engine)
-            self._engine_callback = None
-        connection = self._engine.connect()
-        # Or a forked child, as it exits, would roll back and hang up on its parent's connection.
-        connection.detach()
-        driver: Any = connection.connection.dbapi_connection
-        # SQLAlchemy begins once on this connection, and a listener may make that a real BEGIN.
-        connection.begin()
-        driver.commit()
-        if watchdog := connection.info.pop("watchdog", None):
-            watchdog.stop()
-        self.dialect.prepare(driver)
-        return _OwnSession(connection, self.dialect, watchdog)
 
-
-def _create_engine(source: Source, dialect: Dialect) -> Any:
-    options = {
-        name: value
-        for name, value in source.engine_options.items()
-        if "pool" not in name and name != "max_overflow"
-    }
-    options |= {"poolclass": NullPool, "isolation_level": "AUTOCOMMIT", "hide_parameters": True}
-    kind, _, driver = source.url.drivername.partition("+")
-    if driver and driver not in dialect.drivers:
+def sqlite_file(name: str, resolve: Resolve, *, is_uri: bool) -> str:
+    """Make an SQLite database the same one in every process, whatever its working directory."""
+    if name in ("", ":memory:"):  # Each connection would have a database of its own.
         raise InvalidSetting(
-            f"The store cannot use the driver {driver!r}. Set anchorbeat_store_url to the same "
-            f"database, with a URL that starts with {kind}+{dialect.drivers[0]}://"
+            "An SQLite database in memory cannot keep the state. Name a file, such as "
+            'sqlite:///celery.db, or in tests set anchorbeat_store_url = "memory://".'
         )
-    try:
-        ours = dialect.connect_args(source.url)
-        options["connect_args"] = options.get("connect_args", {}) | ours
-        engine = create_engine(source.url, **options)
-    except ModuleNotFoundError as error:
-        package = _DRIVER_PACKAGES.get(str(error.name), error.name)
-        raise InvalidSetting(f"The store needs a driver. Run: pip install {package}") from None
-
-    if dialect.needs_watchdog:
-        # SQLAlchemy asks a new connection some questions of its own before it hands it over.
-        @event.listens_for(engine, "connect", insert=True)
-        def on_connect(driver: Any, record: Any) -> None:
-            record.info["watchdog"] = watchdog = Watchdog.of(driver.fileno())
-            watchdog.start(DEADLINE)
-
-    return engine
+    if not (is_uri and name.startswith("file:")):
+        return name if os.path.isabs(name) else str(resolve(name))
+    path, mark, query = name.removeprefix("file:").partition("?")
+    if os.path.isabs(path) or "mode=memory" in query:
+        return name
+    return f"file:{quote(str(resolve(unquote(path))))}{mark}{query}"
 
 
-def _is_disconnect(error: Exception) -> bool:
-    return isinstance(error, DBAPIError) and error.connection_invalidated
+class _OwnSession(Session):
+    """One connection, on which each statement commits by itself unless in a `transaction`."""
+
+    # How many statements have, or may have, taken effect.
+    answers = 0
+    # A duplicate of the connection's socket, if the driver has no timeouts of its own.
+    _watched: _socket.socket | None = None
+
+    def open(self, connect: Callable[[Callable[[Any], None]], Any]) -> None:
+        self.driver = connect(self._watch)
+        if self._watched:
+            _deadlines().pop(self._watched, None)
+        self.dialect.prepare(self.driver)
+        self.execute(self.dialect.on_connect)
+
+    def fetch_once(self, statement: str, *parameters: Any) -> Sequence[Any]:
+        # If the server has hung up on an idle connection, the socket is readable. A harmless
+        # statement should then be the one to fail, since this one could not be repeated.
+        with suppress(BlockingIOError):
+            if self._watched:
+                self._watched.recv(1, _socket.MSG_PEEK)
+                self.fetch("SELECT 1")
+        self.answers += 1
+        return self.fetch(statement, *parameters)
+
+    @contextmanager
+    def transaction(self, *, snapshot: bool = False) -> Iterator[None]:
+        """After any other error than a conflict, the database closes the session."""
+        self.execute(self.dialect.begin_snapshot if snapshot else self.dialect.begin)
+        try:
+            yield
+        except Conflict as conflict:
+            end = "COMMIT" if isinstance(conflict, UndoneConflict) else "ROLLBACK"
+            self.execute([end, *self.dialect.after_transaction])
+            raise
+        self.execute(["COMMIT", *self.dialect.after_transaction])
+
+    def close(self) -> None:
+        if self._watched:
+            _deadlines().pop(self._watched, None)
+            self._watched.close()
+        with suppress(Exception):
+            self.driver.close()
+
+    def _watch(self, driver: Any) -> None:
+        if self.dialect.needs_watchdog:
+            # The driver may close its socket at any time, and the number then passes to another
+            # file, which the watchdog must not shut down. A duplicate stays ours.
+            self._watched = _socket.socket(fileno=_socket.dup(driver.fileno()))
+            self._watched.setblocking(False)
+            _deadlines()[self._watched] = time.monotonic() + DEADLINE
+
+    def _send(self, statement: str, parameters: Any) -> Sequence[Any]:
+        if self._watched:
+            _deadlines()[self._watched] = time.monotonic() + DEADLINE
+        try:
+            rows = super()._send(statement, parameters)
+        finally:
+            # The watchdog removes the deadline when it shuts the socket down.
+            if self._watched and _deadlines().pop(self._watched, None) is None:
+                raise TimeoutError(f"no answer within {DEADLINE} s")
+        self.answers += 1
+        return rows
+
+
+class _Pool:
+    """Lends sessions to the threads of one process. It takes no lock, so signals are safe."""
+
+    def __init__(self) -> None:
+        # Each with the time at which it was given back.
+        self.idle: list[tuple[_OwnSession, float]] = []
+        self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(MOST_CONNECTIONS):
+            self._turns.put(None)
+
+    def take(self) -> _OwnSession | None:
+        """Wait for a turn, which `give` ends. Return an idle session, if there is one."""
+        try:
+            self._turns.get(timeout=TIMEOUT)
+        except queue.Empty:
+            raise TimeoutError(f"all {MOST_CONNECTIONS} connections are waiting") from None
+        with suppress(IndexError):
+            session, since = self.idle.pop()
+            if time.monotonic() - since < _LONGEST_IDLE:
+                return session
+            session.close()
+        return None
+
+    def give(self, session: _OwnSession | None) -> None:
+        if session is not None:
+            self.idle.append((session, time.monotonic()))
+        self._turns.put(None)
+
+
+def _close_pool(pools: dict[int, _Pool]) -> None:
+    with suppress(KeyError, IndexError):
+        while True:
+            pools[os.getpid()].idle.pop()[0].close()
+
+
+# PostgreSQL's drivers would wait for ever on a silent server. So each process has a watchdog
+# thread, which shuts a socket down at its deadline, and that wakes whatever is waiting on it.
+_deadlines_by_process: dict[int, dict[Any, float]] = {}
+
+
+def _deadlines() -> dict[Any, float]:
+    """Return the deadline of each socket that this process is waiting on."""
+    first: dict[Any, float] = {}
+    deadlines = _deadlines_by_process.setdefault(os.getpid(), first)
+    if deadlines is first:
+        # A real thread, since a driver that waits in C stops every greenlet.
+        unpatched("_thread", "start_new_thread")(_watchdog, (first,))
+    return deadlines
+
+
+def _watchdog(deadlines: dict[Any, float]) -> None:
+    sleep = unpatched("time", "sleep")
+    while True:
+        sleep(0.2)
+        for socket, deadline in deadlines.copy().items():
+            if deadline <= time.monotonic() and deadlines.pop(socket, None) is not None:
+                with suppress(OSError):
+                    socket.shutdown(_socket.SHUT_RDWR)

@@ -1,29 +1,63 @@
-"""The store on Django's own connections."""
+"""The store in one of Django's DATABASES, on the app's connection or on new ones like it."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
-from operator import methodcaller
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from django.db import Error, connections
-from sqlalchemy import URL
 
-from anchorbeat.store.drivers.sql import sources
 from anchorbeat.store.drivers.sql.borrowed import BorrowedDatabase, BorrowedSession
-from anchorbeat.store.drivers.sql.database import Database
+from anchorbeat.store.drivers.sql.database import Database, OwnDatabase, Resolve, sqlite_file
 from anchorbeat.store.drivers.sql.dialects import dialect_of
-from anchorbeat.store.drivers.sql.search_path import find_schema
-from anchorbeat.store.drivers.sql.tables import Tables
+from anchorbeat.store.drivers.sql.session import COUNTS, ROWS, send
+from anchorbeat.store.drivers.sql.writers import INSERT, ONE_ROW
+
+
+def own_database(alias: str, resolve: Resolve) -> OwnDatabase:
+    """Return the database on connections that Django makes for us, with our timeouts."""
+    django, dialect = connections[alias], dialect_of(connections[alias].vendor)
+    given = django.settings_dict
+    changes: dict[str, Any] = {"AUTOCOMMIT": True}
+    if django.vendor == "sqlite":
+        changes["NAME"] = sqlite_file(str(given["NAME"]), resolve, is_uri=True)
+    # A connection from Django's pool would have to go back to it.
+    options = {name: value for name, value in given["OPTIONS"].items() if name != "pool"}
+    changes["OPTIONS"] = {**options, **dialect.connect_args}
+    port = f":{given['PORT']}" if given["PORT"] else ""
+    location = f"{django.vendor}://{given['HOST']}{port}/{(given | changes)['NAME']}"
+    connect = partial(_connect, lambda: type(django)(given | changes, alias))
+    return OwnDatabase(dialect, location, connect, [given["PASSWORD"]])
+
+
+def _connect(new_wrapper: Callable[[], Any], watch: Callable[[Any], None]) -> Any:
+    """Have the project's own ENGINE connect, which may fetch a fresh password each time."""
+    wrapper = new_wrapper()
+    get_new_connection = wrapper.get_new_connection
+
+    def watched(params: dict[str, Any]) -> Any:
+        watch(driver := get_new_connection(params))
+        return driver
+
+    wrapper.get_new_connection = watched
+    # Django refuses to connect while an event loop runs, lest coroutines share the connection. Ours
+    # is lent to one caller at a time, and `Schedule` may be called from a coroutine.
+    loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        wrapper.connect()
+    finally:
+        asyncio._set_running_loop(loop)
+    return wrapper.connection
 
 
 class _DjangoSession(BorrowedSession):
-    def _send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
+    def _send(self, statement: str, parameters: Any) -> Sequence[Any]:
         if self.connection.vendor == "sqlite":
             statement = statement.replace("?", "%s")  # Django has one spelling for every driver.
-        with self.connection.cursor() as cursor:
-            send = cursor.executemany if isinstance(parameters, list) else cursor.execute
-            send(statement, parameters)
-            return cursor.fetchall() if cursor.description else [], cursor.rowcount
+        return send(self.connection, statement, parameters)
 
     def _forbid_commit(self) -> None:
         if self.connection.in_atomic_block:
@@ -36,51 +70,36 @@ class DjangoDatabase(BorrowedDatabase):
     _errors = (Error,)
 
     def __init__(self, alias: str) -> None:
-        self._alias = alias
+        self._alias, self.location = alias, f"django://{alias}"
         self.dialect = dialect_of(connections[alias].vendor)
-        self.tables = _tables(connections[alias])
-        self.location = f"django://{alias}"
         self._schemas: dict[str, str] = {}
 
+    def set_up(self) -> None:
+        """Create what is missing. If nothing is, this needs no right to create anything."""
+        self.fetch(f"SELECT terms FROM {ROWS} WHERE false")
+
+    def clear(self) -> None:
+        """Delete every namespace's state."""
+        if "anchorbeat_rows" in connections[self._alias].introspection.table_names():
+            self.fetch(f"DELETE FROM {ROWS}")
+            self.fetch(f"DELETE FROM {COUNTS}")
+
+    def restore(self, row: Sequence[Any]) -> None:
+        """Write a row from a dump, given all its columns. Its table will be counted afresh."""
+        self.fetch(f"{INSERT} {ONE_ROW} {self.dialect.writer.replace}", *row)
+        self.fetch(f"DELETE FROM {COUNTS} WHERE scope = %s AND name = %s AND slot = 0", *row[:2])
+
     def _borrow(self) -> BorrowedSession:
-        return _session(connections[self._alias])
+        django = connections[self._alias]
+        is_open = not django.get_autocommit()  # This connects, if need be.
+        return _DjangoSession(django, django.connection, self.dialect, is_open=is_open)
 
     def _own(self) -> AbstractContextManager[Database]:
         # A connection that stayed open would keep the test runner from dropping its database.
-        return closing(Database(sources.of_django(self._alias)))
+        return closing(own_database(self._alias, Path))
 
-    def _schema(self, session: Any, *, afresh: bool) -> str:
+    def _schema(self, session: BorrowedSession, *, afresh: bool) -> str:
         name = session.connection.settings_dict["NAME"]
         if afresh or name not in self._schemas:
-            self._schemas[name] = find_schema(session, session.connection.connection)
+            self._schemas[name] = self.dialect.find_schema(session, follows_set_path=False)
         return self._schemas[name]
-
-
-def create_tables(connection: Any) -> None:
-    """Create or upgrade the tables on a Django connection, in a migration with `atomic = False`."""
-    session, tables = _session(connection), _tables(connection)
-    if session.in_app_transaction:
-        raise RuntimeError(
-            "anchorbeat's tables cannot be created inside a transaction. "
-            "Give the migration atomic = False."
-        )
-    if tables.is_schema_unknown:
-        session.schema = find_schema(session, connection.connection)
-    dialect_of(connection.vendor).create(session, tables)
-
-
-def clear_tables(connection: Any) -> None:
-    """Delete every namespace's state, between tests."""
-    database = DjangoDatabase(connection.alias)
-    if "anchorbeat_rows" in connection.introspection.table_names():
-        for table in (database.tables.rows, database.tables.counts):
-            database.run(methodcaller("execute", f"DELETE FROM {table}"))
-
-
-def _session(connection: Any) -> _DjangoSession:
-    is_open = not connection.get_autocommit()
-    return _DjangoSession(connection, dialect_of(connection.vendor), in_app_transaction=is_open)
-
-
-def _tables(connection: Any) -> Tables:
-    return Tables(None, URL.create(connection.vendor).get_dialect()())

@@ -1,20 +1,105 @@
-"""The store on an SQLAlchemy `Session` or `Connection` of the app's."""
+"""The store on connections that SQLAlchemy makes: new ones from a URL, or the app's `Session`."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any
 
-from sqlalchemy import Connection, orm
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import create_engine, event
+from sqlalchemy.engine import URL, Connection, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError, NoSuchModuleError
+from sqlalchemy.pool import NullPool
 
 from anchorbeat.errors import AnchorbeatError, InvalidSetting, shown
 from anchorbeat.store.drivers.base import Store
 from anchorbeat.store.drivers.sql.borrowed import BorrowedDatabase, BorrowedSession
-from anchorbeat.store.drivers.sql.database import Database
-from anchorbeat.store.drivers.sql.dialects import DIALECTS
+from anchorbeat.store.drivers.sql.database import Database, OwnDatabase, Resolve, sqlite_file
+from anchorbeat.store.drivers.sql.dialects import DIALECTS, dialect_of
 from anchorbeat.store.drivers.sql.store import SqlStore
 
 _ASYNC = ("AsyncSession", "AsyncConnection", "async_scoped_session")
+_DRIVER_PACKAGES = {"MySQLdb": "mysqlclient", "psycopg": "'psycopg[binary]'"}
+# Whom to tell of the connection that this thread is making.
+_watch: ContextVar[Callable[[Any], None]] = ContextVar("watch")
+
+
+def of_backend(conf: Any, text: str | None, callback: Any, resolve: Resolve) -> OwnDatabase:
+    """Read the settings of Celery's `db+` backend. Building that would create its tables."""
+    url = _parse(text or conf.get("database_url"))
+    dialect, options = dialect_of(url.get_backend_name()), conf.get("database_engine_options") or {}
+    if dialect.has_one_writer and url.query.get("mode") != "memory":
+        url = url.set(database=sqlite_file(url.database or "", resolve, is_uri="uri" in url.query))
+    engine, callbacks = _create_engine(url, options), [callback] if callback else []
+
+    def connect(watch: Callable[[Any], None]) -> Any:
+        _watch.set(watch)
+        if callbacks:  # It may use the network, so it waits for the first connection.
+            callback(engine)
+            callbacks.clear()
+        pooled = engine.raw_connection()
+        # Or a forked child, as it exits, would roll back and hang up on its parent's connection.
+        pooled.detach()
+        return pooled.dbapi_connection
+
+    given = {**url.query, **options.get("connect_args", {})}
+    secrets = [url.password, *(value for name, value in given.items() if "passw" in name)]
+    host = url.host or given.get("host") or given.get("unix_socket") or ""
+    port = f":{url.port}" if url.port else ""
+    location = f"{url.get_backend_name()}://{host}{port}/{url.database or ''}"
+    schema = (conf.get("database_table_schemas") or {}).get("task")
+    schema = (engine.get_execution_options().get("schema_translate_map") or {}).get(schema, schema)
+    # Only the engine callback can have set a `search_path` on a connection that is ours alone.
+    return OwnDatabase(dialect, location, connect, secrets, schema or "", follows_set_path=True)
+
+
+def of_folder(url: str | None, resolve: Resolve) -> OwnDatabase:
+    """Celery's `file://` backend, whose cleanup deletes only files with names of its own."""
+    if not (folder := re.sub(r"^(file://)?(localhost(?=/))?", "", url or "")):
+        raise InvalidSetting("A file:// store needs a folder, such as file:///var/lib/celery.")
+    file = URL.create("sqlite", database=os.path.join(folder, "anchorbeat.sqlite3"))
+    return of_backend({"database_url": file}, None, None, resolve)
+
+
+def _parse(text: Any) -> URL:
+    url = None
+    with suppress(ArgumentError, ValueError):
+        url = make_url(text)
+    # A bare @ in the password would put the rest of it in the host or the database's name.
+    if url is None or "@" in (url.host or "") or re.search(r"://[^:/]*:[^@]*@[^=]*@", str(text)):
+        raise InvalidSetting(
+            "The database URL cannot be read. Write postgresql://user:password@host:5432/name, "
+            "and percent-encode any of / ? # @ in the password."
+        )
+    return url.set(drivername=re.sub(r"^postgres\b", "postgresql", url.drivername))
+
+
+def _create_engine(url: URL, given: dict[str, Any]) -> Any:
+    kind, _, driver = url.drivername.partition("+")
+    dialect = dialect_of(kind)
+    if driver and driver not in dialect.drivers:
+        raise InvalidSetting(
+            f"The store cannot use the driver {driver!r}. Set anchorbeat_store_url to the same "
+            f"database, with a URL that starts with {kind}+{dialect.drivers[0]}://"
+        )
+    options = {n: value for n, value in given.items() if "pool" not in n and n != "max_overflow"}
+    options |= {"poolclass": NullPool, "isolation_level": "AUTOCOMMIT"}
+    options["connect_args"] = {**given.get("connect_args", {}), **dialect.connect_args}
+    if dialect.has_one_writer:  # A connection passes from one of our threads to another.
+        options["connect_args"]["check_same_thread"] = False
+    try:
+        engine = create_engine(url, **options)
+    except ModuleNotFoundError as error:
+        package = _DRIVER_PACKAGES.get(str(error.name), error.name)
+        raise InvalidSetting(f"The store needs a driver. Run: pip install {package}") from None
+    except NoSuchModuleError:
+        raise InvalidSetting(
+            f"This SQLAlchemy does not know the driver {driver!r}. Run: pip install 'sqlalchemy>=2'"
+        ) from None
+    # SQLAlchemy asks a new connection some questions of its own before it hands it over.
+    event.listen(engine, "connect", lambda driver, _: _watch.get()(driver), insert=True)
+    return engine
 
 
 def on_sqlalchemy(store: Store, session: Any) -> SqlStore:
@@ -22,6 +107,8 @@ def on_sqlalchemy(store: Store, session: Any) -> SqlStore:
 
     The app commits that transaction, unless the connection's isolation level is AUTOCOMMIT.
     """
+    from sqlalchemy import orm  # It is slow to import, and only `using()` needs it.
+
     # Known by name, since importing them needs greenlet.
     if any(kind.__name__ in _ASYNC for kind in type(session).__mro__):
         raise TypeError(
@@ -32,12 +119,17 @@ def on_sqlalchemy(store: Store, session: Any) -> SqlStore:
         raise TypeError(
             f"Expected an SQLAlchemy Session or Connection, not {shown(type(session).__name__)}."
         )
-    if not (isinstance(store, SqlStore) and isinstance(store.database, Database)):
+    if not (isinstance(store, SqlStore) and isinstance(store.database, OwnDatabase)):
         raise _elsewhere(store.location)
     return SqlStore(_SqlAlchemyDatabase(store.database, session), store.scope)
 
 
 class _SqlAlchemySession(BorrowedSession):
+    def _send(self, statement: str, parameters: Any) -> Sequence[Any]:
+        options = {"no_parameters": not parameters}
+        result = self.connection.exec_driver_sql(statement, parameters or None, options)
+        return result.all() if result.returns_rows else []
+
     def _forbid_commit(self) -> None:
         self.connection.invalidate()
 
@@ -45,9 +137,9 @@ class _SqlAlchemySession(BorrowedSession):
 class _SqlAlchemyDatabase(BorrowedDatabase):
     _errors = (DBAPIError,)
 
-    def __init__(self, own: Database, session: Any) -> None:
+    def __init__(self, own: OwnDatabase, session: Any) -> None:
         self._database, self._session = own, session
-        self.dialect, self.tables, self.location = own.dialect, own.tables, own.location
+        self.dialect, self.location = own.dialect, own.location
 
     def _borrow(self) -> BorrowedSession:
         session = self._session
@@ -61,12 +153,13 @@ class _SqlAlchemyDatabase(BorrowedDatabase):
             )
         if not connection.in_transaction():
             connection.begin()
-        is_open = not self.dialect.is_autocommit(connection.connection.dbapi_connection)
-        borrowed = _SqlAlchemySession(connection, self.dialect, in_app_transaction=is_open)
+        driver = connection.connection.dbapi_connection
+        is_open = not self.dialect.is_autocommit(driver)
+        borrowed = _SqlAlchemySession(connection, driver, self.dialect, is_open=is_open)
         # In SQLite the session itself would create the tables, in whatever file it has open.
         if self.dialect.has_one_writer:
             file = os.fsdecode(borrowed.fetch("PRAGMA database_list")[0][2])
-            ours = self._database.run(lambda own: own.fetch("PRAGMA database_list"))[0][2]
+            ours = self._database.fetch("PRAGMA database_list")[0][2]
             if not (file and os.path.samefile(file, ours)):
                 raise _elsewhere(self.location)
         return borrowed
@@ -74,8 +167,8 @@ class _SqlAlchemyDatabase(BorrowedDatabase):
     def _own(self) -> AbstractContextManager[Database]:
         return nullcontext(self._database)
 
-    def _schema(self, session: Any, *, afresh: bool) -> str:
-        return self._database.schema or self._database.run(lambda _: self._database.schema)
+    def _schema(self, session: BorrowedSession, *, afresh: bool) -> str:
+        return self._database.schema or self._database.run(lambda own: own.schema)
 
     def _explain(self, cause: BaseException) -> AnchorbeatError:
         # The tables have just been created, and yet the session does not see them.

@@ -11,34 +11,37 @@ from collections.abc import Mapping, Sequence
 from anchorbeat.store.drivers.base import Change, Table
 from anchorbeat.store.drivers.sql.session import (
     BATCH_BYTES,
+    COUNTS,
+    DEADLINE,
+    ROWS,
+    SCHEMA,
     Conflict,
     Session,
     batches,
     index_prefix,
     text,
 )
-from anchorbeat.store.drivers.sql.tables import Tables
 from anchorbeat.store.drivers.sql.writers import Found, Keys, Writer, tables_of
 
 # A changed function needs a new name, since releases share a database during a deploy.
-_NAME = "apply_2"
+_NAME = f"{SCHEMA}anchorbeat_apply_2"
 _ROWS_AT_ONCE = 5000
 
+_THIS = "scope = our_scope AND name = row_name AND key = row_key"
+_SLOTS = "scope = our_scope AND name = row_name AND slot"
+_INSERT = f"""INSERT INTO {ROWS} (scope, name, key, value, due_index, due, terms)
+  VALUES (our_scope, row_name, row_key, coalesce(body, ''), row_index, row_due,
+    decode(field[9], 'hex'))
+  ON CONFLICT DO NOTHING"""
+_UPDATE = f"""UPDATE {ROWS}
+  SET value = body, due_index = row_index, due = row_due, terms = decode(field[9], 'hex')
+  WHERE {_THIS}"""
 
-def definition(tables: Tables, lock_timeout: int) -> str:
-    rows, counts = tables.rows, tables.counts
-    this = "scope = our_scope AND name = row_name AND key = row_key"
-    slots = "scope = our_scope AND name = row_name AND slot"
-    terms = "decode(field[9], 'hex')"
-    insert = f"""INSERT INTO {rows} (scope, name, key, value, due_index, due, terms)
-        VALUES (our_scope, row_name, row_key, coalesce(body, ''), row_index, row_due, {terms})
-        ON CONFLICT DO NOTHING"""
-    update = f"""UPDATE {rows}
-        SET value = body, due_index = row_index, due = row_due, terms = {terms} WHERE {this}"""
-    return f"""
-CREATE OR REPLACE FUNCTION {tables.name(_NAME)}(our_scope bytea, steps text, wanted text)
+# It returns NULL if an expectation fails, and otherwise the bodies of the wanted rows.
+DEFINITION = f"""
+CREATE OR REPLACE FUNCTION {_NAME}(our_scope bytea, steps text, wanted text)
 RETURNS text LANGUAGE plpgsql
-SET lock_timeout = '{lock_timeout}s' SET enable_seqscan = off SET enable_bitmapscan = off
+SET lock_timeout = '{DEADLINE}s' SET enable_seqscan = off SET enable_bitmapscan = off
 SET plan_cache_mode = force_generic_plan SET jit = off
 AS $function$
 DECLARE
@@ -53,29 +56,29 @@ BEGIN
       body = decode(field[6], 'hex'); row_index = decode(field[7], 'hex'); row_due = field[8]::int8;
       growth = 0;
       IF field[5] IS NULL THEN
-        {insert};
+        {_INSERT};
         IF NOT FOUND THEN RAISE SQLSTATE 'AB001'; END IF;
-        IF body IS NULL THEN DELETE FROM {rows} WHERE {this}; ELSE growth = 1; END IF;
+        IF body IS NULL THEN DELETE FROM {ROWS} WHERE {_THIS}; ELSE growth = 1; END IF;
       ELSIF field[5] <> '?' THEN
         expected = decode(field[5], 'hex');
         IF action = 'put' THEN
-          {update} AND value = expected;
+          {_UPDATE} AND value = expected;
         ELSIF action = 'delete' THEN
-          DELETE FROM {rows} WHERE {this} AND value = expected;
+          DELETE FROM {ROWS} WHERE {_THIS} AND value = expected;
           growth = -1;
         ELSE
-          PERFORM FROM {rows} WHERE {this} AND value = expected FOR SHARE;
+          PERFORM FROM {ROWS} WHERE {_THIS} AND value = expected FOR SHARE;
         END IF;
         IF NOT FOUND THEN RAISE SQLSTATE 'AB001'; END IF;
       ELSIF action = 'add' THEN
-        {insert};
+        {_INSERT};
         IF FOUND THEN growth = 1; END IF;
       ELSE
         -- Another transaction may insert or delete the row between the two statements.
         LOOP
-          IF action = 'put' THEN {update}; ELSE DELETE FROM {rows} WHERE {this}; END IF;
+          IF action = 'put' THEN {_UPDATE}; ELSE DELETE FROM {ROWS} WHERE {_THIS}; END IF;
           IF FOUND THEN growth = growth - (action = 'delete')::int; EXIT; END IF;
-          {insert};
+          {_INSERT};
           IF FOUND THEN growth = 1; EXIT WHEN action = 'put'; END IF;
         END LOOP;
       END IF;
@@ -89,17 +92,17 @@ BEGIN
 
   IF cardinality(grown) > 0 THEN
     FOR row_name, growth IN SELECT n, sum(g) FROM unnest(grown, growths) u (n, g) GROUP BY n LOOP
-      FOR free IN SELECT slot FROM {counts} WHERE {slots} > 0 LOOP
+      FOR free IN SELECT slot FROM {COUNTS} WHERE {_SLOTS} > 0 LOOP
         BEGIN
-          UPDATE {counts} SET total = total + growth WHERE {slots} = (
-            SELECT slot FROM {counts} WHERE {slots} = free FOR UPDATE SKIP LOCKED);
+          UPDATE {COUNTS} SET total = total + growth WHERE {_SLOTS} = (
+            SELECT slot FROM {COUNTS} WHERE {_SLOTS} = free FOR UPDATE SKIP LOCKED);
           IF FOUND THEN growth = 0; EXIT; END IF;
         EXCEPTION WHEN serialization_failure THEN
           -- This slot is newer than the snapshot of the app's transaction. Another will do.
         END;
       END LOOP;
       IF growth <> 0 THEN
-        INSERT INTO {counts} VALUES (our_scope, row_name, 1 + random() * 1e18, growth);
+        INSERT INTO {COUNTS} VALUES (our_scope, row_name, 1 + random() * 1e18, growth);
       END IF;
     END LOOP;
   END IF;
@@ -107,7 +110,7 @@ BEGIN
   IF wanted = '' THEN RETURN ''; END IF;
   RETURN array_to_string(ARRAY(
     SELECT (
-      SELECT encode(value, 'hex') FROM {rows} WHERE scope = our_scope
+      SELECT encode(value, 'hex') FROM {ROWS} WHERE scope = our_scope
         AND name = decode(split_part(pair, ',', 1), 'hex')
         AND key = decode(split_part(pair, ',', 2), 'hex')
     ) FROM unnest(string_to_array(wanted, ';')) AS pair
@@ -116,9 +119,9 @@ END $function$"""
 
 
 class PostgreSQLWriter(Writer):
-    def __init__(self, tables: Tables, scope: bytes) -> None:
-        super().__init__(tables, scope)
-        self._call = f"SELECT {tables.name(_NAME)}(decode('{scope.hex()}', 'hex'), %s, %s)"
+    def __init__(self, scope: bytes) -> None:
+        super().__init__(scope)
+        self._call = f"SELECT {_NAME}(decode('{scope.hex()}', 'hex'), %s, %s)"
 
     def read(self, session: Session, keys: Keys) -> Found:
         return _by_table(keys, self._read(session, _pairs(keys)))
@@ -180,7 +183,8 @@ class PostgreSQLWriter(Writer):
         if (body := expect[key]) is None:
             return "-"
         if "\N{REPLACEMENT CHARACTER}" in body:
-            # A body that was read garbled must match the bytes that it came from.
+            # A body that is not UTF-8 was read with replacement characters, and would never
+            # match. So that such a row can be mended, its original bytes are expected instead.
             [stored] = self._read(session, _pairs({table: [key]}))
             if _body(stored) == body:
                 return stored

@@ -1,20 +1,37 @@
-"""What the store's statements need of a connection, and the names that they use."""
+"""Our two tables, and what the store's statements need of a connection.
+
+`anchorbeat_rows` has every row of every namespace ("scope") and table ("name"). A row that is in an
+index has a `due_index` and a `due`, and a searchable one has `terms`. All text is kept as UTF-8
+bytes, which no collation or character set can alter.
+
+`anchorbeat_counts` has numbers whose sum is the size of a counted table. A writer adds to any one
+of them that nobody else has locked, so that an app's open transaction holds up no other writer.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from functools import cache
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from anchorbeat.model.batches import sized_batches
-from anchorbeat.store.drivers.sql.tables import UNKNOWN_SCHEMA
+from anchorbeat.store.drivers.base import TIMEOUT
 
 if TYPE_CHECKING:
     from anchorbeat.store.drivers.sql.dialects import Dialect
 
 Item = TypeVar("Item")
 
+# Statements are put together before anything is connected, so a session fills the schema in.
+SCHEMA = "<schema>"
+ROWS, COUNTS = f"{SCHEMA}anchorbeat_rows", f"{SCHEMA}anchorbeat_counts"
+# With a table's name and the longest key, this stays inside PostgreSQL's limit for an index entry.
+LONGEST_SCOPE = 400
+# Whole seconds for which the server lets a client stall inside a transaction.
+STALL = int(TIMEOUT)
+# Whole seconds for one statement: enough to outwait a stalled client's lock.
+DEADLINE = STALL + 1
 # Roughly the most bytes in one statement, so that each ends within its deadline.
 BATCH_BYTES = 2_000_000
 
@@ -35,45 +52,43 @@ class Session(ABC):
 
     # Whether the connection is the app's, and whether the app has a transaction open on it.
     is_borrowed = in_app_transaction = False
+    schema = ""
 
-    def __init__(self, connection: Any, dialect: "Dialect") -> None:
-        self.connection, self._dialect, self.schema = connection, dialect, ""
+    def __init__(self, driver: Any, dialect: "Dialect") -> None:
+        """`driver` is a connection of the database driver's, in Python's DB-API."""
+        self.driver, self.dialect = driver, dialect
 
     @abstractmethod
     def transaction(self, *, snapshot: bool = False) -> AbstractContextManager[None]:
         """Make statements atomic, or with `snapshot` let them all read one moment."""
 
     def fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
-        """Return the rows of a statement that is safe to repeat, or is in a transaction."""
-        return self._spell_and_send(statement, parameters)[0]
+        """Return the rows, if any, of a statement that is safe to repeat or is in a transaction."""
+        return self._send(*self.dialect.spell(statement, parameters, self.schema))
 
     def fetch_once(self, statement: str, *parameters: Any) -> Sequence[Any]:
         """Return the rows of a statement that commits, and so must not be repeated."""
         return self.fetch(statement, *parameters)
 
-    def execute(self, statement: str, *parameters: Any) -> int:
-        """Like `fetch`, but return the number of rows that changed."""
-        return self._spell_and_send(statement, parameters)[1]
+    def fetch_for_each(self, statement: str, rows: list[tuple[Any, ...]]) -> None:
+        self._send(*self.dialect.spell(statement, rows, self.schema))
 
-    def execute_many(self, statement: str, rows: list[tuple[Any, ...]]) -> None:
-        self._spell_and_send(statement, rows)
-
-    def execute_each(self, statements: Sequence[str]) -> None:
+    def execute(self, statements: Iterable[str]) -> None:
+        """Send statements exactly as they are written."""
         for statement in statements:
-            self._send(statement, None)
+            self._send(statement, ())
 
-    def _spell_and_send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
-        statement = self._dialect.spell(statement)
-        if self.schema:
-            name = self.schema.replace('"', '""').replace("%", "%%" if parameters else "%")
-            statement = statement.replace(f'"{UNKNOWN_SCHEMA}"', f'"{name}"')
-        return self._send(statement, parameters or None)
+    def _send(self, statement: str, parameters: Any) -> Sequence[Any]:
+        return send(self.driver, statement, parameters)
 
-    def _send(self, statement: str, parameters: Any) -> tuple[Sequence[Any], int]:
-        """Return the rows and the number changed. A list of parameters repeats the statement."""
-        options = {"no_parameters": parameters is None}
-        with self.connection.exec_driver_sql(statement, parameters, options) as result:
-            return (result.all(), 0) if result.returns_rows else ([], result.rowcount)
+
+def send(connection: Any, statement: str, parameters: Any) -> Sequence[Any]:
+    """Return a statement's rows. A list of parameters repeats the statement for each item."""
+    with closing(connection.cursor()) as cursor:
+        execute = cursor.executemany if isinstance(parameters, list) else cursor.execute
+        # Given any parameters, even none, most drivers would take a % in the text for a marker.
+        execute(statement, *[parameters] if parameters else [])
+        return cursor.fetchall() if cursor.description else []
 
 
 @cache

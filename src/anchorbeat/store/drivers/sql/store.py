@@ -3,9 +3,9 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 from anchorbeat.errors import InvalidSetting
 from anchorbeat.store.drivers.base import (
@@ -14,27 +14,41 @@ from anchorbeat.store.drivers.base import (
     Applied,
     Change,
     Due,
+    Format1,
+    LogPage,
     Matches,
     Search,
     Store,
     Table,
+    merge_all,
 )
-from anchorbeat.store.drivers.merging import Bodies, expected_keys, merge_all, merge_given
-from anchorbeat.store.drivers.sql.borrowed import BorrowedDatabase
 from anchorbeat.store.drivers.sql.database import Database
-from anchorbeat.store.drivers.sql.format1 import SqlFormat1
-from anchorbeat.store.drivers.sql.session import Conflict, Session, index_prefix, text
-from anchorbeat.store.drivers.sql.tables import LONGEST_SCOPE
+from anchorbeat.store.drivers.sql.session import (
+    COUNTS,
+    LONGEST_SCOPE,
+    ROWS,
+    SCHEMA,
+    Conflict,
+    Session,
+    index_prefix,
+    text,
+)
 from anchorbeat.store.drivers.sql.writers import Keys
 
 # A table of up to this many rows is simply counted, so it is right even after edits by hand.
 _FEW_ROWS = 1000
 _COUNTED_AT_ONCE = 200_000
 _SPANS_AT_ONCE = 200
+_DELETED_AT_ONCE = 20_000
+# The rows of one log of format 1.
+_RECORDS = f"FROM {SCHEMA}anchorbeat_logs WHERE scope = %s AND name = %s"
+_HEAD = f"FROM {SCHEMA}anchorbeat_heads WHERE scope = %s AND name = %s"
+
+Bodies = dict[Table, dict[str, str | None]]
 
 
 class SqlStore(Store):
-    def __init__(self, database: Database | BorrowedDatabase, scope: str) -> None:
+    def __init__(self, database: Database, scope: str) -> None:
         self.database, self.scope = database, scope
         self._scope = scope.encode()
         if len(self._scope) > LONGEST_SCOPE:
@@ -42,14 +56,12 @@ class SqlStore(Store):
                 f"The namespace and global_keyprefix, {scope!r}, exceed {LONGEST_SCOPE} bytes. "
                 "Shorten one of them."
             )
-        self._run = database.run
-        self._dialect, tables = database.dialect, database.tables
-        self._writer = self._dialect.writer(tables, self._scope)
-        self._in_table = f"FROM {tables.rows} {self._dialect.by_key} WHERE scope = %s AND name = %s"
-        self._in_index = f"FROM {tables.rows} {self._dialect.by_due} WHERE due_index"
-        self._counts = tables.counts
+        self._run, self._fetch, self._dialect = database.run, database.fetch, database.dialect
+        self._writer = self._dialect.writer(self._scope)
+        self._in_table = f"FROM {ROWS} {self._dialect.by_key} WHERE scope = %s AND name = %s"
+        self._in_index = f"FROM {ROWS} {self._dialect.by_due} WHERE due_index"
         self.location, self.has_one_writer = database.location, self._dialect.has_one_writer
-        self.format1 = SqlFormat1(self, database, self._scope)
+        self.format1 = _SqlFormat1(self, database, self._scope)
 
     def now(self) -> int:
         return int(self._fetch(f"SELECT {self._dialect.now}")[0][0])
@@ -136,9 +148,6 @@ class SqlStore(Store):
     def close(self) -> None:
         self.database.close()
 
-    def _fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
-        return self._run(lambda session: session.fetch(statement, *parameters))
-
     def _index(self, table: Table, index: str) -> bytes:
         return index_prefix(self._scope, table.name) + index.encode()
 
@@ -151,11 +160,12 @@ class SqlStore(Store):
             if merged is not None:
                 with suppress(Conflict):
                     return Applied(committed, self._writer.commit(session, merged, read))
-            # What failed a change is not read again, so each round leaves fewer to try.
-            doubted = expected_keys([merged] if stored and merged else changes)
+            # A later round reads only what the remaining changes expect. A change that has failed
+            # thus stays failed, and the rounds come to an end.
+            doubted = _expected_keys([merged] if stored and merged else changes)
             for table, bodies in self._writer.read(session, doubted).items():
                 stored.setdefault(table, {}).update(zip(doubted[table], bodies, strict=True))
-            tried, (merged, committed) = committed, merge_given(changes, stored)
+            tried, (merged, committed) = committed, _merge_given(changes, stored)
             if committed == tried:
                 give_up = give_up or time.monotonic() + TIMEOUT
                 if time.monotonic() > give_up:
@@ -168,7 +178,7 @@ class SqlStore(Store):
         [[few]] = session.fetch(f"SELECT count(*) FROM ({first}) AS few", *ours, _FEW_ROWS + 1)
         if few <= _FEW_ROWS:
             return int(few)
-        sums = f"SELECT min(slot), sum(total) FROM {self._counts} WHERE scope = %s AND name = %s"
+        sums = f"SELECT min(slot), sum(total) FROM {COUNTS} WHERE scope = %s AND name = %s"
         [[lowest, total]] = session.fetch(sums, *ours)
         if lowest == 0:
             return int(total)
@@ -182,8 +192,8 @@ class SqlStore(Store):
             size = self._count_rows(name, session)
         if lowest != 0:
             ending = self._dialect.unless_present("scope, name, slot")
-            insert = f"INSERT INTO {self._counts} VALUES (%s, %s, 0, %s) {ending}"
-            session.execute(insert, *ours, size - int(total or 0))
+            insert = f"INSERT INTO {COUNTS} VALUES (%s, %s, 0, %s) {ending}"
+            session.fetch(insert, *ours, size - int(total or 0))
         return size
 
     def _count_rows(self, name: bytes, session: Session) -> int:
@@ -193,3 +203,87 @@ class SqlStore(Store):
         while found := session.fetch(skip, self._scope, name, start, 1):
             size, start = size + _COUNTED_AT_ONCE, bytes(found[0][0])
         return size + int(session.fetch(f"SELECT count(*) {rest}", self._scope, name, start)[0][0])
+
+
+def _merge_given(changes: Sequence[Change], stored: Bodies) -> tuple[Change, list[bool]]:
+    """Merge the changes that commit if the expected rows are as stored, and say which they are."""
+    merged, committed = Change(), []
+
+    def body_of(table: Table, key: str) -> str | None:
+        body = stored[table][key]
+        if key in merged.put.get(table, ()):
+            row = merged.put[table][key]
+        elif body is None:
+            row = merged.add.get(table, {}).get(key)
+        else:
+            return body
+        return row and row[0]
+
+    for change in changes:
+        expected = [(table, key) for table, rows in change.expect.items() for key in rows]
+        committed.append(all(body_of(t, key) == change.expect[t][key] for t, key in expected))
+        if committed[-1]:
+            for table, key in expected:
+                if key not in merged.put.get(table, ()):
+                    merged.expect.setdefault(table, {})[key] = stored[table][key]
+            merged.include_writes(change)
+    return merged, committed
+
+
+def _expected_keys(changes: Sequence[Change]) -> Mapping[Table, list[str]]:
+    keys: dict[Table, list[str]] = {}
+    for change in changes:
+        for table, rows in change.expect.items():
+            keys.setdefault(table, []).extend(rows)
+    return keys
+
+
+@dataclass
+class _SqlFormat1(Format1):
+    """Format 1 had the further tables `logs`, `heads`, `cells` and `locks`."""
+
+    database: Database
+    scope: bytes
+
+    def commit(self, change: Change) -> bool:
+        if not self._has("locks"):
+            return super().commit(change)
+        return self.database.run(partial(self._commit, change))
+
+    def tail(self, log: str, after: int, limit: int) -> LogPage:
+        fetch, ours = self.database.fetch, (self.scope, log.encode())
+        if not (self._has("heads") and (heads := fetch(f"SELECT head {_HEAD}", *ours))):
+            return LogPage(0, [])
+        page = f"SELECT number, value {_RECORDS} AND number BETWEEN %s AND %s ORDER BY 1 LIMIT %s"
+        records = fetch(page, *ours, after + 1, heads[0][0], limit)
+        return LogPage(heads[0][0], [(number, text(record)) for number, record in records])
+
+    def drop_log(self, log: str) -> None:
+        fetch, ours = self.database.fetch, (self.scope, log.encode())
+        if self._has("heads"):
+            while first := fetch(f"SELECT min(number) {_RECORDS}", *ours)[0][0]:
+                fetch(f"DELETE {_RECORDS} AND number < %s", *ours, first + _DELETED_AT_ONCE)
+            fetch(f"DELETE {_HEAD}", *ours)
+
+    def drop_cells(self) -> None:
+        if self._has("cells"):
+            self.database.fetch(
+                f"DELETE FROM {SCHEMA}anchorbeat_cells WHERE scope = %s", self.scope
+            )
+
+    def _has(self, table: str) -> bool:
+        query = self.database.dialect.has_table.format(f"anchorbeat_{table}")
+        return bool(self.database.fetch(query))
+
+    def _commit(self, change: Change, session: Session) -> bool:
+        """The older release's writers take turns by locking their namespace's row of `locks`."""
+        lock = f"INSERT INTO {SCHEMA}anchorbeat_locks VALUES (%s, 1)"
+        try:
+            with session.transaction():
+                session.fetch(f"{lock} {session.dialect.unless_present('scope')}", self.scope)
+                session.dialect.writer(self.scope).write(session, change)
+                # The older release keeps no counts, so its rows must be counted afresh.
+                session.fetch(f"DELETE FROM {COUNTS} WHERE scope = %s AND slot = 0", self.scope)
+        except Conflict:
+            return False
+        return True

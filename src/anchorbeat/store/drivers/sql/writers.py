@@ -7,10 +7,13 @@ wait for each other. An absent row is locked by inserting it, and deleted again 
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import chain, product
 from typing import Any
 
 from anchorbeat.store.drivers.base import Change, Row, Table
 from anchorbeat.store.drivers.sql.session import (
+    COUNTS,
+    ROWS,
     Conflict,
     Session,
     UndoneConflict,
@@ -18,7 +21,6 @@ from anchorbeat.store.drivers.sql.session import (
     index_prefix,
     text,
 )
-from anchorbeat.store.drivers.sql.tables import Tables
 
 Keys = Mapping[Table, Sequence[str]]
 Found = dict[Table, list[str | None]]
@@ -26,13 +28,8 @@ Found = dict[Table, list[str | None]]
 # Below SQLite's old limit on parameters, and the length at which MariaDB makes a list a join.
 _KEYS_AT_ONCE = 900
 _ROWS_AT_ONCE = 5000
-# In SQLite and PostgreSQL, the ends of an insert that meets a row.
-KEEP = "ON CONFLICT DO NOTHING"
-REPLACE = (
-    "ON CONFLICT (scope, name, `key`) DO UPDATE"
-    " SET value = excluded.value, due_index = excluded.due_index, due = excluded.due,"
-    " terms = excluded.terms"
-)
+INSERT = f"INSERT INTO {ROWS} (scope, name, `key`, value, due_index, due, terms) VALUES "
+ONE_ROW = "(%s, %s, %s, %s, %s, %s, %s)"
 
 
 def tables_of(change: Change) -> list[Table]:
@@ -40,8 +37,13 @@ def tables_of(change: Change) -> list[Table]:
 
 
 class Writer(ABC):
-    def __init__(self, tables: Tables, scope: bytes) -> None:
-        self._tables = tables
+    # How an INSERT ends that is to overwrite an existing row.
+    replace = (
+        "ON CONFLICT (scope, name, `key`) DO UPDATE SET value = excluded.value,"
+        " due_index = excluded.due_index, due = excluded.due, terms = excluded.terms"
+    )
+
+    def __init__(self, scope: bytes) -> None:
         self._scope = scope
 
     @abstractmethod
@@ -58,13 +60,12 @@ class Writer(ABC):
             return self.read(session, keys)
 
 
-class _StatementWriter(Writer):
-    """Compares rows in Python, between the statements of a transaction."""
+class SQLiteWriter(Writer):
+    """Compares rows in Python, between the statements of a transaction. MySQL's builds on it."""
 
     by_key = ""
-    # Ends of statements: inserts that meet a row, and a read that passes over locked ones.
-    _replace: str
-    _keep: str
+    # How an INSERT ends that is to spare an existing row, and a SELECT that skips locked rows.
+    _keep = "ON CONFLICT DO NOTHING"
     _skip_locked = ""
     _delete = "DELETE"
 
@@ -93,11 +94,13 @@ class _StatementWriter(Writer):
             expect, (put, add) = change.expect.get(table, {}), change.writes(table)
             unchecked -= table in change.expect
             is_blind = not (expect or table.is_counted or (put and add) or None in put.values())
-            # The app's transaction may have a snapshot, which `_lock` brings up to date.
+            # The app's transaction may read from an old snapshot. Only rows that pass through
+            # `_lock` are sure to be up to date in it afterwards.
             is_blind = is_blind and not session.in_app_transaction
-            # Writing rows locks them too. Many are written at once, at the risk of a rollback.
+            # Rows whose old bodies do not matter need no separate lock, as writing locks them.
+            # If an expectation on a later table may still fail, that is worth it only for many.
             if is_blind and (not unchecked or len(put or add) > _KEYS_AT_ONCE):
-                self._insert(session, table, put or add, self._replace if put else self._keep)
+                self._insert(session, table, put or add, self.replace if put else self._keep)
                 has_written = True
                 continue
             shared = not put and not add and None not in expect.values()
@@ -111,11 +114,13 @@ class _StatementWriter(Writer):
         for table, (stored, inserted) in locked.items():
             self._write_locked(session, table, change, stored, inserted)
 
-    @abstractmethod
     def _lock(
         self, session: Session, table: Table, keys: list[str], *, shared: bool
     ) -> tuple[dict[bytes, str], list[str]]:
         """Lock rows. Return the bodies of those that exist, and the keys inserted to lock them."""
+        # In SQLite, the transaction has locked the whole file already.
+        rows = self._for_keys(session, "SELECT `key`, value", table, keys)
+        return {key: text(value) for key, value in rows}, []
 
     def _write_locked(
         self,
@@ -129,7 +134,7 @@ class _StatementWriter(Writer):
         kept = {key: row for key, row in put.items() if row}
         kept |= {key: row for key, row in add.items() if key.encode() not in stored}
         gone = [key for key, row in put.items() if not row and key.encode() in stored]
-        self._insert(session, table, kept, self._replace)
+        self._insert(session, table, kept, self.replace)
         unwanted = gone + [key for key in inserted if key not in kept]
         self._for_keys(session, self._delete, table, unwanted)
         if table.is_counted:
@@ -148,27 +153,23 @@ class _StatementWriter(Writer):
         self._insert_values(session, values, ending)
 
     def _insert_values(self, session: Session, values: list[tuple[Any, ...]], ending: str) -> None:
-        statement = (
-            f"INSERT INTO {self._tables.rows} (scope, name, `key`, value, due_index, due, terms)"
-            f" VALUES (%s, %s, %s, %s, %s, %s, %s) {ending}"
-        )
         for batch in batches(values, _ROWS_AT_ONCE, (len(each[3]) for each in values)):
-            session.execute_many(statement, list(batch))
+            session.fetch_for_each(f"{INSERT} {ONE_ROW} {ending}", list(batch))
 
     def _count(self, session: Session, table: Table, growth: int) -> None:
         if not growth:
             return
-        counts, name = self._tables.counts, (self._scope, table.name.encode())
+        name = self._scope, table.name.encode()
         ours = "WHERE scope = %s AND name = %s AND slot"
-        slots = f"SELECT slot FROM {counts} {self.by_key} {ours}"
+        slots = f"SELECT slot FROM {COUNTS} {self.by_key} {ours}"
         # One at a time: at REPEATABLE READ, locking a range would keep others from adding a slot.
         for [slot] in session.fetch(f"{slots} > 0", *name):
             if session.fetch(f"{slots} = %s {self._skip_locked}", *name, slot):
-                add = f"UPDATE {counts} SET total = total + %s {ours} = %s"
-                session.execute(add, growth, *name, slot)
+                add = f"UPDATE {COUNTS} SET total = total + %s {ours} = %s"
+                session.fetch(add, growth, *name, slot)
                 return
-        insert = f"INSERT INTO {counts} VALUES (%s, %s, %s, %s)"
-        session.execute(insert, *name, 1 + secrets.randbits(62), growth)
+        insert = f"INSERT INTO {COUNTS} VALUES (%s, %s, %s, %s)"
+        session.fetch(insert, *name, 1 + secrets.randbits(62), growth)
 
     def _for_keys(
         self, session: Session, verb: str, table: Table, keys: list[str], ending: str = ""
@@ -187,25 +188,13 @@ class _StatementWriter(Writer):
     def _among(self, keys: list[bytes]) -> str:
         marks = ", ".join(["%s"] * len(keys))
         return (
-            f"FROM {self._tables.rows} AS r {self.by_key}"
-            f" WHERE scope = %s AND name = %s AND `key` IN ({marks})"
+            f"FROM {ROWS} AS r {self.by_key} WHERE scope = %s AND name = %s AND `key` IN ({marks})"
         )
 
 
-class SQLiteWriter(_StatementWriter):
-    _replace, _keep = REPLACE, KEEP
-
-    def _lock(
-        self, session: Session, table: Table, keys: list[str], *, shared: bool
-    ) -> tuple[dict[bytes, str], list[str]]:
-        # The transaction has the whole file to itself.
-        rows = self._for_keys(session, "SELECT `key`, value", table, keys)
-        return {key: text(value) for key, value in rows}, []
-
-
-class MySQLWriter(_StatementWriter):
+class MySQLWriter(SQLiteWriter):
     by_key = "FORCE INDEX (PRIMARY)"
-    _replace = (
+    replace = (
         "ON DUPLICATE KEY UPDATE"
         " value = VALUES(value), due_index = VALUES(due_index), due = VALUES(due),"
         " terms = VALUES(terms)"
@@ -214,11 +203,16 @@ class MySQLWriter(_StatementWriter):
     _skip_locked = "FOR UPDATE SKIP LOCKED"
     _delete = "DELETE r"
 
+    def _insert_values(self, session: Session, values: list[tuple[Any, ...]], ending: str) -> None:
+        for batch in batches(values, _ROWS_AT_ONCE, (len(each[3]) for each in values)):
+            marks = ", ".join([ONE_ROW] * len(batch))
+            session.fetch(f"{INSERT} {marks} {ending}", *chain.from_iterable(batch))
+
     def _exactly(self, table: Table, keys: list[bytes]) -> tuple[str, list[bytes]]:
         # Given a list, the server may scan instead, and wait for each locked row that it passes.
         wanted = "SELECT %s AS wanted" + " UNION ALL SELECT %s" * (len(keys) - 1)
         source = (
-            f"FROM ({wanted}) AS w STRAIGHT_JOIN {self._tables.rows} AS r {self.by_key}"
+            f"FROM ({wanted}) AS w STRAIGHT_JOIN {ROWS} AS r {self.by_key}"
             " ON scope = %s AND name = %s AND `key` = wanted"
         )
         return source, [*keys, self._scope, table.name.encode()]
@@ -227,7 +221,8 @@ class MySQLWriter(_StatementWriter):
         self, session: Session, table: Table, keys: list[str], *, shared: bool
     ) -> tuple[dict[bytes, str], list[str]]:
         if not shared:
-            # No real row has an instant without an index.
+            # A missing row is locked by inserting a blank one. A blank has an instant but no
+            # index, which tells it from every real row.
             name = table.name.encode()
             blanks = [(self._scope, name, key.encode(), b"", None, 0, None) for key in keys]
             self._insert_values(session, blanks, self._keep)
@@ -249,8 +244,7 @@ class MySQLWriter(_StatementWriter):
         At REPEATABLE READ a transaction reads old versions of all rows but those that it changed.
         A caller whose expectation failed would read the same old body, and fail again for ever.
         """
-        rows = [(self._scope, table.name.encode(), key.encode()) for key in keys]
         this = "scope = %s AND name = %s AND `key` = %s"
-        for value in ("CONCAT('-', value)", "SUBSTRING(value, 2)") if rows else ():
-            update = f"UPDATE {self._tables.rows} SET value = {value} WHERE {this}"
-            session.execute_many(update, rows)
+        for key, value in product(keys, ["CONCAT('-', value)", "SUBSTRING(value, 2)"]):
+            update = f"UPDATE {ROWS} SET value = {value} WHERE {this}"
+            session.fetch(update, self._scope, table.name.encode(), key.encode())
