@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from anchorbeat import at, cron, every
-from anchorbeat.control.read import outcomes
+from anchorbeat.control.read import entry_views
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.model.message import SendError
 from anchorbeat.store.tables import RUNS
@@ -121,7 +121,7 @@ def test_the_backend_is_asked_of_an_untracked_run(world, untracked):
 def test_a_backend_that_hangs_is_not_waited_for(world, untracked, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(type(world.app.backend), "get_task_meta", lambda *a, **k: released.wait())
-    monkeypatch.setattr(outcomes, "TIMEOUT", 0.05)
+    monkeypatch.setattr(entry_views, "TIMEOUT", 0.05)
     [outcome] = world.schedule.explain("a").history
     released.set()
     assert (outcome.state, outcome.task_state) == ("untracked", None)

@@ -2,7 +2,7 @@ import pytest
 
 from anchorbeat import every
 from anchorbeat.beat.replica import Replica
-from anchorbeat.control.read import counting
+from anchorbeat.control.read import health
 from anchorbeat.model.message import SendError
 from anchorbeat.runs import Gate
 from anchorbeat.service.runtime import engine_context
@@ -136,7 +136,7 @@ def test_an_overdue_entry_fails_the_status_until_a_run_succeeds(world, beat):
 
 
 def test_more_entries_in_trouble_than_are_checked_are_all_counted(world, monkeypatch):
-    monkeypatch.setattr(counting, "_MOST_CHECKED", 5)
+    monkeypatch.setattr(health, "_MOST_CHECKED", 5)
     world.schedule.add_many((f"e{n}", "t", every("1 hour", deadline=60)) for n in range(12))
     world.worker.error = lambda message: "Oops"
     world.start()

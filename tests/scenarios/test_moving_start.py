@@ -64,7 +64,6 @@ def test_a_start_that_is_typed_anew_is_an_edit(old, new, after, next_run, caplog
     assert f"The start of 'job' has changed. Its next run: {next_run}" in caplog.text
 
 
-@pytest.mark.xfail(reason="An error that is no failed run does not count yet", strict=False)
 @pytest.mark.parametrize(("interval", "health"), [("7 days", "failing"), ("6 hours", "ok")])
 def test_three_changes_of_start_with_no_run_between_are_a_failure(interval, health):
     timeline = Timeline(app_with(job=every(interval, start=FIRST.date())), FIRST)

@@ -44,8 +44,9 @@ class Elector:
         self._checkpointer: Checkpointer | None = None
         self._is_reconciled = False
         self._store_identity = ""
-        # The way back if the store loses what it had: the last checkpoint seen, and what this
-        # replica knew when it last led. The second counts only once the store has been found out.
+        # The store may lose its latest writes, as Redis can in a failover. The last checkpoint that
+        # this replica has seen reveals that. What it remembers from when it last led then becomes
+        # `_cached_progress`, which keeps those runs from being sent again.
         self._last_seen: Checkpoint | None = None
         self._remembered: CachedProgress | None = None
         self._cached_progress: CachedProgress | None = None
@@ -63,17 +64,14 @@ class Elector:
         context, schedule = self._context, self.schedule
         found = context.repository.get_from([HEARTBEATS, CHECKPOINTS], [schedule])
         heartbeat, checkpoint = (rows.get(schedule) for rows in found)
-        if heartbeat:
-            self._compare_brokers(heartbeat.broker, [context.broker])
+        conflict = self._compare_brokers(heartbeat.broker if heartbeat else (), [context.broker])
         abstains = self._abstain_until and context.clock.uptime() < self._abstain_until
         if self.lease.is_free(heartbeat) and not abstains:
             self._acquire(heartbeat, now)
             return
         if checkpoint and not checkpoint.is_behind(self._last_seen):
             self._last_seen, self._remembered = checkpoint, None
-        self.has_broker_conflict = brokers.differ(
-            heartbeat.broker if heartbeat else (), context.broker
-        )
+        self.has_broker_conflict = bool(conflict)
         theirs = checkpoint.digest if checkpoint else ""
         if theirs and theirs != self._compared_with:
             if self._compared_with is None:
@@ -84,7 +82,7 @@ class Elector:
         difference, ours = self._lacking, context.default_queue
         if heartbeat and heartbeat.queue not in ("", ours):
             difference = difference or f"sends to the queue {heartbeat.queue!r}, not to {ours!r}"
-        self.lease.stand_by(self._report_unserved(difference))
+        self.lease.stand_by(conflict or self._report_unserved(difference))
 
     def lead(self, now: int, *, can_send: bool, has_inbox: bool) -> None:
         """Keep the lease, and have the dispatcher send one batch."""
@@ -237,13 +235,17 @@ class Elector:
             context.alerts.report(subject, message)
         return message
 
-    def _compare_brokers(self, leader: tuple[str, ...], standbys: list[tuple[str, ...]]) -> None:
-        """Only report it: while a broker is being moved, the standby must be able to take over."""
+    def _compare_brokers(self, leader: tuple[str, ...], standbys: list[tuple[str, ...]]) -> str:
+        """Log and return the problem, if a standby has another broker than the leader.
+
+        The standby stays one: while a broker is being moved, it must be able to take over.
+        """
         subject = f"the brokers of schedule {self.schedule!r}"
         if other := next((each for each in standbys if brokers.differ(leader, each)), None):
             self._context.alerts.report(subject, brokers.conflict(self.schedule, leader, other))
         else:
             self._context.alerts.clear(subject)
+        return self._context.alerts.current.get(subject, "")
 
     def _compare_with_last_leader(self, last: Lease | None, now: int) -> None:
         ours = self._context.broker

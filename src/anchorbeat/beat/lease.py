@@ -45,7 +45,7 @@ class LeaseKeeper:
         self._standby_key = f"{schedule}:{replica}"
         self._held: Lease | None = None
         self._renewed_at = self._clock_read_at = self._stood_by_at = -_CLOCK_READING_LASTS
-        self._store_offset = 0
+        self._store_offset, self._problem = 0, ""
         self._watched: tuple[Heartbeat | None, int] = (None, 0)
 
     @property
@@ -110,18 +110,22 @@ class LeaseKeeper:
             raise LeaseLost
 
     def stand_by(self, problem: str) -> None:
-        """Show in `status` that this replica could take over."""
+        """Show in `status` that this replica could take over, and why it is of no use if so."""
+        self._problem = problem
         if self._clock.uptime() - self._stood_by_at >= 2 * RENEWAL:
-            self._stood_by_at, writes = self._clock.uptime(), Writes()
-            writes.put(STANDBYS, self._standby_key, self._heartbeat()._replace(problem=problem))
-            self._repository.commit(writes)
+            self._list_as_standby(0)
+            self._stood_by_at = self._clock.uptime()
 
     def leave_trace(self) -> None:
-        """As a standby that is about to exit: stay listed until the leader has had a look."""
-        heartbeat, writes = self._heartbeat(), Writes()
-        writes.put(STANDBYS, self._standby_key, heartbeat._replace(until=heartbeat.until + _TRACE))
-        self._repository.commit(writes)
+        """As a one-shot tick that is about to exit: stay listed until the leader has had a look."""
+        self._list_as_standby(_TRACE)
         self._stood_by_at = -_CLOCK_READING_LASTS
+
+    def _list_as_standby(self, longer: int) -> None:
+        heartbeat, writes = self._heartbeat(), Writes()
+        listed = heartbeat._replace(until=heartbeat.until + longer, problem=self._problem)
+        writes.put(STANDBYS, self._standby_key, listed)
+        self._repository.commit(writes)
 
     def forget(self) -> None:
         self._held = None

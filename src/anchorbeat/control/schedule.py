@@ -17,7 +17,7 @@ from anchorbeat.control.edit.edits import Progressed, unwatched
 from anchorbeat.control.edit.validation import validate, validate_all
 from anchorbeat.control.in_session import SessionContext
 from anchorbeat.control.read import checks
-from anchorbeat.control.read.outcomes import outcome_view
+from anchorbeat.control.read.entry_views import outcome_view
 from anchorbeat.control.read.queries import Queries
 from anchorbeat.control.send import by_hand
 from anchorbeat.control.send.backfill import Backfiller

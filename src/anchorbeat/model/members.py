@@ -26,7 +26,7 @@ class Heartbeat(NamedTuple):
     broker: tuple[str, ...] = ()
     # The default queue of its app.
     queue: str = ""
-    # Set by a standby whose work the leader has not been doing for a long time. `status` fails.
+    # Set by a standby whose work the leader does not do, as it is another app. `status` fails.
     problem: str = ""
 
 

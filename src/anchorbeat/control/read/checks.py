@@ -1,4 +1,7 @@
-"""Mistakes that would otherwise show only when a run is due. Finding them needs no server."""
+"""`schedule check`: mistakes that would otherwise show only when a run is due.
+
+Finding them needs no server, so that it can be done in CI. Stored entries are checked on request.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime

@@ -7,17 +7,17 @@ from itertools import islice
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.formatting import span
 from anchorbeat.control.read import health
-from anchorbeat.control.read.entry_views import entry_view
+from anchorbeat.control.read.entry_views import entry_view, outcome_view, with_task_states
 from anchorbeat.control.read.listing import planned_runs
-from anchorbeat.control.read.outcomes import outcome_view, with_task_states
 from anchorbeat.control.read.snapshots import Snapshot, definitions, histories, snapshots
 from anchorbeat.control.views import EntryView, Explanation, HoldView, OutcomeView, PauseView
 from anchorbeat.model.entry import Entry
 from anchorbeat.settings import Settings
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
-# A healthy leader's checkpoint is about a second old.
-_IN_HAND = 2 * SECOND
+# A healthy leader's checkpoint is about a second old, so a run that came due this recently is not
+# called owed.
+_CHECKPOINT_AGE = 2 * SECOND
 
 _STATES = {
     "queued": "No worker has started it yet.",
@@ -129,7 +129,8 @@ def _latest_runs(entry: Entry, snapshot: Snapshot, history: Sequence[OutcomeView
             if outcome is not by_hand:
                 yield f"{run} was {outcome.summary}. {_ending(outcome)}".rstrip()
             return
-    # The position is past the run although nothing was decided on it: that is where it started.
+    # History has nothing on this run, and yet it is not owed. So it was planned before the entry
+    # was added, or got its present trigger.
     is_before_start = planned <= progress.owed_after(entry) and progress.last != planned
     if is_before_start and not (by_hand or entry.policy.immediately):
         began = _time(to_datetime(entry.since or progress.position, entry.trigger.zone))
@@ -157,7 +158,7 @@ def _outlook(
     context: ControlContext, entry: Entry, snapshot: Snapshot, view: EntryView
 ) -> Iterator[str]:
     schedule, zone = entry.policy.schedule, entry.trigger.zone
-    runs, oldest = snapshot.owed(snapshot.now - _IN_HAND)
+    runs, oldest = snapshot.owed(snapshot.now - _CHECKPOINT_AGE)
     if oldest is not None and view.pause and entry.trigger.once:
         yield "Its run is due, and is sent when the pause ends."
     elif oldest is not None and not view.pause:

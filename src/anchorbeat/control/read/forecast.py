@@ -13,8 +13,8 @@ from itertools import islice, pairwise
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.read import listing
-from anchorbeat.control.read.snapshots import definitions, edited_names, indexes
-from anchorbeat.control.read.upcoming import PHASES, unpaused
+from anchorbeat.control.read.snapshots import PHASES, definitions, edited_names, indexes
+from anchorbeat.control.read.upcoming import unpaused
 from anchorbeat.control.views import View
 from anchorbeat.store import END_OF_TIME, Repository
 from anchorbeat.store.tables import ENTRIES, PROGRESS

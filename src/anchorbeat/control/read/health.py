@@ -1,26 +1,48 @@
-"""Who leads each schedule, how far behind it is, and what else needs attention."""
+"""What needs attention: who leads each schedule, how far behind it is, and the entries in trouble.
+
+Entries in trouble are found by their indexes, without reading the others. It is beat that keeps
+those indexes up to date, and beat may be down, so an index only names candidates. Up to a few
+hundred are each checked against their entry. More than that are counted as the index has them.
+"""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from heapq import merge
+from itertools import chain, islice
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.formatting import counted, some_of, span
-from anchorbeat.control.read import counting
 from anchorbeat.control.read.entry_views import hold_view, pause_view
-from anchorbeat.control.read.snapshots import definitions, holds_in_force, snapshots, walk
-from anchorbeat.control.read.upcoming import PHASES
-from anchorbeat.control.views import QueueView, ReplicaView, ScheduleStatus, Status
+from anchorbeat.control.read.snapshots import (
+    PHASES,
+    Snapshot,
+    definitions,
+    edited_names,
+    holds_in_force,
+    indexes,
+    snapshots,
+    walk,
+)
+from anchorbeat.control.views import Counts, QueueView, ReplicaView, ScheduleStatus, Status
 from anchorbeat.model import brokers
+from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.model.health import TROUBLES
 from anchorbeat.model.members import Heartbeat
-from anchorbeat.store import runs
+from anchorbeat.model.pause import Pause, in_force
+from anchorbeat.store import END_OF_TIME, runs
 from anchorbeat.store.tables import (
     ALL,
     CHECKPOINTS,
+    DEADLINES,
+    DECLARED,
+    ENTRIES,
+    FAILING,
     HEARTBEATS,
     INBOX,
     LEASES,
+    PAUSES,
     PROGRESS,
+    RUNS,
     STANDBYS,
     WORKERS,
     index,
@@ -56,8 +78,8 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
         last = lease.broker if lease else ()
         problems += _other_broker(context, each, each.leader.broker if each.leader else last)
 
-    failing, failing_names = counting.failing(context)
-    overdue, overdue_names = counting.overdue(context)
+    failing, failing_names = count_failing(context)
+    overdue, overdue_names = count_overdue(context)
     if overdue:
         problems.append(
             f"{counted(overdue, 'entry is', 'entries are')} overdue: "
@@ -67,7 +89,7 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
     now, holds = context.clock.now(), holds_in_force(context)
     problems += [hold.note for hold in holds if hold.is_for_copy]
     standbys = (each for _, each in repository.scan(STANDBYS) if each.until > store_now)
-    problems += [each.problem for each in standbys if each.problem]
+    problems += sorted({each.problem for each in standbys if each.problem})
     unfinished = runs.count_unfinished(repository, now, store_now)
     unserved = tuple(
         QueueView(name, waiting, _seconds(since, now))
@@ -80,7 +102,7 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
         for queue in unserved
         if queue.oldest_seconds >= _LONGEST_UNSERVED
     ]
-    orphans = counting.pauses_without_entry(context)
+    orphans = pauses_without_entry(context)
     return Status(
         healthy=not problems,
         problems=tuple(problems),
@@ -144,7 +166,8 @@ def _backlog(context: ControlContext, schedule: str, reached: int) -> Iterator[t
             and isinstance(entry, Entry)
             and not (snapshot.pause or snapshot.hold)
         ):
-            # To wait for the run before is the entry's own choice. A one-off may be added late.
+            # Under overlap="wait" a run is late by design, so it adds no lag. A one-off that was
+            # added after its time is late only from then on.
             due = max(entry.due(oldest), entry.position_of(oldest))
             yield owed, 0 if entry.policy.overlap == "wait" else snapshot.now - due
 
@@ -167,10 +190,6 @@ def _problems(schedule: ScheduleStatus, max_lag: float, needs_leader: bool) -> I
         yield f"No scheduler has completed a pass over schedule {name!r} yet."
     if lag is not None and lag > max_lag:
         yield f"Schedule {name!r} is {lag:,.0f} s behind, and the limit is {max_lag:,g} s."
-    if leader := schedule.leader:
-        for other in dict.fromkeys(standby.broker for standby in schedule.standbys):
-            if brokers.differ(leader.broker, other):
-                yield brokers.conflict(name, leader.broker, other)
 
 
 def _other_broker(
@@ -191,3 +210,123 @@ def _if_alive(heartbeat: Heartbeat | None, store_now: int) -> ReplicaView | None
     if heartbeat is None or heartbeat.until <= store_now:
         return None
     return ReplicaView(heartbeat.replica, tuple(heartbeat.alerts), tuple(heartbeat.broker))
+
+
+_MOST_CHECKED = 500
+# A running beat settles what has ended within seconds, so more than this is a passing burst.
+_MOST_UNSETTLED = 2000
+
+
+def counts(context: ControlContext) -> Counts:
+    declared, stored = len(context.declared), context.repository.count(ENTRIES)
+    [pauses] = context.repository.count_due(PAUSES, ALL, context.clock.now() + 1, END_OF_TIME + 1)
+    return Counts(
+        declared=declared,
+        stored=stored,
+        paused=pauses - len(pauses_without_entry(context)),
+        held=_count_held(context, declared + stored),
+        failing=count_failing(context)[0],
+        overdue=count_overdue(context)[0],
+    )
+
+
+def count_failing(context: ControlContext) -> tuple[int, list[str]]:
+    """Return how many entries are failing, and the first of their names."""
+    repository, ended = context.repository, _unsettled_endings(context)
+    listed = [name for name, _ in islice(repository.scan(FAILING), _MOST_CHECKED)]
+    unread = repository.count(FAILING) - len(listed) if len(listed) == _MOST_CHECKED else 0
+    known = {*listed, *repository.get_many(FAILING, list(ended))}
+    changing = {name for name, has_failed in ended.items() if has_failed or name in known}
+    unread -= len(known) - len(listed)
+    found = [entry.name for entry, _ in definitions(context, known - changing)]
+    checked = snapshots(context, definitions(context, changing))
+    found += [each.entry.name for each in checked if each.troubles()]
+    return len(found) + max(unread, 0), sorted(found)
+
+
+def count_overdue(context: ControlContext) -> tuple[int, list[str]]:
+    """Return how many entries are overdue, and the first of their names."""
+    repository, now = context.repository, context.clock.now()
+    listed = list(islice(_late_by_index(context), _MOST_CHECKED))
+    unread = 0
+    if len(listed) == _MOST_CHECKED:
+        spans = _deadline_indexes(context, now)
+        total = sum(repository.count_due(DEADLINES, name, 0, end + 1)[0] for name, end in spans)
+        unread = max(total - len(listed), 0)
+    edited = [] if unread else islice(edited_names(repository), _MOST_UNSETTLED)
+    found = sorted(each.entry.name for each in _overdue_among(context, {*listed, *edited}))
+    return len(found) + unread, found
+
+
+def maybe_failing(context: ControlContext, prefix: str, after: str | None) -> Iterator[str]:
+    """Yield names in order, perhaps twice."""
+    lately = sorted(name for name, has_failed in _unsettled_endings(context).items() if has_failed)
+    listed = context.repository.scan(FAILING, prefix=prefix, after=after)
+    return merge(lately, (name for name, _ in listed))
+
+
+def maybe_overdue(context: ControlContext) -> Iterator[str]:
+    edited = _overdue_among(context, set(islice(edited_names(context.repository), _MOST_UNSETTLED)))
+    return chain(_late_by_index(context), (each.entry.name for each in edited))
+
+
+def paused_names(context: ControlContext, prefix: str, after: str | None) -> Iterator[str]:
+    """Yield in order the names that have a pause in force."""
+    now, rows = context.clock.now(), context.repository.scan(PAUSES, prefix=prefix, after=after)
+    return (name for name, pauses in rows if in_force(pauses, now))
+
+
+def pauses_without_entry(context: ControlContext) -> dict[str, Pause]:
+    """Return the pauses in force whose entry has left the code, or has yet to come."""
+    repository, now = context.repository, context.clock.now()
+    rows = repository.due(PAUSES, ALL, after=(now + 1, ""), limit=_MOST_CHECKED)
+    paused = {name: pauses for _, name, pauses in rows}
+    if len(rows) == _MOST_CHECKED:
+        # There are too many to check each. A stored entry's pause is removed with it, so only the
+        # entries that have left the code need a look.
+        left = (name for name, _ in repository.scan(DECLARED) if name not in context.declared)
+        for names in batches(left, _MOST_CHECKED):
+            paused |= repository.get_many(PAUSES, names)
+    unknown = sorted(name for name in paused if name not in context.declared)
+    stored = repository.get_many(ENTRIES, unknown)
+    found = ((name, in_force(paused[name], now)) for name in unknown if name not in stored)
+    return {name: pause for name, pause in found if pause}
+
+
+def _count_held(context: ControlContext, total: int) -> int:
+    holds = holds_in_force(context)
+    if any(not hold.prefix for hold in holds):
+        return total
+    scans = (context.repository.scan(ENTRIES, prefix=hold.prefix) for hold in holds)
+    names = {*context.declared, *(name for scan in scans for name, _ in scan)} if holds else ()
+    return sum(any(hold.matches(name) for hold in holds) for name in names)
+
+
+def _unsettled_endings(context: ControlContext) -> dict[str, bool]:
+    """Return the entries with runs that have ended and are not in history, and if any failed."""
+    repository, ended = context.repository, dict[str, bool]()
+    for listed_in in indexes(repository, RUNS, "ended"):
+        for _, key, record in repository.due(RUNS, listed_in, limit=_MOST_UNSETTLED, reverse=True):
+            if record:
+                ended[key.name] = ended.get(key.name, False) or record.state in TROUBLES
+    return ended
+
+
+def _deadline_indexes(context: ControlContext, now: int) -> list[tuple[str, int]]:
+    """Return each index of deadlines, with the instant up to which its entries may be overdue."""
+    names = context.repository.indexes(DEADLINES)
+    return [(name, END_OF_TIME if read_index(name)[0] == "overdue" else now) for name in names]
+
+
+def _late_by_index(context: ControlContext) -> Iterator[str]:
+    for listed_in, until in _deadline_indexes(context, context.clock.now()):
+        for _, name, _ in walk(context.repository, DEADLINES, listed_in, until=until):
+            yield name
+
+
+def _overdue_among(context: ControlContext, names: set[str]) -> Iterator[Snapshot]:
+    found = definitions(context, sorted(names))
+    watched = (
+        each for each in found if isinstance(each.entry, Entry) and each.entry.policy.deadline
+    )
+    return (each for each in snapshots(context, watched) if each.overdue() is not None)

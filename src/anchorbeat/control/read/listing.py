@@ -8,8 +8,8 @@ from itertools import groupby, islice, takewhile
 from typing import get_args
 
 from anchorbeat.control.context import ControlContext, Damaged, checked_text
-from anchorbeat.control.read import counting
 from anchorbeat.control.read.entry_views import entry_view, steps_of
+from anchorbeat.control.read.health import maybe_failing, maybe_overdue, paused_names
 from anchorbeat.control.read.snapshots import (
     PAGE,
     Definition,
@@ -173,11 +173,11 @@ def _candidates(
 ) -> Iterable[str] | None:
     """Return names in order that include all that pass the filters, or None if any may."""
     if health == "overdue":
-        return sorted(set(counting.maybe_overdue(context)))
+        return sorted(set(maybe_overdue(context)))
     if health == "failing":
-        return _distinct(counting.maybe_failing(context, prefix, after))
+        return _distinct(maybe_failing(context, prefix, after))
     if state == "paused":
-        return counting.paused_names(context, prefix, after)
+        return paused_names(context, prefix, after)
     if state == "held":
         longer = {max(prefix, hold.prefix, key=len) for hold in holds_in_force(context)}
         under = (rows(context, each, after) for each in longer)

@@ -7,14 +7,18 @@ from itertools import islice
 from typing import Any
 
 from anchorbeat.control.context import ControlContext, Moment, checked_text
-from anchorbeat.control.read import counting, explaining, forecast, listing, upcoming
-from anchorbeat.control.read.entry_views import entry_view, hold_view
+from anchorbeat.control.read import explaining, forecast, listing, upcoming
+from anchorbeat.control.read.entry_views import entry_view, hold_view, outcome_view
 from anchorbeat.control.read.forecast import Forecast
 from anchorbeat.control.read.gaps import gaps
-from anchorbeat.control.read.health import status
-from anchorbeat.control.read.outcomes import outcome_view
-from anchorbeat.control.read.recent import recent_outcomes
-from anchorbeat.control.read.snapshots import definitions, histories, holds_in_force, snapshots
+from anchorbeat.control.read.health import counts, status
+from anchorbeat.control.read.snapshots import (
+    definitions,
+    histories,
+    holds_in_force,
+    recent_outcomes,
+    snapshots,
+)
 from anchorbeat.control.views import (
     ComingRun,
     Counts,
@@ -119,7 +123,7 @@ class Queries:
         return listing.page_of(self._checked(), chosen, past, limit, reverse=reverse)
 
     def counts(self) -> Counts:
-        return counting.counts(self._checked())
+        return counts(self._checked())
 
     def holds(self) -> builtins.list[HoldView]:
         """Return the holds that are in force."""

@@ -7,6 +7,7 @@ the inbox, and runs that are not yet part of the history.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from heapq import nlargest
 from sys import maxsize
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,11 +18,13 @@ from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.ledger import Gap, Ledger, take_in
+from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Hold, Pause, Pauses, hold_on, in_force
-from anchorbeat.model.progress import Progress
+from anchorbeat.model.progress import Phase, Progress
 from anchorbeat.store import END_OF_TIME, Repository, runs
 from anchorbeat.store.codec import Codec
 from anchorbeat.store.tables import (
+    ALL,
     DEADLINES,
     DECLARED,
     ENTRIES,
@@ -41,6 +44,8 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 PAGE = 1000
+# The indexes that list the entries which have a run to come.
+PHASES: tuple[Phase, ...] = ("next", "waiting", "held", "paused")
 
 
 class Definition(NamedTuple):
@@ -190,3 +195,29 @@ def edited_names(repository: Repository) -> Iterator[str]:
     for index in repository.indexes(INBOX):
         for _, _, item in walk(repository, INBOX, index, until=0, page=10):
             yield from item.names if item else ()
+
+
+# The items of one fan-out have a record each, and must not crowd out the other entries.
+_LEAST_UNSETTLED = 500
+
+
+def recent_outcomes(repository: Repository, limit: int) -> list[Outcome]:
+    """Return the latest outcomes of all entries, newest first.
+
+    They belong to the entries that were active last, so only those histories are read.
+    """
+    if limit < 1:
+        return []
+    page, times = max(limit, _LEAST_UNSETTLED), list[tuple[int, str]]()
+    # Records are read before history, so that a run which moves there meanwhile is not missed.
+    for index in repository.indexes(RUNS):
+        rows = repository.due(RUNS, index, limit=page, reverse=True)
+        times += [(record.sent_at, key.name) for _, key, record in rows if record]
+    for index in repository.indexes(NOTES):
+        notes = repository.due(NOTES, index, limit=page, reverse=True)
+        times += [(at, key.name) for at, key, _ in notes]
+    times += [row[:2] for row in repository.due(HISTORY, ALL, limit=limit, reverse=True)]
+    names = list(dict.fromkeys(name for _, name in sorted(times, reverse=True)))[:limit]
+    found = (each for some in batches(names, PAGE) for each in histories(repository, some).values())
+    outcomes = (outcome for history in found for outcome in history.outcomes)
+    return nlargest(limit, outcomes, key=lambda each: (each.at, each.last, each.name))

@@ -14,6 +14,7 @@ from anchorbeat.control.context import ControlContext
 from anchorbeat.control.read import listing
 from anchorbeat.control.read.snapshots import (
     PAGE,
+    PHASES,
     Definition,
     definitions,
     edited_names,
@@ -24,12 +25,9 @@ from anchorbeat.control.views import ComingRun, SlotEntries, SlotEntry
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.pause import in_force
-from anchorbeat.model.progress import Phase
 from anchorbeat.store import END_OF_TIME
 from anchorbeat.store.tables import ENTRIES, PAUSES, PROGRESS
 from anchorbeat.triggers.instants import to_datetime
-
-PHASES: tuple[Phase, ...] = ("next", "waiting", "held", "paused")
 
 # Up to this many stored entries are all read, which no stale index can make wrong.
 _FEW = 500
@@ -69,7 +67,7 @@ def coming_runs(
                     break  # The entry has been met before.
                 best.insert(place, (planned, entry.name, entry))
                 del best[limit:]
-    return [_coming(planned, entry) for planned, _, entry in best]
+    return [ComingRun(to_datetime(at, e.trigger.zone), name, e.task) for at, name, e in best]
 
 
 def entries_between(
@@ -138,7 +136,3 @@ def _indexed(
         for index in indexes(repository, PROGRESS, *PHASES)
     ]
     return (row for row in merge(*walks) if row[1] not in context.declared)
-
-
-def _coming(planned: int, entry: Entry) -> ComingRun:
-    return ComingRun(to_datetime(planned, entry.trigger.zone), entry.name, entry.task)
