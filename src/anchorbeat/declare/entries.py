@@ -20,7 +20,6 @@ from anchorbeat.model.entry import Entry, Polled
 CANVASES = {
     "celery.chain": ("chain", ("tasks",)),
     "celery.group": ("group", ("tasks",)),
-    "celery.chunks": ("chunks", ("it", "task", "n")),
     "celery.chord": ("chord", ("header", "body", "kwargs")),
 }
 _DATE = re.compile(r"\s*\d{4}-\d\d-\d\d")

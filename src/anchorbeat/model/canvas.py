@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
 
-from anchorbeat.model.batches import batches
-from anchorbeat.model.header import HEADER, Fields, for_added_step, for_replacement, for_step
+from anchorbeat.model.header import HEADER, Fields, for_added_step, for_step
 from anchorbeat.model.run import derived_id
 
 Signature = dict[str, Any]
@@ -31,25 +30,27 @@ def stamped(canvas: Mapping[str, Any], task_id: str, headers: Mapping[str, Any])
 
 
 def stamp_replacement(canvas: Signature, fields: Fields, retries: int, first_number: int) -> None:
-    """Make the tasks that replace one part of its run, with new steps from `first_number` on."""
+    """Make the tasks that replace a task part of its run.
 
-    def is_new(task: Signature) -> bool:
-        # The rest of the task's chain is here too, and keeps the header that it has.
+    The last of them goes on with the replaced task's step, as its next attempt. The others get new
+    steps, numbered from `first_number`.
+    """
+
+    def replaces_it(task: Signature) -> bool:
+        # The rest of the task's chain is in the canvas too, and keeps the header that it has.
         options = task["options"]
         known_as = (options.get("headers") or {}).get(HEADER, {}).get("id", "")
-        return options.get("task_id") not in (fields["id"], known_as)
+        return options.get("task_id") != known_as or known_as == fields["id"]
 
-    steps = list(_steps(canvas, []))
-    new = [id(task) for task, _ in steps if is_new(task)]
-    numbers = {identity: number for number, identity in enumerate(new, first_number)}
-    heir = for_replacement(fields, retries, range(first_number, first_number + len(new)))
+    steps = [(task, later) for task, later in _steps(canvas, []) if replaces_it(task)]
+    step, added = fields.get("step", 0), range(first_number, first_number + len(steps) - 1)
+    numbers = {id(task): number for (task, _), number in zip(steps, [*added, step], strict=True)}
     for task, later in steps:
-        options, own = task["options"], heir
-        if id(task) in numbers:
-            needing_it = [numbers[id(other)] for other in later if id(other) in numbers]
-            own = for_added_step(heir, options.get("task_id"), numbers[id(task)], needing_it)
-        elif options.get("task_id") != fields["id"]:
-            continue
+        needing_it = [numbers[id(other)] for other in later if id(other) in numbers]
+        needing_it += fields.get("later", [])
+        options = task["options"]
+        own = for_added_step(fields, options.get("task_id"), numbers[id(task)], added, needing_it)
+        own |= {"replaces": step, "attempt": fields.get("attempt", 0) + retries + 1}
         options["headers"] = {**(options.get("headers") or {}), HEADER: own}
 
 
@@ -92,26 +93,17 @@ def _parts(node: Mapping[str, Any]) -> list[Any] | None:
 
 
 def _copy(node: Mapping[str, Any]) -> Signature:
-    kind, kwargs = node.get("subtask_type"), dict(node.get("kwargs") or {})
-    copy = {"args": (), **node, "kwargs": kwargs, "options": dict(node.get("options") or {})}
-    if kind == "chunks":
-        # Celery would make this group only as it sends it, too late to give each chunk a step.
-        chunks = [
-            {**node, "task": "celery.starmap", "subtask_type": "xstarmap", "options": {}}
-            | {"kwargs": {"task": kwargs["task"], "it": some}}
-            for some in batches(kwargs["it"], kwargs["n"])
-        ]
-        group = {"task": "celery.group", "subtask_type": "group", "kwargs": {"tasks": chunks}}
-        return _copy(copy | group)
-    if kind in ("xmap", "xstarmap"):
-        # These are single tasks, but before Celery 5.7 they are sent without their options.
-        copy["options"].setdefault("route_name", kwargs["task"]["task"])
-        return copy | {"subtask_type": None, "immutable": True}
+    copy = {
+        "args": (),
+        **node,
+        "kwargs": dict(node.get("kwargs") or {}),
+        "options": dict(node.get("options") or {}),
+    }
     parts = [_copy(part) for part in _parts(node) or ()]
-    if kind == "chord":
-        kwargs.update(header=parts[0], body=parts[1])
+    if node.get("subtask_type") == "chord":
+        copy["kwargs"].update(header=parts[0], body=parts[1])
     elif parts:
-        kwargs["tasks"] = parts
+        copy["kwargs"]["tasks"] = parts
     return copy
 
 

@@ -15,7 +15,8 @@
     run, step, steps, later      in a canvas: the run's own task id, this step's number, how many
                                  there are, and those that can only start if this one succeeds
     attempt       after `replace()`, what is added to the message's count of retries
-    added         after `replace()` or `add_to_chord()`, the range of the numbers of the new steps
+    replaces      after `replace()`, the number of the step whose task was replaced
+    added         the range of the numbers of the steps that a task has added to its run
 
 A worker ignores fields that it does not know.
 """
@@ -88,16 +89,12 @@ def for_step(fields: Fields, task_id: str, step: int, steps: int, later: list[in
     return {**fields, **own}
 
 
-def for_replacement(fields: Fields, retries: int, added: range) -> Fields:
-    """Return the header of the task that inherits the id, and with it the step."""
-    own = {"step": fields.get("step", 0), "attempt": fields.get("attempt", 0) + retries + 1}
-    return {"run": fields.get("id"), **fields, **own, "added": [added.start, added.stop]}
-
-
-def for_added_step(heir: Fields, task_id: str | None, step: int, later: list[int]) -> Fields:
-    """Return the header of any other task of a replacement. The heir needs all of those."""
-    needing_it = [heir["step"], *later, *heir.get("later", [])]
-    return {**heir, "id": task_id, "step": step, "later": needing_it}
+def for_added_step(
+    fields: Fields, task_id: str | None, step: int, added: range, later: list[int]
+) -> Fields:
+    """Return the header of a task that another task, which has `fields`, adds to its run."""
+    own = {"id": task_id, "step": step, "later": later, "added": [added.start, added.stop]}
+    return {"run": fields.get("id"), **fields, **own, "replaces": None}
 
 
 def for_run(run: Run) -> Fields:
@@ -154,6 +151,7 @@ class Header:
     later: tuple[int, ...]
     attempt: int
     added: range = range(0)
+    replaces: int | None = None
     # The planned time of the run before.
     previous: int | None = None
     incremental: bool = False
@@ -182,6 +180,7 @@ class Header:
             tuple(map(int, get("later", ()))),
             int(get("attempt", 0)),
             range(*get("added", (0, 0))),
+            get("replaces"),
             _instant(fields["previous_at"]) if get("previous_at") else None,
             bool(get("incremental")),
             int(get("born", 0)),

@@ -9,7 +9,7 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.members import WORKER_SILENCE, QueueReport, WorkerHeartbeat
 from anchorbeat.runs import rules
-from anchorbeat.runs.delivery import Delivery, Ending, Verdict
+from anchorbeat.runs.rules import Delivery, Ending, Verdict
 from anchorbeat.store import END_OF_TIME, Cache, Repository, Transaction
 from anchorbeat.store.tables import (
     FORMAT,

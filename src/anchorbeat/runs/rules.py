@@ -7,12 +7,23 @@ back in time: it may be a real run, so it starts.
 """
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Literal, NamedTuple
 
 from anchorbeat.model.header import Header
 from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.outcome import COVERED
-from anchorbeat.model.record import AGAIN, MOST_DEATHS, Latest, RunKey, RunRecord, Step, part_of
-from anchorbeat.runs.delivery import Delivery, Ending, Verdict
+from anchorbeat.model.record import (
+    AGAIN,
+    MOST_DEATHS,
+    Latest,
+    RunKey,
+    RunRecord,
+    Step,
+    StepState,
+    part_of,
+)
 from anchorbeat.store import Transaction
 from anchorbeat.store.tables import (
     DECLARED,
@@ -25,6 +36,58 @@ from anchorbeat.store.tables import (
     RUNS,
     Meta,
 )
+
+# start      the record says that this worker has it
+# untracked  start it, although this store is not the one that has its record
+# copy       drop it: another message has started this run, or the run has been cancelled
+# overlap    drop it: it is recorded as skipped, since the run before it has not finished
+# covered    drop it: it is recorded as skipped, since a success has covered its time
+# wait       keep it, and ask again later
+Verdict = Literal["start", "untracked", "copy", "overlap", "covered", "wait"]
+
+_numbers = count(1)
+
+
+class Ending(NamedTuple):
+    """What became of a delivery. "queued" means that the broker has the same message again."""
+
+    state: StepState
+    at: int
+    error: str = ""
+    started_at: int | None = None
+    # After "retrying": when the next attempt is due.
+    eta: int | None = None
+    # Whether the later steps of its canvas will be sent.
+    continues: bool = True
+    # After "failed": whether its message is left unacknowledged, for the broker to bring back.
+    may_return: bool = False
+    # The numbers of the steps that it has added to its run with `add_to_chord()` or `chunks()`.
+    added: Collection[int] = ()
+
+
+@dataclass(slots=True, eq=False)
+class Delivery:
+    """One scheduled message in a worker's hands."""
+
+    header: Header
+    task: str
+    task_id: str
+    queue: str = ""
+    retries: int = 0
+    acks_late: bool = False
+    # The broker's name for the message, which kombu calls its delivery tag.
+    tag: str = field(default="", kw_only=True)
+    # Unique in its worker.
+    id: str = field(default_factory=lambda: f"{next(_numbers):x}")
+
+    @property
+    def attempt(self) -> int:
+        return self.header.attempt + self.retries
+
+    @property
+    def begins_run(self) -> bool:
+        """Whether nothing of the run can have been executed yet, so that it may be skipped."""
+        return not self.attempt and self.header.steps == 1 and not self.header.later
 
 
 def take(tx: Transaction, delivery: Delivery, worker: str, now: int, *, starts: bool) -> Verdict:
@@ -229,10 +292,10 @@ def _add_steps(record: RunRecord, header: Header) -> None:
         first = record.steps.get(0) or Step()
         for number in range(header.steps):
             record.steps.setdefault(number, Step(first.state))
-    if header.step in header.added and header.step not in record.steps:
+    if header.added and header.added.start not in record.steps:
         record.steps.update({number: Step() for number in header.added})
         # The task that was replaced is over, even if its report has yet to come.
-        replaced = record.steps.get(header.later[0]) if header.later else None
+        replaced = None if header.replaces is None else record.steps.get(header.replaces)
         if replaced and replaced.is_held and replaced.attempt < header.attempt:
             replaced.move("replace", "retrying")
 

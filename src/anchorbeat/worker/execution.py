@@ -43,6 +43,8 @@ class _Execution:
     # Whether it has sent a retry or a replacement of itself, and a later step of its canvas.
     has_successor: bool = False
     has_sent_step: bool = False
+    # The numbers of the steps that it has added to its run.
+    added: tuple[int, ...] = ()
     # Celery's state for the task's body, and what that returned or raised.
     state: str | None = None
     result: Any = None
@@ -57,7 +59,8 @@ _current: ContextVar[_Execution | None] = ContextVar("anchorbeat_execution", def
 
 def current_run() -> Run | None:
     """Return the run that the calling task belongs to, or None if it was not scheduled."""
-    if current_task:
+    # A task that is called as a function, as each item of a chunk is, works for its caller's run.
+    if current_task and not current_task.request.called_directly:
         fields = _fields(current_task.request)
     else:  # A thread or a coroutine that the task has started has only its context.
         fields = execution.fields if (execution := _current.get()) else None
@@ -134,6 +137,7 @@ def _ending(execution: _Execution) -> Ending:
     # A task can end its chain early, by clearing `request.chain`.
     continues = execution.has_sent_step or not execution.had_chain
     ending = Ending("succeeded", _clock.now(), "", execution.started_at, None, continues)
+    ending = ending._replace(added=execution.added)
     if isinstance(result, Retry):
         error = describe_error(result.exc) if result.exc else ""
         return ending._replace(state="retrying", error=error, eta=_eta(result.when, ending.at))
@@ -187,7 +191,7 @@ def _eta(when: object, now: int) -> int | None:
 
 
 def _on_publish(headers: dict[str, Any], body: Any, **_: Any) -> None:
-    """Keep a retry in its run, whatever headers the user gives it."""
+    """Keep a retry in its run, whatever headers the user gives it, and note what else is sent."""
     if (execution := _current.get()) is None or execution.request is None:
         return
     request, message = execution.request, headers if "id" in headers else body
@@ -195,6 +199,21 @@ def _on_publish(headers: dict[str, Any], body: Any, **_: Any) -> None:
         headers[HEADER], execution.has_successor = execution.fields, True
     elif isinstance(fields := headers.get(HEADER), dict) and header.is_for(fields, message["id"]):
         execution.has_sent_step = True
+    elif request.task == "celery.chunks" or (
+        request.chord and request.group == message.get("group")
+    ):
+        # This is a chunk, or a member from `add_to_chord()`, whose failure must fail the run. The
+        # rest of a chord waits for the new member, but nothing waits for a chunk.
+        number, fields = _new_step_number(), execution.fields
+        later = [] if request.task == "celery.chunks" else fields.get("later", [])
+        added = range(number, number + 1)
+        headers[HEADER] = header.for_added_step(fields, message["id"], number, added, later)
+        execution.added += (number,)
+
+
+def _new_step_number() -> int:
+    """It is random, since other steps of the run may be adding steps at the same time."""
+    return uuid4().int >> 80
 
 
 @cache
@@ -205,9 +224,7 @@ def _follow_replacements(task: Any) -> None:
     def on_replace(replacement: Any) -> Any:
         if fields := _fields(task.request):
             fields = {**fields, "id": task.request.id}
-            # Random, since other steps of the run may be adding steps at the same time.
-            first_number = uuid4().int >> 80
-            canvas.stamp_replacement(replacement, fields, task.request.retries, first_number)
+            canvas.stamp_replacement(replacement, fields, task.request.retries, _new_step_number())
             if execution := _current.get():
                 execution.has_successor = True
         return send(replacement)
