@@ -10,7 +10,7 @@ import re
 from base64 import b64encode
 from json.encoder import encode_basestring_ascii as quoted
 from operator import itemgetter
-from typing import NamedTuple, Self
+from typing import Self
 from uuid import uuid4
 
 from anchorbeat.model.header import HEADER, Fields
@@ -25,24 +25,13 @@ _PROPERTIES = {
     *("body_encoding", "delivery_info", "delivery_tag"),
 }
 # In the order in which `fill` lists them. The varying headers follow.
-_HOLES = ("id", "tag", "header", "name", "argsrepr", "kwargsrepr", "body")
+_HOLES = ("id", "token", "name", "key", "fields", "argsrepr", "kwargsrepr", "body")
 
 # The JSON for the last three holes, which is the same for every run of an entry.
 EncodedCall = tuple[str, str, str]
-
-
-class Blanks(NamedTuple):
-    """The values of one message."""
-
-    task_id: str
-    token: str
-    name: str
-    key: str | None
-    # Those of Celery's headers that are set for each message, such as `eta`.
-    varying: dict[str, str | int]
-    # From `encode_fields`: the rest of our header, which many runs of a batch share.
-    fields: str
-    call: EncodedCall
+# The values of one message: the task id, the token, the entry's name, the item's key, the rest of
+# our header from `encode_fields`, the call, and the headers such as `eta` that are set each time.
+Blanks = tuple[str, str, str, str | None, str, EncodedCall, dict[str, str | int]]
 
 
 def encode_fields(fields: Fields) -> str:
@@ -55,9 +44,13 @@ def encode_call(argsrepr: str, kwargsrepr: str, body: bytes) -> EncodedCall:
 
 
 class Envelope:
-    def __init__(self, key: str, text: str, order: list[int]) -> None:
-        """`key` is the Redis list. `text` has a `%s` for each hole, and `order` says which."""
-        self._key, self._text, self._order = key, text, itemgetter(*order)
+    def __init__(self, key: str, texts: list[str], holes: list[int]) -> None:
+        """`key` is the Redis list. A hole, given by its number, lies between each two texts."""
+        self._key, self._texts = key, tuple(texts)
+        order = [0]
+        for place, hole in enumerate(holes, 1):
+            order += [len(texts) + hole, place]
+        self._in_order = itemgetter(*order)
 
     @classmethod
     def learn(
@@ -76,26 +69,28 @@ class Envelope:
         # A named exchange has bindings, which may change at any time.
         if properties["delivery_info"]["exchange"]:
             return None
-        secret = uuid4().hex
-        mark = {hole: f"{secret}{index}" for index, hole in enumerate((*_HOLES, *blanks.varying))}
+        # Each value is replaced by a mark, at which the JSON is then cut.
+        (task_id, token, *_, varying), secret = blanks, uuid4().hex
+        mark = {hole: f"{secret}{number}" for number, hole in enumerate((*_HOLES, *varying))}
         for part in (table, properties):
-            part.update({name: mark["id"] for name in part if part[name] == blanks.task_id})
-        table.update({name: mark[name] for name in ("argsrepr", "kwargsrepr", *blanks.varying)})
-        table[HEADER] = mark["header"]
+            part.update({name: mark["id"] for name in part if part[name] == task_id})
+        table.update({name: mark[name] for name in ("argsrepr", "kwargsrepr", *varying)})
+        table[HEADER] = secret
         if has_name:
             table[NAME_HEADER] = mark["name"]
-        properties["delivery_tag"], message["body"] = mark["tag"], mark["body"]
-        parts = re.split(rf'"{secret}(\d+)"', json.dumps(message).replace("%", "%%"))
-        envelope = cls(key, "%s".join(parts[::2]), [int(index) for index in parts[1::2]])
-        original["properties"]["delivery_tag"] = blanks.token
+        properties["delivery_tag"], message["body"] = mark["token"], mark["body"]
+        header = '{{"entry":"{name}","id":"{id}","token":"{token}","{key}""{fields}"'.format(**mark)
+        text = json.dumps(message, separators=(",", ":")).replace(f'"{secret}"', header)
+        parts = re.split(rf'"{secret}(\d+)"', text)
+        envelope = cls(key, parts[::2], [int(number) for number in parts[1::2]])
+        original["properties"]["delivery_tag"] = token
         return envelope if json.loads(envelope.fill(blanks)[1]) == original else None
 
     def fill(self, blanks: Blanks) -> tuple[str, str]:
         """Return the Redis list, and the message to push onto it."""
-        task_id, token, name, key, varying, fields, call = blanks
-        name, key = quoted(name), "" if key is None else f', "key": {quoted(key)}'
-        header = f'{{"entry": {name}, "id": "{task_id}", "token": "{token}"{key}, {fields}'
-        holes: tuple[str, ...] = (f'"{task_id}"', f'"{token}"', header, name, *call)
+        task_id, token, name, key, fields, call, varying = blanks
+        key = "" if key is None else f'"key":{quoted(key)},'
+        parts = self._texts + (f'"{task_id}"', f'"{token}"', quoted(name), key, fields) + call  # noqa: RUF005
         if varying:
-            holes += tuple([quoted(v) if type(v) is str else str(v) for v in varying.values()])
-        return self._key, self._text % self._order(holes)
+            parts += tuple([quoted(v) if type(v) is str else str(v) for v in varying.values()])
+        return self._key, "".join(self._in_order(parts))

@@ -19,6 +19,11 @@ class RedisConnection(BrokerConnection):
     def __init__(self, connection: Connection, channel: Any) -> None:
         super().__init__(connection, channel)
         self._client = self.channel._create_client()
+        # The pool is this channel's own. Its first connection was made without our packer.
+        pool = self._client.connection_pool
+        pool.connection_kwargs["command_packer"] = _Packer()
+        pool.disconnect()
+        pool.reset()
         self._payloads: dict[str, list[str]] = defaultdict(list)
         self._senders: dict[str, list[OutgoingMessage | None]] = defaultdict(list)
         self._broadcasts: list[tuple[str, str, OutgoingMessage | None]] = []
@@ -98,3 +103,15 @@ class RedisConnection(BrokerConnection):
     def survives(self, error: Exception) -> bool:
         # kombu raises AttributeError over a queue whose name is not text.
         return isinstance(error, AttributeError) or any(mark in str(error) for mark in _OF_ONE_KEY)
+
+
+class _Packer:
+    """Writes a Redis command in one piece. redis-py's own makes a system call every 6 KB."""
+
+    def pack(self, name: str, *arguments: object) -> list[bytes]:
+        parts = [
+            each if isinstance(each, bytes) else str(each).encode()
+            for each in (*name.split(), *arguments)
+        ]
+        framed = [b"$%d\r\n%b\r\n" % (len(part), part) for part in parts]
+        return [b"".join([b"*%d\r\n" % len(parts), *framed])]

@@ -62,7 +62,7 @@ class MessageSender:
         if redis := None if template.sends_event else self._redis:
             fields = encode_fields(without_own(step)) if step else self._shared(outgoing)[1]
             name, call = outgoing.entry.name, prepared.encoded(route)
-            blanks = Blanks(task_id, token, name, outgoing.item_key, varying, fields, call)
+            blanks: Blanks = task_id, token, name, outgoing.item_key, fields, call, varying
             key = (template, route is template.fixed_route or repr(route), *varying)
             if envelope := self._envelopes.get(key):
                 redis.push(*envelope.fill(blanks))
