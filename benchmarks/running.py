@@ -66,7 +66,7 @@ def finished_runs(setup=lambda stage: None, entries=300, seconds=10):
             wait_for(lambda: not stage.repository.indexes(RUNS))
             histories = [runs.history_of(stage.repository, f"entry-{i}") for i in range(entries)]
             assert all(len(each.sent) == DEFAULT_LENGTH for each in histories)
-            finished = sum(each.last_success // SECOND for each in histories)
+            finished = sum(each.sent[-1].last // SECOND for each in histories)
             figures = finished, beat.cpu(), stage.store_bytes(with_free_space=False)
             schedule.release()
             return figures

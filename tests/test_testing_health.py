@@ -46,12 +46,13 @@ def test_after_a_resume_it_takes_as_many_failures_again_however_many_there_were(
     assert len(timeline.run_for("5 hours")) == 3 and schedule.get("job").state == "paused"
 
 
-def test_the_advice_for_a_failed_run_that_has_left_the_history_works():
+def test_a_failed_run_that_has_left_the_history_is_rerun_once():
     timeline, schedule = started(every("hour"))
     timeline.run_for("40 hours")
-    with pytest.raises(NotSent, match="backfill it with again=True"):
+    timeline.fail("job", times=0)
+    schedule.rerun("job", "2026-03-02 10:00")
+    with pytest.raises(NotSent, match="is recorded as succeeded"):
         schedule.rerun("job", "2026-03-02 10:00")
-    assert schedule.backfill("job", "2026-03-02 10:00", "2026-03-02 10:00", again=True).sent == 1
 
 
 def test_a_backfill_fills_a_pause_that_later_skips_have_pushed_out_of_the_history():

@@ -13,12 +13,13 @@ from anchorbeat.declare.stored import load_entry
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.model import header
 from anchorbeat.model.clock import Clock
+from anchorbeat.model.health import failures
 from anchorbeat.model.members import Survey
 from anchorbeat.model.message import SendError
 from anchorbeat.store import Repository, runs
 from anchorbeat.store.drivers.base import Change, Table
 from anchorbeat.store.drivers.memory import MemoryStore
-from anchorbeat.store.tables import DEADLINES, PROGRESS, RUNS, index
+from anchorbeat.store.tables import DEADLINES, LEDGERS, PROGRESS, RUNS, index
 from anchorbeat.triggers.instants import HOUR, SECOND, to_datetime, to_instant
 from tests.beat.operator import Operator
 from tests.beat.worker import Worker
@@ -177,6 +178,7 @@ class HeardSignals(Signals):
 
     def send(self, signal, sender, **arguments):
         self.calls.append((signal, sender, arguments))
+        return True
 
     def of(self, signal):
         return [arguments for name, _, arguments in self.calls if name == signal]
@@ -252,6 +254,9 @@ class Rig:
 
     def history(self, name):
         return runs.history_of(self.repository, name).outcomes[::-1]
+
+    def failures(self, name):
+        return failures(self.repository.get(LEDGERS, (name, "")))
 
     def states(self, name):
         return [outcome.state for outcome in self.history(name) if outcome.state]

@@ -153,11 +153,11 @@ def test_a_stored_entry_of_which_the_leader_was_never_told_is_found():
 
 def test_a_newer_format_is_refused_and_left_alone():
     rig = Rig("09:55")
-    rig.write(tables.FORMATS, "format", "3")
+    rig.write(tables.FORMATS, "format", str(tables.FORMAT + 1))
     before = rig.rows()
     replica = rig.start(CODE)
     rig.run_until("09:55:05")
-    assert "format 3" in replica.context.alerts.current["the store"]
+    assert f"format {tables.FORMAT + 1}" in replica.context.alerts.current["the store"]
     with pytest.raises(NewerFormat):
         replica.run_once(sleep=lambda seconds: None)
     replica.close()

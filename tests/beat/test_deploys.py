@@ -41,24 +41,28 @@ def test_an_entry_is_caught_up_after_an_older_version_has_led_for_a_while():
     assert clock_times(rig.sent("added")) == ["10:00", "10:05", "10:10"]
 
 
-def test_an_entry_that_returns_after_over_an_hour_starts_afresh():
+def test_an_entry_that_returns_after_over_an_hour_skips_what_it_missed():
     rig = Rig("09:58")
     rig.start(NEW)
     rig.restart(OLD)
     rig.restart(NEW, at="11:02")
     rig.run_until("11:05")
     assert rig.sent("added") == instants("11:05")
-    assert [outcome.kind for outcome in rig.history("added")] == ["removed", "edited", "sent"]
+    assert rig.skips("added") == [("absent", *instants("10:00", "11:00"), 13)]
+    assert rig.broker.sent[-1].previous == instants("11:00")[0]
 
 
-def test_an_entry_that_stays_away_leaves_nothing_behind():
+def test_an_entry_that_stays_away_for_35_days_leaves_nothing_behind():
     rig = Rig("09:58")
     rig.broker.setbacks["added"] = SendError("refused")
     rig.start(NEW)
     rig.run_until("10:01")
     rig.restart(OLD)
-    rig.restart(OLD, at="11:02")
-    rig.run_until("11:03")
+    rig.restart({}, at="2026-04-06 10:00")
+    rig.run_until("2026-04-06 10:00:30")
+    assert rig.history("added")
+    rig.restart({}, at="2026-04-06 10:02")
+    rig.run_until("2026-04-06 10:03")
     assert not [key for rows in rig.rows().values() for key in rows if "added" in key]
 
 

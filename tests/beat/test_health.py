@@ -6,7 +6,7 @@ import pytest
 
 from anchorbeat import at, every
 from anchorbeat.model.message import SendError
-from anchorbeat.store.tables import DEADLINES, FAILING, HISTORY
+from anchorbeat.store.tables import DEADLINES, FAILING
 from anchorbeat.triggers.instants import MINUTE, to_instant
 from tests.beat.rig import Rig, clock_times, instant, instants, with_policy
 
@@ -57,9 +57,9 @@ def test_an_entry_is_failing_until_a_run_succeeds():
     rig = failing_at("10:00", "11:00")
     rig.start({"job": every("hour")})
     rig.run_until("11:30")
-    assert rig.repository.get(HISTORY, "job").failures == 2 and rig.repository.count(FAILING) == 1
+    assert rig.failures("job") == 2 and rig.repository.count(FAILING) == 1
     rig.run_until("12:30")
-    assert rig.repository.get(HISTORY, "job").failures == rig.repository.count(FAILING) == 0
+    assert rig.failures("job") == rig.repository.count(FAILING) == 0
 
 
 def test_pause_after_counts_failures_in_a_row():

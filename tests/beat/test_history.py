@@ -67,7 +67,7 @@ def test_a_crash_while_settling_repeats_the_signal_and_counts_nothing_twice():
     rig.start(code)
     rig.run_until("10:01")
     assert len(rig.signals.of("run_finished")) == 2
-    assert rig.states("job") == ["failed"] and rig.repository.get(HISTORY, "job").failures == 1
+    assert rig.states("job") == ["failed"] and rig.failures("job") == 1
 
 
 def test_settling_goes_on_after_a_clock_that_was_far_ahead_is_put_right():

@@ -40,11 +40,10 @@ def test_a_fan_out_whose_items_were_all_skipped_is_a_skip():
     assert [(each.kind, each.last, each.runs) for each in history.outcomes] == [
         ("overlap", planned, 1)
     ]
-    assert history.last_success is None
 
 
 def test_a_trigger_that_hangs_does_not_keep_other_runs_from_history(monkeypatch):
-    monkeypatch.setattr("anchorbeat.beat.chores.timed_trigger._TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr("anchorbeat.beat.chores.health._TIMEOUT_SECONDS", 0.05)
     rig, opened = Rig("09:59:50"), Event()
     rig.signals.is_on = True
     slow = every(Hourly(lambda: opened.wait(PATIENCE) or 1 / 0), deadline=60)

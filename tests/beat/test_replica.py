@@ -109,6 +109,7 @@ def test_signals_tell_of_each_event():
         ("run_sent", "job"),
         ("send_failed", "bad"),
         ("run_skipped", "bad"),
+        ("health_changed", "bad"),
         ("run_finished", "job"),
         ("leadership_lost", "default"),
     ]

@@ -70,8 +70,8 @@ def test_a_backfill_leaves_out_what_has_been_sent_unless_again(world):
     assert world.schedule.backfill("a", moment("10:00"), again=True).sent == 3
     assert len(executed(world)) == len(set(ids(world))) == 8
     world.until("12:40")
-    history = [(o.kind, o.runs, o.state) for o in world.schedule.history("a")[:3]]
-    assert sorted(history) == [("backfill", runs, "succeeded") for runs in (1, 2, 3)]
+    history = [(o.runs, o.state) for o in world.schedule.history("a") if o.kind == "backfill"]
+    assert history == [(1, "succeeded")] * 6
 
 
 def test_a_backfill_knows_what_was_sent_long_after_it_has_left_the_history(world):
@@ -234,8 +234,8 @@ def test_a_backfill_that_is_cut_short_records_how_far_it_got(world):
     world.declare("a", every("1 minute"))
     with pytest.raises(BrokerUnavailable, match="for 2026-03-01 08:20"):
         world.schedule.backfill("a", "2026-03-01", progress=break_the_broker)
-    [outcome] = world.schedule.history("a")
-    assert (outcome.runs, outcome.last) == (500, moment("2026-03-01 08:19"))
+    assert world.schedule.history("a")[0].last == moment("2026-03-01 08:19")
+    assert world.schedule.backfill("a", "2026-03-01", dry_run=True).already_sent == 500
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ from celery import Celery
 from anchorbeat import Schedule
 from anchorbeat.beat.replica import Replica
 from anchorbeat.service.runtime import engine_context
-from anchorbeat.store import Repository
+from anchorbeat.store import Repository, runs
 from anchorbeat.store.drivers.memory import MemoryStore
+from anchorbeat.store.tables import RUNS
 from anchorbeat.triggers.instants import SECOND, to_datetime
 from tests.beat.rig import Broker, HandClock, instant
 from tests.beat.worker import Worker
@@ -97,6 +98,12 @@ class World:
 
     def sleep(self, seconds):
         self.clock.advance(round(seconds * SECOND))
+
+    def give_up(self, name, state):
+        """End an entry's queued runs, as beat does when it finds them in no queue."""
+        for key, record in runs.records_of(self.repository, name):
+            record.give_up(state, self.clock.now())
+            self.repository.transact(lambda tx, key=key, record=record: tx.put(RUNS, key, record))
 
     def rows(self):
         """Return every row by table, but for those that any use of a store sets up."""

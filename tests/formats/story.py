@@ -60,6 +60,7 @@ class Shop:
         self.app = new_app(anchorbeat_store_url=url, beat_schedule=items, result_expires=None)
         self.repository, self.clock = open_repository(self.app), HandClock(instant(time))
         self.store, self.broker = self.repository.store, Broker(self.clock)
+        self.store.now = self.clock.now  # Otherwise beat would follow the server's clock.
         self.worker = Worker(self.store, self.broker.queue, self.clock)
         self.schedule = Schedule(self.app, store=self.store, clock=self.clock)
         context = engine_context(self.app, self.repository, self.broker, clock=self.clock)

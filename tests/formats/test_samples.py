@@ -44,7 +44,9 @@ def states(shop, name):
 @every_version
 def test_the_entries_pause_and_history_are_all_there(shop, version):
     entries = stored_entries(shop.app)
-    assert shop.schedule.add_many(entries) == {"unchanged": len(entries)}
+    # Earlier formats sorted the keys of a canvas, which now keep their order.
+    updated = [entry[0] for entry in entries if shop.schedule.add(*entry) != "unchanged"]
+    assert updated == ["canvas"] * (version < 3)
     names = [each.name for each in shop.schedule.list() if not each.name.startswith("2/")]
     assert names == sorted(["stuck", "tick", *(name for name, _, _ in entries)])
     assert shop.schedule.get("paused").pause.note == "for the audit"
@@ -78,6 +80,7 @@ def test_a_one_off_that_has_run_does_not_run_again_if_it_is_added_again(shop):
 
 @pytest.mark.parametrize("version", range(2, FORMAT + 1))
 def test_records_of_runs_holds_and_edits_are_all_there(shop):
+    upgrade.ensure_current(shop.repository)
     failing = shop.schedule.get("2/failing")
     assert (failing.health, failing.failures) == ("overdue", 3)
     assert shop.schedule.history("2/failing")[1].error == "ValueError: no"

@@ -9,7 +9,7 @@ from anchorbeat import Schedule, every
 from anchorbeat.app.stores import open_repository
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.store import upgrade
-from anchorbeat.store.tables import FORMATS
+from anchorbeat.store.tables import FORMAT, FORMATS
 from tests.formats.dumps import FILES, dump, load
 from tests.formats.story import Shop
 
@@ -54,7 +54,7 @@ def sqlite_url(tmp_path):
 def test_a_write_is_not_refused(write, sqlite_url):
     shop = old_shop("sqlite", sqlite_url)
     assert WRITES[write](shop.schedule)
-    assert shop.repository.get(FORMATS, "format") == "2"
+    assert shop.repository.get(FORMATS, "format") == str(FORMAT)
 
 
 @pytest.mark.parametrize("read", READS)

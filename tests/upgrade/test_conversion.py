@@ -8,7 +8,7 @@ from anchorbeat import every
 from anchorbeat.declare import make_entry
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.store import Repository, upgrade
-from anchorbeat.store.tables import HISTORY, PAUSES, PROGRESS
+from anchorbeat.store.tables import FORMAT, HISTORY, LEDGERS, PAUSES, PROGRESS
 from anchorbeat.store.upgrade import records
 from anchorbeat.triggers.instants import HOUR, MINUTE
 from tests.beat.rig import Crash, Rig, clock_times, events, instant, instants
@@ -112,7 +112,8 @@ def test_history_has_each_outcome_once_and_none_of_an_earlier_entry_of_that_name
         ("backfill", a - 10 * MINUTE, "untracked", {"untracked": 6}),
         ("sent", c, "untracked", {"untracked": 3}),
     ]
-    assert rig.repository.get(HISTORY, "kept").backfilled == [(a - HOUR, a - 10 * MINUTE)]
+    [backfilled, *_] = rig.repository.get(LEDGERS, ("kept", "")).gaps
+    assert (backfilled.first, backfilled.last) == (a - HOUR, a - 10 * MINUTE)
     assert told("reused") == [("sent", c, "untracked", None)]
     assert told("once") == [("sent", b, "untracked", None)]
 
@@ -201,7 +202,7 @@ def test_the_older_leader_is_stopped_by_the_first_commit():
 
     rig.store.apply = watched
     upgrade.ensure_current(rig.repository)
-    assert set(seen) == {("1", True), ("2", False)}
+    assert set(seen) == {("1", True), (str(FORMAT), False)}
 
 
 def test_a_reader_leaves_the_older_beat_running():

@@ -169,7 +169,7 @@ def finish(tx: Transaction, delivery: Delivery, worker: str, ending: Ending) -> 
     record.expected_at = 0 if record.is_finished else ending.eta or ending.at
     record.needs_resend = False
     if record.state == "succeeded":
-        _add_success(tx, header, ending.at)
+        _add_success(tx, header)
     tx.put(RUNS, header.key, record)
 
 
@@ -220,12 +220,10 @@ def ledgers_of(tx: Transaction, header: Header) -> Iterator[tuple[tuple[str, str
         ledger = later
 
 
-def _add_success(tx: Transaction, header: Header, now: int) -> None:
+def _add_success(tx: Transaction, header: Header) -> None:
     # An incremental run has covered everything up to its time. An extra run has no period.
     previous = 0 if header.incremental else None if header.kind == "manual" else header.previous
     for key, ledger in ledgers_of(tx, header):
-        if ledger.is_ahead_of(max(now, header.sent_at)):
-            ledger.rewind(header.previous or header.planned - 1)
         ledger.succeed(header.planned, previous)
         if header.item is not None:
             ledger.keep_key(header.item, max(header.planned, header.sent_at), header.period)

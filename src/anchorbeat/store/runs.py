@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from anchorbeat.model.batches import batches
 from anchorbeat.model.history import DEFAULT_LENGTH, History
 from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.model.outcome import SENT
 from anchorbeat.model.pause import in_force
 from anchorbeat.model.record import FAILURES, Latest, RunKey, RunRecord, part_of
 from anchorbeat.store.codec import Codec
@@ -57,11 +58,16 @@ def records_of(
     return ((key, record) for key, record in rows if key.name == name)
 
 
-def cancellable(repository: Repository, name: str) -> Iterator[RunKey]:
-    """Yield an entry's runs that may yet start or go on, also under its earlier names."""
+def names_of(repository: Repository, name: str) -> list[str]:
+    """Return an entry's name, and then the earlier ones that its unfinished runs may still have."""
     history = repository.get(HISTORY, name)
     earlier = repository.get_many(PROGRESS, history.earlier_names if history else [])
-    for each in (name, *(old for old, progress in earlier.items() if progress.renamed_to)):
+    return [name, *(old for old, progress in earlier.items() if progress.renamed_to)]
+
+
+def cancellable(repository: Repository, name: str) -> Iterator[RunKey]:
+    """Yield an entry's runs that may yet start or go on, also under its earlier names."""
+    for each in names_of(repository, name):
         for codec in (RUNS, GIVEN_UP):
             for key, record in records_of(repository, each, codec=codec):
                 if not record.is_finished or record.was_given_up:
@@ -172,6 +178,7 @@ def history_of(
     name: str,
     length: int = DEFAULT_LENGTH,
     records: Sequence[tuple[RunKey, RunRecord]] | None = None,
+    earlier_names: Sequence[str] = (),
 ) -> History:
     """Return an entry's history, together with the runs and notes that are not yet part of it.
 
@@ -182,14 +189,20 @@ def history_of(
     records = (
         [*islice(records_of(repository, name), _MOST_UNSETTLED)] if records is None else records
     )
-    notes = repository.scan(NOTES, prefix=prefix_of(name), page=100)
-    outcomes = [note.outcome for key, note in islice(notes, _MOST_UNSETTLED) if key.name == name]
+    outcomes = [
+        note.outcome
+        for each in (name, *earlier_names)
+        for key, note in islice(
+            repository.scan(NOTES, prefix=prefix_of(each), page=100), _MOST_UNSETTLED
+        )
+        if key.name == each
+    ]
     history = repository.get(HISTORY, name) or History(name)
     known = {(each.kind, each.last) for each in history.others}
     for outcome in sorted(outcomes, key=lambda each: (each.at, each.last)):
         if (outcome.kind, outcome.last) not in known:
             history.add(outcome)
-    wholes = {(each.position, each.request): True for each in outcomes if each.kind == "sent"}
+    wholes = {(each.position, each.request): True for each in outcomes if each.kind in SENT}
     for key, record in reversed(records):
         settled = history.find(key.position, key.request)
         if key.part or not (settled and settled.is_finished) or record.recorded_as:

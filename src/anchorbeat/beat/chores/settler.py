@@ -231,7 +231,8 @@ def _settle_entry(context: Context, name: str, work: Work, now: int, tx: Transac
             if outcome.state not in FAILURES and outcome.kind in ("sent", "rerun", "backfill"):
                 settled.done_with.add(outcome.last)
     if work.progress or entry:  # Otherwise all that was left of the entry has been deleted.
-        own = _update_ledgers(tx, history, entry, now)
+        # If this process has been frozen, an old `now` would make newer runs look like the future.
+        own = _update_ledgers(tx, history, entry, context.clock.now())
         settled.overdue, settled.paused = health.update(context, tx, entry, history, own, now)
         history.trim(context.history_length)
         tx.put(HISTORY, owner, history)

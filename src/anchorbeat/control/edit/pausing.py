@@ -68,6 +68,7 @@ def pause_all(context: ControlContext, pauses: Mapping[str, Pause], *, dry_run: 
 
 
 def cancel(context: ControlContext, name: str, *, dry_run: bool) -> Cancelled:
+    context.checked_format(may_upgrade=not dry_run)
     now = context.now()
     mark = Pause(now, until=now, cancels=True)
     snapshot = next(snapshots(context, definitions(context, [entry_name(name)])), None)

@@ -22,10 +22,9 @@ class Past:
         self._entry, name = entry, entry.name
         # In the order in which a run passes through them, so that it is found twice and not never.
         self.progress = repository.get(PROGRESS, name)
-        self.records = list(runs.records_of(repository, name))
-        self.history = runs.history_of(repository, name, maxsize, self.records)
-        for earlier in self.history.earlier_names:  # An unfinished run keeps its name.
-            self.records += runs.records_of(repository, earlier)
+        names = runs.names_of(repository, name)
+        self.records = [pair for each in names for pair in runs.records_of(repository, each)]
+        self.history = runs.history_of(repository, name, maxsize, self.records, names[1:])
         rows = repository.scan(LEDGERS, prefix=prefix_of(name))
         self.key_ledgers = {part: ledger for (owner, part), ledger in rows if owner == name}
         take_in(self.key_ledgers, self.history, entry, now)
@@ -112,7 +111,7 @@ def _view(part: str, ledger: Ledger, gap: Gap, zone: tzinfo) -> GapView:
         runs=gap.runs,
         reason=gap.reason,
         # A key is known only by its digest until a worker has had one of its messages.
-        key=ledger.key if ledger.key is not None or not part else f"#{part}",
+        key=None if not part else f"#{part}" if ledger.key is None else ledger.key,
         detail="" if is_pause else gap.detail,
         note=gap.detail if is_pause else "",
         by=gap.by,
