@@ -4,7 +4,7 @@ import pytest
 
 from anchorbeat import at, every
 from anchorbeat.beat import loader, working_set
-from anchorbeat.cli import terminal
+from anchorbeat.cli import command
 from anchorbeat.cli.command import system_user
 
 PAGE = 200
@@ -189,8 +189,8 @@ def test_users_text_stays_text(world, cli):
     printed = cli("add", name, name, "--remote", "--every", "1m", "--args", args)
     printed += cli("next") + cli("run", name) + cli("pause", name, "-m", name)
     world.until("10:03")
-    for command in (["list"], ["show", name], ["history"], ["history", name]):
-        printed += cli(*command) + cli(*command, "--json")
+    for words in (["list"], ["show", name], ["history"], ["history", name]):
+        printed += cli(*words) + cli(*words, "--json")
     printed += cli("show", name + "x", code=1) + cli("check", "--stored", code=1)
     assert "a\\x1b]0;title" in printed
     assert "hunter2" not in printed
@@ -198,7 +198,7 @@ def test_users_text_stays_text(world, cli):
 
 
 def test_a_table_fits_the_terminal_with_wide_characters(world, cli, monkeypatch):
-    monkeypatch.setattr(terminal, "_columns", lambda: 70)
+    monkeypatch.setattr(command, "_columns", lambda: 70)
     world.declare("報告" * 40, every(60))
     world.declare("plain", every(60))
     _, plain, wide = cli("list").splitlines()

@@ -1,7 +1,8 @@
 import json
 
+import click
+
 from anchorbeat import every
-from anchorbeat.cli import terminal
 
 
 def test_trouble_shows_in_status_list_and_history(world, cli):
@@ -33,9 +34,9 @@ def test_trouble_shows_in_status_list_and_history(world, cli):
 def test_a_long_list_is_printed_before_it_has_all_been_read(world, cli, monkeypatch):
     names = [f"e{n:04}" for n in range(3000)] + ["the last has a much longer name"]
     world.schedule.add_many((name, "t", every(60)) for name in names)
-    events, scan, echo = [], world.store.scan, terminal.click.echo
+    events, scan, echo = [], world.store.scan, click.echo
     monkeypatch.setattr(world.store, "scan", lambda *a, **k: events.append("r") or scan(*a, **k))
-    monkeypatch.setattr(terminal.click, "echo", lambda *a, **k: events.append("w") or echo(*a, **k))
+    monkeypatch.setattr(click, "echo", lambda *a, **k: events.append("w") or echo(*a, **k))
     assert [row["name"] for row in json.loads(cli("list", "--json"))] == names
     assert "wr" in "".join(events)
     events.clear()

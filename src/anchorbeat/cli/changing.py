@@ -15,11 +15,14 @@ from anchorbeat.cli.command import (
     current_app,
     everything_option,
     fail,
+    print_json,
+    say,
     showing_progress,
     system_user,
     wants_json,
+    warn,
+    write_lines,
 )
-from anchorbeat.cli.terminal import print_json, say, warn, write_lines
 from anchorbeat.control import Schedule
 from anchorbeat.control.edit.edits import unwatched
 from anchorbeat.control.formatting import counted, dated

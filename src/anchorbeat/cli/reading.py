@@ -8,8 +8,17 @@ from typing import Any, get_args
 
 import click
 
-from anchorbeat.cli.command import FAILED, command, wants_json
-from anchorbeat.cli.terminal import print_facts, print_json, print_paragraph, print_table, say, warn
+from anchorbeat.cli.command import (
+    FAILED,
+    command,
+    print_facts,
+    print_json,
+    print_paragraph,
+    print_table,
+    say,
+    wants_json,
+    warn,
+)
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted, dated, distance, some_of, span
 from anchorbeat.control.read.explaining import hold_in_words, since_and_why

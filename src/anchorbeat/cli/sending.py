@@ -10,8 +10,18 @@ from importlib import import_module
 
 import click
 
-from anchorbeat.cli.command import answer, command, current_app, fail, log_to_terminal, wants_json
-from anchorbeat.cli.terminal import print_json, print_table, say, warn
+from anchorbeat.cli.command import (
+    answer,
+    command,
+    current_app,
+    fail,
+    log_to_terminal,
+    print_json,
+    print_table,
+    say,
+    wants_json,
+    warn,
+)
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted
 from anchorbeat.control.views import Backfill, OutcomeView

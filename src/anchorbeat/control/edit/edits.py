@@ -18,9 +18,9 @@ from anchorbeat.model.batches import batches, sized_batches
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.pause import hold_key
 from anchorbeat.store import Transaction, runs
-from anchorbeat.store.tables import DECLARED, ENTRIES, HOLDS, META, PAUSES, PROGRESS
+from anchorbeat.store.tables import DECLARED, ENTRIES, HOLDS, PAUSES, PROGRESS
 
-# Is told how many more rows have been dealt with.
+# A callback for a progress bar, which is told how many more rows have been dealt with.
 Progressed = Callable[[int], object]
 
 ROWS_AT_ONCE = 1000
@@ -46,7 +46,9 @@ def add_many(
     some = list(in_batches(entries))
     if len(some) > 1 and not dry_run:
         context.checked_format(may_upgrade=True)
-    for batch in some[1:]:  # The first is refused by its own transaction, before any is written.
+    for batch in some[1:]:
+        # Nothing may be written if any entry is refused. The first batch's own transaction checks
+        # its names, so only the later ones need a look beforehand.
         refuse_names_in_code(context, batch)
     effects = Counter[Effect]()
     for batch in some:
@@ -60,7 +62,6 @@ def update(
     def job(tx: Transaction) -> Effect:
         for codec in (PAUSES, PROGRESS, DECLARED):
             tx.will_read(codec, name)
-        tx.will_read(META, "store")
         text = tx.get(ENTRIES, name)
         _refuse_stale(context, tx, name, version)
         if text is None:
@@ -175,9 +176,10 @@ def _is_in_code(context: ControlContext, tx: Transaction, name: str) -> bool:
 
 
 def _cancel_unstarted(context: ControlContext, names: Sequence[str]) -> None:
-    """The leader does this too when it hears of a removal, but beat may be down.
+    """Cancel the runs of removed entries that were sent and have not started.
 
-    It waits for the caller's transaction, since workers could not use the rows that it locked.
+    The leader does this too when it hears of the removal, but beat may be down. It is put off until
+    the caller's own transaction has committed, since workers could not use rows that this locked.
     """
     removed_at = context.clock.now()
 
@@ -191,7 +193,7 @@ def _cancel_unstarted(context: ControlContext, names: Sequence[str]) -> None:
 
 
 def _delete(context: ControlContext, names: Sequence[str], tx: Transaction) -> int:
-    """The leader deletes the rest of an entry, when it hears of this."""
+    """Delete the rows that clients own. The leader deletes the rest when it reads its inbox."""
     for codec in (ENTRIES, PROGRESS, DECLARED):
         tx.will_read(codec, *names)
     tx.will_read(HOLDS, *(hold_key(name, is_exact=True) for name in names))

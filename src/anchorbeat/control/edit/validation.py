@@ -93,8 +93,8 @@ def amended(
         }
         if "trigger" in changes:
             given = read_schedule(changes["trigger"], context.app)
-            rule = given.rule.to_json()
-            when = {**_lasting_bounds(context, old, when, rule), **rule}
+            new = given.rule.to_json()
+            when = {**_lasting_bounds(context, old, when, new), **new}
             if given is changes["trigger"]:  # Celery's schedules bring defaults, but no keywords.
                 named = (given.given & check.KEYWORDS.keys()) | unusual(given.policy).keys()
                 policy = replace(policy, **{key: getattr(given.policy, key) for key in named})
