@@ -52,8 +52,10 @@ def _code(function: Any) -> object:
 
 def _item(entry: Entry, pair: Any) -> Item:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise TypeError(f"for_each of {entry.name!r} yielded {pair!r}: yield (key, args) pairs")
-    key, value = str(pair[0]), pair[1]
+        what = f"a {type(pair).__name__}"  # Its value may be a secret argument.
+        raise TypeError(f"for_each of {entry.name!r} yielded {what}: yield (key, args) pairs")
+    # A file's name that is not UTF-8 has lone surrogates, which no message or store can carry.
+    key, value = str(pair[0]).encode(errors="backslashreplace").decode(), pair[1]
     # A key that differs between processes would give the same item two ids, and two executions.
     if " at 0x" in key or len(key.encode()) > LONGEST_KEY:
         raise ValueError(

@@ -114,7 +114,10 @@ class RunKey(NamedTuple):
 
 def part_of(key: str | None) -> str:
     """Return a short stand-in for a fan-out key, which may be long."""
-    return "" if key is None else blake2b(key.encode(), digest_size=10).hexdigest()
+    if key is None:
+        return ""
+    # A note that was typed in a Latin-1 terminal has lone surrogates, and gets a digest too.
+    return blake2b(key.encode(errors="surrogatepass"), digest_size=10).hexdigest()
 
 
 def overall(states: Iterable[str]) -> RunState | None:

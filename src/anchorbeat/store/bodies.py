@@ -12,8 +12,7 @@ from anchorbeat.model.outcome import Outcome, Part
 from anchorbeat.model.pause import Pause, Pauses
 from anchorbeat.model.progress import Edit, Progress
 from anchorbeat.model.record import Instant, Latest, RunKey, RunRecord
-from anchorbeat.store.codec import dumps, instant, loads, optional_instant, unusual
-from anchorbeat.store.drivers.base import to_json
+from anchorbeat.store.codec import dump_struct, dumps, instant, loads, optional_instant, unusual
 
 # For the rows that a worker handles with each task. Unlike `loads`, msgspec refuses NaN
 # and lone surrogates, so it is not for users' arguments or notes.
@@ -60,7 +59,7 @@ def load_progress(_: str, body: str) -> Progress:
 
 def dump_record(record: RunRecord) -> str:
     is_as_sent = not record.steps and record == RunRecord(record.sent_at)
-    return str(record.sent_at) if is_as_sent else to_json(record).decode()
+    return str(record.sent_at) if is_as_sent else dump_struct(record)
 
 
 def load_record(_: RunKey, body: str) -> RunRecord:

@@ -6,11 +6,11 @@ from dataclasses import MISSING, dataclass, fields
 from functools import cache
 from typing import Any, Generic, TypeVar
 
-from msgspec import DecodeError
+from msgspec import DecodeError, to_builtins
 
 from anchorbeat.errors import CorruptRecord, shown
 from anchorbeat.model.alerts import logger
-from anchorbeat.store.drivers.base import Row, Table
+from anchorbeat.store.drivers.base import Row, Table, to_json
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -27,6 +27,19 @@ def loads(body: str) -> Any:
     """Return `json.loads(body)`, which spends most of a short row's time looking for spaces."""
     value, end = (None, -1) if body[:1].isspace() else _decode(body)
     return value if end == len(body) else json.loads(body)
+
+
+def dump_struct(value: Any) -> str:
+    """Return a msgspec `Struct` as JSON.
+
+    msgspec neither writes nor reads a lone surrogate, which a user's note or a task's error may
+    have. In these rows such a text is only for people to read, so it gets a question mark instead.
+    """
+    try:
+        return to_json(value).decode()
+    except UnicodeEncodeError:
+        plain = to_builtins(value, enc_hook=str.__str__)
+        return json.dumps(plain, ensure_ascii=False).encode(errors="replace").decode()
 
 
 def _itself(key: Any) -> Any:

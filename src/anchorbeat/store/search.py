@@ -43,6 +43,7 @@ def terms_of_row(name: str, body: str) -> str:
 
 def needles_for(search: str, task: str) -> list[str]:
     """Return the texts that an entry's terms must all contain."""
+    search = without_passwords(search)  # So that a name that is pasted whole finds its entry.
     return [each for each in (_normalized(search), task and f"\t{_normalized(task)}\t") if each]
 
 

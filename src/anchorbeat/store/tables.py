@@ -36,8 +36,8 @@ from anchorbeat.model.pause import Hold, Pauses
 from anchorbeat.model.progress import Phase, Progress
 from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
 from anchorbeat.store import bodies
-from anchorbeat.store.codec import Codec, dumps
-from anchorbeat.store.drivers.base import END_OF_TIME, Row, Table, to_json
+from anchorbeat.store.codec import Codec, dump_struct, dumps
+from anchorbeat.store.drivers.base import END_OF_TIME, Row, Table
 from anchorbeat.store.search import terms_of_row
 
 FORMAT = 3
@@ -234,7 +234,7 @@ def note_key(outcome: Outcome) -> RunKey:
 
 
 def _dump_expiring(value: Latest | Ledger) -> Row:
-    body = to_json(value).decode()
+    body = dump_struct(value)
     return (body, None, 0) if value.expires_at is None else (body, ALL, value.expires_at)
 
 
