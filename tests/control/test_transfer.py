@@ -8,7 +8,7 @@ from celery import chord
 from celery.schedules import crontab
 
 from anchorbeat import InvalidSchedule, Schedule, at, cron, every
-from anchorbeat.control.transfer import json_stream
+from anchorbeat.control.transfer import document
 from anchorbeat.control.transfer.document import Document
 from tests.control.world import World, moment, new_app
 
@@ -183,7 +183,14 @@ def test_a_large_file_is_never_held_and_its_last_row_can_stop_it(world, tmp_path
 @pytest.mark.parametrize("chunk", [4, 7, 101])
 def test_a_file_may_be_cut_into_parts_anywhere(world, monkeypatch, chunk):
     fill(world.schedule, world.report)
-    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
+    monkeypatch.setattr(document, "_CHUNK", chunk)
     text, other = world.schedule.export().dumps(), World()
     other.schedule.import_(json.dumps(json.loads(text), ensure_ascii=False, indent=1))
     assert "\n".join(other.schedule.export_lines()) + "\n" == text
+
+
+def test_text_that_is_not_valid_unicode_survives_an_export(world):
+    world.schedule.add("a", "t", every(60, args=["\ud800", "caf\udce9"]))
+    other = World()
+    other.schedule.import_(world.schedule.export().dumps())
+    assert other.schedule.get("a").args == ("\ud800", "caf\udce9")

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.loader import LoadedEntry
 from anchorbeat.beat.planner import FanOut, Planner
-from anchorbeat.model.backoff import Backoff
+from anchorbeat.model.clock import Backoff
 from anchorbeat.model.entry import Polled
 from anchorbeat.model.expansion import Vetoed
 from anchorbeat.model.health import STUCK_AFTER

@@ -1,7 +1,6 @@
 """`Schedule`: the one door to everything that can be asked of a schedule, or done to it."""
 
 import builtins
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import copy
@@ -175,7 +174,7 @@ class Schedule(Queries):
         again: bool = False,
         dry_run: bool = False,
         progress: Progressed = unwatched,
-        sleep: Callable[[float], object] = time.sleep,
+        sleep: Callable[[float], object] | None = None,
     ) -> Backfill:
         """Send the runs planned from `start` to `until` inclusive, oldest first.
 
@@ -184,6 +183,7 @@ class Schedule(Queries):
         """
         entry = self._context.require(name) if dry_run else self._to_send(name)
         backfiller = Backfiller(self._context, entry, "again" if again else "unsent", start, until)
+        sleep = sleep or self._context.clock.sleep
         return backfiller.plan() if dry_run else backfiller.send(progress, sleep)
 
     def repair(
@@ -194,7 +194,7 @@ class Schedule(Queries):
         *,
         dry_run: bool = False,
         progress: Progressed = unwatched,
-        sleep: Callable[[float], object] = time.sleep,
+        sleep: Callable[[float], object] | None = None,
     ) -> Backfill:
         """Send each run in the entry's gaps once, oldest first. Of a fan-out, only those items.
 
@@ -202,6 +202,7 @@ class Schedule(Queries):
         """
         entry = self._context.require(name) if dry_run else self._to_send(name)
         backfiller = Backfiller(self._context, entry, "repair", start, until)
+        sleep = sleep or self._context.clock.sleep
         return backfiller.plan() if dry_run else backfiller.send(progress, sleep)
 
     def export(self) -> Document:

@@ -8,7 +8,7 @@ import gc
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 from celery import Celery, Task
@@ -19,26 +19,25 @@ from anchorbeat.declare import registration
 from anchorbeat.declare.handlers import noting_refusals
 from anchorbeat.errors import InvalidSchedule, shown
 
-if TYPE_CHECKING:
-    from anchorbeat.declare.recurrence import Recurrence
-
+# A `Recurrence` calls this module, which only keeps it and hands it back.
+Recurrence = Any
 _MARKS = "_anchorbeat_marks"
 
 
 @dataclass(eq=False)
 class _Mark:
-    recurrence: "Recurrence"
+    recurrence: Recurrence
     label: str = ""
 
 
 # Marks on what was not a task yet. Only used to find those that never became one.
 _awaiting_task: WeakSet[_Mark] = WeakSet()
 # Schedules above @shared_task, with its proxy. Like the task, they are for every app.
-_on_shared_tasks: list[tuple[Any, "Recurrence"]] = []
+_on_shared_tasks: list[tuple[Any, Recurrence]] = []
 
 
 @noting_refusals
-def decorate(target: Any, recurrence: "Recurrence") -> None:
+def decorate(target: Any, recurrence: Recurrence) -> None:
     for layer in _layers(target):
         # `isinstance` would ask a proxy for its class, and so evaluate it.
         kind = type(layer)
@@ -71,7 +70,7 @@ def decorate(target: Any, recurrence: "Recurrence") -> None:
     registration.watch_origins()
 
 
-def decorated_tasks(app: Celery) -> Iterator[tuple[str, "Recurrence"]]:
+def decorated_tasks(app: Celery) -> Iterator[tuple[str, Recurrence]]:
     """Yield the name of each decorated task of a finalized app, once for each decorator."""
     for name, task in sorted(app.tasks.items()):
         for mark in _marks(task, type(task), *registration.own_functions(app, task)):

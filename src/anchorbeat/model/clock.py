@@ -1,7 +1,8 @@
-"""The one place where the engine, the client and the test kit read the time."""
+"""The one place where beat, the client and the test kit read the time, and wait for it."""
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from anchorbeat.triggers.instants import SECOND
 
@@ -22,6 +23,9 @@ class Clock:
     def watching_since(self, now: int) -> int:
         """Return the instant from which a run counts as on time. The test kit takes long steps."""
         return now
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
 
 
 class StoreClock(Clock):
@@ -53,6 +57,9 @@ class StoreClock(Clock):
     def watching_since(self, now: int) -> int:
         return self._own.watching_since(now)
 
+    def sleep(self, seconds: float) -> None:
+        self._own.sleep(seconds)
+
     def sync(self) -> bool:
         """Read the store's clock now and then, and at once if this machine's clock has stepped.
 
@@ -69,3 +76,14 @@ class StoreClock(Clock):
         self.error = 0 if is_close else after - store
         self._base, self._read_at = after - self.error - uptime, uptime
         return abs(after - self.error - assumed) > _TOLERANCE
+
+
+class Backoff(NamedTuple):
+    """How long to wait before trying again: twice as long each time, up to a limit."""
+
+    first: int
+    longest: int
+
+    def rest(self, times: int) -> int:
+        """Return `first`, doubled that many times."""
+        return min(self.first << min(times, 20), self.longest)

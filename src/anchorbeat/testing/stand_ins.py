@@ -1,6 +1,6 @@
 """What takes the place of time and of the broker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
@@ -12,8 +12,13 @@ from anchorbeat.testing.worker import QUEUE, Worker
 class StridingClock(Clock):
     """Moves in long strides, and has the engine treat each as time that it spent awake."""
 
-    def __init__(self, now: int) -> None:
+    def __init__(self, now: int, wait_for_worker: Callable[[], None]) -> None:
         self.stride_began = self.instant = now
+        self._wait_for_worker = wait_for_worker
+
+    def sleep(self, seconds: float) -> None:
+        """A client sleeps only until a run has ended, so the timeline goes straight on to that."""
+        self._wait_for_worker()
 
     def now(self) -> int:
         return self.instant

@@ -38,7 +38,7 @@ class Timeline:
         self, app: Celery, start: Moment, *, durations: Mapping[str, Span] | None = None
     ) -> None:
         self._app, self._zone = app, app_zone(app)
-        self._clock = StridingClock(read_instant(start, self._zone, "start"))
+        self._clock = StridingClock(read_instant(start, self._zone, "start"), self._wait_for_worker)
         self._store = MemoryStore(self._clock.now)
         self._repository = open_repository(app, self._store)
         spans = {name: duration(span, "durations") for name, span in (durations or {}).items()}
@@ -130,6 +130,18 @@ class Timeline:
                 raise UnknownEntry(problem + meant)
             warnings.warn(f"{problem} It applies once there is one.", stacklevel=4)
         self._unmatched.clear()
+
+    def _wait_for_worker(self) -> None:
+        """Let time pass until a run ends, as it would while a backfill waits for its turn."""
+        if self._worker.work():
+            return
+        ending = self._worker.next_ending()
+        if ending is None or self._recorder.is_queueing:
+            raise RuntimeError(
+                "A backfill or a repair is waiting for a run that cannot end now. In a timeline, "
+                "call it from the test itself, and not from a signal's receiver."
+            )
+        (self._run if self._beat else self._stop)(ending)
 
     def _stop(self, until: int) -> None:
         if self._beat:

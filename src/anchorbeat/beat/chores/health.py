@@ -14,7 +14,7 @@ from typing import TypeVar
 from anchorbeat.beat.context import Context
 from anchorbeat.model import health
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.backoff import Backoff
+from anchorbeat.model.clock import Backoff
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.history import History
 from anchorbeat.model.ledger import Ledger

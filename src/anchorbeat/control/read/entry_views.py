@@ -12,7 +12,6 @@ from celery import Celery
 
 from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.control.read.snapshots import Snapshot
-from anchorbeat.control.transfer.document import keywords
 from anchorbeat.control.views import (
     EntryView,
     FailureView,
@@ -22,18 +21,20 @@ from anchorbeat.control.views import (
     PauseView,
     State,
 )
+from anchorbeat.declare.keywords import DURATIONS
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.declare.stored import rule_of, version_of
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.model import canvas
-from anchorbeat.model.entry import Entry, Polled
+from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy, Polled
 from anchorbeat.model.health import failures, since_last_success
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.outcome import Kind, Outcome
 from anchorbeat.model.pause import Hold, Pause
 from anchorbeat.model.run import run_id
+from anchorbeat.store.codec import unusual
 from anchorbeat.triggers import rule_from_json
-from anchorbeat.triggers.instants import optional_datetime, to_datetime
+from anchorbeat.triggers.instants import SECOND, optional_datetime, to_datetime
 from anchorbeat.triggers.kinds import OneOff
 
 _RECENT = 10
@@ -110,6 +111,17 @@ def _overdue_key(snapshot: Snapshot) -> str | None:
     busy = [part.label for part in parts if part.state in ("running", "retrying")]
     wrong = [gap.key for gap in reversed(since_last_success(snapshot.ledger))]
     return next(filter(None, [*busy, *wrong]), None)
+
+
+def keywords(policy: Policy) -> dict[str, Any]:
+    """Return the keywords that would declare a policy. Durations are in seconds."""
+    if policy is USUAL_POLICY:
+        return {}
+    return {
+        word: value / SECOND if word in DURATIONS else getattr(value, "__qualname__", value)
+        for word, value in unusual(policy).items()
+        if word != "periodic_task_id"
+    }
 
 
 def pause_view(pause: Pause, zone: tzinfo) -> PauseView:

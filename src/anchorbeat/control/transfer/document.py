@@ -1,6 +1,8 @@
 """Stored entries and pauses as a document: plain rows that people can read and edit."""
 
+import codecs
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,16 +10,14 @@ from typing import Any, BinaryIO
 
 from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.control.edit.edits import ROWS_AT_ONCE, Progressed
-from anchorbeat.control.transfer.json_stream import JsonStream
+from anchorbeat.control.read.entry_views import keywords
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.stored import JSONEncoder, object_hook, read_row
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.batches import batches
-from anchorbeat.model.entry import USUAL_POLICY, Policy
 from anchorbeat.model.pause import in_force
-from anchorbeat.store.codec import unusual
 from anchorbeat.store.tables import ENTRIES, FORMAT, PAUSES, PROGRESS, check_format
-from anchorbeat.triggers.instants import SECOND, to_datetime
+from anchorbeat.triggers.instants import to_datetime
 
 Row = Mapping[str, Any]
 # A key of the document and its value, which for "entries" and "pauses" yields the rows.
@@ -27,6 +27,10 @@ PAYLOAD = ("args", "kwargs", "options", "canvas")
 
 _NO_EXPORT = 'The file is not an export: it lacks the key "anchorbeat"'
 _encode = JSONEncoder().encode
+
+_CHUNK = 1 << 16
+_LARGEST_VALUE = 1 << 24
+_SPACE = re.compile(r"[ \t\r\n]*")
 
 
 @dataclass(frozen=True)
@@ -91,20 +95,9 @@ def pause_rows(context: ControlContext) -> Iterator[Row]:
             yield {"name": name, "at": to_datetime(pause.at).isoformat(), "note": pause.note, **end}
 
 
-def keywords(policy: Policy) -> dict[str, Any]:
-    """Return the keywords that would declare a policy. Durations are in seconds."""
-    if policy is USUAL_POLICY:
-        return {}
-    return {
-        word: value / SECOND if word in check.DURATIONS else getattr(value, "__qualname__", value)
-        for word, value in unusual(policy).items()
-        if word != "periodic_task_id"
-    }
-
-
 def read_sections(file: BinaryIO) -> Iterator[Section]:
     """Yield a file's parts as they are read. Rows come in the meaning of the present format."""
-    stream = JsonStream(file, json_object)
+    stream = _JsonStream(file)
     version, seen, early = None, set(), []
     if stream.next_character() != "{":
         stream.value()
@@ -148,3 +141,85 @@ def _from_format_1(row: Any) -> Any:
     if isinstance(row, dict) and "deadline" in row:
         row["starting_deadline"] = row.pop("deadline")
     return row
+
+
+class _JsonStream:
+    """Reads a JSON object whose lists may be too long to hold in memory, a row at a time.
+
+    Each row is parsed by the standard library. ijson would not do: its fast backend turns the
+    escape of a lone surrogate, which an entry's arguments may hold, into "?".
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._decode = file, json.JSONDecoder(object_pairs_hook=json_object).raw_decode
+        self._decoder: codecs.IncrementalDecoder | None = None
+        self._text, self._at, self._lines_gone = "", 0, 0
+
+    def keys(self) -> Iterator[str]:
+        """Yield an object's keys. The caller reads each one's `value` or `items`."""
+        for _ in self._members("{", "}"):
+            if self.next_character() != '"':
+                raise self._invalid("Expecting a name in double quotes", self._at)
+            key = self.value()
+            self._expect(":")
+            yield key
+        if self.next_character():
+            raise self._invalid("Extra data", self._at)
+
+    def items(self) -> Iterator[Any]:
+        return (self.value() for _ in self._members("[", "]"))
+
+    def value(self) -> Any:
+        self.next_character()
+        while True:
+            # It may be cut short by the end of what has been read, and as a number look whole.
+            if len(self._text) - self._at < 100:
+                self._read()
+            try:
+                value, self._at = self._decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                if len(self._text) > _LARGEST_VALUE or not self._read():
+                    raise self._invalid(error.msg, error.pos) from None
+            except (ValueError, RecursionError) as error:
+                raise self._invalid(str(error), self._at) from None
+            else:
+                return value
+
+    def next_character(self) -> str:
+        """Return the next one that is not a space, and leave it unread. At the end it is empty."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._at = space.end() if space else self._at
+            if self._at < len(self._text) or not self._read():
+                return self._text[self._at : self._at + 1]
+
+    def _members(self, opening: str, closing: str) -> Iterator[None]:
+        self._expect(opening)
+        if self.next_character() != closing:
+            yield
+            while self.next_character() == ",":
+                self._at += 1
+                yield
+        self._expect(closing)
+
+    def _expect(self, character: str) -> None:
+        if self.next_character() != character:
+            comma = "',' or " if character in "]}" else ""
+            raise self._invalid(f"Expecting {comma}{character!r}", self._at)
+        self._at += 1
+
+    def _read(self) -> bool:
+        data = self._file.read(max(_CHUNK, len(self._text) - self._at))
+        self._decoder = self._decoder or codecs.getincrementaldecoder(json.detect_encoding(data))()
+        try:
+            more = self._decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            raise InvalidSchedule(f"The file is not valid JSON: {error}") from None
+        if data:
+            self._lines_gone += self._text.count("\n", 0, self._at)
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(data)
+
+    def _invalid(self, cause: str, at: int) -> InvalidSchedule:
+        line = self._lines_gone + self._text.count("\n", 0, at) + 1
+        return InvalidSchedule(f"The file is not valid JSON: {cause}: line {line}")

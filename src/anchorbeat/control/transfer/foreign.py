@@ -10,7 +10,8 @@ from celery import schedules
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.edit.upsert import upsert
-from anchorbeat.control.transfer.document import Document, Row, keywords
+from anchorbeat.control.read.entry_views import keywords
+from anchorbeat.control.transfer.document import Document, Row
 from anchorbeat.control.transfer.importing import EXPIRED, validate_row
 from anchorbeat.declare import as_recurrence
 from anchorbeat.declare.keywords import NOTHING, RESERVED_OPTIONS

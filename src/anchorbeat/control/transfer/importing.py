@@ -1,6 +1,7 @@
-"""Importing a document. Every row is checked, and set aside, before the first is written."""
+"""Importing a document. Every row is checked, and spooled to disk, before the first is written."""
 
 import json
+import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -24,7 +25,6 @@ from anchorbeat.control.transfer.document import (
     json_object,
     read_sections,
 )
-from anchorbeat.control.transfer.spool import Spool
 from anchorbeat.control.views import Effect, Imported
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.recurrence import checked_recurrence
@@ -60,7 +60,7 @@ def import_document(
     context: ControlContext, source: Source, prefix: str | None, dry_run: bool, progress: Progressed
 ) -> Imported:
     """With a prefix, all entries must be under it, and the other stored ones there are removed."""
-    with closing(Spool()) as spool:
+    with closing(_Spool()) as spool:
         job = _Import(context, spool, prefix or "", dry_run, progress)
         if "entries" not in job.read(_sections(source)) and prefix is not None:
             raise InvalidSchedule(
@@ -81,7 +81,7 @@ class _Import:
     def __init__(
         self,
         context: ControlContext,
-        spool: Spool,
+        spool: "_Spool",
         prefix: str,
         dry_run: bool,
         progress: Progressed,
@@ -277,3 +277,33 @@ def _value(row: Row, key: str) -> Any:
             f'"{key}" is the text {shown(value)}, which is not JSON: '
             f"write it like {example}, with no quotes around it"
         ) from None
+
+
+class _Spool:
+    """Checked rows, kept on disk until the last one has passed. There may be millions."""
+
+    def __init__(self) -> None:
+        # Without a path, SQLite uses a private temporary file once its cache is full.
+        self._db = sqlite3.connect("")
+        self._db.execute("CREATE TABLE rows (section, name, number, body, UNIQUE (section, name))")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add(self, section: str, name: str, number: int, body: str | None) -> int:
+        """Keep a row unless its name is taken, and return the number of the row that has it."""
+        row = section, name.encode(), number, body
+        if self._db.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?)", row).rowcount:
+            return number
+        return int(self._find(section, name)[0])
+
+    def has(self, section: str, name: str) -> bool:
+        return self._find(section, name) is not None
+
+    def rows(self, section: str) -> Iterator[tuple[str, str]]:
+        query = "SELECT name, body FROM rows WHERE section = ? AND body IS NOT NULL"
+        return ((name.decode(), body) for name, body in self._db.execute(query, [section]))
+
+    def _find(self, section: str, name: str) -> Any:
+        query = "SELECT number FROM rows WHERE section = ? AND name = ?"
+        return self._db.execute(query, [section, name.encode()]).fetchone()

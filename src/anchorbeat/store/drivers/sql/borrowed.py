@@ -26,8 +26,8 @@ class BorrowedSession(Session):
 
     def __init__(self, connection: Any, driver: Any, dialect: Dialect, *, is_open: bool) -> None:
         """`connection` is Django's or SQLAlchemy's, and `driver` is the one inside it."""
-        super().__init__(driver, dialect)
-        self.connection, self.in_app_transaction = connection, is_open
+        super().__init__(driver, dialect.spell)
+        self.connection, self.dialect, self.in_app_transaction = connection, dialect, is_open
 
     @abstractmethod
     def _forbid_commit(self) -> None:

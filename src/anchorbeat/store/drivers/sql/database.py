@@ -114,7 +114,7 @@ class OwnDatabase(Database):
                     if session.answers > answers or time.monotonic() - started >= TIMEOUT:
                         raise
                 session.close()
-            session = _OwnSession(None, self.dialect)
+            session = _OwnSession(self.dialect)
             session.open(self.connect)
             return work(self._with_schema(session))
         except BaseException:
@@ -154,6 +154,10 @@ class _OwnSession(Session):
     answers = 0
     # A duplicate of the connection's socket, if the driver has no timeouts of its own.
     _watched: _socket.socket | None = None
+
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__(None, dialect.spell)
+        self.dialect = dialect
 
     def open(self, connect: Callable[[Callable[[Any], None]], Any]) -> None:
         self.driver = connect(self._watch)

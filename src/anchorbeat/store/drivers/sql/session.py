@@ -9,17 +9,14 @@ of them that nobody else has locked, so that an app's open transaction holds up 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import cache
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from anchorbeat.model.batches import sized_batches
 from anchorbeat.store.drivers.base import TIMEOUT
-
-if TYPE_CHECKING:
-    from anchorbeat.store.drivers.sql.dialects import Dialect
 
 Item = TypeVar("Item")
 
@@ -54,9 +51,9 @@ class Session(ABC):
     is_borrowed = in_app_transaction = False
     schema = ""
 
-    def __init__(self, driver: Any, dialect: "Dialect") -> None:
-        """`driver` is a connection of the database driver's, in Python's DB-API."""
-        self.driver, self.dialect = driver, dialect
+    def __init__(self, driver: Any, spell: Callable[[str, Any, str], tuple[str, Any]]) -> None:
+        """`driver` is a connection in Python's DB-API, and `spell` is that of its `Dialect`."""
+        self.driver, self._spell = driver, spell
 
     @abstractmethod
     def transaction(self, *, snapshot: bool = False) -> AbstractContextManager[None]:
@@ -64,14 +61,14 @@ class Session(ABC):
 
     def fetch(self, statement: str, *parameters: Any) -> Sequence[Any]:
         """Return the rows, if any, of a statement that is safe to repeat or is in a transaction."""
-        return self._send(*self.dialect.spell(statement, parameters, self.schema))
+        return self._send(*self._spell(statement, parameters, self.schema))
 
     def fetch_once(self, statement: str, *parameters: Any) -> Sequence[Any]:
         """Return the rows of a statement that commits, and so must not be repeated."""
         return self.fetch(statement, *parameters)
 
     def fetch_for_each(self, statement: str, rows: list[tuple[Any, ...]]) -> None:
-        self._send(*self.dialect.spell(statement, rows, self.schema))
+        self._send(*self._spell(statement, rows, self.schema))
 
     def execute(self, statements: Iterable[str]) -> None:
         """Send statements exactly as they are written."""

@@ -280,8 +280,8 @@ class _SqlFormat1(Format1):
         lock = f"INSERT INTO {SCHEMA}anchorbeat_locks VALUES (%s, 1)"
         try:
             with session.transaction():
-                session.fetch(f"{lock} {session.dialect.unless_present('scope')}", self.scope)
-                session.dialect.writer(self.scope).write(session, change)
+                session.fetch(f"{lock} {self.database.dialect.unless_present('scope')}", self.scope)
+                self.database.dialect.writer(self.scope).write(session, change)
                 # The older release keeps no counts, so its rows must be counted afresh.
                 session.fetch(f"DELETE FROM {COUNTS} WHERE scope = %s AND slot = 0", self.scope)
         except Conflict:

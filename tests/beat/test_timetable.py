@@ -1,6 +1,6 @@
 from random import Random
 
-from anchorbeat.model.timetable import Timetable
+from anchorbeat.beat.working_set import Timetable
 
 
 def test_it_agrees_with_a_sorted_dictionary():
