@@ -1,5 +1,6 @@
 """The form behind Django's admin and Flower's page."""
 
+import re
 from datetime import date
 
 import pytest
@@ -108,3 +109,51 @@ def test_another_apps_task_can_only_be_retimed(world):
     world.schedule.add("a", "other.task", 60)
     assert list(edited(world, args="[1]").errors) == ["args"]
     assert edited(world, trigger="2 minutes").save() == "updated"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"trigger": text} for text in ("sometimes", "biweekly", "0 9 * *", "0 0 9 * * *")),
+        *({"trigger": text} for text in ("* * * * * * *", "FREQ=DAILY;COUNT=3", "01/02/2030")),
+        {"trigger": "day at 9am, from 2031-01-01", "start": "2032-01-01"},
+        {"trigger": "2030-01-01 09:00", "until": "2031-01-01"},
+        {"start": "2031-01-01", "until": "2030-01-01"},
+        {"start": "10:00"},
+        {"task": "shop.ping", "args": "[1]"},
+        *({key: "soon"} for key in ("start", "until", "priority", "expires", "pause_after")),
+        *({key: "-5"} for key in ("jitter", "deadline")),
+    ],
+    ids=str,
+)
+def test_an_error_has_no_python_in_it(world, changes):
+    [error] = EntryForm.open(world.schedule, data=NEW | changes).errors.values()
+    assert not re.search(r"timedelta|None|next_after|\b[a-z_]+=|\w\(", error), error
+
+
+def test_the_zones_that_an_error_advises_are_accepted(world):
+    error = EntryForm.open(world.schedule, data=NEW | {"trigger": "day at 9am EST"}).errors[
+        "trigger"
+    ]
+    _, *advised = re.findall("'(.*?)'", error)
+    assert len(advised) == 2
+    for zone in advised:
+        for changes in ({"zone": zone}, {"trigger": f"day at 9am {zone}", "zone": "Asia/Tokyo"}):
+            form = EntryForm.open(world.schedule, data=NEW | changes)
+            assert form.errors == {}
+            assert form.next_runs[0].utcoffset().total_seconds() in (-4 * 3600, -5 * 3600)
+
+
+def test_bounds_and_sending_options_come_back_as_they_were_typed(world):
+    typed = {
+        "start": "2030-01-10 08:00",
+        "until": "2030-06-30",
+        "priority": "0",
+        "expires": "1 hour",
+    }
+    EntryForm.open(world.schedule, data=NEW | typed | {"paused": "yes"}).save()
+    assert EntryForm.open(world.schedule, "a").values.items() >= typed.items()
+    edited(world, until="", priority="").save()
+    entry = world.schedule.get("a")
+    assert (entry.state, entry.options) == ("paused", {"expires": 3600})
+    assert entry.recurrence.rule == every("day at 9am", start="2030-01-10 08:00").rule

@@ -34,8 +34,8 @@ def test_status_fails_once_runs_have_waited_five_minutes_for_a_worker(world, mon
     status = world.schedule.status()
     assert (status.healthy, status.queued, status.running) == (True, 16, 2)
     assert status.unserved_queues == ()
-    world.until("10:08")
-    assert world.schedule.status().oldest_running_seconds == 120
+    world.until("10:06:05")
+    assert world.schedule.status().oldest_running_seconds == 5
 
 
 def test_a_queue_is_served_also_by_a_worker_that_does_not_report(world):

@@ -9,8 +9,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import psycopg
+from playwright.sync_api import expect, sync_playwright
 
-from tests.project import sqlite_broker, wait_for
+from tests.console.shop import QUIET
+from tests.project import Process, sqlite_broker, wait_for
+from tests.servers import free_port
+from tests.servers.process import find_program
 
 EXAMPLE = Path(__file__).parents[2] / "example_django"
 
@@ -59,11 +63,64 @@ def test_the_example_runs_with_no_server(project):
     assert project.run("schedule", "check", **variables).returncode == 0
 
 
+def test_the_demo_lets_a_customer_sign_in_and_keeps_an_edit_by_staff(project):
+    port, variables = free_port(), os.environ | {"SHOP_DATA": str(project.folder)}
+    command = [sys.executable, "-u", EXAMPLE / "demo.py", f"--port={port}"]
+    demo = Process(command, project.folder / "demo.log", env=variables | {"PYTHONUNBUFFERED": "1"})
+    project.processes.append(demo)
+    demo.wait_for_log("Quit the server")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=find_program("chromium"), args=["--disable-gpu", *QUIET]
+        )
+
+        def press(page, label):
+            with page.expect_navigation():
+                page.get_by_role("button", name=label, exact=True).press("Enter")
+
+        def sign_in(user, path, button, width):
+            size = {"width": width, "height": 740}
+            page = browser.new_page(base_url=f"http://127.0.0.1:{port}", viewport=size)
+            page.goto(path)
+            page.get_by_label("Username").fill(user)
+            page.get_by_label("Password").fill("example")
+            press(page, button)
+            return page
+
+        customer = sign_in("bakery", "/", "Sign in", 360)
+        expect(customer.locator("#next")).to_contain_text("06:00")
+        customer.get_by_label("Report time").fill("weekday at 9am EST")
+        press(customer, "Save")
+        expect(customer.locator(".errorlist")).to_contain_text("'America/New_York'")
+        customer.get_by_label("Report time").fill("weekday at 9am America/New_York")
+        press(customer, "Save")
+        expect(customer.locator("#next")).to_contain_text("09:00 E")
+
+        staff = sign_in("staff", "/admin/anchorbeat/entry/?q=bakery", "Log in", 1280)
+        staff.get_by_role("link", name="tenant:1:report").click()
+        expect(staff.locator("#description")).to_contain_text("Belongs to bakery")
+        staff.get_by_role("link", name="Edit").click()
+        staff.get_by_label("When").fill("weekday at 11am")
+        press(staff, "Save")
+        staff.goto("/admin/tenants/tenant/1/change/")
+        staff.get_by_label("Name").fill("patisserie")
+        press(staff, "Save")
+        customer.reload()
+        expect(customer.locator("h1")).to_have_text("patisserie")
+        expect(customer.locator("#next")).to_contain_text("11:00 E")
+        wait_for(
+            lambda: (
+                staff.goto("/admin/anchorbeat/entry/import-payments/change/")
+                and "succeeded" in staff.locator("#past").inner_text()
+            )
+        )
+
+
 def test_the_examples_own_tests_pass(project):
     variables = os.environ | {"SHOP_DATA": str(project.folder)}
     command = [sys.executable, "manage.py", "test"]
     done = subprocess.run(command, cwd=EXAMPLE, env=variables, capture_output=True, text=True)
-    assert done.returncode == 0 and "Ran 3 tests" in done.stderr, done.stderr
+    assert done.returncode == 0 and "Ran 5 tests" in done.stderr, done.stderr
     assert not (project.folder / "shop.sqlite3").exists()
 
 

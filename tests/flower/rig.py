@@ -2,9 +2,11 @@
 
 import json
 import re
+import time
 from base64 import b64encode
 from contextlib import closing
 from http.client import HTTPConnection
+from secrets import token_hex
 from typing import NamedTuple
 from urllib.parse import urlencode
 
@@ -18,11 +20,15 @@ LOGIN = "ada:lovelace"
 def _paths(method):
     """Return every address of ours that takes a method, so that a new route is tested too."""
     routes = [route for route in ROUTES if method in vars(route.target)]
-    choices = [re.fullmatch(r"([^(]*)\(?(.*?)\)?\$", r.regex.pattern).groups() for r in routes]
-    return [start + end for start, ends in choices for end in ends.split("|")]
+    return [route.regex.pattern.removesuffix("$") for route in routes]
 
 
+# An operation's page is among the second, although it can be read too.
 READS, WRITES = _paths("get"), _paths("post")
+
+
+def form_token():
+    return f"{time.time():010.0f}{token_hex(8)}"
 
 
 class Answer(NamedTuple):
@@ -71,7 +77,8 @@ class Flower:
     def post(self, path, form=(), headers=()):
         token = self.token()
         headers = {"Cookie": f"_xsrf={token}", **dict(headers)}
-        return self.request("POST", path, form={"_xsrf": token, **dict(form)}, headers=headers)
+        form = {"_xsrf": token, "token": form_token(), **dict(form)}
+        return self.request("POST", path, form=form, headers=headers)
 
 
 def answer_on(connection):

@@ -11,7 +11,7 @@ from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 import pytest
 
 from anchorbeat import Schedule, every
-from tests.flower.rig import READS, WRITES, Flower
+from tests.flower.rig import READS, WRITES, Flower, form_token
 from tests.servers import free_port
 from tests.servers.process import HOST
 
@@ -83,5 +83,5 @@ def test_only_an_allowed_user_gets_in_and_a_change_needs_the_token(project, redi
     assert ">kept</a>" in visit("/schedule")[1]
     assert visit("/schedule/entry/pause?name=kept", "")[0] == 403
     assert schedule.get("kept").state == "active"
-    assert visit("/schedule/entry/pause?name=kept", token)[0] == 200
-    assert schedule.get("kept").state == "paused"
+    assert visit("/schedule/entry/pause?name=kept", f"{token}&token={form_token()}")[0] == 200
+    assert schedule.get("kept").pause.by == "ada@example.com"

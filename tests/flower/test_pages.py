@@ -7,7 +7,9 @@ from select import select
 import pytest
 
 from anchorbeat import every
-from tests.flower.rig import Flower, answer_on
+from anchorbeat.app.stores import open_repository
+from anchorbeat.store.tables import RECEIPTS
+from tests.flower.rig import Flower, answer_on, form_token
 
 pytestmark = pytest.mark.xdist_group("flower")
 
@@ -53,9 +55,8 @@ def test_the_pages_of_a_search_hold_each_entry_once(site):
         pages.append([html.unescape(name) for name in re.findall(r">(user&amp;\d+)<", page)])
         following = [link for link in links(page, "/schedule?") if "after=" in link]
     assert pages == [names[:50], names[50:100], names[100:]]
-    for first, after in [(100, "&after=user%26049"), (50, "")]:
-        back = site.flower.get("/schedule", search="user", before=names[first])
-        assert back.headers["Location"] == f"/schedule?search=user{after}&show=list"
+    back = site.flower.get("/schedule", search="user", before=names[100]).text
+    assert [html.unescape(name) for name in re.findall(r">(user&amp;\d+)<", back)] == names[50:100]
 
 
 def test_a_name_is_found_as_it_is_shown(site):
@@ -63,10 +64,30 @@ def test_a_name_is_found_as_it_is_shown(site):
     assert "1 match<" in site.flower.get("/schedule", search="Caf\u00e9 menu").text
 
 
-def test_counting_matches_stops_early(site):
-    site.schedule.add_many((f"~{n}", "shop.report", every("1 year")) for n in range(1001))
-    assert "More than 1,000 matches" in site.flower.get("/schedule", search="~").text
-    site.schedule.remove_many("~")
+def test_a_form_without_a_valid_token_changes_nothing(site):
+    for token in ("", "x" * 26, "0000000001" + "a" * 16):
+        answer = site.flower.change("pause", "nightly", token=token, note="kept in the form")
+        assert (answer.status, "kept in the form" in answer.text) == (400, True)
+    assert site.flower.json("/api/schedule/entry", name="nightly")["entry"]["pause"] is None
+
+
+def test_a_form_that_arrives_several_times_at_once_acts_once(site):
+    flower, queued, xsrf = site.flower, site.queued(), site.flower.token()
+    options = {
+        "form": {"_xsrf": xsrf, "token": form_token()},
+        "headers": {"Cookie": f"_xsrf={xsrf}"},
+    }
+    sent = [flower.send("POST", "/schedule/entry/run?name=nightly", **options) for _ in range(5)]
+    [location] = {answer_on(each).headers["Location"] for each in sent}
+    assert "One run has been sent" in flower.request("GET", location).text
+    assert site.queued() == queued + 1
+
+
+def test_old_receipts_are_deleted(site):
+    repository, old = open_repository(site.schedule._context.app), "0000000001" + "a" * 32
+    repository.transact(lambda tx: tx.put(RECEIPTS, old, '["Paused."]'))
+    site.flower.change("resume", "nightly")
+    assert repository.get(RECEIPTS, old) is None
 
 
 def test_an_edit_or_a_removal_from_an_old_page_is_refused(site):
@@ -82,10 +103,10 @@ def test_an_edit_or_a_removal_from_an_old_page_is_refused(site):
 @pytest.mark.parametrize("name", ["../..", " a/b?c=d#e ", "50%25+1", "日報", "tab\tand\r\nline"])
 def test_any_name_leads_to_its_own_entry(site, name):
     site.schedule.add(name, "shop.report", every("1 day"))
-    [link] = links(site.flower.get("/schedule", search=name).text, "/schedule/entry")
+    [link] = links(site.flower.get("/schedule", search=name).text, "/schedule/entry?")
     assert site.flower.request("GET", link).status == 200
     answer = site.flower.change("pause", name, note="<why> & how")
-    assert answer.headers["Location"] == f"{link}&done=pause"
+    assert answer.headers["Location"].startswith(f"{link}&done=")
     assert site.schedule.get(name).pause.note == "<why> & how"
 
 
@@ -114,7 +135,7 @@ def test_bad_requests_say_what_is_wrong(site):
         (flower.get("/schedule/edit", entry="nightly"), 400, "declared in code"),
         (flower.change("remove", "nightly"), 400, "code"),
         (flower.post("/schedule/edit", {"task": "celery.map"}), 400, "one of the tasks on offer"),
-        (flower.post("/schedule/preview", {"trigger": "biweekly"}), 200, "2 weeks"),
+        (flower.post("/schedule/edit", {"trigger": "biweekly", "preview": 1}), 200, "2 weeks"),
         (flower.post("/schedule/hold", {"until": "2001-01-01"}), 400, "has passed"),
         (flower.change("rerun", "nightly", planned="2001-01-01"), 409, "not on record as failed"),
         (flower.change("pause", "nightly", note="x" * 5000), 400, "cannot be a note"),

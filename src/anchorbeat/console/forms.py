@@ -1,4 +1,4 @@
-"""An entry as the text fields of a form, and back. Django's admin and Flower's page share this."""
+"""An entry as the text fields of a form, and back, with errors for the person at the form."""
 
 import json
 import re
@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, get_args
+from functools import cache
+from typing import Any, NamedTuple
+from zoneinfo import available_timezones
 
 from anchorbeat.control.context import ControlContext, suggestion
 from anchorbeat.control.edit.validation import validate
@@ -15,16 +17,20 @@ from anchorbeat.control.schedule import Schedule
 from anchorbeat.control.views import Effect
 from anchorbeat.declare import Recurrence
 from anchorbeat.declare import keywords as check
-from anchorbeat.declare.stored import JSONEncoder, decode, read_row
+from anchorbeat.declare.keywords import KEYWORDS
+from anchorbeat.declare.stored import JSONEncoder, decode, read_row, version_of
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.canvas import names_with_links
-from anchorbeat.model.entry import LONGEST_NAME, CatchUp, Entry, Overlap, Policy
+from anchorbeat.model.entry import LONGEST_NAME, Entry, Policy
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.settings import Settings
 from anchorbeat.store.tables import ENTRIES
-from anchorbeat.triggers import rule_from_json, rule_from_text, rule_to_text, zone_of
+from anchorbeat.triggers import duration, rule_from_json, rule_from_text, rule_to_text, zone_of
 from anchorbeat.triggers.base import Rule
+from anchorbeat.triggers.datetimes import read_moment
+from anchorbeat.triggers.instants import SECOND
 from anchorbeat.triggers.intervals import Length
+from anchorbeat.triggers.keywords import split_zone
 
 
 class Field(NamedTuple):
@@ -35,43 +41,72 @@ class Field(NamedTuple):
 
 _EXAMPLES = "'weekday at 9am', '10 minutes', '0 9 * * *' or '2030-01-31 09:00'"
 
+_KEYWORDS = {name: keyword for name, keyword in KEYWORDS.items() if keyword.in_forms}
+_KEYWORD_FIELDS = {
+    name: Field(each.label, each.help, ("no", "yes"))
+    if each.kind == "flag"
+    # The empty choice leaves it to the app's setting.
+    else Field(
+        each.label, each.help, ("",) * bool(each.choices and each.is_optional) + each.choices
+    )
+    for name, each in _KEYWORDS.items()
+}
 # A form also sends back "version", hidden. The choices of "task" are `EntryForm.tasks`. Of the
-# sending options only the queue is offered, since others, such as `link`, can name any task.
+# sending options only these three are offered, since others, such as `link`, can name any task.
 FIELDS = {
     "name": Field("Name", "Unique, such as tenant:42:report."),
     "task": Field("Task", ""),
+    "description": _KEYWORD_FIELDS["description"],
     "trigger": Field("When", f"Such as {_EXAMPLES}."),
     "zone": Field("Time zone", "Such as Europe/Paris. Empty for the app's zone."),
+    "start": Field("Start", "Optional. No run is planned before it. Such as 2030-01-31 09:00."),
+    "until": Field("End", "Optional. No run is planned after it. A date includes its whole day."),
     "args": Field("Arguments", 'A JSON list, such as [42, "pdf"].'),
     "kwargs": Field("Keyword arguments", 'A JSON object, such as {"tenant": 42}.'),
     "queue": Field("Queue", "Empty for the task's usual queue."),
-    "catch_up": Field("Missed runs", "Which to send after downtime.", get_args(CatchUp)),
-    "overlap": Field("Overlap", "If the run before has not finished.", get_args(Overlap)),
-    "jitter": Field("Jitter", "Send each run up to this much later, such as 5 minutes."),
-    "deadline": Field("Deadline", "A run is overdue if it has not succeeded within this time."),
-    "pause_after": Field("Pause after", "This many failed runs in a row."),
+    "priority": Field("Priority", "Optional. 0 to 255. Redis takes 0 first, and RabbitMQ last."),
+    "expires": Field("Expiry", "Drop a run that no worker has started within this time."),
+    **_KEYWORD_FIELDS,
+    "paused": Field("Start paused", "Nothing is sent until it is resumed.", ("no", "yes")),
 }
-_KEYWORDS = ("catch_up", "overlap", "jitter", "deadline", "pause_after")
+# The fields that together make the trigger.
+_WHEN = ("trigger", "zone", "start", "until")
 _RUNS_SHOWN = 5
 
-_Stored = tuple[Entry | None, Rule | None]
+# An entry with its trigger and its version.
+_Stored = tuple[Entry | None, Rule | None, str]
+_NOT_STORED = None, None, ""
 
 
 def allowed_tasks(schedule: Schedule) -> list[str]:
     """Return the app's own tasks, as far as `anchorbeat_allowed_tasks` lets forms choose them."""
     context = schedule._context
-    context.declared  # noqa: B018 - this imports the task modules
+    context.as_written  # noqa: B018 - this imports the task modules
     patterns = Settings.of(context.app).allowed_tasks
     own = (task for task in context.app.tasks if not task.startswith("celery."))
     return sorted(task for task in own if _matches(task, patterns))
 
 
-def read_trigger(text: str, zone: str = "") -> Rule:
+@cache
+def zone_names() -> list[str]:
+    regions = (name for name in available_timezones() if "/" in name)
+    return ["UTC", *sorted(name for name in regions if not name.startswith(("Etc/", "SystemV/")))]
+
+
+def read_trigger(text: str, zone: str = "", start: str = "", until: str = "") -> Rule:
+    """A zone in the text outranks the zone's own field, which a form may have filled in itself."""
+    tz = zone_of(_zone_text(zone)) if zone else None
     try:
-        return rule_from_text(text, tz=zone.strip() or None)
-    except InvalidSchedule as error:  # A form cannot take the Python values that this advises.
-        problem = re.sub("use seconds, a timedelta.*", f"write one such as {_EXAMPLES}", str(error))
-        raise InvalidSchedule(problem) from None
+        split_zone(text)
+    except InvalidSchedule:
+        # The text has an abbreviation such as EST, which several zones use. It is no longer in
+        # doubt once the user has chosen one of those zones.
+        year = datetime.now().year
+        for month in (1, 7) if tz else ():
+            abbreviation = datetime(year, month, 1, tzinfo=tz).tzname() or ""
+            text = re.sub(rf"(?i),? {re.escape(abbreviation)}\b", "", text)
+    tz = None if "tz" in split_zone(text)[1] else tz
+    return rule_from_text(text, tz=tz, start=start or None, until=until or None)
 
 
 def trigger_fields(rule: Rule) -> tuple[str, str]:
@@ -91,9 +126,11 @@ class EntryForm:
         self, schedule: Schedule, name: str | None, stored: _Stored, allowed: list[str]
     ) -> None:
         self._schedule, self._context, self._name = schedule, schedule._context, name
-        (self._old, self._old_rule), self._allowed = stored, allowed
+        (self._old, self._old_rule, self._version), self._allowed = stored, allowed
         self._call: tuple[str, Any, Recurrence] | None = None
         self.initial = self._texts()
+        # An entry that exists keeps its name, and is paused with the button on its page.
+        self.fields = {k: f for k, f in FIELDS.items() if not (name and k in ("name", "paused"))}
         self.tasks = sorted({*self._allowed, self.initial["task"]} - {""})
         # What to show in the fields.
         self.values = dict(self.initial)
@@ -107,16 +144,21 @@ class EntryForm:
     def open(
         cls, schedule: Schedule, name: str | None = None, data: Mapping[str, str] | None = None
     ) -> "EntryForm":
-        stored = (None, None) if name is None else _stored(schedule._context, name)
+        stored = _NOT_STORED if name is None else _stored(schedule._context, name)
         form = cls(schedule, name, stored, allowed_tasks(schedule))
         if data is not None:
-            form.values |= {key: data[key] for key in FIELDS if key in data}
-            form.values["version"] = ""
-            if name is not None:
-                form.values |= {"name": name, "version": data.get("version", "")}
+            form.values |= {key: data[key] for key in form.fields if key in data}
+            form.values["version"] = "" if name is None else data.get("version", "")
             form._check()
         elif form._old_rule:
             form._preview(form._old_rule)
+        return form
+
+    @classmethod
+    def as_sent(cls, schedule: Schedule, name: str, text: Callable[[str], str]) -> "EntryForm":
+        """Return a form that only shows what was typed, for when the store cannot be asked."""
+        form = cls(schedule, name or None, _NOT_STORED, [*allowed_tasks(schedule), text("task")])
+        form.values |= {key: text(key) for key in (*form.fields, "version")}
         return form
 
     @property
@@ -131,19 +173,25 @@ class EntryForm:
         """Store the entry. Raise StaleEdit if it has changed since the form was first shown."""
         if self._call is None:
             raise InvalidSchedule(" ".join(self.errors.values()) or "The form has no data.")
-        return self._schedule.add(*self._call, version=self.values["version"])
+        paused = self.values["paused"] == "yes" or None
+        return self._schedule.add(*self._call, paused=paused, version=self.values["version"])
 
     def _texts(self) -> dict[str, str]:
         old, texts = self._old, dict.fromkeys([*FIELDS, "version"], "")
         policy = old.policy if old else Policy()
-        texts |= {"name": self._name or "", "catch_up": policy.catch_up, "overlap": policy.overlap}
+        texts |= {"name": self._name or "", "paused": "no"}
+        for key, keyword in _KEYWORDS.items():
+            text = keyword.to_text(policy)
+            # A field of one line would drop a line break, and so alter a text that nobody edited.
+            texts[key] = ("yes" if text else "no") if keyword.kind == "flag" else _one_line(text)
         if old and self._old_rule:
-            texts["trigger"], texts["zone"] = trigger_fields(self._old_rule)
-            texts |= {"task": old.task, "version": old.version}
+            text, texts["zone"] = trigger_fields(self._old_rule)
+            for key, word in (("start", "from"), ("until", "until")):
+                if key in self._old_rule.to_json() and (found := re.search(_BOUND % word, text)):
+                    text, texts[key] = text.replace(found[0], ""), found[1]
+            texts |= {"trigger": text, "task": old.task, "version": self._version}
             texts |= {"args": _json(list(old.args)), "kwargs": _json(dict(old.kwargs))}
-            texts |= {"jitter": _length(policy.jitter), "deadline": _length(policy.deadline)}
-            texts["queue"] = str(old.options.get("queue") or "")
-            texts["pause_after"] = str(policy.pause_after or "")
+            texts |= {key: _option_text(key, old.options.get(key)) for key in _OPTIONS}
         return texts
 
     def _check(self) -> None:
@@ -163,12 +211,18 @@ class EntryForm:
         options, policy = dict(old.options if old else {}), old.policy if old else Policy()
         if "queue" in self.changed:
             # An exchange or a routing key would go on leading to the queue that it had.
-            for key in ("queue", "exchange", "routing_key"):
-                options.pop(key, None)
-            options |= {"queue": queue} if (queue := self.values["queue"].strip()) else {}
-        for key in set(_KEYWORDS).intersection(self.changed):
+            options = {k: v for k, v in options.items() if k not in ("exchange", "routing_key")}
+        for key in self.changed:
+            text = self.values[key].strip()
             with self._blaming(key):
-                policy = _with_keyword(policy, key, self.values[key].strip())
+                if key in _KEYWORDS:
+                    flags = {"yes": "true", "no": "false"} if _KEYWORDS[key].kind == "flag" else {}
+                    policy = replace(
+                        policy, **{key: _KEYWORDS[key].from_text(flags.get(text, text))}
+                    )
+                elif key in _OPTIONS:
+                    options.pop(key, None)
+                    options |= {key: _OPTIONS[key](text)} if text else {}
         if self.errors or rule is None:
             return
         task = self.values["task"].strip()
@@ -203,14 +257,18 @@ class EntryForm:
                     self.errors[key] = f"This cannot be changed, as {shown(each)} is not on offer."
 
     def _rule(self) -> Rule | None:
-        if self._old_rule and {"trigger", "zone"}.isdisjoint(self.changed):
+        if self._old_rule and set(_WHEN).isdisjoint(self.changed):
             self._preview(self._old_rule)
             return self._old_rule
+        text, zone, start, until = (self.values[key].strip() for key in _WHEN)
         with self._blaming("zone"):
-            if zone := self.values["zone"].strip():
-                zone_of(zone)
+            zone_of(_zone_text(zone) or "UTC")
+        for key, moment in (("start", start), ("until", until)):
+            with self._blaming(key):
+                read_moment(moment or "2030-01-31", key, time_alone=key == "start")
+        if self.errors.keys().isdisjoint(_WHEN):
             with self._blaming("trigger"):
-                self._preview(rule := read_trigger(self.values["trigger"], zone))
+                self._preview(rule := read_trigger(text, zone, start, until))
                 if not self.next_runs:
                     raise InvalidSchedule(
                         f"{shown(self.description)} has passed: give a later time"
@@ -248,19 +306,52 @@ def _stored(context: ControlContext, name: str) -> _Stored:
     if (text := context.repository.get(ENTRIES, check.entry_name(name))) is None:
         raise context.unknown(name)
     if not isinstance(entry := context.load(name, text), Entry):
-        return None, None
-    return entry, rule_from_json(read_row(text)["trigger"])
+        return _NOT_STORED
+    if entry.policy.periodic_task_id:
+        raise InvalidSchedule(
+            f"Entry {shown(name)} is a row of django-celery-beat: change it there."
+        )
+    return entry, rule_from_json(read_row(text)["trigger"]), version_of(text)
 
 
 def _matches(task: str, patterns: frozenset[str] | None) -> bool:
     return patterns is None or any(fnmatchcase(task, pattern) for pattern in patterns)
 
 
-def _with_keyword(policy: Policy, key: str, text: str) -> Policy:
-    if not text:
-        return replace(policy, **{key: getattr(Policy(), key)})
-    is_number = text.isdecimal() and len(text) < 20
-    return check.amended(policy, {key: int(text) if is_number else text})
+def _zone_text(zone: str) -> str:
+    """Take an offset as errors advise it and as people write it, such as UTC-05:00."""
+    return re.sub(r"(?i)^(?:UTC|GMT)(?=[+-]\d\d:\d\d$)", "", zone.strip())
+
+
+def _priority(text: str) -> int:
+    if not (text.isdecimal() and len(text) <= 3 and int(text) <= 255):
+        raise InvalidSchedule(f"{shown(text)} is not a priority: use a whole number from 0 to 255")
+    return int(text)
+
+
+def _expiry(text: str) -> float:
+    seconds = duration(text, "expires") / SECOND
+    return int(seconds) if seconds.is_integer() else seconds
+
+
+# What turns the text of each sending option's field into its value.
+_OPTIONS: dict[str, Callable[[str], object]] = {
+    "queue": str,
+    "priority": _priority,
+    "expires": _expiry,
+}
+# A start or an end, as `rule_to_text` writes it.
+_BOUND = r", %s (\d{4}-[^,]*)"
+
+
+def _option_text(key: str, value: object) -> str:
+    if key == "expires" and isinstance(value, int | float) and value > 0:
+        return str(Length(0, round(value * SECOND), False))
+    return "" if value is None else str(value)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.splitlines())
 
 
 def _args(text: str) -> tuple[Any, ...]:
@@ -291,12 +382,35 @@ def _json(value: Any) -> str:
     return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
-def _length(microseconds: int | None) -> str:
-    return str(Length(0, microseconds, False)) if microseconds else ""
+# The checks word their errors for a programmer. These put such an error in the terms of a form.
+_PLAIN_WORDS = {
+    r"use seconds, a timedelta, or words such as": "write one such as",
+    r"use seconds, a timedelta.*": f"write one such as {_EXAMPLES}",
+    r"^(?:every|cron|at)\((['\"].*?['\"])\): ": r"\1: ",
+    r"(?:every|cron)\((['\"].*?['\"])\)": r"\1",
+    r" in cron\(\)": " in cron",
+    r", or None for never": ", or leave it empty for never",
+    r"(could be several zones.*): write a name": r"\1: replace it with a name",
+    r"add DTSTART, or start= with a date": "add one, as in ', from 2030-01-31 09:00'",
+    r"give its first run as start=": "add its first run, as in ', from 2030-01-31 09:00'",
+    r"Give seconds as second=.*": "Leave out the seconds and the years",
+    r"both in it and as (?:start=|a keyword)": "both in it and as its start or end",
+    r"'(?:start|until|exclude)' does not go with 'at'.*": "a single run takes no start or end",
+    r"has its own (\w+), and \1=(.*) too": r"has its own \1, and \2 was given too",
+    r"^until=(.*) is before start=": r"the end \1 is before the start ",
+    r"widen start and until": "widen its start and end",
+    r"^\w+=(?=['\"\d-])": "",
+    r"\b(\w+)\(\) (?=missing|takes|got)": r"\1 ",
+}
+
+
+def in_plain_words(text: str) -> str:
+    for pattern, words in _PLAIN_WORDS.items():
+        text = re.sub(pattern, words, text)
+    return text
 
 
 def as_sentence(text: str) -> str:
-    """A keyword or a call at the start, such as tz= or cron(...), keeps its case."""
-    text = without_passwords(text)
+    text = without_passwords(in_plain_words(text))
     text = text[0].upper() + text[1:] if text.split()[0].isalpha() else text
     return text if text.endswith((".", "?")) else f"{text}."

@@ -9,25 +9,28 @@ from flower.app import Flower, rewrite_handler
 from tornado.template import Loader, Template
 from tornado.web import url
 
+from anchorbeat.console.operations import OPERATIONS
+from anchorbeat.console.pages import PAGES
+from anchorbeat.console.request import EXPECTED
 from anchorbeat.control import Schedule
-from anchorbeat.flower import api, changes, pages
-from anchorbeat.flower.handler import EXPECTED, ScheduleHandler
+from anchorbeat.flower.handlers import Change, Json, Page
 
-_ACTS = "pause|resume|run|rerun|cancel|remove"
-# A name goes in the query: in a path, browsers and proxies would rewrite its slashes and dots.
+# An entry's name goes in the query: in a path, browsers and proxies would rewrite slashes and dots.
+_PATHS = {
+    **{page: f"/schedule/{page}" for page in PAGES},
+    **{key: f"/schedule/entry/{key}" for key, each in OPERATIONS.items() if each.meaning},
+    **{key: f"/schedule/{key}" for key in ("hold", "release")},
+    "overview": "/schedule",
+}
 ROUTES = [
-    url("/schedule", pages.Overview, name="schedule"),
-    url("/schedule/forecast", pages.Picture, name="schedule-forecast"),
-    url("/schedule/entry", pages.Entry, name="schedule-entry"),
-    url("/schedule/next", pages.NextRuns, name="schedule-next"),
-    url(f"/schedule/entry/({_ACTS})", changes.Act, name="schedule-change"),
-    url("/schedule/edit", changes.Edit, name="schedule-edit"),
-    url("/schedule/preview", changes.Preview, name="schedule-preview"),
-    url("/schedule/hold", changes.Hold, name="schedule-hold"),
-    url("/schedule/release", changes.Release, name="schedule-release"),
-    url("/api/schedule", api.Json, {"data": ScheduleHandler.overview}),
-    url("/api/schedule/forecast", api.Json, {"data": ScheduleHandler.forecast}),
-    url("/api/schedule/entry", api.Json, {"data": ScheduleHandler.explanation}),
+    *(
+        url(path, Change if page in OPERATIONS else Page, {"page": page}, f"schedule-{page}")
+        for page, path in _PATHS.items()
+    ),
+    *(
+        url(f"/api{_PATHS[page]}", Json, {"page": page})
+        for page in ("overview", "entry", "forecast")
+    ),
 ]
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -41,7 +44,8 @@ class FlowerWithSchedule(Flower):
         self.schedule = Schedule(self.capp)
         # Threads of our own, so that a store that hangs takes none from Flower's other pages.
         self.schedule_threads = ThreadPoolExecutor(8, "anchorbeat-page")
-        # One, so that the forecast leaves room for the pages however many people are looking.
+        # The forecast and the next runs read thousands of entries. With one thread between them,
+        # they leave room for the other pages however many people are looking.
         self.forecast_thread = ThreadPoolExecutor(1, "anchorbeat-forecast")
 
     def start_http_server(self) -> Any:

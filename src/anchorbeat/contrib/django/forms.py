@@ -2,17 +2,15 @@
 
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import cache
 from itertools import pairwise
 from typing import Any
-from zoneinfo import available_timezones
 
 from django import forms
 from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from anchorbeat import InvalidSchedule, Recurrence
-from anchorbeat.console.forms import as_sentence, read_trigger, trigger_fields
+from anchorbeat.console.forms import as_sentence, read_trigger, trigger_fields, zone_names
 from anchorbeat.contrib.django import schedule
 from anchorbeat.control.edit.validation import SHORTEST_INTERVAL
 from anchorbeat.triggers import duration
@@ -59,12 +57,6 @@ def _offset_before(run: datetime) -> timedelta | None:
     return datetime.fromtimestamp(run.timestamp() - 3600, run.tzinfo).utcoffset()
 
 
-@cache
-def zone_names() -> list[str]:
-    regions = (name for name in available_timezones() if "/" in name)
-    return ["UTC", *sorted(name for name in regions if not name.startswith(("Etc/", "SystemV/")))]
-
-
 class _ZoneSelect(forms.Select):
     def optgroups(self, name: str, value: list[str], attrs: Any = None) -> Any:
         """An unusual zone that a recurrence already has stays on offer."""
@@ -104,11 +96,14 @@ class RecurrenceField(forms.Field):
     def __init__(self, *, shortest: float | timedelta | str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._least = 0 if shortest is None else duration(shortest, "shortest")
+        self._initial: Any = None
 
     def get_bound_field(self, form: forms.BaseForm, field_name: str) -> Any:
         bound = super().get_bound_field(form, field_name)
-        if isinstance(initial := form.initial.get(field_name, self.initial), Recurrence):
-            bound.initial = initial  # Django would call it.
+        # Each form has its own copy of a field, so the field may keep this form's initial value.
+        self._initial = form.initial.get(field_name, self.initial)
+        if isinstance(self._initial, Recurrence):
+            bound.initial = self._initial  # Django would call it.
         return bound
 
     def to_python(self, value: Any) -> Recurrence | None:
@@ -117,14 +112,13 @@ class RecurrenceField(forms.Field):
             return None
         if len(text) > _LONGEST_TEXT:
             raise ValidationError(f"Use at most {_LONGEST_TEXT} characters.", code="max_length")
-        if not zone and "tz" not in read_recurrence(text).rule.to_json():
-            zone = timezone.get_current_timezone_name()
-        return read_recurrence(text, zone or "")
+        return read_recurrence(text, zone or timezone.get_current_timezone_name())
 
     def validate(self, value: Recurrence | None) -> None:
         super().validate(value)
         if value:
-            if not schedule.preview(value, 1)[1]:
+            # A one-off that has passed since it was saved must not block edits of the other fields.
+            if not schedule.preview(value, 1)[1] and self.has_changed(self._initial, value):
                 raise ValidationError("That has passed: give a later time.", code="past")
             refuse_too_frequent(value, self._least)
 

@@ -5,8 +5,9 @@ from unittest.mock import patch
 from celery.schedules import crontab
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Permission, User
-from django.test import TestCase
+from django.test import Client, TestCase
 
+from anchorbeat.console.request import new_token
 from anchorbeat.contrib.django import schedule
 from anchorbeat.errors import StoreUnavailable
 
@@ -25,49 +26,67 @@ class Admin(TestCase):
         rights = Permission.objects.filter(content_type__app_label="anchorbeat")
         self.user.user_permissions.set(rights.exclude(codename__in=[f"{v}_entry" for v in verbs]))
 
-    def act(self, action, *names, **more):
-        return self.client.post(LIST, {"action": action, "_selected_action": names, **more})
+    def send(self, address, **data):
+        """Send a form with a new token, as its page would."""
+        return self.client.post(LIST + address, {"token": new_token(schedule), **data})
 
-    def edit(self, name="a", **changes):
-        values = self.client.get(f"{LIST}a/change/").context["adminform"].form.initial
-        return self.client.post(f"{LIST}{name}/change/", NEW | values | changes)
+    def edit(self, **changes):
+        return self.send("edit/?entry=a", version=schedule.get("a").version, **changes)
 
-    def test_each_action_needs_its_own_permission_and_is_logged(self):
+    def test_each_operation_needs_its_own_permission_and_is_logged(self):
         for verb, request in (
-            ("add", lambda: self.client.post(f"{LIST}add/", NEW)),
+            ("add", lambda: self.send("add/", **NEW)),
             ("change", lambda: self.edit(args="[1]")),
-            ("pause", lambda: self.act("pause", "a", index=0)),
-            ("pause", lambda: self.act("resume", "a", index=0)),
-            ("run", lambda: self.act("run_now", "a", index=0)),
-            ("delete", lambda: self.act("delete_selected", "a", post="yes")),
-            ("delete", lambda: self.client.post(f"{LIST}b/delete/", {"post": "yes"})),
+            ("pause", lambda: self.send("pause/?name=a")),
+            ("pause", lambda: self.send("resume/", selected=["a"])),
+            ("pause", lambda: self.send("hold/?name=a")),
+            ("pause", lambda: self.send("release/?name=a")),
+            ("run", lambda: self.send("run/?name=a")),
+            ("pause", lambda: self.send("cancel/?name=a")),
+            ("delete", lambda: self.send("remove/", selected=["a"])),
+            ("delete", lambda: self.send("b/delete/")),
         ):
             before, logged = schedule.list(), LogEntry.objects.count()
             self.lack(verb)
-            request()
+            assert request().status_code == 403, verb
             assert (schedule.list(), LogEntry.objects.count()) == (before, logged), verb
             self.lack()
             request()
             assert schedule.list() != before and LogEntry.objects.count() == logged + 1, verb
 
+    def test_sending_failed_runs_again_needs_the_permission_to_run(self):
+        self.lack("run")
+        for operation in ("rerun", "repair"):
+            assert self.send(f"{operation}/?name=a").status_code == 403
+
     def test_looking_needs_a_permission(self):
-        self.lack("view", "change", "add")
-        for page in ("", "a/change/", "a/history/", "preview/"):
+        self.lack("view", "change", "add", "pause", "run")
+        for page in ("", "a/change/", "a/history/", "next/", "forecast/", "add/"):
             assert self.client.get(LIST + page).status_code == 403, page
 
+    def test_someone_who_may_only_add_is_told_that_it_worked(self):
+        self.lack("view", "change", "pause", "run")
+        self.assertContains(self.client.get(self.send("add/", **NEW).headers["Location"]), "Added.")
+
+    def test_a_form_from_another_site_is_refused(self):
+        self.client = Client(enforce_csrf_checks=True)
+        self.client.force_login(self.user)
+        assert self.send("pause/?name=a").status_code == 403
+
     def test_an_entry_in_code_is_neither_changed_nor_deleted(self):
-        assert self.edit("in code").status_code == 403
-        assert self.client.post(f"{LIST}in code/delete/", {"post": "yes"}).status_code == 403
-        self.assertContains(self.act("delete_selected", "a", "in code", post="yes"), "in code")
-        assert schedule.get("a")
+        for address in ("edit/?entry=in+code", "in code/delete/"):
+            self.assertContains(self.send(address, args="[1]"), "in code", status_code=400)
+        answer = self.send("remove/", selected=["a", "in%20code"])
+        self.assertContains(self.client.get(answer.headers["Location"]), "1 entry. It failed for 1")
+        assert schedule.get("in code").args == ("<i>y</i>",)
 
     def test_only_tasks_on_offer_are_taken(self):
-        self.assertContains(self.client.post(f"{LIST}add/", NEW | {"task": "celery.map"}), "offer")
-        self.assertContains(self.client.post(f"{LIST}add/", {}), "required")
+        answer = self.send("add/", **NEW | {"task": "celery.map"})
+        self.assertContains(answer, "offer", status_code=400)
         assert not schedule.get("b")
 
     def test_saving_keeps_a_crontab(self):
-        assert self.edit(args="[1]").status_code == 302
+        assert self.edit(args="[1]").status_code == 303
         assert {f"{run.planned:%a %d}" for run in schedule.upcoming(3, prefix="a")} == {"Fri 13"}
         assert LogEntry.objects.get().get_change_message() == "Changed Arguments."
 
@@ -75,6 +94,8 @@ class Admin(TestCase):
         with patch("anchorbeat.Schedule.status", side_effect=StoreUnavailable("<b>Down</b>")):
             self.assertContains(self.client.get(LIST), "&lt;b&gt;Down", status_code=503)
 
-    def test_odd_addresses_lead_back(self):
-        for page in ("?state=x", "?colour=red", "nobody/change/", "%20/change/"):
-            assert self.client.get(LIST + page).status_code == 302, page
+    def test_the_admins_usual_addresses_work(self):
+        self.edit(args="[1]")
+        self.assertContains(self.client.get("/admin/"), f'href="{LIST}a/change/"')
+        for page, status in {"a/": 302, "?q=a&p=2": 200, "?state=x": 400, "x/change/": 404}.items():
+            assert self.client.get(LIST + page).status_code == status, page

@@ -52,6 +52,22 @@ class Fields(TestCase):
             assert "<b>" not in str(form) and "timedelta" not in str(form)
         assert PlainForm({"when": " ", "when_zone": "UTC"}).has_error("when", "required")
 
+    def test_the_advice_for_an_abbreviated_zone_works(self):
+        for text, zone in (
+            ("weekday at 9am America/New_York", "Europe/Paris"),
+            ("weekday at 9am EST", "America/New_York"),
+        ):
+            form = PlainForm({"when": text, "when_zone": zone})
+            assert form.is_valid(), form.errors
+            assert form.cleaned_data["when"] == every("weekday at 9am", tz="America/New_York")
+        assert PlainForm({"when": "weekday at 9am EST", "when_zone": "Europe/Paris"}).errors
+
+    def test_a_one_off_that_has_passed_may_stay(self):
+        customer = Customer.objects.create(report="2001-01-01 09:00, Europe/Paris")
+        for text, is_valid in (("2001-01-01 09:00", True), ("2001-01-02 09:00", False)):
+            form = CustomerForm({"report": text, "report_zone": "Europe/Paris"}, instance=customer)
+            assert form.is_valid() == is_valid
+
     def test_a_model_takes_text_and_checks_it(self):
         assert Customer().report == every("day at 9am")
         for text in ("hour", "nonsense"):

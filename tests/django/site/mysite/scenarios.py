@@ -138,18 +138,6 @@ def tenants():
             assert cursor.fetchall() == [("public",)]
 
 
-def people_and_entries():
-    from django.contrib.auth.models import Permission, User
-
-    rights = Permission.objects.filter(content_type__app_label="anchorbeat")
-    for lacking in ("nothing", "add", "change", "delete", "pause", "run"):
-        user = User.objects.create_user(f"no-{lacking}", password="secret", is_staff=True)
-        user.user_permissions.set(rights.exclude(codename=f"{lacking}_entry"))
-    User.objects.create_user("no-view", password="secret", is_staff=True)
-    schedule.add("failing/ü?", "fail", every("1 year"))
-    schedule.add_many((f"tenant:{n:02}", "work", every("day at 9am")) for n in range(60))
-
-
 if __name__ == "__main__":
     django.setup()
     for scenario in sys.argv[1:]:

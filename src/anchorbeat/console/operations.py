@@ -1,0 +1,337 @@
+"""Every change that the console can make. `OPERATIONS`, at the end, is the one list of them.
+
+The pages draw their buttons from that list, and the hosts their routes and permissions. Each
+operation has a page that says what will happen, and only that page's button changes anything.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple, cast
+from urllib.parse import unquote
+
+from anchorbeat.console import display
+from anchorbeat.console.forms import EntryForm, Field
+from anchorbeat.console.request import EXPECTED, Failure, Receipt, Request
+from anchorbeat.control.formatting import clock_time, counted, log_change, some_of
+from anchorbeat.control.read.explaining import hold_in_words, since_and_why
+from anchorbeat.control.read.listing import Filter, matching_names
+from anchorbeat.control.views import EntryView
+from anchorbeat.errors import InvalidSchedule, NotSent, UnknownEntry
+from anchorbeat.triggers import zone_of
+from anchorbeat.triggers.datetimes import read_instant
+from anchorbeat.triggers.instants import to_datetime
+
+# What an operation did, in words, and whether that changed anything.
+Result = tuple[str, bool]
+
+_MOST_NAMED = 5
+# In seconds. Web servers commonly end a request after 30.
+_LONGEST_REPAIR = 15
+
+
+class Operation(NamedTuple):
+    # On its button and its page.
+    label: str
+    # Django's admin has each as `anchorbeat.<permission>_entry`. Flower grants all or none.
+    permission: str
+    # Makes the change to the entry of that name.
+    act: Callable[[Request, str], Result]
+    # What it does to any entry. Its page says this first.
+    meaning: str = ""
+    # Yields what else its page should say, given the entry's present state.
+    outlook: Callable[[Request, str], Iterator[str]] = lambda request, name: iter(())
+    # Whether the top of an entry's page offers it. None if its buttons stand elsewhere.
+    suits: Callable[[EntryView], object] | None = None
+    # What its page asks for.
+    fields: Mapping[str, Field] = {}
+    # If it can be applied to a selection from the list: the result, with {} for "3 entries".
+    bulk_result: str = ""
+
+
+def chosen_filter(request: Request) -> Filter:
+    health, state = (cast(Any, request.text(word) or None) for word in ("health", "state"))
+    search, task = request.text("search").strip(), request.text("task").strip()
+    return Filter("", search, health, state, task=task)
+
+
+def outlook(request: Request, operation: Operation) -> list[str]:
+    """Say what an operation will do."""
+    if (names := _selection(request, operation)) is None:
+        return [operation.meaning, *operation.outlook(request, request.text("name"))]
+    listed = some_of(names[:_MOST_NAMED], len(names))
+    return [
+        f"This applies to {counted(len(names), 'entry', 'entries')}: {listed}.",
+        operation.meaning,
+    ]
+
+
+def perform(request: Request, key: str, name: str) -> Receipt:
+    """Apply an operation to the entry of that name, or else to the list's selection."""
+    operation = OPERATIONS[key]
+    if (names := _selection(request, operation)) is None:
+        words, has_changed = _logged(request, key, name)
+        return Receipt(words, "good" if has_changed else "warn", "" if key == "remove" else name)
+    changed, errors = list[bool](), list[str]()
+    for each in names:
+        try:
+            changed.append(_logged(request, key, each)[1])
+        except (InvalidSchedule, NotSent, UnknownEntry) as error:
+            errors.append(str(error))
+        except EXPECTED as error:
+            # An outage would stop the rest too, and the user must still learn what was done.
+            errors.insert(0, f"It stopped at {each!r}. {error}")
+            break
+    words = operation.bulk_result.format(counted(sum(changed), "entry", "entries"))
+    if not all(changed):
+        words += f" For {changed.count(False):,} there was nothing to do."
+    if errors:
+        words += f" It failed for {len(names) - len(changed):,}. {' '.join(errors[:_MOST_NAMED])}"
+    return Receipt(words, "bad" if errors else "good" if any(changed) else "warn")
+
+
+def _selection(request: Request, operation: Operation) -> list[str] | None:
+    """Return the names that were ticked in the list, or None if the request is for one entry."""
+    if request.text("name") or not operation.bulk_result:
+        return None
+    # The names are percent-encoded, since a browser would alter the line breaks in a form's value.
+    names = [*map(unquote, request.form.get("selected", ()))]
+    if request.text("all"):
+        names = [*matching_names(request.schedule._context, chosen_filter(request))]
+    if not names:
+        raise InvalidSchedule("No entry is selected. Tick some in the list, or “Select all”.")
+    return names
+
+
+def _logged(request: Request, key: str, name: str) -> Result:
+    words, has_changed = OPERATIONS[key].act(request, name)
+    if has_changed:
+        subject = name or f"{request.text('prefix')}*"
+        log_change(request.user, request.host, key, subject)
+        request.log(key, subject, words)
+    return words, has_changed
+
+
+def _entry(request: Request, name: str) -> EntryView:
+    if entry := request.schedule.get(name):
+        return entry
+    raise request.schedule.unknown(name)
+
+
+def _note_and_end(request: Request) -> dict[str, Any]:
+    until = request.text("until").strip() or None
+    return {"note": request.text("note").strip(), "until": until, "by": request.user}
+
+
+def _pause(request: Request, name: str) -> Result:
+    has_changed = request.schedule.pause(name, **_note_and_end(request))
+    pause = _entry(request, name).pause
+    state = f"It has been paused {since_and_why(pause)}" if pause else "The pause has ended."
+    return state if has_changed else f"Nothing was changed. {state}", has_changed
+
+
+def _pause_outlook(request: Request, name: str) -> Iterator[str]:
+    if pause := _entry(request, name).pause:
+        yield f"It has been paused {since_and_why(pause)}"
+
+
+def _resume(request: Request, name: str) -> Result:
+    has_changed = request.schedule.resume(name)
+    return "Resumed." if has_changed else "Nothing was changed: it was not paused.", has_changed
+
+
+def _hold(request: Request, name: str) -> Result:
+    prefix = request.text("prefix")
+    has_changed = request.schedule.hold(prefix, name=name or None, **_note_and_end(request))
+    return "Nothing was changed. " * (not has_changed) + " ".join(_held(request, name)), has_changed
+
+
+def _held(request: Request, name: str) -> Iterator[str]:
+    """Say how many entries a prefix matches, and what hold it or the name is under."""
+    prefix = request.text("prefix")
+    if not name:
+        matches = counted(request.schedule.count(prefix=prefix), "entry", "entries")
+        yield f"{prefix!r} matches {matches}." if prefix else f"That is every entry: {matches}."
+    for hold in request.schedule.holds():
+        if (hold.prefix, hold.name) == (name or prefix, name or None):
+            yield hold_in_words(hold)
+
+
+def _release(request: Request, name: str) -> Result:
+    has_changed = request.schedule.release(request.text("prefix"), name=name or None)
+    return "Released." if has_changed else "Nothing was changed: it was not held.", has_changed
+
+
+def _run(request: Request, name: str) -> Result:
+    outcome = request.schedule.run_now(name)
+    return f"One run has been sent, for {clock_time(outcome.last)}. {outcome.detail}".strip(), True
+
+
+def _run_outlook(request: Request, name: str) -> Iterator[str]:
+    entry = _entry(request, name)
+    for label, text in display.definition(entry):
+        if label.lower().endswith("arguments"):
+            yield f"{label}, as saved: {text}"
+    if entry.pause or entry.hold:
+        yield f"It is {'paused' if entry.pause else 'held'}, but this run is sent all the same."
+    if entry.failure:
+        yield "It does not stand in for the run that failed. For that, use Rerun or Repair."
+
+
+def _rerun(request: Request, name: str) -> Result:
+    outcome = request.schedule.rerun(name, request.text("planned"))
+    return f"The run for {clock_time(outcome.last)} has been sent again.", True
+
+
+def _rerun_outlook(request: Request, name: str) -> Iterator[str]:
+    zone = zone_of(_entry(request, name).zone or "UTC")
+    planned = to_datetime(read_instant(request.text("planned"), zone), zone)
+    yield f"It is the run planned for {clock_time(planned)}."
+
+
+def _repair(request: Request, name: str, *, dry_run: bool = False) -> Result:
+    first, last = request.text("first") or None, request.text("last") or None
+    deadline, sent = time.monotonic() + _LONGEST_REPAIR, list[int]()
+
+    def go_on(runs: int = 0, seconds: float = 0) -> None:
+        """Under overlap="skip" a repair waits for each run to end, and a browser would give up."""
+        sent.append(runs)
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(seconds)
+
+    try:
+        pacing: dict[str, Any] = {"progress": go_on, "sleep": partial(go_on, 0)}
+        done = request.schedule.repair(name, first, last, dry_run=dry_run, **pacing)
+    except TimeoutError:
+        return (
+            f"So far {counted(sum(sent), 'run has', 'runs have')} been sent, and a page cannot "
+            "wait for more. Press Repair again, or use the command celery schedule repair."
+        ), any(sent)
+    if not (done.sent and done.first and done.last):
+        return "There is no run to repair.", False
+    times = " to ".join(dict.fromkeys(map(clock_time, (done.first, done.last))))
+    fate = "will be" if dry_run else "has been" if done.sent == 1 else "have been"
+    return f"{counted(done.sent, 'run')} {fate} sent, planned for {times}.", True
+
+
+def _cancel(request: Request, name: str, *, dry_run: bool = False) -> Result:
+    cancelled = request.schedule.cancel(name, dry_run=dry_run)
+    return cancelled.summary, bool(cancelled)
+
+
+def _remove(request: Request, name: str) -> Result:
+    has_changed = request.schedule.remove(name, version=request.text("version") or None)
+    return f"{name!r} has been removed." if has_changed else f"{name!r} was gone.", has_changed
+
+
+def entry_form(request: Request) -> EntryForm:
+    """`entry` in the address is the one to edit. Without it, the form adds one."""
+    data = {key: values[-1] for key, values in request.form.items()} if request.is_post else None
+    return EntryForm.open(request.schedule, request.text("entry") or None, data)
+
+
+def _save(request: Request, name: str) -> Result:
+    form = entry_form(request)
+    if form.errors:
+        raise Failure(
+            400, "Nothing was saved", form.errors.get("", "Correct what is marked below.")
+        )
+    effect, changed = form.save(), (form.fields[key].label for key in form.changed)
+    words = {"added": "Added.", "updated": f"Changed {', '.join(changed)}."}
+    return words.get(effect, "Nothing was changed: it was so already."), effect in words
+
+
+_UNTIL_AND_NOTE = {
+    "until": Field("Until", "Such as 2030-01-31 09:00, in the zone above. Empty for no end."),
+    "note": Field("Why", "Optional. Others see it, with your name."),
+}
+# In the order of their buttons.
+OPERATIONS = {
+    "run": Operation(
+        "Run now",
+        "run",
+        _run,
+        "One extra run is sent, for the present time. The planned runs stay as they are.",
+        _run_outlook,
+        suits=lambda entry: not entry.problem,
+        bulk_result="Sent a run of {}.",
+    ),
+    "rerun": Operation(
+        "Rerun",
+        "run",
+        _rerun,
+        "The run is executed again, for the same period and with the present arguments. "
+        "Of a fan-out, only the keys that failed are.",
+        _rerun_outlook,
+    ),
+    "repair": Operation(
+        "Repair",
+        "run",
+        _repair,
+        "Each run in the gaps is sent once, oldest first. Runs that someone chose to skip, such "
+        "as by a pause, are left out.",
+        lambda request, name: iter([_repair(request, name, dry_run=True)[0]]),
+    ),
+    "pause": Operation(
+        "Pause",
+        "pause",
+        _pause,
+        "Runs are skipped until the pause ends, and are not made up afterwards. "
+        "To have them sent later, use Hold instead.",
+        _pause_outlook,
+        suits=lambda entry: not entry.pause,
+        fields=_UNTIL_AND_NOTE,
+        bulk_result="Paused {}.",
+    ),
+    "resume": Operation(
+        "Resume",
+        "pause",
+        _resume,
+        "Sending goes on with the next planned run. The runs that the pause skipped stay skipped.",
+        _pause_outlook,
+        suits=lambda entry: entry.pause,
+        bulk_result="Resumed {}.",
+    ),
+    "hold": Operation(
+        "Hold",
+        "pause",
+        _hold,
+        "Nothing is sent until the hold ends. The runs stay owed, and are then sent as missed "
+        "runs. A hold that is given again with a later end is extended.",
+        _held,
+        suits=lambda entry: True,
+        fields={
+            "prefix": Field("Names that start with", "Such as tenant:42:. Empty for every entry."),
+            **_UNTIL_AND_NOTE,
+        },
+    ),
+    "release": Operation(
+        "Release",
+        "pause",
+        _release,
+        "The hold ends, and the runs that it kept back are sent as missed runs.",
+        _held,
+        suits=lambda entry: entry.hold and entry.hold.name,
+    ),
+    "cancel": Operation(
+        "Cancel runs",
+        "pause",
+        _cancel,
+        "Runs that are owed, queued or running are cancelled. Later runs go on as planned.",
+        lambda request, name: iter([_cancel(request, name, dry_run=True)[0]]),
+        suits=lambda entry: True,
+        bulk_result="Cancelled the runs of {}.",
+    ),
+    "add": Operation("Add entry", "add", _save),
+    "edit": Operation("Edit", "change", _save, suits=lambda entry: entry.source == "stored"),
+    "remove": Operation(
+        "Remove",
+        "delete",
+        _remove,
+        "An entry is deleted with its history, and its runs that have not started are cancelled. "
+        "This cannot be undone.",
+        suits=lambda entry: entry.source == "stored",
+        bulk_result="Removed {}.",
+    ),
+}
