@@ -8,7 +8,7 @@ import pytest
 
 from anchorbeat import at, cron, every
 from anchorbeat.control.context import ControlContext
-from anchorbeat.control.read import forecast, upcoming
+from anchorbeat.control.read import upcoming
 from anchorbeat.triggers.instants import to_instant
 from tests.control.world import World, moment
 
@@ -44,7 +44,7 @@ def decoded(monkeypatch):
 def by_reading_all(monkeypatch, question):
     with monkeypatch.context() as patch:
         patch.setattr(upcoming, "_FEW", 10**6)
-        patch.setattr(forecast, "_MOST_READ", 10**6)
+        patch.setattr(upcoming, "_MOST_READ", 10**6)
         return question()
 
 

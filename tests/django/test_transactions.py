@@ -11,13 +11,19 @@ def test_on_sqlite(site):
 def test_an_open_transaction_delays_neither_beat_nor_other_edits(site, request, server):
     site.configure(request.getfixturevalue(server)).celery("beat")
     site.scenarios(
-        "migrate", "commit_and_rollback", "run_now_outlives_a_rollback", "open_transaction"
+        "migrate",
+        "commit_and_rollback",
+        "run_now_outlives_a_rollback",
+        "removal_cancels_on_commit",
+        "open_transaction",
     )
 
 
 def test_state_elsewhere_is_written_on_commit(site, redis_url):
     site.configure(CELERY_ANCHORBEAT_STORE_URL=redis_url)
-    site.scenarios("migrate", "commit_and_rollback", "run_now_outlives_a_rollback")
+    site.scenarios(
+        "migrate", "commit_and_rollback", "run_now_outlives_a_rollback", "removal_cancels_on_commit"
+    )
 
 
 def test_django_db_needs_no_app_and_no_migration(site, postgres_url):

@@ -260,6 +260,26 @@ class ComingRun(View):
 
 
 @dataclass(frozen=True)
+class Slot(View):
+    """The runs planned from `start` to just before `end`."""
+
+    start: datetime
+    end: datetime
+    runs: int
+
+
+@dataclass(frozen=True)
+class Forecast(View):
+    runs: int
+    # The first of the fullest slots, or None if no run is planned.
+    busiest: Slot | None
+    # Quarters of the clock's hour. The first and the last are cut, to make exactly 24 hours.
+    slots: tuple[Slot, ...]
+    # Whether the figures come from a sample of the entries.
+    is_estimate: bool
+
+
+@dataclass(frozen=True)
 class SlotEntry(ComingRun):
     """An entry's first run in a slot, and how many runs it has there."""
 

@@ -7,9 +7,8 @@ from itertools import islice
 from typing import Any
 
 from anchorbeat.control.context import ControlContext, Moment, checked_text
-from anchorbeat.control.read import explaining, forecast, listing, upcoming
+from anchorbeat.control.read import explaining, listing, upcoming
 from anchorbeat.control.read.entry_views import entry_view, hold_view, outcome_view
-from anchorbeat.control.read.forecast import Forecast
 from anchorbeat.control.read.gaps import gaps
 from anchorbeat.control.read.health import counts, status
 from anchorbeat.control.read.snapshots import (
@@ -24,6 +23,7 @@ from anchorbeat.control.views import (
     Counts,
     EntryView,
     Explanation,
+    Forecast,
     Gaps,
     Health,
     HoldView,
@@ -144,7 +144,7 @@ class Queries:
 
     def forecast(self) -> Forecast:
         """Count the next 24 hours' runs by the quarter hour. Of very many, it is an estimate."""
-        return forecast.forecast(self._checked())
+        return upcoming.forecast(self._checked())
 
     def slot(self, start: Moment, end: Moment, *, limit: int = 50) -> SlotEntries:
         """Return the entries that run in a slot of the forecast."""

@@ -1,14 +1,18 @@
-"""The coming runs of all entries.
+"""The coming runs of all entries: as a list, and as a count for each quarter of an hour.
 
-The index lists each entry no later than its next run, so it is read only until the answer is full.
-Entries in the code, and those with an edit that no leader has taken in, are asked directly.
+The index lists each entry no later than its next run, so a list reads it only until the answer is
+full. Entries in the code, and those with an edit that no leader has taken in, are asked directly.
+
+For the counts, a few thousand entries are all read. Of more, the index says how many have their
+next run in each stretch of the day, and a sample from each stretch stands for the rest of it.
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from heapq import merge
-from itertools import chain, islice, takewhile
+from itertools import chain, islice, pairwise, takewhile
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.read import listing
@@ -21,13 +25,14 @@ from anchorbeat.control.read.snapshots import (
     indexes,
     walk,
 )
-from anchorbeat.control.views import ComingRun, SlotEntries, SlotEntry
+from anchorbeat.control.views import ComingRun, Forecast, Slot, SlotEntries, SlotEntry
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.pause import in_force
-from anchorbeat.store import END_OF_TIME
+from anchorbeat.store import END_OF_TIME, Repository
 from anchorbeat.store.tables import ENTRIES, PAUSES, PROGRESS
-from anchorbeat.triggers.instants import to_datetime
+from anchorbeat.triggers.base import Trigger
+from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_datetime
 
 # Up to this many stored entries are all read, which no stale index can make wrong.
 _FEW = 500
@@ -136,3 +141,82 @@ def _indexed(
         for index in indexes(repository, PROGRESS, *PHASES)
     ]
     return (row for row in merge(*walks) if row[1] not in context.declared)
+
+
+_QUARTER = 15 * MINUTE
+_MOST_READ = 2000
+_SMALLEST_SAMPLE = 4
+
+
+def forecast(context: ControlContext) -> Forecast:
+    now, zone = context.clock.now(), context.zone
+    weights: dict[str, float] = {}
+    if context.repository.count(ENTRIES) <= _MOST_READ:
+        found, is_estimate = listing.entries(context), False
+    else:
+        weights = dict(_sample(context.repository, now))
+        edited = list(islice(edited_names(context.repository), _MOST_READ + 1))
+        is_estimate = len(edited) > _MOST_READ or any(weight != 1 for weight in weights.values())
+        # An entry that is asked directly stands only for itself.
+        weights |= dict.fromkeys([*context.declared, *edited[:_MOST_READ]], 1)
+        found = definitions(context, weights)
+    sharing: dict[tuple[Trigger, int], float] = defaultdict(float)
+    for entry, skipped_until in unpaused(context, found):
+        sharing[entry.trigger, max(now, skipped_until + 1)] += weights.get(entry.name, 1)
+    runs: dict[int, float] = defaultdict(float)
+    for (trigger, start), weight in sharing.items():
+        for slot, number in _runs_by_slot(trigger, start, now + DAY):
+            runs[slot] += weight * number
+    slots = tuple(
+        Slot(to_datetime(start, zone), to_datetime(end, zone), round(runs[start // _QUARTER]))
+        for start, end in pairwise([now, *_multiples(_QUARTER, now, now + DAY), now + DAY])
+    )
+    busiest, total = max(slots, key=lambda slot: slot.runs), sum(slot.runs for slot in slots)
+    return Forecast(total, busiest if total else None, slots, is_estimate)
+
+
+def _sample(repository: Repository, now: int) -> Iterator[tuple[str, float]]:
+    """Yield the names of entries that are due within a day, and how many each stands for."""
+    # Entries that run often weigh most, and are due soon, so the near stretches are short. A round
+    # time is a stretch by itself: the entries that share it are unlike those that follow.
+    round_times = [
+        *_multiples(5 * SECOND, now, now + MINUTE),
+        *_multiples(MINUTE, now, now + _QUARTER),
+        *_multiples(5 * MINUTE, now, now + HOUR),
+        *_multiples(_QUARTER, now, now + DAY),
+    ]
+    edges = sorted({-END_OF_TIME, now, *round_times, *(t + 1 for t in round_times), now + DAY})
+    stretches = [
+        (index, start, end, number)
+        for index in indexes(repository, PROGRESS, *PHASES)
+        for (start, end), number in zip(
+            pairwise(edges), repository.count_due(PROGRESS, index, *edges), strict=True
+        )
+        if number
+    ]
+    total = sum(number for *_, number in stretches)
+    for index, start, end, number in stretches:
+        share = number if total <= _MOST_READ else number * _MOST_READ // (2 * total)
+        size = max(share, _SMALLEST_SAMPLE)
+        ends = [(number, False)] if number <= size else [(size // 2, False), (size // 2, True)]
+        names = {
+            name
+            for limit, reverse in ends
+            for _, name, _ in repository.due(
+                PROGRESS, index, after=(start, ""), until=end - 1, limit=limit, reverse=reverse
+            )
+        }
+        yield from ((name, number / len(names)) for name in names)
+
+
+def _multiples(step: int, after: int, before: int) -> Iterable[int]:
+    return range((after // step + 1) * step, before, step)
+
+
+def _runs_by_slot(trigger: Trigger, start: int, end: int) -> Iterator[tuple[int, int]]:
+    edge = start
+    with suppress(Exception):  # A user's trigger. The list shows its entry as broken.
+        while edge < end and (planned := trigger.after(edge - 1)) is not None and planned < end:
+            slot = planned // _QUARTER
+            edge = min((slot + 1) * _QUARTER, end)
+            yield slot, trigger.count(planned - 1, edge - 1)

@@ -84,6 +84,18 @@ def run_now_outlives_a_rollback():
     assert [each.task_id for each in schedule.history("in code")] == [sent.task_id]
 
 
+def removal_cancels_on_commit():
+    schedule.add("leaving", "work", every("1 day"))
+    schedule.run_now("leaving")
+    queued = schedule.status().queued
+    with rolled_back():
+        schedule.remove("leaving")
+    with transaction.atomic():
+        schedule.remove("leaving")
+        assert schedule.status().queued == queued
+    assert schedule.status().queued == queued - 1
+
+
 def open_transaction():
     """Beat is running. It goes on sending even the entry that the transaction has changed."""
 
