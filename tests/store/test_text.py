@@ -58,9 +58,8 @@ def assert_unharmed(world, caplog, minutes):
     assert [each for each in caplog.records if getattr(each, "event", "") == "damage"] == []
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_any_text_is_refused_or_kept_and_other_entries_go_on(world, caplog, seed):
-    given = texts(seed)
+def test_any_text_is_refused_or_kept_and_other_entries_go_on(world, caplog, kind):
+    given = texts(seed=kind)
     world.declare("fan-out", every("1 minute", for_each=lambda run: [(t, ()) for t in given]))
     schedule, named = world.schedule, []
     for number, text in enumerate(given):
@@ -99,7 +98,7 @@ def test_any_text_is_refused_or_kept_and_other_entries_go_on(world, caplog, seed
     for number, text in enumerate(given):
         assert schedule.get(f"failing {number}").health == "failing"
         assert world.sent(f"paused {number}") == ["10:03", "10:04"]
-        assert [gap.reason for gap in schedule.gaps(f"paused {number}").gaps] == ["paused"]
+        assert [gap.reason for gap in schedule.gaps(f"paused {number}")] == ["paused"]
         assert len(world.sent(f"held {number}")) == 4
         for field in ("search", "task", "prefix", "after"):
             with suppress(InvalidSchedule):
