@@ -24,6 +24,7 @@ from anchorbeat.control.formatting import clock_time, counted, dated, distance, 
 from anchorbeat.control.read.explaining import hold_in_words, since_and_why
 from anchorbeat.control.views import EntryView, Health, OutcomeView, ScheduleStatus, State, Status
 from anchorbeat.declare.recurrence import Recurrence
+from anchorbeat.model.masking import with_masked_signatures
 from anchorbeat.triggers import duration, rule_from_text
 from anchorbeat.triggers.instants import SECOND
 
@@ -184,7 +185,12 @@ def _last_run(entry: EntryView, now: datetime) -> str:
 
 
 def _facts(entry: EntryView, now: datetime) -> dict[str, str]:
-    arguments = [*map(repr, entry.args), *(f"{k}={v!r}" for k, v in entry.kwargs.items())]
+    args = map(repr, with_masked_signatures(entry.args))
+    kwargs = (f"{key}={value!r}" for key, value in with_masked_signatures(entry.kwargs).items())
+    arguments = [
+        *(args if entry.argsrepr is None else [entry.argsrepr]),
+        *(kwargs if entry.kwargsrepr is None else [entry.kwargsrepr]),
+    ]
     return {
         "Description": " ".join(entry.description.split()),
         "Task": entry.task and f"{entry.task}({', '.join(arguments)})",

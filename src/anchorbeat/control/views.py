@@ -11,7 +11,7 @@ from anchorbeat.control.formatting import counted
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.model.health import Health as Health
-from anchorbeat.model.masking import without_passwords
+from anchorbeat.model.masking import MASKS, with_masked_signatures, without_passwords
 from anchorbeat.model.outcome import SKIPS, Kind
 from anchorbeat.model.record import RunState
 
@@ -198,8 +198,9 @@ class EntryView(View):
     trigger: str = ""
     zone: str = ""
     schedule: str = ""
-    args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    # The real values, which may be secret. To show them, use `shown_args` and `shown_kwargs`.
+    args: tuple[Any, ...] = field(default=(), repr=False)
+    kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
     options: Mapping[str, Any] = field(default_factory=dict)
     # The keywords that differ from their defaults. Durations are in seconds.
     keywords: Mapping[str, Any] = field(default_factory=dict)
@@ -217,7 +218,7 @@ class EntryView(View):
     # The latest outcomes, newest first.
     recent: tuple[OutcomeView, ...] = ()
     # The trigger with its keywords and arguments, for `add`. None if it is the user's own code.
-    recurrence: Recurrence | None = None
+    recurrence: Recurrence | None = field(default=None, repr=False)
     # Changes whenever a stored entry's definition does. None for an entry in the code.
     version: str | None = None
     description: str = ""
@@ -227,6 +228,28 @@ class EntryView(View):
     failure: FailureView | None = None
     # While a fan-out is overdue: a key that keeps it so, if that is known.
     overdue_key: str | None = None
+    # What Celery shows in place of the arguments, if an option or a route masks them.
+    argsrepr: str | None = None
+    kwargsrepr: str | None = None
+
+    @property
+    def shown_args(self) -> str:
+        return self._shown("args")
+
+    @property
+    def shown_kwargs(self) -> str:
+        return self._shown("kwargs")
+
+    def to_json(self) -> dict[str, Any]:
+        """Masked arguments are null."""
+        hidden = {part: None for part, mask in MASKS.items() if getattr(self, mask) is not None}
+        return super().to_json() | hidden
+
+    def _shown(self, part: str) -> str:
+        """Return the arguments as Celery would show them, or "" if there are none."""
+        value, mask = getattr(self, part), getattr(self, MASKS[part])
+        text = repr(with_masked_signatures(value)) if mask is None else mask
+        return without_passwords(text) if value else ""
 
 
 @dataclass(frozen=True)
@@ -403,7 +426,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, date):
         return value.isoformat()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in with_masked_signatures(value).items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return without_passwords(repr(value))

@@ -12,6 +12,7 @@ from celery import Celery, schedules
 from celery.beat import ScheduleEntry
 
 from anchorbeat.declare import keywords as check
+from anchorbeat.declare.calls import calls, masks
 from anchorbeat.declare.entries import CANVASES, make_entry, read_schedule
 from anchorbeat.declare.keywords import NOTHING
 from anchorbeat.declare.recurrence import Recurrence
@@ -44,7 +45,9 @@ class ItemReader:
         self._known: dict[object, tuple[Trigger, Policy]] = {}
 
     def entry(self, key: Any, item: Any) -> Entry:
-        return self._ordinary(key, item) or self._any(key, item)
+        entry = self._ordinary(key, item) or self._any(key, item)
+        is_made_up = _is_generated(key, entry.task) and entry.name == _stable(key)
+        return _without_secrets(entry) if is_made_up and masks(self._app, entry) else entry
 
     def _read(self, value: Any) -> Recurrence:
         """Celery's own schedules catch up as under stock beat, unless the app has a default."""
@@ -121,14 +124,37 @@ def _refuse_time_keywords(given: Mapping[str, Any]) -> None:
 
 
 def _name(key: Any, task: Any, recurrence: Recurrence) -> Any:
-    # Without name=, `add_periodic_task` uses the signature's repr as the key.
-    if isinstance(key, str) and isinstance(task, str):
-        is_built_in = task.startswith("celery.")  # A canvas or a map, whose reprs vary.
-        if key.startswith(task + "(") or (is_built_in and "(" in key):
-            return recurrence.name or _stable(key)
+    if _is_generated(key, task):
+        return recurrence.name or _stable(key)
     if recurrence.name not in (None, key):
         raise InvalidSchedule(f"its schedule says name={recurrence.name!r}: keep one of the names")
     return key
+
+
+def label_of(key: Any, item: Any) -> Any:
+    """Name an item in an error. A generated name spells out arguments, which may be secret."""
+    task = item.get("task") if isinstance(item, Mapping) else None
+    return f"{task}(...)" if _is_generated(key, task) else key
+
+
+def _is_generated(key: Any, task: Any) -> bool:
+    """Without name=, `add_periodic_task` uses the signature's repr as the key."""
+    if not (isinstance(key, str) and isinstance(task, str)):
+        return False
+    # Celery's own tasks stand for a canvas or a map, whose repr starts with a step's name.
+    return key.startswith(task + "(") or (task.startswith("celery.") and "(" in key)
+
+
+def _without_secrets(entry: Entry) -> Entry:
+    """Rename an entry whose generated name has arguments that Celery would mask.
+
+    A short digest tells the entries of one task apart. `renamed_from` hands the entry whatever a
+    release that did not mask names has stored for it.
+    """
+    tasks = ", ".join(dict.fromkeys(call.task for call in calls(entry)))
+    name = f"{tasks[:100]}(***) #{sha256(entry.name.encode()).hexdigest()[:8]}"
+    policy = replace(entry.policy, renamed_from=entry.policy.renamed_from or entry.name)
+    return replace(entry, name=name, policy=policy)
 
 
 def _stable(generated: str) -> str:

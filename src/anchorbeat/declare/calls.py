@@ -1,6 +1,7 @@
 """What Celery would hold against the calls that an entry makes, found without sending any."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from anchorbeat.declare.mistakes import mistyped_options
 from anchorbeat.errors import shown
 from anchorbeat.model import canvas
 from anchorbeat.model.entry import Entry, is_lazy
+from anchorbeat.model.masking import MASKS
 from anchorbeat.model.message import describe_error
 
 # Options that Celery passes on unchecked, to fail only in the broker's client or in a worker.
@@ -91,6 +93,21 @@ def calls(entry: Entry) -> Iterator[Call]:
     for step, passed in canvas.inputs(entry.canvas, entry.args):
         args = (*passed, *(step.get("args") or ()))
         yield Call(step["task"], args, step.get("kwargs") or {}, step.get("options") or {})
+
+
+def masks(app: Celery, entry: Entry) -> dict[str, str]:
+    """Return the `argsrepr` and `kwargsrepr` that Celery would show in place of the arguments.
+
+    They may come from the entry's options, from a step of its canvas, or from a route.
+    """
+    found: dict[str, Any] = {}
+    for call in calls(entry):
+        with suppress(Exception):  # A user's router. `check` reports that it fails.
+            task, options = app.tasks.get(call.task), dict(call.options)
+            found |= app.amqp.router.lookup_route(*call[:3], options, task) or {}
+        found |= call.options
+    found |= entry.options
+    return {key: str(found[key]) for key in MASKS.values() if found.get(key) is not None}
 
 
 def _is_unknown(value: object) -> bool:

@@ -8,7 +8,7 @@ from celery.app import backends
 from celery.schedules import crontab
 
 from anchorbeat.app.django import import_tasks
-from anchorbeat.declare.beat_schedule import ItemReader
+from anchorbeat.declare.beat_schedule import ItemReader, label_of
 from anchorbeat.declare.decorating import decorated_tasks, never_tasks
 from anchorbeat.declare.entries import make_entry, with_task_expiry
 from anchorbeat.declare.handlers import swallowed_refusals
@@ -50,7 +50,7 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
             entry = with_task_expiry(app, read(label, *parts))
         except Exception as error:  # A user's own schedule class may raise anything.
             cause = str(error) if isinstance(error, InvalidSchedule) else repr(error)
-            problem = InvalidSchedule(f"Entry {shown(label)}: {cause}")
+            problem = InvalidSchedule(f"Entry {shown(label_of(label, parts[0]))}: {cause}")
             problem.__cause__ = error
             return report(problem)
         for lazy in () if entry.is_plain else entry.lazy_arguments:

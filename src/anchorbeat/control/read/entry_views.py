@@ -21,6 +21,7 @@ from anchorbeat.control.views import (
     PauseView,
     State,
 )
+from anchorbeat.declare.calls import masks
 from anchorbeat.declare.keywords import DURATIONS
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.declare.stored import rule_of, version_of
@@ -28,6 +29,7 @@ from anchorbeat.errors import InvalidSchedule
 from anchorbeat.model import canvas
 from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy, Polled
 from anchorbeat.model.health import failures, since_last_success
+from anchorbeat.model.masking import with_masked_signatures
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.outcome import Kind, Outcome
 from anchorbeat.model.pause import Hold, Pause
@@ -75,6 +77,9 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
             after_pause = planned if is_kept else entry.trigger.after(pause.until)
     except Exception as raised:
         problem = f"its trigger raised {describe_error(raised)}"
+    masked = masks(context.app, entry) if entry.args or entry.kwargs or entry.canvas else {}
+    # The name that `add_periodic_task` once made up for the entry spells out its arguments.
+    left_out = ("description", "renamed_from") if masked else ("description",)
     return view(
         state="broken" if problem else _state(entry, snapshot, planned),
         task=entry.task,
@@ -84,8 +89,10 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         schedule=entry.policy.schedule,
         args=entry.args,
         kwargs=dict(entry.kwargs),
-        options=dict(entry.options),
-        keywords={k: v for k, v in keywords(entry.policy).items() if k != "description"},
+        options=with_masked_signatures(dict(entry.options)),
+        argsrepr=masked.get("argsrepr"),
+        kwargsrepr=masked.get("kwargsrepr"),
+        keywords={k: v for k, v in keywords(entry.policy).items() if k not in left_out},
         description=entry.policy.description,
         periodic_task_id=entry.policy.periodic_task_id,
         recurrence=_recurrence(entry, snapshot.row, context.zone),
