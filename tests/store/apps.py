@@ -15,7 +15,7 @@ class DjangoApp:
     def __init__(self, url, isolation=None, options=None):
         options = dict(options or {})
         if isolation and url.startswith("postgres"):
-            from psycopg import IsolationLevel
+            from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
             options["isolation_level"] = IsolationLevel[isolation.replace(" ", "_")]
         elif isolation:

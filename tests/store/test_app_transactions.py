@@ -274,7 +274,10 @@ def test_a_session_of_another_database_is_refused(tmp_path, postgres_server):
 
 
 def test_an_sqlalchemy_connection_will_do_and_an_engine_will_not(tmp_path):
-    beat, engine = store_at(f"sqlite:///{tmp_path}/db"), create_engine(f"sqlite:///{tmp_path}/db")
+    beat, engine = (
+        store_at(f"sqlite:///{tmp_path}/db"),
+        create_engine(f"sqlite:///{tmp_path}/db", future=True),
+    )
     with engine.connect() as connection:
         for key, end in [("undone", connection.rollback), ("kept", connection.commit)] * 2:
             write(on_sqlalchemy(beat, connection), **{key: "1"})

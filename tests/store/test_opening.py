@@ -11,10 +11,12 @@ from sqlalchemy.engine import make_url
 
 from anchorbeat.app.stores import django_alias, open_store
 from anchorbeat.errors import InvalidSetting, NoStore, StoreUnavailable
-from tests.servers import Redis, free_port
+from anchorbeat.store.drivers.base import Search, Table
+from tests.servers import MariaDB, PostgreSQL, Redis, free_port
 from tests.store.places import PASSWORD, database, new_app, point_django_at, store_at
 from tests.store.rows import T, commit, get, listed
 
+SEARCHED = Table("searched", terms=lambda key, body: body)
 SECRET = quote(PASSWORD, safe="")
 REDIS_COMMANDS = (
     "select time eval evalsha set hmget hset hdel hlen hkeys "
@@ -34,6 +36,8 @@ def use_everything(store):
     assert (get(store, "a"), listed(store), store.indexes(T)) == (["1"], [("a", "1")], ["i"])
     for reverse in (False, True):
         assert store.scan_due(T, "i", limit=1, reverse=reverse) == [(2, "a", "1")]
+    assert commit(store, put={SEARCHED: {"a": ("1", None, 0)}})
+    assert store.search(SEARCHED, Search(["1"], limit=1)) == (1, ["a"])
     assert (store.count(T), store.count_due(T, "i", [0, 5])) == (1, [1])
     assert commit(store, put={T: {"a": None}})
     assert store.now() and store.hazards() == []
@@ -46,14 +50,16 @@ def use_everything(store):
         ("REDIS://user:{}@127.0.0.1:{}", "redis://127.0.0.1:{}/0"),
         ("rediss://:{}@127.0.0.1:{}/3", "rediss://127.0.0.1:{}/3"),
         ("sentinel://:{}@127.0.0.1:{}/3", "sentinel://127.0.0.1:{}/main/3"),
-        ("postgres+psycopg://user:{}@127.0.0.1:{}/shop", "postgresql://127.0.0.1:{}/shop"),
-        ("db+postgresql+psycopg://u@127.0.0.1:{1}/a?password={0}", "postgresql://127.0.0.1:{}/a"),
-        ("mysql+pymysql://user@host:{}@127.0.0.1:{}/shop", "mysql://127.0.0.1:{}/shop"),
-        ("mariadb+pymysql://user:{}@127.0.0.1:{}/shop", "mariadb://127.0.0.1:{}/shop"),
+        ("postgres+PG://user:{}@127.0.0.1:{}/shop", "postgresql://127.0.0.1:{}/shop"),
+        ("db+postgresql+PG://u@127.0.0.1:{1}/a?password={0}", "postgresql://127.0.0.1:{}/a"),
+        ("mysql+MY://user@host:{}@127.0.0.1:{}/shop", "mysql://127.0.0.1:{}/shop"),
+        ("mariadb+MY://user:{}@127.0.0.1:{}/shop", "mariadb://127.0.0.1:{}/shop"),
     ],
 )
 def test_opening_needs_no_server_and_shows_no_password(url, location):
     port = free_port()
+    for mark, server in (("PG", PostgreSQL), ("MY", MariaDB)):
+        url = url.replace(mark, server.scheme.partition("+")[2])
     options = {"master_name": "main", "sentinel_kwargs": {"password": PASSWORD}}
     store = store_at(url.format(SECRET, port), result_backend_transport_options=options)
     assert store.location == location.format(port)
@@ -144,7 +150,7 @@ for backend in ["redis://", "db+sqlite:///state.db", "file:///results"]:
         print(str(error).split()[-1])
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert printed == ["'celery[redis]'", "sqlalchemy", "sqlalchemy"]
+    assert printed == ["'celery[redis]'", *["'sqlalchemy>=1.4.24'"] * 2]
 
 
 def test_the_store_url_gets_none_of_the_backends_settings(redis_url, tmp_path, monkeypatch):

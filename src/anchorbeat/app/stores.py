@@ -36,7 +36,7 @@ _DATABASE = "celery.backends.database.DatabaseBackend"
 _FILES = "celery.backends.filesystem.FilesystemBackend"
 _DJANGO = "django_celery_results.backends.database.DatabaseBackend"
 
-_LIBRARIES = {"redis": "'celery[redis]'", "sqlalchemy": "sqlalchemy", "django": "django"}
+_LIBRARIES = {"redis": "'celery[redis]'", "sqlalchemy": "'sqlalchemy>=1.4.24'", "django": "django"}
 _BARE_SQL = re.compile(r"(sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://")
 # A process that has imported one of these finds the app just as beat does.
 _CELERY_PROGRAMS = {"celery.bin.celery", "celery.apps.beat", "celery.apps.worker"}
@@ -225,9 +225,10 @@ def _set_up_django() -> None:
 
 @contextmanager
 def _naming_extras() -> Iterator[None]:
+    """Say what to install when a library is missing, or so old that it lacks a name."""
     try:
         yield
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         library = str(error.name).partition(".")[0]
         if library not in _LIBRARIES:
             raise

@@ -27,6 +27,8 @@ _REPLACED = {"max_connections", "retry_on_timeout", "retry_on_error", "timeout"}
 # Firewalls and load balancers forget a quiet connection without telling either end. A probe after
 # each idle minute prevents that. On macOS the option has another name.
 _KEEPALIVE = {getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE", 0): 60}
+# The pools for Sentinel and for a cluster raise when they are full, rather than wait.
+_UNLIMITED = 2**31
 
 
 class Server:
@@ -43,21 +45,23 @@ class Server:
         if name := params.pop("client_name", None):
             params["redis_connect_func"] = partial(_connect_as, name)
         self._key, self._secrets = key, [params.get("password"), params.get("ssl_password")]
-        limits = {"max_connections": MOST_CONNECTIONS, "timeout": TIMEOUT}
+        new_pool: Any = partial(
+            redis.BlockingConnectionPool, max_connections=MOST_CONNECTIONS, timeout=TIMEOUT
+        )
         self._pool: Any
         self._cluster: Any = None
         # The nodes to ask about a cluster. It is empty once the server is known not to be in one.
         self._nodes: list[tuple[str, int]] = []
         if sentinel_options is not None:
-            self._pool = _MasterPool(sentinel_options, params | limits)
+            self._pool = _MasterPool(sentinel_options, params | {"max_connections": _UNLIMITED})
             self._secrets.append(self._pool.sentinel_manager.sentinel_kwargs.get("password"))
             self.location = f"{self._pool.location}/{params['db']}"
         elif "path" in params:
-            del params["socket_keepalive"], params["socket_keepalive_options"]
-            self._pool = redis.BlockingConnectionPool(**params | limits)
+            tcp_only = ("socket_keepalive", "socket_keepalive_options", "socket_connect_timeout")
+            self._pool = new_pool(**{k: v for k, v in params.items() if k not in tcp_only})
             self.location = f"redis+socket://{params['path']}?virtual_host={params['db']}"
         else:
-            self._pool = redis.BlockingConnectionPool(**params | limits)
+            self._pool = new_pool(**params)
             self._nodes = [(params["host"], int(params["port"]))]
             scheme = "rediss" if "ssl_cert_reqs" in params else "redis"
             self.location = f"{scheme}://{params['host']}:{params['port']}/{params['db']}"
@@ -119,12 +123,12 @@ class Server:
         params = {name: value for name, value in self._params.items() if name not in left_out}
         params |= {"ssl": "ssl_cert_reqs" in params, "require_full_coverage": False}
         nodes = [ClusterNode(*node) for node in self._nodes]  # type: ignore[no-untyped-call, unused-ignore]
-        self._cluster = RedisCluster(startup_nodes=nodes, max_connections=2**31, **params)
+        self._cluster = RedisCluster(startup_nodes=nodes, max_connections=_UNLIMITED, **params)
         known = [(node.host, node.port) for node in self._cluster.get_nodes()]
         self._nodes = [*dict.fromkeys([self._nodes[0], *known])]
 
 
-class _MasterPool(SentinelConnectionPool, redis.BlockingConnectionPool):
+class _MasterPool(SentinelConnectionPool):
     """Connections to whichever server the sentinels name as the master."""
 
     def __init__(self, options: dict[str, Any], params: dict[str, Any]) -> None:
