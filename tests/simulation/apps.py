@@ -4,6 +4,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from anchorbeat import at, every
+from anchorbeat.model.record import part_of
 from anchorbeat.triggers.instants import to_datetime, to_instant
 from tests.simulation.model import SECOND, Spec
 
@@ -15,6 +16,11 @@ _RENAMED = "-renamed"
 
 def original_name(name):
     return name.removesuffix(_RENAMED)
+
+
+def key_of(shown):
+    """A key that no worker has had yet is shown by its digest."""
+    return next((key for key in KEYS if shown == f"#{part_of(key)}"), shown)
 
 
 def random_spec(rng, name, *, in_code):
@@ -73,6 +79,7 @@ def recurrence(spec):
         "grace": spec.grace / SECOND,
         "jitter": spec.jitter / SECOND,
         "overlap": spec.overlap,
+        "incremental": spec.incremental,
         "schedule": spec.schedule,
     }
     if spec.renamed_from:

@@ -80,7 +80,9 @@ class _Calm:
         for name, plan in world.plans.items():
             plan.check_order()
             world.runs[name].check_complete()
+            world.done[name].check_windows(world.runs[name].may_have_had_a_rival)
             self._check_history(plan)
+        world.check_what_was_done()
         # Copies come while what was given up is remembered, and again when it is forgotten.
         world.broker.deliver_again(most=12)
         world.pass_time(SECOND)

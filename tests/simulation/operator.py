@@ -22,8 +22,10 @@ class Operator(Clock):
     def __init__(self, world, declared):
         self._world, self._rng = world, world.rng
         self.now = self.uptime = lambda: world.now
-        self.schedule = Schedule(app(), store=world.store, clock=self, declared=declared)
-        self._one_offs = []
+        self.schedule, self._one_offs = self.with_code(declared), []
+
+    def with_code(self, declared):
+        return Schedule(app(), store=self._world.store, clock=self, declared=declared)
 
     def edit(self):
         """Add a stored entry, or give one a new trigger, schedule or arguments."""
@@ -75,7 +77,7 @@ class Operator(Clock):
 
     def resume(self):
         for plan in self._world.plans.values():
-            if self._is_in_force(plan.orders.pauses) and self._can_name(plan):
+            if self._is_in_force(plan.orders.pauses) and self.can_name(plan):
                 self._note("resume", plan.spec.name)
                 self._end(plan.orders.pauses)
                 self.schedule.resume(plan.spec.name)
@@ -105,10 +107,10 @@ class Operator(Clock):
         return self._world.new_plan(spec, is_stored=True)
 
     def _any_plan(self):
-        plans = [plan for plan in self._world.plans.values() if self._can_name(plan)]
+        plans = [plan for plan in self._world.plans.values() if self.can_name(plan)]
         return self._rng.choice(plans) if plans else None
 
-    def _can_name(self, plan):
+    def can_name(self, plan):
         """A one-off that has had its run is gone, and a rename may be under way."""
         if plan.spec is None or plan.policy.period is None:
             return plan.spec and self.schedule.get(plan.name) is not None

@@ -1,12 +1,22 @@
 """The store, which tells the model what leaders commit, and can go back in time."""
 
 from collections import defaultdict
+from itertools import compress
 
 from anchorbeat.model.record import part_of
 from anchorbeat.store import Repository
 from anchorbeat.store.drivers.base import Change, Table
 from anchorbeat.store.drivers.memory import MemoryStore
-from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS, LEASES, META, NOTES, PROGRESS, RUNS
+from anchorbeat.store.tables import (
+    CHECKPOINTS,
+    HANDOVERS,
+    LEASES,
+    LEDGERS,
+    META,
+    NOTES,
+    PROGRESS,
+    RUNS,
+)
 from tests.simulation.apps import KEYS
 from tests.simulation.model import SKEW
 
@@ -21,6 +31,23 @@ class WatchedStore(MemoryStore):
         self._world = world
         # Records that leaders have written ahead, by the fence that their checkpoint will have.
         self._ahead = defaultdict(dict)
+
+    def apply(self, changes, read):
+        """Tell the model how runs end, whoever writes that: a person's `cancel` does too."""
+        applied = super().apply(changes, read)
+        for change in compress(changes, applied.committed):
+            for key in map(LEDGERS.key_of, change.put.get(LEDGERS.table, ())):
+                self._world.done_of(key[0]).has_changed = True
+            for text, row in change.put.get(RUNS.table, {}).items():
+                key = RUNS.key_of(text)
+                if row and not (record := RUNS.load(key, row[0])).is_stand_in:
+                    state = record.state or record.steps[0].error or "overlap"
+                    self._world.done_of(key.name).recorded(
+                        record.planned or key.position,
+                        _ITEMS[key.part],
+                        record.is_finished and state,
+                    )
+        return applied
 
     def apply_for(self, process, changes, read):
         applied = self.apply(changes, read)
@@ -49,7 +76,7 @@ class WatchedStore(MemoryStore):
 
     def restore(self, rows):
         self._tables.clear()
-        self.apply([Change(put={Table(name): table for name, table in rows.items()})], {})
+        super().apply([Change(put={Table(name): table for name, table in rows.items()})], {})
 
     def _watch_checkpoint(self, beat, schedule, change):
         world = self._world
@@ -74,6 +101,8 @@ class WatchedStore(MemoryStore):
                 plan.checkpointed(note.last, world.now)
             elif note.is_skip:
                 plan.skipped(note.kind, note.first, note.last, note.runs, world.now)
+                keys = [part.label for part in note.parts]
+                world.done_of(note.name).skipped(note.kind, note.first, note.last, note.runs, keys)
 
     def _watch_records(self, process, change):
         for text, row in change.put.get(RUNS.table, {}).items():
@@ -81,7 +110,9 @@ class WatchedStore(MemoryStore):
                 key = RUNS.key_of(text)
                 record, runs = RUNS.load(key, row[0]), self._world.runs_of(key.name)
                 planned, item = record.planned or key.position, _ITEMS[key.part]
+                is_skipped = record.state is None and record.steps[0].worker
+                is_covered = is_skipped and record.steps[0].error == "covered"
                 if not record.is_stand_in:
                     runs.recorded(planned, item, record.is_finished, process.looked_at)
-                if record.state is None and record.steps[0].worker:
-                    runs.skipped_by_worker(planned, item)
+                if is_skipped:
+                    runs.skipped_by_worker(planned, item, is_covered)

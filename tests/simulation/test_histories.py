@@ -1,9 +1,11 @@
-"""A share of the seeded histories, and five broken products that they must expose."""
+"""A share of the seeded histories, and the broken products that they must expose."""
 
 from collections import Counter
 from dataclasses import replace
 
 from anchorbeat.beat.dispatcher import Dispatcher
+from anchorbeat.model import health
+from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import RunRecord
 from anchorbeat.runs import rules
@@ -111,3 +113,19 @@ def test_taking_the_period_from_the_new_trigger_after_an_edit_is_caught(monkeypa
 
     monkeypatch.setattr(Progress, "follow_edit", forgetful)
     assert is_caught("periods do not tile")
+
+
+def test_an_entry_that_stays_green_when_its_runs_cannot_be_sent_is_caught(monkeypatch):
+    monkeypatch.setattr(health, "TROUBLES", health.TROUBLES - {"error", "delayed"})
+    assert is_caught("green although failing")
+
+
+def test_a_success_that_closes_every_earlier_gap_is_caught(monkeypatch):
+    succeed = Ledger.succeed
+    monkeypatch.setattr(Ledger, "succeed", lambda ledger, planned, _: succeed(ledger, planned, 0))
+    assert is_caught("gaps differ")
+
+
+def test_starting_an_incremental_run_that_is_covered_is_caught(monkeypatch):
+    monkeypatch.setattr(rules, "_is_covered", lambda *_: False)
+    assert is_caught("windows do not tile")

@@ -131,11 +131,24 @@ class Worker(Process):
         ended = [(task.delivery, ending) for task, ending in self._unreported]
         if not (asked or ended):
             return False
+        known = {
+            task: world.done_of(task.message.name).last_success(
+                task.message.planned, task.message.key
+            )
+            for task, starts in asked
+            if starts
+        }
         verdicts = self._gate.exchange(ended, [(task.delivery, starts) for task, starts in asked])
         for task, _ in self._unreported:
             if task.execution:
                 task.execution.reported(world.now)
         self._unreported = []
+        for (task, starts), verdict in zip(asked, verdicts, strict=True):
+            if starts and verdict == "start":
+                message, told = task.message, self._gate.last_success(task.delivery)
+                world.done_of(message.name).started(
+                    message.planned, message.key, message.previous, told, known[task]
+                )
         for (task, starts), verdict in zip(asked, verdicts, strict=True):
             world.trace(self.label, "start?" if starts else "hold?", verdict, task.message[:5])
             task.is_held = verdict in ("start", "untracked")

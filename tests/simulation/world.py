@@ -5,11 +5,12 @@ from collections import Counter
 from itertools import count
 
 from anchorbeat.settings import app_zone, zones_in_use
+from anchorbeat.triggers.instants import to_instant
 from tests.beat.rig import entries
 from tests.simulation import apps
 from tests.simulation.beat import Beat
 from tests.simulation.broker import Broker
-from tests.simulation.model import SECOND, SKEW, Broken, Plan, Runs
+from tests.simulation.model import SECOND, SKEW, Broken, Done, Plan, Runs
 from tests.simulation.operator import Operator, app
 from tests.simulation.store import WatchedStore
 from tests.simulation.worker import Stranger, Worker
@@ -33,7 +34,7 @@ class World:
         self.store, self.broker = WatchedStore(self), Broker(self)
         self.beats, self.late_writes, self.store_down_until = [], [], 0
         self.workers = [Worker(self), *[Stranger(self)] * (rng.random() < 0.15)]
-        self.plans, self.runs, self._first_started = {}, {}, {}
+        self.plans, self.runs, self.done, self._first_started = {}, {}, {}, {}
         codes = apps.random_versions(rng, self.schedules)
         self._versions = [
             (c, entries({n: apps.recurrence(s) for n, s in c.items()})) for c in codes
@@ -73,11 +74,35 @@ class World:
     def runs_of(self, name):
         return self.runs[apps.original_name(name)]
 
+    def done_of(self, name):
+        return self.done[apps.original_name(name)]
+
+    def check_what_was_done(self):
+        """Ask as a user would, about each entry of which anything has been committed since."""
+        for name, done in self.done.items():
+            plan = self.plans[name]
+            if not (done.has_changed and self.operator.can_name(plan)):
+                continue
+            # The user's process has the same code as the leader.
+            same = (v for code, v in self._versions if code.get(plan.spec.name) == plan.spec)
+            schedule = self.operator.with_code(next(same, {}))
+            if entry := schedule.get(plan.spec.name):
+                done.has_changed = False
+                self.seen["look at gaps"] += 1
+                gaps = [
+                    (to_instant(g.first), to_instant(g.last), g.runs, g.reason, apps.key_of(g.key))
+                    for g in schedule.gaps(plan.spec.name)
+                ]
+                done.check_gaps(gaps)
+                why = entry.failure and f"{entry.failure.reason}: {entry.failure.error}"
+                is_other = (why or "").startswith(("delayed", "error: its start has changed"))
+                done.check_health(entry.health, is_other)
+
     def new_plan(self, spec, *, is_stored):
         self.trace(spec)
         name = apps.original_name(spec.name)
         plan = self.plans[name] = Plan(name, spec, is_stored=is_stored)
-        self.runs[name] = Runs(plan)
+        self.runs[name], self.done[name] = Runs(plan), Done(plan)
         if self.seen["rollback"]:
             plan.blurred_until = max(other.blurred_until for other in self.plans.values())
             self.runs[name].rolled_back(self._snapshot[0])
@@ -118,6 +143,7 @@ class World:
         for event in self.rng.choices(list(self._odds), self._odds.values(), k=events):
             self.pass_time(self.rng.randint(1, self.rng.choice([1, 1, 3, 12, 20]) * SECOND))
             event()
+            self.check_what_was_done()
 
     def stall(self):
         """Let the world go on, from inside one process's call."""

@@ -60,6 +60,8 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
         return None
     progress.is_being_renamed = False  # An earlier attempt may have been cut short.
     keys = [key for key, _ in repository.scan(LATEST, prefix=prefix_of(old)) if key[0] == old]
+    # The entry's own ledger goes first, since a worker looks there for a key that is new.
+    repository.transact(partial(_copy_ledger, (old, ""), new))
     done = (key for key, _ in repository.scan(LEDGERS, prefix=prefix_of(old)) if key[0] == old)
     repository.transact_all([partial(_copy_ledger, key, new) for key in done if key[1]])
 
@@ -119,9 +121,13 @@ def _copy_ledger(key: tuple[str, str], new: str, tx: Transaction) -> Ledger:
     The old one stays complete, since it is still in use if this leader dies before it has finished.
     """
     ledger = tx.get(LEDGERS, key) or Ledger()
+    if (progress := tx.get(PROGRESS, key[0])) and progress.renamed_to:
+        return ledger  # Another leader has finished the rename, and the copy has moved on since.
     ledger.renamed_to = new
     tx.put(LEDGERS, key, ledger)
-    ledger.renamed_to = ""
+    # If this undoes a rename and is cut short, runs under the name `new` must still reach both.
+    leads_back = (tx.get(LEDGERS, (new, key[1])) or Ledger()).renamed_to == key[0]
+    ledger.renamed_to = key[0] if leads_back else ""
     tx.put(LEDGERS, (new, key[1]), ledger)
     return ledger
 

@@ -222,7 +222,7 @@ def _skip_absent(
         return []
     follows, progress.last = progress.last, gap.last
     skip = Outcome(entry.name, "absent", gap.first, gap.last, gap.runs, now)
-    return [skip._replace(position=gap.last, follows=follows)]
+    return [skip._replace(position=gap.last, follows=follows, rule=trigger.outline() or None)]
 
 
 def _report_new_start(entry: Entry, progress: Progress, changes: int, now: int) -> list[Outcome]:

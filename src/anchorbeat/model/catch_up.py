@@ -72,7 +72,19 @@ def skips(entry: Entry, after: int, now: int, pauses: Pauses = ()) -> list[Outco
                 last = trigger.before(until + 1) or first
                 runs = trigger.count(after, last)
                 by = pause.by if pause else ""
-                found.append(Outcome(entry.name, reason, first, last, runs, now, detail, by=by))
+                found.append(
+                    Outcome(
+                        entry.name,
+                        reason,
+                        first,
+                        last,
+                        runs,
+                        now,
+                        detail,
+                        by=by,
+                        rule=trigger.outline() or None if runs > 2 else None,
+                    )
+                )
                 after = last
         # Only a pause can put more to skip behind what the policy has skipped.
         following = trigger.after(after) if pauses and after > before else None

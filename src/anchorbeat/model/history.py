@@ -136,6 +136,7 @@ class History:
             self.fresh_items += [(part_of(p.label), p.label, item) for p in outcome.parts]
         outcome = outcome._replace(parts=few([*outcome.parts]))
         self.fresh[outcome.kind, outcome.last, outcome.request] = outcome
+        outcome = outcome._replace(rule=None)
         if self.others and self._continues(earlier := self.others[-1], outcome):
             runs = earlier.runs + outcome.runs
             self.others[-1] = outcome._replace(

@@ -239,8 +239,7 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
         if self.is_before_birth(outcome.position, outcome.at):
             return
         planned, trigger = outcome.last, entry.trigger if entry else None
-        is_fan_out = bool(entry and entry.policy.for_each and self.expires_at is None)
-        gap = _gap_of(outcome, is_fan_out=is_fan_out)
+        gap = _gap_of(outcome, is_fan_out=self.expires_at is None and _is_fan_out(outcome, entry))
         if gap is None:
             return
         if gap.runs and not outcome.request and self.expires_at is None:
@@ -258,10 +257,18 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
             gap = replace(gap, runs=0)  # It repeats an extra run, which no trigger planned.
         elif gap.runs:
             previous = outcome.follows or self._previous(outcome, history, entry)
-            rule = old.rule if old and outcome.request else self._rule_for(gap, trigger)
+            planner = _trigger_of(json.dumps(outcome.rule)) if outcome.rule else trigger
+            rule = old.rule if old and outcome.request else self._rule_for(gap, planner)
             gap = replace(gap, previous=previous, rule=rule)
         # The scheduler may skip a run that a backfill has sent meanwhile. How that ended stands.
-        self._add(gap, trigger, overwrites=bool(outcome.request) or not outcome.is_skip)
+        pieces = [gap]
+        if gap.runs == 2 and gap.is_solid and not gap.rule:  # No trigger is needed to list these.
+            pieces = [
+                replace(gap, last=gap.first, runs=1),
+                replace(gap, first=gap.last, runs=1, previous=gap.first),
+            ]
+        for piece in pieces:
+            self._add(piece, trigger, overwrites=bool(outcome.request) or not outcome.is_skip)
 
     def tidy(self, trigger: Trigger | None) -> Self:
         """Close the gaps that successes cover, join those that touch, and keep to the bound."""
@@ -312,6 +319,8 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
             and (earlier.reason, earlier.rule, earlier.by, earlier.key)
             == (later.reason, later.rule, later.by, later.key)
             and (later.reason != "paused" or earlier.detail == later.detail)
+            # Of the runs from before an edit, only those that both triggers plan are sent.
+            and (not (series := self._series(later)) or series.after(earlier.last) == later.first)
             # An extra run may have succeeded between them, which ends the failures in a row.
             and (self.success_before(later.first, None) or 0) < earlier.last
         )
@@ -400,6 +409,15 @@ def take_in(ledgers: dict[str, Ledger], history: History, entry: Entry | None, n
     own.update(history, entry, now)
 
 
+def _is_fan_out(outcome: Outcome, entry: Entry | None) -> bool:
+    """The entry may have left the code. Then only the note that counts the messages tells."""
+    return (
+        bool(entry and entry.policy.for_each)
+        or (outcome.counts is not None and outcome.detail.endswith(" messages"))
+        or (outcome.is_skip and bool(outcome.parts))
+    )
+
+
 def _gap_of(outcome: Outcome, *, is_fan_out: bool) -> Gap | None:
     """Return what an outcome says of its runs, where "succeeded" also counts as a reason."""
     first, last, kind, parts = outcome.first, outcome.last, outcome.kind, outcome.parts
@@ -419,7 +437,7 @@ def _gap_of(outcome: Outcome, *, is_fan_out: bool) -> Gap | None:
     if outcome.state is None or first != last:
         return None
     # Only the sender's closing note, which gives the detail, says that no more items will follow.
-    if is_fan_out and outcome.request and not outcome.detail:
+    if is_fan_out and not outcome.detail:
         return None
     runs, counts = int(kind != "manual"), outcome.counts or {}
     if (

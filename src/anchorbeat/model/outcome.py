@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from anchorbeat.model.record import (
     FAILURES,
@@ -81,6 +81,8 @@ class Outcome(NamedTuple):
     follows: int | None = None
     # For runs that a pause skipped: who paused the entry.
     by: str = ""
+    # For a long skip, until it is in history: the trigger as data, which an edit may soon replace.
+    rule: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, name: str, kind: Kind, planned: int, at: int, detail: str = "") -> "Outcome":

@@ -110,16 +110,18 @@ class Gate:
         """Return the planned time of the newest earlier success, as of the last exchange."""
         header, key = delivery.header, rules.latest_key(delivery.header)
         ledger = (self._cache.last_seen(LEDGERS, key) or Ledger()).of_incarnation(header.born)
+        ledgers = [ledger]
         if ledger.renamed_to:
-            for _, later in self._repository.transact(lambda tx: [*rules.ledgers_of(tx, header)]):
-                ledger = later
+            found = self._repository.transact(lambda tx: [*rules.ledgers_of(tx, header)])
+            ledgers = [each for _, each in found]
         # This worker may have been deployed before the beat that converts the store.
         if not self._is_converted and (latest := self._repository.get(LATEST, key)):
             for planned in latest.successes:
                 ledger.succeed(planned, None)
         if ledger.is_before_birth(header.key.position, header.sent_at):
             return None
-        return ledger.success_before(header.planned, header.previous)
+        times = (each.success_before(header.planned, header.previous) for each in ledgers)
+        return max(filter(None, times), default=None)
 
     def cancelled(self, running: Sequence[Delivery]) -> list[Delivery]:
         """Return those that should be stopped."""

@@ -210,14 +210,17 @@ def ledgers_of(tx: Transaction, header: Header) -> Iterator[tuple[tuple[str, str
     Nothing is yielded for the run of an entry that has been removed, as its name may be in new use.
     """
     (name, part), names = latest_key(header), set[str]()
-    ledger = (tx.get(LEDGERS, (name, part)) or Ledger()).of_incarnation(header.born)
-    while not ledger.is_before_birth(header.key.position, header.sent_at):
+    ledger = tx.get(LEDGERS, (name, part))
+    if ledger is None and part:  # A new key learns of a rename from the entry's own ledger.
+        ledger = Ledger(renamed_to=(tx.get(LEDGERS, (name, "")) or Ledger()).renamed_to)
+    ledger = (ledger or Ledger()).of_incarnation(header.born)
+    while ledger and not ledger.is_before_birth(header.key.position, header.sent_at):
         yield (name, part), ledger
         names.add(name)
-        name = ledger.renamed_to
-        if not name or name in names or not (later := tx.get(LEDGERS, (name, part))):
+        if (name := ledger.renamed_to) in ("", *names):
             return
-        ledger = later
+        # The entry's own ledger is missing only if the entry has been deleted since.
+        ledger = tx.get(LEDGERS, (name, part)) or (Ledger() if part else None)
 
 
 def _add_success(tx: Transaction, header: Header) -> None:
@@ -235,9 +238,9 @@ def _is_covered(tx: Transaction, header: Header, now: int) -> bool:
     ledgers = [ledger for _, ledger in ledgers_of(tx, header)]
     if not ledgers:  # With no last success to start from, it would copy everything again.
         return True
-    if header.key.request.endswith(AGAIN) or ledgers[-1].is_ahead_of(max(now, header.sent_at)):
+    if header.key.request.endswith(AGAIN) or ledgers[0].is_ahead_of(max(now, header.sent_at)):
         return False
-    return header.planned <= (ledgers[-1].last_success or 0)
+    return any(header.planned <= (ledger.last_success or 0) for ledger in ledgers)
 
 
 def _without_record(tx: Transaction, header: Header) -> RunRecord | None:

@@ -120,7 +120,7 @@ def load_outcome(name: str, data: list[Any]) -> Outcome:
 
 def _usual_outcome(name: str, kind: str, last: int, at: int, *ending: Any) -> tuple[Any, ...]:
     """Return the fields of one plain run. Settling a run reads and writes thirty of these."""
-    return name, kind, last, last, 1, at, "", None, *ending, "", None, (), last, "", None, ""
+    return name, kind, last, last, 1, at, "", None, *ending, "", None, (), last, "", None, "", None
 
 
 def dump_history(history: History) -> str:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -178,20 +178,18 @@ def history_of(
     name: str,
     length: int = DEFAULT_LENGTH,
     records: Sequence[tuple[RunKey, RunRecord]] | None = None,
-    earlier_names: Sequence[str] = (),
 ) -> History:
     """Return an entry's history, together with the runs and notes that are not yet part of it.
 
     `records` are the entry's, newest first, if the caller has read them all.
     """
     # Those come first: if one is settled meanwhile, it is found twice rather than never.
-    has_all = records is not None
-    records = (
-        [*islice(records_of(repository, name), _MOST_UNSETTLED)] if records is None else records
-    )
+    names, has_all = names_of(repository, name), records is not None
+    if records is None:
+        records = [*islice(chain(*(records_of(repository, n) for n in names)), _MOST_UNSETTLED)]
     outcomes = [
         note.outcome
-        for each in (name, *earlier_names)
+        for each in names
         for key, note in islice(
             repository.scan(NOTES, prefix=prefix_of(each), page=100), _MOST_UNSETTLED
         )

@@ -144,6 +144,19 @@ class Plan:
         is_noted = any(first <= planned <= last for first, last in self._dropped)
         return is_noted and self.may_be_edited_away(planned)
 
+    def has_dropped(self, first, last):
+        return (first, last) in self._dropped
+
+    def runs_of(self, first, last, runs):
+        """Return the planned times of a stretch, or None if no one trigger plans just those."""
+        found = ([*e.spec.planned(first - 1, last)] for e in self.orders.editions if e.spec)
+        fitting = (
+            times
+            for times in found
+            if len(times) == runs and times[0] == first and times[-1] == last
+        )
+        return sorted({first, last}) if runs <= 2 else next(fitting, None)
+
     def is_newest(self, planned):
         """Whether no later run has been sent or skipped."""
         return planned >= max([*self.sent, *(last for _, last in self._skipped)], default=0)

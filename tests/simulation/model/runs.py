@@ -161,8 +161,10 @@ class Runs:
         self._running.append(new)
         return new
 
-    def skipped_by_worker(self, planned, key):
-        require(self._policy.overlap == "skip", "unjust skip", self._plan.name, planned)
+    def skipped_by_worker(self, planned, key, is_covered):
+        require(
+            self._policy.overlap == "skip" or is_covered, "unjust skip", self._plan.name, planned
+        )
         self._items[planned, key].is_skipped = True
 
     def finished(self, planned, state):
@@ -173,7 +175,8 @@ class Runs:
             return
         is_true = {
             "succeeded": self._has_succeeded(planned),
-            "failed": any(item.has("failed") for item in items),
+            "failed": any(item.has("failed") for item in items)
+            or (len(items) > 1 and plan.was_absent_since(planned)),
             "interrupted": any(self._may_stay_interrupted(planned, item) for item in items),
             "revoked": self._may_be_revoked(planned),
             "untracked": any(not e.is_tracked for item in items for e in item.executions)
@@ -242,6 +245,9 @@ class Runs:
                 plan.check_period(planned, execution.message.previous)
             if item.was_dropped and not (item.executions or item.is_skipped):
                 require(self._may_go_unrun(planned, item), "dropped a real run", plan.name, planned)
+
+    def may_have_had_a_rival(self, planned, key):
+        return any(execution.may_seem_dead for execution in self._items[planned, key].executions)
 
     def known_state(self, planned):
         """Return the state of a run if its workers have reported all of it, and only once."""

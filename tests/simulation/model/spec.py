@@ -44,6 +44,10 @@ class Spec:
         """Whether a run is sent and passed at once. With user code, that may take several ticks."""
         return self.keys == (None,) and not self.vetoes
 
+    @property
+    def incremental(self):
+        return self.overlap in ("skip", "wait") and self.grace != 3 * SECOND
+
     def planned(self, after, until):
         if self.period is None:
             return [self.first] if after < self.first <= until else []

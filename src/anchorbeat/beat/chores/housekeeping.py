@@ -7,7 +7,9 @@ from itertools import islice
 from typing import Any
 
 from anchorbeat.beat.context import Context
+from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
+from anchorbeat.model.record import RunKey
 from anchorbeat.store import Cache, Transaction, Writes, runs
 from anchorbeat.store.codec import Codec
 from anchorbeat.store.tables import (
@@ -22,13 +24,16 @@ from anchorbeat.store.tables import (
     LATEST,
     LEDGERS,
     META,
+    NOTES,
     PAUSES,
     PROGRESS,
     QUEUES,
     UNTRACKED_QUEUES,
     Changed,
     Meta,
+    Note,
     new_key,
+    note_key,
 )
 from anchorbeat.triggers.instants import DAY, HOUR
 
@@ -52,10 +57,8 @@ def sweep(context: Context, store_identity: str) -> bool:
     jobs += [partial(delete_unchanged, HOLDS, key, hold) for key, hold in ended]
     spent = repository.due_keys(PROGRESS, ALL, cache, until=now, limit=_PAGE)
     for name in spent:
-        is_running = next(runs.records_of(repository, name, page=1), None) is not None
-        jobs.append(
-            partial(_forget, context, name, cache.last_seen(PROGRESS, name), is_running, now)
-        )
+        keys = [key for key, _ in islice(runs.records_of(repository, name, page=10), 10)]
+        jobs.append(partial(_forget, context, name, cache.last_seen(PROGRESS, name), keys, now))
     repository.transact_all(jobs, cache)
     return _PAGE in (*pages, len(spent))
 
@@ -71,7 +74,12 @@ def delete_unchanged(codec: Codec[Any, Any], key: Any, seen: Any, tx: Transactio
 
 
 def _forget(
-    context: Context, name: str, seen: Progress | None, is_running: bool, now: int, tx: Transaction
+    context: Context,
+    name: str,
+    seen: Progress | None,
+    running: list[RunKey],
+    now: int,
+    tx: Transaction,
 ) -> None:
     """Delete all that is left of an entry that is gone, or of a one-off that has had its run."""
     tx.will_read(DECLARED, name)
@@ -86,11 +94,12 @@ def _forget(
         is_back |= not entry.trigger.once or progress.first_due(entry) is not None
     kept_until = declared.left_at + _KEPT_AFTER_LEAVING if declared and declared.left_at else 0
     if progress and now < kept_until and not is_back:
+        _pass_sent_runs(tx, name, progress, running, now)
         progress.phase, progress.due = "spent", kept_until
         tx.put(PROGRESS, name, progress)
         tx.delete(name, PAUSES, FAILING)
         return
-    if progress and (is_back or is_running):
+    if progress and (is_back or running):
         progress.phase, progress.due = "spent", now + HOUR
         if not is_back:  # A run that it was in the middle of sending can now be settled.
             progress.position, progress.begun = max(progress.position, now), None
@@ -107,6 +116,19 @@ def _forget(
     # From here on it is this instant that keeps copies of the entry's runs from starting.
     if progress and (meta := tx.get(META, "store")) and progress.position > meta.forgotten:
         tx.put(META, "store", meta._replace(forgotten=min(progress.position, now)))
+
+
+def _pass_sent_runs(
+    tx: Transaction, name: str, progress: Progress, running: list[RunKey], now: int
+) -> None:
+    """Move the position past what was being sent as an entry left, so that it can be settled."""
+    if progress.begun:
+        whole = Outcome.of(name, "sent", progress.begun, now, "partly sent")
+        whole = whole._replace(error="The entry left the code while this run was being sent")
+        tx.put(NOTES, note_key(whole), Note(whole, progress.schedule))
+    sent = max([progress.begun or 0, *(key.position for key in running if not key.request)])
+    if sent > progress.position:
+        progress.position, progress.last, progress.begun = sent, sent, None
 
 
 class Auditor:

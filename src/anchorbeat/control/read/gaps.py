@@ -11,7 +11,7 @@ from anchorbeat.errors import InvalidSchedule
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.ledger import Gap, Ledger, take_in
 from anchorbeat.model.record import part_of
-from anchorbeat.store import Repository, runs
+from anchorbeat.store import END_OF_TIME, Repository, runs
 from anchorbeat.store.tables import LEDGERS, PROGRESS, prefix_of
 from anchorbeat.triggers.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import optional_datetime, to_datetime
@@ -24,7 +24,7 @@ class Past:
         self.progress = repository.get(PROGRESS, name)
         names = runs.names_of(repository, name)
         self.records = [pair for each in names for pair in runs.records_of(repository, each)]
-        self.history = runs.history_of(repository, name, maxsize, self.records, names[1:])
+        self.history = runs.history_of(repository, name, maxsize, self.records)
         rows = repository.scan(LEDGERS, prefix=prefix_of(name))
         self.key_ledgers = {part: ledger for (owner, part), ledger in rows if owner == name}
         take_in(self.key_ledgers, self.history, entry, now)
@@ -61,16 +61,14 @@ class Past:
         return before if before and before > self.progress.position else self.progress.last
 
 
-def read_range(
-    start: Moment | None, until: Moment | None, zone: tzinfo, now: int
-) -> tuple[int, int]:
-    """Return a range of past planned times as (after, until]. An end date is its whole day."""
+def read_range(start: Moment | None, until: Moment | None, zone: tzinfo) -> tuple[int, int]:
+    """Return a range of planned times as (after, until]. An end date is its whole day."""
     refuse_ambiguous(start, until, zone=zone)
     after = 0 if start is None else read_instant(start, zone, "start") - 1
-    end = None if until is None else read_end(until, zone)
-    if end is not None and end <= after:
+    end = END_OF_TIME if until is None else read_end(until, zone)
+    if end <= after:
         raise InvalidSchedule(f"The range ends ({until}) before it starts ({start})")
-    return after, now if end is None else min(now, end)
+    return after, end
 
 
 def gaps(
@@ -78,7 +76,7 @@ def gaps(
 ) -> Gaps:
     entry, now = context.require(name), context.clock.now()
     zone, past = entry.trigger.zone, Past(context.repository, entry, now)
-    found = past.gaps(*read_range(start, until, zone, now))
+    found = past.gaps(*read_range(start, until, zone))
     ledgers = [*past.key_ledgers.values()]
     if key is not None:
         # A run that was skipped as a whole is missing for this key too, unless it has it by now.

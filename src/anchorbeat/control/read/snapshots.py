@@ -159,6 +159,9 @@ def snapshots(
 def histories(repository: Repository, names: Sequence[str]) -> dict[str, History]:
     unsettled = runs.with_rows(repository, RUNS, names) | runs.with_rows(repository, NOTES, names)
     found = repository.get_many(HISTORY, [name for name in names if name not in unsettled])
+    # A run that was sent before a rename has its record under the earlier name.
+    earlier = {old: name for name, history in found.items() for old in history.earlier_names}
+    unsettled |= {earlier[old] for old in runs.with_rows(repository, RUNS, list(earlier))}
     return found | {name: runs.history_of(repository, name, maxsize) for name in unsettled}
 
 

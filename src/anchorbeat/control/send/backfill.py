@@ -54,7 +54,8 @@ class Backfiller:
     ) -> None:
         self._context, self._entry, self._choice = context, entry, choice
         now, zone = context.clock.now(), entry.trigger.zone
-        self._after, self._until = read_range(start, until, zone, now)
+        self._after, end = read_range(start, until, zone)
+        self._until = min(end, now)
         if isinstance(entry.trigger, Polled):
             raise InvalidSchedule(
                 f"Entry {shown(entry.name)} has a schedule that cannot list its runs"
