@@ -4,6 +4,7 @@ import pytest
 
 from anchorbeat import every
 from tests.control.world import new_app
+from tests.servers import PostgreSQL
 
 NEED_THE_STORE = [
     "list",
@@ -34,7 +35,7 @@ def app_with(**settings):
     return new_app(beat_schedule={"a": {"task": "shop.ping", "schedule": every(60)}}, **settings)
 
 
-@pytest.mark.parametrize("scheme", ["redis", "postgresql+psycopg"])
+@pytest.mark.parametrize("scheme", ["redis", PostgreSQL.scheme])
 def test_the_store_is_down(invoke, refusing, scheme):
     app = app_with(anchorbeat_store_url=f"{scheme}://{refusing}/0", broker_url="memory://")
     for arguments in NEED_THE_STORE:

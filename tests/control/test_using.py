@@ -3,8 +3,9 @@
 import asyncio
 
 import pytest
-from sqlalchemy import NullPool, create_engine, orm, text
+from sqlalchemy import create_engine, orm, text
 from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.pool import NullPool
 
 from anchorbeat import InvalidSchedule, Schedule, every
 from anchorbeat.errors import InvalidSetting, NotSent, StaleEdit

@@ -8,7 +8,6 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-import psycopg
 from playwright.sync_api import expect, sync_playwright
 
 from tests.console.shop import QUIET
@@ -132,10 +131,11 @@ def test_connections_that_the_database_drops_cost_no_run(
     variables = migrated(project, PGDATABASE=name, SHOP_REDIS_URL=redis_url, **where)
     project.worker(pool="prefork", concurrency=1, **variables)
     beat = project.start("beat", "-lINFO", PGAPPNAME=f"beat {name}", **variables)
-    with psycopg.connect(postgres_url.replace("+psycopg", ""), autocommit=True) as database:
+    with closing(server.connect(name)) as connection, connection.cursor() as database:
 
         def rows(query, *values):
-            return database.execute(query, values).fetchall()
+            database.execute(query, values)
+            return database.fetchall()
 
         def wait_for_runs_after_now():
             now = datetime.now(UTC)

@@ -1,7 +1,8 @@
 """A project's own tests and checks, with the app installed."""
 
 import pytest
-from sqlalchemy import NullPool, create_engine, inspect
+from sqlalchemy import create_engine, inspect
+from sqlalchemy.pool import NullPool
 
 from tests.django.conftest import SITE
 

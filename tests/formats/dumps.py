@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 
 import redis
-from sqlalchemy import make_url
+from sqlalchemy.engine import make_url
 
 from tests.store.places import database
 

@@ -56,8 +56,9 @@ class PostgreSQL(_Database):
     def driver(self):
         return import_module(_POSTGRESQL_DRIVER)
 
-    def connect(self):
-        connection = self.driver().connect(host=self.host, port=self.port, user=self.user)
+    def connect(self, database=first_database):
+        place = {"host": self.host, "port": self.port, "dbname": database}
+        connection = self.driver().connect(user=self.user, **place)
         connection.autocommit = True
         return connection
 

@@ -1,9 +1,11 @@
 import json
 import os
+from contextlib import suppress
 
-import pymysql
+with suppress(ImportError):  # Then mysqlclient is installed.
+    import pymysql
 
-pymysql.install_as_MySQLdb()
+    pymysql.install_as_MySQLdb()
 
 DEBUG, SECRET_KEY, ALLOWED_HOSTS = True, "test", ["127.0.0.1"]
 ROOT_URLCONF, STATIC_URL, TIME_ZONE, USE_TZ = "mysite.urls", "static/", "UTC", True
