@@ -8,7 +8,7 @@ from anchorbeat.model import health
 from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import RunRecord
-from anchorbeat.runs import rules
+from anchorbeat.runs import Gate, rules
 from anchorbeat.store.drivers.memory import MemoryStore
 from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS, LEASES
 from tests.simulation import worker
@@ -126,6 +126,12 @@ def test_a_success_that_closes_every_earlier_gap_is_caught(monkeypatch):
     assert is_caught("gaps differ")
 
 
-def test_starting_an_incremental_run_that_is_covered_is_caught(monkeypatch):
-    monkeypatch.setattr(rules, "_is_covered", lambda *_: False)
+def test_a_window_that_starts_at_the_run_before_and_not_the_last_success_is_caught(monkeypatch):
+    last_success = Gate.last_success
+
+    def careless(gate, delivery):
+        header = delivery.header
+        return header.previous if header.incremental else last_success(gate, delivery)
+
+    monkeypatch.setattr(Gate, "last_success", careless)
     assert is_caught("windows do not tile")

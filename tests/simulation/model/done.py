@@ -59,17 +59,20 @@ class Done:
         what = self._plan.name, planned, key, told
         is_true = told in self._successes[key] and told < planned
         is_true = is_true and not self._plan.was_removed(told + 4 * SKEW)
-        require((told or 0) >= at_least and (is_true or not told), "wrong last success", *what)
+        problem = "windows do not tile" if self._policy.incremental else "wrong last success"
+        require((told or 0) >= at_least and (is_true or not told), problem, *what)
         self._windows[key][planned] = told
 
     def check_windows(self, may_overlap):
         """An incremental entry's successes cover all time once, unless a worker seemed dead."""
         for key, windows in self._windows.items() if self._policy.incremental else ():
             done = sorted(p for p in self._successes[key] if self._is_sure(p))
-            if self._plan.blurred_until or any(may_overlap(planned, key) for planned in done):
+            if self._plan.blurred_until:
                 continue
             for before, planned in pairwise(done if self._plan.was_removed(0) else [None, *done]):
-                tiles = windows.get(planned, before) == before
+                tiles = windows.get(planned, before) == before or (
+                    before and may_overlap(before, key)
+                )
                 require(tiles, "windows do not tile", self._plan.name, planned, key)
 
     def check_gaps(self, gaps):
