@@ -1,4 +1,4 @@
-"""What stores/base.py promises, from every kind of store."""
+"""What drivers/base.py promises, from every kind of store."""
 
 import random
 import time
@@ -124,14 +124,6 @@ def test_a_row_moves_between_indexes_and_empty_ones_go(store):
         assert store.count_due(T, "i", [0, 9]) == [names.count("i")]
 
 
-def test_a_table_does_only_what_it_is_declared_for(store):
-    bare = Table("bare", is_ordered=False)
-    with pytest.raises(ValueError, match="is_ordered"):
-        store.scan(bare, limit=1)
-    with pytest.raises(ValueError, match="is_counted"):
-        store.count(bare)
-
-
 def test_random_batches_agree_with_the_memory_store(store):
     model, draw = MemoryStore(), random.Random(1)
     tables, keys = [T, Table("bare", is_ordered=False)], ["", "a", "b"]
@@ -185,7 +177,8 @@ def test_scans_follow_the_bytes_of_the_keys(store):
         assert scan(prefix="a", after=name) == [key for key in later if key.startswith("a")]
 
 
-def test_a_search_follows_every_write(store):
+def test_a_search_follows_every_write(store, monkeypatch):
+    monkeypatch.setattr("anchorbeat.store.drivers.sql.store._FEW_MATCHES", 500)
     table, draw, bodies = Table("found", terms=lambda _, body: body), random.Random(1), {}
     # With this many rows, some share a bucket on Redis, and SQL counts its matches apart.
     keys = [*NAMES, *map(str, range(100, 1700))]

@@ -112,11 +112,8 @@ def django_alias(app: Any) -> str | None:
     if str(backend).startswith("django"):
         with _naming_extras():
             _set_up_django()
-    try:
-        backend_class, _ = by_url(backend, app.loader)
-    except (ImportError, ImproperlyConfigured, AttributeError):
-        return None
-    if _DJANGO not in _family(backend_class):
+    backend_class, _, family = _find_backend(backend, app)
+    if _DJANGO not in family:
         return None
     from django.db import router
 
@@ -152,12 +149,7 @@ def _open_backend(app: Any, reader: Any, backend: Any, prefix: str, namespace: s
             import_module("sqlalchemy")
         elif str(backend).startswith(("redis", "sentinel")):
             import_module("redis")
-        try:
-            backend_class, url = by_url(backend, reader.loader)
-        except (ImportError, ImproperlyConfigured, AttributeError):
-            return None
-        family = _family(backend_class)
-
+        backend_class, url, family = _find_backend(backend, reader)
         if _REDIS in family:
             from anchorbeat.store.drivers.redis.store import RedisStore
 
@@ -194,8 +186,13 @@ def _redis_params(app: Any, backend_class: Any, url: str | None) -> dict[str, An
     )
 
 
-def _family(backend_class: type) -> set[str]:
-    return {f"{base.__module__}.{base.__name__}" for base in backend_class.__mro__}
+def _find_backend(backend: Any, app: Any) -> tuple[Any, str | None, set[str]]:
+    """Return a backend's class, its URL, and the full names of its class and all base classes."""
+    try:
+        found, url = by_url(backend, app.loader)
+    except (ImportError, ImproperlyConfigured, AttributeError):
+        return None, None, set()
+    return found, url, {f"{base.__module__}.{base.__name__}" for base in found.__mro__}
 
 
 def _store_url(app: Any) -> str | None:

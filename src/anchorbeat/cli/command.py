@@ -23,7 +23,7 @@ import click
 from celery import Celery
 from celery.exceptions import ImproperlyConfigured
 
-from anchorbeat.app.apps import lacks_configuration
+from anchorbeat.app import lacks_configuration
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clean, log_change
 from anchorbeat.control.views import View

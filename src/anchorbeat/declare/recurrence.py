@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar, Unpack
 from celery import current_app
 from dateutil.relativedelta import relativedelta
 
-from anchorbeat.app.django.naive_times import refuse_ambiguous
+from anchorbeat.app.django import refuse_ambiguous
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.decorating import decorate
 from anchorbeat.declare.handlers import noting_refusals

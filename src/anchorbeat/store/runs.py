@@ -17,7 +17,7 @@ from anchorbeat.model.pause import in_force
 from anchorbeat.model.record import FAILURES, Latest, RunKey, RunRecord, part_of
 from anchorbeat.store.codec import Codec
 from anchorbeat.store.drivers.base import END_OF_TIME, Row
-from anchorbeat.store.repository import Repository
+from anchorbeat.store.repository import Repository, Transaction, Writes
 from anchorbeat.store.tables import (
     DEADLINES,
     FAILING,
@@ -34,7 +34,6 @@ from anchorbeat.store.tables import (
     queued_row,
     read_index,
 )
-from anchorbeat.store.transaction import Transaction, Writes
 
 # A weekend without workers may leave very many records. History shows only the newest.
 _MOST_UNSETTLED = 2000

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from celery import Celery
 from django.conf import settings
 
-from anchorbeat.app.apps import current_app_unless_blank
+from anchorbeat.app import current_app_unless_blank
 from anchorbeat.errors import InvalidSetting
 
 _USUAL_MODULES = ("celery", "celery_app", "celeryapp")

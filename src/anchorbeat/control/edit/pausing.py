@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from anchorbeat.app.django.naive_times import refuse_ambiguous
+from anchorbeat.app.django import refuse_ambiguous
 from anchorbeat.control.context import ControlContext, Moment, checked_text
 from anchorbeat.control.read.snapshots import definitions, snapshots
 from anchorbeat.control.views import Cancelled

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from anchorbeat.app.django.naive_times import refuse_ambiguous
+from anchorbeat.app.django import refuse_ambiguous
 from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare import make_entry, read_schedule

@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import tzinfo
 from sys import maxsize
 
-from anchorbeat.app.django.naive_times import refuse_ambiguous
+from anchorbeat.app.django import refuse_ambiguous
 from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.views import Gaps, GapView
 from anchorbeat.errors import InvalidSchedule

@@ -42,14 +42,6 @@ class Table(NamedTuple):
     # Makes the table searchable. Given a row's key and body, it returns the text to search in.
     terms: Callable[[str, str], str] | None = None
 
-    def require_ordered(self) -> None:
-        if not self.is_ordered:
-            raise ValueError(f"The table {self.name!r} cannot be scanned without is_ordered.")
-
-    def require_counted(self) -> None:
-        if not self.is_counted:
-            raise ValueError(f"The table {self.name!r} cannot be counted without is_counted.")
-
 
 # A body, the name of its index (None for no index), and its instant there. Bulk writes are many,
 # so this is a plain tuple.

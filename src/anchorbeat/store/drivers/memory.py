@@ -70,7 +70,6 @@ class MemoryStore(Store):
     def scan(
         self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
-        table.require_ordered()
         with self._lock:
             kept = self._tables[table.name]
             if (keys := kept.sorted_keys) is None:
@@ -107,7 +106,6 @@ class MemoryStore(Store):
             return [Due(due, key, kept.rows[key][0]) for due, key in found]
 
     def count(self, table: Table) -> int:
-        table.require_counted()
         with self._lock:
             return len(self._tables[table.name].rows)
 

@@ -14,9 +14,8 @@ from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.alerts import logger
 from anchorbeat.store.codec import dumps
 from anchorbeat.store.drivers.base import Change, Store
-from anchorbeat.store.repository import Repository
+from anchorbeat.store.repository import Repository, Transaction, Writes
 from anchorbeat.store.tables import FORMAT, FORMATS, LEASES, META, Meta, check_format, new_key
-from anchorbeat.store.transaction import Transaction, Writes
 from anchorbeat.store.upgrade import format2, records
 from anchorbeat.store.upgrade.converter import Converter
 

@@ -12,7 +12,7 @@ from anchorbeat.model.progress import Progress
 from anchorbeat.store import tables
 from anchorbeat.store.codec import instant
 from anchorbeat.store.drivers.base import Store, Table
-from anchorbeat.store.transaction import Writes
+from anchorbeat.store.repository import Writes
 from anchorbeat.store.upgrade import records
 from anchorbeat.store.upgrade.journal import Journal, last_planned
 from anchorbeat.store.upgrade.records import Cursor, Definition

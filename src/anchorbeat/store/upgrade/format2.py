@@ -16,8 +16,8 @@ from anchorbeat.model.ledger import UNKNOWN_SKIP, Gap, Ledger
 from anchorbeat.model.pause import AFTER_FAILURES
 from anchorbeat.store.codec import UNREADABLE, instant
 from anchorbeat.store.drivers.base import Store
+from anchorbeat.store.repository import Transaction
 from anchorbeat.store.tables import ALL, ENTRIES, HISTORY, LATEST, LEDGERS, PAUSES
-from anchorbeat.store.transaction import Transaction
 
 _ROWS_AT_ONCE = 1000
 

@@ -68,7 +68,6 @@ class RedisStore(Store):
     def scan(
         self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
-        table.require_ordered()
         start = f"[{prefix}" if after is None or after < prefix else f"({after}"
         # No text has the byte 0xFF, so this is above every key with the prefix.
         end = b"(%b\xff" % prefix.encode() if prefix else b"+"
@@ -113,7 +112,6 @@ class RedisStore(Store):
         return [Due(int(due) - _OFFSET, key, body) for due, key, body in zip(*page, strict=True)]
 
     def count(self, table: Table) -> int:
-        table.require_counted()
         return int(self._server.call("HLEN", self._key(b"rows", table)))
 
     def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:

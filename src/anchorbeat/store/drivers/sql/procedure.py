@@ -17,8 +17,8 @@ from anchorbeat.store.drivers.sql.session import (
     SCHEMA,
     Conflict,
     Session,
-    batches,
     index_prefix,
+    statement_batches,
     text,
 )
 from anchorbeat.store.drivers.sql.writers import Found, Keys, Writer, tables_of
@@ -143,12 +143,12 @@ class PostgreSQLWriter(Writer):
 
     def _read(self, session: Session, pairs: Sequence[str]) -> list[str]:
         bodies = []
-        for batch in batches(pairs, _ROWS_AT_ONCE, map(len, pairs)):
+        for batch in statement_batches(pairs, _ROWS_AT_ONCE, map(len, pairs)):
             bodies += session.fetch(self._call, "", ";".join(batch))[0][0].split(",")
         return bodies
 
     def _write(self, session: Session, steps: Sequence[str]) -> None:
-        for batch in batches(steps, _ROWS_AT_ONCE, map(len, steps)):
+        for batch in statement_batches(steps, _ROWS_AT_ONCE, map(len, steps)):
             if session.fetch(self._call, ";".join(batch), "")[0][0] is None:
                 raise Conflict
 

@@ -67,9 +67,6 @@ class Session(ABC):
         """Return the rows of a statement that commits, and so must not be repeated."""
         return self.fetch(statement, *parameters)
 
-    def fetch_for_each(self, statement: str, rows: list[tuple[Any, ...]]) -> None:
-        self._send(*self._spell(statement, rows, self.schema))
-
     def execute(self, statements: Iterable[str]) -> None:
         """Send statements exactly as they are written."""
         for statement in statements:
@@ -80,11 +77,10 @@ class Session(ABC):
 
 
 def send(connection: Any, statement: str, parameters: Any) -> Sequence[Any]:
-    """Return a statement's rows. A list of parameters repeats the statement for each item."""
+    """Return a statement's rows. `connection` is a driver's, or Django's."""
     with closing(connection.cursor()) as cursor:
-        execute = cursor.executemany if isinstance(parameters, list) else cursor.execute
         # Given any parameters, even none, most drivers would take a % in the text for a marker.
-        execute(statement, *[parameters] if parameters else [])
+        cursor.execute(statement, *[parameters] if parameters else [])
         return cursor.fetchall() if cursor.description else []
 
 
@@ -98,7 +94,10 @@ def index_prefix(scope: bytes, table: str) -> bytes:
     return blake2b(b"%b\xff%b" % (scope, table.encode()), digest_size=12).digest()
 
 
-def batches(items: Sequence[Item], most: int, sizes: Iterable[int]) -> Iterator[Sequence[Item]]:
+def statement_batches(
+    items: Sequence[Item], most: int, sizes: Iterable[int]
+) -> Iterator[Sequence[Item]]:
+    """Split items so that no statement has too many of them, or too many bytes."""
     return sized_batches(zip(items, sizes, strict=True), most, BATCH_BYTES)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import pairwise
 
 from anchorbeat.errors import InvalidSetting
+from anchorbeat.model.batches import batches
 from anchorbeat.store.drivers.base import (
     END_OF_TIME,
     TIMEOUT,
@@ -37,6 +38,8 @@ from anchorbeat.store.drivers.sql.writers import Keys
 
 # A table of up to this many rows is simply counted, so it is right even after edits by hand.
 _FEW_ROWS = 1000
+# Up to this many matches of a search are simply fetched, and sorted here.
+_FEW_MATCHES = 20_000
 _COUNTED_AT_ONCE = 200_000
 _SPANS_AT_ONCE = 200
 _DELETED_AT_ONCE = 20_000
@@ -72,7 +75,6 @@ class SqlStore(Store):
     def scan(
         self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
-        table.require_ordered()
         # The first key after another is that key and a NUL. No text has the byte 0xFF.
         start = prefix if after is None else max(prefix, after + "\0")
         statement = (
@@ -90,8 +92,8 @@ class SqlStore(Store):
         given = [self._scope, table.name.encode(), prefix, prefix + b"\xff"]
         given += [needle.encode() for needle in search.needles]
         # Most searches have few matches, and then one pass over the table finds them all.
-        some = self._fetch(f"SELECT `key` {matching} LIMIT {_FEW_ROWS + 1}", *given)
-        if len(some) <= _FEW_ROWS:
+        some = self._fetch(f"SELECT `key` {matching} LIMIT {_FEW_MATCHES + 1}", *given)
+        if len(some) <= _FEW_MATCHES:
             return search.page_of([text(key) for [key] in some])
         [[total]] = self._fetch(f"SELECT count(*) {matching}", *given)
         if search.past is not None:
@@ -120,15 +122,13 @@ class SqlStore(Store):
         return [Due(due, text(key), text(value)) for due, key, value in rows]
 
     def count(self, table: Table) -> int:
-        table.require_counted()
         return self._run(partial(self._count, table.name.encode()))
 
     def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
-        spans, name = list(pairwise(edges)), self._index(table, index)
+        name = self._index(table, index)
         count = f"(SELECT count(*) {self._in_index} = %s AND due >= %s AND due < %s)"
         counts: list[int] = []
-        for first in range(0, len(spans), _SPANS_AT_ONCE):
-            batch = spans[first : first + _SPANS_AT_ONCE]
+        for batch in batches(pairwise(edges), _SPANS_AT_ONCE):
             parameters = [part for span in batch for part in (name, *span)]
             counts += self._fetch(f"SELECT {', '.join([count] * len(batch))}", *parameters)[0]
         return counts
@@ -184,9 +184,10 @@ class SqlStore(Store):
             return int(total)
         if session.is_borrowed:
             if not self._dialect.has_one_writer:
-                self.database.run_apart(partial(self._count, name))  # So that the next is quick.
+                self.database.run_apart(partial(self._count, name))  # This fills slot 0.
             return self._count_rows(name, session)
-        # Slot 0 holds the number of rows that no writer counted, as those from format 1.
+        # Rows from format 1 or from a dump were not counted as they were written. So the first to
+        # ask counts the table, and puts the difference in slot 0. Until then the sum is not used.
         with session.transaction(snapshot=True):
             [[lowest, total]] = session.fetch(sums, *ours)
             size = self._count_rows(name, session)

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, product
 from typing import Any
 
+from anchorbeat.model.batches import batches
 from anchorbeat.store.drivers.base import Change, Row, Table
 from anchorbeat.store.drivers.sql.session import (
     COUNTS,
@@ -17,8 +18,8 @@ from anchorbeat.store.drivers.sql.session import (
     Conflict,
     Session,
     UndoneConflict,
-    batches,
     index_prefix,
+    statement_batches,
     text,
 )
 
@@ -27,7 +28,6 @@ Found = dict[Table, list[str | None]]
 
 # Below SQLite's old limit on parameters, and the length at which MariaDB makes a list a join.
 _KEYS_AT_ONCE = 900
-_ROWS_AT_ONCE = 5000
 INSERT = f"INSERT INTO {ROWS} (scope, name, `key`, value, due_index, due, terms) VALUES "
 ONE_ROW = "(%s, %s, %s, %s, %s, %s, %s)"
 
@@ -68,13 +68,14 @@ class SQLiteWriter(Writer):
     _keep = "ON CONFLICT DO NOTHING"
     _skip_locked = ""
     _delete = "DELETE"
+    _rows_at_once = _KEYS_AT_ONCE // ONE_ROW.count("%s")
 
     def read(self, session: Session, keys: Keys) -> Found:
         wanted = [(table, key) for table, listed in keys.items() for key in listed]
         found = {}
-        for first in range(0, len(wanted), _KEYS_AT_ONCE):
+        for some in batches(wanted, _KEYS_AT_ONCE):
             by_table: dict[Table, list[bytes]] = {}
-            for table, key in wanted[first : first + _KEYS_AT_ONCE]:
+            for table, key in some:
                 by_table.setdefault(table, []).append(key.encode())
             selects, parameters = [], []
             for table, batch in by_table.items():
@@ -153,8 +154,9 @@ class SQLiteWriter(Writer):
         self._insert_values(session, values, ending)
 
     def _insert_values(self, session: Session, values: list[tuple[Any, ...]], ending: str) -> None:
-        for batch in batches(values, _ROWS_AT_ONCE, (len(each[3]) for each in values)):
-            session.fetch_for_each(f"{INSERT} {ONE_ROW} {ending}", list(batch))
+        for batch in statement_batches(values, self._rows_at_once, (len(v[3]) for v in values)):
+            marks = ", ".join([ONE_ROW] * len(batch))
+            session.fetch(f"{INSERT} {marks} {ending}", *chain.from_iterable(batch))
 
     def _count(self, session: Session, table: Table, growth: int) -> None:
         if not growth:
@@ -175,8 +177,7 @@ class SQLiteWriter(Writer):
         self, session: Session, verb: str, table: Table, keys: list[str], ending: str = ""
     ) -> list[Any]:
         rows: list[Any] = []
-        for first in range(0, len(keys), _KEYS_AT_ONCE):
-            batch = [key.encode() for key in keys[first : first + _KEYS_AT_ONCE]]
+        for batch in batches(map(str.encode, keys), _KEYS_AT_ONCE):
             source, parameters = self._exactly(table, batch)
             rows += session.fetch(f"{verb} {source} {ending}", *parameters)
         return rows
@@ -202,11 +203,7 @@ class MySQLWriter(SQLiteWriter):
     _keep = "ON DUPLICATE KEY UPDATE due = due"
     _skip_locked = "FOR UPDATE SKIP LOCKED"
     _delete = "DELETE r"
-
-    def _insert_values(self, session: Session, values: list[tuple[Any, ...]], ending: str) -> None:
-        for batch in batches(values, _ROWS_AT_ONCE, (len(each[3]) for each in values)):
-            marks = ", ".join([ONE_ROW] * len(batch))
-            session.fetch(f"{INSERT} {marks} {ending}", *chain.from_iterable(batch))
+    _rows_at_once = 5000
 
     def _exactly(self, table: Table, keys: list[bytes]) -> tuple[str, list[bytes]]:
         # Given a list, the server may scan instead, and wait for each locked row that it passes.
