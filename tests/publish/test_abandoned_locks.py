@@ -9,7 +9,7 @@ from anchorbeat.beat.context import Context
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.header import HEADER, Header
 from anchorbeat.model.message import Item, OutgoingMessage
-from anchorbeat.model.record import Latest
+from anchorbeat.model.record import Latest, Step
 from anchorbeat.publish import CeleryPublisher
 from anchorbeat.runs import Delivery, Gate
 from anchorbeat.store import Writes
@@ -63,8 +63,8 @@ class Sender:
         planned, writes = PLANNED + run * MINUTE, Writes()
         key = OutgoingMessage(self.entry, planned, planned, item=item).key
         record = self.repository.get(RUNS, key)
-        for step, each in enumerate(state.split()):
-            record.end(step, each, planned)
+        record.steps |= {number: Step(each) for number, each in enumerate(state.split())}
+        record.conclude(planned)
         writes.put(RUNS, key, record)
         if state == "succeeded":
             writes.put(LATEST, (key.name, key.part), Latest([planned]))

@@ -101,7 +101,8 @@ def problems_of(project, worker, name, canvas):
 
 def check(project, redis_url, canvases):
     project.write(f"CANVASES = {canvases!r}\n{SOURCE}", broker=redis_url, backend=redis_url)
-    worker = project.worker(concurrency=4).wait_for_log("ready.")
+    # Not on threads, where two chords that end together trip over a global flag in Celery.
+    worker = project.worker(pool="prefork", concurrency=3).wait_for_log("ready.")
     project.beat()
     with suppress(AssertionError):  # The problems below say which have not.
         wait_for(lambda: {note["name"] for note in project.notes("finished")} >= canvases.keys())

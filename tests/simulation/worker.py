@@ -1,12 +1,12 @@
-"""Workers: one with the real decisions, and one that has never heard of anchorbeat."""
+"""Workers: one with the real tracker, and one that has never heard of anchorbeat."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.model.members import WORKER_HEARTBEAT
-from anchorbeat.runs import Delivery, Ending, Gate
+from anchorbeat.runs import Delivery, Gate
 from anchorbeat.store import Repository
+from anchorbeat.testing.worker import ImitationWorker, Task
+from anchorbeat.worker.tracker import Ticket, Timings
 from tests.beat.rig import Crash
 from tests.simulation.broker import QUEUE
 from tests.simulation.model import FOREVER, SECOND
@@ -15,35 +15,50 @@ from tests.simulation.process import Connection, Process
 CONCURRENCIES, PREFETCHES = (1, 2, 8), (1, 4, 30)
 
 
-@dataclass(eq=False)
-class Task:
-    message: object
-    delivery: Delivery
-    is_held: bool = False
-    # Whether the broker would deliver it again if this worker were gone.
-    is_unacknowledged: bool = True
-    execution: object = None
-    started_at: int | None = None
-    ends_at: int = 0
+class WatchedGate(Gate):
+    """Tells the model what a worker asks of the store, and which endings the store has taken."""
+
+    def __init__(self, worker):
+        super().__init__(Repository(Connection(worker)), worker.label, worker)
+        self._worker, self._world = worker, worker.world
+
+    def exchange(self, ended=(), wanted=()):
+        worker, world = self._worker, self._world
+        messages = [worker.tracker.tickets[delivery.id].message for delivery, _ in wanted]
+        for message, (delivery, starts) in zip(messages, wanted, strict=True):
+            world.runs_of(message.name).asked(message, worker, world.now, starts=starts)
+            if starts:
+                done = world.done_of(message.name)
+                worker.known_success[delivery] = done.last_success(message.planned, message.key)
+        verdicts = super().exchange(ended, wanted)
+        for delivery, _ in ended:
+            if execution := worker.executions.pop(delivery, None):
+                execution.reported(world.now)
+        for message, (_, starts), verdict in zip(messages, wanted, verdicts, strict=True):
+            world.trace(worker.label, "start?" if starts else "hold?", verdict, message[:5])
+        return verdicts
 
 
-class Worker(Process):
+class Worker(Process, ImitationWorker):
     reports = True
 
     def __init__(self, world):
-        super().__init__(world)
-        self._gate = Gate(Repository(Connection(self)), self.label, self)
-        self._concurrency, self._prefetch = map(self.rng.choice, (CONCURRENCIES, PREFETCHES))
-        self._waiting, self._running, self._unreported = [], [], []
-        self._heartbeat_at = self.frozen_until = self.was_silent_at = self.was_mute_at = 0
+        Process.__init__(self, world)
+        # A real worker gets many turns a second. This one gets one with each event in the world.
+        ImitationWorker.__init__(self, WatchedGate(self), self, Timings(ask_again=0))
+        self.concurrency, self._prefetch = map(self.rng.choice, (CONCURRENCIES, PREFETCHES))
+        # By delivery, until the store has their endings.
+        self.executions = {}
+        # By delivery: the last success that had been reported when it asked to start.
+        self.known_success = {}
+        # The broker would deliver these again if this worker were gone.
+        self._unacknowledged = {}
+        self.frozen_until = self.was_silent_at = self.was_mute_at = 0
+        self._has_lost_connection = False
 
     @property
     def answers(self):
         return self.world.now >= self.frozen_until
-
-    @property
-    def is_idle(self):
-        return not (self._waiting or self._running or self._unreported)
 
     def was_unheard_since(self, instant):
         return max(self.booted, self.was_silent_at) >= instant
@@ -54,11 +69,17 @@ class Worker(Process):
     def kill(self):
         super().kill()
         self.world.workers.remove(self)
-        self.was_mute_at = FOREVER
-        self._fall_silent(FOREVER)
-        self._disconnect()
-        for task in self._running:
-            task.execution.state = "interrupted"
+        self._stop()
+
+    def shut_down(self):
+        """A cold shutdown: its tasks are stopped, and the store is told so if it answers."""
+        if not self.is_busy and self.answers:
+            self.is_busy = True
+            self._stop()
+            with suppress(Crash, StoreUnavailable):
+                self.tracker.leave()
+            if not self.is_dead:
+                self.kill()
 
     def freeze(self, until):
         self.frozen_until, self.was_mute_at = until, max(until, self.was_mute_at)
@@ -69,137 +90,98 @@ class Worker(Process):
     def stall(self):
         self._fall_silent(FOREVER)
         super().stall()
-        if not self.is_dead:
+        if self.was_mute_at != FOREVER:
             self.was_silent_at = max(self.world.now, self.frozen_until)
 
     def hurry(self):
         self.frozen_until = self.cut_off_until = 0
-        self._concurrency = self._prefetch = 1000
-        for task in self._running:
-            task.ends_at = 0
+        self.concurrency = self._prefetch = 1000
+        self.tasks = {ticket: task._replace(ends_at=0) for ticket, task in self.tasks.items()}
 
     def work(self):
         if self.is_busy or self.is_dead or not self.answers:
             return
         self.is_busy = True
+        if self._has_lost_connection:  # It finds that out only now that it runs again.
+            self._has_lost_connection = False
+            self.tracker.disconnect()
         with suppress(Crash):
-            try:
-                self._work()
-            except StoreUnavailable:
-                self._give_back()
+            super().work()
         self.is_busy = False
 
-    def _fall_silent(self, until):
-        """Nothing tells a message that it has not yet reported from one that the broker lost."""
-        self.was_silent_at = max(until, self.was_silent_at)
-        for task in self._waiting:
-            self._item(task).was_lost |= not task.is_held
-
-    def _item(self, task):
-        return self.world.runs_of(task.message.name).of(task.message)
-
-    def _work(self):
-        self._end_tasks()
-        if self.uptime() >= self._heartbeat_at:
-            self._gate.heartbeat([QUEUE])
-            self._heartbeat_at = self.uptime() + WORKER_HEARTBEAT
-            running = {task.delivery: task for task in self._running}
-            for delivery in self._gate.cancelled(list(running)):
-                self._end(running[delivery], "revoked")
-        while self._fetch() or self._waiting or self._unreported:
-            if not self._exchange():
-                break
-            self._end_tasks()
-
-    def _fetch(self):
-        broker = self.world.broker
-        while broker.queue and not broker.is_down and len(self._waiting) < self._prefetch:
+    def fetch(self):
+        broker, tickets = self.world.broker, self.tracker.tickets.values()
+        if not broker.queue or broker.is_down:
+            return
+        # A message that has to wait for another run is set aside, and takes up no room.
+        room = self._prefetch - sum(t.state != "running" and t.verdict != "wait" for t in tickets)
+        for _ in range(min(room, len(broker.queue))):
             message = broker.queue.pop(0)
             acks_late = self.world.plan_of(message.name).policy.acks_late
             facts = message.header, "task", message.task_id, QUEUE, message.retries, acks_late
             delivery = Delivery(*facts, tag=message.tag, id=str(next(self.world.numbers)))
-            self._waiting.append(Task(message, delivery))
+            self.tracker.add(ticket := Ticket(delivery, message))
+            self._unacknowledged[ticket] = message
 
-    def _exchange(self):
-        """Report what has ended and ask about what waits. Return whether anything came of it."""
-        world, free = self.world, self._concurrency - len(self._running)
-        asked = [(t, n < free) for n, t in enumerate(self._waiting) if n < free or not t.is_held]
-        for task, starts in asked:
-            world.runs_of(task.message.name).delivered(task.message, self, world.now)
-            if starts:
-                self._item(task).askers.append((self, world.now))
-        ended = [(task.delivery, ending) for task, ending in self._unreported]
-        if not (asked or ended):
-            return False
-        known = {
-            task: world.done_of(task.message.name).last_success(
-                task.message.planned, task.message.key
-            )
-            for task, starts in asked
-            if starts
-        }
-        verdicts = self._gate.exchange(ended, [(task.delivery, starts) for task, starts in asked])
-        for task, _ in self._unreported:
-            if task.execution:
-                task.execution.reported(world.now)
-        self._unreported = []
-        for (task, starts), verdict in zip(asked, verdicts, strict=True):
-            if starts and verdict == "start":
-                message, told = task.message, self._gate.last_success(task.delivery)
-                world.done_of(message.name).started(
-                    message.planned, message.key, message.previous, told, known[task]
-                )
-        for (task, starts), verdict in zip(asked, verdicts, strict=True):
-            world.trace(self.label, "start?" if starts else "hold?", verdict, task.message[:5])
-            task.is_held = verdict in ("start", "untracked")
-            self._waiting.remove(task)
-            if task.is_held and starts:
-                self._start(task)
-            elif task.is_held or verdict == "wait":
-                self._waiting.append(task)
-            elif verdict == "copy":
-                world.seen["dropped copy"] += 1
-                self._item(task).was_dropped = True
-        return bool(ended) or any(verdict != "wait" for verdict in verdicts)
-
-    def _start(self, task):
-        world = self.world
+    def begin(self, ticket, last_success):
+        world, message = self.world, ticket.message
         world.seen["execution"] += 1
-        task.execution = world.runs_of(task.message.name).started(task.message, self, world.now)
-        task.is_unacknowledged &= task.delivery.acks_late
+        execution = world.runs_of(message.name).started(message, self, world.now)
+        self.executions[ticket.delivery] = execution
+        run = message.planned, message.key, message.previous
+        world.done_of(message.name).started(*run, last_success, self.known_success[ticket.delivery])
+        if not ticket.delivery.acks_late:
+            self._unacknowledged.pop(ticket, None)
         seconds = self.rng.choice([0, 0, 0, 5, 25, 50]) if world.danger else 0
-        task.started_at, task.ends_at = self.now(), world.now + seconds * SECOND
-        self._running.append(task)
+        states = ["succeeded"] * 6 + ["failed"] + ["retrying"] * (message.retries < 2)
+        return Task(self.uptime() + seconds * SECOND, self.rng.choice(states))
 
-    def _end_tasks(self):
-        for task in [task for task in self._running if task.ends_at <= self.world.now]:
-            states = ["succeeded"] * 6 + ["failed"] + ["retrying"] * (task.message.retries < 2)
-            self._end(task, self.rng.choice(states))
-
-    def _end(self, task, state):
-        self.world.trace(self.label, state, task.message[:5])
-        self._running.remove(task)
-        task.execution.state = state
-        if state == "retrying":
+    def end(self, ticket, task):
+        super().end(ticket, task)
+        message = ticket.message
+        self.world.trace(self.label, task.state, message[:5])
+        self.executions[ticket.delivery].state = task.state
+        self._unacknowledged.pop(ticket, None)
+        if task.state == "retrying":
             self.world.seen["retry"] += 1
-            self.world.broker.put(task.message._replace(retries=task.message.retries + 1))
-        self._unreported.append((task, Ending(state, self.now(), "", task.started_at)))
+            self.world.broker.put(message._replace(retries=message.retries + 1))
 
-    def _give_back(self):
-        """Let a worker that can reach the store have them."""
-        if self.rng.random() < 0.5:
-            for task in self._waiting:
-                self.world.trace(self.label, "gives back", task.message[:5])
-                self.world.broker.queue += [task.message] * task.is_unacknowledged
-                self._item(task).was_lost |= not task.is_unacknowledged
-                self._unreported.append((task, Ending("queued", self.now())))
-            self._waiting = []
+    def act(self, ticket, action):
+        super().act(ticket, action)
+        if action == "drop":
+            self._unacknowledged.pop(ticket, None)
+            if ticket.verdict == "copy":
+                self.world.seen["dropped copy"] += 1
+                self._item(ticket).was_dropped = True
+        elif action == "give back":
+            self.world.seen["message given back"] += 1
+            self.world.trace(self.label, "gives back", ticket.message[:5])
+            if self._unacknowledged.pop(ticket, None):
+                self.world.broker.queue.append(ticket.message)
+            else:
+                self._item(ticket).was_lost = True
+
+    def _stop(self):
+        self.was_mute_at = FOREVER
+        self._fall_silent(FOREVER)
+        self._disconnect()
+        for ticket in self.tasks:
+            self.executions[ticket.delivery].state = "interrupted"
+        self.tasks.clear()
+
+    def _fall_silent(self, until):
+        """Nothing tells a message that it has not yet reported from one that the broker lost."""
+        self.was_silent_at = max(until, self.was_silent_at)
+        for ticket in self.tracker.tickets.values():
+            self._item(ticket).was_lost |= ticket.state == "new"
+
+    def _item(self, ticket):
+        return self.world.runs_of(ticket.message.name).of(ticket.message)
 
     def _disconnect(self):
-        tasks = [task for task in self._running + self._waiting if task.is_unacknowledged]
-        for task in tasks:
-            task.is_unacknowledged = False
-        self.world.broker.take_back([task.message for task in tasks])
+        messages, self._unacknowledged = list(self._unacknowledged.values()), {}
+        self._has_lost_connection = True
+        self.world.broker.take_back(messages)
 
 
 class Stranger:

@@ -231,11 +231,14 @@ class World:
 
     def _upset_worker(self):
         if workers := [worker for worker in self.workers if worker.reports]:
-            worker, how = self.rng.choice(workers), self.rng.choice(["dead", "frozen", "cut off"])
+            worker = self.rng.choice(workers)
+            how = self.rng.choice(["dead", "frozen", "cut off"] * 3 + ["stopped"])
             self.seen[f"{how} worker"] += 1
             self.trace(worker.label, "is", how)
             if how == "dead":
                 worker.kill()
+            elif how == "stopped":
+                worker.shut_down()
             elif how == "frozen":
                 worker.freeze(self._a_while())
             else:

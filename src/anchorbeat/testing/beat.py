@@ -1,27 +1,48 @@
 """The real engine, in long strides from one instant at which something happens to the next."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from anchorbeat.beat.chores import housekeeping
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.replica import Replica
 from anchorbeat.beat.working_set import WorkingSet
+from anchorbeat.model.clock import Clock
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import in_force
 from anchorbeat.store.codec import Codec
 from anchorbeat.store.tables import ALL, DEADLINES, ENTRIES, INBOX, NOTES, PAUSES
-from anchorbeat.testing.stand_ins import StridingClock
-from anchorbeat.testing.worker import Worker
+from anchorbeat.testing.worker import TimelineWorker
 from anchorbeat.triggers.instants import DAY
 
 # Every entry stays in memory, where the time of its next run can be seen.
 _LOOKAHEAD = 500 * 365 * DAY
 
 
+class StridingClock(Clock):
+    """Moves in long strides, and has the engine treat each as time that it spent awake."""
+
+    def __init__(self, now: int, wait_for_worker: Callable[[], None]) -> None:
+        self.stride_began = self.instant = now
+        self._wait_for_worker = wait_for_worker
+
+    def sleep(self, seconds: float) -> None:
+        """A client sleeps only until a run has ended, so the timeline goes straight on to that."""
+        self._wait_for_worker()
+
+    def now(self) -> int:
+        return self.instant
+
+    def uptime(self) -> int:
+        return self.instant
+
+    def watching_since(self, now: int) -> int:
+        return self.stride_began
+
+
 class StridingBeat:
     def __init__(
-        self, context: Context, clock: StridingClock, worker: Worker, skips: list[Outcome]
+        self, context: Context, clock: StridingClock, worker: TimelineWorker, skips: list[Outcome]
     ) -> None:
         context.lookahead = _LOOKAHEAD
         self._replica, self._repository = Replica(context), context.repository
@@ -69,7 +90,7 @@ class StridingBeat:
 
     def _work(self) -> bool:
         """Give the worker a turn, and return whether a run that waited for it may now be sent."""
-        ended = self._worker.work()
+        ended = self._worker.take_turn()
         waiting = [(e.backlog, n) for e in self._working_sets() for n in ended if n in e.backlog]
         for backlog, name in waiting:
             backlog.wake(name)

@@ -17,10 +17,9 @@ from anchorbeat.model.outcome import Outcome
 from anchorbeat.service.runtime import engine_context
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.store.drivers.memory import MemoryStore
-from anchorbeat.testing.beat import StridingBeat
+from anchorbeat.testing.beat import StridingBeat, StridingClock
 from anchorbeat.testing.runs import SentRun, Skip
-from anchorbeat.testing.stand_ins import Recorder, StridingClock
-from anchorbeat.testing.worker import Failure, Worker
+from anchorbeat.testing.worker import Failure, TimelineWorker
 from anchorbeat.triggers import duration, every_rule
 from anchorbeat.triggers.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
@@ -45,8 +44,7 @@ class Timeline:
         self._durations, self._unmatched = spans, set(spans)
         self._skips: list[Outcome] = []
         settings = Settings.of(app)
-        self._worker = Worker(self._repository, self._clock, settings, spans, self._skips)
-        self._recorder = Recorder(self._clock, self._worker)
+        self._worker = TimelineWorker(self._repository, self._clock, settings, spans, self._skips)
         self._beat: StridingBeat | None = None
         self.restart()
 
@@ -57,12 +55,12 @@ class Timeline:
     @property
     def schedule(self) -> Schedule:
         """A Schedule whose changes are made in this timeline, at its present time."""
-        return Schedule(self._app, store=self._store, clock=self._clock, publisher=self._recorder)
+        return Schedule(self._app, store=self._store, clock=self._clock, publisher=self._worker)
 
     def runs(self, name: str | None = None) -> list[SentRun]:
         """Return all that has been sent, or one entry's part of it, in the order of sending."""
         self._refuse_unknown(name)
-        return [run for run in self._recorder.runs if name is None or run.name == name]
+        return [run for run in self._worker.runs if name is None or run.name == name]
 
     def skips(self, name: str | None = None) -> list[Skip]:
         """Return the runs that were not sent, and why."""
@@ -118,7 +116,7 @@ class Timeline:
         schedule = self.schedule
         if name is None or schedule.get(name) or schedule.history(name, limit=1):
             return
-        if name not in {run.name for run in self._recorder.runs} | {s.name for s in self._skips}:
+        if name not in {run.name for run in self._worker.runs} | {s.name for s in self._skips}:
             raise schedule.unknown(name)
 
     def _check_durations(self, in_use: set[str]) -> None:
@@ -133,10 +131,10 @@ class Timeline:
 
     def _wait_for_worker(self) -> None:
         """Let time pass until a run ends, as it would while a backfill waits for its turn."""
-        if self._worker.work():
+        if self._worker.take_turn():
             return
         ending = self._worker.next_ending()
-        if ending is None or self._recorder.is_queueing:
+        if ending is None or self._worker.is_queueing:
             raise RuntimeError(
                 "A backfill or a repair is waiting for a run that cannot end now. In a timeline, "
                 "call it from the test itself, and not from a signal's receiver."
@@ -153,12 +151,12 @@ class Timeline:
             worker.work()
 
     def _run(self, end: int) -> list[SentRun]:
-        app, clock, runs = self._app, self._clock, self._recorder.runs
+        app, clock, runs = self._app, self._clock, self._worker.runs
         if self._beat is None:
-            context = engine_context(app, self._repository, self._recorder, clock=clock)
+            context = engine_context(app, self._repository, self._worker, clock=clock)
             self._beat = StridingBeat(context, clock, self._worker, self._skips)
         first = len(runs)
-        queueing = patch.object(self._recorder, "is_queueing", True)
+        queueing = patch.object(self._worker, "is_queueing", True)
         # Celery's own schedule classes ask the app for the time.
         with patch.object(app, "now", lambda: self.now), queueing:
             self._beat.run_until(clock.instant)

@@ -117,8 +117,11 @@ class Runs:
             require(not unreported, "sent again after a worker that does not report", *what)
         require(copies_in_queue <= _MOST_RESENDS, "copies pile up", *what)
 
-    def delivered(self, message, worker, now):
-        self.of(message).holders.append((worker, now))
+    def asked(self, message, worker, now, *, starts):
+        item = self.of(message)
+        item.holders.append((worker, now))
+        if starts:
+            item.askers.append((worker, now))
 
     def recorded(self, planned, key, has_ended, looked_at):
         item = self._items[planned, key]
@@ -221,7 +224,7 @@ class Runs:
 
         Such a run is not left behind: it starts once that retry has been given up.
         """
-        is_with_worker = item.askers and item.askers[-1][1] >= since
+        is_with_worker = item.holders and item.holders[-1][1] >= since
         is_retrying = any(
             other.executions and other.executions[-1].state == "retrying" and not other.has_ended
             for (_, other_key), other in self._items.items()
