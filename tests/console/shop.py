@@ -153,7 +153,7 @@ class Shop:
         daily = f"day at {(schedule.now().hour + 6) % 24:02}:20"
         about = {name: f"Digest for customer no. {name[5:]}" for name in USERS}
         schedule.add_many((n, "shop.ping", every(daily, description=about[n])) for n in USERS)
-        wait_for(lambda: schedule.status().failing_names == tuple(FAILING))
+        wait_for(lambda: self.flower.json("/api/schedule")["status"]["failing_names"] == FAILING)
         wait_for(lambda: schedule.counts().overdue)
 
     def start_beat(self):
@@ -217,6 +217,10 @@ class Visitor:
         if self.means == "phone":
             return target.tap()
         element = target.element_handle()
+        # Start past the host's own navigation, as its "Skip to main content" link does.
+        self.page.evaluate(
+            "document.activeElement === document.body && document.querySelector('.ab-top a').focus()"
+        )
         way = """it => it === document.activeElement ? "" :
             it.compareDocumentPosition(document.activeElement) & 4 ? "Shift+Tab" : "Tab" """
         for _ in range(200):
@@ -245,9 +249,12 @@ class Visitor:
 
     def type(self, label, text):
         field = self.page.locator("#schedule").get_by_label(label, exact=True)
-        if field.evaluate("it => it.tagName") == "SELECT":
-            return field.select_option(text) if self.means == "phone" else self._choose(field, text)
+        is_choice = field.evaluate("it => it.tagName") == "SELECT"
+        if self.means == "phone":
+            return field.select_option(text) if is_choice else field.fill(text)
         self.reach(field)
+        if is_choice:
+            return self.page.keyboard.type(text)
         self.page.keyboard.press("Control+A")
         return self.page.keyboard.insert_text(text)
 
@@ -259,7 +266,3 @@ class Visitor:
         clock = self.page.clock
         wait_for(lambda: locator.first.is_visible() or clock.fast_forward(5000) or time.sleep(0.2))
         return locator
-
-    def _choose(self, field, text):
-        self.reach(field)
-        self.page.keyboard.type(text)

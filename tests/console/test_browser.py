@@ -109,6 +109,7 @@ def test_the_overview_shows_what_is_running_retrying_and_queued(visitor, shop, n
     )
     visitor.open(f"{name}b")
     expect(page.locator("#history")).to_contain_text(re.compile("retrying.*line is busy", re.S))
+    shop.schedule.cancel(f"{name}b")
     # This worker's threads cannot be terminated, and the page says so before and after.
     visitor.open(f"{name}a")
     visitor.use("Cancel runs")
@@ -165,7 +166,7 @@ def test_a_failed_run_leads_its_page_and_is_run_again(visitor, shop, name, tmp_p
     expect(visitor.find("Rerun", "#trouble")).to_be_in_viewport()
     sections = page.locator("#schedule section").evaluate_all("all => all.map(it => it.id)")
     assert sections == ["trouble", "findings", "gaps", "past", "definition", "coming"]
-    assert "UTC" not in page.locator("#schedule").inner_text()
+    assert " UTC" not in page.locator("#schedule").inner_text()
     visitor.use("Run now")
     expect(page.locator("#preview")).to_contain_text("does not stand in for the run that failed")
     visitor.use("Back")
@@ -337,6 +338,7 @@ def test_pause_hold_and_release_say_what_they_do_and_who_did_it(visitor, shop, n
     visitor.open()
     visitor.confirm("Release")
     assert schedule.holds() == []
+    visitor.open()
     visitor.use("Hold")
     for prefix, words in [("nobody", "matches 0 entries"), ("user:11", "matches 10 entries")]:
         visitor.type("Names that start with", prefix)

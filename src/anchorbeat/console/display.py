@@ -80,12 +80,12 @@ def can_rerun(attempts: Sequence[OutcomeView]) -> bool:
 def definition(entry: EntryView) -> Iterator[tuple[str, str]]:
     """Yield an entry's arguments, sending options and keywords, under the labels of the form."""
     plain = entry.to_json()  # This masks whatever Celery would.
-    arguments = {key: plain[key] for key in ("args", "kwargs") if plain[key]}
+    arguments = {"args": entry.shown_args, "kwargs": entry.shown_kwargs}
     for key, value in (arguments | plain["options"] | plain["keywords"]).items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         label = _LABELS.get(key, key.replace("_", " ").capitalize())
         is_length = key in (*DURATIONS, "expires", "countdown") and isinstance(value, int | float)
-        if key not in ("description", "argsrepr", "kwargsrepr"):
+        if text and key not in ("description", "argsrepr", "kwargsrepr"):
             yield label, duration(value) if is_length else text
 
 

@@ -35,6 +35,7 @@ from anchorbeat.triggers.keywords import split_zone
 
 class Field(NamedTuple):
     label: str
+    # A page puts the app's zone in place of "{zone}".
     help: str
     choices: tuple[str, ...] = ()
 
@@ -58,7 +59,7 @@ FIELDS = {
     "task": Field("Task", ""),
     "description": _KEYWORD_FIELDS["description"],
     "trigger": Field("When", f"Such as {_EXAMPLES}."),
-    "zone": Field("Time zone", "Such as Europe/Paris. Empty for the app's zone."),
+    "zone": Field("Time zone", "Such as Europe/Paris. Empty for {zone}."),
     "start": Field("Start", "Optional. No run is planned before it. Such as 2030-01-31 09:00."),
     "until": Field("End", "Optional. No run is planned after it. A date includes its whole day."),
     "args": Field("Arguments", 'A JSON list, such as [42, "pdf"].'),

@@ -243,7 +243,7 @@ def _save(request: Request, name: str) -> Result:
 
 
 _UNTIL_AND_NOTE = {
-    "until": Field("Until", "Such as 2030-01-31 09:00, in the zone above. Empty for no end."),
+    "until": Field("Until", "Such as 2030-01-31 09:00, in {zone}. Empty for no end."),
     "note": Field("Why", "Optional. Others see it, with your name."),
 }
 # In the order of their buttons.

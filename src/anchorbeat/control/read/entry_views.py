@@ -125,7 +125,7 @@ def keywords(policy: Policy) -> dict[str, Any]:
     if policy is USUAL_POLICY:
         return {}
     return {
-        word: value / SECOND if word in DURATIONS else getattr(value, "__qualname__", value)
+        word: value / SECOND if word in DURATIONS else _named(value)
         for word, value in unusual(policy).items()
         if word != "periodic_task_id"
     }
@@ -266,3 +266,9 @@ def _with_state(outcome: OutcomeView, answer: dict[str, Any] | None) -> OutcomeV
     result = answer.get("result")
     error = describe_error(result) if isinstance(result, BaseException) else None
     return replace(outcome, task_state=answer["status"], task_error=error)
+
+
+def _named(value: Any) -> Any:
+    """Give a function, such as `for_each`, by its name: its repr holds only an address."""
+    function = getattr(value, "__wrapped__", None)
+    return getattr(function, "__qualname__", type(function).__name__) if function else value
