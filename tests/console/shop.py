@@ -218,9 +218,8 @@ class Visitor:
             return target.tap()
         element = target.element_handle()
         # Start past the host's own navigation, as its "Skip to main content" link does.
-        self.page.evaluate(
-            "document.activeElement === document.body && document.querySelector('.ab-top a').focus()"
-        )
+        skip = "it => document.activeElement === document.body && it.focus()"
+        self.page.locator(".ab-top a").evaluate(skip)
         way = """it => it === document.activeElement ? "" :
             it.compareDocumentPosition(document.activeElement) & 4 ? "Shift+Tab" : "Tab" """
         for _ in range(200):

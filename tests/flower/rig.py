@@ -7,10 +7,12 @@ from base64 import b64encode
 from contextlib import closing
 from http.client import HTTPConnection
 from secrets import token_hex
+from socket import socket
 from typing import NamedTuple
 from urllib.parse import urlencode
 
 from anchorbeat.flower.application import ROUTES
+from tests.project import wait_for
 from tests.servers import free_port
 from tests.servers.process import HOST
 
@@ -44,7 +46,12 @@ class Flower:
         options += [f"--basic-auth={login}"] * bool(login)
         options += [f"--url-prefix={prefix.strip('/')}"] * bool(prefix)
         self.process = project.start(*arguments, *options, **variables).wait_for_log("Visit me")
+        wait_for(self._is_listening)  # Flower 2.0 says that before it listens.
         self.url = f"http://{HOST}:{self.port}{prefix}"
+
+    def _is_listening(self):
+        with socket() as probe:
+            return probe.connect_ex((HOST, self.port)) == 0
 
     def send(self, method, path, *, form=None, headers=(), login=True):
         """Send a request, and return its connection without waiting for the answer."""
@@ -68,7 +75,7 @@ class Flower:
 
     def token(self):
         """Return the XSRF token that Flower gives a browser."""
-        return re.search("_xsrf=([^;]+)", self.get("/tasks").headers["Set-Cookie"])[1]
+        return re.search("_xsrf=([^;]+)", self.get("/schedule/script").headers["Set-Cookie"])[1]
 
     def change(self, change, name, headers=(), **form):
         """Submit one of the entry page's forms, as a browser would."""

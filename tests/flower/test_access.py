@@ -1,6 +1,7 @@
 """Who may look, and who may change something."""
 
 import pytest
+from flower import VERSION
 
 from anchorbeat import every
 from tests.flower.rig import READS, WRITES, Flower, form_token
@@ -41,11 +42,13 @@ def test_a_forged_post_is_refused(site, untouched, path):
     flower, path = site.flower, f"{path}?name=kept"
     assert flower.request("POST", path).status == 403
     assert flower.post(path, {"_xsrf": flower.token()}).status == 403
-    assert flower.post(path, headers={"Sec-Fetch-Site": "cross-site"}).status == 403
-    assert flower.post(path, headers={"Origin": "http://other.example"}).status == 403
+    if VERSION >= (2, 2):  # Flower's own check, on top of the token.
+        assert flower.post(path, headers={"Sec-Fetch-Site": "cross-site"}).status == 403
+        assert flower.post(path, headers={"Origin": "http://other.example"}).status == 403
     flower.request("GET", f"{path}&token={form_token()}")  # This only shows the form.
 
 
+@pytest.mark.skipif(VERSION < (2, 2), reason="It has no read-only mode")
 def test_read_only_mode_shows_no_form_and_takes_no_change(site, untouched):
     flower = Flower(site.project, "schedule", "flower", "--read-only", login="a:b")
     page = flower.get("/schedule/entry", name="kept").text

@@ -73,15 +73,16 @@ def test_only_an_allowed_user_gets_in_and_a_change_needs_the_token(project, redi
 
     for path in READS:
         assert flower.get(path, name="kept").headers["Location"].startswith("/f/login?")
-    provider.user = "bob@example.com"
-    assert visit("/schedule")[0] == 403
-    [token] = [urlencode({"_xsrf": each.value}) for each in cookies if each.name == "_xsrf"]
-    assert {visit(f"{path}?name=kept", token)[0] for path in WRITES} == {403}
-
     provider.user = "ada@example.com"
     visit("/schedule")  # The login ends on an address that Flower chooses.
     assert ">kept</a>" in visit("/schedule")[1]
+    [token] = [urlencode({"_xsrf": each.value}) for each in cookies if each.name == "_xsrf"]
     assert visit("/schedule/entry/pause?name=kept", "")[0] == 403
     assert schedule.get("kept").state == "active"
     assert visit("/schedule/entry/pause?name=kept", f"{token}&token={form_token()}")[0] == 200
     assert schedule.get("kept").pause.by == "ada@example.com"
+
+    cookies.clear(HOST, "/", "user")
+    provider.user = "bob@example.com"
+    assert visit("/schedule")[0] == 403
+    assert {visit(f"{path}?name=kept", token)[0] for path in WRITES} == {403}

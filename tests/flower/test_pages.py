@@ -192,7 +192,7 @@ def test_flower_starts_without_a_store_and_the_page_says_what_to_set(project, re
     ("source", "words"),
     [
         ("import sys; sys.modules['flower'] = None", "`flower` extra"),
-        ("import flower; flower.VERSION = (2, 0, 1)", "needs Flower 2.2 or later"),
+        ("import flower; flower.VERSION = (1, 2, 0)", "needs Flower 2.0 or later"),
     ],
 )
 def test_a_missing_or_old_flower_is_one_line(project, source, words):

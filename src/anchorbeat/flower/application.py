@@ -48,11 +48,11 @@ class FlowerWithSchedule(Flower):
         # they leave room for the other pages however many people are looking.
         self.forecast_thread = ThreadPoolExecutor(1, "anchorbeat-forecast")
 
-    def start_http_server(self) -> Any:
+    def start(self) -> None:
         # Connect and import the code's entries before the first visitor, who is told any error.
         with suppress(*EXPECTED):
             self.schedule.counts()
-        return super().start_http_server()
+        super().start()
 
 
 class _Templates(Loader):
@@ -61,4 +61,6 @@ class _Templates(Loader):
         source = (ours if ours.exists() else Path(self.root, name)).read_text("utf-8")
         if name == "navbar.html":
             source = source.replace("</ul>", '{% include "schedule_tab.html" %}</ul>', 1)
+        # Before Flower 2.2, a page could not have a title of its own.
+        source = source.replace("<title>Flower<", "<title>{% block title %}Flower{% end %}<")
         return Template(source, name=name, loader=self)

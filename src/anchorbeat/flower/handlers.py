@@ -82,7 +82,7 @@ class _Handler(BaseHandler):
         except HTTPError as error:
             remedy = "Start it with --basic-auth or --auth, or set FLOWER_UNAUTHENTICATED_API=true."
             return Failure(error.status_code, "Changes are off", f"Flower has no login. {remedy}")
-        if self.application.options.read_only:
+        if getattr(self.application.options, "read_only", False):  # New in Flower 2.2.
             return Failure(403, "Changes are off", "Flower is in read-only mode.")
         return None
 
@@ -107,6 +107,11 @@ class Change(Page):
     """An operation's page, whose form is sent back to the same address."""
 
     post = Page.get
+
+    def prepare(self) -> None:
+        # Tornado makes this check by itself only if the application asks, as Flower does from 2.2.
+        if self.request.method == "POST":
+            self.check_xsrf_cookie()
 
     def check_xsrf_cookie(self) -> None:
         # Tornado calls this before all else, but a stranger should hear first about the login,
@@ -140,9 +145,11 @@ class Json(_Handler, BaseApiHandler):
             "forecast": lambda request: request.schedule.forecast(),
         }
         try:
-            answer = await self.ask(questions[self.page])
+            found = await self.ask(questions[self.page])
+            kind, answer = "application/json", json.dumps(found, default=View.to_json)
         except EXPECTED as error:
             failure = Failure.of(error)
-            raise HTTPError(failure.status, "%s", clean(str(failure))) from error
-        self.set_header("Content-Type", "application/json; charset=UTF-8")
-        self.finish(json.dumps(answer, default=View.to_json))
+            self.set_status(failure.status)
+            kind, answer = "text/plain", clean(str(failure))
+        self.set_header("Content-Type", f"{kind}; charset=UTF-8")
+        self.finish(answer)
