@@ -3,7 +3,7 @@ VENV ?= .venv
 PORT ?= 5555
 BIN := $(VENV)/bin
 
-.PHONY: demo demo-page test test-fast kill-test lint docs bench
+.PHONY: demo demo-page test test-fast test-spawn kill-test lint docs bench
 
 demo: $(VENV)/.has-sql
 	$(BIN)/python example_project/demo.py
@@ -17,8 +17,13 @@ test: $(VENV)/.has-test
 test-fast: $(VENV)/.has-test
 	$(BIN)/pytest -n 2 --dist worksteal --fast -rfE $(TESTS)
 
+# The worker's tests again, with pool processes spawned as they are on macOS.
+test-spawn: $(VENV)/.has-test
+	ANCHORBEAT_TEST_START_METHOD=spawn $(BIN)/pytest -n 4 --dist loadgroup tests/worker tests/end_to_end/test_exactly_once.py
+
 kill-test: $(VENV)/.has-test
 	ANCHORBEAT_FULL_KILL_TEST=1 $(BIN)/pytest -n 2 tests/end_to_end/test_exactly_once.py tests/sqs/test_faults.py
+	ANCHORBEAT_FULL_KILL_TEST=1 ANCHORBEAT_TEST_START_METHOD=spawn $(BIN)/pytest -n 2 tests/end_to_end/test_exactly_once.py
 
 # The variable keeps pyright from looking for a newer version of itself.
 lint: $(VENV)/.has-test $(VENV)/.has-lint

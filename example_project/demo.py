@@ -18,7 +18,7 @@ from zoneinfo import ZoneInfo
 
 CELERY = [sys.executable, "-m", "celery", "-A", "shop"]
 BEAT = [*CELERY, "beat", "-S", "anchorbeat.Scheduler"]
-WORKER = [*CELERY, "worker", "--pool=solo", "--loglevel=INFO", "--without-mingle"]
+WORKER = [*CELERY, "worker", "--concurrency=1", "--loglevel=INFO", "--without-mingle"]
 IMPORTED = re.compile(r"Imported the payments from (\S+) to (\S+)")
 DOWNTIME_SECONDS = 9
 PATIENCE_SECONDS = 40
@@ -110,7 +110,7 @@ def main() -> None:
                 show_page(processes, port)
         finally:
             for process in processes:
-                process.kill()
+                process.terminate()  # The worker then stops its pool process too.
                 process.wait()
 
 

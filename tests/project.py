@@ -10,8 +10,12 @@ import textwrap
 import time
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 
 from kombu import Connection
+
+# Set this variable to "spawn" or "forkserver", and workers start their processes in that way.
+START_METHOD = "ANCHORBEAT_TEST_START_METHOD"
 
 HEAD = """\
 import json, os, time
@@ -92,6 +96,8 @@ class Project:
         """Write proj.py. With no URLs, the broker and the result backend are SQLite files."""
         settings["broker_url"] = broker or sqlite_broker(self.folder)
         settings["result_backend"] = backend or f"db+sqlite:///{self.folder}/results.db"
+        # On a loaded machine a spawned pool process takes longer to start than Celery allows.
+        settings.setdefault("worker_proc_alive_timeout", 60)
         self.settings = settings
         head = HEAD.format(settings=settings, notes=str(self._notes))
         (self.folder / "proj.py").write_text(head + textwrap.dedent(source))
@@ -109,7 +115,7 @@ class Project:
 
     def start(self, *arguments, **variables):
         log = self.folder / f"{arguments[0]}-{next(self._numbers)}.log"
-        process = Process(_celery(arguments), log, cwd=self.folder, env=_environment(variables))
+        process = Process(_celery(arguments), log, cwd=self.folder, env=environment(variables))
         self.processes.append(process)
         return process
 
@@ -125,7 +131,7 @@ class Project:
         return subprocess.run(
             _celery(arguments),
             cwd=self.folder,
-            env=_environment(variables),
+            env=environment(variables),
             input=input,
             capture_output=True,
             text=True,
@@ -150,7 +156,11 @@ def _celery(arguments):
     return [sys.executable, "-m", "celery", "-A", "proj", *arguments]
 
 
-def _environment(variables):
+def environment(variables):
     inherited = {name: value for name, value in os.environ.items() if "CELERY" not in name}
     own = {"PYTHONUNBUFFERED": "1", "C_FORCE_ROOT": "1"}
-    return inherited | own | variables
+    merged = inherited | own | variables
+    if merged.get(START_METHOD, "fork") != "fork":
+        paths = [merged.get("PYTHONPATH"), str(Path(__file__).with_name("start_method"))]
+        merged["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return merged

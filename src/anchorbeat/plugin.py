@@ -15,11 +15,13 @@ _worker_pid: int | None = None
 
 @worker_init.connect
 def guard_worker(sender: Any, **_: Any) -> None:
+    from anchorbeat.service.spawning import prepare_for_spawning
     from anchorbeat.service.start_up import CheckWorker
     from anchorbeat.worker.guard import Guard
 
     global _worker_pid
     _worker_pid = os.getpid()
+    prepare_for_spawning(sender.app)
     sender.app.steps["consumer"].add(Guard)
     sender.app.steps["worker"].add(CheckWorker)
 

@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from tests.project import wait_for
+from tests.worker.rig import runs
 
 DECORATED = """
 @every(0.25, name="tick")
@@ -57,7 +58,7 @@ def test_an_embedded_beat_ends_with_its_worker(project):
 def test_an_async_task_that_nothing_awaits_fails(project):
     source = """
     import asyncio, functools
-    from celery.signals import task_failure, task_success
+    from celery.signals import task_success
 
     def awaiting(function):
         return functools.wraps(function)(lambda: asyncio.run(function()))
@@ -67,6 +68,11 @@ def test_an_async_task_that_nothing_awaits_fails(project):
     async def bare():
         return "ran"
 
+    @every(0.25, name="with a result")
+    @app.task
+    async def with_a_result():
+        return "ran"
+
     @every(0.25, name="awaited")
     @app.task
     @awaiting
@@ -74,9 +80,10 @@ def test_an_async_task_that_nothing_awaits_fails(project):
         return await bare()
 
     task_success.connect(lambda result, **_: note("success", result=result), weak=False)
-    task_failure.connect(lambda exception, **_: note("failure", why=str(exception)), weak=False)
     """
     project.write(source).worker(pool="prefork", concurrency=1)
     project.beat().wait_for_log("proj.bare is an async def")
-    assert "async def" in project.wait_for_notes("failure", entry="bare")[0]["why"]
+    for name in ("bare", "with a result"):
+        run = wait_for(lambda name=name: [r for r in runs(project, name) if r.is_finished])[0]
+        assert run.state == "failed" and "async def" in run.error
     project.wait_for_notes("success", entry="awaited", result="ran")

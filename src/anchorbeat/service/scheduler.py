@@ -16,6 +16,7 @@ from anchorbeat.errors import AnchorbeatError, InvalidSetting
 from anchorbeat.model.alerts import logger
 from anchorbeat.service.liveness import LivenessFile
 from anchorbeat.service.runtime import Runtime, close_stale_connections
+from anchorbeat.service.spawning import original_app
 from anchorbeat.settings import Settings
 from anchorbeat.triggers.instants import SECOND
 
@@ -37,6 +38,7 @@ class Scheduler(beat.Scheduler):
     worker_pid: int | None = None
 
     def __init__(self, app: Celery, *args: Any, lazy: bool = False, **options: Any) -> None:
+        app = original_app(app)
         super().__init__(app, *args, lazy=True, **options)
         self._ticking = self._cannot_start = self._is_closed = False
         with self._exiting_on_mistakes():

@@ -157,8 +157,8 @@ class Guard(bootsteps.Step):
         elif len(self._actions) == 1:
             self._wake_consumer()
 
-    def answer(self, ticket: Ticket, answer: Answer, last_success: int | None) -> None:
-        reply(ticket.message.asker, (answer, last_success))
+    def answer(self, ticket: Ticket, answer: Answer) -> None:
+        reply(ticket.message.asker, (answer, ticket.last_success))
 
     def clean_up(self, ticket: Ticket) -> None:
         if ticket.is_skipped:
@@ -254,7 +254,7 @@ class Guard(bootsteps.Step):
             self._blocked -= 1
 
     def _follow_job(self, ticket: Ticket, options: dict[str, Any]) -> Permit:
-        """Put our callbacks before Celery's, and return what the task needs to ask for its start."""
+        """Put our callbacks before Celery's, and return the task's means to ask for its start."""
         options["callback"] = partial(self._on_result, ticket, options["callback"])
         options["error_callback"] = partial(self._on_error, ticket, options["error_callback"])
         pool = self._consumer.pool.options

@@ -80,6 +80,8 @@ class Ticket:
     ask_at: int = 0
     end_at: int | None = None
     started_at: int | None = None
+    # What `current_run().last_success_at` is to say. It is read along with the permission.
+    last_success: int | None = None
     ending: Ending | None = None
     # Why Celery has discarded or killed the task, if it has.
     cause: Ending | None = None
@@ -95,7 +97,7 @@ class Host(Protocol):
 
     def act(self, ticket: Ticket, action: Action) -> None: ...
 
-    def answer(self, ticket: Ticket, answer: Answer, last_success: int | None) -> None: ...
+    def answer(self, ticket: Ticket, answer: Answer) -> None: ...
 
     def clean_up(self, ticket: Ticket) -> None:
         """Do for a run that will not reach its end what its task would have done there."""
@@ -223,7 +225,7 @@ class Tracker:
 
     def _give_back(self, ticket: Ticket) -> None:
         if ticket.state == "asking":
-            self._host.answer(ticket, "give back", None)
+            self._host.answer(ticket, "give back")
         else:
             self._host.act(ticket, "give back")
         self._end(ticket, Ending("queued", self._clock.now()))
@@ -256,12 +258,15 @@ class Tracker:
         ended, wanted = self._news()
         endings = [(t.delivery, t.ending) for t in ended if t.is_on_record and t.ending]
         states, verdicts = [ticket.state for ticket in wanted], list[Verdict]()
+        asking = [ticket for ticket in wanted if ticket.state == "asking"]
         for ticket in wanted:
             ticket.is_on_record = True
         if endings or wanted:
             wishes = [(t.delivery, t.state == "asking" or not t.will_ask) for t in wanted]
             with self._calling():
                 verdicts = self._gate.exchange(endings, wishes)
+                for ticket in asking:
+                    ticket.last_success = self._gate.last_success(ticket.delivery)
         for ticket, state, verdict in zip(wanted, states, verdicts, strict=True):
             ticket.verdict = verdict
             if ticket.state == state:  # Otherwise it has ended during the call.
@@ -296,11 +301,11 @@ class Tracker:
             if is_new:
                 host.act(ticket, "hand over")
             else:
-                host.answer(ticket, "start", self._gate.last_success(ticket.delivery))
+                host.answer(ticket, "start")
         elif ticket.verdict != "wait":
             del self.tickets[ticket.delivery.id]
             if not is_new:
-                host.answer(ticket, "drop", None)
+                host.answer(ticket, "drop")
             host.act(ticket, "drop")
         elif is_new and uptime - ticket.received_at < self._timings.longest_wait:
             if not ticket.ask_at:

@@ -1,0 +1,15 @@
+"""Python imports this as it starts, in the processes that have this folder on their PYTHONPATH.
+
+It gives billiard another default start method, in the way that billiard chooses spawn on macOS.
+"""
+
+import os
+import sys
+
+# These pools start no process, and must patch the standard library before billiard imports it.
+if not {"gevent", "eventlet"} & set(sys.orig_argv):
+    from billiard import context
+
+    context._default_context._default_context = context._concrete_contexts[
+        os.environ["ANCHORBEAT_TEST_START_METHOD"]
+    ]
