@@ -129,7 +129,7 @@ def test_a_new_database_gets_no_unused_table(empty_url):
 def test_the_tables_are_upgraded_beside_an_apps_open_transaction(used_url):
     with closing(DjangoApp(used_url)) as app, app.transaction():
         store = app.open_store()
-        assert store.scan_due(T, "i", limit=1) == []
+        assert get(store, "0") == ["old"]
         write(store, a="new")
         assert (get(store, "0", "a"), store.count(T)) == (["old", "new"], ROWS + 1)
     assert store_at(used_url).count(T) == ROWS + 1

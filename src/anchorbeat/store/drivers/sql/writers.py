@@ -79,9 +79,11 @@ class SQLiteWriter(Writer):
                 by_table.setdefault(table, []).append(key.encode())
             selects, parameters = [], []
             for table, batch in by_table.items():
-                selects.append(f"SELECT name, `key`, value {self._among(batch)}")
+                # Every process starts with a read. Naming the newest column makes that read fail
+                # on an older table, which is then altered before the app's transaction has used it.
+                selects.append(f"SELECT name, `key`, value, terms IS NULL {self._among(batch)}")
                 parameters += [self._scope, table.name.encode(), *batch]
-            for name, key, value in session.fetch(" UNION ALL ".join(selects), *parameters):
+            for name, key, value, _ in session.fetch(" UNION ALL ".join(selects), *parameters):
                 found[name, key] = text(value)
         return {
             table: [found.get((table.name.encode(), key.encode())) for key in listed]
