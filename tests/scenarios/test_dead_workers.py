@@ -169,3 +169,14 @@ def test_an_entry_whose_waiting_retry_has_gone_is_free_within_a_minute(mishap):
     assert rig.states("job") == ["lost", "succeeded"]
     assert clock_times(rig.executed("job")) == ["10:01"]
     doomed.take("it turns up", retries=1)
+
+
+@pytest.mark.parametrize("state", ["queued", "interrupted"])
+def test_what_a_worker_has_left_to_the_broker_is_asked_for_before_it_is_sent_again(state):
+    doomed = Doomed(acks_late=True)
+    rig, delivery = doomed.rig, doomed.take("let go", starts=state == "interrupted")
+    doomed.gate.exchange([(delivery, Ending(state, rig.clock.now(), may_return=True))])
+    rig.run_until("10:00:22")
+    assert (rig.inspector.redelivered, rig.states("job")) == (["let go"], ["queued"])
+    rig.run_until("10:00:40")
+    assert rig.states("job") == ["succeeded"]

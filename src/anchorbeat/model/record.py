@@ -81,7 +81,7 @@ TRANSITIONS: dict[Event, tuple[Set[str], Set[str]]] = {
     "give up": (_WAITING, _GIVEN_UP),
     # Its worker has died, or lives and no longer has the message.
     "take back": (_HELD, {"queued", "interrupted", "untracked"}),
-    # Its worker has died while it ran, and `acks_late` says that the task is safe to repeat.
+    # Its process has ended while it ran, and `acks_late` says that the task is safe to repeat.
     "restart": ({"interrupted"}, {"queued"}),
 }
 
@@ -145,7 +145,8 @@ class Step(Struct, omit_defaults=True):
     # the message, and are cleared by that success.
     later: tuple[int, ...] = ()
     acks_late: bool = False
-    # Under `acks_late`: the broker's name for the message, which it keeps until the task has ended.
+    # The broker's name for the message, where beat may have to ask the broker to put it back: under
+    # `acks_late`, and once a worker has let go of it.
     tag: str = ""
     # How often the process that had it has died.
     deaths: int = 0
@@ -289,9 +290,8 @@ class RunRecord(Struct, omit_defaults=True):
                 step.delivery = ""
             elif not (step.acks_late and presence == "answers"):
                 step.move("take back", "interrupted", "Its worker stopped answering")
-                is_wanted = step.deaths < MOST_DEATHS and not self.is_cancelled
-                if step.acks_late and presence == "dead" and is_wanted:
-                    step.move("restart", "queued", step.error)
+                if presence == "dead":
+                    self.restart(step)
         self.needs_resend, self.expected_at, tags = self.can_resend, now, []
         # A worker that answers gives its messages back to the broker by itself.
         for step in () if self.needs_resend or presence == "answers" else held:
@@ -302,6 +302,11 @@ class RunRecord(Struct, omit_defaults=True):
                 step.move("give up", "lost", "Its worker stopped answering before it could start")
         self.conclude(now)
         return tags
+
+    def restart(self, step: Step) -> None:
+        """Queue an interrupted step again if it is safe to repeat, and still wanted."""
+        if step.acks_late and step.deaths < MOST_DEATHS and not self.is_cancelled:
+            step.move("restart", "queued", step.error)
 
     def conclude(self, now: int) -> None:
         """After steps have moved: skip those that cannot start now, and end the run if it is over.

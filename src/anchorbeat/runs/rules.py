@@ -59,7 +59,7 @@ class Ending(NamedTuple):
     eta: int | None = None
     # Whether the later steps of its canvas will be sent.
     continues: bool = True
-    # After "failed": whether its message is left unacknowledged, for the broker to bring back.
+    # After "failed" or "interrupted": whether its message is left for the broker to bring back.
     may_return: bool = False
     # The numbers of the steps that it has added to its run with `add_to_chord()` or `chunks()`.
     added: Collection[int] = ()
@@ -159,13 +159,15 @@ def finish(tx: Transaction, delivery: Delivery, worker: str, ending: Ending) -> 
     step.move("report", state, step.error if state == "queued" else error)
     step.later = () if state == "succeeded" and ending.continues else header.later
     if state == "queued" or ending.may_return:
-        step.delivery = ""
+        step.delivery, step.tag = "", delivery.tag
+    if state == "interrupted" and ending.may_return:
+        record.restart(step)
     for number in ending.added:
         record.steps.setdefault(number, Step())
     record.conclude(ending.at)
     if len(record.steps) == 1 and not step.attempt:
         record.started_at = ending.started_at
-    record.queue = delivery.queue if goes_on and len(record.steps) == 1 else ""
+    record.queue = delivery.queue if not record.is_finished and len(record.steps) == 1 else ""
     record.expected_at = 0 if record.is_finished else ending.eta or ending.at
     record.needs_resend = False
     if record.state == "succeeded":

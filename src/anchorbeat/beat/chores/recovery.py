@@ -30,7 +30,7 @@ from anchorbeat.model.members import (
     Survey,
     WorkerHeartbeat,
 )
-from anchorbeat.model.record import Presence, RunKey, RunRecord
+from anchorbeat.model.record import Presence, RunKey, RunRecord, Step
 from anchorbeat.model.run import run_id
 from anchorbeat.store import END_OF_TIME, Transaction, Writes
 from anchorbeat.store.tables import (
@@ -305,7 +305,12 @@ def _judge(
     repository, now = context.repository, context.clock.now()
     progress = repository.get_many(PROGRESS, list({key.name for key in records}))
     latest = repository.get_many(LATEST, list({(key.name, key.part) for key in records}))
+    # A worker that loses its connection lets go of its messages. Redis then keeps them aside until
+    # the visibility timeout, so they are asked for before they are taken to be lost.
+    tags = [step.tag for record in records.values() for step in _let_go(record)]
     try:
+        if tags and not evidence.has_untracked:
+            context.inspector.redeliver(tags)
         received = _maybe_received(context, records)
     except Exception:  # In doubt, leave them for the next round.
         return
@@ -320,6 +325,11 @@ def _judge(
         record = tx.get(RUNS, key)
         if record is None or record != records[key]:  # A worker has had it meanwhile.
             return
+        if steps := _let_go(record):  # The next round sees whether that has brought it back.
+            for step in steps:
+                step.tag = ""
+            tx.put(RUNS, key, record)
+            return
         was_received = key in received and not record.awaits_restart
         age = now - record.sent_at
         fate = evidence.fate(
@@ -331,6 +341,10 @@ def _judge(
         tx.put(RUNS, key, record)
 
     repository.transact_all([partial(decide, key) for key in records])
+
+
+def _let_go(record: RunRecord) -> list[Step]:
+    return [step for step in record.steps.values() if step.state == "queued" and step.tag]
 
 
 def _maybe_received(context: Context, records: dict[RunKey, RunRecord]) -> set[RunKey]:
