@@ -14,7 +14,10 @@ PAGES = {
     "later page": "?after=entry-9",
     "failing": "?health=failing",
     "search": "?q=y-9999",
+    "last page": "?last=1",
     "entry": "entry-4/change/",
+    "next runs": "next/",
+    "hold": "hold/",
 }
 
 

@@ -228,7 +228,11 @@ def _remove(request: Request, name: str) -> Result:
 def entry_form(request: Request) -> EntryForm:
     """`entry` in the address is the one to edit. Without it, the form adds one."""
     data = {key: values[-1] for key, values in request.form.items()} if request.is_post else None
-    return EntryForm.open(request.schedule, request.text("entry") or None, data)
+    form = EntryForm.open(request.schedule, request.text("entry") or None, data)
+    if not (request.is_post or request.text("entry")):
+        # A link may fill in the form for a new entry, as with any model in Django's admin.
+        form.values |= {key: request.text(key) for key in form.fields if key in request.query}
+    return form
 
 
 def _save(request: Request, name: str) -> Result:
