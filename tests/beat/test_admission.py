@@ -147,7 +147,6 @@ def test_a_chain_runs_until_its_last_step_has_ended(run):
     run.execute(run.second, run.chain()[2])
     assert (run.outcome.state, run.outcome.counts) == ("succeeded", {"succeeded": 3})
     next_run = run.delivery(planned=instant("11:00"))
-    run.take(run.second, next_run)
     assert run.second.last_success(next_run) == instant("10:00")
 
 

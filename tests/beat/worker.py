@@ -45,11 +45,11 @@ class Worker(ImitationWorker):
             message = self._queue.pop(0)
             self.tracker.add(Ticket(delivery_of(message, self.acks_late), message))
 
-    def begin(self, ticket, last_success):
+    def begin(self, ticket):
         message = ticket.message
         self.on_start(message)
         self.executed.append(message)
-        self.last_success[message] = last_success
+        self.last_success[message] = ticket.last_success
         return Task(self._clock.uptime() + self.duration(message))
 
     def end(self, ticket, task):

@@ -123,13 +123,15 @@ class Worker(Process, ImitationWorker):
             self.tracker.add(ticket := Ticket(delivery, message))
             self._unacknowledged[ticket] = message
 
-    def begin(self, ticket, last_success):
+    def begin(self, ticket):
         world, message = self.world, ticket.message
         world.seen["execution"] += 1
         execution = world.runs_of(message.name).started(message, self, world.now)
         self.executions[ticket.delivery] = execution
         run = message.planned, message.key, message.previous
-        world.done_of(message.name).started(*run, last_success, self.known_success[ticket.delivery])
+        world.done_of(message.name).started(
+            *run, ticket.last_success, self.known_success[ticket.delivery]
+        )
         if not ticket.delivery.acks_late:
             self._unacknowledged.pop(ticket, None)
         seconds = self.rng.choice([0, 0, 0, 5, 25, 50]) if world.danger else 0

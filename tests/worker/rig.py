@@ -18,8 +18,8 @@ EIGHT_O_CLOCK = 491_000 * HOUR  # 2026-01-05 08:00 UTC
 # For a project's source. A dead worker or a lost message is noticed in seconds, not half a minute.
 IMPATIENT = """
 from anchorbeat.runs import gate
-from anchorbeat.beat import chores, lease
-from anchorbeat.beat.chores import recovery
+from anchorbeat.beat import lease
+from anchorbeat.beat.chores import recovery, runner
 from anchorbeat.service import inspector
 from anchorbeat.worker.guard import Guard
 from anchorbeat.model import members
@@ -27,7 +27,7 @@ from anchorbeat.model import members
 Guard.timings = Guard.timings._replace(heartbeat=300_000, look_for_cancels=200_000)
 gate.WORKER_SILENCE = recovery.WORKER_SILENCE = recovery._PATIENCE = 1_500_000
 members.TIME_TO_REPORT = recovery.TIME_TO_REPORT = 1_500_000
-chores._RECOVERY_PERIOD, lease.DURATION, inspector._REPLY_SECONDS = 300_000, 1_500_000, 0.5
+runner._RECOVERY_PERIOD, lease.DURATION, inspector._REPLY_SECONDS = 300_000, 1_500_000, 0.5
 """
 
 

@@ -46,7 +46,6 @@ class Gate:
         self._is_converted = True
         # What its last heartbeat said.
         self._heartbeat = WorkerHeartbeat(self.name, 0)
-        self._last_successes: dict[Delivery, int | None] = {}
         # The ids of the deliveries that this worker has asked for, and has not ended or dropped.
         self._held: set[str] = set()
         self._audited_at = clock.uptime()
@@ -105,15 +104,10 @@ class Gate:
             self._cache.forget(RUNS, delivery.header.key)
         self._held -= {delivery.id for delivery, _ in ended} - set(asked)
         self._held -= {i for i, verdict in zip(asked, verdicts, strict=True) if verdict in _DROP}
-        # This may have to read the store, so it is done here, where the caller expects a failure.
-        self._last_successes = {d: self._find_last_success(d) for d, starts in wanted if starts}
         return verdicts
 
     def last_success(self, delivery: Delivery) -> int | None:
-        """Return the newest earlier success, for a delivery that the last exchange has started."""
-        return self._last_successes[delivery]
-
-    def _find_last_success(self, delivery: Delivery) -> int | None:
+        """Return the planned time of the newest earlier success, as of the last exchange."""
         header, key = delivery.header, rules.latest_key(delivery.header)
         ledger = (self._cache.last_seen(LEDGERS, key) or Ledger()).of_incarnation(header.born)
         ledgers = [ledger]

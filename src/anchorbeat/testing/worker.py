@@ -75,7 +75,7 @@ class ImitationWorker:
         """Give the tracker a ticket for each message that the worker receives now."""
         raise NotImplementedError
 
-    def begin(self, ticket: Ticket, last_success: int | None) -> Task:
+    def begin(self, ticket: Ticket) -> Task:
         raise NotImplementedError
 
     def end(self, ticket: Ticket, task: Task) -> None:
@@ -91,11 +91,11 @@ class ImitationWorker:
         elif action == "terminate":
             self.tasks[ticket] = Task(0, "revoked", "Terminated")
 
-    def answer(self, ticket: Ticket, answer: Answer, last_success: int | None) -> None:
+    def answer(self, ticket: Ticket, answer: Answer) -> None:
         self._has_news = True
         self._asking.remove(ticket)
         if answer == "start":
-            self.tasks[ticket] = self.begin(ticket, last_success)
+            self.tasks[ticket] = self.begin(ticket)
         elif answer == "give back":
             self.act(ticket, answer)
 
@@ -198,9 +198,9 @@ class TimelineWorker(ImitationWorker):
             run = self._queue.popleft()
             self.tracker.add(Ticket(self._delivery(run), run))
 
-    def begin(self, ticket: Ticket, last_success: int | None) -> Task:
+    def begin(self, ticket: Ticket) -> Task:
         run: SentRun = ticket.message
-        run._last_success, failure = last_success, self.failures.get(run.name)
+        run._last_success, failure = ticket.last_success, self.failures.get(run.name)
         end = self._clock.uptime() + self._duration(run._message.entry)
         return Task(end, "failed", failure.error) if failure and failure.strikes(run) else Task(end)
 
