@@ -1,6 +1,7 @@
-"""Run the shop with a real beat and worker, kill beat, and watch the missed runs caught up."""
+"""Run the shop with a real beat and worker, kill beat, watch it catch up, and repair a gap."""
 
 import argparse
+import json
 import os
 import re
 import subprocess
@@ -76,9 +77,27 @@ def demonstrate(processes: list[subprocess.Popen[str]]) -> list[tuple[str, str]]
     start(BEAT)
     show_runs(8)
 
-    say("Meanwhile one entry has been failing:\n")
-    subprocess.run([*CELERY, "schedule", "history", "fetch-rates"], check=True)
     return periods
+
+
+def repair(data: Path) -> None:
+    def schedule(command: str) -> None:
+        print(f"$ celery -A shop schedule {command} fetch-rates", flush=True)
+        subprocess.run([*CELERY, "schedule", command, "fetch-rates"], check=True)
+
+    say("Meanwhile one entry has been failing. These are the runs that it lacks:\n")
+    schedule("gaps")
+    say("Giving it the API key that it wants, and sending those runs:\n")
+    (data / "api-key").touch()
+    schedule("resume")
+    schedule("repair")
+    ask = [*CELERY, "schedule", "gaps", "fetch-rates", "--json"]
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while json.loads(subprocess.check_output(ask))["runs"]:
+        if time.monotonic() > deadline:
+            sys.exit("A gap was not repaired.")
+    schedule("gaps")
+    (data / "api-key").unlink()  # So that the Schedule page has a failing entry to show.
 
 
 def show_page(processes: list[subprocess.Popen[str]], port: int) -> None:
@@ -106,6 +125,7 @@ def main() -> None:
                 sys.exit("A run was lost, doubled or out of order.")
             runs = len(periods)
             say(f"{runs} runs cover the whole time, in order: none was lost, and none ran twice.")
+            repair(Path(data))
             if port:
                 show_page(processes, port)
         finally:

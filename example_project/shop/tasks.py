@@ -6,7 +6,7 @@ from celery.utils.log import get_task_logger
 
 from anchorbeat import Run, cron, current_run, every, signals
 from shop import books
-from shop.celery import app
+from shop.celery import DATA, app
 
 log = get_task_logger(__name__)
 
@@ -51,7 +51,7 @@ def sales_report() -> int:
 
 
 # It starts where the last success ended, so a run that fails or is skipped leaves no hole.
-@every("1 hour", name="sync-orders", overlap="skip", catch_up="latest", deadline="90 minutes")
+@every("1 hour", name="sync-orders", incremental=True, catch_up="latest", deadline="90 minutes")
 @app.task
 def sync_orders() -> int:
     run = current_run()
@@ -62,11 +62,14 @@ def sync_orders() -> int:
     return orders
 
 
-# The shop has no key for this service, so the entry fails, and is paused at the third time.
+# Without a key for this service the entry fails, and is paused at the third time. Once there is
+# one, `celery schedule repair` fetches the rates that are missing.
 @every("5 seconds", name="fetch-rates", catch_up="none", pause_after=3)
 @app.task
 def fetch_exchange_rates() -> None:
-    raise PermissionError("The exchange rate service wants an API key")
+    if not (DATA / "api-key").exists():
+        raise PermissionError("The exchange rate service wants an API key")
+    log.info("Fetched the exchange rates of %s", period()[1].time())
 
 
 @cron("#midnight", name="clean-up", catch_up="none")

@@ -82,3 +82,14 @@ def test_an_entry_that_fails_three_times_is_paused():
     entry = beat.schedule.get("fetch-rates")
     assert (entry.state, entry.health, entry.failures) == ("paused", "failing", 3)
     assert len(beat.runs("fetch-rates")) == 3
+
+
+def test_a_month_that_one_tenant_was_not_billed_for_is_found_and_repaired():
+    beat = timeline("2026-01-15")
+    beat.fail("close-month", when=lambda run: run.key == "teahouse", times=1)
+    beat.run_until("2026-03-05")
+    [gap] = beat.schedule.gaps("close-month")
+    assert (gap.key, f"{gap.first:%d %b}", gap.reason) == ("teahouse", "30 Jan", "failed")
+    beat.schedule.repair("close-month")
+    assert [run.key for run in beat.runs("close-month")[6:]] == ["teahouse"]
+    assert not beat.schedule.gaps("close-month")

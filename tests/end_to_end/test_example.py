@@ -24,6 +24,7 @@ def test_the_demo_catches_up_what_a_killed_beat_missed(request, server, method):
     seconds = [int(minute) * 60 + int(second) for _, minute, second in times]
     assert [(each - seconds[0]) % 3600 for each in seconds] == list(range(0, 22, 2))
     assert "none was lost, and none ran twice" in output
+    assert "PermissionError" in output and "'fetch-rates' has no gaps" in output
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
