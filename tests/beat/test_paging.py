@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 
 from anchorbeat import every
-from anchorbeat.beat import dispatcher, loader, threads, working_set
+from anchorbeat.beat import dispatcher, threads, working_set
 from anchorbeat.beat.loader import Loader
 from anchorbeat.beat.threads import Threads
 from anchorbeat.errors import StoreUnavailable
@@ -103,8 +103,7 @@ def test_a_page_that_fails_to_load_is_read_again(rig_with, monkeypatch):
 
 
 @pytest.mark.parametrize("paused", [["e00", "e03", "e39"], NAMES[1:]])
-def test_pauses_are_found_whether_few_or_many(rig_with, monkeypatch, paused):
-    monkeypatch.setattr(loader, "_FEW_PAUSES", PAGE - 1)
+def test_pauses_are_found_whether_few_or_many(rig_with, paused):
     rig = rig_with(every("hour"), back="09:40")
     for name in paused:
         rig.operator.pause(name)

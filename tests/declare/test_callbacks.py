@@ -6,7 +6,7 @@ import pytest
 
 from anchorbeat import InvalidSchedule, every
 from anchorbeat.declare import make_entry
-from anchorbeat.model.expansion import functions
+from anchorbeat.model.message import user_functions
 
 
 async def answer(value, run=None):
@@ -56,7 +56,7 @@ def test_an_async_generator_keeps_one_event_loop():
 
 def test_entries_share_threads_only_if_they_share_code(app):
     def code(when):
-        return functions(make_entry("n", "t", every(5, when=when), app.timezone))
+        return user_functions(make_entry("n", "t", every(5, when=when), app.timezone))
 
     assert code(partial(answer, 1)) == code(partial(answer, 2))
     assert code(partial(answer, 1)) != code(partial(never))

@@ -1,6 +1,6 @@
 import pytest
 
-from anchorbeat.model.brokers import addresses, differ
+from anchorbeat.model.checkpoint import broker_addresses, brokers_differ
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from anchorbeat.model.brokers import addresses, differ
     ],
 )
 def test_spellings_of_one_broker(one, other):
-    assert set(addresses(one, {})) & set(addresses(other, {}))
+    assert set(broker_addresses(one, {})) & set(broker_addresses(other, {}))
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_spellings_of_one_broker(one, other):
     ],
 )
 def test_different_brokers(one, other):
-    assert differ(addresses(one, {}), addresses(other, {}))
+    assert brokers_differ(broker_addresses(one, {}), broker_addresses(other, {}))
 
 
 @pytest.mark.parametrize(
@@ -45,13 +45,15 @@ def test_different_brokers(one, other):
     ],
 )
 def test_options_that_lead_to_other_queues(url, option):
-    assert differ(addresses(url, {option: "a"}), addresses(url, {option: "b"}))
+    assert brokers_differ(
+        broker_addresses(url, {option: "a"}), broker_addresses(url, {option: "b"})
+    )
 
 
 def test_a_replica_of_an_older_release_differs_from_none():
-    assert not differ((), addresses("redis://r", {}))
+    assert not brokers_differ((), broker_addresses("redis://r", {}))
 
 
 @pytest.mark.parametrize("password", ["hunter2", "1/hunter2", "a@hunter2", "1;hunter2", "#hunter2"])
 def test_no_password_is_kept(password):
-    assert "hunter2" not in str(addresses(f"redis://u:{password}@r/0?password=hunter2", {}))
+    assert "hunter2" not in str(broker_addresses(f"redis://u:{password}@r/0?password=hunter2", {}))

@@ -19,9 +19,8 @@ from anchorbeat.beat.loader import LoadedEntry
 from anchorbeat.beat.planner import FanOut, Planner
 from anchorbeat.model.clock import Backoff
 from anchorbeat.model.entry import Polled
-from anchorbeat.model.expansion import Vetoed
 from anchorbeat.model.health import STUCK_AFTER
-from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
+from anchorbeat.model.message import OutgoingMessage, SendError, Vetoed, describe_error
 from anchorbeat.model.outcome import Kind, Outcome, Reason
 from anchorbeat.model.pause import Hold, hold_on, in_force
 from anchorbeat.model.run import run_id

@@ -69,8 +69,6 @@ class Context:
     history_length: int = DEFAULT_LENGTH
     # How long a one-off that has run, a removed entry and a run that was given up are remembered.
     memory: int = 7 * DAY
-    # Until then, workers of the first release may be about. It is 0 unless the store was upgraded.
-    claims_until: int = 0
     # How far ahead entries are loaded.
     lookahead: int = 30 * SECOND
     # Runs an iterator away from the loop, yielding None while its next value is not ready.

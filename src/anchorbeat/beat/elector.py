@@ -9,9 +9,14 @@ from anchorbeat.beat.context import Context
 from anchorbeat.beat.dispatcher import Dispatcher
 from anchorbeat.beat.lease import DURATION, RENEWAL, LeaseKeeper, LeaseLost
 from anchorbeat.beat.loader import CachedProgress
-from anchorbeat.model import brokers, declared
+from anchorbeat.model import declared
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.checkpoint import Checkpoint, Lease
+from anchorbeat.model.checkpoint import (
+    Checkpoint,
+    Lease,
+    broker_conflict,
+    brokers_differ,
+)
 from anchorbeat.model.members import Heartbeat
 from anchorbeat.model.pause import Hold
 from anchorbeat.store import Transaction, Writes, upgrade
@@ -241,8 +246,8 @@ class Elector:
         The standby stays one: while a broker is being moved, it must be able to take over.
         """
         subject = f"the brokers of schedule {self.schedule!r}"
-        if other := next((each for each in standbys if brokers.differ(leader, each)), None):
-            self._context.alerts.report(subject, brokers.conflict(self.schedule, leader, other))
+        if other := next((each for each in standbys if brokers_differ(leader, each)), None):
+            self._context.alerts.report(subject, broker_conflict(self.schedule, leader, other))
         else:
             self._context.alerts.clear(subject)
         return self._context.alerts.current.get(subject, "")
@@ -250,7 +255,7 @@ class Elector:
     def _compare_with_last_leader(self, last: Lease | None, now: int) -> None:
         ours = self._context.broker
         self.has_broker_conflict = False
-        if last is None or not brokers.differ(last.broker, ours):
+        if last is None or not brokers_differ(last.broker, ours):
             return
         if problem := Lease(None, "", ours).following(last, now).alternation(self.schedule, now):
             self.has_broker_conflict = True
@@ -310,7 +315,7 @@ def _copy_hold(context: Context, now: int) -> Hold | None:
     if not led or now - max(led)[0] < _LONGEST_FAILOVER:
         return None
     last = leases[max(led)[1]]
-    if last.store == repository.location or not brokers.differ(last.broker, context.broker):
+    if last.store == repository.location or not brokers_differ(last.broker, context.broker):
         return None
     note = (
         "Nothing is sent, because this store seems to be a copy. Its last leader used "

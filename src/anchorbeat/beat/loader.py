@@ -31,8 +31,6 @@ from anchorbeat.store.tables import (
     index,
 )
 
-_FEW_PAUSES = 100
-
 Place = tuple[int, str]
 
 # So many entries are loaded at a time.
@@ -79,24 +77,10 @@ class Cursor:
         )
         rows = [row for row in listed if not is_unwanted(row[1])]
         names = [name for _, name, _ in rows]
-        pauses = self._pauses_of(names)
+        pauses = repository.get_many(PAUSES, names)
         definitions = repository.get_many(ENTRIES, [name for name in names if name not in declared])
         end = listed[-1][:2] if len(listed) == self._size else (until + 1, "")
         return Page(rows, len(listed), pauses, definitions, end)
-
-    def _pauses_of(self, names: list[str]) -> dict[str, Pauses]:
-        """Few entries are paused, so it is mostly quicker to read every pause among the names."""
-        repository, found = self._context.repository, dict[str, Pauses]()
-        if len(names) <= _FEW_PAUSES:
-            return repository.get_many(PAUSES, names)
-        before, last = min(names)[:-1], max(names)
-        for name, pauses in repository.scan(PAUSES, after=before, page=_FEW_PAUSES):
-            if name > last:
-                break
-            found[name] = pauses
-            if len(found) == _FEW_PAUSES:
-                return repository.get_many(PAUSES, names)
-        return found
 
 
 @dataclass(slots=True, eq=False)

@@ -12,10 +12,10 @@ from anchorbeat.beat.context import Context
 from anchorbeat.beat.loader import LoadedEntry
 from anchorbeat.beat.threads import Call
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.model import catch_up, expansion
+from anchorbeat.model import catch_up
 from anchorbeat.model.catch_up import Plan
 from anchorbeat.model.entry import Polled
-from anchorbeat.model.message import OutgoingMessage, SendError
+from anchorbeat.model.message import OutgoingMessage, SendError, expand, user_functions
 from anchorbeat.model.outcome import Outcome, Part, Reason, few
 from anchorbeat.model.pause import Pauses, in_force
 from anchorbeat.store.tables import RUNS
@@ -113,7 +113,7 @@ class FanOut:
 
     def __init__(self, context: Context, run: OutgoingMessage, *, is_resumed: bool) -> None:
         self._repository, self.run = context.repository, run
-        self._call = Call(context, expansion.messages(run), expansion.functions(run.entry))
+        self._call = Call(context, expand(run), user_functions(run.entry))
         # An earlier attempt has sent some items, which have records until the run is over.
         self._is_resumed = is_resumed
         self._is_exhausted = self.has_progressed = False

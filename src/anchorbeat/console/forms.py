@@ -30,7 +30,7 @@ from anchorbeat.triggers.base import Rule
 from anchorbeat.triggers.datetimes import read_moment
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.triggers.intervals import Length
-from anchorbeat.triggers.keywords import split_zone
+from anchorbeat.triggers.rules import split_zone
 
 
 class Field(NamedTuple):

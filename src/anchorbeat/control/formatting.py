@@ -4,17 +4,14 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.masking import without_passwords
+from anchorbeat.model.masking import printable, without_passwords
 
 _UNITS = (("y", 365.25 * 86400, 2), ("d", 86400, 2), ("h", 3600, 2), ("min", 60, 1.5))
 
 
 def clean(text: str) -> str:
     """Mask passwords, and spell out whatever a screen would act on or not show."""
-    text = without_passwords(text)
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return printable(without_passwords(text))
 
 
 def clock_time(moment: datetime) -> str:

@@ -11,12 +11,11 @@ than a zone is `[kind, value, zone]`. Rows of format 1 are objects with all part
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from datetime import tzinfo
 from functools import lru_cache
 from hashlib import blake2b
-from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any, get_args
 
 import msgspec
@@ -37,7 +36,6 @@ decode = json.JSONDecoder(object_hook=object_hook).decode
 # Each trigger that an entry had before, as data (None if it planned no run), and from when.
 Earlier = Sequence[tuple[dict[str, Any] | None, int]]
 
-_FLAT = frozenset({str, int})
 # In a row, "deadline" has always meant `starting_deadline`.
 _ROW_KEYS = {"starting_deadline": "deadline", "deadline": "run_deadline"}
 _FIELDS = {_ROW_KEYS.get(field.name, field.name): field for field in fields(Policy)}
@@ -59,14 +57,9 @@ _read_usual_row = msgspec.json.Decoder(_UsualRow).decode
 
 def dump_entry(entry: Entry, rule: Rule) -> str:
     """Return the same text for the same entry, without its `since`. Defaults are left out."""
-    when = rule.to_json()
     policy = None if entry.policy is USUAL_POLICY else _unusual(entry.policy)
-    has_more = entry.options or entry.canvas or policy
-    if not (has_more or entry.kwargs) and is_flat((*entry.args, *when.values())):
-        args = f",{flat_json(entry.args)}" if entry.args else ""
-        return f"[{_quoted(entry.task)},{_trigger_text(**when)}{args}]"
-    parts = [entry.task, _packed(when), entry.args]
-    if has_more:
+    parts = [entry.task, _packed(rule.to_json()), entry.args]
+    if entry.options or entry.canvas or policy:
         more = {"options": dict(entry.options), "canvas": entry.canvas, "policy": policy}
         parts += [dict(entry.kwargs), {key: value for key, value in more.items() if value}]
     elif entry.kwargs:
@@ -75,16 +68,6 @@ def dump_entry(entry: Entry, rule: Rule) -> str:
         parts.pop()
     text: str = _encode(parts)
     return text
-
-
-def is_flat(values: Iterable[Any]) -> bool:
-    """Whether all are plain texts or whole numbers."""
-    return _FLAT.issuperset(map(type, values))
-
-
-def flat_json(values: Iterable[str | int], comma: str = ",") -> str:
-    """Return a flat list as JSON, in less time than it takes to set up an encoder."""
-    return f"[{comma.join([_quoted(v) if type(v) is str else str(v) for v in values])}]"
 
 
 def stamped(dumped: str, since: int, earlier: Earlier = (), born: int = 0) -> str:
@@ -133,12 +116,6 @@ def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
         return _usual_entry(name, text, zone) or _entry(name, read_row(text), zone)
     except UNREADABLE as error:
         raise CorruptRecord(str(error)) from error
-
-
-@lru_cache(maxsize=4096)
-def _trigger_text(**trigger: str | int) -> str:
-    packed = _packed(trigger)
-    return flat_json(packed) if isinstance(packed, list) else str(_encode(packed))
 
 
 def _packed(trigger: dict[str, Any]) -> Any:

@@ -1,13 +1,20 @@
-"""One message on its way out, and what may stop it."""
+"""One message on its way out, and what may stop it.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+`expand` turns a run into its messages, where that takes `when`, `for_each` or a lazy argument.
+"""
+
+import inspect
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.record import RunKey, RunRecord, SentBy, part_of
-from anchorbeat.model.run import Run, run_id
+from anchorbeat.model.run import Run, derived_id, run_id
+
+LONGEST_KEY = 1000
 
 
 class SendError(NamedTuple):
@@ -93,3 +100,52 @@ def describe_error(error: BaseException) -> str:
     """Return one short line that is safe to log and to store."""
     text = without_passwords(" ".join(f"{type(error).__name__}: {error}".split()))[:300]
     return "".join(char if char.isprintable() else "?" for char in text)
+
+
+class Vetoed(Exception):
+    """`when` said no."""
+
+
+def expand(message: OutgoingMessage) -> Iterator[OutgoingMessage]:
+    """Yield the messages for a run. This calls user code, which may be slow or raise."""
+    entry, fixed_id = message.entry, message.fixed_id
+    if entry.policy.when and not entry.policy.when(message.run):
+        raise Vetoed
+    if entry.policy.for_each is None:
+        yield replace(message, entry=entry.evaluated())
+        return
+    same = message.planned, message.position, message.previous
+    for pair in entry.policy.for_each(message.run):
+        item = _item(entry, pair)
+        task_id = fixed_id and derived_id(f"{fixed_id}:{item.key}")
+        yield OutgoingMessage(
+            entry.evaluated(), *same, item, task_id, message.request, message.kind
+        )
+
+
+def user_functions(entry: Entry) -> Hashable:
+    """Return what is the same for entries that call the same code, even through closures."""
+    return tuple(map(_code, (entry.policy.when, entry.policy.for_each, *entry.lazy_arguments)))
+
+
+def _code(function: Any) -> object:
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
+    return getattr(function, "__code__", type(function))
+
+
+def _item(entry: Entry, pair: Any) -> Item:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        what = f"a {type(pair).__name__}"  # Its value may be a secret argument.
+        raise TypeError(f"for_each of {entry.name!r} yielded {what}: yield (key, args) pairs")
+    # A file's name that is not UTF-8 has lone surrogates, which no message or store can carry.
+    key, value = str(pair[0]).encode(errors="backslashreplace").decode(), pair[1]
+    # A key that differs between processes would give the same item two ids, and two executions.
+    if " at 0x" in key or len(key.encode()) > LONGEST_KEY:
+        raise ValueError(
+            f"for_each of {entry.name!r} yielded the key {key[:80]!r}: use a number or a text "
+            f"of at most {LONGEST_KEY} bytes that is the same in every process"
+        )
+    if isinstance(value, Mapping):
+        return Item(key, (), dict(value))
+    return Item(key, tuple(value) if isinstance(value, tuple | list) else (value,), {})

@@ -7,7 +7,7 @@ of it with their own id, arguments and times.
 import inspect
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
-from functools import cached_property, partial
+from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ from celery.app.routes import MapRoute
 from celery.utils.saferepr import saferepr
 from kombu import compression, serialization
 
-from anchorbeat.declare.stored import flat_json, is_flat
 from anchorbeat.publish.intercept import (
     intercept,
     never_eager,
@@ -161,8 +160,9 @@ class TaskTemplate:
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         if self._checks:
             self._checks(*args, **kwargs)
-        argsrepr = self._shown(args, self._amqp.argsrepr_maxsize) if args else "()"
-        kwargsrepr = self._shown(dict(kwargs), self._amqp.kwargsrepr_maxsize) if kwargs else "{}"
+        amqp, levels = self._amqp, self._levels
+        argsrepr = saferepr(args, amqp.argsrepr_maxsize, levels) if args else "()"
+        kwargsrepr = saferepr(dict(kwargs), amqp.kwargsrepr_maxsize, levels) if kwargs else "{}"
         return Call(args, kwargs, argsrepr, kwargsrepr)
 
     def route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -211,29 +211,10 @@ class TaskTemplate:
 
     def serialized(self, call: Call, route: Mapping[str, Any]) -> bytes:
         serializer = route.get("serializer") or self._serializer
-        has_only_args = not (call.kwargs or call.chain)
-        if serializer == "json" and has_only_args and is_flat(call.args) and self._after_args:
-            body = f"[{flat_json(call.args, ', ')}{self._after_args}"
-        else:
-            body = serialization.dumps(self._body(call), serializer)[2]
+        body = serialization.dumps(self._body(call), serializer)[2]
         if method := route.get("compression") or self._compression:
             body = compression.compress(body, method)[0]
         return body.encode() if isinstance(body, str) else bytes(body)
-
-    @cached_property
-    def _after_args(self) -> str:
-        """The rest of a JSON body with no kwargs, or "" if the app's encoder has its own ways."""
-        body = serialization.dumps(self._body(Call((1, "é"), {}, "", "")), "json")[2]
-        start = '[[1, "\\u00e9"]'
-        return body.removeprefix(start) if isinstance(body, str) and body.startswith(start) else ""
-
-    def _shown(self, values: tuple[Any, ...] | dict[str, Any], longest: int | None) -> str:
-        """For a few numbers and plain texts, `saferepr` gives what `repr` does, but slowly."""
-        if longest and is_flat(values.values() if isinstance(values, dict) else values):
-            text = repr(values)
-            if len(text) < longest and "\\" not in text and '"' not in text:
-                return text
-        return str(saferepr(values, longest, self._levels))
 
     def _after_now(self, length: timedelta) -> str:
         return (datetime.now(UTC) + length).astimezone(self._app.timezone).isoformat()

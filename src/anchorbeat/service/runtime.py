@@ -22,7 +22,7 @@ from anchorbeat.declare.mistakes import quiet_mistakes
 from anchorbeat.declare.stored import load_entry
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.brokers import addresses
+from anchorbeat.model.checkpoint import broker_addresses
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher
 from anchorbeat.publish import CeleryPublisher
@@ -95,7 +95,9 @@ class Runtime:
         for mistake in quiet_mistakes(app, context.declared.values()):
             logger.warning("%s", mistake, extra={"event": "mistake"})
         context.offload, context.loading = Threads(partial(_as_user_code, app)).offload, _loading
-        context.broker = addresses(app.conf.broker_write_url, app.conf.broker_transport_options)
+        context.broker = broker_addresses(
+            app.conf.broker_write_url, app.conf.broker_transport_options
+        )
         return cls(Replica(context, settings.schedules), publisher, spare)
 
     def start(self) -> "Runtime":

@@ -1,7 +1,7 @@
 """When runs are due, as pure functions of time. Start reading at `base`.
 
 - `rules` reads what a user wrote. It uses the parsers in `cron_syntax`, `rrule_syntax`,
-  `phrases` (plain words), `keywords`, `datetimes` and `zones`.
+  `phrases` (plain words), `datetimes` and `zones`.
 - `intervals`, `cron`, `rrule`, `solar` and `custom` work out the runs of each kind of pattern.
 - `kinds` adds the zone, bounds and `exclusions`, and `describe` helps to put it all in words.
 """

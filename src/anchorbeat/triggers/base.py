@@ -1,16 +1,36 @@
-"""The interfaces of this package.
+"""The interfaces of this package, and the series that its patterns are built from.
 
 A `Rule` is what the user declared, checked but not yet tied to an entry. `Rule.bind` adds the
 entry's name and the app's zone, and gives a `Trigger`, which answers "when is the next run?". A
 repeating rule is a `Pattern` (an interval, a cron expression or an RFC 5545 rule) plus a zone,
 bounds and exclusions.
+
+A `Calendar` chooses readings of a wall clock: first the days, then the times of day. `FixedTimes`
+or `RealTime` turns those readings into instants. The two differ only when the clocks change.
+`Bounded` cuts off the ends of any series.
+
+Days are numbered from 1 January 1970, and months from January of the year 0.
 """
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_local, to_reading
 from anchorbeat.triggers.zones import WallClock
+
+# The rarest date, a leap day on a given weekday, comes within 40 years.
+YEARS_SEARCHED = 50
+LONGEST_WAIT = YEARS_SEARCHED * 366 * DAY
+
+YEARS = range(2, 9999)
+
+# Each try after the first is at a time that the clocks skip, which they do about once a year.
+_MOST_TRIES = 2 * YEARS_SEARCHED
 
 
 class Series(ABC):
@@ -105,3 +125,194 @@ class Pattern(ABC):
 
     @abstractmethod
     def to_json(self) -> dict[str, Any]: ...
+
+
+class Calendar(Series):
+    __slots__ = ()
+
+    @abstractmethod
+    def days_in(self, month: int) -> Sequence[int]:
+        """Return the chosen days of a month, in order."""
+
+    @abstractmethod
+    def times_on(self, day: int) -> Sequence[int]:
+        """Return the microseconds after midnight, in order."""
+
+    @abstractmethod
+    def count_days(self, first: int, stop: int) -> int:
+        """Return the number of readings on the days from `first` to the one before `stop`."""
+
+    def months_from(self, month: int, step: int) -> Iterable[int]:
+        """Return the months to search, forwards for a step of 1 and backwards for -1."""
+        months = range(month, month + step * 12 * YEARS_SEARCHED, step)
+        return (each for each in months if each // 12 in YEARS)
+
+    def after(self, instant: int) -> int | None:
+        for day in self.days_from(instant // DAY):
+            times = self.times_on(day)
+            if (index := bisect_right(times, instant - day * DAY)) < len(times):
+                return day * DAY + times[index]
+        return None
+
+    def before(self, instant: int) -> int | None:
+        for day in self.days_from(instant // DAY, -1):
+            times = self.times_on(day)
+            if index := bisect_left(times, instant - day * DAY):
+                return day * DAY + times[index - 1]
+        return None
+
+    def count(self, after: int, until: int) -> int:
+        whole_days = self.count_days(after // DAY, until // DAY)
+        return whole_days - self._count_since_midnight(after) + self._count_since_midnight(until)
+
+    def days_from(self, day: int, step: int = 1) -> Iterator[int]:
+        for month in self.months_from(month_of(day), step):
+            days = self.days_in(month)
+            ahead = days[bisect_left(days, day) :] if step > 0 else days[: bisect_right(days, day)]
+            yield from ahead[::step]
+
+    def _count_since_midnight(self, reading: int) -> int:
+        day, time = divmod(reading, DAY)
+        return bisect_right(self.times_on(day), time) if day in self.days_in(month_of(day)) else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Times(Sequence[int]):
+    """Every combination of some hours, minutes and seconds, without a list of up to 86,400."""
+
+    hours: tuple[int, ...]
+    minutes: tuple[int, ...]
+    seconds: tuple[int, ...]
+    fraction: int = 0
+
+    def __len__(self) -> int:
+        return len(self.hours) * len(self.minutes) * len(self.seconds)
+
+    def __getitem__(self, index: Any) -> Any:
+        index, second = divmod(index, len(self.seconds))
+        hour, minute = divmod(index, len(self.minutes))
+        whole = self.hours[hour] * HOUR + self.minutes[minute] * MINUTE
+        return whole + self.seconds[second] * SECOND + self.fraction
+
+
+@dataclass(frozen=True, slots=True)
+class ListedTimes(Sequence[int]):
+    """Times of day, in order. Lists are compared by their description, which is quicker."""
+
+    words: str
+    times: tuple[int, ...] = field(compare=False)
+    in_real_time: bool = False
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.times[index]
+
+
+@lru_cache(maxsize=4096)
+def month_of(day: int) -> int:
+    local = to_local(day * DAY)
+    return 12 * local.year + local.month - 1
+
+
+def start_of(month: int) -> datetime:
+    return datetime(month // 12, month % 12 + 1, 1)
+
+
+def day_of(local: datetime) -> int:
+    return to_reading(local) // DAY
+
+
+@dataclass(frozen=True, slots=True)
+class Bounded(Series):
+    """The part of a series between two bounds, both included."""
+
+    series: Series
+    first: int | None
+    last: int | None
+
+    def after(self, instant: int) -> int | None:
+        if self.last is not None and instant >= self.last:
+            return None
+        return self._inside(self.series.after(self._from(instant)))
+
+    def before(self, instant: int) -> int | None:
+        if self.first is not None and instant <= self.first:
+            return None
+        return self._inside(self.series.before(self._up_to(instant - 1) + 1))
+
+    def count(self, after: int, until: int) -> int:
+        after, until = self._from(after), self._up_to(until)
+        return self.series.count(after, until) if after < until else 0
+
+    def _from(self, after: int) -> int:
+        return after if self.first is None else max(after, self.first - 1)
+
+    def _up_to(self, until: int) -> int:
+        return until if self.last is None else min(until, self.last)
+
+    def _inside(self, run: int | None) -> int | None:
+        return run if run is not None and self._from(run - 1) < run <= self._up_to(run) else None
+
+
+@dataclass(frozen=True, slots=True)
+class FixedTimes(Series):
+    """Each time runs once: at the end of a gap that skips it, or the first time it is shown."""
+
+    readings: Series
+    clock: WallClock
+
+    def after(self, instant: int) -> int | None:
+        reading = self.readings.after(self.clock.highest_reading(instant))
+        return None if reading is None else self.clock.first_reaches(reading)
+
+    def before(self, instant: int) -> int | None:
+        reading = self.readings.before(self.clock.highest_reading(instant - 1) + 1)
+        return None if reading is None else self.clock.first_reaches(reading)
+
+    def count(self, after: int, until: int) -> int:
+        count, highest = self.readings.count, self.clock.highest_reading
+        # The times in a gap, and the one that ends it, are a single run.
+        merged = sum(
+            max(count(at + old_offset - 1, at + new_offset) - 1, 0)
+            for at, old_offset, new_offset in self.clock.changes(after, until)
+            if new_offset > old_offset
+        )
+        return count(highest(after), highest(until)) - merged
+
+
+@dataclass(frozen=True, slots=True)
+class RealTime(Series):
+    """A time runs whenever the clock shows it: twice in a repeated hour, and never in a gap."""
+
+    readings: Series
+    clock: WallClock
+
+    def after(self, instant: int) -> int | None:
+        for _ in range(_MOST_TRIES):
+            for after, until, offset in self.clock.steady_spans(instant, instant + 2 * DAY):
+                reading = self.readings.after(after + offset)
+                if reading is not None and reading - offset <= until:
+                    return reading - offset
+            # A reading is within a day of its instant, so the days up to the next can be passed.
+            if (reading := self.readings.after(instant + DAY)) is None:
+                break
+            instant = max(instant + 2 * DAY, reading - DAY)
+        return None
+
+    def before(self, instant: int) -> int | None:
+        for _ in range(_MOST_TRIES):
+            spans = list(self.clock.steady_spans(instant - 2 * DAY - 1, instant - 1))
+            for after, until, offset in reversed(spans):
+                reading = self.readings.before(until + offset + 1)
+                if reading is not None and reading - offset > after:
+                    return reading - offset
+            if (reading := self.readings.before(instant - DAY)) is None:
+                break
+            instant = min(instant - 2 * DAY, reading + DAY)
+        return None
+
+    def count(self, after: int, until: int) -> int:
+        spans = self.clock.steady_spans(after, until)
+        return sum(self.readings.count(low + offset, high + offset) for low, high, offset in spans)

@@ -14,7 +14,18 @@ from croniter import croniter
 
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
-from anchorbeat.triggers.base import Anchor, Pattern, Series
+from anchorbeat.triggers.base import (
+    Anchor,
+    Calendar,
+    FixedTimes,
+    Pattern,
+    RealTime,
+    Series,
+    Times,
+    day_of,
+    month_of,
+    start_of,
+)
 from anchorbeat.triggers.cron_syntax import (
     DAY,
     FIELDS,
@@ -34,15 +45,6 @@ from anchorbeat.triggers.cron_syntax import (
 )
 from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR
 from anchorbeat.triggers.intervals import read_length
-from anchorbeat.triggers.series import (
-    Calendar,
-    FixedTimes,
-    RealTime,
-    Times,
-    day_of,
-    month_of,
-    start_of,
-)
 
 _LONGEST_EXPRESSION = 1000
 _CRON = re.compile(r"@(?!EVERY| ?\d)|#|CRON ?\(|.*\*|[\dH?,/()-]+ [\dH#?,/()-]+( \S+){3}")

@@ -5,9 +5,8 @@ from datetime import datetime, tzinfo
 from typing import Any, NoReturn
 
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.triggers.base import Anchor, Pattern, Series
+from anchorbeat.triggers.base import LONGEST_WAIT, Anchor, Pattern, Series
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
-from anchorbeat.triggers.series import LONGEST_WAIT
 
 # Its runs can only be counted one by one, and beat must not spend minutes on that.
 _MOST_COUNTED = 200_000

@@ -5,8 +5,8 @@ from datetime import date, datetime, time
 from functools import lru_cache
 from itertools import groupby
 
+from anchorbeat.triggers.base import Times
 from anchorbeat.triggers.instants import to_local
-from anchorbeat.triggers.series import Times
 
 # Not from the standard library, whose names follow the locale.
 WEEKDAYS = ("Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")

@@ -10,7 +10,7 @@ from typing import Any
 
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
-from anchorbeat.triggers.base import Series
+from anchorbeat.triggers.base import LONGEST_WAIT, Series
 from anchorbeat.triggers.custom import Foreign
 from anchorbeat.triggers.datetimes import (
     instant_of,
@@ -20,7 +20,6 @@ from anchorbeat.triggers.datetimes import (
     read_moment,
 )
 from anchorbeat.triggers.instants import DAY, to_local
-from anchorbeat.triggers.series import LONGEST_WAIT
 from anchorbeat.triggers.zones import WallClock
 
 _MOST_ITEMS = 10_000

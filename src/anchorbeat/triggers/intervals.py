@@ -18,10 +18,9 @@ from dateutil.relativedelta import relativedelta
 
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
-from anchorbeat.triggers.base import Anchor, Pattern, Series
+from anchorbeat.triggers.base import Anchor, FixedTimes, Pattern, Series
 from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR
 from anchorbeat.triggers.instants import DAY, HOUR, MICROSECOND, MINUTE, SECOND, to_reading
-from anchorbeat.triggers.series import FixedTimes
 
 AVERAGE_MONTH = 2_629_746 * SECOND
 

@@ -14,11 +14,10 @@ from weakref import WeakValueDictionary
 
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.triggers import describe
-from anchorbeat.triggers.base import Anchor, Pattern, Rule, Series, Trigger
+from anchorbeat.triggers.base import Anchor, Bounded, Pattern, Rule, Series, Trigger
 from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR, instant_of, last_instant_of
 from anchorbeat.triggers.exclusions import Excluding, Exclusions
 from anchorbeat.triggers.instants import to_datetime
-from anchorbeat.triggers.series import Bounded
 from anchorbeat.triggers.zones import wall_clock, zone_name
 
 

@@ -13,13 +13,13 @@ from functools import lru_cache
 
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.triggers import describe
+from anchorbeat.triggers.base import ListedTimes
 from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR, portable
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_local, to_reading
 from anchorbeat.triggers.intervals import Length
 from anchorbeat.triggers.phrase_grammar import ALL_DAYS, Clauses, read_clauses
 from anchorbeat.triggers.phrase_tokens import NotUnderstood
 from anchorbeat.triggers.rrule_syntax import MOST_COUNTED, Parts, Written
-from anchorbeat.triggers.series import ListedTimes
 
 _LONGEST_PHRASE = 1000
 _SHORTEST_MONTH = 28

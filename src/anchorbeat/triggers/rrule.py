@@ -19,23 +19,25 @@ from dateutil import rrule
 
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
-from anchorbeat.triggers.base import Anchor, Pattern, Series
-from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_reading
-from anchorbeat.triggers.rrule_syntax import FREQUENCIES, Parts
-from anchorbeat.triggers.series import (
+from anchorbeat.triggers.base import (
     LONGEST_WAIT,
     YEARS,
     YEARS_SEARCHED,
+    Anchor,
     Bounded,
     Calendar,
     FixedTimes,
     ListedTimes,
+    Pattern,
     RealTime,
+    Series,
     Times,
     day_of,
     month_of,
     start_of,
 )
+from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_reading
+from anchorbeat.triggers.rrule_syntax import FREQUENCIES, Parts
 
 _UNITS = ("year", "month", "week", "day", "hour", "minute", "second")
 _EVERY_DAY = tuple((weekday, 0) for weekday in range(7))

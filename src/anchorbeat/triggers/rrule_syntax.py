@@ -7,8 +7,8 @@ from datetime import date, datetime
 from typing import Any, NamedTuple
 
 from anchorbeat.errors import InvalidSchedule, shown
+from anchorbeat.triggers.base import ListedTimes
 from anchorbeat.triggers.datetimes import read_moment
-from anchorbeat.triggers.series import ListedTimes
 from anchorbeat.triggers.zones import zone_of
 
 FREQUENCIES = ("YEARLY", "MONTHLY", "WEEKLY", "DAILY", "HOURLY", "MINUTELY", "SECONDLY")

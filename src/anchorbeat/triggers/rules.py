@@ -2,6 +2,8 @@
 
 `every_rule`, `cron_rule` and `at_rule` are behind the decorators. `rule_from_json` reads stored
 rules. `rule_from_text` and `rule_to_text` serve forms, pages and the command line.
+
+A text may also hold a zone, bounds and exclusions, which `_split_keywords` takes off first.
 """
 
 import re
@@ -31,14 +33,13 @@ from anchorbeat.triggers.datetimes import (
 from anchorbeat.triggers.exclusions import read_exclusions
 from anchorbeat.triggers.instants import to_instant
 from anchorbeat.triggers.intervals import Interval, Length, read_length
-from anchorbeat.triggers.keywords import DATE, merged, split_keywords, split_zone
 from anchorbeat.triggers.kinds import OneOff, Repeating
-from anchorbeat.triggers.phrase_tokens import NotUnderstood
+from anchorbeat.triggers.phrase_tokens import DAY_NAME, MONTH_NAME, NotUnderstood
 from anchorbeat.triggers.phrases import read_phrase
 from anchorbeat.triggers.rrule import CalendarRule
 from anchorbeat.triggers.rrule_syntax import Written, read_rrule
 from anchorbeat.triggers.solar import read_solar
-from anchorbeat.triggers.zones import zone_of
+from anchorbeat.triggers.zones import looks_like_zone, zone_of
 
 # A rule with no start is tried from here, since a trigger may not look at the clock.
 _TRIED_FROM = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
@@ -47,9 +48,34 @@ _TRIED_FROM = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
 _CALL = re.compile(r"(?i)(every|at|crontab|cron) ?\( ?(['\"]?)([^'\"]*)\2(?:, ?(second=.*))? ?\)")
 _SOLAR = re.compile(r"""solar ?\( ?['"]?(\w+)['"]?, ?([^ ,]+), ?([^ ,]+) ?\)""")
 _SECOND = re.compile(r"(?i),? second ?= ?['\"]?([^\s'\"]+)['\"]?$")
-_ONE_OFF = re.compile(rf"(?i)(?:once,? )?(?:at |on )?({DATE}.*)")
 _FROM_TODAY = re.compile(r"(?i)(?:now|today|tonight|tomorrow|next|this|in \d+|in an?)\b")
 _NEEDS_NO_EVERY = re.compile(r"(?:at|on|the|once|twice|runs?|\w+ly)\b|.*(?:every|each|FREQ=)")
+
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+# The start of a date that has a year.
+_DATE = (
+    rf"(?:{DAY_NAME},? )?(?:\d{{4}}[-/.][\dW]|\d{{8}}|\d\d?[-/.]\d\d?[-/.]\d{{4}}"
+    rf"|(?:{_DAY}[- ](?:of )?{MONTH_NAME}|{MONTH_NAME}\.? {_DAY})[-.,]? ?\d{{4}})"
+)
+
+_ONE_OFF = re.compile(rf"(?i)(?:once,? )?(?:at |on )?({_DATE}.*)")
+
+_ASSIGNED_ZONE = re.compile(r"(?:^|,? )(?:CRON_)?TZ ?= ?[\"']?([^\s\"']+)[\"']?", re.IGNORECASE)
+_WORD = re.compile(
+    r"(?: ?, ?| )(?:in )?\(?([^\s,()]+?)(?: time)?\)?(?:\.?$|(?=[ ,]))", re.IGNORECASE
+)
+_OFFSET = re.compile(r"(?:\+|(?:UTC|GMT)[+-])[\d:]+", re.IGNORECASE)
+# Each is only half of a zone's year, or belongs to several zones.
+_VAGUE_ZONE = re.compile(
+    r"[ECMP][SD]?T|A[ECW][SD]T|[BIJ]ST|[CEW]EST|Eastern|Central|Mountain|Pacific", re.IGNORECASE
+)
+_LONGEST_SEARCHED = 300
+_BOUND = re.compile(
+    rf"(?: ?, ?| )(?:(from|starting|until|ending|except)(?: on| at| from| the end of)? (?={_DATE})"
+    r"|(counted) from )",
+    re.IGNORECASE,
+)
+_KEYWORDS = {"until": "until", "ending": "until", "except": "exclude"}
 
 
 def every_rule(
@@ -79,7 +105,7 @@ def cron_rule(
     # Five fields or an alias alone are the usual case, and need no list of zones.
     if isinstance(expression, str) and (len(expression.split()) not in (1, 5) or "=" in expression):
         text, written = split_zone(expression)
-        expression, tz = text, merged(expression, written, {"tz": tz}).get("tz")
+        expression, tz = text, _merged(expression, written, {"tz": tz}).get("tz")
     try:
         pattern = read_cron(expression, second)
     except InvalidSchedule:
@@ -124,8 +150,8 @@ def _start(start: object) -> date | None:
 
 
 def _from_text(value: str, given: dict[str, Any]) -> Rule:
-    text, written = split_keywords(value)
-    tz, start, until, exclude = map(merged(value, written, given).get, given)
+    text, written = _split_keywords(value)
+    tz, start, until, exclude = map(_merged(value, written, given).get, given)
     start, length = _start(start), read_length(text)
     try:
         meant = length or read_rrule(text) or read_phrase(text, start)
@@ -261,8 +287,8 @@ def rule_from_text(text: str, **keywords: Any) -> Rule:
             f"{shown(text)} is not a schedule: write one such as '10 minutes', "
             "'weekday at 9am', '0 9 * * *' or '2030-01-31 09:00'"
         )
-    body, written = split_keywords(text)
-    return rule_from_json(_kind(body) | merged(text, written, keywords))
+    body, written = _split_keywords(text)
+    return rule_from_json(_kind(body) | _merged(text, written, keywords))
 
 
 def rule_to_text(rule: Rule) -> str:
@@ -323,3 +349,50 @@ def _kind(text: str) -> dict[str, str]:
 
 def _moment(iso: str) -> str:
     return re.sub(r"(T\d\d:\d\d):00(?!\.)", r"\1", iso).replace("T", " ")
+
+
+def split_zone(text: str) -> tuple[str, dict[str, Any]]:
+    """Return the text without its zone, and the zone as a keyword."""
+    text = " ".join(text.split())
+    if match := _ASSIGNED_ZONE.search(text):
+        return (text[: match.start()] + text[match.end() :]).strip(), {"tz": match[1]}
+    for match in reversed([*_WORD.finditer(text, max(len(text) - _LONGEST_SEARCHED, 0))]):
+        if _VAGUE_ZONE.fullmatch(name := match[1]):
+            raise InvalidSchedule(
+                f"{shown(name)} could be several zones, or keep one offset all year: "
+                "write a name such as 'America/New_York', or an offset such as 'UTC-05:00'"
+            )
+        # After "=" it is the zone of one date in an RFC 5545 rule.
+        if (looks_like_zone(name) or _OFFSET.fullmatch(name)) and text[match.start() - 1] != "=":
+            zone = re.sub(r"(?i)^(?:UTC|GMT)?([+-]\d\d):?(\d\d)$", r"\1:\2", name)
+            return text[: match.start()] + text[match.end() :], {"tz": zone}
+    return text, {}
+
+
+def _split_keywords(text: str) -> tuple[str, dict[str, Any]]:
+    """Also take off such as ", from 2030-01-01, until 2030-06-30, except 2030-05-01"."""
+    text, keywords = split_zone(text)
+    body, *pieces = _BOUND.split(text)
+    for word, value in zip(pieces[::3], pieces[2::3], strict=True):
+        keyword = _KEYWORDS.get((word or "").lower(), "start")
+        found: dict[str, Any] = dict(zip((keyword, "until"), _span(value), strict=False))
+        if keyword == "exclude":
+            spans = map(_span, re.split(rf"(?i)(?:,? and |, ?)(?={_DATE})", value))
+            found = {keyword: [(span[0], span[-1]) for span in spans]}
+        keywords = _merged(text, keywords, found)
+    return body, keywords
+
+
+def _merged(text: str, written: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Return the keywords from two places, which must not disagree."""
+    given = {key: value for key, value in given.items() if value is not None}
+    for key in sorted(written.keys() & given.keys()):
+        if key != "tz" or zone_of(written[key]) != zone_of(given[key]):
+            raise InvalidSchedule(
+                f"{shown(text)} has its own {key}, and {key}={shown(given[key])} too: keep one"
+            )
+    return written | given
+
+
+def _span(text: str) -> list[str]:
+    return re.split(r"(?i) (?:to|through) ", text.strip(" ,."), maxsplit=1)

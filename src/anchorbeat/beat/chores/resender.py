@@ -9,10 +9,15 @@ from functools import partial
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.threads import Call
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.model import expansion
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
+from anchorbeat.model.message import (
+    OutgoingMessage,
+    SendError,
+    describe_error,
+    expand,
+    user_functions,
+)
 from anchorbeat.model.pause import hold_on, in_force
 from anchorbeat.model.record import RunKey, RunRecord
 from anchorbeat.store import Transaction, runs
@@ -127,7 +132,7 @@ class Resender:
         if not (entry.has_callbacks or entry.has_own_trigger):
             return next(self._rebuild(entry, records))
         if run not in self._calls:
-            kind = "resend", expansion.functions(entry)
+            kind = "resend", user_functions(entry)
             self._calls[run] = records, Call(self._context, self._rebuild(entry, records), kind)
         _, call = self._calls[run]
         messages = call.next()
@@ -152,7 +157,7 @@ class Resender:
         run = OutgoingMessage(
             entry, planned, key.position, previous, request=key.request, kind=record.kind
         )
-        found = {each.key: each for each in expansion.messages(run) if each.key in records}
+        found = {each.key: each for each in expand(run) if each.key in records}
         yield [replace(each, fixed_id=records[key].task_id) for key, each in found.items()]
 
 

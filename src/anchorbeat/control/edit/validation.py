@@ -13,7 +13,7 @@ from anchorbeat.declare import make_entry, read_schedule
 from anchorbeat.declare.calls import argument_problems
 from anchorbeat.declare.handlers import noting_refusals
 from anchorbeat.declare.recurrence import checked_recurrence
-from anchorbeat.declare.stored import JSONEncoder, decode, dump_entry, is_flat, read_row
+from anchorbeat.declare.stored import JSONEncoder, decode, dump_entry, read_row
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry, is_lazy
 from anchorbeat.store.codec import unusual
@@ -138,9 +138,9 @@ def _dumped(entry: Entry, rule: Rule) -> str:
             f"it takes {len(dumped):,} bytes, and the limit is {LARGEST_ENTRY:,}: "
             "pass an id, and let the task fetch the data"
         )
-    if entry.kwargs or entry.options or entry.canvas or not is_flat(entry.args):
-        for part in (*_PAYLOAD, "canvas"):
-            _refuse_lossy(getattr(entry, part), part, 0)
+    for part in (*_PAYLOAD, "canvas"):
+        if value := getattr(entry, part):
+            _refuse_lossy(value, part, 0)
     if failure:
         raise InvalidSchedule(f"it cannot be stored as JSON: {failure}")
     return dumped

@@ -23,8 +23,8 @@ from anchorbeat.control.read.snapshots import (
     walk,
 )
 from anchorbeat.control.views import Counts, QueueView, ReplicaView, ScheduleStatus, Status
-from anchorbeat.model import brokers
 from anchorbeat.model.batches import batches
+from anchorbeat.model.checkpoint import broker_addresses, brokers_differ
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.health import TROUBLES
 from anchorbeat.model.members import Heartbeat
@@ -196,8 +196,8 @@ def _other_broker(
     context: ControlContext, schedule: ScheduleStatus, theirs: Sequence[str]
 ) -> Iterator[str]:
     conf = context.app.conf
-    ours = brokers.addresses(conf.broker_write_url, conf.broker_transport_options)
-    if brokers.differ(ours, theirs):
+    ours = broker_addresses(conf.broker_write_url, conf.broker_transport_options)
+    if brokers_differ(ours, theirs):
         who = "The leader of schedule {!r} sends" if schedule.leader else "Schedule {!r} last sent"
         yield (
             f"{who.format(schedule.name)} to {' or '.join(theirs)}, but this app has the broker "

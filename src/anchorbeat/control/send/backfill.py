@@ -18,11 +18,15 @@ from anchorbeat.control.read.gaps import Past, read_range
 from anchorbeat.control.send.by_hand import AT_ONCE, Overtaken, Request, messages_of, without_when
 from anchorbeat.control.views import Backfill
 from anchorbeat.errors import InvalidSchedule, NotSent, shown
-from anchorbeat.model import expansion
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.ledger import SENT_REASONS, Gap, Ledger, runs_between
-from anchorbeat.model.message import OutgoingMessage, Publisher, describe_error
+from anchorbeat.model.message import (
+    OutgoingMessage,
+    Publisher,
+    Vetoed,
+    describe_error,
+)
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import AGAIN, FAILURES, part_of
 from anchorbeat.store import runs
@@ -169,7 +173,7 @@ class Backfiller:
         [run, *_], is_fan_out, error = messages, self._entry.policy.for_each is not None, ""
         try:
             messages = messages if self._entry.is_plain else messages_of(run)
-        except expansion.Vetoed:
+        except Vetoed:
             self._vetoed += 1
             if run.request and past.ledger.gap_at(run.planned):  # It is no longer to be repaired.
                 request.note(run, Outcome.of(run.entry.name, "veto", run.planned, run.position))

@@ -12,11 +12,17 @@ from uuid import uuid4
 from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.read.gaps import Past
 from anchorbeat.errors import BrokerUnavailable, NotSent, shown
-from anchorbeat.model import expansion
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
-from anchorbeat.model.message import OutgoingMessage, Publisher, SendError, describe_error
+from anchorbeat.model.message import (
+    OutgoingMessage,
+    Publisher,
+    SendError,
+    Vetoed,
+    describe_error,
+    expand,
+)
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import FAILURES, RunKey, RunRecord, SentBy, part_of
 from anchorbeat.store import Cache, Transaction, Writes, runs
@@ -223,8 +229,8 @@ def without_when(entry: Entry) -> Entry:
 def messages_of(run: OutgoingMessage) -> list[OutgoingMessage]:
     """User code has its whole say first, so that its failure leaves no run half sent."""
     try:
-        return list({message.item_key: message for message in expansion.messages(run)}.values())
-    except expansion.Vetoed:
+        return list({message.item_key: message for message in expand(run)}.values())
+    except Vetoed:
         raise
     except Exception as error:
         raise NotSent(f"{label(run)} was stopped by {describe_error(error)}") from error
