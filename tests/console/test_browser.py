@@ -108,7 +108,8 @@ def test_the_overview_shows_what_is_running_retrying_and_queued(visitor, shop, n
         ]
     )
     visitor.open(f"{name}b")
-    expect(page.locator("#history")).to_contain_text(re.compile("retrying.*line is busy", re.S))
+    expect(page.locator("#history")).to_contain_text(re.compile("attempt 2 is next.*busy", re.S))
+    expect(page.locator("#history").get_by_role("link", name="retrying")).to_be_visible()
     shop.schedule.cancel(f"{name}b")
     # This worker's threads cannot be terminated, and the page says so before and after.
     visitor.open(f"{name}a")
@@ -205,6 +206,8 @@ def test_gaps_are_shown_and_repaired(visitor, shop, name, tmp_path):
 
 def test_the_failing_key_or_step_is_named_first_and_leads_to_its_task(visitor, shop):
     page = visitor.page
+    visitor.open("z retried")
+    expect(page.locator("#history")).to_contain_text("sent (attempt 2)")
     visitor.open("z fan-out")
     expect(page.locator("#trouble h2")).to_have_text(re.compile("^Key bob: .*<b>The card has"))
     expect(page.locator("#history li", has_text="ada")).to_contain_text("succeeded")
@@ -215,6 +218,27 @@ def test_the_failing_key_or_step_is_named_first_and_leads_to_its_task(visitor, s
     visitor.use(page.locator(f"#history li a[href$='{step.task_id}']"))
     expect(page.locator("#task-page, #result_list")).to_contain_text(step.task_id)
     visitor.open("z chain")
+
+
+def test_an_error_can_be_read_in_the_hosts_dark_theme_too(visitor):
+    def brightness(selector, style):
+        """A canvas turns any way of writing a colour into red, green and blue."""
+        return visitor.page.locator(selector).first.evaluate(
+            f"""it => {{
+                const pen = new OffscreenCanvas(1, 1).getContext("2d");
+                pen.fillStyle = getComputedStyle(it).{style};
+                pen.fillRect(0, 0, 1, 1);
+                const [red, green, blue] = pen.getImageData(0, 0, 1, 1).data;
+                return 0.3 * red + 0.6 * green + 0.1 * blue;
+            }}"""
+        )
+
+    for scheme in ("dark", "light"):
+        visitor.page.emulate_media(color_scheme=scheme)
+        visitor.open("z chain")
+        background = brightness("#past", "backgroundColor")
+        assert (background > 128) == (scheme == "light")
+        assert abs(brightness("#past .ab-error", "color") - background) > 90
 
 
 def test_an_error_stays_while_later_runs_are_queued(visitor, shop, name):

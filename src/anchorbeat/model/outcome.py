@@ -103,6 +103,8 @@ class Outcome(NamedTuple):
         if state == "retrying":  # The next attempt may have reached a worker already.
             worst = worst or steps[0]
             detail = f"attempt {worst.attempt + 1 + (worst.state == 'retrying')} is next"
+        elif worst and worst.attempt and not key.part:
+            detail = f"attempt {worst.attempt + 1}"
         parts = [Part(s.task, s.state, s.task_id, s.error) for s in steps if s.task_id]
         return cls(
             *(key.name, record.kind, planned, planned, 1, record.sent_at, detail, record.task_id),

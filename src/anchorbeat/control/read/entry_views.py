@@ -238,7 +238,8 @@ def _task_id(namespace: str, outcome: Outcome) -> str | None:
     is_one = (
         outcome.counts is None or outcome.worker or derived in (p.task_id for p in outcome.parts)
     )
-    return derived if is_one and not outcome.detail else None
+    # A fan-out's detail counts its messages, and a single run's names its attempt.
+    return derived if is_one and outcome.detail.partition(" ")[0] in ("", "attempt") else None
 
 
 def with_task_states(app: Celery, outcomes: Sequence[OutcomeView]) -> list[OutcomeView]:
