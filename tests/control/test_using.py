@@ -95,7 +95,9 @@ def test_a_session_of_another_database_is_refused(schedule, new_database, keeps_
 
 
 def test_an_awaited_call_uses_the_scoped_session_of_the_callers_thread(schedule, url):
-    scoped = orm.scoped_session(orm.sessionmaker(create_engine(url)))
+    # SQLAlchemy 1.4 would tie an SQLite connection to the thread that made it.
+    arguments = {"check_same_thread": False} if url.startswith("sqlite") else {}
+    scoped = orm.scoped_session(orm.sessionmaker(create_engine(url, connect_args=arguments)))
     asyncio.run(schedule.using(scoped).aadd("a", "work", HOURLY))
     scoped.commit()
     scoped.bind.dispose()
