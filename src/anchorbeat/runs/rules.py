@@ -153,9 +153,8 @@ def finish(tx: Transaction, delivery: Delivery, worker: str, ending: Ending) -> 
     if not (step.is_held or step.state == "interrupted" or step.awaits_restart):
         return
     _revive(tx, record, header)
-    goes_on = state in ("queued", "retrying")
-    if goes_on and record.is_cancelled:
-        state, error, goes_on = "revoked", "Cancelled", False
+    if state in ("queued", "retrying") and record.is_cancelled:
+        state, error = "revoked", "Cancelled"
     step.move("report", state, step.error if state == "queued" else error)
     step.later = () if state == "succeeded" and ending.continues else header.later
     if state == "queued" or ending.may_return:
@@ -247,6 +246,8 @@ def _is_covered(tx: Transaction, header: Header, now: int) -> bool:
 
 def _without_record(tx: Transaction, header: Header) -> RunRecord | None:
     """Return the record to go on from, or None if the run has ended or is undecided."""
+    # `passed` is the position up to which the sender has recorded the entry's runs. A run behind it
+    # has had a record, so it has ended. One ahead of it has reached the worker before its record.
     key = header.key
     tx.will_read(GIVEN_UP, key)
     if key.request:
@@ -280,7 +281,11 @@ def _is_undecided(tx: Transaction, key: RunKey) -> bool:
 
 
 def _give_back_unheld(tx: Transaction, delivery: Delivery, now: int) -> None:
-    """A write that got no answer may yet arrive. It must not find the record as it expects."""
+    """Touch the record of a message that a worker has given back without knowing that it held it.
+
+    The worker's write to take it got no answer, and may yet arrive. That write expects the record
+    as it was, so any change makes it fail.
+    """
     key = delivery.header.key
     record = tx.get(RUNS, key) or _without_record(tx, delivery.header)
     if record and not record.is_finished:
@@ -325,7 +330,7 @@ def _rival_verdict(step: Step, delivery: Delivery) -> Verdict:
 
 
 def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int) -> Verdict:
-    """Under overlap control, let a run go ahead only when the last one taken has ended."""
+    """Under overlap control, let a run go ahead only when the one that had the turn has ended."""
     header = delivery.header
     tx.will_read(LATEST, latest_key(header))
     name, is_being_renamed = _present_name(tx, header.key.name)
@@ -333,11 +338,12 @@ def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int)
     latest = tx.get(LATEST, key) or Latest()
     if latest.taken == header.key:
         return "start"
-    if is_being_renamed:  # The row has been copied already, and the copy would not show this run.
+    if is_being_renamed:  # Beat has copied the lock to the new name, which would miss this run.
         return "wait"
     may_skip = header.overlap == "skip" and delivery.begins_run and not record.recorded_as
     if latest.taken:
-        tx.assume_absent(RUNS, latest.taken)  # As a rule it has been settled.
+        # That run has usually ended and its record is gone, so a guess saves a round trip.
+        tx.assume_absent(RUNS, latest.taken)
         other = tx.get(RUNS, latest.taken)
         if other and not other.is_finished:
             return "overlap" if may_skip else "wait"

@@ -213,12 +213,9 @@ class TimelineWorker(ImitationWorker):
         if action == "give back":
             self._queue.append(ticket.message)
         elif action == "drop" and ticket.verdict in ("overlap", "covered"):
-            name, planned, now = (
-                ticket.message.name,
-                ticket.delivery.header.planned,
-                self._clock.now(),
-            )
-            self._skips.append(Outcome.of(name, ticket.verdict, planned, now, "by the worker"))
+            run, now = ticket.message._message, self._clock.now()
+            skip = Outcome.of(run.entry.name, ticket.verdict, run.planned, now, "by the worker")
+            self._skips.append(skip)
 
     def record_uneventful(self) -> None:
         """A year has very many of these, so only those that stay in history pass the gate."""

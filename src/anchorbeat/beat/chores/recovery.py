@@ -305,11 +305,15 @@ def _judge(
     repository, now = context.repository, context.clock.now()
     progress = repository.get_many(PROGRESS, list({key.name for key in records}))
     latest = repository.get_many(LATEST, list({(key.name, key.part) for key in records}))
+
     # A worker that loses its connection lets go of its messages. Redis then keeps them aside until
     # the visibility timeout, so they are asked for before they are taken to be lost.
-    tags = [step.tag for record in records.values() for step in _let_go(record)]
+    def let_go(record: RunRecord) -> list[Step]:
+        steps = () if evidence.has_untracked else record.steps.values()
+        return [step for step in steps if step.state == "queued" and step.tag]
+
     try:
-        if tags and not evidence.has_untracked:
+        if tags := [step.tag for record in records.values() for step in let_go(record)]:
             context.inspector.redeliver(tags)
         received = _maybe_received(context, records)
     except Exception:  # In doubt, leave them for the next round.
@@ -325,7 +329,7 @@ def _judge(
         record = tx.get(RUNS, key)
         if record is None or record != records[key]:  # A worker has had it meanwhile.
             return
-        if steps := _let_go(record):  # The next round sees whether that has brought it back.
+        if steps := let_go(record):  # The next round sees whether that has brought it back.
             for step in steps:
                 step.tag = ""
             tx.put(RUNS, key, record)
@@ -341,10 +345,6 @@ def _judge(
         tx.put(RUNS, key, record)
 
     repository.transact_all([partial(decide, key) for key in records])
-
-
-def _let_go(record: RunRecord) -> list[Step]:
-    return [step for step in record.steps.values() if step.state == "queued" and step.tag]
 
 
 def _maybe_received(context: Context, records: dict[RunKey, RunRecord]) -> set[RunKey]:
