@@ -1,5 +1,6 @@
 """What a client waits for when it reads a large store, against one with 100 entries."""
 
+from functools import partial
 from statistics import median
 
 from benchmarks.large_store import shared
@@ -14,6 +15,13 @@ CALLS = {
     "failing": lambda schedule: schedule.list(health="failing"),
     "forecast": lambda schedule: schedule.forecast(),
 }
+# Each gives a page with its total. The target is one second with 1,000,000 entries.
+SEARCHES = {
+    "no match": {"search": "absent"},
+    "few matches": {"search": "y-9999"},
+    "all match": {"task": "noop"},
+    "the last page": {"last": True},
+}
 
 
 def reads(store):
@@ -26,4 +34,12 @@ def reads(store):
     return dict(sorted(figures.items()))
 
 
-MEASURES = on_each_store(reads=reads)
+def search(store):
+    page = shared(store).schedule.page
+    return {
+        f"{name} ms": 1e3 * median(timed(partial(page, **query)) for _ in range(3))
+        for name, query in SEARCHES.items()
+    }
+
+
+MEASURES = on_each_store(reads=reads, search=search)

@@ -31,13 +31,13 @@ def is_lock_refusal(error: Exception) -> bool:
 
 
 def anonymous_lock(call: TaskCall) -> str | None:
-    """Return the key of the call's lock, if that will not say who holds it."""
+    """Return the key of the call's celery-once lock. Such a lock does not record its holder."""
     is_once = _is_from("celery_once", call.task)
     return str(call.task.get_key(call.args, call.kwargs)) if is_once else None
 
 
 def lock_holder(call: TaskCall) -> str | None:
-    """Return the id of the task that holds the call's lock, if it is held and says so."""
+    """Return the id of the task that holds the call's celery-singleton lock, if any does."""
     is_singleton = _is_from("celery_singleton", call.task)
     return call.task.get_existing_task_id(_singleton_lock(call)) if is_singleton else None
 

@@ -14,11 +14,11 @@ from anchorbeat.model.progress import Edit, Progress
 from anchorbeat.model.record import Instant, Latest, RunKey, RunRecord
 from anchorbeat.store.codec import dump_struct, dumps, instant, loads, optional_instant, unusual
 
-# For the rows that a worker handles with each task. Unlike `loads`, msgspec refuses NaN
-# and lone surrogates, so it is not for users' arguments or notes.
+# A worker reads these rows for each task, so they use msgspec, which is fast and checks types. It
+# refuses NaN and lone surrogates, so rows with users' arguments or notes use `loads` instead.
 _decode_record, _decode_latest = Decoder(Instant | RunRecord).decode, Decoder(Latest).decode
 _decode_ledger = Decoder(Ledger).decode
-# With `Instant` in this union, msgspec 0.23 crashes the process.
+# This union has plain ints, which are checked later: with `Instant` in it, msgspec 0.23 crashes.
 _decode_progress = Decoder(int | tuple[int, int | None]).decode
 # The fields that are stored. A row of format 2 has others too, which only the upgrade reads.
 _HISTORY_FIELDS = {each.name for each in fields(History) if each.compare}
@@ -84,7 +84,7 @@ def load_pauses(_: str, body: str) -> Pauses:
 
 
 def dump_outcome(outcome: Outcome) -> list[Any]:
-    """Times are counted from the planned one, which makes the row half as long."""
+    """Write the other times as offsets from the planned time, which halves the row's length."""
     name, kind, _, last, _, at, _, _, state, began, ended, worker = outcome[:12]
     more = {}
     if outcome != _usual_outcome(name, kind, last, at, state, began, ended, worker):
@@ -119,7 +119,10 @@ def load_outcome(name: str, data: list[Any]) -> Outcome:
 
 
 def _usual_outcome(name: str, kind: str, last: int, at: int, *ending: Any) -> tuple[Any, ...]:
-    """Return the fields of one plain run. Settling a run reads and writes thirty of these."""
+    """Return the fields that an outcome has if it is one plain run.
+
+    It is a bare tuple for speed: adding a run to a history reads and rewrites thirty outcomes.
+    """
     return name, kind, last, last, 1, at, "", None, *ending, "", None, (), last, "", None, "", None
 
 

@@ -19,12 +19,12 @@ dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
 UNREADABLE = (
     *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError),
-    *(CorruptRecord, DecodeError),  # In msgspec 0.20, that is no ValueError.
+    *(CorruptRecord, DecodeError),  # In older msgspec, DecodeError is not a ValueError.
 )
 
 
 def loads(body: str) -> Any:
-    """Return `json.loads(body)`, which spends most of a short row's time looking for spaces."""
+    """Do as `json.loads`, but skip its search for spaces, which is most of a short row's time."""
     value, end = (None, -1) if body[:1].isspace() else _decode(body)
     return value if end == len(body) else json.loads(body)
 

@@ -83,7 +83,11 @@ def _is_allowed(connection: Any) -> bool:
 
 
 def _current_test() -> object:
-    """A thread that a test has started is taken to be part of the test that was seen last."""
+    """Return a value that identifies the running test.
+
+    Under unittest, the test is found on the call stack. A thread that it has started has no such
+    frame, and is taken to belong to the test that was seen last.
+    """
     global _latest_test
     if name := os.environ.get("PYTEST_CURRENT_TEST"):
         return os.getpid(), name.rpartition(" ")[0]

@@ -19,7 +19,11 @@ T = TypeVar("T")
 
 
 class DjangoRepository(Repository):
-    """In a transaction on the state's own database, it takes part. In another, it waits for it."""
+    """Makes a `Schedule`'s writes commit or roll back with the caller's `atomic()` block.
+
+    If the block is on the database that has the state, they simply use its connection. If the state
+    is elsewhere, as in Redis, they are checked at once and made when the block commits.
+    """
 
     def __init__(self, app: Celery, alias: str | None) -> None:
         self._app, self._alias = app, alias
@@ -61,7 +65,10 @@ class DjangoRepository(Repository):
             self._own.close()
 
     def _undelayed(self) -> Store:
-        """A connection that Django has not opened stays closed: no one might ever close it."""
+        """Return the store for immediate use: on Django's connection if that is open, else on ours.
+
+        We do not open Django's. Outside a request, as in Flower's threads, nothing would close it.
+        """
         if self._alias:
             connection = connections[self._alias]
             if connection.connection is not None or isolation.has_begun():
@@ -90,7 +97,11 @@ class DjangoRepository(Repository):
 
 @dataclass
 class _Edit:
-    """An edit that has been checked. On commit it is decided afresh, as the store is by then."""
+    """An edit that waits in Django's `on_commit` list.
+
+    The store may change before the commit, so its jobs are then run again. `changes` are what they
+    would have written at first, and only serve to show the caller its own writes meanwhile.
+    """
 
     app: Celery
     changes: list[Change]
@@ -106,7 +117,10 @@ class _Edit:
 
 @dataclass
 class _Summary:
-    """The edits among the first `length` of a connection's callbacks."""
+    """The rows that waiting edits will write, from the first `length` of the `on_commit` list.
+
+    Without it, each of a thousand edits in one transaction would go through all the earlier ones.
+    """
 
     callbacks: list[Any]
     length: int = 0
@@ -117,7 +131,11 @@ _summaries: WeakKeyDictionary[Any, _Summary] = WeakKeyDictionary()
 
 
 def _pending(connection: Any, app: Celery) -> Pending:
-    """Django makes a new list of callbacks at each commit and rollback, also to a savepoint."""
+    """Return the rows that the edits waiting on a connection will write.
+
+    Django replaces its list of callbacks at each commit and rollback, even to a savepoint. So a
+    summary is valid for as long as the list is the same object.
+    """
     summary = _summaries.get(connection)
     if summary is None or summary.callbacks is not connection.run_on_commit:
         summary = _summaries[connection] = _Summary(connection.run_on_commit)

@@ -22,7 +22,7 @@ from anchorbeat.store.drivers.base import (
 
 
 class _Rows:
-    """One table. Code points sort as their UTF-8 bytes do."""
+    """One table. Python sorts text in the same order as the servers sort its UTF-8 bytes."""
 
     def __init__(self) -> None:
         self.rows: dict[str, Row] = {}

@@ -1,4 +1,8 @@
-"""A store as it will be once some writes have been made, for a caller who has put them off."""
+"""A view of a store with some writes laid over it that have not been made yet.
+
+Inside Django's `atomic()`, writes to a store outside that database wait for the commit. Until then
+the caller reads through this view, and so sees its own writes.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

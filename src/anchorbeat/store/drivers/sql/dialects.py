@@ -112,7 +112,8 @@ class _SQLite(Dialect):
     drivers = ("pysqlite",)
     writer = SQLiteWriter
     now = "anchorbeat_now()"
-    # Takes the write lock at once. A reader that upgrades later would fail without waiting.
+    # IMMEDIATE waits for the write lock at the start. A transaction that has already read would
+    # not wait for it later, but fail at once if another process is writing.
     begin = begin_borrowed = ("BEGIN IMMEDIATE",)
     has_one_writer = True
     begin_snapshot = ("BEGIN",)
@@ -152,7 +153,8 @@ class _PostgreSQL(Dialect):
     drivers = ("psycopg", "psycopg2")
     writer = procedure.PostgreSQLWriter
     now = "(extract(epoch FROM statement_timestamp()) * 1e6)::bigint"
-    # Nothing is set on the session, which a pooler may lend to others between transactions.
+    # These are set for each transaction and not for the session, because a pooler may lend the
+    # session to other clients in between.
     _timeouts = (
         f"SET LOCAL idle_in_transaction_session_timeout = '{STALL}s';"
         f"SET LOCAL tcp_user_timeout = '{STALL}s';"
@@ -161,8 +163,8 @@ class _PostgreSQL(Dialect):
     begin = begin_borrowed = (f"BEGIN ISOLATION LEVEL READ COMMITTED;{_timeouts}",)
     begin_snapshot = (f"BEGIN ISOLATION LEVEL REPEATABLE READ;{_timeouts}",)
     needs_watchdog = True
-    # Given a limit that it cannot see, the planner picks the plan that starts soonest. Otherwise
-    # it sorts all the rows whenever it believes them to be few.
+    # After a bulk add, stale statistics make the planner think that few rows match, so it would
+    # fetch and sort them all. The subquery hides the limit's value, and it then follows the index.
     limit = "LIMIT (SELECT %s)"
     terms_contain = "position(%s IN terms) > 0"
     connect_args = {"connect_timeout": STALL}  # noqa: RUF012
@@ -208,7 +210,7 @@ class _PostgreSQL(Dialect):
         return _sqlstate(error) in ("42P01", "42703", "42883", "3F000")
 
     def is_deadlock(self, error: Any) -> bool:
-        # The second comes where the database's default isolation is above READ COMMITTED.
+        # A deadlock, or a serialization failure. The latter occurs only above READ COMMITTED.
         return _sqlstate(error) in ("40P01", "40001")
 
     def find_schema(self, session: Session, *, follows_set_path: bool) -> str:
@@ -227,7 +229,7 @@ class _PostgreSQL(Dialect):
             " WHERE has_schema_privilege(oid, 'USAGE') AND nspname !~ '^pg_' ORDER BY 1"
         )
         has_tables = dict(map(tuple, schemas))
-        # A pooler makes up the process id that it gives to a new client.
+        # A pooler such as PgBouncer gives a new client a made-up process id, which gives it away.
         is_pooled = process != session.driver.info.backend_pid
         # The configured path is that of the role, the database or the connection's options.
         path = _names(current if follows_set_path and not is_pooled else configured, user)
@@ -252,13 +254,14 @@ class _MySQL(Dialect):
     writer = MySQLWriter
     now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
     on_connect = (
-        # Repeatable read locks the gaps between rows, where others write.
+        # The default, REPEATABLE READ, also locks the gaps between rows, and so blocks inserts.
         "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
         f"SET SESSION innodb_lock_wait_timeout = {DEADLINE}, lock_wait_timeout = {DEADLINE},"
         f" net_read_timeout = {STALL}, net_write_timeout = {STALL},"
         " sql_mode = CONCAT(@@sql_mode, ',STRICT_ALL_TABLES')",
     )
-    # MySQL has no timeout for idle transactions, so the one for idle sessions stands in.
+    # A client that freezes in a transaction must not keep its locks. MySQL has no timeout for that,
+    # so the one for idle sessions is shortened for the length of each transaction.
     begin = (f"SET SESSION wait_timeout = {STALL}", "BEGIN")
     begin_snapshot = ("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", *begin)
     begin_borrowed = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", "BEGIN")
@@ -304,7 +307,8 @@ class _MySQL(Dialect):
         return error.args[:1] in ((1146,), (1054,), (1176,))
 
     def is_deadlock(self, error: Any) -> bool:
-        # The others: a row, or one of our tables, is newer than the transaction's snapshot.
+        # 1213 is a deadlock. 1020 and 1412 say that a row, or one of our tables, is newer than the
+        # transaction's snapshot.
         return error.args[:1] in ((1213,), (1020,), (1412,))
 
     def past(self, due: int, key: bytes) -> tuple[str, list[Any]]:

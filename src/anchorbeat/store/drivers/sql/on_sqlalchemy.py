@@ -21,7 +21,7 @@ from anchorbeat.store.drivers.sql.store import SqlStore
 
 _ASYNC = ("AsyncSession", "AsyncConnection", "async_scoped_session")
 _DRIVER_PACKAGES = {"MySQLdb": "mysqlclient", "psycopg": "'psycopg[binary]'"}
-# Whom to tell of the connection that this thread is making.
+# While a thread connects: the function that puts its new connection under the watchdog.
 _watch: ContextVar[Callable[[Any], None]] = ContextVar("watch")
 
 
@@ -35,11 +35,13 @@ def of_backend(conf: Any, text: str | None, callback: Any, resolve: Resolve) -> 
 
     def connect(watch: Callable[[Any], None]) -> Any:
         _watch.set(watch)
-        if callbacks:  # It may use the network, so it waits for the first connection.
+        # The user's engine callback may use the network, which merely opening a store must not.
+        if callbacks:
             callback(engine)
             callbacks.clear()
         pooled = engine.raw_connection()
-        # Or a forked child, as it exits, would roll back and hang up on its parent's connection.
+        # SQLAlchemy must forget the connection. Otherwise a forked child's copy of its pool would
+        # roll back and close the parent's connection when it is garbage collected.
         pooled.detach()
         return pooled.dbapi_connection
 
@@ -156,7 +158,8 @@ class _SqlAlchemyDatabase(BorrowedDatabase):
         driver = connection.connection.dbapi_connection
         is_open = not self.dialect.is_autocommit(driver)
         borrowed = _SqlAlchemySession(connection, driver, self.dialect, is_open=is_open)
-        # In SQLite the session itself would create the tables, in whatever file it has open.
+        # In SQLite, missing tables are created through the session. If it has another file open,
+        # that would silently start a second schedule, so the files are compared first.
         if self.dialect.has_one_writer:
             file = os.fsdecode(borrowed.fetch("PRAGMA database_list")[0][2])
             ours = self._database.fetch("PRAGMA database_list")[0][2]
