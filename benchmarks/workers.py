@@ -1,24 +1,40 @@
-"""What the record of runs costs a prefork worker with two children, on tasks that do nothing."""
+"""What the record of runs costs a prefork worker and its servers, against the same plain tasks."""
 
 import math
 import time
 from functools import partial
+from pathlib import Path
 
 import psutil
 
-from anchorbeat.model.header import HEADER
 from anchorbeat.store.tables import RUNS
 from benchmarks.stage import Stage, sleep_until
-from tests.project import wait_for
+from tests.project import START_METHOD, wait_for
 
 NUMBER = 10_000
 # The clock of a throughput starts after these, when the worker has all its connections.
 WARM_UP = 300
-ENTRIES = "entries.clear()\ndeclare({}, lambda i: every('1 hour', {}))"
+SLEEPER = """
+@app.task(name="work")
+def work(*args):
+    if {0}:
+        time.sleep({0})
+"""
+# The worker then takes our messages for plain ones, so that both kinds are equally long.
+UNRECORDED = """
+from anchorbeat.worker import guard
+guard.HEADER = "another"
+"""
+NOTING_CHILDREN = """
+from celery.signals import worker_process_init
+worker_process_init.connect(lambda **_: note("child"), weak=False)
+"""
+ENTRIES = "entries.clear()\ndeclare({}, lambda i: every('1 hour', {}), task={!r})"
 
 
-def start_worker(stage):
-    return stage.project.start("worker", "-c2", "--without-mingle", "--without-gossip")
+def start_worker(stage, *options, method="fork"):
+    options = *options, "--without-mingle", "--without-gossip"
+    return stage.project.start("worker", *options, **{START_METHOD: method})
 
 
 def keep_results_apart(stage):
@@ -31,17 +47,11 @@ def write(stage, source=""):
     stage.project.settings["anchorbeat_store_url"] = stage.store
 
 
-def queue_up(stage, number, keywords="", *, is_recorded):
-    """The same messages both times, but for the name of our header."""
-    write(stage, ENTRIES.format(number, f"immediately=True, {keywords}"))
+def queue_up(stage, number, keywords="", task="noop"):
+    entries = ENTRIES.format(number, f"immediately=True, {keywords}", task)
+    write(stage, SLEEPER.format(0) + entries)
     stage.project.run("schedule", "tick").check_returncode()
-    messages = stage.client.lrange("celery", 0, -1)
-    assert len(messages) == number
-    if not is_recorded:
-        ours, other = (f'"{name}":'.encode() for name in (HEADER, HEADER.upper()))
-        renamed = (each.replace(ours, other) for each in messages)
-        stage.client.pipeline().delete("celery").rpush("celery", *renamed).execute()
-    write(stage)
+    assert stage.fills(number) and stage.length() == number
 
 
 def down_to(stage, length):
@@ -50,25 +60,49 @@ def down_to(stage, length):
     return time.time()
 
 
-def cpu(*processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+def cpu(processes):
+    """Return the seconds on a processor, of all threads, finer than the kernel's tick."""
+    threads = [t for each in processes for t in Path(f"/proc/{each.pid}/task").glob("*/schedstat")]
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
-def throughput(keywords="", *, is_recorded=True, on_postgresql=False, number=5000):
-    with Stage() as stage:
-        if on_postgresql:
-            stage.use_postgresql()
-        keep_results_apart(stage)
-        queue_up(stage, number + WARM_UP, keywords, is_recorded=is_recorded)
-        main = psutil.Process(start_worker(stage).pid)
-        began, everything = down_to(stage, number), psutil.Process().children(recursive=True)
-        before = cpu(main), cpu(*everything)
-        seconds = down_to(stage, 0) - began
-        return {
-            "tasks a second": number / seconds,
-            "main process's CPU µs a task": (cpu(main) - before[0]) / number * 1e6,
-            "with children and servers": (cpu(*everything) - before[1]) / number * 1e6,
-        }
+def drain(stage, source, keywords, number, method):
+    """Return the tasks a second, and the CPU for each: the main process's and everyone's."""
+    queue_up(stage, number + WARM_UP, keywords, "work")
+    write(stage, source + NOTING_CHILDREN)
+    worker = start_worker(stage, "-c8", "-Qidle", method=method)
+    main = psutil.Process(worker.pid)
+    # Spawned children take a while to import the app, and that is no cost of a task.
+    stage.project.wait_for_notes("child", 8)
+    wait_for(lambda: stage.app.control.add_consumer("celery", reply=True, limit=1))
+    down_to(stage, number)
+    everything = psutil.Process().children(recursive=True)
+    began, left, before = time.time(), stage.length(), (cpu([main]), cpu(everything))
+    seconds = down_to(stage, 0) - began
+    used = cpu([main]) - before[0], cpu(everything) - before[1]
+    worker.terminate()
+    worker.wait()
+    return left / seconds, used[0] / left * 1e6, used[1] / left * 1e6
+
+
+def cost(seconds=0.01, keywords="", *, server=None, method="fork", number=3000):
+    """Work through a queue of plain tasks and then of scheduled ones, on eight children."""
+    figures, source = [], SLEEPER.format(seconds)
+    for guard in (UNRECORDED, ""):
+        with Stage() as stage:
+            if server:
+                server(stage)
+            keep_results_apart(stage)
+            figures.append(drain(stage, source + guard, keywords, number, method))
+    (plain_rate, _, plain_cpu), (rate, main_cpu, all_cpu) = figures
+    return {
+        "CPU, times plain": all_cpu / plain_cpu,
+        "CPU µs a task": all_cpu,
+        "plain": plain_cpu,
+        "of it the main process": main_cpu,
+        "tasks a second": rate,
+        "plain, a second": plain_rate,
+    }
 
 
 def wait_for_results(stage):
@@ -81,7 +115,7 @@ def wait_for_results(stage):
 
 
 def idle_worker(stage):
-    start_worker(stage)
+    start_worker(stage, "-c2")
     wait_for(lambda: stage.app.control.ping(limit=1))
 
 
@@ -92,7 +126,7 @@ def due_until_done():
         write(stage)
         idle_worker(stage)
         due = math.ceil(time.time() + 6)
-        write(stage, ENTRIES.format(NUMBER, f"start=datetime.fromtimestamp({due}, UTC)"))
+        write(stage, ENTRIES.format(NUMBER, f"start=datetime.fromtimestamp({due}, UTC)", "noop"))
         stage.beat()
         sleep_until(due - 0.1)
         assert not stage.length(), "Messages left early"
@@ -104,10 +138,11 @@ def due_until_done():
 
 
 def queued_until_done():
-    """The same messages without our header, which all appear in the queue at one instant."""
+    """The same messages as plain tasks, which all appear in the queue at one instant."""
     with Stage() as stage:
         keep_results_apart(stage)
-        queue_up(stage, NUMBER, is_recorded=False)
+        queue_up(stage, NUMBER)
+        write(stage, UNRECORDED)
         stage.client.rename("celery", "ready")
         idle_worker(stage)
         began = time.time()
@@ -117,11 +152,12 @@ def queued_until_done():
 
 MEASURES = {
     "worker": {
-        "no record": partial(throughput, is_recorded=False),
-        "Redis": throughput,
-        "Redis, overlap": partial(throughput, "overlap='skip'"),
-        "PostgreSQL": partial(throughput, on_postgresql=True),
-        "PostgreSQL, overlap": partial(throughput, "overlap='skip'", on_postgresql=True),
+        "Redis": cost,
+        "Redis, overlap": partial(cost, keywords="overlap='skip'"),
+        "PostgreSQL store": partial(cost, server=Stage.use_postgresql),
+        "RabbitMQ broker": partial(cost, server=Stage.use_rabbitmq),
+        "spawn": partial(cost, method="spawn"),
+        "tasks that do nothing": partial(cost, 0),
     },
     "due-to-done": {"queued beforehand": queued_until_done, "scheduled": due_until_done},
 }

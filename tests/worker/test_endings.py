@@ -78,6 +78,11 @@ def asynchronous():
 def ignores():
     raise Ignore
 
+@app.task(name="stores its state", bind=True)
+def stores_its_state(self, state):
+    self.update_state(state=state, meta={"exc_type": "KeyError", "exc_message": ["no rates"]})
+    raise Ignore
+
 @app.task(name="rejects", acks_late=True)
 def rejects(requeue):
     note("rejects")
@@ -108,6 +113,8 @@ def own_strategy():
     pass
 """
 
+GREEN = ("gevent", "eventlet")
+
 
 def labels(project):
     return sorted(note["label"] for note in project.notes("mark"))
@@ -128,9 +135,9 @@ def assert_endings(sender, expected):
     assert {name: end for name, end in found().items() if end != expected[name]} == {}
 
 
-@pytest.mark.parametrize("pool", ["prefork", "threads", "solo", "gevent"])
+@pytest.mark.parametrize("pool", ["prefork", "threads", "solo", "gevent", "eventlet"])
 def test_every_way_that_a_task_can_end_is_recorded(project, redis_url, pool):
-    # Two pools have no result backend, and two have one that keeps nothing.
+    # Some pools have no result backend, and the others have one that keeps nothing.
     backend = redis_url if pool in ("threads", "gevent") else "disabled"
     settings = {"anchorbeat_store_url": redis_url, "task_ignore_result": True}
     project.write(TASKS, broker=redis_url, backend=backend, **settings)
@@ -155,12 +162,16 @@ def test_every_way_that_a_task_can_end_is_recorded(project, redis_url, pool):
     case("broken chain", canvas=mark("step 3") | fail | mark("never"), ends="failed", error="Val")
     case("parent", ends="succeeded")
     case("ignores", ends="revoked")
+    case("own failure", "stores its state", "FAILURE", ends="failed", error="TaskError: {'exc_t")
+    case("own success", "stores its state", "SUCCESS", ends="succeeded")
+    case("unknown", ends="failed", error="NotRegistered")
+    case("unreadable", "mark", "never", serializer="pickle", ends="failed", error="Celery could")
     case("requeued", "rejects", True, ends="succeeded")
     case("rejected", "rejects", False, ends="failed", error="Reject")
     case("expired", "mark", "never", expires=0.001, ends="expired")
     case("bad call", "parent", "too many", ends="failed", error="TypeError")
     case("own strategy", ends="untracked")
-    if pool != "gevent":
+    if pool not in GREEN:
         case("asynchronous", ends="succeeded")
     if pool != "solo":
         case("exits", ends="interrupted")
@@ -195,14 +206,14 @@ def test_every_way_that_a_task_can_end_is_recorded(project, redis_url, pool):
     assert worker.log.count("Dropped a copy") == 4
     assert project.notes("mark", label="part 2")[0]["entry"] == "replaced"
     assert not any("entry" in project.notes("mark", label=n)[0] for n in ("child", "heir"))
-    for what in ("coroutine", "thread") if pool != "gevent" else ():
+    for what in ("coroutine", "thread") if pool not in GREEN else ():
         assert project.notes(what, entry="asynchronous")
     # Every attempt sees the planned times, however late it is.
     attempts = [(note["previous"], note["scheduled"]) for note in project.notes("flaky")]
     assert attempts == [("2026-01-05T06:00:00+00:00", "2026-01-05T08:00:00+00:00")] * 3
     assert project.notes("mark", label="next plain")[0]["last"] == "2026-01-05T08:00:00+00:00"
     assert project.notes("mark", label="next fail")[0]["last"] is None
-    for name in expected.keys() - {"own strategy", "expired", "revoked"}:
+    for name in expected.keys() - {"own strategy", "expired", "revoked", "unknown", "unreadable"}:
         run = sender.runs(name)[0]
         assert run.started_at <= run.finished_at and run.worker.startswith("worker"), name
     run, [note] = sender.runs("plain")[0], project.notes("mark", label="plain")

@@ -1,5 +1,6 @@
 """Real workers whose store is slow, away or missing."""
 
+import time
 from collections import Counter
 
 import pytest
@@ -12,7 +13,7 @@ from tests.worker.rig import Sender
 TASKS = """
 from anchorbeat.worker.guard import Guard
 
-Guard.timings = Guard.timings._replace(cut_off=500_000)
+Guard.timings = Guard.timings._replace(cut_off=int(os.getenv("CUT_OFF", 500_000)))
 app.conf.anchorbeat_store_url = os.getenv("STORE")
 
 @app.task(name="work", ignore_result=True)
@@ -104,3 +105,51 @@ def test_a_worker_with_no_store_runs_without_the_guard(project, redis_url):
     sender.send("work", copies=2)
     project.wait_for_notes("scheduled", 2)
     assert worker.log.count("without the check for copies") == 1
+
+
+def test_a_store_that_freezes_as_a_run_reaches_the_pool_does_not_use_up_its_time_limit(
+    project, redis_server, redis_url
+):
+    source = """
+@app.task(name="blocks", ignore_result=True)
+def blocks():
+    while not os.path.exists("go"):
+        time.sleep(0.02)
+"""
+    project.write(TASKS + source, broker=redis_url, backend=redis_url)
+    sender = Sender(project)
+    sender.app.send_task("blocks", ignore_result=True)
+    sender.send("work", time_limit=2)
+    with Proxy(redis_server) as store:
+        worker = project.worker(pool="prefork", concurrency=1, STORE=store.through(redis_url))
+        wait_for(lambda: worker.log.count("] received") == 2)
+        store.black_hole()
+        (project.folder / "go").touch()
+        sender.app.send_task("work", ["ordinary"], ignore_result=True)
+        project.wait_for_notes("ordinary")
+        time.sleep(3)  # Longer than the time limit.
+        store.restore()
+        assert_each_ran_once(project, sender, 1)
+    assert "time limit" not in worker.log
+
+
+def test_other_tasks_pass_on_a_quorum_queue_whose_prefetch_cannot_grow(
+    project, rabbitmq_url, redis_server, redis_url
+):
+    settings = {"task_default_queue_type": "quorum", "task_default_exchange_type": "topic"}
+    project.write(TASKS, broker=rabbitmq_url, backend=redis_url, **settings)
+    sender = Sender(project)
+    for run in range(100):
+        sender.send("work", run=run)
+    sender.app.send_task("work", ["ordinary"], ignore_result=True)
+    with Proxy(redis_server) as store:
+        store.refuse()
+        # Holding each prefetched message for the 3 s that is usual would take five minutes.
+        options = {"pool": "prefork", "concurrency": 1, "CUT_OFF": "3000000"}
+        worker = project.worker(
+            "--prefetch-multiplier=1", STORE=store.through(redis_url), **options
+        )
+        project.wait_for_notes("ordinary")
+        assert "Global QoS is disabled" in worker.log and not project.notes("scheduled")
+        store.restore()
+        assert_each_ran_once(project, sender, 100)

@@ -276,11 +276,17 @@ class Guard(bootsteps.Step):
         """Celery calls this when a pool process has died, or has been killed for its time limit."""
         task, error = ticket.message.task, getattr(info.exception, "exc", info.exception)
         is_acknowledged = getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout)
-        # Only an interrupted run may start again when the broker delivers it again.
-        is_interrupted = isinstance(error, WorkerLostError | Terminated | SystemExit) or (
-            isinstance(error, TimeLimitExceeded) and task.acks_late and not is_acknowledged
+        is_death = isinstance(error, WorkerLostError | Terminated | SystemExit)
+        # In these cases Celery leaves the message to the broker, and the run may start again.
+        may_return = task.acks_late and (
+            task.reject_on_worker_lost
+            if is_death
+            else isinstance(error, TimeLimitExceeded) and not is_acknowledged
         )
-        cause = _ending("interrupted" if is_interrupted else "failed", describe_error(error))
+        cause = _ending(
+            "interrupted" if is_death or may_return else "failed", describe_error(error)
+        )
+        cause = cause._replace(may_return=bool(may_return))
         try:
             callback(info)  # First, since it may revoke or retry the task, which is then the cause.
         finally:
@@ -291,9 +297,10 @@ class Guard(bootsteps.Step):
         error = "Terminated" if terminated else ""
         self._explain(request.id, _ending("expired" if expired else "revoked", error))
 
-    def _on_retry(self, request: Any, einfo: Any, **_: Any) -> None:
+    def _on_retry(self, sender: Any, request: Any, einfo: Any, **_: Any) -> None:
         # Celery also sends this, with no error, when it stops a task and leaves it to the broker.
-        self._explain(request.id, _ending("retrying" if einfo else "interrupted"))
+        stopped = _ending("interrupted")._replace(may_return=bool(sender.acks_late))
+        self._explain(request.id, _ending("retrying") if einfo else stopped)
 
     def _explain(self, task_id: str, cause: Ending) -> None:
         # A signal from within a task is about that attempt, and the ticket may be the next one's.

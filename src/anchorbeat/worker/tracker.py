@@ -194,8 +194,9 @@ class Tracker:
             self._alerts.clear("the store")
 
     def make_room(self) -> None:
-        """While the store does not answer, let other tasks past and other workers have ours."""
-        if self.stalled_for <= self._timings.cut_off:
+        """While the store is away, let other tasks past and other workers have ours."""
+        # A store that is only slow is waited for, or no run would ever start.
+        if not self.has_failed or self.stalled_for <= self._timings.cut_off:
             return
         overdue, is_crowded = self._clock.uptime() - self._timings.cut_off, self._host.is_crowded()
         for ticket in list(self.tickets.values()):
@@ -210,6 +211,7 @@ class Tracker:
             ending = Ending("queued", now)
             if ticket.state == "running":
                 ending = Ending("interrupted", now, "Its worker shut down", ticket.started_at)
+                ending = ending._replace(may_return=ticket.delivery.acks_late)
             self._end(ticket, ticket.cause or ticket.ending or ending)
         self._exchange()
         self._gate.leave()

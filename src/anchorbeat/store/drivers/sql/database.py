@@ -7,7 +7,7 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -85,14 +85,15 @@ class OwnDatabase(Database):
 
     def run(self, work: Callable[[Session], Result]) -> Result:
         try:
-            try:
+            with _no_fork() if self.dialect.has_one_writer else nullcontext():
+                try:
+                    return self._outlast_deadlocks(lambda: self._attempt(work))
+                except Exception as error:
+                    if not self.dialect.is_missing(error):
+                        raise
+                self.schema = self.named_schema
+                self._outlast_deadlocks(lambda: self._attempt(self.dialect.create))
                 return self._outlast_deadlocks(lambda: self._attempt(work))
-            except Exception as error:
-                if not self.dialect.is_missing(error):
-                    raise
-            self.schema = self.named_schema
-            self._outlast_deadlocks(lambda: self._attempt(self.dialect.create))
-            return self._outlast_deadlocks(lambda: self._attempt(work))
         except Exception as error:  # Drivers and engine callbacks raise errors of their own.
             failure = unavailable(self.location, getattr(error, "orig", error), self.secrets)
         raise failure
@@ -274,3 +275,32 @@ def _watchdog(deadlines: dict[Any, float]) -> None:
             if deadline <= time.monotonic() and deadlines.pop(socket, None) is not None:
                 with suppress(OSError):
                     socket.shutdown(_socket.SHUT_RDWR)
+
+
+# SQLite keeps a table of its file locks in the process's memory. A pool process that is forked in
+# the middle of our statement inherits that table, and finds the database locked for as long as it
+# lives. So a fork waits for the work that is going on, and no new work begins until it is done.
+_forking = unpatched("_thread", "allocate_lock")()
+_sqlite_work: set[object] = set()
+
+
+@contextmanager
+def _no_fork() -> Iterator[None]:
+    with _forking:
+        _sqlite_work.add(work := object())
+    try:
+        yield
+    finally:
+        _sqlite_work.discard(work)
+
+
+def _wait_for_sqlite() -> None:
+    _forking.acquire()
+    while _sqlite_work:
+        unpatched("time", "sleep")(0.001)
+
+
+if hasattr(os, "register_at_fork"):  # Windows does not fork.
+    os.register_at_fork(
+        before=_wait_for_sqlite, after_in_parent=_forking.release, after_in_child=_forking.release
+    )
