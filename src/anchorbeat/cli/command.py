@@ -240,10 +240,15 @@ def print_table(
             widest = max(flexible, key=widths.__getitem__)
             widths[widest] -= widths[widest] > _NARROWEST
     cut = flexible if columns else ()
-    lines = (
-        _GUTTER.join([_fitted(row[n], widths[n], may_cut=n in cut) for n in filled]).rstrip()
-        for row in chain(table, rest)
-    )
+    usual = _GUTTER.join(f"{{{n}:{widths[n]}}}" for n in filled).format
+
+    def line_of(row: Sequence[str]) -> str:
+        # Only ASCII is sure to take one column of the screen for each character.
+        if cut or not (line := usual(*row)).isascii():
+            line = _GUTTER.join([_fitted(row[n], widths[n], may_cut=n in cut) for n in filled])
+        return line.rstrip()
+
+    lines = map(line_of, chain(table, rest))
     _echo(next(lines), {"bold": True})
     write_lines(lines)
 

@@ -21,6 +21,7 @@ from anchorbeat.cli.command import (
 )
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted, dated, distance, some_of, span
+from anchorbeat.control.read.entry_views import EntrySummary
 from anchorbeat.control.read.explaining import hold_in_words, since_and_why
 from anchorbeat.control.views import EntryView, Health, OutcomeView, ScheduleStatus, State, Status
 from anchorbeat.declare.recurrence import Recurrence
@@ -54,9 +55,9 @@ _prefix_option = click.option("--prefix", default="", help="Only names that star
 @click.option("--all", "finished", is_flag=True, help="Include entries that have no run left.")
 def list_(schedule: Schedule, limit: int | None, finished: bool, **chosen: Any) -> None:
     """List the entries, each with its next run."""
-    entries = schedule.scan(limit=limit, finished=finished, **chosen)
     if wants_json():
-        return print_json(entries)
+        return print_json(schedule.scan(limit=limit, finished=finished, **chosen))
+    entries = schedule._summaries(limit=limit, finished=finished, **chosen)
     if (first := next(entries, None)) is None:
         hides = not (finished or chosen["health"] or chosen["state"])
         return say("No entries." + " --all includes finished ones." * hides)
@@ -168,7 +169,7 @@ def history(schedule: Schedule, name: str | None, limit: int) -> None:
     return _print_findings(findings)
 
 
-def _next_run(entry: EntryView, now: datetime) -> tuple[str, str]:
+def _next_run(entry: EntrySummary, now: datetime) -> tuple[str, str]:
     if entry.next_run and not entry.hold:
         return clock_time(entry.next_run), "paused" if entry.pause else distance(
             entry.next_run, now
@@ -176,7 +177,7 @@ def _next_run(entry: EntryView, now: datetime) -> tuple[str, str]:
     return "cannot be foretold" if entry.state == "active" else entry.state, ""
 
 
-def _last_run(entry: EntryView, now: datetime) -> str:
+def _last_run(entry: EntrySummary, now: datetime) -> str:
     last = entry.last
     if last is None:
         return ""

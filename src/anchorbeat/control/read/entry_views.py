@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 from functools import partial
 from threading import Thread
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import Celery
 
@@ -15,6 +15,7 @@ from anchorbeat.control.read.snapshots import Snapshot
 from anchorbeat.control.views import (
     EntryView,
     FailureView,
+    Health,
     HoldView,
     OutcomeView,
     PartView,
@@ -42,32 +43,35 @@ from anchorbeat.triggers.kinds import OneOff
 _RECENT = 10
 
 
-def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = None) -> EntryView:
+class EntrySummary(NamedTuple):
+    """The fields of an `EntryView` that fit in a line of a table.
+
+    They take a fraction of the time of the whole, which also has the arguments and recent runs.
+    """
+
+    name: str
+    state: State
+    trigger: str
+    description: str
+    next_run: datetime | None
+    problem: str | None
+    pause: PauseView | None
+    hold: HoldView | None
+    last: OutcomeView | None
+    health: Health
+    failure: FailureView | None
+
+
+def entry_summary(context: ControlContext, snapshot: Snapshot, at: int | None) -> EntrySummary:
     """`at` is the time to look ahead from."""
-    entry, history, pause, hold = snapshot.entry, snapshot.history, snapshot.pause, snapshot.hold
+    entry, pause, hold = snapshot.entry, snapshot.pause, snapshot.hold
     zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
-    recent = tuple(outcome_view(context, each, zone) for each in history.outcomes[:_RECENT])
-    is_mirrored = isinstance(entry, Entry) and entry.policy.periodic_task_id is not None
-    view = partial(
-        EntryView,
-        name=entry.name,
-        source="code"
-        if snapshot.row is None
-        else "django-celery-beat"
-        if is_mirrored
-        else "stored",
-        pause=pause and pause_view(pause, zone),
-        hold=hold and hold_view(hold, zone),
-        last=recent[0] if recent else None,
-        recent=recent,
-        health=(health := snapshot.health()),
-        failure=_failure_view(snapshot, zone),
-        overdue_key=_overdue_key(snapshot) if health == "overdue" else None,
-        failures=failures(snapshot.ledger),
-        last_success_at=optional_datetime(snapshot.ledger.last_success, zone),
-    )
+    outcomes, health = snapshot.history.outcomes, snapshot.health()
+    last = outcome_view(context, outcomes[0], zone) if outcomes else None
+    failure = _failure_view(snapshot, zone) if health in ("failing", "overdue") else None
+    rest = pause and pause_view(pause, zone), hold and hold_view(hold, zone), last, health, failure
     if isinstance(entry, Damaged):
-        return view(state="broken", problem=entry.problem, version="")
+        return EntrySummary(entry.name, "broken", "", "", None, entry.problem, *rest)
     planned, after_pause, problem = None, None, None
     try:
         planned = _next_run(entry, snapshot, snapshot.now if at is None else at)
@@ -77,14 +81,40 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
             after_pause = planned if is_kept else entry.trigger.after(pause.until)
     except Exception as raised:
         problem = f"its trigger raised {describe_error(raised)}"
+    state = "broken" if problem else _state(entry, snapshot, planned)
+    next_run = optional_datetime(after_pause if pause else planned, zone)
+    return EntrySummary(
+        entry.name,
+        state,
+        entry.trigger.describe(),
+        entry.policy.description,
+        next_run,
+        problem,
+        *rest,
+    )
+
+
+def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = None) -> EntryView:
+    entry, summary = snapshot.entry, entry_summary(context, snapshot, at)
+    zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
+    is_mirrored = isinstance(entry, Entry) and entry.policy.periodic_task_id is not None
+    view = partial(
+        EntryView,
+        **summary._asdict(),
+        source="django-celery-beat" if is_mirrored else "stored" if snapshot.row else "code",
+        recent=tuple(outcome_view(context, o, zone) for o in snapshot.history.outcomes[:_RECENT]),
+        overdue_key=_overdue_key(snapshot) if summary.health == "overdue" else None,
+        failures=failures(snapshot.ledger),
+        last_success_at=optional_datetime(snapshot.ledger.last_success, zone),
+    )
+    if isinstance(entry, Damaged):
+        return view(source="stored", version="")
     masked = masks(context.app, entry) if entry.args or entry.kwargs or entry.canvas else {}
     # The name that `add_periodic_task` once made up for the entry spells out its arguments.
     left_out = ("description", "renamed_from") if masked else ("description",)
     return view(
-        state="broken" if problem else _state(entry, snapshot, planned),
         task=entry.task,
         steps=steps_of(entry),
-        trigger=entry.trigger.describe(),
         zone=str(zone),
         schedule=entry.policy.schedule,
         args=entry.args,
@@ -93,12 +123,9 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         argsrepr=masked.get("argsrepr"),
         kwargsrepr=masked.get("kwargsrepr"),
         keywords={k: v for k, v in keywords(entry.policy).items() if k not in left_out},
-        description=entry.policy.description,
         periodic_task_id=entry.policy.periodic_task_id,
         recurrence=_recurrence(entry, snapshot.row, context.zone),
-        next_run=optional_datetime(after_pause if pause else planned, zone),
         version=snapshot.row and version_of(snapshot.row),
-        problem=problem,
     )
 
 

@@ -1,18 +1,19 @@
 """Entries from the code and from the store, as one list in the order of their names."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from heapq import merge
 from itertools import groupby, islice, takewhile
-from typing import get_args
+from typing import TypeVar, get_args
 
 from anchorbeat.control.context import ControlContext, Damaged, checked_text
-from anchorbeat.control.read.entry_views import entry_view, steps_of
+from anchorbeat.control.read.entry_views import EntrySummary, entry_summary, entry_view, steps_of
 from anchorbeat.control.read.health import maybe_failing, maybe_overdue, paused_names
 from anchorbeat.control.read.snapshots import (
     PAGE,
     Definition,
+    Snapshot,
     definitions,
     holds_in_force,
     snapshots,
@@ -24,6 +25,8 @@ from anchorbeat.store import Search
 from anchorbeat.store.search import needles_for, terms_of, terms_of_row
 from anchorbeat.store.tables import ENTRIES
 from anchorbeat.triggers.base import Trigger
+
+Shown = TypeVar("Shown", EntryView, EntrySummary)
 
 _SPARSE_PAGE = 200
 # An entry's health and state are worked out from its rows, so counting by them reads each entry.
@@ -52,7 +55,7 @@ class Filter:
         """The part of the filter that the store can answer by itself."""
         return Search(needles_for(self.search, self.task), self.prefix)
 
-    def passes(self, view: EntryView) -> bool:
+    def passes(self, view: EntryView | EntrySummary) -> bool:
         """An entry that is overdue may be failing as well, and one that is paused may be held."""
         is_over = view.state == "finished" and view.health not in ("failing", "overdue")
         if is_over and not (self.finished or self.state):
@@ -88,6 +91,7 @@ def rows(
 
 
 def views(
+    make: Callable[[ControlContext, Snapshot, int | None], Shown],
     context: ControlContext,
     chosen: Filter,
     past: str | None,
@@ -95,7 +99,7 @@ def views(
     at: int | None,
     *,
     reverse: bool = False,
-) -> Iterator[EntryView]:
+) -> Iterator[Shown]:
     """Yield the entries that pass a filter, from just after a name, or backwards from before it."""
     checked_text(past or "")
     page = min(limit or PAGE, PAGE)
@@ -116,7 +120,7 @@ def views(
         found = definitions(context, _searched_names(context, query), page)
     else:
         found = entries(context, query.prefix, past, page)
-    every = (entry_view(context, each, at) for each in snapshots(context, found, page))
+    every = (make(context, each, at) for each in snapshots(context, found, page))
     return islice(filter(chosen.passes, every), limit)
 
 
@@ -129,7 +133,7 @@ def page_of(
     )
     is_exact = True
     if chosen.health or chosen.state:
-        found = [*views(context, chosen, past, query.limit, None, reverse=reverse)]
+        found = [*views(entry_view, context, chosen, past, query.limit, None, reverse=reverse)]
         is_all = past is None and len(found) <= limit
         total = len(found) if is_all else count(context, chosen, _MOST_COUNTED + 1)
         if total > _MOST_COUNTED:
@@ -138,7 +142,10 @@ def page_of(
         total, names = _search(context, query)
         found = [entry_view(context, e) for e in snapshots(context, definitions(context, names))]
     else:
-        found, total = [*views(context, chosen, past, query.limit, None)], count(context, chosen)
+        found, total = (
+            [*views(entry_view, context, chosen, past, query.limit, None)],
+            count(context, chosen),
+        )
     goes_on, has_passed_some = len(found) > limit, past is not None
     if reverse:
         return Page(tuple(found[:limit][::-1]), total, is_exact, goes_on, has_passed_some)
@@ -147,7 +154,7 @@ def page_of(
 
 def count(context: ControlContext, chosen: Filter, limit: int | None = None) -> int:
     if chosen.health or chosen.state:
-        return sum(1 for _ in views(context, chosen, None, limit, None))
+        return sum(1 for _ in views(entry_summary, context, chosen, None, limit, None))
     total, _ = _search(context, chosen.query)
     return total if limit is None else min(total, limit)
 
@@ -155,7 +162,7 @@ def count(context: ControlContext, chosen: Filter, limit: int | None = None) -> 
 def matching_names(context: ControlContext, chosen: Filter) -> Iterator[str]:
     """Yield the names that pass a filter, reading no more of each entry than it takes to tell."""
     if chosen.health or chosen.state:
-        return (view.name for view in views(context, chosen, None, None, None))
+        return (view.name for view in views(entry_summary, context, chosen, None, None, None))
     if chosen.query.needles:
         return _searched_names(context, chosen.query._replace(limit=PAGE))
     return (name for name, _ in rows(context, chosen.prefix))

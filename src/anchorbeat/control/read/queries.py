@@ -8,7 +8,13 @@ from typing import Any
 
 from anchorbeat.control.context import ControlContext, Moment, checked_text
 from anchorbeat.control.read import explaining, listing, upcoming
-from anchorbeat.control.read.entry_views import entry_view, hold_view, outcome_view
+from anchorbeat.control.read.entry_views import (
+    EntrySummary,
+    entry_summary,
+    entry_view,
+    hold_view,
+    outcome_view,
+)
 from anchorbeat.control.read.gaps import gaps
 from anchorbeat.control.read.health import counts, status
 from anchorbeat.control.read.snapshots import (
@@ -70,7 +76,7 @@ class Queries:
         out those that have no run left and are in no trouble.
         """
         chosen = listing.Filter(prefix, search, health, state, finished, task)
-        return [*listing.views(self._checked(), chosen, after, limit, self._given(at))]
+        return [*listing.views(entry_view, self._checked(), chosen, after, limit, self._given(at))]
 
     def scan(
         self,
@@ -87,7 +93,14 @@ class Queries:
     ) -> Iterator[EntryView]:
         """As `list`, but read a page at a time, however many entries there are."""
         chosen = listing.Filter(prefix, search, health, state, finished, task)
-        return listing.views(self._checked(), chosen, after, limit, self._given(at))
+        return listing.views(entry_view, self._checked(), chosen, after, limit, self._given(at))
+
+    def _summaries(
+        self, *, after: str | None, limit: int | None, at: Moment | None, **filters: Any
+    ) -> Iterator[EntrySummary]:
+        """As `scan`, with only what the command line's table shows."""
+        chosen = listing.Filter(**filters)
+        return listing.views(entry_summary, self._checked(), chosen, after, limit, self._given(at))
 
     def count(
         self,

@@ -149,7 +149,8 @@ def snapshots(
                     progress = None
             history, hold = past.get(name) or History(name), hold_on(name, holds, now)
             ledgers, history.fresh_items = {"": done.get((name, "")) or Ledger()}, []
-            take_in(ledgers, history, entry if isinstance(entry, Entry) else None, now)
+            if name in past or (name, "") in done:
+                take_in(ledgers, history, entry if isinstance(entry, Entry) else None, now)
             stops = pauses.get(name, ()), hold
             yield Snapshot(
                 entry, row, now, progress, *stops, history, ledgers[""], watched.get(name)
