@@ -12,7 +12,7 @@ TEXTS = {"count": "3", "duration": "90", "flag": "on", "text": "42"}
 
 
 def test_the_table_the_policy_and_the_types_agree():
-    internal = {"starting_deadline", "periodic_task_id"}
+    internal = {"starting_deadline", "periodic_task_id", "problem"}
     assert {field.name for field in fields(Policy)} - internal == KEYWORDS.keys()
     assert Keywords.__annotations__.keys() - {"name", "args", "kwargs", "options"} == set(KEYWORDS)
 

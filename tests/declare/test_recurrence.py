@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from anchorbeat import InvalidSchedule, at, cron, every
-from anchorbeat.declare.callbacks import Callback
+from anchorbeat.declare.keywords import Callback
 from anchorbeat.model.entry import Policy
 
 NOON = datetime(2026, 3, 2, 12, tzinfo=UTC)

@@ -5,6 +5,8 @@ from datetime import UTC, date, datetime
 import pytest
 
 from anchorbeat import InvalidSchedule, Schedule, at, cron, every
+from anchorbeat.declare import declared_entries
+from anchorbeat.declare.reading import ignored_keys
 
 
 @pytest.mark.parametrize("until", ["9999-12-31", date.max, datetime.max])
@@ -45,3 +47,28 @@ def test_check_reports_an_option_that_would_do_nothing(new_app, options, advice)
     app = new_app(beat_schedule={"job": entry}, anchorbeat_store_url="memory://")
     [problem] = Schedule(app).check()
     assert advice in problem
+
+
+@pytest.mark.parametrize("key", [{"apply_offset": True}, {"enabled": True}, {"one_off": False}])
+def test_a_key_for_another_scheduler_is_only_a_warning(app, key):
+    app.conf.beat_schedule = {name: {"task": "t", "schedule": 60, **key} for name in "ab"}
+    assert declared_entries(app).keys() == {"a", "b"}
+    [warning] = ignored_keys(app)
+    assert warning.startswith(f"Entry 'a': anchorbeat does not know the key {next(iter(key))!r}")
+
+
+@pytest.mark.parametrize(
+    ("key", "remedy"),
+    [
+        ({"kwarg": {}}, "did you mean 'kwargs'"),
+        ({"overlaps": "skip"}, "did you mean 'overlap'"),
+        ({"queue": "mail"}, "put it in options"),
+        ({"enabled": False}, "schedule pause"),
+        ({"one_off": True}, "write at"),
+        ({"start_time": "2030-01-01"}, "start="),
+    ],
+)
+def test_a_near_miss_or_a_key_that_means_do_not_run_stops_start_up(app, key, remedy):
+    app.conf.beat_schedule = {"a": {"task": "t", "schedule": 60, **key}}
+    with pytest.raises(InvalidSchedule, match=remedy):
+        declared_entries(app)

@@ -19,6 +19,7 @@ from celery.app.backends import by_url
 from celery.exceptions import ImproperlyConfigured
 from celery.utils.imports import symbol_by_name
 
+from anchorbeat.app.schedulers import runs_periodic_tasks
 from anchorbeat.errors import InvalidSetting, NoStore
 from anchorbeat.settings import Settings
 from anchorbeat.store import Repository
@@ -196,7 +197,7 @@ def _find_backend(backend: Any, app: Any) -> tuple[Any, str | None, set[str]]:
 
 
 def _store_url(app: Any) -> str | None:
-    url = Settings.of(app).store_url
+    url = Settings.of(app).store_url or ("django://" if runs_periodic_tasks(app) else None)
     return url and re.sub(r"^[\w+]+://", lambda scheme: scheme[0].lower(), url)
 
 

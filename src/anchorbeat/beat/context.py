@@ -11,7 +11,7 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import DEFAULT_LENGTH
 from anchorbeat.model.members import Survey
-from anchorbeat.model.message import Publisher
+from anchorbeat.model.message import OutgoingMessage, Publisher
 from anchorbeat.store import Repository
 from anchorbeat.store.codec import UNREADABLE, report_damage
 from anchorbeat.triggers.base import Trigger
@@ -81,6 +81,10 @@ class Context:
     # that is told each finished run's schedule and duration.
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)
     on_duration: Callable[[str, int], object] = lambda schedule, duration: None
+    # For `DatabaseScheduler`: whether a schedule's entries are up to date with their source, and a
+    # function that is given each batch of messages once it has been checkpointed.
+    may_send: Callable[[str], bool] = lambda schedule: True
+    on_sent: Callable[[Sequence[OutgoingMessage]], object] = lambda messages: None
     # The questions that chores have put to users' own triggers, by the trigger's fingerprint.
     unanswered: dict[str, Iterator[None]] = field(default_factory=dict)
 

@@ -43,14 +43,14 @@ class LeaseKeeper:
         self._context, self._repository, self._clock = context, context.repository, context.clock
         self._schedule, self._replica = schedule, replica
         self._standby_key = f"{schedule}:{replica}"
-        self._held: Lease | None = None
+        self.held: Lease | None = None
         self._renewed_at = self._clock_read_at = self._stood_by_at = -_CLOCK_READING_LASTS
         self._store_offset, self._problem = 0, ""
         self._watched: tuple[Heartbeat | None, int] = (None, 0)
 
     @property
     def is_held(self) -> bool:
-        return self._held is not None
+        return self.held is not None
 
     @property
     def is_trusted(self) -> bool:
@@ -91,12 +91,12 @@ class LeaseKeeper:
             return mine
 
         if mine := self._repository.transact(take):
-            self._held, self._renewed_at = mine, began
+            self.held, self._renewed_at = mine, began
         return self.is_held
 
     def commit(self, writes: Writes) -> bool:
         """Write through the fence, which also renews the lease."""
-        held, began = self._held, self._clock.uptime()
+        held, began = self.held, self._clock.uptime()
         if held is None:
             return False
         writes.expect(LEASES, self._schedule, held)
@@ -128,11 +128,11 @@ class LeaseKeeper:
         self._repository.commit(writes)
 
     def forget(self) -> None:
-        self._held = None
+        self.held = None
 
     def release(self, *, for_good: bool = False) -> None:
         """Let a standby take over at once. A schedule that is over for good leaves no row."""
-        held, self._held, writes, schedule = self._held, None, Writes(), self._schedule
+        held, self.held, writes, schedule = self.held, None, Writes(), self._schedule
         if held is not None:
             writes.expect(LEASES, schedule, held)
             writes.put(LEASES, schedule, None if for_good else held._replace(holder=None))

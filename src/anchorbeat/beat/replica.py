@@ -179,8 +179,9 @@ class Replica:
         if elector.schedule in self._over:
             self.electors.pop(elector.schedule).leave(for_good=True)
             return POLL
+        may_send = self.context.may_send(elector.schedule)
         try:
-            can_send = self._broker_outage.rest() == 0
+            can_send = may_send and self._broker_outage.rest() == 0
             if can_send:
                 self.context.publisher.connect()
             elector.lead(now, can_send=can_send, has_inbox=has_inbox)
@@ -188,7 +189,7 @@ class Replica:
             self._broker_outage.note(error)
             if self._broker_outage.duration() > _MAKE_WAY_AFTER:
                 elector.make_way()
-        if rest := self._broker_outage.rest():
+        if rest := self._broker_outage.rest() if may_send else _GATHER:
             return min(rest, POLL)
         wait = elector.dispatcher.wait(now) if elector.dispatcher else 0
         return POLL if wait is None else min(wait, POLL)

@@ -36,6 +36,7 @@ class Reporter:
         notes: Sequence[Outcome],
         loaded: Mapping[str, LoadedEntry],
     ) -> None:
+        self._context.on_sent(sent)
         self._report_sent(sent)
         if self._errors:
             self._forget_errors(sent, notes)

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO, TextIO
 
 import click
 
+from anchorbeat.app.schedulers import HOW_TO_CHOOSE
 from anchorbeat.app.stores import open_repository
 from anchorbeat.cli.command import (
     answer,
@@ -34,7 +35,6 @@ from anchorbeat.control.transfer.other_schedulers import SCHEDULERS
 from anchorbeat.control.views import Effect, Imported
 from anchorbeat.declare import Recurrence, at, cron, every
 from anchorbeat.declare.keywords import KEYWORDS, TIME, Keyword
-from anchorbeat.declare.schedulers import HOW_TO_CHOOSE
 from anchorbeat.errors import NoStore
 from anchorbeat.store.tables import LEASES
 

@@ -10,6 +10,7 @@ from importlib import import_module
 
 import click
 
+from anchorbeat.app.schedulers import runs_periodic_tasks
 from anchorbeat.cli.command import (
     answer,
     command,
@@ -156,6 +157,10 @@ def tick(_: Schedule, loglevel: str) -> None:
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         undo.callback(signal.signal, signal.SIGTERM, before)
         own = undo.enter_context(closing(Runtime.load(current_app()).start()))
+        if runs_periodic_tasks(current_app()):
+            from anchorbeat.contrib.django.scheduler import RowFollower
+
+            undo.callback(RowFollower(current_app(), own.replica).close)
         if not own.replica.run_once(time.sleep):
             logger.info("Another scheduler leads, so there is nothing to do")
         if any(elector.has_broker_conflict for elector in own.replica.electors.values()):

@@ -11,6 +11,8 @@ from typing import NamedTuple, TypeVar
 from celery import Celery
 
 from anchorbeat.app.django import open_client_repository
+from anchorbeat.app.django.periodic_tasks import has_periodic_task
+from anchorbeat.app.schedulers import runs_periodic_tasks
 from anchorbeat.declare import declared_entries
 from anchorbeat.declare.decorating import decorated_tasks
 from anchorbeat.declare.entries import with_task_expiry
@@ -40,6 +42,8 @@ class Damaged(NamedTuple):
 
     name: str
     problem: str
+    # Set if it stands for a row of django-celery-beat that cannot run.
+    periodic_task_id: int | None = None
 
 
 class ControlContext:
@@ -163,8 +167,27 @@ class ControlContext:
         except CorruptRecord as error:
             cause = describe_error(error.__cause__ or error)
             return Damaged(name, f"its stored row is garbled ({cause}): add it again or remove it")
+        if entry.policy.problem:
+            problem = f"its PeriodicTask cannot run: {entry.policy.problem}"
+            return Damaged(name, problem, entry.policy.periodic_task_id)
         # Only a process that has imported the tasks knows their settings.
         return entry if self._declared is None else with_task_expiry(self.app, entry)
+
+    @cached_property
+    def protects_mirrored(self) -> bool:
+        """Once a project has left `DatabaseScheduler`, its entries can be edited like any other."""
+        return runs_periodic_tasks(self.app)
+
+    def is_mirrored(self, text: str | None) -> bool:
+        """Whether a stored entry follows a row of django-celery-beat, and so must not be edited."""
+        return has_periodic_task(text) and self.protects_mirrored
+
+    def refuse_if_mirrored(self, name: str, text: str | None) -> None:
+        if self.is_mirrored(text):
+            raise InvalidSchedule(
+                f"Entry {shown(name)} follows a PeriodicTask of django-celery-beat: "
+                "change or delete that row instead"
+            )
 
     def declarations(self, names: Sequence[str]) -> dict[str, DeclaredEntry]:
         """Return what is known of those entries that the latest leader has in its code."""

@@ -1,21 +1,29 @@
 """How a decorator's declaration finds its task, whichever of the two decorators comes first.
 
-A declaration is a mark on the thing decorated: a function, a task or a task class. Nothing here
-evaluates a lazy task, since that would finalize an app that may not be configured yet.
+`@every(...)` puts a mark on the thing that it decorates: a function, a task or a task class. Once
+the app is finalized, `decorated_tasks` collects the marks. Nothing here evaluates a lazy task,
+since that would finalize an app that may not be configured yet.
+
+The second half of the module works out which app a decorated function belongs to. Celery copies
+every `@app.task` into each app that is finalized later, and such a copy must not bring its schedule
+along, while a `@shared_task` belongs to every app. Celery does both with finalizers: functions that
+it calls, in no order, with each app that it finalizes. It offers no way to ask about them, so this
+reads its private records.
 """
 
 import gc
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from celery import Celery, Task
+from celery import Celery, Task, _state, shared_task
 from celery.canvas import Signature
+from celery.exceptions import NotRegistered
 from celery.local import PromiseProxy, Proxy
 
-from anchorbeat.declare import registration
 from anchorbeat.declare.handlers import noting_refusals
 from anchorbeat.errors import InvalidSchedule, shown
 
@@ -30,7 +38,8 @@ class _Mark:
     label: str = ""
 
 
-# Marks on what was not a task yet. Only used to find those that never became one.
+# The marks on functions and classes that were not tasks when they were decorated. `never_tasks`
+# uses them to report a forgotten `@app.task`.
 _awaiting_task: WeakSet[_Mark] = WeakSet()
 # Schedules above @shared_task, with its proxy. Like the task, they are for every app.
 _on_shared_tasks: list[tuple[Any, Recurrence]] = []
@@ -45,7 +54,7 @@ def decorate(target: Any, recurrence: Recurrence) -> None:
             layer.__then__(_add, layer, _Mark(recurrence))
             return
         if issubclass(kind, Proxy):
-            if not registration.is_shared_task(layer):
+            if not is_shared_task(layer):
                 raise InvalidSchedule(
                     "this proxy is not a task: decorate an @app.task or a @shared_task"
                 )
@@ -67,16 +76,16 @@ def decorate(target: Any, recurrence: Recurrence) -> None:
     mark = _Mark(recurrence, label=f"{target.__module__}.{name}")
     _add(target, mark)
     _awaiting_task.add(mark)
-    registration.watch_origins()
+    watch_origins()
 
 
 def decorated_tasks(app: Celery) -> Iterator[tuple[str, Recurrence]]:
     """Yield the name of each decorated task of a finalized app, once for each decorator."""
     for name, task in sorted(app.tasks.items()):
-        for mark in _marks(task, type(task), *registration.own_functions(app, task)):
+        for mark in _marks(task, type(task), *own_functions(app, task)):
             yield name, mark.recurrence
     for proxy, recurrence in _on_shared_tasks:
-        if name := registration.shared_task_name(app, proxy):
+        if name := shared_task_name(app, proxy):
             yield name, recurrence
 
 
@@ -84,15 +93,15 @@ def never_tasks() -> list[str]:
     """Name what was decorated, yet is a task of no app."""
     if not _awaiting_task:
         return []
-    for mark in _marks(*registration.everything_registered()):
+    for mark in _marks(*everything_registered()):
         _awaiting_task.discard(mark)
     if _awaiting_task:
-        gc.collect()  # What belonged to a discarded app is not a mistake.
+        gc.collect()  # A mark on a task of a discarded app is no mistake, and goes with it.
     return sorted({mark.label for mark in _awaiting_task})
 
 
 def _add(holder: Any, mark: _Mark) -> None:
-    # A new tuple, because `functools.wraps` shares the old one with other functions.
+    # `functools.wraps` copies this attribute to wrappers. With a list, they would all share a mark.
     marks = (*vars(holder).get(_MARKS, ()), mark)
     setattr(holder.__func__ if inspect.ismethod(holder) else holder, _MARKS, marks)
 
@@ -112,3 +121,122 @@ def _layers(target: Any) -> Iterator[Any]:
         if issubclass(type(target), Proxy | Task | type):
             return
         target = getattr(target, "__wrapped__", None)
+
+
+# Which app each function belongs to.
+
+_ORIGINS = "_anchorbeat_origins"
+
+
+class _Origins(NamedTuple):
+    # Task name -> the functions given to this app's own `@app.task` before it was finalized.
+    own: dict[str, list[Any]]
+    # The ids of the functions that Celery offered to this app from other apps.
+    copied: set[int]
+
+
+# The finalizers that an earlier app has already seen. Their functions cannot be a later app's own.
+_settled: WeakSet[Any] = WeakSet()
+# The apps that may own a decorated function. They are kept alive until the next app is finalized:
+# if the real owner had been collected by then, the new app would take the function for its own.
+_possible_owners: set[Celery] = set()
+
+
+def watch_origins() -> None:
+    """From now on, note whose task each function is. Called when one is given a schedule."""
+    _possible_owners.update(_state._get_active_apps())
+    _state.connect_on_app_finalize(_note_origins)
+
+
+def is_shared_task(proxy: Any) -> bool:
+    source = object.__getattribute__(proxy, "_Proxy__local")
+    return bool(getattr(source, "__module__", None) == shared_task.__module__)
+
+
+def shared_task_name(app: Celery, proxy: Any) -> str | None:
+    """Return the name of a `@shared_task` in a finalized app. The proxy asks the current one."""
+    current = _state._tls.current_app
+    app.set_current()
+    try:
+        return str(proxy.name)
+    except NotRegistered:
+        return None
+    finally:
+        _state._tls.current_app = current
+
+
+def own_functions(app: Celery, task: Task) -> list[Any]:
+    """Return the functions that were declared as a task for this app, rather than for another."""
+    own, copied = _origins(app)
+    body = task_body(task)
+    return [*own.get(task.name, ()), *([] if id(body) in copied else [body])]
+
+
+def everything_registered() -> Iterator[Any]:
+    """Yield each function or class that is a task of any app, or will be once it is finalized."""
+    yield from _offers(Celery.__module__).values()
+    yield from _offers(shared_task.__module__).values()
+    for app in list(_state._get_active_apps()):
+        yield from _functions(app)
+        yield from map(type, list(app._tasks.values()))
+
+
+def task_body(task: Task) -> Any:
+    """Return the function that a task was made from, without Celery's own wrappers."""
+    run = getattr(task, "_orig_run", task.run)  # Set by autoretry_for.
+    function = getattr(run, "__func__", run)
+    is_pydantic = getattr(function, "__globals__", {}).get("__name__") == Celery.__module__
+    return function.__wrapped__ if is_pydantic else function
+
+
+def _note_origins(app: Celery) -> None:
+    """Note which functions are the app's own, and which are copies, as it is being finalized.
+
+    This is a finalizer itself, so Celery's may already have put copies into the app.
+    """
+    offers, shared = _offers(Celery.__module__), _offers(shared_task.__module__)
+    _origins(app).copied.update({*map(id, offers.values())} - {*map(id, shared.values())})
+    elsewhere = {id(function) for finalizer, function in offers.items() if finalizer in _settled}
+    for other in list(_state._get_active_apps()):
+        if other is not app:
+            elsewhere.update(map(id, _functions(other)))
+            if not other.finalized:  # It has no copies yet, so all its tasks are its own.
+                _adopt_tasks(other, set())
+    _adopt_tasks(app, elsewhere)
+
+    def adopt(promise: Any, function: Any) -> None:
+        _origins(app).own.setdefault(promise.name, []).append(function)
+
+    for promise in list(app._pending):
+        promise.__then__(adopt, promise, _promised_function(promise))
+    _settled.update(offers)
+    _possible_owners.clear()
+
+
+def _adopt_tasks(app: Celery, elsewhere: set[int]) -> None:
+    for name, task in list(app._tasks.items()):
+        if id(body := task_body(task)) not in elsewhere:
+            _origins(app).own.setdefault(name, [body])
+
+
+def _origins(app: Celery) -> _Origins:
+    origins: _Origins = vars(app).setdefault(_ORIGINS, _Origins({}, set()))
+    return origins
+
+
+def _offers(module: str) -> dict[Any, Any]:
+    """Return the function that each of a module's finalizers would make a task of."""
+    stand_in = SimpleNamespace(_task_from_fun=lambda function, **_: function)
+    finalizers = list(_state._on_app_finalizers)
+    return {each: each(stand_in) for each in finalizers if each.__module__ == module}
+
+
+def _functions(app: Celery) -> Iterator[Any]:
+    yield from map(_promised_function, list(app._pending))
+    yield from map(task_body, list(app._tasks.values()))
+
+
+def _promised_function(promise: Any) -> Any:
+    if promise.__evaluated__():
+        return task_body(promise._get_current_object())
+    return object.__getattribute__(promise, "_Proxy__args")[0]

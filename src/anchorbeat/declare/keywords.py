@@ -6,8 +6,18 @@ give `Policy` in `model/entry.py` a field of that name with a default, add a row
 add its type to `Keywords` for users' type checkers. A test checks that the three agree.
 """
 
+import asyncio
 import inspect
-from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import (
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from difflib import get_close_matches
@@ -16,7 +26,6 @@ from typing import Any, Literal, TypedDict, get_args
 
 from celery import Task
 
-from anchorbeat.declare.callbacks import Callback
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import (
     LONGEST_NAME,
@@ -92,6 +101,12 @@ def refuse_unknown(given: Iterable[Any], known: Collection[str]) -> None:
         else:
             remedy = f"use one of {', '.join(sorted(known))}"
         raise InvalidSchedule(f"{shown(word)} is not a keyword here: {remedy}")
+
+
+def is_near_miss(word: object, known: Collection[str]) -> bool:
+    """Whether an unknown word is misspelled or misplaced, rather than meant for another reader."""
+    is_close = get_close_matches(str(word).lower(), known, n=1, cutoff=0.75)
+    return bool(is_close) or word in _SENDING_OPTIONS or word in _OTHER_SPELLINGS
 
 
 def amended(policy: Policy, keywords: Mapping[str, Any]) -> Policy:
@@ -321,3 +336,53 @@ DURATIONS = (*(row.name for row in _ROWS if row.kind == "duration"), "starting_d
 
 _OTHER_SPELLINGS = {"timezone": "tz", "zone": "tz", "end": "until", "stop": "until"}
 _SENDING_OPTIONS = {"countdown", "expires", "headers", "link", "priority", "queue", "routing_key"}
+
+
+_END = object()
+
+
+@dataclass(frozen=True, repr=False)
+class Callback:
+    """A `when` or `for_each` function, made to give its answer even if it is async."""
+
+    keyword: str
+    function: Callable[[Run], Any]
+
+    def __call__(self, run: Run) -> Any:
+        # A plain lambda may return a coroutine, and that would count as true if it were not
+        # awaited. So it is the answer that is inspected, and not the function.
+        answer = self.function(run)
+        if self.keyword == "for_each":
+            return _items(answer)
+        while inspect.isawaitable(answer):
+            answer = asyncio.run(_awaited(answer))
+        if inspect.isroutine(answer) or inspect.isgenerator(answer) or inspect.isasyncgen(answer):
+            raise InvalidSchedule(
+                f"when= returned {shown(answer)}, which is always true: return True or False"
+            )
+        return answer
+
+    def __repr__(self) -> str:
+        return repr(self.function)
+
+    @property
+    def __wrapped__(self) -> Any:
+        """The user's function. Entries that have the same one share a pool of threads."""
+        return self.function
+
+
+def _items(answer: Any) -> Iterator[Any]:
+    with closing(asyncio.Runner()) as runner:  # It makes no event loop until one is needed.
+        while inspect.isawaitable(answer):
+            answer = runner.run(_awaited(answer))
+        # A Django queryset is both iterable and async iterable, and is read as the former.
+        if hasattr(answer, "__iter__") or not isinstance(answer, AsyncIterable):
+            yield from answer
+            return
+        items = aiter(answer)
+        while (item := runner.run(_awaited(anext(items, _END)))) is not _END:
+            yield item
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable

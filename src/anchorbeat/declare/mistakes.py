@@ -16,7 +16,7 @@ from celery.concurrency import ALIASES
 from kombu.utils.functional import maybe_evaluate
 
 from anchorbeat.declare import keywords as check
-from anchorbeat.declare.registration import task_body
+from anchorbeat.declare.decorating import task_body
 from anchorbeat.errors import shown
 from anchorbeat.model import canvas
 from anchorbeat.model.entry import Entry

@@ -1,20 +1,32 @@
-"""Everything that an app declares in code."""
+"""Everything that an app declares in code: its decorated tasks, and the items of `beat_schedule`.
 
+`add_periodic_task` puts its entries into `beat_schedule` too.
+"""
+
+import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta, tzinfo
+from hashlib import sha256
 from typing import Any
 
-from celery import Celery
+from celery import Celery, schedules
 from celery.app import backends
+from celery.beat import ScheduleEntry
 from celery.schedules import crontab
 
 from anchorbeat.app.django import import_tasks
-from anchorbeat.declare.beat_schedule import ItemReader, label_of
+from anchorbeat.declare import keywords as check
+from anchorbeat.declare.calls import calls
 from anchorbeat.declare.decorating import decorated_tasks, never_tasks
-from anchorbeat.declare.entries import make_entry, with_task_expiry
+from anchorbeat.declare.entries import make_entry, read_schedule, with_task_expiry
 from anchorbeat.declare.handlers import swallowed_refusals
-from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.model.entry import BACKEND_CLEANUP, Entry
-from anchorbeat.settings import app_zone
+from anchorbeat.declare.recurrence import Recurrence
+from anchorbeat.declare.stock import sharing_key
+from anchorbeat.errors import InvalidSchedule, InvalidSetting, shown
+from anchorbeat.model.entry import BACKEND_CLEANUP, LONGEST_NAME, Entry
+from anchorbeat.settings import Settings, app_zone
 
 
 def declared_entries(app: Celery) -> dict[str, Entry]:
@@ -36,6 +48,19 @@ def declaration_problems(app: Celery) -> list[str]:
     return [str(problem) for problem in problems]
 
 
+def ignored_keys(app: Celery) -> Iterator[str]:
+    """Name each key in `beat_schedule` that is meant for another scheduler, with one entry."""
+    items = (app.conf.beat_schedule or {}).items()
+    found = {
+        key: name
+        for name, item in reversed([*items])
+        if isinstance(item, Mapping)
+        for key in item.keys() - _KEYS
+    }
+    for key, name in found.items():
+        yield f"Entry {shown(name)}: anchorbeat does not know the key {shown(key)}, and ignores it"
+
+
 def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, Entry]:
     import_tasks(app)
     app.finalize()
@@ -54,7 +79,7 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
             problem.__cause__ = error
             return report(problem)
         for lazy in () if entry.is_plain else entry.lazy_arguments:
-            # The code behind it, by which entries share their threads.
+            # Beat calls lazy arguments on threads, with one pool for each underlying function.
             lazy.__wrapped__ = getattr(lazy, "_func", lazy.__call__)
         first = entries.setdefault(entry.name, entry)
         if first is not entry:
@@ -102,3 +127,134 @@ def _results_need_cleaning(app: Celery) -> bool:
     # Only the class is consulted: making a database backend may connect.
     backend, _ = backends.by_url(app.backend_cls or app.conf.result_backend, app.loader)
     return not getattr(backend, "supports_autoexpire", False)
+
+
+_BASIC_KEYS = ("task", "schedule", "args", "kwargs", "options")
+# Stock beat accepts these keys. They are its own bookkeeping, so we pass over them in silence.
+_IGNORED_KEYS = {"name", "app", "last_run_at", "total_run_count"}
+# Key -> our keyword. In an item, "schedule" already says when.
+_POLICY_KEYS = {"schedule_name" if word == "schedule" else word: word for word in check.KEYWORDS}
+_KEYS = {*_BASIC_KEYS, *_IGNORED_KEYS, *_POLICY_KEYS, "relative"}
+# Keys by which other schedulers stop an entry or limit its runs -> the value that changes nothing,
+# and what to write instead. To ignore any other value would send runs that were not wanted.
+_STOPPING_KEYS = {
+    **dict.fromkeys(["enabled", "active"], (True, "remove the entry, or use `schedule pause`")),
+    **dict.fromkeys(["disabled", "paused"], (False, "remove the entry, or use `schedule pause`")),
+    "one_off": (False, "write at(...) as its schedule"),
+    "start_time": (False, "write every(..., start=...) or cron(..., start=...)"),
+    "end_time": (False, "write every(..., until=...) or cron(..., until=...)"),
+}
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
+
+
+class ItemReader:
+    """Reads one app's items. Equal schedules are only worked out once."""
+
+    def __init__(self, app: Celery, zone: tzinfo) -> None:
+        self._app, self._zone = app, zone
+        self._catch_up = None
+        with suppress(InvalidSetting):  # Whoever uses the entries reads the settings too.
+            self._catch_up = Settings.of(app).catch_up
+        self._known: dict[object, Recurrence] = {}
+
+    def _read(self, value: Any) -> Recurrence:
+        """Celery's own schedules catch up as under stock beat, unless the app has a default."""
+        shared = sharing_key(value)
+        recurrence = self._known.get(shared) or read_schedule(value, self._app)
+        if shared is not None:
+            self._known[shared] = recurrence
+        if recurrence is value or not self._catch_up:
+            return recurrence
+        return replace(recurrence, policy=replace(recurrence.policy, catch_up=self._catch_up))
+
+    def entry(self, key: Any, item: Any) -> Entry:
+        item = _checked(item)
+        value, options = item["schedule"], dict(check.mapping("options", item.get("options")))
+        if item.get("relative") and isinstance(value, int | float | timedelta):
+            value = schedules.schedule(value, relative=True)
+        recurrence = self._read(value)
+        _refuse_time_keywords(options)
+        if "expire_seconds" in options:  # The only spelling that django-celery-beat honours.
+            options.setdefault("expires", options.pop("expire_seconds"))
+        if recurrence is not value:  # Stock beat ran this entry, so it must not stop start-up.
+            options = {k: v for k, v in options.items() if k not in check.RESERVED_OPTIONS}
+        # `add_periodic_task` files every keyword that it does not know under options.
+        ours = {word: options.pop(k) for k, word in _POLICY_KEYS.items() if k in options}
+        ours |= {word: item[k] for k, word in _POLICY_KEYS.items() if k in item}
+        merged = Recurrence(
+            recurrence.rule,
+            check.amended(recurrence.policy, ours),
+            args=recurrence.args + check.arguments(item.get("args")),
+            kwargs={**check.mapping("kwargs", item.get("kwargs")), **recurrence.kwargs},
+            options=check.sending_options({**options, **recurrence.options}),
+        )
+        return make_entry(_name(key, item["task"], recurrence), item["task"], merged, self._zone)
+
+
+def _checked(item: Any) -> Mapping[str, Any]:
+    if isinstance(item, ScheduleEntry):
+        item = {key: value for key, value in vars(item).items() if key in _KEYS}
+    example = "{'task': 'proj.tasks.add', 'schedule': 60}"
+    if not isinstance(item, Mapping):
+        raise InvalidSchedule(f"{shown(item)} is not a dict: write one like {example}")
+    _refuse_time_keywords(item)
+    check.refuse_unknown([k for k in item.keys() - _KEYS if check.is_near_miss(k, _KEYS)], _KEYS)
+    for key in sorted(item.keys() & _STOPPING_KEYS):
+        harmless, remedy = _STOPPING_KEYS[key]
+        if bool(item[key]) != harmless:
+            raise InvalidSchedule(f"{key}={shown(item[key])} is another scheduler's key: {remedy}")
+    for key in ("task", "schedule"):
+        if item.get(key) is None:
+            raise InvalidSchedule(f"it has no {key!r}: add one, as in {example}")
+    return item
+
+
+def _refuse_time_keywords(given: Mapping[str, Any]) -> None:
+    for word in check.TIME:
+        if word in given:
+            raise InvalidSchedule(
+                f"{word!r} is part of the schedule: "
+                f"write every(..., {word}=...) or cron(..., {word}=...)"
+            )
+
+
+def _name(key: Any, task: Any, recurrence: Recurrence) -> Any:
+    if _is_generated(key, task):
+        return recurrence.name or _stable(key)
+    if recurrence.name not in (None, key):
+        raise InvalidSchedule(f"its schedule says name={recurrence.name!r}: keep one of the names")
+    return key
+
+
+def label_of(key: Any, item: Any) -> Any:
+    """Name an item in an error. A generated name spells out arguments, which may be secret."""
+    task = item.get("task") if isinstance(item, Mapping) else None
+    return f"{task}(...)" if _is_generated(key, task) else key
+
+
+def _is_generated(key: Any, task: Any) -> bool:
+    """Without name=, `add_periodic_task` uses the signature's repr as the key."""
+    if not (isinstance(key, str) and isinstance(task, str)):
+        return False
+    # Celery's own tasks stand for a canvas or a map, whose repr starts with a step's name.
+    return key.startswith(task + "(") or (task.startswith("celery.") and "(" in key)
+
+
+def _without_secrets(entry: Entry) -> Entry:
+    """Rename an entry whose generated name has arguments that Celery would mask.
+
+    A short digest tells the entries of one task apart. `renamed_from` hands the entry whatever a
+    release that did not mask names has stored for it.
+    """
+    tasks = ", ".join(dict.fromkeys(call.task for call in calls(entry)))
+    name = f"{tasks[:100]}(***) #{sha256(entry.name.encode()).hexdigest()[:8]}"
+    policy = replace(entry.policy, renamed_from=entry.policy.renamed_from or entry.name)
+    return replace(entry, name=name, policy=policy)
+
+
+def _stable(generated: str) -> str:
+    """Return a generated name that fits, and is the same in every process."""
+    name = _ADDRESS.sub("", generated) if " at 0x" in generated else generated
+    if len(name) <= LONGEST_NAME:
+        return name
+    return f"{name[:100]}...#{sha256(name.encode()).hexdigest()[:16]}"

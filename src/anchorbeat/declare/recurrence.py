@@ -12,11 +12,11 @@ from celery import current_app
 from dateutil.relativedelta import relativedelta
 
 from anchorbeat.app.django import refuse_ambiguous
+from anchorbeat.app.schedulers import HOW_TO_CHOOSE
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.decorating import decorate
 from anchorbeat.declare.handlers import noting_refusals
 from anchorbeat.declare.keywords import IntervalKeywords, Keywords
-from anchorbeat.declare.schedulers import HOW_TO_CHOOSE
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import USUAL_POLICY, Policy
 from anchorbeat.settings import app_zone

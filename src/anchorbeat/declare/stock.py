@@ -1,18 +1,26 @@
-"""Celery's own schedule types, with the meaning that they have under stock beat."""
+"""Celery's own schedule types, with the meaning that they have under stock beat.
 
+An interval, a `crontab` or a `solar` becomes one of our rules, whose runs can be computed for any
+time. A subclass with timing of its own cannot, so it is *polled*: beat asks its `is_due`, as stock
+beat does.
+"""
+
+from dataclasses import dataclass, field
 from datetime import date, timedelta, tzinfo
+from hashlib import sha256
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
-from celery import Celery, schedules
+from celery import VERSION, Celery, schedules
+from celery.beat import DEFAULT_MAX_INTERVAL
+from celery.utils.time import maybe_make_aware
 
-from anchorbeat.declare.polled import PolledRule, clock_shift
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.model.entry import Policy
+from anchorbeat.model.entry import Policy, Polled
 from anchorbeat.triggers import crontab_rule, every_rule, rule_from_json
 from anchorbeat.triggers.base import Rule
-from anchorbeat.triggers.instants import SECOND
+from anchorbeat.triggers.instants import SECOND, to_datetime
 
 _LATEST = Policy(catch_up="latest")
 _TIMING_METHODS = (
@@ -23,9 +31,11 @@ _TIMING_METHODS = (
     "_next_event",
     "_horizons",
 )
-# It overrides `is_due`, but only to apply its zone.
+# django-celery-beat's `TzAwareCrontab` overrides `is_due` only to apply its zone,
+# so it need not be polled.
 _ZONED_CRONTAB = "django_celery_beat.tzcrontab"
-# Hours counted from here fall on the hour, even in zones that have moved by half of one.
+# The anchor of `relative=True` intervals, which must fall on the hour. The usual anchor would not
+# do for a zone whose offset has changed by half an hour since then.
 _RECENT_MONDAY = date(2024, 1, 1)
 CRONTAB_FIELDS = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
 _as_written = attrgetter(*(f"_orig_{field}" for field in CRONTAB_FIELDS))
@@ -57,7 +67,7 @@ def as_recurrence(value: Any, app: Celery) -> Recurrence:
 
 
 def sharing_key(value: Any) -> object:
-    """Return a key that is equal for values that plainly mean the same, or None."""
+    """Return a key under which to cache a number's or a plain crontab's rule, or else None."""
     kind = type(value)
     if kind is schedules.crontab:
         if value.nowfun is not None or "tz" in value.__dict__:
@@ -125,3 +135,48 @@ def _crontab_policy(app: Celery) -> Policy:
     # No run is sent at its very instant, and one within the grace would ignore the deadline.
     deadline = max(round(seconds * SECOND), SECOND)
     return Policy(catch_up="latest", grace=min(_LATEST.grace, deadline), starting_deadline=deadline)
+
+
+def clock_shift(schedule: Any) -> timedelta:
+    """Return how far a schedule's `nowfun` is ahead of the app's clock, to the minute."""
+    ahead = maybe_make_aware(schedule.now()).timestamp() - schedule.app.now().timestamp()
+    return timedelta(minutes=round(ahead / 60))
+
+
+@dataclass(frozen=True)
+class PolledRule(Rule):
+    schedule: Any
+
+    def to_json(self) -> NoReturn:
+        raise InvalidSchedule(
+            f"{self.schedule!r} cannot be stored: declare it in beat_schedule, "
+            "or use every(), cron() or at()"
+        )
+
+    def bind(self, name: str, zone: tzinfo) -> Polled:
+        # Every process must compute the same fingerprint. The schedule's attributes and its repr
+        # may differ between processes, so only its class goes into it.
+        kind = type(self.schedule)
+        digest = sha256(f"{kind.__module__}.{kind.__qualname__}:{name}".encode()).hexdigest()
+        return _PolledSchedule(self.schedule, zone, f"polled:{digest[:16]}")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _PolledSchedule(Polled):
+    schedule: Any
+    zone: tzinfo = field()
+    fingerprint: str = field()
+
+    def is_due(self, last_run: int) -> tuple[bool, float]:
+        # Stock beat hands back what the schedule's own clock said at the last run.
+        now = self.schedule.now()
+        moment = to_datetime(last_run) + clock_shift(self.schedule)
+        moment = moment.astimezone(now.tzinfo) if now.tzinfo else moment.replace(tzinfo=None)
+        due, wait = self.schedule.is_due(moment)
+        wait = float(DEFAULT_MAX_INTERVAL if wait is None else wait)
+        if not due and VERSION < (5, 7):  # There, stock beat asks again whenever it wakes.
+            wait = min(wait, DEFAULT_MAX_INTERVAL)
+        return bool(due), wait
+
+    def describe(self) -> str:
+        return f"whenever {type(self.schedule).__name__} says it is due"

@@ -36,7 +36,7 @@ decode = json.JSONDecoder(object_hook=object_hook).decode
 # Each trigger that an entry had before, as data (None if it planned no run), and from when.
 Earlier = Sequence[tuple[dict[str, Any] | None, int]]
 
-# In a row, "deadline" has always meant `starting_deadline`.
+# Format 1 stored `starting_deadline` under the key "deadline", so the keyword has another key.
 _ROW_KEYS = {"starting_deadline": "deadline", "deadline": "run_deadline"}
 _FIELDS = {_ROW_KEYS.get(field.name, field.name): field for field in fields(Policy)}
 
@@ -71,13 +71,13 @@ def dump_entry(entry: Entry, rule: Rule) -> str:
 
 
 def stamped(dumped: str, since: int, earlier: Earlier = (), born: int = 0) -> str:
-    """Return the row. An entry is checked before it is known from when it is owed."""
+    """Return the whole row. `since` is added last, as only the storing transaction knows it."""
     stamp = _encode([since, earlier, born][: 3 if born else 2]) if earlier or born else since
     return f"[{stamp},{dumped[1:]}"
 
 
 def has_definition(text: str, dumped: str) -> bool:
-    """Whether a row is seen at a glance to hold what `dump_entry` gave. Its form may hide that."""
+    """Whether a row's text is what `dump_entry` gave. If not, it may still mean the same."""
     stamp, _, rest = text.partition(",")
     return rest == dumped[1:] and stamp[1:].isdecimal()
 
@@ -131,7 +131,7 @@ def _unpacked(trigger: Any) -> Any:
 
 
 def _usual_entry(name: str, text: str, zone: tzinfo) -> Entry | None:
-    """Return what `_entry` would, in a third of its time, or None if the row is not that simple."""
+    """Read a row as `_entry` does, but three times as fast. Return None if it is an unusual one."""
     if "__type__" in text:
         return None
     try:

@@ -48,8 +48,10 @@ class Policy:
     # Each run covers everything since the last success.
     incremental: bool = False
     description: str = ""
-    # The primary key of the django-celery-beat row that this entry mirrors. Not a keyword.
+    # These two are no keywords. They are the id of the django-celery-beat row that the entry
+    # mirrors, and the reason if that row cannot run.
     periodic_task_id: int | None = None
+    problem: str = ""
 
     def __post_init__(self) -> None:
         # Two incremental runs at once would both start from the same last success.

@@ -19,6 +19,7 @@ from anchorbeat.beat.threads import Threads
 from anchorbeat.declare import declared_entries
 from anchorbeat.declare.entries import with_task_expiry
 from anchorbeat.declare.mistakes import quiet_mistakes
+from anchorbeat.declare.reading import ignored_keys
 from anchorbeat.declare.stored import load_entry
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.alerts import logger
@@ -92,7 +93,7 @@ class Runtime:
             # Nothing is frozen later on: the garbage of that moment would stay for ever.
             gc.freeze()
         context.inspector, context.spare_publisher = CeleryInspector(app), spare
-        for mistake in quiet_mistakes(app, context.declared.values()):
+        for mistake in (*ignored_keys(app), *quiet_mistakes(app, context.declared.values())):
             logger.warning("%s", mistake, extra={"event": "mistake"})
         context.offload, context.loading = Threads(partial(_as_user_code, app)).offload, _loading
         context.broker = broker_addresses(

@@ -1,17 +1,21 @@
 """The class behind `celery beat -S anchorbeat.Scheduler`."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from threading import Thread
 from typing import Any
 
 import click
 from celery import Celery, beat
 
+from anchorbeat.app.django.periodic_tasks import periodic_tasks, rows_not_run
+from anchorbeat.app.schedulers import override_problems, runs_periodic_tasks
 from anchorbeat.app.stores import open_repository
+from anchorbeat.beat.context import Context
 from anchorbeat.declare import Recurrence
-from anchorbeat.declare.schedulers import override_problems
 from anchorbeat.errors import AnchorbeatError, InvalidSetting
 from anchorbeat.model.alerts import logger
 from anchorbeat.service.liveness import LivenessFile
@@ -40,7 +44,9 @@ class Scheduler(beat.Scheduler):
     def __init__(self, app: Celery, *args: Any, lazy: bool = False, **options: Any) -> None:
         app = original_app(app)
         super().__init__(app, *args, lazy=True, **options)
-        self._ticking = self._cannot_start = self._is_closed = False
+        self._is_ticking = False
+        # None while beat is to go on. Otherwise 0 once it has been closed, or 1 if it cannot start.
+        self._exit_code: int | None = None
         with self._exiting_on_mistakes():
             if problems := override_problems(type(self)):
                 raise InvalidSetting(" ".join(problems))
@@ -62,7 +68,9 @@ class Scheduler(beat.Scheduler):
 
     def tick(self, *_: Any, **__: Any) -> float:
         """Send what is due, and return the seconds until there is more to do."""
-        if self._is_closed:  # Python drops SIGTERM's SystemExit if it is raised in a finalizer.
+        # Celery's SIGTERM handler calls `close` and raises SystemExit. If the signal arrives inside
+        # a finalizer, Python drops that exception, and beat would go on.
+        if self._exit_code is not None:
             raise SystemExit
         if self.worker_pid and os.getppid() != self.worker_pid:
             # Nothing would ever stop this process, and it would lead with the old code for ever.
@@ -71,7 +79,7 @@ class Scheduler(beat.Scheduler):
         if self._runtime is None:
             with self._exiting_on_mistakes():
                 self._runtime = self._start()
-        self._ticking = True
+        self._is_ticking = True
         try:
             close_stale_connections()
             wait = self._runtime.replica.tick()
@@ -82,19 +90,19 @@ class Scheduler(beat.Scheduler):
             self._runtime.replica.drop_state()
             wait = SECOND
         finally:
-            self._ticking = False
+            self._is_ticking = False
         return min(wait / SECOND, self.max_interval)
 
     def should_sync(self) -> bool:
         return False  # Every batch is checkpointed as it is sent.
 
     def close(self) -> None:
-        self._is_closed = True
+        self._exit_code = self._exit_code or 0
         # SIGTERM calls this in the middle of a tick, and again once the tick has been unwound.
-        if self._runtime is not None and not self._ticking:
+        if self._runtime is not None and not self._is_ticking:
             self._runtime.close()
-        if self._cannot_start:
-            raise SystemExit(1)  # Beat swallows the one from `tick`, and would exit with 0.
+        if self._exit_code:  # Beat swallows the SystemExit from `tick`, and would exit with 0.
+            raise SystemExit(self._exit_code)
 
     @contextmanager
     def _exiting_on_mistakes(self) -> Iterator[None]:
@@ -105,7 +113,7 @@ class Scheduler(beat.Scheduler):
             if click.get_current_context(silent=True) is None:
                 raise
             logger.critical("Beat cannot start. %s", error, extra={"event": "cannot-start"})
-            self._cannot_start = True
+            self._exit_code = 1
             raise SystemExit(1) from None
 
     def _start(self) -> Runtime:
@@ -116,6 +124,9 @@ class Scheduler(beat.Scheduler):
         if self.schedule:  # Filled by `add` and `update_from_dict`.
             self.app.conf.beat_schedule.update(self.schedule)
         runtime, settings = Runtime.load(self.app).start(), self._settings
+        if periodic_tasks() is not None and not runs_periodic_tasks(self.app):
+            context = runtime.replica.context
+            Thread(target=_watch_rows, args=[context], name="anchorbeat-rows", daemon=True).start()
         if settings.metrics_port:
             if not find_spec("prometheus_client"):
                 raise InvalidSetting(
@@ -126,3 +137,13 @@ class Scheduler(beat.Scheduler):
 
             serve_metrics(runtime.replica, settings.metrics_address, settings.metrics_port)
         return runtime
+
+
+def _watch_rows(context: Context) -> None:
+    """A project may go on writing django-celery-beat's rows, which this scheduler never runs."""
+    reported = None
+    while True:
+        if (problem := rows_not_run(context.repository, context.declared)) not in (None, reported):
+            logger.error("%s", reported := problem, extra={"event": "mistake"})
+        close_stale_connections()
+        time.sleep(60)

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 from celery import Celery, bootsteps
 from celery.app.defaults import DEFAULTS
 
+from anchorbeat.app.schedulers import HOW_TO_CHOOSE, is_ours, scheduler_class
 from anchorbeat.declare import Recurrence
 from anchorbeat.declare.decorating import decorated_tasks
-from anchorbeat.declare.schedulers import HOW_TO_CHOOSE, is_ours, scheduler_class
 from anchorbeat.errors import shown
 from anchorbeat.model.alerts import logger
 

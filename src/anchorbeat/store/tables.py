@@ -14,6 +14,7 @@ ledgers     name and fan-out key -> what was done
 health_changes      name -> changes of health that `health_changed` has yet to tell
 failing     names of the entries that are failing     deadlines   name -> when to look next
 receipts    the token of a form in the web console -> what became of that form
+periodic_tasks   id of a django-celery-beat row -> Mirrored
 leases, heartbeats, checkpoints, handovers         one row for each schedule
 standbys, workers, queues, untracked_queues        signs of life
 """
@@ -131,6 +132,19 @@ class Changed(NamedTuple):
     indexed_in: str = ""
     # Whether they were removed. They may have been added again since.
     is_removal: bool = False
+
+
+class Mirrored(NamedTuple):
+    """A row of django-celery-beat, as it was when `DatabaseScheduler` last converted it."""
+
+    name: str
+    # Digests of the columns that say when it runs, and of those that say what it sends.
+    timing: str
+    content: str
+    # Its `date_changed`, as text.
+    saved: str
+    enabled: bool
+    is_bad: bool = False
 
 
 class Note(NamedTuple):
@@ -285,6 +299,13 @@ DEADLINES: Codec[str, Deadline] = _tuple(
 # The id of a task whose celery-once lock is being taken, by a digest of the lock's key.
 LOCKING = _text("locking")
 RECEIPTS = _text("receipts")
+MIRRORED: Codec[int, Mirrored] = Codec(
+    Table("periodic_tasks"),
+    lambda _, body: Mirrored(*json.loads(body)),
+    lambda row: (dumps(row), None, 0),
+    str,
+    int,
+)
 LEASES: Codec[str, Lease] = _tuple("leases", Lease)
 HEARTBEATS: Codec[str, Heartbeat] = _tuple("heartbeats", Heartbeat)
 CHECKPOINTS: Codec[str, Checkpoint] = _tuple("checkpoints", Checkpoint)

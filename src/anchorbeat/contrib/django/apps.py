@@ -6,12 +6,16 @@ from typing import Any
 from django.apps import AppConfig
 from django.core import checks
 from django.db import connections
-from django.db.models.signals import post_migrate
+from django.db.models.signals import post_migrate, post_save
+from django.utils import timezone
 
 from anchorbeat import Schedule
 from anchorbeat.app import stores
 from anchorbeat.app.django import isolation
+from anchorbeat.app.django.periodic_tasks import periodic_tasks
+from anchorbeat.app.schedulers import runs_periodic_tasks
 from anchorbeat.contrib.django.project import celery_app
+from anchorbeat.control.read.checks import problems as find_problems
 from anchorbeat.errors import AnchorbeatError, InvalidSetting, StoreUnavailable
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.masking import without_passwords
@@ -19,6 +23,11 @@ from anchorbeat.model.message import describe_error
 from anchorbeat.store import upgrade
 
 _REMOTE = "use --remote."
+# A model of django-celery-beat -> the column by which a `PeriodicTask` depends on one of its rows.
+_ROWS_OF = {
+    "PeriodicTask": "pk",
+    **{f"{kind.title()}Schedule": kind for kind in ("interval", "crontab", "solar", "clocked")},
+}
 
 
 class AnchorbeatConfig(AppConfig):
@@ -33,6 +42,24 @@ class AnchorbeatConfig(AppConfig):
     def ready(self) -> None:
         post_migrate.connect(set_up_store, sender=self)
         checks.register(check_schedule, "anchorbeat")
+        if self.apps.is_installed("django_celery_beat"):
+            for model in _ROWS_OF:
+                post_save.connect(touch_periodic_tasks, sender=f"django_celery_beat.{model}")
+
+
+def touch_periodic_tasks(
+    sender: Any, instance: Any, created: bool, update_fields: Any, using: str, **_: Any
+) -> None:
+    """Move `date_changed` on the saves that would leave it alone, so that beat finds them at once.
+
+    Those are `save(update_fields=...)`, and an edit of a schedule that rows share.
+    """
+    column = _ROWS_OF[sender.__name__]
+    is_stamped = column == "pk" and (update_fields is None or "date_changed" in update_fields)
+    with suppress(InvalidSetting):  # The project has no Celery app, which the check reports.
+        if not (created or is_stamped) and runs_periodic_tasks(celery_app()):
+            rows = periodic_tasks().using(using).filter(**{column: instance.pk})
+            rows.update(date_changed=timezone.now())
 
 
 def set_up_store(using: str, **_: Any) -> None:
@@ -64,7 +91,9 @@ def check_schedule(app_configs: Any = None, **_: Any) -> list[checks.Warning]:
     if isolation.is_called_by_celery():
         return []
     try:
-        problems = Schedule(celery_app()).check()
+        # Every management command runs this, and many must work without the database.
+        found = find_problems(Schedule(celery_app())._context, (), False, may_query=False)
+        problems = list(map(without_passwords, found))
     except AnchorbeatError as error:
         problems = [str(error)]
     except Exception as error:

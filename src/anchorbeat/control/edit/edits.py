@@ -77,6 +77,7 @@ def update(
 def remove(context: ControlContext, name: str, version: str | None) -> bool:
     def job(tx: Transaction) -> bool:
         _refuse_stale(context, tx, name, version)
+        context.refuse_if_mirrored(name, tx.get(ENTRIES, name))
         if _delete(context, [name], tx):
             return True
         if _is_in_code(context, tx, name):
@@ -100,7 +101,8 @@ def remove_many(
     repository = context.repository if dry_run else context.writable
     rows = repository.scan(ENTRIES, prefix=prefix, page=ROWS_AT_ONCE)
     removed = 0
-    for names in batches((name for name, _ in rows if not is_spared(name)), ROWS_AT_ONCE):
+    wanted = (name for name, text in rows if not (is_spared(name) or context.is_mirrored(text)))
+    for names in batches(wanted, ROWS_AT_ONCE):
         removed += context.transact(partial(_delete, context, names), dry_run=dry_run)
         if not dry_run:
             _cancel_unstarted(context, names)

@@ -42,6 +42,9 @@ from anchorbeat.store.tables import (
 from anchorbeat.triggers.datetimes import is_endless, read_end
 from anchorbeat.triggers.instants import to_datetime
 
+# The note of the pause that stands for a disabled row, be it imported or mirrored.
+ROW_DISABLED = "disabled in django-celery-beat"
+
 _ROWS_AT_ONCE = 1000
 
 # Gives an entry's pauses after a change, or None to leave them as they are.
@@ -55,8 +58,14 @@ def pause(context: ControlContext, name: str, note: str, until: Moment | None, b
 
 
 def resume(context: ControlContext, name: str) -> bool:
+    def amend(pauses: Pauses) -> Pauses | None:
+        is_disabled = any(each.note == ROW_DISABLED and each.is_in_force(now) for each in pauses)
+        if is_disabled and context.protects_mirrored:
+            raise InvalidSchedule(f"Entry {shown(name)} is {ROW_DISABLED}: enable its row there")
+        return without_pause(now, pauses)
+
+    now = context.now()
     # A pause that has outlived its entry can be lifted too.
-    amend = partial(without_pause, context.now())
     return _amend_one(context, name, amend, must_exist=False) or _amend_one(context, name, amend)
 
 
@@ -64,7 +73,9 @@ def pause_all(context: ControlContext, pauses: Mapping[str, Pause], *, dry_run: 
     """Pause names that need not exist yet, and return how many were not paused before."""
     now = context.now()
     amends = {name: partial(with_pause, wanted, now) for name, wanted in pauses.items()}
-    return context.transact(partial(_amend, context, amends, must_exist=False), dry_run=dry_run)
+    return context.transact(
+        partial(amend_pauses, context, amends, must_exist=False), dry_run=dry_run
+    )
 
 
 def cancel(context: ControlContext, name: str, *, dry_run: bool) -> Cancelled:
@@ -74,7 +85,7 @@ def cancel(context: ControlContext, name: str, *, dry_run: bool) -> Cancelled:
     snapshot = next(snapshots(context, definitions(context, [entry_name(name)])), None)
     # Owed runs go first, or cancelling the one that they wait for would let them out.
     amends = {name: lambda pauses: (*(p for p in pauses if not p.cancels), mark)}
-    context.transact(partial(_amend, context, amends, must_exist=True), dry_run=dry_run)
+    context.transact(partial(amend_pauses, context, amends, must_exist=True), dry_run=dry_run)
     repository, found = context.repository, Counter[str]()
     cannot_stop = {key for key, worker in repository.scan(WORKERS) if not worker.can_terminate}
 
@@ -169,11 +180,11 @@ def _end(context: ControlContext, until: Moment | None, now: int) -> int | None:
 
 
 def _amend_one(context: ControlContext, name: str, amend: Amend, must_exist: bool = True) -> bool:
-    job = partial(_amend, context, {entry_name(name): amend}, must_exist=must_exist)
+    job = partial(amend_pauses, context, {entry_name(name): amend}, must_exist=must_exist)
     return bool(context.transact(job))
 
 
-def _amend(
+def amend_pauses(
     context: ControlContext, amends: Mapping[str, Amend], tx: Transaction, *, must_exist: bool
 ) -> int:
     """The store is asked first, so that an entry can be paused while the code does not import."""

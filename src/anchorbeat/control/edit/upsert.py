@@ -147,6 +147,7 @@ class _Upsert:
     def _replace(self, valid: ValidEntry, old_name: str, text: str) -> Effect:
         """Store an entry in the place of one that has its name, or had its earlier name."""
         tx, entry, name = self._tx, valid.entry, valid.entry.name
+        self._context.refuse_if_mirrored(old_name, text)
         old, progress = self._context.load(old_name, text), self._progress.get(old_name)
         schedules = {entry.policy.schedule, *([progress.schedule] if progress else [])}
         stamp: tuple[int, Earlier] | None = None

@@ -10,12 +10,19 @@ from typing import Any
 
 from celery import Celery
 
+from anchorbeat.app.django.periodic_tasks import rows_not_run
+from anchorbeat.app.schedulers import (
+    is_ours,
+    override_problems,
+    runs_periodic_tasks,
+    scheduler_class,
+)
 from anchorbeat.app.stores import open_repository
 from anchorbeat.control.context import ControlContext, Damaged, suggestion
 from anchorbeat.declare import declaration_problems
 from anchorbeat.declare.calls import argument_problems, calls, sending_problems
 from anchorbeat.declare.mistakes import task_problems
-from anchorbeat.declare.schedulers import is_ours, override_problems, scheduler_class
+from anchorbeat.declare.reading import ignored_keys
 from anchorbeat.errors import InvalidSetting, shown
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.message import describe_error
@@ -24,18 +31,26 @@ from anchorbeat.store.tables import ENTRIES
 from anchorbeat.triggers.instants import to_instant
 
 
-def problems(context: ControlContext, remote: Collection[str], stored: bool) -> Iterator[str]:
+def problems(
+    context: ControlContext, remote: Collection[str], stored: bool, *, may_query: bool = True
+) -> Iterator[str]:
     app = context.app
     try:
         Settings.of(app)
         open_repository(app)
     except InvalidSetting as error:
         yield str(error)
-        stored = False
+        stored = may_query = False
+    # Importing the tasks sets Django up, without which django-celery-beat's scheduler won't import.
+    undeclarable = declaration_problems(app)
     yield from _scheduler_problems(app)
-    if undeclarable := declaration_problems(app):
+    if undeclarable:
         yield from undeclarable
         return
+    yield from ignored_keys(app)
+    # This is the one check that reads a database unasked, and only if django-celery-beat is there.
+    if may_query and "anchorbeat" in str(app.conf.beat_scheduler) and not runs_periodic_tasks(app):
+        yield from filter(None, [rows_not_run(open_repository(app), context.as_written)])
     entries: list[Entry | Damaged] = list(context.as_written.values())
     if stored:
         context.checked_format()

@@ -1,76 +1,150 @@
-"""django-celery-beat's rows, through its models. Its scheduler is avoided, as that writes."""
+"""What a row of django-celery-beat means. The importer and `DatabaseScheduler` both use this.
+
+The rows are read through Django's ORM, as plain tuples. That package's own scheduler is never
+used, because it writes to the rows as it reads them.
+"""
 
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-from celery import Celery
+from celery import Celery, schedules
 
-from anchorbeat.control.transfer.foreign import Definition, Finished, Foreign, Source
-from anchorbeat.declare import at
+from anchorbeat.app.django.periodic_tasks import periodic_tasks
+from anchorbeat.control.transfer.other_schedulers import Definition, Finished, Foreign, Source
+from anchorbeat.declare import Recurrence, as_recurrence, at
+from anchorbeat.declare.stock import CRONTAB_FIELDS
 from anchorbeat.declare.stored import decode
-from anchorbeat.errors import InvalidSetting, SourceUnavailable
+from anchorbeat.errors import InvalidSchedule, InvalidSetting, SourceUnavailable
 from anchorbeat.model.message import describe_error
 from anchorbeat.triggers import zone_of
 from anchorbeat.triggers.zones import zone_name
 
+# A `PeriodicTask` with its schedule, as a named tuple of `COLUMNS`.
+TaskRow = Any
+
 _ROUTING = ("queue", "exchange", "routing_key", "priority")
+_CRONTAB = tuple(f"crontab__{field}" for field in CRONTAB_FIELDS)
+_SOLAR = ("solar__event", "solar__latitude", "solar__longitude")
+# The columns that say when a row runs, those that say what it sends, and the rest.
+TIMING = (
+    *("enabled", "one_off", "start_time", "expires", "interval__every", "interval__period"),
+    *(*_CRONTAB, "crontab__timezone", *_SOLAR, "clocked__clocked_time"),
+)
+CONTENT = ("task", "args", "kwargs", "headers", "expire_seconds", "description", *_ROUTING)
+COLUMNS = (*TIMING, *CONTENT, "id", "name", "date_changed", "last_run_at", "total_run_count")
+
+# Our time for a solar event and Celery's differ by up to this much. Whichever scheduler takes over
+# from the other must not take its own time for a second event.
+SOLAR_TOLERANCE = timedelta(seconds=2)
 
 
 def read(app: Celery, url: str | None) -> Source:
-    from django.apps import apps
     from django.db import Error
 
     if url is not None:
         raise InvalidSetting("django-celery-beat is read through Django's DATABASES: drop the URL")
-    if not (apps.ready and apps.is_installed("django_celery_beat")):
+    if (tasks := periodic_tasks()) is None:
         raise InvalidSetting(
             "django-celery-beat is not set up in this app: set DJANGO_SETTINGS_MODULE, and keep "
             "'django_celery_beat' in INSTALLED_APPS until the import is done."
         )
-    tasks = apps.get_model("django_celery_beat", "PeriodicTask").objects.all()
     location = f"the database {tasks.db!r}"
     try:
-        rows = list(tasks.select_related("interval", "crontab", "solar", "clocked"))
+        rows = read_rows(tasks)
     except Error as error:
         raise SourceUnavailable(f"Cannot read {location}. {describe_error(error)}") from None
-    entries = [Foreign(row.name, row.enabled, partial(_define, row, app)) for row in rows]
-    described = [row.name for row in rows if row.description]
-    remarks = {"Entries have no description here, so these lose theirs": described}
-    return Source("django-celery-beat", location, entries, remarks)
+    entries = [Foreign(row.name, row.enabled, partial(define, row, app)) for row in rows]
+    return Source("django-celery-beat", location, entries)
 
 
-def _define(row: Any, app: Celery) -> Definition:
-    start, end = _aware(row.start_time), _aware(row.expires)
-    # Its scheduler disables a one-off only the next time that it looks at it.
+def read_rows(tasks: Any) -> list[TaskRow]:
+    return list(tasks.values_list(*COLUMNS, named=True))
+
+
+def define(row: TaskRow, app: Celery) -> Definition:
+    """Raise Finished for a row that will not run again, and InvalidSchedule for a bad one."""
+    start, end = aware(row.start_time), aware(row.expires)
+    # django-celery-beat counts a one-off's run at once, and disables the row a little later.
     if row.one_off and row.total_run_count:
         raise Finished
-    schedule, zone = row.schedule, None
-    if row.scheduler is row.clocked:
-        moment = max(filter(None, [schedule.clocked_time, start]))
+    schedule: Any
+    zone = None
+    # A row should have one schedule. If it has several, django-celery-beat picks in this order.
+    if row.interval__every is not None:
+        schedule = schedules.schedule(timedelta(**{row.interval__period: row.interval__every}))
+    elif row.crontab__minute is not None:
+        schedule = _crontab(app, *(getattr(row, column) for column in _CRONTAB))
+        zone = zone_name(zone_of(row.crontab__timezone)) if _is_zone_aware() else None
+    elif row.solar__event is not None:
+        schedule = schedules.solar(*(getattr(row, column) for column in _SOLAR))
+    elif clocked := aware(row.clocked__clocked_time):
+        moment = max(clocked, start or clocked)
         if end and end <= moment:
             raise Finished("it expires before it is due")
         schedule = at(moment.astimezone(app.timezone))
-    elif row.scheduler is row.crontab:
-        zone = zone_name(zone_of(schedule.tz))
+    else:
+        raise InvalidSchedule("it has no schedule: give it an interval, crontab, solar or clocked")
     options = {key: getattr(row, key) for key in _ROUTING if getattr(row, key) not in (None, "")}
-    options["headers"] = {**decode(row.headers or "{}"), "periodic_task_name": row.name}
+    options["headers"] = {**_json(row, "headers", dict), "periodic_task_name": row.name}
     if expiry := end or row.expire_seconds:
         options["expires"] = expiry
     return Definition(
         row.task,
         schedule,
-        decode(row.args or "[]"),
-        decode(row.kwargs or "{}"),
+        _json(row, "args", list),
+        _json(row, "kwargs", dict),
         options,
-        counted_from=_aware(row.last_run_at or (None if start else row.date_changed)),
+        counted_from=counted_from(row),
         tz=zone,
         start=start,
         until=end and end - timedelta(microseconds=1),  # Its end is exclusive, and ours is not.
         one_off=row.one_off,
+        description=row.description,
     )
 
 
-def _aware(moment: datetime | None) -> datetime | None:
+def counted_from(row: TaskRow) -> datetime | None:
+    """Return the moment after which django-celery-beat would look for the row's next run.
+
+    That is its last run, or else its last save. It is None for a row that has never run and has a
+    `start_time`, because such a row is due from that time on.
+    """
+    from django.utils import timezone
+
+    if last_run := aware(row.last_run_at):
+        return last_run + SOLAR_TOLERANCE if row.solar__event else last_run
+    # Without USE_TZ, Django itself writes `date_changed` in the project's zone.
+    saved: datetime = row.date_changed
+    zone = saved.tzinfo or timezone.get_default_timezone()
+    return None if row.start_time else saved.replace(tzinfo=zone)
+
+
+def aware(moment: datetime | None) -> datetime | None:
     """Without USE_TZ the times are naive, and django-celery-beat takes them to be in UTC."""
     return moment and moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
+def _is_zone_aware() -> bool:
+    """With this setting off, django-celery-beat runs every crontab in the app's zone."""
+    from django.conf import settings
+
+    return bool(getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True))
+
+
+@lru_cache(maxsize=4096)
+def _crontab(app: Celery, *fields: str) -> Recurrence:
+    """Many rows share a crontab, and reading one takes longer than the rest of the row."""
+    return as_recurrence(schedules.crontab(**dict(zip(CRONTAB_FIELDS, fields, strict=True))), app)
+
+
+def _json(row: TaskRow, column: str, kind: type) -> Any:
+    example = '[42, "a"]' if kind is list else '{"a": 42}'
+    try:
+        # Any empty value will do, as it does for Celery: people write "null" or "{}" for args.
+        value = decode(getattr(row, column) or "null") or kind()
+    except ValueError as error:  # The text itself is not quoted, as it may hold a secret.
+        raise InvalidSchedule(f"{column} is not JSON ({error}): write it like {example}") from None
+    if not isinstance(value, kind):
+        raise InvalidSchedule(f"{column} is not a {kind.__name__}: write it like {example}")
+    return value

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.control.edit.edits import ROWS_AT_ONCE, Progressed
+from anchorbeat.control.edit.pausing import ROW_DISABLED
 from anchorbeat.control.read.entry_views import keywords
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.stored import JSONEncoder, object_hook, read_row
@@ -63,7 +64,13 @@ def entry_rows(
 ) -> Iterator[Row]:
     context.checked_format()
     repository, now = context.repository, context.clock.now()
-    for page in batches(repository.scan(ENTRIES, page=ROWS_AT_ONCE), ROWS_AT_ONCE):
+    # A mirrored entry is left out, because its row in django-celery-beat's table is the original.
+    rows = (
+        row
+        for row in repository.scan(ENTRIES, page=ROWS_AT_ONCE)
+        if not context.is_mirrored(row[1])
+    )
+    for page in batches(rows, ROWS_AT_ONCE):
         found = [context.load(name, text) for name, text in page]
         entries = [each for each in found if not isinstance(each, Damaged)]
         one_offs = repository.get_many(PROGRESS, [e.name for e in entries if e.trigger.once])
@@ -89,6 +96,8 @@ def entry_rows(
 def pause_rows(context: ControlContext) -> Iterator[Row]:
     now = context.clock.now()
     for name, pauses in context.repository.scan(PAUSES):
+        # Under `DatabaseScheduler`, a disabled row's pause goes with the row, as its entry does.
+        pauses = tuple(p for p in pauses if p.note != ROW_DISABLED or not context.protects_mirrored)
         if pause := in_force(pauses, now):
             end = {} if pause.until is None else {"until": to_datetime(pause.until).isoformat()}
             end |= {"by": pause.by} if pause.by else {}

@@ -235,7 +235,8 @@ def _sections(source: Source) -> Iterable[Section]:
     return read_sections(BytesIO(data) if isinstance(data, bytes) else data)
 
 
-def validate_row(context: ControlContext, row: Row) -> ValidEntry:
+def validate_row(context: ControlContext, row: Row, **internal: Any) -> ValidEntry:
+    """`internal` has fields of `Policy` that no document may set."""
     check.refuse_unknown(row, _ENTRY_KEYS)
     for key in ("task", "trigger"):
         if not row.get(key):
@@ -248,6 +249,7 @@ def validate_row(context: ControlContext, row: Row) -> ValidEntry:
     if "starting_deadline" in row:
         latest = duration(row["starting_deadline"], "starting_deadline")
         policy = replace(policy, starting_deadline=latest)
+    policy = replace(policy, **internal) if internal else policy
     payload = (_value(row, key) for key in ("args", "kwargs", "options"))
     recurrence = checked_recurrence(rule_from_json(row["trigger"]), policy, None, *payload)
     task = check.mapping("canvas", row.get("canvas")) or row["task"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from celery import Celery
 
-from anchorbeat.control.transfer.foreign import Definition, Finished, Foreign, Source
+from anchorbeat.control.transfer.other_schedulers import Definition, Finished, Foreign, Source
 from anchorbeat.declare import Recurrence, at, every
 from anchorbeat.errors import InvalidSetting, SourceUnavailable
 from anchorbeat.model.batches import batches
@@ -28,7 +28,7 @@ def read(app: Celery, url: str | None) -> Source:
     try:
         client = get_redis(app)
         location = f"{without_passwords(conf.redis_url)}, under the prefix {conf.key_prefix!r}"
-    except (ValueError, AttributeError):  # What they say may quote a password.
+    except (ValueError, AttributeError):  # Their messages may quote a password.
         raise InvalidSetting(
             "RedBeat's Redis is not known: set redbeat_redis_url, or give a URL such as "
             "--url redis://localhost:6379/0"
@@ -45,13 +45,13 @@ def read(app: Celery, url: str | None) -> Source:
                 name = key.removeprefix(conf.key_prefix)
                 define = partial(_define, definition, meta, is_copy=name in copies)
                 entries.append(Foreign(name, _is_enabled(definition), define))
-    except (RedisError, TypeError) as error:  # The latter for an option that redis-py lacks.
+    except (RedisError, TypeError) as error:  # TypeError is for an option redis-py lacks.
         raise SourceUnavailable(f"Cannot read {location}. {describe_error(error)}") from None
     return Source("RedBeat", location, entries)
 
 
 def _app_for(url: str, app: Celery) -> Celery:
-    """Return a blank app, because the passwords in the settings are not for another server."""
+    """Return a blank app, so that the passwords in the settings are not sent to another server."""
     blank = Celery(set_as_current=False, fixups=[])
     prefix = app.conf.first("redbeat_key_prefix", "REDBEAT_KEY_PREFIX")
     blank.conf.update(redbeat_redis_url=url, redbeat_redis_options={})
@@ -70,7 +70,7 @@ def _define(definition: Any, meta: Any, *, is_copy: bool) -> Definition:
     from redbeat import RedBeatSchedulerEntry
     from redbeat.schedules import rrule
 
-    # RedBeat itself drops both kinds.
+    # RedBeat itself would drop such an entry at its next start.
     if is_copy:
         raise Finished("it was copied from beat_schedule, which no longer has it")
     if not definition:
@@ -92,7 +92,7 @@ def _calendar_rule(schedule: Any, last_run: datetime | None) -> Recurrence:
         # dateutil writes its times without their zones, so those go as keywords.
         text = str(schedule.rrule.replace(until=None)).splitlines()[-1]
         return every(text, start=schedule.dtstart, until=schedule.until)
-    # RedBeat's way to say "once".
+    # RedBeat has no one-offs, so people write a rule with count=1.
     only = next(iter(schedule.rrule), None)
     if only is None or (last_run and last_run >= only):
         raise Finished

@@ -10,6 +10,8 @@ HOW_TO_CHOOSE = (
     "or add --scheduler anchorbeat.Scheduler to the command."
 )
 
+DATABASE_SCHEDULER = "anchorbeat.contrib.django.DatabaseScheduler"
+
 _OUR_MODULE = "anchorbeat.service.scheduler"
 _TO_SEND = "to change what is sent, override the task's apply_async; to send nothing, use when="
 _TO_TIME = "to decide when a task runs, use when= or a schedule class with its own is_due"
@@ -25,6 +27,12 @@ def scheduler_class(name: Any) -> Any:
     """Import a scheduler as beat does."""
     aliases = dict(load_extension_class_names("celery.beat_schedulers"))
     return symbol_by_name(name, aliases=aliases)
+
+
+def runs_periodic_tasks(app: Any) -> bool:
+    """Whether the settings name `DatabaseScheduler`. Workers and web processes need to know too."""
+    name = str(app.conf.beat_scheduler)
+    return name.startswith("anchorbeat.contrib.django") and name.endswith("DatabaseScheduler")
 
 
 def is_ours(kind: Any) -> bool:

@@ -1,0 +1,264 @@
+"""What changed rows of django-celery-beat mean for their stored entries.
+
+A row becomes an entry by the importer's conversion. The entry has the row's name, and the row's id
+as `periodic_task_id`. The store's table `periodic_tasks` has a record of each row as it was last
+converted, which tells what kind of change a row has had: a rename, new times, or only new content.
+"""
+
+from collections.abc import Collection, Container, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from hashlib import blake2b
+
+from anchorbeat.beat.lease import LeaseLost
+from anchorbeat.control.context import ControlContext
+from anchorbeat.control.edit.pausing import ROW_DISABLED, Notices, amend_pauses
+from anchorbeat.control.edit.upsert import upsert
+from anchorbeat.control.edit.validation import ValidEntry
+from anchorbeat.control.transfer.django_celery_beat import (
+    CONTENT,
+    SOLAR_TOLERANCE,
+    TIMING,
+    TaskRow,
+    aware,
+    counted_from,
+    define,
+)
+from anchorbeat.control.transfer.importing import validate_row
+from anchorbeat.control.transfer.other_schedulers import Finished, as_row, problem_of
+from anchorbeat.declare.stored import load_entry, read_row
+from anchorbeat.errors import CorruptRecord
+from anchorbeat.model.alerts import logger
+from anchorbeat.model.checkpoint import Lease
+from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.pause import Pause, Pauses
+from anchorbeat.model.progress import Progress
+from anchorbeat.store import Transaction
+from anchorbeat.store.tables import (
+    ENTRIES,
+    FAILING,
+    LEASES,
+    MIRRORED,
+    NOTES,
+    PAUSES,
+    PROGRESS,
+    Mirrored,
+    Note,
+    note_key,
+)
+from anchorbeat.triggers.instants import to_datetime, to_instant
+
+# The entry that stands for a bad row. It has no run left, and clients show its `problem`.
+_BAD_ROW = {"task": "anchorbeat.bad_row", "trigger": {"every": "1 day", "until": "2000-01-01"}}
+
+
+def record_of(row: TaskRow, declared: Container[str]) -> Mirrored:
+    # A deploy may add the row's name to the code or take it out, and that changes what runs.
+    content = row[len(TIMING) : len(TIMING) + len(CONTENT)], row.name in declared
+    name = row.name if row.name.strip() else f"PeriodicTask {row.id}"
+    timing = _digest(row[: len(TIMING)])
+    return Mirrored(name, timing, _digest(content), str(row.date_changed), row.enabled)
+
+
+def may_be_spent(row: TaskRow, now: datetime) -> bool:
+    """Whether a row may have come to its end without having changed."""
+    if not (row.enabled and (row.expires or _is_one_off(row))):
+        return False
+    end, clocked = aware(row.expires), aware(row.clocked__clocked_time)
+    return bool((end and end <= now) or (clocked <= now if clocked else row.one_off))
+
+
+class Batch:
+    """The changes to the store that follow from some changed and deleted rows."""
+
+    def __init__(
+        self,
+        context: ControlContext,
+        rows: Sequence[TaskRow],
+        deleted: Collection[int],
+        *,
+        is_taking_over: bool,
+    ) -> None:
+        self._context, self._now, self._deleted = context, context.clock.now(), deleted
+        self._is_taking_over = is_taking_over
+        # The rows' new records, and for each row that is to be disabled, a digest of its times.
+        self.records = {row.id: record_of(row, context.as_written) for row in rows}
+        self.spent: dict[int, str] = {}
+        self._names = {record.name for record in self.records.values()}
+        earlier = context.repository.get_many(MIRRORED, [*self.records, *deleted])
+        names = [*self._names.union(old.name for old in earlier.values())]
+        self._stored, self._progress = context.repository.get_from([ENTRIES, PROGRESS], names)
+        self._in_code = set(context.in_code(names))
+
+        self._entries: list[ValidEntry] = []
+        # The entries that start afresh from their row's last run, as new ones, and those that go.
+        self._restarted, self._removed = list[str](), list[str]()
+        # By name: whether the row is now disabled.
+        self._disabled: dict[str, bool] = {}
+        self._moved: dict[str, Progress] = {}
+        for pk in earlier.keys() & deleted:
+            self._release(pk, earlier[pk])
+        for row in rows:
+            if self._is_spent(row, earlier.get(row.id)):
+                self.spent[row.id] = self.records.pop(row.id).timing
+            else:
+                self._follow(row, earlier.get(row.id))
+
+    def apply(self, tx: Transaction, lease: Lease | None) -> None:
+        # As with the loop's own writes, a leader that has been replaced can change nothing.
+        if tx.get(LEASES, DEFAULT_SCHEDULE) != lease:
+            raise LeaseLost
+        # Unlike `Schedule.remove`, this cancels no run that has been sent. Projects delete a
+        # one-off's row as soon as it is disabled, and its message may still be in the queue then.
+        notices = Notices()
+        for name in self._removed:
+            tx.delete(name, ENTRIES, *(() if name in self._in_code else (PAUSES, FAILING)))
+            notices.changed(name, DEFAULT_SCHEDULE)
+        notices.post(tx)
+        for name in self._restarted:
+            tx.delete(name, ENTRIES, FAILING)
+        upsert(self._context, self._entries, tx)
+        amends = {name: partial(self._pauses, name, on) for name, on in self._disabled.items()}
+        amend_pauses(self._context, amends, tx, must_exist=False)
+        for entry in (each.entry for each in self._entries if each.entry.policy.problem):
+            # This puts the cause into the entry's history, and makes it failing.
+            error = Outcome.of(entry.name, "error", self._now, self._now, entry.policy.problem)
+            tx.put(NOTES, note_key(error), Note(error._replace(runs=0), DEFAULT_SCHEDULE))
+        for name, progress in self._moved.items():
+            tx.put(PROGRESS, name, progress)
+        for pk in (*self.records, *self._deleted):
+            tx.put(MIRRORED, pk, self.records.get(pk))
+
+    def _is_spent(self, row: TaskRow, old: Mirrored | None) -> bool:
+        """Whether django-celery-beat would disable the row now."""
+        record, end = self.records[row.id], aware(row.expires)
+        is_one_off = _is_one_off(row) and record.name not in self._in_code
+        is_used_up = is_one_off and (
+            (row.one_off and row.total_run_count)
+            or (old and old.timing == record.timing and self._has_no_run_left(row.id, old.name))
+        )
+        return bool(row.enabled and (is_used_up or (end and to_instant(end) <= self._now)))
+
+    def _release(self, pk: int, old: Mirrored) -> None:
+        """Undo what a row did under a name that it no longer has, unless another row has it now."""
+        if old.name not in self._names and self._entry_of(pk, old.name):
+            self._removed.append(old.name)
+        elif old.name in self._in_code:
+            self._disabled.setdefault(old.name, False)
+
+    def _follow(self, row: TaskRow, old: Mirrored | None) -> None:
+        name = self.records[row.id].name
+        is_copy = name in self._in_code
+        if valid := None if is_copy else self._converted(row, old):
+            self._entries.append(valid)
+        elif self._entry_of(row.id, name) and (is_copy or not self._has_no_run_left(row.id, name)):
+            # An entry that has had its last run stays, so that its history can still be seen.
+            self._removed.append(name)
+        if is_copy:
+            self._move_position(row, is_new=old is None)
+        if old and old.name != name and not (valid and valid.entry.policy.renamed_from):
+            self._release(row.id, old)
+        # A one-off that has been sent gets no pause, which would keep it from being sent again if
+        # its message is lost. A new row may find a pause that an import or an earlier row has left.
+        was_enabled = old.enabled if old else name not in self._progress
+        if (valid or is_copy) and not (row.enabled and was_enabled):
+            self._disabled[name] = not row.enabled
+
+    def _converted(self, row: TaskRow, old: Mirrored | None) -> ValidEntry | None:
+        """Return the row's entry, or None if it is to have none."""
+        context, record = self._context, self.records[row.id]
+        name, earlier = record.name, old.name if old else record.name
+        # An entry's state follows a rename, unless rows are swapping their names.
+        is_rename = earlier not in self._names and name not in self._stored
+        entry = self._entry_of(row.id, earlier) if earlier == name or is_rename else None
+        renamed_from = earlier if entry and is_rename else None
+        validate = partial(
+            validate_row, context, periodic_task_id=row.id, renamed_from=renamed_from
+        )
+        goes_on = entry and not entry.policy.problem and not self._has_run_elsewhere(row, earlier)
+        try:
+            data = as_row(context, name, define(row, context.app), is_paused=not row.enabled)
+            planned = data["trigger"].get("at")
+            has_passed = planned and to_instant(datetime.fromisoformat(planned)) <= self._now
+            if goes_on and old and old.timing == record.timing:
+                # A fresh conversion would move an interval's anchor, or a late one-off's time.
+                data["trigger"] = read_row(self._stored[earlier])["trigger"]
+            elif has_passed and not row.enabled:
+                return None
+            elif has_passed:
+                # It is due now. That also makes it a new run if the row has been enabled again.
+                data["trigger"] = {"at": to_datetime(self._now, context.zone).isoformat()}
+            valid = validate(data)
+        except Exception as error:  # Celery's schedules raise all sorts for a bad field.
+            if isinstance(error, Finished) or not row.enabled:
+                return None
+            problem = problem_of(name, error)
+            self.records[row.id] = record._replace(is_bad=True)
+            message = "The PeriodicTask %r cannot run: %s"
+            logger.error(message, name, problem, extra={"event": "bad-row"})
+            return validate({"name": name, **_BAD_ROW}, problem=problem)
+        if not goes_on and name in self._stored:
+            self._restarted.append(name)
+        return valid
+
+    def _move_position(self, row: TaskRow, *, is_new: bool) -> None:
+        """Have an entry in the code go on from where django-celery-beat had got with its copy."""
+        reached, progress = self._reached(row), self._progress.get(row.name)
+        # Positions belong to the loop, so they may be moved only before it has begun to send.
+        if self._is_taking_over and reached and progress and progress.schedule == DEFAULT_SCHEDULE:
+            has_never_run = is_new and row.enabled and progress.last is None and not progress.edit
+            if has_never_run or self._has_run_elsewhere(row, row.name):
+                self._moved[row.name] = replace(progress, position=reached, due=self._now)
+
+    def _reached(self, row: TaskRow) -> int | None:
+        """Return the instant up to which django-celery-beat's scheduler would send nothing."""
+        # While we lead, a row that has no last run has merely been saved.
+        counted = counted_from(row) if row.last_run_at or self._is_taking_over else None
+        return min(to_instant(counted), self._now) if counted else None
+
+    def _has_run_elsewhere(self, row: TaskRow, name: str) -> bool:
+        reached, progress = self._reached(row), self._progress.get(name)
+        if not (reached and progress and row.enabled) or _is_one_off(row):
+            return False
+        # The last run of a solar row gets the tolerance when we write it, and when we read it.
+        tolerance = 2 * SOLAR_TOLERANCE * bool(row.solar__event)
+        return to_datetime(reached) - tolerance > to_datetime(progress.position)
+
+    def _has_no_run_left(self, pk: int, name: str) -> bool:
+        entry, progress = self._entry_of(pk, name), self._progress.get(name)
+        # A one-off's entry is deleted once its run has succeeded.
+        return entry is None or bool(
+            progress and not entry.policy.problem and progress.first_due(entry) is None
+        )
+
+    def _entry_of(self, pk: int, name: str) -> Entry | None:
+        """Return the stored entry of a name, if it mirrors this row."""
+        with suppress(KeyError, CorruptRecord):
+            entry = load_entry(name, self._stored[name], self._context.zone)
+            return entry if entry.policy.periodic_task_id == pk else None
+        return None
+
+    def _pauses(self, name: str, is_disabled: bool, pauses: Pauses) -> Pauses | None:
+        """Begin or end the pause of a disabled row. An operator's own pause is left as it is."""
+        ours = [
+            each for each in pauses if each.note == ROW_DISABLED and each.is_in_force(self._now)
+        ]
+        if is_disabled:
+            # A new leader cannot tell when the row was disabled, so it skips all that is owed.
+            progress = self._progress.get(name) if self._is_taking_over else None
+            since = min(progress.position, self._now) if progress else self._now
+            return None if ours else (*pauses, Pause(since, ROW_DISABLED))
+        ended = (each._replace(until=self._now) if each in ours else each for each in pauses)
+        return tuple(ended) if ours else None
+
+
+def _is_one_off(row: TaskRow) -> bool:
+    """`save()` insists on `one_off` for a clocked row, but `bulk_create()` does not."""
+    return bool(row.one_off or row.clocked__clocked_time)
+
+
+def _digest(values: object) -> str:
+    return blake2b(repr(values).encode(errors="replace"), digest_size=6).hexdigest()
