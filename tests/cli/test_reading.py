@@ -42,3 +42,11 @@ def test_a_long_list_is_printed_before_it_has_all_been_read(world, cli, monkeypa
     events.clear()
     assert [line.split("  ")[0] for line in cli("list").splitlines()[1:]] == names
     assert "wr" in "".join(events)
+
+
+def test_list_filters_by_task_and_show_obeys_celerys_masks(world, cli):
+    world.schedule.add("a", world.report.s("SECRET").set(argsrepr="(***)"), every(60))
+    world.schedule.add("b", "shop.ping", every(60))
+    printed = cli("list", "--task", "shop.report", "--json")
+    assert [entry["name"] for entry in json.loads(printed)] == ["a"]
+    assert "SECRET" not in printed + cli("show", "a") + cli("show", "a", "--json")

@@ -34,6 +34,18 @@ def test_the_api_gives_what_the_command_line_prints(site):
     assert [run[10:] for run in runs] == ["T03:00:00+00:00"] * 10
 
 
+def test_only_the_edit_form_shows_arguments_that_celery_masks(site):
+    masks = {"argsrepr": "(hidden)", "kwargsrepr": "{hidden}"}
+    trigger = every("1 year", args=["SECRET"], kwargs={"key": "SECRET"}, options=masks)
+    site.schedule.add("masked", "shop.report", trigger)
+    for path in ("/schedule", "/schedule/entry", "/api/schedule", "/api/schedule/entry"):
+        text = site.flower.get(path, name="masked", search="masked").text
+        assert "masked" in text and "SECRET" not in text
+    assert "(hidden)" in site.flower.get("/schedule/entry", name="masked").text
+    assert "SECRET" in site.flower.get("/schedule/edit", entry="masked").text
+    site.schedule.remove("masked")
+
+
 def test_the_picture_follows_edits(site):
     def runs():
         return site.flower.json("/api/schedule/forecast")["runs"]

@@ -12,6 +12,7 @@ from sqlalchemy.engine import make_url
 from anchorbeat.app.stores import django_alias, open_store
 from anchorbeat.errors import InvalidSetting, NoStore, StoreUnavailable
 from anchorbeat.store.drivers.base import Search, Table
+from anchorbeat.store.drivers.redis import scripts
 from tests.servers import MariaDB, PostgreSQL, Redis, free_port
 from tests.store.places import PASSWORD, database, new_app, point_django_at, store_at
 from tests.store.rows import T, commit, get, listed
@@ -184,6 +185,18 @@ def test_the_tables_join_the_backends_schema(postgres_url):
     use_everything(open_store(new_app(result_backend=f"db+{postgres_url}", **options)))
     with database(postgres_url) as execute:
         assert execute("SELECT count(*) FROM jobs.anchorbeat_counts").scalar() == 1
+
+
+def test_the_watchdog_does_without_os_dup_which_takes_no_socket_on_windows(
+    postgres_url, monkeypatch
+):
+    monkeypatch.delattr("os.dup")
+    use_everything(store_at(postgres_url))
+
+
+def test_every_script_tells_dragonfly_that_it_names_keys_itself():
+    sources = [each.source for each in vars(scripts).values() if isinstance(each, scripts.Script)]
+    assert {source.splitlines()[0] for source in sources} == {b"--!df flags=allow-undeclared-keys"}
 
 
 def test_the_documented_redis_permissions_are_enough():

@@ -24,8 +24,12 @@ State = Literal["active", "paused", "held", "finishing", "finished", "broken"]
 @dataclass(frozen=True)
 class View:
     def to_json(self) -> dict[str, Any]:
-        """Return plain data to show. Times are ISO 8601, and passwords in URLs are masked."""
-        return {each.name: _plain(getattr(self, each.name)) for each in fields(self)}
+        """Return plain data to show.
+
+        Times are ISO 8601. Passwords in URLs are masked, and arguments that Celery masks are null.
+        """
+        hidden = {key: None for key, mask in MASKS.items() if getattr(self, mask, None) is not None}
+        return {each.name: _plain(getattr(self, each.name)) for each in fields(self)} | hidden
 
 
 @dataclass(frozen=True)
@@ -239,11 +243,6 @@ class EntryView(View):
     @property
     def shown_kwargs(self) -> str:
         return self._shown("kwargs")
-
-    def to_json(self) -> dict[str, Any]:
-        """Masked arguments are null."""
-        hidden = {part: None for part, mask in MASKS.items() if getattr(self, mask) is not None}
-        return super().to_json() | hidden
 
     def _shown(self, part: str) -> str:
         """Return the arguments as Celery would show them, or "" if there are none."""

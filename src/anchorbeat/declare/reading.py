@@ -18,7 +18,7 @@ from celery.schedules import crontab
 
 from anchorbeat.app.django import import_tasks
 from anchorbeat.declare import keywords as check
-from anchorbeat.declare.calls import calls
+from anchorbeat.declare.calls import calls, masks
 from anchorbeat.declare.decorating import decorated_tasks, never_tasks
 from anchorbeat.declare.entries import make_entry, read_schedule, with_task_expiry
 from anchorbeat.declare.handlers import swallowed_refusals
@@ -188,7 +188,9 @@ class ItemReader:
             kwargs={**check.mapping("kwargs", item.get("kwargs")), **recurrence.kwargs},
             options=check.sending_options({**options, **recurrence.options}),
         )
-        return make_entry(_name(key, item["task"], recurrence), item["task"], merged, self._zone)
+        entry = make_entry(_name(key, item["task"], recurrence), item["task"], merged, self._zone)
+        is_made_up = _is_generated(key, entry.task) and not recurrence.name
+        return _without_secrets(entry) if is_made_up and masks(self._app, entry) else entry
 
 
 def _checked(item: Any) -> Mapping[str, Any]:

@@ -67,13 +67,16 @@ def commit_and_rollback():
         with pytest.raises(StaleEdit):
             schedule.update("a", args=[1], version="old")
         schedule.update("a", args=[2])
+        assert schedule.count(search="T:") == 2
         assert schedule.remove_many("t:") == 2
+        assert schedule.count(search="T:") == 0
         assert (stored(), elsewhere(stored)) == ({"a": "active"}, {})
     assert (elsewhere(stored), schedule.get("a").args) == ({"a": "active"}, (2,))
 
     with rolled_back():
         schedule.hold()
         schedule.remove("a")
+        assert [each.name for each in schedule.page(task="work").entries] == ["in code"]
     assert stored() == {"a": "active"}
     schedule.remove("a")
 
