@@ -212,7 +212,7 @@ def scope_of(app: Any) -> str:
 
 
 def _set_up_django() -> None:
-    """The backend imports models, and Celery sets Django up only when it imports the tasks."""
+    """Set Django up, since the `django-db` backend imports models. Celery would do so too late."""
     if os.environ.get("DJANGO_SETTINGS_MODULE"):
         import django
         from django.apps import apps
@@ -236,7 +236,11 @@ def _naming_extras() -> Iterator[None]:
 
 
 def _app_for(url: str, app: Any) -> Any:
-    """Return a blank app to read a URL with: the backend's password is not for another server."""
+    """Return a blank app with which to parse `anchorbeat_store_url`.
+
+    With the user's app, Celery would add the result backend's settings, such as `redis_password`,
+    and we would send those to another server.
+    """
     settings = {"result_backend_transport_options": app.conf.result_backend_transport_options}
     if url.startswith("rediss://"):
         settings["redis_backend_use_ssl"] = {"ssl_cert_reqs": "required"}
@@ -302,7 +306,8 @@ def _folder_of(app: Celery) -> Path | None:
     modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
     named = [each for each in modules if vars(each).get("__name__") == app.main != "__main__"]
     holders = [each for each in modules if any(one is app for one in list(vars(each).values()))]
-    # Python lists a module when its import ends, so the one that made the app precedes its users.
+    # Many modules import the app. `sys.modules` is in the order in which imports ended, so the one
+    # that made it comes first, once those whose import has not ended are moved to the back.
     holders.sort(key=_is_running)
     installed = [*site.getsitepackages(), site.getusersitepackages(), sys.base_prefix + "/lib"]
     for module in (*named, *holders):
@@ -318,7 +323,7 @@ def _is_running(module: ModuleType) -> bool:
 
 
 def _has_state(path: Path) -> bool:
-    """The file alone proves nothing, since Celery makes one wherever it stores a result."""
+    """Whether a file has our tables. Celery creates the file itself wherever it stores a result."""
     question = "SELECT 1 FROM sqlite_master WHERE name = 'anchorbeat_rows'"
     existing = f"{path.as_uri()}?mode=rw"
     with suppress(sqlite3.Error), closing(sqlite3.connect(existing, uri=True)) as database:

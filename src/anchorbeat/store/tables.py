@@ -43,7 +43,7 @@ from anchorbeat.store.search import terms_of_row
 
 FORMAT = 3
 
-# The one index of a table that has no need of more.
+# The name of the index, in a table that has only one.
 ALL = "all"
 # A key of "meta". It is there once a schedule's rows have been deleted on purpose.
 WOUND_UP = "wound_up"
@@ -117,7 +117,8 @@ class Meta(NamedTuple):
     identity: str
     # The position of the last entry whose rows were deleted for good.
     forgotten: int = 0
-    # The store has gone back in time, and has lost the records of what was sent in between.
+    # Set if the store was rolled back, as by a restart from an old snapshot. It then has no record
+    # of the runs that were sent between these two instants.
     lost_after: int = 0
     lost_until: int = 0
 
@@ -156,7 +157,7 @@ class Deadline(NamedTuple):
     schedule: str
     # When to look at the entry next.
     due: int
-    # Set by the leader: runs planned up to here were before the deadline or the trigger was.
+    # When the entry got its present deadline or trigger. Runs planned before that are not judged.
     since: int | None = None
     # The planned time of the oldest run that is overdue.
     overdue: int | None = None
@@ -218,7 +219,10 @@ def _dump_record(record: RunRecord) -> Row:
 
 
 def queued_row(record: RunRecord, queue: str, delay: int = 0) -> Row:
-    """Return the row of a run that has just been sent. A worker can tell its body unread."""
+    """Return the row of a run that has just been sent.
+
+    A worker can rebuild this body from the message's header, so it need not read the row first.
+    """
     return (
         bodies.dump_record(record),
         _index("queued", record.schedule, queue),
@@ -242,7 +246,11 @@ def _load_note(key: RunKey, body: str) -> Note:
 
 
 def note_key(outcome: Outcome) -> RunKey:
-    """What is said of a fan-out as a whole has the key of its run, so that it can be looked up."""
+    """Return the key for a note of an outcome.
+
+    The note that a fan-out has been sent has its run's key, so that it can be looked up. Other
+    notes get a digest of their kind and detail, so that several for one run are all kept.
+    """
     part = "" if outcome.kind == "sent" else part_of(f"{outcome.kind}{outcome.detail}")
     return RunKey(outcome.name, outcome.last, "", part)
 
@@ -268,7 +276,7 @@ _index = lru_cache(maxsize=4096)(index)
 FORMATS = _text("meta")
 META: Codec[str, Meta] = _tuple("meta", Meta)
 ENTRIES = _text("entries", is_counted=True, terms=terms_of_row)
-# The entries of one trigger have the same body.
+# Entries that share a trigger have equal bodies, so the decoded values are cached.
 DECLARED: Codec[str, DeclaredEntry] = _tuple("declared", DeclaredEntry, cached=2048)
 PAUSES: Codec[str, Pauses] = Codec(Table("paused"), bodies.load_pauses, _dump_pauses)
 HOLDS: Codec[str, Hold] = _tuple("holds", Hold)
@@ -309,7 +317,8 @@ MIRRORED: Codec[int, Mirrored] = Codec(
 LEASES: Codec[str, Lease] = _tuple("leases", Lease)
 HEARTBEATS: Codec[str, Heartbeat] = _tuple("heartbeats", Heartbeat)
 CHECKPOINTS: Codec[str, Checkpoint] = _tuple("checkpoints", Checkpoint)
-# A random text, which whoever takes an entry from a schedule changes, so that its leader notices.
+# A random text for each schedule, which every checkpoint expects to be unchanged. A leader that
+# takes an entry over from another schedule changes it, so the other leader's checkpoint fails.
 HANDOVERS = _text("handovers")
 # Keyed by the schedule, a colon and the replica.
 STANDBYS: Codec[str, Heartbeat] = _tuple("standing_by", Heartbeat)
