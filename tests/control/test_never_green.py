@@ -111,6 +111,7 @@ WAYS = {
     "a deploy lacks the entry": ("absent", {}, is_absent, "failing"),
     "a hanging run has the rest skipped": ("overlap", {"overlap": "skip"}, hangs, "failing"),
     "a hanging run has the rest wait": ("delayed", {"overlap": "wait"}, hangs, "failing"),
+    "every run hangs": ("error", {}, hangs, "failing"),
     "each run replaces the last": ("revoked", {"overlap": "replace"}, hangs, "failing"),
     "a lock is never freed": ("declined", {}, keeps_declining, "failing"),
     # A person's.
@@ -154,7 +155,7 @@ def test_work_that_is_not_done_is_a_choice_or_shows(way):
     assert entry.health == health
     assert world.schedule.status().failing == len(world.schedule.list(health="failing"))
     assert world.schedule.status().failing == bool(entry.failure) == (health == "failing")
-    if reason not in ("delayed", "covered"):
+    if reason not in ("delayed", "covered") and way != "every run hangs":
         assert reason in {gap.reason for gap in world.schedule.gaps("job")}
     if health == "failing":
         assert "fail" in " ".join(world.schedule.explain("job").findings)
@@ -347,3 +348,18 @@ def test_successes_from_a_wrong_clock_do_no_lasting_harm(world):
     world.worker.work()
     world.until("12:01")
     assert len(world.worker.executed) == 3 and world.schedule.get("job").health == "failing"
+
+
+def test_a_task_that_takes_days_is_not_hanging_before_its_next_run_is_due(world):
+    world.declare("job", cron("0 11 * * 1"))
+    world.start()
+    hangs(world)
+    assert world.worker.running and world.schedule.get("job").failure is None
+
+
+def test_the_skipped_keys_of_a_large_fan_out_are_settled_in_parts(world, monkeypatch):
+    monkeypatch.setattr("anchorbeat.beat.chores.settler._SKIPPED_AT_ONCE", 1)
+    with_slow_keys(world, lambda message: 15 * (message.key != "c"))
+    list(run_with_worker(world, 1))
+    assert [gap[::4] for gap in gaps(world.schedule, form="%M")][:2] == [("20", "a"), ("20", "b")]
+    assert [each.runs for each in world.schedule.history("job") if each.is_skip][-1] == 1

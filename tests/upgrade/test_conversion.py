@@ -9,7 +9,7 @@ from anchorbeat.declare import make_entry
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.store import Repository, upgrade
 from anchorbeat.store.tables import FORMAT, HISTORY, LEDGERS, PAUSES, PROGRESS
-from anchorbeat.store.upgrade import records
+from anchorbeat.store.upgrade import format1
 from anchorbeat.triggers.instants import HOUR, MINUTE
 from tests.beat.rig import Crash, Rig, clock_times, events, instant, instants
 from tests.upgrade.old_store import OldRig
@@ -164,7 +164,7 @@ class Interrupted:
 
 @pytest.mark.parametrize("event", ["killed", "overtaken"])
 def test_the_result_is_the_same_wherever_the_upgrade_is(event, monkeypatch):
-    monkeypatch.setattr(records, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(format1, "_ROWS_AT_ONCE", 2)
     undisturbed = busy_rig()
     undisturbed.restart(dict.fromkeys("abc", TEN)).chores.do_all()
     for calls in range(1, 1000):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from anchorbeat.beat.context import Context
+from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.health import troubles
 from anchorbeat.model.history import History
@@ -63,7 +64,8 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
     # The entry's own ledger goes first, since a worker looks there for a key that is new.
     repository.transact(partial(_copy_ledger, (old, ""), new))
     done = (key for key, _ in repository.scan(LEDGERS, prefix=prefix_of(old)) if key[0] == old)
-    repository.transact_all([partial(_copy_ledger, key, new) for key in done if key[1]])
+    for some in batches(done, 1000):
+        repository.transact_all([partial(_copy_ledger, key, new) for key in some if key[1]])
 
     def copy(tx: Transaction) -> Transaction:
         ledger = _copy_ledger((old, ""), new, tx)

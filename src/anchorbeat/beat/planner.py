@@ -174,7 +174,11 @@ class FanOut:
             what = f"{len(keys)} of its messages" if has_items else ""
             skip = Outcome.of(name, reason, planned, now, ": ".join(filter(None, [what, detail])))
             unsent += parts
-            yield skip._replace(parts=parts)
+            # If every item was skipped for one reason, so was the run, and no key needs naming.
+            is_whole = len(self._skipped) == 1 and not (self._sent or self._is_resumed)
+            yield skip._replace(
+                parts=() if is_whole else tuple(p._replace(error="") for p in parts)
+            )
         if error and not (self._sent or self._is_resumed):
             yield Outcome.of(name, "error", planned, now, error)
         elif has_items and (self._sent or error or not self._skipped):

@@ -1,11 +1,18 @@
-"""An entry's recent outcomes, for people to read. What lasts is in its ledger (`ledger.py`)."""
+"""An entry's recent outcomes, for people to read, and how they pass into its lasting ledgers."""
 
+import json
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 
+from msgspec.structs import replace
+
+from anchorbeat.model.checkpoint import CLOCK_CORRECTION
 from anchorbeat.model.entry import Entry
+from anchorbeat.model.ledger import Gap, Ledger, planned_before, trigger_of
 from anchorbeat.model.outcome import COVERED, SENT, Kind, Outcome, few
-from anchorbeat.model.record import RunKey, RunRecord, part_of
+from anchorbeat.model.record import UNFINISHED, RunKey, RunRecord, overall, part_of
 
 DEFAULT_LENGTH = 30
 
@@ -97,6 +104,11 @@ class History:
         else:
             self._replace(outcome._replace(state="queued", counts=outcome.counts or {}))
 
+    def add_items(self, skip: Outcome) -> None:
+        """Take in the items of a fan-out that their sender has skipped. They have no records."""
+        item = skip._replace(parts=())
+        self.fresh_items += [(part_of(part.label), part.label, item) for part in skip.parts]
+
     def sum_up(self, position: int, request: str, *, is_complete: bool) -> None:
         if (whole := self.find(position, request)) is None:
             return
@@ -131,9 +143,8 @@ class History:
             self.sent.sort(key=_place)
 
     def _add_other(self, outcome: Outcome) -> None:
-        if outcome.parts and outcome.detail != "by the worker":  # Those have records of their own.
-            item = outcome._replace(parts=())
-            self.fresh_items += [(part_of(p.label), p.label, item) for p in outcome.parts]
+        if outcome.parts and outcome.detail != "by the worker":
+            self.add_items(outcome)
         outcome = outcome._replace(parts=few([*outcome.parts]))
         self.fresh[outcome.kind, outcome.last, outcome.request] = outcome
         outcome = outcome._replace(rule=None)
@@ -157,3 +168,115 @@ class History:
 def _place(outcome: Outcome) -> tuple[int, int]:
     """The runs of one backfill share a position."""
     return outcome.position, outcome.last
+
+
+def take_in(ledgers: dict[str, Ledger], history: History, entry: Entry | None, now: int) -> None:
+    """Bring an entry's ledger up to date, and those of the keys that have fresh items.
+
+    `ledgers` has the entry's own under "", and the keys' under their parts. Missing ones are added.
+    """
+    trigger = entry.trigger if entry else None
+    own = ledgers[""] = (ledgers.get("") or Ledger()).of_incarnation(entry.born if entry else 0)
+    for outcomes in (history.sent, history.others) if own.born else ():
+        outcomes[:] = [each for each in outcomes if not own.is_before_birth(each.position, each.at)]
+    for ledger in ledgers.values():
+        if ledger.is_ahead_of(now):
+            ledger.rewind(planned_before(trigger, planned_before(trigger, now + 1) or now) or now)
+    for part, key, outcome in history.fresh_items:
+        ledger = ledgers.setdefault(part, Ledger())
+        if part and not (outcome.state == "succeeded" and ledger.is_done(outcome.last)):
+            ledger.keep_key(key, now)
+        _note(ledger, outcome, history, entry)
+    for outcome in sorted(history.fresh.values(), key=attrgetter("at")):
+        _note(own, outcome, history, entry)
+    # Older outcomes are missing after an upgrade, or if the ledger's row was lost. The upgrade
+    # knows a success only by its instant, without its period. A run's newest sending goes first
+    # here, so that it wins.
+    after, until = own.done[-1] if own.done else (0, 0)
+    for outcome in (*reversed(history.sent), *history.others):
+        if after + 1 < (last := outcome.last) <= until:  # As nearly all are.
+            continue
+        is_known = own.is_done(last - (outcome.state == "succeeded")) or own.gap_at(last)
+        if not is_known and last <= now + CLOCK_CORRECTION:
+            _note(own, outcome, history, entry)
+    for ledger in ledgers.values():
+        ledger.tidy(trigger)
+
+
+def _note(ledger: Ledger, outcome: Outcome, history: History, entry: Entry | None) -> None:
+    """Add one outcome to a ledger. For a key's ledger, that is the outcome of its own message."""
+    planned, trigger = outcome.last, entry.trigger if entry else None
+    is_of_key = ledger.expires_at is not None
+    gap = _gap_of(outcome, is_fan_out=not is_of_key and _is_fan_out(outcome, entry))
+    if gap is None or ledger.is_before_birth(outcome.position, outcome.at):
+        return
+    if gap.runs and not outcome.request and not is_of_key:
+        ledger.since = min(gap.first, ledger.since or gap.first)
+    if gap.reason in ("succeeded", "covered"):
+        is_incremental = entry and entry.policy.incremental and gap.reason == "succeeded"
+        if not (ledger.is_done(planned - 1) and ledger.is_done(planned)):
+            previous = _previous(ledger, outcome, history, entry) if gap.runs else None
+            ledger.succeed(planned, 0 if is_incremental else previous)
+        return
+    old = ledger.gap_at(planned)
+    if outcome.request and old is None and outcome.kind != "backfill":
+        gap = replace(gap, runs=0)  # It is an extra run, or repeats one. No trigger planned it.
+    elif gap.runs:
+        previous = outcome.follows or _previous(ledger, outcome, history, entry)
+        planner = trigger_of(json.dumps(outcome.rule)) if outcome.rule else trigger
+        rule = old.rule if old and outcome.request else ledger.rule_for(gap, planner)
+        gap = replace(gap, previous=previous, rule=rule)
+    # The scheduler may skip a run that a backfill has sent meanwhile. How that ended stands.
+    ledger.add(gap, trigger, overwrites=bool(outcome.request) or not outcome.is_skip)
+
+
+def _previous(
+    ledger: Ledger, outcome: Outcome, history: History, entry: Entry | None
+) -> int | None:
+    """Return the planned time of the run before an outcome's first. Its record has no room."""
+    planned, trigger = outcome.first, entry.trigger if entry else None
+    with suppress(Exception):  # A user's own trigger.
+        if trigger and (gap := ledger.gap_at(planned)):
+            for _, previous in ledger.runs_of(gap, trigger, planned - 1, planned):
+                return previous
+        if entry and not outcome.request and (earlier := history.run_before(entry, planned)):
+            return earlier
+    return planned_before(trigger, planned)
+
+
+def _is_fan_out(outcome: Outcome, entry: Entry | None) -> bool:
+    """The entry may have left the code. Then only the note that counts the messages tells."""
+    has_note = outcome.counts is not None and outcome.detail.endswith(" messages")
+    return bool(entry and entry.policy.for_each) or has_note
+
+
+def _gap_of(outcome: Outcome, *, is_fan_out: bool) -> Gap | None:
+    """Return what an outcome says of its runs, where "succeeded" also counts as a reason."""
+    first, last, kind, parts = outcome.first, outcome.last, outcome.kind, outcome.parts
+    if (kind == "delayed" and outcome.error) or (kind == "error" and not outcome.runs):
+        return Gap(last, last, 0, kind, detail=outcome.detail)
+    # A run that was sent by hand and met another says nothing new of its planned time.
+    if outcome.is_skip and not (outcome.request and kind == "overlap"):
+        # A note is a user's text, and may hold lone surrogates, which the row's encoder refuses.
+        note, by = (each.encode(errors="replace").decode() for each in (outcome.detail, outcome.by))
+        key = parts[0].label if parts else None
+        return Gap(first, last, outcome.runs, kind, detail=note, by=by, key=key)
+    # Format 2 wrote one line for all the runs of a backfill. And only the sender's closing note,
+    # which gives the detail, says that no more items of a fan-out will follow.
+    if outcome.state is None or first != last or (is_fan_out and not outcome.detail):
+        return None
+    runs = int(kind != "manual")
+    # If `for_each` broke off, nobody knows which keys are missing.
+    if is_fan_out and outcome.error:
+        return Gap(last, last, runs, "error", detail=outcome.error)
+    state: str | None = outcome.state if outcome.is_finished else None
+    if is_fan_out:  # One item that has gone wrong decides it, although others are still running.
+        ended = set(outcome.counts or ()) - UNFINISHED - {"succeeded"}
+        state = overall(ended) or ("skipped" if "skipped" in ended else state)
+    if state is None or (state == "skipped" and not runs):
+        return None
+    label = next((part.label for part in parts if part.state == state), "")
+    gap = Gap(
+        last, last, runs, "overlap" if state == "skipped" else state, detail=outcome.first_error
+    )
+    return replace(gap, key=label) if is_fan_out else replace(gap, step=label)

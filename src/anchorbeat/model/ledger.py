@@ -6,7 +6,8 @@ where it joins its neighbours, so an entry that has never failed has a single ra
 ended in any other way, or was skipped, is in a gap. A run that is in neither has not ended yet.
 
 A worker adds each success in the commit that ends the run, because the next run needs it for
-`last_success_at` even while no beat is up. Beat adds the gaps as it settles runs into history.
+`last_success_at` even while no beat is up. Beat adds the gaps as it settles runs into history
+(`history.take_in`).
 """
 
 import json
@@ -18,17 +19,14 @@ from functools import lru_cache
 from hashlib import blake2b
 from itertools import islice
 from operator import attrgetter, itemgetter
-from typing import Self, get_args
+from typing import get_args
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from anchorbeat.model.checkpoint import CLOCK_CORRECTION
-from anchorbeat.model.entry import Entry
-from anchorbeat.model.history import History
-from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import AFTER_FAILURES
-from anchorbeat.model.record import KEY_MEMORY, Instant, RunState, overall
+from anchorbeat.model.record import KEY_MEMORY, Instant, RunState
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.base import Trigger
 
@@ -156,7 +154,7 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
                 yield planned, previous
 
     def succeed(self, planned: int, previous: int | None) -> None:
-        """Add a run's period. The gaps in it are closed by the next `update`."""
+        """Add a run's period. The gaps in it are closed by the next `tidy`."""
         after = planned - 1 if previous is None else min(previous, planned - 1)
         start = bisect_left(self.done, after, key=_until)
         end = bisect_right(self.done, planned, key=_after)
@@ -190,7 +188,7 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
         copy, since = replace(self, gaps=[*self.gaps]), self.since or until + 1
         for start, end in ((after, min(since - 1, until)), (max(passed, since, after), until)):
             if start < end and (gap := runs_between(trigger, start, end)):
-                copy._add(gap, trigger, overwrites=False)
+                copy.add(gap, trigger, overwrites=False)
         # The skips that an earlier release remembered have bounds, but no counts.
         skipped = (
             runs_between(trigger, gap.first - 1, gap.last) if gap.reason == UNKNOWN_SKIP else gap
@@ -215,62 +213,39 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
             left += pieces
         return left
 
-    def update(self, history: History, entry: Entry | None, now: int) -> Self:
-        """Take in the outcomes that have just joined a history, and any others that are missing.
+    def add(self, gap: Gap, trigger: Trigger | None, *, overwrites: bool) -> None:
+        """Add a gap. Where another has the same runs, `overwrites` says which of the two wins."""
+        if gap.runs == 2 and gap.is_solid and not gap.rule:  # These need no trigger to list them.
+            self.add(replace(gap, last=gap.first, runs=1), trigger, overwrites=overwrites)
+            gap = replace(gap, first=gap.last, runs=1, previous=gap.first)
+        start, new = bisect_left(self.gaps, gap.first, key=_last), [gap]
+        kept: list[Gap] = []
+        for old in self.gaps[start:]:
+            if not (gap.is_solid and old.is_solid and old.first <= gap.last):
+                kept += [] if (old.last, old.runs) == (gap.last, gap.runs) else [old]
+            elif overwrites:
+                kept += self._cut(old, gap.first - 1, gap.last, trigger)
+            else:
+                kept.append(old)
+                new[-1:] = self._cut(new[-1], old.first - 1, old.last, trigger) if new else []
+        self.gaps[start:] = sorted(kept, key=_last)
+        for piece in new:
+            insort(self.gaps, piece, key=_last)
 
-        Some are missing after an upgrade, or if the ledger's row was lost. Newer sendings of a run
-        go first there, so that they win over older ones.
-        """
-        trigger = entry.trigger if entry else None
-        if self.is_ahead_of(now):
-            self.rewind(_before(trigger, _before(trigger, now + 1) or now) or now)
-        for outcome in sorted(history.fresh.values(), key=attrgetter("at")):
-            self.note(outcome, history, entry)
-        for outcome in (*reversed(history.sent), *history.others):
-            # The upgrade knows older successes only by their instants, without their periods.
-            is_success = outcome.state == "succeeded"
-            is_known = self.is_done(outcome.last - is_success) or self.gap_at(outcome.last)
-            if not is_known and outcome.last <= now + CLOCK_CORRECTION:
-                self.note(outcome, history, entry)
-        return self.tidy(trigger)
+    def rule_for(self, gap: Gap, trigger: Trigger | None) -> str:
+        """Remember the entry's trigger, unless the gap is from before an edit of it."""
+        if trigger is None:
+            return ""
+        name, rule = _rule_of(trigger)
+        if not rule:  # A user's own trigger has no form as data, and is taken to stay the same.
+            return name
+        has_ends = all(trigger.after(end - 1) == end for end in {gap.first, gap.last})
+        if not has_ends or (gap.runs > 1 and trigger.count(gap.first - 1, gap.last) != gap.runs):
+            return ""
+        self.rules[name] = rule
+        return name
 
-    def note(self, outcome: Outcome, history: History, entry: Entry | None) -> None:
-        """Take in one outcome. In a key's ledger, that is the outcome of its own message."""
-        if self.is_before_birth(outcome.position, outcome.at):
-            return
-        planned, trigger = outcome.last, entry.trigger if entry else None
-        gap = _gap_of(outcome, is_fan_out=self.expires_at is None and _is_fan_out(outcome, entry))
-        if gap is None:
-            return
-        if gap.runs and not outcome.request and self.expires_at is None:
-            self.since = min(gap.first, self.since or gap.first)
-        if gap.reason in ("succeeded", "covered"):
-            is_incremental = entry and entry.policy.incremental and gap.reason == "succeeded"
-            if not self.is_done(planned - 1) or not self.is_done(planned):
-                previous = self._previous(outcome, history, entry) if gap.runs else None
-                self.succeed(planned, 0 if is_incremental else previous)
-            return
-        old = self.gap_at(planned)
-        if outcome.request and old is None and outcome.kind != "backfill":
-            if outcome.is_skip:
-                return
-            gap = replace(gap, runs=0)  # It repeats an extra run, which no trigger planned.
-        elif gap.runs:
-            previous = outcome.follows or self._previous(outcome, history, entry)
-            planner = _trigger_of(json.dumps(outcome.rule)) if outcome.rule else trigger
-            rule = old.rule if old and outcome.request else self._rule_for(gap, planner)
-            gap = replace(gap, previous=previous, rule=rule)
-        # The scheduler may skip a run that a backfill has sent meanwhile. How that ended stands.
-        pieces = [gap]
-        if gap.runs == 2 and gap.is_solid and not gap.rule:  # No trigger is needed to list these.
-            pieces = [
-                replace(gap, last=gap.first, runs=1),
-                replace(gap, first=gap.last, runs=1, previous=gap.first),
-            ]
-        for piece in pieces:
-            self._add(piece, trigger, overwrites=bool(outcome.request) or not outcome.is_skip)
-
-    def tidy(self, trigger: Trigger | None) -> Self:
+    def tidy(self, trigger: Trigger | None) -> None:
         """Close the gaps that successes cover, join those that touch, and keep to the bound."""
         gaps: list[Gap] = []
         for gap in sorted(self.without(self.gaps, trigger), key=_last):
@@ -288,7 +263,6 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
         if self.rules:
             used = {gap.rule for gap in self.gaps}
             self.rules = {name: rule for name, rule in self.rules.items() if name in used}
-        return self
 
     def _forget(self, until: int) -> None:
         """Give up the detail up to an instant. The newest success in that time is kept."""
@@ -296,21 +270,6 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
         del self.gaps[: bisect_right(self.gaps, until, key=_last)]
         if (count := bisect_right(self.done, until, key=_until)) > 1:
             self.done[:count] = [(self.done[0][0], self.done[count - 1][1])]
-
-    def _add(self, gap: Gap, trigger: Trigger | None, *, overwrites: bool) -> None:
-        start, new = bisect_left(self.gaps, gap.first, key=_last), [gap]
-        kept: list[Gap] = []
-        for old in self.gaps[start:]:
-            if not (gap.is_solid and old.is_solid and old.first <= gap.last):
-                kept += [] if (old.last, old.runs) == (gap.last, gap.runs) else [old]
-            elif overwrites:
-                kept += self._cut(old, gap.first - 1, gap.last, trigger)
-            else:
-                kept.append(old)
-                new[-1:] = self._cut(new[-1], old.first - 1, old.last, trigger) if new else []
-        self.gaps[start:] = sorted(kept, key=_last)
-        for piece in new:
-            insort(self.gaps, piece, key=_last)
 
     def _continues(self, earlier: Gap, later: Gap) -> bool:
         return (
@@ -353,31 +312,7 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
         return [part] if first <= last else []
 
     def _series(self, gap: Gap) -> Trigger | None:
-        return _trigger_of(self.rules[gap.rule]) if gap.rule in self.rules else None
-
-    def _rule_for(self, gap: Gap, trigger: Trigger | None) -> str:
-        """Remember the entry's trigger, unless the gap is from before an edit of it."""
-        if trigger is None:
-            return ""
-        name, rule = _rule_of(trigger)
-        if not rule:  # A user's own trigger has no form as data, and is taken to stay the same.
-            return name
-        has_ends = all(trigger.after(end - 1) == end for end in {gap.first, gap.last})
-        if not has_ends or (gap.runs > 1 and trigger.count(gap.first - 1, gap.last) != gap.runs):
-            return ""
-        self.rules[name] = rule
-        return name
-
-    def _previous(self, outcome: Outcome, history: History, entry: Entry | None) -> int | None:
-        """Return the planned time of the run before an outcome's first. Its record has no room."""
-        planned, trigger = outcome.first, entry.trigger if entry else None
-        with suppress(Exception):  # A user's own trigger.
-            if trigger and (gap := self.gap_at(planned)):
-                for _, previous in self.runs_of(gap, trigger, planned - 1, planned):
-                    return previous
-            if entry and not outcome.request and (earlier := history.run_before(entry, planned)):
-                return earlier
-        return _before(trigger, planned)
+        return trigger_of(self.rules[gap.rule]) if gap.rule in self.rules else None
 
 
 def runs_between(trigger: Trigger, after: int, until: int) -> Gap | None:
@@ -385,79 +320,12 @@ def runs_between(trigger: Trigger, after: int, until: int) -> Gap | None:
     first, last = trigger.after(after), trigger.before(until + 1)
     if first is None or last is None or first > last:
         return None
-    return Gap(first, last, trigger.count(after, until), UNKNOWN_SKIP, _before(trigger, first))
-
-
-def take_in(ledgers: dict[str, Ledger], history: History, entry: Entry | None, now: int) -> None:
-    """Bring an entry's ledger up to date, and those of the keys that have fresh items.
-
-    `ledgers` has the entry's own under "", and the keys' under their parts. Missing ones are added.
-    """
-    trigger = entry.trigger if entry else None
-    own = ledgers[""] = (ledgers.get("") or Ledger()).of_incarnation(entry.born if entry else 0)
-    if own.born:
-        for outcomes in (history.sent, history.others):
-            outcomes[:] = [o for o in outcomes if not own.is_before_birth(o.position, o.at)]
-    for part, key, outcome in history.fresh_items:
-        ledger = ledgers.setdefault(part, Ledger())
-        if part and not (outcome.state == "succeeded" and ledger.is_done(outcome.last)):
-            ledger.keep_key(key, now)
-        ledger.note(outcome, history, entry)
-    for part, ledger in ledgers.items():
-        if part:
-            ledger.tidy(trigger)
-    own.update(history, entry, now)
-
-
-def _is_fan_out(outcome: Outcome, entry: Entry | None) -> bool:
-    """The entry may have left the code. Then only the note that counts the messages tells."""
-    return (
-        bool(entry and entry.policy.for_each)
-        or (outcome.counts is not None and outcome.detail.endswith(" messages"))
-        or (outcome.is_skip and bool(outcome.parts))
+    return Gap(
+        first, last, trigger.count(after, until), UNKNOWN_SKIP, planned_before(trigger, first)
     )
 
 
-def _gap_of(outcome: Outcome, *, is_fan_out: bool) -> Gap | None:
-    """Return what an outcome says of its runs, where "succeeded" also counts as a reason."""
-    first, last, kind, parts = outcome.first, outcome.last, outcome.kind, outcome.parts
-    if (kind == "delayed" and outcome.error) or (kind == "error" and not outcome.runs):
-        return Gap(last, last, 0, kind, detail=outcome.detail)
-    if outcome.is_skip:
-        # A run that was sent by hand and met another says nothing new of its planned time.
-        if outcome.request and kind == "overlap":
-            return None
-        key = parts[0].label if parts and is_fan_out else None
-        # Notes are users' text, which may hold lone surrogates that the row's encoder refuses.
-        detail, by = (
-            each.encode(errors="replace").decode() for each in (outcome.detail, outcome.by)
-        )
-        return Gap(first, last, outcome.runs, kind, detail=detail, by=by, key=key)
-    # An earlier release wrote one line for all the runs of a backfill.
-    if outcome.state is None or first != last:
-        return None
-    # Only the sender's closing note, which gives the detail, says that no more items will follow.
-    if is_fan_out and not outcome.detail:
-        return None
-    runs, counts = int(kind != "manual"), outcome.counts or {}
-    if (
-        is_fan_out and outcome.error
-    ):  # `for_each` broke off, so nobody knows which keys are missing.
-        return Gap(last, last, runs, "error", detail=outcome.error)
-    state: str | None = outcome.state if outcome.is_finished else None
-    if is_fan_out:  # One item that has gone wrong settles it, although others are still running.
-        ended = set(counts) - {"queued", "running", "retrying", "succeeded"}
-        state = overall(ended) or ("skipped" if "skipped" in ended else state)
-    if state is None or (state == "skipped" and not runs):
-        return None
-    label = next((part.label for part in parts if part.state == state), "")
-    gap = Gap(last, last, runs, "overlap" if state == "skipped" else state)
-    if is_fan_out:
-        return replace(gap, detail=outcome.first_error, key=label)
-    return replace(gap, detail=outcome.first_error, step=label)
-
-
-def _before(trigger: Trigger | None, planned: int) -> int | None:
+def planned_before(trigger: Trigger | None, planned: int) -> int | None:
     with suppress(Exception):  # A user's own trigger.
         return trigger.before(planned) if trigger else None
     return None
@@ -471,5 +339,5 @@ def _rule_of(trigger: Trigger) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=1024)
-def _trigger_of(rule: str) -> Trigger:
+def trigger_of(rule: str) -> Trigger:
     return rule_from_json(json.loads(rule)).bind("", UTC)

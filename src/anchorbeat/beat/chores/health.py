@@ -22,20 +22,25 @@ from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import AFTER_FAILURES, Pause, in_force
 from anchorbeat.model.record import FAILURES, RunKey
 from anchorbeat.model.run import Run, run_id
-from anchorbeat.store import Transaction
+from anchorbeat.store import Transaction, Writes
 from anchorbeat.store.tables import (
     DEADLINES,
     FAILING,
     HEALTH_CHANGES,
     INBOX,
+    LEDGERS,
+    NOTES,
     PAUSES,
     PROGRESS,
     RUNS,
     Changed,
     Deadline,
     HealthChanges,
+    Note,
     index,
     new_key,
+    note_key,
+    read_index,
 )
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import MINUTE, SECOND, to_datetime
@@ -90,6 +95,29 @@ def update(
             changes = [*row.changes, (old, new, now, error)][-_MOST_UNANNOUNCED:]
             tx.put(HEALTH_CHANGES, name, row._replace(changes=changes))
     return lateness.unreported, _pause_if_due(tx, entry, history, health.failures(ledger), now)
+
+
+def report_hanging(context: Context) -> None:
+    """Make an entry failing if a worker has had its run for a day, and none has succeeded since.
+
+    Nothing else would, since a run that never ends is never settled. A long task of a rare entry is
+    left alone until the entry's next run has been sent.
+    """
+    repository, now, writes = context.repository, context.clock.now(), Writes()
+    held = (name for name in repository.indexes(RUNS) if read_index(name)[0] == "worker")
+    until = now - health.STUCK_AFTER
+    rows = [row for name in held for row in repository.due(RUNS, name, until=until, limit=500)]
+    hanging = {key.name: (key.position, record) for _, key, record in rows if record}
+    progress, failing = repository.get_from([PROGRESS, FAILING], list(hanging))
+    ledgers = repository.get_many(LEDGERS, [(name, "") for name in hanging])
+    for name, (position, record) in hanging.items():
+        last_success = ledgers.get((name, ""), Ledger()).last_success or 0
+        is_overtaken = name in progress and (progress[name].last or 0) > position
+        if is_overtaken and last_success < position and name not in failing:
+            what = "a run" if record.item is None else f"the key {record.item!r}"
+            note = Outcome.of(name, "error", position, now, f"{what} has not ended for a day")
+            writes.put(NOTES, note_key(note), Note(note._replace(runs=0), record.schedule))
+    repository.commit(writes)
 
 
 def announce(context: Context, schedule: str) -> None:

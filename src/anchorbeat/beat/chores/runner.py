@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from anchorbeat.beat.chores import housekeeping, settler
+from anchorbeat.beat.chores import health, housekeeping, settler
 from anchorbeat.beat.chores.recovery import Recovery
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.elector import Elector
@@ -84,4 +84,5 @@ class Chores:
             if elector := self._electors.get(schedule):
                 elector.watch_standbys()
         self._auditor.audit(led)
+        health.report_hanging(self._context)
         return bool(led) and housekeeping.sweep(self._context, next(iter(led.values())))

@@ -16,13 +16,13 @@ from msgspec.structs import replace
 from anchorbeat.beat.chores import health
 from anchorbeat.beat.context import Context
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.model import ledger
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.history import History
+from anchorbeat.model.health import TROUBLES
+from anchorbeat.model.history import History, take_in
 from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
-from anchorbeat.model.record import FAILURES, RunKey, RunRecord, part_of
+from anchorbeat.model.record import RunKey, RunRecord, part_of
 from anchorbeat.model.run import run_id
 from anchorbeat.store import END_OF_TIME, Cache, Transaction, runs
 from anchorbeat.store.tables import (
@@ -41,6 +41,7 @@ from anchorbeat.store.tables import (
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 
 PAGE = 500
+_SKIPPED_AT_ONCE = 2000
 # Well over the hour after which a Redis broker, by default, delivers a message again.
 _UNTRACKED_MEMORY = 3 * HOUR
 
@@ -212,14 +213,20 @@ def _settle_entry(context: Context, name: str, work: Work, now: int, tx: Transac
         history = History(owner)
     before = {(each.position, each.request): each.state for each in history.sent}
 
-    notes = [(key, tx.get(NOTES, key)) for key in dict.fromkeys(note_keys)]
-    for outcome in sorted((n.outcome for _, n in notes if n), key=lambda o: (o.at, o.last)):
-        history.add(outcome._replace(name=owner))
+    notes = {key: note for key in note_keys if (note := tx.get(NOTES, key))}
+    for key in {*work.notes, *notes}:
+        tx.put(NOTES, key, None)
+    for key, note in sorted(
+        notes.items(), key=lambda pair: (pair[1].outcome.at, pair[1].outcome.last)
+    ):
+        outcome = note.outcome._replace(name=owner)
+        if rest := outcome.parts[_SKIPPED_AT_ONCE:]:  # Too many keys' ledgers for one commit.
+            history.add_items(outcome._replace(parts=outcome.parts[:_SKIPPED_AT_ONCE]))
+            tx.put(NOTES, key, note._replace(outcome=note.outcome._replace(parts=rest)))
+            continue
+        history.add(outcome)
         if outcome.is_skip and outcome.kind not in ("edited", "error"):
             settled.done_with.add(outcome.last)
-    for key, note in notes:
-        if note or key in work.notes:
-            tx.put(NOTES, key, None)
     for key in sorted(work.records):
         _settle_record(context, tx, history, key, work, now)
     for whole, item_left in work.wholes.items():
@@ -228,7 +235,7 @@ def _settle_entry(context: Context, name: str, work: Work, now: int, tx: Transac
     for outcome in history.sent:
         if outcome.is_finished and before.get((outcome.position, outcome.request)) != outcome.state:
             settled.finished.append(outcome)
-            if outcome.state not in FAILURES and outcome.kind in ("sent", "rerun", "backfill"):
+            if outcome.state not in TROUBLES and outcome.kind in ("sent", "rerun", "backfill"):
                 settled.done_with.add(outcome.last)
     if work.progress or entry:  # Otherwise all that was left of the entry has been deleted.
         # If this process has been frozen, an old `now` would make newer runs look like the future.
@@ -248,10 +255,9 @@ def _update_ledgers(tx: Transaction, history: History, entry: Entry | None, now:
     name, parts = history.name, {"", *(part for part, _, _ in history.fresh_items)}
     tx.will_read(LEDGERS, *((name, part) for part in parts))
     ledgers = {part: tx.peek(LEDGERS, (name, part)) or Ledger() for part in parts}
-    ledger.take_in(ledgers, history, entry, now)
-    for whole in history.fresh.values():
+    take_in(ledgers, history, entry, now)
+    for whole in history.fresh.values() if entry and entry.policy.for_each else ():
         _credit_slow_keys(tx, ledgers[""], whole)
-    ledgers[""].tidy(entry.trigger if entry else None)
     for part, new in ledgers.items():
         if new != (tx.peek(LEDGERS, (name, part)) or Ledger()):
             tx.get(LEDGERS, (name, part))
@@ -269,7 +275,8 @@ def _credit_slow_keys(tx: Transaction, own: Ledger, whole: Outcome) -> None:
     if whole.state == "succeeded" and slow and len(slow) == (whole.counts or {}).get("skipped"):
         tx.will_read(LEDGERS, *slow)
         reached = min((tx.peek(LEDGERS, key) or Ledger()).last_success or 0 for key in slow)
-        if reached > (own.last_success or 0):
+        gap = own.gap_at(reached)  # One without a key is of a run that other keys may still lack.
+        if reached > (own.last_success or 0) and not (gap and gap.key is None):
             own.succeed(reached, None)
 
 

@@ -233,7 +233,11 @@ _TASK_STATES: dict[str | None, str] = {
 def outcome_view(context: ControlContext, outcome: Outcome, zone: tzinfo) -> OutcomeView:
     kind, detail, state = outcome.kind, outcome.detail, outcome.state
     words = (
-        "skipped: the entry was edited" if kind == "edited" and outcome.runs else _WORDS.get(kind)
+        "skipped: the entry was edited"
+        if kind == "edited" and outcome.runs
+        else "in trouble"
+        if kind == "error" and not outcome.runs
+        else _WORDS.get(kind)
     )
     return OutcomeView(
         name=outcome.name,

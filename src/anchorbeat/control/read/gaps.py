@@ -9,7 +9,8 @@ from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.views import Gaps, GapView
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.ledger import Gap, Ledger, take_in
+from anchorbeat.model.history import take_in
+from anchorbeat.model.ledger import Gap, Ledger
 from anchorbeat.model.record import part_of
 from anchorbeat.store import END_OF_TIME, Repository, runs
 from anchorbeat.store.tables import LEDGERS, PROGRESS, prefix_of

@@ -16,8 +16,8 @@ from anchorbeat.control.views import Health
 from anchorbeat.model import health
 from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.history import History
-from anchorbeat.model.ledger import Gap, Ledger, take_in
+from anchorbeat.model.history import History, take_in
+from anchorbeat.model.ledger import Gap, Ledger
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Hold, Pause, Pauses, hold_on, in_force
 from anchorbeat.model.progress import Phase, Progress

@@ -16,8 +16,8 @@ from anchorbeat.store.codec import dumps
 from anchorbeat.store.drivers.base import Change, Store
 from anchorbeat.store.repository import Repository, Transaction, Writes
 from anchorbeat.store.tables import FORMAT, FORMATS, LEASES, META, Meta, check_format, new_key
-from anchorbeat.store.upgrade import format2, records
-from anchorbeat.store.upgrade.converter import Converter
+from anchorbeat.store.upgrade import format1, format2
+from anchorbeat.store.upgrade.format1 import Converter
 
 _BOOKMARK = "upgrade"
 # The bookmark is a stage and a place in it. The stages before this one take format 1 to format 2.
@@ -75,9 +75,9 @@ def _raise_format(store: Store, found: dict[str, str], meta: Meta | None) -> Non
 
 def _end_leases(store: Store, writes: Writes) -> None:
     """A sitting leader checks its lease with each write, and not the format."""
-    leases = records.rows(store, records.SCHEDULES, "lease:")
+    leases = format1.rows(store, format1.SCHEDULES, "lease:")
     if ended := {f"lease:{schedule}": None for schedule, _ in leases}:
-        writes.change.put[records.SCHEDULES] = {**ended}
+        writes.change.put[format1.SCHEDULES] = {**ended}
     for schedule, lease in Repository(store).scan(LEASES):
         writes.put(LEASES, schedule, lease._replace(holder=None, term=new_key()))
 
@@ -124,15 +124,15 @@ def _convert_page(store: Store, bookmark: str, tx: Transaction) -> None:
 
 def _delete_format_1(store: Store) -> None:
     # The rows that name the schedules go last, so that this can be resumed.
-    led = [name for name, _ in records.rows(store, records.META, "schedule:")]
-    whole = [records.ROSTER, records.PAUSES, records.HISTORY, records.STANDBYS, records.SCHEDULES]
-    parts = [(table, "") for table in (*map(records.gaps, led), *whole)]
-    parts += [(records.META, prefix) for prefix in ("folded", "stored:", "schedule:")]
+    led = [name for name, _ in format1.rows(store, format1.META, "schedule:")]
+    whole = [format1.ROSTER, format1.PAUSES, format1.HISTORY, format1.STANDBYS, format1.SCHEDULES]
+    parts = [(table, "") for table in (*map(format1.backlog_table, led), *whole)]
+    parts += [(format1.META, prefix) for prefix in ("folded", "stored:", "schedule:")]
     for table, prefix in parts:
         after = None
-        while page := records.page(store, table, after, prefix):
+        while page := format1.read_page(store, table, after, prefix):
             store.apply([Change(put={table: dict.fromkeys(page)})], {})
             after = list(page)[-1]
-    for log in (records.CHANGES, records.JOURNAL):
+    for log in (format1.CHANGES, format1.JOURNAL):
         store.format1.drop_log(log)
     store.format1.drop_cells()
