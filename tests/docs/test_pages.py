@@ -6,7 +6,6 @@ import shlex
 import subprocess
 import sys
 from dataclasses import fields
-from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -22,9 +21,7 @@ from anchorbeat.model.record import RunState
 from anchorbeat.settings import Settings
 from anchorbeat.store import tables
 from anchorbeat.store.codec import Codec
-
-ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+from tests.docs.manual import PAGES, ROOT, python_of
 
 # A page's blocks share one namespace. Those that show tests are run as tests.
 RUN_ITS_TESTS = """
@@ -32,10 +29,6 @@ for name, test in list(globals().items()):
     if name.startswith("test_"):
         test()
 """
-
-
-def python_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
 def anchors(page):
@@ -88,7 +81,9 @@ def test_every_name_has_its_place(page):
     assert [name for name in NAMES[page] if not re.search(rf"`{name}\b", text)] == []
 
 
-def test_commands_are_typed_as_they_must_be():
+def test_commands_are_typed_as_they_must_be(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "schedule.json").touch()
     commands = {command.name: command for command in COMMANDS if command.name != "flower"}
     pattern = rf"^[$* ]*celery -A \w+ schedule ((?:{'|'.join(commands)})\b.*)"
     lines = [line for page in PAGES for line in re.findall(pattern, page.read_text(), re.M)]
