@@ -18,10 +18,10 @@ from celery.schedules import crontab
 
 from anchorbeat.app.django import import_tasks
 from anchorbeat.declare import keywords as check
-from anchorbeat.declare.calls import calls, masks
 from anchorbeat.declare.decorating import decorated_tasks, never_tasks
 from anchorbeat.declare.entries import make_entry, read_schedule, with_task_expiry
 from anchorbeat.declare.handlers import swallowed_refusals
+from anchorbeat.declare.mistakes import calls, masks
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.declare.stock import sharing_key
 from anchorbeat.errors import InvalidSchedule, InvalidSetting, shown

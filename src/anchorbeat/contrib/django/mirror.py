@@ -50,6 +50,7 @@ from anchorbeat.store.tables import (
     note_key,
 )
 from anchorbeat.triggers.instants import to_datetime, to_instant
+from anchorbeat.triggers.rules import trigger_from_json
 
 # The entry that stands for a bad row. It has no run left, and clients show its `problem`.
 _BAD_ROW = {"task": "anchorbeat.bad_row", "trigger": {"every": "1 day", "until": "2000-01-01"}}
@@ -109,7 +110,8 @@ class Batch:
 
     def apply(self, tx: Transaction, lease: Lease | None) -> None:
         # As with the loop's own writes, a leader that has been replaced can change nothing.
-        if tx.get(LEASES, DEFAULT_SCHEDULE) != lease:
+        stored = tx.get(LEASES, DEFAULT_SCHEDULE)
+        if not (stored and lease and stored.holder and stored.term == lease.term):
             raise LeaseLost
         # Unlike `Schedule.remove`, this cancels no run that has been sent. Projects delete a
         # one-off's row as soon as it is disabled, and its message may still be in the queue then.
@@ -181,8 +183,8 @@ class Batch:
         goes_on = entry and not entry.policy.problem and not self._has_run_elsewhere(row, earlier)
         try:
             data = as_row(context, name, define(row, context.app), is_paused=not row.enabled)
-            planned = data["trigger"].get("at")
-            has_passed = planned and to_instant(datetime.fromisoformat(planned)) <= self._now
+            trigger = trigger_from_json(data["trigger"], name, context.zone)
+            has_passed = trigger.once and trigger.after(self._now) is None
             if goes_on and old and old.timing == record.timing:
                 # A fresh conversion would move an interval's anchor, or a late one-off's time.
                 data["trigger"] = read_row(self._stored[earlier])["trigger"]

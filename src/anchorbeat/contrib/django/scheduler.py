@@ -260,8 +260,7 @@ class RowFollower:
             if (old := self._known.get(row.id)) is None
             or old[:-1] != record_of(row, self._declared)[:-1]
             # A new leader tries bad rows again, since its code may accept their arguments.
-            or (old.is_bad and is_taking_over)
-            or may_be_spent(row, now)
+            or (is_taking_over if old.is_bad else may_be_spent(row, now))
         ]
         if changed or deleted:
             batch = Batch(self._context, changed, deleted, is_taking_over=is_taking_over)

@@ -10,8 +10,8 @@ from anchorbeat.app.django import refuse_ambiguous
 from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare import make_entry, read_schedule
-from anchorbeat.declare.calls import argument_problems
 from anchorbeat.declare.handlers import noting_refusals
+from anchorbeat.declare.mistakes import argument_problems
 from anchorbeat.declare.recurrence import checked_recurrence
 from anchorbeat.declare.stored import JSONEncoder, decode, dump_entry, read_row
 from anchorbeat.errors import InvalidSchedule, shown

@@ -20,8 +20,7 @@ from anchorbeat.app.schedulers import (
 from anchorbeat.app.stores import open_repository
 from anchorbeat.control.context import ControlContext, Damaged, suggestion
 from anchorbeat.declare import declaration_problems
-from anchorbeat.declare.calls import argument_problems, calls, sending_problems
-from anchorbeat.declare.mistakes import task_problems
+from anchorbeat.declare.mistakes import argument_problems, calls, sending_problems, task_problems
 from anchorbeat.declare.reading import ignored_keys
 from anchorbeat.errors import InvalidSetting, shown
 from anchorbeat.model.entry import Entry, Polled

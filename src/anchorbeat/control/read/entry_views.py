@@ -22,8 +22,8 @@ from anchorbeat.control.views import (
     PauseView,
     State,
 )
-from anchorbeat.declare.calls import masks
 from anchorbeat.declare.keywords import DURATIONS
+from anchorbeat.declare.mistakes import masks
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.declare.stored import rule_of, version_of
 from anchorbeat.errors import InvalidSchedule
@@ -97,7 +97,8 @@ def entry_summary(context: ControlContext, snapshot: Snapshot, at: int | None) -
 def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = None) -> EntryView:
     entry, summary = snapshot.entry, entry_summary(context, snapshot, at)
     zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
-    is_mirrored = isinstance(entry, Entry) and entry.policy.periodic_task_id is not None
+    row_id = (entry.policy if isinstance(entry, Entry) else entry).periodic_task_id
+    is_mirrored = row_id is not None and context.protects_mirrored
     view = partial(
         EntryView,
         **summary._asdict(),
@@ -123,7 +124,6 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         argsrepr=masked.get("argsrepr"),
         kwargsrepr=masked.get("kwargsrepr"),
         keywords={k: v for k, v in keywords(entry.policy).items() if k not in left_out},
-        periodic_task_id=entry.policy.periodic_task_id,
         recurrence=_recurrence(entry, snapshot.row, context.zone),
         version=snapshot.row and version_of(snapshot.row),
     )
