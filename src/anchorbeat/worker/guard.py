@@ -74,7 +74,7 @@ class Guard(bootsteps.Step):
         self._blocked = 0
         self._problem: InvalidSetting | None = None
         try:
-            self._thread = TrackerThread(consumer.app, consumer.hostname, self, self.timings)
+            self._thread = TrackerThread(consumer, self, self.timings)
         except InvalidSetting as error:
             self._problem = error
             return

@@ -1,13 +1,12 @@
 """The thread that runs a worker's tracker, so that nothing else ever waits for the store."""
 
 import _thread
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from threading import Event, Lock, Thread
 from typing import Any
-
-from celery import Celery
 
 from anchorbeat.app.stores import open_repository
 from anchorbeat.errors import AnchorbeatError
@@ -20,13 +19,16 @@ from anchorbeat.worker.channel import Listener, reply
 from anchorbeat.worker.tracker import Host, Timings, Tracker
 
 _CLOSING_SECONDS = 10
+_GATHER_SECONDS_A_TASK, _LONGEST_GATHER_SECONDS = 0.001, 0.005
 
 
 class TrackerThread:
-    def __init__(self, app: Celery, hostname: str, host: Host, timings: Timings) -> None:
+    def __init__(self, consumer: Any, host: Host, timings: Timings) -> None:
         """Raise InvalidSetting if the app has no store that can be used."""
-        self._app, self._timings, self._clock = app, timings, Clock()
-        self._gate = Gate(open_repository(app), hostname, self._clock)
+        self._app, self._timings, self._clock = consumer.app, timings, Clock()
+        self._gate = Gate(open_repository(self._app), consumer.hostname, self._clock)
+        # A consumer that has no event loop waits for each verdict, so nothing would pile up.
+        self._gathers = bool(consumer.hub)
         self.tracker = Tracker(self._gate, host, self._clock, timings, self._unlocked)
         self.listener = Listener()
         # Calls to the tracker that other threads have left for this one to make.
@@ -49,8 +51,9 @@ class TrackerThread:
         self._inbox.append((method, arguments))
         # With tickets, the thread wakes up often by itself.
         if is_urgent or not self.tracker.tickets:
-            self._is_urgent = True
-            self.listener.wakeup.set()
+            was_urgent, self._is_urgent = self._is_urgent, True
+            if not was_urgent:
+                self.listener.wakeup.set()
 
     def close(self, **_: Any) -> None:
         """Record the last endings, and give up what has not started."""
@@ -69,10 +72,12 @@ class TrackerThread:
                     is_urgent = self._is_urgent and not tracker.has_failed
                     if is_urgent or self._clock.uptime() - stepped_at >= rest:
                         self._is_urgent = False
+                        self._read_inbox()
                         tracker.step()
                         stepped_at = self._clock.uptime()
+                        self._gather()
                     tracker.make_room()
-                    is_idle = not (tracker.tickets or self._inbox)
+                    is_idle = not (tracker.tickets or self._inbox or self._is_urgent)
                     wait = timings.heartbeat if is_idle else timings.poll
                     self._receive(0 if self._is_urgent and not tracker.has_failed else wait)
                 except Exception:
@@ -81,6 +86,16 @@ class TrackerThread:
             self._receive(0)
             with suppress(AnchorbeatError):
                 tracker.leave()
+
+    def _gather(self) -> None:
+        """Let news pile up for a moment, if it comes from several tasks at once.
+
+        A call to the store costs far more than each task that it is about. The pause delays only
+        a start that is asked for just after a call, and never lies between a record and its start.
+        """
+        running = sum(ticket.state == "running" for ticket in self.tracker.tickets.values())
+        if self._gathers and running > 1:
+            time.sleep(min(running * _GATHER_SECONDS_A_TASK, _LONGEST_GATHER_SECONDS))
 
     def _receive(self, wait: int) -> None:
         """Pass on to the tracker what the pool and the worker's other threads have to say."""
@@ -91,6 +106,9 @@ class TrackerThread:
                 ticket.message.asker, self._is_urgent = connection, True
             else:
                 reply(connection, ("give back", None))
+        self._read_inbox()
+
+    def _read_inbox(self) -> None:
         while self._inbox:
             method, arguments = self._inbox.popleft()
             method(*arguments)
