@@ -12,6 +12,7 @@ than a zone is `[kind, value, zone]`. Rows of format 1 are objects with all part
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from datetime import tzinfo
 from functools import lru_cache
@@ -31,6 +32,7 @@ from anchorbeat.triggers.rules import rule_from_json
 # As in Celery's messages, arguments may also be dates, decimals, UUIDs and bytes.
 JSONEncoder, object_hook = kombu_json.JSONEncoder, kombu_json.object_hook
 _encode = JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_skip_value = json.JSONDecoder().raw_decode
 decode = json.JSONDecoder(object_hook=object_hook).decode
 
 # Each trigger that an entry had before, as data (None if it planned no run), and from when.
@@ -99,7 +101,9 @@ def read_row(text: str) -> dict[str, Any]:
 
 
 def version_of(text: str) -> str:
-    """Return a digest of a row, which is rewritten only when the entry's definition changes."""
+    """Return a digest of an entry's definition: its row, without the time since when it is owed."""
+    with suppress(ValueError):  # A row that was not written by `stamped`.
+        text = text[_skip_value(text, 1)[1] :] if text.startswith("[") else text
     return blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
 
 

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -88,6 +88,7 @@ class _Import:
     ) -> None:
         self._context, self._spool, self._prefix = context, spool, prefix
         self._dry_run, self._progress = dry_run, progress
+        self._tasks: Container[str] = ()
         self.warnings: list[str] = []
         # For each task that this app lacks, how many entries have it, and the first of them.
         self._unknown, self._first_user = Counter[str](), dict[str, str]()
@@ -175,6 +176,7 @@ class _Import:
     def _read_entry(self, row: Row, number: int) -> ValidEntry:
         if number == 1:
             self._context.app.loader.import_default_modules()  # Rows are checked against tasks.
+            self._tasks = self._context.app.tasks
         edits.refuse_outside(self._prefix, row["name"])
         valid = validate_row(self._context, row)
         entry = valid.entry
@@ -201,7 +203,7 @@ class _Import:
     def _note_tasks(self, entry: Entry) -> None:
         steps = canvas.inputs(entry.canvas, entry.args) if entry.canvas else ()
         for task in {step["task"] for step, _ in steps} or {entry.task}:
-            if task not in self._context.app.tasks:
+            if task not in self._tasks:
                 self._unknown[task] += 1
                 self._first_user.setdefault(task, entry.name)
 
@@ -250,7 +252,7 @@ def validate_row(context: ControlContext, row: Row, **internal: Any) -> ValidEnt
         latest = duration(row["starting_deadline"], "starting_deadline")
         policy = replace(policy, starting_deadline=latest)
     policy = replace(policy, **internal) if internal else policy
-    payload = (_value(row, key) for key in ("args", "kwargs", "options"))
+    payload = _value(row, "args"), _value(row, "kwargs"), _value(row, "options")
     recurrence = checked_recurrence(rule_from_json(row["trigger"]), policy, None, *payload)
     task = check.mapping("canvas", row.get("canvas")) or row["task"]
     valid = validate(context, row["name"], task, recurrence)
@@ -287,6 +289,7 @@ class _Spool:
     def __init__(self) -> None:
         # Without a path, SQLite uses a private temporary file once its cache is full.
         self._db = sqlite3.connect("")
+        self._db.execute("PRAGMA cache_size = -32000")  # In KB.
         self._db.execute("CREATE TABLE rows (section, name, number, body, UNIQUE (section, name))")
 
     def close(self) -> None:
