@@ -49,8 +49,8 @@ from anchorbeat.store.tables import (
     Note,
     note_key,
 )
+from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.instants import to_datetime, to_instant
-from anchorbeat.triggers.rules import trigger_from_json
 
 # The entry that stands for a bad row. It has no run left, and clients show its `problem`.
 _BAD_ROW = {"task": "anchorbeat.bad_row", "trigger": {"every": "1 day", "until": "2000-01-01"}}
@@ -183,7 +183,7 @@ class Batch:
         goes_on = entry and not entry.policy.problem and not self._has_run_elsewhere(row, earlier)
         try:
             data = as_row(context, name, define(row, context.app), is_paused=not row.enabled)
-            trigger = trigger_from_json(data["trigger"], name, context.zone)
+            trigger = rule_from_json(data["trigger"]).bind(name, context.zone)
             has_passed = trigger.once and trigger.after(self._now) is None
             if goes_on and old and old.timing == record.timing:
                 # A fresh conversion would move an interval's anchor, or a late one-off's time.

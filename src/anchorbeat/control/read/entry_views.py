@@ -103,6 +103,7 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         EntryView,
         **summary._asdict(),
         source="django-celery-beat" if is_mirrored else "stored" if snapshot.row else "code",
+        periodic_task_id=row_id if is_mirrored else None,
         recent=tuple(outcome_view(context, o, zone) for o in snapshot.history.outcomes[:_RECENT]),
         overdue_key=_overdue_key(snapshot) if summary.health == "overdue" else None,
         failures=failures(snapshot.ledger),
