@@ -13,7 +13,7 @@ from celery import Celery
 
 from anchorbeat import Schedule, cron, every
 from anchorbeat.app.stores import open_repository
-from anchorbeat.model.batches import batches
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store.tables import INBOX
 from anchorbeat.testing import Timeline
 from benchmarks.running import mixed_entries

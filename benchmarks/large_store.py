@@ -8,8 +8,8 @@ from types import SimpleNamespace
 from zoneinfo import ZoneInfo, available_timezones
 
 from anchorbeat import Schedule, at, cron, every
-from anchorbeat.model.batches import batches
 from anchorbeat.model.clock import Clock
+from anchorbeat.model.stdlib import batches
 from anchorbeat.triggers.instants import SECOND
 from benchmarks.stage import OURS, Stage, timed
 

@@ -13,8 +13,8 @@ from anchorbeat.declare.stored import load_entry
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.model import header
 from anchorbeat.model.clock import Clock
+from anchorbeat.model.coordination import Survey
 from anchorbeat.model.health import failures
-from anchorbeat.model.members import Survey
 from anchorbeat.model.message import SendError
 from anchorbeat.store import Repository, runs
 from anchorbeat.store.drivers.base import Change, Table

@@ -1,6 +1,6 @@
 import pytest
 
-from anchorbeat.model.checkpoint import broker_addresses, brokers_differ
+from anchorbeat.model.coordination import broker_addresses, brokers_differ
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-from anchorbeat.model.checkpoint import Checkpoint
+from anchorbeat.model.coordination import Checkpoint
 from anchorbeat.triggers.instants import DAY, HOUR
 
 REACHED = 1000 * DAY

@@ -1,7 +1,7 @@
 """A lost run whose queue has a worker that is alive by its heartbeat, but does not answer."""
 
 from anchorbeat import every
-from anchorbeat.model.members import Survey
+from anchorbeat.model.coordination import Survey
 from tests.beat.rig import Rig, instants
 
 DAILY = {"job": every("day", start="10:00")}

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from anchorbeat.errors import BrokerUnavailable
 from anchorbeat.model import header
-from anchorbeat.model.members import Survey
+from anchorbeat.model.coordination import Survey
 from anchorbeat.triggers.instants import to_instant
 from tests.beat.rig import NAMESPACE
 

@@ -7,7 +7,7 @@ is applied at most once.
 
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.lease import RENEWAL, LeaseKeeper, LeaseLost
-from anchorbeat.model.checkpoint import Checkpoint
+from anchorbeat.model.coordination import Checkpoint
 from anchorbeat.store import Writes
 from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS
 

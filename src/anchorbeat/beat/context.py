@@ -8,9 +8,9 @@ from typing import Any
 
 from anchorbeat.model.alerts import Alerts
 from anchorbeat.model.clock import Clock
+from anchorbeat.model.coordination import Survey
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import DEFAULT_LENGTH
-from anchorbeat.model.members import Survey
 from anchorbeat.model.message import OutgoingMessage, Publisher
 from anchorbeat.store import Repository
 from anchorbeat.store.codec import UNREADABLE, report_damage

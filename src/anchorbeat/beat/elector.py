@@ -11,13 +11,13 @@ from anchorbeat.beat.lease import DURATION, RENEWAL, LeaseKeeper, LeaseLost
 from anchorbeat.beat.loader import CachedProgress
 from anchorbeat.model import declared
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.checkpoint import (
+from anchorbeat.model.coordination import (
     Checkpoint,
+    Heartbeat,
     Lease,
     broker_conflict,
     brokers_differ,
 )
-from anchorbeat.model.members import Heartbeat
 from anchorbeat.model.pause import Hold
 from anchorbeat.store import Transaction, Writes, upgrade
 from anchorbeat.store.codec import report_damage

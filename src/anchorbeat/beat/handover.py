@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from anchorbeat.beat.context import Context
-from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.health import troubles
 from anchorbeat.model.history import History
@@ -14,6 +13,7 @@ from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import hold_key
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import KEY_MEMORY, Latest, RunKey, RunRecord
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store import END_OF_TIME, Transaction, Writes, runs
 from anchorbeat.store.tables import (
     DEADLINES,

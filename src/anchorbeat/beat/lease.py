@@ -13,8 +13,7 @@ from collections.abc import Callable
 from uuid import uuid4
 
 from anchorbeat.beat.context import Context
-from anchorbeat.model.checkpoint import Lease
-from anchorbeat.model.members import Heartbeat
+from anchorbeat.model.coordination import Heartbeat, Lease
 from anchorbeat.store import Transaction, Writes
 from anchorbeat.store.tables import (
     CHECKPOINTS,

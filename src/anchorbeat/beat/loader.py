@@ -13,7 +13,7 @@ from typing import NamedTuple
 from anchorbeat.beat import handover
 from anchorbeat.beat.checkpointer import Checkpointer
 from anchorbeat.beat.context import Context
-from anchorbeat.model.checkpoint import CLOCK_CORRECTION
+from anchorbeat.model.coordination import CLOCK_CORRECTION
 from anchorbeat.model.declared import ROLLOUT
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome

@@ -11,12 +11,12 @@ from anchorbeat.beat.context import Context
 from anchorbeat.beat.loader import CachedProgress, rebuilt_progress
 from anchorbeat.model import declared
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.batches import batches
 from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
 from anchorbeat.model.entry import BACKEND_CLEANUP, Entry
 from anchorbeat.model.ledger import runs_between
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store import Writes, runs
 from anchorbeat.store.codec import report_damage
 from anchorbeat.store.tables import (

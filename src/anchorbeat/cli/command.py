@@ -29,7 +29,7 @@ from anchorbeat.control.formatting import clean, log_change
 from anchorbeat.control.views import View
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, StoreUnavailable
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.batches import batches
+from anchorbeat.model.stdlib import batches
 
 # 2 is click's, for a command that is typed wrongly. 69 is what Celery's own commands use.
 FAILED = 1

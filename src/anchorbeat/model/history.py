@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from anchorbeat.model.checkpoint import CLOCK_CORRECTION
+from anchorbeat.model.coordination import CLOCK_CORRECTION
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.ledger import Gap, Ledger, planned_before, trigger_of
 from anchorbeat.model.outcome import COVERED, SENT, Kind, Outcome, few

@@ -24,7 +24,7 @@ from typing import get_args
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from anchorbeat.model.checkpoint import CLOCK_CORRECTION
+from anchorbeat.model.coordination import CLOCK_CORRECTION
 from anchorbeat.model.pause import AFTER_FAILURES
 from anchorbeat.model.record import KEY_MEMORY, Instant, RunState
 from anchorbeat.triggers import rule_from_json

@@ -3,12 +3,17 @@
 Such a method takes a normal return to mean that the task will run. So its messages are confirmed
 one at a time, while it can still see the failure, and it is not called for a copy that a worker
 would drop.
+
+The usual overrides are celery-singleton's and celery-once's. They free their lock when the task
+ends, so the lock of a run that was lost or interrupted would stay. `_AbandonedLocks` frees it
+before the entry's next run asks for it.
 """
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from traceback import walk_tb
 from typing import Any
 
@@ -18,22 +23,30 @@ from anchorbeat.app.stores import open_repository
 from anchorbeat.app.task_locks import (
     TaskCall,
     anonymous_lock,
+    lock_holder,
     release_leftover_lock,
     release_lock,
+    takes_lock,
 )
 from anchorbeat.errors import NoStore, StoreUnavailable
 from anchorbeat.model import canvas
-from anchorbeat.model.header import Fields, Header
+from anchorbeat.model.header import HEADER, Fields, Header
+from anchorbeat.model.history import History
 from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.model.record import part_of
-from anchorbeat.publish.abandoned_locks import AbandonedLocks
+from anchorbeat.model.outcome import Outcome
+from anchorbeat.model.record import RunKey, RunRecord, part_of
+from anchorbeat.model.run import run_id
 from anchorbeat.publish.connection import BrokerConnection, Refused
 from anchorbeat.publish.intercept import Sender
 from anchorbeat.publish.prepared import fields_of
 from anchorbeat.runs import rules
 from anchorbeat.store import Repository, Writes
 from anchorbeat.store.runs import records_of
-from anchorbeat.store.tables import LOCKING
+from anchorbeat.store.tables import GIVEN_UP, HISTORY, LEDGERS, LOCKING, RUNS
+
+# The states of a run whose task did not get to free its lock.
+_ABANDONED = frozenset({"lost", "interrupted"})
+_MOST_REMEMBERED = 10_000
 
 
 class AlreadyReceived(Exception):
@@ -63,7 +76,8 @@ def first_calls(
 class Overrides:
     def __init__(self, app: Celery, namespace: str) -> None:
         self._app, self._namespace = app, namespace
-        # A lock's server is often the broker, and so is away just when a send has failed.
+        # Locks that could not be freed yet. Their server is often the broker's, so it tends to be
+        # down just when a send has failed.
         self._unreleased: list[TaskCall] = []
 
     def send(
@@ -144,15 +158,19 @@ class Overrides:
             return None
 
     @cached_property
-    def _abandoned(self) -> AbandonedLocks | None:
-        return AbandonedLocks(self._repository, self._namespace) if self._repository else None
+    def _abandoned(self) -> "_AbandonedLocks | None":
+        return _AbandonedLocks(self._repository, self._namespace) if self._repository else None
 
     def _was_received(self, fields: Fields) -> bool:
         ask = partial(rules.was_received, header=Header.read(fields))
         return self._repository is not None and self._repository.transact(ask)
 
     def _note_locking(self, outgoing: OutgoingMessage, calls: dict[str, TaskCall]) -> None:
-        """A note that is still there was left by a sender that died, perhaps holding the lock."""
+        """Note in the store which celery-once locks are about to be taken.
+
+        Those locks do not name their holder. If a note is already there, its sender died between
+        taking the lock and publishing, and nothing else would ever free that lock.
+        """
         if not calls or self._repository is None:
             return
         left, writes = self._repository.get_many(LOCKING, list(calls)), Writes()
@@ -190,3 +208,101 @@ def _failed_to_build(error: Exception) -> bool:
     """Whether the override had called Celery, which failed before there was a message to send."""
     _, *below = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
     return Task.__module__ in below and __name__ not in below
+
+
+class _AbandonedLocks:
+    def __init__(self, repository: Repository, namespace: str) -> None:
+        self._repository, self._namespace = repository, namespace
+        # The items of a fan-out share one listing.
+        self._earlier_keys = lru_cache(maxsize=8)(self._list_earlier_keys)
+        # A lock is freed only once for each abandoned run. The run that takes it next has no record
+        # until the checkpoint, so otherwise the following run of the same batch would free it
+        # again.
+        self._freed: dict[tuple[str, RunKey], None] = {}
+
+    def release(self, outgoing: OutgoingMessage, call: TaskCall, fields: Fields) -> None:
+        """Free the lock that a call is about to ask for, if its holder is gone."""
+        if not takes_lock(call.task):
+            return
+        record = self._repository.get(RUNS, outgoing.key)
+        if record and record.needs_resend:
+            release_lock(call)
+        elif holder := lock_holder(call):
+            if self._has_ended(holder, outgoing, fields):
+                release_leftover_lock(call._replace(task_id=holder))
+        elif lock := anonymous_lock(call):
+            run = self._abandoned_last_run(outgoing)
+            if run and (lock, run) not in self._freed:
+                release_lock(call)
+                self._freed[lock, run] = None
+                if len(self._freed) > _MOST_REMEMBERED:
+                    del self._freed[next(iter(self._freed))]
+
+    def _has_ended(self, holder: str, outgoing: OutgoingMessage, fields: Fields) -> bool:
+        """Whether a task is of one of the entry's runs, or items with this key, that is over."""
+        item, steps = outgoing.item_key, outgoing.entry.canvas
+
+        def is_holders(key: RunKey, run: Outcome | RunRecord) -> bool:
+            task_id = run.task_id or run_id(self._namespace, key.name, key.position, item)
+            tasks = canvas.tasks(canvas.stamped(steps, task_id, {HEADER: fields})) if steps else ()
+            return holder == task_id or any(holder == t["options"]["task_id"] for t in tasks)
+
+        # History keeps a run for longer if the entry is rare, and `given_up` if it is frequent.
+        history = self._history(outgoing.entry.name)
+        runs: list[tuple[RunKey, Outcome | RunRecord]] = [
+            (RunKey(name, outcome.position, outcome.request, part_of(item)), outcome)
+            for outcome in history.sent
+            for name in (history.name, *history.earlier_names)
+        ]
+        runs += self._given_up(outgoing).items()
+        ended = [key for key, run in runs if _is_over(run) and is_holders(key, run)]
+        if not ended:
+            return False
+        # It may have turned up since, or a backfill may have sent it again under the same id.
+        records = self._repository.get_many(RUNS, ended + self._keys(outgoing, has_ended=False))
+        return all(_is_over(run) for key, run in records.items() if is_holders(key, run))
+
+    def _abandoned_last_run(self, outgoing: OutgoingMessage) -> RunKey | None:
+        """A lock that names no holder is freed only if it cannot be a later run's."""
+        name = outgoing.entry.name
+        run: Outcome | RunRecord
+        if outgoing.item is None and (sent := self._history(name).sent):
+            run = max(sent, key=lambda each: each.at)
+            key = RunKey(name, run.position, run.request)
+        elif outgoing.item and (given_up := self._given_up(outgoing)):
+            key, run = max(given_up.items(), key=lambda pair: pair[1].sent_at)
+            ledger = self._repository.get(LEDGERS, (name, part_of(outgoing.item_key)))
+            if ledger and (ledger.last_success or 0) >= key.position:
+                return None
+        else:
+            return None
+        is_abandoned = _is_over(run) and _ABANDONED & {run.state, *(run.counts or ())}
+        return key if is_abandoned and not self._keys(outgoing, has_ended=False) else None
+
+    def _history(self, name: str) -> History:
+        return self._repository.get(HISTORY, name) or History(name)
+
+    def _given_up(self, outgoing: OutgoingMessage) -> dict[RunKey, RunRecord]:
+        """They are read afresh, since one may have turned up."""
+        keys = self._keys(outgoing, has_ended=True)
+        return self._repository.get_many(GIVEN_UP, keys) if keys else {}
+
+    def _keys(self, outgoing: OutgoingMessage, *, has_ended: bool) -> list[RunKey]:
+        by_item = self._earlier_keys(outgoing.key._replace(part=""), has_ended)
+        return by_item.get(part_of(outgoing.item_key), [])
+
+    def _list_earlier_keys(self, run: RunKey, has_ended: bool) -> dict[str, list[RunKey]]:
+        """Return the records of the entry's other runs, by the parts that their items give."""
+        by_item = defaultdict(list)
+        for name in (run.name, *self._history(run.name).earlier_names):
+            codec = GIVEN_UP if has_ended else RUNS
+            for key, record in records_of(self._repository, name, codec=codec):
+                if key._replace(part="") != run:
+                    # A backfill's part also tells its runs apart.
+                    by_item[part_of(record.item) if key.request else key.part].append(key)
+        return by_item
+
+
+def _is_over(run: Outcome | RunRecord) -> bool:
+    """What is untracked may still be running, on a worker that does not report."""
+    return run.is_finished and "untracked" not in (run.state, *(run.counts or ()))

@@ -6,8 +6,8 @@ from typing import Any
 from uuid import uuid4
 
 from anchorbeat.model.clock import Clock
+from anchorbeat.model.coordination import WORKER_SILENCE, QueueReport, WorkerHeartbeat
 from anchorbeat.model.ledger import Ledger
-from anchorbeat.model.members import WORKER_SILENCE, QueueReport, WorkerHeartbeat
 from anchorbeat.runs import rules
 from anchorbeat.runs.rules import Delivery, Ending, Verdict
 from anchorbeat.store import END_OF_TIME, Cache, Repository, Transaction

@@ -13,7 +13,7 @@ from kombu import Connection
 from kombu.transport import virtual
 
 from anchorbeat.beat.context import Inspector
-from anchorbeat.model.members import Survey
+from anchorbeat.model.coordination import Survey
 from anchorbeat.publish.connect import open_connection
 
 T = TypeVar("T")

@@ -23,7 +23,7 @@ from anchorbeat.declare.reading import ignored_keys
 from anchorbeat.declare.stored import load_entry
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.checkpoint import broker_addresses
+from anchorbeat.model.coordination import broker_addresses
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher
 from anchorbeat.publish import CeleryPublisher

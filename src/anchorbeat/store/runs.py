@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from anchorbeat.model.batches import batches
 from anchorbeat.model.history import DEFAULT_LENGTH, History
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import SENT
 from anchorbeat.model.pause import in_force
 from anchorbeat.model.record import FAILURES, Latest, RunKey, RunRecord, part_of
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store.codec import Codec
 from anchorbeat.store.drivers.base import END_OF_TIME, Row
 from anchorbeat.store.repository import Repository, Transaction, Writes

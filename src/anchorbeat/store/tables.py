@@ -27,11 +27,10 @@ from urllib.parse import quote, unquote
 from uuid import uuid4
 
 from anchorbeat.errors import NewerFormat
-from anchorbeat.model.checkpoint import Checkpoint, Lease
+from anchorbeat.model.coordination import Checkpoint, Heartbeat, Lease, QueueReport, WorkerHeartbeat
 from anchorbeat.model.declared import DeclaredEntry
 from anchorbeat.model.history import History
 from anchorbeat.model.ledger import Ledger
-from anchorbeat.model.members import Heartbeat, QueueReport, WorkerHeartbeat
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Hold, Pauses
 from anchorbeat.model.progress import Phase, Progress

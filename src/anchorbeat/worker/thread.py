@@ -12,7 +12,7 @@ from anchorbeat.app.stores import open_repository
 from anchorbeat.errors import AnchorbeatError
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.clock import Clock
-from anchorbeat.model.unpatched import unpatched
+from anchorbeat.model.stdlib import unpatched
 from anchorbeat.runs import Ending, Gate
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.worker.channel import Listener, reply

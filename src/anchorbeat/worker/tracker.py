@@ -24,7 +24,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from anchorbeat.errors import AnchorbeatError
 from anchorbeat.model.alerts import Alerts
 from anchorbeat.model.clock import Clock
-from anchorbeat.model.members import WORKER_HEARTBEAT
+from anchorbeat.model.coordination import WORKER_HEARTBEAT
 from anchorbeat.runs import Delivery, Ending, Gate, Verdict
 from anchorbeat.triggers.instants import MINUTE, SECOND
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from anchorbeat.app.schedulers import DATABASE_SCHEDULER
 from anchorbeat.errors import StoreUnavailable, shown
-from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import BACKEND_CLEANUP
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store import Repository
 from anchorbeat.store.codec import UNREADABLE, loads
 from anchorbeat.store.tables import ENTRIES, PROGRESS

@@ -23,7 +23,7 @@ from anchorbeat.beat.chores.resender import LONG_PATIENCE, PAGE, Resender
 from anchorbeat.beat.context import Context
 from anchorbeat.errors import BrokerUnavailable
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.members import (
+from anchorbeat.model.coordination import (
     TIME_TO_REPORT,
     WORKER_SILENCE,
     QueueReport,

@@ -31,7 +31,7 @@ from anchorbeat.control.transfer.other_schedulers import Finished, as_row, probl
 from anchorbeat.declare.stored import load_entry, read_row
 from anchorbeat.errors import CorruptRecord
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.checkpoint import Lease
+from anchorbeat.model.coordination import Lease
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Pause, Pauses

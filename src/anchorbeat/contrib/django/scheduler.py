@@ -44,11 +44,11 @@ from anchorbeat.control.transfer.django_celery_beat import (
 )
 from anchorbeat.errors import InvalidSetting, StoreUnavailable
 from anchorbeat.model.alerts import logger
-from anchorbeat.model.batches import batches
-from anchorbeat.model.checkpoint import Lease
+from anchorbeat.model.coordination import Lease
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.message import OutgoingMessage, describe_error
+from anchorbeat.model.stdlib import batches
 from anchorbeat.service.runtime import Runtime
 from anchorbeat.service.scheduler import Scheduler
 from anchorbeat.store import runs

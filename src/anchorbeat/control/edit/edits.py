@@ -14,9 +14,9 @@ from anchorbeat.control.views import Effect
 from anchorbeat.declare.keywords import entry_name
 from anchorbeat.declare.stored import version_of
 from anchorbeat.errors import InvalidSchedule, StaleEdit, StoreUnavailable, shown
-from anchorbeat.model.batches import batches, sized_batches
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.pause import hold_key
+from anchorbeat.model.stdlib import batches, sized_batches
 from anchorbeat.store import Transaction, runs
 from anchorbeat.store.tables import DECLARED, ENTRIES, HOLDS, PAUSES, PROGRESS
 

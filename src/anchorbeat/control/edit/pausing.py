@@ -10,7 +10,6 @@ from anchorbeat.control.read.snapshots import definitions, snapshots
 from anchorbeat.control.views import Cancelled
 from anchorbeat.declare.keywords import entry_name
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.pause import (
     LONGEST_NOTE,
@@ -23,6 +22,7 @@ from anchorbeat.model.pause import (
     without_pause,
 )
 from anchorbeat.model.record import RunKey
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store import Transaction, Writes, runs
 from anchorbeat.store.tables import (
     CHECKPOINTS,

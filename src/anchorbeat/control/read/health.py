@@ -23,12 +23,11 @@ from anchorbeat.control.read.snapshots import (
     walk,
 )
 from anchorbeat.control.views import Counts, QueueView, ReplicaView, ScheduleStatus, Status
-from anchorbeat.model.batches import batches
-from anchorbeat.model.checkpoint import broker_addresses, brokers_differ
+from anchorbeat.model.coordination import Heartbeat, broker_addresses, brokers_differ
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.health import TROUBLES
-from anchorbeat.model.members import Heartbeat
 from anchorbeat.model.pause import Pause, in_force
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store import END_OF_TIME, runs
 from anchorbeat.store.tables import (
     ALL,

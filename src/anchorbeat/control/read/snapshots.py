@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, TypeVar
 from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.control.views import Health
 from anchorbeat.model import health
-from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History, take_in
 from anchorbeat.model.ledger import Gap, Ledger
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Hold, Pause, Pauses, hold_on, in_force
 from anchorbeat.model.progress import Phase, Progress
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store import END_OF_TIME, Repository, runs
 from anchorbeat.store.codec import Codec
 from anchorbeat.store.tables import (

@@ -26,9 +26,9 @@ from anchorbeat.control.read.snapshots import (
     walk,
 )
 from anchorbeat.control.views import ComingRun, Forecast, Slot, SlotEntries, SlotEntry
-from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.pause import in_force
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store import END_OF_TIME, Repository
 from anchorbeat.store.tables import ENTRIES, PAUSES, PROGRESS
 from anchorbeat.triggers.base import Trigger

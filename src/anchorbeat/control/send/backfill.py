@@ -18,7 +18,6 @@ from anchorbeat.control.read.gaps import Past, read_range
 from anchorbeat.control.send.by_hand import AT_ONCE, Overtaken, Request, messages_of, without_when
 from anchorbeat.control.views import Backfill
 from anchorbeat.errors import InvalidSchedule, NotSent, shown
-from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.ledger import SENT_REASONS, Gap, Ledger, runs_between
 from anchorbeat.model.message import (
@@ -29,6 +28,7 @@ from anchorbeat.model.message import (
 )
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import AGAIN, FAILURES, part_of
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store import runs
 from anchorbeat.triggers.datetimes import read_instant
 from anchorbeat.triggers.instants import optional_datetime, to_datetime

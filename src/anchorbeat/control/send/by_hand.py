@@ -12,7 +12,6 @@ from uuid import uuid4
 from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.read.gaps import Past
 from anchorbeat.errors import BrokerUnavailable, NotSent, shown
-from anchorbeat.model.batches import batches
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.message import (
@@ -25,6 +24,7 @@ from anchorbeat.model.message import (
 )
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import FAILURES, RunKey, RunRecord, SentBy, part_of
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store import Cache, Transaction, Writes, runs
 from anchorbeat.store.tables import GIVEN_UP, HISTORY, LATEST, NOTES, PROGRESS, RUNS, Note, new_key
 from anchorbeat.triggers.datetimes import read_instant

@@ -15,8 +15,8 @@ from anchorbeat.control.read.entry_views import keywords
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.stored import JSONEncoder, object_hook, read_row
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.model.batches import batches
 from anchorbeat.model.pause import in_force
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store.tables import ENTRIES, FORMAT, PAUSES, PROGRESS, check_format
 from anchorbeat.triggers.instants import to_datetime
 

@@ -31,10 +31,10 @@ from anchorbeat.declare.recurrence import checked_recurrence
 from anchorbeat.declare.stored import has_definition, load_entry, stamped
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model import canvas
-from anchorbeat.model.batches import batches, sized_batches
 from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.pause import Pause
+from anchorbeat.model.stdlib import batches, sized_batches
 from anchorbeat.store.tables import ENTRIES
 from anchorbeat.triggers import duration, rule_from_json
 from anchorbeat.triggers.datetimes import read_end, read_instant

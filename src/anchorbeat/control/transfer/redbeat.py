@@ -11,9 +11,9 @@ from celery import Celery
 from anchorbeat.control.transfer.other_schedulers import Definition, Finished, Foreign, Source
 from anchorbeat.declare import Recurrence, at, every
 from anchorbeat.errors import InvalidSetting, SourceUnavailable
-from anchorbeat.model.batches import batches
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.message import describe_error
+from anchorbeat.model.stdlib import batches
 
 _KEYS_AT_ONCE = 1000
 

@@ -20,7 +20,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from anchorbeat.errors import shown
-from anchorbeat.model.checkpoint import Checkpoint, Lease
+from anchorbeat.model.coordination import Checkpoint, Lease
 from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.history import History

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.model.unpatched import unpatched
+from anchorbeat.model.stdlib import unpatched
 from anchorbeat.store.drivers.base import MOST_CONNECTIONS, TIMEOUT, unavailable
 from anchorbeat.store.drivers.sql.dialects import Dialect
 from anchorbeat.store.drivers.sql.session import (

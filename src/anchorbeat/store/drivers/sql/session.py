@@ -15,7 +15,7 @@ from functools import cache
 from hashlib import blake2b
 from typing import Any, TypeVar
 
-from anchorbeat.model.batches import sized_batches
+from anchorbeat.model.stdlib import sized_batches
 from anchorbeat.store.drivers.base import TIMEOUT
 
 Item = TypeVar("Item")

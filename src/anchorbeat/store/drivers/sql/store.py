@@ -8,7 +8,7 @@ from functools import partial
 from itertools import pairwise
 
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.model.batches import batches
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store.drivers.base import (
     END_OF_TIME,
     TIMEOUT,

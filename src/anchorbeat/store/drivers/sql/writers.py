@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, product
 from typing import Any
 
-from anchorbeat.model.batches import batches
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store.drivers.base import Change, Row, Table
 from anchorbeat.store.drivers.sql.session import (
     COUNTS,

@@ -1,13 +1,16 @@
-"""Working through many things a few at a time."""
+"""Small additions to the standard library."""
 
+import importlib
+import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
 def batches(iterable: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Yield lists of at most `size` items, as `itertools.batched` does from Python 3.12 on."""
     rest = iter(iterable)
     return iter(lambda: list(islice(rest, size)), [])
 
@@ -23,3 +26,13 @@ def sized_batches(sized: Iterable[tuple[T, int]], most: int, room: int) -> Itera
             batch, total = [], 0
     if batch:
         yield batch
+
+
+def unpatched(module: str, name: str) -> Any:
+    """Return something from the standard library as it was before gevent or eventlet patched it."""
+    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
+    if eventlet and eventlet.is_monkey_patched("thread"):
+        return getattr(eventlet.original(module), name)
+    if gevent:
+        return gevent.get_original(module, name)
+    return getattr(importlib.import_module(module), name)
