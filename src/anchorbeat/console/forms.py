@@ -306,12 +306,9 @@ def _stored(context: ControlContext, name: str) -> _Stored:
         raise InvalidSchedule(f"Entry {shown(name)} is declared in code: change it there.")
     if (text := context.repository.get(ENTRIES, check.entry_name(name))) is None:
         raise context.unknown(name)
+    context.refuse_if_mirrored(name, text)
     if not isinstance(entry := context.load(name, text), Entry):
         return _NOT_STORED
-    if entry.policy.periodic_task_id:
-        raise InvalidSchedule(
-            f"Entry {shown(name)} is a row of django-celery-beat: change it there."
-        )
     return entry, rule_from_json(read_row(text)["trigger"]), version_of(text)
 
 

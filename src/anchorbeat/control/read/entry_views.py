@@ -110,7 +110,7 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
         last_success_at=optional_datetime(snapshot.ledger.last_success, zone),
     )
     if isinstance(entry, Damaged):
-        return view(source="stored", version="")
+        return view(version="")
     masked = masks(context.app, entry) if entry.args or entry.kwargs or entry.canvas else {}
     # The name that `add_periodic_task` once made up for the entry spells out its arguments.
     left_out = ("description", "renamed_from") if masked else ("description",)
