@@ -9,6 +9,7 @@ from statistics import median
 from benchmarks import (
     bursts,
     django_beat_faults,
+    django_rows,
     gaps,
     interfaces,
     peers,
@@ -23,7 +24,7 @@ from benchmarks.large_store import SIZE
 
 MEASURES = {**bursts.MEASURES, **running.MEASURES, **interfaces.MEASURES}
 MEASURES |= {**publishing.MEASURES, **workers.MEASURES, **peers.MEASURES}
-MEASURES |= {**django_beat_faults.MEASURES, **gaps.MEASURES}
+MEASURES |= {**django_beat_faults.MEASURES, **django_rows.MEASURES, **gaps.MEASURES}
 MEASURES |= {**scale.SHARING, **reading.MEASURES, **scale.USING_UP}
 
 
