@@ -97,7 +97,14 @@ pauser.user_permissions.add(Permission.objects.get(codename="pause_entry"))
 """
 FAILING = ["z chain", "z fan-out", "z retried"]
 USERS = [f"user:{n:03}" for n in range(121)]
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+# Without what Chromium does for a person at a desk, a page takes a third less CPU.
+FLAGS = [
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+    *("--disable-gpu", "--disable-gpu-compositing", "--disable-software-rasterizer"),
+    *("--disable-quic", "--disable-site-isolation-trials"),
+    "--disable-features=RenderDocument,PaintHolding,AutofillServerCommunication,InitialWebUI,"
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,Translate,OptimizationHints",
+]
 
 
 class Shop:
@@ -202,7 +209,7 @@ class Visitor:
     def open(self, entry=None, **query):
         """Go to the overview or to an entry's page, at the addresses that people bookmark."""
         if entry is None:
-            self.page.goto(f"{self.url}?{urlencode(query)}")
+            self.page.goto(f"{self.url}?{urlencode({'limit': 5} | query)}")
         elif self.host == "flower":
             self.page.goto(f"{self.url}/entry?{urlencode({'name': entry})}")
         else:

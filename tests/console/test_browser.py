@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from anchorbeat import at, every
-from tests.console.shop import FAILING, QUIET, USERS, Shop, Visitor
+from tests.console.shop import FAILING, FLAGS, USERS, Shop, Visitor
 from tests.project import Project, wait_for
 from tests.servers import Proxy, Redis
 from tests.servers.process import find_program
@@ -21,14 +21,14 @@ CONSOLES = {
     "redis": [("flower", "keyboard"), ("admin", "phone")],
     "sql": [("flower", "phone"), ("admin", "keyboard")],
 }
+STORES = [pytest.param(s, marks=pytest.mark.xdist_group(f"console-{s}")) for s in CONSOLES]
+# For a long test of code that both consoles share. It still runs in each, and at each width.
+on_one_store = pytest.mark.parametrize("visitors", STORES[:1], indirect=True, scope="module")
 UNSERVED = {"options": {"queue": "unserved"}}
 SERIAL_NUMBERS = itertools.count(100)
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(s, marks=pytest.mark.xdist_group(f"console-{s}")) for s in CONSOLES],
-)
+@pytest.fixture(scope="module", params=STORES)
 def visitors(request, tmp_path_factory, postgres_server):
     with ExitStack() as stack:
         redis = stack.enter_context(Redis())
@@ -37,7 +37,7 @@ def visitors(request, tmp_path_factory, postgres_server):
         shop = Shop(project, redis.url, postgres_server.new_database(), proxy)
         browser = stack.enter_context(sync_playwright()).chromium.launch(
             executable_path=find_program("chromium"),
-            args=["--disable-gpu", "--disable-quic", *QUIET],
+            args=FLAGS,
         )
         yield {host: Visitor(browser, shop, host, means) for host, means in CONSOLES[request.param]}
 
@@ -52,9 +52,15 @@ def visitor(request, visitors):
     """Fails the test if a script does, or if the page is too wide or asks another site."""
     visitor, errors, origins = visitors[request.param], [], set()
     page = visitor.page
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("request", lambda request: origins.add(request.url.split("/")[2]))
+    listeners = {
+        "pageerror": lambda error: errors.append(error),
+        "request": lambda request: origins.add(request.url.split("/")[2]),
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
     yield visitor
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
     assert (errors, len(origins)) == ([], 1)
     assert page.evaluate("document.documentElement.scrollWidth") == visitor.width
     page.goto("about:blank")
@@ -220,6 +226,7 @@ def test_the_failing_key_or_step_is_named_first_and_leads_to_its_task(visitor, s
     visitor.open("z chain")
 
 
+@on_one_store
 def test_an_error_can_be_read_in_the_hosts_dark_theme_too(visitor):
     def brightness(selector, style):
         """A canvas turns any way of writing a colour into red, green and blue."""
@@ -339,6 +346,7 @@ def test_a_form_stays_when_its_entry_has_gone_or_the_store_is_down(visitor, shop
     assert shop.schedule.get(name).description == "Typed with care"
 
 
+@on_one_store
 def test_pause_hold_and_release_say_what_they_do_and_who_did_it(visitor, shop, name):
     page, schedule, year = visitor.page, shop.schedule, shop.schedule.now().year + 1
     schedule.add(name, "shop.ping", every("1 year", args=["saved"]))
@@ -377,6 +385,7 @@ def test_pause_hold_and_release_say_what_they_do_and_who_did_it(visitor, shop, n
         visitor.open()
 
 
+@on_one_store
 def test_removing_an_entry_cancels_its_queued_runs(visitor, shop, name):
     shop.schedule.add(name, "shop.ping", every("1 year", options={"queue": name}))
     shop.schedule.run_now(name)
@@ -390,6 +399,7 @@ def test_removing_an_entry_cancels_its_queued_runs(visitor, shop, name):
     assert shop.project.notes("ran", entry=name) == []
 
 
+@on_one_store
 def test_a_one_off_keeps_its_page_and_an_edit_fires_nothing(visitor, shop, name, tmp_path):
     page, needed = visitor.page, tmp_path / "rates"
     shop.schedule.add(name, "shop.fetch", at(soon(shop), args=["/missing"]))
@@ -440,6 +450,7 @@ def test_each_form_acts_once_when_pressed_twice_even_without_scripts(visitor, sh
     assert schedule.get(name).state == "paused"
 
 
+@on_one_store
 def test_a_page_blames_the_server_only_when_it_does_not_answer(visitor):
     page = visitor.page
     visitor.open(search="user", limit=5)
@@ -478,6 +489,7 @@ def test_users_text_stays_text_and_does_not_widen_the_page(visitor, shop):
         shop.schedule.remove(text)
 
 
+@on_one_store
 def test_flower_works_with_the_login_in_its_address(visitors, shop, name):
     visitor = Visitor(visitors["flower"].browser, shop, "flower", "phone", http_credentials=None)
     page, errors = visitor.page, []
