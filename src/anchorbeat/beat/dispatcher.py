@@ -167,7 +167,8 @@ class Dispatcher:
                     continue
                 message = OutgoingMessage(entry, planned, planned, progress.last)
                 entries.plan(one, following, now)
-            except Exception:  # The backlog reports it, and keeps trying.
+            except Exception:
+                # The trigger has raised. The backlog asks it again, and reports the error.
                 entries.backlog.add(one)
                 continue
             progress.position = progress.last = planned

@@ -133,7 +133,9 @@ class WorkingSet:
         for name in names:
             old, new = self.loaded.get(name), found.get(name)
             if old and new and name in self.backlog and not new.entry.stored:
-                old.pauses = new.pauses  # It may be in the middle of a fan-out.
+                # An entry in the code can only have been paused or resumed. It keeps its place in
+                # the backlog, since it may be half way through a fan-out.
+                old.pauses = new.pauses
                 self.backlog.wake(name)
                 continue
             if old:
@@ -162,7 +164,8 @@ class WorkingSet:
         """Work out ahead of time what sending an entry's next run will ask for."""
         entry, progress = one.entry, one.progress
         self._context.publisher.prepare(entry)
-        with suppress(Exception):  # It is met again, and reported, when the run is due.
+        # If the trigger raises, it will again when the run is due, and is reported then.
+        with suppress(Exception):
             if (planned := entry.trigger.after(progress.position)) is not None:
                 times_around(entry.trigger, planned, progress.last)
 

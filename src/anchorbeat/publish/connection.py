@@ -77,7 +77,7 @@ class BrokerConnection:
 
     def close(self) -> None:
         with suppress(Exception):
-            # A polite close would wait for a broker that is not answering.
+            # Closing properly waits for the broker's reply, so a dead connection is only dropped.
             self.connection.collect() if self.down else self.connection.release()
 
     def declare(self, entity: Any) -> None:
@@ -127,7 +127,8 @@ class _Producer(Producer):
     def publish(self, body: Any, **options: Any) -> Any:
         if options.get("routing_key") != "task.sent":
             return super().publish(body, **options)
-        # An event that is turned down is no reason to send its task again.
+        # This is Celery's `task-sent` event. If the broker refuses it, the task has still been
+        # sent, so the refusal must not be put down to the current run.
         current, self._broker.current = self._broker.current, None
         try:
             with suppress(Refused):

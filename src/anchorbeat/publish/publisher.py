@@ -161,7 +161,8 @@ class Batch:
     ) -> None:
         self._app, self._namespace, self._broker = app, namespace, broker
         self._calls, self._overrides, self._sender = calls, overrides, sender
-        # Tokens look like UUIDs, because in an envelope they are also the delivery tag.
+        # A token tells this sending of a run from any other. It is shaped like a UUID, because an
+        # envelope also uses it as kombu's delivery tag.
         self._token_prefix, self._numbers = str(uuid4())[:-6], count()
         self._is_hooked = calls is not None and is_hooked()
         self._applier: Applier | None = None
@@ -194,7 +195,8 @@ class Batch:
             route is not template.fixed_route
             and not (route.keys() <= ROUTE_OPTIONS and kwargs == first.call.kwargs)
         ) or (first.start and self._is_delayed_by_broker(first)):
-            # Routers are not asked twice: one may be taking turns between queues.
+            # `apply_async` is given the route that was already chosen. A routing function must be
+            # asked only once for a message, since it may be alternating between queues.
             options = {**entry.options, "router": FixedRouter(route)}
             self._apply(Sending(outgoing, task_id, token, args, kwargs), options)
         else:
