@@ -98,19 +98,17 @@ def test_entries_move_in_and_the_tables_stay_as_they_were(project, schedule_json
     assert not ours.export().entries
     assert schedule_json("import", "--from", "django-celery-beat", **DJANGO) == tried
     assert (project.folder / "django.db").read_bytes() == before
-    assert (tried["added"], tried["paused"]) == (8, 3)
+    assert (tried["added"], tried["paused"]) == (9, 3)
     left_out = {text.split("'")[1]: text for text in tried["warnings"] if "is left out" in text}
     reasons = {
         "expired": "expired at",
-        "garbled": "JSONDecodeError",
+        "garbled": "args is not JSON",
         "just-ran": "no run left",
         "long-done": "no run left",
-        "sunrise": "declare it in beat_schedule",
     }
     assert left_out.keys() == reasons.keys()
     assert all(reason in left_out[name] for name, reason in reasons.items())
-    assert "'celery.backend_cleanup', 'static', 'static-off'" in tried["warnings"][-2]
-    assert tried["warnings"][-1].endswith("lose theirs: 'interval'")
+    assert "'celery.backend_cleanup', 'static', 'static-off'" in tried["warnings"][-1]
 
     document = ours.export()
     assert {pause["name"] for pause in document.pauses} == {"disabled", "held", "static-off"}
@@ -118,6 +116,8 @@ def test_entries_move_in_and_the_tables_stay_as_they_were(project, schedule_json
     headers = {"team": "ops", "periodic_task_name": "interval"}
     options = {"queue": "slow", "routing_key": "k", "priority": 0, "expires": 60}
     assert (row["kwargs"], row["options"]) == ({"what": 1}, {**options, "headers": headers})
+    assert row["description"] == "Why"
+    assert len(coming(ours, "sunrise")) == 4
     assert coming(ours, "interval") == [NOW + n * DAY for n in (2, 5, 8, 11)]
     nine_in_kolkata = first_after(NOW, hour=3, minute=30)
     assert coming(ours, "bounded") == [nine_in_kolkata + n * DAY for n in (10, 11, 12)]
@@ -134,7 +134,7 @@ def test_entries_move_in_and_the_tables_stay_as_they_were(project, schedule_json
 
 def test_without_zones_times_are_in_utc_and_crontabs_in_the_apps_zone(project, schedule_json):
     ours = written(project, aware=False)
-    assert schedule_json("import", "--from", "django-celery-beat", **DJANGO)["added"] == 8
+    assert schedule_json("import", "--from", "django-celery-beat", **DJANGO)["added"] == 9
     assert coming(ours, "coming") == [NOW + DAY]
     assert coming(ours, "first-nine") == [first_after(NOW, hour=0, minute=0) + 5 * DAY]
 

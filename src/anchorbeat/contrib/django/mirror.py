@@ -180,6 +180,7 @@ class Batch:
         validate = partial(
             validate_row, context, periodic_task_id=row.id, renamed_from=renamed_from
         )
+        forgotten = self._now - context.memory
         goes_on = entry and not entry.policy.problem and not self._has_run_elsewhere(row, earlier)
         try:
             data = as_row(context, name, define(row, context.app), is_paused=not row.enabled)
@@ -190,8 +191,9 @@ class Batch:
                 data["trigger"] = read_row(self._stored[earlier])["trigger"]
             elif has_passed and not row.enabled:
                 return None
-            elif has_passed:
-                # It is due now. That also makes it a new run if the row has been enabled again.
+            elif has_passed and (name in self._progress or not trigger.after(forgotten)):
+                # The store would take this time for one that has had its run. But a row that is
+                # enabled again is to run again, so it gets the present as its time.
                 data["trigger"] = {"at": to_datetime(self._now, context.zone).isoformat()}
             valid = validate(data)
         except Exception as error:  # Celery's schedules raise all sorts for a bad field.
