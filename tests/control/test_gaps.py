@@ -373,3 +373,13 @@ def test_mistakes_are_refused_with_their_cause():
     timeline.run_until("2026-03-11")
     with pytest.raises(NotSent, match="recorded as succeeded"):
         schedule.rerun("job", "2026-03-10 02:00")
+
+
+def test_repair_adds_no_run_between_those_that_an_edit_kept():
+    timeline, _ = started(cron("0 2 * * *", catch_up="none"))
+    timeline.run_until("2026-03-01")
+    timeline.down_until("2026-03-04")
+    timeline.restart(app_with(job=cron("0 2,14 * * *", catch_up="none")))
+    schedule = timeline.schedule
+    assert sent_by(timeline, lambda: schedule.repair("job"), "%d %H") == ["02 02", "03 02", "04 02"]
+    assert [run.previous_at.day for run in timeline.runs()[-3:]] == [1, 2, 3]

@@ -156,7 +156,7 @@ class BacklogEntry:
             if self._planner.has_just_gone_silent():
                 self._delayed(progress.position, now, "its trigger has not answered for a minute")
             return []
-        for skipped in plan.skipped:
+        for skipped in [part for skip in plan.skipped for part in progress.split(entry, skip)]:
             self._notes.append(skipped._replace(follows=progress.last, position=skipped.last))
             self._move_past(skipped.last)
         if plan.waits_for:

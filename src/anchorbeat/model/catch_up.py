@@ -82,7 +82,7 @@ def skips(entry: Entry, after: int, now: int, pauses: Pauses = ()) -> list[Outco
                         now,
                         detail,
                         by=by,
-                        rule=trigger.outline() or None if runs > 2 else None,
+                        rule=trigger.outline() or None if runs > 1 else None,
                     )
                 )
                 after = last

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from anchorbeat.model.coordination import CLOCK_CORRECTION
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.ledger import Gap, Ledger, planned_before, trigger_of
-from anchorbeat.model.outcome import COVERED, SENT, Kind, Outcome, few
+from anchorbeat.model.outcome import BY_WORKER, COVERED, SENT, Kind, Outcome, few
 from anchorbeat.model.record import UNFINISHED, RunKey, RunRecord, overall, part_of
 
 DEFAULT_LENGTH = 30
@@ -118,7 +118,7 @@ class History:
             self.fresh.pop((position, request), None)
             kind: Kind = "covered" if COVERED in states else "overlap"
             at = whole.finished_at or whole.at
-            skipped = Outcome.of(whole.name, kind, whole.last, at, "by the worker")
+            skipped = Outcome.of(whole.name, kind, whole.last, at, BY_WORKER)
             self.add(skipped._replace(request=request, parts=whole.parts))
         else:
             self.add(whole.summed_up(is_complete=is_complete))
@@ -143,7 +143,7 @@ class History:
             self.sent.sort(key=_place)
 
     def _add_other(self, outcome: Outcome) -> None:
-        if outcome.parts and outcome.detail != "by the worker":
+        if outcome.parts and outcome.detail != BY_WORKER:
             self.add_items(outcome)
         outcome = outcome._replace(parts=few([*outcome.parts]))
         self.fresh[outcome.kind, outcome.last, outcome.request] = outcome
@@ -178,7 +178,7 @@ def take_in(ledgers: dict[str, Ledger], history: History, entry: Entry | None, n
     trigger = entry.trigger if entry else None
     own = ledgers[""] = (ledgers.get("") or Ledger()).of_incarnation(entry.born if entry else 0)
     for outcomes in (history.sent, history.others) if own.born else ():
-        outcomes[:] = [each for each in outcomes if not own.is_before_birth(each.position, each.at)]
+        outcomes[:] = [each for each in outcomes if not own.is_before_birth(*each.origin)]
     for ledger in ledgers.values():
         if ledger.is_ahead_of(now):
             ledger.rewind(planned_before(trigger, planned_before(trigger, now + 1) or now) or now)
@@ -208,7 +208,7 @@ def _note(ledger: Ledger, outcome: Outcome, history: History, entry: Entry | Non
     planned, trigger = outcome.last, entry.trigger if entry else None
     is_of_key = ledger.expires_at is not None
     gap = _gap_of(outcome, is_fan_out=not is_of_key and _is_fan_out(outcome, entry))
-    if gap is None or ledger.is_before_birth(outcome.position, outcome.at):
+    if gap is None or ledger.is_before_birth(*outcome.origin):
         return
     if gap.runs and not outcome.request and not is_of_key:
         ledger.since = min(gap.first, ledger.since or gap.first)

@@ -215,9 +215,6 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
 
     def add(self, gap: Gap, trigger: Trigger | None, *, overwrites: bool) -> None:
         """Add a gap. Where another has the same runs, `overwrites` says which of the two wins."""
-        if gap.runs == 2 and gap.is_solid and not gap.rule:  # These need no trigger to list them.
-            self.add(replace(gap, last=gap.first, runs=1), trigger, overwrites=overwrites)
-            gap = replace(gap, first=gap.last, runs=1, previous=gap.first)
         start, new = bisect_left(self.gaps, gap.first, key=_last), [gap]
         kept: list[Gap] = []
         for old in self.gaps[start:]:

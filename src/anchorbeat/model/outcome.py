@@ -33,6 +33,8 @@ SENT = frozenset(get_args(SentBy))
 SKIPS = frozenset(get_args(Reason))
 # In a record, the error of a step that was skipped because a success had covered its run.
 COVERED = "covered"
+# The detail of a skip whose run had been sent.
+BY_WORKER = "by the worker"
 
 # How many steps or items an outcome names. Those that went wrong come first.
 _KEPT_PARTS = 10
@@ -96,7 +98,7 @@ class Outcome(NamedTuple):
             at = record.finished_at or record.sent_at
             is_covered = any(step.error == COVERED for step in record.steps.values())
             kind: Kind = "covered" if is_covered else "overlap"
-            skipped = cls.of(key.name, kind, planned, at, "by the worker")
+            skipped = cls.of(key.name, kind, planned, at, BY_WORKER)
             return skipped._replace(task_id=record.task_id, request=key.request)
         steps = list(record.steps.values())
         worst, detail = next((step for step in steps if step.state == state), None), ""
@@ -118,6 +120,11 @@ class Outcome(NamedTuple):
             key.position,
             key.request,
         )
+
+    @property
+    def origin(self) -> tuple[int, int]:
+        """Its position, and when beat sent or skipped it, or 0 if that is not known."""
+        return self.position, 0 if self.detail == BY_WORKER else self.at
 
     @property
     def is_skip(self) -> bool:

@@ -100,6 +100,25 @@ class Progress:
         if self.edit and (not self.edit.kept or planned >= self.edit.kept[-1]):
             self.position, self.edit = max(planned, self.edit.at), None
 
+    def split(self, entry: Entry, skip: Outcome) -> list[Outcome]:
+        """Return a skip in parts that each have all the runs of one trigger between their ends.
+
+        Only then can a gap list its runs. Between those that an edit kept, the new trigger may plan
+        others, which were never owed.
+        """
+        trigger = entry.trigger
+        if entry.has_own_trigger or not isinstance(trigger, _Edited):
+            return [skip]
+        kept = [run for run in trigger.edit.kept if skip.first <= run <= skip.last]
+        is_planned = all(trigger.new.after(run - 1) == run for run in kept)
+        if is_planned and trigger.new.count(skip.first - 1, skip.last) == skip.runs:
+            return [skip]
+        parts = [skip._replace(first=run, last=run, runs=1, rule=None) for run in kept]
+        if rest := skip.runs - len(kept):
+            first = trigger.after(kept[-1]) if kept else skip.first
+            parts.append(skip._replace(first=first or skip.last, runs=rest))
+        return parts
+
     def follow_edits(
         self, entry: Entry, now: int, last_sent: Callable[[], int] = lambda: 0
     ) -> list[Outcome]:

@@ -144,8 +144,11 @@ class Resender:
         """Yield one list, which has a message for each record that the entry still accounts for."""
         key, record = next(iter(records.items()))
         planned = record.planned or key.position
-        if entry.trigger.once and not key.request and entry.position_of(planned) > key.position:
-            yield []  # Another one-off has taken its name.
+        is_moved = (
+            entry.trigger.once and not key.request and entry.position_of(planned) > key.position
+        )
+        if is_moved or (key.position < entry.born and record.sent_at <= entry.born):
+            yield []  # Another entry has taken its name.
             return
         # Uncut, or a backlog of later runs would push out the one before this.
         history = runs.history_of(self._repository, entry.name, sys.maxsize)

@@ -160,10 +160,14 @@ def _wholes(context: Context, name: str, work: Work) -> dict[Whole, RunKey | Non
     for key in work.notes:
         if not key.part:
             items.setdefault((key.position, key.request), set())
-    others = {}
+    # A rename may have met it half way, which leaves some of its items under the earlier name.
+    others, names = {}, runs.names_of(context.repository, work.owner) if items else []
     for whole, keys in items.items():
-        left = runs.records_of(context.repository, name, *whole, page=len(keys) + 1)
-        others[whole] = next((key for key, _ in left if key not in keys), None)
+        pages = (
+            runs.records_of(context.repository, n, *whole, page=len(keys) + 1)
+            for n in sorted({name, *names})
+        )
+        others[whole] = next((key for page in pages for key, _ in page if key not in keys), None)
     return others
 
 
@@ -274,7 +278,8 @@ def _credit_slow_keys(tx: Transaction, own: Ledger, whole: Outcome) -> None:
     slow = [(whole.name, part_of(part.label)) for part in whole.parts if part.state == "skipped"]
     if whole.state == "succeeded" and slow and len(slow) == (whole.counts or {}).get("skipped"):
         tx.will_read(LEDGERS, *slow)
-        reached = min((tx.peek(LEDGERS, key) or Ledger()).last_success or 0 for key in slow)
+        ledgers = (tx.peek(LEDGERS, key) or Ledger() for key in slow)
+        reached = min(whole.last, *(each.last_success or 0 for each in ledgers))
         gap = own.gap_at(reached)  # One without a key is of a run that other keys may still lack.
         if reached > (own.last_success or 0) and not (gap and gap.key is None):
             own.succeed(reached, None)
