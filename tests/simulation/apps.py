@@ -10,6 +10,8 @@ from tests.simulation.model import SECOND, Spec
 
 ORIGIN = 1_800_000_000 * SECOND
 KEYS = "x", "y"
+# The shares of entries that have these.
+ACKS_LATE, FAN_OUT = 0.3, 0.2
 _PERIODS = [20, 30, 40, 60, 60, 120, 300]
 _RENAMED = "-renamed"
 
@@ -33,11 +35,11 @@ def random_spec(rng, name, *, in_code):
         grace=rng.choice([3, 15, 60]) * SECOND,
         jitter=rng.choice([0, 0, 0, 5, 40]) * SECOND,
         overlap=rng.choice(["allow"] * 4 + ["skip", "wait", "replace"]),
-        acks_late=rng.random() < 0.3,
+        acks_late=rng.random() < ACKS_LATE,
     )
     if not in_code:
         return spec
-    keys = KEYS if rng.random() < 0.2 else (None,)
+    keys = KEYS if rng.random() < FAN_OUT else (None,)
     return replace(spec, keys=keys, vetoes=rng.random() < 0.15)
 
 

@@ -26,6 +26,10 @@ class Beat(Process, Signals):
         context.offload = self._offload
         self.replica = Replica(context, world.schedules if world.names_schedules else None)
 
+    @property
+    def tick_began(self):
+        return self._publisher.began
+
     def kill(self):
         super().kill()
         self.world.beats.remove(self)

@@ -68,8 +68,9 @@ class _Calm:
         operator.release()
         self._recover()
         self._catch_up()
-        for _ in range(4):
-            if any(index.startswith("resend") for index in world.store.indexes(RUNS.table)):
+        # The hold below would keep back what has yet to be found missing, and sent again.
+        for _ in range(5):
+            if any(i.startswith(("resend", "queued")) for i in world.store.indexes(RUNS.table)):
                 self._pass(10 * SECOND)
         # Nothing more is sent, so that hours cost no more than seconds.
         operator.schedule.hold()

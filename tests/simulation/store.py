@@ -85,6 +85,10 @@ class WatchedStore(MemoryStore):
         if CHECKPOINTS.table not in change.put:
             return
         world.led(schedule, beat)
+        for name, row in change.put.get(PROGRESS.table, {}).items():
+            if row and '"begun"' in row[0]:
+                planned = PROGRESS.load(name, row[0]).begun
+                world.plan_of(name).began(planned, beat.code.get(name), beat.tick_began)
         for text, row in self._ahead.pop(fence).items():
             key = RUNS.key_of(text)
             plan = world.plan_of(key.name)

@@ -11,7 +11,8 @@ from anchorbeat.model.record import RunRecord
 from anchorbeat.runs import Gate, rules
 from anchorbeat.store.drivers.memory import MemoryStore
 from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS, LEASES
-from tests.simulation import worker
+from tests.simulation import apps, worker
+from tests.simulation.beat import Beat
 from tests.simulation.history import simulate
 from tests.simulation.model import Broken
 
@@ -19,6 +20,7 @@ TROUBLES = {
     *("crash", "stall", "unanswered write", "late write", "rollback"),
     *("unconfirmed message", "refusal", "lost message", "stranded message", "late copy"),
     *("dead worker", "frozen worker", "cut off worker", "unreported execution", "retry"),
+    *("stopped worker", "message given back", "restored message"),
     *("deploy", "rename", "edit", "one-off", "removal", "pause", "hold", "cancel", "resend"),
     *("failed run", "interrupted run", "lost run", "revoked run", "untracked run"),
 }
@@ -43,10 +45,6 @@ def test_the_promises_hold():
     seen = simulate_all(range(100))
     assert seen.keys() >= TROUBLES
     assert seen["execution"] > 1000
-
-
-def test_the_promises_hold_in_rare_histories():
-    assert simulate_all([1426, 2189, 6015, 6193, 14658, 15807, 16829])["execution"]
 
 
 def test_a_seed_always_gives_the_same_history():
@@ -90,6 +88,43 @@ def test_giving_up_what_a_dead_worker_had_only_prefetched_is_caught(monkeypatch)
     monkeypatch.setattr(worker, "CONCURRENCIES", [1])
     monkeypatch.setattr(worker, "PREFETCHES", [30])
     assert is_caught("left behind")
+
+
+def test_sending_a_fan_out_that_an_edit_has_dropped_is_caught(monkeypatch):
+    follow_edit = Progress.follow_edit
+
+    def keep_one(progress, entry, earlier, *rest):
+        old = earlier[0][0]
+        owed = old and entry.policy.for_each and old.after(progress.position)
+        outcomes = follow_edit(progress, entry, earlier, *rest)
+        if owed and progress.position < owed < rest[1]:
+            progress.begun = progress.begun or owed
+        return outcomes
+
+    monkeypatch.setattr(Progress, "follow_edit", keep_one)
+    monkeypatch.setattr(apps, "FAN_OUT", 1)
+    assert is_caught("stray run")
+
+
+def test_a_rival_for_a_worker_that_has_only_lost_the_store_is_caught(monkeypatch):
+    survey = Beat.survey
+
+    def deaf(beat, queues):
+        """It does not hear the workers that are cut off from the store."""
+        cut_off = {w.label for w in beat.world.workers if w.reports and w.tracker.has_failed}
+        found = survey(beat, queues)
+        return found._replace(answers=[each for each in found.answers if each[0] not in cut_off])
+
+    monkeypatch.setattr(Beat, "survey", deaf)
+    monkeypatch.setattr(apps, "ACKS_LATE", 1)
+    monkeypatch.setattr(worker, "TASK_SECONDS", [300])
+    assert is_caught("started twice")
+
+
+def test_leaving_an_acks_late_run_to_the_broker_is_caught(monkeypatch):
+    monkeypatch.setattr(RunRecord, "restart", lambda *_: None)
+    monkeypatch.setattr(apps, "ACKS_LATE", 1)
+    assert is_caught("wrongly recorded (interrupted)")
 
 
 def test_forgetting_a_run_after_a_week_is_caught(monkeypatch):

@@ -13,6 +13,7 @@ from tests.simulation.model import FOREVER, SECOND
 from tests.simulation.process import Connection, Process
 
 CONCURRENCIES, PREFETCHES = (1, 2, 8), (1, 4, 30)
+TASK_SECONDS = 0, 0, 0, 0, 5, 25, 50, 150
 
 
 class WatchedGate(Gate):
@@ -134,7 +135,7 @@ class Worker(Process, ImitationWorker):
         )
         if not ticket.delivery.acks_late:
             self._unacknowledged.pop(ticket, None)
-        seconds = self.rng.choice([0, 0, 0, 5, 25, 50]) if world.danger else 0
+        seconds = self.rng.choice(TASK_SECONDS) if world.danger else 0
         states = ["succeeded"] * 6 + ["failed"] + ["retrying"] * (message.retries < 2)
         return Task(self.uptime() + seconds * SECOND, self.rng.choice(states))
 

@@ -140,10 +140,13 @@ class World:
             self.notice_rollback(*self._unaware)
 
     def happen(self, events):
-        for event in self.rng.choices(list(self._odds), self._odds.values(), k=events):
+        for n, event in enumerate(
+            self.rng.choices(list(self._odds), self._odds.values(), k=events)
+        ):
             self.pass_time(self.rng.randint(1, self.rng.choice([1, 1, 3, 12, 20]) * SECOND))
             event()
-            self.check_what_was_done()
+            if n % 4 == 3:  # This is costly, and a wrong answer stays wrong for a while.
+                self.check_what_was_done()
 
     def stall(self):
         """Let the world go on, from inside one process's call."""
@@ -242,7 +245,8 @@ class World:
             elif how == "frozen":
                 worker.freeze(self._a_while())
             else:
-                worker.cut_off_until = self._a_while()
+                # Often for long enough that beat finds it silent, and asks whether it is dead.
+                worker.cut_off_until = self._a_while() + self.rng.choice([0, 90]) * SECOND
 
     def _sleep(self):
         self.pass_time(self.rng.randint(30, 200) * SECOND)

@@ -43,6 +43,8 @@ class Plan:
         self._published, self.sent = {}, {}
         # Stretches from a first run to a last.
         self._skipped, self._dropped = [], []
+        # For each fan-out that has begun: when the tick began in which it did.
+        self._begun = {}
         self._has_moved = False
         self._repeated = set()
         # Sent under one trigger and not checkpointed, so a leader with another cannot know of them.
@@ -82,6 +84,18 @@ class Plan:
         ends = [edition.until for edition in self.orders.editions if edition.spec is None]
         return max([self._returned_at, *ends[1:]]) + _DOUBT >= instant
 
+    def began(self, planned, spec, tick_began):
+        """A leader, whose code has `spec`, has written down that it is sending a fan-out."""
+        if planned not in self._begun and min(planned, tick_began) > self.blurred_until:
+            self._check_listed(planned, [spec] if spec else [])
+        self._begun.setdefault(planned, tick_began)
+
+    def _check_listed(self, planned, editions):
+        is_listed = any(edition.plans(planned) for edition in editions)
+        # What is owed from before a run that was sent and not checkpointed is too late to drop.
+        is_listed |= any(planned < later for later in self._unordered)
+        require(is_listed, "stray run, not listed", self.name, planned)
+
     def published(self, planned, tick_began, now):
         """Promise 3, no stray run."""
         what = self.name, planned
@@ -91,19 +105,17 @@ class Plan:
         self._published.setdefault(planned, len(self._published))
         if not is_first or min(planned, tick_began) <= self.blurred_until:
             return
-        lag = 0 if self.is_stored else LEASE
-        current = [e for e in self.orders.editions if tick_began <= e.until + lag]
-        # A fan-out is begun before its first message leaves, and is then finished.
-        is_listed = any(e.plans(planned) for e in current) or len(self.policy.keys) > 1
-        # What is owed from before a run that was sent and not checkpointed is too late to drop.
-        is_listed |= any(planned < later for later in self._unordered)
-        require(is_listed, "stray run, not listed", *what)
+        # A fan-out is on record as begun before its first message leaves, and is then finished.
+        if planned not in self._begun:
+            lag = 0 if self.is_stored else LEASE
+            current = [e for e in self.orders.editions if tick_began <= e.until + lag]
+            self._check_listed(planned, current)
         require(self._may_have(planned) and planned <= now + SKEW, "stray run", *what)
         policy = self.policy
         for began, ended in self.orders.pauses:
             # A leader whose clock is ahead may begin a fan-out before the pause, and finishes it.
-            may_have_begun = len(policy.keys) > 1 and planned <= began + SKEW
-            is_inside = policy.period and began <= planned <= ended and not may_have_begun
+            has_begun = self._begun.get(planned, FOREVER) <= began
+            is_inside = policy.period and began <= planned <= ended and not has_begun
             is_paused = began < tick_began and (is_inside or now < ended - SKEW)
             require(not is_paused, "stray run, while paused", *what)
         for began, ended in self.orders.holds:
