@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from anchorbeat import Schedule
 from tests.project import START_METHOD, environment, wait_for
+from tests.worker.rig import runs
 
 DEMO = Path(__file__).parents[2] / "example_project" / "demo.py"
 VARIABLES = {"redis_url": "SHOP_REDIS_URL", "rabbitmq_url": "SHOP_RABBITMQ_URL"}
@@ -35,15 +35,7 @@ def test_the_example_in_the_readme_runs_each_time_once(project, method):
     (project.folder / "proj.py").write_text(re.sub(r'"\d+ seconds"', '"1 second"', source))
     worker = project.start("worker", "-c2", **{START_METHOD: method})
     project.beat()
-    schedule = Schedule(project.app())
-
-    def succeeded():
-        entries = schedule.list()
-        history = schedule.history("proj.sync") if "proj.sync" in [e.name for e in entries] else []
-        assert {run.state for run in history} <= {"queued", "running", "succeeded"}
-        return [run for run in history if run.state == "succeeded"]
-
-    wait_for(lambda: len(succeeded()) >= 4)
+    wait_for(lambda: [run.state for run in runs(project, "proj.sync")][:4] == ["succeeded"] * 4)
     periods = re.findall(r"Syncing from (.+) to (.+)", worker.log)
     assert len(periods) >= 4
     assert [since for since, _ in periods] == ["None", *(until for _, until in periods[:-1])]

@@ -49,9 +49,10 @@ def test_an_embedded_beat_ends_with_its_worker(project):
     project.write(DECORATED)
     worker = project.worker("-B", "--scheduler", "anchorbeat", pool="solo").wait_for_log("Leading")
     main = psutil.Process(worker.pid)
-    [beat] = main.children()
+    children = main.children()  # Under spawn, billiard has a helper process beside beat.
     main.kill()
-    wait_for(lambda: not beat.is_running() or beat.status() == psutil.STATUS_ZOMBIE)
+    for child in children:
+        wait_for(lambda c=child: not c.is_running() or c.status() == psutil.STATUS_ZOMBIE)
     assert "Gave up the lease" in worker.log
 
 

@@ -7,6 +7,7 @@ lambda, which cannot be pickled at all. So the copy gets no schedules of ours, o
 the real app can be imported from.
 """
 
+import os
 import sys
 from collections.abc import Mapping
 from importlib import import_module
@@ -41,6 +42,9 @@ def original_app(app: Celery) -> Celery:
         app = next((each for each in found if type(each) is type(app)), app)
         app.set_default()
         app.set_current()
+        # Celery leaves these for its pool processes, and gives a spawned beat no log at all.
+        level, file = os.getenv("CELERY_LOG_LEVEL") or 0, os.getenv("CELERY_LOG_FILE") or None
+        app.log.setup(int(level), file)
     return app
 
 

@@ -50,7 +50,7 @@ class Listener:
     def __init__(self) -> None:
         if _HAS_ABSTRACT_SOCKETS:
             name = f"\0anchorbeat-{secrets.token_hex(8)}"
-            self._socket = socket.create_server(name, family=socket.AF_UNIX)  # type: ignore[arg-type]
+            self._socket = socket.create_server(name, family=socket.AF_UNIX)
         else:
             self._socket = socket.create_server(("127.0.0.1", 0))
         self._key = secrets.token_hex(16).encode()
