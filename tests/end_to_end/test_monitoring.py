@@ -134,7 +134,8 @@ app.conf.beat_schedule = {
 
 if shift := os.getenv("SHIFT"):
     from anchorbeat.model.clock import Clock
-    Clock.now = lambda self: time.time_ns() // 1000 + int(shift) * 1_000_000
+    from anchorbeat.store import Repository
+    Clock.now = Repository.now = lambda self: time.time_ns() // 1000 + int(shift) * 1_000_000
 """
 
 
