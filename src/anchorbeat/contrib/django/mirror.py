@@ -80,19 +80,20 @@ class Batch:
         context: ControlContext,
         rows: Sequence[TaskRow],
         deleted: Collection[int],
+        code_names: Container[str],
         *,
         is_taking_over: bool,
     ) -> None:
         self._context, self._now, self._deleted = context, context.clock.now(), deleted
         self._is_taking_over = is_taking_over
         # The rows' new records, and for each row that is to be disabled, a digest of its times.
-        self.records = {row.id: record_of(row, context.as_written) for row in rows}
+        self.records = {row.id: record_of(row, code_names) for row in rows}
         self.spent: dict[int, str] = {}
         self._names = {record.name for record in self.records.values()}
         earlier = context.repository.get_many(MIRRORED, [*self.records, *deleted])
         names = [*self._names.union(old.name for old in earlier.values())]
         self._stored, self._progress = context.repository.get_from([ENTRIES, PROGRESS], names)
-        self._in_code = set(context.in_code(names))
+        self._in_code = {*context.in_code(names), *(n for n in names if n in code_names)}
 
         self._entries: list[ValidEntry] = []
         # The entries that start afresh from their row's last run, as new ones, and those that go.

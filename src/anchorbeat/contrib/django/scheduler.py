@@ -123,6 +123,11 @@ class RowFollower:
             )
         self._replica, beat = replica, replica.context
         self._clock, self._repository, self._declared = beat.clock, beat.repository, beat.declared
+        # A row under an entry's earlier name is a copy of that entry too, and must not also run.
+        self._code_names = {
+            *beat.declared,
+            *(e.policy.renamed_from or "" for e in beat.declared.values()),
+        } - {""}
         self._context = ControlContext(app, beat.repository.store, beat.clock, None, beat.declared)
         self._context.protects_mirrored = False
         # The lease under which the rows are being followed, and the one under which all of them
@@ -258,12 +263,14 @@ class RowFollower:
             row
             for row in rows
             if (old := self._known.get(row.id)) is None
-            or old[:-1] != record_of(row, self._declared)[:-1]
+            or old[:-1] != record_of(row, self._code_names)[:-1]
             # A new leader tries bad rows again, since its code may accept their arguments.
             or (is_taking_over if old.is_bad else may_be_spent(row, now))
         ]
         if changed or deleted:
-            batch = Batch(self._context, changed, deleted, is_taking_over=is_taking_over)
+            batch = Batch(
+                self._context, changed, deleted, self._code_names, is_taking_over=is_taking_over
+            )
             self._context.transact(lambda tx: batch.apply(tx, self._lease))
             self._known |= batch.records
             for pk in deleted:

@@ -233,6 +233,10 @@ def history(traveller, seed, turns, chosen):
     for kind, until in turns:
         world.use(kind).until(until, edits)
     world.use(None)
+    if turns[-1][0] is Theirs:
+        # It would disable these when it next looked at them.
+        spent = rows.filter(one_off=True, total_run_count__gt=0)
+        spent.update(enabled=False, total_run_count=0, last_run_at=None)
     columns = rows.order_by("name").values_list("name", "enabled", "total_run_count", "last_run_at")
     # We write a solar run's planned time, and they write the minute in which they sent it.
     solar = {row.name for row in rows.filter(solar__isnull=False)}
@@ -365,6 +369,8 @@ def copies_of_the_code(traveller):
     assert (world.times(), world.times("off")) == ([10, 21, 30, 40, 50], [])
     assert rows.get(name="row").total_run_count == 5
     assert world.until(61, {55: lambda: save("off", enabled=True)}).times("off") == [60]
+    app.conf.beat_schedule["new"] = app.conf.beat_schedule.pop("row") | {"renamed_from": "row"}
+    assert world.use(Ours).until(71).times()[-2:] == [60, 70]
     app.conf.beat_schedule = {}
 
 
