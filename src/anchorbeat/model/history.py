@@ -49,10 +49,10 @@ class History:
         return sorted(self.others + self.sent, key=lambda each: (each.at, each.last))[::-1]
 
     def find(self, position: int, request: str) -> Outcome | None:
-        for outcome in reversed(self.sent):
-            if outcome.position == position and outcome.request == request:
-                return outcome
-        return None
+        newest_first = self.sent[::-1]
+        return next(
+            (o for o in newest_first if o.position == position and o.request == request), None
+        )
 
     def run_before(self, entry: Entry, planned: int) -> int | None:
         """Return `previous_at` for a past run, where the entry's trigger can no longer tell it."""

@@ -132,6 +132,9 @@ class Progress:
             self.position, self.edit = start.position, start.edit
             self.last, self.begun, self.call, self.renamed_to = None, None, "", ""
             return []
+        if taken_in < entry.born:  # It is new too, and owes nothing of its name's earlier holder.
+            self.position = max(self.position, min(entry.born, entry.earlier[0][1]))
+            self.edit = self.last = self.begun = None
         return self.follow_edit(entry, entry.earlier, entry.since, now, last_sent)
 
     def follow_edit(
