@@ -5,6 +5,7 @@ from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
+from celery.beat import Service
 from redis import Redis
 
 from anchorbeat import Schedule
@@ -27,6 +28,9 @@ def states(project, name):
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_worker_with_its_own_beat_under_each_start_method(project, redis_url, method):
+    app = project.app()
+    if method != "fork" and Service(app).__reduce__()[1][0] is not app:
+        pytest.skip("This Celery mixes up its beat's arguments as it pickles them")
     source = """
     import billiard
     from anchorbeat.worker import channel
