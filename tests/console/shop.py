@@ -60,7 +60,7 @@ DATABASES = {{"default": {database!r}}}
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 PARTS = ["admin", "auth", "contenttypes", "messages", "sessions", "staticfiles"]
 INSTALLED_APPS = [f"django.contrib.{{part}}" for part in PARTS]
-INSTALLED_APPS += ["django_celery_results", "anchorbeat.contrib.django"]
+INSTALLED_APPS += ["django_celery_beat", "django_celery_results", "anchorbeat.contrib.django"]
 MIDDLEWARE = [
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
@@ -94,6 +94,11 @@ call_command("migrate", verbosity=0)
 User.objects.create_superuser("ada", password="lovelace")
 pauser = User.objects.create_user("pauser", password="lovelace", is_staff=True)
 pauser.user_permissions.add(Permission.objects.get(codename="pause_entry"))
+
+from django_celery_beat.models import IntervalSchedule, PeriodicTask
+
+yearly = IntervalSchedule.objects.create(every=365, period="days")
+PeriodicTask.objects.create(name="z row", task="shop.ping", interval=yearly)
 """
 FAILING = ["z chain", "z fan-out", "z retried"]
 USERS = [f"user:{n:03}" for n in range(121)]
@@ -110,14 +115,16 @@ FLAGS = [
 class Shop:
     """A real beat, worker, Flower and admin. The entries in trouble sort last.
 
-    The state is in Django's database, unless `proxy` is given: then it is in the broker's Redis,
-    which the two consoles reach through that proxy.
+    The state is in Django's database, and beat also runs django-celery-beat's rows. If `proxy` is
+    given, the state is in the broker's Redis instead, which the consoles reach through that proxy.
     """
 
     def __init__(self, project, redis_url, database_url, proxy=None):
         self.project, self.proxy, folder = project, proxy, project.folder
         store_url = redis_url if proxy else database_url
         settings = {"anchorbeat_allowed_tasks": ["shop.*"], "anchorbeat_store_url": store_url}
+        with_rows = "anchorbeat.contrib.django.DatabaseScheduler"
+        self.scheduler = settings["beat_scheduler"] = "anchorbeat.Scheduler" if proxy else with_rows
         project.write(SOURCE, broker=redis_url, backend=redis_url, result_expires=None, **settings)
         database = django_database(database_url) | {"ATOMIC_REQUESTS": True}
         (folder / "web").mkdir()
@@ -164,7 +171,7 @@ class Shop:
         wait_for(lambda: schedule.counts().overdue)
 
     def start_beat(self):
-        self.beat = self.project.beat(**self.variables)
+        self.beat = self.project.beat("-S", self.scheduler, **self.variables)
 
     def latest(self, name, state):
         """Wait until an entry's latest run is in a state, and return it."""

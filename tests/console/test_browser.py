@@ -519,6 +519,17 @@ def test_someone_who_may_only_pause_can_find_an_entry_and_pause_it(visitors, sho
     assert shop.schedule.get(name).pause.by == "pauser"
 
 
+def test_an_entry_that_mirrors_a_row_is_edited_there(visitors, shop):
+    if shop.proxy:
+        pytest.skip("This beat does not run django-celery-beat's rows")
+    for visitor in visitors.values():
+        visitor.open("z row")
+        expect(visitor.page.locator("#definition")).to_contain_text("A row of django-celery-beat")
+        assert {"Edit", "Remove"}.isdisjoint(visitor.page.locator("#controls a").all_inner_texts())
+    visitors["admin"].use("Edit its row")
+    expect(visitors["admin"].page.locator("#id_name")).to_have_value("z row")
+
+
 def test_a_page_in_use_still_shows_that_beat_has_stopped(visitors, shop):
     for visitor in visitors.values():
         visitor.open(search="user")
