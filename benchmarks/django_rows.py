@@ -22,7 +22,7 @@ SCHEDULERS = {
 }
 EDITS_A_SECOND = 10
 # One whole sweep of the table.
-WATCHED_SECONDS = 50
+WATCHED_SECONDS = 53
 
 SITE = """
 import django
@@ -121,7 +121,7 @@ def under_edits(scheduler):
     """The rows' runs are spread over the day. Beat's CPU includes sending those that are due."""
     number = table_size()
     with Site(scheduler) as site:
-        first, apart = round(time.time() + 20 + number / 700), 86_400 / 100_000
+        first, apart = round(time.time() + 20 + number / 1200), 86_400 / 100_000
         beat = site.started(number, first, apart)
         start_up, edits = time.time() - beat.started, EDITS_A_SECOND * WATCHED_SECONDS
         sleep_until(first - 3)

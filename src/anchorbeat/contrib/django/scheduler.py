@@ -18,6 +18,7 @@ column is ahead of the entry's position only if another scheduler has run the ro
 """
 
 import signal
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -29,6 +30,7 @@ from celery import Celery
 from django.apps import apps
 from django.conf import settings
 from django.db import connections, transaction
+from django.db.models import Count, F
 
 from anchorbeat.app.django.periodic_tasks import periodic_tasks
 from anchorbeat.app.schedulers import DATABASE_SCHEDULER, runs_periodic_tasks
@@ -55,11 +57,11 @@ from anchorbeat.store import runs
 from anchorbeat.store.tables import MIRRORED, PROGRESS, Mirrored
 from anchorbeat.triggers.instants import MINUTE, SECOND, to_datetime, to_instant
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.75
 _PAGE = 1000
 # A sweep starts this long after the start of the one before, and takes at most this many polls.
 _SWEEP_PERIOD = 30 * SECOND
-_SWEEP_POLLS = 100
+_SWEEP_POLLS = 70
 # The stamp and `date_changed` are written a moment apart, and by the clocks of many machines.
 _STAMP_MARGIN = timedelta(seconds=5)
 _SUBJECT = "django-celery-beat's rows"
@@ -136,6 +138,9 @@ class RowFollower:
         self._ready_for: Lease | None = None
         # A copy of the store's table `periodic_tasks`, which only the leader writes.
         self._known: dict[int, Mirrored] = {}
+        # Python's hash of each row when it last matched its record. That is several times quicker
+        # than the record's digests, which must be the same in every process.
+        self._hashes: dict[int, int] = {}
         # The ids of the rows that django-celery-beat once copied from `beat_schedule`, by name.
         self._copies: dict[str, int] = {}
         self._stamp: datetime | None = None
@@ -177,7 +182,7 @@ class RowFollower:
             self._take_over(lease)
         elif stamp != self._stamp:
             self._compare_saved(since=min(filter(None, [self._stamp, stamp])) - _STAMP_MARGIN)
-            self._remove_deleted(sorted(self._known))
+            self._remove_deleted()
             # The admin's actions use `update()` and then move the stamp. A sweep finds those rows,
             # and in a small table its first page is all of them.
             self._sweep_at = 0
@@ -217,7 +222,7 @@ class RowFollower:
         return schedule != DEFAULT_SCHEDULE or lease is self._ready_for
 
     def _take_over(self, lease: Lease) -> None:
-        self._lease, self._swept_to = lease, 0
+        self._lease, self._swept_to, self._hashes = lease, 0, {}
         self._known = dict(self._repository.scan(MIRRORED, page=5 * _PAGE))
         while self._swept_to is not None:
             self._recover_runs(self._sweep(_PAGE))
@@ -232,7 +237,7 @@ class RowFollower:
         rows = read_rows(self._tasks.filter(pk__gt=self._swept_to or 0).order_by("pk")[:size])
         self._compare(rows)
         if len(rows) < size:
-            self._remove_deleted(sorted(self._known))
+            self._remove_deleted()
         self._swept_to = rows[-1].id if len(rows) == size else None
         return rows
 
@@ -246,24 +251,35 @@ class RowFollower:
         for some in batches(ids, _PAGE):
             self._compare(read_rows(self._tasks.filter(pk__in=some)))
 
-    def _remove_deleted(self, ids: list[int]) -> None:
-        """Halve a sorted list of known ids, as long as the database counts fewer in their range."""
-        rows = self._tasks.filter(pk__range=(ids[0], ids[-1])) if ids else self._tasks.none()
-        if len(ids) <= _PAGE:
-            self._compare([], deleted=set(ids).difference(rows.values_list("pk", flat=True)))
-        elif rows.count() != len(ids):
-            self._remove_deleted(ids[: len(ids) // 2])
-            self._remove_deleted(ids[len(ids) // 2 :])
+    def _remove_deleted(self) -> None:
+        """Have the database count the rows in each range of ids. List only ranges that differ."""
+        ranges = self._tasks.values_list(F("pk") - F("pk") % _PAGE).order_by()
+        counts, ids = dict(ranges.annotate(Count("pk"))), sorted(self._known)
+        start, deleted = 0, set()
+        while start < len(ids):
+            first = ids[start] - ids[start] % _PAGE
+            end = bisect_left(ids, first + _PAGE, start)
+            if counts.get(first) != end - start:
+                rows = self._tasks.filter(pk__gte=first, pk__lt=first + _PAGE)
+                deleted |= set(ids[start:end]).difference(rows.values_list("pk", flat=True))
+            start = end
+        for some in batches(deleted, _PAGE):
+            self._compare([], deleted=some)
 
     def _compare(self, rows: Sequence[TaskRow], deleted: Collection[int] = ()) -> None:
         """Bring the entries of some rows up to date. Unchanged rows cost no call to the store."""
         now, is_taking_over = to_datetime(self._clock.now()), self._lease is not self._ready_for
         self._copies |= {row.name: row.id for row in rows if row.name in self._declared}
+        # The last two columns are the ones that we write back.
+        hashes = {row.id: hash(row[:-2]) for row in rows}
         changed = [
             row
             for row in rows
             if (old := self._known.get(row.id)) is None
-            or old[:-1] != record_of(row, self._code_names)[:-1]
+            or (
+                self._hashes.get(row.id) != hashes[row.id]
+                and old[:-1] != record_of(row, self._code_names)[:-1]
+            )
             # A new leader tries bad rows again, since its code may accept their arguments.
             or (is_taking_over if old.is_bad else may_be_spent(row, now))
         ]
@@ -275,8 +291,11 @@ class RowFollower:
             self._known |= batch.records
             for pk in deleted:
                 del self._known[pk]
+                self._hashes.pop(pk, None)
             if batch.spent:
                 self._disable(batch.spent)
+            hashes = {pk: each for pk, each in hashes.items() if pk not in batch.spent}
+        self._hashes |= hashes
 
     def _disable(self, spent: dict[int, str]) -> None:
         """Leave the rows as django-celery-beat would, so that enabling a one-off runs it again."""
