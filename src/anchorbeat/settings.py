@@ -9,11 +9,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta, tzinfo
-from functools import cache, partial
+from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import click
 import tzdata
 from tzlocal import get_localzone_name
 
@@ -24,7 +25,6 @@ _PREFIX = "anchorbeat_"
 # In UTF-8 bytes. The namespace is part of every key, and databases limit those.
 _LONGEST_NAMESPACE = 100
 _LONGEST_CLAIM = timedelta(days=3650).total_seconds()
-_YES = ("true", "yes", "on", "1")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class Settings:
             read, remedy = _READERS[name]
             try:
                 values[name] = read(value)
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, click.BadParameter):
                 shown = f"a {type(value).__name__} value" if name == "store_url" else repr(value)
                 raise InvalidSetting(f"{spelling} cannot be {shown}. Give {remedy}.") from None
         return cls(**values)
@@ -128,10 +128,6 @@ def _text(value: Any) -> str:
     return value.strip()
 
 
-def _path(value: Any) -> str:
-    return _text(os.fspath(value))
-
-
 def _namespace(value: Any) -> str:
     name = _text(value)
     if len(name.encode()) > _LONGEST_NAMESPACE:
@@ -139,7 +135,7 @@ def _namespace(value: Any) -> str:
     return name
 
 
-def _schedules(value: Any) -> frozenset[str]:
+def _names(value: Any) -> frozenset[str]:
     if isinstance(value, str):
         value = filter(str.strip, value.split(","))
     if not (names := frozenset(map(_text, value))):
@@ -154,22 +150,9 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def _flag(value: Any) -> bool:
-    if (word := str(value).strip().lower()) not in (*_YES, "false", "no", "off", "0"):
-        raise ValueError
-    return word in _YES
-
-
-def _catch_up(value: Any) -> str:
-    if (word := _text(value).lower()) not in ("all", "latest", "none"):
-        raise ValueError
-    return word
-
-
-def _from_one_to(most: int, value: Any) -> int:
-    if not 0 < (number := int(str(value))) <= most:
-        raise ValueError
-    return number
+def _as(kind: click.ParamType) -> Callable[[Any], Any]:
+    """Read a value as click reads an option, since a setting often comes from the environment."""
+    return lambda value: kind(str(value).strip())
 
 
 def _address(value: Any) -> str:
@@ -180,16 +163,19 @@ def _address(value: Any) -> str:
 _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "store_url": (_text, 'a URL as text, such as "redis://localhost:6379/0"'),
     "namespace": (_namespace, f'a name of at most {_LONGEST_NAMESPACE} bytes, such as "shop"'),
-    "schedules": (_schedules, 'one or more names, such as ["default", "reports"], or None for all'),
+    "schedules": (_names, 'one or more names, such as ["default", "reports"], or None for all'),
     "claim_ttl": (_seconds, "seconds or a timedelta, above zero and up to ten years"),
-    "history_length": (partial(_from_one_to, 1000), "a whole number from 1 to 1000"),
-    "catch_up": (_catch_up, '"all", "latest" or "none"'),
+    "history_length": (_as(click.IntRange(1, 1000)), "a whole number from 1 to 1000"),
+    "catch_up": (
+        _as(click.Choice(["all", "latest", "none"], case_sensitive=False)),
+        '"all", "latest" or "none"',
+    ),
     "metrics_port": (
-        partial(_from_one_to, 65535),
+        _as(click.IntRange(1, 65535)),
         "a port from 1 to 65535, or None for no metrics",
     ),
     "metrics_address": (_address, 'a host or an IP address with no port, such as "0.0.0.0"'),
-    "liveness_file": (_path, 'a path, such as "/tmp/beat-alive"'),
-    "always_apply_async": (_flag, "True or False"),
-    "allowed_tasks": (_schedules, 'one or more names or patterns, such as ["shop.reports.*"]'),
+    "liveness_file": (lambda value: _text(os.fspath(value)), 'a path, such as "/tmp/beat-alive"'),
+    "always_apply_async": (_as(click.BOOL), "True or False"),
+    "allowed_tasks": (_names, 'one or more names or patterns, such as ["shop.reports.*"]'),
 }

@@ -40,3 +40,21 @@ def test_a_dry_run_of_a_backfill_counts_what_would_be_sent(world, cli):
         "backfill", "job", "--from", "2026-03-02 09:58", "--dry-run"
     )
     assert "Sent 3 runs." in cli("backfill", "job", "--from", "2026-03-02 09:58")
+
+
+def test_show_names_the_gaps_of_an_entry_that_is_ok_again(world, cli):
+    world.declare("the job", every("1 hour"))
+    world.start()
+    for time, error in (("12:00", "ValueError"), ("13:00", None)):
+        world.worker.error = lambda message, error=error: error
+        world.until(time)
+        world.worker.work()
+    assert world.schedule.get("the job").health == "ok"
+    text = cli("show", "the job")
+    assert "2 earlier runs have not succeeded" in text
+    assert "celery schedule repair 'the job'" in text
+
+    cli("repair", "the job")
+    world.worker.work()
+    text = cli("show", "the job")
+    assert "gaps" not in text and "sent by a backfill or a repair: succeeded" in text

@@ -3,6 +3,7 @@ import json
 import click
 
 from anchorbeat import every
+from anchorbeat.runs import Gate
 
 
 def test_trouble_shows_in_status_list_and_history(world, cli):
@@ -50,3 +51,21 @@ def test_list_filters_by_task_and_show_obeys_celerys_masks(world, cli):
     printed = cli("list", "--task", "shop.report", "--json")
     assert [entry["name"] for entry in json.loads(printed)] == ["a"]
     assert "SECRET" not in printed + cli("show", "a") + cli("show", "a", "--json")
+
+
+def test_status_says_healthy_only_when_nothing_needs_attention(world, cli):
+    world.declare("bill", every("1 hour"))
+    world.start()
+    assert cli("status").endswith("\nHealthy.\n")
+    world.schedule.hold("b")
+    held = cli("status")
+    world.schedule.release("b")
+    Gate(world.repository, "well@host", world.clock).heartbeat(["celery"], ["lost@host"])
+    cut_off = cli("status")
+    world.worker.error = lambda message: "KeyError: 'iban'"
+    world.until("11:01")
+    world.worker.work()
+    failing = cli("status")
+    for printed, cause in ((held, "held"), (cut_off, "lost@host"), (failing, "failing: 'bill'")):
+        assert cause in printed and "Healthy" not in printed
+        assert printed.endswith("needs attention.\n")

@@ -16,23 +16,20 @@ from anchorbeat.cli.command import (
     current_app,
     everything_option,
     fail,
-    print_json,
-    say,
-    showing_progress,
+    progress_bar,
     system_user,
     wants_json,
     warn,
     write_lines,
 )
 from anchorbeat.control import Schedule
-from anchorbeat.control.edit.edits import unwatched
 from anchorbeat.control.formatting import counted, dated
 from anchorbeat.control.read.checks import no_such_task
 from anchorbeat.control.read.explaining import hold_in_words, since_and_why
 from anchorbeat.control.transfer.document import Document
 from anchorbeat.control.transfer.importing import EXPIRED
 from anchorbeat.control.transfer.other_schedulers import SCHEDULERS
-from anchorbeat.control.views import Effect, Imported
+from anchorbeat.control.views import Effect
 from anchorbeat.declare import Recurrence, at, cron, every
 from anchorbeat.declare.keywords import KEYWORDS, TIME, Keyword
 from anchorbeat.errors import NoStore
@@ -92,14 +89,14 @@ def _entry_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.argument("task")
 @_entry_options
 @click.option("--paused", is_flag=True, help="Pause it in the same step.")
-def add(schedule: Schedule, /, name: str, task: str, paused: bool, **options: Any) -> None:
+def add(
+    schedule: Schedule, /, name: str, task: str, paused: bool, remote: bool, **options: Any
+) -> None:
     """Store an entry, or replace the one of that name."""
-    is_remote, keywords = options.pop("remote"), _given(options)
-    trigger = _trigger(keywords)
-    _check_task(name, task, is_remote)
+    trigger = _trigger(_given(options))
+    _check_task(name, task, remote)
     _report(schedule, name, schedule.add(name, task, trigger, paused=paused or None))
-    if not wants_json():
-        warn_if_never_led()
+    _warn_if_never_led()
 
 
 @command("update", is_change=True)
@@ -107,9 +104,11 @@ def add(schedule: Schedule, /, name: str, task: str, paused: bool, **options: An
 @click.option("--task", metavar="NAME", help="Another task.")
 @_entry_options
 @click.option("--unset", type=click.Choice(_OPTIONAL), multiple=True, help="Drop a keyword.")
-def update(schedule: Schedule, /, name: str, unset: tuple[str, ...], **options: Any) -> None:
+def update(
+    schedule: Schedule, /, name: str, unset: tuple[str, ...], remote: bool, **options: Any
+) -> None:
     """Change parts of a stored entry, and keep the rest."""
-    is_remote, changes = options.pop("remote"), _given(options)
+    changes = _given(options)
     for word in unset:
         if changes.setdefault(word.replace("-", "_"), None) is not None:
             raise click.UsageError(f"Give either --{word} or --unset {word}.")
@@ -118,7 +117,7 @@ def update(schedule: Schedule, /, name: str, unset: tuple[str, ...], **options: 
     if changes.keys() & _MAKERS:
         words = [word for word in (*_MAKERS, *TIME) if changes.get(word) is not None]
         changes["trigger"] = _trigger({word: changes.pop(word) for word in words})
-    _check_task(name, changes.get("task"), is_remote)
+    _check_task(name, changes.get("task"), remote)
     _report(schedule, name, schedule.update(name, **changes))
 
 
@@ -139,9 +138,9 @@ def remove(
             raise schedule.unknown(name)
         removed, what = 1, repr(name)
     else:
-        with showing_progress("Entries") as progress:
+        with progress_bar("Entries") as bar:
             removed = schedule.remove_many(
-                prefix or "", everything=everything, dry_run=dry_run, progress=progress
+                prefix or "", everything=everything, dry_run=dry_run, progress=bar.update
             )
         what = counted(removed, "entry", "entries")
     answer(f"{'Would remove' if dry_run else 'Removed'} {what}.", {"removed": removed})
@@ -169,27 +168,27 @@ def _check_task(name: str, task: str | None, is_remote: bool) -> None:
 def _report(schedule: Schedule, name: str, effect: Effect) -> None:
     if effect == "expired" and not wants_json():
         fail(f"Entry {name!r} is not stored: {EXPIRED}.")
-    text = f"{effect.capitalize()}: {name!r}. {outlook(schedule, name)}"
-    answer(text.rstrip(), {"name": name, "effect": effect})
+    text = f"{effect.capitalize()}: {name!r}. {_outlook(schedule, name)}"
+    answer(text, {"name": name, "effect": effect})
 
 
-def warn_if_never_led() -> None:
+def _warn_if_never_led() -> None:
     """Celery's own beat starts without a word, and never sees a stored entry."""
     with suppress(NoStore), closing(open_repository(current_app())) as repository:
-        if not any(repository.scan(LEASES, page=1)):
-            warn(
-                f"Warning: anchorbeat has not run on {repository.location} yet, and no other "
+        if not (wants_json() or any(repository.scan(LEASES, page=1))):
+            _warning(
+                f"anchorbeat has not run on {repository.location} yet, and no other "
                 f"scheduler sends stored entries. {HOW_TO_CHOOSE}"
             )
 
 
-def outlook(schedule: Schedule, name: str) -> str:
-    entry = schedule.get(name)
-    if entry is None or (entry.state == "active" and not entry.next_run):
+def _outlook(schedule: Schedule, name: str) -> str:
+    """Say what an entry will do next, if it exists."""
+    if (entry := schedule.get(name)) is None:
         return ""
     state = "" if entry.state == "active" else f"It is {entry.state}. "
     coming = f"Next run: {dated(entry.next_run, schedule.now())}." if entry.next_run else ""
-    return f"{state}{coming}".rstrip()
+    return state + coming
 
 
 _note = click.option("-m", "--note", default="", help="Why, for whoever finds it so.")
@@ -221,7 +220,7 @@ def resume(schedule: Schedule, name: str) -> None:
     """Let a paused entry go on, from its next planned run."""
     changed = schedule.resume(name)
     done = f"Resumed {name!r}." if changed else f"{name!r} was not paused."
-    answer(f"{done} {outlook(schedule, name)}".rstrip(), {"name": name, "changed": changed})
+    answer(f"{done} {_outlook(schedule, name)}", {"name": name, "changed": changed})
 
 
 @command("hold", is_change=True)
@@ -263,7 +262,7 @@ def cancel(schedule: Schedule, name: str, dry_run: bool) -> None:
     """Cancel an entry's unfinished and owed runs. It goes on from now."""
     result = schedule.cancel(name, dry_run=dry_run)
     # A one-off that is still to come is neither owed nor unfinished, so the outlook names it.
-    text = f"{result.summary} {outlook(schedule, name)}".rstrip()
+    text = f"{result.summary} {_outlook(schedule, name)}"
     answer(text, {**result.to_json(), "cancelled": result.sent})
 
 
@@ -273,21 +272,14 @@ def _those(prefix: str, name: str | None) -> str:
     return f"the entries that start with {prefix!r}" if prefix else "all entries"
 
 
-_PROGRESS = "Rows checked, then written"
-
-
 @command("export", json_help="It is JSON in any case.")
 @click.argument("file", type=click.File("w", lazy=True), default="-")
 def export(schedule: Schedule, file: TextIO) -> None:
     """Write the stored entries and all pauses as JSON."""
-    left_out: list[str] = []
-    with showing_progress("Entries") as progress:
-        # A count would run into rows that go to the same terminal.
-        is_mixed = file.name in ("-", "<stdout>") and sys.stdout.isatty()
-        watcher = unwatched if is_mixed else progress
-        write_lines(schedule.export_lines(warn=left_out.append, progress=watcher), file)
-    for problem in left_out:
-        warn(f"Warning: {problem}")
+    # A progress bar would run into rows that go to the same terminal.
+    is_mixed = file.name in ("-", "<stdout>") and sys.stdout.isatty()
+    with progress_bar("Entries", is_shown=not is_mixed) as bar:
+        write_lines(schedule.export_lines(warn=_warning, progress=bar.update), file)
 
 
 @command("import", is_change=True)
@@ -303,16 +295,12 @@ def import_(
     FILE may be - for standard input, and is taken whole or not at all. With --from, whatever
     cannot be carried over is named and left out, and the other scheduler's data is only read.
     """
-    source: Document | BinaryIO
     if scheduler and not file:
-        source = schedule.export_from(scheduler, url=url)
+        _import(schedule, schedule.export_from(scheduler, url=url), dry_run)
     elif file and not scheduler and url is None:
-        source = file
+        _import(schedule, file, dry_run)
     else:
         raise click.UsageError("Give either a FILE or --from. --url goes with --from redbeat.")
-    with showing_progress(_PROGRESS) as progress:
-        result = schedule.import_(source, dry_run=dry_run, progress=progress)
-    _report_import(result, dry_run)
 
 
 @command("sync", is_change=True)
@@ -322,23 +310,24 @@ def import_(
 @click.option("--dry-run", is_flag=True, help="Check and count, but change nothing.")
 def sync(schedule: Schedule, file: BinaryIO, prefix: str, everything: bool, dry_run: bool) -> None:
     """Make the stored entries under a prefix equal to those of an export."""
-    with showing_progress(_PROGRESS) as progress:
-        result = schedule.import_(
-            file, dry_run=dry_run, sync=prefix, everything=everything, progress=progress
-        )
-    _report_import(result, dry_run)
+    _import(schedule, file, dry_run, sync=prefix, everything=everything)
 
 
-def _report_import(result: Imported, dry_run: bool) -> None:
-    if wants_json():
-        return print_json(result)
+def _import(schedule: Schedule, source: Document | BinaryIO, dry_run: bool, **more: Any) -> None:
+    with progress_bar("Rows checked, then written") as bar:
+        result = schedule.import_(source, dry_run=dry_run, progress=bar.update, **more)
     if not dry_run:
-        warn_if_never_led()
-    for warning in result.warnings:
-        warn(f"Warning: {warning}")
+        _warn_if_never_led()
+    for warning in () if wants_json() else result.warnings:
+        _warning(warning)
     removed = f", {result.removed:,} removed" if result.removed else ""
-    return say(
+    answer(
         f"{'Dry run: ' if dry_run else ''}{counted(result.added, 'entry', 'entries')} added, "
         f"{result.updated:,} updated, {result.unchanged:,} unchanged{removed}; "
-        f"{result.paused:,} paused."
+        f"{result.paused:,} paused.",
+        result,
     )
+
+
+def _warning(text: str) -> None:
+    warn(f"Warning: {text}")

@@ -1,7 +1,8 @@
 """What all subcommands share: the app's `Schedule`, one-line errors with exit codes, and output.
 
-Everything that a command prints goes through here, so that control characters in a name or a note
-cannot act on the terminal.
+A command gives its answer twice: as data to `print_json`, and as text to `say` and the other
+`print_` functions. Only one of the two is printed, depending on --json. All text goes through here,
+so that control characters in a name or a note cannot act on the terminal.
 """
 
 import gc
@@ -13,10 +14,11 @@ import shutil
 import sys
 import textwrap
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack, closing
 from functools import wraps
-from itertools import chain, islice, pairwise
+from io import StringIO
+from itertools import chain, count, islice
 from typing import Any, NoReturn, TextIO
 
 import click
@@ -25,7 +27,7 @@ from celery.exceptions import ImproperlyConfigured
 
 from anchorbeat.app import lacks_configuration
 from anchorbeat.control import Schedule
-from anchorbeat.control.formatting import clean, log_change
+from anchorbeat.control.formatting import clean, log_change, with_commas
 from anchorbeat.control.views import View
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, StoreUnavailable
 from anchorbeat.model.alerts import logger
@@ -118,33 +120,18 @@ def log_to_terminal(level: str, undo: ExitStack) -> None:
 
 
 def wants_json() -> bool:
-    return bool(click.get_current_context().params["as_json"])
+    return bool(click.get_current_context().params.get("as_json"))
 
 
 def answer(text: str, data: View | dict[str, Any]) -> None:
-    if wants_json():
-        print_json(data)
-    else:
-        say(text)
+    say(text.rstrip())
+    print_json(data)
 
 
-@contextmanager
-def showing_progress(label: str) -> Iterator[Callable[[int], None]]:
-    """Keep a count on one line of a terminal, and wipe it at the end."""
-    done, line = 0, ""
-
-    def advance(more: int) -> None:
-        nonlocal done, line
-        done += more
-        if sys.stderr.isatty():
-            line = f"{label}: {done:,}"
-            click.echo(f"\r{line}", err=True, nl=False)
-
-    try:
-        yield advance
-    finally:
-        if line:
-            click.echo(f"\r{' ' * len(line)}\r", err=True, nl=False)
+def progress_bar(label: str, length: int | None = None, *, is_shown: bool = True) -> Any:
+    """Return a context manager for click's progress bar. Only a terminal gets to see it."""
+    file = sys.stderr if is_shown and sys.stderr.isatty() else StringIO()
+    return click.progressbar(count(), length, label, show_pos=True, file=file)
 
 
 def _require_app() -> None:
@@ -174,25 +161,24 @@ _ROWS_MEASURED = 1000
 
 
 def say(text: str = "", **style: Any) -> None:
-    _echo(clean(text), style)
+    is_styled = style and not click.get_current_context().obj.no_color
+    if not wants_json():
+        write_lines([click.style(clean(text), **style) if is_styled else clean(text)])
 
 
 def warn(text: str) -> None:
     click.echo(clean(text), err=True)
 
 
-def print_json(answer: View | Iterable[View | dict[str, Any]] | dict[str, Any]) -> None:
+def print_json(data: View | dict[str, Any] | Iterable[View | dict[str, Any]]) -> None:
     """Print an object indented, and a list with a row to a line, for grep."""
-    if isinstance(answer, View | dict):
-        write_lines([json.dumps(answer, indent=2, default=View.to_json)])
+    if not wants_json():
         return
-    encode = json.JSONEncoder(default=View.to_json).encode
-    rows = map(encode, answer)
-    if (first := next(rows, None)) is None:
-        write_lines(["[]"])
-        return
-    pairs = pairwise(chain([first], rows, [""]))
-    write_lines(chain("[", (f"  {row}{',' * bool(following)}" for row, following in pairs), "]"))
+    if isinstance(data, View | dict):
+        write_lines([json.dumps(data, indent=2, default=View.to_json)])
+    else:
+        encode = json.JSONEncoder(default=View.to_json).encode
+        write_lines(chain("[", with_commas(f"  {encode(row)}" for row in data), "]"))
 
 
 def write_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
@@ -210,36 +196,48 @@ def write_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
             raise click.ClickException(f"Cannot write the output: {error.strerror}") from None
 
 
-def print_paragraph(text: str, **style: Any) -> None:
-    for line in _wrapped(text, 2):
-        _echo(_GUTTER + line, style)
+def print_paragraph(text: str, label: str = "", **style: Any) -> None:
+    """Print indented text, which on a terminal is wrapped. An empty text prints nothing."""
+    first = _GUTTER + label
+    for line in textwrap.wrap(
+        clean(text),
+        _columns() or sys.maxsize,
+        initial_indent=first,
+        subsequent_indent=" " * len(first),
+        break_on_hyphens=False,
+    ):
+        say(line, **style)
 
 
 def print_facts(facts: dict[str, str]) -> None:
     """Print labelled values, leaving out the empty ones."""
-    indent = max(map(len, facts)) + len(_GUTTER)
+    width = max(map(len, facts)) + len(_GUTTER)
     for label, value in facts.items():
-        for number, line in enumerate(_wrapped(value, indent + 2) if value else ()):
-            _echo(_GUTTER + ("" if number else label).ljust(indent) + line, {})
+        print_paragraph(value, label.ljust(width))
 
 
 def print_table(
-    header: Sequence[str], rows: Iterable[Sequence[str]], shorten: Collection[str] = ()
+    header: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    shorten: Collection[str] = (),
+    *,
+    if_empty: str,
 ) -> None:
     """Print aligned columns. On a terminal, those named in `shorten` are cut to make it fit."""
     # Checking a whole row at once is much quicker than cleaning each cell, which few need.
     rest = (row if clean(line := " ".join(row)) == line else [*map(clean, row)] for row in rows)
     table = [list(header), *islice(rest, _ROWS_MEASURED)]
+    if len(table) == 1 or wants_json():
+        say(if_empty)
+        return
     is_long = len(table) > _ROWS_MEASURED
     filled = [n for n in range(len(header)) if is_long or any(row[n] for row in table[1:])]
     widths = {n: max(_width(row[n]) for row in table) for n in filled}
-    flexible = [n for n in filled if header[n] in shorten]
-    if columns := _columns():
-        excess = sum(widths.values()) + len(_GUTTER) * (len(filled) - 1) - columns
-        for _ in range(excess if flexible else 0):
-            widest = max(flexible, key=widths.__getitem__)
-            widths[widest] -= widths[widest] > _NARROWEST
-    cut = flexible if columns else ()
+    cut = [n for n in filled if header[n] in shorten and _columns()]
+    excess = sum(widths.values()) + len(_GUTTER) * (len(filled) - 1) - _columns()
+    for _ in range(excess if cut else 0):
+        widest = max(cut, key=widths.__getitem__)
+        widths[widest] -= widths[widest] > _NARROWEST
     usual = _GUTTER.join(f"{{{n}:{widths[n]}}}" for n in filled).format
 
     def line_of(row: Sequence[str]) -> str:
@@ -248,26 +246,13 @@ def print_table(
             line = _GUTTER.join([_fitted(row[n], widths[n], may_cut=n in cut) for n in filled])
         return line.rstrip()
 
-    lines = map(line_of, chain(table, rest))
-    _echo(next(lines), {"bold": True})
-    write_lines(lines)
+    say(line_of(header), bold=True)
+    write_lines(map(line_of, chain(table[1:], rest)))
 
 
-def _echo(line: str, style: dict[str, Any]) -> None:
-    is_styled = style and not click.get_current_context().obj.no_color
-    write_lines([click.style(line, **style) if is_styled else line])
-
-
-def _columns() -> int | None:
-    """A pipe gets whole lines, for grep."""
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-
-
-def _wrapped(text: str, indent: int) -> list[str]:
-    columns = _columns()
-    if columns is None:
-        return [clean(text)]
-    return textwrap.wrap(clean(text), max(columns - indent, _NARROWEST), break_on_hyphens=False)
+def _columns() -> int:
+    """Return the terminal's width, or 0 for a pipe, which gets whole lines for grep."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else 0
 
 
 def _width(text: str) -> int:
@@ -278,11 +263,8 @@ def _width(text: str) -> int:
 
 
 def _fitted(text: str, width: int, *, may_cut: bool) -> str:
-    if text.isascii() and len(text) <= width:
-        return text.ljust(width)
     if may_cut and _width(text) > width:
-        text = text[:width]
-        while _width(text) >= width:
-            text = text[:-1]
-        text += "…"
+        text = text[:width] + "…"
+        while _width(text) > width:
+            text = text[:-2] + "…"
     return text + " " * (width - _width(text))

@@ -1,9 +1,8 @@
 """The commands that only read. The exit codes of status and check are for alerts and for CI."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from itertools import chain
 from typing import Any, get_args
 
 import click
@@ -21,13 +20,15 @@ from anchorbeat.cli.command import (
 )
 from anchorbeat.control import Schedule
 from anchorbeat.control.formatting import clock_time, counted, dated, distance, some_of, span
-from anchorbeat.control.read.entry_views import EntrySummary
 from anchorbeat.control.read.explaining import hold_in_words, since_and_why
+from anchorbeat.control.read.listing import Filter
+from anchorbeat.control.read.snapshots import Snapshot
 from anchorbeat.control.views import EntryView, Health, OutcomeView, ScheduleStatus, State, Status
 from anchorbeat.declare.recurrence import Recurrence
+from anchorbeat.model.entry import Entry
 from anchorbeat.model.masking import with_masked_signatures
 from anchorbeat.triggers import duration, rule_from_text
-from anchorbeat.triggers.instants import SECOND
+from anchorbeat.triggers.instants import SECOND, to_datetime
 
 _HOW_MANY = click.IntRange(1, 100_000)
 
@@ -53,30 +54,38 @@ _prefix_option = click.option("--prefix", default="", help="Only names that star
 @click.option("-n", "--limit", type=_HOW_MANY, metavar="N", help="At most this many entries.")
 @_at_option
 @click.option("--all", "finished", is_flag=True, help="Include entries that have no run left.")
-def list_(schedule: Schedule, limit: int | None, finished: bool, **chosen: Any) -> None:
+def list_(
+    schedule: Schedule, after: str | None, limit: int | None, at: str | None, **filters: Any
+) -> None:
     """List the entries, each with its next run."""
     if wants_json():
-        return print_json(schedule.scan(limit=limit, finished=finished, **chosen))
-    entries = schedule._summaries(limit=limit, finished=finished, **chosen)
-    if (first := next(entries, None)) is None:
-        hides = not (finished or chosen["health"] or chosen["state"])
-        return say("No entries." + " --all includes finished ones." * hides)
-    now = schedule.now()
+        print_json(schedule.scan(after=after, limit=limit, at=at, **filters))
+        return
+    chosen, now = Filter(**filters), schedule.now()
+    # Without a limit there may be millions, so they are printed as they are read.
+    found = schedule._matching(chosen, after, limit, at)
+    page = [*found] if limit else []
+    hides_some = not (chosen.finished or chosen.health or chosen.state)
+    print_table(
+        ("NAME", "TRIGGER", "NEXT RUN", "", "LAST RUN", "HEALTH", "DESCRIPTION"),
+        (_list_row(each, now) for each in page or found),
+        shorten={"NAME", "TRIGGER", "DESCRIPTION"},
+        if_empty="No entries. --all includes finished ones." if hides_some else "No entries.",
+    )
+    if len(page) == limit:
+        warn(f"For the next page, add --after {shlex.quote(page[-1].entry.name)}")
 
-    def rows() -> Iterator[tuple[str, ...]]:
-        for number, e in enumerate(chain([first], entries), 1):
-            trouble = e.health if e.health in ("failing", "overdue") else ""
-            about = e.description.partition("\n")[0].strip()
-            yield e.name, e.trigger, *_next_run(e, now), _last_run(e, now), trouble, about
-            if number == limit:
-                last_of_page.append(e.name)
 
-    last_of_page: list[str] = []
-    header = ("NAME", "TRIGGER", "NEXT RUN", "", "LAST RUN", "HEALTH", "DESCRIPTION")
-    print_table(header, rows(), shorten={"NAME", "TRIGGER", "DESCRIPTION"})
-    if last_of_page:
-        warn(f"For the next page, add --after {shlex.quote(last_of_page[0])}")
-    return None
+def _list_row(snapshot: Snapshot, now: datetime) -> tuple[str, ...]:
+    entry, health = snapshot.entry, snapshot.health()
+    return (
+        entry.name,
+        entry.trigger.describe() if isinstance(entry, Entry) else "",
+        *_next_run(snapshot, now),
+        _last_run(snapshot, now),
+        health if health in ("failing", "overdue") else "",
+        entry.policy.description.partition("\n")[0].strip() if isinstance(entry, Entry) else "",
+    )
 
 
 @command("show")
@@ -84,21 +93,17 @@ def list_(schedule: Schedule, limit: int | None, finished: bool, **chosen: Any) 
 def show(schedule: Schedule, name: str) -> None:
     """Explain an entry: when it runs, and why it did not."""
     explanation, now = schedule.explain(name), schedule.now()
-    if wants_json():
-        return print_json(explanation)
+    print_json(explanation)
     say(name, bold=True)
     if entry := explanation.entry:
         print_facts(_facts(entry, now))
     _print_findings(explanation.findings)
     if explanation.next_runs:
         say()
-        say("Next runs", bold=True)
-        for planned in explanation.next_runs:
-            print_paragraph(dated(planned, now))
+        _print_times("Next runs", explanation.next_runs, now)
     if explanation.history:
         say()
         _print_outcomes(explanation.history, now, with_names=False)
-    return None
 
 
 @command("next")
@@ -122,30 +127,30 @@ def next_(
     EXPRESSION is cron, words, an interval, an RFC 5545 rule or a date and time, in quotes.
     """
     now = schedule.now()
-    if expression is None:
-        if tz or name:
-            raise click.UsageError("--tz and --name are for an expression.")
+    if expression is not None:
+        if prefix:
+            raise click.UsageError("--prefix is for entries, not for an expression.")
+        trigger = Recurrence(rule_from_text(expression, tz=tz))
+        words, times = schedule.preview(trigger, limit, at=at, name=name)
+        print_json({"planned": time.isoformat()} for time in times)
+        _print_times(words, times, now)
+    elif tz or name:
+        raise click.UsageError("--tz and --name are for an expression.")
+    else:
         runs = schedule.upcoming(limit, prefix=prefix, at=at)
-        if wants_json():
-            return print_json(runs)
-        if not runs:
-            return say("No run is coming.")
-        times = [run.planned.astimezone(now.tzinfo) for run in runs]
+        print_json(runs)
         rows = (
-            (clock_time(time), distance(time, now), run.name, run.task)
-            for time, run in zip(times, runs, strict=True)
+            (clock_time(r.planned.astimezone(now.tzinfo)), distance(r.planned, now), r.name, r.task)
+            for r in runs
         )
-        return print_table(("PLANNED", "", "NAME", "TASK"), rows, shorten={"NAME", "TASK"})
-    if prefix:
-        raise click.UsageError("--prefix is for entries, not for an expression.")
-    trigger = Recurrence(rule_from_text(expression, tz=tz))
-    words, times = schedule.preview(trigger, limit, at=at, name=name)
-    if wants_json():
-        return print_json([{"planned": time.isoformat()} for time in times])
-    say(words, bold=True)
+        header = "PLANNED", "", "NAME", "TASK"
+        print_table(header, rows, shorten={"NAME", "TASK"}, if_empty="No run is coming.")
+
+
+def _print_times(title: str, times: Iterable[datetime], now: datetime) -> None:
+    say(title, bold=True)
     for time in times:
         print_paragraph(dated(time, now))
-    return None
 
 
 @command("history")
@@ -153,36 +158,27 @@ def next_(
 @click.option("-n", "--limit", type=_HOW_MANY, metavar="N", default=30, help="How many lines.")
 def history(schedule: Schedule, name: str | None, limit: int) -> None:
     """Show what became of recent runs, of one entry or of all."""
-    findings: Sequence[str] = ()
-    outcomes: Sequence[OutcomeView]
-    if name is None:
-        outcomes = schedule.history(limit=limit)
-    else:
-        explanation = schedule.explain(name, runs=0, outcomes=limit)
-        outcomes, findings = explanation.history, explanation.findings
-    if wants_json():
-        return print_json(outcomes)
-    if outcomes:
-        _print_outcomes(outcomes, schedule.now(), with_names=name is None)
-    else:
-        say("No run has been recorded.")
-    return _print_findings(findings)
+    explanation = None if name is None else schedule.explain(name, runs=0, outcomes=limit)
+    outcomes = explanation.history if explanation else schedule.history(limit=limit)
+    print_json(outcomes)
+    _print_outcomes(outcomes, schedule.now(), with_names=name is None)
+    _print_findings(explanation.findings if explanation else ())
 
 
-def _next_run(entry: EntrySummary, now: datetime) -> tuple[str, str]:
-    if entry.next_run and not entry.hold:
-        return clock_time(entry.next_run), "paused" if entry.pause else distance(
-            entry.next_run, now
-        )
-    return "cannot be foretold" if entry.state == "active" else entry.state, ""
+def _next_run(snapshot: Snapshot, now: datetime) -> tuple[str, str]:
+    if snapshot.next_run is None or snapshot.hold:
+        return "cannot be foretold" if snapshot.state == "active" else snapshot.state, ""
+    planned = to_datetime(snapshot.next_run, snapshot.zone)
+    return clock_time(planned), "paused" if snapshot.pause else distance(planned, now)
 
 
-def _last_run(entry: EntrySummary, now: datetime) -> str:
-    last = entry.last
-    if last is None:
+def _last_run(snapshot: Snapshot, now: datetime) -> str:
+    if (last := next(iter(snapshot.history.outcomes), None)) is None:
         return ""
     what = "skipped" if last.is_skip else last.state or last.kind
-    return f"{what} {distance(last.finished_at or last.at, now)}"
+    return (
+        f"{what} {distance(to_datetime((last.is_finished and last.finished_at) or last.at), now)}"
+    )
 
 
 def _facts(entry: EntryView, now: datetime) -> dict[str, str]:
@@ -219,35 +215,38 @@ def _print_findings(findings: Sequence[str]) -> None:
 
 
 def _print_outcomes(outcomes: Sequence[OutcomeView], now: datetime, *, with_names: bool) -> None:
-    def row(outcome: OutcomeView) -> tuple[str, ...]:
-        what = outcome.summary
-        if outcome.runs > 1:
-            what = f"{counted(outcome.runs, 'run')} from {outcome.first:%Y-%m-%d %H:%M} {what}"
-        if outcome.state:
-            what += f": {_ending(outcome)}"
-        took = "" if outcome.seconds is None else span(outcome.seconds)
-        name, when = outcome.name if with_names else "", distance(outcome.at, now)
-        return (
+    rows = (
+        (
             clock_time(outcome.last),
-            name,
-            when,
-            what,
-            took,
+            outcome.name if with_names else "",
+            distance(outcome.at, now),
+            _outcome_in_words(outcome),
+            "" if outcome.seconds is None else span(outcome.seconds),
             outcome.worker or "",
             outcome.task_id or "",
         )
+        for outcome in outcomes
+    )
+    print_table(
+        ("PLANNED", "NAME", "DECIDED", "OUTCOME", "TOOK", "WORKER", "TASK ID"),
+        rows,
+        shorten={"NAME", "OUTCOME", "WORKER", "TASK ID"},
+        if_empty="No run has been recorded.",
+    )
 
-    header = ("PLANNED", "NAME", "DECIDED", "OUTCOME", "TOOK", "WORKER", "TASK ID")
-    print_table(header, map(row, outcomes), shorten={"NAME", "OUTCOME", "WORKER", "TASK ID"})
 
-
-def _ending(outcome: OutcomeView) -> str:
+def _outcome_in_words(outcome: OutcomeView) -> str:
+    what = outcome.summary
+    if outcome.runs > 1:
+        what = f"{counted(outcome.runs, 'run')} from {outcome.first:%Y-%m-%d %H:%M} {what}"
+    if not outcome.state:
+        return what
     counts = ", ".join(f"{number:,} {state}" for state, number in outcome.counts.items())
     backend = outcome.task_state if outcome.state == "untracked" else None
     part = next((part.label for part in outcome.parts if part.error == outcome.error), None)
     error = f"{part}: {outcome.error}" if part and outcome.error else outcome.task_error
     more = "; ".join(filter(None, (counts, backend, error)))
-    return f"{outcome.state} ({more})" if more else str(outcome.state)
+    return f"{what}: {outcome.state} ({more})" if more else f"{what}: {outcome.state}"
 
 
 @command("status")
@@ -259,32 +258,31 @@ def status(schedule: Schedule, max_lag: str, lag_only: bool) -> None:
     """Show leaders, lag and entries in trouble. Fail if unhealthy."""
     seconds = duration(max_lag, "--max-lag") / SECOND
     report = schedule.status(max_lag=seconds, needs_leader=not lag_only)
-    if wants_json():
-        print_json(report)
-    else:
-        say(f"Namespace {report.namespace!r} in {report.store}")
-        for each in report.schedules:
-            _print_schedule(each, schedule.now(), report.problems)
-        _print_runs(report)
-        say()
-        for warning in _warnings(report):
-            say(warning, fg="yellow")
-        for problem in report.problems:
-            say(problem, fg="red")
-        if report.healthy:
-            say("Healthy.", fg="green")
+    print_json(report)
+    say(f"Namespace {report.namespace!r} in {report.store}")
+    for each in report.schedules:
+        _print_schedule(each, schedule.now(), report.problems)
+    _print_runs(report)
+    say()
+    for warning in (warnings := [*_warnings(report)]):
+        say(warning, fg="yellow")
+    for problem in report.problems:
+        say(problem, fg="red")
     if not report.healthy:
         raise click.exceptions.Exit(FAILED)
+    replicas = (one for each in report.schedules for one in (each.leader, *each.standbys) if one)
+    if warnings or any(replica.troubles for replica in replicas):
+        say("The scheduler is keeping up, but the above needs attention.", fg="yellow")
+    else:
+        say("Healthy.", fg="green")
 
 
 @command("counts")
 def counts(schedule: Schedule) -> None:
     """Count the entries: in code, stored, paused, held, failing and overdue."""
     found = schedule.counts()
-    if wants_json():
-        print_json(found)
-    else:
-        print_facts({name.capitalize(): f"{n:,}" for name, n in found.to_json().items()})
+    print_json(found)
+    print_facts({name.capitalize(): f"{n:,}" for name, n in found.to_json().items()})
 
 
 @command("check")
@@ -298,16 +296,13 @@ def counts(schedule: Schedule) -> None:
 def check(schedule: Schedule, remote: tuple[str, ...], stored: bool) -> None:
     """Find mistakes in the entries and settings, with no server."""
     problems = schedule.check(remote=remote, stored=stored)
-    if wants_json():
-        print_json({"ok": not problems, "problems": problems})
-    elif problems:
-        for problem in problems:
-            say(problem)
-        say(f"{counted(len(problems), 'problem')}.", fg="red")
-    else:
-        say("No problems.", fg="green")
+    print_json({"ok": not problems, "problems": problems})
+    for problem in problems:
+        say(problem)
     if problems:
+        say(f"{counted(len(problems), 'problem')}.", fg="red")
         raise click.exceptions.Exit(FAILED)
+    say("No problems.", fg="green")
 
 
 def _warnings(report: Status) -> Iterator[str]:

@@ -19,6 +19,7 @@ from anchorbeat.cli.command import (
     log_to_terminal,
     print_json,
     print_table,
+    progress_bar,
     say,
     wants_json,
     warn,
@@ -93,26 +94,24 @@ def repair(
 def _send_range(
     send: Callable[..., Backfill], dry_run: bool, yes: bool, if_none: str, left_out: str
 ) -> None:
+    """Count the runs, ask if they are many, and send them. With --json, the text goes to stderr."""
     result, tell = send(dry_run=True), warn if wants_json() else say
     first, last, runs = result.first, result.last, counted(result.runs, "run")
-    if first and last:
-        tell(f"{runs} of {result.name!r}, from {clock_time(first)} to {clock_time(last)}.")
-        if not dry_run:
-            if result.sent > _MOST_UNASKED and not yes:
-                if not sys.stdin.isatty():
-                    fail(f"Add --yes to send {counted(result.sent, 'run')}.")
-                click.confirm(f"Send {result.sent:,} of them?", abort=True, err=True)
-            with click.progressbar(length=result.sent, show_pos=True, file=sys.stderr) as bar:
-                result = send(progress=bar.update)
-        vetoed = f" Its `when` said no to {result.vetoed:,}." if result.vetoed else ""
-        copies = f" Left out {result.already_sent:,} {left_out}." if result.already_sent else ""
-        tell(
-            f"{'Would send' if dry_run else 'Sent'} {counted(result.sent, 'run')}.{vetoed}{copies}"
-        )
-    else:
-        tell(if_none)
-    if wants_json():
-        print_json(result)
+    if not (first and last):
+        answer(if_none, result)
+        return
+    tell(f"{runs} of {result.name!r}, from {clock_time(first)} to {clock_time(last)}.")
+    if result.sent > _MOST_UNASKED and not (yes or dry_run):
+        if not sys.stdin.isatty():
+            fail(f"Add --yes to send {counted(result.sent, 'run')}.")
+        click.confirm(f"Send {result.sent:,} of them?", abort=True, err=True)
+    if not dry_run:
+        with progress_bar("Runs", result.sent) as bar:
+            result = send(progress=bar.update)
+    vetoed = f" Its `when` said no to {result.vetoed:,}." if result.vetoed else ""
+    copies = f" Left out {result.already_sent:,} {left_out}." if result.already_sent else ""
+    verb = "Would send" if dry_run else "Sent"
+    answer(f"{verb} {counted(result.sent, 'run')}.{vetoed}{copies}", result)
 
 
 @command("gaps")
@@ -125,9 +124,7 @@ def gaps(
 ) -> None:
     """List the planned runs of an entry that have not succeeded."""
     found = schedule.gaps(name, start=start, until=until, key=key)
-    if wants_json():
-        print_json(found)
-        return
+    print_json(found)
     rows = [
         (
             *(clock_time(gap.first), clock_time(gap.last), f"{gap.runs:,}", gap.reason),
@@ -136,13 +133,12 @@ def gaps(
         )
         for gap in found
     ]
+    none = f"{name!r} has no gaps{' in that range' if start or until else ''}."
+    print_table(("FIRST", "LAST", "RUNS", "REASON", "KEY", "DETAIL"), rows, if_empty=none)
     if rows:
-        print_table(("FIRST", "LAST", "RUNS", "REASON", "KEY", "DETAIL"), rows)
         say(
             f"{counted(found.runs, 'run')} without success. repair would send {found.repairable:,}."
         )
-    else:
-        say(f"{name!r} has no gaps{' in that range' if start or until else ''}.")
     since = found.complete_since
     say(f"This is complete since {clock_time(since)}." if since else "No run has ended yet.")
 

@@ -6,19 +6,20 @@ from datetime import date, tzinfo
 from difflib import get_close_matches
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from celery import Celery
 
 from anchorbeat.app.django import open_client_repository
 from anchorbeat.app.django.periodic_tasks import has_periodic_task
 from anchorbeat.app.schedulers import runs_periodic_tasks
+from anchorbeat.app.stores import open_in_session
 from anchorbeat.declare import declared_entries
 from anchorbeat.declare.decorating import decorated_tasks
 from anchorbeat.declare.entries import with_task_expiry
 from anchorbeat.declare.keywords import entry_name
 from anchorbeat.declare.stored import load_entry
-from anchorbeat.errors import CorruptRecord, InvalidSchedule, UnknownEntry, shown
+from anchorbeat.errors import CorruptRecord, InvalidSchedule, InvalidSetting, UnknownEntry, shown
 from anchorbeat.model.clock import Clock, StoreClock
 from anchorbeat.model.declared import DeclaredEntry, has_start_from_clock, with_first_start
 from anchorbeat.model.entry import Entry
@@ -27,7 +28,7 @@ from anchorbeat.publish import CeleryPublisher
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.store import Cache, Repository, Transaction, upgrade
 from anchorbeat.store.drivers.base import Store
-from anchorbeat.store.tables import DECLARED, ENTRIES, FORMATS, Meta, check_format
+from anchorbeat.store.tables import DECLARED, ENTRIES, FORMATS, META, Meta, check_format
 from anchorbeat.triggers.instants import SECOND
 
 Moment = date | str
@@ -55,15 +56,19 @@ class ControlContext:
         publisher: Publisher | None,
         declared: Mapping[str, Entry] | None,
     ) -> None:
-        # A session's context shares the clock, and so the last reading, of the one it came from.
         self.app = app
-        self.clock = clock if isinstance(clock, StoreClock) else StoreClock(clock, self._store_now)
+        # A session's context is given the clock of the one it came from, with its last reading.
+        self.clock = (
+            clock
+            if isinstance(clock, StoreClock)
+            else StoreClock(clock, lambda: self._repository.now())
+        )
         self._store, self._publisher, self._declared = store, publisher, declared
         self._as_run: tuple[int, Mapping[str, Entry]] | None = None
 
     @cached_property
     def repository(self) -> Repository:
-        """For reading, which is no reason to upgrade the store under an older beat."""
+        """The store, for reading. That never upgrades it, which would stop an older beat."""
         self.checked_format()
         return self._repository
 
@@ -84,7 +89,11 @@ class ControlContext:
         return self._repository
 
     def transact(self, job: Callable[[Transaction], T], *, dry_run: bool = False) -> T:
-        """Commit an edit. The format is checked with its first read, at no further round trip."""
+        """Commit an edit, unless a newer release has upgraded the store meanwhile.
+
+        The row with the format is fetched together with the job's first rows, so checking it costs
+        no further round trip.
+        """
         cache = Cache()
         self.clock.sync()
 
@@ -104,7 +113,11 @@ class ControlContext:
 
     @property
     def declared(self) -> Mapping[str, Entry]:
-        """The entries in the code, each with the `start` that the scheduler uses."""
+        """The entries in the code, each with the `start` that the scheduler uses.
+
+        With `start=datetime.now()`, every process has another start, and the scheduler keeps the
+        first. So those starts are read from the store, at most every few seconds.
+        """
         written, names = self.as_written, self._names_with_moving_start
         if not names:
             return written
@@ -126,23 +139,18 @@ class ControlContext:
         return sorted(self.as_written)
 
     @cached_property
-    def namespace(self) -> str:
-        return Settings.of(self.app).namespace
-
-    @cached_property
-    def memory(self) -> int:
-        """For how long a one-off that has run is remembered."""
-        return round(Settings.of(self.app).claim_ttl * SECOND)
+    def settings(self) -> Settings:
+        return Settings.of(self.app)
 
     @cached_property
     def zone(self) -> tzinfo:
         return app_zone(self.app)
 
     def publisher(self) -> AbstractContextManager[Publisher]:
-        """Lend a connection that no other thread or process has."""
+        """Open a connection to the broker for one call, so that no threads share one."""
         if self._publisher is not None:
             return nullcontext(self._publisher)
-        return closing(CeleryPublisher(self.app, self.namespace, shares_process=True))
+        return closing(CeleryPublisher(self.app, self.settings.namespace, shares_process=True))
 
     def close(self) -> None:
         if self._store is not None or "_repository" in vars(self):
@@ -200,7 +208,10 @@ class ControlContext:
         return [name for name in names if name in known or name in here]
 
     def names_imported(self) -> Container[str]:
-        """A web process that adds an entry should not have to import every task module."""
+        """Return the names of the entries in as much of the code as has been imported.
+
+        A web process that adds an entry should not have to import every task module.
+        """
         if self._declared is not None:
             return self._declared
         items, decorated = self.app.conf.beat_schedule or {}, self._decorated_names
@@ -218,9 +229,6 @@ class ControlContext:
         names = [*self.declared_names, *(stored for page in pages for stored, _ in page)]
         return UnknownEntry(f"No entry is named {shown(name)}.{suggestion(name, names)}")
 
-    def _store_now(self) -> int:
-        return self._repository.now()
-
     @cached_property
     def _repository(self) -> Repository:
         return open_client_repository(self.app, self._store)
@@ -233,6 +241,55 @@ class ControlContext:
     @cached_property
     def _decorated_names(self) -> set[str]:
         return {recurrence.name or task for task, recurrence in decorated_tasks(self.app)}
+
+
+class SessionContext(ControlContext):
+    """The context behind `Schedule.using`: the same app, with the store as a session sees it.
+
+    A web app makes one for each request, so whatever is costly stays with the context it came from.
+    """
+
+    def __init__(self, own: ControlContext, session: Any) -> None:
+        self._own: ControlContext = own._own if isinstance(own, SessionContext) else own
+        self._session, self._apart = session, self._own._repository.apart()
+        store = open_in_session(self._apart, session)
+        super().__init__(own.app, store, own.clock, None, None)
+
+    def for_another_thread(self) -> "SessionContext":
+        """A `scoped_session` would give that thread another session, which nobody commits."""
+        is_scoped = any(kind.__name__ == "scoped_session" for kind in type(self._session).__mro__)
+        return SessionContext(self._own, self._session() if is_scoped else self._session)
+
+    def checked_format(self, *, may_upgrade: bool = False) -> Meta:
+        if self._apart.has_one_writer:  # Our own connection would wait for the session's.
+            return super().checked_format(may_upgrade=may_upgrade)
+        # Setting the store up in the session's transaction would hold beat up until that ends.
+        meta = upgrade.ensure_current(self._apart, may_upgrade=may_upgrade)
+        seen = self._repository.get(META, "store")
+        if seen is None or seen.identity != meta.identity:
+            raise InvalidSetting(
+                f"The schedule is kept in {self._apart.location}, which is not the session's "
+                "database. Set anchorbeat_store_url to the database that the session uses."
+                + ("" if seen else " If the store is newer than the transaction, begin another.")
+            )
+        self.clock.sync()
+        return meta
+
+    @property
+    def writable(self) -> Repository:
+        """Checked each time: a session may outlive a rollback, or be bound to another database."""
+        self.checked_format(may_upgrade=True)
+        return self._repository
+
+    def after_commit(self, action: Callable[[], object]) -> None:
+        """Do nothing, since we never learn of the commit. The leader does the work instead."""
+
+    @property
+    def declared(self) -> Mapping[str, Entry]:
+        return self._own.declared
+
+    def names_imported(self) -> Container[str]:
+        return self._own.names_imported()
 
 
 def checked_text(text: object) -> str:

@@ -1,7 +1,8 @@
 """Text, times and amounts for people: on the command line, in the web pages and in the log."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import chain, pairwise
 
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.masking import printable, without_passwords
@@ -46,6 +47,11 @@ def some_of(names: Sequence[str], total: int) -> str:
     """List names, and say how many of the total are left out."""
     more = total - len(names)
     return ", ".join(map(repr, names)) + (f" and {more:,} more" if more > 0 else "")
+
+
+def with_commas(rows: Iterable[str]) -> Iterator[str]:
+    """Yield the items of a JSON list as they come, each but the last with its comma."""
+    return (f"{row}," if following else row for row, following in pairwise(chain(rows, [""])))
 
 
 def log_change(by: str, through: str, action: str, subject: str) -> None:

@@ -4,37 +4,68 @@ import builtins
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import copy
+from datetime import datetime
+from itertools import islice
 from typing import Any, Self
 
 from celery import Celery
 
-from anchorbeat.control.arguments import TaskLike, TriggerLike
 from anchorbeat.control.awaiting import async_iterable, awaitable
-from anchorbeat.control.context import ControlContext, Moment
+from anchorbeat.control.context import ControlContext, Moment, SessionContext, checked_text
 from anchorbeat.control.edit import edits, pausing
 from anchorbeat.control.edit.edits import Progressed, unwatched
-from anchorbeat.control.edit.validation import validate, validate_all
-from anchorbeat.control.in_session import SessionContext
-from anchorbeat.control.read import checks
-from anchorbeat.control.read.entry_views import outcome_view
-from anchorbeat.control.read.queries import Queries
+from anchorbeat.control.edit.validation import TaskLike, TriggerLike, validate, validate_all
+from anchorbeat.control.read import checks, explaining, listing, upcoming
+from anchorbeat.control.read.entry_views import entry_view, gaps_view, hold_view, outcome_view
+from anchorbeat.control.read.health import status
+from anchorbeat.control.read.snapshots import (
+    Snapshot,
+    holds_in_force,
+    outcomes_of,
+    planned_runs,
+    recent_outcomes,
+    snapshot_of,
+)
 from anchorbeat.control.send import by_hand
 from anchorbeat.control.send.backfill import Backfiller
 from anchorbeat.control.transfer import document
 from anchorbeat.control.transfer import importing as transfer
 from anchorbeat.control.transfer.document import Document
 from anchorbeat.control.transfer.other_schedulers import read_scheduler
-from anchorbeat.control.views import Backfill, Cancelled, Effect, Imported, OutcomeView
-from anchorbeat.errors import NotSent, shown
+from anchorbeat.control.views import (
+    Backfill,
+    Cancelled,
+    ComingRun,
+    Counts,
+    Effect,
+    EntryView,
+    Explanation,
+    Forecast,
+    Gaps,
+    Health,
+    HoldView,
+    Imported,
+    OutcomeView,
+    Page,
+    SlotEntries,
+    State,
+    Status,
+)
+from anchorbeat.declare import read_schedule
+from anchorbeat.declare.keywords import entry_name
+from anchorbeat.errors import NotSent, UnknownEntry, shown
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.message import Publisher
+from anchorbeat.store import END_OF_TIME
 from anchorbeat.store.drivers.base import Store
+from anchorbeat.triggers.datetimes import read_end, read_instant
+from anchorbeat.triggers.instants import to_datetime
 
 
-class Schedule(Queries):
+class Schedule:
     """An app's entries, from any process or thread, with or without a beat running.
 
     Making one reads no setting and opens no connection, so it can stand at the top of a module.
@@ -49,7 +80,7 @@ class Schedule(Queries):
         publisher: Publisher | None = None,
         declared: Mapping[str, Entry] | None = None,
     ) -> None:
-        super().__init__(ControlContext(app, store, clock or Clock(), publisher, declared))
+        self._context = ControlContext(app, store, clock or Clock(), publisher, declared)
 
     def using(self, session: Any) -> Self:
         """Return this schedule as part of an SQLAlchemy `Session`'s or `Connection`'s transaction.
@@ -240,6 +271,166 @@ class Schedule(Queries):
         """Return what "redbeat" or "django-celery-beat" holds, for `import_`."""
         return read_scheduler(self._context, scheduler, url)
 
+    def get(self, name: str) -> EntryView | None:
+        snapshot = snapshot_of(self._checked(), entry_name(name))
+        return entry_view(self._context, snapshot) if snapshot else None
+
+    def list(
+        self,
+        *,
+        prefix: str = "",
+        search: str = "",
+        task: str = "",
+        health: Health | None = None,
+        state: State | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+        at: Moment | None = None,
+        finished: bool = True,
+    ) -> builtins.list[EntryView]:
+        """Return entries in name order. For the next page, pass the last name as `after`.
+
+        `search` is a part of the name, the description or a task's name, and `task` is a task's
+        whole name, both in any case. `at` is the time to look ahead from. `finished=False` leaves
+        out those that have no run left and are in no trouble.
+        """
+        chosen = listing.Filter(prefix, search, health, state, finished, task)
+        return [
+            entry_view(self._context, each) for each in self._matching(chosen, after, limit, at)
+        ]
+
+    def scan(
+        self,
+        *,
+        prefix: str = "",
+        search: str = "",
+        task: str = "",
+        health: Health | None = None,
+        state: State | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+        at: Moment | None = None,
+        finished: bool = True,
+    ) -> Iterator[EntryView]:
+        """As `list`, but read a page at a time, however many entries there are."""
+        chosen = listing.Filter(prefix, search, health, state, finished, task)
+        return (
+            entry_view(self._context, each) for each in self._matching(chosen, after, limit, at)
+        )
+
+    def count(
+        self,
+        *,
+        prefix: str = "",
+        search: str = "",
+        task: str = "",
+        health: Health | None = None,
+        state: State | None = None,
+        limit: int | None = None,
+    ) -> int:
+        """Return how many entries `list` would give. Counting stops at `limit`."""
+        chosen = listing.Filter(prefix, search, health, state, task=task)
+        return listing.count(self._checked(), chosen, limit)
+
+    def page(
+        self,
+        *,
+        prefix: str = "",
+        search: str = "",
+        task: str = "",
+        health: Health | None = None,
+        state: State | None = None,
+        after: str | None = None,
+        before: str | None = None,
+        last: bool = False,
+        limit: int = 50,
+    ) -> Page:
+        """As `list`, with the total, for the page `after` a name, `before` one, or the `last`."""
+        chosen = listing.Filter(prefix, search, health, state, task=task)
+        reverse = last or before is not None
+        past = None if last else before if reverse else after
+        return listing.page_of(
+            self._checked(), chosen, past and checked_text(past), limit, reverse=reverse
+        )
+
+    def counts(self) -> Counts:
+        return listing.counts(self._checked())
+
+    def holds(self) -> builtins.list[HoldView]:
+        """Return the holds that are in force."""
+        return [hold_view(hold, self._context.zone) for hold in holds_in_force(self._checked())]
+
+    def upcoming(
+        self,
+        limit: int = 20,
+        *,
+        prefix: str = "",
+        at: Moment | None = None,
+        until: Moment | None = None,
+    ) -> builtins.list[ComingRun]:
+        """Return the coming runs of all entries that are not paused."""
+        context = self._checked()
+        end = END_OF_TIME if until is None else read_end(until, context.zone)
+        return upcoming.coming_runs(context, limit, checked_text(prefix), self._given(at), end)
+
+    def forecast(self) -> Forecast:
+        """Count the next 24 hours' runs by the quarter hour. Of very many, it is an estimate."""
+        return upcoming.forecast(self._checked())
+
+    def slot(self, start: Moment, end: Moment, *, limit: int = 50) -> SlotEntries:
+        """Return the entries that run in a slot of the forecast."""
+        context = self._checked()
+        return upcoming.entries_between(context, self._instant(start), self._instant(end), limit)
+
+    def preview(
+        self, trigger: Any, limit: int = 20, *, at: Moment | None = None, name: str = ""
+    ) -> tuple[str, builtins.list[datetime]]:
+        """Return a trigger in words, and its coming runs. Hashed fields depend on the name."""
+        rule = read_schedule(trigger, self._context.app).rule
+        bound = rule.bind(checked_text(name), self._context.zone)
+        runs = islice(planned_runs(bound, self._instant(at)), limit)
+        return bound.describe(), [to_datetime(planned, bound.zone) for planned in runs]
+
+    def explain(self, name: str, *, runs: int = 5, outcomes: int = 10) -> Explanation:
+        """Return an entry with its next runs, its history, and why it is not running if so."""
+        return explaining.explain(self._checked(), entry_name(name), runs, outcomes)
+
+    def history(self, name: str | None = None, *, limit: int = 50) -> builtins.list[OutcomeView]:
+        """Return what became of recent runs, newest first, of one entry or of all."""
+        context = self._checked()
+        if name is None:
+            outcomes = recent_outcomes(context.repository, limit)
+        else:
+            outcomes = outcomes_of(context, name, snapshot_of(context, checked_text(name)))[:limit]
+        return [outcome_view(context, each, context.zone) for each in outcomes]
+
+    def gaps(
+        self,
+        name: str,
+        *,
+        start: Moment | None = None,
+        until: Moment | None = None,
+        key: object = None,
+    ) -> Gaps:
+        """Return the stretches of planned runs that have not succeeded, oldest first.
+
+        Runs that are still owed, queued or running are in no gap. For a fan-out the answer has the
+        gaps of every key, unless `key` chooses one.
+        """
+        return gaps_view(self._context, self._context.require(name), start, until, key)
+
+    def status(self, *, max_lag: float = 60, needs_leader: bool = True) -> Status:
+        """Return each schedule's leader, lag and backlog, what needs attention, and a verdict."""
+        return status(self._checked(), max_lag, needs_leader)
+
+    def unknown(self, name: str) -> UnknownEntry:
+        """Return the error for a name that no entry has, with the names that are close to it."""
+        return self._context.unknown(name)
+
+    def now(self) -> datetime:
+        """Return the time in the app's zone, to tell how far off the other times are."""
+        return to_datetime(self._context.clock.now(), self._context.zone)
+
     def check(self, *, remote: Collection[str] = (), stored: bool = False) -> builtins.list[str]:
         """Return the mistakes in the settings and the code's entries, without using a server.
 
@@ -273,21 +464,41 @@ class Schedule(Queries):
     aclose = awaitable(close)
     async_ = awaitable(sync)  # "async" itself is a keyword.
     aexport_lines = async_iterable(export_lines)
-    aget = awaitable(Queries.get)
-    alist = awaitable(Queries.list)
-    apage = awaitable(Queries.page)
-    acount = awaitable(Queries.count)
-    acounts = awaitable(Queries.counts)
-    aholds = awaitable(Queries.holds)
-    aupcoming = awaitable(Queries.upcoming)
-    aforecast = awaitable(Queries.forecast)
-    aslot = awaitable(Queries.slot)
-    apreview = awaitable(Queries.preview)
-    aexplain = awaitable(Queries.explain)
-    ahistory = awaitable(Queries.history)
-    agaps = awaitable(Queries.gaps)
-    astatus = awaitable(Queries.status)
-    ascan = async_iterable(Queries.scan)
+    aget = awaitable(get)
+    alist = awaitable(list)
+    apage = awaitable(page)
+    acount = awaitable(count)
+    acounts = awaitable(counts)
+    aholds = awaitable(holds)
+    aupcoming = awaitable(upcoming)
+    aforecast = awaitable(forecast)
+    aslot = awaitable(slot)
+    apreview = awaitable(preview)
+    aexplain = awaitable(explain)
+    ahistory = awaitable(history)
+    agaps = awaitable(gaps)
+    astatus = awaitable(status)
+    ascan = async_iterable(scan)
+
+    def _instant(self, moment: Moment | None) -> int:
+        context = self._context
+        return context.clock.now() if moment is None else read_instant(moment, context.zone)
+
+    def _given(self, moment: Moment | None) -> int | None:
+        return None if moment is None else self._instant(moment)
+
+    def _matching(
+        self, chosen: listing.Filter, after: str | None, limit: int | None, at: Moment | None
+    ) -> Iterator[Snapshot]:
+        """As `scan`, for the command line's table, which needs only a little of each entry."""
+        return listing.matching(
+            self._checked(), chosen, after and checked_text(after), limit, at=self._given(at)
+        )
+
+    def _checked(self) -> ControlContext:
+        """A newer release may have upgraded the store since this process last looked."""
+        self._context.checked_format()
+        return self._context
 
     def _with(self, context: ControlContext) -> Self:
         other = copy(self)

@@ -6,7 +6,7 @@ from functools import partial
 
 from anchorbeat.app.django import refuse_ambiguous
 from anchorbeat.control.context import ControlContext, Moment, checked_text
-from anchorbeat.control.read.snapshots import definitions, snapshots
+from anchorbeat.control.read.snapshots import snapshot_of
 from anchorbeat.control.views import Cancelled
 from anchorbeat.declare.keywords import entry_name
 from anchorbeat.errors import InvalidSchedule, shown
@@ -82,7 +82,7 @@ def cancel(context: ControlContext, name: str, *, dry_run: bool) -> Cancelled:
     context.checked_format(may_upgrade=not dry_run)
     now = context.now()
     mark = Pause(now, until=now, cancels=True)
-    snapshot = next(snapshots(context, definitions(context, [entry_name(name)])), None)
+    snapshot = snapshot_of(context, entry_name(name))
     # Owed runs go first, or cancelling the one that they wait for would let them out.
     amends = {name: lambda pauses: (*(p for p in pauses if not p.cancels), mark)}
     context.transact(partial(amend_pauses, context, amends, must_exist=True), dry_run=dry_run)

@@ -35,7 +35,7 @@ from anchorbeat.store.tables import (
     PROGRESS,
 )
 from anchorbeat.triggers import rule_from_json
-from anchorbeat.triggers.instants import MINUTE
+from anchorbeat.triggers.instants import MINUTE, SECOND
 
 # While no scheduler runs, an entry remembers this many changes of trigger.
 _MOST_EARLIER = 50
@@ -204,7 +204,7 @@ class _Upsert:
 
         An imported one-off has a `since` if the export knew that it was still owed then.
         """
-        forgotten = self._now - self._context.memory
+        forgotten = self._now - round(self._context.settings.claim_ttl * SECOND)
         return one_off.since < forgotten and one_off.trigger.before(forgotten) is not None
 
     def _one_off_since(self, progress: Progress | None) -> int:

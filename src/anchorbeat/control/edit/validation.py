@@ -4,7 +4,10 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from datetime import date, timedelta
+from typing import Any, NamedTuple, Protocol
+
+from dateutil.relativedelta import relativedelta
 
 from anchorbeat.app.django import refuse_ambiguous
 from anchorbeat.control.context import ControlContext, Damaged
@@ -12,7 +15,7 @@ from anchorbeat.declare import keywords as check
 from anchorbeat.declare import make_entry, read_schedule
 from anchorbeat.declare.handlers import noting_refusals
 from anchorbeat.declare.mistakes import argument_problems
-from anchorbeat.declare.recurrence import checked_recurrence
+from anchorbeat.declare.recurrence import OwnTrigger, Recurrence, checked_recurrence
 from anchorbeat.declare.stored import JSONEncoder, decode, dump_entry, read_row
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry, is_lazy
@@ -31,6 +34,32 @@ DEEPEST_NESTING = 50
 
 _PAYLOAD = ("args", "kwargs", "options")
 _FUNCTIONS = [name for name, row in check.KEYWORDS.items() if row.kind == "function"]
+
+
+# These types only tell a type checker what `Schedule.add` accepts. Celery's classes have
+# no types of their own.
+class _Task(Protocol):
+    @property
+    def apply_async(self) -> Any: ...
+
+
+class _TaskFunction(Protocol):
+    """pyright sees the function under `@app.task`, and not the task that takes its place."""
+
+    __name__: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class _CelerySchedule(Protocol):
+    @property
+    def is_due(self) -> Any: ...
+
+
+TaskLike = str | _Task | _TaskFunction | Mapping[str, Any]
+TriggerLike = (
+    Recurrence | str | float | timedelta | relativedelta | date | OwnTrigger | _CelerySchedule
+)
 
 
 class ValidEntry(NamedTuple):

@@ -1,26 +1,27 @@
-"""An entry and its outcomes, as `get`, `list` and `history` show them."""
+"""An entry, its outcomes and its gaps, as `get`, `list`, `history` and `gaps` show them."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime, tzinfo
+from datetime import tzinfo
 from functools import partial
 from threading import Thread
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import Celery
 
-from anchorbeat.control.context import ControlContext, Damaged
-from anchorbeat.control.read.snapshots import Snapshot
+from anchorbeat.app.django import refuse_ambiguous
+from anchorbeat.control.context import ControlContext, Damaged, Moment
+from anchorbeat.control.read.snapshots import Past, Snapshot
 from anchorbeat.control.views import (
     EntryView,
     FailureView,
-    Health,
+    Gaps,
+    GapView,
     HoldView,
     OutcomeView,
     PartView,
     PauseView,
-    State,
 )
 from anchorbeat.declare.keywords import DURATIONS
 from anchorbeat.declare.mistakes import masks
@@ -28,84 +29,45 @@ from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.declare.stored import rule_of, version_of
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.model import canvas
-from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy, Polled
+from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy
 from anchorbeat.model.health import failures, since_last_success
+from anchorbeat.model.ledger import Gap, Ledger
 from anchorbeat.model.masking import with_masked_signatures
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.outcome import Kind, Outcome
 from anchorbeat.model.pause import Hold, Pause
+from anchorbeat.model.record import part_of
 from anchorbeat.model.run import run_id
+from anchorbeat.store import END_OF_TIME
 from anchorbeat.store.codec import unusual
 from anchorbeat.triggers import rule_from_json
+from anchorbeat.triggers.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import SECOND, optional_datetime, to_datetime
 from anchorbeat.triggers.kinds import OneOff
 
 _RECENT = 10
 
 
-class EntrySummary(NamedTuple):
-    """The fields of an `EntryView` that fit in a line of a table.
-
-    They take a fraction of the time of the whole, which also has the arguments and recent runs.
-    """
-
-    name: str
-    state: State
-    trigger: str
-    description: str
-    next_run: datetime | None
-    problem: str | None
-    pause: PauseView | None
-    hold: HoldView | None
-    last: OutcomeView | None
-    health: Health
-    failure: FailureView | None
-
-
-def entry_summary(context: ControlContext, snapshot: Snapshot, at: int | None) -> EntrySummary:
-    """`at` is the time to look ahead from."""
-    entry, pause, hold = snapshot.entry, snapshot.pause, snapshot.hold
-    zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
-    outcomes, health = snapshot.history.outcomes, snapshot.health()
-    last = outcome_view(context, outcomes[0], zone) if outcomes else None
-    failure = _failure_view(snapshot, zone) if health in ("failing", "overdue") else None
-    rest = pause and pause_view(pause, zone), hold and hold_view(hold, zone), last, health, failure
-    if isinstance(entry, Damaged):
-        return EntrySummary(entry.name, "broken", "", "", None, entry.problem, *rest)
-    planned, after_pause, problem = None, None, None
-    try:
-        planned = _next_run(entry, snapshot, snapshot.now if at is None else at)
-        if planned is not None and pause and pause.until:
-            # A one-off waits for the end of a pause. Other runs inside it are skipped.
-            is_kept = entry.trigger.once or planned > pause.until
-            after_pause = planned if is_kept else entry.trigger.after(pause.until)
-    except Exception as raised:
-        problem = f"its trigger raised {describe_error(raised)}"
-    state = "broken" if problem else _state(entry, snapshot, planned)
-    next_run = optional_datetime(after_pause if pause else planned, zone)
-    return EntrySummary(
-        entry.name,
-        state,
-        entry.trigger.describe(),
-        entry.policy.description,
-        next_run,
-        problem,
-        *rest,
-    )
-
-
-def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = None) -> EntryView:
-    entry, summary = snapshot.entry, entry_summary(context, snapshot, at)
-    zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
+def entry_view(context: ControlContext, snapshot: Snapshot) -> EntryView:
+    entry, zone, health = snapshot.entry, snapshot.zone, snapshot.health()
+    recent = tuple(outcome_view(context, o, zone) for o in snapshot.history.outcomes[:_RECENT])
     row_id = (entry.policy if isinstance(entry, Entry) else entry).periodic_task_id
     is_mirrored = row_id is not None and context.protects_mirrored
     view = partial(
         EntryView,
-        **summary._asdict(),
+        name=entry.name,
+        state=snapshot.state,
+        next_run=optional_datetime(snapshot.next_run, zone),
+        problem=snapshot.problem,
+        pause=snapshot.pause and pause_view(snapshot.pause, zone),
+        hold=snapshot.hold and hold_view(snapshot.hold, zone),
+        health=health,
+        failure=_failure_view(snapshot, zone),
         source="django-celery-beat" if is_mirrored else "stored" if snapshot.row else "code",
         periodic_task_id=row_id if is_mirrored else None,
-        recent=tuple(outcome_view(context, o, zone) for o in snapshot.history.outcomes[:_RECENT]),
-        overdue_key=_overdue_key(snapshot) if summary.health == "overdue" else None,
+        last=recent[0] if recent else None,
+        recent=recent,
+        overdue_key=_overdue_key(snapshot) if health == "overdue" else None,
         failures=failures(snapshot.ledger),
         last_success_at=optional_datetime(snapshot.ledger.last_success, zone),
     )
@@ -117,6 +79,8 @@ def entry_view(context: ControlContext, snapshot: Snapshot, at: int | None = Non
     return view(
         task=entry.task,
         steps=steps_of(entry),
+        trigger=entry.trigger.describe(),
+        description=entry.policy.description,
         zone=str(zone),
         schedule=entry.policy.schedule,
         args=entry.args,
@@ -173,20 +137,6 @@ def steps_of(entry: Entry) -> tuple[str, ...]:
     return tuple(step["task"] for step in canvas.tasks(entry.canvas)) if entry.canvas else ()
 
 
-def _next_run(entry: Entry, snapshot: Snapshot, after: int) -> int | None:
-    """A one-off is still to come until it has been sent, even if its time has passed."""
-    if entry.trigger.once and snapshot.progress and after <= snapshot.now:
-        after = min(after, snapshot.progress.owed_after(entry))
-    return entry.trigger.after(after)
-
-
-def _state(entry: Entry, snapshot: Snapshot, planned: int | None) -> State:
-    if planned is None and not isinstance(entry.trigger, Polled):
-        is_over = all(each.is_finished for each in snapshot.history.sent)
-        return "finished" if is_over else "finishing"
-    return "paused" if snapshot.pause else "held" if snapshot.hold else "active"
-
-
 def _recurrence(entry: Entry, row: str | None, zone: tzinfo) -> Recurrence | None:
     trigger, rest = entry.trigger, (entry.policy, None, entry.args, entry.kwargs, entry.options)
     if row is not None:
@@ -198,13 +148,13 @@ def _recurrence(entry: Entry, row: str | None, zone: tzinfo) -> Recurrence | Non
     return None
 
 
-# Seconds that the result backend gets to answer.
+# Seconds that the result backend gets to answer. Its own timeouts run to minutes.
 TIMEOUT = 2.0
 
 _WORDS: dict[Kind, str] = {
     "sent": "sent",
     "manual": "sent by hand",
-    "backfill": "sent by a backfill",
+    "backfill": "sent by a backfill or a repair",
     "rerun": "sent again by hand",
     "delayed": "held back, and still owed",
     "edited": "entry edited",
@@ -249,7 +199,7 @@ def outcome_view(context: ControlContext, outcome: Outcome, zone: tzinfo) -> Out
         at=to_datetime(outcome.at, zone),
         detail=detail,
         summary=f"{words or kind} ({detail})" if detail else words or kind,
-        task_id=_task_id(context.namespace, outcome),
+        task_id=_task_id(context.settings.namespace, outcome),
         task_state=_TASK_STATES.get(state),
         task_error=outcome.first_error or None,
         state=state,
@@ -275,33 +225,85 @@ def _task_id(namespace: str, outcome: Outcome) -> str | None:
 
 
 def with_task_states(app: Celery, outcomes: Sequence[OutcomeView]) -> list[OutcomeView]:
-    """Ask the backend of untracked runs, for a short time: its own timeouts run to minutes."""
-    sent = [each.task_id for each in outcomes if each.task_id and each.state == "untracked"]
-    answers: dict[str | None, dict[str, Any]] = {}
+    """Add what the result backend knows of untracked runs, as far as it answers in time."""
+    answered = list(outcomes)
 
     def ask() -> None:
         with suppress(Exception):
-            # Asking an `rpc://` backend would only create a queue.
-            if app.backend.persistent:
-                for task_id in sent:
-                    answers[task_id] = app.backend.get_task_meta(task_id, cache=False)
+            for number, outcome in enumerate(outcomes):
+                # An `rpc://` backend is not persistent. Asking it would only create a queue.
+                if outcome.task_id and outcome.state == "untracked" and app.backend.persistent:
+                    meta = app.backend.get_task_meta(outcome.task_id, cache=False)
+                    result = meta.get("result")
+                    error = describe_error(result) if isinstance(result, BaseException) else None
+                    answered[number] = replace(outcome, task_state=meta["status"], task_error=error)
 
-    if sent:
-        asking = Thread(target=ask, name="anchorbeat-results", daemon=True)
-        asking.start()
-        asking.join(TIMEOUT)
-    return [_with_state(each, answers.get(each.task_id)) for each in outcomes]
-
-
-def _with_state(outcome: OutcomeView, answer: dict[str, Any] | None) -> OutcomeView:
-    if answer is None or outcome.state != "untracked":
-        return outcome
-    result = answer.get("result")
-    error = describe_error(result) if isinstance(result, BaseException) else None
-    return replace(outcome, task_state=answer["status"], task_error=error)
+    asking = Thread(target=ask, name="anchorbeat-results", daemon=True)
+    asking.start()
+    asking.join(TIMEOUT)
+    return answered.copy()  # The thread may still be writing to the list.
 
 
 def _named(value: Any) -> Any:
     """Give a function, such as `for_each`, by its name: its repr holds only an address."""
     function = getattr(value, "__wrapped__", None)
     return getattr(function, "__qualname__", type(function).__name__) if function else value
+
+
+def read_range(start: Moment | None, until: Moment | None, zone: tzinfo) -> tuple[int, int]:
+    """Return a range of planned times as (after, until]. An end date is its whole day."""
+    refuse_ambiguous(start, until, zone=zone)
+    after = 0 if start is None else read_instant(start, zone, "start") - 1
+    end = END_OF_TIME if until is None else read_end(until, zone)
+    if end <= after:
+        raise InvalidSchedule(f"The range ends ({until}) before it starts ({start})")
+    return after, end
+
+
+def gaps_view(
+    context: ControlContext,
+    entry: Entry,
+    start: Moment | None = None,
+    until: Moment | None = None,
+    key: object = None,
+) -> Gaps:
+    zone, past = entry.trigger.zone, Past(context.repository, entry, context.clock.now())
+    found = past.gaps(*read_range(start, until, zone))
+    ledgers = [*past.key_ledgers.values()]
+    if key is not None:
+        # A run that was skipped as a whole is missing for this key too, unless it has it by now.
+        own = past.key_ledgers.get(wanted := part_of(str(key))) or Ledger()
+        own.rules |= past.ledger.rules
+        ledgers, whole = [own], own.without([g for p, _, g in found if not p], entry.trigger)
+        found = [each for each in found if each[0] == wanted] + [("", own, gap) for gap in whole]
+        found.sort(key=lambda each: each[2].first)
+    forgotten = max(each.forgotten for each in (past.ledger, *ledgers))
+    since = past.ledger.since
+    if forgotten and forgotten >= (since or 0):
+        since = forgotten + 1
+        with suppress(Exception):  # A user's own trigger.
+            since = entry.trigger.after(forgotten) or since
+    stretches = tuple(_gap_view(part, ledger, gap, zone) for part, ledger, gap in found)
+    return Gaps(
+        entry.name,
+        optional_datetime(since, zone),
+        stretches,
+        sum(each.runs for each in stretches),
+        sum(each.runs for each in stretches if each.repairable),
+    )
+
+
+def _gap_view(part: str, ledger: Ledger, gap: Gap, zone: tzinfo) -> GapView:
+    is_pause = gap.reason == "paused"
+    return GapView(
+        first=to_datetime(gap.first, zone),
+        last=to_datetime(gap.last, zone),
+        runs=gap.runs,
+        reason=gap.reason,
+        # A key is known only by its digest until a worker has had one of its messages.
+        key=None if not part else f"#{part}" if ledger.key is None else ledger.key,
+        detail="" if is_pause else gap.detail,
+        note=gap.detail if is_pause else "",
+        by=gap.by,
+        repairable=gap.is_repairable,
+    )

@@ -1,24 +1,29 @@
 """The answer to "why did it not run last night?"."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 
 from anchorbeat.control.context import ControlContext
-from anchorbeat.control.formatting import span
+from anchorbeat.control.formatting import counted, span
 from anchorbeat.control.read import health
-from anchorbeat.control.read.entry_views import entry_view, outcome_view, with_task_states
-from anchorbeat.control.read.listing import planned_runs
-from anchorbeat.control.read.snapshots import Snapshot, definitions, histories, snapshots
+from anchorbeat.control.read.entry_views import (
+    entry_view,
+    gaps_view,
+    outcome_view,
+    with_task_states,
+)
+from anchorbeat.control.read.snapshots import Snapshot, outcomes_of, planned_runs, snapshot_of
 from anchorbeat.control.views import EntryView, Explanation, HoldView, OutcomeView, PauseView
-from anchorbeat.model.entry import Entry
-from anchorbeat.settings import Settings
+from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
 # A healthy leader's checkpoint is about a second old, so a run that came due this recently is not
 # called owed.
 _CHECKPOINT_AGE = 2 * SECOND
 
+_GONE = "The entry no longer exists. A one-off is deleted once its run has ended well."
 _STATES = {
     "queued": "No worker has started it yet.",
     "running": "Its task is running.",
@@ -34,32 +39,27 @@ _STATES = {
 
 
 def explain(context: ControlContext, name: str, runs: int, outcomes: int) -> Explanation:
-    snapshot = next(snapshots(context, definitions(context, [name])), None)
-    entry = snapshot.entry if snapshot else None
-    zone = entry.trigger.zone if isinstance(entry, Entry) else context.zone
-    past = snapshot.history if snapshot else histories(context.repository, [name]).get(name)
-    known = [outcome_view(context, each, zone) for each in past.outcomes] if past else []
-    if snapshot is None and not known:
-        raise context.unknown(name)
-    history = with_task_states(context.app, known[:outcomes])
-    view = entry_view(context, snapshot) if snapshot else None
-    coming: list[datetime] = []
-    if snapshot is None or view is None:
-        findings = ["The entry no longer exists. A one-off is deleted once its run has ended well."]
-    elif view.problem or not isinstance(entry, Entry):
-        findings = [f"It cannot run, as {view.problem}."]
-    else:
-        every = history + known[outcomes:]
-        findings = [
-            *_stops(view),
-            *_trouble(entry, snapshot, view),
-            *_latest_runs(entry, snapshot, every),
-            *_outlook(context, entry, snapshot, view),
-        ]
-        if view.next_run:
-            planned = planned_runs(entry.trigger, to_instant(view.next_run) - 1)
-            coming = [to_datetime(instant, zone) for instant in islice(planned, runs)]
-    return Explanation(name, view, tuple(findings), tuple(coming), tuple(history))
+    snapshot = snapshot_of(context, name)
+    zone = snapshot.zone if snapshot else context.zone
+    known = [outcome_view(context, each, zone) for each in outcomes_of(context, name, snapshot)]
+    history = tuple(with_task_states(context.app, known[:outcomes]))
+    if snapshot is None:
+        if not known:
+            raise context.unknown(name)
+        return Explanation(name, None, (_GONE,), (), history)
+    entry, view = snapshot.entry, entry_view(context, snapshot)
+    if view.problem or not isinstance(entry, Entry):
+        return Explanation(name, view, (f"It cannot run, as {view.problem}.",), (), history)
+    findings = (
+        *_stops(view),
+        *_trouble(entry, snapshot, view),
+        *_latest_runs(entry, snapshot, [*history, *known[outcomes:]]),
+        *_gaps(context, entry, view),
+        *_outlook(context, entry, snapshot),
+    )
+    planned = planned_runs(entry.trigger, snapshot.next_run - 1) if snapshot.next_run else ()
+    coming = tuple(to_datetime(instant, zone) for instant in islice(planned, runs))
+    return Explanation(name, view, findings, coming, history)
 
 
 def _stops(view: EntryView) -> Iterator[str]:
@@ -154,22 +154,29 @@ def _ending(outcome: OutcomeView) -> str:
     return _STATES.get(outcome.state or "", "")
 
 
-def _outlook(
-    context: ControlContext, entry: Entry, snapshot: Snapshot, view: EntryView
-) -> Iterator[str]:
+def _gaps(context: ControlContext, entry: Entry, view: EntryView) -> Iterator[str]:
+    """Health follows only the newest runs, so an entry that is "ok" may still lack older ones."""
+    is_listable = not isinstance(entry.trigger, Polled)  # Otherwise `repair` cannot help.
+    if view.health == "ok" and is_listable and (lacking := gaps_view(context, entry).repairable):
+        yield (
+            f"It still has gaps: {counted(lacking, 'earlier run has', 'earlier runs have')} not "
+            f"succeeded. Fill them with: celery schedule repair {shlex.quote(entry.name)}"
+        )
+
+
+def _outlook(context: ControlContext, entry: Entry, snapshot: Snapshot) -> Iterator[str]:
     schedule, zone = entry.policy.schedule, entry.trigger.zone
     runs, oldest = snapshot.owed(snapshot.now - _CHECKPOINT_AGE)
-    if oldest is not None and view.pause and entry.trigger.once:
+    if oldest is not None and snapshot.pause and entry.trigger.once:
         yield "Its run is due, and is sent when the pause ends."
-    elif oldest is not None and not view.pause:
-        what = "1 run is" if runs == 1 else f"{runs:,} runs are"
+    elif oldest is not None and not snapshot.pause:
         waits = " Each waits for the one before to finish." * (entry.policy.overlap == "wait")
-        catch_up = entry.policy.catch_up or Settings.of(context.app).catch_up or "all"
+        catch_up = entry.policy.catch_up or context.settings.catch_up or "all"
         yield (
-            f"{what} still owed, from {_time(to_datetime(oldest, zone))} "
-            f'(catch_up="{catch_up}").{waits}'
+            f"{counted(runs, 'run is', 'runs are')} still owed, "
+            f'from {_time(to_datetime(oldest, zone))} (catch_up="{catch_up}").{waits}'
         )
-    if view.state in ("finishing", "finished"):
+    if snapshot.state in ("finishing", "finished"):
         yield "Its trigger has no run left."
     leader, reached = health.leader_and_reached(context, schedule, context.repository.now())
     if leader:

@@ -5,7 +5,7 @@ those indexes up to date, and beat may be down, so an index only names candidate
 hundred are each checked against their entry. More than that are counted as the index has them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from heapq import merge
 from itertools import chain, islice
 
@@ -14,7 +14,6 @@ from anchorbeat.control.formatting import counted, some_of, span
 from anchorbeat.control.read.entry_views import hold_view, pause_view
 from anchorbeat.control.read.snapshots import (
     PHASES,
-    Snapshot,
     definitions,
     edited_names,
     holds_in_force,
@@ -22,8 +21,8 @@ from anchorbeat.control.read.snapshots import (
     snapshots,
     walk,
 )
-from anchorbeat.control.views import Counts, QueueView, ReplicaView, ScheduleStatus, Status
-from anchorbeat.model.coordination import Heartbeat, broker_addresses, brokers_differ
+from anchorbeat.control.views import QueueView, ReplicaView, ScheduleStatus, Status
+from anchorbeat.model.coordination import Heartbeat, Lease, broker_addresses, brokers_differ
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.health import TROUBLES
 from anchorbeat.model.pause import Pause, in_force
@@ -69,14 +68,11 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
         for each in known
         if each.leader or each.name in declared or _is_used(context, each.name)
     ] or [each for each in known if each.name == DEFAULT_SCHEDULE]
-    problems = [text for each in schedules for text in _problems(each, max_lag, needs_leader)]
-    for each in schedules:
-        lease = leases.get(each.name)
-        if lease and (problem := lease.alternation(each.name, context.clock.now())):
-            problems.append(problem)
-        last = lease.broker if lease else ()
-        problems += _other_broker(context, each, each.leader.broker if each.leader else last)
-
+    problems = [
+        problem
+        for each in schedules
+        for problem in _problems(context, each, leases.get(each.name), max_lag, needs_leader)
+    ]
     failing, failing_names = count_failing(context)
     overdue, overdue_names = count_overdue(context)
     if overdue:
@@ -105,7 +101,7 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
     return Status(
         healthy=not problems,
         problems=tuple(problems),
-        namespace=context.namespace,
+        namespace=context.settings.namespace,
         store=repository.location,
         schedules=tuple(schedules),
         failing=failing,
@@ -144,31 +140,26 @@ def _schedule_status(context: ControlContext, name: str, store_now: int) -> Sche
     standbys = tuple(one for key, one in alive if one and key == f"{name}:{one.name}")
     if reached is None:
         return ScheduleStatus(name, leader, standbys, None, None, 0, 0)
-    behind, runs_owed, lateness = 0, 0, max(context.clock.now() - reached, 0)
-    for owed, waited in _backlog(context, name, reached):
-        behind, runs_owed, lateness = behind + 1, runs_owed + owed, max(lateness, waited)
-    moment = to_datetime(reached, context.zone)
-    return ScheduleStatus(name, leader, standbys, moment, lateness / SECOND, behind, runs_owed)
-
-
-def _backlog(context: ControlContext, schedule: str, reached: int) -> Iterator[tuple[int, int]]:
-    """Yield what each entry that the schedule has left behind owes, and how late that makes it."""
+    # The backlog is the entries that are due before the instant that the schedule has reached.
     names = (
-        name
+        entry_name
         for phase in ("next", "waiting")
-        for _, name, _ in walk(context.repository, PROGRESS, index(phase, schedule), until=reached)
+        for _, entry_name, _ in walk(
+            context.repository, PROGRESS, index(phase, name), until=reached
+        )
     )
-    for snapshot in snapshots(context, definitions(context, names), with_history=False):
+    behind, runs_owed, waiting_since, now = 0, 0, reached, context.clock.now()
+    for snapshot in snapshots(context, names, with_history=False):
         entry, (owed, oldest) = snapshot.entry, snapshot.owed(snapshot.now)
-        if (
-            oldest is not None
-            and isinstance(entry, Entry)
-            and not (snapshot.pause or snapshot.hold)
-        ):
-            # Under overlap="wait" a run is late by design, so it adds no lag. A one-off that was
-            # added after its time is late only from then on.
-            due = max(entry.due(oldest), entry.position_of(oldest))
-            yield owed, 0 if entry.policy.overlap == "wait" else snapshot.now - due
+        if oldest is None or not isinstance(entry, Entry) or snapshot.pause or snapshot.hold:
+            continue
+        behind, runs_owed = behind + 1, runs_owed + owed
+        # Under overlap="wait" a run is late by design, so it adds no lag. A one-off that was added
+        # after its time is late only from then on.
+        if entry.policy.overlap != "wait":
+            waiting_since = min(waiting_since, max(entry.due(oldest), entry.position_of(oldest)))
+    moment, lag = to_datetime(reached, context.zone), _seconds(waiting_since, now)
+    return ScheduleStatus(name, leader, standbys, moment, lag, behind, runs_owed)
 
 
 def _is_used(context: ControlContext, schedule: str) -> bool:
@@ -181,25 +172,28 @@ def _is_used(context: ControlContext, schedule: str) -> bool:
     return any(entry.policy.schedule == schedule for entry in entries)
 
 
-def _problems(schedule: ScheduleStatus, max_lag: float, needs_leader: bool) -> Iterator[str]:
-    name, lag = schedule.name, schedule.lag
-    if needs_leader and schedule.leader is None:
+def _problems(
+    context: ControlContext,
+    schedule: ScheduleStatus,
+    lease: Lease | None,
+    max_lag: float,
+    needs_leader: bool,
+) -> Iterator[str]:
+    name, lag, leader, conf = schedule.name, schedule.lag, schedule.leader, context.app.conf
+    if needs_leader and leader is None:
         yield f"No scheduler leads schedule {name!r}. {START_ONE}"
     elif lag is None:
         yield f"No scheduler has completed a pass over schedule {name!r} yet."
     if lag is not None and lag > max_lag:
         yield f"Schedule {name!r} is {lag:,.0f} s behind, and the limit is {max_lag:,g} s."
-
-
-def _other_broker(
-    context: ControlContext, schedule: ScheduleStatus, theirs: Sequence[str]
-) -> Iterator[str]:
-    conf = context.app.conf
+    if lease and (problem := lease.alternation(name, context.clock.now())):
+        yield problem
     ours = broker_addresses(conf.broker_write_url, conf.broker_transport_options)
+    theirs = leader.broker if leader else lease.broker if lease else ()
     if brokers_differ(ours, theirs):
-        who = "The leader of schedule {!r} sends" if schedule.leader else "Schedule {!r} last sent"
+        who = f"The leader of schedule {name!r} sends" if leader else f"Schedule {name!r} last sent"
         yield (
-            f"{who.format(schedule.name)} to {' or '.join(theirs)}, but this app has the broker "
+            f"{who} to {' or '.join(theirs)}, but this app has the broker "
             f"{' or '.join(ours)}, which gets no runs. Give each environment its own "
             "anchorbeat_namespace. If both are one broker, give every process the same broker_url."
         )
@@ -216,30 +210,17 @@ _MOST_CHECKED = 500
 _MOST_UNSETTLED = 2000
 
 
-def counts(context: ControlContext) -> Counts:
-    declared, stored = len(context.declared), context.repository.count(ENTRIES)
-    [pauses] = context.repository.count_due(PAUSES, ALL, context.clock.now() + 1, END_OF_TIME + 1)
-    return Counts(
-        declared=declared,
-        stored=stored,
-        paused=pauses - len(pauses_without_entry(context)),
-        held=_count_held(context, declared + stored),
-        failing=count_failing(context)[0],
-        overdue=count_overdue(context)[0],
-    )
-
-
 def count_failing(context: ControlContext) -> tuple[int, list[str]]:
     """Return how many entries are failing, and the first of their names."""
     repository, ended = context.repository, _unsettled_endings(context)
     listed = [name for name, _ in islice(repository.scan(FAILING), _MOST_CHECKED)]
     unread = repository.count(FAILING) - len(listed) if len(listed) == _MOST_CHECKED else 0
+    # The index can be wrong only about an entry with a run that has ended since beat last looked.
     known = {*listed, *repository.get_many(FAILING, list(ended))}
     changing = {name for name, has_failed in ended.items() if has_failed or name in known}
     unread -= len(known) - len(listed)
     found = [entry.name for entry, _ in definitions(context, known - changing)]
-    checked = snapshots(context, definitions(context, changing))
-    found += [each.entry.name for each in checked if each.troubles()]
+    found += [each.entry.name for each in snapshots(context, changing) if each.troubles()]
     return len(found) + max(unread, 0), sorted(found)
 
 
@@ -253,7 +234,7 @@ def count_overdue(context: ControlContext) -> tuple[int, list[str]]:
         total = sum(repository.count_due(DEADLINES, name, 0, end + 1)[0] for name, end in spans)
         unread = max(total - len(listed), 0)
     edited = [] if unread else islice(edited_names(repository), _MOST_UNSETTLED)
-    found = sorted(each.entry.name for each in _overdue_among(context, {*listed, *edited}))
+    found = _overdue_among(context, {*listed, *edited})
     return len(found) + unread, found
 
 
@@ -265,14 +246,8 @@ def maybe_failing(context: ControlContext, prefix: str, after: str | None) -> It
 
 
 def maybe_overdue(context: ControlContext) -> Iterator[str]:
-    edited = _overdue_among(context, set(islice(edited_names(context.repository), _MOST_UNSETTLED)))
-    return chain(_late_by_index(context), (each.entry.name for each in edited))
-
-
-def paused_names(context: ControlContext, prefix: str, after: str | None) -> Iterator[str]:
-    """Yield in order the names that have a pause in force."""
-    now, rows = context.clock.now(), context.repository.scan(PAUSES, prefix=prefix, after=after)
-    return (name for name, pauses in rows if in_force(pauses, now))
+    edited = set(islice(edited_names(context.repository), _MOST_UNSETTLED))
+    return chain(_late_by_index(context), _overdue_among(context, edited))
 
 
 def pauses_without_entry(context: ControlContext) -> dict[str, Pause]:
@@ -290,15 +265,6 @@ def pauses_without_entry(context: ControlContext) -> dict[str, Pause]:
     stored = repository.get_many(ENTRIES, unknown)
     found = ((name, in_force(paused[name], now)) for name in unknown if name not in stored)
     return {name: pause for name, pause in found if pause}
-
-
-def _count_held(context: ControlContext, total: int) -> int:
-    holds = holds_in_force(context)
-    if any(not hold.prefix for hold in holds):
-        return total
-    scans = (context.repository.scan(ENTRIES, prefix=hold.prefix) for hold in holds)
-    names = {*context.declared, *(name for scan in scans for name, _ in scan)} if holds else ()
-    return sum(any(hold.matches(name) for hold in holds) for name in names)
 
 
 def _unsettled_endings(context: ControlContext) -> dict[str, bool]:
@@ -323,9 +289,8 @@ def _late_by_index(context: ControlContext) -> Iterator[str]:
             yield name
 
 
-def _overdue_among(context: ControlContext, names: set[str]) -> Iterator[Snapshot]:
-    found = definitions(context, sorted(names))
-    watched = (
-        each for each in found if isinstance(each.entry, Entry) and each.entry.policy.deadline
-    )
-    return (each for each in snapshots(context, watched) if each.overdue() is not None)
+def _overdue_among(context: ControlContext, names: set[str]) -> list[str]:
+    """Most entries have no deadline. Leaving those out first spares reading their histories."""
+    entries = (entry for entry, _ in definitions(context, sorted(names)))
+    watched = (each.name for each in entries if isinstance(each, Entry) and each.policy.deadline)
+    return [each.entry.name for each in snapshots(context, watched) if each.overdue() is not None]

@@ -1,35 +1,39 @@
-"""Entries from the code and from the store, as one list in the order of their names."""
+"""Entries from the code and from the store, as one list in the order of their names.
+
+The store filters by prefix, search text and task. An entry's health and state are worked out from
+several rows, so a filter on those takes a snapshot of each candidate and tests that.
+"""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from heapq import merge
 from itertools import groupby, islice, takewhile
-from typing import TypeVar, get_args
+from sys import maxsize
+from typing import get_args
 
 from anchorbeat.control.context import ControlContext, Damaged, checked_text
-from anchorbeat.control.read.entry_views import EntrySummary, entry_summary, entry_view, steps_of
-from anchorbeat.control.read.health import maybe_failing, maybe_overdue, paused_names
-from anchorbeat.control.read.snapshots import (
-    PAGE,
-    Definition,
-    Snapshot,
-    definitions,
-    holds_in_force,
-    snapshots,
+from anchorbeat.control.read.entry_views import entry_view, steps_of
+from anchorbeat.control.read.health import (
+    count_failing,
+    count_overdue,
+    maybe_failing,
+    maybe_overdue,
+    pauses_without_entry,
 )
-from anchorbeat.control.views import EntryView, Health, Page, State
+from anchorbeat.control.read.snapshots import PAGE, Snapshot, holds_in_force, snapshots
+from anchorbeat.control.views import Counts, Health, Page, State
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry
-from anchorbeat.store import Search
+from anchorbeat.model.pause import in_force
+from anchorbeat.store import END_OF_TIME, Search
 from anchorbeat.store.search import needles_for, terms_of, terms_of_row
-from anchorbeat.store.tables import ENTRIES
-from anchorbeat.triggers.base import Trigger
+from anchorbeat.store.tables import ALL, ENTRIES, PAUSES
 
-Shown = TypeVar("Shown", EntryView, EntrySummary)
-
+# A filter on health or state may pass over many entries, at a round trip for each page.
 _SPARSE_PAGE = 200
-# An entry's health and state are worked out from its rows, so counting by them reads each entry.
+# Counting by health or state reads each entry, so a page's total stops here.
 _MOST_COUNTED = 1000
 _MOST_NAMES_AT_ONCE = 200_000
 
@@ -50,146 +54,130 @@ class Filter:
                 choices = ", ".join(get_args(kind))
                 raise InvalidSchedule(f"{word}={shown(value)} is not valid: use one of {choices}")
 
-    @property
+    @cached_property
     def query(self) -> Search:
         """The part of the filter that the store can answer by itself."""
         return Search(needles_for(self.search, self.task), self.prefix)
 
-    def passes(self, view: EntryView | EntrySummary) -> bool:
-        """An entry that is overdue may be failing as well, and one that is paused may be held."""
-        is_over = view.state == "finished" and view.health not in ("failing", "overdue")
-        if is_over and not (self.finished or self.state):
+    def passes(self, snapshot: Snapshot) -> bool:
+        is_hidden = snapshot.state == "finished" and not (self.finished or self.state)
+        if is_hidden and snapshot.health() not in ("failing", "overdue"):
             return False
-        also = {
-            "failing": view.failure or view.health == "failing",
-            "paused": view.pause,
-            "held": view.hold,
-        }
-        return all(
-            wanted is None or also.get(wanted, wanted == actual)
-            for wanted, actual in ((self.health, view.health), (self.state, view.state))
-        )
+        if not (self.health or self.state):
+            return True
+        # An entry that is overdue may be failing as well, and one that is paused may be held.
+        healths = None, snapshot.health(), snapshot.troubles() and "failing"
+        states = None, snapshot.state, snapshot.pause and "paused", snapshot.hold and "held"
+        is_wanted = self.health in healths and self.state in states
+        return is_wanted and _is_match(self.query, snapshot.entry)
 
 
-def entries(
-    context: ControlContext, prefix: str = "", after: str | None = None, page: int = PAGE
-) -> Iterator[Definition]:
-    """Yield entries in name order."""
-    for name, row in rows(context, prefix, after, page):
-        yield Definition(context.declared[name] if row is None else context.load(name, row), row)
-
-
-def rows(
+def names_under(
     context: ControlContext, prefix: str, after: str | None = None, page: int = PAGE
-) -> Iterator[tuple[str, str | None]]:
-    """Yield names in order, each with its row unless it is in the code."""
-    names, declared = context.declared_names, context.declared
-    first = max(bisect_left(names, prefix), 0 if after is None else bisect_right(names, after))
+) -> Iterator[str]:
+    """Yield in order the names that start with a prefix."""
+    names = context.declared_names
+    first = max(bisect_left(names, prefix), bisect_right(names, after or ""))
     in_code = takewhile(lambda name: name.startswith(prefix), islice(names, first, None))
     stored = context.repository.scan(ENTRIES, prefix=prefix, after=after, page=page)
-    return merge(((name, None) for name in in_code), (r for r in stored if r[0] not in declared))
+    return _distinct(merge(in_code, (name for name, _ in stored)))
 
 
-def views(
-    make: Callable[[ControlContext, Snapshot, int | None], Shown],
+def matching(
     context: ControlContext,
     chosen: Filter,
-    past: str | None,
-    limit: int | None,
-    at: int | None,
+    past: str | None = None,
+    limit: int | None = None,
     *,
+    at: int | None = None,
     reverse: bool = False,
-) -> Iterator[Shown]:
+) -> Iterator[Snapshot]:
     """Yield the entries that pass a filter, from just after a name, or backwards from before it."""
-    checked_text(past or "")
-    page = min(limit or PAGE, PAGE)
-    if chosen.health or chosen.state:  # Many may be passed over, at a round trip for each page.
-        page = max(page, _SPARSE_PAGE)
+    least = _SPARSE_PAGE if chosen.health or chosen.state else 1
+    page = max(min(limit or PAGE, PAGE), least)
     query = chosen.query._replace(past=past, reverse=reverse, limit=page)
-    names = _candidates(
-        context, query.prefix, chosen.health, chosen.state, None if reverse else past
-    )
-    found: Iterable[Definition]
-    if names is not None:
-        if reverse:
-            names = sorted((name for name in names if past is None or name < past), reverse=True)
-        elif past is not None:
-            names = (name for name in names if name > past)
-        found = (each for each in definitions(context, names, page) if _is_match(query, each.entry))
-    elif query.needles or reverse:
-        found = definitions(context, _searched_names(context, query), page)
-    else:
-        found = entries(context, query.prefix, past, page)
-    every = (make(context, each, at) for each in snapshots(context, found, page))
-    return islice(filter(chosen.passes, every), limit)
+    found = snapshots(context, _candidates(context, chosen, query), page, at=at)
+    return islice(filter(chosen.passes, found), limit)
+
+
+def matching_names(context: ControlContext, chosen: Filter) -> Iterable[str]:
+    """Yield the names that pass a filter, reading no more of each entry than it takes to tell."""
+    if chosen.health or chosen.state:
+        return (each.entry.name for each in matching(context, chosen))
+    return _candidates(context, chosen, chosen.query._replace(limit=PAGE))
 
 
 def page_of(
     context: ControlContext, chosen: Filter, past: str | None, limit: int, *, reverse: bool
 ) -> Page:
     """Return a page and the total. One entry more is read, to tell whether the list goes on."""
-    query = chosen.query._replace(
-        past=past and checked_text(past), reverse=reverse, limit=limit + 1
-    )
-    is_exact = True
-    if chosen.health or chosen.state:
-        found = [*views(entry_view, context, chosen, past, query.limit, None, reverse=reverse)]
-        is_all = past is None and len(found) <= limit
-        total = len(found) if is_all else count(context, chosen, _MOST_COUNTED + 1)
-        if total > _MOST_COUNTED:
-            total, is_exact = _MOST_COUNTED, False
-    elif query.needles or query.prefix or reverse:
+    most = _MOST_COUNTED if chosen.health or chosen.state else maxsize - 1
+    if (chosen.query.needles or reverse) and not (chosen.health or chosen.state):
+        # A search is a pass over the whole index, so one has to give both the page and the total.
+        query = chosen.query._replace(past=past, reverse=reverse, limit=limit + 1)
         total, names = _search(context, query)
-        found = [entry_view(context, e) for e in snapshots(context, definitions(context, names))]
+        found = [*snapshots(context, names)]
     else:
-        found, total = (
-            [*views(entry_view, context, chosen, past, query.limit, None)],
-            count(context, chosen),
-        )
+        found = [*matching(context, chosen, past, limit + 1, reverse=reverse)]
+        is_all = past is None and len(found) <= limit
+        total = len(found) if is_all else count(context, chosen, most + 1)
+    entries = tuple(entry_view(context, each) for each in found[:limit])
     goes_on, has_passed_some = len(found) > limit, past is not None
     if reverse:
-        return Page(tuple(found[:limit][::-1]), total, is_exact, goes_on, has_passed_some)
-    return Page(tuple(found[:limit]), total, is_exact, has_passed_some, goes_on)
+        return Page(entries[::-1], min(total, most), total <= most, goes_on, has_passed_some)
+    return Page(entries, min(total, most), total <= most, has_passed_some, goes_on)
 
 
 def count(context: ControlContext, chosen: Filter, limit: int | None = None) -> int:
     if chosen.health or chosen.state:
-        return sum(1 for _ in views(entry_summary, context, chosen, None, limit, None))
+        return sum(1 for _ in matching(context, chosen, None, limit))
     total, _ = _search(context, chosen.query)
     return total if limit is None else min(total, limit)
 
 
-def matching_names(context: ControlContext, chosen: Filter) -> Iterator[str]:
-    """Yield the names that pass a filter, reading no more of each entry than it takes to tell."""
-    if chosen.health or chosen.state:
-        return (view.name for view in views(entry_summary, context, chosen, None, None, None))
-    if chosen.query.needles:
-        return _searched_names(context, chosen.query._replace(limit=PAGE))
-    return (name for name, _ in rows(context, chosen.prefix))
+def counts(context: ControlContext) -> Counts:
+    declared, stored = len(context.declared), context.repository.count(ENTRIES)
+    [pauses] = context.repository.count_due(PAUSES, ALL, context.clock.now() + 1, END_OF_TIME + 1)
+    are_all_held = any(not hold.prefix for hold in holds_in_force(context))
+    return Counts(
+        declared=declared,
+        stored=stored,
+        paused=pauses - len(pauses_without_entry(context)),
+        held=declared + stored if are_all_held else sum(1 for _ in _held_names(context, "", None)),
+        failing=count_failing(context)[0],
+        overdue=count_overdue(context)[0],
+    )
 
 
-def planned_runs(trigger: Trigger, after: int) -> Iterator[int]:
-    planned = trigger.after(after)
-    while planned is not None:
-        yield planned
-        planned = trigger.after(planned)
+def _candidates(context: ControlContext, chosen: Filter, query: Search) -> Iterable[str]:
+    """Return names in the query's order. They include all that pass the filter, and maybe more."""
+    prefix, past = query.prefix, query.past
+    after = None if query.reverse else past
+    names: Iterable[str]
+    if chosen.health == "overdue":
+        names = sorted(set(maybe_overdue(context)))
+    elif chosen.health == "failing":
+        names = _distinct(maybe_failing(context, prefix, after))
+    elif chosen.state == "paused":
+        rows = context.repository.scan(PAUSES, prefix=prefix, after=after)
+        names = (name for name, pauses in rows if in_force(pauses, context.clock.now()))
+    elif chosen.state == "held":
+        names = _held_names(context, prefix, after)
+    elif query.needles or query.reverse:
+        return _searched_names(context, query)
+    else:
+        return names_under(context, prefix, after, query.limit)
+    if query.reverse:
+        return sorted((name for name in names if past is None or name < past), reverse=True)
+    return (name for name in names if name > (past or "") and name.startswith(prefix))
 
 
-def _candidates(
-    context: ControlContext, prefix: str, health: str | None, state: str | None, after: str | None
-) -> Iterable[str] | None:
-    """Return names in order that include all that pass the filters, or None if any may."""
-    if health == "overdue":
-        return sorted(set(maybe_overdue(context)))
-    if health == "failing":
-        return _distinct(maybe_failing(context, prefix, after))
-    if state == "paused":
-        return paused_names(context, prefix, after)
-    if state == "held":
-        longer = {max(prefix, hold.prefix, key=len) for hold in holds_in_force(context)}
-        under = (rows(context, each, after) for each in longer)
-        return _distinct(merge(*((name for name, _ in each) for each in under)))
-    return None
+def _held_names(context: ControlContext, prefix: str, after: str | None) -> Iterator[str]:
+    of_each_hold = (
+        filter(hold.matches, names_under(context, max(prefix, hold.prefix, key=len), after))
+        for hold in holds_in_force(context)
+    )
+    return _distinct(merge(*of_each_hold))
 
 
 def _distinct(in_order: Iterable[str]) -> Iterator[str]:
@@ -222,9 +210,7 @@ def _searched_names(context: ControlContext, query: Search) -> Iterator[str]:
 
 
 def _is_match(query: Search, entry: Entry | Damaged) -> bool:
-    terms = ""
     if query.needles and isinstance(entry, Entry):
         terms = terms_of(entry.name, entry.policy.description, [entry.task, *steps_of(entry)])
-    elif query.needles:
-        terms = terms_of(entry.name)
-    return query.matches(entry.name, terms)
+        return query.matches(entry.name, terms)
+    return query.matches(entry.name, terms_of(entry.name) if query.needles else "")

@@ -1,22 +1,28 @@
 """Entries together with what the store knows of them, read a page at a time.
 
-Beat may be down or behind, so a snapshot also takes in what beat has not: edits that are still in
-the inbox, and runs that are not yet part of the history.
+A `Snapshot` is an entry's present state, and every question about entries is answered from those.
+A `Past` is all that one entry has done, for finding its gaps and for sending runs by hand.
+
+Beat may be down or behind, so both also take in what beat has not: edits that are still in the
+inbox, and runs that are not yet part of the history.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import tzinfo
 from heapq import nlargest
 from sys import maxsize
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from anchorbeat.control.context import ControlContext, Damaged
-from anchorbeat.control.views import Health
+from anchorbeat.control.views import Health, State
 from anchorbeat.model import health
-from anchorbeat.model.entry import Entry
+from anchorbeat.model.declared import DeclaredEntry
+from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.history import History, take_in
 from anchorbeat.model.ledger import Gap, Ledger
+from anchorbeat.model.message import describe_error
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Hold, Pause, Pauses, hold_on, in_force
 from anchorbeat.model.progress import Phase, Progress
@@ -37,8 +43,10 @@ from anchorbeat.store.tables import (
     PROGRESS,
     RUNS,
     Deadline,
+    prefix_of,
     read_index,
 )
+from anchorbeat.triggers.base import Trigger
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -48,16 +56,13 @@ PAGE = 1000
 PHASES: tuple[Phase, ...] = ("next", "waiting", "held", "paused")
 
 
-class Definition(NamedTuple):
-    entry: Entry | Damaged
-    # As it is stored. None for an entry in the code.
-    row: str | None
-
-
 @dataclass(slots=True)
 class Snapshot:
     entry: Entry | Damaged
+    # The entry as it is stored. None for an entry in the code.
     row: str | None
+    # That of its trigger, or the app's if the entry is damaged.
+    zone: tzinfo
     now: int
     # None for an entry in the code that no scheduler has seen with this trigger.
     progress: Progress | None
@@ -66,15 +71,44 @@ class Snapshot:
     history: History
     ledger: Ledger
     deadline: Deadline | None
+    # These three are set by `look_ahead`. `problem` says why the state is "broken".
+    state: State = "broken"
+    next_run: int | None = None
+    problem: str | None = None
 
     @property
     def pause(self) -> Pause | None:
         return in_force(self.pauses, self.now)
 
+    def look_ahead(self, after: int) -> None:
+        """Work out the entry's next run after an instant, and its state."""
+        entry, pause = self.entry, self.pause
+        if isinstance(entry, Damaged):
+            self.problem = entry.problem
+            return
+        # A one-off is still to come until it has been sent, even if its time has passed.
+        if entry.trigger.once and self.progress and after <= self.now:
+            after = min(after, self.progress.owed_after(entry))
+        try:
+            planned = entry.trigger.after(after)
+            # A one-off waits for the end of a pause. Other runs inside a pause are skipped.
+            if pause is None or (pause.until and entry.trigger.once):
+                self.next_run = planned
+            elif pause.until:
+                self.next_run = entry.trigger.after(max(after, pause.until))
+        except Exception as raised:
+            self.problem = f"its trigger raised {describe_error(raised)}"
+            return
+        if planned is None and not isinstance(entry.trigger, Polled):
+            is_over = all(each.is_finished for each in self.history.sent)
+            self.state = "finished" if is_over else "finishing"
+        else:
+            self.state = "paused" if pause else "held" if self.hold else "active"
+
     def owed(self, now: int) -> tuple[int, int | None]:
         """Return how many runs that are due have not been dealt with, and the oldest of them."""
         entry, progress = self.entry, self.progress
-        with suppress(Exception):  # A user's trigger. The list shows its entry as broken.
+        with suppress(Exception):  # A user's own trigger may raise. `problem` then says so.
             if progress and isinstance(entry, Entry):
                 trigger, after = progress.trigger(entry), progress.owed_after(entry)
                 oldest = trigger.after(after)
@@ -88,7 +122,8 @@ class Snapshot:
         if not (isinstance(entry, Entry) and entry.policy.deadline and self.progress):
             return None
         since = entry.since if entry.stored else self.deadline.since if self.deadline else None
-        # The leader moves this mark when it takes in a new trigger or deadline, and may not have.
+        # A new trigger or deadline excuses the runs before it. The leader notes that in the history
+        # when it takes the edit in, but it may not have done so yet.
         excused = health.excused_until(entry, history, since, self.now)
         with suppress(Exception):  # As above.
             judged = replace(history, excused=excused, reported=self.now)
@@ -105,59 +140,138 @@ class Snapshot:
         return health.health_of(self.ledger, self.entry, is_overdue=self.overdue() is not None)
 
 
+class Past:
+    """All the records, history and ledgers of one entry."""
+
+    def __init__(self, repository: Repository, entry: Entry, now: int) -> None:
+        self._entry, name = entry, entry.name
+        # The tables are read in the order in which a run passes through them. A run that moves on
+        # meanwhile is then found twice, which is harmless, and is never missed.
+        self.progress = repository.get(PROGRESS, name)
+        names = runs.names_of(repository, name)
+        self.records = [pair for each in names for pair in runs.records_of(repository, each)]
+        self.history = runs.history_of(repository, name, maxsize, self.records)
+        rows = repository.scan(LEDGERS, prefix=prefix_of(name))
+        self.key_ledgers = {part: ledger for (owner, part), ledger in rows if owner == name}
+        take_in(self.key_ledgers, self.history, entry, now)
+        self.ledger = self.key_ledgers.pop("")
+        # The planned times of the runs that have been sent and have not ended.
+        self.unfinished = {
+            r.planned or key.position for key, r in self.records if not r.is_finished
+        }
+        self._recorded = {key.position for key, _ in self.records if not key.request}
+        if self.progress:
+            self.progress.follow_edits(entry, now)
+
+    def gaps(self, after: int, until: int) -> list[tuple[str, Ledger, Gap]]:
+        """Return the gaps in (after, until], oldest first, each with its key's part and ledger."""
+        found = [
+            (part, ledger, gap)
+            for part, ledger in {"": self.ledger, **self.key_ledgers}.items()
+            for gap in ledger.gaps_between(after, until, self._entry.trigger)
+        ]
+        return sorted(found, key=lambda each: (each[2].first, each[1].key or ""))
+
+    def is_owed(self, planned: int) -> bool:
+        """Whether the scheduler has yet to come to a run, and nobody has sent it in its stead."""
+        progress, entry = self.progress, self._entry
+        if progress is None or planned <= progress.owed_after(entry):
+            return False
+        is_planned = progress.trigger(entry).after(planned - 1) == planned
+        return is_planned and entry.position_of(planned) not in self._recorded
+
+    def before_owed(self, owed: int) -> int | None:
+        """Return the planned time of the run before one that is owed."""
+        assert self.progress
+        before = self.progress.trigger(self._entry).before(owed)
+        return before if before and before > self.progress.position else self.progress.last
+
+
 def definitions(
     context: ControlContext, names: Iterable[str], page: int = PAGE
-) -> Iterator[Definition]:
-    """Yield the entries that have these names. The code wins over the store."""
+) -> Iterator[tuple[Entry | Damaged, str | None]]:
+    """Yield the entries that have these names, with their rows. The code wins over the store."""
     declared = context.declared
     for some in batches(names, page):
         rows = context.repository.get_many(ENTRIES, [name for name in some if name not in declared])
         for name in some:
             if name in declared:
-                yield Definition(declared[name], None)
+                yield declared[name], None
             elif name in rows:
-                yield Definition(context.load(name, rows[name]), rows[name])
+                yield context.load(name, rows[name]), rows[name]
+
+
+def snapshot_of(context: ControlContext, name: str) -> Snapshot | None:
+    return next(snapshots(context, [name]), None)
 
 
 def snapshots(
     context: ControlContext,
-    found: Iterable[Definition],
+    names: Iterable[str],
     page: int = PAGE,
     *,
+    at: int | None = None,
     with_history: bool = True,
 ) -> Iterator[Snapshot]:
+    """Yield the entries that have these names. `at` is the time to look ahead from."""
     repository, holds = context.repository, holds_in_force(context)
-    for some in batches(found, page):
-        names, now = [entry.name for entry, _ in some], context.clock.now()
-        tables = repository.get_from([PROGRESS, PAUSES, DEADLINES, DECLARED], names)
-        positions, pauses, watched, known = tables
-        past = histories(repository, names) if with_history else {}
-        done = repository.get_many(LEDGERS, [(name, "") for name in names if with_history])
+    for some in batches(definitions(context, names, page), page):
+        found, now = [entry.name for entry, _ in some], context.clock.now()
+        tables = repository.get_from([PROGRESS, PAUSES, DEADLINES, DECLARED], found)
+        positions, pauses, deadlines, declarations = tables
+        past = histories(repository, found) if with_history else {}
+        done = repository.get_many(LEDGERS, [(name, "") for name in found if with_history])
         for entry, row in some:
-            name, progress = entry.name, positions.get(entry.name)
-            if isinstance(entry, Entry) and entry.stored:
-                progress = progress or Progress.start(entry, entry.since)
-                if entry.since > progress.position:
-                    progress.follow_edits(entry, now)
-            elif isinstance(entry, Entry):
-                seen = known.get(name)
-                if (
-                    not seen
-                    or seen.has_lapsed(now)
-                    or seen.fingerprint != entry.trigger.fingerprint
-                ):
-                    progress = None
-            history, hold = past.get(name) or History(name), hold_on(name, holds, now)
+            name, readable = entry.name, entry if isinstance(entry, Entry) else None
+            history = past.get(name) or History(name)
+            # The ledgers of a fan-out's keys are not read, so there is nothing to add to them.
             ledgers, history.fresh_items = {"": done.get((name, "")) or Ledger()}, []
             if name in past or (name, "") in done:
-                take_in(ledgers, history, entry if isinstance(entry, Entry) else None, now)
-            stops = pauses.get(name, ()), hold
-            yield Snapshot(
-                entry, row, now, progress, *stops, history, ledgers[""], watched.get(name)
+                take_in(ledgers, history, readable, now)
+            snapshot = Snapshot(
+                entry,
+                row,
+                readable.trigger.zone if readable else context.zone,
+                now,
+                readable and _progress(readable, positions.get(name), declarations.get(name), now),
+                pauses.get(name, ()),
+                hold_on(name, holds, now),
+                history,
+                ledgers[""],
+                deadlines.get(name),
             )
+            snapshot.look_ahead(now if at is None else at)
+            yield snapshot
+
+
+def _progress(
+    entry: Entry, stored: Progress | None, seen: DeclaredEntry | None, now: int
+) -> Progress | None:
+    """Return the progress that the leader will have once it has taken in the entry's last edit."""
+    if not entry.stored:
+        has_same_trigger = seen and seen.fingerprint == entry.trigger.fingerprint
+        return stored if seen and has_same_trigger and not seen.has_lapsed(now) else None
+    progress = stored or Progress.start(entry, entry.since)
+    if entry.since > progress.position:
+        progress.follow_edits(entry, now)
+    return progress
+
+
+def planned_runs(trigger: Trigger, after: int) -> Iterator[int]:
+    while (planned := trigger.after(after)) is not None:
+        yield planned
+        after = planned
+
+
+def outcomes_of(context: ControlContext, name: str, snapshot: Snapshot | None) -> list[Outcome]:
+    """Return an entry's history, newest first. That of a finished one-off outlasts its entry."""
+    # Only a snapshot leaves out the runs of an earlier entry that had the same name.
+    history = snapshot.history if snapshot else runs.history_of(context.repository, name, maxsize)
+    return history.outcomes
 
 
 def histories(repository: Repository, names: Sequence[str]) -> dict[str, History]:
+    """Read many histories at once. Those with runs that beat has yet to add are read singly."""
     unsettled = runs.with_rows(repository, RUNS, names) | runs.with_rows(repository, NOTES, names)
     found = repository.get_many(HISTORY, [name for name in names if name not in unsettled])
     # A run that was sent before a rename has its record under the earlier name.
@@ -210,8 +324,6 @@ def recent_outcomes(repository: Repository, limit: int) -> list[Outcome]:
 
     They belong to the entries that were active last, so only those histories are read.
     """
-    if limit < 1:
-        return []
     page, times = max(limit, _LEAST_UNSETTLED), list[tuple[int, str]]()
     # Records are read before history, so that a run which moves there meanwhile is not missed.
     for index in repository.indexes(RUNS):
@@ -220,7 +332,7 @@ def recent_outcomes(repository: Repository, limit: int) -> list[Outcome]:
     for index in repository.indexes(NOTES):
         notes = repository.due(NOTES, index, limit=page, reverse=True)
         times += [(at, key.name) for at, key, _ in notes]
-    times += [row[:2] for row in repository.due(HISTORY, ALL, limit=limit, reverse=True)]
+    times += [row[:2] for row in repository.due(HISTORY, ALL, limit=max(limit, 1), reverse=True)]
     names = list(dict.fromkeys(name for _, name in sorted(times, reverse=True)))[:limit]
     found = (each for some in batches(names, PAGE) for each in histories(repository, some).values())
     outcomes = (outcome for history in found for outcome in history.outcomes)

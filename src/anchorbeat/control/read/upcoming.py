@@ -15,22 +15,20 @@ from heapq import merge
 from itertools import chain, islice, pairwise, takewhile
 
 from anchorbeat.control.context import ControlContext
-from anchorbeat.control.read import listing
+from anchorbeat.control.read.listing import names_under
 from anchorbeat.control.read.snapshots import (
     PAGE,
     PHASES,
-    Definition,
-    definitions,
     edited_names,
     indexes,
+    planned_runs,
+    snapshots,
     walk,
 )
 from anchorbeat.control.views import ComingRun, Forecast, Slot, SlotEntries, SlotEntry
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.pause import in_force
-from anchorbeat.model.stdlib import batches
 from anchorbeat.store import END_OF_TIME, Repository
-from anchorbeat.store.tables import ENTRIES, PAUSES, PROGRESS
+from anchorbeat.store.tables import ENTRIES, PROGRESS
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_datetime
 
@@ -45,7 +43,7 @@ def coming_runs(
     context: ControlContext, limit: int, prefix: str, at: int | None, until: int
 ) -> list[ComingRun]:
     """Return the runs of entries that are not paused, in order of time and then of name."""
-    repository, now = context.repository, context.clock.now()
+    now = context.clock.now()
     after = now if at is None else at
     best: list[tuple[int, str, Entry]] = []
 
@@ -54,22 +52,21 @@ def coming_runs(
 
     if limit < 1:
         return []
-    # The index knows nothing of the runs before each entry's next.
+    # The index lists each entry at its next run, so it cannot tell of earlier ones.
     if after < now or _has_few(context, prefix):
-        found = listing.entries(context, prefix)
+        names = names_under(context, prefix)
     else:
-        direct = chain(context.declared, edited_names(repository))
-        names = chain(direct, (n for _, n in takewhile(lambda r: is_wanted(*r), _indexed(context))))
-        page = min(max(limit, _NAMES_AT_ONCE), PAGE)
-        found = definitions(context, (name for name in names if name.startswith(prefix)), page)
-    for entry, skipped_until in unpaused(context, found, max(limit, _NAMES_AT_ONCE)):
-        with suppress(Exception):  # A user's trigger. The list shows its entry as broken.
-            for planned in listing.planned_runs(entry.trigger, max(after, skipped_until)):
-                if not is_wanted(planned, entry.name):
-                    break
+        listed = (name for _, name in takewhile(lambda row: is_wanted(*row), _indexed(context)))
+        every = chain(context.declared, edited_names(context.repository), listed)
+        names = (name for name in every if name.startswith(prefix))
+    page = min(max(limit, _NAMES_AT_ONCE), PAGE)
+    for entry, first in _first_runs(context, names, after, page):
+        with suppress(Exception):  # A user's own trigger may raise.
+            for planned in planned_runs(entry.trigger, first - 1):
                 place = bisect_left(best, (planned, entry.name))
-                if place < len(best) and best[place][:2] == (planned, entry.name):
-                    break  # The entry has been met before.
+                is_repeat = place < len(best) and best[place][:2] == (planned, entry.name)
+                if is_repeat or not is_wanted(planned, entry.name):
+                    break
                 best.insert(place, (planned, entry.name, entry))
                 del best[limit:]
     return [ComingRun(to_datetime(at, e.trigger.zone), name, e.task) for at, name, e in best]
@@ -84,24 +81,20 @@ def entries_between(
     a million of them cannot stall a page, one call asks `MOST_TRIED`, after the first `skip`.
     """
     if context.repository.count(ENTRIES) <= MOST_TRIED:
-        names: Iterator[str] = (name for name, _ in listing.rows(context, ""))
+        names = names_under(context, "")
     else:
         # Those whose next run is there come first. Any that runs earlier may run there again.
         listed = chain(_indexed(context, start, end - 1), _indexed(context, until=start - 1))
         stored = chain((name for _, name in listed), edited_names(context.repository))
         names = chain(context.declared, stored)
     found: dict[str, SlotEntry] = {}
-    tried = definitions(context, islice(names, skip, skip + MOST_TRIED), 200)
-    for entry, skipped_until in unpaused(context, tried, 200):
-        with suppress(Exception):  # As above.
-            trigger = entry.trigger
-            planned = trigger.after(max(start - 1, skipped_until))
-            if planned is not None and planned < end:
-                first, runs = (
-                    to_datetime(planned, trigger.zone),
-                    trigger.count(planned - 1, end - 1),
-                )
-                found[entry.name] = SlotEntry(first, entry.name, entry.task, runs)
+    tried = islice(names, skip, skip + MOST_TRIED)
+    for entry, first in _first_runs(context, tried, start - 1, 200):
+        if first < end:
+            with suppress(Exception):  # A user's own trigger may raise.
+                runs = entry.trigger.count(first - 1, end - 1)
+                planned = to_datetime(first, entry.trigger.zone)
+                found[entry.name] = SlotEntry(planned, entry.name, entry.task, runs)
         if len(found) > limit:
             break
     in_order = sorted(found.values(), key=lambda each: (each.planned.timestamp(), each.name))
@@ -109,24 +102,17 @@ def entries_between(
     return SlotEntries(tuple(in_order[:limit]), is_complete)
 
 
-def unpaused(
-    context: ControlContext, found: Iterable[Definition], page: int = PAGE
+def _first_runs(
+    context: ControlContext, names: Iterable[str], after: int, page: int = PAGE
 ) -> Iterator[tuple[Entry, int]]:
-    """Yield each entry that will run, with the instant up to which a pause skips its runs."""
-    now = context.clock.now()
-    for some in batches((entry for entry, _ in found if isinstance(entry, Entry)), min(page, PAGE)):
-        pauses = context.repository.get_many(PAUSES, [entry.name for entry in some])
-        for entry in some:
-            pause = in_force(pauses.get(entry.name), now)
-            if pause is None or (pause.until and entry.trigger.once):
-                yield entry, -END_OF_TIME
-            elif pause.until:
-                yield entry, pause.until
+    """Yield each entry that has a run after an instant, with the first that no pause skips."""
+    for each in snapshots(context, names, page, at=after, with_history=False):
+        # The next run of a one-off that is still owed is in the past.
+        if isinstance(each.entry, Entry) and each.next_run is not None and each.next_run > after:
+            yield each.entry, each.next_run
 
 
 def _has_few(context: ControlContext, prefix: str) -> bool:
-    if not prefix:
-        return context.repository.count(ENTRIES) <= _FEW
     rows = context.repository.scan(ENTRIES, prefix=prefix, page=_FEW + 1)
     return next(islice(rows, _FEW, None), None) is None
 
@@ -150,19 +136,19 @@ _SMALLEST_SAMPLE = 4
 
 def forecast(context: ControlContext) -> Forecast:
     now, zone = context.clock.now(), context.zone
-    weights: dict[str, float] = {}
+    # For each entry that is read, how many entries it stands for.
     if context.repository.count(ENTRIES) <= _MOST_READ:
-        found, is_estimate = listing.entries(context), False
+        weights, is_estimate = dict.fromkeys(names_under(context, ""), 1.0), False
     else:
         weights = dict(_sample(context.repository, now))
         edited = list(islice(edited_names(context.repository), _MOST_READ + 1))
         is_estimate = len(edited) > _MOST_READ or any(weight != 1 for weight in weights.values())
         # An entry that is asked directly stands only for itself.
         weights |= dict.fromkeys([*context.declared, *edited[:_MOST_READ]], 1)
-        found = definitions(context, weights)
+    # Many entries have the same trigger, whose runs are then counted only once.
     sharing: dict[tuple[Trigger, int], float] = defaultdict(float)
-    for entry, skipped_until in unpaused(context, found):
-        sharing[entry.trigger, max(now, skipped_until + 1)] += weights.get(entry.name, 1)
+    for entry, first in _first_runs(context, weights, now - 1):
+        sharing[entry.trigger, first] += weights[entry.name]
     runs: dict[int, float] = defaultdict(float)
     for (trigger, start), weight in sharing.items():
         for slot, number in _runs_by_slot(trigger, start, now + DAY):
@@ -215,7 +201,7 @@ def _multiples(step: int, after: int, before: int) -> Iterable[int]:
 
 def _runs_by_slot(trigger: Trigger, start: int, end: int) -> Iterator[tuple[int, int]]:
     edge = start
-    with suppress(Exception):  # A user's trigger. The list shows its entry as broken.
+    with suppress(Exception):  # A user's own trigger may raise.
         while edge < end and (planned := trigger.after(edge - 1)) is not None and planned < end:
             slot = planned // _QUARTER
             edge = min((slot + 1) * _QUARTER, end)

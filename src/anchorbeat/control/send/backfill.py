@@ -14,7 +14,8 @@ from typing import Literal, NamedTuple
 from uuid import uuid4
 
 from anchorbeat.control.context import ControlContext, Moment
-from anchorbeat.control.read.gaps import Past, read_range
+from anchorbeat.control.read.entry_views import read_range
+from anchorbeat.control.read.snapshots import Past
 from anchorbeat.control.send.by_hand import AT_ONCE, Overtaken, Request, messages_of, without_when
 from anchorbeat.control.views import Backfill
 from anchorbeat.errors import InvalidSchedule, NotSent, shown

@@ -10,7 +10,7 @@ from functools import partial
 from uuid import uuid4
 
 from anchorbeat.control.context import ControlContext, Moment
-from anchorbeat.control.read.gaps import Past
+from anchorbeat.control.read.snapshots import Past
 from anchorbeat.errors import BrokerUnavailable, NotSent, shown
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
@@ -111,7 +111,10 @@ class Request:
 
     def record(self, message: OutgoingMessage, now: int) -> RunRecord:
         record = message.record(now)
-        record.task_id, record.item = message.task_id(self.context.namespace), message.item_key
+        record.task_id, record.item = (
+            message.task_id(self.context.settings.namespace),
+            message.item_key,
+        )
         return record
 
     def _reserve(
