@@ -15,6 +15,10 @@ from anchorbeat.declare import declared_entries
 from anchorbeat.testing import Timeline
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_datetime, to_instant
 
+knows_clock_changes = pytest.mark.skipif(
+    celery.VERSION < (5, 5, 3), reason="stock beat 5.5.0 is itself an hour off after a clock change"
+)
+
 START = to_instant(datetime(2026, 1, 7, 10, 17, 23, tzinfo=UTC))
 END = START + 365 * DAY
 ZONES = ["UTC", "Europe/Berlin", "America/New_York", "Asia/Kolkata", "Australia/Sydney"]
@@ -77,6 +81,7 @@ def sparse_crontab(pick):
 
 
 @pytest.mark.parametrize("zone", ZONES)
+@knows_clock_changes
 def test_crontabs_agree_except_while_the_clocks_change(new_app, zone):
     app = on_fake_clock(new_app(timezone=zone))
     pick = random.Random(zone).choice
@@ -116,6 +121,7 @@ def test_the_zone_of_nowfun_counts_although_celery_has_stopped_following_it(new_
     assert (whole_seconds(stock) == ours) == (celery.VERSION < (5, 7))
 
 
+@knows_clock_changes
 def test_an_hourly_crontab_also_runs_in_the_hour_that_is_repeated(new_app):
     app = on_fake_clock(new_app(timezone="Europe/Berlin"))
     ((_, stock, ours),) = both(app, [crontab(30, "*", day_of_month=25, month_of_year=10)])
@@ -221,6 +227,7 @@ def test_intervals_keep_their_length_and_only_move_to_the_grid(new_app):
 
 @pytest.mark.parametrize("hours", [24, 36, 60, 168])
 @pytest.mark.parametrize("zone", ["Europe/Berlin", "Asia/Kolkata"])
+@knows_clock_changes
 def test_relative_days_keep_their_time_of_day_and_spacing(new_app, zone, hours):
     app = on_fake_clock(new_app(timezone=zone))
 

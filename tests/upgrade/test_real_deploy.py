@@ -19,6 +19,8 @@ from tests.project import wait_for
 from tests.servers import MissingServer
 from tests.store.places import as_backend
 
+pytestmark = pytest.mark.skipif(redis.VERSION < (5,), reason="the old releases need redis-py 5")
+
 RELEASES = {"0.1.0": "c63a1a8", "0.2.0": "ac9676c"}
 PLAIN = [f"plain-{number}" for number in range(20)]
 
