@@ -121,7 +121,7 @@ def under_edits(scheduler):
     """The rows' runs are spread over the day. Beat's CPU includes sending those that are due."""
     number = table_size()
     with Site(scheduler) as site:
-        first, apart = round(time.time() + 20 + number / 1200), 86_400 / 100_000
+        first, apart = round(time.time() + 20 + number / 800), 86_400 / 100_000
         beat = site.started(number, first, apart)
         start_up, edits = time.time() - beat.started, EDITS_A_SECOND * WATCHED_SECONDS
         sleep_until(first - 3)

@@ -30,7 +30,7 @@ from anchorbeat.store import Repository  # noqa: E402
 from anchorbeat.store.drivers.memory import MemoryStore  # noqa: E402
 
 START = datetime(2026, 3, 2, 5, 0, tzinfo=UTC)
-rows = models.PeriodicTask.objects
+rows, in_code = models.PeriodicTask.objects, app.conf.beat_schedule
 
 
 def minute(number):
@@ -360,18 +360,19 @@ def bad_rows(traveller):
 
 
 def copies_of_the_code(traveller):
-    app.conf.beat_schedule = {
+    items = {
         name: {"task": "work", "schedule": cron("*/10")["crontab"].schedule, "args": [name]}
         for name in ("row", "off")
     }
+    in_code.update(items)
     world = World(traveller).use(Theirs).until(11, {5: lambda: save("off", enabled=False)})
     world.use(None).until(21).use(Ours).until(31).use(Theirs).until(41).use(Ours).until(51)
     assert (world.times(), world.times("off")) == ([10, 21, 30, 40, 50], [])
     assert rows.get(name="row").total_run_count == 5
     assert world.until(61, {55: lambda: save("off", enabled=True)}).times("off") == [60]
-    app.conf.beat_schedule["new"] = app.conf.beat_schedule.pop("row") | {"renamed_from": "row"}
+    in_code["new"] = in_code.pop("row") | {"renamed_from": "row"}
     assert world.use(Ours).until(71).times()[-2:] == [60, 70]
-    app.conf.beat_schedule = {}
+    in_code.clear()
 
 
 def killed_leader(traveller):
@@ -425,7 +426,7 @@ def large_table(traveller):
 
 if __name__ == "__main__":
     call_command("migrate", run_syncdb=True, verbosity=0)
-    app.conf.beat_schedule = {}
+    in_code.clear()
     with time_machine.travel(START, tick=False) as traveller:
         for words in sys.argv[1:]:
             name, *arguments = words.split("=")
