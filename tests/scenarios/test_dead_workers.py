@@ -180,3 +180,12 @@ def test_what_a_worker_has_left_to_the_broker_is_asked_for_before_it_is_sent_aga
     assert (rig.inspector.redelivered, rig.states("job")) == (["let go"], ["queued"])
     rig.run_until("10:00:40")
     assert rig.states("job") == ["succeeded"]
+
+
+def test_a_dead_workers_retry_is_not_called_lost_if_a_worker_that_does_not_report_may_have_it():
+    doomed = Doomed(acks_late=False)
+    doomed.end(doomed.take("first"), "retrying")
+    doomed.take("retry", starts=False, retries=1)
+    doomed.rig.inspector.strangers.add("other@host")
+    doomed.rig.run_until("10:00:50")
+    assert doomed.rig.states("job") == ["untracked"]

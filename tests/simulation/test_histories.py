@@ -78,8 +78,8 @@ def test_removing_the_fence_is_caught(monkeypatch):
 def test_giving_up_what_a_dead_worker_had_only_prefetched_is_caught(monkeypatch):
     take_back = RunRecord.take_back
 
-    def give_up(record, worker, presence, now):
-        tags = take_back(record, worker, presence, now)
+    def give_up(record, worker, presence, missing, now):
+        tags = take_back(record, worker, presence, missing, now)
         record.give_up("lost", now)
         return tags
 

@@ -40,7 +40,7 @@ def stamp_replacement(canvas: Signature, fields: Fields, retries: int, first_num
         # The rest of the task's chain is in the canvas too, and keeps the header that it has.
         options = task["options"]
         known_as = (options.get("headers") or {}).get(HEADER, {}).get("id", "")
-        return options.get("task_id") != known_as or known_as == fields["id"]
+        return bool(options.get("task_id") != known_as or known_as == fields["id"])
 
     steps = [(task, later) for task, later in _steps(canvas, []) if replaces_it(task)]
     step, added = fields.get("step", 0), range(first_number, first_number + len(steps) - 1)

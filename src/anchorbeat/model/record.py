@@ -90,6 +90,8 @@ MOST_DEATHS = 3
 # What Celery's remote control says of a worker that has fallen silent on the store. It is
 # "unknown" if the app or its broker has no remote control.
 Presence = Literal["answers", "dead", "unknown"]
+# The end of a message that nobody has. It is "untracked" if a worker that does not report may.
+Missing = Literal["lost", "untracked"]
 
 
 class RunKey(NamedTuple):
@@ -253,7 +255,7 @@ class RunRecord(Struct, omit_defaults=True):
     def counts(self) -> Counter[str]:
         return Counter(map(_state_of, self.steps.values()))
 
-    def give_up(self, state: Literal["lost", "untracked"], now: int, error: str = "") -> None:
+    def give_up(self, state: Missing, now: int, error: str = "") -> None:
         """End every step that is waiting for a worker."""
         for step in self._steps_in(_WAITING):
             if step.awaits_restart:  # It has begun, so it is not one that never arrived.
@@ -276,11 +278,12 @@ class RunRecord(Struct, omit_defaults=True):
             step.move("cancel", "revoked", why)
         self.conclude(now)
 
-    def take_back(self, worker: str, presence: Presence, now: int) -> list[str]:
+    def take_back(self, worker: str, presence: Presence, missing: Missing, now: int) -> list[str]:
         """Deal with the steps of a worker that has fallen silent on the store.
 
         Return the tags of the messages that the broker should deliver again at once. Those are
-        retries and steps of a canvas, whose arguments only the broker knows.
+        retries and steps of a canvas, whose arguments only the broker knows. Any other message
+        that beat cannot send again ends as `missing`.
         """
         held = [step for step in self._steps_in(_HELD) if step.worker == worker]
         for step in held:
@@ -299,7 +302,7 @@ class RunRecord(Struct, omit_defaults=True):
                 tags.append(step.tag)
             elif step.state == "queued":
                 # The broker has had half a minute to deliver it again. Redis takes an hour.
-                step.move("give up", "lost", "Its worker stopped answering before it could start")
+                step.move("give up", missing, "Its worker stopped answering before it could start")
         self.conclude(now)
         return tags
 

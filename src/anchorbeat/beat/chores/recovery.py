@@ -192,16 +192,17 @@ class Recovery:
             elif worker.is_dead(store_now, self._store_failed_at):
                 presence = self._presence(worker, census) if holders else "dead"
                 if presence:
-                    self._take_back_runs(key, worker, presence, holders)
+                    self._take_back_runs(key, worker, presence, holders, census)
         if overdue and (census := take_census()):
             self._look_for_lost_runs(overdue, census, now)
             if not (live or census.survey.answers):
                 self._deserted_until = clock.uptime() + _DESERTED
-        self.resender.resend(
-            schedules,
-            store_identity,
-            lambda queue: census.is_served_untracked(queue) if (census := take_census()) else None,
-        )
+
+        def is_unsafe(queue: str) -> bool | None:
+            found = take_census()
+            return found.is_served_untracked(queue) if found else None
+
+        self.resender.resend(schedules, store_identity, is_unsafe)
 
     def _take_census(self, queues: set[str], live: list[WorkerHeartbeat]) -> _Census | None:
         """Return None if the broker cannot be asked. The loop reports that."""
@@ -241,14 +242,23 @@ class Recovery:
         return "answers" if is_known else "unknown"
 
     def _take_back_runs(
-        self, key: str, worker: WorkerHeartbeat, presence: Presence, holders: Iterable[str]
+        self,
+        key: str,
+        worker: WorkerHeartbeat,
+        presence: Presence,
+        holders: Iterable[str],
+        census: _Census | None,
     ) -> None:
         repository, now = self._repository, self._context.clock.now()
+
+        def release(record: RunRecord, name: str) -> list[str]:
+            is_shared = census and census.is_served_untracked(record.queue)
+            return record.take_back(name, presence, "untracked" if is_shared else "lost", now)
 
         def take_back(run: RunKey, name: str, tx: Transaction) -> None:
             is_still_silent, record = tx.get(WORKERS, key) == worker, tx.get(RUNS, run)
             if is_still_silent and record and name in record.holders:
-                record.take_back(name, presence, now)
+                release(record, name)
                 tx.put(RUNS, run, record)
 
         # A canvas is indexed under only one of the workers that hold its steps, so all are read.
@@ -263,7 +273,7 @@ class Recovery:
         ]
         # The broker goes first, with what a trial on the copies gives, so that a failure here is
         # tried again. A message that arrives before the commit waits for it.
-        if tags := [tag for _, copy, name in held for tag in copy.take_back(name, presence, now)]:
+        if tags := [tag for _, copy, name in held for tag in release(copy, name)]:
             try:
                 self._context.inspector.redeliver(tags)
             except BrokerUnavailable:  # The loop reports it.
