@@ -50,7 +50,7 @@ from anchorbeat.store.tables import (
     note_key,
 )
 from anchorbeat.triggers import rule_from_json
-from anchorbeat.triggers.instants import to_datetime, to_instant
+from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
 # The entry that stands for a bad row. It has no run left, and clients show its `problem`.
 _BAD_ROW = {"task": "anchorbeat.bad_row", "trigger": {"every": "1 day", "until": "2000-01-01"}}
@@ -181,7 +181,7 @@ class Batch:
         validate = partial(
             validate_row, context, periodic_task_id=row.id, renamed_from=renamed_from
         )
-        forgotten = self._now - context.memory
+        forgotten = self._now - round(context.settings.claim_ttl * SECOND)
         goes_on = entry and not entry.policy.problem and not self._has_run_elsewhere(row, earlier)
         try:
             data = as_row(context, name, define(row, context.app), is_paused=not row.enabled)
