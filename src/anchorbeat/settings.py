@@ -150,7 +150,7 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def _as(kind: click.ParamType) -> Callable[[Any], Any]:
+def _as(kind: Callable[[str], Any]) -> Callable[[Any], Any]:
     """Read a value as click reads an option, since a setting often comes from the environment."""
     return lambda value: kind(str(value).strip())
 

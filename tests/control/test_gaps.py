@@ -317,7 +317,7 @@ def test_a_fan_out_that_broke_off_is_finished_by_repair():
 
 
 def test_a_backfill_of_a_fan_out_that_is_cut_short_goes_on_from_there(world, monkeypatch):
-    monkeypatch.setattr("anchorbeat.control.send.backfill.AT_ONCE", 2)
+    monkeypatch.setattr("anchorbeat.control.send.by_hand.AT_ONCE", 2)
     world.declare("job", every("1 hour", for_each=tenants))
     world.start()
     world.publisher.after_each = lambda _: setattr(world.publisher, "error", SendError("outage"))

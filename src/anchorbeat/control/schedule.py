@@ -252,7 +252,7 @@ class Schedule:
 
     def import_(
         self,
-        source: transfer.Source,
+        source: document.Source,
         *,
         dry_run: bool = False,
         sync: str | None = None,

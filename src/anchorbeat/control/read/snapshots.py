@@ -233,7 +233,7 @@ def snapshots(
                 row,
                 readable.trigger.zone if readable else context.zone,
                 now,
-                readable and _progress(readable, positions.get(name), declarations.get(name), now),
+                _progress(readable, positions.get(name), declarations.get(name), now),
                 pauses.get(name, ()),
                 hold_on(name, holds, now),
                 history,
@@ -245,16 +245,16 @@ def snapshots(
 
 
 def _progress(
-    entry: Entry, stored: Progress | None, seen: DeclaredEntry | None, now: int
+    entry: Entry | None, stored: Progress | None, seen: DeclaredEntry | None, now: int
 ) -> Progress | None:
     """Return the progress that the leader will have once it has taken in the entry's last edit."""
-    if not entry.stored:
-        has_same_trigger = seen and seen.fingerprint == entry.trigger.fingerprint
-        return stored if seen and has_same_trigger and not seen.has_lapsed(now) else None
-    progress = stored or Progress.start(entry, entry.since)
-    if entry.since > progress.position:
-        progress.follow_edits(entry, now)
-    return progress
+    if entry and entry.stored:
+        progress = stored or Progress.start(entry, entry.since)
+        if entry.since > progress.position:
+            progress.follow_edits(entry, now)
+        return progress
+    has_same_trigger = entry and seen and seen.fingerprint == entry.trigger.fingerprint
+    return stored if seen and has_same_trigger and not seen.has_lapsed(now) else None
 
 
 def planned_runs(trigger: Trigger, after: int) -> Iterator[int]:

@@ -16,7 +16,14 @@ from uuid import uuid4
 from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.read.entry_views import read_range
 from anchorbeat.control.read.snapshots import Past
-from anchorbeat.control.send.by_hand import AT_ONCE, Overtaken, Request, messages_of, without_when
+from anchorbeat.control.send.by_hand import (
+    AT_ONCE,
+    BUSY_POLL_SECONDS,
+    Overtaken,
+    Request,
+    messages_of,
+    without_when,
+)
 from anchorbeat.control.views import Backfill
 from anchorbeat.errors import InvalidSchedule, NotSent, shown
 from anchorbeat.model.entry import Entry, Polled
@@ -25,7 +32,6 @@ from anchorbeat.model.message import (
     OutgoingMessage,
     Publisher,
     Vetoed,
-    describe_error,
 )
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import AGAIN, FAILURES, part_of
@@ -35,8 +41,6 @@ from anchorbeat.triggers.datetimes import read_instant
 from anchorbeat.triggers.instants import optional_datetime, to_datetime
 
 Choice = Literal["unsent", "again", "repair"]
-
-_BUSY_POLL_SECONDS = 0.25
 
 
 class _Run(NamedTuple):
@@ -171,7 +175,7 @@ class Backfiller:
     ) -> None:
         """Send some plain runs, or the messages of one run that is not plain."""
         messages = [self._message(request, past, run) for run in some]
-        [run, *_], is_fan_out, error = messages, self._entry.policy.for_each is not None, ""
+        run, is_fan_out = messages[0], self._entry.policy.for_each is not None
         try:
             messages = messages if self._entry.is_plain else messages_of(run)
         except Vetoed:
@@ -183,23 +187,12 @@ class Backfiller:
             messages = [each for each in messages if _is_lacking(past, each, some[0].parts)]
             if some[0].parts and not messages:  # `for_each` no longer yields those keys.
                 return
-        request.sent = []
-        try:
-            for batch in batches(messages, AT_ONCE):
-                while batch := request.deliver(publisher, batch):
-                    sleep(_BUSY_POLL_SECONDS)
-        except BaseException as raised:
-            error = describe_error(raised)
-            raise
-        finally:
-            sent = request.sent
-            if is_fan_out and run.request and (sent or not error):
-                # After a break, the keys that lacked the run still have their own gaps, if any.
-                unsent = {"lost": len(messages) - len(sent)} if error and some[0].parts else {}
-                request.close_fan_out(run, unsent, "" if unsent else error)
-            request.sent = []
-        self._sent += len({each.planned for each in sent}) if messages else 1
-        self._last = sent[-1] if sent else None
+        # If only some keys lack the run, those that are left unsent still have their own gaps.
+        request.send(publisher, run, messages, sleep, is_whole=not some[0].parts)
+        if is_fan_out and run.request:
+            request.close_fan_out(run, {})
+        self._sent += len({each.planned for each in request.sent}) if messages else 1
+        self._last = request.sent[-1] if request.sent else None
 
     def _stop_after_failures(self, request: Request, sleep: Callable[[float], object]) -> None:
         """Where runs go one at a time, `pause_after` stops a backfill, and not the entry."""
@@ -211,7 +204,7 @@ class Backfiller:
             outcome = runs.history_of(request.repository, name).find(position, own)
             if outcome is None or outcome.is_finished:
                 break
-            sleep(_BUSY_POLL_SECONDS)
+            sleep(BUSY_POLL_SECONDS)
         self._failures = self._failures + 1 if outcome and outcome.state in FAILURES else 0
         if outcome and self._failures >= policy.pause_after:
             planned = to_datetime(last.planned, self._entry.trigger.zone).isoformat(" ", "seconds")

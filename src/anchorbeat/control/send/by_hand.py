@@ -4,7 +4,7 @@ Each message has its record in the store before it leaves, and loses it if the b
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from uuid import uuid4
@@ -31,6 +31,7 @@ from anchorbeat.triggers.datetimes import read_instant
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
 AT_ONCE = 500
+BUSY_POLL_SECONDS = 0.25
 
 
 class Overtaken(NotSent):
@@ -47,7 +48,7 @@ class Request:
         self.repository = context.writable.apart()  # No rollback takes a message back.
         last = (self.repository.get(HISTORY, entry.name) or History(entry.name)).last_by_hand
         self.position = max(context.clock.now(), last + 1, entry.born)
-        # The messages that the broker has taken. A caller may empty it.
+        # The messages of the latest `send` that the broker has taken.
         self.sent: list[OutgoingMessage] = []
         # Set by `read_past`: `History.last_by_hand` as this request last saw it, and the records of
         # the runs that were given up, by planned time and key.
@@ -69,7 +70,34 @@ class Request:
         whose = self.id, self._kind
         return OutgoingMessage(self.entry, planned, self.position, previous, None, task_id, *whose)
 
-    def deliver(
+    def send(
+        self,
+        publisher: Publisher,
+        run: OutgoingMessage,
+        messages: Sequence[OutgoingMessage],
+        sleep: Callable[[float], object] | None = None,
+        *,
+        is_whole: bool = False,
+    ) -> int:
+        """Publish a run's messages, and return how many of them overlap control has held back.
+
+        With `sleep`, wait until those can go too. If a fan-out breaks off, its unsent items count
+        as lost, or with `is_whole` the run itself as failed, so that it is repaired as a whole.
+        """
+        self.sent, busy = [], 0
+        try:
+            for batch in batches(messages, AT_ONCE):
+                while (batch := self._deliver(publisher, batch)) and sleep:
+                    sleep(BUSY_POLL_SECONDS)
+                busy += len(batch)
+        except BaseException as error:
+            if self.entry.policy.for_each and run.request and self.sent:
+                lost = {} if is_whole else {"lost": len(messages) - len(self.sent)}
+                self.close_fan_out(run, lost, describe_error(error) if is_whole else "")
+            raise
+        return busy
+
+    def _deliver(
         self, publisher: Publisher, messages: Sequence[OutgoingMessage]
     ) -> list[OutgoingMessage]:
         """Publish messages, and return those that overlap control holds back."""
@@ -230,7 +258,7 @@ def without_when(entry: Entry) -> Entry:
 
 
 def messages_of(run: OutgoingMessage) -> list[OutgoingMessage]:
-    """User code has its whole say first, so that its failure leaves no run half sent."""
+    """Call `when` and `for_each` to the end first, so that an error leaves no run half sent."""
     try:
         return list({message.item_key: message for message in expand(run)}.values())
     except Vetoed:
@@ -245,15 +273,8 @@ def label(message: OutgoingMessage) -> str:
 
 
 def _send(request: Request, run: OutgoingMessage, messages: list[OutgoingMessage]) -> Outcome:
-    busy, is_fan_out = 0, run.entry.policy.for_each is not None
-    try:
-        with request.context.publisher() as publisher:
-            for some in batches(messages, AT_ONCE):
-                busy += len(request.deliver(publisher, some))
-    except BaseException:
-        if is_fan_out and request.sent:
-            request.close_fan_out(run, {"lost": len(messages) - len(request.sent)})
-        raise
+    with request.context.publisher() as publisher:
+        busy = request.send(publisher, run, messages)
     if messages and not request.sent:
         raise NotSent(
             f'Entry {shown(run.entry.name)} has overlap="skip", and a run of it is still queued '
@@ -261,7 +282,7 @@ def _send(request: Request, run: OutgoingMessage, messages: list[OutgoingMessage
             if busy
             else f"{label(run)} has turned up after all, and a worker has it."
         )
-    if is_fan_out:
+    if run.entry.policy.for_each:
         return request.close_fan_out(run, {"skipped": busy})
     return Outcome.of_record(run.key, request.record(run, request.context.clock.now()))
 

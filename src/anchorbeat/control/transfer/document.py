@@ -6,11 +6,15 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from io import BytesIO
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 from anchorbeat.control.context import ControlContext, Damaged
 from anchorbeat.control.edit.edits import ROWS_AT_ONCE, Progressed
 from anchorbeat.control.edit.pausing import ROW_DISABLED
+from anchorbeat.control.formatting import with_commas
 from anchorbeat.control.read.entry_views import keywords
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.stored import JSONEncoder, object_hook, read_row
@@ -48,15 +52,18 @@ class Document:
         return "\n".join(lines(self.timezone, self.entries, self.pauses)) + "\n"
 
 
+Source = Document | BinaryIO | bytes | str
+
+
 def lines(timezone: str | None, entries: Iterable[Row], pauses: Iterable[Row]) -> Iterator[str]:
-    yield from ("{", f'  "anchorbeat": {FORMAT},', f'  "timezone": {json.dumps(timezone)},')
-    for key, rows, comma in (("entries", entries, ","), ("pauses", pauses, "")):
-        line, is_empty = f'  "{key}": [', True
-        for row in rows:
-            yield line if is_empty else f"{line},"
-            line, is_empty = f"    {_encode(row)}", False
-        yield from [f"{line}]{comma}"] if is_empty else [line, f"  ]{comma}"]
-    yield "}"
+    return chain(
+        ["{", f'  "anchorbeat": {FORMAT},', f'  "timezone": {json.dumps(timezone)},'],
+        ['  "entries": ['],
+        with_commas(f"    {_encode(row)}" for row in entries),
+        ["  ],", '  "pauses": ['],
+        with_commas(f"    {_encode(row)}" for row in pauses),
+        ["  ]", "}"],
+    )
 
 
 def entry_rows(
@@ -104,9 +111,15 @@ def pause_rows(context: ControlContext) -> Iterator[Row]:
             yield {"name": name, "at": to_datetime(pause.at).isoformat(), "note": pause.note, **end}
 
 
-def read_sections(file: BinaryIO) -> Iterator[Section]:
+def read_sections(source: Source) -> Iterable[Section]:
+    if isinstance(source, Document):
+        return [(key, getattr(source, key)) for key in ("timezone", "entries", "pauses")]
+    data = source.encode(errors="surrogatepass") if isinstance(source, str) else source
+    return _read_file(_JsonStream(BytesIO(data) if isinstance(data, bytes) else data))
+
+
+def _read_file(stream: "_JsonStream") -> Iterator[Section]:
     """Yield a file's parts as they are read. Rows come in the meaning of the present format."""
-    stream = _JsonStream(file)
     version, seen, early = None, set(), []
     if stream.next_character() != "{":
         stream.value()
@@ -119,7 +132,7 @@ def read_sections(file: BinaryIO) -> Iterator[Section]:
             if type(version := stream.value()) is not int:
                 raise InvalidSchedule(f'"anchorbeat" is {shown(version)}: write {FORMAT}')
             check_format(version)
-        elif version is None:  # What it means cannot be told yet.
+        elif version is None:  # The meaning of a row depends on the format, which comes later.
             early.append((key, stream.value()))
         else:
             is_list = key in ("entries", "pauses") and stream.next_character() == "["
@@ -160,8 +173,11 @@ class _JsonStream:
     """
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._decode = file, json.JSONDecoder(object_pairs_hook=json_object).raw_decode
-        self._decoder: codecs.IncrementalDecoder | None = None
+        head = file.read(4)  # These bytes tell UTF-8 from the UTF-16 that PowerShell writes.
+        chunks = chain([head], iter(partial(file.read, _CHUNK), b""))
+        self._chunks = codecs.iterdecode(chunks, json.detect_encoding(head))
+        self._decode = json.JSONDecoder(object_pairs_hook=json_object).raw_decode
+        # The text that has been read, the position in it, and how many lines came before it.
         self._text, self._at, self._lines_gone = "", 0, 0
 
     def keys(self) -> Iterator[str]:
@@ -181,7 +197,7 @@ class _JsonStream:
     def value(self) -> Any:
         self.next_character()
         while True:
-            # It may be cut short by the end of what has been read, and as a number look whole.
+            # A number that is cut off by the end of the text would parse, so read ahead of it.
             if len(self._text) - self._at < 100:
                 self._read()
             try:
@@ -218,16 +234,17 @@ class _JsonStream:
         self._at += 1
 
     def _read(self) -> bool:
-        data = self._file.read(max(_CHUNK, len(self._text) - self._at))
-        self._decoder = self._decoder or codecs.getincrementaldecoder(json.detect_encoding(data))()
+        """Read on, and drop what has been parsed. Return False at the end of the file."""
+        # A value that is cut short is parsed again from its start, so the unparsed text is doubled.
+        wanted = 1 + (len(self._text) - self._at) // _CHUNK
         try:
-            more = self._decoder.decode(data, final=not data)
-        except UnicodeDecodeError as error:
+            more = "".join(islice(self._chunks, wanted))
+        except UnicodeError as error:
             raise InvalidSchedule(f"The file is not valid JSON: {error}") from None
-        if data:
+        if more:
             self._lines_gone += self._text.count("\n", 0, self._at)
             self._text, self._at = self._text[self._at :] + more, 0
-        return bool(data)
+        return bool(more)
 
     def _invalid(self, cause: str, at: int) -> InvalidSchedule:
         line = self._lines_gone + self._text.count("\n", 0, at) + 1

@@ -3,12 +3,11 @@
 import json
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache, partial
-from io import BytesIO
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.edit import edits, pausing
@@ -16,30 +15,28 @@ from anchorbeat.control.edit.edits import ROWS_AT_ONCE, Progressed
 from anchorbeat.control.edit.upsert import upsert
 from anchorbeat.control.edit.validation import ValidEntry, validate
 from anchorbeat.control.read.checks import no_such_task
+from anchorbeat.control.read.entry_views import steps_of
 from anchorbeat.control.read.snapshots import definitions
 from anchorbeat.control.transfer.document import (
     PAYLOAD,
     Document,
     Row,
-    Section,
+    Source,
     json_object,
     read_sections,
 )
 from anchorbeat.control.views import Effect, Imported
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.recurrence import checked_recurrence
-from anchorbeat.declare.stored import has_definition, load_entry, stamped
+from anchorbeat.declare.stored import load_entry, stamped
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.model import canvas
-from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy
+from anchorbeat.model.entry import USUAL_POLICY, Policy
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.pause import Pause
-from anchorbeat.model.stdlib import batches, sized_batches
-from anchorbeat.store.tables import ENTRIES
+from anchorbeat.model.stdlib import batches
 from anchorbeat.triggers import duration, rule_from_json
 from anchorbeat.triggers.datetimes import read_end, read_instant
 
-Source = Document | BinaryIO | bytes | str
 T = TypeVar("T")
 
 EXPIRED = "its time is further back than anchorbeat_claim_ttl, so it may have run already"
@@ -60,181 +57,120 @@ def import_document(
     context: ControlContext, source: Source, prefix: str | None, dry_run: bool, progress: Progressed
 ) -> Imported:
     """With a prefix, all entries must be under it, and the other stored ones there are removed."""
-    with closing(_Spool()) as spool:
-        job = _Import(context, spool, prefix or "", dry_run, progress)
-        if "entries" not in job.read(_sections(source)) and prefix is not None:
-            raise InvalidSchedule(
-                f'The file has no "entries", so sync would remove all under {shown(prefix)}. '
-                'If that is meant, write "entries": [].'
-            )
-        # Pauses go first, so that no run slips out between the two.
-        paused, effects, removed = job.write_pauses(), job.write_entries(), 0
-        if prefix is not None:
-            spared = partial(spool.has, "entries")
-            removed = edits.remove_many(context, prefix, is_spared=spared, dry_run=dry_run)
-    warnings = (*(source.left_out if isinstance(source, Document) else ()), *job.warnings)
-    counts = effects["added"], effects["updated"], effects["unchanged"]
-    return Imported(*counts, paused, warnings, removed, effects["expired"])
-
-
-class _Import:
-    def __init__(
-        self,
-        context: ControlContext,
-        spool: "_Spool",
-        prefix: str,
-        dry_run: bool,
-        progress: Progressed,
-    ) -> None:
-        self._context, self._spool, self._prefix = context, spool, prefix
-        self._dry_run, self._progress = dry_run, progress
-        self._tasks: Container[str] = ()
-        self.warnings: list[str] = []
-        # For each task that this app lacks, how many entries have it, and the first of them.
-        self._unknown, self._first_user = Counter[str](), dict[str, str]()
-
-    def read(self, sections: Iterable[Section]) -> set[str]:
-        """Check every row and set it aside. Return the keys that the document has."""
-        context, timezone, has_entries, keys = self._context, None, False, set()
-        context.checked_format(may_upgrade=not self._dry_run)
-        for key, value in sections:
-            keys.add(key)
-            if key == "entries":
-                for some in edits.in_batches(self._each(key, value, self._read_entry)):
-                    edits.refuse_names_in_code(context, some)
-                    has_entries = True
-                    self._progress(len(some))
-            elif key == "pauses":
-                for _ in self._each(key, value, self._read_pause):
-                    pass
-            else:
-                timezone = value
-        self.warnings += self._unknown_tasks()
-        if has_entries and timezone not in (None, str(context.zone)):
-            self.warnings.append(
-                f"The entries come from an app in {timezone}, and this one is in "
-                f"{context.zone}. Those whose triggers name no zone follow this app's."
-            )
-        return keys
-
-    def write_pauses(self) -> int:
-        context, paused = self._context, 0
-        for some in batches(self._spool.rows("pauses"), ROWS_AT_ONCE):
-            pauses = {name: Pause(*json.loads(body)) for name, body in some}
-            others = [name for name in pauses if not self._spool.has("entries", name)]
-            found = {entry.name for entry, _ in definitions(context, others)}
-            for name in (name for name in others if name not in found):
-                self._warn(f"No entry is named {shown(name)}. Its pause applies once there is one.")
-            paused += pausing.pause_all(context, pauses, dry_run=self._dry_run)
-        return paused
-
-    def write_entries(self) -> Counter[Effect]:
-        context, total = self._context, Counter[Effect]()
-        entries = (
-            ValidEntry(load_entry(name, text, context.zone), _without_stamp(text))
-            for name, text in self._changed_rows(total)
+    context.checked_format(may_upgrade=not dry_run)
+    paused, effects, removed = 0, Counter[Effect](), 0
+    with closing(_Spool()) as entries, closing(_Spool()) as pauses:
+        warnings = _check(context, source, prefix, entries, pauses, progress)
+        # Pauses go first, so that no entry has a run between its own write and that of its pause.
+        for some in batches(pauses.rows(), ROWS_AT_ONCE):
+            wanted = {name: Pause(*json.loads(body)) for name, body, _ in some}
+            paused += pausing.pause_all(context, wanted, dry_run=dry_run)
+            others = {name for name in wanted if not entries.has(name)}
+            for name in sorted(others - {entry.name for entry, _ in definitions(context, others)}):
+                _warn(
+                    warnings,
+                    f"No entry is named {shown(name)}. Its pause applies once there is one.",
+                )
+        checked = (
+            ValidEntry(load_entry(name, stamped(dumped, since), context.zone), dumped)
+            for name, dumped, since in entries.rows()
         )
-        for some in edits.in_batches(entries):
-            effects = context.transact(partial(upsert, context, some), dry_run=self._dry_run)
-            for valid, effect in zip(some, effects, strict=True):
+        for batch in edits.in_batches(checked):
+            done = context.transact(partial(upsert, context, batch), dry_run=dry_run)
+            for valid, effect in zip(batch, done, strict=True):
                 if effect == "expired":
-                    self._warn(f"Entry {shown(valid.entry.name)} is left out: {EXPIRED}")
-            total.update(effects)
-            self._progress(len(some))
-        return total
+                    _warn(warnings, f"Entry {shown(valid.entry.name)} is left out: {EXPIRED}")
+            effects.update(done)
+            progress(len(batch))
+        if prefix is not None:
+            removed = edits.remove_many(context, prefix, is_spared=entries.has, dry_run=dry_run)
+    counts = effects["added"], effects["updated"], effects["unchanged"]
+    left_out = source.left_out if isinstance(source, Document) else ()
+    return Imported(*counts, paused, (*left_out, *warnings), removed, effects["expired"])
 
-    def _changed_rows(self, total: Counter[Effect]) -> Iterator[tuple[str, str]]:
-        """Yield the checked rows that differ from the store, and count the others as unchanged.
 
-        A file that is imported on every deploy has mostly not changed. Comparing the texts spares
-        building each of those entries a second time.
-        """
-        rows = ((row, len(row[1])) for row in self._spool.rows("entries"))
-        for some in sized_batches(rows, ROWS_AT_ONCE, edits.BYTES_AT_ONCE):
-            stored = self._context.repository.get_many(ENTRIES, [name for name, _ in some])
-            changed = [row for row in some if not _is_same(row[1], stored.get(row[0], ""))]
-            total["unchanged"] += len(some) - len(changed)
-            self._progress(len(some) - len(changed))
-            yield from changed
+def _check(
+    context: ControlContext,
+    source: Source,
+    prefix: str | None,
+    entries: "_Spool",
+    pauses: "_Spool",
+    progress: Progressed,
+) -> list[str]:
+    """Check every row and put it into its spool. Return the warnings."""
+    # For each task of the entries: how many have it, and the name of the first.
+    users, first_user = Counter[str](), dict[str, str]()
 
-    def _each(
-        self, section: str, rows: Iterable[Row], read: Callable[[Row, int], T]
-    ) -> Iterator[T]:
-        for number, row in enumerate(rows, 1):
-            try:
-                if not isinstance(row, Mapping) or "name" not in row:
-                    raise InvalidSchedule(f'{shown(row)} is not an object with a "name"')
-                check.entry_name(row["name"])
-                yield read(row, number)
-            except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
-                cause = str(error) if isinstance(error, InvalidSchedule) else describe_error(error)
-                name = shown(row["name"]) if isinstance(row, Mapping) and "name" in row else ""
-                label = f" ({name})" if name else ""
-                cause = cause.removeprefix(f"Entry {name}: ")
-                raise InvalidSchedule(f'Row {number} of "{section}"{label}: {cause}') from None
-
-    def _read_entry(self, row: Row, number: int) -> ValidEntry:
+    def read_entry(row: Row, number: int) -> ValidEntry:
         if number == 1:
-            self._context.app.loader.import_default_modules()  # Rows are checked against tasks.
-            self._tasks = self._context.app.tasks
-        edits.refuse_outside(self._prefix, row["name"])
-        valid = validate_row(self._context, row)
+            context.app.loader.import_default_modules()  # Arguments are checked against tasks.
+        edits.refuse_outside(prefix or "", row["name"])
+        valid = validate_row(context, row)
         entry = valid.entry
-        self._keep("entries", entry.name, number, stamped(valid.dumped, entry.since))
-        if entry.policy.renamed_from:
-            self._keep("entries", entry.policy.renamed_from, number, None)
-        self._note_tasks(entry)
+        entries.add(entry.name, number, valid.dumped, entry.since)
+        if entry.policy.renamed_from:  # No other row may have that name either.
+            entries.add(entry.policy.renamed_from, number, None)
+        for task in {*steps_of(entry)} or {entry.task}:
+            users[task] += 1
+            first_user.setdefault(task, entry.name)
         return valid
 
-    def _read_pause(self, row: Row, number: int) -> None:
+    def read_pause(row: Row, number: int) -> None:
         check.refuse_unknown(row, {"name", "at", "note", "until", "by"})
-        zone, now = self._context.zone, self._context.clock.now()
+        zone, now = context.zone, context.clock.now()
         at = read_instant(row["at"], zone) if row.get("at") else now
         until = read_end(row["until"], zone) if row.get("until") else None
         note, by = (pausing.checked_note(row.get(key) or "") for key in ("note", "by"))
         pause = Pause(at, note, until, by=by)
-        body = json.dumps(pause) if pause.is_in_force(now) else None
-        self._keep("pauses", row["name"], number, body)
+        pauses.add(row["name"], number, json.dumps(pause) if pause.is_in_force(now) else None)
 
-    def _keep(self, section: str, name: str, number: int, body: str | None) -> None:
-        if (first := self._spool.add(section, name, number, body)) != number:
-            raise InvalidSchedule(f"row {first} has the same name: keep one of them")
-
-    def _note_tasks(self, entry: Entry) -> None:
-        steps = canvas.inputs(entry.canvas, entry.args) if entry.canvas else ()
-        for task in {step["task"] for step, _ in steps} or {entry.task}:
-            if task not in self._tasks:
-                self._unknown[task] += 1
-                self._first_user.setdefault(task, entry.name)
-
-    def _unknown_tasks(self) -> Iterator[str]:
-        """These are imported all the same, since another app's workers may have them."""
-        for task, users in sorted(self._unknown.items()):
-            more = f" and {users - 1:,} more" if users > 1 else ""
-            remedy = "It runs only if another app has that task."
-            problem = no_such_task(self._context.app, task, remedy)
-            yield f"Entry {shown(self._first_user[task])}{more}: {problem}"
-
-    def _warn(self, text: str) -> None:
-        if len(self.warnings) <= _MOST_NAMED:
-            is_last = len(self.warnings) == _MOST_NAMED
-            self.warnings.append("There are more warnings than these." if is_last else text)
-
-
-def _without_stamp(text: str) -> str:
-    return f"[{text.partition(',')[2]}"
+    sections, warnings = {}, []
+    for key, value in read_sections(source):
+        sections[key] = value
+        if key == "entries":
+            for some in edits.in_batches(_each_row(key, value, read_entry)):
+                edits.refuse_names_in_code(context, some)
+                progress(len(some))
+        elif key == "pauses":
+            list(_each_row(key, value, read_pause))
+    if prefix is not None and "entries" not in sections:
+        raise InvalidSchedule(
+            f'The file has no "entries", so sync would remove all under {shown(prefix)}. '
+            'If that is meant, write "entries": [].'
+        )
+    # An entry with an unknown task is imported all the same, as another app's workers may have it.
+    for task in sorted(task for task in users if task not in context.app.tasks):
+        more = f" and {users[task] - 1:,} more" if users[task] > 1 else ""
+        problem = no_such_task(context.app, task, "It runs only if another app has that task.")
+        warnings.append(f"Entry {shown(first_user[task])}{more}: {problem}")
+    if users and sections.get("timezone") not in (None, str(context.zone)):
+        warnings.append(
+            f"The entries come from an app in {sections['timezone']}, and this one is in "
+            f"{context.zone}. Those whose triggers name no zone follow this app's."
+        )
+    return warnings
 
 
-def _is_same(text: str, stored: str) -> bool:
-    """A row with a `since` of its own brings a last run, which only `upsert` can judge."""
-    return text.startswith("[0,") and has_definition(stored, _without_stamp(text))
+def _each_row(section: str, rows: Iterable[Row], read: Callable[[Row, int], T]) -> Iterator[T]:
+    """Yield what `read` makes of each row. If it raises, say which row that was."""
+    for number, row in enumerate(rows, 1):
+        try:
+            if not isinstance(row, Mapping) or "name" not in row:
+                raise InvalidSchedule(f'{shown(row)} is not an object with a "name"')
+            check.entry_name(row["name"])
+            yield read(row, number)
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+            cause = str(error) if isinstance(error, InvalidSchedule) else describe_error(error)
+            name = shown(row["name"]) if isinstance(row, Mapping) and "name" in row else ""
+            label = f" ({name})" if name else ""
+            cause = cause.removeprefix(f"Entry {name}: ")
+            raise InvalidSchedule(f'Row {number} of "{section}"{label}: {cause}') from None
 
 
-def _sections(source: Source) -> Iterable[Section]:
-    if isinstance(source, Document):
-        return [(key, getattr(source, key)) for key in ("timezone", "entries", "pauses")]
-    data = source.encode(errors="surrogatepass") if isinstance(source, str) else source
-    return read_sections(BytesIO(data) if isinstance(data, bytes) else data)
+def _warn(warnings: list[str], text: str) -> None:
+    if len(warnings) <= _MOST_NAMED:
+        is_last = len(warnings) == _MOST_NAMED
+        warnings.append("There are more warnings than these." if is_last else text)
 
 
 def validate_row(context: ControlContext, row: Row, **internal: Any) -> ValidEntry:
@@ -290,25 +226,20 @@ class _Spool:
         # Without a path, SQLite uses a private temporary file once its cache is full.
         self._db = sqlite3.connect("")
         self._db.execute("PRAGMA cache_size = -32000")  # In KB.
-        self._db.execute("CREATE TABLE rows (section, name, number, body, UNIQUE (section, name))")
+        self._db.execute("CREATE TABLE rows (name UNIQUE, number, body, since)")
 
     def close(self) -> None:
         self._db.close()
 
-    def add(self, section: str, name: str, number: int, body: str | None) -> int:
-        """Keep a row unless its name is taken, and return the number of the row that has it."""
-        row = section, name.encode(), number, body
-        if self._db.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?)", row).rowcount:
-            return number
-        return int(self._find(section, name)[0])
+    def add(self, name: str, number: int, body: str | None, since: int = 0) -> None:
+        """Keep a row, or without a body only its name. Raise if another row has that name."""
+        row = name, number, body, since
+        if not self._db.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?)", row).rowcount:
+            [(first,)] = self._db.execute("SELECT number FROM rows WHERE name = ?", [name])
+            raise InvalidSchedule(f"row {first} has the same name: keep one of them")
 
-    def has(self, section: str, name: str) -> bool:
-        return self._find(section, name) is not None
+    def has(self, name: str) -> bool:
+        return any(self._db.execute("SELECT 1 FROM rows WHERE name = ?", [name]))
 
-    def rows(self, section: str) -> Iterator[tuple[str, str]]:
-        query = "SELECT name, body FROM rows WHERE section = ? AND body IS NOT NULL"
-        return ((name.decode(), body) for name, body in self._db.execute(query, [section]))
-
-    def _find(self, section: str, name: str) -> Any:
-        query = "SELECT number FROM rows WHERE section = ? AND name = ?"
-        return self._db.execute(query, [section, name.encode()]).fetchone()
+    def rows(self) -> Iterator[tuple[str, str, int]]:
+        return self._db.execute("SELECT name, body, since FROM rows WHERE body IS NOT NULL")
