@@ -278,8 +278,8 @@ DIFFERENCES = {
         ([2, 7, 17, 27], [2, 12, 22]),
     ),
     "first matching time from its `start_time`": (
-        {1: lambda: add(start_time=minute(5), **cron("20"))},
-        ([6, 20], [20]),
+        {1: lambda: add(start_time=minute(5), **cron("20")), 5: lambda: every(1)},
+        ([5, 20], [20]),
     ),
     "Moving `last_run_at` back": (
         {1: lambda: add(**cron("2")), 9: lambda: save(last_run_at=minute(-90))},
