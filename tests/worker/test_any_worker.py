@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from datetime import UTC, datetime
 
+import celery
 import pytest
 from celery.beat import Service
 from redis import Redis
@@ -120,11 +121,22 @@ def test_a_run_that_waits_for_its_retry_is_retrying_and_shows_why(project, redis
 
 def test_a_pool_process_is_not_forked_while_the_store_has_sqlite_locked(project, redis_url):
     source = """
-    from anchorbeat.store.drivers.sql.writers import SQLiteWriter
+    import threading
+    from anchorbeat.store.drivers.sql import database, writers
+    from anchorbeat.worker.guard import Guard
 
-    # Transactions take a little longer, so that forks are sure to meet them.
-    write = SQLiteWriter.write
-    SQLiteWriter.write = lambda *arguments: (time.sleep(0.03), write(*arguments))[1]
+    # Each fork is made to come in the middle of a transaction, such as a heartbeat's.
+    Guard.timings = Guard.timings._replace(heartbeat=200_000)
+    write, is_writing = writers.SQLiteWriter.write, threading.Event()
+
+    def write_slowly(*arguments):
+        is_writing.set()
+        time.sleep(0.05)
+        is_writing.clear()
+        write(*arguments)
+
+    writers.SQLiteWriter.write = write_slowly
+    os.register_at_fork(before=lambda: is_writing.wait(0.5))
 
     @app.task(name="work")
     def work():
@@ -133,10 +145,10 @@ def test_a_pool_process_is_not_forked_while_the_store_has_sqlite_locked(project,
     project.write(source, broker=redis_url)
     sender = Sender(project)
     sender.app.backend.get_state("any")  # Creates the tables, or pool processes would race to.
-    ids = [sender.send("work", run=run) for run in range(12)]
+    ids = [sender.send("work", run=run) for run in range(6)]
     options = {"pool": "prefork", "concurrency": 2, START_METHOD: "fork"}
     worker = project.worker("--max-tasks-per-child=1", **options)
-    wait_for(lambda: sender.states("work") == ["succeeded"] * 12 or "locked" in worker.log)
+    wait_for(lambda: sender.states("work") == ["succeeded"] * 6 or "locked" in worker.log)
     assert "locked" not in worker.log
     assert {sender.app.backend.get_state(each) for each in ids} == {"SUCCESS"}
 
@@ -170,7 +182,7 @@ app.conf.beat_schedule = {
 
 
 def test_a_worker_without_prefetch_takes_one_run_at_a_time(project, redis_url):
-    if "worker_disable_prefetch" not in project.app().conf:
+    if celery.VERSION < (5, 6):
         pytest.skip("This Celery has no worker_disable_prefetch")
     project.write(WORK, broker=redis_url, backend=redis_url, worker_disable_prefetch=True)
     sender, broker = Sender(project), Redis.from_url(redis_url)
