@@ -194,3 +194,18 @@ def test_text_that_is_not_valid_unicode_survives_an_export(world):
     other = World()
     other.schedule.import_(world.schedule.export().dumps())
     assert other.schedule.get("a").args == ("\ud800", "caf\udce9")
+
+
+def test_the_format_may_come_after_more_rows_than_one_value_may_hold(world, monkeypatch):
+    monkeypatch.setattr(document, "_CHUNK", 100)
+    monkeypatch.setattr(document, "_LARGEST_VALUE", 1000)
+    rows = [{"name": f"n{n}", "task": "t", "trigger": {"every": "1 hour"}} for n in range(100)]
+    assert world.schedule.import_(json.dumps({"entries": rows, "anchorbeat": 2})).added == 100
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_windows_has_written_is_read(world, encoding):
+    world.schedule.add("caf\N{LATIN SMALL LETTER E WITH ACUTE}", "t", every(60))
+    text, other = world.schedule.export().dumps(), World()
+    other.schedule.import_(json.dumps(json.loads(text), ensure_ascii=False).encode(encoding))
+    assert other.schedule.export().dumps() == text

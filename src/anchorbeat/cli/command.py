@@ -188,7 +188,8 @@ def write_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
         text = "\n".join(some).encode(encoding, "backslashreplace").decode(encoding)
         try:
             click.echo(text, file, nl=False)
-            # An unbuffered stream hides a short write, as to a full disk, but fails the next one.
+            # On a full disk, an unbuffered stream writes a part of the text without an error. It
+            # fails only on the next write, so the last line break is written by itself.
             click.echo(file=file)
         except BrokenPipeError:
             raise  # Click leaves quietly.
@@ -238,16 +239,12 @@ def print_table(
     for _ in range(excess if cut else 0):
         widest = max(cut, key=widths.__getitem__)
         widths[widest] -= widths[widest] > _NARROWEST
-    usual = _GUTTER.join(f"{{{n}:{widths[n]}}}" for n in filled).format
-
-    def line_of(row: Sequence[str]) -> str:
-        # Only ASCII is sure to take one column of the screen for each character.
-        if cut or not (line := usual(*row)).isascii():
-            line = _GUTTER.join([_fitted(row[n], widths[n], may_cut=n in cut) for n in filled])
-        return line.rstrip()
-
-    say(line_of(header), bold=True)
-    write_lines(map(line_of, chain(table[1:], rest)))
+    lines = (
+        _GUTTER.join([_fitted(row[n], widths[n], may_cut=n in cut) for n in filled]).rstrip()
+        for row in chain(table, rest)
+    )
+    say(next(lines), bold=True)
+    write_lines(lines)
 
 
 def _columns() -> int:
@@ -256,6 +253,7 @@ def _columns() -> int:
 
 
 def _width(text: str) -> int:
+    """Count the screen's columns: two for a Chinese character, and none for an accent."""
     if text.isascii():
         return len(text)
     visible = (char for char in text if unicodedata.category(char) not in ("Mn", "Me"))

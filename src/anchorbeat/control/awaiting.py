@@ -40,7 +40,7 @@ def async_iterable(
 
 
 def _bound(schedule: Any, method: Callable[..., Any]) -> Any:
-    """Found by name, so that a subclass's override, or a test's patch, applies to both forms."""
+    """Look the method up by name, so that an override or a test's patch applies to both forms."""
     return getattr(schedule._for_another_thread(), method.__name__)
 
 
@@ -49,6 +49,7 @@ async def _in_thread(call: Callable[[], T]) -> T:
         return await asyncio.to_thread(call)
     from asgiref.sync import sync_to_async
 
-    # Django's own async calls take this way, to the thread that has the caller's connection.
+    # Django keeps a database connection for each thread. `sync_to_async` picks the thread that has
+    # the caller's, as Django's own async queries do.
     result: T = await sync_to_async(call)()
     return result

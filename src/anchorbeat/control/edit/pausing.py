@@ -83,7 +83,8 @@ def cancel(context: ControlContext, name: str, *, dry_run: bool) -> Cancelled:
     now = context.now()
     mark = Pause(now, until=now, cancels=True)
     snapshot = snapshot_of(context, entry_name(name))
-    # Owed runs go first, or cancelling the one that they wait for would let them out.
+    # The owed runs are dropped first. Under overlap="wait", cancelling the unfinished run first
+    # would let beat send the next one.
     amends = {name: lambda pauses: (*(p for p in pauses if not p.cancels), mark)}
     context.transact(partial(amend_pauses, context, amends, must_exist=True), dry_run=dry_run)
     repository, found = context.repository, Counter[str]()
@@ -187,7 +188,11 @@ def _amend_one(context: ControlContext, name: str, amend: Amend, must_exist: boo
 def amend_pauses(
     context: ControlContext, amends: Mapping[str, Amend], tx: Transaction, *, must_exist: bool
 ) -> int:
-    """The store is asked first, so that an entry can be paused while the code does not import."""
+    """Change some entries' pauses, drop those that no longer matter, and count the changed entries.
+
+    An entry is looked for in the store before the code. So an operator can pause it even while a
+    bad deploy keeps the task modules from being imported.
+    """
     for codec in (ENTRIES, PAUSES, DECLARED, PROGRESS):
         tx.will_read(codec, *amends)
     notices, changed, now = Notices(), 0, context.now()

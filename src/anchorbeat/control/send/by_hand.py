@@ -45,7 +45,9 @@ class Request:
         self.context, self.entry, self.id = context, entry, new_key()
         self._kind = kind
         self._identity = context.checked_format(may_upgrade=True).identity
-        self.repository = context.writable.apart()  # No rollback takes a message back.
+        # A rollback of the caller's transaction cannot recall a message, so it must not undo the
+        # message's record either.
+        self.repository = context.writable.apart()
         last = (self.repository.get(HISTORY, entry.name) or History(entry.name)).last_by_hand
         self.position = max(context.clock.now(), last + 1, entry.born)
         # The messages of the latest `send` that the broker has taken.
@@ -201,7 +203,10 @@ class Request:
     def _confirm(
         self, results: dict[OutgoingMessage, str | SendError], now: int, tx: Transaction
     ) -> dict[OutgoingMessage, SendError]:
-        """Note each message's queue, or delete its record, which voids it if it left after all."""
+        """Note the queue of each message that was sent, and delete the records of the others.
+
+        If the broker did get one of those after all, a worker finds no record and drops it.
+        """
         tx.will_read(RUNS, *(message.key for message in results))
         errors = {}
         for message, result in results.items():

@@ -132,11 +132,13 @@ def _read_file(stream: "_JsonStream") -> Iterator[Section]:
             if type(version := stream.value()) is not int:
                 raise InvalidSchedule(f'"anchorbeat" is {shown(version)}: write {FORMAT}')
             check_format(version)
-        elif version is None:  # The meaning of a row depends on the format, which comes later.
-            early.append((key, stream.value()))
+            continue
+        is_list = key in ("entries", "pauses") and stream.next_character() == "["
+        value = stream.items() if is_list else stream.value()
+        if version is None:  # The meaning of a row depends on the format, which comes later.
+            early.append((key, list(value) if is_list else value))
         else:
-            is_list = key in ("entries", "pauses") and stream.next_character() == "["
-            yield _section(key, stream.items() if is_list else stream.value(), version)
+            yield _section(key, value, version)
     if version is None:
         raise InvalidSchedule(_NO_EXPORT)
     yield from (_section(key, value, version) for key, value in early)
@@ -160,6 +162,7 @@ def _section(key: str, value: Any, version: int) -> Section:
 
 
 def _from_format_1(row: Any) -> Any:
+    """The keyword that format 1 called "deadline" is now `starting_deadline`."""
     if isinstance(row, dict) and "deadline" in row:
         row["starting_deadline"] = row.pop("deadline")
     return row
