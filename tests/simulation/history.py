@@ -115,7 +115,9 @@ class _Calm:
         for plan in world.plans.values():
             oldest, since = None, world.now
             while owed := next(plan.missing(self._began - SKEW), None):
-                oldest, since = owed, since if owed == oldest else world.now
+                # Earlier runs, which the model does not insist on, may be worked off first.
+                front = owed, plan.skips_before(owed)
+                oldest, since = front, since if front == oldest else world.now
                 require(world.now - since < 12 * MINUTE, "vanished", plan.name, owed)
                 self._pass(min(SECOND + world.now - since, MINUTE))
 

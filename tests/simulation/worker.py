@@ -103,14 +103,14 @@ class Worker(Process, ImitationWorker):
         if self.is_busy or self.is_dead or not self.answers:
             return
         self.is_busy = True
-        if self._has_lost_connection:  # It finds that out only now that it runs again.
-            self._has_lost_connection = False
-            self.tracker.disconnect()
         with suppress(Crash):
             super().work()
         self.is_busy = False
 
     def fetch(self):
+        if self._has_lost_connection:  # It finds that out only now that it runs again.
+            self._has_lost_connection = False
+            self.tracker.disconnect()
         broker, tickets = self.world.broker, self.tracker.tickets.values()
         if not broker.queue or broker.is_down:
             return

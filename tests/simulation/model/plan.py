@@ -151,6 +151,9 @@ class Plan:
     def is_skipped(self, planned):
         return any(first <= planned <= last for first, last in self._skipped)
 
+    def skips_before(self, planned):
+        return sum(last < planned for _, last in self._skipped)
+
     def is_dropped(self, planned):
         """Promise 10: an edit drops only a run that the new trigger does not plan, and says so."""
         is_noted = any(first <= planned <= last for first, last in self._dropped)

@@ -210,6 +210,11 @@ class Runs:
         """Promise 15: under acks_late, only if there is a reason not to start it again."""
         plan = self._plan
         is_given_up = item.was_lost and (item.has("retrying") or not plan.is_newest(planned))
+        # Only the broker can bring a retry back, and it forgets one whose task has ended.
+        is_given_up |= any(
+            each.message.retries and each.state != "interrupted" and each.reported_at == FOREVER
+            for each in item.executions[-1:]
+        )
         return item.may_seem_interrupted and (
             not self._policy.acks_late
             or item.possible_deaths >= _MOST_DEATHS
