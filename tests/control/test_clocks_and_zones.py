@@ -5,6 +5,7 @@ from datetime import UTC
 from importlib.resources import files
 
 import pytest
+from celery.schedules import schedule
 
 from anchorbeat import Schedule, cron, every
 from anchorbeat.beat import working_set
@@ -13,7 +14,7 @@ from anchorbeat.model.clock import Clock, StoreClock
 from anchorbeat.service.runtime import engine_context
 from anchorbeat.settings import zones_in_use
 from anchorbeat.store.tables import CHECKPOINTS
-from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND
+from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_datetime
 from tests.beat.rig import HandClock
 from tests.control.world import moment
 
@@ -68,6 +69,20 @@ def test_a_client_with_a_wrong_clock_follows_the_stores(world, error):
     assert world.sent("a") == [*minutes(1, 3), *minutes(6, 7)]
     assert client().status().healthy
     assert client().run_now("a").last == moment("10:07")
+
+
+@pytest.mark.parametrize("error", [HOUR, -HOUR])
+def test_a_schedule_with_its_own_is_due_keeps_its_interval_under_a_wrong_clock(world, error):
+    class Own(schedule):
+        def is_due(self, last_run_at):
+            return super().is_due(last_run_at)
+
+    clock = Wrong(world.clock, error)
+    world.app.now = lambda: to_datetime(clock.now())
+    world.declare("a", Own(60))
+    world.beat = Replica(engine_context(world.app, world.repository, world.publisher, clock=clock))
+    world.until("10:05", step=5)
+    assert world.sent("a") == minutes(1, 4)
 
 
 def test_a_slow_answer_is_not_taken_for_a_wrong_clock():

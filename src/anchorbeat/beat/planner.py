@@ -94,7 +94,8 @@ class Planner:
     def _answers(self, after: int, now: int, pauses: Pauses, most: int) -> Iterator[Answer]:
         entry = self._loaded.entry
         if isinstance(entry.trigger, Polled):
-            yield entry.trigger.is_due(after)
+            # The schedule compares its last run with this machine's clock, even if that is wrong.
+            yield entry.trigger.is_due(after + self._context.clock.error)
         else:
             yield catch_up.plan(entry, after, now, pauses, most)
 

@@ -14,6 +14,9 @@ _READING_LASTS = 30 * SECOND
 class Clock:
     """Microseconds. Runs follow `now`, which may step; waits follow `uptime`, which may not."""
 
+    # How far this machine's own clock is ahead of `now`.
+    error = 0
+
     def now(self) -> int:
         return time.time_ns() // 1000
 
@@ -38,8 +41,6 @@ class StoreClock(Clock):
 
     def __init__(self, own: Clock, read_store: Callable[[], int]) -> None:
         self._own, self._read_store = own, read_store
-        # How far this machine's clock was ahead of the store's, or 0 if it was close enough.
-        self.error = 0
         # The uptime of the last reading, and the right time minus the uptime.
         self._read_at: int | None = None
         self._base = 0
@@ -71,9 +72,10 @@ class StoreClock(Clock):
             return False
         store = self._read_store()
         uptime, after, assumed = self._own.uptime(), self._own.now(), self.now()
-        # The store read its clock at some point in the round trip, which may have been slow.
-        is_close = after - (uptime - began) - _TOLERANCE <= store <= after + _TOLERANCE
-        self.error = 0 if is_close else after - store
+        # The store read its clock at some point in the round trip, which may have been slow. An
+        # error that still fits is kept, so that the time does not wobble with each reading.
+        least, most = after - store - (uptime - began) - _TOLERANCE, after - store + _TOLERANCE
+        self.error = next(each for each in (0, self.error, after - store) if least <= each <= most)
         self._base, self._read_at = after - self.error - uptime, uptime
         return abs(after - self.error - assumed) > _TOLERANCE
 
