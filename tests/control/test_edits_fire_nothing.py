@@ -10,8 +10,9 @@ from celery.schedules import crontab
 from anchorbeat import InvalidSchedule, at, cron, every
 from anchorbeat.beat.replica import Replica
 from anchorbeat.service.runtime import engine_context
+from anchorbeat.store import Repository
 from anchorbeat.store.tables import PROGRESS
-from anchorbeat.triggers.instants import HOUR
+from anchorbeat.triggers.instants import HOUR, MINUTE
 from tests.control.world import World, moment
 
 
@@ -60,6 +61,35 @@ def test_new_arguments_do_not_send_a_one_off_again(world, state):
     if state == "failed":
         world.schedule.rerun("once", "2026-03-02 10:01")
         assert executed(world) == [("once", 1), ("once", 2)]
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+@pytest.mark.parametrize("cancel", ["at once", "after the commit", "by the leader", "not yet"])
+def test_a_one_off_that_is_removed_and_added_again_runs_once(
+    world, has_started, cancel, monkeypatch
+):
+    when, after_commit = at("2026-03-02 10:01"), []
+    world.worker.duration = lambda _: MINUTE
+    world.schedule.add("once", world.report.s(1), when)
+    world.start()
+    world.until("10:02")
+    if has_started:
+        world.worker.work()
+    if cancel != "at once":
+        monkeypatch.setattr(Repository, "after_commit", lambda _, job: after_commit.append(job))
+    world.schedule.remove("once")
+    if cancel == "by the leader":
+        world.until("10:02:10")
+    effect = world.schedule.add("once", world.report.s(2), when)
+    if cancel == "after the commit":
+        after_commit.pop()()
+    for minute in range(3, 8):
+        world.until(f"10:0{minute}")
+        world.worker.work()
+    assert effect == ("unchanged" if has_started else "added")
+    assert len(world.worker.executed) == 1
+    assert not world.schedule.list()
+    assert world.schedule.add("once", world.report.s(2), when) == "unchanged"
 
 
 def test_another_step_in_a_one_off_canvas_is_another_run(world):

@@ -76,13 +76,19 @@ def cancellable(repository: Repository, name: str) -> Iterator[RunKey]:
 def cancel_unstarted(repository: Repository, name: str, before: int, now: int) -> None:
     """Cancel the runs that a removed entry had sent, but for those that have started.
 
-    A new entry may have taken the name. Its runs have positions from `before` on.
+    A new entry may have taken the name. Its runs have positions from `before` on. A one-off that is
+    cancelled here never ran, so it is no longer remembered as sent, and can be added again.
     """
 
     def cancel_one(key: RunKey, tx: Transaction) -> None:
+        tx.will_read(PROGRESS, key.name)
         record = tx.get(RUNS, key) or tx.get(GIVEN_UP, key)
-        if record and record.started_at is None:
-            cancel(tx, key, now, "Its entry was removed")
+        if record and record.started_at is None and cancel(tx, key, now, "Its entry was removed"):
+            seen = tx.peek(PROGRESS, key.name)
+            is_one_off = seen and seen.call and key == RunKey(key.name, seen.position)
+            if is_one_off and (progress := tx.get(PROGRESS, key.name)):
+                progress.call, progress.due = "", now
+                tx.put(PROGRESS, key.name, progress)
 
     keys = (key for key in cancellable(repository, name) if key.position < before)
     for some in batches(keys, 1000):

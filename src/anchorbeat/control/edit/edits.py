@@ -188,7 +188,9 @@ def _cancel_unstarted(context: ControlContext, names: Sequence[str]) -> None:
     def cancel() -> None:
         with suppress(StoreUnavailable):
             busy = sorted(runs.with_cancellable(context.repository, names))
-            for name in {*busy} - {*context.in_code(busy)}:
+            # If a name is in use again, the leader works out which runs are the new entry's.
+            in_use = {*context.in_code(busy), *context.repository.get_many(ENTRIES, busy)}
+            for name in {*busy} - in_use:
                 runs.cancel_unstarted(context.repository, name, removed_at + 1, removed_at)
 
     context.after_commit(cancel)

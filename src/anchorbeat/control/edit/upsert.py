@@ -24,6 +24,7 @@ from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.pause import Pause, hold_key, with_pause, without_pause
 from anchorbeat.model.progress import Progress
+from anchorbeat.model.record import RunKey
 from anchorbeat.settings import zones_in_use
 from anchorbeat.store import Transaction, upgrade
 from anchorbeat.store.tables import (
@@ -33,6 +34,7 @@ from anchorbeat.store.tables import (
     HOLDS,
     PAUSES,
     PROGRESS,
+    RUNS,
 )
 from anchorbeat.triggers import rule_from_json
 from anchorbeat.triggers.instants import MINUTE, SECOND
@@ -116,7 +118,7 @@ class _Upsert:
             inherited = None
         if entry.trigger.once:
             if (known := progress or inherited) and self._as_loaded(valid).was_sent_as(known.call):
-                return "unchanged"
+                return self._restore(valid, known)
             if known and upgrade.ran_in_format_1(entry, known, now):
                 return "unchanged"
             if self._has_expired(entry):
@@ -142,6 +144,20 @@ class _Upsert:
             self.notices.changed(name, policy.schedule)
         else:
             self.notices.indexed(name, policy.schedule, due)
+        return "added"
+
+    def _restore(self, valid: ValidEntry, progress: Progress) -> Effect:
+        """Add a one-off that has been sent and has no row.
+
+        Usually its run is over. But if it has just been removed, perhaps in this very transaction,
+        its run may still be queued and about to be cancelled. Putting the row back saves that run.
+        """
+        name, position = valid.entry.name, progress.position
+        record = self._tx.peek(RUNS, RunKey(name, position))
+        if record is None or record.is_finished or record.started_at is not None:
+            return "unchanged"
+        self._tx.put(ENTRIES, name, stamped(valid.dumped, position))
+        self.notices.changed(name, valid.entry.policy.schedule)
         return "added"
 
     def _replace(self, valid: ValidEntry, old_name: str, text: str) -> Effect:
