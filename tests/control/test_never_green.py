@@ -363,3 +363,28 @@ def test_the_skipped_keys_of_a_large_fan_out_are_settled_in_parts(world, monkeyp
     list(run_with_worker(world, 1))
     assert [gap[::4] for gap in gaps(world.schedule, form="%M")][:2] == [("20", "a"), ("20", "b")]
     assert [each.runs for each in world.schedule.history("job") if each.is_skip][-1] == 1
+
+
+def test_an_entry_that_pause_after_still_holds_is_failing_again_after_a_repair():
+    timeline, schedule = started(cron("0 2 * * *", pause_after=2))
+    timeline.fail("job", times=2)
+    timeline.run_until("2026-03-04")
+    schedule.repair("job")
+    timeline.run_until("2026-03-05")
+    assert schedule.get("job").health == "failing" and schedule.status().failing == 1
+    schedule.resume("job")
+    timeline.run_until("2026-03-06")
+    assert schedule.get("job").health == "ok"
+
+
+@pytest.mark.parametrize("for_each", [None, tenants])
+def test_a_repair_that_is_cancelled_leaves_the_runs_failed_and_to_be_repaired(for_each):
+    timeline, schedule = started(cron("0 2 * * *", for_each=for_each), durations={"job": 600})
+    timeline.fail("job")
+    timeline.run_until("2026-03-03")
+    before = gaps(schedule)
+    schedule.repair("job")
+    schedule.cancel("job")
+    timeline.run_for("1 hour")
+    assert schedule.get("job").health == "failing" and gaps(schedule) == before
+    assert schedule.repair("job").sent == 3

@@ -46,6 +46,9 @@ def troubles(ledger: Ledger, entry: Entry | None) -> list[Gap]:
     recent = since_last_success(ledger)
     if found := [gap for gap in recent if gap.reason in TROUBLES]:
         return found
+    # A repair has mended the failures, but nobody has ended the pause that they caused.
+    if found := [gap for gap in recent if gap.by == AFTER_FAILURES]:
+        return found
     # A task that hangs, or a lock that is never freed, has every later run skipped. Under
     # "replace", a task that is slower than its period has every run revoked.
     replaced = ["revoked"] if entry and entry.policy.overlap == "replace" else []

@@ -219,6 +219,9 @@ def _note(ledger: Ledger, outcome: Outcome, history: History, entry: Entry | Non
             ledger.succeed(planned, 0 if is_incremental else previous)
         return
     old = ledger.gap_at(planned)
+    # Cancelling a repair, or replacing it by a newer run, is no choice to do without the run.
+    if outcome.request and gap.reason == "revoked" and old and bool(old.key) == bool(gap.key):
+        return
     if outcome.request and old is None and outcome.kind != "backfill":
         gap = replace(gap, runs=0)  # It is an extra run, or repeats one. No trigger planned it.
     elif gap.runs:
