@@ -383,3 +383,19 @@ def test_repair_adds_no_run_between_those_that_an_edit_kept():
     schedule = timeline.schedule
     assert sent_by(timeline, lambda: schedule.repair("job"), "%d %H") == ["02 02", "03 02", "04 02"]
     assert [run.previous_at.day for run in timeline.runs()[-3:]] == [1, 2, 3]
+
+
+def test_keys_are_remembered_through_a_long_pause_and_forgotten_once_they_have_left():
+    keys = ["a", "b"]
+    timeline, schedule = started(cron("0 2 * * *", for_each=lambda run: [(k, ()) for k in keys]))
+    timeline.fail("job", when=lambda run: run.key == "b", times=1)
+    timeline.run_until("2026-03-02")
+    schedule.pause("job")
+    timeline.run_until("2026-05-01")
+    assert gaps(schedule)[0] == ("01", "01", 1, "failed", "b")
+    keys.pop()
+    schedule.resume("job")
+    [run] = timeline.run_until("2026-05-02")
+    assert run.last_success_at == moment("2026-03-02 02:00")
+    timeline.run_until("2026-06-15")
+    assert [gap.reason for gap in schedule.gaps("job")] == ["paused"]

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from anchorbeat.beat.context import Context
+from anchorbeat.model.ledger import SENT_REASONS, Ledger
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import RunKey
@@ -42,7 +43,7 @@ _AUDITED_AT_ONCE = 200
 # An entry that has left the code keeps its history and its ledger for this long, in case it was
 # left out by mistake. That is long enough for a monthly job to be missed.
 _KEPT_AFTER_LEAVING = 35 * DAY
-_EXPIRING: tuple[Codec[Any, Any], ...] = (GIVEN_UP, LATEST, LEDGERS, QUEUES, UNTRACKED_QUEUES)
+_EXPIRING: tuple[Codec[Any, Any], ...] = (GIVEN_UP, LATEST, QUEUES, UNTRACKED_QUEUES)
 
 
 def sweep(context: Context, store_identity: str) -> bool:
@@ -53,6 +54,8 @@ def sweep(context: Context, store_identity: str) -> bool:
         keys = repository.due_keys(codec, ALL, cache, until=now, limit=_PAGE)
         jobs += [partial(delete_unchanged, codec, key, cache.last_seen(codec, key)) for key in keys]
         pages.append(len(keys))
+    ledgers = repository.due_keys(LEDGERS, ALL, cache, until=now, limit=_PAGE)
+    jobs += [partial(_expire_ledger, key, now) for key in ledgers]
     ended = [(key, hold) for key, hold in repository.scan(HOLDS) if not hold.is_in_force(now)]
     jobs += [partial(delete_unchanged, HOLDS, key, hold) for key, hold in ended]
     spent = repository.due_keys(PROGRESS, ALL, cache, until=now, limit=_PAGE)
@@ -60,7 +63,7 @@ def sweep(context: Context, store_identity: str) -> bool:
         keys = [key for key, _ in islice(runs.records_of(repository, name, page=10), 10)]
         jobs.append(partial(_forget, context, name, cache.last_seen(PROGRESS, name), keys, now))
     repository.transact_all(jobs, cache)
-    return _PAGE in (*pages, len(spent))
+    return _PAGE in (*pages, len(ledgers), len(spent))
 
 
 def _restore_identity(identity: str, tx: Transaction) -> None:
@@ -71,6 +74,27 @@ def _restore_identity(identity: str, tx: Transaction) -> None:
 def delete_unchanged(codec: Codec[Any, Any], key: Any, seen: Any, tx: Transaction) -> None:
     if tx.get(codec, key) == seen:
         tx.put(codec, key, None)
+
+
+def _expire_ledger(key: tuple[str, str], now: int, tx: Transaction) -> None:
+    """Forget a fan-out key only if its entry has gone on without it.
+
+    During a long pause no key runs. Each must still have its gaps and its last success afterwards.
+    """
+    tx.will_read(LEDGERS, key, (key[0], ""))
+    ledger, own = tx.get(LEDGERS, key), tx.peek(LEDGERS, (key[0], ""))
+    if ledger is None or (ledger.expires_at or now + 1) > now:
+        return
+    if key[1] and own and not own.renamed_to and _last_run(own) <= _last_run(ledger):
+        ledger.keep_key(None, now)
+        tx.put(LEDGERS, key, ledger)
+    else:
+        tx.put(LEDGERS, key, None)
+
+
+def _last_run(ledger: Ledger) -> int:
+    sent = (gap.last for gap in ledger.gaps if gap.reason in SENT_REASONS)
+    return max([ledger.last_success or 0, *sent])
 
 
 def _forget(
