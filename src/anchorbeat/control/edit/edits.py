@@ -42,16 +42,17 @@ def add(context: ControlContext, valid: ValidEntry, version: str | None) -> Effe
 def add_many(
     context: ControlContext, entries: Sequence[ValidEntry], *, dry_run: bool = False
 ) -> Counter[Effect]:
-    _refuse_repeats(entries)
-    some = list(in_batches(entries))
-    if len(some) > 1 and not dry_run:
-        context.checked_format(may_upgrade=True)
-    for batch in some[1:]:
-        # Nothing may be written if any entry is refused. The first batch's own transaction checks
-        # its names, so only the later ones need a look beforehand.
+    for name, uses in Counter(_names(entries)).items():
+        if uses > 1:
+            raise InvalidSchedule(
+                f"Two entries are named {shown(name)}, or renamed from it: keep one of them"
+            )
+    context.checked_format(may_upgrade=not dry_run)
+    # Nothing may be written if any entry is refused, so all batches are checked before the first.
+    for batch in in_batches(entries):
         refuse_names_in_code(context, batch)
     effects = Counter[Effect]()
-    for batch in some:
+    for batch in in_batches(entries):
         effects.update(context.transact(partial(upsert, context, batch), dry_run=dry_run))
     return effects
 
@@ -116,7 +117,7 @@ def sync(
     for each in entries:
         refuse_outside(prefix, each.entry.name)
     effects = add_many(context, entries, dry_run=dry_run)
-    names = {name for e in entries for name in (e.entry.name, e.entry.policy.renamed_from)}
+    names = set(_names(entries))
     effects["removed"] = remove_many(context, prefix, is_spared=names.__contains__, dry_run=dry_run)
     return +effects
 
@@ -139,25 +140,18 @@ def refuse_outside(prefix: str, name: str) -> None:
 
 
 def refuse_names_in_code(context: ControlContext, entries: Sequence[ValidEntry]) -> None:
-    for name in context.in_code([each.entry.name for each in entries]):
-        raise declared_in_code(name, "overwritten")
-    earlier = [old for each in entries if (old := each.entry.policy.renamed_from)]
-    for name in context.in_code(earlier):
-        raise declared_in_code(name, "renamed")
+    for name in context.in_code(_names(entries)):
+        is_own = any(each.entry.name == name for each in entries)
+        raise declared_in_code(name, "overwritten" if is_own else "renamed")
 
 
 def in_batches(entries: Iterable[ValidEntry]) -> Iterator[list[ValidEntry]]:
     return sized_batches(((e, len(e.dumped)) for e in entries), ROWS_AT_ONCE, BYTES_AT_ONCE)
 
 
-def _refuse_repeats(entries: Sequence[ValidEntry]) -> None:
-    names = [each.entry.name for each in entries]
-    names += [old for each in entries if (old := each.entry.policy.renamed_from)]
-    if len(set(names)) < len(names):
-        [(name, _)] = Counter(names).most_common(1)
-        raise InvalidSchedule(
-            f"Two entries are named {shown(name)}, or renamed from it: keep one of them"
-        )
+def _names(entries: Sequence[ValidEntry]) -> list[str]:
+    """Return the entries' names, and those that they are being renamed from."""
+    return [n for each in entries for n in (each.entry.name, each.entry.policy.renamed_from) if n]
 
 
 def _refuse_stale(context: ControlContext, tx: Transaction, name: str, version: str | None) -> None:
