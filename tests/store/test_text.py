@@ -79,6 +79,8 @@ def test_any_text_is_refused_or_kept_and_other_entries_go_on(world, caplog, kind
         ):
             with suppress(InvalidSchedule):
                 give()
+        # RabbitMQ takes any routing key, and beat then indexes the run by that queue's name.
+        world.publisher.setbacks[f"queue {number}"] = text
     errors = {f"failing {number}": text for number, text in enumerate(given)}
     world.worker.error = lambda message: errors.get(message.name)
     world.start()

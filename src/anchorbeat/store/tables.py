@@ -66,7 +66,7 @@ def index(
 ) -> str:
     """Name one of a schedule's indexes. A queue whose name would not fit counts as unknown."""
     name = f"{kind}/{schedule.replace('%', '%25').replace('/', '%2F')}"
-    with_queue = f"{name}/{quote(queue, safe='')}"
+    with_queue = f"{name}/{quote(queue, safe='', errors='replace')}"
     return with_queue if queue and len(with_queue.encode()) <= 200 else name
 
 
