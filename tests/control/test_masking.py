@@ -6,9 +6,12 @@ import time
 
 import pytest
 from celery import chain
+from celery.schedules import crontab
 
 from anchorbeat import every
 from anchorbeat.cli.reading import _facts
+from anchorbeat.control.transfer import redbeat
+from anchorbeat.control.transfer.other_schedulers import Definition, Foreign, Source
 from anchorbeat.model.masking import without_passwords
 
 MASKS = {"argsrepr": "(***)", "kwargsrepr": "{***}"}
@@ -84,6 +87,16 @@ def test_an_entry_whose_name_loses_a_secret_keeps_its_state(world, caplog):
     world.worker.work()  # Runs that were queued before the deploy keep their name until they end.
     world.until("10:05:30", step=5)
     assert "SECRET" not in everything_shown(world.schedule) + caplog.text
+
+
+def test_another_schedulers_copy_of_such_an_entry_is_not_imported_beside_it(world, monkeypatch):
+    old = world.app.add_periodic_task(60, secret(world).set(**MASKS))
+    copy = Foreign(old, False, lambda: Definition("shop.report", crontab(), ["SECRET"], {}, {}))
+    monkeypatch.setattr(redbeat, "read", lambda *_: Source("RedBeat", "its Redis", [copy]))
+    answer = world.schedule.import_(world.schedule.export_from("redbeat"))
+    [entry] = world.schedule.list()
+    assert (entry.source, entry.state) == ("code", "paused")
+    assert "SECRET" not in repr(answer)
 
 
 def test_a_mistake_in_such_an_entry_is_reported_without_its_arguments(world):

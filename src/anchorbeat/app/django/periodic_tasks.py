@@ -1,13 +1,13 @@
 """Finding django-celery-beat's rows, in a project that may have neither that package nor Django."""
 
 import sys
-from collections.abc import Container
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from anchorbeat.app.schedulers import DATABASE_SCHEDULER
 from anchorbeat.errors import StoreUnavailable, shown
-from anchorbeat.model.entry import BACKEND_CLEANUP
+from anchorbeat.model.entry import BACKEND_CLEANUP, Entry
 from anchorbeat.model.stdlib import batches
 from anchorbeat.store import Repository
 from anchorbeat.store.codec import UNREADABLE, loads
@@ -38,11 +38,12 @@ def has_periodic_task(text: str | None) -> bool:
     return False
 
 
-def rows_not_run(repository: Repository, declared: Container[str]) -> str | None:
+def rows_not_run(repository: Repository, declared: Mapping[str, Entry]) -> str | None:
     """Under the plain `Scheduler`, name the enabled rows that no entry stands for, if any.
 
-    A row has been taken care of if the code declares its name or if it has been imported. An
-    entry that `DatabaseScheduler` left behind does not count, since it no longer follows its row.
+    A row has been taken care of if the code declares its name, also as an earlier one, or if it has
+    been imported. An entry that `DatabaseScheduler` left behind does not count, since it no longer
+    follows its row.
     """
     if (tasks := periodic_tasks()) is None:
         return None
@@ -51,7 +52,7 @@ def rows_not_run(repository: Repository, declared: Container[str]) -> str | None
 
     live = tasks.filter(enabled=True).exclude(expires__lte=timezone.now())
     live = live.exclude(one_off=True, total_run_count__gt=0).exclude(name=BACKEND_CLEANUP)
-    found = []
+    found, in_code = [], {*declared, *(each.policy.renamed_from for each in declared.values())}
     # Before the first `migrate` there are no tables, and `check` must work without servers.
     with suppress(Error, StoreUnavailable):
         for names in batches(live.order_by("name").values_list("name", flat=True), 2000):
@@ -59,7 +60,7 @@ def rows_not_run(repository: Repository, declared: Container[str]) -> str | None
             run = {name for name, text in stored.items() if not has_periodic_task(text)}
             # An imported one-off is deleted once it has run, and only its progress remains.
             run |= {name for name, each in progress.items() if each.call}
-            found += [name for name in names if name not in run and name not in declared]
+            found += [name for name in names if name not in run and name not in in_code]
     if not found:
         return None
     more = f" and {len(found) - _NAMES_SHOWN:,} more" if len(found) > _NAMES_SHOWN else ""

@@ -84,8 +84,13 @@ def read_scheduler(context: ControlContext, scheduler: str, url: str | None) -> 
             f"Reading from {scheduler} needs that package, and {error.name} is missing: "
             "keep it installed until the import is done."
         ) from None
-    names = [entry.name for entry in source.entries]
-    return _as_document(context, source, {*declared, *context.in_code(names)})
+    # The source may know an entry of the code by its earlier name, as it does one whose generated
+    # name has masked arguments. If it has both names, the present one counts.
+    heirs = {old: name for name, each in declared.items() if (old := each.policy.renamed_from)}
+    found = sorted(source.entries, key=lambda entry: entry.name not in heirs)
+    by_name = {heirs.get(entry.name, entry.name): entry for entry in found}
+    source = source._replace(entries=[each._replace(name=name) for name, each in by_name.items()])
+    return _as_document(context, source, {*declared, *context.in_code(list(by_name))})
 
 
 def problem_of(name: str, error: Exception) -> str:
