@@ -78,6 +78,11 @@ def test_a_form_that_is_altered_and_sent_again_is_a_new_change(world):
     assert world.schedule.get("a").hold.until.day == 2
 
 
+def test_an_operation_acts_on_the_entry_that_its_page_names(world):
+    world.schedule.add_many((name, world.report, 60) for name in "ab")
+    assert press(world, "remove", name="a", entry="b") == "'a' has been removed."
+
+
 def test_masked_arguments_stay_masked_outside_the_edit_form(world):
     world.schedule.add("a", world.report.s("hunter2").set(argsrepr="(<card>,)"), 60)
     for page in ("entry", "run"):

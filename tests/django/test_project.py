@@ -10,7 +10,7 @@ from tests.django.conftest import SITE
 def test_the_fields_and_the_admin(site):
     site.configure(WITH_ADMIN=True, ADD_WHEN_READY=True)
     cases = [f"mysite.{part}_cases" for part in ("clean", "field", "admin")]
-    assert "Ran 25 tests" in site.manage("test", *cases)
+    assert "Ran 26 tests" in site.manage("test", *cases)
     assert not (site.folder / "site.db").exists()
 
 

@@ -29,6 +29,8 @@ from anchorbeat.triggers.instants import MINUTE, SECOND, to_datetime, to_instant
 
 _FOLDER = Path(__file__).with_name("templates")
 _MOST_IN_TROUBLE = 5
+# The operations whose page is the form for an entry.
+_FORMS = ("add", "edit")
 # The arguments that choose what the list shows. Its links and its bulk operations pass them on.
 _LIST_ARGUMENTS = ("search", "task", "health", "state", "limit")
 
@@ -44,6 +46,9 @@ class Response(NamedTuple):
 
 def respond(request: Request, page: str) -> Response:
     """Answer a request. This reads the store, so a host with an event loop calls it in a thread."""
+    if page in _FORMS:
+        # Both addresses lead to one form, so the permission must follow what that form will do.
+        page = "edit" if request.text("entry") else "add"
     try:
         needed = OPERATIONS[page].permission if page in OPERATIONS else "view"
         if needed not in request.permissions and page not in _ASSETS:
@@ -142,9 +147,9 @@ def _next_runs(request: Request) -> Response:
 
 def _operation(key: str, request: Request) -> Response:
     """Show an operation's form, or carry it out. If that fails, the form stays as it was sent."""
-    operation, failure = OPERATIONS[key], None
+    operation, failure, is_editing = OPERATIONS[key], None, key in _FORMS
     # The form's own "name" field names a new entry, so the one being edited is called "entry".
-    edited = request.text("entry")
+    edited = request.text("entry") if is_editing else ""
     name = edited or (request.text("name").strip() if key == "add" else request.text("name"))
     if request.is_post and not request.text("preview"):
         try:
@@ -163,7 +168,6 @@ def _operation(key: str, request: Request) -> Response:
         "operation": operation,
         "name": edited,
     }
-    is_editing = key in ("add", "edit")
     try:
         shown_ = entry_form(request) if is_editing else outlook(request, operation)
     except EXPECTED as error:
@@ -188,7 +192,7 @@ def _asset(text: str, kind: str, request: Request) -> Response:
 
 def _list_query(request: Request, page: str = "") -> dict[str, str]:
     # The form for an entry has a field named "task" too.
-    return {} if page in ("add", "edit") else {key: request.text(key) for key in _LIST_ARGUMENTS}
+    return {} if page in _FORMS else {key: request.text(key) for key in _LIST_ARGUMENTS}
 
 
 def _number(request: Request, key: str, default: int, least: int, most: int) -> int:

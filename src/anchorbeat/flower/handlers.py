@@ -90,10 +90,7 @@ class _Handler(BaseHandler):
 class Page(_Handler):
     @authenticated
     async def get(self) -> None:
-        page = (
-            "add" if self.page == "edit" and not self.get_query_argument("entry", "") else self.page
-        )
-        response = await self.ask(partial(pages.respond, page=page))
+        response = await self.ask(partial(pages.respond, page=self.page))
         self.set_status(response.status)
         for header, value in response.headers.items():
             self.set_header(header, value)

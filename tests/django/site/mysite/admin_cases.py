@@ -54,6 +54,15 @@ class Admin(TestCase):
             request()
             assert schedule.list() != before and LogEntry.objects.count() == logged + 1, verb
 
+    def test_adding_and_editing_do_not_stand_in_for_each_other(self):
+        before = schedule.list()
+        self.lack("change")
+        assert self.client.get(LIST + "add/?entry=a").status_code == 403
+        self.send("add/?entry=a", version=schedule.get("a").version, args="[1]")
+        self.lack("add")
+        self.send("edit/", **NEW)
+        assert schedule.list() == before
+
     def test_sending_failed_runs_again_needs_the_permission_to_run(self):
         self.lack("run")
         for operation in ("rerun", "repair"):
