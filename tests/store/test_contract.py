@@ -2,6 +2,7 @@
 
 import random
 import time
+from itertools import product
 
 import pytest
 
@@ -187,7 +188,7 @@ def test_a_search_follows_every_write(store, monkeypatch):
         commit(store, put={table: plain(rows)})
         bodies |= rows
     for needles in ([], ["a"], ["a", " "], ["\0"], ["%"], ["é"], ["_"], ["10"], ["absent"]):
-        for prefix, past, reverse in [("", None, False), ("1", "15", True), ("", "a", False)]:
+        for prefix, past, reverse in product(["", "15"], [None, "1", "155", "a"], [False, True]):
             found = sorted(
                 (k for k, body in bodies.items() if body and all(n in body for n in needles)),
                 reverse=reverse,

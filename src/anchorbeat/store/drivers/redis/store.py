@@ -75,11 +75,12 @@ class RedisStore(Store):
 
     def search(self, table: Table, search: Search) -> Matches:
         """Redis picks the buckets that have a match, and a pattern picks their lines here."""
+        if not search.needles:
+            return self._search_keys(table, search)
         name, prefix = table.name.encode(), search.prefix.encode()
         needles = [needle.encode() for needle in search.needles]
-        to_key = rb"[^\xfe\xff]*+\xfe" if needles else rb"\xfe"
-        key = rb"(%b[^\xff]*+)" % re.escape(prefix)
-        first, *others = (re.compile(re.escape(each) + to_key + key) for each in needles or [b""])
+        to_key = rb"[^\xfe\xff]*+\xfe(%b[^\xff]*+)" % re.escape(prefix)
+        first, *others = (re.compile(re.escape(each) + to_key) for each in needles)
         buckets, size = self._server.run(scripts.BUCKETS, self._probe, name), 4 * _BUCKETS_AT_ONCE
         total, page = 0, list[str]()
         for start in range(0, len(buckets), size):
@@ -140,6 +141,23 @@ class RedisStore(Store):
 
     def close(self) -> None:
         self._server.close()
+
+    def _search_keys(self, table: Table, search: Search) -> Matches:
+        """With no text to look for, the sorted set of keys answers without a pass over them."""
+        order, prefix = self._key(b"index", table), search.prefix.encode()
+        low, high = b"[" + prefix, b"(%b\xff" % prefix
+        total = self._server.call("ZLEXCOUNT", order, low, high)
+        if search.past is not None:
+            past = search.past.encode()
+            if search.reverse:
+                high = min(high, b"(" + past)
+            elif past >= prefix:
+                low = b"(" + past
+        command, *span = (
+            ("ZREVRANGEBYLEX", high, low) if search.reverse else ("ZRANGEBYLEX", low, high)
+        )
+        keys = self._server.call(command, order, *span, "LIMIT", 0, search.limit)
+        return Matches(total, [key.decode(errors="replace") for key in keys])
 
     def _apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
         reads = [(table.name, list(keys)) for table, keys in read.items()]
