@@ -159,6 +159,20 @@ def test_pages_have_a_total_and_turn_both_ways(world, chosen):
         assert len(pages) > 2 and not (pages[0].has_previous or pages[-1].has_next)
 
 
+def test_held_entries_are_counted_once_and_without_being_read(world, monkeypatch):
+    schedule = world.schedule
+    schedule.add_many((name, "t", every(60)) for name in ("a1", "a12", "a2", "b", "b1", "c"))
+    for prefix in ("a", "a1"):
+        schedule.hold(prefix)
+    for name in ("a2", "b", "c"):
+        schedule.hold(name=name)
+    schedule.remove("c")
+    monkeypatch.delattr("anchorbeat.control.read.listing.names_under")
+    assert schedule.counts().held == 4
+    schedule.hold()
+    assert schedule.counts().held == 5
+
+
 def test_paused_and_held_entries_are_listed_and_counted(world):
     world.declare("t1:code", every(60))
     schedule = world.schedule

@@ -22,7 +22,7 @@ from anchorbeat.control.read.health import (
     maybe_overdue,
     pauses_without_entry,
 )
-from anchorbeat.control.read.snapshots import PAGE, Snapshot, holds_in_force, snapshots
+from anchorbeat.control.read.snapshots import PAGE, Snapshot, definitions, holds_in_force, snapshots
 from anchorbeat.control.views import Counts, Health, Page, State
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry
@@ -100,11 +100,13 @@ def matching(
     return islice(filter(chosen.passes, found), limit)
 
 
-def matching_names(context: ControlContext, chosen: Filter) -> Iterable[str]:
+def matching_names(
+    context: ControlContext, chosen: Filter, after: str | None = None
+) -> Iterable[str]:
     """Yield the names that pass a filter, reading no more of each entry than it takes to tell."""
     if chosen.health or chosen.state:
-        return (each.entry.name for each in matching(context, chosen))
-    return _candidates(context, chosen, chosen.query._replace(limit=PAGE))
+        return (each.entry.name for each in matching(context, chosen, after))
+    return _candidates(context, chosen, chosen.query._replace(past=after, limit=PAGE))
 
 
 def page_of(
@@ -138,12 +140,11 @@ def count(context: ControlContext, chosen: Filter, limit: int | None = None) -> 
 def counts(context: ControlContext) -> Counts:
     declared, stored = len(context.declared), context.repository.count(ENTRIES)
     [pauses] = context.repository.count_due(PAUSES, ALL, context.clock.now() + 1, END_OF_TIME + 1)
-    are_all_held = any(not hold.prefix for hold in holds_in_force(context))
     return Counts(
         declared=declared,
         stored=stored,
         paused=pauses - len(pauses_without_entry(context)),
-        held=declared + stored if are_all_held else sum(1 for _ in _held_names(context, "", None)),
+        held=_count_held(context),
         failing=count_failing(context)[0],
         overdue=count_overdue(context)[0],
     )
@@ -170,6 +171,17 @@ def _candidates(context: ControlContext, chosen: Filter, query: Search) -> Itera
     if query.reverse:
         return sorted((name for name in names if past is None or name < past), reverse=True)
     return (name for name in names if name > (past or "") and name.startswith(prefix))
+
+
+def _count_held(context: ControlContext) -> int:
+    """A prefix may hold a million entries, so the store counts them."""
+    holds = holds_in_force(context)
+    prefixes = {hold.prefix for hold in holds if not hold.is_exact}
+    # What is held under a shorter prefix too must not be counted twice.
+    outer = tuple(p for p in prefixes if not any(p[:end] in prefixes for end in range(len(p))))
+    names = {hold.prefix for hold in holds if hold.is_exact and not hold.prefix.startswith(outer)}
+    under_prefixes = sum(_search(context, Search(prefix=prefix))[0] for prefix in outer)
+    return under_prefixes + sum(1 for _ in definitions(context, names))
 
 
 def _held_names(context: ControlContext, prefix: str, after: str | None) -> Iterator[str]:
