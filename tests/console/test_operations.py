@@ -2,7 +2,7 @@
 
 import html
 import re
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pytest
 
@@ -52,7 +52,22 @@ def test_an_outage_in_a_bulk_operation_says_how_far_it_got(world, monkeypatch):
 
     monkeypatch.setattr(Schedule, "pause", pause_until_c)
     words = press(world, "pause", {"all": "1"})
-    assert words == "Paused 2 entries. It failed for 2. It stopped at 'c'. The store is away."
+    assert words == "Paused 2 entries. It is not finished: it stopped after 'b'. The store is away."
+
+
+@pytest.mark.parametrize("chosen", [{}, {"search": "x"}, {"state": "active"}])
+def test_a_long_bulk_operation_goes_on_where_it_stopped(world, monkeypatch, chosen):
+    names = ["x1", "x2", "x3"]
+    world.schedule.add_many((name, world.report, "1 year") for name in names)
+    monkeypatch.setattr(operations, "_LONGEST_REQUEST", -1)
+    query = {"all": "1", **chosen}
+    for next_page in ("/run", "/run", "/overview"):
+        assert visit(world, "run", **query).status == 200
+        answer = visit(world, "run", {"token": new_token(world.schedule)}, **query)
+        address = urlsplit(answer.headers["Location"])
+        query = dict(parse_qsl(address.query))
+        assert address.path == next_page
+    assert [len(world.schedule.history(name)) for name in names] == [1, 1, 1]
 
 
 def test_a_repair_that_must_wait_says_how_far_it_got(world, monkeypatch):
@@ -65,7 +80,7 @@ def test_a_repair_that_must_wait_says_how_far_it_got(world, monkeypatch):
     world.until("10:05:40")
     world.schedule.cancel("a")
     before = world.schedule.repair("a", dry_run=True).sent
-    monkeypatch.setattr(operations, "_LONGEST_REPAIR", 0.2)
+    monkeypatch.setattr(operations, "_LONGEST_REQUEST", 0.2)
     assert press(world, "repair", name="a").startswith("So far 1 run has been sent")
     assert world.schedule.repair("a", dry_run=True).sent == before - 1 > 0
 

@@ -5,7 +5,7 @@ operation has a page that says what will happen, and only that page's button cha
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, cast
 from urllib.parse import unquote
@@ -13,9 +13,10 @@ from urllib.parse import unquote
 from anchorbeat.console import display
 from anchorbeat.console.forms import EntryForm, Field
 from anchorbeat.console.request import EXPECTED, Failure, Receipt, Request
+from anchorbeat.control.context import checked_text
 from anchorbeat.control.formatting import clock_time, counted, log_change, some_of
 from anchorbeat.control.read.explaining import hold_in_words, since_and_why
-from anchorbeat.control.read.listing import Filter, matching_names
+from anchorbeat.control.read.listing import Filter, matching_names, page_of
 from anchorbeat.control.views import EntryView
 from anchorbeat.errors import InvalidSchedule, NotSent, UnknownEntry
 from anchorbeat.triggers import zone_of
@@ -27,7 +28,7 @@ Result = tuple[str, bool]
 
 _MOST_NAMED = 5
 # In seconds. Web servers commonly end a request after 30.
-_LONGEST_REPAIR = 15
+_LONGEST_REQUEST = 15
 
 
 class Operation(NamedTuple):
@@ -57,50 +58,69 @@ def chosen_filter(request: Request) -> Filter:
 
 def outlook(request: Request, operation: Operation) -> list[str]:
     """Say what an operation will do."""
-    if (names := _selection(request, operation)) is None:
+    if not _is_for_selection(request, operation):
         return [operation.meaning, *operation.outlook(request, request.text("name"))]
-    listed = some_of(names[:_MOST_NAMED], len(names))
-    return [
-        f"This applies to {counted(len(names), 'entry', 'entries')}: {listed}.",
-        operation.meaning,
-    ]
+    if after := request.text("after"):
+        return [f"This goes on with the matches that come after {after!r}.", operation.meaning]
+    if request.text("all"):
+        context, chosen = request.schedule._context, chosen_filter(request)
+        page = page_of(context, chosen, None, _MOST_NAMED, reverse=False)
+        names, total, is_exact = [e.name for e in page.entries], page.total, page.is_total_exact
+    else:
+        names = [*_selection(request)]
+        total, is_exact = len(names), True
+    number = ("" if is_exact else "at least ") + counted(total, "entry", "entries")
+    subject = f"{number}: {some_of(names[:_MOST_NAMED], total)}" if total else number
+    return [f"This applies to {subject}.", operation.meaning]
 
 
 def perform(request: Request, key: str, name: str) -> Receipt:
     """Apply an operation to the entry of that name, or else to the list's selection."""
     operation = OPERATIONS[key]
-    if (names := _selection(request, operation)) is None:
+    if not _is_for_selection(request, operation):
         words, has_changed = _logged(request, key, name)
         return Receipt(words, "good" if has_changed else "warn", "" if key == "remove" else name)
-    changed, errors = list[bool](), list[str]()
-    for each in names:
-        try:
-            changed.append(_logged(request, key, each)[1])
-        except (InvalidSchedule, NotSent, UnknownEntry) as error:
-            errors.append(str(error))
-        except EXPECTED as error:
-            # An outage would stop the rest too, and the user must still learn what was done.
-            errors.insert(0, f"It stopped at {each!r}. {error}")
-            break
+    changed, errors, stop, last = list[bool](), list[str](), "", ""
+    deadline = time.monotonic() + _LONGEST_REQUEST
+    try:
+        for each in _selection(request):
+            if last and request.text("all") and time.monotonic() > deadline:
+                stop = "A page cannot wait for more."
+                break
+            try:
+                changed.append(_logged(request, key, each)[1])
+            except (InvalidSchedule, NotSent, UnknownEntry) as error:
+                errors.append(str(error))
+            last = each
+    except EXPECTED as error:
+        if not last:
+            raise
+        # An outage would stop the rest too, and the user must still learn what was done.
+        stop = str(error)
     words = operation.bulk_result.format(counted(sum(changed), "entry", "entries"))
     if not all(changed):
         words += f" For {changed.count(False):,} there was nothing to do."
     if errors:
-        words += f" It failed for {len(names) - len(changed):,}. {' '.join(errors[:_MOST_NAMED])}"
-    return Receipt(words, "bad" if errors else "good" if any(changed) else "warn")
+        words += f" It failed for {len(errors):,}. {' '.join(errors[:_MOST_NAMED])}"
+    if stop:
+        words += f" It is not finished: it stopped after {last!r}. {stop}"
+    tone = "bad" if errors or stop else "good" if any(changed) else "warn"
+    return Receipt(words, tone, stopped_after=last if stop and request.text("all") else "")
 
 
-def _selection(request: Request, operation: Operation) -> list[str] | None:
-    """Return the names that were ticked in the list, or None if the request is for one entry."""
-    if request.text("name") or not operation.bulk_result:
-        return None
-    # The names are percent-encoded, since a browser would alter the line breaks in a form's value.
-    names = [*map(unquote, request.form.get("selected", ()))]
+def _is_for_selection(request: Request, operation: Operation) -> bool:
+    return bool(operation.bulk_result) and not request.text("name")
+
+
+def _selection(request: Request) -> Iterable[str]:
+    """Return the names that were ticked in the list, or its matches as they are needed."""
     if request.text("all"):
-        names = [*matching_names(request.schedule._context, chosen_filter(request))]
-    if not names:
+        after = checked_text(request.text("after")) or None
+        return matching_names(request.schedule._context, chosen_filter(request), after)
+    if not request.form.get("selected"):
         raise InvalidSchedule("No entry is selected. Tick some in the list, or “Select all”.")
-    return names
+    # The names are percent-encoded, since a browser would alter the line breaks in a form's value.
+    return map(unquote, request.form["selected"])
 
 
 def _logged(request: Request, key: str, name: str) -> Result:
@@ -191,7 +211,7 @@ def _rerun_outlook(request: Request, name: str) -> Iterator[str]:
 
 def _repair(request: Request, name: str, *, dry_run: bool = False) -> Result:
     first, last = request.text("first") or None, request.text("last") or None
-    deadline, sent = time.monotonic() + _LONGEST_REPAIR, list[int]()
+    deadline, sent = time.monotonic() + _LONGEST_REQUEST, list[int]()
 
     def go_on(runs: int = 0, seconds: float = 0) -> None:
         """Under overlap="skip" a repair waits for each run to end, and a browser would give up."""

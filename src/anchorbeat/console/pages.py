@@ -162,6 +162,11 @@ def _operation(key: str, request: Request) -> Response:
             page = "entry" if receipt.name else "overview"
             page = page if "view" in request.permissions else key
             query = {"name": receipt.name, "done": done, **_list_query(request, key)}
+            if receipt.stopped_after:
+                # The same form comes next, for the rest, so that no entry is acted on twice.
+                page = key
+                query |= {field: request.text(field) for field in operation.fields}
+                query |= {"all": "1", "after": receipt.stopped_after}
             return Response("", 303, headers={"Location": _link(request, page, **query).unescape()})
     values: dict[str, Any] = {
         "token": new_token(request.schedule),

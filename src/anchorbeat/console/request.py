@@ -112,6 +112,8 @@ class Receipt(NamedTuple):
     name: str = ""
     # If the change was refused: the status, headline and detail of the Failure.
     failure: tuple[int, str, str] | None = None
+    # If an operation on all matches is not finished: the last name that it reached.
+    stopped_after: str = ""
 
 
 _UNFINISHED = Receipt(
