@@ -26,7 +26,8 @@ def add_sample_data() -> None:
     for name, report_time in [("bakery", "day at 6am"), ("teahouse", "monday at 9am, Asia/Tokyo")]:
         tenant = Tenant.objects.get(name=name)
         tenant.owner = User.objects.create_user(name, password=PASSWORD)
-        tenant.report_time, tenant.trial_ends = report_time, timezone.now() + timedelta(days=14)
+        tenant.report_time = report_time
+        tenant.trial_ends = timezone.now().replace(second=0, microsecond=0) + timedelta(days=14)
         tenant.save()
 
 
