@@ -5,8 +5,10 @@ import pytest
 from anchorbeat import InvalidSchedule, at, every
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.model.message import SendError
+from anchorbeat.runs import Ending
 from anchorbeat.store.tables import WORKERS
 from anchorbeat.triggers.instants import HOUR
+from tests.beat.worker import delivery_of
 from tests.control.world import moment
 
 
@@ -95,3 +97,18 @@ def test_cancel_says_what_it_would_do_and_then_what_it_did(world, can_terminate)
     assert ("will be terminated" if can_terminate else "will go on") in done.summary
     again = schedule.cancel("a")
     assert (again.owed, again.queued) == (0, 0)
+
+
+@pytest.mark.parametrize("is_prefetched", [False, True])
+def test_removal_cancels_a_run_that_waits_for_a_retry(world, is_prefetched):
+    world.schedule.add("job", world.report.s(), every("1 hour"))
+    world.start()
+    world.until("11:00")
+    message, gate = world.publisher.queue.pop(), world.worker._gate
+    first, retry, now = delivery_of(message), delivery_of(message), world.clock.now()
+    retry.retries = 1
+    gate.exchange(wanted=[(first, True)])
+    gate.exchange([(first, Ending("retrying", now, "OSError", now))])
+    gate.exchange(wanted=[(retry, False)] * is_prefetched)
+    world.schedule.remove("job")
+    assert gate.exchange(wanted=[(retry, True)]) == ["copy"]

@@ -74,16 +74,18 @@ def cancellable(repository: Repository, name: str) -> Iterator[RunKey]:
 
 
 def cancel_unstarted(repository: Repository, name: str, before: int, now: int) -> None:
-    """Cancel the runs that a removed entry had sent, but for those that have started.
+    """Cancel the runs that a removed entry had sent, but for running tasks and begun canvases.
 
     A new entry may have taken the name. Its runs have positions from `before` on. A one-off that is
-    cancelled here never ran, so it is no longer remembered as sent, and can be added again.
+    cancelled here has not done its work, so it no longer counts as sent, and can be added again.
     """
 
     def cancel_one(key: RunKey, tx: Transaction) -> None:
         tx.will_read(PROGRESS, key.name)
         record = tx.get(RUNS, key) or tx.get(GIVEN_UP, key)
-        if record and record.started_at is None and cancel(tx, key, now, "Its entry was removed"):
+        awaits_retry = record and record.state == "retrying" and len(record.steps) == 1
+        is_waiting = record and (record.started_at is None or awaits_retry)
+        if is_waiting and cancel(tx, key, now, "Its entry was removed"):
             seen = tx.peek(PROGRESS, key.name)
             is_one_off = seen and seen.call and key == RunKey(key.name, seen.position)
             if is_one_off and (progress := tx.get(PROGRESS, key.name)):
