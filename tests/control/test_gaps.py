@@ -399,3 +399,89 @@ def test_keys_are_remembered_through_a_long_pause_and_forgotten_once_they_have_l
     assert run.last_success_at == moment("2026-03-02 02:00")
     timeline.run_until("2026-06-15")
     assert [gap.reason for gap in schedule.gaps("job")] == ["paused"]
+
+
+def test_a_lost_run_that_succeeds_during_a_long_repair_is_not_sent_again(world):
+    world.declare("job", every("1 hour", when=lambda run: True))
+    world.start()
+    world.until("12:00")
+    _, late = world.publisher.queue
+    world.publisher.queue.clear()
+    world.give_up("job", "lost")
+    world.until("12:01")
+    turning_up = [late]
+
+    def meanwhile(_):
+        world.publisher.queue += turning_up
+        turning_up.clear()
+        world.worker.work()
+
+    assert world.schedule.repair("job", progress=meanwhile).sent == 1
+    assert len(world.worker.executed) == 2 and not world.schedule.gaps("job")
+
+
+def test_a_repair_notices_another_that_began_in_the_middle_of_a_fan_out(world, monkeypatch):
+    monkeypatch.setattr("anchorbeat.control.send.by_hand.AT_ONCE", 2)
+    world.declare("job", every("1 hour", for_each=tenants))
+    world.start()
+    world.until("12:00")
+    world.give_up("job", "lost")
+    world.publisher.messages.clear()
+    publish, others = world.publisher.publish, [lambda: world.schedule.repair("job")]
+
+    def publish_beside_another(*arguments):
+        while others:
+            others.pop()()
+        return publish(*arguments)
+
+    monkeypatch.setattr(world.publisher, "publish", publish_beside_another)
+    world.schedule.repair("job")
+    assert sorted(world.sent("job")) == ["11:00"] * 3 + ["12:00"] * 3
+
+
+def test_the_gap_of_a_key_is_not_sent_as_a_whole_run_once_for_each_has_gone():
+    timeline, _ = started(cron("0 2 * * *", for_each=tenants))
+    timeline.fail("job", times=1)
+    timeline.run_until("2026-03-02")
+    timeline.restart(app_with(job=cron("0 2 * * *")))
+    [gap] = timeline.schedule.gaps("job")
+    assert not gap.repairable and timeline.schedule.repair("job").sent == 0
+
+
+def test_nothing_is_done_again_under_a_name_that_lacks_the_entrys_past(world):
+    def deploy(name, **keywords):
+        world.app.conf.beat_schedule = {}
+        world.declare(name, every("1 hour", incremental=True, **keywords))
+
+    def is_refused(name, why):
+        for call in (world.schedule.run_now, lambda n: world.schedule.backfill(n, moment("11:00"))):
+            with pytest.raises(NotSent, match=why):
+                call(name)
+
+    deploy("old")
+    world.start()
+    world.until("12:00")
+    world.worker.work()
+    deploy("new", renamed_from="old")
+    is_refused("new", "yet to rename")
+    world.start()
+    assert world.schedule.backfill("new", moment("11:00")).already_sent == 2
+    deploy("old")
+    is_refused("old", "renamed to 'new'")
+
+
+@pytest.mark.parametrize("in_code", [False, True])
+def test_owed_runs_are_not_backfilled_under_a_trigger_that_beat_has_not_seen(world, in_code):
+    def put(trigger):
+        world.declare("job", trigger) if in_code else world.schedule.add("job", "t", trigger)
+
+    put(cron("0 * * * *", catch_up="all"))
+    world.start()
+    world.stop()
+    world.until("12:10")
+    put(cron("30 * * * *", catch_up="all"))
+    world.until("12:40")
+    with pytest.raises(NotSent, match="new trigger"):
+        world.schedule.backfill("job", moment("12:20"))
+    world.start()
+    assert not {"11:00", "12:00"} & set(world.sent("job"))

@@ -283,7 +283,7 @@ def gaps_view(
         since = forgotten + 1
         with suppress(Exception):  # A user's own trigger.
             since = entry.trigger.after(forgotten) or since
-    stretches = tuple(_gap_view(part, ledger, gap, zone) for part, ledger, gap in found)
+    stretches = tuple(_gap_view(past, *each, zone) for each in found)
     return Gaps(
         entry.name,
         optional_datetime(since, zone),
@@ -293,7 +293,7 @@ def gaps_view(
     )
 
 
-def _gap_view(part: str, ledger: Ledger, gap: Gap, zone: tzinfo) -> GapView:
+def _gap_view(past: Past, part: str, ledger: Ledger, gap: Gap, zone: tzinfo) -> GapView:
     is_pause = gap.reason == "paused"
     return GapView(
         first=to_datetime(gap.first, zone),
@@ -305,5 +305,5 @@ def _gap_view(part: str, ledger: Ledger, gap: Gap, zone: tzinfo) -> GapView:
         detail="" if is_pause else gap.detail,
         note=gap.detail if is_pause else "",
         by=gap.by,
-        repairable=gap.is_repairable,
+        repairable=past.is_repairable(part, ledger, gap),
     )

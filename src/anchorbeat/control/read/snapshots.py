@@ -160,8 +160,12 @@ class Past:
             r.planned or key.position for key, r in self.records if not r.is_finished
         }
         self._recorded = {key.position for key, _ in self.records if not key.request}
-        if self.progress:
-            self.progress.follow_edits(entry, now)
+        # Whether the trigger has changed, and beat has yet to drop the old one's owed runs.
+        edits = self.progress.follow_edits(entry, now) if self.progress else []
+        seen = None if entry.stored else repository.get(DECLARED, name)
+        self.has_unseen_edit = any(edit.runs for edit in edits) or bool(
+            seen and seen.fingerprint != entry.trigger.fingerprint
+        )
 
     def gaps(self, after: int, until: int) -> list[tuple[str, Ledger, Gap]]:
         """Return the gaps in (after, until], oldest first, each with its key's part and ledger."""
@@ -171,6 +175,10 @@ class Past:
             for gap in ledger.gaps_between(after, until, self._entry.trigger)
         ]
         return sorted(found, key=lambda each: (each[2].first, each[1].key or ""))
+
+    def is_repairable(self, part: str, _: Ledger, gap: Gap) -> bool:
+        """Once an entry has lost its `for_each`, one key's run cannot be sent by itself."""
+        return gap.is_repairable and (not part or self._entry.policy.for_each is not None)
 
     def is_owed(self, planned: int) -> bool:
         """Whether the scheduler has yet to come to a run, and nobody has sent it in its stead."""

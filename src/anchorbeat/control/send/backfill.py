@@ -22,6 +22,7 @@ from anchorbeat.control.send.by_hand import (
     Overtaken,
     Request,
     messages_of,
+    refuse_across_rename,
     without_when,
 )
 from anchorbeat.control.views import Backfill
@@ -69,6 +70,7 @@ class Backfiller:
             raise InvalidSchedule(
                 f"Entry {shown(entry.name)} has a schedule that cannot list its runs"
             )
+        refuse_across_rename(context, entry)
         # Today is a valid end, although its day is not over.
         end_begins = now if until is None else read_instant(until, zone, "until")
         if (latest := max(self._after + 1, end_begins)) > now:
@@ -127,7 +129,7 @@ class Backfiller:
         """Return the stretches to send, each with the part and the ledger of its fan-out key."""
         trigger, until = self._entry.trigger, self._until
         if self._choice == "repair":
-            return [each for each in past.gaps(after, until) if each[2].is_repairable]
+            return [each for each in past.gaps(after, until) if past.is_repairable(*each)]
         if self._choice == "again":
             gaps = [*filter(None, [runs_between(trigger, after, until)])]
         else:
@@ -155,6 +157,13 @@ class Backfiller:
     def _message(self, request: Request, past: Past, run: _Run) -> OutgoingMessage:
         entry, planned = self._entry, run.planned
         if past.is_owed(planned):
+            if past.has_unseen_edit:
+                # Beat would take this run for one that it had sent before the edit, and send the
+                # old trigger's runs for the same period too.
+                raise NotSent(
+                    f"Beat has yet to take in the new trigger of {shown(entry.name)}. Start it, "
+                    "and try again."
+                )
             # As the scheduler will send it, so that only the first of the two starts.
             previous = past.before_owed(planned)
             return OutgoingMessage(entry, planned, entry.position_of(planned), previous)

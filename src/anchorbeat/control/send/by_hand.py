@@ -14,6 +14,7 @@ from anchorbeat.control.read.snapshots import Past
 from anchorbeat.errors import BrokerUnavailable, NotSent, shown
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
+from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.message import (
     OutgoingMessage,
     Publisher,
@@ -23,10 +24,20 @@ from anchorbeat.model.message import (
     expand,
 )
 from anchorbeat.model.outcome import Outcome
-from anchorbeat.model.record import FAILURES, RunKey, RunRecord, SentBy, part_of
+from anchorbeat.model.record import AGAIN, FAILURES, RunKey, RunRecord, SentBy, part_of
 from anchorbeat.model.stdlib import batches
 from anchorbeat.store import Cache, Transaction, Writes, runs
-from anchorbeat.store.tables import GIVEN_UP, HISTORY, LATEST, NOTES, PROGRESS, RUNS, Note, new_key
+from anchorbeat.store.tables import (
+    GIVEN_UP,
+    HISTORY,
+    LATEST,
+    LEDGERS,
+    NOTES,
+    PROGRESS,
+    RUNS,
+    Note,
+    new_key,
+)
 from anchorbeat.triggers.datetimes import read_instant
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
@@ -151,11 +162,14 @@ class Request:
         self, messages: Sequence[OutgoingMessage], now: int, tx: Transaction
     ) -> tuple[list[OutgoingMessage], list[OutgoingMessage], int]:
         name, is_exclusive = self.entry.name, self.entry.policy.overlap != "allow"
-        keys = [(name, part_of(each.item_key)) for each in messages] if is_exclusive else []
+        keys = {(name, part_of(each.item_key)) for each in messages}
+        tx.will_read(LEDGERS, *keys)
+        keys = keys if is_exclusive else set()
         tx.will_read(LATEST, *keys)
         tx.will_read(RUNS, *(key for each in messages for key in self._rivals(each)))
         history = tx.get(HISTORY, name) or History(name)
-        if self._last_by_hand not in (None, history.last_by_hand) and not self.sent:
+        is_overtaken = self._last_by_hand not in (None, history.last_by_hand)
+        if is_overtaken and not self.sent:
             raise Overtaken(
                 f"A run of {shown(name)} has just been sent by hand. "
                 "Look at its history, and try again if need be."
@@ -177,7 +191,8 @@ class Request:
             # From here on a message of this request starts only if it has a record.
             history.last_by_hand = max(history.last_by_hand + 1, self.position)
             tx.put(HISTORY, name, history)
-        return free, busy, history.last_by_hand
+        # A fan-out that has begun is finished first. The next run then finds that it is overtaken.
+        return free, busy, 0 if is_overtaken else history.last_by_hand
 
     def _rivals(self, message: OutgoingMessage) -> list[RunKey]:
         """Return the keys under which the same run may have been sent."""
@@ -188,6 +203,11 @@ class Request:
     def _is_wanted(self, tx: Transaction, message: OutgoingMessage) -> bool:
         """Beat may have sent an owed run meanwhile, and a run that was lost may have turned up."""
         records = [record for key in self._rivals(message) if (record := tx.get(RUNS, key))]
+        if self._kind == "backfill" and message.request and not message.request.endswith(AGAIN):
+            # A backfill may go on for hours after it has chosen its runs.
+            ledger = tx.get(LEDGERS, (self.entry.name, part_of(message.item_key))) or Ledger()
+            if ledger.of_incarnation(self.entry.born).is_done(message.planned):
+                return False
         if message.request:
             return all(record.is_finished for record in records)
         progress = tx.get(PROGRESS, self.entry.name)
@@ -224,6 +244,8 @@ class Request:
 
 
 def run_now(context: ControlContext, entry: Entry) -> Outcome:
+    if entry.policy.incremental:
+        refuse_across_rename(context, entry)
     request = Request(context, without_when(entry), "manual")
     run = request.run(context.clock.now(), None, str(uuid4()))
     return _send(request, run, messages_of(run))
@@ -256,6 +278,23 @@ def rerun(context: ControlContext, entry: Entry, scheduled_at: Moment) -> Outcom
                 "that have not succeeded, use repair."
             )
     return _send(request, run, messages)
+
+
+def refuse_across_rename(context: ControlContext, entry: Entry) -> None:
+    """Refuse while what the entry has done is under another name, since it would be done again."""
+    name, old = entry.name, entry.policy.renamed_from or entry.name
+    found = context.repository.get_many(PROGRESS, [name, old])
+    if name in found and not found[name].renamed_to:
+        return
+    if old in found and not found[old].renamed_to:
+        raise NotSent(
+            f"Beat has yet to rename {shown(old)} to {shown(name)}. Start it, and try again."
+        )
+    if name in found:
+        raise NotSent(
+            f"Entry {shown(name)} has been renamed to {shown(found[name].renamed_to)}. Use that "
+            "name, or start beat with this code first."
+        )
 
 
 def without_when(entry: Entry) -> Entry:
