@@ -113,6 +113,24 @@ def test_a_one_off_that_format_2_has_sent_is_recognised(world):
     assert world.schedule.add("once", arguments, at("2026-03-02 10:00")) == "unchanged"
 
 
+def test_a_one_off_that_failed_under_format_2_is_still_known_once_it_is_repaired(world):
+    when, wrong = at("2026-03-02 10:00"), world.report.s(1)
+    world.worker.error = lambda message: "Oops" if message.args != (2,) else None
+    world.start()
+    world.schedule.add("once", wrong, when)
+    world.until("10:01")
+    world.worker.work()
+    world.until("10:02")
+    as_released = replace(world.repository.get(PROGRESS, "once"), call="with-arguments")
+    world.repository.transact(lambda tx: tx.put(PROGRESS, "once", as_released))
+    world.schedule.update("once", task=world.report.s(2))
+    world.schedule.rerun("once", "2026-03-02 10:00")
+    world.worker.work()
+    world.until("10:04")
+    assert not world.schedule.list()
+    assert world.schedule.add("once", world.report.s(2), when) == "unchanged"
+
+
 @pytest.mark.parametrize(
     ("change", "keywords", "args"),
     [

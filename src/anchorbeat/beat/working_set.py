@@ -154,7 +154,8 @@ class WorkingSet:
                 self.timetable.put(entry.name, due, planned)
                 return
         elif entry.stored and entry.trigger.once:
-            progress.call = progress.call or entry.call
+            # This also replaces a digest from format 2, which new arguments would not match.
+            progress.call = entry.call
             progress.phase, progress.due = "spent", now + self._context.memory
         else:
             progress.due = None
