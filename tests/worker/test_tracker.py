@@ -1,5 +1,7 @@
 """The tracker's decisions on an injected clock, and the channel that the pool reaches it by."""
 
+import socket
+
 import pytest
 
 from anchorbeat import every
@@ -110,3 +112,11 @@ def test_the_channel_needs_its_key_and_never_passes_on_a_late_reply(monkeypatch,
     channel.reply(connection, "start")
     assert message == "first"
     assert channel.send(listener.address, "second", 0.01, has_reply=True) is None
+
+
+def test_over_tcp_a_request_to_start_does_not_wait_behind_the_last_ending(monkeypatch):
+    monkeypatch.setattr(channel, "_HAS_ABSTRACT_SOCKETS", False)
+    listener = channel.Listener()
+    channel.send(listener.address, "an ending", 1)
+    with channel._connections(listener.address).get() as connection:
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

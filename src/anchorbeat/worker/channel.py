@@ -99,6 +99,10 @@ def send(address: Address, message: Any, seconds: float, *, has_reply: bool = Fa
             if connection is None:
                 is_local = isinstance(place, bytes)
                 connection = socket.socket(socket.AF_UNIX if is_local else socket.AF_INET)
+                if not is_local:
+                    # An ending gets no reply. TCP would hold back the next task's request until
+                    # that ending has been acknowledged, which takes 40 ms or more.
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 connection.connect(place)
             if connection.gettimeout() != seconds:
                 connection.settimeout(seconds)
