@@ -10,6 +10,7 @@ from celery.beat import Service
 from redis import Redis
 
 from anchorbeat import Schedule
+from anchorbeat.store.tables import RUNS
 from tests.project import START_METHOD, wait_for
 from tests.worker.rig import IMPATIENT, Sender, runs
 
@@ -214,6 +215,49 @@ def test_a_redelivery_that_loses_leaves_the_result_alone(project, redis_url):
     wait_for(lambda: not broker.exists("unacked"))
     assert sender.app.backend.get_state(task_id) == "FAILURE"
     assert len(project.notes("fails")) == 1
+
+
+def cancel(sender, name):
+    def mark(tx):
+        record = tx.get(RUNS, key)
+        record.cancel(record.sent_at, "Cancelled")
+        tx.put(RUNS, key, record)
+
+    [key] = [key for key, _ in sender.repository.scan(RUNS) if key.name == name]
+    sender.repository.transact(mark)
+
+
+def test_a_cancel_is_recorded_although_the_worker_holds_the_message_twice(project, redis_url):
+    project.write(WORK, broker=redis_url, backend=redis_url)
+    sender, broker = Sender(project), Redis.from_url(redis_url)
+    sender.app.send_task("work", ["busy", "go"], ignore_result=True)
+    sender.send("twice", "work", "twice", "never")
+    broker.lpush("celery", broker.lindex("celery", 0))  # As after the visibility timeout.
+    worker = project.worker(pool="prefork", concurrency=1)
+    wait_for(lambda: worker.log.count("] received") == 3)
+    (project.folder / "go").touch()
+    project.wait_for_notes("twice")
+    cancel(sender, "twice")
+    wait_for(lambda: sender.states("twice") != ["running"])
+    assert (sender.states("twice"), len(project.notes("twice"))) == (["revoked"], 1)
+
+
+def test_a_worker_outlives_a_cancel_that_the_result_backend_refuses(project, redis_url):
+    source = """
+def refuse(*_, **__):
+    raise RuntimeError("The backend is away")
+
+type(app.backend).mark_as_revoked = refuse
+"""
+    project.write(WORK + source, broker=redis_url, backend=redis_url)
+    sender, worker = Sender(project), project.worker(pool="prefork", concurrency=1)
+    sender.send("stuck", "work", "stuck", "never")
+    project.wait_for_notes("stuck")
+    cancel(sender, "stuck")
+    worker.wait_for_log("The backend is away")
+    sender.send("next", "work")
+    wait_for(lambda: sender.states("next") == ["succeeded"] or worker.poll() is not None)
+    assert worker.poll() is None
 
 
 def test_a_worker_does_without_the_redis_package(project):

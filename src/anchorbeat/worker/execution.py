@@ -61,7 +61,7 @@ def current_run() -> Run | None:
     """Return the run that the calling task belongs to, or None if it was not scheduled."""
     # A task that is called as a function, as each item of a chunk is, works for its caller's run.
     if current_task and not current_task.request.called_directly:
-        fields = _fields(current_task.request)
+        fields = fields_of(current_task.request)
     else:  # A thread or a coroutine that the task has started has only its context.
         fields = execution.fields if (execution := _current.get()) else None
     return header.run_of(fields) if fields else None
@@ -81,7 +81,7 @@ def execute(permit: Permit | None, trace: Callable[..., Any], *arguments: Any) -
     this then returns a string, "drop" or "give back". A worker with no store gives no permit.
     """
     _, task_id, request, *_ = arguments
-    fields = _fields(request) or {}
+    fields = fields_of(request) or {}
     if permit:
         address, delivery_id, patience = permit
         reply = channel.send(address, (delivery_id, None), patience, has_reply=True)
@@ -222,7 +222,7 @@ def _follow_replacements(task: Any) -> None:
     send: Callable[[Any], Any] = task.on_replace
 
     def on_replace(replacement: Any) -> Any:
-        if fields := _fields(task.request):
+        if fields := fields_of(task.request):
             fields = {**fields, "id": task.request.id}
             canvas.stamp_replacement(replacement, fields, task.request.retries, _new_step_number())
             if execution := _current.get():
@@ -247,7 +247,7 @@ def _follow_results(kind: Any) -> None:
     kind.store_result = store_result
 
 
-def _fields(request: Any) -> Fields | None:
+def fields_of(request: Any) -> Fields | None:
     """Return our header from a task's request, or from the dictionary that it is made of."""
     fields = request.get(HEADER) or (request.get("headers") or {}).get(HEADER)
     return fields if isinstance(fields, dict) and header.is_for(fields, request.get("id")) else None

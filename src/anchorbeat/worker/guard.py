@@ -29,7 +29,7 @@ from anchorbeat.model.record import StepState
 from anchorbeat.runs import Ending
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.worker.channel import Wakeup, reply
-from anchorbeat.worker.execution import PATIENCE_SECONDS, Permit, execute, is_executing
+from anchorbeat.worker.execution import PATIENCE_SECONDS, Permit, execute, fields_of, is_executing
 from anchorbeat.worker.received import Received
 from anchorbeat.worker.thread import TrackerThread
 from anchorbeat.worker.tracker import Action, Answer, Ticket, Timings
@@ -69,7 +69,9 @@ class Guard(bootsteps.Step):
         self._acting, self._wakeup = Lock(), Wakeup()
         # The tickets that take up a place in the prefetch, and that Celery does not yet know of.
         self._undecided: set[Ticket] = set()
-        self._by_task_id: WeakValueDictionary[str, Ticket] = WeakValueDictionary()
+        # Celery's signals give a request's headers, and not its message. A task id would not find
+        # the ticket, since a worker may hold one message twice, so the key is our header's `id()`.
+        self._by_header: WeakValueDictionary[int, Ticket] = WeakValueDictionary()
         # How many callers are waiting for the pool to take a request.
         self._blocked = 0
         self._problem: InvalidSetting | None = None
@@ -199,8 +201,9 @@ class Guard(bootsteps.Step):
                     self._carry_out(*self._actions.popleft())
             finally:
                 self._acting.release()
-            if self._actions:
-                self._wake_consumer()
+                # Also after an error: `act` wakes the consumer only for the first of the actions.
+                if self._actions:
+                    self._wake_consumer()
 
     def _carry_out(self, ticket: Ticket, action: Action) -> None:
         received = ticket.message
@@ -223,7 +226,7 @@ class Guard(bootsteps.Step):
         received, message = ticket.message, ticket.message.message
         if ticket.will_ask:
             setattr(message, _TICKET, ticket)
-            self._by_task_id[ticket.delivery.task_id] = ticket
+            self._by_header[id(received.fields)] = ticket
         received.label()
         try:
             self._handle(message)
@@ -295,16 +298,17 @@ class Guard(bootsteps.Step):
 
     def _on_revoked(self, request: Any, expired: bool, terminated: bool, **_: Any) -> None:
         error = "Terminated" if terminated else ""
-        self._explain(request.id, _ending("expired" if expired else "revoked", error))
+        self._explain(request, _ending("expired" if expired else "revoked", error))
 
     def _on_retry(self, sender: Any, request: Any, einfo: Any, **_: Any) -> None:
         # Celery also sends this, with no error, when it stops a task and leaves it to the broker.
         stopped = _ending("interrupted")._replace(may_return=bool(sender.acks_late))
-        self._explain(request.id, _ending("retrying") if einfo else stopped)
+        self._explain(request, _ending("retrying") if einfo else stopped)
 
-    def _explain(self, task_id: str, cause: Ending) -> None:
-        # A signal from within a task is about that attempt, and the ticket may be the next one's.
-        if not is_executing(task_id) and (ticket := self._by_task_id.get(task_id)):
+    def _explain(self, request: Any, cause: Ending) -> None:
+        # On the threads pool, for one, a task's own signals come here too. That task reports its
+        # ending by itself, and knows more of it.
+        if not is_executing(request.id) and (ticket := self._by_header.get(id(fields_of(request)))):
             self._post(self._tracker.explain, ticket.delivery.id, cause)
 
     def _on_shutdown(self, **_: Any) -> None:

@@ -84,9 +84,15 @@ class Received:
 
     def terminate(self) -> None:
         """On a pool that cannot stop a task, it runs to its end."""
-        if self.request in worker_state.active_requests:
-            with suppress(NotImplementedError):
+        try:
+            if self.request in worker_state.active_requests:
                 self.request.terminate(self._consumer.pool)
+        except NotImplementedError:
+            pass
+        except Exception as error:
+            # Celery also writes to the result backend here. An error from that would end the
+            # consumer's loop, and with it the worker.
+            logger.error("Error while terminating %s: %s", self, describe_error(error))
 
     def drop(self, verdict: str) -> None:
         """Acknowledge a copy or a skipped run without running it, and say why."""
