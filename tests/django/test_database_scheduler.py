@@ -44,7 +44,7 @@ def test_the_manual_lists_each_difference(beside):
 def test_mirrored_entries(beside):
     beside(
         *("through_anchorbeat", "bad_rows", "copies_of_the_code", "killed_leader"),
-        *("edit_before_write_back", "swapped_names", "large_table"),
+        *("edit_before_write_back", "swapped_names", "name_taken_by_the_code", "large_table"),
     )
 
 

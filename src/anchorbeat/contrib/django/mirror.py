@@ -32,7 +32,7 @@ from anchorbeat.declare.stored import load_entry, read_row
 from anchorbeat.errors import CorruptRecord
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.coordination import Lease
-from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.model.entry import DEFAULT_SCHEDULE, LONGEST_NAME, Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Pause, Pauses
 from anchorbeat.model.progress import Progress
@@ -59,7 +59,9 @@ _BAD_ROW = {"task": "anchorbeat.bad_row", "trigger": {"every": "1 day", "until":
 def record_of(row: TaskRow, declared: Container[str]) -> Mirrored:
     # A deploy may add the row's name to the code or take it out, and that changes what runs.
     content = row[len(TIMING) : len(TIMING) + len(CONTENT)], row.name in declared
-    name = row.name if row.name.strip() else f"PeriodicTask {row.id}"
+    # Only a form refuses a blank name, and SQLite does not limit a name's length.
+    is_usable = row.name.strip() and len(row.name) <= LONGEST_NAME
+    name = row.name if is_usable else f"PeriodicTask {row.id}"
     timing = _digest(row[: len(TIMING)])
     return Mirrored(name, timing, _digest(content), str(row.date_changed), row.enabled)
 
@@ -174,8 +176,9 @@ class Batch:
         """Return the row's entry, or None if it is to have none."""
         context, record = self._context, self.records[row.id]
         name, earlier = record.name, old.name if old else record.name
-        # An entry's state follows a rename, unless rows are swapping their names.
-        is_rename = earlier not in self._names and name not in self._stored
+        # An entry's state follows a rename, unless another row or the code has taken the old name.
+        is_taken = earlier in self._names or earlier in self._in_code
+        is_rename = not is_taken and name not in self._stored
         entry = self._entry_of(row.id, earlier) if earlier == name or is_rename else None
         renamed_from = earlier if entry and is_rename else None
         validate = partial(

@@ -29,7 +29,7 @@ _SOLAR = ("solar__event", "solar__latitude", "solar__longitude")
 # The columns that say when a row runs, those that say what it sends, and the rest.
 TIMING = (
     *("enabled", "one_off", "start_time", "expires", "interval__every", "interval__period"),
-    *(*_CRONTAB, "crontab__timezone", *_SOLAR, "clocked__clocked_time"),
+    *(*_CRONTAB, "zone", *_SOLAR, "clocked__clocked_time"),
 )
 CONTENT = ("task", "args", "kwargs", "headers", "expire_seconds", "description", *_ROUTING)
 COLUMNS = (*TIMING, *CONTENT, "id", "name", "date_changed", "last_run_at", "total_run_count")
@@ -59,7 +59,12 @@ def read(app: Celery, url: str | None) -> Source:
 
 
 def read_rows(tasks: Any) -> list[TaskRow]:
-    return list(tasks.values_list(*COLUMNS, named=True))
+    from django.db.models import CharField, ExpressionWrapper, F
+
+    # The zone is read as text. Its own field raises for a name that this machine does not know,
+    # and that would fail the query for every row.
+    zone = ExpressionWrapper(F("crontab__timezone"), CharField())
+    return list(tasks.annotate(zone=zone).values_list(*COLUMNS, named=True))
 
 
 def define(row: TaskRow, app: Celery) -> Definition:
@@ -75,7 +80,7 @@ def define(row: TaskRow, app: Celery) -> Definition:
         schedule = schedules.schedule(timedelta(**{row.interval__period: row.interval__every}))
     elif row.crontab__minute is not None:
         schedule = _crontab(app, *(getattr(row, column) for column in _CRONTAB))
-        zone = zone_name(zone_of(row.crontab__timezone)) if _is_zone_aware() else None
+        zone = zone_name(zone_of(row.zone)) if _is_zone_aware() else None
     elif row.solar__event is not None:
         schedule = schedules.solar(*(getattr(row, column) for column in _SOLAR))
     elif clocked := aware(row.clocked__clocked_time):

@@ -14,6 +14,7 @@ from functools import partial
 import django
 import time_machine
 from django.core.management import call_command
+from django.db import connection
 
 from mysite.celery import app
 
@@ -343,16 +344,21 @@ def bad_rows(traveller):
         "do not fit work": {"args": "[1, 2]", **every(1)},
         "61": cron("61"),
         "it has no schedule": {},
+        "Mars/Olympus": cron("5", zone="Asia/Tokyo"),
     }
+    add("long" * 200, **every(1))
+    rezone = "UPDATE django_celery_beat_crontabschedule SET timezone = %s WHERE timezone = %s"
+    connection.cursor().execute(rezone, ["Mars/Olympus", "Asia/Tokyo"])
     rows.bulk_create(models.PeriodicTask(name=k, task="work", **v) for k, v in causes.items())
     world.use(Ours).until(2).beat.replica.chores.settle()
-    assert world.times() == [1, 2]
+    assert world.times() == world.times("long" * 200) == [1, 2]
     for cause in causes:
         entry = world.schedule.get(cause)
         assert entry.health == "failing" and cause in entry.problem and entry.periodic_task_id
         assert entry.source == "django-celery-beat"
     assert world.schedule.status().failing == len(causes)
 
+    connection.cursor().execute(rezone, ["Asia/Tokyo", "Mars/Olympus"])
     save("args is not JSON", args='["mended"]')
     rows.exclude(name__in=["row", "args is not JSON"]).delete()
     world.until(4).beat.replica.chores.settle()
@@ -405,6 +411,18 @@ def swapped_names(traveller):
     save("a", name="c"), save("b", name="a"), save("c", name="b")
     world.until(6)
     assert (world.times("a"), world.times("b")) == ([2, 4, 6], [3, 6])
+
+
+def name_taken_by_the_code(traveller):
+    """One deploy renames a row, and gives its old name to an entry in the code."""
+    world = World(traveller)
+    add(**every(10))
+    world.use(Ours).until(11).use(None)
+    save(name="renamed")
+    in_code["row"] = {"task": "work", "schedule": 600, "args": ["code"]}
+    assert world.use(Ours).until(31).times() == [10, 20, 30]
+    assert len(world.times("code")) == 2
+    in_code.clear()
 
 
 def large_table(traveller):
