@@ -93,8 +93,10 @@ class Gate:
         first_verdict = len(jobs)
         for delivery, starts in wanted:
             header, queue = delivery.header, delivery.queue
-            # The usual message finds the record as its sender wrote it, so needs no read first.
-            self._cache.guess(RUNS, header.key, rules.queued_record(header))
+            if delivery.id not in self._held:
+                # A new message usually finds the record as its sender wrote it, which the header
+                # tells. Guessing that saves reading the row first.
+                self._cache.guess(RUNS, header.key, rules.queued_record(header))
             self._reached[queue] = max(header.sent_at, self._reached.get(queue, 0))
             jobs.append(partial(self._take, delivery, starts))
         asked = [delivery.id for delivery, _ in wanted]
@@ -178,7 +180,8 @@ class Gate:
         header = delivery.header
         if not self._is_ours(delivery):
             return "untracked"
-        tx.read_afterwards(LEDGERS, rules.latest_key(header))
+        if starts:  # The task will be told its `last_success_at`.
+            tx.read_afterwards(LEDGERS, rules.latest_key(header))
         return rules.take(tx, delivery, self.name, self._clock.now(), starts=starts)
 
     def _is_ours(self, delivery: Delivery) -> bool:
