@@ -1,5 +1,6 @@
 """Pauses, holds and cancelling, as the client offers them."""
 
+import celery.schedules
 import pytest
 
 from anchorbeat import InvalidSchedule, at, every
@@ -112,3 +113,25 @@ def test_removal_cancels_a_run_that_waits_for_a_retry(world, is_prefetched):
     gate.exchange(wanted=[(retry, False)] * is_prefetched)
     world.schedule.remove("job")
     assert gate.exchange(wanted=[(retry, True)]) == ["copy"]
+
+
+def test_a_new_leader_sends_no_held_entry_that_has_its_own_is_due(world):
+    answers = [False]
+
+    class Own(celery.schedules.schedule):
+        def is_due(self, last_run_at):
+            return answers.pop() if answers else False, 20
+
+    world.declare("a", Own(60))
+    world.start()
+    world.stop()
+    world.schedule.hold()
+    answers.append(True)
+    world.start()
+    for _ in range(10):
+        world.beat.tick()
+        world.sleep(0.5)
+    assert world.sent("a") == []
+    world.schedule.release()
+    world.until("10:02", step=10)
+    assert len(world.sent("a")) == 1

@@ -81,8 +81,10 @@ class BacklogEntry:
         """Return the next messages to send, recording the runs that are skipped on the way."""
         self.turns += 1
         entry = self.loaded.entry
-        if (self._due is None or self._due <= now) and hold_on(entry.name, holds, now):
-            self._stopped = Turn(Status.HELD, self._due or now, 0, True)
+        # A new leader asks an `is_due` schedule before its wait is over, and it may then say yes.
+        due = min(self._due or now, now) if isinstance(entry.trigger, Polled) else self._due or now
+        if due <= now and hold_on(entry.name, holds, now):
+            self._stopped = Turn(Status.HELD, due, 0, True)
             return []
         try:
             if self._fan_out is None:
