@@ -74,7 +74,8 @@ class Context:
     # Runs an iterator away from the loop, yielding None while its next value is not ready.
     # Jobs of one kind share threads. By default they run in the loop, as the test kit wants.
     offload: Callable[[Iterator[Any], Hashable], Iterator[Any]] = lambda values, kind: values
-    # Surrounds the building of many objects at once.
+    # Surrounds each tick, in which the leader may load many entries at once. Beat's process uses it
+    # to hold off the garbage collector.
     loading: Callable[[], AbstractContextManager[object]] = nullcontext
     alerts: Alerts = field(default_factory=Alerts)
     # Since the process started: runs by (schedule, kind of outcome or final state), and a function
@@ -85,7 +86,9 @@ class Context:
     # function that is given each batch of messages once it has been checkpointed.
     may_send: Callable[[str], bool] = lambda schedule: True
     on_sent: Callable[[Sequence[OutgoingMessage]], object] = lambda messages: None
-    # The questions that chores have put to users' own triggers, by the trigger's fingerprint.
+    # The calls that chores have made to users' own triggers and that have not returned, by the
+    # trigger's fingerprint. Such a trigger is not called again meanwhile, so one that hangs takes
+    # up only one thread.
     unanswered: dict[str, Iterator[None]] = field(default_factory=dict)
 
     def entry(self, name: str, stored: str | None) -> Entry | None:

@@ -329,6 +329,7 @@ def _copy_hold(context: Context, now: int) -> Hold | None:
 def _note_lost_records(tx: Transaction, after: int, until: int) -> None:
     """Tell workers that a message sent in a span may be a real run although it has no record."""
     if meta := tx.get(META, "store"):
-        # Several schedules may each find out about the same loss.
+        # The leaders of several schedules may each find out about the same loss. If the span on
+        # record overlaps this one, the two are joined.
         after = min(after, meta.lost_after) if meta.lost_until > after else after
         tx.put(META, "store", meta._replace(lost_after=after, lost_until=until))

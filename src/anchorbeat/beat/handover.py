@@ -97,10 +97,12 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
     copied = repository.transact(copy).change.expect
     for table in (PAUSES.table, HISTORY.table):
         writes.change.expect.setdefault(table, {})[old] = copied[table][old]
-    # Only with the checkpoint: should this leader die first, the old name is still the one in use.
+    # The old name's rows are deleted only with the next checkpoint. If this leader dies before
+    # that, the old name is still the one in use.
     writes.put(PAUSES, old, None)
     runs.forget_outcomes(writes, old)
-    # A run that is queued under the old name is led to the new name's ledger for as long as a key.
+    # Runs that are still queued under the old name must add their successes to the new name's
+    # ledger. This row leads them there, and is kept for as long as a fan-out key would be.
     writes.put(
         LEDGERS, (old, ""), Ledger(renamed_to=new, born=entry.born, expires_at=now + KEY_MEMORY)
     )
@@ -172,7 +174,8 @@ def _forget(context: Context, names: Sequence[str], now: int, tx: Transaction) -
     tx.will_read(LEDGERS, *((name, "") for name in names))
     for name in names:
         history, successor = tx.get(HISTORY, name), context.entry(name, tx.peek(ENTRIES, name))
-        # What is left of the ledger turns away the reports of runs that are still going.
+        # A run of the removed entry may still be going. An empty ledger of a later incarnation
+        # stays, so that the worker does not credit that run's success to a new entry of this name.
         ledger = tx.get(LEDGERS, (name, "")) or Ledger()
         tx.put(LEDGERS, (name, ""), ledger.of_incarnation(successor.born if successor else now))
         if history or tx.peek(DEADLINES, name):
@@ -180,5 +183,6 @@ def _forget(context: Context, names: Sequence[str], now: int, tx: Transaction) -
         if history:
             is_back = tx.peek(ENTRIES, name) is not None
             others = [] if is_back else [Outcome.of(name, "removed", now, now)]
-            # Copies of the runs that were sent by hand must stay closed.
+            # `last_by_hand` is kept, since workers need it to drop late copies of the runs that
+            # were sent by hand.
             tx.put(HISTORY, name, History(name, others=others, last_by_hand=history.last_by_hand))

@@ -66,7 +66,8 @@ class LeaseKeeper:
             self._watched = (last, uptime)
         if last is None or last.replica == self._replica or uptime - self._watched[1] >= DURATION:
             return True
-        # The estimate saves a round trip while the leader is well, but is not acted on.
+        # While the leader is well, our estimate of the store's time is enough to say no, which
+        # saves a round trip. Before saying yes, the store is asked for its real time.
         return self._store_now() >= last.until and self._store_now(fresh=True) >= last.until
 
     def acquire(self, last: Heartbeat | None, also: Callable[[Transaction], None]) -> bool:

@@ -30,7 +30,8 @@ Answer = Plan | tuple[bool, float]
 class Planner:
     def __init__(self, context: Context, loaded: LoadedEntry) -> None:
         self._context, self._loaded = context, loaded
-        # What the last plan said of the time after its runs, and its last run.
+        # When the next run is due once the last plan's runs have been sent, and the last of those
+        # runs.
         self.next_due: int | None = None
         self._last_run: int | None = None
         # Whether all of that plan has been carried out.

@@ -11,7 +11,8 @@ from typing import Any, Generic, TypeVar
 from anchorbeat.beat.context import Context
 from anchorbeat.triggers.instants import MINUTE
 
-# For each kind of job. Each thread may hold a database connection of the user's.
+# The most threads for each kind of job. There is a limit because each thread may hold one of the
+# user's database connections.
 MOST_THREADS = 32
 
 _VALUES_AHEAD = 2000

@@ -24,7 +24,8 @@ from anchorbeat.triggers.instants import SECOND
 
 # Beyond this many entries in memory, only those that are due already are loaded.
 MOST_LOADED = 110_000
-# Each takes about 1.6 KB, with its prepared message. Stored ones get less room than those in code.
+# A loaded entry takes about 1.6 KB, with its prepared message. The entries in the code are in
+# memory anyway, so only stored entries count towards this lower limit.
 _MOST_STORED = 70_000
 # With more than this many entries in the backlog, those that are blocked or failing are unloaded,
 # and loaded again after `_PUT_OFF`.
@@ -88,7 +89,9 @@ class WorkingSet:
             return 0
         waits = [self.backlog.wait()]
         if (due := self.timetable.next_due()) is not None:
-            # What came due during this step is not a full batch, and can be gathered.
+            # A wait of 0 means that a burst is going on. If the next run only came due while this
+            # step was running, the wait is 1 instead, so that the replica rests a moment and more
+            # runs can join its batch.
             waits.append(max(due - self._context.clock.now(), int(due > now)))
         return min((wait for wait in waits if wait is not None), default=None)
 
@@ -305,7 +308,8 @@ class Timetable:
         self._slots: dict[int, list[Slot]] = {}
         # The instant whose slots are in order, with the first at the end.
         self._sorted: int | None = None
-        # A slot counts only while it is the one here, which makes removal cheap.
+        # Each entry's present slot. Removing an entry only deletes it from here, which is cheap,
+        # and its slot in the lists above is ignored when it comes up.
         self._current: dict[str, Slot] = {}
         self._discarded = 0
 

@@ -220,7 +220,9 @@ def ledgers_of(tx: Transaction, header: Header) -> Iterator[tuple[tuple[str, str
         names.add(name)
         if (name := ledger.renamed_to) in ("", *names):
             return
-        # The entry's own ledger is missing only if the entry has been deleted since.
+        # Under the new name, a fan-out key may have no ledger yet, and gets an empty one. The
+        # entry's own ledger was copied by the rename, so if that is missing the entry has been
+        # deleted since, and the loop ends.
         ledger = tx.get(LEDGERS, (name, part)) or (Ledger() if part else None)
 
 
@@ -316,7 +318,8 @@ def _rival_verdict(step: Step, delivery: Delivery) -> Verdict:
     if step.state == "queued":
         return "start"
     if step.state in ("lost", "untracked", "skipped"):
-        # If it names a delivery, this attempt has run or was skipped for overlap.
+        # A step keeps the id of the delivery that ran it, or that was skipped for overlap. With no
+        # id, nothing of this attempt has run, so its message may still start.
         return "copy" if step.delivery else "start"
     # From here on, only the broker's redelivery of the very message that the step had may start.
     if delivery.header.token != step.token:

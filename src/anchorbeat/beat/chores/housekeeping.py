@@ -132,7 +132,9 @@ def _forget(
             tx.put(INBOX, new_key(), Changed([name], entry.policy.schedule))
         return
     tx.delete(name, PROGRESS, DECLARED, PAUSES, HEALTH_CHANGES)
-    if not (progress and progress.renamed_to):  # That one leads to the new name, and expires.
+    # After a rename, the old name's ledger leads workers to the new one and expires by itself, so
+    # it is left alone.
+    if not (progress and progress.renamed_to):
         tx.put(LEDGERS, (name, ""), None)
     if entry:  # A one-off whose run did not end well.
         tx.delete(name, ENTRIES)

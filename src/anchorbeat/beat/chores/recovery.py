@@ -52,7 +52,8 @@ from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 _PATIENCE = 20 * SECOND
 # Without remote control, it is given up this long after a worker that reports emptied its queue.
 _UNASKED_PATIENCE = 90 * SECOND
-# Priorities are taken to keep a run behind later ones for no longer than this.
+# A message of low priority can wait while later ones are served. If later runs have been overtaking
+# it for this long, it is taken to be lost, although its queue is not empty.
 _LONGEST_OVERTAKEN = HOUR
 # A worker that answers remote control but not the store keeps its `acks_late` runs for this long.
 # Without a limit, one that never regains the store would keep their entries busy for ever.
@@ -224,7 +225,8 @@ class Recovery:
         for worker in known if survey.has_asked else ():
             if worker.hostname not in (answered if worker.until >= store_now else unreported):
                 self._unanswered_since[worker.worker] = earlier.get(worker.worker, store_now)
-        # One that does not answer has died since its heartbeat, unless it has written another.
+        # A worker that has stopped answering remote control is taken to have died since its last
+        # heartbeat, unless it has written a heartbeat after it stopped answering.
         since = self._unanswered_since
         alive = [w for w in reporting if w.until - WORKER_SILENCE > since.get(w.worker, 0)]
         return _Census(survey, alive, unreported)
@@ -271,8 +273,9 @@ class Recovery:
             for name in record.holders
             if worker_key(name) == key
         ]
-        # The broker goes first, with what a trial on the copies gives, so that a failure here is
-        # tried again. A message that arrives before the commit waits for it.
+        # The broker is asked to redeliver before anything is committed, so that the next round
+        # tries again if it fails. Which messages those are is found by releasing our own copies of
+        # the records. A message that reaches a worker before the commit waits for it.
         if tags := [tag for _, copy, name in held for tag in release(copy, name)]:
             try:
                 self._context.inspector.redeliver(tags)

@@ -45,7 +45,8 @@ _SKIPPED_AT_ONCE = 2000
 # Well over the hour after which a Redis broker, by default, delivers a message again.
 _UNTRACKED_MEMORY = 3 * HOUR
 
-# The position and the request of a run that has a record for each of its items.
+# A "whole" is one run of a fan-out, as opposed to its items, which have a record each. It is named
+# by its position and its request.
 Whole = tuple[int, str]
 
 
@@ -59,7 +60,8 @@ class Work:
     progress: Progress | None = None
     # The name that has its history, which differs after a rename.
     owner: str = ""
-    # For each whole, an item that is left once these are settled.
+    # For each run of a fan-out: an item that is still unsettled after this work, or None if the run
+    # is then complete.
     wholes: dict[Whole, RunKey | None] = field(default_factory=dict)
 
 
@@ -69,7 +71,8 @@ class Settled:
     overdue: list[int] = field(default_factory=list)
     # The note of the pause, if `pause_after` has just paused the entry.
     paused: str = ""
-    # The planned times of runs that succeeded or were skipped, and so need no definition any more.
+    # The planned times of runs that succeeded or were skipped. A stored one-off is deleted once its
+    # run is among them.
     done_with: set[int] = field(default_factory=set)
 
 
@@ -77,7 +80,9 @@ def settle(context: Context, schedule: str) -> bool:
     """Settle a page of what has ended, and of the deadlines that are due. Say if more is left."""
     repository, cache, now = context.repository, Cache(), context.clock.now()
     work: dict[str, Work] = defaultdict(Work)
-    # A worker's clock may be ahead, but a record that is put off must wait.
+    # Records are indexed by when they ended, on the worker's clock, which may be a little ahead of
+    # ours. Looking further ahead than a second would find those that `_settle_record` has
+    # postponed.
     records = repository.due_keys(
         RUNS, index("ended", schedule), cache, until=now + SECOND, limit=PAGE
     )
@@ -128,7 +133,8 @@ def _settle_all(
         health.report(context, schedule, name, settled.finished, settled.overdue, settled.paused)
         if name in stored and _is_spent(each, settled.done_with):
             spent.append(partial(_delete_one_off, name, stored[name]))
-    # Apart from the rest, since a user's transaction may have locked such a row.
+    # One-offs are deleted in a transaction of their own. A user's open transaction may have locked
+    # such an entry's row, and that must not hold up the history of the others.
     with suppress(StoreUnavailable):
         repository.transact_all(spent)
 
@@ -146,7 +152,8 @@ def _is_spent(work: Work, done_with: set[int]) -> bool:
     entry, progress = work.entry, work.progress
     if not (entry and progress and entry.stored and entry.trigger.once):
         return False
-    # What has ended may be a run of what had the name before.
+    # The run that has ended may belong to an earlier entry of the same name. The present entry must
+    # then stay, since it has yet to run.
     is_its_own = entry.trigger.before(progress.position + 1) in done_with
     return is_its_own and entry.since <= progress.position
 
@@ -160,7 +167,8 @@ def _wholes(context: Context, name: str, work: Work) -> dict[Whole, RunKey | Non
     for key in work.notes:
         if not key.part:
             items.setdefault((key.position, key.request), set())
-    # A rename may have met it half way, which leaves some of its items under the earlier name.
+    # If the entry was renamed while a fan-out was going on, some of that run's items are under the
+    # earlier name.
     others, names = {}, runs.names_of(context.repository, work.owner) if items else []
     for whole, keys in items.items():
         pages = (
@@ -304,7 +312,8 @@ def _settle_record(
         record.task_id = None
     history.add_record(key._replace(name=history.name), record)
     if key.name != history.name and key.request:
-        # It was sent under the entry's earlier name, which is where workers look it up.
+        # This run was sent by hand under the entry's earlier name. A worker that gets a copy of it
+        # looks in that name's history to learn that the run is over.
         old = tx.get(HISTORY, key.name) or History(key.name)
         old.last_by_hand = max(old.last_by_hand, key.position)
         tx.put(HISTORY, key.name, old)
@@ -323,7 +332,8 @@ def _how_long_to_keep(
         return context.memory
     if "untracked" not in states:
         return 0
-    # Its retry or its next step may come to a worker that reports, however much later.
+    # An untracked run may yet send a retry or its next step to a worker that reports, however much
+    # later. That message needs the record, or it is dropped as a copy.
     may_turn_up = (
         record.started_at
         or (entry and entry.canvas)
