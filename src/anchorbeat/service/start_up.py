@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from celery import Celery, bootsteps
 from celery.app.defaults import DEFAULTS
 
-from anchorbeat.app.schedulers import HOW_TO_CHOOSE, is_ours, scheduler_class
+from anchorbeat.app.schedulers import HOW_TO_CHOOSE, is_ours, runs_periodic_tasks, scheduler_class
 from anchorbeat.declare import Recurrence
 from anchorbeat.declare.decorating import decorated_tasks
 from anchorbeat.errors import shown
@@ -34,7 +34,15 @@ class CheckWorker(bootsteps.Step):
 
 def check_scheduler(app: Celery, scheduler: Any) -> None:
     """Speak up if a scheduler other than ours would leave our entries out."""
-    if is_ours(scheduler_class(scheduler)):
+    kind, named = scheduler_class(scheduler), app.conf.beat_scheduler
+    # An option that is left over from before the switch wins over the setting. Replicas of
+    # django-celery-beat's scheduler would each send every run, and our plain one reads no rows.
+    if runs_periodic_tasks(app) and not issubclass(kind, scheduler_class(named)):
+        _stop(
+            f"The settings name {named}, but the command line names {scheduler}. "
+            "Take -S or --scheduler out of the command, or change the setting to match."
+        )
+    if is_ours(kind):
         return
     names = {recurrence.name or task for task, recurrence in decorated_tasks(app)}
     for name, item in (app.conf.beat_schedule or {}).items():
