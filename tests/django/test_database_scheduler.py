@@ -45,6 +45,7 @@ def test_mirrored_entries(beside):
     beside(
         *("through_anchorbeat", "bad_rows", "copies_of_the_code", "killed_leader"),
         *("edit_before_write_back", "swapped_names", "name_taken_by_the_code", "large_table"),
+        *("enabled_while_away", "mended_row"),
     )
 
 
@@ -152,6 +153,9 @@ def test_check_tick_and_the_log_under_each_setting(site, project):
     beat.wait()
 
     configure(site, OURS)
+    for left_over in [site.celery("beat", "-S", name) for name in ("django", "anchorbeat")]:
+        assert left_over.wait_for_log("Take -S or --scheduler out").wait() == 1
+        assert "due task" not in left_over.log
     code, output = schedule("tick")
     assert code == 0 and "Sent due task 'once a 0'" in output, output
     assert json.loads(site.python("-c", SET_UP + TABLE)) == {"once a 0": [False, 0]}

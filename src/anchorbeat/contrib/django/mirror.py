@@ -5,7 +5,7 @@ as `periodic_task_id`. The store's table `periodic_tasks` has a record of each r
 converted, which tells what kind of change a row has had: a rename, new times, or only new content.
 """
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -28,7 +28,7 @@ from anchorbeat.control.transfer.django_celery_beat import (
 )
 from anchorbeat.control.transfer.importing import validate_row
 from anchorbeat.control.transfer.other_schedulers import Finished, as_row, problem_of
-from anchorbeat.declare.stored import load_entry, read_row
+from anchorbeat.declare.stored import load_entry, read_row, stamped
 from anchorbeat.errors import CorruptRecord
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.coordination import Lease
@@ -82,26 +82,29 @@ class Batch:
         context: ControlContext,
         rows: Sequence[TaskRow],
         deleted: Collection[int],
-        code_names: Container[str],
+        code_names: Mapping[str, str],
         *,
         is_taking_over: bool,
     ) -> None:
         self._context, self._now, self._deleted = context, context.clock.now(), deleted
-        self._is_taking_over = is_taking_over
+        self._is_taking_over, self._code_names = is_taking_over, code_names
         # The rows' new records, and for each row that is to be disabled, a digest of its times.
         self.records = {row.id: record_of(row, code_names) for row in rows}
         self.spent: dict[int, str] = {}
         self._names = {record.name for record in self.records.values()}
         earlier = context.repository.get_many(MIRRORED, [*self.records, *deleted])
         names = [*self._names.union(old.name for old in earlier.values())]
+        names += {code_names.get(name, name) for name in names}.difference(names)
         self._stored, self._progress = context.repository.get_from([ENTRIES, PROGRESS], names)
         self._in_code = {*context.in_code(names), *(n for n in names if n in code_names)}
 
         self._entries: list[ValidEntry] = []
         # The entries that start afresh from their row's last run, as new ones, and those that go.
         self._restarted, self._removed = list[str](), list[str]()
-        # By name: whether the row is now disabled.
-        self._disabled: dict[str, bool] = {}
+        # The rows that were bad and now run, each with its entry's incarnation.
+        self._mended: dict[str, int] = {}
+        # By entry: None if its row is now disabled, or else the instant from which it is enabled.
+        self._enabled_at: dict[str, int | None] = {}
         self._moved: dict[str, Progress] = {}
         for pk in earlier.keys() & deleted:
             self._release(pk, earlier[pk])
@@ -124,9 +127,14 @@ class Batch:
             notices.changed(name, DEFAULT_SCHEDULE)
         notices.post(tx)
         for name in self._restarted:
-            tx.delete(name, ENTRIES, FAILING)
+            tx.delete(name, ENTRIES, *(() if name in self._mended else (FAILING,)))
         upsert(self._context, self._entries, tx)
-        amends = {name: partial(self._pauses, name, on) for name, on in self._disabled.items()}
+        for valid in self._entries:
+            # A mended row is still the same entry. As a new incarnation it would lose its gaps.
+            if (name := valid.entry.name) in self._mended and (text := tx.get(ENTRIES, name)):
+                since = read_row(text)["since"]
+                tx.put(ENTRIES, name, stamped(valid.dumped, since, born=self._mended[name]))
+        amends = {name: partial(self._pauses, name, at) for name, at in self._enabled_at.items()}
         amend_pauses(self._context, amends, tx, must_exist=False)
         for entry in (each.entry for each in self._entries if each.entry.policy.problem):
             # This puts the cause into the entry's history, and makes it failing.
@@ -152,7 +160,7 @@ class Batch:
         if old.name not in self._names and self._entry_of(pk, old.name):
             self._removed.append(old.name)
         elif old.name in self._in_code:
-            self._disabled.setdefault(old.name, False)
+            self._enabled_at.setdefault(self._code_names.get(old.name, old.name), self._now)
 
     def _follow(self, row: TaskRow, old: Mirrored | None) -> None:
         name = self.records[row.id].name
@@ -162,15 +170,18 @@ class Batch:
         elif self._entry_of(row.id, name) and (is_copy or not self._has_no_run_left(row.id, name)):
             # An entry that has had its last run stays, so that its history can still be seen.
             self._removed.append(name)
+        runs_as = self._code_names.get(name, name)
         if is_copy:
-            self._move_position(row, is_new=old is None)
+            self._move_position(row, runs_as, is_new=old is None)
         if old and old.name != name and not (valid and valid.entry.policy.renamed_from):
             self._release(row.id, old)
         # A one-off that has been sent gets no pause, which would keep it from being sent again if
         # its message is lost. A new row may find a pause that an import or an earlier row has left.
-        was_enabled = old.enabled if old else name not in self._progress
+        was_enabled = old.enabled if old else runs_as not in self._progress
         if (valid or is_copy) and not (row.enabled and was_enabled):
-            self._disabled[name] = not row.enabled
+            # A row may have been enabled long before this leader began. Runs are owed since then.
+            reached = self._reached(row) if self._is_taking_over else None
+            self._enabled_at[runs_as] = (reached or self._now) if row.enabled else None
 
     def _converted(self, row: TaskRow, old: Mirrored | None) -> ValidEntry | None:
         """Return the row's entry, or None if it is to have none."""
@@ -210,16 +221,18 @@ class Batch:
             return validate({"name": name, **_BAD_ROW}, problem=problem)
         if not goes_on and name in self._stored:
             self._restarted.append(name)
+            if entry and not self._has_run_elsewhere(row, name):
+                self._mended[name] = entry.born
         return valid
 
-    def _move_position(self, row: TaskRow, *, is_new: bool) -> None:
+    def _move_position(self, row: TaskRow, name: str, *, is_new: bool) -> None:
         """Have an entry in the code go on from where django-celery-beat had got with its copy."""
-        reached, progress = self._reached(row), self._progress.get(row.name)
+        reached, progress = self._reached(row), self._progress.get(name)
         # Positions belong to the loop, so they may be moved only before it has begun to send.
         if self._is_taking_over and reached and progress and progress.schedule == DEFAULT_SCHEDULE:
             has_never_run = is_new and row.enabled and progress.last is None and not progress.edit
-            if has_never_run or self._has_run_elsewhere(row, row.name):
-                self._moved[row.name] = replace(progress, position=reached, due=self._now)
+            if has_never_run or self._has_run_elsewhere(row, name):
+                self._moved[name] = replace(progress, position=reached, due=self._now)
 
     def _reached(self, row: TaskRow) -> int | None:
         """Return the instant up to which django-celery-beat's scheduler would send nothing."""
@@ -249,17 +262,19 @@ class Batch:
             return entry if entry.policy.periodic_task_id == pk else None
         return None
 
-    def _pauses(self, name: str, is_disabled: bool, pauses: Pauses) -> Pauses | None:
+    def _pauses(self, name: str, enabled_at: int | None, pauses: Pauses) -> Pauses | None:
         """Begin or end the pause of a disabled row. An operator's own pause is left as it is."""
         ours = [
             each for each in pauses if each.note == ROW_DISABLED and each.is_in_force(self._now)
         ]
-        if is_disabled:
+        if enabled_at is None:
             # A new leader cannot tell when the row was disabled, so it skips all that is owed.
             progress = self._progress.get(name) if self._is_taking_over else None
             since = min(progress.position, self._now) if progress else self._now
             return None if ours else (*pauses, Pause(since, ROW_DISABLED))
-        ended = (each._replace(until=self._now) if each in ours else each for each in pauses)
+        # If the row's times are older than the pause, `update()` enabled it at an unknown time.
+        until = enabled_at if all(each.at < enabled_at for each in ours) else self._now
+        ended = (each._replace(until=until) if each in ours else each for each in pauses)
         return tuple(ended) if ours else None
 
 

@@ -125,11 +125,8 @@ class RowFollower:
             )
         self._replica, beat = replica, replica.context
         self._clock, self._repository, self._declared = beat.clock, beat.repository, beat.declared
-        # A row under an entry's earlier name is a copy of that entry too, and must not also run.
-        self._code_names = {
-            *beat.declared,
-            *(e.policy.renamed_from or "" for e in beat.declared.values()),
-        } - {""}
+        # The name of a row that is a copy of an entry in the code -> the entry that it stands for.
+        self._code_names: dict[str, str] = {}
         self._context = ControlContext(app, beat.repository.store, beat.clock, None, beat.declared)
         self._context.protects_mirrored = False
         # The lease under which the rows are being followed, and the one under which all of them
@@ -223,6 +220,12 @@ class RowFollower:
 
     def _take_over(self, lease: Lease) -> None:
         self._lease, self._swept_to, self._hashes = lease, 0, {}
+        # A row under an entry's earlier name is a copy too, and must not also run. It stands for
+        # that entry unless there is a row with the present name.
+        names = {name: name for name in self._declared}
+        renamed = {old: n for n, e in self._declared.items() if (old := e.policy.renamed_from)}
+        copied = set(self._tasks.filter(name__in=renamed.values()).values_list("name", flat=True))
+        self._code_names = {old: old if n in copied else n for old, n in renamed.items()} | names
         self._known = dict(self._repository.scan(MIRRORED, page=5 * _PAGE))
         while self._swept_to is not None:
             self._recover_runs(self._sweep(_PAGE))
@@ -269,7 +272,7 @@ class RowFollower:
     def _compare(self, rows: Sequence[TaskRow], deleted: Collection[int] = ()) -> None:
         """Bring the entries of some rows up to date. Unchanged rows cost no call to the store."""
         now, is_taking_over = to_datetime(self._clock.now()), self._lease is not self._ready_for
-        self._copies |= {row.name: row.id for row in rows if row.name in self._declared}
+        self._copies |= {name: row.id for row in rows if (name := self._code_names.get(row.name))}
         # The last two columns are the ones that we write back.
         hashes = {row.id: hash(row[:-2]) for row in rows}
         changed = [
@@ -311,11 +314,12 @@ class RowFollower:
         """A leader that was killed may not have written back its last runs. History has them."""
         # A row with a count and no last run has been disabled since, and its history is counted.
         rows = [r for r in rows if r.enabled and (r.last_run_at or not r.total_run_count)]
-        progress = self._repository.get_many(PROGRESS, [r.name for r in rows if not r.one_off])
+        names = {r.id: self._code_names.get(r.name, r.name) for r in rows if not r.one_off}
+        progress = self._repository.get_many(PROGRESS, [*names.values()])
         for row in rows:
             written = to_instant(aware(row.last_run_at) or to_datetime(0))
-            if row.name in progress and (progress[row.name].last or 0) > written:
-                sent = runs.history_of(self._repository, row.name).sent
+            if (name := names.get(row.id, "")) in progress and (progress[name].last or 0) > written:
+                sent = runs.history_of(self._repository, name).sent
                 times = [each.last for each in sent if each.kind == "sent" and each.last > written]
                 self._unwritten |= {row.id: (len(times), max(times))} if times else {}
 

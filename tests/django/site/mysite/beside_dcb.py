@@ -286,6 +286,10 @@ DIFFERENCES = {
         {1: lambda: add(**cron("2")), 9: lambda: save(last_run_at=minute(-90))},
         ([2, 9], [2]),
     ),
+    "An interval keeps its phase": (
+        {1: lambda: add(last_run_at=minute(-12), **every(10))},
+        ([1, 11, 21], [1, 8, 18, 28]),
+    ),
     "A write that moves no stamp": (
         {1: lambda: add(**cron("*")), 3: lambda: rows.update(enabled=False)},
         ([2, 3, 4, 5], [2]),
@@ -362,7 +366,9 @@ def bad_rows(traveller):
     save("args is not JSON", args='["mended"]')
     rows.exclude(name__in=["row", "args is not JSON"]).delete()
     world.until(4).beat.replica.chores.settle()
-    assert (world.times("mended"), world.schedule.status().failing) == ([3, 4], 0)
+    # There is no worker here, so no run of the mended row has succeeded yet.
+    assert (world.times("mended"), world.schedule.status().failing) == ([3, 4], 1)
+    assert world.schedule.get("args is not JSON").health == "failing"
 
 
 def copies_of_the_code(traveller):
@@ -378,7 +384,38 @@ def copies_of_the_code(traveller):
     assert world.until(61, {55: lambda: save("off", enabled=True)}).times("off") == [60]
     in_code["new"] = in_code.pop("row") | {"renamed_from": "row"}
     assert world.use(Ours).until(71).times()[-2:] == [60, 70]
+    # The copy under the earlier name still counts the entry's runs, and still switches it off.
+    assert rows.get(name="row").last_run_at == minute(70)
+    assert world.until(81, {75: lambda: save(enabled=False)}).times()[-1] == 70
+    assert world.until(91, {85: lambda: save(enabled=True)}).times()[-2:] == [70, 90]
     in_code.clear()
+
+
+def enabled_while_away(traveller):
+    """A row that was disabled when we last led owes its runs from when it was enabled."""
+    for timing, switch_at, expected in [
+        (partial(every, 10), 25, [10, 23, 35, 43]),
+        (partial(cron, "*/10"), 25, [10, 20, 35, 40]),
+        (partial(cron, "10,20"), 18, [10, 35]),
+    ]:
+        world = World(traveller)
+        add(**timing())
+        world.use(Ours).until(12, {11: lambda: save(enabled=False)}).use(Theirs)
+        world.until(switch_at, {13: lambda: save(enabled=True)}).use(None).until(35).use(Ours)
+        assert world.until(45).times() == expected, (expected, world.times())
+
+
+def mended_row(traveller):
+    """It keeps its gaps, and the runs that it missed while it was bad become gaps too."""
+    world = World(traveller)
+    add(**cron("*/10"))
+    world.use(Ours).until(11).use(None).until(35).use(Ours).until(41)
+    world.until(75, {42: lambda: save(args="[")}).beat.replica.chores.settle()
+    save(args='["row"]')
+    world.until(81).beat.replica.chores.settle()
+    assert world.times() == [10, 35, 40, 76, 80], world.times()
+    gaps = [(gap.first, gap.last) for gap in world.schedule.gaps("row").stretches]
+    assert gaps == [(minute(20), minute(20)), (minute(50), minute(60))], gaps
 
 
 def killed_leader(traveller):
