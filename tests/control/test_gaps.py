@@ -397,8 +397,26 @@ def test_keys_are_remembered_through_a_long_pause_and_forgotten_once_they_have_l
     schedule.resume("job")
     [run] = timeline.run_until("2026-05-02")
     assert run.last_success_at == moment("2026-03-02 02:00")
+    keys.append("b")
+    schedule.repair("job")
+    keys.pop()
+    timeline.run_until("2026-07-15")
+    keys.append("b")
+    assert [run.last_success_at is None for run in timeline.run_for("1 day")] == [False, True]
+
+
+def test_the_failure_of_a_key_that_has_left_stays_on_record():
+    keys = ["a", "b"]
+    timeline, schedule = started(cron("0 2 * * *", for_each=lambda run: [(k, ()) for k in keys]))
+    timeline.fail("job", when=lambda run: run.key == "b", times=1)
+    timeline.run_until("2026-03-01")
+    keys.pop()
     timeline.run_until("2026-06-15")
-    assert [gap.reason for gap in schedule.gaps("job")] == ["paused"]
+    assert gaps(schedule) == [("01", "01", 1, "failed", "b")]
+    repaired = schedule.repair("job")
+    assert (repaired.sent, repaired.already_sent, repaired.not_yielded) == (0, 0, 1)
+    keys.append("b")
+    assert schedule.repair("job").sent == 1 and not schedule.gaps("job")
 
 
 def test_a_lost_run_that_succeeds_during_a_long_repair_is_not_sent_again(world):

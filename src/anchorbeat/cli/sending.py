@@ -110,6 +110,8 @@ def _send_range(
             result = send(progress=bar.update)
     vetoed = f" Its `when` said no to {result.vetoed:,}." if result.vetoed else ""
     copies = f" Left out {result.already_sent:,} {left_out}." if result.already_sent else ""
+    if result.not_yielded:
+        copies += f" Left out {result.not_yielded:,} whose keys `for_each` no longer yields."
     verb = "Would send" if dry_run else "Sent"
     answer(f"{verb} {counted(result.sent, 'run')}.{vetoed}{copies}", result)
 

@@ -339,6 +339,8 @@ class Backfill(View):
     vetoed: int = 0
     # Runs that were left out, as the scheduler or another call had sent them.
     already_sent: int = 0
+    # Runs that only some fan-out keys lack, of which `for_each` no longer yields any.
+    not_yielded: int = 0
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from celery import VERSION, Celery
 from celery.app.amqp import task_message
 from celery.app.routes import MapRoute
 from celery.utils.saferepr import saferepr
-from kombu import compression, serialization
+from kombu import Exchange, Queue, compression, serialization
 
 from anchorbeat.publish.intercept import (
     intercept,
@@ -147,8 +147,11 @@ class TaskTemplate:
             or getattr(task, "_dump_pydantic_arguments", None)
         ):
             return None
-        router = FixedRouter({})
+        # The real route is filled in later. But with quorum queues, Celery 5.5.0 looks at the
+        # exchange of every route's queue, so the probe needs one.
+        router = FixedRouter({"queue": Queue(_PROBE_ID, Exchange(_PROBE_ID, "topic"))})
         message, added = _probe(app, name, args, kwargs, {**options, "router": router})
+        del added["queue"]
         if not _has_known_fields(message, added):
             return None
         expires = expires if message.headers["expires"] else None

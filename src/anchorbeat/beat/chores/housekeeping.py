@@ -77,19 +77,28 @@ def delete_unchanged(codec: Codec[Any, Any], key: Any, seen: Any, tx: Transactio
 
 
 def _expire_ledger(key: tuple[str, str], now: int, tx: Transaction) -> None:
-    """Forget a fan-out key only if its entry has gone on without it.
+    """Forget a fan-out key only if its entry has gone on without it, and it has no work undone.
 
     During a long pause no key runs. Each must still have its gaps and its last success afterwards.
+    And a customer who has left may never have got their last invoice. That gap stays for as far
+    back as the entry's own record is complete.
     """
     tx.will_read(LEDGERS, key, (key[0], ""))
     ledger, own = tx.get(LEDGERS, key), tx.peek(LEDGERS, (key[0], ""))
     if ledger is None or (ledger.expires_at or now + 1) > now:
         return
-    if key[1] and own and not own.renamed_to and _last_run(own) <= _last_run(ledger):
+    if key[1] and own and not own.renamed_to and _is_still_needed(ledger, own):
         ledger.keep_key(None, now)
         tx.put(LEDGERS, key, ledger)
     else:
         tx.put(LEDGERS, key, None)
+
+
+def _is_still_needed(ledger: Ledger, own: Ledger) -> bool:
+    undone = (
+        gap.is_repairable and gap.runs and gap.last >= (own.since or 0) for gap in ledger.gaps
+    )
+    return _last_run(own) <= _last_run(ledger) or any(undone)
 
 
 def _last_run(ledger: Ledger) -> int:

@@ -77,7 +77,7 @@ class Backfiller:
             raise InvalidSchedule(
                 f"{to_datetime(latest, zone)} is in the future: only past runs can be sent"
             )
-        self._sent = self._vetoed = self._failures = 0
+        self._sent = self._vetoed = self._not_yielded = self._failures = 0
         # Under `pause_after` and overlap control: a message of the run that was sent last.
         self._last: OutgoingMessage | None = None
 
@@ -122,8 +122,9 @@ class Backfiller:
                         progress(len(some))
                         after = some[-1].planned
                     break
-        left_out = max(plan.runs - self._sent - self._vetoed, 0)
-        return replace(plan, sent=self._sent, vetoed=self._vetoed, already_sent=left_out)
+        done = replace(plan, sent=self._sent, vetoed=self._vetoed, not_yielded=self._not_yielded)
+        left_out = done.runs - done.sent - done.vetoed - done.not_yielded
+        return replace(done, already_sent=max(left_out, 0))
 
     def _gaps(self, past: Past, after: int) -> list[tuple[str, Ledger, Gap]]:
         """Return the stretches to send, each with the part and the ledger of its fan-out key."""
@@ -194,7 +195,8 @@ class Backfiller:
             return
         if is_fan_out and self._choice != "again":
             messages = [each for each in messages if _is_lacking(past, each, some[0].parts)]
-            if some[0].parts and not messages:  # `for_each` no longer yields those keys.
+            if some[0].parts and not messages:
+                self._not_yielded += 1
                 return
         # If only some keys lack the run, those that are left unsent still have their own gaps.
         request.send(publisher, run, messages, sleep, is_whole=not some[0].parts)

@@ -13,6 +13,7 @@ from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.read.snapshots import Past
 from anchorbeat.errors import BrokerUnavailable, NotSent, shown
 from anchorbeat.model.entry import Entry
+from anchorbeat.model.health import TROUBLES
 from anchorbeat.model.history import History
 from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.message import (
@@ -264,8 +265,9 @@ def rerun(context: ControlContext, entry: Entry, scheduled_at: Moment) -> Outcom
         # Only history knows the failed items of an extra run, which leaves no gaps.
         failed = {part_of(p.label) for p in (last.parts if last else ()) if p.state in FAILURES}
         failed |= {part for time, part in request.given_up if time == planned}
+        # The rerun's success counts for the whole run, so it takes the keys that expired too.
         for part, ledger in past.key_ledgers.items():
-            if any(g.first <= planned <= g.last and g.reason in FAILURES for g in ledger.gaps):
+            if any(g.first <= planned <= g.last and g.reason in TROUBLES for g in ledger.gaps):
                 failed.add(part)
         failed -= {
             part
