@@ -11,6 +11,7 @@ from anchorbeat import Schedule, every
 from tests.flower.rig import LOGIN, Flower
 from tests.project import Process, wait_for
 from tests.servers import free_port
+from tests.servers.process import find_program
 from tests.store.places import django_database
 
 SOURCE = """
@@ -102,14 +103,14 @@ PeriodicTask.objects.create(name="z row", task="shop.ping", interval=yearly)
 """
 FAILING = ["z chain", "z fan-out", "z retried"]
 USERS = [f"user:{n:03}" for n in range(121)]
-# Without what Chromium does for a person at a desk, a page takes a third less CPU.
-FLAGS = [
-    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
-    *("--disable-gpu", "--disable-gpu-compositing", "--disable-software-rasterizer"),
-    *("--disable-quic", "--disable-site-isolation-trials"),
-    "--disable-features=RenderDocument,PaintHolding,AutofillServerCommunication,InitialWebUI,"
-    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,Translate,OptimizationHints",
-]
+
+
+def launch_browser(playwright):
+    """Chromium's headless shell has no windows or toolbars, and so needs far less CPU."""
+    flags = ["--disable-gpu", "--disable-features=RenderDocument,PaintHolding"]
+    return playwright.chromium.launch(
+        executable_path=find_program("chromium-headless-shell"), args=flags
+    )
 
 
 class Shop:

@@ -9,10 +9,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from anchorbeat import at, every
-from tests.console.shop import FAILING, FLAGS, USERS, Shop, Visitor
+from tests.console.shop import FAILING, USERS, Shop, Visitor, launch_browser
 from tests.project import Project, wait_for
 from tests.servers import Proxy, Redis
-from tests.servers.process import find_program
 
 expect.set_options(timeout=60_000)
 
@@ -35,10 +34,7 @@ def visitors(request, tmp_path_factory, postgres_server):
         proxy = stack.enter_context(Proxy(redis)) if request.param == "redis" else None
         project = stack.enter_context(closing(Project(tmp_path_factory.mktemp("shop"))))
         shop = Shop(project, redis.url, postgres_server.new_database(), proxy)
-        browser = stack.enter_context(sync_playwright()).chromium.launch(
-            executable_path=find_program("chromium"),
-            args=FLAGS,
-        )
+        browser = launch_browser(stack.enter_context(sync_playwright()))
         yield {host: Visitor(browser, shop, host, means) for host, means in CONSOLES[request.param]}
 
 

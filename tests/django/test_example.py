@@ -10,10 +10,9 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.console.shop import FLAGS
+from tests.console.shop import launch_browser
 from tests.project import Process, sqlite_broker, wait_for
 from tests.servers import free_port
-from tests.servers.process import find_program
 
 EXAMPLE = Path(__file__).parents[2] / "example_django"
 
@@ -69,7 +68,7 @@ def test_the_demo_lets_a_customer_sign_in_and_keeps_an_edit_by_staff(project):
     project.processes.append(demo)
     demo.wait_for_log("Quit the server")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=find_program("chromium"), args=FLAGS)
+        browser = launch_browser(playwright)
 
         def press(page, label):
             with page.expect_navigation():
