@@ -5,6 +5,7 @@ import re
 from contextlib import ExitStack, closing
 from datetime import timedelta
 
+import flower
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -236,7 +237,8 @@ def test_an_error_can_be_read_in_the_hosts_dark_theme_too(visitor):
             }}"""
         )
 
-    for scheme in ("dark", "light"):
+    is_always_light = visitor.host == "flower" and flower.VERSION < (2, 2)
+    for scheme in ["light"] if is_always_light else ["dark", "light"]:
         visitor.page.emulate_media(color_scheme=scheme)
         visitor.open("z chain")
         background = brightness("#past", "backgroundColor")
