@@ -6,6 +6,7 @@ from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
+import celery
 import pytest
 
 from anchorbeat import Schedule, every
@@ -127,7 +128,8 @@ def test_staging_sends_nothing_from_a_dump_until_it_is_cleaned(project):
 def test_the_laptop_needs_one_command(project):
     use(project, "laptop.md")
     start, run, history = commands_of(RECIPES / "laptop.md")
-    worker = project.start(*start, "-c1", "-lINFO", **{START_METHOD: "spawn"})
+    method = "spawn" if celery.VERSION >= (5, 7) else "fork"  # The page's limit for macOS.
+    worker = project.start(*start, "-c1", "-lINFO", **{START_METHOD: method})
     worker.wait_for_log("ready.")
     succeed(project, run)
     worker.wait_for_log("Refreshing for")

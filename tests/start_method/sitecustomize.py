@@ -5,6 +5,11 @@ It gives billiard another default start method, in the way that billiard chooses
 
 import os
 import sys
+from importlib.metadata import version
+
+# Without this, an older Celery's spawned pool runs no task at all, so its users set it too.
+if version("celery").startswith(("5.5.", "5.6.")):
+    os.environ["FORKED_BY_MULTIPROCESSING"] = "1"
 
 # These pools start no process, and must patch the standard library before billiard imports it.
 if not {"gevent", "eventlet"} & set(sys.orig_argv):
