@@ -78,7 +78,10 @@ def apply_async_loop():
 
 def weeks_catch_up(entries=1000):
     with Stage() as stage:
-        a_week_ago = "Clock.now = lambda self: time.time_ns() // 1000 - 7 * 86_400_000_000"
+        a_week_ago = (
+            "from anchorbeat.store import Repository\n"
+            "Clock.now = Repository.now = lambda self: time.time_ns() // 1000 - 7 * 86_400_000_000"
+        )
         source = f"declare({entries}, lambda i: cron('#hourly'))\n"
         stage.write(f"{source}from anchorbeat.model.clock import Clock\n{a_week_ago}")
         stage.project.run("schedule", "tick").check_returncode()

@@ -21,6 +21,9 @@ from celery.schedules import crontab, solar
 
 if days := os.getenv("DAYS_AGO"):
     time.time_ns = lambda real=time.time_ns: real() - int(days) * 86_400 * 10**9
+    # Beat goes by the store's clock, so that has to be in the past too.
+    from anchorbeat.store import Repository
+    Repository.now = lambda self: time.time_ns() // 1000
 
 @app.task(name="work", bind=True)
 def work(self, *args, **kwargs):

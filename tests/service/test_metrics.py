@@ -28,7 +28,7 @@ def test_the_series_follow_the_runs_and_a_scrape_does_not_use_the_store():
         ("finished_runs_total", "default", "succeeded"): 1,
         ("runs_total", "default", "sent"): 2,
         ("run_duration_seconds_sum", "default"): 6,
-        ("failing_entries",): 1,
+        ("failing_entries",): 2,  # The broker has refused "good" for two minutes.
         ("overdue_entries", "default"): 1,
         ("entries", "default"): 2,
         ("entries", "reports"): 1,
