@@ -112,6 +112,7 @@ def test_the_overview_shows_what_is_running_retrying_and_queued(visitor, shop, n
     )
     visitor.open(f"{name}b")
     expect(page.locator("#history")).to_contain_text(re.compile("attempt 2 is next.*busy", re.S))
+    expect(page.locator("#history")).to_contain_text("Attempt 1 failed at")
     expect(page.locator("#history").get_by_role("link", name="retrying")).to_be_visible()
     shop.schedule.cancel(f"{name}b")
     # This worker's threads cannot be terminated, and the page says so before and after.

@@ -106,6 +106,27 @@ def test_a_task_that_the_worker_lacks_fails_and_can_be_rerun(project, redis_url)
     assert len(project.notes("new")) == 1
 
 
+def test_history_keeps_the_error_of_each_attempt(project, redis_url):
+    source = """
+    @every("1 year", name="flaky", immediately=True)
+    @app.task(bind=True)
+    def flaky(self):
+        if self.request.retries < 2:
+            raise self.retry(exc=OSError(f"number {self.request.retries}"), countdown=0.5)
+    """
+    project.write(source, broker=redis_url, backend=redis_url)
+    project.worker(pool="prefork", concurrency=1)
+    project.beat()
+    schedule = Schedule(project.app())
+    wait_for(lambda: states(project, "flaky") == ["succeeded"] and not schedule.status().running)
+    [run] = schedule.history("flaky")
+    assert [(each.attempt, each.error) for each in run.retries] == [
+        (1, "OSError: number 0"),
+        (2, "OSError: number 1"),
+    ]
+    assert run.error is None and run.retries[0].finished_at < run.retries[1].finished_at
+
+
 def test_a_run_that_waits_for_its_retry_is_retrying_and_shows_why(project, redis_url):
     source = """
     @app.task(name="flaky", autoretry_for=(KeyError,), default_retry_delay=600)

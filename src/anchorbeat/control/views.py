@@ -43,6 +43,15 @@ class PartView(View):
 
 
 @dataclass(frozen=True)
+class RetryView(View):
+    """An attempt of a task, counted from 1, that failed and was retried."""
+
+    attempt: int
+    finished_at: datetime
+    error: str
+
+
+@dataclass(frozen=True)
 class OutcomeView(View):
     """What became of `runs` runs of an entry, planned from `first` to `last`."""
 
@@ -69,6 +78,8 @@ class OutcomeView(View):
     # For a canvas or a fan-out: its parts by state, and a few, failures before others.
     counts: Mapping[str, int] = field(default_factory=dict)
     parts: tuple[PartView, ...] = ()
+    # For a plain task: the last five attempts before this one, oldest first.
+    retries: tuple[RetryView, ...] = ()
 
     @property
     def is_skip(self) -> bool:

@@ -1,7 +1,7 @@
 """What became of an entry's runs: one line of its history."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 from anchorbeat.model.record import (
@@ -85,6 +85,8 @@ class Outcome(NamedTuple):
     by: str = ""
     # For a long skip, until it is in history: the trigger as data, which an edit may soon replace.
     rule: Mapping[str, Any] | None = None
+    # As in its record. JSON gives these back as lists.
+    retries: Sequence[Sequence[Any]] = ()
 
     @classmethod
     def of(cls, name: str, kind: Kind, planned: int, at: int, detail: str = "") -> "Outcome":
@@ -119,6 +121,7 @@ class Outcome(NamedTuple):
             few(parts),
             key.position,
             key.request,
+            retries=record.retries,
         )
 
     @property

@@ -87,6 +87,8 @@ TRANSITIONS: dict[Event, tuple[Set[str], Set[str]]] = {
 
 # A task that kills its worker, as by using up the memory, must not take down one after another.
 MOST_DEATHS = 3
+# A task may retry for ever, and its record must stay small.
+_KEPT_RETRIES = 5
 # What Celery's remote control says of a worker that has fallen silent on the store. It is
 # "unknown" if the app or its broker has no remote control.
 Presence = Literal["answers", "dead", "unknown"]
@@ -202,6 +204,8 @@ class RunRecord(Struct, omit_defaults=True):
     is_cancelled: bool = False
     # The state that history has, if the run was given up and has since turned up again.
     recorded_as: RunState | None = None
+    # The last few attempts that ended in a retry: the number of each, when it ended, and its error.
+    retries: tuple[tuple[int, Instant, str], ...] = ()
 
     @classmethod
     def stand_in(cls, sent_at: int, schedule: str, now: int) -> "RunRecord":
@@ -254,6 +258,11 @@ class RunRecord(Struct, omit_defaults=True):
     @property
     def counts(self) -> Counter[str]:
         return Counter(map(_state_of, self.steps.values()))
+
+    def note_retry(self, attempt: int, at: int, error: str) -> None:
+        """Keep a plain task's failed attempt for history. This is safe to repeat."""
+        if len(self.steps) == 1:
+            self.retries = tuple(sorted({*self.retries, (attempt + 1, at, error)})[-_KEPT_RETRIES:])
 
     def give_up(self, state: Missing, now: int, error: str = "") -> None:
         """End every step that is waiting for a worker."""

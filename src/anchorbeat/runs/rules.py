@@ -141,12 +141,14 @@ def finish(tx: Transaction, delivery: Delivery, worker: str, ending: Ending) -> 
     header, state, error = delivery.header, ending.state, ending.error
     record = tx.get(RUNS, header.key) or tx.get(GIVEN_UP, header.key)
     step = record.steps.get(header.step) if record else None
+    if record and state == "retrying" and error:
+        record.note_retry(delivery.attempt, ending.at, error)
     if not record or not step or (step.worker, step.delivery) != (worker, delivery.id):
         if state == "queued":
             _give_back_unheld(tx, delivery, ending.at)
-        elif record and step and step.state == "prefetched" and step.attempt > delivery.attempt:
+        elif record and step and step.is_held and step.attempt > delivery.attempt:
             # Celery sends a retry before the task has ended, so it often arrives before this.
-            step.error = error
+            step.error = error if step.state == "prefetched" else step.error
             tx.put(RUNS, header.key, record)
         return
     # A worker that was taken for dead finds its step interrupted, or queued to start again.

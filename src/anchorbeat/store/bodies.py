@@ -123,7 +123,8 @@ def _usual_outcome(name: str, kind: str, last: int, at: int, *ending: Any) -> tu
 
     It is a bare tuple for speed: adding a run to a history reads and rewrites thirty outcomes.
     """
-    return name, kind, last, last, 1, at, "", None, *ending, "", None, (), last, "", None, "", None
+    rest = "", None, (), last, "", None, "", None, ()
+    return name, kind, last, last, 1, at, "", None, *ending, *rest
 
 
 def dump_history(history: History) -> str:

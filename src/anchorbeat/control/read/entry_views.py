@@ -22,6 +22,7 @@ from anchorbeat.control.views import (
     OutcomeView,
     PartView,
     PauseView,
+    RetryView,
 )
 from anchorbeat.declare.keywords import DURATIONS
 from anchorbeat.declare.mistakes import masks
@@ -209,6 +210,7 @@ def outcome_view(context: ControlContext, outcome: Outcome, zone: tzinfo) -> Out
         error=outcome.first_error or None,
         counts=dict(outcome.counts or {}),
         parts=tuple(PartView(*part[:3], part.error or None) for part in outcome.parts),
+        retries=tuple(RetryView(n, to_datetime(at, zone), why) for n, at, why in outcome.retries),
     )
 
 
