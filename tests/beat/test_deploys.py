@@ -118,3 +118,14 @@ def test_an_entry_that_two_leaders_declare_in_the_middle_of_a_move_executes_once
     rig.start({"job": every("5 minutes", schedule="reports")}, ["reports"])
     rig.run_until("10:01")
     assert rig.executed("job") == instants("10:00")
+
+
+def test_a_leader_that_wakes_from_a_stall_sends_nothing_of_an_entry_that_has_moved_away():
+    rig = Rig("09:58")
+    old = rig.start({"job": every("5 minutes", schedule="reports")}, ["reports"])
+    rig.run_until("09:59:50")
+    rig.replicas.remove(old)  # It stalls. No other replica wants its lease.
+    rig.start({"job": every("1 hour", start="00:30")}, ["default"])
+    rig.run_until("10:00:10")
+    old.tick()
+    assert rig.sent("job") == []

@@ -6,7 +6,7 @@ is applied at most once.
 """
 
 from anchorbeat.beat.context import Context
-from anchorbeat.beat.lease import RENEWAL, LeaseKeeper, LeaseLost
+from anchorbeat.beat.lease import RENEWAL, TRUSTED, LeaseKeeper, LeaseLost
 from anchorbeat.model.coordination import Checkpoint
 from anchorbeat.store import Writes
 from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS
@@ -31,6 +31,7 @@ class Checkpointer:
         # The checkpoint and the rows that the next `save` writes.
         self.checkpoint, self.writes = checkpoint, Writes()
         self._saved_at: int | None = None
+        self._made_at = self._clock.uptime()
         # Set while it is unknown whether a write has been applied.
         self._in_doubt: tuple[Checkpoint, Writes] | None = None
 
@@ -63,9 +64,15 @@ class Checkpointer:
             self._find_out_why(None)
 
     def confirm_lease(self) -> None:
-        """Raise LeaseLost if another replica has taken over. A fresh lease costs no round trip."""
-        if not self._lease.is_trusted:
-            self._lease.renew()
+        """Raise if another replica has taken over, or another schedule has taken an entry.
+
+        A recent checkpoint has shown that neither has, so this seldom costs a round trip. After a
+        stall it is not enough that the lease could be renewed: a deploy may have moved an entry
+        away meanwhile, and this leader would send a run of its old trigger.
+        """
+        age = self._clock.uptime() - (self._saved_at or self._made_at)
+        if not self._lease.is_trusted or age >= TRUSTED:
+            self.write_ahead(Writes())
 
     def discard(self) -> None:
         """Forget what has not been written."""

@@ -28,7 +28,7 @@ from anchorbeat.triggers.instants import SECOND
 
 DURATION = 5 * SECOND
 RENEWAL = SECOND
-_TRUSTED = DURATION - SECOND
+TRUSTED = DURATION - SECOND
 _TRACE = 15 * SECOND
 _CLOCK_READING_LASTS = 30 * SECOND
 
@@ -53,7 +53,7 @@ class LeaseKeeper:
 
     @property
     def is_trusted(self) -> bool:
-        return self.is_held and self.age < _TRUSTED
+        return self.is_held and self.age < TRUSTED
 
     @property
     def age(self) -> int:
