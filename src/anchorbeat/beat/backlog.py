@@ -298,6 +298,9 @@ class Backlog:
         self.discard(name := one.entry.name)
         self._serving[name] = self._entries[name] = BacklogEntry(self._context, one, self._notes)
 
+    def is_blocked(self, name: str) -> bool:
+        return name in self._entries and self._entries[name].status is Status.BLOCKED
+
     def wake(self, name: str) -> None:
         behind = self._entries[name]
         heappush(self._ready, (0, 0, self._ticket(behind), behind))

@@ -91,7 +91,9 @@ class StridingBeat:
     def _work(self) -> bool:
         """Give the worker a turn, and return whether a run that waited for it may now be sent."""
         ended = self._worker.take_turn()
-        waiting = [(e.backlog, n) for e in self._working_sets() for n in ended if n in e.backlog]
+        # Other entries are left asleep, since an `is_due` schedule that is asked early may say yes.
+        backlogs = [entries.backlog for entries in self._working_sets()]
+        waiting = [(each, name) for each in backlogs for name in ended if each.is_blocked(name)]
         for backlog, name in waiting:
             backlog.wake(name)
         return bool(waiting)
