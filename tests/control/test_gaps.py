@@ -503,3 +503,14 @@ def test_owed_runs_are_not_backfilled_under_a_trigger_that_beat_has_not_seen(wor
         world.schedule.backfill("job", moment("12:20"))
     world.start()
     assert not {"11:00", "12:00"} & set(world.sent("job"))
+
+
+def test_a_one_off_whose_ending_is_not_known_stays_with_its_gap(world):
+    world.schedule.add("once", "t", at("2026-03-02 11:00"))
+    world.start()
+    world.until("11:00")
+    world.publisher.queue.clear()
+    world.give_up("once", "untracked")
+    world.until("11:01")
+    assert world.schedule.get("once").health == "unknown"
+    assert [gap.reason for gap in world.schedule.gaps("once")] == ["untracked"]

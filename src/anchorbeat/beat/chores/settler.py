@@ -247,7 +247,9 @@ def _settle_entry(context: Context, name: str, work: Work, now: int, tx: Transac
     for outcome in history.sent:
         if outcome.is_finished and before.get((outcome.position, outcome.request)) != outcome.state:
             settled.finished.append(outcome)
-            if outcome.state not in TROUBLES and outcome.kind in ("sent", "rerun", "backfill"):
+            # An untracked run may still turn up, and need its entry to be sent again.
+            has_ended_well = outcome.state not in TROUBLES and outcome.state != "untracked"
+            if has_ended_well and outcome.kind in ("sent", "rerun", "backfill"):
                 settled.done_with.add(outcome.last)
     if work.progress or entry:  # Otherwise all that was left of the entry has been deleted.
         # If this process has been frozen, an old `now` would make newer runs look like the future.
