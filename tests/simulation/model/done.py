@@ -70,8 +70,9 @@ class Done:
             if self._plan.blurred_until:
                 continue
             for before, planned in pairwise(done if self._plan.was_removed(0) else [None, *done]):
+                # Either run's worker may be the one that seemed dead while the other started.
                 tiles = windows.get(planned, before) == before or (
-                    before and may_overlap(before, key)
+                    before and (may_overlap(before, key) or may_overlap(planned, key))
                 )
                 require(tiles, "windows do not tile", self._plan.name, planned, key)
 

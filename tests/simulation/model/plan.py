@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from tests.simulation.model.spec import FOREVER, LEASE, SKEW, Spec, require
 
@@ -39,6 +40,8 @@ class Plan:
         # All editions of an entry have one policy.
         self.name, self.policy, self.is_stored = name, spec, is_stored
         self.orders, self.cancels = Orders(), []
+        # The last removal before a rollback. The runs that it cancelled stay dropped.
+        self.undone_removal = 0
         # Planned instants: in the order of publishing, and those that a checkpoint has as sent.
         self._published, self.sent = {}, {}
         # Stretches from a first run to a last.
@@ -78,6 +81,8 @@ class Plan:
         self.blurred_until = now + LEASE + SKEW
 
     def rolled_back(self, orders):
+        removals = (old.until for old, new in pairwise(self.orders.editions) if new.spec is None)
+        self.undone_removal = max([self.undone_removal, *removals]) if self.is_stored else 0
         self.orders, self.blurred_until = orders or Orders(), FOREVER
 
     def was_absent_since(self, instant):

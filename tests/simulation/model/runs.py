@@ -319,6 +319,7 @@ class Runs:
             plan.is_skipped(planned)
             or plan.may_be_edited_away(planned)
             or self._may_be_revoked(planned)
+            or planned - SKEW <= plan.undone_removal
             or item.may_seem_interrupted
             # It was a copy while a worker held another message, and that worker then fell silent.
             or (item.may_have_died_prefetched and (item.has_ended or self._is_blurred(planned)))
