@@ -4,7 +4,6 @@
 PANELS = {
     "burst": ("ms", "10,000 entries due together: ms to the last message"),
     "steady": ("CPU µs a message", "1,000 entries a second: µs of CPU a message"),
-    "start-up": ("start-up CPU s", "100,000 entries: seconds of CPU to start"),
 }
 COLOURS = {"anchorbeat": "#2f7d32", "RedBeat": "#9aa0a6"}
 LEFT, LONGEST_BAR, LINE = 100, 440, 24
