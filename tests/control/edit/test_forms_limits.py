@@ -6,7 +6,7 @@ import pytest
 from celery import chain, chord, group, signature
 
 from anchorbeat.console.forms import EntryForm
-from tests.control.test_forms import edited
+from tests.control.edit.test_forms import edited
 
 REPORT, CLOSE = signature("shop.report"), signature("billing.close_month")
 

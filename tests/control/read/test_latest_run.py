@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from anchorbeat import cron
-from tests.control.test_explaining import findings
+from tests.control.read.test_explaining import findings
 
 
 def test_the_extra_run_of_immediately(world):

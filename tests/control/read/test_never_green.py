@@ -15,7 +15,7 @@ from anchorbeat.testing import Timeline
 from anchorbeat.triggers.instants import DAY, HOUR
 from tests.beat.rig import events
 from tests.beat.worker import delivery_of
-from tests.control.test_gaps import app_with, gaps, on_days, sent_by, started, tenants
+from tests.control.send.test_gaps import app_with, gaps, on_days, sent_by, started, tenants
 from tests.control.world import World, moment
 
 

@@ -8,7 +8,7 @@ from anchorbeat import every
 from anchorbeat.runs import Delivery
 from anchorbeat.testing import Timeline
 from tests.beat.worker import delivery_of
-from tests.control.test_gaps import app_with, gaps, started, tenants
+from tests.control.send.test_gaps import app_with, gaps, started, tenants
 
 START = "2026-03-02 09:58"
 
