@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,8 @@ PAGES = {
     "next runs": "next/",
     "hold": "hold/",
 }
+# Each is applied to all the matches of this search, which are 1,111 of 100,000 entries.
+BULK_OPERATIONS, BULK_SEARCH = ("pause", "resume", "run", "cancel", "remove"), "entry-12"
 
 
 def main(folder):
@@ -30,6 +33,7 @@ def main(folder):
     settings.DEBUG = False
     settings.CELERY_ANCHORBEAT_NAMESPACE = app.main
     settings.CELERY_ANCHORBEAT_STORE_URL = app.conf.result_backend
+    settings.CELERY_BROKER_URL = app.conf.broker_url
     django.setup()
     from django.contrib.auth.models import User
     from django.core.management import call_command
@@ -44,7 +48,17 @@ def main(folder):
         assert client.get(f"/admin/anchorbeat/entry/{path}").status_code == 200
         return (time.perf_counter() - began) * 1e3
 
-    return {f"{name} ms": median(map(fetch, [path] * 7)) for name, path in PAGES.items()}
+    def press(operation):
+        address = f"/admin/anchorbeat/entry/{operation}/?all=1&search={BULK_SEARCH}"
+        token = re.search(r'name="token" value="(\w+)"', client.get(address).content.decode())[1]
+        began = time.perf_counter()
+        answer = client.post(address, {"token": token})
+        took = (time.perf_counter() - began) * 1e3
+        assert b"It failed" not in client.get(answer.headers["Location"]).content
+        return took
+
+    figures = {f"{name} ms": median(map(fetch, [path] * 7)) for name, path in PAGES.items()}
+    return figures | {f"bulk {operation} ms": press(operation) for operation in BULK_OPERATIONS}
 
 
 if __name__ == "__main__":

@@ -6,10 +6,11 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pytest
 
-from anchorbeat import Schedule, every
+from anchorbeat import every
 from anchorbeat.console import operations
 from anchorbeat.console.pages import respond
 from anchorbeat.console.request import Request, new_token
+from anchorbeat.control.edit import pausing
 from anchorbeat.errors import StoreUnavailable
 from tests.control.world import World
 
@@ -43,14 +44,15 @@ def press(world, operation, form=(), **query):
 
 def test_an_outage_in_a_bulk_operation_says_how_far_it_got(world, monkeypatch):
     world.schedule.add_many((name, world.report, 60) for name in "abcd")
-    pause = Schedule.pause
+    pause = pausing.pause
 
-    def pause_until_c(self, name, **more):
-        if name == "c":
+    def pause_until_c(context, names, **more):
+        if "c" in names:
             raise StoreUnavailable("The store is away.")
-        return pause(self, name, **more)
+        return pause(context, names, **more)
 
-    monkeypatch.setattr(Schedule, "pause", pause_until_c)
+    monkeypatch.setattr(operations, "_AT_ONCE", 2)
+    monkeypatch.setattr(pausing, "pause", pause_until_c)
     words = press(world, "pause", {"all": "1"})
     assert words == "Paused 2 entries. It is not finished: it stopped after 'b'. The store is away."
 
@@ -60,6 +62,7 @@ def test_a_long_bulk_operation_goes_on_where_it_stopped(world, monkeypatch, chos
     names = ["x1", "x2", "x3"]
     world.schedule.add_many((name, world.report, "1 year") for name in names)
     monkeypatch.setattr(operations, "_LONGEST_REQUEST", -1)
+    monkeypatch.setattr(operations, "_AT_ONCE", 1)
     query = {"all": "1", **chosen}
     for next_page in ("/run", "/run", "/overview"):
         assert visit(world, "run", **query).status == 200
@@ -68,6 +71,30 @@ def test_a_long_bulk_operation_goes_on_where_it_stopped(world, monkeypatch, chos
         query = dict(parse_qsl(address.query))
         assert address.path == next_page
     assert [len(world.schedule.history(name)) for name in names] == [1, 1, 1]
+
+
+def test_bulk_operations_take_a_few_round_trips_for_many_entries(world, monkeypatch):
+    world.schedule.add_many((f"e{n}", world.report, "1 year") for n in range(200))
+    calls, apply = [], world.store.apply
+    monkeypatch.setattr(world.store, "apply", lambda *given: calls.append(1) or apply(*given))
+    left = {"pause": 0, "resume": 200, "cancel": 200, "run": 200}
+    for operation, active in left.items():
+        calls.clear()
+        visit(world, operation, {"token": new_token(world.schedule), "all": "1"})
+        assert len(calls) < 30, operation
+        assert world.schedule.count(state="active") == active
+    assert len(world.publisher.messages) == 200
+    assert press(world, "remove", {"all": "1"}) == "Removed 200 entries."
+
+
+def test_a_bulk_operation_counts_each_kind_of_result(world):
+    world.schedule.add_many((name, world.report, every("1 year", overlap="skip")) for name in "abc")
+    world.schedule.run_now("b")
+    words = press(world, "run", {"all": "1"})
+    assert words.startswith("Sent a run of 2 entries. It failed for 1. Entry 'b' has overlap")
+    world.schedule.cancel("c")
+    words = press(world, "cancel", {"all": "1"})
+    assert words == "Cancelled the runs of 2 entries. For 1 there was nothing to do."
 
 
 def test_a_repair_that_must_wait_says_how_far_it_got(world, monkeypatch):

@@ -5,7 +5,7 @@ operation has a page that says what will happen, and only that page's button cha
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 from urllib.parse import unquote
@@ -14,19 +14,27 @@ from anchorbeat.console import display
 from anchorbeat.console.forms import EntryForm, Field
 from anchorbeat.console.request import EXPECTED, Failure, Receipt, Request
 from anchorbeat.control.context import checked_text
+from anchorbeat.control.edit import edits, pausing
 from anchorbeat.control.formatting import clock_time, counted, log_change, some_of
 from anchorbeat.control.read.explaining import hold_in_words, since_and_why
 from anchorbeat.control.read.listing import Filter, matching_names, page_of
+from anchorbeat.control.read.snapshots import definitions
+from anchorbeat.control.send import by_hand
 from anchorbeat.control.views import EntryView
-from anchorbeat.errors import InvalidSchedule, NotSent, UnknownEntry
+from anchorbeat.errors import InvalidSchedule, UnknownEntry
+from anchorbeat.model.entry import Entry
+from anchorbeat.model.stdlib import batches
 from anchorbeat.triggers import zone_of
 from anchorbeat.triggers.datetimes import read_instant
 from anchorbeat.triggers.instants import to_datetime
 
 # What an operation did, in words, and whether that changed anything.
 Result = tuple[str, bool]
+# What it did to a batch of entries: the names of those that it changed, and the errors of others.
+BatchResult = tuple[list[str], list[Exception]]
 
 _MOST_NAMED = 5
+_AT_ONCE = 250
 # In seconds. Web servers commonly end a request after 30.
 _LONGEST_REQUEST = 15
 
@@ -48,6 +56,8 @@ class Operation(NamedTuple):
     fields: Mapping[str, Field] = {}
     # If it can be applied to a selection from the list: the result, with {} for "3 entries".
     bulk_result: str = ""
+    # Makes the change to a batch of a selection. If it refuses the batch, it has changed nothing.
+    act_on_batch: Callable[[Request, Sequence[str]], BatchResult] | None = None
 
 
 def chosen_filter(request: Request) -> Filter:
@@ -78,34 +88,50 @@ def perform(request: Request, key: str, name: str) -> Receipt:
     """Apply an operation to the entry of that name, or else to the list's selection."""
     operation = OPERATIONS[key]
     if not _is_for_selection(request, operation):
-        words, has_changed = _logged(request, key, name)
+        words, has_changed = operation.act(request, name)
+        if has_changed:
+            _log(request, key, [name or f"{request.text('prefix')}*"], words)
         return Receipt(words, "good" if has_changed else "warn", "" if key == "remove" else name)
-    changed, errors, stop, last = list[bool](), list[str](), "", ""
+    reached, changed, errors, stop, last = 0, 0, list[Exception](), "", ""
     deadline = time.monotonic() + _LONGEST_REQUEST
     try:
-        for each in _selection(request):
+        for batch in batches(_selection(request), _AT_ONCE):
             if last and request.text("all") and time.monotonic() > deadline:
                 stop = "A page cannot wait for more."
                 break
-            try:
-                changed.append(_logged(request, key, each)[1])
-            except (InvalidSchedule, NotSent, UnknownEntry) as error:
-                errors.append(str(error))
-            last = each
+            for names, (done, failed) in _in_parts(request, operation, batch):
+                _log(request, key, done, operation.bulk_result.format("this entry"))
+                reached, changed, last = reached + len(names), changed + len(done), names[-1]
+                errors += failed
     except EXPECTED as error:
         if not last:
             raise
         # An outage would stop the rest too, and the user must still learn what was done.
         stop = str(error)
-    words = operation.bulk_result.format(counted(sum(changed), "entry", "entries"))
-    if not all(changed):
-        words += f" For {changed.count(False):,} there was nothing to do."
+    words = operation.bulk_result.format(counted(changed, "entry", "entries"))
+    if unchanged := reached - changed - len(errors):
+        words += f" For {unchanged:,} there was nothing to do."
     if errors:
-        words += f" It failed for {len(errors):,}. {' '.join(errors[:_MOST_NAMED])}"
+        words += f" It failed for {len(errors):,}. {' '.join(map(str, errors[:_MOST_NAMED]))}"
     if stop:
         words += f" It is not finished: it stopped after {last!r}. {stop}"
-    tone = "bad" if errors or stop else "good" if any(changed) else "warn"
+    tone = "bad" if errors or stop else "good" if changed else "warn"
     return Receipt(words, tone, stopped_after=last if stop and request.text("all") else "")
+
+
+def _in_parts(
+    request: Request, operation: Operation, names: Sequence[str]
+) -> Iterator[tuple[Sequence[str], BatchResult]]:
+    """Act on a batch. One entry can get it refused, so it is then halved until that is found."""
+    assert operation.act_on_batch
+    try:
+        yield names, operation.act_on_batch(request, names)
+    except (InvalidSchedule, UnknownEntry) as error:
+        if len(names) == 1:
+            yield names, ([], [error])
+        else:
+            yield from _in_parts(request, operation, names[: len(names) // 2])
+            yield from _in_parts(request, operation, names[len(names) // 2 :])
 
 
 def _is_for_selection(request: Request, operation: Operation) -> bool:
@@ -120,16 +146,13 @@ def _selection(request: Request) -> Iterable[str]:
     if not request.form.get("selected"):
         raise InvalidSchedule("No entry is selected. Tick some in the list, or “Select all”.")
     # The names are percent-encoded, since a browser would alter the line breaks in a form's value.
-    return map(unquote, request.form["selected"])
+    return dict.fromkeys(map(unquote, request.form["selected"]))
 
 
-def _logged(request: Request, key: str, name: str) -> Result:
-    words, has_changed = OPERATIONS[key].act(request, name)
-    if has_changed:
-        subject = name or f"{request.text('prefix')}*"
+def _log(request: Request, key: str, subjects: Sequence[str], words: str) -> None:
+    for subject in subjects:
         log_change(request.user, request.host, key, subject)
-        request.log(key, subject, words)
-    return words, has_changed
+    request.log(key, subjects, words)
 
 
 def _entry(request: Request, name: str) -> EntryView:
@@ -150,6 +173,10 @@ def _pause(request: Request, name: str) -> Result:
     return state if has_changed else f"Nothing was changed. {state}", has_changed
 
 
+def _pause_batch(request: Request, names: Sequence[str]) -> BatchResult:
+    return pausing.pause(request.schedule._context, names, **_note_and_end(request)), []
+
+
 def _pause_outlook(request: Request, name: str) -> Iterator[str]:
     if pause := _entry(request, name).pause:
         yield f"It has been paused {since_and_why(pause)}"
@@ -158,6 +185,10 @@ def _pause_outlook(request: Request, name: str) -> Iterator[str]:
 def _resume(request: Request, name: str) -> Result:
     has_changed = request.schedule.resume(name)
     return "Resumed." if has_changed else "Nothing was changed: it was not paused.", has_changed
+
+
+def _resume_batch(request: Request, names: Sequence[str]) -> BatchResult:
+    return pausing.resume(request.schedule._context, names), []
 
 
 def _hold(request: Request, name: str) -> Result:
@@ -185,6 +216,15 @@ def _release(request: Request, name: str) -> Result:
 def _run(request: Request, name: str) -> Result:
     outcome = request.schedule.run_now(name)
     return f"One run has been sent, for {clock_time(outcome.last)}. {outcome.detail}".strip(), True
+
+
+def _run_batch(request: Request, names: Sequence[str]) -> BatchResult:
+    context = request.schedule._context
+    found = {each.name: each for each, _ in definitions(context, names) if isinstance(each, Entry)}
+    # `require` raises, with the reason why an entry cannot be sent.
+    results = by_hand.run_now(context, [found.get(n) or context.require(n) for n in names])
+    errors = {name: each for name, each in results.items() if isinstance(each, Exception)}
+    return [name for name in names if name not in errors], [*errors.values()]
 
 
 def _run_outlook(request: Request, name: str) -> Iterator[str]:
@@ -240,9 +280,18 @@ def _cancel(request: Request, name: str, *, dry_run: bool = False) -> Result:
     return cancelled.summary, bool(cancelled)
 
 
+def _cancel_batch(request: Request, names: Sequence[str]) -> BatchResult:
+    results = pausing.cancel(request.schedule._context, names, dry_run=False)
+    return [cancelled.name for cancelled in results if cancelled], []
+
+
 def _remove(request: Request, name: str) -> Result:
     has_changed = request.schedule.remove(name, version=request.text("version") or None)
     return f"{name!r} has been removed." if has_changed else f"{name!r} was gone.", has_changed
+
+
+def _remove_batch(request: Request, names: Sequence[str]) -> BatchResult:
+    return edits.remove(request.schedule._context, names, None), []
 
 
 def entry_form(request: Request) -> EntryForm:
@@ -280,6 +329,7 @@ OPERATIONS = {
         _run_outlook,
         suits=lambda entry: not entry.problem,
         bulk_result="Sent a run of {}.",
+        act_on_batch=_run_batch,
     ),
     "rerun": Operation(
         "Rerun",
@@ -307,6 +357,7 @@ OPERATIONS = {
         suits=lambda entry: not entry.pause,
         fields=_UNTIL_AND_NOTE,
         bulk_result="Paused {}.",
+        act_on_batch=_pause_batch,
     ),
     "resume": Operation(
         "Resume",
@@ -316,6 +367,7 @@ OPERATIONS = {
         _pause_outlook,
         suits=lambda entry: entry.pause,
         bulk_result="Resumed {}.",
+        act_on_batch=_resume_batch,
     ),
     "hold": Operation(
         "Hold",
@@ -346,6 +398,7 @@ OPERATIONS = {
         lambda request, name: iter([_cancel(request, name, dry_run=True)[0]]),
         suits=lambda entry: True,
         bulk_result="Cancelled the runs of {}.",
+        act_on_batch=_cancel_batch,
     ),
     "add": Operation("Add entry", "add", _save),
     "edit": Operation("Edit", "change", _save, suits=lambda entry: entry.source == "stored"),
@@ -357,5 +410,6 @@ OPERATIONS = {
         "This cannot be undone.",
         suits=lambda entry: entry.source == "stored",
         bulk_result="Removed {}.",
+        act_on_batch=_remove_batch,
     ),
 }

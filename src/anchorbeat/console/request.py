@@ -98,8 +98,8 @@ class Request(ABC):
         """Return the address at which an entry that mirrors a database row is edited."""
         return None
 
-    def log(self, operation: str, subject: str, words: str) -> None:  # noqa: B027 - optional
-        """Record a change in the host's own log, if it keeps one."""
+    def log(self, operation: str, subjects: Sequence[str], words: str) -> None:  # noqa: B027
+        """Record a change to some entries in the host's own log, if it keeps one."""
 
 
 class Receipt(NamedTuple):

@@ -122,7 +122,7 @@ class Schedule:
 
     def remove(self, name: str, *, version: str | None = None) -> bool:
         """Delete a stored entry with its pause and history. Return whether there was one."""
-        return edits.remove(self._context, name, version)
+        return bool(edits.remove(self._context, [name], version))
 
     def remove_many(
         self,
@@ -156,11 +156,11 @@ class Schedule:
         If it is paused already, the later end wins and both notes are kept. Return False if it
         was paused for that long already.
         """
-        return pausing.pause(self._context, name, note, until, by)
+        return bool(pausing.pause(self._context, [name], note, until, by))
 
     def resume(self, name: str) -> bool:
         """Go on with the next planned run. Return False if the entry was not paused."""
-        return pausing.resume(self._context, name)
+        return bool(pausing.resume(self._context, [name]))
 
     def hold(
         self,
@@ -183,12 +183,15 @@ class Schedule:
 
     def cancel(self, name: str, *, dry_run: bool = False) -> Cancelled:
         """Cancel an entry's owed and unfinished runs, and return what there was to cancel."""
-        return pausing.cancel(self._context, name, dry_run=dry_run)
+        return pausing.cancel(self._context, [name], dry_run=dry_run)[0]
 
     def run_now(self, name: str) -> OutcomeView:
         """Send one extra run from this process. The planned runs stay as they are."""
         context, entry = self._context, self._to_send(name)
-        return outcome_view(context, by_hand.run_now(context, entry), entry.trigger.zone)
+        outcome = by_hand.run_now(context, [entry])[name]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome_view(context, outcome, entry.trigger.zone)
 
     def rerun(self, name: str, scheduled_at: Moment) -> OutcomeView:
         """Execute a failed, interrupted or lost run again. Of a fan-out, only those items."""

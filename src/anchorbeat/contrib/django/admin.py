@@ -1,5 +1,6 @@
 """The admin's side of the console: its permissions, its addresses and its log of changes."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -49,15 +50,18 @@ class _Request(Request):
         row = entry.periodic_task_id
         return self._other_page("django_celery_beat_periodictask_change", row) if row else None
 
-    def log(self, operation: str, subject: str, words: str) -> None:
-        LogEntry.objects.create(
-            user=self.account,
-            content_type=get_content_type_for_model(Entry),
-            # PostgreSQL refuses a NUL in any text.
-            object_id=subject.replace("\0", ""),
-            object_repr=clean(subject)[:200],
-            action_flag={"add": ADDITION, "remove": DELETION}.get(operation, CHANGE),
-            change_message=clean(words),
+    def log(self, operation: str, subjects: Sequence[str], words: str) -> None:
+        LogEntry.objects.bulk_create(
+            LogEntry(
+                user=self.account,
+                content_type=get_content_type_for_model(Entry),
+                # PostgreSQL refuses a NUL in any text.
+                object_id=subject.replace("\0", ""),
+                object_repr=clean(subject)[:200],
+                action_flag={"add": ADDITION, "remove": DELETION}.get(operation, CHANGE),
+                change_message=clean(words),
+            )
+            for subject in subjects
         )
 
     def _other_page(self, view: str, *parts: object) -> str | None:

@@ -75,20 +75,22 @@ def update(
     return context.transact(job)
 
 
-def remove(context: ControlContext, name: str, version: str | None) -> bool:
-    def job(tx: Transaction) -> bool:
-        _refuse_stale(context, tx, name, version)
-        context.refuse_if_mirrored(name, tx.get(ENTRIES, name))
-        if _delete(context, [name], tx):
-            return True
-        if _is_in_code(context, tx, name):
-            raise declared_in_code(name, "removed")
-        return False
+def remove(context: ControlContext, names: Sequence[str], version: str | None) -> list[str]:
+    """Remove all these entries or none, and return those that were there."""
 
-    entry_name(name)
-    if was_there := context.transact(job):
-        _cancel_unstarted(context, [name])
-    return was_there
+    def job(tx: Transaction) -> list[str]:
+        for codec in (ENTRIES, DECLARED):
+            tx.will_read(codec, *map(entry_name, names))
+        for name in names:
+            _refuse_stale(context, tx, name, version)
+            context.refuse_if_mirrored(name, text := tx.get(ENTRIES, name))
+            if text is None and _is_in_code(context, tx, name):
+                raise declared_in_code(name, "removed")
+        return _delete(context, names, tx)
+
+    if removed := context.transact(job):
+        _cancel_unstarted(context, removed)
+    return removed
 
 
 def remove_many(
@@ -104,7 +106,7 @@ def remove_many(
     removed = 0
     wanted = (name for name, text in rows if not (is_spared(name) or context.is_mirrored(text)))
     for names in batches(wanted, ROWS_AT_ONCE):
-        removed += context.transact(partial(_delete, context, names), dry_run=dry_run)
+        removed += len(context.transact(partial(_delete, context, names), dry_run=dry_run))
         if not dry_run:
             _cancel_unstarted(context, names)
         progress(len(names))
@@ -190,16 +192,16 @@ def _cancel_unstarted(context: ControlContext, names: Sequence[str]) -> None:
     context.after_commit(cancel)
 
 
-def _delete(context: ControlContext, names: Sequence[str], tx: Transaction) -> int:
+def _delete(context: ControlContext, names: Sequence[str], tx: Transaction) -> list[str]:
     """Delete the rows that clients own. The leader deletes the rest when it reads its inbox."""
     for codec in (ENTRIES, PROGRESS, DECLARED):
         tx.will_read(codec, *names)
     tx.will_read(HOLDS, *(hold_key(name, is_exact=True) for name in names))
-    notices, removed = Notices(of_removals=True), 0
+    notices, removed = Notices(of_removals=True), []
     for name in names:
         if (text := tx.get(ENTRIES, name)) is None:
             continue
-        removed += 1
+        removed.append(name)
         tx.put(ENTRIES, name, None)
         # Where the code has taken the name over, the pause is its entry's.
         if not _is_in_code(context, tx, name):

@@ -1,12 +1,12 @@
 """Keeping runs from being sent: pauses, holds and cancelling. And telling leaders of any change."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from anchorbeat.app.django import refuse_ambiguous
 from anchorbeat.control.context import ControlContext, Moment, checked_text
-from anchorbeat.control.read.snapshots import snapshot_of
+from anchorbeat.control.read.snapshots import snapshots
 from anchorbeat.control.views import Cancelled
 from anchorbeat.declare.keywords import entry_name
 from anchorbeat.errors import InvalidSchedule, shown
@@ -51,43 +51,53 @@ _ROWS_AT_ONCE = 1000
 Amend = Callable[[Pauses], Pauses | None]
 
 
-def pause(context: ControlContext, name: str, note: str, until: Moment | None, by: str) -> bool:
+def pause(
+    context: ControlContext, names: Sequence[str], note: str, until: Moment | None, by: str
+) -> list[str]:
+    """Pause all these entries or none, and return those whose pause this has changed."""
     now = context.now()
     wanted = Pause(now, checked_note(note), _end(context, until, now), by=checked_note(by))
-    return _amend_one(context, name, partial(with_pause, wanted, now))
+    amends = {entry_name(name): partial(with_pause, wanted, now) for name in names}
+    return context.transact(partial(amend_pauses, context, amends, must_exist=True))
 
 
-def resume(context: ControlContext, name: str) -> bool:
-    def amend(pauses: Pauses) -> Pauses | None:
+def resume(context: ControlContext, names: Sequence[str]) -> list[str]:
+    """Resume all these entries or none, and return those that were paused."""
+
+    def amend(name: str, pauses: Pauses) -> Pauses | None:
         is_disabled = any(each.note == ROW_DISABLED and each.is_in_force(now) for each in pauses)
         if is_disabled and context.protects_mirrored:
             raise InvalidSchedule(f"Entry {shown(name)} is {ROW_DISABLED}: enable its row there")
         return without_pause(now, pauses)
 
-    now = context.now()
-    # A pause that has outlived its entry can be lifted too.
-    return _amend_one(context, name, amend, must_exist=False) or _amend_one(context, name, amend)
+    def job(tx: Transaction) -> list[str]:
+        # A pause that has outlived its entry can be lifted too. Any other name must be known.
+        resumed = amend_pauses(context, amends, tx, must_exist=False)
+        others = {name: amends[name] for name in amends.keys() - resumed}
+        return resumed + amend_pauses(context, others, tx, must_exist=True)
+
+    now, amends = context.now(), {entry_name(name): partial(amend, name) for name in names}
+    return context.transact(job)
 
 
 def pause_all(context: ControlContext, pauses: Mapping[str, Pause], *, dry_run: bool) -> int:
     """Pause names that need not exist yet, and return how many were not paused before."""
     now = context.now()
     amends = {name: partial(with_pause, wanted, now) for name, wanted in pauses.items()}
-    return context.transact(
-        partial(amend_pauses, context, amends, must_exist=False), dry_run=dry_run
-    )
+    job = partial(amend_pauses, context, amends, must_exist=False)
+    return len(context.transact(job, dry_run=dry_run))
 
 
-def cancel(context: ControlContext, name: str, *, dry_run: bool) -> Cancelled:
+def cancel(context: ControlContext, names: Sequence[str], *, dry_run: bool) -> list[Cancelled]:
     context.checked_format(may_upgrade=not dry_run)
     now = context.now()
     mark = Pause(now, until=now, cancels=True)
-    snapshot = snapshot_of(context, entry_name(name))
+    before = {each.entry.name: each for each in snapshots(context, map(entry_name, names))}
     # The owed runs are dropped first. Under overlap="wait", cancelling the unfinished run first
     # would let beat send the next one.
-    amends = {name: lambda pauses: (*(p for p in pauses if not p.cancels), mark)}
+    amends = dict.fromkeys(names, lambda pauses: (*(p for p in pauses if not p.cancels), mark))
     context.transact(partial(amend_pauses, context, amends, must_exist=True), dry_run=dry_run)
-    repository, found = context.repository, Counter[str]()
+    repository = context.repository
     cannot_stop = {key for key, worker in repository.scan(WORKERS) if not worker.can_terminate}
 
     def cancel_one(key: RunKey, tx: Transaction) -> str:
@@ -99,13 +109,21 @@ def cancel(context: ControlContext, name: str, *, dry_run: bool) -> Cancelled:
             return "queued" if was_unfinished else ""
         return "unstoppable" if worker_key(record.holder) in cannot_stop else "running"
 
-    for some in batches(runs.cancellable(repository, name), _ROWS_AT_ONCE):
-        found.update(repository.transact_all([partial(cancel_one, key) for key in some]))
-    owed = 0
-    if snapshot:  # The leader may not yet have passed the runs that an earlier cancel dropped.
+    busy = runs.with_cancellable(repository, names)
+    sent = ((name, key) for name in busy for key in runs.cancellable(repository, name))
+    found = Counter[tuple[str, str]]()
+    for some in batches(sent, _ROWS_AT_ONCE):
+        fields = repository.transact_all([partial(cancel_one, key) for _, key in some])
+        found.update((name, field) for (name, _), field in zip(some, fields, strict=True))
+    for name, snapshot in before.items():
+        # The leader may not yet have passed the runs that an earlier cancel dropped.
         dropped = (snapshot.owed(each.at)[0] for each in snapshot.pauses if each.cancels)
-        owed = snapshot.owed(now)[0] - max(dropped, default=0)
-    return Cancelled(name, owed, found["queued"], found["running"], found["unstoppable"], dry_run)
+        found[name, "owed"] = snapshot.owed(now)[0] - max(dropped, default=0)
+    counted = ("owed", "queued", "running", "unstoppable")
+    return [
+        Cancelled(name, **{field: found[name, field] for field in counted}, dry_run=dry_run)
+        for name in names
+    ]
 
 
 def hold(
@@ -180,22 +198,17 @@ def _end(context: ControlContext, until: Moment | None, now: int) -> int | None:
     return end
 
 
-def _amend_one(context: ControlContext, name: str, amend: Amend, must_exist: bool = True) -> bool:
-    job = partial(amend_pauses, context, {entry_name(name): amend}, must_exist=must_exist)
-    return bool(context.transact(job))
-
-
 def amend_pauses(
     context: ControlContext, amends: Mapping[str, Amend], tx: Transaction, *, must_exist: bool
-) -> int:
-    """Change some entries' pauses, drop those that no longer matter, and count the changed entries.
+) -> list[str]:
+    """Change some entries' pauses, drop those that no longer matter, and name the changed entries.
 
     An entry is looked for in the store before the code. So an operator can pause it even while a
     bad deploy keeps the task modules from being imported.
     """
     for codec in (ENTRIES, PAUSES, DECLARED, PROGRESS):
         tx.will_read(codec, *amends)
-    notices, changed, now = Notices(), 0, context.now()
+    notices, changed, now = Notices(), [], context.now()
     for name, amend in amends.items():
         text, known = tx.get(ENTRIES, name), tx.peek(DECLARED, name)
         entry = None if text is None else context.load(name, text)
@@ -225,7 +238,7 @@ def amend_pauses(
         if (pauses := amend(tuple(needed))) is not None:
             tx.put(PAUSES, name, pauses)
             notices.changed(name, *schedules)
-            changed += 1
+            changed.append(name)
     notices.post(tx)
     return changed
 

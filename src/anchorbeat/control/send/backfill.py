@@ -108,7 +108,7 @@ class Backfiller:
         )
 
     def send(self, progress: Callable[[int], object], sleep: Callable[[float], object]) -> Backfill:
-        plan, request = self.plan(), Request(self._context, self._entry, "backfill")
+        plan, [request] = self.plan(), Request.for_all(self._context, [self._entry], "backfill")
         after, size = self._after, AT_ONCE if self._entry.is_plain else 1
         with self._context.publisher() as publisher:
             while after < self._until:

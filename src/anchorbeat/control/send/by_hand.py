@@ -11,7 +11,7 @@ from uuid import uuid4
 
 from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.read.snapshots import Past
-from anchorbeat.errors import BrokerUnavailable, NotSent, shown
+from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, NotSent, shown
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.health import TROUBLES
 from anchorbeat.model.history import History
@@ -53,14 +53,14 @@ class Overtaken(NotSent):
 class Request:
     """One call's runs of one entry. They share a position, after that of the last request."""
 
-    def __init__(self, context: ControlContext, entry: Entry, kind: SentBy) -> None:
+    def __init__(
+        self, context: ControlContext, entry: Entry, kind: SentBy, identity: str, last: int
+    ) -> None:
         self.context, self.entry, self.id = context, entry, new_key()
-        self._kind = kind
-        self._identity = context.checked_format(may_upgrade=True).identity
+        self._kind, self.identity = kind, identity
         # A rollback of the caller's transaction cannot recall a message, so it must not undo the
         # message's record either.
         self.repository = context.writable.apart()
-        last = (self.repository.get(HISTORY, entry.name) or History(entry.name)).last_by_hand
         self.position = max(context.clock.now(), last + 1, entry.born)
         # The messages of the latest `send` that the broker has taken.
         self.sent: list[OutgoingMessage] = []
@@ -68,6 +68,15 @@ class Request:
         # the runs that were given up, by planned time and key.
         self._last_by_hand: int | None = None
         self.given_up = defaultdict[tuple[int, str], list[RunKey]](list)
+
+    @classmethod
+    def for_all(
+        cls, context: ControlContext, entries: Sequence[Entry], kind: SentBy
+    ) -> list["Request"]:
+        identity = context.checked_format(may_upgrade=True).identity
+        histories = context.writable.apart().get_many(HISTORY, [each.name for each in entries])
+        last = {name: history.last_by_hand for name, history in histories.items()}
+        return [cls(context, each, kind, identity, last.get(each.name, 0)) for each in entries]
 
     def read_past(self) -> Past:
         """Return what was done. From now on, sending raises Overtaken if that is out of date."""
@@ -115,23 +124,41 @@ class Request:
         self, publisher: Publisher, messages: Sequence[OutgoingMessage]
     ) -> list[OutgoingMessage]:
         """Publish messages, and return those that overlap control holds back."""
-        publisher.connect()
-        cache, now = Cache(), self.context.clock.now()
-        free, busy, seen = self.repository.transact(partial(self._reserve, messages, now), cache)
-        self._last_by_hand = None if self._last_by_hand is None else seen
-        if not free:
-            return busy
-        results: Sequence[str | SendError] = [SendError("outage")] * len(free)
-        try:
-            results = publisher.publish(free, self._identity, now)
-        finally:
-            job = partial(self._confirm, dict(zip(free, results, strict=True)), now)
-            errors = self.repository.transact(job, cache)
-            self.sent += [message for message in free if message not in errors]
-        for message, error in errors.items():
-            kind = BrokerUnavailable if error.kind == "outage" else NotSent
-            raise kind(f"{label(message)} was not sent: {error.detail}")
+        busy, errors = Request.deliver_all(publisher, {self: messages})
+        for error in errors.values():
+            raise error
         return busy
+
+    @staticmethod
+    def deliver_all(
+        publisher: Publisher, messages: Mapping["Request", Sequence[OutgoingMessage]]
+    ) -> tuple[list[OutgoingMessage], dict[OutgoingMessage, AnchorbeatError]]:
+        """Publish the messages of some requests as one batch, in a few round trips for all.
+
+        Return those that overlap control holds back, and the errors of those that failed.
+        """
+        publisher.connect()
+        first = next(iter(messages))
+        repository, cache, now = first.repository, Cache(), first.context.clock.now()
+        jobs = [partial(request._reserve, some, now) for request, some in messages.items()]
+        reserved = zip(messages, repository.transact_all(jobs, cache), strict=True)
+        senders, busy = dict[OutgoingMessage, Request](), list[OutgoingMessage]()
+        for request, (free, held_back, seen) in reserved:
+            request._last_by_hand = None if request._last_by_hand is None else seen
+            senders |= dict.fromkeys(free, request)
+            busy += held_back
+        if not senders:
+            return busy, {}
+        results: Sequence[str | SendError] = [SendError("outage")] * len(senders)
+        try:
+            results = publisher.publish([*senders], first.identity, now)
+        finally:
+            job = partial(_confirm, dict(zip(senders, results, strict=True)), now)
+            errors = repository.transact(job, cache)
+            for message, request in senders.items():
+                if message not in errors:
+                    request.sent.append(message)
+        return busy, errors
 
     def close_fan_out(
         self, run: OutgoingMessage, unsent: Mapping[str, int], error: str = ""
@@ -158,6 +185,9 @@ class Request:
             message.item_key,
         )
         return record
+
+    def outcome(self, run: OutgoingMessage) -> Outcome:
+        return Outcome.of_record(run.key, self.record(run, self.context.clock.now()))
 
     def _reserve(
         self, messages: Sequence[OutgoingMessage], now: int, tx: Transaction
@@ -221,39 +251,59 @@ class Request:
         policy = replace(self.entry.policy, overlap="wait", pause_after=None)
         return runs.take_turn(tx, replace(message, entry=replace(self.entry, policy=policy)), now)
 
-    def _confirm(
-        self, results: dict[OutgoingMessage, str | SendError], now: int, tx: Transaction
-    ) -> dict[OutgoingMessage, SendError]:
-        """Note the queue of each message that was sent, and delete the records of the others.
 
-        If the broker did get one of those after all, a worker finds no record and drops it.
-        """
-        tx.will_read(RUNS, *(message.key for message in results))
-        errors = {}
-        for message, result in results.items():
-            record = tx.peek(RUNS, message.key)
-            if record is None or record.steps:  # A worker has it.
-                continue
-            tx.get(RUNS, message.key)
-            if isinstance(result, SendError):
-                errors[message] = result
-                tx.put(RUNS, message.key, None)
+def _confirm(
+    results: dict[OutgoingMessage, str | SendError], now: int, tx: Transaction
+) -> dict[OutgoingMessage, AnchorbeatError]:
+    """Note the queue of each message that was sent, and delete the records of the others.
+
+    If the broker did get one of those after all, a worker finds no record and drops it.
+    """
+    tx.will_read(RUNS, *(message.key for message in results))
+    errors: dict[OutgoingMessage, AnchorbeatError] = {}
+    for message, result in results.items():
+        record = tx.peek(RUNS, message.key)
+        if record is None or record.steps:  # A worker has it.
+            continue
+        tx.get(RUNS, message.key)
+        if isinstance(result, SendError):
+            kind = BrokerUnavailable if result.kind == "outage" else NotSent
+            errors[message] = kind(f"{label(message)} was not sent: {result.detail}")
+            tx.put(RUNS, message.key, None)
+        else:
+            record.queue, record.expected_at = result, now + message.entry.delay
+            tx.put(RUNS, message.key, record)
+    return errors
+
+
+def run_now(
+    context: ControlContext, entries: Sequence[Entry]
+) -> dict[str, Outcome | AnchorbeatError]:
+    """Send an extra run of each entry. Return by name its outcome, or why it was not sent."""
+    results: dict[str, Outcome | AnchorbeatError] = {}
+    together: dict[Request, list[OutgoingMessage]] = {}
+    for request in Request.for_all(context, [*map(without_when, entries)], "manual"):
+        name, run = request.entry.name, request.run(context.clock.now(), None, str(uuid4()))
+        try:
+            if request.entry.policy.incremental:
+                refuse_across_rename(context, request.entry)
+            if request.entry.policy.for_each:
+                results[name] = _send(request, run, messages_of(run))
             else:
-                record.queue, record.expected_at = result, now + self.entry.delay
-                tx.put(RUNS, message.key, record)
-        return errors
-
-
-def run_now(context: ControlContext, entry: Entry) -> Outcome:
-    if entry.policy.incremental:
-        refuse_across_rename(context, entry)
-    request = Request(context, without_when(entry), "manual")
-    run = request.run(context.clock.now(), None, str(uuid4()))
-    return _send(request, run, messages_of(run))
+                together[request] = messages_of(run)
+        except AnchorbeatError as error:
+            results[name] = error
+    if together:
+        with context.publisher() as publisher:
+            busy, errors = Request.deliver_all(publisher, together)
+        for request, [run] in together.items():
+            result = request.outcome(run) if request.sent else _why_unsent(run, run in busy)
+            results[run.entry.name] = errors.get(run, result)
+    return results
 
 
 def rerun(context: ControlContext, entry: Entry, scheduled_at: Moment) -> Outcome:
-    request = Request(context, without_when(entry), "rerun")
+    [request] = Request.for_all(context, [without_when(entry)], "rerun")
     past = request.read_past()
     planned = _planned(past.history, read_instant(scheduled_at, entry.trigger.zone, "scheduled_at"))
     gap = past.ledger.gap_at(planned)
@@ -322,15 +372,19 @@ def _send(request: Request, run: OutgoingMessage, messages: list[OutgoingMessage
     with request.context.publisher() as publisher:
         busy = request.send(publisher, run, messages)
     if messages and not request.sent:
-        raise NotSent(
-            f'Entry {shown(run.entry.name)} has overlap="skip", and a run of it is still queued '
-            "or running. Try again when that has finished."
-            if busy
-            else f"{label(run)} has turned up after all, and a worker has it."
-        )
+        raise _why_unsent(run, bool(busy))
     if run.entry.policy.for_each:
         return request.close_fan_out(run, {"skipped": busy})
-    return Outcome.of_record(run.key, request.record(run, request.context.clock.now()))
+    return request.outcome(run)
+
+
+def _why_unsent(run: OutgoingMessage, is_busy: bool) -> NotSent:
+    return NotSent(
+        f'Entry {shown(run.entry.name)} has overlap="skip", and a run of it is still queued '
+        "or running. Try again when that has finished."
+        if is_busy
+        else f"{label(run)} has turned up after all, and a worker has it."
+    )
 
 
 def _planned(history: History, given: int) -> int:
