@@ -202,21 +202,35 @@ local function push(lists, name, item)
   if list then list[#list + 1] = item else lists[name] = {item} end
 end
 
--- Replaces a row's line in its bucket, or deletes it. `buckets` collects those that have changed.
-local function put_terms(name, buckets, key, terms)
-  local id, ending = sub(redis.sha1hex(key), 1, 4), '\254' .. key .. '\255'
-  local bucket = buckets[id] or fetch(name, {id}, 'terms:')[1] or ''
-  local first, last = string.find(bucket, ending, 1, true)
-  if first then
-    bucket = (string.match(sub(bucket, 1, first), '^.*\255') or '') .. sub(bucket, last + 1)
+-- Works out the buckets after some rows have got new terms or are gone. `written` numbers them.
+-- Returns the arguments for HSET, and those for HDEL.
+local function new_buckets(name, written, keys, terms)
+  local ids, buckets, set, empty = {}, {}, {}, {}
+  for n = 1, #written do ids[n] = sub(redis.sha1hex(keys[written[n]]), 1, 4) end
+  for n, stored in ipairs(fetch(name, ids, 'terms:')) do
+    local i, bucket = written[n], buckets[ids[n]] or stored or ''
+    local ending = '\254' .. keys[i] .. '\255'
+    local first, last = string.find(bucket, ending, 1, true)
+    if first then
+      bucket = (string.match(sub(bucket, 1, first), '^.*\255') or '') .. sub(bucket, last + 1)
+    end
+    buckets[ids[n]] = terms[i] == null and bucket or bucket .. terms[i] .. ending
   end
-  buckets[id] = terms == null and bucket or bucket .. terms .. ending
+  local size = 0
+  for id, bucket in pairs(buckets) do
+    if bucket == '' then
+      empty[#empty + 1] = id
+    else
+      set[size + 1], set[size + 2], size = id, bucket, size + 2
+    end
+  end
+  return set, empty
 end
 
 -- Returns a function that writes to one table. The rows after the first `puts` are only added.
 -- A script cannot roll back, so whatever can fail, as a key of the wrong type does, fails here.
 local function prepare(name, is_ordered, puts, keys, bodies, texts, terms)
-  local set, size, new, gone, entering, leaving, buckets = {}, 0, {}, {}, {}, {}, {}
+  local set, size, new, gone, entering, leaving, written = {}, 0, {}, {}, {}, {}, {}
   for i, value in ipairs(fetch(name, keys)) do
     if i <= puts or not value then
       local key, body, index, due = keys[i], bodies[i], nil, nil
@@ -229,7 +243,7 @@ local function prepare(name, is_ordered, puts, keys, bodies, texts, terms)
         if old_index then push(leaving, old_index, old_due .. key) end
         if index then push(entering, index, due .. key) end
       end
-      if terms then put_terms(name, buckets, key, terms[i]) end
+      if terms then written[#written + 1] = i end
       if body == null then
         gone[#gone + 1] = key
       else
@@ -240,7 +254,8 @@ local function prepare(name, is_ordered, puts, keys, bodies, texts, terms)
   end
 
   local hash, order = root .. 'rows:' .. name, root .. 'index:' .. name
-  local names = root .. 'indexes:' .. name
+  local names, searched = root .. 'indexes:' .. name, root .. 'terms:' .. name
+  local buckets, empty_buckets = new_buckets(name, written, keys, terms)
   if #new + #gone > 0 then redis.call('ZCARD', order) end
   if next(entering) or next(leaving) then redis.call('ZCARD', names) end
   for index in pairs(entering) do redis.call('ZCARD', due_key(name, index)) end
@@ -251,10 +266,8 @@ local function prepare(name, is_ordered, puts, keys, bodies, texts, terms)
     batches('HDEL', hash, gone)
     batches('ZADD', order, with_scores(new))
     batches('ZREM', order, gone)
-    for id, bucket in pairs(buckets) do
-      local key = root .. 'terms:' .. name
-      if bucket == '' then redis.call('HDEL', key, id) else redis.call('HSET', key, id, bucket) end
-    end
+    batches('HSET', searched, buckets)
+    batches('HDEL', searched, empty_buckets)
     for index, members in pairs(entering) do
       batches('ZADD', due_key(name, index), with_scores(members))
       redis.call('ZADD', names, '0', index)
