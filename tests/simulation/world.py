@@ -95,7 +95,8 @@ class World:
                 ]
                 done.check_gaps(gaps)
                 why = entry.failure and f"{entry.failure.reason}: {entry.failure.error}"
-                is_other = (why or "").startswith(("delayed", "error: its start has changed"))
+                others = "delayed", "limit", "error: its start has changed"
+                is_other = (why or "").startswith(others)
                 done.check_health(entry.health, is_other)
 
     def new_plan(self, spec, *, is_stored):

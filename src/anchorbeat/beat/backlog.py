@@ -241,9 +241,13 @@ class BacklogEntry:
             self._delayed(planned, now, error.detail, is_lasting=False)
         self._error, self._held_since = error, self._held_since or now
         # A hiccup is no failure, and an outage is the whole schedule's, which `status` reports.
-        patience = MINUTE if is_own else STUCK_AFTER if error.kind == "busy" else None
-        if patience and now - self._held_since >= patience and not self._is_failing:
-            self._delayed(planned, now, error.detail or "the run before it has not finished")
+        # Waiting for the run before is usual too, until the entry is a day behind: then that run
+        # hangs, or each run takes longer than the interval.
+        behind = now - self.loaded.entry.position_of(planned)
+        is_trouble = is_own or (error.kind == "busy" and behind >= STUCK_AFTER)
+        if is_trouble and now - self._held_since >= MINUTE and not self._is_failing:
+            detail = error.detail or "it is a day or more behind, waiting for the run before it"
+            self._delayed(planned, now, detail)
 
     def _delayed(self, planned: int, now: int, detail: str, *, is_lasting: bool = True) -> None:
         """Note that a run is still owed. If that has lasted, the entry is failing."""

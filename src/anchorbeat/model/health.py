@@ -19,7 +19,7 @@ from anchorbeat.triggers.instants import DAY
 Health = Literal["ok", "failing", "overdue", "unknown"]
 
 # Any gap of these kinds makes an entry failing, until a later run succeeds.
-TROUBLES = FAILURES | {"expired", "error", "delayed", "absent"}
+TROUBLES = FAILURES | {"expired", "error", "delayed", "absent", "limit"}
 # Making way for an earlier run is usual. When nothing else has happened for this long, it is not.
 STUCK_AFTER = DAY
 _MOST_REPORTED_AT_ONCE = 100

@@ -222,7 +222,13 @@ def _note(ledger: Ledger, outcome: Outcome, history: History, entry: Entry | Non
     # Cancelling a repair, or replacing it by a newer run, is no choice to do without the run.
     if outcome.request and gap.reason == "revoked" and old and bool(old.key) == bool(gap.key):
         return
-    if outcome.request and old is None and outcome.kind != "backfill":
+    # An entry that is behind is failing until it has caught up, although its older runs succeed
+    # meanwhile. So the trouble reaches as far as the present.
+    if gap.reason == "limit":
+        ledger.add(replace(gap, last=outcome.at, runs=0), trigger, overwrites=False)
+    if gap.reason == "delayed":
+        gap = replace(gap, last=max(planned, planned_before(trigger, outcome.at + 1) or 0))
+    elif outcome.request and old is None and outcome.kind != "backfill":
         gap = replace(gap, runs=0)  # It is an extra run, or repeats one. No trigger planned it.
     elif gap.runs:
         previous = outcome.follows or _previous(ledger, outcome, history, entry)

@@ -11,7 +11,7 @@ A worker adds each success in the commit that ends the run, because the next run
 """
 
 import json
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC
@@ -49,8 +49,8 @@ class Gap(Struct, array_like=True, omit_defaults=True, frozen=True):
 
     first: Instant
     last: Instant
-    # Zero for trouble that is no planned run's end: an extra run that failed, or a run that beat
-    # has been unable to send for a while. It counts for health, and `gaps` does not list it.
+    # Zero for trouble that is no planned run's end: an extra run that failed, or a time for which
+    # the entry was far behind. It counts for health, and `gaps` does not list it.
     runs: int
     # The state that the runs ended in, or the kind of their skip.
     reason: str
@@ -215,19 +215,16 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
 
     def add(self, gap: Gap, trigger: Trigger | None, *, overwrites: bool) -> None:
         """Add a gap. Where another has the same runs, `overwrites` says which of the two wins."""
-        start, new = bisect_left(self.gaps, gap.first, key=_last), [gap]
-        kept: list[Gap] = []
+        start, new, kept = bisect_left(self.gaps, gap.first, key=_last), [gap], list[Gap]()
         for old in self.gaps[start:]:
             if not (gap.is_solid and old.is_solid and old.first <= gap.last):
-                kept += [] if (old.last, old.runs) == (gap.last, gap.runs) else [old]
+                kept += [] if _is_outdated(old, gap) else [old]
             elif overwrites:
                 kept += self._cut(old, gap.first - 1, gap.last, trigger)
             else:
                 kept.append(old)
                 new[-1:] = self._cut(new[-1], old.first - 1, old.last, trigger) if new else []
-        self.gaps[start:] = sorted(kept, key=_last)
-        for piece in new:
-            insort(self.gaps, piece, key=_last)
+        self.gaps[start:] = sorted(kept + new, key=_last)
 
     def rule_for(self, gap: Gap, trigger: Trigger | None) -> str:
         """Remember the entry's trigger, unless the gap is from before an edit of it."""
@@ -310,6 +307,12 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
 
     def _series(self, gap: Gap) -> Trigger | None:
         return trigger_of(self.rules[gap.rule]) if gap.rule in self.rules else None
+
+
+def _is_outdated(old: Gap, new: Gap) -> bool:
+    """Whether a new gap tells of the same runs, or says that the same trouble has gone on."""
+    has_gone_on = new.runs == 0 and old.reason == new.reason and old.last < new.last
+    return old.runs == new.runs and (old.last == new.last or has_gone_on)
 
 
 def runs_between(trigger: Trigger, after: int, until: int) -> Gap | None:

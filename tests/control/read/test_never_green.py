@@ -11,6 +11,7 @@ from anchorbeat.model.message import SendError
 from anchorbeat.model.outcome import Reason
 from anchorbeat.model.record import UNFINISHED, RunState
 from anchorbeat.runs import Ending
+from anchorbeat.store.tables import LEDGERS
 from anchorbeat.testing import Timeline
 from anchorbeat.triggers.instants import DAY, HOUR
 from tests.beat.rig import events
@@ -109,6 +110,7 @@ WAYS = {
     "when raises": ("delayed", {"when": raises}, is_not_sent("failed"), "failing"),
     "for_each raises": ("delayed", {"for_each": raises}, is_not_sent("failed"), "failing"),
     "a deploy lacks the entry": ("absent", {}, is_absent, "failing"),
+    "catch_up_limit drops it": ("limit", {"catch_up_limit": 1}, down_until("13:30"), "failing"),
     "a hanging run has the rest skipped": ("overlap", {"overlap": "skip"}, hangs, "failing"),
     "a hanging run has the rest wait": ("delayed", {"overlap": "wait"}, hangs, "failing"),
     "every run hangs": ("error", {}, hangs, "failing"),
@@ -127,7 +129,6 @@ WAYS = {
         "ok",
     ),
     "catch_up drops it": ("missed", {"catch_up": "none"}, down_until("12:30"), "ok"),
-    "catch_up_limit drops it": ("limit", {"catch_up_limit": 1}, down_until("13:30"), "ok"),
     # Nobody's, but the work has been done.
     "another run covers it": ("covered", {"incremental": True}, is_covered, "ok"),
 }
@@ -159,6 +160,51 @@ def test_work_that_is_not_done_is_a_choice_or_shows(way):
         assert reason in {gap.reason for gap in world.schedule.gaps("job")}
     if health == "failing":
         assert "fail" in " ".join(world.schedule.explain("job").findings)
+
+
+def test_runs_beyond_the_catch_up_limit_make_an_entry_failing_until_a_new_run_succeeds(heard):
+    changes = heard("health_changed")
+    timeline, schedule = started(every("minute"))
+    timeline.run_for("90 seconds")
+    timeline.down_for("18 hours")
+    assert len(timeline.run_for("10 seconds")) == 1001
+    failure = schedule.get("job").failure
+    assert (failure.reason, failure.error) == ("limit", "catch_up_limit=1000")
+    assert schedule.status().failing == 1
+    timeline.run_for("1 minute")
+    assert [each["new"] for each in changes] == ["failing", "ok"]
+    assert [(gap.reason, gap.runs) for gap in schedule.gaps("job")] == [("limit", 79)]
+
+
+@pytest.mark.parametrize(
+    ("recurrence", "takes", "still_ok", "reason"),
+    [
+        (every("hour", overlap="wait"), "2 hours", "46 hours", "delayed"),
+        (every("10 seconds", overlap="wait", catch_up_limit=10), "20 seconds", "4 min", "limit"),
+    ],
+)
+def test_a_backlog_that_keeps_growing_is_failing_although_each_run_succeeds(
+    heard, recurrence, takes, still_ok, reason
+):
+    changes = heard("health_changed")
+    timeline, schedule = started(recurrence, durations={"job": takes})
+    timeline.run_for(still_ok)
+    assert schedule.get("job").health == "ok"
+    timeline.run_for(still_ok)
+    timeline.restart()
+    timeline.run_for(still_ok)
+    assert (schedule.get("job").failure.reason, schedule.status().failing) == (reason, 1)
+    assert [each["new"] for each in changes] == ["failing"]
+    ledger = schedule._context.repository.get(LEDGERS, ("job", ""))
+    assert [gap.reason for gap in ledger.gaps if not gap.runs] == [reason]
+
+
+def test_an_entry_that_was_a_day_behind_is_ok_as_soon_as_it_has_caught_up():
+    timeline, schedule = started(cron("0 2 * * *", overlap="wait"), durations={"job": "1 hour"})
+    timeline.down_until("2026-03-04 12:00")
+    for time, health in (("12:02", "failing"), ("15:30", "failing"), ("16:30", "ok")):
+        timeline.run_until(f"2026-03-04 {time}")
+        assert schedule.get("job").health == health
 
 
 def test_rerunning_an_old_failure_does_not_clear_a_newer_one():

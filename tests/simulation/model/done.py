@@ -6,7 +6,7 @@ from itertools import pairwise
 from tests.simulation.model.spec import SKEW, require
 
 # An entry is failing while a run that ended so is newer than its last success.
-_TROUBLES = {"failed", "interrupted", "lost", "error"}
+_TROUBLES = {"failed", "interrupted", "lost", "error", "limit"}
 # The run was sent again after it had ended, so it may count as that ending or as unfinished.
 _REOPENED = "reopened"
 
