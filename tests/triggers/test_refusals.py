@@ -27,6 +27,7 @@ REFUSED = [
     (lambda: every("1 hour 2 hours"), "is not an interval"),
     (lambda: every("2 weekdays"), "a phrase such as"),
     (lambda: every("1" * 10**6), "is not an interval"),
+    (lambda: every("3 March 2030 9pm"), r"write at\('3 March 2030 9pm'\)"),
     (lambda: every("@daily"), r"write cron\('@daily'\)"),
     (lambda: every(relativedelta(months=1, day=31)), "start="),
     (lambda: every(relativedelta(months=1, days=-1)), "zero or negative"),

@@ -14,20 +14,26 @@ Days are numbered from 1 January 1970, and months from January of the year 0.
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from anchorbeat.errors import InvalidSchedule
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_local, to_reading
 from anchorbeat.triggers.zones import WallClock
 
 # The rarest date, a leap day on a given weekday, comes within 40 years.
 YEARS_SEARCHED = 50
 LONGEST_WAIT = YEARS_SEARCHED * 366 * DAY
+# Any year has the same calendar as one of these.
+YEARS_OF_EVERY_KIND = range(2001, 2029)
 
-YEARS = range(2, 9999)
+# No search goes beyond these. They leave room for any offset, before the earliest `start` and
+# before the end of Python's calendar.
+EARLIEST = to_reading(datetime(1899, 1, 1))
+LATEST = to_reading(datetime(9999, 1, 1)) - 1
 
 # Each try after the first is at a time that the clocks skip, which they do about once a year.
 _MOST_TRIES = 2 * YEARS_SEARCHED
@@ -42,9 +48,31 @@ class Series(ABC):
     def after(self, instant: int) -> int | None:
         """Return the first run strictly after an instant."""
 
-    @abstractmethod
     def before(self, instant: int) -> int | None:
-        """Return the last run strictly before an instant."""
+        """Return the last run strictly before an instant.
+
+        This searches with `after`, in a handful of steps. A series with a direct way overrides it.
+        """
+
+        def run_after(earlier: int) -> int | None:
+            try:
+                run = self.after(earlier)
+            except InvalidSchedule:  # The runs before the point where it is stuck are still good.
+                return None
+            return run if run is not None and run < instant else None
+
+        reach = MINUTE
+        while (found := run_after(max(instant - reach, EARLIEST))) is None:
+            if instant - reach <= EARLIEST:
+                return None
+            reach *= 4
+        # No run lies between `empty` and the instant. Halve what is left until none follows.
+        empty = instant
+        while (following := run_after(found)) is not None:
+            middle = (following + empty) // 2
+            later = run_after(middle)
+            found, empty = (following, middle) if later is None else (later, empty)
+        return found
 
     @abstractmethod
     def count(self, after: int, until: int) -> int:
@@ -107,8 +135,6 @@ class Anchor(NamedTuple):
 class Pattern(ABC):
     """The part of a rule that repeats: an interval, a cron expression or a calendar rule."""
 
-    __slots__ = ()
-
     def for_entry(self, name: str) -> "Pattern":
         """Return the pattern with whatever depends on the entry's name filled in."""
         return self
@@ -128,52 +154,41 @@ class Pattern(ABC):
 
 
 class Calendar(Series):
-    __slots__ = ()
-
     @abstractmethod
-    def days_in(self, month: int) -> Sequence[int]:
-        """Return the chosen days of a month, in order."""
+    def days_in(self, year: int) -> Sequence[int]:
+        """Return the chosen days of a year, in order."""
 
     @abstractmethod
     def times_on(self, day: int) -> Sequence[int]:
-        """Return the microseconds after midnight, in order."""
+        """Return the microseconds after midnight of a chosen day, in order. There may be none."""
 
-    @abstractmethod
-    def count_days(self, first: int, stop: int) -> int:
-        """Return the number of readings on the days from `first` to the one before `stop`."""
-
-    def months_from(self, month: int, step: int) -> Iterable[int]:
-        """Return the months to search, forwards for a step of 1 and backwards for -1."""
-        months = range(month, month + step * 12 * YEARS_SEARCHED, step)
-        return (each for each in months if each // 12 in YEARS)
-
-    def after(self, instant: int) -> int | None:
-        for day in self.days_from(instant // DAY):
+    def after(self, instant: int, limit: int = LATEST) -> int | None:
+        for day in self.days(instant // DAY, limit // DAY):
             times = self.times_on(day)
             if (index := bisect_right(times, instant - day * DAY)) < len(times):
                 return day * DAY + times[index]
         return None
 
     def before(self, instant: int) -> int | None:
-        for day in self.days_from(instant // DAY, -1):
+        for day in self.days(EARLIEST // DAY, instant // DAY, step=-1):
             times = self.times_on(day)
             if index := bisect_left(times, instant - day * DAY):
                 return day * DAY + times[index - 1]
         return None
 
     def count(self, after: int, until: int) -> int:
-        whole_days = self.count_days(after // DAY, until // DAY)
+        whole_days = sum(len(self.times_on(d)) for d in self.days(after // DAY, until // DAY - 1))
         return whole_days - self._count_since_midnight(after) + self._count_since_midnight(until)
-
-    def days_from(self, day: int, step: int = 1) -> Iterator[int]:
-        for month in self.months_from(month_of(day), step):
-            days = self.days_in(month)
-            ahead = days[bisect_left(days, day) :] if step > 0 else days[: bisect_right(days, day)]
-            yield from ahead[::step]
 
     def _count_since_midnight(self, reading: int) -> int:
         day, time = divmod(reading, DAY)
-        return bisect_right(self.times_on(day), time) if day in self.days_in(month_of(day)) else 0
+        return bisect_right(self.times_on(day), time) if day in self.days(day, day) else 0
+
+    def days(self, first: int, last: int, step: int = 1) -> Iterator[int]:
+        """Yield the chosen days from the first to the last, or backwards for a step of -1."""
+        for year in range(month_of(first) // 12, month_of(last) // 12 + 1)[::step]:
+            days = self.days_in(year)
+            yield from days[bisect_left(days, first) : bisect_right(days, last)][::step]
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,29 +210,19 @@ class Times(Sequence[int]):
         return whole + self.seconds[second] * SECOND + self.fraction
 
 
-@dataclass(frozen=True, slots=True)
-class ListedTimes(Sequence[int]):
-    """Times of day, in order. Lists are compared by their description, which is quicker."""
-
-    words: str
-    times: tuple[int, ...] = field(compare=False)
-    in_real_time: bool = False
-
-    def __len__(self) -> int:
-        return len(self.times)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.times[index]
-
-
 @lru_cache(maxsize=4096)
 def month_of(day: int) -> int:
     local = to_local(day * DAY)
     return 12 * local.year + local.month - 1
 
 
-def start_of(month: int) -> datetime:
-    return datetime(month // 12, month % 12 + 1, 1)
+def first_day_of(month: int) -> int:
+    return day_of(datetime(month // 12, month % 12 + 1, 1))
+
+
+def weekday_of(day: int) -> int:
+    """Count from Sunday as 0. The first day of 1970 was a Thursday."""
+    return (day + 4) % 7
 
 
 def day_of(local: datetime) -> int:
@@ -229,31 +234,20 @@ class Bounded(Series):
     """The part of a series between two bounds, both included."""
 
     series: Series
-    first: int | None
-    last: int | None
+    first: int
+    last: int
 
     def after(self, instant: int) -> int | None:
-        if self.last is not None and instant >= self.last:
-            return None
-        return self._inside(self.series.after(self._from(instant)))
+        run = self.series.after(max(instant, self.first - 1)) if instant < self.last else None
+        return run if run is not None and run <= self.last else None
 
     def before(self, instant: int) -> int | None:
-        if self.first is not None and instant <= self.first:
-            return None
-        return self._inside(self.series.before(self._up_to(instant - 1) + 1))
+        run = self.series.before(min(instant, self.last + 1)) if instant > self.first else None
+        return run if run is not None and run >= self.first else None
 
     def count(self, after: int, until: int) -> int:
-        after, until = self._from(after), self._up_to(until)
+        after, until = max(after, self.first - 1), min(until, self.last)
         return self.series.count(after, until) if after < until else 0
-
-    def _from(self, after: int) -> int:
-        return after if self.first is None else max(after, self.first - 1)
-
-    def _up_to(self, until: int) -> int:
-        return until if self.last is None else min(until, self.last)
-
-    def _inside(self, run: int | None) -> int | None:
-        return run if run is not None and self._from(run - 1) < run <= self._up_to(run) else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -299,18 +293,6 @@ class RealTime(Series):
             if (reading := self.readings.after(instant + DAY)) is None:
                 break
             instant = max(instant + 2 * DAY, reading - DAY)
-        return None
-
-    def before(self, instant: int) -> int | None:
-        for _ in range(_MOST_TRIES):
-            spans = list(self.clock.steady_spans(instant - 2 * DAY - 1, instant - 1))
-            for after, until, offset in reversed(spans):
-                reading = self.readings.before(until + offset + 1)
-                if reading is not None and reading - offset > after:
-                    return reading - offset
-            if (reading := self.readings.before(instant - DAY)) is None:
-                break
-            instant = min(instant - 2 * DAY, reading + DAY)
         return None
 
     def count(self, after: int, until: int) -> int:

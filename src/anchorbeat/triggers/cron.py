@@ -1,20 +1,18 @@
 """Cron expressions and their runs: by the Unix rules, or by those of Celery's `crontab`."""
 
 import re
-from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timedelta
-from functools import cache, lru_cache
-from itertools import product, takewhile
+from functools import lru_cache
+from itertools import product
 from typing import Any
-
-from croniter import croniter
 
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import (
+    YEARS_OF_EVERY_KIND,
     Anchor,
     Calendar,
     FixedTimes,
@@ -22,9 +20,8 @@ from anchorbeat.triggers.base import (
     RealTime,
     Series,
     Times,
-    day_of,
-    month_of,
-    start_of,
+    first_day_of,
+    weekday_of,
 )
 from anchorbeat.triggers.cron_syntax import (
     DAY,
@@ -43,7 +40,6 @@ from anchorbeat.triggers.cron_syntax import (
     read_field,
     without_hashes,
 )
-from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR
 from anchorbeat.triggers.intervals import read_length
 
 _LONGEST_EXPRESSION = 1000
@@ -51,8 +47,7 @@ _CRON = re.compile(r"@(?!EVERY| ?\d)|#|CRON ?\(|.*\*|[\dH?,/()-]+ [\dH#?,/()-]+(
 _COMMAND = re.compile(r"(?:^| )[.~]?/|[>$|_]|\.[A-Z]")
 _WIDELY_READ = re.compile(r"\*(/\d+)?|(,?(\d+(-\d+|#\d|L)?|LW?)\b)+")
 _WRAPPED = re.compile(r"CRON ?\( ?(.*?) ?\)")
-_LONG_PERIODS = {"WEEKLY": "* * {}", "MONTHLY": "{} * *", "YEARLY": "{0} {0} *"}
-_LONG_PERIODS["ANNUALLY"] = _LONG_PERIODS["YEARLY"]
+_HASHED_DATES = {"WEEKLY": "* * H", "MONTHLY": "H * *", "YEARLY": "H H *", "ANNUALLY": "H H *"}
 _ALIASES = {
     "@HOURLY": "0 * * * *",
     "@DAILY": "0 0 * * *",
@@ -64,12 +59,12 @@ _ALIASES = {
     "#HOURLY": "H * * * *",
     "#DAILY": "H H * * *",
     "#MIDNIGHT": "H H(0-2) * * *",
-    **{f"#{word}": f"H H {days.format('H')}" for word, days in _LONG_PERIODS.items()},
-    **{f"#{word}@MIDNIGHT": f"H H(0-2) {days.format('H')}" for word, days in _LONG_PERIODS.items()},
+    **{f"#{word}": f"H H {days}" for word, days in _HASHED_DATES.items()},
+    **{f"#{word}@MIDNIGHT": f"H H(0-2) {days}" for word, days in _HASHED_DATES.items()},
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Cron(Pattern):
     # Five fields in capitals, with one space between them.
     expression: str
@@ -89,13 +84,15 @@ class Cron(Pattern):
         return (RealTime if self._follows_real_time() else FixedTimes)(self._read(), anchor.clock)
 
     def identity(self, anchor: Anchor) -> tuple[object, ...]:
-        days, times = (calendar := self._read()).days, calendar.times
+        days, times = (calendar := self._read()).dates, calendar.times
         when = *days.identity(), times.hours, times.minutes, times.seconds
         return "cron", *when, self._follows_real_time(), str(anchor.clock.zone)
 
     def describe(self, anchor: Anchor) -> str:
         calendar = self._read()
-        days = calendar.days.describe() or ("every day" if describe.are_few(calendar.times) else "")
+        days = calendar.dates.describe() or (
+            "every day" if describe.are_few(calendar.times) else ""
+        )
         return f"{describe.times_of_day(calendar.times)} {days}".strip()
 
     def to_json(self) -> dict[str, Any]:
@@ -111,10 +108,10 @@ class Cron(Pattern):
             texts[0] = "0-59"
         fields = []
         for field, text in zip(FIELDS, texts, strict=True):
-            numbers, specials = read_field(field, text)
+            choice = read_field(field, text)
             # A leading star changes how a field combines, so it has to stay as it is.
             if text[0] != "*":
-                text = ",".join([*describe.ranges(numbers, to="-"), *specials])
+                text = ",".join([*describe.ranges(choice.numbers, to="-"), *choice.spellings])
                 text = re.sub(r"L(\d)", r"\1L", text)
             if not _WIDELY_READ.fullmatch(text):
                 return None
@@ -137,21 +134,16 @@ class Cron(Pattern):
         return _CronCalendar(_possible_days(day, month, weekday, needs_both), times)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _CronCalendar(Calendar):
-    days: "CronDays"
+    dates: "CronDays"
     times: Times
 
-    def days_in(self, month: int) -> Sequence[int]:
-        return self.days.in_month(month)
+    def days_in(self, year: int) -> Sequence[int]:
+        return self.dates.in_year(year)
 
     def times_on(self, day: int) -> Sequence[int]:
         return self.times
-
-    def count_days(self, first: int, stop: int) -> int:
-        months = map(self.days_in, range(month_of(first), month_of(stop) + 1))
-        days = sum(bisect_left(each, stop) - bisect_left(each, first) for each in months)
-        return days * len(self.times)
 
 
 def read_cron(expression: object, second: object = None, *, is_celerys: bool = False) -> Cron:
@@ -245,7 +237,7 @@ def _hashed_fields(expression: str, second: str) -> list[tuple[int, Field]]:
 def _possible_days(day: str, month: str, weekday: str, needs_both: bool) -> "CronDays":
     months = read_field(MONTH, month).numbers
     days = CronDays(read_field(DAY, day), months, read_field(WEEKDAY, weekday), needs_both)
-    if next(_CronCalendar(days, Times((), (), ())).days_from(day_of(DEFAULT_ANCHOR)), None):
+    if any(map(days.in_year, YEARS_OF_EVERY_KIND)):
         return days
     raise InvalidSchedule(
         f"no date is {days.describe()}: choose a day that exists, or L for a month's last"
@@ -263,20 +255,30 @@ class CronDays:
     # Whether a day must match both its fields, or either.
     needs_both: bool
 
-    def in_month(self, month: int) -> tuple[int, ...]:
-        return _in_month(self, month) if month % 12 + 1 in self.months else ()
+    @lru_cache(maxsize=65536)  # noqa: B019
+    def in_year(self, year: int) -> Sequence[int]:
+        chosen = array("i")
+        for number in self.months:
+            month = range(first_day_of(12 * year + number - 1), first_day_of(12 * year + number))
+            by_date = {month[date - 1] for date in self.days.numbers if date <= len(month)}
+            by_date.update(*(special.within(month) for special in self.days.specials))
+            by_weekday = {day for day in month if weekday_of(day) in self.weekdays.numbers}
+            by_weekday.update(*(special.within(month) for special in self.weekdays.specials))
+            chosen.extend(sorted(by_date & by_weekday if self.needs_both else by_date | by_weekday))
+        return chosen
 
     def identity(self) -> tuple[object, ...]:
-        return *self.days, self.months, *self.weekdays, self.needs_both
+        days, weekdays = ((each.numbers, each.spellings) for each in (self.days, self.weekdays))
+        return *days, self.months, *weekdays, self.needs_both
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def describe(self) -> str:
         """Return nothing if it is every day."""
         any_day, any_weekday = len(self.days.numbers) == 31, len(self.weekdays.numbers) == 7
         days = describe.ranges(self.days.numbers, describe.ordinal)
-        days += map(_special_day, self.days.specials)
+        days += [special.words for special in self.days.specials]
         weekdays = describe.weekdays(self.weekdays.numbers)
-        weekdays += map(_special_weekday, self.weekdays.specials)
+        weekdays += [special.words for special in self.weekdays.specials]
         parts = []
         if self.needs_both or not (any_day or any_weekday):
             if not any_day:
@@ -288,59 +290,3 @@ class CronDays:
         if len(self.months) < 12:
             parts.append(f"in {describe.months(self.months)}")
         return " ".join(parts)
-
-
-@lru_cache(maxsize=65536)
-def _in_month(fields: CronDays, month: int) -> tuple[int, ...]:
-    # croniter is slow, and there are only 28 kinds of month to ask it about.
-    whole = _whole(month)
-    alike = _month_like(whole[0] % 7, len(whole))
-    shift = whole[0] - _whole(alike)[0]
-    return tuple(day + shift for day in _chosen(fields, alike))
-
-
-@cache
-def _month_like(weekday: int, length: int) -> int:
-    months = ((month, _whole(month)) for month in range(12 * 2001, 12 * 2029))
-    return next(month for month, days in months if (days[0] % 7, len(days)) == (weekday, length))
-
-
-@lru_cache(maxsize=16384)
-def _chosen(fields: CronDays, month: int) -> tuple[int, ...]:
-    whole = _whole(month)
-    by_day = {whole[day - 1] for day in fields.days.numbers if day <= len(whole)}
-    for special in fields.days.specials:
-        if special == "LW":
-            by_day.add(max(_matching("* * 1-5", month)))
-        elif special.startswith("L-"):
-            by_day.update(whole[::-1][int(special[2:]) :][:1])
-        elif special == "L" or int(special[:-1]) <= len(whole):
-            by_day |= _matching(f"{special} * *", month)
-    weekdays: Iterable[object] = (*fields.weekdays.numbers, *fields.weekdays.specials)
-    by_weekday = set[int]().union(*(_matching(f"* * {each}", month) for each in weekdays))
-    return tuple(sorted(by_day & by_weekday if fields.needs_both else by_day | by_weekday))
-
-
-@lru_cache(maxsize=4096)
-def _whole(month: int) -> tuple[int, ...]:
-    return tuple(range(day_of(start_of(month)), day_of(start_of(month + 1))))
-
-
-@lru_cache(maxsize=16384)
-def _matching(fields: str, month: int) -> frozenset[int]:
-    """Ask croniter about one item at a time: it does not combine special days as cron does."""
-    midnights = croniter(f"0 0 {fields}", start_of(month) - timedelta(minutes=1)).all_next(datetime)
-    return frozenset(map(day_of, takewhile(start_of(month + 1).__gt__, midnights)))
-
-
-def _special_day(special: str) -> str:
-    if special.startswith("L-"):
-        return f"{describe.ordinal(-1 - int(special[2:]))} day"
-    if special.startswith("L"):
-        return "last day" if special == "L" else "last weekday"
-    return f"weekday nearest the {describe.ordinal(int(special[:-1]))}"
-
-
-def _special_weekday(special: str) -> str:
-    weekday, position = (special[1], "-1") if special.startswith("L") else special.split("#")
-    return f"the {describe.ordinal(int(position))} {describe.WEEKDAYS[int(weekday)]} of the month"

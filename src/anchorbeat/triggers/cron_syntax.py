@@ -1,11 +1,11 @@
 """The syntax of cron fields, and how the schedules of Quartz, Spring, AWS and systemd map to it.
 
-The fields are parsed here and not by croniter, because croniter takes `5-5` for every value,
-accepts `*/120`, lacks `LW`, and hashes aliases that should stay as they are.
+croniter is not used, because it takes `5-5` for every value, accepts `*/120`, lacks `LW`, and
+hashes aliases that should stay as they are.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import blake2b
@@ -13,6 +13,7 @@ from typing import NamedTuple, NoReturn
 
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
+from anchorbeat.triggers.base import weekday_of
 
 # A hashed day of the month is drawn from the days that every month has.
 _HASHED_DAYS = range(1, 29)
@@ -49,10 +50,32 @@ WEEKDAY = Field("weekday", range(7), {**_spellings(describe.WEEKDAYS, range(7)),
 FIELDS = MINUTE, HOUR, DAY, MONTH, WEEKDAY
 
 
+class Special(NamedTuple):
+    """A day whose date depends on the month: L, L-2, LW, 15W, L5 or 5#3."""
+
+    # The same for all ways of writing it. Stored fingerprints contain it.
+    spelling: str
+    words: str
+    # It is the nth of the month's days that fall on these weekdays, from the end if n is negative.
+    weekdays: Container[int]
+    n: int
+
+    def within(self, month: range) -> list[int]:
+        """Return it as one of a month's days, or nothing if the month lacks it."""
+        days = [day for day in month if weekday_of(day) in self.weekdays]
+        if self.spelling[0].isdigit() and self.spelling[-1] == "W":  # Here n is a date.
+            is_in_month = self.n <= len(month)
+            return [min(days, key=lambda day: abs(day - month[self.n - 1]))] if is_in_month else []
+        return (days if self.n > 0 else days[::-1])[abs(self.n) - 1 : abs(self.n)]
+
+
 class Choice(NamedTuple):
     numbers: tuple[int, ...]
-    # Days that depend on the month, in one spelling: L, L-2, LW, 15W, L5 and 5#3.
-    specials: tuple[str, ...]
+    specials: tuple[Special, ...]
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return tuple(special.spelling for special in self.specials)
 
 
 @lru_cache(maxsize=65536)
@@ -101,21 +124,24 @@ def _hashed_choices(field: Field, item: str) -> tuple[str, ...]:
     return tuple(",".join(map(str, values[first::step])) for first in range(step))
 
 
-def _special(field: Field, item: str) -> str | None:
-    if field is DAY and item in ("L", "LW"):
-        return item
-    if field is DAY and (match := re.fullmatch(r"L-(\d+)", item)):
-        if int(match[1]) > 30:
+def _special(field: Field, item: str) -> Special | None:
+    workdays = range(1, 6)
+    if field is DAY and item == "LW":
+        return Special(item, "last weekday", workdays, -1)
+    if field is DAY and (match := re.fullmatch(r"L(?:-(\d+))?", item)):
+        if (back := int(match[1] or 0)) > 30:
             _refuse(field, item, "a month has at most 30 days before its last, so use L-1 to L-30")
-        return f"L-{int(match[1])}" if int(match[1]) else "L"
+        words = f"{describe.ordinal(-1 - back)} day"
+        return Special(f"L-{back}" if back else "L", words, WEEKDAY.values, -1 - back)
     if field is DAY and (match := re.fullmatch(r"(\d+)W", item)):
-        return f"{_number(field, match[1])}W"
-    if field is WEEKDAY and (match := re.fullmatch(r"L(\w+)|(\w+)L", item)):
-        return f"L{_number(field, match[1] or match[2]) % 7}"
-    if field is WEEKDAY and (match := re.fullmatch(r"(\w+)#(\d+)", item)):
-        if not 1 <= int(match[2]) <= 5:
+        date = _number(field, match[1])
+        return Special(f"{date}W", f"weekday nearest the {describe.ordinal(date)}", workdays, date)
+    if field is WEEKDAY and (match := re.fullmatch(r"L(\w+)|(\w+)L|(\w+)#(\d+)", item)):
+        if (n := int(match[4] or -1)) not in (-1, *range(1, 6)):
             _refuse(field, item, "a weekday comes at most five times a month, so use #1 to #5")
-        return f"{_number(field, match[1]) % 7}#{int(match[2])}"
+        weekday = _number(field, match[1] or match[2] or match[3]) % 7
+        words = f"the {describe.ordinal(n)} {describe.WEEKDAYS[weekday]} of the month"
+        return Special(f"{weekday}#{n}" if n > 0 else f"L{weekday}", words, (weekday,), n)
     return None
 
 

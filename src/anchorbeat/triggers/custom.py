@@ -5,8 +5,8 @@ from datetime import datetime, tzinfo
 from typing import Any, NoReturn
 
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.triggers.base import LONGEST_WAIT, Anchor, Pattern, Series
-from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
+from anchorbeat.triggers.base import Anchor, Pattern, Series
+from anchorbeat.triggers.instants import to_datetime, to_instant
 
 # Its runs can only be counted one by one, and beat must not spend minutes on that.
 _MOST_COUNTED = 200_000
@@ -25,7 +25,7 @@ class Foreign:
         return id(self.value)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class OwnPattern(Pattern):
     source: Foreign
 
@@ -68,27 +68,6 @@ class _Asked(Series):
                 f"{shown(answer)}: it must return a later datetime with a zone, or None"
             )
         return to_instant(answer)
-
-    def before(self, instant: int) -> int | None:
-        def run_after(earlier: int) -> int | None:
-            try:
-                run = self.after(earlier)
-            except InvalidSchedule:  # The runs before the point where it is stuck are still good.
-                return None
-            return run if run is not None and run < instant else None
-
-        reach = SECOND
-        while (found := run_after(instant - reach)) is None:
-            if reach > LONGEST_WAIT:
-                return None
-            reach *= 4
-        # No run lies between `empty` and the instant. Halve what is left until none follows.
-        empty = instant
-        while (following := run_after(found)) is not None:
-            middle = (following + empty) // 2
-            later = run_after(middle)
-            found, empty = (following, middle) if later is None else (later, empty)
-        return found
 
     def count(self, after: int, until: int) -> int:
         for counted in range(_MOST_COUNTED):

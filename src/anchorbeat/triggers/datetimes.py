@@ -29,11 +29,10 @@ _TWELVE_HOUR = re.compile(r"(?:^|(?<= ))(0?[1-9]|1[0-2])((?::\d\d){0,2}) ?([AP])
 _TIME = r"\d\d(?::?\d\d(?::?\d\d(?:[.,]\d+)?)?(?: ?[+-][\d:]+)?)?(?: ?Z)?"
 _ISO = re.compile(rf"(?:\d{{4}}-?[\dW][\d-]{{2,5}})?(?:(?:^|[ T])(?P<time>{_TIME}))?")
 
+_WEEKDAY = re.compile(r"(?i)\s*(mon|tue|wed|thu|fri|sat|sun)(?:r?s?|[a-z]*day)[,\s]+")
 _PART = r"(\d{4}|\d\d?(?:ST|ND|RD|TH)?|[A-Z]{3,})"
 _GAP = r"(?:[-/]|[.,] ?| OF | )"
-_WRITTEN_OUT = re.compile(
-    rf"(?:([A-Z]+),? )?{_PART}{_GAP}{_PART}{_GAP}{_PART}(?:(?:,? AT |,? |T)(\d\d:.*))?"
-)
+_WRITTEN_OUT = re.compile(rf"{_PART}{_GAP}{_PART}{_GAP}{_PART}(?:(?:,? AT |,? |T)(\d\d:.*))?")
 _MONTHS = {
     spelling.upper(): number
     for number, name in enumerate(describe.MONTHS[1:], 1)
@@ -92,29 +91,30 @@ def portable(moment: date, zone: tzinfo | None) -> datetime:
     if not isinstance(moment, datetime):
         return datetime.combine(moment, time())
     local = datetime.combine(moment.date(), moment.time().replace(fold=0))
-    if (offset := moment.utcoffset()) is None:
-        return local
-    if zone and not moment.fold and _is_in(moment, zone):
+    if (offset := moment.utcoffset()) is None or (
+        zone and not moment.fold and _is_in(moment, zone)
+    ):
         return local
     return local.replace(tzinfo=timezone(offset))
 
 
-def instant_of(moment: datetime, zone: tzinfo) -> int:
-    if moment.tzinfo:
+def instant_of(moment: date, zone: tzinfo) -> int:
+    """A moment without an offset is in the zone. A date stands for the midnight that starts it."""
+    if isinstance(moment, datetime) and moment.tzinfo:
         return to_instant(moment)
-    return wall_clock(zone).first_reaches(to_reading(moment))
+    return wall_clock(zone).first_reaches(to_reading(portable(moment, None)))
 
 
 def last_instant_of(end: date, zone: tzinfo) -> int:
     """Return the last instant that an end includes. A date stands for all of its day."""
     if isinstance(end, datetime):
         return instant_of(end, zone)
-    return instant_of(portable(end + timedelta(days=1), None), zone) - 1
+    return instant_of(end + timedelta(days=1), zone) - 1
 
 
 def read_instant(value: object, zone: tzinfo, what: str = "at") -> int:
     """Read a time as `at()` does. A date is the midnight that starts it."""
-    return instant_of(portable(read_moment(value, what), None), zone)
+    return instant_of(read_moment(value, what), zone)
 
 
 def read_end(value: object, zone: tzinfo) -> int:
@@ -137,21 +137,21 @@ def _is_in(moment: datetime, zone: tzinfo) -> bool:
 def _parsed(text: str, what: str) -> date | time | None:
     if _AS_STORED.fullmatch(text):
         return _from_iso(text)
-    found = _meanings(text)
+    weekday = _WEEKDAY.match(text)
+    found = _meanings(text[weekday.end() :] if weekday else text)
+    if weekday:  # It may settle whether the day or the month comes first.
+        names = {day: describe.WEEKDAYS[day.isoweekday()] for day in found if isinstance(day, date)}
+        found = [day for day, name in names.items() if name[:3] == weekday[1].title()]
+        if len(names) == 1 and not found:
+            [(day, name)] = names.items()
+            raise InvalidSchedule(
+                f"{what}={shown(text)} has the wrong weekday: {day:%Y-%m-%d} is a {name}"
+            )
     if len(found) > 1:
         raise InvalidSchedule(
             f"{what}={shown(text)} could have the day or the month first: "
             f"write the year first, as '{found[0]}' or '{found[1]}'"
         )
-    weekday, rest = [*text.replace(",", " ", 1).split(maxsplit=1), "", ""][:2]
-    is_named = weekday[:3].title() in {name[:3] for name in describe.WEEKDAYS}
-    days = _meanings(rest) if is_named and not found else []
-    if len(days) == 1 and isinstance(day := days[0], date):
-        name = describe.WEEKDAYS[day.isoweekday()]
-        if name[:3] != weekday[:3].title():
-            raise InvalidSchedule(
-                f"{what}={shown(text)} has the wrong weekday: {day:%Y-%m-%d} is a {name}"
-            )
     return found[0] if found else None
 
 
@@ -161,9 +161,8 @@ def _meanings(text: str) -> list[date | time]:
     text = re.sub(r" ?(UTC|GMT)$", "Z", _SHORT_HOUR.sub(r"0\1", text))
     spellings = [text]
     if match := _WRITTEN_OUT.fullmatch(text):
-        weekday, *parts, clock = match.groups("")
-        days = (day for day in _dates(parts) if _falls_on(day, weekday))
-        spellings = [f"{day} {clock}".strip() for day in days] or spellings
+        *parts, clock = match.groups("")
+        spellings = [f"{day} {clock}".strip() for day in _dates(parts)] or spellings
     return [moment for moment in map(_from_iso, spellings) if moment is not None]
 
 
@@ -183,11 +182,6 @@ def _dates(parts: list[str]) -> list[date]:
                     date(int(year), _MONTHS.get(month) or int(month), int(day.rstrip("STNDRH")))
                 )
     return sorted(found)
-
-
-def _falls_on(day: date, weekday: str) -> bool:
-    name = describe.WEEKDAYS[day.isoweekday()].upper()
-    return weekday in ("", name, name[:3])
 
 
 def _from_iso(text: str) -> date | time | None:

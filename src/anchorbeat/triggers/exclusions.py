@@ -1,7 +1,7 @@
 """Days and spans on which a trigger does not run."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, tzinfo
 from itertools import chain, islice
@@ -15,7 +15,6 @@ from anchorbeat.triggers.custom import Foreign
 from anchorbeat.triggers.datetimes import (
     instant_of,
     last_instant_of,
-    portable,
     portable_end,
     read_moment,
 )
@@ -37,15 +36,14 @@ class Exclusions:
     # Containers of dates, which can only be asked about one day at a time.
     calendars: tuple[Foreign, ...]
 
-    def instants(self, zone: tzinfo) -> list[Span]:
-        """Return the spans in order, without overlaps."""
+    def applied_to(self, series: Series, clock: WallClock) -> Series:
         merged: list[Span] = []
-        for first, last in sorted(_instants(span, zone) for span in self.spans):
+        for first, last in sorted(_instants(*span, clock.zone) for span in self.spans):
             if merged and first <= merged[-1][1] + 1:
-                earlier = merged.pop()
-                first, last = earlier[0], max(earlier[1], last)
-            merged.append((first, last))
-        return merged
+                merged[-1] = merged[-1][0], max(merged[-1][1], last)
+            else:
+                merged.append((first, last))
+        return _Excluding(series, merged, self.calendars, clock)
 
     def describe(self, zone: tzinfo) -> str:
         def local(end: date) -> str:
@@ -73,77 +71,65 @@ class Exclusions:
         ]
 
 
-class Excluding(Series):
-    __slots__ = ("_calendars", "_clock", "_series", "_spans")
-
-    def __init__(self, series: Series, exclusions: Exclusions, clock: WallClock) -> None:
-        self._series, self._clock = series, clock
-        self._spans = exclusions.instants(clock.zone)
-        self._calendars: list[Container[date]] = [each.value for each in exclusions.calendars]
+@dataclass(frozen=True, slots=True)
+class _Excluding(Series):
+    series: Series
+    # In order, without overlaps.
+    spans: list[Span]
+    calendars: tuple[Foreign, ...]
+    clock: WallClock
 
     def after(self, instant: int) -> int | None:
-        run = self._first_allowed(self._series.after, instant, end=1)
-        if run is not None and self._excluded_day(run):
-            raise InvalidSchedule(
-                f"exclude= leaves no run up to {self._date(run)}: make the calendar leave some days"
-            )
+        run, days = self.series.after(instant), 0
+        while run is not None:
+            if not (span := self._excluded_span(run)):
+                if not (span := self._excluded_day(run)):
+                    break
+                # A calendar may exclude every day to come, so the search has to give up somewhere.
+                days += 1
+                if days > _MOST_DAYS_IN_A_ROW or run - instant > LONGEST_WAIT:
+                    raise InvalidSchedule(
+                        f"exclude= leaves no run up to {self._date(run)}: "
+                        "make the calendar leave some days"
+                    )
+            run = self.series.after(span[1])
         return run
-
-    def before(self, instant: int) -> int | None:
-        run = self._first_allowed(self._series.before, instant, end=0)
-        return None if run is None or self._excluded_day(run) else run
 
     def count(self, after: int, until: int) -> int:
         total = 0
-        for first, last in sorted([*self._spans, *self._excluded_days(after, until)]):
+        for first, last in sorted([*self.spans, *self._excluded_days(after, until)]):
             if after < first - 1 and after < until:
-                total += self._series.count(after, min(first - 1, until))
+                total += self.series.count(after, min(first - 1, until))
             after = max(after, last)
-        return total + (self._series.count(after, until) if after < until else 0)
-
-    def _first_allowed(self, step: Callable[[int], int | None], start: int, end: int) -> int | None:
-        """Step over what is excluded. A calendar may never end, so give up on one of its days."""
-        run, days = step(start), 0
-        while run is not None:
-            if not (span := self._excluded_span(run)):
-                span, days = self._excluded_day(run), days + 1
-                if not span or days > _MOST_DAYS_IN_A_ROW or abs(run - start) > LONGEST_WAIT:
-                    break
-            run = step(span[end])
-        return run
+        return total + (self.series.count(after, until) if after < until else 0)
 
     def _excluded_span(self, run: int) -> Span | None:
-        index = bisect_right(self._spans, run, key=itemgetter(0))
-        return self._spans[index - 1] if index and run <= self._spans[index - 1][1] else None
+        index = bisect_right(self.spans, run, key=itemgetter(0))
+        return self.spans[index - 1] if index and run <= self.spans[index - 1][1] else None
 
     def _excluded_day(self, run: int) -> Span | None:
         day = self._date(run)
-        is_excluded = any(day in calendar for calendar in self._calendars)
-        return _instants((day, day), self._clock.zone) if is_excluded else None
+        is_excluded = any(day in calendar.value for calendar in self.calendars)
+        return _instants(day, day, self.clock.zone) if is_excluded else None
 
     def _excluded_days(self, after: int, until: int) -> Iterator[Span]:
-        if self._calendars:
-            first, last = (self._clock.highest_reading(each) // DAY for each in (after, until))
-            midnights = (self._clock.first_reaches(day * DAY) for day in range(first, last + 1))
+        if self.calendars:
+            first, last = (self.clock.highest_reading(each) // DAY for each in (after, until))
+            midnights = (self.clock.first_reaches(day * DAY) for day in range(first, last + 1))
             yield from filter(None, map(self._excluded_day, midnights))
 
     def _date(self, instant: int) -> date:
-        return to_local(self._clock.highest_reading(instant)).date()
+        return to_local(self.clock.highest_reading(instant)).date()
 
 
 def read_exclusions(
     value: object, more: Iterable[tuple[date, date]], zone: tzinfo | None
 ) -> Exclusions | None:
-    spans, calendars = [], []
-    for item in (*_items(value), *more):
-        if _is_calendar(item):
-            calendars.append(Foreign(item))
-        else:
-            first, last = (portable_end(end, zone) for end in _ends(item))
-            spans.append((first, last))
-    if not spans and not calendars:
-        return None
-    return Exclusions(tuple(sorted(set(spans), key=str)), tuple(calendars))
+    items = [*_items(value), *more]
+    calendars = tuple(Foreign(item) for item in items if _is_calendar(item))
+    ends = (_ends(item) for item in items if not _is_calendar(item))
+    spans = {(portable_end(first, zone), portable_end(last, zone)) for first, last in ends}
+    return Exclusions(tuple(sorted(spans, key=str)), calendars) if items else None
 
 
 def _items(value: Any) -> list[Any]:
@@ -177,7 +163,7 @@ def _is_calendar(value: object) -> bool:
 def _ends(item: Any) -> tuple[date, date]:
     if isinstance(item, list | tuple) and len(item) == 2:
         first, last = (read_moment(end, "exclude") for end in item)
-        start, end = _instants((first, last), getattr(first, "tzinfo", None) or UTC)
+        start, end = _instants(first, last, getattr(first, "tzinfo", None) or UTC)
         if end < start:
             raise InvalidSchedule(f"exclude={shown(item)} ends before it starts: swap its ends")
         return first, last
@@ -190,6 +176,5 @@ def _ends(item: Any) -> tuple[date, date]:
     return day, day
 
 
-def _instants(span: tuple[date, date], zone: tzinfo) -> Span:
-    first, last = span
-    return instant_of(portable(first, None), zone), last_instant_of(last, zone)
+def _instants(first: date, last: date, zone: tzinfo) -> Span:
+    return instant_of(first, zone), last_instant_of(last, zone)

@@ -6,9 +6,8 @@ A length is read from a number, a timedelta, ISO 8601 or words. The runs of an `
 
 import math
 import re
-from abc import abstractmethod
 from dataclasses import dataclass
-from datetime import datetime, time, timedelta
+from datetime import time, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
@@ -20,7 +19,15 @@ from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import Anchor, FixedTimes, Pattern, Series
 from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR
-from anchorbeat.triggers.instants import DAY, HOUR, MICROSECOND, MINUTE, SECOND, to_reading
+from anchorbeat.triggers.instants import (
+    DAY,
+    HOUR,
+    MICROSECOND,
+    MINUTE,
+    SECOND,
+    to_local,
+    to_reading,
+)
 
 AVERAGE_MONTH = 2_629_746 * SECOND
 
@@ -181,17 +188,17 @@ def _checked(terms: Terms, value: object) -> Length:
     raise InvalidSchedule(f"{shown(value)} {remedy}")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Interval(Pattern):
     length: Length
 
     def runs(self, anchor: Anchor) -> Series:
         months, step, on_calendar = self.length
         if not on_calendar:
-            return _EvenSteps(anchor.instant, step)
-        if months:
-            return FixedTimes(_MonthSteps(anchor.local, months, step), anchor.clock)
-        return FixedTimes(_EvenSteps(to_reading(anchor.local), step), anchor.clock)
+            return _Steps(anchor.instant, step)
+        origin = to_reading(anchor.local)
+        readings = _MonthSteps(origin, step, months) if months else _Steps(origin, step)
+        return FixedTimes(readings, anchor.clock)
 
     def identity(self, anchor: Anchor) -> tuple[object, ...]:
         months, step, on_calendar = self.length
@@ -219,15 +226,10 @@ class Interval(Pattern):
         return {"every": str(self.length)}
 
 
+@dataclass(frozen=True, slots=True)
 class _Steps(Series):
-    __slots__ = ()
-
-    @abstractmethod
-    def _nth(self, n: int) -> int: ...
-
-    @abstractmethod
-    def _index(self, instant: int) -> int:
-        """Return the number of the last step at or before an instant."""
+    origin: int
+    step: int
 
     def after(self, instant: int) -> int:
         return self._nth(self._index(instant) + 1)
@@ -238,30 +240,26 @@ class _Steps(Series):
     def count(self, after: int, until: int) -> int:
         return self._index(until) - self._index(after)
 
-
-@dataclass(frozen=True, slots=True)
-class _EvenSteps(_Steps):
-    origin: int
-    step: int
-
     def _nth(self, n: int) -> int:
         return self.origin + n * self.step
 
     def _index(self, instant: int) -> int:
+        """Return the number of the last step at or before an instant."""
         return (instant - self.origin) // self.step
 
 
 @dataclass(frozen=True, slots=True)
 class _MonthSteps(_Steps):
-    origin: datetime
+    """Each step is some months longer."""
+
     months: int
-    rest: int
 
     def _nth(self, n: int) -> int:
         # Always from the origin, so that a short month does not move the later ones.
-        return to_reading(self.origin + relativedelta(months=n * self.months)) + n * self.rest
+        moved = to_local(self.origin) + relativedelta(months=n * self.months)
+        return to_reading(moved) + n * self.step
 
     def _index(self, instant: int) -> int:
-        n = (instant - to_reading(self.origin)) // (self.months * AVERAGE_MONTH + self.rest)
+        n = (instant - self.origin) // (self.months * AVERAGE_MONTH + self.step)
         # Real months stray from the average by a few days at most.
         return next(near for near in (n + 1, n, n - 1) if self._nth(near) <= instant)

@@ -7,16 +7,25 @@ One-offs are all different, and there may be a million of them, so they are kept
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, tzinfo
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from hashlib import blake2b
 from typing import Any
 from weakref import WeakValueDictionary
 
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.triggers import describe
-from anchorbeat.triggers.base import Anchor, Bounded, Pattern, Rule, Series, Trigger
+from anchorbeat.triggers.base import (
+    EARLIEST,
+    LATEST,
+    Anchor,
+    Bounded,
+    Pattern,
+    Rule,
+    Series,
+    Trigger,
+)
 from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR, instant_of, last_instant_of
-from anchorbeat.triggers.exclusions import Excluding, Exclusions
+from anchorbeat.triggers.exclusions import Exclusions
 from anchorbeat.triggers.instants import to_datetime
 from anchorbeat.triggers.zones import wall_clock, zone_name
 
@@ -35,7 +44,8 @@ class Repeating(Rule):
 
     def bind(self, name: str, zone: tzinfo) -> Trigger:
         pattern = self.pattern.for_entry(name)
-        return _shared(self, pattern, self.zone or zone)
+        key = pattern, self.zone or zone, self.start, self.until, self.exclusions
+        return _in_use.get(key) or _in_use.setdefault(key, _RepeatingTrigger(Repeating(*key)))
 
     def to_json(self) -> dict[str, Any]:
         given = {
@@ -47,34 +57,28 @@ class Repeating(Rule):
         return self.pattern.to_json() | {key: value for key, value in given.items() if value}
 
 
+_in_use: WeakValueDictionary[object, Trigger] = WeakValueDictionary()
+
+
+@dataclass(eq=False)
 class _RepeatingTrigger(Trigger):
-    """There is one for each distinct rule, so triggers compare and hash by identity."""
+    """There is one for each distinct rule, so triggers compare and hash by identity.
 
-    __slots__ = ("__weakref__", "_anchor", "_fingerprint", "_rule", "_runs")
+    Nothing is worked out until it is needed: an import, for one, never asks for a run.
+    """
 
-    def __init__(self, rule: Repeating) -> None:
-        self._rule, self._fingerprint = rule, ""
-        self._anchor = anchor = _anchor(rule.start or DEFAULT_ANCHOR, self.zone)
-        runs = rule.pattern.runs(anchor)
-        if rule.start or rule.until:
-            last = None if rule.until is None else last_instant_of(rule.until, self.zone)
-            runs = Bounded(runs, anchor.instant if rule.start else None, last)
-        self._runs: Series = (
-            Excluding(runs, rule.exclusions, anchor.clock) if rule.exclusions else runs
-        )
+    _rule: Repeating
 
     @property
     def zone(self) -> tzinfo:
         return self._rule.zone or UTC
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         # `until` and `exclude` only take runs away, so a change to them keeps what is owed.
-        if not self._fingerprint:
-            anchor = self._anchor
-            identity = self._rule.pattern.identity(anchor), self._rule.start and anchor.instant
-            self._fingerprint = blake2b(repr(identity).encode(), digest_size=8).hexdigest()
-        return self._fingerprint
+        rule, anchor = self._rule, _anchor(self._rule.start or DEFAULT_ANCHOR, self.zone)
+        identity = rule.pattern.identity(anchor), rule.start and anchor.instant
+        return blake2b(repr(identity).encode(), digest_size=8).hexdigest()
 
     # The many entries that share a trigger ask it the same question, one after another.
     @lru_cache(maxsize=16384)  # noqa: B019
@@ -91,7 +95,7 @@ class _RepeatingTrigger(Trigger):
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def describe(self) -> str:
-        rule, anchor = self._rule, self._anchor
+        rule, anchor = self._rule, _anchor(self._rule.start or DEFAULT_ANCHOR, self.zone)
         parts = [rule.pattern.describe(anchor)]
         if anchor.local.date() != DEFAULT_ANCHOR.date():
             parts.append(f"from {describe.moment(anchor.local)}")
@@ -109,21 +113,20 @@ class _RepeatingTrigger(Trigger):
             return self._rule.to_json()
         return {}
 
+    @cached_property
+    def _runs(self) -> Series:
+        rule, anchor = self._rule, _anchor(self._rule.start or DEFAULT_ANCHOR, self.zone)
+        runs = rule.pattern.runs(anchor)
+        if rule.start or rule.until:
+            last = last_instant_of(rule.until, self.zone) if rule.until else LATEST
+            runs = Bounded(runs, anchor.instant if rule.start else EARLIEST, last)
+        return rule.exclusions.applied_to(runs, anchor.clock) if rule.exclusions else runs
+
 
 @lru_cache(maxsize=4096)
 def _anchor(start: datetime, zone: tzinfo) -> Anchor:
     local = start.astimezone(zone).replace(tzinfo=None, fold=0) if start.tzinfo else start
     return Anchor(wall_clock(zone), local, instant_of(start, zone))
-
-
-_in_use: WeakValueDictionary[Repeating, Trigger] = WeakValueDictionary()
-
-
-@lru_cache(maxsize=4096)
-def _shared(rule: Repeating, pattern: Pattern, zone: tzinfo) -> Trigger:
-    if rule.pattern is not pattern or rule.zone is not zone:
-        rule = Repeating(pattern, zone, rule.start, rule.until, rule.exclusions)
-    return _in_use.get(rule) or _in_use.setdefault(rule, _RepeatingTrigger(rule))
 
 
 @dataclass(frozen=True, slots=True)

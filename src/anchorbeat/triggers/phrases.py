@@ -13,13 +13,13 @@ from functools import lru_cache
 
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.triggers import describe
-from anchorbeat.triggers.base import ListedTimes
 from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR, portable
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_local, to_reading
-from anchorbeat.triggers.intervals import Length
+from anchorbeat.triggers.intervals import Interval, Length
 from anchorbeat.triggers.phrase_grammar import ALL_DAYS, Clauses, read_clauses
 from anchorbeat.triggers.phrase_tokens import NotUnderstood
-from anchorbeat.triggers.rrule_syntax import MOST_COUNTED, Parts, Written
+from anchorbeat.triggers.rrule import CalendarRule, ListedTimes, Parts
+from anchorbeat.triggers.rrule_syntax import MOST_COUNTED
 
 _LONGEST_PHRASE = 1000
 _SHORTEST_MONTH = 28
@@ -29,26 +29,24 @@ _HALVES = {"morning": "am", "afternoon": "pm", "evening": "pm"}
 _ONE_HOUR = Length(0, HOUR, on_calendar=False)
 
 
-def read_phrase(value: str, start: date | None) -> Length | Written:
+def read_phrase(value: str, start: date | None) -> Interval | CalendarRule:
     """Raise NotUnderstood for a text that is no phrase."""
     text = " ".join(value.split())
     if len(text) > _LONGEST_PHRASE:
         raise NotUnderstood("it is too long")
     said, times = _read(text)
     if length := _length_alone(said):
-        return length
+        return Interval(length)
     _check_frequency(said, times)
     if times and start and start.toordinal() == DEFAULT_ANCHOR.toordinal():
         raise InvalidSchedule("it has a time of day both in it and as start=: keep one")
     if said.period and _is_late_in_the_month(said, times, start):
-        return said.period
+        return Interval(said.period)
     if said.count is not None and not 1 <= said.count <= MOST_COUNTED:
         raise InvalidSchedule(f"it can run 1 to {MOST_COUNTED:,} times: for more, give an end")
     parts = _by_month(said) if said.picks else _by_period(said)
     text = text.lower().removeprefix("every ")
-    return Written(
-        text, replace(parts, count=said.count), skips_first=said.skips_first, times=times
-    )
+    return CalendarRule(text, replace(parts, count=said.count), said.skips_first, times)
 
 
 @lru_cache(maxsize=4096)
@@ -70,7 +68,7 @@ def _length_alone(said: Clauses) -> Length | None:
 
 def _check_frequency(said: Clauses, times: ListedTimes | None) -> None:
     days = len(said.weekdays) or len(said.picks) or 1
-    runs = len(times or [0]) * (1 if said.period == _ONE_DAY else days)
+    runs = (len(times.times) if times else 1) * (1 if said.period == _ONE_DAY else days)
     if said.frequency not in (None, len(said.offsets) or runs):
         raise InvalidSchedule(
             f"it does not say which {said.frequency} times: name them, as in "
@@ -95,7 +93,7 @@ def _is_late_in_the_month(said: Clauses, times: ListedTimes | None, start: date 
         is_plain
         and days == {anchor.day}
         and (not said.months or (is_yearly and said.months == {anchor.month}))
-        and (not times or list(times) == [to_reading(anchor) % DAY])
+        and (not times or times.times == (to_reading(anchor) % DAY,))
     ):
         return True
     if said.months or (is_yearly and not said.picks and anchor.month != 2):

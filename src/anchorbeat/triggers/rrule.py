@@ -1,18 +1,19 @@
 """RFC 5545 calendar rules: their runs, and their description in words.
 
-The runs of a rule may be centuries apart, and dateutil would walk from the rule's start for every
-question. So `RuleCalendar` only asks dateutil to pick the days of one year, once for all years that
-have the same calendar. Which days and times `INTERVAL` leaves repeats in a cycle of days, and that
-is worked out once too.
+A rule repeats by a *period*, from a year down to a second. Its BY parts pick days and times of day,
+and INTERVAL keeps only those in every nth period, counted from the one that holds the start.
+
+dateutil would walk from the rule's start for every question. So it is only asked to pick the days
+of one year, once for all years that have the same calendar, and the rest is arithmetic.
 """
 
+from array import array
 from calendar import isleap
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
 from datetime import datetime, time
-from functools import cache, lru_cache
-from itertools import compress, product
-from math import gcd
+from functools import lru_cache
 from typing import Any
 
 from dateutil import rrule
@@ -20,59 +21,93 @@ from dateutil import rrule
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import (
+    LATEST,
     LONGEST_WAIT,
-    YEARS,
+    YEARS_OF_EVERY_KIND,
     YEARS_SEARCHED,
     Anchor,
     Bounded,
     Calendar,
     FixedTimes,
-    ListedTimes,
     Pattern,
     RealTime,
     Series,
     Times,
     day_of,
+    first_day_of,
     month_of,
-    start_of,
+    weekday_of,
 )
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_reading
-from anchorbeat.triggers.rrule_syntax import FREQUENCIES, Parts
 
-_UNITS = ("year", "month", "week", "day", "hour", "minute", "second")
-_EVERY_DAY = tuple((weekday, 0) for weekday in range(7))
-
+FREQUENCIES = {
+    "YEARLY": "year",
+    "MONTHLY": "month",
+    "WEEKLY": "week",
+    "DAILY": "day",
+    "HOURLY": "hour",
+    "MINUTELY": "minute",
+    "SECONDLY": "second",
+}
 _WITHIN_A_DAY = {"HOURLY": HOUR, "MINUTELY": MINUTE, "SECONDLY": SECOND}
+_EVERY_DAY = tuple((weekday, 0) for weekday in range(7))
 
 # An interval that puts dateutil's second period beyond its calendar.
 _ONLY_ONCE = 12 * 10_000
-_FIRST_MONDAY = 4
-_LONGEST_YEAR = 366
 
 
 @dataclass(frozen=True, slots=True)
+class Parts:
+    """A rule's parts, under the standard's names. Stored fingerprints depend on their order."""
+
+    freq: str
+    interval: int = 1
+    count: int | None = None
+    wkst: int = 0
+    bymonth: tuple[int, ...] = ()
+    byweekno: tuple[int, ...] = ()
+    byyearday: tuple[int, ...] = ()
+    bymonthday: tuple[int, ...] = ()
+    # A weekday from Monday as 0, and which of them in the month or year: 0 for all.
+    byday: tuple[tuple[int, int], ...] = ()
+    byhour: tuple[int, ...] = ()
+    byminute: tuple[int, ...] = ()
+    bysecond: tuple[int, ...] = ()
+    bysetpos: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ListedTimes:
+    """Times of day, in order. Lists are compared by their description, which is quicker."""
+
+    words: str
+    times: tuple[int, ...] = field(compare=False)
+    in_real_time: bool = False
+
+
+@dataclass(frozen=True)
 class CalendarRule(Pattern):
     text: str = field(compare=False)
     parts: Parts
-    skips_first: str | None
-    # In place of the times of day in the parts.
+    # For a phrase with "next": "day" or "month", if the one that holds the start has no run.
+    skips_first: str | None = None
+    # A phrase's times replace those in the parts. They need not be every combination of some
+    # hours and minutes.
     times: ListedTimes | None = None
 
     def runs(self, anchor: Anchor) -> Series:
         parts, day = self.parts, day_of(anchor.local)
-        calendar = RuleCalendar(
-            _completed(parts, anchor.local), anchor.local, self.times or _times(parts, anchor.local)
-        )
-        skipped_to = {"day": day + 1, "month": day_of(start_of(month_of(day) + 1))}
+        times = self.times.times if self.times else _times(parts, anchor.local)
+        calendar = _RuleCalendar(parts, anchor.local, times)
+        skipped_to = {"day": day + 1, "month": first_day_of(month_of(day) + 1)}
         first = max(to_reading(anchor.local), skipped_to.get(self.skips_first or "", day) * DAY)
-        if (run := calendar.after(first - 1)) is None or run - first > LONGEST_WAIT:
+        if calendar.after(first - 1, limit=first + LONGEST_WAIT) is None:
             raise InvalidSchedule(
                 f"{shown(self.text)} has no run in {YEARS_SEARCHED} years: "
                 "choose days and times that occur together"
             )
-        readings = Bounded(
-            calendar, first, calendar.nth(first, parts.count) if parts.count else None
-        )
+        last = calendar.nth(first, parts.count) if parts.count else LATEST
+        readings = Bounded(calendar, first, last)
         is_fixed = parts.freq not in _WITHIN_A_DAY or (parts.freq == "HOURLY" and parts.byhour)
         if self.times:
             is_fixed = not self.times.in_real_time
@@ -85,7 +120,7 @@ class CalendarRule(Pattern):
 
     def describe(self, anchor: Anchor) -> str:
         parts = _completed(self.parts, anchor.local)
-        unit, times = _UNITS[FREQUENCIES.index(parts.freq)], _times(parts, anchor.local)
+        unit, times = FREQUENCIES[parts.freq], _times(parts, anchor.local)
         period = f"every {unit}" if parts.interval == 1 else f"every {parts.interval} {unit}s"
         when = self.times.words if self.times else describe.times_of_day(times)
         said = [when, _days_in_words(parts, unit)]
@@ -163,7 +198,7 @@ def _days_in_words(parts: Parts, unit: str) -> str:
         )
         if numbers
     ]
-    if days and (len(plain) < 7 or (unit in _UNITS[:3] and not conditions)):
+    if days and (len(plain) < 7 or (unit in ("year", "month", "week") and not conditions)):
         conditions.append(describe.listed(days, "or" if conditions or parts.bysetpos else "and"))
     said = " if it falls on ".join(conditions)
     if parts.bysetpos:
@@ -176,111 +211,75 @@ def _days_in_words(parts: Parts, unit: str) -> str:
     return f"{'on ' * bool(said)}{said} {months}".strip()
 
 
-@dataclass(frozen=True, slots=True)
-class RuleCalendar(Calendar):
-    parts: Parts
-    origin: datetime
-    # The times of day that the rule allows, whatever its interval.
-    times: Times | ListedTimes
+class _RuleCalendar(Calendar):
+    def __init__(self, parts: Parts, origin: datetime, times: Sequence[int]) -> None:
+        self._parts, self._times = _completed(parts, origin), times
+        self._first_period = self._period(to_reading(origin))
 
-    def days_in(self, month: int) -> Sequence[int]:
-        first, stop = day_of(start_of(month)), day_of(start_of(month + 1))
-        picked, periods = self._days(month // 12, first, stop)
-        return [day for day in compress(range(first, stop), picked) if periods[day - first]]
+    def days_in(self, year: int) -> Sequence[int]:
+        return _picked(self._parts, year)
 
     def times_on(self, day: int) -> Sequence[int]:
-        unit, interval = _WITHIN_A_DAY.get(self.parts.freq), self.parts.interval
-        if unit is None or interval == 1:
-            return self.times
-        first = (to_reading(self.origin) - day * DAY) // unit % interval
-        return _every_nth(self.times, unit, first, interval)
+        parts, times = self._parts, self._times
+        # How many periods pass from midnight until the first that INTERVAL keeps.
+        wait = (self._first_period - self._period(day * DAY)) % parts.interval
+        if isinstance(times, Times) and parts.freq in _WITHIN_A_DAY:
+            return _in_every_nth(times, _WITHIN_A_DAY[parts.freq], wait, parts.interval)
+        return () if wait else times
 
-    def count_days(self, first: int, stop: int) -> int:
-        years = range(month_of(first) // 12, month_of(stop) // 12 + 1)
-        return sum(self._count_in(year, first, stop) for year in years)
+    def nth(self, first: int, n: int) -> int:
+        """Return the nth reading from the first on, or LATEST if the calendar ends before it."""
+        n += self.count(first // DAY * DAY - 1, first - 1)
+        for day in self.days(first // DAY, LATEST // DAY):
+            if n <= len(times := self.times_on(day)):
+                return day * DAY + times[n - 1]
+            n -= len(times)
+        return LATEST
 
-    def months_from(self, month: int, step: int) -> Iterator[int]:
-        year: int | None = month // 12
-        while year is not None:
-            months = range(12 * year, 12 * year + 12)[::step]
-            yield from (each for each in months if (each - month) * step >= 0)
-            year = self._next_year_with_runs(year, step)
-
-    @lru_cache(maxsize=4096)  # noqa: B019
-    def nth(self, first: int, n: int) -> int | None:
-        """Return the nth reading from the first on, or None if the calendar ends before it."""
-        day = first // DAY
-        n += self.count(day * DAY - 1, first - 1)
-        for year in range(month_of(day) // 12, YEARS.stop):
-            if n > (in_year := self._count_in(year, day, _year(year + 1)[0])):
-                n -= in_year
-                continue
-            for each in self.days_from(max(day, _year(year)[0])):
-                if n <= len(times := self.times_on(each)):
-                    return each * DAY + times[n - 1]
-                n -= len(times)
-        return None
-
-    @lru_cache(maxsize=4096)  # noqa: B019
-    def _next_year_with_runs(self, year: int, step: int) -> int | None:
-        years = range(year + step, YEARS.stop if step > 0 else YEARS.start, step)
-        return next((y for y in years if self._count_in(y, _year(y)[0], _year(y + 1)[0])), None)
-
-    def _count_in(self, year: int, first: int, stop: int) -> int:
-        picked, periods = self._days(year, max(first, _year(year)[0]), stop)
-        unit = _WITHIN_A_DAY.get(self.parts.freq, DAY)
-        return sum(compress(periods, picked)) * len(_split(self.times, unit)[1])
-
-    def _days(self, year: int, first: int, stop: int) -> tuple[bytes, Sequence[int]]:
-        """For some days of one year: whether each is picked, and how many periods of it run."""
-        parts, (new_year, alike) = self.parts, _year(year)
-        if parts.freq == "MONTHLY":
-            skipped = (month_of(day_of(self.origin)) - 12 * year) % parts.interval
-            picked = _picked(parts, alike, range(skipped, 12, parts.interval))
-        elif parts.freq == "YEARLY" and (year - self.origin.year) % parts.interval:
-            picked = b""
-        else:
-            picked = _picked(parts, alike, range(1))
-        origin, cycle = self._cycle()
-        at = (first - origin) % (len(cycle) - _LONGEST_YEAR)
-        return picked[first - new_year : stop - new_year], cycle[at : at + _LONGEST_YEAR]
-
-    def _cycle(self) -> tuple[int, Sequence[int]]:
-        """Return a day, and how many periods run on each day from it on, until that repeats."""
-        parts, origin = self.parts, day_of(self.origin)
-        if unit := _WITHIN_A_DAY.get(parts.freq):
-            first = to_reading(self.origin) // unit % parts.interval
-            return 0, _cycle_within_days(_split(self.times, unit)[0], first, parts.interval)
-        if parts.freq == "WEEKLY":
-            origin -= (origin - _FIRST_MONDAY - parts.wkst) % 7
-            return origin, _cycle_of_days(7, parts.interval)
-        return origin, _cycle_of_days(1, parts.interval if parts.freq == "DAILY" else 1)
+    def _period(self, reading: int) -> int:
+        """Number the periods, and return the one that holds a reading."""
+        if self._parts.freq in ("YEARLY", "MONTHLY"):
+            return month_of(reading // DAY) // (12 if self._parts.freq == "YEARLY" else 1)
+        if self._parts.freq == "WEEKLY":  # The first day of 1970 was three days after a Monday.
+            return (reading // DAY + 3 - self._parts.wkst) // 7
+        return reading // _WITHIN_A_DAY.get(self._parts.freq, DAY)
 
 
-@cache
-def _year(year: int) -> tuple[int, int]:
-    """Return a year's first day, and a year that has the same calendar and week numbers."""
-    first = day_of(datetime(year, 1, 1))
-    return first, _year_like(first % 7, isleap(year), isleap(year - 1))
+def _in_every_nth(times: Times, unit: int, first: int, interval: int) -> Sequence[int]:
+    """Return the times that fall in every nth hour, minute or second of a day, from a first one."""
+    fields = times.hours, times.minutes, times.seconds
+    depth = (HOUR, MINUTE, SECOND).index(unit) + 1
+    if not (periods := _periods_by_remainder(fields[:depth], interval).get(first)):
+        return ()
+    # `Times` only adds its fields up, so minutes or seconds may be counted from midnight.
+    hours, minutes, seconds = [*[(0,)] * (depth - 1), periods, *fields[depth:]]
+    return Times(hours, minutes, seconds, times.fraction)
 
 
-@cache
-def _year_like(*kind: int) -> int:
-    return next(
-        year
-        for year in range(2001, 2029)
-        if (day_of(datetime(year, 1, 1)) % 7, isleap(year), isleap(year - 1)) == kind
-    )
+@lru_cache(maxsize=1024)
+def _periods_by_remainder(fields: tuple[Sequence[int], ...], interval: int) -> dict[int, Any]:
+    """Number from midnight the hours, minutes or seconds that some fields allow, and group them."""
+    periods, groups = [0], defaultdict[int, Any](lambda: array("i"))
+    for numbers in fields:
+        periods = [60 * period + number for period in periods for number in numbers]
+    for period in periods:
+        groups[period % interval].append(period)
+    return groups
 
 
 @lru_cache(maxsize=16384)
-def _picked(parts: Parts, year: int, months: range) -> bytes:
-    """Mark the days of a year, in the periods that start with these months."""
-    marks, new_year = bytearray(_year(year + 1)[0] - _year(year)[0]), _year(year)[0]
-    for month in months:
-        for day in rrule.rrule(
-            rrule.MONTHLY if parts.freq == "MONTHLY" else rrule.YEARLY,
-            dtstart=start_of(12 * year + month),
+def _picked(parts: Parts, year: int) -> Sequence[int]:
+    """Return the days of a year that the BY parts pick, whatever INTERVAL says."""
+    alike = _YEAR_OF_KIND[_kind_of(year)]
+    if alike != year:
+        shift = first_day_of(12 * year) - first_day_of(12 * alike)
+        return array("i", [day + shift for day in _picked(parts, alike)])
+    # BYSETPOS and a numbered BYDAY count within the period, so a monthly rule is asked by month.
+    is_monthly = parts.freq == "MONTHLY"
+    periods = (
+        rrule.rrule(
+            rrule.MONTHLY if is_monthly else rrule.YEARLY,
+            dtstart=datetime(year, month, 1),
             interval=_ONLY_ONCE,
             wkst=parts.wkst,
             bymonth=parts.bymonth or None,
@@ -289,47 +288,15 @@ def _picked(parts: Parts, year: int, months: range) -> bytes:
             bymonthday=parts.bymonthday or None,
             byweekday=[rrule.weekday(weekday, n or None) for weekday, n in parts.byday] or None,
             bysetpos=parts.bysetpos or None,
-        ):
-            marks[day_of(day) - new_year] = 1
-    return bytes(marks)
-
-
-@lru_cache(maxsize=1024)
-def _split(times: Times | ListedTimes, unit: int) -> tuple[bytes, Sequence[int]]:
-    """Mark the hours, minutes or seconds of a day that have times. Add the times within one."""
-    if unit == DAY or isinstance(times, ListedTimes):
-        return b"\1", times
-    marks, within = b"\1", [times.fraction]
-    fields = (times.seconds, SECOND, 60), (times.minutes, MINUTE, 60), (times.hours, HOUR, 24)
-    for numbers, length, size in fields:
-        if length < unit:
-            within = [number * length + rest for number, rest in product(numbers, within)]
-        else:
-            marks = b"".join(marks if n in numbers else bytes(len(marks)) for n in range(size))
-    return marks, within
-
-
-@lru_cache(maxsize=256)
-def _every_nth(times: Times | ListedTimes, unit: int, first: int, interval: int) -> tuple[int, ...]:
-    """Return the times that fall in every nth hour, minute or second of a day."""
-    marks, within = _split(times, unit)
-    starts = compress(range(first * unit, DAY, interval * unit), marks[first::interval])
-    return tuple(start + rest for start in starts for rest in within)
-
-
-@lru_cache(maxsize=1024)
-def _cycle_within_days(marks: bytes, first: int, interval: int) -> Sequence[int]:
-    days = range(interval // gcd(interval, len(marks)))
-    return _padded(
-        [marks[(first - day * len(marks)) % interval :: interval].count(1) for day in days]
+        )
+        for month in (range(1, 13) if is_monthly else [1])
     )
+    return array("i", [day_of(day) for period in periods for day in period])
 
 
-@lru_cache(maxsize=256)
-def _cycle_of_days(length: int, interval: int) -> Sequence[int]:
-    return _padded([1] * length + [0] * (length * (interval - 1)))
+def _kind_of(year: int) -> tuple[int, bool, bool]:
+    """Return what decides a year's calendar and its week numbers."""
+    return weekday_of(first_day_of(12 * year)), isleap(year), isleap(year - 1)
 
 
-def _padded(cycle: list[int]) -> list[int]:
-    """Go on for a year, so that any year is one slice."""
-    return cycle + (cycle[:_LONGEST_YEAR] * (_LONGEST_YEAR // len(cycle) + 1))[:_LONGEST_YEAR]
+_YEAR_OF_KIND = {_kind_of(year): year for year in YEARS_OF_EVERY_KIND}

@@ -2,16 +2,14 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import date, datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.triggers.base import ListedTimes
 from anchorbeat.triggers.datetimes import read_moment
+from anchorbeat.triggers.rrule import FREQUENCIES, CalendarRule, Parts
 from anchorbeat.triggers.zones import zone_of
 
-FREQUENCIES = ("YEARLY", "MONTHLY", "WEEKLY", "DAILY", "HOURLY", "MINUTELY", "SECONDLY")
 DAY_CODES = ("MO", "TU", "WE", "TH", "FR", "SA", "SU")
 MOST_COUNTED = 10_000
 
@@ -34,49 +32,14 @@ _HEAD = re.compile(r'([\w-]+(?:;(?:"[^"]*"|[^:"])*)?):')
 _BY_DAY = re.compile(rf"([+-]?(?:[1-4]?[1-9]|[1-5]0|5[1-3]))?({'|'.join(DAY_CODES)})")
 
 
-@dataclass(frozen=True, slots=True)
-class Parts:
-    freq: str
-    interval: int = 1
-    count: int | None = None
-    wkst: int = 0
-    bymonth: tuple[int, ...] = ()
-    byweekno: tuple[int, ...] = ()
-    byyearday: tuple[int, ...] = ()
-    bymonthday: tuple[int, ...] = ()
-    # A weekday from Monday as 0, and which of them in the month or year: 0 for all.
-    byday: tuple[tuple[int, int], ...] = ()
-    byhour: tuple[int, ...] = ()
-    byminute: tuple[int, ...] = ()
-    bysecond: tuple[int, ...] = ()
-    bysetpos: tuple[int, ...] = ()
-
-
-class Written(NamedTuple):
-    """A rule, and what its text says that otherwise comes as keywords."""
-
-    text: str
-    parts: Parts
-    start: date | None = None
-    until: date | None = None
-    exclude: tuple[tuple[date, date], ...] = ()
-    # For "next": "day" or "month", if the one that holds the start has no run.
-    skips_first: str | None = None
-    # From a phrase, whose times need not be every combination of some hours and minutes.
-    times: ListedTimes | None = None
-
-
-def read_rrule(value: str) -> Written | None:
+def read_rrule(value: str) -> tuple[CalendarRule, dict[str, Any]] | None:
+    """If a text is a rule, return it, and as keywords what DTSTART, UNTIL and EXDATE say."""
     if "FREQ" not in value[:_LONGEST_RULE].upper():
         return None
     if len(value) > _LONGEST_RULE:
         raise InvalidSchedule(f"it is too long: use at most {_LONGEST_RULE:,} characters")
-    return _written(re.sub(r"\s*([;,=:])\s*", r"\1", value).split())
-
-
-def _written(lines: list[str]) -> Written:
     rules, starts, excluded = [], [], []
-    for line in lines:
+    for line in re.sub(r"\s*([;,=:])\s*", r"\1", value).split():
         head = match[1] if (match := _HEAD.match(line)) else ""
         body = line.removeprefix(f"{head}:")
         name = head.partition(";")[0].upper()
@@ -94,8 +57,9 @@ def _written(lines: list[str]) -> Written:
     ends = [item for item in items if item.startswith("UNTIL=")][:1]
     text = ";".join(item for item in items if item not in ends)
     until = read_moment(ends[0].removeprefix("UNTIL="), "UNTIL") if ends else None
-    spans = tuple((moment, moment) for moment in excluded)
-    return Written(text, _parts(text), starts[0] if starts else None, until, spans)
+    spans = [(moment, moment) for moment in excluded]
+    keywords = {"start": starts[0] if starts else None, "until": until, "exdates": spans}
+    return CalendarRule(text, _parts(text)), {key: each for key, each in keywords.items() if each}
 
 
 def _moment(name: str, head: str, text: str) -> date:
@@ -116,7 +80,9 @@ def _parts(text: str) -> Parts:
     if "freq" not in values:
         raise InvalidSchedule("FREQ is missing: start with one such as FREQ=WEEKLY")
     parts = Parts(**values)
-    if parts.freq not in FREQUENCIES[:2] and (parts.bysetpos or any(n for _, n in parts.byday)):
+    if parts.freq not in ("YEARLY", "MONTHLY") and (
+        parts.bysetpos or any(n for _, n in parts.byday)
+    ):
         raise InvalidSchedule("BYSETPOS and a numbered BYDAY need FREQ=MONTHLY or FREQ=YEARLY")
     if (parts.freq == "MONTHLY" or parts.bymonth) and any(abs(n) > 5 for _, n in parts.byday):
         raise InvalidSchedule("a weekday comes at most five times a month: number BYDAY up to 5")
@@ -129,7 +95,7 @@ def _parts(text: str) -> Parts:
 
 def _value(name: str, text: str) -> object:
     if name in ("FREQ", "WKST"):
-        choices = FREQUENCIES if name == "FREQ" else DAY_CODES
+        choices = tuple(FREQUENCIES) if name == "FREQ" else DAY_CODES
         if text in choices:
             return text if name == "FREQ" else choices.index(text)
         remedy = f"use one of {', '.join(choices)}"

@@ -17,7 +17,7 @@ from dateutil.rrule import rrulebase
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import Pattern, Rule
-from anchorbeat.triggers.cron import looks_like_cron, read_cron
+from anchorbeat.triggers.cron import Cron, looks_like_cron, read_cron
 from anchorbeat.triggers.cron_syntax import from_systemd
 from anchorbeat.triggers.custom import Foreign, OwnPattern
 from anchorbeat.triggers.datetimes import (
@@ -32,12 +32,12 @@ from anchorbeat.triggers.datetimes import (
 )
 from anchorbeat.triggers.exclusions import read_exclusions
 from anchorbeat.triggers.instants import to_instant
-from anchorbeat.triggers.intervals import Interval, Length, read_length
+from anchorbeat.triggers.intervals import Interval, read_length
 from anchorbeat.triggers.kinds import OneOff, Repeating
 from anchorbeat.triggers.phrase_tokens import DAY_NAME, MONTH_NAME, NotUnderstood
 from anchorbeat.triggers.phrases import read_phrase
 from anchorbeat.triggers.rrule import CalendarRule
-from anchorbeat.triggers.rrule_syntax import Written, read_rrule
+from anchorbeat.triggers.rrule_syntax import read_rrule
 from anchorbeat.triggers.solar import read_solar
 from anchorbeat.triggers.zones import looks_like_zone, zone_of
 
@@ -58,7 +58,8 @@ _DATE = (
     rf"|(?:{_DAY}[- ](?:of )?{MONTH_NAME}|{MONTH_NAME}\.? {_DAY})[-.,]? ?\d{{4}})"
 )
 
-_ONE_OFF = re.compile(rf"(?i)(?:once,? )?(?:at |on )?({_DATE}.*)")
+# A long number, with or without a unit, is a length and no date.
+_ONE_OFF = re.compile(rf"(?i)(?![\d.]+ ?(?-i:[a-z]*)$)(?:once,? )?(?:at |on )?({_DATE}.*)")
 
 _ASSIGNED_ZONE = re.compile(r"(?:^|,? )(?:CRON_)?TZ ?= ?[\"']?([^\s\"']+)[\"']?", re.IGNORECASE)
 _WORD = re.compile(
@@ -78,34 +79,22 @@ _BOUND = re.compile(
 _KEYWORDS = {"until": "until", "ending": "until", "except": "exclude"}
 
 
-def every_rule(
-    value: object, *, tz: Any = None, start: Any = None, until: Any = None, exclude: Any = None
-) -> Rule:
-    length = read_length(value)
-    if isinstance(value, str) and not length:
-        return _from_text(value, {"tz": tz, "start": start, "until": until, "exclude": exclude})
-    start = _start(start)
-    if length:
-        return _repeating(Interval(length), tz, start, until, exclude)
+def every_rule(value: object, **keywords: Any) -> Rule:
+    """The keywords, here and for `cron_rule`, are `tz`, `start`, `until` and `exclude`."""
+    if length := read_length(value):
+        return _repeating(Interval(length), **keywords)
+    if isinstance(value, str):
+        return _from_text(value, keywords)
     if callable(getattr(value, "next_after", None)) and not isinstance(value, type):
-        return _repeating(OwnPattern(Foreign(value)), tz, start, until, exclude)
+        return _repeating(OwnPattern(Foreign(value)), **keywords)
     raise InvalidSchedule(f"{shown(value)} is not an interval: {_remedy(value)}")
 
 
-def cron_rule(
-    expression: object,
-    *,
-    second: Any = None,
-    tz: Any = None,
-    start: Any = None,
-    until: Any = None,
-    exclude: Any = None,
-) -> Rule:
-    start = None if start is None else read_moment(start, "start")
+def cron_rule(expression: object, *, second: Any = None, **keywords: Any) -> Rule:
     # Five fields or an alias alone are the usual case, and need no list of zones.
     if isinstance(expression, str) and (len(expression.split()) not in (1, 5) or "=" in expression):
         text, written = split_zone(expression)
-        expression, tz = text, _merged(expression, written, {"tz": tz}).get("tz")
+        expression, keywords = text, _merged(expression, written, keywords)
     try:
         pattern = read_cron(expression, second)
     except InvalidSchedule:
@@ -114,7 +103,7 @@ def cron_rule(
                 f"cron({shown(expression)}): it is in words: write every({shown(expression)})"
             ) from None
         raise
-    return _repeating(pattern, tz, start, until, exclude)
+    return _repeating(pattern, **keywords)
 
 
 def crontab_rule(fields: Iterable[Collection[int]], *, tz: Any = None) -> Rule:
@@ -145,25 +134,24 @@ def rule_from_json(data: object) -> Rule:
     return (_built_once if is_common else _built)(kind, **data)
 
 
-def _start(start: object) -> date | None:
-    return None if start is None else read_moment(start, "start", time_alone=True)
-
-
 def _from_text(value: str, given: dict[str, Any]) -> Rule:
     text, written = _split_keywords(value)
-    tz, start, until, exclude = map(_merged(value, written, given).get, given)
-    start, length = _start(start), read_length(text)
+    keywords = _merged(value, written, given)
+    if length := read_length(text):
+        return _repeating(Interval(length), **keywords)
+    start = _start(keywords.get("start"))
     try:
-        meant = length or read_rrule(text) or read_phrase(text, start)
+        pattern, written = read_rrule(text) or (read_phrase(text, start), {})
     except NotUnderstood as error:
-        raise InvalidSchedule(
-            f"{shown(value)} is not an interval: {_as_cron(text) or f'{error}; {_remedy(value)}'}"
-        ) from None
+        remedy = _other_kind(text) or f"{error}; {_remedy(value)}"
+        raise InvalidSchedule(f"{shown(value)} is not an interval: {remedy}") from None
     except InvalidSchedule as error:
         raise InvalidSchedule(f"every({shown(text)}): {error}") from None
-    if isinstance(meant, Length):
-        return _repeating(Interval(meant), tz, start, until, exclude)
-    return _calendar_rule(meant, tz, start, until, exclude)
+    return _repeating(pattern, **_merged(text, written, keywords))
+
+
+def _start(start: object, *, time_alone: bool = True) -> date | None:
+    return None if start is None else read_moment(start, "start", time_alone=time_alone)
 
 
 def _built(kind: str, /, **data: Any) -> Rule:
@@ -179,39 +167,31 @@ def _field(numbers: frozenset[int], size: int) -> str:
     return "*" if len(numbers) == size else ",".join(describe.ranges(numbers, to="-")) or "none"
 
 
-def _crontab(expression: object, *, tz: Any = None, start: Any = None, until: Any = None) -> Rule:
-    start = None if start is None else read_moment(start, "start")
-    return _repeating(read_cron(expression, is_celerys=True), tz, start, until, None)
+def _crontab(expression: object, **keywords: Any) -> Rule:
+    return _repeating(read_cron(expression, is_celerys=True), **keywords)
 
 
-def _solar(event: object, *, latitude: Any = None, longitude: Any = None, **bounds: Any) -> Rule:
-    pattern, start = read_solar(event, latitude, longitude), _start(bounds.get("start"))
-    return _repeating(pattern, bounds.get("tz"), start, bounds.get("until"), None)
-
-
-def _calendar_rule(written: Written, tz: Any, start: Any, until: Any, exclude: Any) -> Rule:
-    if (start and written.start) or (until is not None and written.until):
-        raise InvalidSchedule(
-            f"{shown(written.text)} has a start or end both in it and as a keyword: keep one"
-        )
-    start, until = start or written.start, written.until or until
-    # A time alone is on the default anchor's day, so the count would have run out long ago.
-    if written.parts.count and (not start or start.toordinal() == DEFAULT_ANCHOR.toordinal()):
-        raise InvalidSchedule(
-            f"{shown(written.text)} counts from a start: add DTSTART, or start= with a date"
-        )
-    pattern = CalendarRule(written.text, written.parts, written.skips_first, written.times)
-    return _repeating(pattern, tz, start, until, exclude, written.exclude)
+def _solar(event: object, *, latitude: Any = None, longitude: Any = None, **keywords: Any) -> Rule:
+    return _repeating(read_solar(event, latitude, longitude), **keywords)
 
 
 def _repeating(
     pattern: Pattern,
-    tz: Any,
-    start: date | None,
-    until: Any,
-    exclude: Any,
-    also_excluded: tuple[tuple[date, date], ...] = (),
+    *,
+    tz: Any = None,
+    start: Any = None,
+    until: Any = None,
+    exclude: Any = None,
+    exdates: Iterable[tuple[date, date]] = (),
 ) -> Rule:
+    # A time alone sets where the runs are counted from, and a cron expression is not counted.
+    start = _start(start, time_alone=not isinstance(pattern, Cron))
+    # A time alone is on the default anchor's day, so a count would have run out long ago.
+    has_date = start and start.toordinal() != DEFAULT_ANCHOR.toordinal()
+    if isinstance(pattern, CalendarRule) and pattern.parts.count and not has_date:
+        raise InvalidSchedule(
+            f"{shown(pattern.text)} counts from a start: add DTSTART, or start= with a date"
+        )
     zone = own_zone(start) if tz is None else zone_of(tz)
     rule = Repeating(
         pattern,
@@ -220,7 +200,7 @@ def _repeating(
         None
         if until is None or is_endless(until)
         else portable_end(read_moment(until, "until"), zone),
-        read_exclusions(exclude, also_excluded, zone),
+        read_exclusions(exclude, exdates, zone),
     )
     if rule.until or rule.exclusions or isinstance(pattern, CalendarRule):
         _refuse_if_empty(rule)
@@ -245,18 +225,23 @@ def _refuse_if_empty(rule: Repeating) -> None:
 
 def _is_phrase(text: str) -> bool:
     try:
-        return not isinstance(read_phrase(text, None), Length)
+        return isinstance(read_phrase(text, None), CalendarRule)
     except InvalidSchedule:
         return False
 
 
-def _as_cron(text: str) -> str | None:
+def _other_kind(text: str) -> str | None:
+    """Return advice for a text that was given to `every()`, but is meant for `at()` or `cron()`."""
+    if _ONE_OFF.fullmatch(text):
+        return f"to run once, write at({shown(text)})"
     if systemd := from_systemd(text):
         return f"it is from systemd, so write {systemd}"
     return f"it looks like cron, so write cron({shown(text)})" if looks_like_cron(text) else None
 
 
 def _remedy(value: object) -> str:
+    if isinstance(value, date):
+        return "to run once, write at(...)"
     if isinstance(value, rrulebase):
         # Without a dtstart it starts when it is made, and nothing shows whether it was given one.
         return "write the rule as text, as in every('FREQ=WEEKLY;BYDAY=MO', start='09:00')"
@@ -334,7 +319,7 @@ def _kind(text: str) -> dict[str, str]:
             f"{shown(text)} could be a date or a length: "
             f"write '{text[:4]}-{text[4:6]}-{text[6:]}' or '{text} seconds'"
         )
-    if (once := _ONE_OFF.fullmatch(text)) and not re.fullmatch(r"[\d.]+ ?[a-z]*", text):
+    if once := _ONE_OFF.fullmatch(text):
         return {"at": once[1]}
     if _FROM_TODAY.match(text):
         raise InvalidSchedule(

@@ -7,15 +7,16 @@ the whole second at which the sun crosses the horizon.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
-from math import radians
+from math import floor, radians
 from typing import Any
 
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.triggers.base import Anchor, Pattern, Series
+from anchorbeat.triggers.base import Anchor, Calendar, Pattern, Series, first_day_of
 from anchorbeat.triggers.instants import SECOND
 
 # Event -> the sun's altitude then, in degrees, as Celery has it. Noon is the sun's highest point.
@@ -31,32 +32,28 @@ _ALTITUDES = {
     "dusk_astronomical": -18,
 }
 _DAY = 86_400
-_HALF_DAY = _DAY // 2
 # ephem counts days from noon on the last day of 1899.
 _UNIX_EPOCH = 25_567.5
-# Even at a pole, every event comes once a year.
-_HALF_DAYS_SEARCHED = 2 * 370
 
 
 def read_solar(event: Any, latitude: Any, longitude: Any) -> Pattern:
     if not isinstance(event, str) or event not in _ALTITUDES:
         raise InvalidSchedule(f"{shown(event)} is not a solar event: use {', '.join(_ALTITUDES)}")
-    try:
-        solar = _Solar(event, float(latitude), float(longitude))
-    except (TypeError, ValueError):
-        solar = None
-    if not (solar and abs(solar.latitude) <= 90 and abs(solar.longitude) <= 180):
-        raise InvalidSchedule(
-            f"{shown(latitude)}, {shown(longitude)} is not a place: "
-            "give a latitude from -90 to 90 and a longitude from -180 to 180"
-        )
     if not find_spec("ephem"):
         raise InvalidSchedule("a solar event needs ephem: pip install 'celery[solar]'")
-    return solar
+    with suppress(TypeError, ValueError):
+        if abs(float(latitude)) <= 90 and abs(float(longitude)) <= 180:
+            return _Solar(event, float(latitude), float(longitude))
+    raise InvalidSchedule(
+        f"{shown(latitude)}, {shown(longitude)} is not a place: "
+        "give a latitude from -90 to 90 and a longitude from -180 to 180"
+    )
 
 
-@dataclass(frozen=True, slots=True)
-class _Solar(Pattern, Series):
+@dataclass(frozen=True)
+class _Solar(Pattern, Calendar):
+    """The sun ignores zones, so this is a calendar of UTC, whose readings are instants."""
+
     event: str
     latitude: float
     longitude: float
@@ -67,19 +64,14 @@ class _Solar(Pattern, Series):
     def identity(self, anchor: Anchor) -> tuple[object, ...]:
         return self.event, self.latitude, self.longitude
 
-    def after(self, instant: int) -> int | None:
-        first = self._half_day(instant) - 1
-        runs = self._runs(range(first, first + _HALF_DAYS_SEARCHED))
-        return next((run for run in runs if run > instant), None)
+    def days_in(self, year: int) -> Sequence[int]:
+        return range(first_day_of(12 * year), first_day_of(12 * year + 12))
 
-    def before(self, instant: int) -> int | None:
-        last = self._half_day(instant) + 1
-        runs = self._runs(range(last, last - _HALF_DAYS_SEARCHED, -1))
-        return next((run for run in runs if run < instant), None)
-
-    def count(self, after: int, until: int) -> int:
-        runs = self._runs(range(self._half_day(after) - 1, self._half_day(until) + 2))
-        return sum(after < run <= until for run in runs)
+    def times_on(self, day: int) -> Sequence[int]:
+        # Half-days are numbered in mean solar time, which is a few minutes off the sun's own.
+        first = floor(2 * (day + self.longitude / 360))
+        seconds = (_event_in(self, half_day) for half_day in range(first - 1, first + 4))
+        return [at % _DAY * SECOND for at in seconds if at is not None and at // _DAY == day]
 
     def describe(self, anchor: Anchor) -> str:
         event = " ".join(self.event.split("_")[:: 1 if self.event == "solar_noon" else -1])
@@ -88,18 +80,10 @@ class _Solar(Pattern, Series):
     def to_json(self) -> dict[str, Any]:
         return {"solar": self.event, "latitude": self.latitude, "longitude": self.longitude}
 
-    def _half_day(self, instant: int) -> int:
-        """Number the half-days of mean solar time. Even ones are mornings."""
-        return int((instant / SECOND + self.longitude / 360 * _DAY) // _HALF_DAY)
-
-    def _runs(self, half_days: range) -> Iterator[int]:
-        seconds = (_event_in(self, half_day) for half_day in half_days)
-        return (second * SECOND for second in seconds if second is not None)
-
 
 @lru_cache(maxsize=4096)
 def _event_in(solar: _Solar, half_day: int) -> int | None:
-    """Return the Unix second of the event in a half-day, if it has one."""
+    """Return the Unix second of the event in a half-day, if it has one. Mornings are even."""
     import ephem
 
     observer, sun = ephem.Observer(), ephem.Sun()

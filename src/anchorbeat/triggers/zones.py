@@ -7,10 +7,10 @@ that clock showed UTC.
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import UTC, timedelta, timezone, tzinfo
 from difflib import get_close_matches
 from functools import cache, lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -18,12 +18,6 @@ from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers.instants import DAY, MICROSECOND, SECOND, to_datetime
 
 _OFFSET = re.compile(r"([+-])([01]\d|2[0-3]):([0-5]\d)")
-
-# `tzinfo` cannot list a zone's clock changes. They are found by sampling its offset once a day, for
-# one block of time at once.
-_BLOCK = 32 * DAY
-# No offset, and no change of offset, exceeds a day.
-_MARGIN = 2 * DAY
 
 
 def zone_of(value: object) -> tzinfo:
@@ -93,68 +87,47 @@ class ClockChange(NamedTuple):
     new_offset: int
 
 
+@dataclass(frozen=True, slots=True, eq=False)
 class WallClock:
     """Converts between instants and readings in one zone, across its clock changes."""
 
-    __slots__ = ("_blocks", "zone")
-
-    def __init__(self, zone: tzinfo) -> None:
-        self.zone = zone
-        self._blocks: dict[int, tuple[int, tuple[ClockChange, ...]]] = {}
+    zone: tzinfo
 
     def highest_reading(self, instant: int) -> int:
         """Return the latest time shown so far. It stands still while an hour is repeated."""
-        offset, changes = self._around(instant)
-        for at, old_offset, new_offset in changes:
-            if instant < at:
-                break
-            if instant + new_offset < at + old_offset:
-                return at + old_offset - 1
-            offset = new_offset
-        return instant + offset
+        at, old, new = self._change_near(instant // DAY)
+        return instant + old if instant < at else max(instant + new, at + old - 1)
 
     def first_reaches(self, reading: int) -> int:
         """Return the instant at which the clock first shows a time, or jumps over it."""
-        offset, changes = self._around(reading)
-        for at, old_offset, new_offset in changes:
-            if reading < at + old_offset:
-                break
-            if reading < at + new_offset:
-                return at
-            offset = new_offset
-        return reading - offset
+        at, old, new = self._change_near(reading // DAY)
+        return reading - old if reading < at + old else max(reading - new, at)
 
-    def changes(self, after: int, until: int) -> Iterator[ClockChange]:
-        for block in range(after // _BLOCK, until // _BLOCK + 1):
-            for change in self._around(block * _BLOCK)[1]:
-                if after < change.at <= until and change.at // _BLOCK == block:
-                    yield change
+    def changes(self, after: int, until: int) -> list[ClockChange]:
+        near = map(self._change_near, range(after // DAY + 1, until // DAY + 2, 3))
+        return [c for c in near if c.old_offset != c.new_offset and after < c.at <= until]
 
     def steady_spans(self, after: int, until: int) -> Iterator[tuple[int, int, int]]:
         """Cut (after, until] at each change. Yield the parts, each with its offset."""
-        offset = self._offset(after + 1)
         for change in self.changes(after + 1, until):
-            yield after, change.at - 1, offset
-            after, offset = change.at - 1, change.new_offset
-        yield after, until, offset
+            yield after, change.at - 1, change.old_offset
+            after = change.at - 1
+        at, old, new = self._change_near(until // DAY)
+        yield after, until, old if until < at else new
 
-    def _around(self, instant: int) -> tuple[int, tuple[ClockChange, ...]]:
-        """Return the changes in and near an instant's block, and the offset before them."""
-        block = instant // _BLOCK
-        if block not in self._blocks:
-            days = range(block * _BLOCK - _MARGIN, (block + 1) * _BLOCK + _MARGIN + 1, DAY)
-            samples = [(day, self._offset(day)) for day in days]
-            changes = (
-                ClockChange(self._end_of(old, day), old, new)
-                for (day, old), (_, new) in pairwise(samples)
-                if old != new
-            )
-            self._blocks[block] = samples[0][1], tuple(changes)
-        return self._blocks[block]
+    @lru_cache(maxsize=65536)  # noqa: B019
+    def _change_near(self, day: int) -> ClockChange:
+        """Return the change within a day of this day. If there is none, its offsets are equal.
 
-    def _end_of(self, offset: int, day: int) -> int:
-        seconds = range(day, day + DAY + 1, SECOND)
-        return seconds[bisect_left(seconds, True, key=lambda at: self._offset(at) != offset)]
+        `tzinfo` cannot list its changes, so this searches for one. No zone changes twice in three
+        days, and no offset or change of offset exceeds a day, so other changes do not matter here.
+        """
+        seconds = range((day - 1) * DAY, (day + 2) * DAY + 1, SECOND)
+        old, new = self._offset(seconds[0]), self._offset(seconds[-1])
+        index = (
+            0 if old == new else bisect_left(seconds, True, key=lambda s: self._offset(s) != old)
+        )
+        return ClockChange(seconds[index], old, new)
 
     def _offset(self, instant: int) -> int:
         return (to_datetime(instant, self.zone).utcoffset() or timedelta()) // MICROSECOND
