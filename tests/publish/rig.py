@@ -5,6 +5,7 @@ from uuid import uuid4
 
 from celery import Celery
 
+from anchorbeat.app.stores import open_repository
 from anchorbeat.model.entry import Entry, Policy
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.publish import CeleryPublisher
@@ -29,8 +30,9 @@ class Published(OutgoingMessage):
 class Rig:
     def __init__(self, broker, **settings):
         self.app = Celery("rig", set_as_current=False)
-        self.app.conf.update(broker_url=broker, **settings)
-        self.publisher = CeleryPublisher(self.app, "rig")
+        self.app.conf.update({"broker_url": broker, "anchorbeat_store_url": "memory://"} | settings)
+        self.repository = open_repository(self.app)
+        self.publisher = CeleryPublisher(self.app, "rig", self.repository)
 
     def task(self, **options):
         def work(first=None, second=None, *, flag=None):
@@ -59,6 +61,7 @@ class Rig:
 
     def close(self):
         self.publisher.close()
+        self.repository.close()
         self.app.close()
 
 

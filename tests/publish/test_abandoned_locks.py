@@ -171,7 +171,8 @@ def test_a_backfill_of_a_lost_run_takes_its_lock_and_keeps_it(sender_of_x):
     sender.end(0, "lost", *sender.items)
     assert sender.backfill(0) == ["x"]
     sender.rig.publisher.close()
-    sender.rig.publisher = CeleryPublisher(sender.rig.app, "rig")  # Beat is another process.
+    # Beat is another process.
+    sender.rig.publisher = CeleryPublisher(sender.rig.app, "rig", sender.repository)
     assert sender.send(1) == []
 
 

@@ -69,6 +69,6 @@ def test_messages_are_equal(rig, request, broker, monkeypatch, kind, name):
         ours = messages()
     rig.publisher.close()
     rig.app.conf.anchorbeat_always_apply_async = True
-    rig.publisher = CeleryPublisher(rig.app, "rig")
+    rig.publisher = CeleryPublisher(rig.app, "rig", rig.repository)
     assert len(ours) == (10 if kind is group else 4)
     assert exact(ours) == messages()

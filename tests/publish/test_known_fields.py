@@ -6,7 +6,7 @@ import pytest
 from celery.app import amqp
 from kombu import Producer
 
-from anchorbeat.publish.template import TaskTemplate
+from anchorbeat.publish.template import Call
 from tests.publish.rig import errors
 
 
@@ -53,7 +53,7 @@ def test_a_field_that_kombu_sets_for_each_message(rig, broker, monkeypatch, part
     ],
 )
 def test_what_takes_a_fast_path(rig, redis_url, monkeypatch, settings, options, copies):
-    copied, message = [], TaskTemplate.message
-    monkeypatch.setattr(TaskTemplate, "message", lambda *call: copied.append(1) or message(*call))
+    copied, message = [], Call.message
+    monkeypatch.setattr(Call, "message", lambda *call: copied.append(1) or message(*call))
     assert len(three_messages(rig(redis_url, **settings), **options)) == 3
     assert bool(copied) == copies

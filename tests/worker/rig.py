@@ -45,7 +45,7 @@ class Sender:
         kwargs, policy = more.pop("kwargs", {}), Policy(overlap=overlap)
         entry = Entry(name, trigger, task or name, args, kwargs, more, policy, canvas)
         messages = [OutgoingMessage(entry, planned, planned) for _ in range(copies)]
-        with closing(CeleryPublisher(self.app, "proj")) as publisher:
+        with closing(CeleryPublisher(self.app, "proj", self.repository)) as publisher:
             results = publisher.publish(messages, "ours", Clock().now())
         assert not any(isinstance(result, SendError) for result in results)
         return messages[0].task_id("proj")

@@ -150,7 +150,8 @@ class ControlContext:
         """Open a connection to the broker for one call, so that no threads share one."""
         if self._publisher is not None:
             return nullcontext(self._publisher)
-        return closing(CeleryPublisher(self.app, self.settings.namespace, shares_process=True))
+        namespace, repository = self.settings.namespace, self.writable.apart()
+        return closing(CeleryPublisher(self.app, namespace, repository, shares_process=True))
 
     def close(self) -> None:
         if self._store is not None or "_repository" in vars(self):

@@ -81,7 +81,7 @@ class Polled(Trigger):
         return 0
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Entry:
     """It never changes. `Final` says so at no cost, where `frozen` would slow down loading."""
 

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from functools import lru_cache, partial
-from typing import Any, Self
+from typing import Any
 
 from amqp import spec
 from amqp.exceptions import ChannelError, PreconditionFailed
@@ -21,9 +21,10 @@ _ROUTING_AT_ONCE = ("direct", "topic", "fanout", "headers")
 
 
 class AmqpConnection(BrokerConnection):
-    def __init__(self, connection: Connection, channel: Any) -> None:
-        super().__init__(connection, channel)
+    def __init__(self, connection: Connection) -> None:
         self._amqp = connection.connection
+        self._amqp.sock.settimeout(TIMEOUT)
+        super().__init__(connection)
         self._unwritten = bytearray()
         self._frame = frame_writer(self._amqp, self)
         # Delivery tag -> the run, and where its message was addressed.
@@ -39,13 +40,7 @@ class AmqpConnection(BrokerConnection):
         self.channel.events["basic_ack"].add(partial(self._on_confirm, None))
         self.channel.events["basic_nack"].add(partial(self._on_confirm, "refused the message"))
         self.channel.events["basic_return"].add(self._on_return)
-
-    @classmethod
-    def open(cls, connection: Connection) -> Self:
-        connection.connection.sock.settimeout(TIMEOUT)
-        broker = super().open(connection)
-        broker.channel.confirm_select()
-        return broker
+        self.channel.confirm_select()
 
     def write(self, frames: bytes) -> None:
         """Take the frames that py-amqp's frame writer would write to the socket."""

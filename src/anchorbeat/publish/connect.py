@@ -29,7 +29,7 @@ def open_connection(app: Celery) -> BrokerConnection:
         # Each address is tried once. Retrying is the engine's job: it has a lease to keep.
         retries = max(len(connection.alt) - 1, 0)
         connection.ensure_connection(max_retries=retries, interval_start=0, interval_step=0)
-        return kind.open(connection)
+        return kind(connection)
     except Exception as error:
         connection.collect()
         raise BrokerUnavailable(f"{connection.as_uri()}: {describe_error(error)}") from None

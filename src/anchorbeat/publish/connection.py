@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from amqp.exceptions import FrameSyntaxError
 from celery.local import Proxy
@@ -33,22 +33,18 @@ class ConnectionLost(OperationalError):
 class BrokerConnection:
     """Any transport: a message has arrived once `publish` returns. Subclasses batch."""
 
-    def __init__(self, connection: Connection, channel: Any) -> None:
-        self.connection, self.channel = connection, channel
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self.channel = connection, connection.default_channel
         self.producer = _Producer(self)
         # The run whose messages are being published.
         self.current: OutgoingMessage | None = None
         # Why messages of this batch were not sent.
         self.errors: dict[OutgoingMessage, SendError] = {}
         self.down: ConnectionLost | None = None
-        self._declared: set[tuple[type, str]] = set()
-        self._declared_for_batch: set[tuple[type, str]] = set()
+        # The queues and exchanges that have been declared, and whether that outlasts the batch.
+        self._declared: dict[tuple[type, str], bool] = {}
         # Queues and exchanges that have failed in this batch are not tried again in it.
         self._barred: dict[Any, Refused] = {}
-
-    @classmethod
-    def open(cls, connection: Connection) -> Self:
-        return cls(connection, connection.default_channel)
 
     def flush(self) -> None:
         """Wait for the broker, and give each message that it turned down an error."""
@@ -72,7 +68,7 @@ class BrokerConnection:
     def end_batch(self) -> None:
         self.current = None
         self.guarded(self.flush)
-        self._declared_for_batch.clear()
+        self._declared = {key: True for key, lasts in self._declared.items() if lasts}
         self._barred.clear()
 
     def close(self) -> None:
@@ -82,9 +78,9 @@ class BrokerConnection:
 
     def declare(self, entity: Any) -> None:
         key = (type(entity), entity.name)
-        if key not in self._declared and key not in self._declared_for_batch:
+        if key not in self._declared:
             self.once_per_batch(key, lambda: entity.bind(self.channel).declare())
-            (self._declared if entity.can_cache_declaration else self._declared_for_batch).add(key)
+            self._declared[key] = entity.can_cache_declaration
 
     def once_per_batch(self, key: Any, attempt: Callable[[], object]) -> None:
         """Make an attempt with nothing else under way, so that a failure is known to be its own."""
@@ -125,16 +121,20 @@ class _Producer(Producer):
         self._broker = broker
 
     def publish(self, body: Any, **options: Any) -> Any:
-        if options.get("routing_key") != "task.sent":
-            return super().publish(body, **options)
-        # This is Celery's `task-sent` event. If the broker refuses it, the task has still been
-        # sent, so the refusal must not be put down to the current run.
-        current, self._broker.current = self._broker.current, None
+        broker, run = self._broker, self._broker.current
+        if is_event := options.get("routing_key") == "task.sent":
+            # This is Celery's `task-sent` event. If the broker refuses it, the task has still been
+            # sent, so the refusal must not be put down to the current run.
+            broker.current = None
         try:
-            with suppress(Refused):
-                return super().publish(body, **options)
+            return super().publish(body, **options)
+        except Refused as refusal:
+            # The refusal is noted here, because an `apply_async` override may swallow it.
+            broker.refuse(broker.current, str(refusal))
+            if not is_event:
+                raise
         finally:
-            self._broker.current = current
+            broker.current = run
 
     def maybe_declare(self, entity: Any, *_: Any, **__: Any) -> None:
         self._broker.declare(entity)

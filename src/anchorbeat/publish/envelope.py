@@ -13,6 +13,8 @@ from operator import itemgetter
 from typing import Self
 from uuid import uuid4
 
+from kombu.utils.encoding import str_to_bytes
+
 from anchorbeat.model.header import HEADER, Fields
 
 # django-celery-results has a column for the entry's name, and fills it from this header.
@@ -39,8 +41,8 @@ def encode_fields(fields: Fields) -> str:
     return json.dumps(fields, separators=(",", ":"))[1:]
 
 
-def encode_call(argsrepr: str, kwargsrepr: str, body: bytes) -> EncodedCall:
-    return quoted(argsrepr), quoted(kwargsrepr), f'"{b64encode(body).decode()}"'
+def encode_call(argsrepr: str, kwargsrepr: str, body: str | bytes) -> EncodedCall:
+    return quoted(argsrepr), quoted(kwargsrepr), f'"{b64encode(str_to_bytes(body)).decode()}"'
 
 
 class Envelope:
@@ -54,7 +56,7 @@ class Envelope:
 
     @classmethod
     def learn(
-        cls, recorded: tuple[str, str], blanks: Blanks, headers: set[str], *, has_name: bool
+        cls, recorded: tuple[str, str], blanks: Blanks, headers: set[str], has_name: bool
     ) -> Self | None:
         """Return the envelope of what kombu pushed, unless it has more than the known headers."""
         key, payload = recorded

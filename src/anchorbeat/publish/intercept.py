@@ -23,11 +23,8 @@ class _SenderSwitch:
         if interceptor is None:
             return self.send(producer, name, message, **options)
         # A signal receiver may send tasks of its own, which are none of our business.
-        token = _interceptor.set(None)
-        try:
+        with _intercepted_by(None):
             return interceptor(name, message, options)
-        finally:
-            _interceptor.reset(token)
 
 
 def celery_sender(app: Celery) -> Callable[..., Any]:
@@ -40,15 +37,21 @@ def intercept(app: Celery, sender: Sender, call: Callable[[], object]) -> None:
     """Make a call, and give `sender` each message that it would publish in this thread."""
     if not isinstance(app.amqp.send_task_message, _SenderSwitch):
         app.amqp.send_task_message = _SenderSwitch(app.amqp.send_task_message)
+    with _intercepted_by(sender), _never_eager(app):
+        call()
+
+
+@contextmanager
+def _intercepted_by(sender: Sender | None) -> Iterator[None]:
     token = _interceptor.set(sender)
     try:
-        call()
+        yield
     finally:
         _interceptor.reset(token)
 
 
 @contextmanager
-def never_eager(app: Celery) -> Iterator[None]:
+def _never_eager(app: Celery) -> Iterator[None]:
     """Turn off `task_always_eager`, under which `apply_async` would run the task right here."""
     if not app.conf.task_always_eager:
         yield

@@ -10,16 +10,15 @@ before the entry's next run asks for it.
 """
 
 import inspect
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from traceback import walk_tb
-from typing import Any
+from typing import Any, cast
 
 from celery import Celery, Task
 
-from anchorbeat.app.stores import open_repository
 from anchorbeat.app.task_locks import (
     TaskCall,
     anonymous_lock,
@@ -28,7 +27,7 @@ from anchorbeat.app.task_locks import (
     release_lock,
     takes_lock,
 )
-from anchorbeat.errors import NoStore, StoreUnavailable
+from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model import canvas
 from anchorbeat.model.header import HEADER, Fields, Header
 from anchorbeat.model.history import History
@@ -37,8 +36,7 @@ from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import RunKey, RunRecord, part_of
 from anchorbeat.model.run import run_id
 from anchorbeat.publish.connection import BrokerConnection, Refused
-from anchorbeat.publish.intercept import Sender
-from anchorbeat.publish.prepared import fields_of
+from anchorbeat.publish.intercept import Sender, intercept
 from anchorbeat.runs import rules
 from anchorbeat.store import Repository, Writes
 from anchorbeat.store.runs import records_of
@@ -49,8 +47,13 @@ _ABANDONED = frozenset({"lost", "interrupted"})
 _MOST_REMEMBERED = 10_000
 
 
-class AlreadyReceived(Exception):
+class _AlreadyReceived(Exception):
     """A worker has had this run, so nothing more is published for it."""
+
+
+def fields_of(step: canvas.Signature) -> Fields:
+    """Return our header from one step of a canvas."""
+    return cast(Fields, step["options"]["headers"][HEADER])
 
 
 def overrides_apply_async(task: Any) -> bool:
@@ -74,8 +77,9 @@ def first_calls(
 
 
 class Overrides:
-    def __init__(self, app: Celery, namespace: str) -> None:
-        self._app, self._namespace = app, namespace
+    def __init__(self, app: Celery, namespace: str, repository: Repository) -> None:
+        self._app, self._repository = app, repository
+        self._abandoned = _AbandonedLocks(repository, namespace)
         # Locks that could not be freed yet. Their server is often the broker's, so it tends to be
         # down just when a send has failed.
         self._unreleased: list[TaskCall] = []
@@ -85,85 +89,56 @@ class Overrides:
         broker: BrokerConnection,
         outgoing: OutgoingMessage,
         calls: Sequence[tuple[TaskCall, Fields]],
-        apply: Callable[[Sender], None],
+        apply: Callable[[], object],
         publish: Sender,
-    ) -> None:
-        """Run `apply`, which makes these calls. Raise AlreadyReceived if the run is a copy."""
+    ) -> bool:
+        """Run `apply`, which makes these calls. Return False if a worker has had the run."""
+        headers = {call.task_id: fields for call, fields in calls}
+
+        def publish_and_confirm(name: str, message: Any, options: dict[str, Any]) -> None:
+            task_id = message.properties["correlation_id"]
+            try:
+                # Asked again, now that any lock is held. If no worker has had the run yet, then
+                # whichever of its messages starts will end later, and free that lock.
+                if task_id in headers and self._was_received(headers[task_id]):
+                    raise _AlreadyReceived
+                publish(name, message, options)
+                broker.guarded(broker.flush)
+                if outgoing in broker.errors:
+                    raise Refused(broker.errors[outgoing].detail)
+            except Exception as error:
+                self._release(TaskCall.from_body(self._app.tasks.get(name), task_id, message.body))
+                # The rest of a group may not have been sent yet.
+                if not (isinstance(error, _AlreadyReceived) and outgoing.entry.canvas):
+                    raise
+
         broker.guarded(broker.flush)
-        noted: dict[str, TaskCall] = {}
+        # What is sent by hand has a record already, and is sent again if it is lost.
+        locks = [] if outgoing.request else [(anonymous_lock(call), call) for call, _ in calls]
+        noted = {part_of(lock): call for lock, call in locks if lock}
         try:
-            # What is sent by hand has a record already, and is sent again if it is lost.
-            for call, _ in () if outgoing.request else calls:
-                if lock := anonymous_lock(call):
-                    noted[part_of(lock)] = call
-            new = [call for call, fields in calls if not self._was_received(fields)]
-            if not new:
-                raise AlreadyReceived
-            self._release_pending()
-            for call, fields in (each for each in calls if each[0] in new):
-                # A sender may have died between taking the lock and publishing.
-                release_leftover_lock(call)
-                if self._abandoned:
-                    self._abandoned.release(outgoing, call, fields)
-            self._note_locking(outgoing, {k: c for k, c in noted.items() if c in new})
-            headers = {call.task_id: fields for call, fields in calls}
-            apply(partial(self._confirmed, broker, outgoing, headers, publish))
-        except AlreadyReceived:
-            self._forget_locking(noted)
-            raise
+            if new := [call for call, fields in calls if not self._was_received(fields)]:
+                self._release()
+                for call in new:
+                    # A sender may have died between taking the lock and publishing.
+                    release_leftover_lock(call)
+                    self._abandoned.release(outgoing, call, headers[call.task_id])
+                self._note_locking(outgoing, {k: c for k, c in noted.items() if c in new})
+                intercept(self._app, publish_and_confirm, apply)
+        except _AlreadyReceived:
+            new = []
         except Exception as error:
             if len(calls) == 1 and _failed_to_build(error):
                 self._release(calls[0][0])
             self._forget_locking(noted)
             broker.answers()  # If the broker has gone too, this is an outage and not a bad entry.
             raise
+        # This is not under `finally`, since a process that is exiting must leave its notes.
         self._forget_locking(noted)
-
-    def close(self) -> None:
-        if repository := self.__dict__.get("_repository"):
-            repository.close()
-
-    def _confirmed(
-        self,
-        broker: BrokerConnection,
-        outgoing: OutgoingMessage,
-        headers: dict[str, Fields],
-        publish: Sender,
-        name: str,
-        message: Any,
-        options: Any,
-    ) -> None:
-        task_id = message.properties["correlation_id"]
-        call = TaskCall.from_body(self._app.tasks.get(name), task_id, message.body)
-        try:
-            # Asked again, now that any lock is held. If no worker has had the run yet, then
-            # whichever of its messages starts will end later, and free that lock.
-            if task_id in headers and self._was_received(headers[task_id]):
-                raise AlreadyReceived
-            publish(name, message, options)
-            broker.guarded(broker.flush)
-            if outgoing in broker.errors:
-                raise Refused(broker.errors[outgoing].detail)
-        except Exception as error:
-            self._release(call)
-            # The rest of a group may not have been sent yet.
-            if not (isinstance(error, AlreadyReceived) and outgoing.entry.canvas):
-                raise
-
-    @cached_property
-    def _repository(self) -> Repository | None:
-        try:
-            return open_repository(self._app)
-        except NoStore:
-            return None
-
-    @cached_property
-    def _abandoned(self) -> "_AbandonedLocks | None":
-        return _AbandonedLocks(self._repository, self._namespace) if self._repository else None
+        return bool(new)
 
     def _was_received(self, fields: Fields) -> bool:
-        ask = partial(rules.was_received, header=Header.read(fields))
-        return self._repository is not None and self._repository.transact(ask)
+        return self._repository.transact(partial(rules.was_received, header=Header.read(fields)))
 
     def _note_locking(self, outgoing: OutgoingMessage, calls: dict[str, TaskCall]) -> None:
         """Note in the store which celery-once locks are about to be taken.
@@ -171,8 +146,6 @@ class Overrides:
         Those locks do not name their holder. If a note is already there, its sender died between
         taking the lock and publishing, and nothing else would ever free that lock.
         """
-        if not calls or self._repository is None:
-            return
         left, writes = self._repository.get_many(LOCKING, list(calls)), Writes()
         for key, call in calls.items():
             if key in left and (
@@ -188,15 +161,12 @@ class Overrides:
         for key, call in calls.items():
             if call not in self._unreleased:
                 writes.put(LOCKING, key, None)
-        if writes and self._repository:
-            with suppress(StoreUnavailable):  # The send has had its outcome.
-                self._repository.commit(writes)
+        with suppress(StoreUnavailable):  # The send has had its outcome.
+            self._repository.commit(writes)
 
-    def _release(self, call: TaskCall) -> None:
-        self._unreleased.append(call)
-        self._release_pending()
-
-    def _release_pending(self) -> None:
+    def _release(self, *calls: TaskCall) -> None:
+        """Free the locks of these calls, and any that could not be freed before."""
+        self._unreleased += calls
         for call in self._unreleased.copy():
             with suppress(Exception):
                 with suppress(FileNotFoundError):  # A lock file that has gone already.
@@ -218,7 +188,7 @@ class _AbandonedLocks:
         # A lock is freed only once for each abandoned run. The run that takes it next has no record
         # until the checkpoint, so otherwise the following run of the same batch would free it
         # again.
-        self._freed: dict[tuple[str, RunKey], None] = {}
+        self._freed = deque[tuple[str, RunKey]](maxlen=_MOST_REMEMBERED)
 
     def release(self, outgoing: OutgoingMessage, call: TaskCall, fields: Fields) -> None:
         """Free the lock that a call is about to ask for, if its holder is gone."""
@@ -234,9 +204,7 @@ class _AbandonedLocks:
             run = self._abandoned_last_run(outgoing)
             if run and (lock, run) not in self._freed:
                 release_lock(call)
-                self._freed[lock, run] = None
-                if len(self._freed) > _MOST_REMEMBERED:
-                    del self._freed[next(iter(self._freed))]
+                self._freed.append((lock, run))
 
     def _has_ended(self, holder: str, outgoing: OutgoingMessage, fields: Fields) -> bool:
         """Whether a task is of one of the entry's runs, or items with this key, that is over."""
@@ -284,8 +252,7 @@ class _AbandonedLocks:
 
     def _given_up(self, outgoing: OutgoingMessage) -> dict[RunKey, RunRecord]:
         """They are read afresh, since one may have turned up."""
-        keys = self._keys(outgoing, has_ended=True)
-        return self._repository.get_many(GIVEN_UP, keys) if keys else {}
+        return self._repository.get_many(GIVEN_UP, self._keys(outgoing, has_ended=True))
 
     def _keys(self, outgoing: OutgoingMessage, *, has_ended: bool) -> list[RunKey]:
         by_item = self._earlier_keys(outgoing.key._replace(part=""), has_ended)

@@ -1,56 +1,32 @@
 """What is the same for every run of an entry: its template, and its arguments as they are sent.
 
 The leader has this worked out in spare time before a run is due, so that a burst does as little as
-possible. It is kept for as long as the entry runs often.
+possible. It is kept for as long as the leader keeps the entry in memory.
 """
 
 import pickle
-import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from celery import Celery
 
 from anchorbeat.model import canvas
 from anchorbeat.model.entry import Entry
-from anchorbeat.model.header import HEADER, Fields
 from anchorbeat.model.message import Item
-from anchorbeat.publish.envelope import NAME_HEADER, EncodedCall, encode_call
+from anchorbeat.publish.envelope import NAME_HEADER
 from anchorbeat.publish.template import BEAT_HEADER, Call, TaskTemplate
 from anchorbeat.settings import Settings
 
 # In a template, this stands for the name of whichever entry is being sent.
 OWN_NAME = "anchorbeat-entry-name"
 
-_KEPT_SECONDS = 90
-_MOST_CALLS = 150_000
+_MOST_TEMPLATES = 10_000
 
 # Given to a canvas as a whole, these do not simply go to its first tasks.
 _SPREAD_BY_CELERY = {"link", "link_error", "headers"}
-
-
-@dataclass(slots=True)
-class PreparedCall:
-    template: TaskTemplate
-    call: Call
-    # Its `countdown`, or its `eta` as a header has it.
-    start: timedelta | str | None
-    _encoded: EncodedCall | None = None
-
-    def encoded(self, route: Mapping[str, Any]) -> EncodedCall:
-        if self._encoded is not None:
-            return self._encoded
-        body = self.template.serialized(self.call, route)
-        encoded = encode_call(self.call.argsrepr, self.call.kwargsrepr, body)
-        if self.template.fixed_route is not None:  # A router may choose another serializer.
-            self._encoded = encoded
-        return encoded
-
-
-# The calls that start a run. Only a group has more than one.
-Prepared = tuple[PreparedCall, ...]
 
 
 class PreparedCalls:
@@ -58,52 +34,29 @@ class PreparedCalls:
         self._app = app
         self._always_apply_async = Settings.of(app).always_apply_async
         self._templates: dict[tuple[str, bytes], TaskTemplate | None] = {}
-        # Two generations: what neither has used is let go, so memory follows what is due.
-        self._recent: dict[Entry, Prepared] = {}
-        self._older: dict[Entry, Prepared] = {}
-        self._aged_at = time.monotonic()
+        self._kept = WeakKeyDictionary[Entry, list[Call]]()
 
-    def age(self) -> bool:
-        """Start a new generation if it is time to, and return whether it was."""
-        if time.monotonic() - self._aged_at < _KEPT_SECONDS:
-            return False
-        self._aged_at = time.monotonic()
-        self._recent, self._older = {}, self._recent
-        in_use = {each.template for prepared in self._older.values() for each in prepared}
-        self._templates = {
-            key: template for key, template in self._templates.items() if template in in_use
-        }
-        return True
+    def get(self, entry: Entry, item: Item | None) -> list[Call]:
+        """Return the calls that start a run or an item, or none if that needs `apply_async`.
 
-    def get(self, entry: Entry, item: Item | None, *, is_ahead: bool = False) -> Prepared:
-        """Return the prepared calls of one run or item, or none if it needs `apply_async`."""
-        if item is None and (prepared := self._recent.get(entry)):
-            return prepared
-        if self._always_apply_async:
-            return ()
-        if item is not None or entry.lazy_arguments:
-            return () if entry.canvas else self._build(entry, item)
-        known = self._older.pop(entry, None)
-        prepared = known or self._build(entry, None)
-        # A million stored entries may each pass through once, and keeping those would only fill
-        # memory. A stored entry is kept once the leader has asked for it ahead of time.
-        is_kept = known or is_ahead or not entry.stored
-        if prepared and is_kept and len(self._recent) < _MOST_CALLS:
-            self._recent[entry] = prepared
-        return prepared
+        Only a group has more than one.
+        """
+        if item is None and (calls := self._kept.get(entry)):
+            return calls
+        has_own_arguments = item is not None or entry.lazy_arguments
+        if self._always_apply_async or (entry.canvas and has_own_arguments):
+            return []
+        calls = self._build_canvas(entry) if entry.canvas else self._build(entry, item)
+        if not has_own_arguments:
+            self._kept[entry] = calls
+        return calls
 
-    def prepare(self, entry: Entry, *, for_envelope: bool) -> None:
-        if len(self._recent) < _MOST_CALLS and not entry.lazy_arguments:
-            prepared = () if entry.policy.for_each else self.get(entry, None, is_ahead=True)
-            for each in prepared:
-                if for_envelope and each.template.fixed_route is not None:
-                    each.encoded(each.template.fixed_route)
+    def _build_canvas(self, entry: Entry) -> list[Call]:
+        built = [self._build(first, None) for first in _first_entries(entry)]
+        is_fixed = all(each and each[0].template.fixed_route is not None for each in built)
+        return [call for [call] in built] if is_fixed else []
 
-    def _build(self, entry: Entry, item: Item | None) -> Prepared:
-        if entry.canvas is not None:
-            built = [self._build(first, None) for first in _first_entries(entry)]
-            is_fixed = all(each and each[0].template.fixed_route is not None for each in built)
-            return tuple(each[0] for each in built) if is_fixed else ()
+    def _build(self, entry: Entry, item: Item | None) -> list[Call]:
         options, start = _without_start(entry.options)
         # Every entry from django-celery-beat has its own name in a header. With a blank there,
         # they can all share a template, unless there is a routing function that may read it.
@@ -113,9 +66,7 @@ class PreparedCalls:
             template = self._template(entry, item, blanked)
         if template is None or template.fixed_route is None:
             template = self._template(entry, item, options)
-        if template is None:
-            return ()
-        return (PreparedCall(template, template.call(*arguments(entry, item)), start),)
+        return [template.call(*arguments(entry, item), start)] if template else []
 
     def _template(
         self, entry: Entry, item: Item | None, options: Mapping[str, Any]
@@ -125,6 +76,8 @@ class PreparedCalls:
         except Exception:  # Options that cannot be compared are not shared.
             return None
         if key not in self._templates:
+            if len(self._templates) >= _MOST_TEMPLATES:  # Each entry may have options of its own.
+                self._templates.clear()
             # Lazy arguments stay as they are here: they are called once, for the real message.
             args, kwargs = _with_item(entry, item)
             self._templates[key] = TaskTemplate.of(self._app, entry.task, options, args, kwargs)
@@ -152,17 +105,6 @@ def _with_item(entry: Entry, item: Item | None) -> tuple[tuple[Any, ...], Mappin
     return entry.args + item.args, {**entry.kwargs, **item.kwargs}
 
 
-class Start(NamedTuple):
-    """What one run adds to the call of a first task."""
-
-    # Our header, which has the task's id.
-    fields: Fields
-    # Celery's headers for a member of a group.
-    group: dict[str, Any]
-    # The rest of a chain, last step first.
-    chain: list[canvas.Signature] | None
-
-
 def _first_entries(entry: Entry) -> list[Entry]:
     """Return an entry for each task that beat sends to start a canvas.
 
@@ -186,22 +128,6 @@ def _first_entries(entry: Entry) -> list[Entry]:
     return [_as_entry(entry, step, options) for step in (steps[:1] if kind == "chain" else steps)]
 
 
-def canvas_starts(
-    entry: Entry, task_id: str, headers: dict[str, Any], reply_to: str
-) -> Iterator[Start]:
-    """Yield what a run adds to each of the canvas's first tasks."""
-    assert entry.canvas is not None
-    whole = canvas.stamped(entry.canvas, task_id, headers)
-    steps = whole["kwargs"]["tasks"]
-    if whole["subtask_type"] == "group":
-        for index, step in enumerate(steps):
-            yield Start(fields_of(step), {"group": task_id, "group_index": index}, None)
-    else:
-        for step in steps[1:]:
-            step["options"].setdefault("reply_to", reply_to)
-        yield Start(fields_of(steps[0]), {}, steps[:0:-1])
-
-
 def _as_entry(entry: Entry, step: canvas.Signature, options: dict[str, Any]) -> Entry:
     args, kwargs = ((), {}) if step.get("immutable") else (entry.args, entry.kwargs)
     own = step.get("options") or {}
@@ -214,9 +140,3 @@ def _as_entry(entry: Entry, step: canvas.Signature, options: dict[str, Any]) -> 
         options={**own, **options, "headers": {**headers, **(own.get("headers") or {})}},
         canvas=None,
     )
-
-
-def fields_of(step: canvas.Signature) -> Fields:
-    """Return our header from one step of a canvas."""
-    fields: Fields = step["options"]["headers"][HEADER]
-    return fields

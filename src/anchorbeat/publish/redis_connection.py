@@ -1,6 +1,6 @@
 """Redis: a batch is one round trip, with one LPUSH for each queue."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -16,8 +16,8 @@ _OF_ONE_KEY = ("WRONGTYPE", "permissions to access")
 
 
 class RedisConnection(BrokerConnection):
-    def __init__(self, connection: Connection, channel: Any) -> None:
-        super().__init__(connection, channel)
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
         self._client = self.channel._create_client()
         # The pool is this channel's own. Its first connection was made without our packer.
         pool = self._client.connection_pool
@@ -29,21 +29,18 @@ class RedisConnection(BrokerConnection):
         self._broadcasts: list[tuple[str, str, OutgoingMessage | None]] = []
         self._bindings: dict[str, Any] = {}
         self._bytes = 0
-        self._recorded: list[tuple[str, str]] | None = None
+        self._last_pushes = deque[tuple[str, str]](maxlen=2)
         # kombu's channel gets a client that only collects what it would publish, for `flush`.
         deferring = overlaid(
             self._client, lpush=self._lpush, publish=self._broadcast, smembers=self._bindings_of
         )
         self.channel.conn_or_acquire = lambda client=None: nullcontext(client or deferring)
 
-    def record(self, send: Callable[[], None]) -> list[tuple[str, str]]:
-        """Make a call, and return each list that kombu pushed to in it, with the message."""
-        self._recorded = recorded = list[tuple[str, str]]()
-        try:
-            send()
-        finally:
-            self._recorded = None
-        return recorded
+    def record(self, send: Callable[[], None]) -> tuple[str, str] | None:
+        """Make a call. If kombu pushed just one message in it, return the list and the message."""
+        self._last_pushes.clear()
+        send()
+        return self._last_pushes[0] if len(self._last_pushes) == 1 else None
 
     def push(self, key: str, payload: str) -> None:
         self._payloads[key].append(payload)
@@ -53,8 +50,6 @@ class RedisConnection(BrokerConnection):
             self.guarded(self.flush)
 
     def flush(self) -> None:
-        if not (self._payloads or self._broadcasts):
-            return
         with self._client.pipeline(transaction=False) as pipeline:
             # Events go first, so that a monitor hears "sent" before "received".
             for topic, payload, _ in self._broadcasts:
@@ -81,8 +76,7 @@ class RedisConnection(BrokerConnection):
         self._client.ping()
 
     def _lpush(self, key: str, payload: str) -> None:
-        if self._recorded is not None:
-            self._recorded.append((key, payload))
+        self._last_pushes.append((key, payload))
         self.push(key, payload)
 
     def _broadcast(self, topic: str, payload: str) -> None:

@@ -21,8 +21,8 @@ class _Waiting(NamedTuple):
 
 
 class SqsConnection(BrokerConnection):
-    def __init__(self, connection: Connection, channel: Any) -> None:
-        super().__init__(connection, channel)
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
         # By botocore client and queue URL.
         self._waiting: dict[tuple[Any, str], list[_Waiting]] = defaultdict(list)
         # kombu 5.5 shares these within a process, so ours would have the app's timeouts or give

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
 from math import ceil
+from types import SimpleNamespace
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -21,15 +22,21 @@ from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR, read_moment
 from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
 from anchorbeat.triggers.intervals import Length, read_length
 
-Options = dict[str, Any]
-
 
 def is_hooked() -> bool:
     return not is_celerys_own(beat.Scheduler, "apply_entry")
 
 
-def send_through_hook(app: Celery, entry: Entry, send: Callable[[Options], None]) -> None:
-    """Call `send` with the entry's options, as the tools have changed them."""
+def send_through_hook(app: Celery, entry: Entry, send: Callable[[dict[str, Any]], str]) -> str:
+    """Call `send` with the entry's options as the tools have changed them. Return its result."""
+    outcomes: list[str | Exception] = [""]
+
+    def apply_async(changed: Any, **_: Any) -> None:
+        try:
+            outcomes.append(send(changed.options))
+        except Exception as error:  # `apply_entry` would only log it, and the run would be lost.
+            outcomes.append(error)
+
     options = {**entry.options, "headers": _Headers(entry)}
     stock_entry = beat.ScheduleEntry(
         name=entry.name,
@@ -41,10 +48,11 @@ def send_through_hook(app: Celery, entry: Entry, send: Callable[[Options], None]
         options=options,
         app=app,
     )
-    scheduler = _Scheduler(app, send)
-    beat.Scheduler.apply_entry(scheduler, stock_entry)
-    if scheduler.error:
-        raise scheduler.error
+    # These two attributes are all that `apply_entry` and its wrappers use of a scheduler.
+    beat.Scheduler.apply_entry(SimpleNamespace(app=app, apply_async=apply_async), stock_entry)
+    if isinstance(outcome := outcomes[-1], Exception):
+        raise outcome
+    return outcome
 
 
 class _Headers(dict[str, Any]):
@@ -62,20 +70,6 @@ class _Headers(dict[str, Any]):
         if self._jitter and (monitor := self.get("sentry-monitor-config")):
             # In minutes, on top of the one that Sentry allows by default.
             monitor.setdefault("checkin_margin", ceil(self._jitter / MINUTE) + 1)
-
-
-class _Scheduler:
-    """All that `apply_entry` and its wrappers use of a scheduler."""
-
-    def __init__(self, app: Celery, send: Callable[[Options], None]) -> None:
-        self.app, self._send = app, send
-        self.error: Exception | None = None
-
-    def apply_async(self, entry: Any, **_: Any) -> None:
-        try:
-            self._send(entry.options)
-        except Exception as error:  # `apply_entry` would only log it, and the run would be lost.
-            self.error = error
 
 
 @lru_cache(maxsize=8192)

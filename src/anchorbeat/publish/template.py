@@ -5,11 +5,12 @@ of it with their own id, arguments and times.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import VERSION, Celery
 from celery.app.amqp import task_message
@@ -17,10 +18,8 @@ from celery.app.routes import MapRoute
 from celery.utils.saferepr import saferepr
 from kombu import Exchange, Queue, compression, serialization
 
-from anchorbeat.publish.intercept import (
-    intercept,
-    never_eager,
-)
+from anchorbeat.publish.envelope import EncodedCall, Envelope, encode_call
+from anchorbeat.publish.intercept import intercept
 
 # The options and message fields that a template is known to get right: each is either the same
 # for every run, or is filled in. A field that a later Celery adds might differ from one message to
@@ -66,17 +65,6 @@ def _has_known_fields(message: Any, options: Mapping[str, Any]) -> bool:
     return not more and all(part.keys() <= known for part, known in parts)
 
 
-class Call(NamedTuple):
-    """A task's arguments, and the text for them that Celery puts in the message's headers."""
-
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    argsrepr: str
-    kwargsrepr: str
-    # The steps that follow it, last first.
-    chain: list[Any] | None = None
-
-
 def is_celerys_own(owner: object, method: str) -> bool:
     """Whether a method is neither overridden nor wrapped, as tracing tools do."""
     function: Any = inspect.getattr_static(owner, method, None)
@@ -108,17 +96,18 @@ class TaskTemplate:
         expires: float | None,
     ) -> None:
         """The two sets of options are what Celery asks its router about, and what it then adds."""
-        self._app, self.name, self._task = app, name, app.tasks.get(name)
-        self._message, self._before, self._after = message, before_routing, after_routing
-        self._id_headers = [key for key, value in message.headers.items() if value == _PROBE_ID]
-        self._expires = None if expires is None else timedelta(seconds=expires)
-        self._amqp = app.amqp
+        self.app, self.name, self._task = app, name, app.tasks.get(name)
+        self.message, self._before, self._after = message, before_routing, after_routing
+        self.id_headers = [key for key, value in message.headers.items() if value == _PROBE_ID]
+        self.expires = None if expires is None else timedelta(seconds=expires)
         self._levels = app.conf.get("task_repr_maxlevels", 3)
         is_checked = self._task and self._task.typing
         self._checks = getattr(self._task, "__header__", None) if is_checked else None
         self.sends_event = message.sent_event is not None
-        self._serializer = app.conf.task_serializer
-        self._compression = app.conf.task_compression
+        self.serializer = app.conf.task_serializer
+        self.compression = app.conf.task_compression
+        # By route and varying headers. None where kombu does more than send one known message.
+        self.envelopes: dict[object, Envelope | None] = {}
         # The route, if it is the same for every call. With a routing function this is None, and the
         # function is asked about each message.
         self.fixed_route: dict[str, Any] | None = None
@@ -150,80 +139,104 @@ class TaskTemplate:
         # The real route is filled in later. But with quorum queues, Celery 5.5.0 looks at the
         # exchange of every route's queue, so the probe needs one.
         router = FixedRouter({"queue": Queue(_PROBE_ID, Exchange(_PROBE_ID, "topic"))})
-        message, added = _probe(app, name, args, kwargs, {**options, "router": router})
+        caught: list[tuple[Any, dict[str, Any]]] = []
+        probe = apply_call(app, name, args, kwargs, {**options, "router": router}, _PROBE_ID)
+        intercept(app, lambda _, message, added: caught.append((message, added)), probe)
+        message, added = caught[0]
         del added["queue"]
         if not _has_known_fields(message, added):
             return None
         expires = expires if message.headers["expires"] else None
         template = cls(app, name, message, router.options, added, expires)
-        call = template.call(args, kwargs)
+        call = template.call(args, kwargs, None)
         reprs = (message.headers["argsrepr"], message.headers["kwargsrepr"])
         return template if reprs == (call.argsrepr, call.kwargsrepr) else None
 
-    def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+    def call(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], start: timedelta | str | None
+    ) -> "Call":
         if self._checks:
             self._checks(*args, **kwargs)
-        amqp, levels = self._amqp, self._levels
+        amqp, levels = self.app.amqp, self._levels
         argsrepr = saferepr(args, amqp.argsrepr_maxsize, levels) if args else "()"
         kwargsrepr = saferepr(dict(kwargs), amqp.kwargsrepr_maxsize, levels) if kwargs else "{}"
-        return Call(args, kwargs, argsrepr, kwargsrepr)
+        return Call(self, args, kwargs, argsrepr, kwargsrepr, start)
 
     def route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Ask the app's routers, which are free to change the headers and `kwargs`."""
         options = dict(self._before)
         if options.get("headers") is not None:
             options["headers"] = dict(options["headers"])
-        route = self._app.amqp.router.route(options, self.name, args, kwargs, self._task)
+        route = self.app.amqp.router.route(options, self.name, args, kwargs, self._task)
         return {**route, **self._after}
 
-    def times(self, start: timedelta | str | None) -> dict[str, Any]:
+
+@dataclass(slots=True)
+class Call:
+    """A template with one entry's arguments. Only ids and times differ between its messages."""
+
+    template: TaskTemplate
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    # The text for the arguments that Celery puts in the message's headers.
+    argsrepr: str
+    kwargsrepr: str
+    # Its `countdown`, or its `eta` as a header has it.
+    start: timedelta | str | None
+    # The steps that follow it, last first.
+    chain: list[Any] | None = None
+    # What `encode` has returned, if that is the same every time.
+    encoded: EncodedCall | None = None
+
+    def times(self) -> dict[str, Any]:
         """Return those of the headers `eta` and `expires` that a message sent now has."""
         times = {}
-        if start:
+        if start := self.start:
             times["eta"] = start if isinstance(start, str) else self._after_now(start)
-        if self._expires is not None:
-            times["expires"] = self._after_now(self._expires)
+        if self.template.expires is not None:
+            times["expires"] = self._after_now(self.template.expires)
         return times
 
-    def message(self, task_id: str, call: Call, varying: Mapping[str, Any]) -> Any:
+    def message(self, task_id: str, varying: Mapping[str, Any]) -> Any:
         """Return a message whose parts signal receivers are free to change."""
-        headers, properties, _, event = self._message
-        own = dict.fromkeys(self._id_headers, task_id)
+        headers, properties, _, event = self.template.message
         headers = {
             **headers,
-            **own,
-            "argsrepr": call.argsrepr,
-            "kwargsrepr": call.kwargsrepr,
+            **dict.fromkeys(self.template.id_headers, task_id),
+            "argsrepr": self.argsrepr,
+            "kwargsrepr": self.kwargsrepr,
             **varying,
             "timelimit": list(headers["timelimit"]),
             "stamps": dict(headers["stamps"] or {}),
         }
         if event:
-            ids = {"uuid": task_id, "root_id": headers["root_id"]}
             event = {
                 **event,
-                **ids,
-                "args": call.argsrepr,
-                "kwargs": call.kwargsrepr,
+                "uuid": task_id,
+                "root_id": headers["root_id"],
+                "args": self.argsrepr,
+                "kwargs": self.kwargsrepr,
                 "eta": headers["eta"],
                 "expires": headers["expires"],
             }
-        return task_message(
-            headers, {**properties, "correlation_id": task_id}, self._body(call), event
-        )
+        return task_message(headers, {**properties, "correlation_id": task_id}, self._body(), event)
 
-    def serialized(self, call: Call, route: Mapping[str, Any]) -> bytes:
-        serializer = route.get("serializer") or self._serializer
-        body = serialization.dumps(self._body(call), serializer)[2]
-        if method := route.get("compression") or self._compression:
+    def encode(self, route: Mapping[str, Any]) -> EncodedCall:
+        """Return the arguments as an envelope takes them."""
+        template = self.template
+        body = serialization.dumps(self._body(), route.get("serializer") or template.serializer)[2]
+        if method := route.get("compression") or template.compression:
             body = compression.compress(body, method)[0]
-        return body.encode() if isinstance(body, str) else bytes(body)
+        encoded = encode_call(self.argsrepr, self.kwargsrepr, body)
+        if template.fixed_route is not None:  # A routing function may choose another serializer.
+            self.encoded = encoded
+        return encoded
 
     def _after_now(self, length: timedelta) -> str:
-        return (datetime.now(UTC) + length).astimezone(self._app.timezone).isoformat()
+        return (datetime.now(UTC) + length).astimezone(self.template.app.timezone).isoformat()
 
-    def _body(self, call: Call) -> tuple[Any, ...]:
-        return call.args, dict(call.kwargs), {**self._message.body[2], "chain": call.chain}
+    def _body(self) -> tuple[Any, ...]:
+        return self.args, dict(self.kwargs), {**self.template.message.body[2], "chain": self.chain}
 
 
 def queue_of(route: Mapping[str, Any]) -> str:
@@ -235,20 +248,9 @@ def queue_of(route: Mapping[str, Any]) -> str:
     return str(getattr(queue, "name", queue) or key or "")
 
 
-def _probe(
-    app: Celery, name: str, args: Any, kwargs: Any, options: Mapping[str, Any]
-) -> tuple[Any, dict[str, Any]]:
-    """Have Celery build a message without sending it. Return it and its publishing options."""
-    caught: list[tuple[Any, dict[str, Any]]] = []
-    call = apply_call(app, name, args, kwargs, options, _PROBE_ID)
-    with never_eager(app):
-        intercept(app, lambda _, message, added: caught.append((message, added)), call)
-    return caught[0]
-
-
 def apply_call(
     app: Celery, name: str, args: Any, kwargs: Any, options: Mapping[str, Any], task_id: str
-) -> Callable[[], object]:
+) -> partial[object]:
     """Return the call that stock beat would make: through the task if known here, else by name."""
     options = {**options, "task_id": task_id, "add_to_parent": False}
     # Celery's beat adds this header from 5.7 on. Routers see it, and it displaces a route's own.

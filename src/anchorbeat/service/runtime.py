@@ -85,8 +85,8 @@ class Runtime:
     def load(cls, app: Celery) -> "Runtime":
         """Import the app's tasks, and read its entries."""
         settings, repository = Settings.of(app), open_repository(app)
-        publisher = CeleryPublisher(app, settings.namespace)
-        spare = CeleryPublisher(app, settings.namespace, shares_process=True)
+        publisher = CeleryPublisher(app, settings.namespace, repository)
+        spare = CeleryPublisher(app, settings.namespace, repository, shares_process=True)
         with _loading():
             context = engine_context(app, repository, publisher)
             # These last as long as the process, and a pass over a million entries takes seconds.
