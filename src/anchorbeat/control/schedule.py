@@ -29,8 +29,8 @@ from anchorbeat.control.read.snapshots import (
 from anchorbeat.control.send import by_hand
 from anchorbeat.control.send.backfill import Backfiller
 from anchorbeat.control.transfer import document
-from anchorbeat.control.transfer import importing as transfer
 from anchorbeat.control.transfer.document import Document
+from anchorbeat.control.transfer.importing import Import
 from anchorbeat.control.transfer.other_schedulers import read_scheduler
 from anchorbeat.control.views import (
     Backfill,
@@ -118,7 +118,7 @@ class Schedule:
 
         A new trigger that names no zone keeps the entry's. `version` is as in `add`.
         """
-        return edits.update(self._context, name, changes, version)
+        return edits.update(self._context, entry_name(name), changes, version)
 
     def remove(self, name: str, *, version: str | None = None) -> bool:
         """Delete a stored entry with its pause and history. Return whether there was one."""
@@ -146,7 +146,7 @@ class Schedule:
     ) -> Counter[Effect]:
         """Make the stored entries under a prefix equal to these. Pauses stay as they are."""
         context, prefix = self._context, edits.checked_prefix(prefix, everything)
-        return edits.sync(context, prefix, validate_all(context, entries), dry_run=dry_run)
+        return edits.add_many(context, validate_all(context, entries), prefix, dry_run=dry_run)
 
     def pause(
         self, name: str, note: str = "", *, until: Moment | None = None, by: str = ""
@@ -241,7 +241,7 @@ class Schedule:
 
     def export(self) -> Document:
         """Return the stored entries and all pauses. Its `dumps()` is what `import_` reads."""
-        context, left_out = self._context, builtins.list[str]()
+        context, left_out = self._checked(), builtins.list[str]()
         entries = [*document.entry_rows(context, left_out.append, unwatched)]
         return Document(entries, [*document.pause_rows(context)], str(context.zone), left_out)
 
@@ -249,7 +249,7 @@ class Schedule:
         self, *, warn: Callable[[str], object] = logger.warning, progress: Progressed = unwatched
     ) -> Iterator[str]:
         """Yield the lines of `export().dumps()`, holding only a page of entries at a time."""
-        context = self._context
+        context = self._checked()
         entries = document.entry_rows(context, warn, progress)
         return document.lines(str(context.zone), entries, document.pause_rows(context))
 
@@ -268,7 +268,7 @@ class Schedule:
         become the document's. `progress` hears of each entry when it is checked, and when written.
         """
         prefix = None if sync is None else edits.checked_prefix(sync, everything)
-        return transfer.import_document(self._context, source, prefix, dry_run, progress)
+        return Import(self._context, prefix, dry_run=dry_run).run(source, progress)
 
     def export_from(self, scheduler: str, *, url: str | None = None) -> Document:
         """Return what "redbeat" or "django-celery-beat" holds, for `import_`."""

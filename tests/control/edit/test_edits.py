@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from types import MappingProxyType
 from uuid import UUID
 
 import pytest
@@ -237,6 +238,8 @@ def circular():
         ({1, 2}, "cannot be stored as JSON"),
         (float("nan"), "nan in args"),
         ([object()], "cannot be stored as JSON"),
+        ([MappingProxyType({"a": 1})], "cannot be stored as JSON"),
+        ([10**5000], "4300 digits"),
         ({"__type__": "uuid", "__value__": 1}, "Celery reserves"),
         (BeatLazyFunc(int), "BeatLazyFunc"),
         ("x" * 300_000, "the limit is 262,144"),

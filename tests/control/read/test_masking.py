@@ -6,12 +6,11 @@ import time
 
 import pytest
 from celery import chain
-from celery.schedules import crontab
 
 from anchorbeat import every
 from anchorbeat.cli.reading import _facts
 from anchorbeat.control.transfer import redbeat
-from anchorbeat.control.transfer.other_schedulers import Definition, Foreign, Source
+from anchorbeat.control.transfer.other_schedulers import Foreign
 from anchorbeat.model.masking import without_passwords
 
 MASKS = {"argsrepr": "(***)", "kwargsrepr": "{***}"}
@@ -91,8 +90,9 @@ def test_an_entry_whose_name_loses_a_secret_keeps_its_state(world, caplog):
 
 def test_another_schedulers_copy_of_such_an_entry_is_not_imported_beside_it(world, monkeypatch):
     old = world.app.add_periodic_task(60, secret(world).set(**MASKS))
-    copy = Foreign(old, False, lambda: Definition("shop.report", crontab(), ["SECRET"], {}, {}))
-    monkeypatch.setattr(redbeat, "read", lambda *_: Source("RedBeat", "its Redis", [copy]))
+    row = {"name": old, "task": "shop.report", "trigger": {"every": "1h"}, "args": ["SECRET"]}
+    copy = Foreign(old, False, lambda: row)
+    monkeypatch.setattr(redbeat, "read", lambda *_: ("its Redis", [copy]))
     answer = world.schedule.import_(world.schedule.export_from("redbeat"))
     [entry] = world.schedule.list()
     assert (entry.source, entry.state) == ("code", "paused")

@@ -23,11 +23,11 @@ from anchorbeat.control.transfer.django_celery_beat import (
     TIMING,
     TaskRow,
     aware,
+    convert,
     counted_from,
-    define,
 )
-from anchorbeat.control.transfer.importing import validate_row
-from anchorbeat.control.transfer.other_schedulers import Finished, as_row, problem_of
+from anchorbeat.control.transfer.importing import problem_of, validate_row
+from anchorbeat.control.transfer.other_schedulers import Finished
 from anchorbeat.declare.stored import load_entry, read_row, stamped
 from anchorbeat.errors import CorruptRecord
 from anchorbeat.model.alerts import logger
@@ -198,7 +198,7 @@ class Batch:
         forgotten = self._now - round(context.settings.claim_ttl * SECOND)
         goes_on = entry and not entry.policy.problem and not self._has_run_elsewhere(row, earlier)
         try:
-            data = as_row(context, name, define(row, context.app), is_paused=not row.enabled)
+            data = convert(context, name, row)
             trigger = rule_from_json(data["trigger"]).bind(name, context.zone)
             has_passed = trigger.once and trigger.after(self._now) is None
             if goes_on and old and old.timing == record.timing:

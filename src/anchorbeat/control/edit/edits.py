@@ -1,7 +1,7 @@
 """Adding, changing and removing stored entries, one at a time or in batches."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ BYTES_AT_ONCE = 2_000_000
 
 
 def unwatched(rows: int) -> None:
-    pass
+    """Stand in for a progress bar."""
 
 
 def add(context: ControlContext, valid: ValidEntry, version: str | None) -> Effect:
@@ -40,21 +40,28 @@ def add(context: ControlContext, valid: ValidEntry, version: str | None) -> Effe
 
 
 def add_many(
-    context: ControlContext, entries: Sequence[ValidEntry], *, dry_run: bool = False
+    context: ControlContext,
+    entries: Sequence[ValidEntry],
+    prefix: str | None = None,
+    *,
+    dry_run: bool = False,
 ) -> Counter[Effect]:
-    for name, uses in Counter(_names(entries)).items():
+    """With a prefix, all entries must be under it, and the other stored ones there are removed."""
+    for each in entries if prefix else ():
+        refuse_outside(prefix, each.entry.name)
+    names, effects = Counter(_names(entries)), Counter[Effect]()
+    for name, uses in names.items():
         if uses > 1:
             raise InvalidSchedule(
                 f"Two entries are named {shown(name)}, or renamed from it: keep one of them"
             )
     context.checked_format(may_upgrade=not dry_run)
     # Nothing may be written if any entry is refused, so all batches are checked before the first.
-    for batch in in_batches(entries):
-        refuse_names_in_code(context, batch)
-    effects = Counter[Effect]()
-    for batch in in_batches(entries):
+    for batch in list(checked_batches(context, entries)):
         effects.update(context.transact(partial(upsert, context, batch), dry_run=dry_run))
-    return effects
+    if prefix is not None:
+        effects["removed"] = remove_many(context, prefix, names, dry_run=dry_run)
+    return +effects
 
 
 def update(
@@ -71,57 +78,64 @@ def update(
             raise context.unknown(name)
         return upsert(context, [amended(context, name, text, changes)], tx)[0]
 
-    entry_name(name)
     return context.transact(job)
 
 
 def remove(context: ControlContext, names: Sequence[str], version: str | None) -> list[str]:
-    """Remove all these entries or none, and return those that were there."""
+    """Remove all these entries or none, and return those that were there.
+
+    This deletes the rows that clients own. The leader deletes the rest when it reads its inbox.
+    """
 
     def job(tx: Transaction) -> list[str]:
-        for codec in (ENTRIES, DECLARED):
+        for codec in (ENTRIES, PROGRESS, DECLARED):
             tx.will_read(codec, *map(entry_name, names))
-        for name in names:
-            _refuse_stale(context, tx, name, version)
-            context.refuse_if_mirrored(name, text := tx.get(ENTRIES, name))
-            if text is None and _is_in_code(context, tx, name):
+        tx.will_read(HOLDS, *(hold_key(name, is_exact=True) for name in names))
+        notices = Notices(of_removals=True)
+        removed = [name for name in names if delete(tx, name, notices)]
+        notices.post(tx)
+        return removed
+
+    def delete(tx: Transaction, name: str, notices: Notices) -> bool:
+        _refuse_stale(context, tx, name, version)
+        text, known = tx.get(ENTRIES, name), tx.peek(DECLARED, name)
+        is_in_code = known.left_at is None if known else name in context.names_imported()
+        if text is None:
+            if is_in_code:
                 raise declared_in_code(name, "removed")
-        return _delete(context, names, tx)
+            return False
+        context.refuse_if_mirrored(name, text)
+        tx.put(ENTRIES, name, None)
+        if not is_in_code:  # Where the code has taken the name over, the pause is its entry's.
+            tx.put(PAUSES, name, None)
+            move_hold(context, tx, name, None)
+        entry, progress = context.load(name, text), tx.peek(PROGRESS, name)
+        schedule = entry.policy.schedule if isinstance(entry, Entry) else DEFAULT_SCHEDULE
+        notices.changed(name, schedule, progress.schedule if progress else schedule)
+        return True
 
     if removed := context.transact(job):
-        _cancel_unstarted(context, removed)
+        # Until the caller's own transaction has committed, workers could not use rows that the
+        # cancelling has locked.
+        context.after_commit(partial(_cancel_unstarted, context, removed, context.clock.now()))
     return removed
 
 
 def remove_many(
     context: ControlContext,
     prefix: str,
+    spared: Container[str] = (),
     *,
-    is_spared: Callable[[str], bool] = lambda name: False,
-    dry_run: bool = False,
+    dry_run: bool,
     progress: Progressed = unwatched,
 ) -> int:
-    repository = context.repository if dry_run else context.writable
-    rows = repository.scan(ENTRIES, prefix=prefix, page=ROWS_AT_ONCE)
-    removed = 0
-    wanted = (name for name, text in rows if not (is_spared(name) or context.is_mirrored(text)))
+    context.checked_format(may_upgrade=not dry_run)
+    rows, removed = context.repository.scan(ENTRIES, prefix=prefix, page=ROWS_AT_ONCE), 0
+    wanted = (name for name, text in rows if not (name in spared or context.is_mirrored(text)))
     for names in batches(wanted, ROWS_AT_ONCE):
-        removed += len(context.transact(partial(_delete, context, names), dry_run=dry_run))
-        if not dry_run:
-            _cancel_unstarted(context, names)
+        removed += len(names if dry_run else remove(context, names, None))
         progress(len(names))
     return removed
-
-
-def sync(
-    context: ControlContext, prefix: str, entries: Sequence[ValidEntry], *, dry_run: bool
-) -> Counter[Effect]:
-    for each in entries:
-        refuse_outside(prefix, each.entry.name)
-    effects = add_many(context, entries, dry_run=dry_run)
-    names = set(_names(entries))
-    effects["removed"] = remove_many(context, prefix, is_spared=names.__contains__, dry_run=dry_run)
-    return +effects
 
 
 def checked_prefix(prefix: object, everything: bool) -> str:
@@ -134,21 +148,22 @@ def checked_prefix(prefix: object, everything: bool) -> str:
     return checked_text(prefix)
 
 
-def refuse_outside(prefix: str, name: str) -> None:
-    if not name.startswith(prefix):
+def refuse_outside(prefix: str | None, name: str) -> None:
+    if prefix and not name.startswith(prefix):
         raise InvalidSchedule(
             f"Entry {shown(name)} does not start with {shown(prefix)}: give each its whole name"
         )
 
 
-def refuse_names_in_code(context: ControlContext, entries: Sequence[ValidEntry]) -> None:
-    for name in context.in_code(_names(entries)):
-        is_own = any(each.entry.name == name for each in entries)
-        raise declared_in_code(name, "overwritten" if is_own else "renamed")
-
-
-def in_batches(entries: Iterable[ValidEntry]) -> Iterator[list[ValidEntry]]:
-    return sized_batches(((e, len(e.dumped)) for e in entries), ROWS_AT_ONCE, BYTES_AT_ONCE)
+def checked_batches(
+    context: ControlContext, entries: Iterable[ValidEntry]
+) -> Iterator[list[ValidEntry]]:
+    """Yield batches that each fit one commit. Raise if the code declares any of their names."""
+    for batch in sized_batches(((e, len(e.dumped)) for e in entries), ROWS_AT_ONCE, BYTES_AT_ONCE):
+        for name in context.in_code(_names(batch)):
+            is_own = any(each.entry.name == name for each in batch)
+            raise declared_in_code(name, "overwritten" if is_own else "renamed")
+        yield batch
 
 
 def _names(entries: Sequence[ValidEntry]) -> list[str]:
@@ -168,50 +183,14 @@ def _refuse_stale(context: ControlContext, tx: Transaction, name: str, version: 
         )
 
 
-def _is_in_code(context: ControlContext, tx: Transaction, name: str) -> bool:
-    known = tx.peek(DECLARED, name)
-    return known.left_at is None if known else name in context.names_imported()
-
-
-def _cancel_unstarted(context: ControlContext, names: Sequence[str]) -> None:
+def _cancel_unstarted(context: ControlContext, names: Sequence[str], removed_at: int) -> None:
     """Cancel the runs of removed entries that were sent and have not started.
 
-    The leader does this too when it hears of the removal, but beat may be down. It is put off until
-    the caller's own transaction has committed, since workers could not use rows that this locked.
+    The leader does this too when it hears of the removal, but beat may be down.
     """
-    removed_at = context.clock.now()
-
-    def cancel() -> None:
-        with suppress(StoreUnavailable):
-            busy = sorted(runs.with_cancellable(context.repository, names))
-            # If a name is in use again, the leader works out which runs are the new entry's.
-            in_use = {*context.in_code(busy), *context.repository.get_many(ENTRIES, busy)}
-            for name in {*busy} - in_use:
-                runs.cancel_unstarted(context.repository, name, removed_at + 1, removed_at)
-
-    context.after_commit(cancel)
-
-
-def _delete(context: ControlContext, names: Sequence[str], tx: Transaction) -> list[str]:
-    """Delete the rows that clients own. The leader deletes the rest when it reads its inbox."""
-    for codec in (ENTRIES, PROGRESS, DECLARED):
-        tx.will_read(codec, *names)
-    tx.will_read(HOLDS, *(hold_key(name, is_exact=True) for name in names))
-    notices, removed = Notices(of_removals=True), []
-    for name in names:
-        if (text := tx.get(ENTRIES, name)) is None:
-            continue
-        removed.append(name)
-        tx.put(ENTRIES, name, None)
-        # Where the code has taken the name over, the pause is its entry's.
-        if not _is_in_code(context, tx, name):
-            tx.put(PAUSES, name, None)
-            move_hold(context, tx, name, None)
-        if progress := tx.peek(PROGRESS, name):
-            notices.changed(name, progress.schedule)
-        entry = context.load(name, text)
-        notices.changed(
-            name, entry.policy.schedule if isinstance(entry, Entry) else DEFAULT_SCHEDULE
-        )
-    notices.post(tx)
-    return removed
+    with suppress(StoreUnavailable):
+        busy = sorted(runs.with_cancellable(context.repository, names))
+        # If a name is in use again, the leader works out which runs are the new entry's.
+        in_use = {*context.in_code(busy), *context.repository.get_many(ENTRIES, busy)}
+        for name in {*busy} - in_use:
+            runs.cancel_unstarted(context.repository, name, removed_at + 1, removed_at)

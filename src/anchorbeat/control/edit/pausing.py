@@ -80,14 +80,6 @@ def resume(context: ControlContext, names: Sequence[str]) -> list[str]:
     return context.transact(job)
 
 
-def pause_all(context: ControlContext, pauses: Mapping[str, Pause], *, dry_run: bool) -> int:
-    """Pause names that need not exist yet, and return how many were not paused before."""
-    now = context.now()
-    amends = {name: partial(with_pause, wanted, now) for name, wanted in pauses.items()}
-    job = partial(amend_pauses, context, amends, must_exist=False)
-    return len(context.transact(job, dry_run=dry_run))
-
-
 def cancel(context: ControlContext, names: Sequence[str], *, dry_run: bool) -> list[Cancelled]:
     context.checked_format(may_upgrade=not dry_run)
     now = context.now()

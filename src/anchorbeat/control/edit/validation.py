@@ -100,7 +100,7 @@ def validate(
         _refuse_too_frequent(recurrence.rule)
         for problem in argument_problems(context.app, entry):
             raise InvalidSchedule(problem)
-    except InvalidSchedule as error:
+    except ValueError as error:  # Besides our own, Python's for an integer of too many digits.
         raise InvalidSchedule(f"Entry {shown(name)}: {error}") from None
     return ValidEntry(entry, dumped, paused)
 
@@ -155,23 +155,15 @@ def _lasting_bounds(
 
 
 def _dumped(entry: Entry, rule: Rule) -> str:
-    dumped, failure = "", None
-    try:
-        dumped = dump_entry(entry, rule)
-    except InvalidSchedule:
-        raise
-    except (TypeError, ValueError, RecursionError) as error:
-        failure = error
+    for part in (*_PAYLOAD, "canvas"):
+        if value := getattr(entry, part):
+            _refuse_lossy(value if part == "args" else dict(value), part, 0)
+    dumped = dump_entry(entry, rule)
     if len(dumped) > LARGEST_ENTRY:
         raise InvalidSchedule(
             f"it takes {len(dumped):,} bytes, and the limit is {LARGEST_ENTRY:,}: "
             "pass an id, and let the task fetch the data"
         )
-    for part in (*_PAYLOAD, "canvas"):
-        if value := getattr(entry, part):
-            _refuse_lossy(value, part, 0)
-    if failure:
-        raise InvalidSchedule(f"it cannot be stored as JSON: {failure}")
     return dumped
 
 
@@ -184,7 +176,7 @@ def _refuse_lossy(value: Any, part: str, depth: int) -> None:
     if isinstance(value, list | tuple):
         for item in value:
             _refuse_lossy(item, part, depth + 1)
-    elif isinstance(value, Mapping):
+    elif isinstance(value, dict):
         if value.keys() == {"__type__", "__value__"}:
             raise InvalidSchedule(
                 f"{shown(value)} in {part} has keys that Celery reserves for its own types"

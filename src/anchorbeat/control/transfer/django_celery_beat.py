@@ -11,7 +11,8 @@ from typing import Any
 from celery import Celery, schedules
 
 from anchorbeat.app.django.periodic_tasks import periodic_tasks
-from anchorbeat.control.transfer.other_schedulers import Definition, Finished, Foreign, Source
+from anchorbeat.control.context import ControlContext
+from anchorbeat.control.transfer.other_schedulers import Finished, Foreign, as_row
 from anchorbeat.declare import Recurrence, as_recurrence, at
 from anchorbeat.declare.stock import CRONTAB_FIELDS
 from anchorbeat.declare.stored import decode
@@ -39,7 +40,7 @@ COLUMNS = (*TIMING, *CONTENT, "id", "name", "date_changed", "last_run_at", "tota
 SOLAR_TOLERANCE = timedelta(seconds=2)
 
 
-def read(app: Celery, url: str | None) -> Source:
+def read(context: ControlContext, url: str | None) -> tuple[str, list[Foreign]]:
     from django.db import Error
 
     if url is not None:
@@ -54,8 +55,9 @@ def read(app: Celery, url: str | None) -> Source:
         rows = read_rows(tasks)
     except Error as error:
         raise SourceUnavailable(f"Cannot read {location}. {describe_error(error)}") from None
-    entries = [Foreign(row.name, row.enabled, partial(define, row, app)) for row in rows]
-    return Source("django-celery-beat", location, entries)
+    return location, [
+        Foreign(row.name, row.enabled, partial(convert, context, row.name, row)) for row in rows
+    ]
 
 
 def read_rows(tasks: Any) -> list[TaskRow]:
@@ -67,8 +69,11 @@ def read_rows(tasks: Any) -> list[TaskRow]:
     return list(tasks.annotate(zone=zone).values_list(*COLUMNS, named=True))
 
 
-def define(row: TaskRow, app: Celery) -> Definition:
-    """Raise Finished for a row that will not run again, and InvalidSchedule for a bad one."""
+def convert(context: ControlContext, name: str, row: TaskRow) -> dict[str, Any]:
+    """Return a `PeriodicTask` as a row of a document.
+
+    Raise Finished if it will not run again, and InvalidSchedule if it is bad.
+    """
     start, end = aware(row.start_time), aware(row.expires)
     # django-celery-beat counts a one-off's run at once, and disables the row a little later.
     if row.one_off and row.total_run_count:
@@ -79,7 +84,7 @@ def define(row: TaskRow, app: Celery) -> Definition:
     if row.interval__every is not None:
         schedule = schedules.schedule(timedelta(**{row.interval__period: row.interval__every}))
     elif row.crontab__minute is not None:
-        schedule = _crontab(app, *(getattr(row, column) for column in _CRONTAB))
+        schedule = _crontab(context.app, *(getattr(row, column) for column in _CRONTAB))
         zone = zone_name(zone_of(row.zone)) if _is_zone_aware() else None
     elif row.solar__event is not None:
         schedule = schedules.solar(*(getattr(row, column) for column in _SOLAR))
@@ -87,25 +92,31 @@ def define(row: TaskRow, app: Celery) -> Definition:
         moment = max(clocked, start or clocked)
         if end and end <= moment:
             raise Finished("it expires before it is due")
-        schedule = at(moment.astimezone(app.timezone))
+        schedule = at(moment.astimezone(context.app.timezone))
     else:
         raise InvalidSchedule("it has no schedule: give it an interval, crontab, solar or clocked")
     options = {key: getattr(row, key) for key in _ROUTING if getattr(row, key) not in (None, "")}
     options["headers"] = {**_json(row, "headers", dict), "periodic_task_name": row.name}
     if expiry := end or row.expire_seconds:
         options["expires"] = expiry
-    return Definition(
-        row.task,
+    call = {
+        "name": name,
+        "task": row.task,
+        "args": _json(row, "args", list),
+        "kwargs": _json(row, "kwargs", dict),
+        "options": options,
+        **({"description": row.description} if row.description else {}),
+    }
+    return as_row(
+        context,
+        call,
         schedule,
-        _json(row, "args", list),
-        _json(row, "kwargs", dict),
-        options,
+        is_enabled=row.enabled,
         counted_from=counted_from(row),
         tz=zone,
         start=start,
         until=end and end - timedelta(microseconds=1),  # Its end is exclusive, and ours is not.
         one_off=row.one_off,
-        description=row.description,
     )
 
 

@@ -25,12 +25,9 @@ from anchorbeat.store.tables import ENTRIES, FORMAT, PAUSES, PROGRESS, check_for
 from anchorbeat.triggers.instants import to_datetime
 
 Row = Mapping[str, Any]
-# A key of the document and its value, which for "entries" and "pauses" yields the rows.
-Section = tuple[str, Any]
 
 PAYLOAD = ("args", "kwargs", "options", "canvas")
 
-_NO_EXPORT = 'The file is not an export: it lacks the key "anchorbeat"'
 _encode = JSONEncoder().encode
 
 _CHUNK = 1 << 16
@@ -69,34 +66,27 @@ def lines(timezone: str | None, entries: Iterable[Row], pauses: Iterable[Row]) -
 def entry_rows(
     context: ControlContext, warn: Callable[[str], object], progress: Progressed
 ) -> Iterator[Row]:
-    context.checked_format()
     repository, now = context.repository, context.clock.now()
-    # A mirrored entry is left out, because its row in django-celery-beat's table is the original.
-    rows = (
-        row
-        for row in repository.scan(ENTRIES, page=ROWS_AT_ONCE)
-        if not context.is_mirrored(row[1])
-    )
-    for page in batches(rows, ROWS_AT_ONCE):
-        found = [context.load(name, text) for name, text in page]
+    for page in batches(repository.scan(ENTRIES, page=ROWS_AT_ONCE), ROWS_AT_ONCE):
+        # A mirrored entry is left out, as its row in django-celery-beat's table is the original.
+        found = {context.load(n, text): text for n, text in page if not context.is_mirrored(text)}
         entries = [each for each in found if not isinstance(each, Damaged)]
         one_offs = repository.get_many(PROGRESS, [e.name for e in entries if e.trigger.once])
         earlier = [old for each in entries if (old := each.policy.renamed_from)]
         reused = {*repository.get_many(ENTRIES, earlier), *context.in_code(earlier)}
-        for entry, (name, text) in zip(found, page, strict=True):
+        for entry, text in found.items():
             if isinstance(entry, Damaged):
-                warn(f"Entry {shown(name)} is left out, as {entry.problem}")
-                continue
-            if name in one_offs and entry.was_sent_as(one_offs[name].call):
-                continue  # It has been sent, which another store would not know.
-            stored, words = read_row(text), keywords(entry.policy)
-            if entry.policy.renamed_from in reused:
-                del words["renamed_from"]
-            if entry.trigger.once and entry.trigger.after(now) is None:
-                # An import refuses a one-off that is long past, unless it is known to be owed.
-                words["owed_after"] = to_datetime(now).isoformat()
-            parts = {key: stored[key] for key in ("task", "trigger", *PAYLOAD) if key in stored}
-            yield {"name": name, **parts, **words}
+                warn(f"Entry {shown(entry.name)} is left out, as {entry.problem}")
+            # A one-off that has been sent is left out too, since another store would not know that.
+            elif not (entry.name in one_offs and entry.was_sent_as(one_offs[entry.name].call)):
+                stored, words = read_row(text), keywords(entry.policy)
+                if entry.policy.renamed_from in reused:
+                    del words["renamed_from"]
+                if entry.trigger.once and entry.trigger.after(now) is None:
+                    # An import refuses a one-off that is long past, unless it is known to be owed.
+                    words["owed_after"] = to_datetime(now).isoformat()
+                parts = {key: stored[key] for key in ("task", "trigger", *PAYLOAD) if key in stored}
+                yield {"name": entry.name, **parts, **words}
         progress(len(page))
 
 
@@ -111,37 +101,33 @@ def pause_rows(context: ControlContext) -> Iterator[Row]:
             yield {"name": name, "at": to_datetime(pause.at).isoformat(), "note": pause.note, **end}
 
 
-def read_sections(source: Source) -> Iterable[Section]:
+def read_sections(source: Source) -> Iterable[tuple[str, Any]]:
+    """Return a document's keys, each with its value. Those of "entries" and "pauses" yield rows."""
     if isinstance(source, Document):
         return [(key, getattr(source, key)) for key in ("timezone", "entries", "pauses")]
     data = source.encode(errors="surrogatepass") if isinstance(source, str) else source
-    return _read_file(_JsonStream(BytesIO(data) if isinstance(data, bytes) else data))
+    return _read_file(BytesIO(data) if isinstance(data, bytes) else data)
 
 
-def _read_file(stream: "_JsonStream") -> Iterator[Section]:
-    """Yield a file's parts as they are read. Rows come in the meaning of the present format."""
-    version, seen, early = None, set(), []
-    if stream.next_character() != "{":
-        stream.value()
-        raise InvalidSchedule(_NO_EXPORT)
-    for key in stream.keys():  # noqa: SIM118 - no dict
-        if key in seen:
-            raise InvalidSchedule(f"The file is not valid JSON: the key {key!r} is given twice")
-        seen.add(key)
+def _read_file(file: BinaryIO) -> Iterator[tuple[str, Any]]:
+    """Yield a file's sections as they are read. Rows come in the meaning of the present format."""
+    sections, early = _JsonStream(file).members(), []
+    # The meaning of a row depends on the format, so whatever comes before that has to be kept.
+    for key, value in sections:
+        early.append((key, list(value) if isinstance(value, Iterator) else value))
         if key == "anchorbeat":
-            if type(version := stream.value()) is not int:
-                raise InvalidSchedule(f'"anchorbeat" is {shown(version)}: write {FORMAT}')
-            check_format(version)
-            continue
-        is_list = key in ("entries", "pauses") and stream.next_character() == "["
-        value = stream.items() if is_list else stream.value()
-        if version is None:  # The meaning of a row depends on the format, which comes later.
-            early.append((key, list(value) if is_list else value))
-        else:
-            yield _section(key, value, version)
-    if version is None:
-        raise InvalidSchedule(_NO_EXPORT)
-    yield from (_section(key, value, version) for key, value in early)
+            break
+    else:
+        raise InvalidSchedule('The file is not an export: it lacks the key "anchorbeat"')
+    _, version = early.pop()
+    if type(version) is not int:
+        raise InvalidSchedule(f'"anchorbeat" is {shown(version)}: write {FORMAT}')
+    check_format(version)
+    for key, value in chain(early, sections):
+        check.refuse_unknown([key], {"anchorbeat", "timezone", "entries", "pauses"})
+        if key != "timezone" and not isinstance(value, list | Iterator):
+            raise InvalidSchedule(f'"{key}" is {shown(value)}: use a list of rows')
+        yield key, map(_from_format_1, value) if key == "entries" and version == 1 else value
 
 
 def json_object(pairs: list[tuple[str, Any]]) -> Any:
@@ -152,13 +138,6 @@ def json_object(pairs: list[tuple[str, Any]]) -> Any:
         return object_hook(mapping)
     except (ValueError, TypeError, AttributeError, ArithmeticError):
         return mapping  # It is refused later, when its row is known.
-
-
-def _section(key: str, value: Any, version: int) -> Section:
-    check.refuse_unknown([key], {"anchorbeat", "timezone", "entries", "pauses"})
-    if key != "timezone" and not isinstance(value, list | Iterator):
-        raise InvalidSchedule(f'"{key}" is {shown(value)}: use a list of rows')
-    return key, map(_from_format_1, value) if key == "entries" and version == 1 else value
 
 
 def _from_format_1(row: Any) -> Any:
@@ -183,55 +162,62 @@ class _JsonStream:
         # The text that has been read, the position in it, and how many lines came before it.
         self._text, self._at, self._lines_gone = "", 0, 0
 
-    def keys(self) -> Iterator[str]:
-        """Yield an object's keys. The caller reads each one's `value` or `items`."""
-        for _ in self._members("{", "}"):
-            if self.next_character() != '"':
+    def members(self) -> Iterator[tuple[str, Any]]:
+        """Yield the object's keys with their values. A file that holds no object yields nothing.
+
+        A list of rows comes as an iterator, which the caller must use up before it goes on.
+        """
+        if self._peek() != "{":
+            self._value()
+            return
+        seen = set()
+        for _ in self._elements("{", "}"):
+            if self._peek() != '"':
                 raise self._invalid("Expecting a name in double quotes", self._at)
-            key = self.value()
+            if (key := self._value()) in seen:
+                raise self._invalid(f"the key {key!r} is given twice", self._at)
+            seen.add(key)
             self._expect(":")
-            yield key
-        if self.next_character():
+            rows = (self._value() for _ in self._elements("[", "]"))
+            yield (
+                key,
+                rows if key in ("entries", "pauses") and self._peek() == "[" else self._value(),
+            )
+        if self._peek():
             raise self._invalid("Extra data", self._at)
 
-    def items(self) -> Iterator[Any]:
-        return (self.value() for _ in self._members("[", "]"))
-
-    def value(self) -> Any:
-        self.next_character()
+    def _value(self) -> Any:
+        self._peek()
         while True:
-            # A number that is cut off by the end of the text would parse, so read ahead of it.
-            if len(self._text) - self._at < 100:
-                self._read()
             try:
                 value, self._at = self._decode(self._text, self._at)
+                return value
             except json.JSONDecodeError as error:
                 if len(self._text) > _LARGEST_VALUE or not self._read():
                     raise self._invalid(error.msg, error.pos) from None
             except (ValueError, RecursionError) as error:
                 raise self._invalid(str(error), self._at) from None
-            else:
-                return value
 
-    def next_character(self) -> str:
-        """Return the next one that is not a space, and leave it unread. At the end it is empty."""
+    def _peek(self) -> str:
+        """Pass over spaces, and return the next character unread. At the end it is empty."""
         while True:
-            space = _SPACE.match(self._text, self._at)
-            self._at = space.end() if space else self._at
-            if self._at < len(self._text) or not self._read():
+            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            # A number that is cut off by the end of the text would parse, so read ahead of it.
+            if len(self._text) - self._at > 100 or not self._read():
                 return self._text[self._at : self._at + 1]
 
-    def _members(self, opening: str, closing: str) -> Iterator[None]:
+    def _elements(self, opening: str, closing: str) -> Iterator[None]:
+        """Read the brackets and commas of an object or a list, and stop before each element."""
         self._expect(opening)
-        if self.next_character() != closing:
+        if self._peek() != closing:
             yield
-            while self.next_character() == ",":
+            while self._peek() == ",":
                 self._at += 1
                 yield
         self._expect(closing)
 
     def _expect(self, character: str) -> None:
-        if self.next_character() != character:
+        if self._peek() != character:
             comma = "',' or " if character in "]}" else ""
             raise self._invalid(f"Expecting {comma}{character!r}", self._at)
         self._at += 1

@@ -1,12 +1,15 @@
-"""Importing a document. Every row is checked, and spooled to disk, before the first is written."""
+"""Importing a document. Every row is checked before the first is written.
+
+A file may have millions of entries, so the checked ones wait in a temporary file. Only their names
+stay in memory.
+"""
 
 import json
-import sqlite3
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache, partial
+from tempfile import TemporaryFile
 from typing import Any, TypeVar
 
 from anchorbeat.control.context import ControlContext
@@ -14,6 +17,7 @@ from anchorbeat.control.edit import edits, pausing
 from anchorbeat.control.edit.edits import ROWS_AT_ONCE, Progressed
 from anchorbeat.control.edit.upsert import upsert
 from anchorbeat.control.edit.validation import ValidEntry, validate
+from anchorbeat.control.formatting import some_of
 from anchorbeat.control.read.checks import no_such_task
 from anchorbeat.control.read.entry_views import steps_of
 from anchorbeat.control.read.snapshots import definitions
@@ -28,12 +32,13 @@ from anchorbeat.control.transfer.document import (
 from anchorbeat.control.views import Effect, Imported
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.recurrence import checked_recurrence
-from anchorbeat.declare.stored import load_entry, stamped
+from anchorbeat.declare.stored import has_definition, load_entry, stamped
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import USUAL_POLICY, Policy
 from anchorbeat.model.message import describe_error
-from anchorbeat.model.pause import Pause
+from anchorbeat.model.pause import Pause, with_pause
 from anchorbeat.model.stdlib import batches
+from anchorbeat.store.tables import ENTRIES
 from anchorbeat.triggers import duration, rule_from_json
 from anchorbeat.triggers.datetimes import read_end, read_instant
 
@@ -53,124 +58,143 @@ _ENTRY_KEYS = {
 _MOST_NAMED = 100
 
 
-def import_document(
-    context: ControlContext, source: Source, prefix: str | None, dry_run: bool, progress: Progressed
-) -> Imported:
+class Import:
     """With a prefix, all entries must be under it, and the other stored ones there are removed."""
-    context.checked_format(may_upgrade=not dry_run)
-    paused, effects, removed = 0, Counter[Effect](), 0
-    with closing(_Spool()) as entries, closing(_Spool()) as pauses:
-        warnings = _check(context, source, prefix, entries, pauses, progress)
-        # Pauses go first, so that no entry has a run between its own write and that of its pause.
-        for some in batches(pauses.rows(), ROWS_AT_ONCE):
-            wanted = {name: Pause(*json.loads(body)) for name, body, _ in some}
-            paused += pausing.pause_all(context, wanted, dry_run=dry_run)
-            others = {name for name in wanted if not entries.has(name)}
-            for name in sorted(others - {entry.name for entry, _ in definitions(context, others)}):
-                _warn(
-                    warnings,
-                    f"No entry is named {shown(name)}. Its pause applies once there is one.",
-                )
-        checked = (
-            ValidEntry(load_entry(name, stamped(dumped, since), context.zone), dumped)
-            for name, dumped, since in entries.rows()
-        )
-        for batch in edits.in_batches(checked):
-            done = context.transact(partial(upsert, context, batch), dry_run=dry_run)
-            for valid, effect in zip(batch, done, strict=True):
-                if effect == "expired":
-                    _warn(warnings, f"Entry {shown(valid.entry.name)} is left out: {EXPIRED}")
-            effects.update(done)
-            progress(len(batch))
+
+    def __init__(self, context: ControlContext, prefix: str | None, *, dry_run: bool) -> None:
+        self._context, self._prefix, self._dry_run = context, prefix, dry_run
+        # For "entries" and "pauses": the number of the row that has each name.
+        self._numbers = defaultdict[str, dict[str, int]](dict)
+        # The names of the entries that have each task.
+        self._users = defaultdict[str, list[str]](list)
+        self._warnings: list[str] = []
+
+    def run(self, source: Source, progress: Progressed) -> Imported:
+        context, prefix, dry_run = self._context, self._prefix, self._dry_run
+        context.checked_format(may_upgrade=not dry_run)
+        effects, sections, pauses = Counter[Effect](), {}, {}
+        with TemporaryFile("w+") as spool:
+            for key, value in read_sections(source):
+                sections[key] = value
+                if key == "entries":
+                    for batch in edits.checked_batches(
+                        context, self._each(key, value, self._entry)
+                    ):
+                        rows = [(each.entry.name, each.dumped, each.entry.since) for each in batch]
+                        print(json.dumps(rows), file=spool)
+                        progress(len(batch))
+                elif key == "pauses":
+                    pauses = dict(self._each(key, value, self._pause))
+            self._check_whole(sections)
+            # Pauses go first, so that no entry has a run between its own write and its pause's.
+            paused = self._store_pauses(pauses)
+            spool.seek(0)
+            for rows in map(json.loads, spool):
+                effects.update(self._store_entries(rows))
+                progress(len(rows))
         if prefix is not None:
-            removed = edits.remove_many(context, prefix, is_spared=entries.has, dry_run=dry_run)
-    counts = effects["added"], effects["updated"], effects["unchanged"]
-    left_out = source.left_out if isinstance(source, Document) else ()
-    return Imported(*counts, paused, (*left_out, *warnings), removed, effects["expired"])
+            effects["removed"] = edits.remove_many(
+                context, prefix, self._numbers["entries"], dry_run=dry_run
+            )
+        if len(self._warnings) > _MOST_NAMED:
+            self._warnings[_MOST_NAMED:] = ["There are more warnings than these."]
+        warnings = (*(source.left_out if isinstance(source, Document) else ()), *self._warnings)
+        counts = effects["added"], effects["updated"], effects["unchanged"]
+        return Imported(*counts, paused, warnings, effects["removed"], effects["expired"])
 
+    def _each(self, section: str, rows: Iterable[Row], read: Callable[[Row], T]) -> Iterator[T]:
+        """Yield what `read` makes of each row. If it raises, say which row that was."""
+        numbers = self._numbers[section]
+        for number, row in enumerate(rows, 1):
+            if not isinstance(row, dict | Mapping) or "name" not in row:
+                raise InvalidSchedule(
+                    f'Row {number} of "{section}": {shown(row)} is not an object with a "name"'
+                )
+            try:
+                result = read(row)
+                # No other row may have the entry's earlier name either.
+                for name in filter(None, (row["name"], row.get("renamed_from"))):
+                    if (first := numbers.setdefault(name, number)) != number:
+                        raise InvalidSchedule(f"row {first} has the same name: keep one of them")
+            except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+                cause = problem_of(row["name"], error)
+                raise InvalidSchedule(
+                    f'Row {number} of "{section}" ({shown(row["name"])}): {cause}'
+                ) from None
+            yield result
 
-def _check(
-    context: ControlContext,
-    source: Source,
-    prefix: str | None,
-    entries: "_Spool",
-    pauses: "_Spool",
-    progress: Progressed,
-) -> list[str]:
-    """Check every row and put it into its spool. Return the warnings."""
-    # For each task of the entries: how many have it, and the name of the first.
-    users, first_user = Counter[str](), dict[str, str]()
-
-    def read_entry(row: Row, number: int) -> ValidEntry:
-        if number == 1:
-            context.app.loader.import_default_modules()  # Arguments are checked against tasks.
-        edits.refuse_outside(prefix or "", row["name"])
-        valid = validate_row(context, row)
-        entry = valid.entry
-        entries.add(entry.name, number, valid.dumped, entry.since)
-        if entry.policy.renamed_from:  # No other row may have that name either.
-            entries.add(entry.policy.renamed_from, number, None)
-        for task in {*steps_of(entry)} or {entry.task}:
-            users[task] += 1
-            first_user.setdefault(task, entry.name)
+    def _entry(self, row: Row) -> ValidEntry:
+        if not self._users:  # At the first entry, since arguments are checked against tasks.
+            self._context.app.loader.import_default_modules()
+        valid = validate_row(self._context, row)
+        edits.refuse_outside(self._prefix, row["name"])
+        for task in {*steps_of(valid.entry)} or {valid.entry.task}:
+            self._users[task].append(row["name"])
         return valid
 
-    def read_pause(row: Row, number: int) -> None:
+    def _pause(self, row: Row) -> tuple[str, Pause]:
         check.refuse_unknown(row, {"name", "at", "note", "until", "by"})
-        zone, now = context.zone, context.clock.now()
-        at = read_instant(row["at"], zone) if row.get("at") else now
+        zone = self._context.zone
+        at = read_instant(row["at"], zone) if row.get("at") else self._context.clock.now()
         until = read_end(row["until"], zone) if row.get("until") else None
         note, by = (pausing.checked_note(row.get(key) or "") for key in ("note", "by"))
-        pause = Pause(at, note, until, by=by)
-        pauses.add(row["name"], number, json.dumps(pause) if pause.is_in_force(now) else None)
+        return check.entry_name(row["name"]), Pause(at, note, until, by=by)
 
-    sections, warnings = {}, []
-    for key, value in read_sections(source):
-        sections[key] = value
-        if key == "entries":
-            for some in edits.in_batches(_each_row(key, value, read_entry)):
-                edits.refuse_names_in_code(context, some)
-                progress(len(some))
-        elif key == "pauses":
-            list(_each_row(key, value, read_pause))
-    if prefix is not None and "entries" not in sections:
-        raise InvalidSchedule(
-            f'The file has no "entries", so sync would remove all under {shown(prefix)}. '
-            'If that is meant, write "entries": [].'
-        )
-    # An entry with an unknown task is imported all the same, as another app's workers may have it.
-    for task in sorted(task for task in users if task not in context.app.tasks):
-        more = f" and {users[task] - 1:,} more" if users[task] > 1 else ""
-        problem = no_such_task(context.app, task, "It runs only if another app has that task.")
-        warnings.append(f"Entry {shown(first_user[task])}{more}: {problem}")
-    if users and sections.get("timezone") not in (None, str(context.zone)):
-        warnings.append(
-            f"The entries come from an app in {sections['timezone']}, and this one is in "
-            f"{context.zone}. Those whose triggers name no zone follow this app's."
-        )
-    return warnings
+    def _check_whole(self, sections: Mapping[str, Any]) -> None:
+        app, zone = self._context.app, self._context.zone
+        if self._prefix is not None and "entries" not in sections:
+            raise InvalidSchedule(
+                f'The file has no "entries", so sync would remove all under {shown(self._prefix)}. '
+                'If that is meant, write "entries": [].'
+            )
+        if self._users and sections.get("timezone") not in (None, str(zone)):
+            self._warnings.append(
+                f"The entries come from an app in {sections['timezone']}, and this one is in "
+                f"{zone}. Those whose triggers name no zone follow this app's."
+            )
+        # An entry with an unknown task is imported all the same, as another app may have that task.
+        for task in sorted(self._users.keys() - app.tasks.keys()):
+            problem = no_such_task(app, task, "It runs only if another app has that task.")
+            names = self._users[task]
+            self._warnings.append(f"Entry {some_of(names[:1], len(names))}: {problem}")
+
+    def _store_pauses(self, pauses: Mapping[str, Pause]) -> int:
+        """Pause names that need not exist yet, and return how many were not paused before."""
+        context, now, paused = self._context, self._context.now(), 0
+        amends = {n: partial(with_pause, p, now) for n, p in pauses.items() if p.is_in_force(now)}
+        for some in batches(amends.items(), ROWS_AT_ONCE):
+            job = partial(pausing.amend_pauses, context, dict(some), must_exist=False)
+            paused += len(context.transact(job, dry_run=self._dry_run))
+        others = amends.keys() - self._numbers["entries"].keys()
+        for name in sorted(others - {entry.name for entry, _ in definitions(context, others)}):
+            self._warnings.append(
+                f"No entry is named {shown(name)}. Its pause applies once there is one."
+            )
+        return paused
+
+    def _store_entries(self, rows: list[tuple[str, str, int]]) -> list[Effect]:
+        context = self._context
+        # Making an entry of a row again is slow, and is needless if the store has that very row.
+        stored = context.repository.get_many(ENTRIES, [name for name, _, _ in rows])
+        changed = [
+            ValidEntry(load_entry(name, stamped(dumped, since), context.zone), dumped)
+            for name, dumped, since in rows
+            if since or not has_definition(stored.get(name, ""), dumped)
+        ]
+        effects = context.transact(partial(upsert, context, changed), dry_run=self._dry_run)
+        self._warnings += [
+            f"Entry {shown(valid.entry.name)} is left out: {EXPIRED}"
+            for valid, effect in zip(changed, effects, strict=True)
+            if effect == "expired"
+        ]
+        return effects + ["unchanged"] * (len(rows) - len(changed))
 
 
-def _each_row(section: str, rows: Iterable[Row], read: Callable[[Row, int], T]) -> Iterator[T]:
-    """Yield what `read` makes of each row. If it raises, say which row that was."""
-    for number, row in enumerate(rows, 1):
-        try:
-            if not isinstance(row, Mapping) or "name" not in row:
-                raise InvalidSchedule(f'{shown(row)} is not an object with a "name"')
-            check.entry_name(row["name"])
-            yield read(row, number)
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
-            cause = str(error) if isinstance(error, InvalidSchedule) else describe_error(error)
-            name = shown(row["name"]) if isinstance(row, Mapping) and "name" in row else ""
-            label = f" ({name})" if name else ""
-            cause = cause.removeprefix(f"Entry {name}: ")
-            raise InvalidSchedule(f'Row {number} of "{section}"{label}: {cause}') from None
-
-
-def _warn(warnings: list[str], text: str) -> None:
-    if len(warnings) <= _MOST_NAMED:
-        is_last = len(warnings) == _MOST_NAMED
-        warnings.append("There are more warnings than these." if is_last else text)
+def problem_of(name: str, error: Exception) -> str:
+    """Say why an entry cannot be read. Another scheduler's code may raise anything."""
+    if isinstance(error, InvalidSchedule):
+        return str(error).removeprefix(f"Entry {shown(name)}: ")
+    return f"it cannot be read ({describe_error(error)})"
 
 
 def validate_row(context: ControlContext, row: Row, **internal: Any) -> ValidEntry:
@@ -185,8 +209,7 @@ def validate_row(context: ControlContext, row: Row, **internal: Any) -> ValidEnt
     except TypeError:  # A value that cannot be hashed, which is then refused with its name.
         policy = check.amended(USUAL_POLICY, words)
     if "starting_deadline" in row:
-        latest = duration(row["starting_deadline"], "starting_deadline")
-        policy = replace(policy, starting_deadline=latest)
+        internal["starting_deadline"] = duration(row["starting_deadline"], "starting_deadline")
     policy = replace(policy, **internal) if internal else policy
     payload = _value(row, "args"), _value(row, "kwargs"), _value(row, "options")
     recurrence = checked_recurrence(rule_from_json(row["trigger"]), policy, None, *payload)
@@ -217,29 +240,3 @@ def _value(row: Row, key: str) -> Any:
             f'"{key}" is the text {shown(value)}, which is not JSON: '
             f"write it like {example}, with no quotes around it"
         ) from None
-
-
-class _Spool:
-    """Checked rows, kept on disk until the last one has passed. There may be millions."""
-
-    def __init__(self) -> None:
-        # Without a path, SQLite uses a private temporary file once its cache is full.
-        self._db = sqlite3.connect("")
-        self._db.execute("PRAGMA cache_size = -32000")  # In KB.
-        self._db.execute("CREATE TABLE rows (name UNIQUE, number, body, since)")
-
-    def close(self) -> None:
-        self._db.close()
-
-    def add(self, name: str, number: int, body: str | None, since: int = 0) -> None:
-        """Keep a row, or without a body only its name. Raise if another row has that name."""
-        row = name, number, body, since
-        if not self._db.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?)", row).rowcount:
-            [(first,)] = self._db.execute("SELECT number FROM rows WHERE name = ?", [name])
-            raise InvalidSchedule(f"row {first} has the same name: keep one of them")
-
-    def has(self, name: str) -> bool:
-        return any(self._db.execute("SELECT 1 FROM rows WHERE name = ?", [name]))
-
-    def rows(self) -> Iterator[tuple[str, str, int]]:
-        return self._db.execute("SELECT name, body, since FROM rows WHERE body IS NOT NULL")

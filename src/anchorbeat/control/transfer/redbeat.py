@@ -8,7 +8,9 @@ from typing import Any
 
 from celery import Celery
 
-from anchorbeat.control.transfer.other_schedulers import Definition, Finished, Foreign, Source
+from anchorbeat.control.context import ControlContext
+from anchorbeat.control.transfer.document import Row
+from anchorbeat.control.transfer.other_schedulers import Finished, Foreign, as_row
 from anchorbeat.declare import Recurrence, at, every
 from anchorbeat.errors import InvalidSetting, SourceUnavailable
 from anchorbeat.model.masking import without_passwords
@@ -18,12 +20,11 @@ from anchorbeat.model.stdlib import batches
 _KEYS_AT_ONCE = 1000
 
 
-def read(app: Celery, url: str | None) -> Source:
+def read(context: ControlContext, url: str | None) -> tuple[str, list[Foreign]]:
     from redbeat.schedulers import ensure_conf, get_redis
     from redis import RedisError
 
-    if url is not None:
-        app = _app_for(url, app)
+    app = context.app if url is None else _app_for(url, context.app)
     conf = ensure_conf(app)
     try:
         client = get_redis(app)
@@ -43,11 +44,11 @@ def read(app: Celery, url: str | None) -> Source:
                 pipeline.hmget(key, "definition", "meta")
             for key, (definition, meta) in zip(some, pipeline.execute(), strict=True):
                 name = key.removeprefix(conf.key_prefix)
-                define = partial(_define, definition, meta, is_copy=name in copies)
-                entries.append(Foreign(name, _is_enabled(definition), define))
+                convert = partial(_convert, context, name, definition, meta, is_copy=name in copies)
+                entries.append(Foreign(name, _is_enabled(definition), convert))
     except (RedisError, TypeError) as error:  # TypeError is for an option redis-py lacks.
         raise SourceUnavailable(f"Cannot read {location}. {describe_error(error)}") from None
-    return Source("RedBeat", location, entries)
+    return location, entries
 
 
 def _app_for(url: str, app: Celery) -> Celery:
@@ -61,12 +62,14 @@ def _app_for(url: str, app: Celery) -> Celery:
 
 
 def _is_enabled(definition: Any) -> bool:
-    with suppress(TypeError, ValueError, AttributeError):  # `_define` reports it.
+    with suppress(TypeError, ValueError, AttributeError):  # `_convert` reports it.
         return bool(loads(definition).get("enabled", True))
     return True
 
 
-def _define(definition: Any, meta: Any, *, is_copy: bool) -> Definition:
+def _convert(
+    context: ControlContext, name: str, definition: Any, meta: Any, *, is_copy: bool
+) -> Row:
     from redbeat import RedBeatSchedulerEntry
     from redbeat.schedules import rrule
 
@@ -77,12 +80,17 @@ def _define(definition: Any, meta: Any, *, is_copy: bool) -> Definition:
         raise Finished("its definition has been deleted")
     entry = RedBeatSchedulerEntry.decode_definition(definition)
     schedule, last_run = entry["schedule"], RedBeatSchedulerEntry.decode_meta(meta)["last_run_at"]
-    return Definition(
-        entry["task"],
+    return as_row(
+        context,
+        {
+            "name": name,
+            "task": entry["task"],
+            "args": entry.get("args"),
+            "kwargs": entry.get("kwargs"),
+            "options": entry.get("options") or {},
+        },
         _calendar_rule(schedule, last_run) if isinstance(schedule, rrule) else schedule,
-        entry.get("args"),
-        entry.get("kwargs"),
-        entry.get("options") or {},
+        is_enabled=_is_enabled(definition),
         counted_from=last_run,
     )
 
