@@ -7,6 +7,7 @@ import os
 import sys
 
 import pytest
+from celery import _state
 
 from tests.fast import WithoutProcesses
 from tests.project import Project
@@ -26,7 +27,7 @@ def pytest_configure(config):
     # Where PYTHONDONTWRITEBYTECODE is set, as in many containers, each process would compile it.
     compileall.compile_dir(config.rootpath / "src", quiet=2)
     sys.dont_write_bytecode = False  # And pytest would rewrite every test's assertions each time.
-    gc.set_threshold(50_000)  # Tests make very many objects, and few cycles.
+    gc.set_threshold(200_000, 100)  # Tests make very many objects, and few cycles.
     if config.getoption("fast"):
         config.pluginmanager.register(WithoutProcesses())
 
@@ -51,6 +52,12 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Spare the garbage collector a walk over every imported module, again and again."""
     gc.freeze()
+
+
+def pytest_runtest_logfinish():
+    """Celery copies each `@app.task` into all later apps, so each test would slow down the next."""
+    offers = _state._on_app_finalizers
+    offers -= {each for each in offers if each.__qualname__.startswith("Celery.task.")}
 
 
 @pytest.hookimpl(wrapper=True)

@@ -85,9 +85,11 @@ def test_an_entry_that_fails_three_times_is_paused():
 
 
 def test_a_month_that_one_tenant_was_not_billed_for_is_found_and_repaired():
-    beat = timeline("2026-01-15")
+    beat = timeline("2026-01-30")
+    for name in ("remind-unpaid", "sync-orders"):  # A timeline follows these run by run.
+        beat.schedule.pause(name)
     beat.fail("close-month", when=lambda run: run.key == "teahouse", times=1)
-    beat.run_until("2026-03-05")
+    beat.run_until("2026-02-27")
     [gap] = beat.schedule.gaps("close-month")
     assert (gap.key, f"{gap.first:%d %b}", gap.reason) == ("teahouse", "30 Jan", "failed")
     beat.schedule.repair("close-month")

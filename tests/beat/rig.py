@@ -199,6 +199,9 @@ class Rig:
         self.replicas = []
         # The longest step of the clock while any run is unfinished.
         self.stride = 5 * SECOND
+        # A leader looks several times a second whether a run that waits can go. A test in which one
+        # waits for long may make it look less often.
+        self.least_retry_wait = 1
 
     def spawn(self, recurrences, served=None, **context):
         """Return a replica that has not ticked, and that the rig leaves alone."""
@@ -308,7 +311,7 @@ class Rig:
             rows = repository.due(codec, index(kind, schedule), after=(now + 1, ""), limit=1)
             dues += [due for due, *_ in rows]
         waits = [max(due - now, 1) for due in dues if due is not None]
-        return min([*waits, entries.backlog.wait() or HOUR])
+        return min([*waits, max(entries.backlog.wait() or HOUR, self.least_retry_wait)])
 
 
 def leads(replica):

@@ -4,11 +4,21 @@ import tracemalloc
 from dataclasses import replace
 from datetime import timedelta
 
+import pytest
+
 from anchorbeat import every
-from anchorbeat.beat.dispatcher import BATCH
+from anchorbeat.beat import dispatcher, working_set
 from anchorbeat.model.message import SendError
 from anchorbeat.triggers.instants import MINUTE, SECOND
 from tests.beat.rig import Crash, Rig, clock_times, events, instant, instants
+
+BATCH = 100
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr(dispatcher, "BATCH", BATCH)
+    monkeypatch.setattr(working_set, "PAGE", BATCH)
 
 
 def a_year_behind():
@@ -19,7 +29,7 @@ def a_year_behind():
     return rig, rig.spawn(code)
 
 
-def test_a_long_catch_up_does_not_delay_another_entry():
+def test_a_long_catch_up_does_not_delay_another_entry(small_batches):
     rig, replica = a_year_behind()
     for _ in range(10):
         replica.tick()
@@ -51,12 +61,12 @@ def test_a_long_catch_up_takes_bounded_memory():
         replica.tick()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert replica.context.tally["default", "sent"] > 8 * BATCH
+    assert replica.context.tally["default", "sent"] > 8 * dispatcher.BATCH
     assert peak < 5_000_000
 
 
-def test_a_new_leader_goes_on_where_a_catch_up_stopped():
-    rig, code = Rig("09:20"), {"job": every(1, catch_up_limit=10**6)}
+def test_a_new_leader_goes_on_where_a_catch_up_stopped(small_batches):
+    rig, code = Rig("09:58"), {"job": every(1, catch_up_limit=10**6)}
     rig.stop(rig.start(code))
     rig.skip_to("10:00")
     first = rig.spawn(code)
@@ -65,7 +75,7 @@ def test_a_new_leader_goes_on_where_a_catch_up_stopped():
     assert len(rig.broker.sent) == BATCH
     first.close()
     rig.start(code)
-    assert rig.sent("job") == list(range(instant("09:20:01"), instant("10:00") + 1, SECOND))
+    assert rig.sent("job") == list(range(instant("09:58:01"), instant("10:00") + 1, SECOND))
     assert not rig.replicas[0].electors["default"].dispatcher.entries.backlog
 
 
@@ -109,7 +119,7 @@ def test_runs_of_one_entry_in_one_batch_stay_in_order_when_one_is_refused():
     assert rig.sent("job") == instants("10:00:01", "10:00:02", "10:00:03", "10:00:04")
 
 
-def test_a_burst_larger_than_a_batch_survives_a_crash_between_batches():
+def test_a_burst_larger_than_a_batch_survives_a_crash_between_batches(small_batches):
     rig, code = Rig("09:59"), dict.fromkeys(map(str, range(BATCH + 50)), every("hour"))
     rig.start(code)
 

@@ -43,16 +43,19 @@ ROWS = {
 @pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize("row", ROWS)
 def test_a_damaged_row_costs_no_later_run_and_repeats_none(row, restarts):
-    for text in [None, *RUBBISH[: -1 if row == "format" else None]]:
-        rig = Rig("09:55")
-        rig.stride = 5 * MINUTE
+    """Each row gets each text once: half of them with a restart, and half without."""
+    texts = RUBBISH[: -1 if row == "format" else None]
+    for text in [None, *texts[restarts::2]]:
+        rig = Rig("10:05")
+        rig.stride = 10 * MINUTE
         rig.start(CODE)
         rig.run_until("10:15")
         rig.write(*ROWS[row], text)
         if restarts:
             rig.restart(CODE)
         rig.run_until("10:30")
-        assert clock_times(rig.executed("job")) == clock_times(rig.executed("other")) == ALL_RUNS
+        for name in CODE:
+            assert clock_times(rig.executed(name)) == ALL_RUNS[1:]
         assert [outcome.last for outcome in rig.history("job")][-2:] == instants("10:20", "10:30")
 
 

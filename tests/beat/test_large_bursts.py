@@ -1,11 +1,19 @@
 """What a burst may hold at once, in a commit and in memory."""
 
+import pytest
+
 from anchorbeat import every
-from anchorbeat.beat.dispatcher import BATCH
+from anchorbeat.beat import dispatcher
 from anchorbeat.store.tables import PROGRESS, RUNS
 from tests.beat.rig import Crash, Rig
 
+BATCH = 100
 CODE = dict.fromkeys(map(str, range(BATCH + 50)), every("hour"))
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(dispatcher, "BATCH", BATCH)
 
 
 def watch_commits(rig, watch):

@@ -102,12 +102,13 @@ def test_an_unusable_item_is_reported_with_the_remedy(item):
     assert not rig.broker.sent and "for_each of 'job' yielded" in outcome.detail
 
 
-def test_a_fan_out_of_several_batches_that_crashes_executes_each_item_once():
+def test_a_fan_out_of_several_batches_that_crashes_executes_each_item_once(monkeypatch):
+    monkeypatch.setattr("anchorbeat.beat.dispatcher.BATCH", 100)
     rig = Rig("09:59")
-    code = {"job": every("hour", for_each=lambda run: ((n, ()) for n in range(BATCH + 500)))}
+    code = {"job": every("hour", for_each=lambda run: ((n, ()) for n in range(150)))}
 
     def die_halfway(message):
-        if len(rig.broker.sent) == BATCH + 100:
+        if len(rig.broker.sent) == 110:
             raise Crash
 
     rig.broker.after_each = die_halfway
@@ -115,9 +116,9 @@ def test_a_fan_out_of_several_batches_that_crashes_executes_each_item_once():
     rig.run_until("10:00:10")
     rig.start(code)
     executions = Counter(message.key for message in rig.worker.executed)
-    assert len(executions) == executions.total() == BATCH + 500
-    assert rig.broker.largest_batch == BATCH
-    assert [(o.kind, o.detail) for o in rig.history("job")] == [("sent", f"{BATCH + 500} messages")]
+    assert len(executions) == executions.total() == 150
+    assert rig.broker.largest_batch == 100
+    assert [(o.kind, o.detail) for o in rig.history("job")] == [("sent", "150 messages")]
 
 
 def test_slow_user_code_holds_up_neither_other_entries_nor_the_lease():

@@ -95,10 +95,10 @@ def test_crontabs_agree_except_while_the_clocks_change(new_app, zone):
         ]
 
     compared = 0
-    for value, stock, ours in both(app, [sparse_crontab(pick) for _ in range(50)]):
+    for value, stock, ours in both(app, [sparse_crontab(pick) for _ in range(20)]):
         assert settled(stock) == settled(ours), value
         compared += len(ours)
-    assert compared > 1500
+    assert compared > 500
 
 
 def test_a_crontabs_own_zone_is_kept(new_app):

@@ -134,6 +134,7 @@ def test_a_rename_leaves_the_turn_with_a_run_that_came_late_and_still_runs():
     rig.run_until("10:00:01")
     late, rig.worker.is_behind = rig.broker.queue.pop(), False
     rig.inspector.strangers.add("other@host")  # So it is given up, and not sent again.
+    rig.stride = rig.least_retry_wait = 10 * SECOND
     rig.restart(new, at="11:00")
     rig.run_until("11:15")
     rig.restart(old)
@@ -212,7 +213,7 @@ def test_a_run_that_is_sent_again_from_behind_a_backlog_keeps_its_period_after_a
     rig = Rig("09:59:30")
     rig.start({"job": every("minute")})
     rig.run_until("10:01:30")
-    rig.worker.concurrency = 0
+    rig.worker.concurrency, rig.stride = 0, 10 * SECOND
     rig.run_until("11:10:30")
     rig.restart({"job": every("2 minutes")})
     rig.worker.kill()

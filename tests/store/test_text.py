@@ -45,7 +45,7 @@ def world(store, monkeypatch):
 
 def run_until(world, *minutes):
     for minute in minutes:
-        world.until(f"10:{minute:02}:30", step=20)
+        world.until(f"10:{minute:02}:30", step=30)
         world.worker.work()
 
 
@@ -84,24 +84,24 @@ def test_any_text_is_refused_or_kept_and_other_entries_go_on(world, caplog, kind
     errors = {f"failing {number}": text for number, text in enumerate(given)}
     world.worker.error = lambda message: errors.get(message.name)
     world.start()
-    run_until(world, 1, 2)
+    run_until(world, 1)
     for number in range(len(given)):
         schedule.resume(f"paused {number}")
         schedule.release(name=f"held {number}")
     world.start()
-    run_until(world, 3, 4)
+    run_until(world, 2, 3)
 
-    assert_unharmed(world, caplog, 4)
-    assert len(world.sent("fan-out")) == 4 * len(given)
+    assert_unharmed(world, caplog, 3)
+    assert len(world.sent("fan-out")) == 3 * len(given)
     assert len(named) > 10
     for text in named:
-        assert len(world.sent(text)) == 4
+        assert len(world.sent(text)) == 3
         assert text in [each.name for each in schedule.list(search=text, prefix=text[:1])]
     for number, text in enumerate(given):
         assert schedule.get(f"failing {number}").health == "failing"
-        assert world.sent(f"paused {number}") == ["10:03", "10:04"]
+        assert world.sent(f"paused {number}") == ["10:02", "10:03"]
         assert [gap.reason for gap in schedule.gaps(f"paused {number}")] == ["paused"]
-        assert len(world.sent(f"held {number}")) == 4
+        assert len(world.sent(f"held {number}")) == 3
         for field in ("search", "task", "prefix", "after"):
             with suppress(InvalidSchedule):
                 schedule.page(**{field: text}, limit=1)

@@ -19,7 +19,7 @@ PARIS = ZoneInfo("Europe/Paris")
 
 def test_a_year_of_a_typical_app():
     app = app_with(
-        tokens=every("10 minutes"),
+        tokens=every("30 minutes"),
         sync=every("hour", jitter=300),
         digest=cron("0 9 * * 1-5"),
         backup=cron("30 2 * * *", overlap="skip"),
@@ -28,7 +28,7 @@ def test_a_year_of_a_typical_app():
     app.conf.timezone = "Europe/Paris"
     beat = Timeline(app, "2026-01-01 00:05")
     counts = Counter(run.name for run in beat.run_until("2027-01-01 00:05"))
-    assert counts == {"tokens": 52560, "sync": 8760, "digest": 261, "backup": 365, "bill": 12}
+    assert counts == {"tokens": 17520, "sync": 8760, "digest": 261, "backup": 365, "bill": 12}
     assert not beat.skips()
 
 

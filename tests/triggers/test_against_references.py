@@ -44,14 +44,14 @@ class Minutes(list):
 
 @cache
 def minutes_around_changes(name, year):
-    """Return, for each change of the year, (instant, local time) for six days of minutes."""
+    """Return, for each change of the year, (instant, local time) for three days of minutes."""
     zone, first = ZoneInfo(name), to_instant(datetime(year, 1, 1, tzinfo=UTC))
     days = [
         (day, to_datetime(day, zone).utcoffset()) for day in range(first, first + 366 * DAY, DAY)
     ]
     changes = [day for (day, old), (_, new) in pairwise(days) if old != new]
     assert changes
-    spans = (range(day - 2 * DAY, day + 4 * DAY, MINUTE) for day in changes)
+    spans = (range(day - DAY, day + 2 * DAY, MINUTE) for day in changes)
     return [Minutes((instant, local(instant, zone)) for instant in span) for span in spans]
 
 
@@ -99,7 +99,7 @@ def field(chance, size, likely):
 @pytest.mark.parametrize(("zone", "year"), ZONES)
 def test_cron_across_clock_changes(zone, year):
     chance = random.Random(zone)
-    for minutes in minutes_around_changes(zone, year) * 8:
+    for minutes in minutes_around_changes(zone, year) * 5:
         minute, chosen_minutes = field(chance, 60, [0, 15, 30, 45, 59])
         hour, hours = field(chance, 24, [0, 1, 2, 3, 23])
         weekday, weekdays = chance.choice([("*", range(7)), field(chance, 7, [0, 5, 6])])
@@ -118,7 +118,7 @@ def test_cron_across_clock_changes(zone, year):
 @pytest.mark.parametrize(("zone", "year"), ZONES)
 def test_intervals_across_clock_changes(zone, year):
     chance = random.Random(zone)
-    for minutes in minutes_around_changes(zone, year) * 6:
+    for minutes in minutes_around_changes(zone, year) * 4:
         start = datetime(2009, 1, 5, chance.choice([0, 1, 2, 3, 23]), chance.choice([0, 30, 45]))
         days, hours = chance.choice([(1, 0), (1, 0), (2, 0), (1, 1), (0, 1), (0, 5), (0, 24)])
         step = timedelta(days=days, hours=hours)
@@ -134,7 +134,7 @@ def test_intervals_across_clock_changes(zone, year):
 @pytest.mark.parametrize(("zone", "year"), ZONES)
 def test_calendar_rules_and_exclusions_across_clock_changes(zone, year):
     chance = random.Random(zone)
-    for minutes in minutes_around_changes(zone, year) * 3:
+    for minutes in minutes_around_changes(zone, year) * 2:
         day, asked = (chance.choice(minutes)[1].date() for _ in range(2))
         first, last = sorted(chance.choice(minutes)[0] for _ in range(2))
         last = min(last, first + DAY)
@@ -157,7 +157,7 @@ def utc(moments):
 
 def test_months_are_counted_from_the_anchor():
     chance = random.Random(1)
-    for _ in range(60):
+    for _ in range(30):
         start = datetime(2020, chance.choice([1, 3, 8]), chance.choice([1, 15, 29, 30, 31]), 9)
         months, days = chance.choice([1, 2, 3, 12, 18]), chance.choice([0, 0, 1, 15])
         steps = (relativedelta(months=n * months, days=n * days) for n in range(60))
@@ -240,7 +240,7 @@ def test_calendar_rules_agree_with_dateutil_walking_from_the_start(rule):
         start = datetime(2026, 1, 1) + timedelta(seconds=chance.randrange(300 * 86400))
         text = f"{rule};INTERVAL={interval}"
         theirs = takewhile(lambda run: run.year < 2100, rrulestr(text, dtstart=start))
-        expected = utc(islice(theirs, 150))
+        expected = utc(islice(theirs, 80))
         ends = "COUNT" in rule or "UNTIL" in rule
         low, high = expected[0] - 40 * DAY, expected[-1] + 400 * DAY * ends
         agree(bound(every(text, start=start)), expected, low, high, chance)

@@ -88,14 +88,18 @@ PHRASES = [
 ]
 
 
+# This is over a week even of a schedule that runs every 20 minutes.
+_MOST_COMPARED = 600
+
+
 def expected(chosen, times):
     found = (f"{day} {time}" for day in DAYS if chosen(day) for time in times.split())
-    return [run for run, _ in zip(found, range(1500), strict=False)]
+    return [run for run, _ in zip(found, range(_MOST_COMPARED), strict=False)]
 
 
 def first_runs(recurrence, wanted):
     found = runs(recurrence, "2026-12-31 23:59:59", len(wanted) + 1)
-    return [run for run in found if run[:10] <= str(DAYS[-1])][:1500]
+    return [run for run in found if run[:10] <= str(DAYS[-1])][:_MOST_COMPARED]
 
 
 @pytest.mark.parametrize(("phrase", "chosen", "times"), PHRASES, ids=[p for p, *_ in PHRASES])

@@ -22,7 +22,7 @@ from tests.control.world import World, moment
 
 def ends_as(state):
     def happen(world):
-        world.until("12:00")
+        world.until("12:00", step=3600)
         delivery, gate = delivery_of(world.publisher.queue.pop()), world.worker._gate
         gate.exchange(wanted=[(delivery, True)])
         gate.exchange([(delivery, Ending(state, world.clock.now()))])
@@ -31,12 +31,13 @@ def ends_as(state):
 
 
 def is_given_up_as(state):
-    return lambda world: (world.until("12:00"), world.give_up("job", state))
+    return lambda world: (world.until("12:00", step=3600), world.give_up("job", state))
 
 
 def is_not_sent(kind):
     def happen(world):
         world.publisher.setbacks["job"] = SendError(kind, "no")
+        world.until("11:59:50", step=3600)
         world.until("12:03", step=10)
 
     return happen
@@ -49,7 +50,7 @@ def down_until(time):
 def hangs(world):
     world.worker.duration = lambda message: 100 * DAY
     while world.clock.now() < moment("2026-03-03 15:00").timestamp() * 1e6:
-        world.clock.advance(HOUR // 4)
+        world.clock.advance(HOUR // 2)
         world.worker.work()
         world.beat.run_once(world.sleep)
 
@@ -144,7 +145,7 @@ def test_work_that_is_not_done_is_a_choice_or_shows(way):
     (reason, keywords, happen, health), world = WAYS[way], World()
     world.declare("job", every("1 hour", **keywords))
     world.start()
-    world.until("11:00")
+    world.until("11:00", step=3600)
     world.worker.work()
     world.until("11:01")
     assert world.schedule.get("job").health == "ok"

@@ -9,6 +9,7 @@ import pytest
 from anchorbeat import at, cron, every
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.read import upcoming
+from anchorbeat.store.drivers.base import Change, Table
 from anchorbeat.triggers.instants import to_instant
 from tests.control.world import World, moment
 
@@ -26,10 +27,16 @@ def trigger(n):
     return cron(f"{n % 4 * 15} {n % 7} * * *", tz=zone)
 
 
-@pytest.fixture
-def many():
+@pytest.fixture(scope="module")
+def stored_rows():
     world = World()
     world.schedule.add_many((f"e{n:04}", "t", trigger(n)) for n in range(4000))
+    return {Table(name): dict(table.rows) for name, table in world.store._tables.items()}
+
+
+@pytest.fixture
+def many(world, stored_rows):
+    world.store.apply([Change(put=stored_rows)], {})
     world.declare("code", every("7 minutes"))
     return world
 

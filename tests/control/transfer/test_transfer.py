@@ -164,14 +164,15 @@ def test_a_one_off_that_has_been_sent_is_not_exported(world):
     assert world.sent("a") and not world.schedule.export().entries
 
 
-def test_a_large_file_is_never_held_and_its_last_row_can_stop_it(world, tmp_path):
+def test_a_large_file_is_never_held_and_its_last_row_can_stop_it(world, tmp_path, monkeypatch):
+    monkeypatch.setattr("anchorbeat.control.edit.edits.BYTES_AT_ONCE", 100_000)
     row = {"task": "t", "trigger": {"every": "1 hour"}, "args": ["\N{EURO SIGN}" * 1000]}
-    rows = [{"name": f"n{n}", **row} for n in range(6000)]
+    rows = [{"name": f"n{n}", **row} for n in range(1000)]
     file = tmp_path / "large.json"
     file.write_text(Document([*rows, rows[0]]).dumps())
     tracemalloc.start()
     try:
-        with file.open("rb") as opened, pytest.raises(InvalidSchedule, match=r"Row 6001 .* row 1"):
+        with file.open("rb") as opened, pytest.raises(InvalidSchedule, match=r"Row 1001 .* row 1"):
             world.schedule.import_(opened)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
