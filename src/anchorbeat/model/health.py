@@ -13,6 +13,7 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.ledger import Gap, Ledger
 from anchorbeat.model.pause import AFTER_FAILURES, Pauses, in_force
+from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import FAILURES
 from anchorbeat.triggers.instants import DAY
 
@@ -68,18 +69,66 @@ def failures(ledger: Ledger) -> int:
 def health_of(ledger: Ledger, entry: Entry | None, *, is_overdue: bool) -> Health:
     if is_overdue:
         return "overdue"
-    recent = since_last_success(ledger) if ledger.gaps else []
-    if recent and troubles(ledger, entry):
+    if troubles(ledger, entry):
         return "failing"
-    is_untracked = any(gap.reason == "untracked" for gap in recent)
+    is_untracked = any(gap.reason == "untracked" for gap in since_last_success(ledger))
     return "unknown" if is_untracked or not ledger.done else "ok"
 
 
-def excused_until(entry: Entry, history: History, since: int | None, now: int) -> int:
-    """Return the instant up to which runs need not succeed. `since` is when the trigger was set."""
-    extra = _extra_run(entry, history)
-    if extra and since in (None, extra):
-        since = extra - 1
+def judge_deadline(
+    entry: Entry,
+    history: History,
+    ledger: Ledger,
+    progress: Progress | None,
+    pauses: Pauses,
+    since: int | None,
+    now: int,
+) -> Lateness:
+    """Find the overdue runs, and note in the history which are excused and which are reported.
+
+    `since` is when the entry got its trigger or its deadline, if the history may not know that yet.
+    A user's own trigger may raise from here.
+    """
+    if entry.policy.immediately and progress:
+        # No trigger plans the run that `immediately` adds, but it is always the entry's first. It
+        # is in the ledger once it has ended. Until then it is the last one sent, or is still owed.
+        owed = progress.edit.kept if progress.edit else ()
+        runs = history.extra_run, ledger.since, progress.last, *owed
+        history.extra_run = min(filter(None, runs), default=0)
+    deadline, extra = entry.policy.deadline or 0, history.extra_run or 0
+    history.excused = _excused_until(entry, history, since, now)
+    # A pause by `pause_after` is nobody's choice, so its runs still have to succeed.
+    pauses = tuple(pause for pause in pauses if pause.by != AFTER_FAILURES)
+    stretches = _excused_stretches(entry, ledger, pauses)
+
+    def awaited_after(instant: int) -> int | None:
+        run = extra if instant < extra else entry.trigger.after(instant)
+        for first, last in stretches:
+            if run is not None and first <= run <= last:
+                run = entry.trigger.after(last)
+        return run
+
+    cancelled = (pause.at for pause in pauses if pause.cancels)
+    oldest = awaited_after(max(history.excused, ledger.last_success or 0, *cancelled))
+    if oldest is not None:  # The pauses that excuse earlier runs are deleted some time after.
+        history.excused = min(oldest - 1, now)
+    if pause := in_force(pauses, now):
+        return Lateness(None, [], pause.until)
+    if oldest is None or oldest + deadline > now:
+        return Lateness(None, [], oldest and oldest + deadline)
+    unreported: list[int] = []
+    run = awaited_after(max(oldest - 1, history.reported))
+    while run and run + deadline <= now and len(unreported) < _MOST_REPORTED_AT_ONCE:
+        unreported.append(run)
+        run = awaited_after(run)
+    history.reported = max([history.reported, *unreported])
+    return Lateness(oldest, unreported, run and run + deadline)
+
+
+def _excused_until(entry: Entry, history: History, since: int | None, now: int) -> int:
+    """Return the instant up to which runs need not succeed, as they are from before an edit."""
+    if history.extra_run and since in (None, history.extra_run):
+        since = history.extra_run - 1
     elif since is not None:
         since -= entry.trigger.once  # A one-off may be planned at that very instant.
     if history.excused is None:
@@ -88,54 +137,8 @@ def excused_until(entry: Entry, history: History, since: int | None, now: int) -
     return max(history.excused, since or 0)
 
 
-class Deadlines:
-    """The runs that an entry's deadline is waiting for. Its own trigger may raise from here."""
-
-    def __init__(self, entry: Entry, history: History, ledger: Ledger, pauses: Pauses) -> None:
-        self._entry, self._history = entry, history
-        # A pause by `pause_after` is nobody's choice, so its runs still have to succeed.
-        self._pauses = tuple(pause for pause in pauses if pause.by != AFTER_FAILURES)
-        chosen = (g for g in since_last_success(ledger) if g.is_chosen and g.reason != "revoked")
-        excused = [(gap.first, gap.last) for gap in chosen]
-        if not entry.trigger.once:
-            excused += [(each.at, each.until) for each in self._pauses if each.until is not None]
-        self._excused, self._extra = sorted(excused), _extra_run(entry, history)
-        cancelled = (pause.at for pause in pauses if pause.cancels)
-        # The oldest run that has still to succeed.
-        self.first = self._awaited_after(
-            max(history.excused or 0, ledger.last_success or 0, *cancelled)
-        )
-
-    def judge(self, now: int) -> Lateness:
-        deadline, first = self._entry.policy.deadline, self.first
-        if pause := in_force(self._pauses, now):
-            return Lateness(None, [], pause.until)
-        if deadline is None or first is None:
-            return Lateness(None, [], None)
-        if first + deadline > now:
-            return Lateness(None, [], first + deadline)
-        unreported: list[int] = []
-        run = self._awaited_after(max(first - 1, self._history.reported))
-        while run and run + deadline <= now and len(unreported) < _MOST_REPORTED_AT_ONCE:
-            unreported.append(run)
-            run = self._awaited_after(run)
-        return Lateness(first, unreported, run and run + deadline)
-
-    def _awaited_after(self, after: int) -> int | None:
-        run = self._run_after(after)
-        for first, last in self._excused:
-            if run is not None and first <= run <= last:
-                run = self._run_after(last)
-        return run
-
-    def _run_after(self, instant: int) -> int | None:
-        return self._extra if instant < self._extra else self._entry.trigger.after(instant)
-
-
-def _extra_run(entry: Entry, history: History) -> int:
-    """Return the planned time of the run that `immediately` added, or 0."""
-    if history.extra_run is not None:
-        return history.extra_run
-    # No leader has looked at the entry yet.
-    is_new = entry.stored and not (entry.earlier or history.outcomes)
-    return entry.since if is_new and entry.policy.immediately else 0
+def _excused_stretches(entry: Entry, ledger: Ledger, pauses: Pauses) -> list[tuple[int, int]]:
+    """Return the times whose runs someone chose to skip. A pause only puts off a one-off."""
+    chosen = (g for g in since_last_success(ledger) if g.is_chosen and g.reason != "revoked")
+    paused = [(p.at, p.until) for p in pauses if p.until is not None and not entry.trigger.once]
+    return sorted([(gap.first, gap.last) for gap in chosen] + paused)

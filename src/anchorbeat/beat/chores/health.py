@@ -20,7 +20,7 @@ from anchorbeat.model.history import History
 from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import AFTER_FAILURES, Pause, in_force
-from anchorbeat.model.record import FAILURES, RunKey
+from anchorbeat.model.record import FAILURES
 from anchorbeat.model.run import Run, run_id
 from anchorbeat.store import Transaction, Writes
 from anchorbeat.store.tables import (
@@ -153,39 +153,15 @@ def _watch_deadline(
     tx: Transaction, entry: Entry, history: History, ledger: Ledger, now: int
 ) -> health.Lateness:
     name = history.name
-    row = tx.get(DEADLINES, name)
-    since = row.since if row else None
-    if entry.policy.immediately and (since or history.excused is None):
-        history.extra_run = _find_extra_run(tx, entry, history, since)
-    history.excused = health.excused_until(entry, history, since, now)
-    pauses = tx.peek(PAUSES, name) or ()
+    row = tx.get(DEADLINES, name) or Deadline(entry.policy.schedule, now)
+    progress, pauses = tx.peek(PROGRESS, name), tx.peek(PAUSES, name) or ()
     try:
-        deadlines = health.Deadlines(entry, history, ledger, pauses)
-        lateness, first = deadlines.judge(now), deadlines.first
+        lateness = health.judge_deadline(entry, history, ledger, progress, pauses, row.since, now)
     except Exception:  # From the user's own trigger, which the loop reports.
-        lateness, first = health.Lateness(row.overdue if row else None, [], now + MINUTE), None
-    if first is not None:  # The pauses that excuse earlier runs are deleted some time after.
-        history.excused = min(first - 1, now)
-    history.reported = max([history.reported, *lateness.unreported])
+        lateness = health.Lateness(row.overdue, [], now + MINUTE)
     due = lateness.next_check or _NEVER
     tx.put(DEADLINES, name, Deadline(entry.policy.schedule, due, None, lateness.overdue))
     return lateness
-
-
-def _find_extra_run(tx: Transaction, entry: Entry, history: History, since: int | None) -> int:
-    """Return the run that was planned when the entry was first seen, wherever it is by now, or 0.
-
-    There is none if `immediately` came with an edit. `since` is None if a standby saw it first.
-    """
-    progress = tx.peek(PROGRESS, entry.name)
-    known = {history.extra_run}
-    known |= {each.first for each in history.outcomes if each.kind == "sent" or each.is_skip}
-    if progress:
-        known |= {progress.last, *(progress.edit.kept if progress.edit else ())}
-    if since is None:
-        return min(filter(None, known), default=0)
-    has_record = tx.peek(RUNS, RunKey(entry.name, since)) is not None
-    return since if has_record or since in known else 0
 
 
 def signal(

@@ -122,12 +122,10 @@ class Snapshot:
         if not (isinstance(entry, Entry) and entry.policy.deadline and self.progress):
             return None
         since = entry.since if entry.stored else self.deadline.since if self.deadline else None
-        # A new trigger or deadline excuses the runs before it. The leader notes that in the history
-        # when it takes the edit in, but it may not have done so yet.
-        excused = health.excused_until(entry, history, since, self.now)
         with suppress(Exception):  # As above.
-            judged = replace(history, excused=excused, reported=self.now)
-            return health.Deadlines(entry, judged, self.ledger, self.pauses).judge(self.now).overdue
+            # It is judged on a copy of the history, and with nothing left to report.
+            known = replace(history, reported=self.now), self.ledger, self.progress, self.pauses
+            return health.judge_deadline(entry, *known, since, self.now).overdue
         return self.deadline.overdue if self.deadline else None
 
     def troubles(self) -> list[Gap]:
