@@ -18,8 +18,7 @@ def stamped(canvas: Mapping[str, Any], task_id: str, headers: Mapping[str, Any])
 
     As with `apply_async(task_id=...)`, the run's id names a group itself, else the last task.
     """
-    copy = _copy(canvas)
-    _assign_ids(copy, task_id, (derived_id(f"{task_id}/{n}") for n in count()))
+    copy = _with_ids(canvas, task_id, (derived_id(f"{task_id}/{n}") for n in count()))
     steps = list(_steps(copy, []))
     numbers = {id(task): number for number, (task, _) in enumerate(steps)}
     for number, (task, later) in enumerate(steps):
@@ -92,27 +91,18 @@ def _parts(node: Mapping[str, Any]) -> list[Any] | None:
     return None
 
 
-def _copy(node: Mapping[str, Any]) -> Signature:
-    copy = {
-        "args": (),
-        **node,
-        "kwargs": dict(node.get("kwargs") or {}),
-        "options": dict(node.get("options") or {}),
-    }
-    parts = [_copy(part) for part in _parts(node) or ()]
-    if node.get("subtask_type") == "chord":
-        copy["kwargs"].update(header=parts[0], body=parts[1])
-    elif parts:
-        copy["kwargs"]["tasks"] = parts
-    return copy
-
-
-def _assign_ids(node: Signature, task_id: str, spare: Iterator[str]) -> None:
-    node["options"]["task_id"] = task_id
-    parts = _parts(node) or []
-    for part in parts:
-        ends_it = part is parts[-1] and node["subtask_type"] != "group"
-        _assign_ids(part, task_id if ends_it else next(spare), spare)
+def _with_ids(node: Mapping[str, Any], task_id: str, spare: Iterator[str]) -> Signature:
+    """Return a copy with this id, which a chain or a chord shares with its last part."""
+    kind, kwargs, parts = node.get("subtask_type"), dict(node.get("kwargs") or {}), _parts(node)
+    if parts:
+        last = None if kind == "group" else len(parts) - 1
+        copies = [
+            _with_ids(part, task_id if number == last else next(spare), spare)
+            for number, part in enumerate(parts)
+        ]
+        kwargs |= {"header": copies[0], "body": copies[1]} if kind == "chord" else {"tasks": copies}
+    options = {**(node.get("options") or {}), "task_id": task_id}
+    return {"args": (), **node, "kwargs": kwargs, "options": options}
 
 
 def _steps(node: Signature, later: list[Signature]) -> Iterator[tuple[Signature, list[Signature]]]:

@@ -54,42 +54,18 @@ def plan(entry: Entry, after: int, now: int, pauses: Pauses, most: int) -> Plan:
 def skips(entry: Entry, after: int, now: int, pauses: Pauses = ()) -> list[Outcome]:
     """Return the stretches to skip before the next run is sent, oldest first."""
     trigger, found = entry.trigger, list[Outcome]()
-    newest = _last_due_before(entry, now + 1)
     while (first := trigger.after(after)) is not None:
-        stretches: list[tuple[int, Reason, str]] = []
         pause = _pause_over(entry, first, pauses)
-        if pause and pause.cancels:
-            stretches = [(pause.until or now, "cancelled", pause.note)]
-        elif newest is None or newest < first:
+        reasons = _reasons_to_skip(entry, after, now, pauses, pause)
+        if (stretch := next((each for each in reasons if first <= each[0]), None)) is None:
             break
-        elif pause:
-            stretches = [(min(newest, pause.until or newest), "paused", pause.note)]
-        elif not in_force(pauses, now):
-            stretches = list(_missed(entry, after, newest, now, pauses))
-        before = after
-        for until, reason, detail in stretches:
-            if (first := trigger.after(after)) is not None and first <= until:
-                last = trigger.before(until + 1) or first
-                runs = trigger.count(after, last)
-                by = pause.by if pause else ""
-                found.append(
-                    Outcome(
-                        entry.name,
-                        reason,
-                        first,
-                        last,
-                        runs,
-                        now,
-                        detail,
-                        by=by,
-                        rule=trigger.outline() or None if runs > 1 else None,
-                    )
-                )
-                after = last
-        # Only a pause can put more to skip behind what the policy has skipped.
-        following = trigger.after(after) if pauses and after > before else None
-        if following is None or not (pause or _pause_over(entry, following, pauses)):
-            break
+        until, reason, detail = stretch
+        last = trigger.before(until + 1) or first
+        runs = trigger.count(after, last)
+        skip = Outcome(entry.name, reason, first, last, runs, now, detail)
+        rule = trigger.outline() if runs > 1 else None
+        found.append(skip._replace(by=pause.by if pause else "", rule=rule or None))
+        after = last
     return found
 
 
@@ -105,6 +81,19 @@ def _pause_over(entry: Entry, planned: int, pauses: Pauses) -> Pause | None:
     once = entry.trigger.once
     position = entry.position_of(planned)
     return next((p for p in pauses if p.covers(position) and (p.cancels or not once)), None)
+
+
+def _reasons_to_skip(
+    entry: Entry, after: int, now: int, pauses: Pauses, pause: Pause | None
+) -> Iterator[tuple[int, Reason, str]]:
+    """Yield how far to skip, and why. `pause` is the one over the first owed run, if any."""
+    newest = _last_due_before(entry, now + 1) or after
+    if pause and pause.cancels:
+        yield pause.until or now, "cancelled", pause.note
+    elif pause:
+        yield min(newest, pause.until or newest), "paused", pause.note
+    elif newest > after and not in_force(pauses, now):
+        yield from _missed(entry, after, newest, now, pauses)
 
 
 def _missed(
@@ -130,7 +119,6 @@ def _missed(
                 # Each message gets a fresh expiry, so the worker would not drop these.
                 expired -= not is_superseded(expired)
                 yield expired, "missed", "older than its `expires`"
-                after = max(after, expired)
             if (excess := trigger.count(after, missed) - policy.catch_up_limit) > 0:
                 limit = f"catch_up_limit={policy.catch_up_limit}"
                 yield _nth(trigger, after, missed, excess), "limit", limit
