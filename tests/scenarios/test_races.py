@@ -175,7 +175,7 @@ def test_a_replaced_leader_does_not_give_up_a_run_of_an_entry_that_its_code_lack
     rig.worker.concurrency = 1
     rig.run_until("10:00:50")
     rig.skip_to("10:01:20")
-    replaced.chores.recovery.resender.resend(["default"], "", lambda queue: False)
+    replaced.chores.recovery.resender.resend(["default"], "", set)
     rig.run_until("10:02")
     assert rig.states("old") == ["succeeded"]
 

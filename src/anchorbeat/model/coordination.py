@@ -190,10 +190,8 @@ class WorkerHeartbeat(NamedTuple):
 
     def is_dead(self, now: int, store_failed_at: int) -> bool:
         """`store_failed_at` is when the asker last could not use the store."""
-        if self.suspected_at is None:
-            return False
         has_left = self.until == 0
-        return has_left or now - max(self.suspected_at, store_failed_at) >= TIME_TO_REPORT
+        return has_left or now - max(self.suspected_at or now, store_failed_at) >= TIME_TO_REPORT
 
 
 class QueueReport(NamedTuple):

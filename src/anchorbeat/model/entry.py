@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import tzinfo
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, Final, Literal
@@ -79,6 +80,27 @@ class Polled(Trigger):
 
     def count(self, after: int, until: int) -> int:
         return 0
+
+
+@dataclass(frozen=True, slots=True)
+class WrappedTrigger(Trigger):
+    """A base for a trigger that finds its runs in its own way, and is otherwise like another."""
+
+    inner: Trigger
+
+    @property
+    def zone(self) -> tzinfo:
+        return self.inner.zone
+
+    @property
+    def fingerprint(self) -> str:
+        return self.inner.fingerprint
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
+    def outline(self) -> dict[str, Any]:
+        return self.inner.outline()
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)

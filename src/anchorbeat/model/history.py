@@ -1,6 +1,7 @@
 """An entry's recent outcomes, for people to read, and how they pass into its lasting ledgers."""
 
 import json
+from bisect import insort
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -49,9 +50,9 @@ class History:
         return sorted(self.others + self.sent, key=lambda each: (each.at, each.last))[::-1]
 
     def find(self, position: int, request: str) -> Outcome | None:
-        newest_first = self.sent[::-1]
         return next(
-            (o for o in newest_first if o.position == position and o.request == request), None
+            (o for o in reversed(self.sent) if o.position == position and o.request == request),
+            None,
         )
 
     def run_before(self, entry: Entry, planned: int) -> int | None:
@@ -110,18 +111,23 @@ class History:
         self.fresh_items += [(part_of(part.label), part.label, item) for part in skip.parts]
 
     def sum_up(self, position: int, request: str, *, is_complete: bool) -> None:
+        """Give a fan-out the state of its items. If workers skipped them all, it becomes a skip."""
         if (whole := self.find(position, request)) is None:
             return
         states = set(whole.counts or ())
-        if is_complete and not whole.error and states in ({"skipped"}, {COVERED}):
+        if whole.error:  # Its sending broke off.
+            states.add("failed")
+        at = whole.finished_at or whole.at
+        if not is_complete:
+            self._replace(whole._replace(state="running" if whole.started_at else "queued"))
+        elif states in ({"skipped"}, {COVERED}):
             self.sent.remove(whole)
             self.fresh.pop((position, request), None)
             kind: Kind = "covered" if COVERED in states else "overlap"
-            at = whole.finished_at or whole.at
             skipped = Outcome.of(whole.name, kind, whole.last, at, BY_WORKER)
             self.add(skipped._replace(request=request, parts=whole.parts))
         else:
-            self.add(whole.summed_up(is_complete=is_complete))
+            self._replace(whole._replace(state=overall(states) or "succeeded", finished_at=at))
 
     def trim(self, length: int) -> None:
         """Keep the newest outcomes. Unfinished ones stay, and a backfill pushes out no others."""
@@ -136,11 +142,8 @@ class History:
     def _replace(self, outcome: Outcome) -> None:
         self.fresh[outcome.position, outcome.request] = outcome
         if earlier := self.find(outcome.position, outcome.request):
-            self.sent[self.sent.index(earlier)] = outcome
-            return
-        self.sent.append(outcome)
-        if len(self.sent) > 1 and _place(self.sent[-2]) > _place(outcome):
-            self.sent.sort(key=_place)
+            self.sent.remove(earlier)
+        insort(self.sent, outcome, key=_place)
 
     def _add_other(self, outcome: Outcome) -> None:
         if outcome.parts and outcome.detail != BY_WORKER:

@@ -200,17 +200,14 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
 
     def without(self, gaps: list[Gap], trigger: Trigger | None) -> list[Gap]:
         """Return what is left of some gaps once this ledger's successes are taken out of them."""
-        left = []
+        left: list[Gap] = []
         for gap in gaps:
-            pieces = [gap] if gap.is_solid or not self.is_done(gap.last) else []
-            index = bisect_left(self.done, gap.first, key=_until)
-            while gap.is_solid and pieces and index < len(self.done):
-                after, until = self.done[index]
-                if after >= gap.last:
-                    break
-                pieces[-1:] = self._cut(pieces[-1], after, until, trigger)
-                index += 1
-            left += pieces
+            if gap.is_solid or not self.is_done(gap.last):
+                left.append(gap)
+            start = bisect_left(self.done, gap.first, key=_until)
+            end = bisect_left(self.done, gap.last, key=_after) if gap.is_solid else start
+            for after, until in self.done[start:end]:
+                left[-1:] = self._cut(left[-1], after, until, trigger)
         return left
 
     def add(self, gap: Gap, trigger: Trigger | None, *, overwrites: bool) -> None:
@@ -254,9 +251,7 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
         self.gaps = gaps
         if len(gaps) > MOST_GAPS:
             self._forget(gaps[-MOST_GAPS - 1].last)
-        if self.rules:
-            used = {gap.rule for gap in self.gaps}
-            self.rules = {name: rule for name, rule in self.rules.items() if name in used}
+        self.rules = {g.rule: self.rules[g.rule] for g in self.gaps if g.rule in self.rules}
 
     def _forget(self, until: int) -> None:
         """Give up the detail up to an instant. The newest success in that time is kept."""

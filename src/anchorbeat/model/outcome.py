@@ -11,7 +11,6 @@ from anchorbeat.model.record import (
     RunRecord,
     RunState,
     SentBy,
-    overall,
 )
 from anchorbeat.model.run import run_id
 
@@ -165,13 +164,6 @@ class Outcome(NamedTuple):
             counts=counts,
             parts=few([*others, Part(label, state, item.task_id, item.error)]),
         )
-
-    def summed_up(self, *, is_complete: bool) -> "Outcome":
-        """Give a fan-out the state of its items. `error` says that it broke off."""
-        if not is_complete:
-            return self._replace(state="running" if self.started_at else "queued")
-        state = overall([*(self.counts or ()), *["failed"] * bool(self.error)]) or "succeeded"
-        return self._replace(state=state, finished_at=self.finished_at or self.at)
 
 
 def few(parts: list[Part]) -> tuple[Part, ...]:

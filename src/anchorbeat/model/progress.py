@@ -3,10 +3,9 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import tzinfo
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
+from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry, WrappedTrigger
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.triggers.base import Trigger
 
@@ -75,7 +74,7 @@ class Progress:
 
     def trigger(self, entry: Entry) -> Trigger:
         """Return the trigger that plans the entry's runs from here on."""
-        return _Edited(self.edit, entry.trigger) if self.edit else entry.trigger
+        return _Edited(entry.trigger, self.edit) if self.edit else entry.trigger
 
     def owed_after(self, entry: Entry) -> int:
         """Return the instant after which planned runs are still to be dealt with."""
@@ -110,8 +109,8 @@ class Progress:
         if entry.has_own_trigger or not isinstance(trigger, _Edited):
             return [skip]
         kept = [run for run in trigger.edit.kept if skip.first <= run <= skip.last]
-        is_planned = all(trigger.new.after(run - 1) == run for run in kept)
-        if is_planned and trigger.new.count(skip.first - 1, skip.last) == skip.runs:
+        is_planned = all(trigger.inner.after(run - 1) == run for run in kept)
+        if is_planned and trigger.inner.count(skip.first - 1, skip.last) == skip.runs:
             return [skip]
         parts = [skip._replace(first=run, last=run, runs=1, rule=None) for run in kept]
         if rest := skip.runs - len(kept):
@@ -195,34 +194,19 @@ def _newest(trigger: Trigger, after: int, until: int) -> list[int]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Edited(Trigger):
-    """The runs that an edit kept, and then those of the new trigger."""
+class _Edited(WrappedTrigger):
+    """The runs that an edit kept, and then those of the new trigger, which is `inner`."""
 
     edit: Edit
-    new: Trigger
-
-    @property
-    def zone(self) -> tzinfo:
-        return self.new.zone
-
-    @property
-    def fingerprint(self) -> str:
-        return self.new.fingerprint
-
-    def describe(self) -> str:
-        return self.new.describe()
-
-    def outline(self) -> dict[str, Any]:
-        return self.new.outline()
 
     def after(self, instant: int) -> int | None:
         at, kept = self.edit
         index = bisect_right(kept, instant)
-        return kept[index] if index < len(kept) else self.new.after(max(instant, at))
+        return kept[index] if index < len(kept) else self.inner.after(max(instant, at))
 
     def before(self, instant: int) -> int | None:
         at, kept = self.edit
-        if instant > at and (run := self.new.before(instant)) is not None and run > at:
+        if instant > at and (run := self.inner.before(instant)) is not None and run > at:
             return run
         index = bisect_left(kept, instant)
         return kept[index - 1] if index else None
@@ -230,4 +214,4 @@ class _Edited(Trigger):
     def count(self, after: int, until: int) -> int:
         at, kept = self.edit
         earlier = max(bisect_right(kept, until) - bisect_right(kept, after), 0)
-        return earlier + (self.new.count(max(after, at), until) if until > at else 0)
+        return earlier + (self.inner.count(max(after, at), until) if until > at else 0)

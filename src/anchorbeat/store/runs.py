@@ -13,6 +13,7 @@ from anchorbeat.model.history import DEFAULT_LENGTH, History
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import SENT
 from anchorbeat.model.pause import in_force
+from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import FAILURES, Latest, RunKey, RunRecord, part_of
 from anchorbeat.model.stdlib import batches
 from anchorbeat.store.codec import Codec
@@ -62,6 +63,15 @@ def names_of(repository: Repository, name: str) -> list[str]:
     history = repository.get(HISTORY, name)
     earlier = repository.get_many(PROGRESS, history.earlier_names if history else [])
     return [name, *(old for old, progress in earlier.items() if progress.renamed_to)]
+
+
+def present_name(repository: Repository, name: str, progress: Progress | None) -> str:
+    """Return the name that an entry has after all its renames. `progress` is the given name's."""
+    names = [name]
+    while progress and progress.renamed_to and progress.renamed_to not in names:
+        names.append(progress.renamed_to)
+        progress = repository.get(PROGRESS, progress.renamed_to)
+    return names[-1]
 
 
 def cancellable(repository: Repository, name: str) -> Iterator[RunKey]:
@@ -190,10 +200,11 @@ def history_of(
 
     `records` are the entry's, newest first, if the caller has read them all.
     """
-    # Those come first: if one is settled meanwhile, it is found twice rather than never.
-    names, has_all = names_of(repository, name), records is not None
+    # Records and notes are read first: if one is settled meanwhile, it is found twice, not never.
+    names, has_all = names_of(repository, name), True
     if records is None:
         records = [*islice(chain(*(records_of(repository, n) for n in names)), _MOST_UNSETTLED)]
+        has_all = len(records) < _MOST_UNSETTLED
     outcomes = [
         note.outcome
         for each in names
@@ -207,18 +218,16 @@ def history_of(
     for outcome in sorted(outcomes, key=lambda each: (each.at, each.last)):
         if (outcome.kind, outcome.last) not in known:
             history.add(outcome)
-    wholes = {(each.position, each.request): True for each in outcomes if each.kind in SENT}
     for key, record in reversed(records):
         settled = history.find(key.position, key.request)
         if key.part or not (settled and settled.is_finished) or record.recorded_as:
             history.add_record(key, record)
-        if key.part:
-            whole = key.position, key.request
-            wholes[whole] = has_all or len(records) < _MOST_UNSETTLED
+    wholes = {(each.position, each.request) for each in outcomes if each.kind in SENT}
+    wholes |= {(key.position, key.request) for key, _ in records if key.part}
     progress = repository.get(PROGRESS, name) if wholes else None
-    for (position, request), is_complete in wholes.items():
+    for position, request in sorted(wholes):
         is_sent = bool(request) or progress is None or position <= progress.position
-        history.sum_up(position, request, is_complete=is_complete and is_sent)
+        history.sum_up(position, request, is_complete=has_all and is_sent)
     del history.sent[:-length], history.others[:-length]
     return history
 

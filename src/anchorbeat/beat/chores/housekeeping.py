@@ -1,9 +1,8 @@
 """Deleting what has expired, and finding entries that the index does not list as it should."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 from anchorbeat.beat.context import Context
@@ -49,21 +48,22 @@ _EXPIRING: tuple[Codec[Any, Any], ...] = (GIVEN_UP, LATEST, QUEUES, UNTRACKED_QU
 def sweep(context: Context, store_identity: str) -> bool:
     """Delete a page of each kind of row that expires, and return whether more is left."""
     repository, cache, now = context.repository, Cache(), context.clock.now()
-    jobs, pages = [partial(_restore_identity, store_identity)], []
-    for codec in _EXPIRING:
-        keys = repository.due_keys(codec, ALL, cache, until=now, limit=_PAGE)
-        jobs += [partial(delete_unchanged, codec, key, cache.last_seen(codec, key)) for key in keys]
-        pages.append(len(keys))
-    ledgers = repository.due_keys(LEDGERS, ALL, cache, until=now, limit=_PAGE)
-    jobs += [partial(_expire_ledger, key, now) for key in ledgers]
-    ended = [(key, hold) for key, hold in repository.scan(HOLDS) if not hold.is_in_force(now)]
-    jobs += [partial(delete_unchanged, HOLDS, key, hold) for key, hold in ended]
-    spent = repository.due_keys(PROGRESS, ALL, cache, until=now, limit=_PAGE)
-    for name in spent:
+    due = {
+        codec: repository.due_keys(codec, ALL, cache, until=now, limit=_PAGE)
+        for codec in (*_EXPIRING, LEDGERS, PROGRESS)
+    }
+    expired = [(each, key, cache.last_seen(each, key)) for each in _EXPIRING for key in due[each]]
+    expired += [(HOLDS, key, h) for key, h in repository.scan(HOLDS) if not h.is_in_force(now)]
+    jobs = [
+        partial(_restore_identity, store_identity),
+        *(partial(delete_unchanged, *row) for row in expired),
+        *(partial(_expire_ledger, key, now) for key in due[LEDGERS]),
+    ]
+    for name in due[PROGRESS]:
         keys = [key for key, _ in islice(runs.records_of(repository, name, page=10), 10)]
         jobs.append(partial(_forget, context, name, cache.last_seen(PROGRESS, name), keys, now))
     repository.transact_all(jobs, cache)
-    return _PAGE in (*pages, len(ledgers), len(spent))
+    return any(len(page) == _PAGE for page in due.values())
 
 
 def _restore_identity(identity: str, tx: Transaction) -> None:
@@ -171,23 +171,18 @@ class Auditor:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._code: Iterator[str] = iter(())
+        self._code: Iterator[str] = cycle(context.declared)
         self._stored_after: str | None = None
 
     def audit(self, schedules: Collection[str]) -> None:
         context, repository = self._context, self._context.repository
-        if not (names := list(islice(self._code, _AUDITED_AT_ONCE))):
-            self._code = iter(context.declared)
-            names = list(islice(self._code, _AUDITED_AT_ONCE))
+        code = islice(self._code, _AUDITED_AT_ONCE)
         rows = repository.scan(ENTRIES, after=self._stored_after, page=_AUDITED_AT_ONCE)
         stored = dict(islice(rows, _AUDITED_AT_ONCE))
         self._stored_after = max(stored) if len(stored) == _AUDITED_AT_ONCE else None
-        found = repository.get_many(PROGRESS, [*names, *stored])
-        lost: dict[str, list[str]] = defaultdict(list)
-        for name in {*names, *stored} - found.keys():
-            if entry := context.entry(name, stored.get(name)):
-                lost[entry.policy.schedule].append(name)
-        writes = Writes()
-        for schedule in lost.keys() & set(schedules):
-            writes.put(INBOX, new_key(), Changed(lost[schedule], schedule))
+        names, writes = {*code, *stored}, Writes()
+        for name in sorted(names - repository.get_many(PROGRESS, list(names)).keys()):
+            entry = context.entry(name, stored.get(name))
+            if entry and entry.policy.schedule in schedules:
+                writes.put(INBOX, new_key(), Changed([name], entry.policy.schedule))
         repository.commit(writes)

@@ -14,7 +14,6 @@ Without evidence the run ends as `lost` or `untracked`, and still starts if its 
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Literal, NamedTuple
 
@@ -70,50 +69,31 @@ class _Census(NamedTuple):
     survey: Survey
     # The workers that report to the store, but for those that seem to have died a moment ago.
     reporting: list[WorkerHeartbeat]
-    # The names that have answered remote control more often than workers report under them.
-    unreported: set[str]
-
-    def is_served_untracked(self, queue: str) -> bool:
-        """Whether a worker that does not report consumes the queue, or any if it has no name."""
-        answers = self.survey.answers
-        return any(name in self.unreported and queue in (*qs, "") for name, qs in answers)
+    # The queues of the workers that answer and do not report. If there is any such worker, this
+    # also has "", which stands for a queue that is not known.
+    untracked: set[str]
 
 
-@dataclass(frozen=True)
 class _Evidence:
-    """What is known of one queue."""
+    """What is known of one queue. Its name is "" for a canvas, whose next step may be in any."""
 
-    is_empty: bool
-    # Whether a worker that does not report answers for it.
-    has_untracked: bool
-    # Whether workers answer for it, and all of them report.
-    all_report: bool = False
-    # When the newest run that a worker has received from it was sent.
-    reached: int = 0
-    # Whether a worker that reports serves it now, and whether one ever has.
-    is_served: bool = True
-    was_served: bool = True
-    # How long a run is waited for when the workers' answers do not decide it.
-    patience: int = LONG_PATIENCE
-
-    @classmethod
-    def of(cls, queue: str, census: _Census, report: QueueReport | None) -> "_Evidence":
-        survey, has_untracked = census.survey, census.is_served_untracked(queue)
-        served = {name for worker in census.reporting for name in worker.queues}
+    def __init__(self, queue: str, census: _Census, report: QueueReport | None) -> None:
+        survey, served = census.survey, {q for worker in census.reporting for q in worker.queues}
         # A message that lies unread in a blocked worker's socket is in no queue, and is not lost.
         empty = survey.empty.difference(*(w.queues for w in census.reporting if w.is_blocked))
-        if not queue:  # The next step of a canvas may be in any queue.
-            return cls(bool(served) and served <= empty, has_untracked)
-        return cls(
-            is_empty=queue in empty,
-            has_untracked=has_untracked,
-            all_report=not has_untracked and any(queue in queues for _, queues in survey.answers),
-            reached=report.reached if report else 0,
-            is_served=queue in served,
-            was_served=report is not None,
-            patience=LONG_PATIENCE
-            if survey.has_asked or queue not in served
-            else _UNASKED_PATIENCE,
+        self.is_empty = queue in empty if queue else bool(served) and served <= empty
+        # Whether a worker that does not report answers for it.
+        self.has_untracked = queue in census.untracked
+        # Whether workers answer for it, and all of them report.
+        self.all_report = not self.has_untracked and any(queue in qs for _, qs in survey.answers)
+        # When the newest run that a worker has received from it was sent.
+        self.reached = report.reached if report else 0
+        # Whether a worker that reports serves it now, and whether one ever has.
+        self.is_served = queue in served or not queue
+        self.was_served = report is not None or not queue
+        # How long a run is waited for when the workers' answers do not decide it.
+        self.patience = (
+            _UNASKED_PATIENCE if queue in served and not survey.has_asked else LONG_PATIENCE
         )
 
     def overdue_until(self, now: int) -> int:
@@ -151,7 +131,6 @@ class Recovery:
         self.resender = Resender(context)
         # By the store's clock. After an outage, workers get time to report before they are judged.
         self._store_failed_at = 0
-        self._has_store_failed = False
         self._deserted_until = 0
         # For each worker that did not answer the last survey: since when it has not, by the
         # store's clock, and when that survey was.
@@ -159,13 +138,12 @@ class Recovery:
         self._surveyed_at = 0
 
     def note_store_failure(self) -> None:
-        self._has_store_failed = True
+        self._store_failed_at = END_OF_TIME  # The next round that reaches the store dates it.
 
     def run(self, schedules: Sequence[str], store_identity: str) -> None:
         repository, clock = self._repository, self._context.clock
         store_now, now = repository.now(), clock.now()
-        if self._has_store_failed or self._store_failed_at > store_now:
-            self._store_failed_at, self._has_store_failed = store_now, False
+        failed_at = self._store_failed_at = min(self._store_failed_at, store_now)
         indexes = list(map(read_index, repository.indexes(RUNS)))
         holders = [key for kind, key, _ in indexes if kind == "worker"]
         workers = dict(repository.scan(WORKERS))
@@ -176,21 +154,18 @@ class Recovery:
             (schedule, queue)
             for kind, schedule, queue in indexes
             if kind == "queued" and schedule in schedules and is_worth_looking
-            if store_now - self._store_failed_at >= TIME_TO_REPORT
+            if store_now - failed_at >= TIME_TO_REPORT
             if repository.due(RUNS, index("queued", schedule, queue), until=oldest, limit=1)
         ]
         queues = {queue for _, queue in overdue}.union(*(worker.queues for worker in live)) - {""}
         # A survey takes a second, so there is at most one in a round, and only if it is needed.
         take_census = cache(partial(self._take_census, queues, live))
 
-        for key in sorted({*holders, *workers}):
-            worker = workers.get(key)
-            if worker in live:
-                continue
-            census = take_census() if holders else None
+        for key in sorted({*holders, *workers} - {worker_key(each.worker) for each in live}):
+            worker, census = workers.get(key), take_census() if holders else None
             if worker is None or worker.suspected_at is None:
                 repository.transact(partial(_suspect, key, worker, store_now))
-            elif worker.is_dead(store_now, self._store_failed_at):
+            elif worker.is_dead(store_now, failed_at):
                 presence = self._presence(worker, census) if holders else "dead"
                 if presence:
                     self._take_back_runs(key, worker, presence, holders, census)
@@ -199,11 +174,11 @@ class Recovery:
             if not (live or census.survey.answers):
                 self._deserted_until = clock.uptime() + _DESERTED
 
-        def is_unsafe(queue: str) -> bool | None:
+        def untracked_queues() -> set[str] | None:
             found = take_census()
-            return found.is_served_untracked(queue) if found else None
+            return found.untracked if found else None
 
-        self.resender.resend(schedules, store_identity, is_unsafe)
+        self.resender.resend(schedules, store_identity, untracked_queues)
 
     def _take_census(self, queues: set[str], live: list[WorkerHeartbeat]) -> _Census | None:
         """Return None if the broker cannot be asked. The loop reports that."""
@@ -229,7 +204,8 @@ class Recovery:
         # heartbeat, unless it has written a heartbeat after it stopped answering.
         since = self._unanswered_since
         alive = [w for w in reporting if w.until - WORKER_SILENCE > since.get(w.worker, 0)]
-        return _Census(survey, alive, unreported)
+        untracked = {q for name, qs in survey.answers if name in unreported for q in (*qs, "")}
+        return _Census(survey, alive, untracked)
 
     def _presence(self, worker: WorkerHeartbeat, census: _Census | None) -> Presence | None:
         """Judge a worker that is silent on the store. Return None if it must be asked again."""
@@ -254,7 +230,7 @@ class Recovery:
         repository, now = self._repository, self._context.clock.now()
 
         def release(record: RunRecord, name: str) -> list[str]:
-            is_shared = census and census.is_served_untracked(record.queue)
+            is_shared = census and record.queue in census.untracked
             return record.take_back(name, presence, "untracked" if is_shared else "lost", now)
 
         def take_back(run: RunKey, name: str, tx: Transaction) -> None:
@@ -295,7 +271,7 @@ class Recovery:
         repository, marks = self._repository, Writes()
         reports = repository.get_many(QUEUES, [queue for _, queue in queues])
         for schedule, queue in queues:
-            evidence = _Evidence.of(queue, census, reports.get(queue))
+            evidence = _Evidence(queue, census, reports.get(queue))
             # `status` cannot ask the broker, so it is told which queues other workers take care of.
             is_untracked = evidence.has_untracked or (evidence.is_empty and not evidence.was_served)
             marks.put(UNTRACKED_QUEUES, queue, now + HOUR if is_untracked else None)

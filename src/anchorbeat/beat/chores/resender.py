@@ -49,28 +49,28 @@ class Resender:
         return bool(self._calls)
 
     def resend(
-        self, schedules: Sequence[str], store_identity: str, is_unsafe: Callable[[str], bool | None]
+        self,
+        schedules: Sequence[str],
+        store_identity: str,
+        untracked_queues: Callable[[], set[str] | None],
     ) -> None:
-        """`is_unsafe` says whether a worker that does not report serves a queue, if that is known.
+        """Send the marked runs again, except to a queue that has a worker that does not report.
 
-        The broker may have given such a worker the dead one's message, and it would drop no copy.
+        The broker may have given that worker the dead one's message, and it would drop no copy.
+        `untracked_queues` gives those queues, or None if the broker is away.
         """
         repository, now = self._repository, self._context.clock.now()
         wanted = self._wanted(schedules, now)
-        progress = repository.get_many(PROGRESS, list({run.name for run in wanted}))
-        renamed = {name: each.renamed_to for name, each in progress.items() if each.renamed_to}
-        names = {renamed.get(run.name, run.name) for run in wanted}
-        stored, pauses, declared = repository.get_from([ENTRIES, PAUSES, DECLARED], list(names))
-        holds = [hold for _, hold in repository.scan(HOLDS)] if wanted else []
-        unsafe = {each.queue: is_unsafe(each.queue) for r in wanted.values() for each in r.values()}
-        if None in unsafe.values():  # The broker is away, which the loop reports.
+        if not wanted or (unsafe := untracked_queues()) is None:
             self._calls.clear()
             return
+        holds = [hold for _, hold in repository.scan(HOLDS)]
         for run, records in wanted.items():
-            name = renamed.get(run.name, run.name)
+            name = runs.present_name(repository, run.name, repository.get(PROGRESS, run.name))
+            stored, pauses, declared = repository.get_from([ENTRIES, PAUSES, DECLARED], [name])
             entry = self._context.entry(name, stored.get(name))
             results: Results | None = {}
-            if any(unsafe[record.queue] for record in records.values()):
+            if any(record.queue in unsafe for record in records.values()):
                 # A worker that seems not to report may only have lost the store for a while.
                 is_old = all(now - each.sent_at > LONG_PATIENCE for each in records.values())
                 results = dict.fromkeys(records, _UNTRACKED if is_old else _NOT_NOW)
