@@ -53,7 +53,8 @@ class Beat(Process, Signals):
             with suppress(Crash):
                 list(job)
             done.append(True)
-        self.replica.chores.start_those_due(is_busy=False)  # It sees that they have ended.
+        with suppress(Crash):
+            self.replica.chores.start_those_due(is_busy=False)  # It sees that they have ended.
 
     def terminate(self):
         self.is_busy = True

@@ -85,6 +85,14 @@ def test_adding_spares_a_row_and_its_place(store):
     assert store.indexes(T) == ["i"]
 
 
+def test_one_question_tells_whether_any_of_several_indexes_has_a_row(store):
+    commit(store, put={T: {"a": ("x", "i/a:b", 1), "b": ("x", None, 0)}})
+    assert store.has_rows([(U, "j"), (T, "i/a:b")])
+    assert not store.has_rows([(U, "i/a:b"), (T, "i")])
+    commit(store, put={T: {"a": None}})
+    assert not store.has_rows([(T, "i/a:b")])
+
+
 def test_each_change_of_a_batch_stands_alone_and_sees_the_earlier_ones(store):
     def move(old, new):
         return Change({T: {"a": old}}, {T: plain({"a": new})})

@@ -242,6 +242,9 @@ class Repository:
     def indexes(self, codec: Codec[Any, Any]) -> list[str]:
         return self.store.indexes(codec.table)
 
+    def has_rows(self, indexes: Iterable[tuple[Codec[Any, Any], str]]) -> bool:
+        return self.store.has_rows([(codec.table, index) for codec, index in indexes])
+
     def transact(self, job: Callable[[Transaction], T], cache: Cache | None = None) -> T:
         return self.transact_all([job], cache)[0]
 

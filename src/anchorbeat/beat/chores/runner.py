@@ -22,6 +22,8 @@ class _Chore:
     # Does a bounded amount of work, and returns whether more is waiting.
     work: Callable[[], bool]
     period: int
+    # Asked in the loop, because waking a thread that finds nothing costs more than the question.
+    may_have_work: Callable[[], bool] = lambda: True
     due: int = 0
     job: Iterator[None] | None = None
 
@@ -32,7 +34,7 @@ class Chores:
         self.recovery, self._auditor = Recovery(context), housekeeping.Auditor(context)
         self._chores = [
             _Chore(self.recover, _RECOVERY_PERIOD),
-            _Chore(self.settle, SECOND),
+            _Chore(self.settle, SECOND, self._may_have_to_settle),
             _Chore(self._keep_house, 10 * SECOND),
         ]
 
@@ -42,7 +44,8 @@ class Chores:
             is_due = uptime >= chore.due + _LONGEST_DELAY * is_busy
             if chore.job is None and is_due and self._led():
                 chore.due = uptime + chore.period
-                chore.job = self._context.offload(self._job(chore), chore)
+                if chore.may_have_work():
+                    chore.job = self._context.offload(self._job(chore), chore)
             if chore.job and next(chore.job, False) is False:
                 chore.job = None
 
@@ -54,6 +57,11 @@ class Chores:
     def settle(self) -> bool:
         has_more = [settler.settle(self._context, schedule) for schedule in self._led()]
         return any(has_more)
+
+    def _may_have_to_settle(self) -> bool:
+        with suppress(StoreUnavailable):  # The loop reports an outage.
+            return any(settler.may_have_work(self._context, each) for each in self._led())
+        return False
 
     def _job(self, chore: _Chore) -> Iterator[None]:
         try:

@@ -29,6 +29,7 @@ from anchorbeat.store.tables import (
     DEADLINES,
     ENTRIES,
     GIVEN_UP,
+    HEALTH_CHANGES,
     HISTORY,
     LEDGERS,
     NOTES,
@@ -74,6 +75,13 @@ class Settled:
     # The planned times of runs that succeeded or were skipped. A stored one-off is deleted once its
     # run is among them.
     done_with: set[int] = field(default_factory=set)
+
+
+def may_have_work(context: Context, schedule: str) -> bool:
+    """Return False if `settle` would find nothing, which this learns at a fraction of the cost."""
+    kinds = (RUNS, "ended"), (NOTES, "ended"), (DEADLINES, "watched"), (DEADLINES, "overdue")
+    indexes = [(codec, index(kind, schedule)) for codec, kind in kinds]
+    return context.repository.has_rows([*indexes, (HEALTH_CHANGES, index("changed", schedule))])
 
 
 def settle(context: Context, schedule: str) -> bool:

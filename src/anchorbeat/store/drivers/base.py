@@ -236,6 +236,10 @@ class Store(ABC):
     def indexes(self, table: Table) -> list[str]:
         """Return the names of the indexes that have rows, in order."""
 
+    def has_rows(self, indexes: Sequence[tuple[Table, str]]) -> bool:
+        """Return whether any of some indexes has a row. An idle beat asks this every second."""
+        return any(self.scan_due(table, index, limit=1) for table, index in indexes)
+
     def hazards(self) -> list[str]:
         """Describe the server's settings that could lose our state, each with its remedy."""
         return []

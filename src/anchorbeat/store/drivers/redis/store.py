@@ -122,6 +122,11 @@ class RedisStore(Store):
         names = self._server.call("ZRANGEBYLEX", self._key(b"indexes", table), b"-", b"+")
         return [name.decode(errors="replace") for name in names]
 
+    def has_rows(self, indexes: Sequence[tuple[Table, str]]) -> bool:
+        """Redis deletes a sorted set with its last member, so one command answers for all."""
+        keys = (b"%b:%b" % (self._key(b"due", table), index.encode()) for table, index in indexes)
+        return bool(self._server.call("EXISTS", *keys))
+
     def hazards(self) -> list[str]:
         try:
             # Hosted servers often disable CONFIG, and seldom INFO.
