@@ -108,7 +108,6 @@ class Dispatcher:
             return False
         self._unsaved.save(now)
         taken, names, indexed = [], dict[str, None](), list[str]()
-        removed: list[str] = []
         for due, key, item in items:
             if len(names) + len(indexed) >= _INBOX_NAMES:
                 break
@@ -117,10 +116,9 @@ class Dispatcher:
                 entries.read_holds(now)
             elif item and item.indexed_in != context.zones:
                 names.update(dict.fromkeys(item.names))
-                removed += item.names if item.is_removal else ()
+                handover.forget(context, item.names if item.is_removal else (), key, now)
             elif item and due <= entries.horizon(now):
                 indexed += item.names
-        handover.forget(context, removed, now)
         self._adopt([name for name in names if name in context.declared], now)
         entries.reload(list(names), now)
         entries.reload([name for name in indexed if name not in names], now, is_indexed=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from anchorbeat.beat.context import Context
+from anchorbeat.model.clock import TOLERANCE
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.health import troubles
 from anchorbeat.model.history import History
@@ -14,7 +15,7 @@ from anchorbeat.model.pause import hold_key
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import KEY_MEMORY, Latest, RunKey, RunRecord
 from anchorbeat.model.stdlib import batches
-from anchorbeat.store import END_OF_TIME, Transaction, Writes, runs
+from anchorbeat.store import Transaction, Writes, runs
 from anchorbeat.store.tables import (
     DEADLINES,
     DECLARED,
@@ -23,6 +24,7 @@ from anchorbeat.store.tables import (
     HANDOVERS,
     HISTORY,
     HOLDS,
+    INBOX,
     LATEST,
     LEASES,
     LEDGERS,
@@ -153,26 +155,33 @@ def _renamed(history: History, name: str, namespace: str) -> History:
     return replace(history, name=name, sent=sent)
 
 
-def forget(context: Context, names: Sequence[str], now: int) -> None:
+def forget(context: Context, names: Sequence[str], inbox_key: str, now: int) -> None:
     """Delete the history and health of removed entries, so that a new one does not inherit them.
 
     Runs that have not started are cancelled first, in case the client could not.
     The leader does this, because a client that removes an entry inside its own database transaction
     must not lock those rows.
+
+    This leader may freeze at any point, while another takes over and a new entry takes the name.
+    That entry must keep its runs and its history. So later runs are not cancelled, and nothing is
+    deleted once another leader has dealt with the inbox item that told of the removal.
     """
     if names := [name for name in names if name not in context.declared]:
         for name in runs.with_cancellable(context.repository, names):
+            looked_at = context.clock.now()
             successor = context.entry(name, context.repository.get(ENTRIES, name))
-            before = successor.since if successor else END_OF_TIME
+            before = successor.since if successor else looked_at + TOLERANCE
             runs.cancel_unstarted(context.repository, name, before, now)
-        context.repository.transact(partial(_forget, context, names, now))
+        context.repository.transact(partial(_forget, context, names, inbox_key, now))
 
 
-def _forget(context: Context, names: Sequence[str], now: int, tx: Transaction) -> None:
+def _forget(
+    context: Context, names: Sequence[str], inbox_key: str, now: int, tx: Transaction
+) -> None:
     for codec in (HISTORY, ENTRIES, DEADLINES):
         tx.will_read(codec, *names)
     tx.will_read(LEDGERS, *((name, "") for name in names))
-    for name in names:
+    for name in names if tx.get(INBOX, inbox_key) else ():
         history, successor = tx.get(HISTORY, name), context.entry(name, tx.peek(ENTRIES, name))
         # A run of the removed entry may still be going. An empty ledger of a later incarnation
         # stays, so that the worker does not credit that run's success to a new entry of this name.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from anchorbeat.triggers.instants import SECOND
 
 # A machine whose clock is this close to the store's goes by its own, which is the more precise.
-_TOLERANCE = 5 * SECOND
+TOLERANCE = 5 * SECOND
 _READING_LASTS = 30 * SECOND
 
 
@@ -50,7 +50,7 @@ class StoreClock(Clock):
         if self._read_at is None:
             return own
         expected = self._own.uptime() + self._base
-        return own if abs(own - expected) <= _TOLERANCE else expected
+        return own if abs(own - expected) <= TOLERANCE else expected
 
     def uptime(self) -> int:
         return self._own.uptime()
@@ -67,17 +67,17 @@ class StoreClock(Clock):
         Return whether that has changed the time.
         """
         began, before = self._own.uptime(), self._own.now()
-        has_stepped = abs(before - self.error - began - self._base) > _TOLERANCE
+        has_stepped = abs(before - self.error - began - self._base) > TOLERANCE
         if self._read_at is not None and began - self._read_at < _READING_LASTS and not has_stepped:
             return False
         store = self._read_store()
         uptime, after, assumed = self._own.uptime(), self._own.now(), self.now()
         # The store read its clock at some point in the round trip, which may have been slow. An
         # error that still fits is kept, so that the time does not wobble with each reading.
-        least, most = after - store - (uptime - began) - _TOLERANCE, after - store + _TOLERANCE
+        least, most = after - store - (uptime - began) - TOLERANCE, after - store + TOLERANCE
         self.error = next(each for each in (0, self.error, after - store) if least <= each <= most)
         self._base, self._read_at = after - self.error - uptime, uptime
-        return abs(after - self.error - assumed) > _TOLERANCE
+        return abs(after - self.error - assumed) > TOLERANCE
 
 
 class Backoff(NamedTuple):
