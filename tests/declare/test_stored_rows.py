@@ -1,7 +1,8 @@
-"""The quick way of reading a stored entry must give what the general way does."""
+"""A stored entry reads back as it was, whichever form its row has."""
 
+import json
 from dataclasses import astuple, replace
-from datetime import UTC, date
+from datetime import date
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -31,6 +32,10 @@ RECURRENCES = [
     every("hour", overlap="skip", jitter=5, options={"queue": "slow"}),
     *(every("hour", args=[value], kwargs={"k": value}) for value in VALUES),
 ]
+BAD_POLICIES = [
+    f'[5,"t",["every","hour"],[],{{}},{{"policy":{{{field}}}}}]'
+    for field in ('"jitter":"5"', '"grace":true', '"when":"os.system"', '"unknown":1')
+]
 
 
 def parts(entry):
@@ -39,16 +44,24 @@ def parts(entry):
 
 
 @pytest.mark.parametrize("recurrence", RECURRENCES)
-def test_both_ways_give_the_same_entry(recurrence):
+def test_a_row_gives_the_entry_that_was_stored(recurrence):
     for name in "one", "another":
-        entry = make_entry(name, "task", recurrence, UTC, stored=True)
+        entry = make_entry(name, "task", recurrence, ZONE, stored=True).stored_since(5)
         text = stored.stamped(stored.dump_entry(entry, recurrence.rule), 5)
-        general = stored._entry(name, stored.read_row(text), ZONE)
-        assert parts(stored.load_entry(name, text, ZONE)) == parts(general)
+        in_format_1 = json.dumps(stored.read_row(text), cls=stored.JSONEncoder)
+        for row in text, in_format_1:
+            assert parts(stored.load_entry(name, row, ZONE)) == parts(entry)
 
 
 @pytest.mark.parametrize(
-    "text", ['[5,"t",7]', '[5,"t",[]]', '[5,"t",["every","hour"],[],{},{"policy":3}]', '[5,"t"']
+    "text",
+    [
+        '[5,"t",7]',
+        '[5,"t",[]]',
+        '[5,"t",["every","hour"],[],{},{"policy":3}]',
+        '[5,"t"',
+        *BAD_POLICIES,
+    ],
 )
 def test_a_garbled_row_is_refused(text):
     with pytest.raises(CorruptRecord):

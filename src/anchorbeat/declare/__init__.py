@@ -7,10 +7,11 @@
 - `mistakes` and `handlers` find what Celery would let pass.
 """
 
-from anchorbeat.declare.entries import make_entry, read_schedule
+from anchorbeat.declare.entries import make_entry
 from anchorbeat.declare.reading import declaration_problems, declared_entries
 from anchorbeat.declare.recurrence import Recurrence, at, cron, every
 from anchorbeat.declare.stock import as_recurrence
+from anchorbeat.declare.stock import as_recurrence as read_schedule
 
 __all__ = [
     "Recurrence",

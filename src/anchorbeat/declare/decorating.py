@@ -16,8 +16,8 @@ import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
-from weakref import WeakSet
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from celery import Celery, Task, _state, shared_task
 from celery.canvas import Signature
@@ -54,7 +54,7 @@ def decorate(target: Any, recurrence: Recurrence) -> None:
             layer.__then__(_add, layer, _Mark(recurrence))
             return
         if issubclass(kind, Proxy):
-            if not is_shared_task(layer):
+            if not _is_shared_task(layer):
                 raise InvalidSchedule(
                     "this proxy is not a task: decorate an @app.task or a @shared_task"
                 )
@@ -76,16 +76,20 @@ def decorate(target: Any, recurrence: Recurrence) -> None:
     mark = _Mark(recurrence, label=f"{target.__module__}.{name}")
     _add(target, mark)
     _awaiting_task.add(mark)
-    watch_origins()
+    # From now on, it matters whose task each function is.
+    _possible_owners.update(_state._get_active_apps())
+    _state.connect_on_app_finalize(_note_copies)
 
 
 def decorated_tasks(app: Celery) -> Iterator[tuple[str, Recurrence]]:
     """Yield the name of each decorated task of a finalized app, once for each decorator."""
     for name, task in sorted(app.tasks.items()):
-        for mark in _marks(task, type(task), *own_functions(app, task)):
+        body = task_body(task)
+        is_copy = id(body) in vars(app).get(_COPIED, ())
+        for mark in _marks(task, type(task), None if is_copy else body):
             yield name, mark.recurrence
     for proxy, recurrence in _on_shared_tasks:
-        if name := shared_task_name(app, proxy):
+        if name := _shared_task_name(app, proxy):
             yield name, recurrence
 
 
@@ -93,7 +97,7 @@ def never_tasks() -> list[str]:
     """Name what was decorated, yet is a task of no app."""
     if not _awaiting_task:
         return []
-    for mark in _marks(*everything_registered()):
+    for mark in _marks(*_everything_registered()):
         _awaiting_task.discard(mark)
     if _awaiting_task:
         gc.collect()  # A mark on a task of a discarded app is no mistake, and goes with it.
@@ -125,35 +129,21 @@ def _layers(target: Any) -> Iterator[Any]:
 
 # Which app each function belongs to.
 
-_ORIGINS = "_anchorbeat_origins"
-
-
-class _Origins(NamedTuple):
-    # Task name -> the functions given to this app's own `@app.task` before it was finalized.
-    own: dict[str, list[Any]]
-    # The ids of the functions that Celery offered to this app from other apps.
-    copied: set[int]
-
-
-# The finalizers that an earlier app has already seen. Their functions cannot be a later app's own.
-_settled: WeakSet[Any] = WeakSet()
+# An app's attribute: the ids of the functions that Celery has copied into it from other apps.
+_COPIED = "_anchorbeat_copied"
+# For each finalizer that `@app.task` has made, that app.
+_owners: WeakKeyDictionary[Any, ref[Celery]] = WeakKeyDictionary()
 # The apps that may own a decorated function. They are kept alive until the next app is finalized:
 # if the real owner had been collected by then, the new app would take the function for its own.
 _possible_owners: set[Celery] = set()
 
 
-def watch_origins() -> None:
-    """From now on, note whose task each function is. Called when one is given a schedule."""
-    _possible_owners.update(_state._get_active_apps())
-    _state.connect_on_app_finalize(_note_origins)
-
-
-def is_shared_task(proxy: Any) -> bool:
+def _is_shared_task(proxy: Any) -> bool:
     source = object.__getattribute__(proxy, "_Proxy__local")
     return bool(getattr(source, "__module__", None) == shared_task.__module__)
 
 
-def shared_task_name(app: Celery, proxy: Any) -> str | None:
+def _shared_task_name(app: Celery, proxy: Any) -> str | None:
     """Return the name of a `@shared_task` in a finalized app. The proxy asks the current one."""
     current = _state._tls.current_app
     app.set_current()
@@ -165,14 +155,7 @@ def shared_task_name(app: Celery, proxy: Any) -> str | None:
         _state._tls.current_app = current
 
 
-def own_functions(app: Celery, task: Task) -> list[Any]:
-    """Return the functions that were declared as a task for this app, rather than for another."""
-    own, copied = _origins(app)
-    body = task_body(task)
-    return [*own.get(task.name, ()), *([] if id(body) in copied else [body])]
-
-
-def everything_registered() -> Iterator[Any]:
+def _everything_registered() -> Iterator[Any]:
     """Yield each function or class that is a task of any app, or will be once it is finalized."""
     yield from _offers(Celery.__module__).values()
     yield from _offers(shared_task.__module__).values()
@@ -189,39 +172,25 @@ def task_body(task: Task) -> Any:
     return function.__wrapped__ if is_pydantic else function
 
 
-def _note_origins(app: Celery) -> None:
-    """Note which functions are the app's own, and which are copies, as it is being finalized.
+def _note_copies(app: Celery) -> None:
+    """Note which of an app's functions are copies, as it is being finalized.
 
-    This is a finalizer itself, so Celery's may already have put copies into the app.
+    This is a finalizer itself, so Celery's may already have put copies into this app. But no other
+    app has been finalized since a new function was offered, so one that has the function owns it.
     """
-    offers, shared = _offers(Celery.__module__), _offers(shared_task.__module__)
-    _origins(app).copied.update({*map(id, offers.values())} - {*map(id, shared.values())})
-    elsewhere = {id(function) for finalizer, function in offers.items() if finalizer in _settled}
-    for other in list(_state._get_active_apps()):
-        if other is not app:
-            elsewhere.update(map(id, _functions(other)))
-            if not other.finalized:  # It has no copies yet, so all its tasks are its own.
-                _adopt_tasks(other, set())
-    _adopt_tasks(app, elsewhere)
-
-    def adopt(promise: Any, function: Any) -> None:
-        _origins(app).own.setdefault(promise.name, []).append(function)
-
+    others = [other for other in list(_state._get_active_apps()) if other is not app]
+    holders = {id(function): other for other in others for function in _functions(other)}
+    copied = set()
+    for finalizer, function in _offers(Celery.__module__).items():
+        owner = _owners.setdefault(finalizer, ref(holders.get(id(function), app)))
+        if owner() is not app:
+            copied.add(id(function))
+    vars(app)[_COPIED] = copied - {*map(id, _offers(shared_task.__module__).values())}
+    # A copy may take the name of one of the app's own lazy tasks, so those are marked directly.
     for promise in list(app._pending):
-        promise.__then__(adopt, promise, _promised_function(promise))
-    _settled.update(offers)
+        for mark in _marks(_promised_function(promise)):
+            promise.__then__(_add, promise, mark)
     _possible_owners.clear()
-
-
-def _adopt_tasks(app: Celery, elsewhere: set[int]) -> None:
-    for name, task in list(app._tasks.items()):
-        if id(body := task_body(task)) not in elsewhere:
-            _origins(app).own.setdefault(name, [body])
-
-
-def _origins(app: Celery) -> _Origins:
-    origins: _Origins = vars(app).setdefault(_ORIGINS, _Origins({}, set()))
-    return origins
 
 
 def _offers(module: str) -> dict[Any, Any]:

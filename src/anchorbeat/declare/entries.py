@@ -1,9 +1,8 @@
 """An entry made from its three parts: a name, something to send, and a recurrence."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import date, tzinfo
+from datetime import tzinfo
 from typing import Any
 
 from celery import Celery, Task
@@ -11,8 +10,7 @@ from celery.canvas import Signature
 from celery.utils.functional import _regen
 
 from anchorbeat.declare import keywords as check
-from anchorbeat.declare.recurrence import Recurrence, at
-from anchorbeat.declare.stock import as_recurrence
+from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry, Polled
 
@@ -22,21 +20,6 @@ CANVASES = {
     "celery.group": ("group", ("tasks",)),
     "celery.chord": ("chord", ("header", "body", "kwargs")),
 }
-_DATE = re.compile(r"\s*\d{4}-\d\d-\d\d")
-
-
-def read_schedule(value: Any, app: Celery) -> Recurrence:
-    """Read what says when an entry runs. A date or a datetime means once."""
-    if isinstance(value, date):
-        return at(value)
-    try:
-        return as_recurrence(value, app)
-    except InvalidSchedule:
-        if isinstance(value, str) and _DATE.match(value):
-            raise InvalidSchedule(
-                f"{shown(value)} is not an interval: to run once, write at({shown(value)})"
-            ) from None
-        raise
 
 
 def make_entry(

@@ -74,33 +74,17 @@ class Keywords(TypedDict, total=False):
     description: str | None
 
 
-class IntervalKeywords(Keywords, total=False):
-    years: int
-    months: int
-    weeks: float
-    days: float
-    hours: float
-    minutes: float
-    seconds: float
-    milliseconds: float
-
-
-UNITS = [word for word in IntervalKeywords.__annotations__ if word not in Keywords.__annotations__]
-
-
 def refuse_unknown(given: Iterable[Any], known: Collection[str]) -> None:
     for word in given:
-        if word in known:
-            continue
-        if word in _SENDING_OPTIONS:
-            remedy = f"put it in options, as in {{{word!r}: ...}}"
-        elif _OTHER_SPELLINGS.get(word) in known:
-            remedy = f"did you mean {_OTHER_SPELLINGS[word]!r}?"
-        elif close := get_close_matches(str(word).lower(), known, n=1):
-            remedy = f"did you mean {close[0]!r}?"
-        else:
-            remedy = f"use one of {', '.join(sorted(known))}"
-        raise InvalidSchedule(f"{shown(word)} is not a keyword here: {remedy}")
+        if word not in known:
+            raise InvalidSchedule(f"{shown(word)} is not a keyword here: {_remedy(word, known)}")
+
+
+def _remedy(word: Any, known: Collection[str]) -> str:
+    if word in _SENDING_OPTIONS:
+        return f"put it in options, as in {{{word!r}: ...}}"
+    close = get_close_matches(_OTHER_SPELLINGS.get(word, str(word).lower()), known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(sorted(known))}"
 
 
 def is_near_miss(word: object, known: Collection[str]) -> bool:

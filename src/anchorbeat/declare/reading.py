@@ -4,7 +4,7 @@
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta, tzinfo
@@ -19,11 +19,11 @@ from celery.schedules import crontab
 from anchorbeat.app.django import import_tasks
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.decorating import decorated_tasks, never_tasks
-from anchorbeat.declare.entries import make_entry, read_schedule, with_task_expiry
+from anchorbeat.declare.entries import make_entry, with_task_expiry
 from anchorbeat.declare.handlers import swallowed_refusals
 from anchorbeat.declare.mistakes import calls, masks
 from anchorbeat.declare.recurrence import Recurrence
-from anchorbeat.declare.stock import sharing_key
+from anchorbeat.declare.stock import as_recurrence, sharing_key
 from anchorbeat.errors import InvalidSchedule, InvalidSetting, shown
 from anchorbeat.model.entry import BACKEND_CLEANUP, LONGEST_NAME, Entry
 from anchorbeat.settings import Settings, app_zone
@@ -75,7 +75,7 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
             entry = with_task_expiry(app, read(label, *parts))
         except Exception as error:  # A user's own schedule class may raise anything.
             cause = str(error) if isinstance(error, InvalidSchedule) else repr(error)
-            problem = InvalidSchedule(f"Entry {shown(label_of(label, parts[0]))}: {cause}")
+            problem = InvalidSchedule(f"Entry {shown(_label_of(label, parts[0]))}: {cause}")
             problem.__cause__ = error
             return report(problem)
         for lazy in () if entry.is_plain else entry.lazy_arguments:
@@ -160,7 +160,7 @@ class ItemReader:
     def _read(self, value: Any) -> Recurrence:
         """Celery's own schedules catch up as under stock beat, unless the app has a default."""
         shared = sharing_key(value)
-        recurrence = self._known.get(shared) or read_schedule(value, self._app)
+        recurrence = self._known.get(shared) or as_recurrence(value, self._app)
         if shared is not None:
             self._known[shared] = recurrence
         if recurrence is value or not self._catch_up:
@@ -179,8 +179,8 @@ class ItemReader:
         if recurrence is not value:  # Stock beat ran this entry, so it must not stop start-up.
             options = {k: v for k, v in options.items() if k not in check.RESERVED_OPTIONS}
         # `add_periodic_task` files every keyword that it does not know under options.
-        ours = {word: options.pop(k) for k, word in _POLICY_KEYS.items() if k in options}
-        ours |= {word: item[k] for k, word in _POLICY_KEYS.items() if k in item}
+        given = {k: options.pop(k) for k in [*options] if k in _POLICY_KEYS} | dict(item)
+        ours = {_POLICY_KEYS[k]: given[k] for k in given if k in _POLICY_KEYS}
         merged = Recurrence(
             recurrence.rule,
             check.amended(recurrence.policy, ours),
@@ -197,21 +197,23 @@ def _checked(item: Any) -> Mapping[str, Any]:
     if isinstance(item, ScheduleEntry):
         item = {key: value for key, value in vars(item).items() if key in _KEYS}
     example = "{'task': 'proj.tasks.add', 'schedule': 60}"
-    if not isinstance(item, Mapping):
+    if not isinstance(item, dict | Mapping):
         raise InvalidSchedule(f"{shown(item)} is not a dict: write one like {example}")
-    _refuse_time_keywords(item)
-    check.refuse_unknown([k for k in item.keys() - _KEYS if check.is_near_miss(k, _KEYS)], _KEYS)
-    for key in sorted(item.keys() & _STOPPING_KEYS):
-        harmless, remedy = _STOPPING_KEYS[key]
-        if bool(item[key]) != harmless:
-            raise InvalidSchedule(f"{key}={shown(item[key])} is another scheduler's key: {remedy}")
+    if unknown := item.keys() - _KEYS:
+        _refuse_time_keywords(unknown)
+        check.refuse_unknown([key for key in unknown if check.is_near_miss(key, _KEYS)], _KEYS)
+        for key, (harmless, remedy) in _STOPPING_KEYS.items():
+            if bool(item.get(key, harmless)) != harmless:
+                raise InvalidSchedule(
+                    f"{key}={shown(item[key])} is another scheduler's key: {remedy}"
+                )
     for key in ("task", "schedule"):
         if item.get(key) is None:
             raise InvalidSchedule(f"it has no {key!r}: add one, as in {example}")
     return item
 
 
-def _refuse_time_keywords(given: Mapping[str, Any]) -> None:
+def _refuse_time_keywords(given: Container[str]) -> None:
     for word in check.TIME:
         if word in given:
             raise InvalidSchedule(
@@ -228,7 +230,7 @@ def _name(key: Any, task: Any, recurrence: Recurrence) -> Any:
     return key
 
 
-def label_of(key: Any, item: Any) -> Any:
+def _label_of(key: Any, item: Any) -> Any:
     """Name an item in an error. A generated name spells out arguments, which may be secret."""
     task = item.get("task") if isinstance(item, Mapping) else None
     return f"{task}(...)" if _is_generated(key, task) else key

@@ -16,7 +16,7 @@ from anchorbeat.app.schedulers import HOW_TO_CHOOSE
 from anchorbeat.declare import keywords as check
 from anchorbeat.declare.decorating import decorate
 from anchorbeat.declare.handlers import noting_refusals
-from anchorbeat.declare.keywords import IntervalKeywords, Keywords
+from anchorbeat.declare.keywords import Keywords
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import USUAL_POLICY, Policy
 from anchorbeat.settings import app_zone
@@ -32,6 +32,12 @@ Moment = datetime | date | str
 Exclusions = Iterable[Any] | Container[date] | date | None
 
 _UNNAMED = "unnamed"
+# For each function, an example of its use, and what to write in place of `crontab`'s keywords.
+_ADVICE = {
+    "every": ('@every("10 minutes")', 'every(minutes=5), or for set times cron("30 9 * * *")'),
+    "cron": ('@cron("0 9 * * *")', 'the five fields as text, as in cron("30 9 * * mon")'),
+    "at": ('@at("2030-01-01 09:00")', 'at("2030-01-01 09:30"), or to repeat cron("30 9 * * *")'),
+}
 
 
 class OwnTrigger(Protocol):
@@ -60,12 +66,11 @@ class Recurrence:
 
     def next_after(self, instant: datetime) -> datetime | None:
         """Return the first run strictly after an aware datetime, in that datetime's zone."""
-        if not isinstance(instant, datetime) or instant.utcoffset() is None:
+        if not (isinstance(instant, datetime) and instant.tzinfo):
             raise InvalidSchedule(
                 f"{shown(instant)} is not a datetime with a zone: "
                 "pass one such as datetime.now(UTC)"
             )
-        assert instant.tzinfo is not None
         read_moment(instant, "instant")
         return optional_datetime(self._trigger().after(to_instant(instant)), instant.tzinfo)
 
@@ -113,15 +118,29 @@ def every(
     start: Moment | time | None = None,
     until: Moment | None = None,
     exclude: Exclusions = None,
-    **keywords: Unpack[IntervalKeywords],
+    years: int | None = None,
+    months: int | None = None,
+    weeks: float | None = None,
+    days: float | None = None,
+    hours: float | None = None,
+    minutes: float | None = None,
+    seconds: float | None = None,
+    milliseconds: float | None = None,
+    **keywords: Unpack[Keywords],
 ) -> Recurrence:
     """Run at an interval ("10 minutes"), on a calendar phrase or rule, or by your own trigger."""
-    _refuse_crontab_fields(keywords, 'write every(minutes=5), or for set times cron("30 9 * * *")')
-    check.refuse_unknown(keywords, {*IntervalKeywords.__annotations__, *check.TIME})
-    interval = _interval_in_words(interval, keywords) or interval
-    if isinstance(interval, date):
-        raise InvalidSchedule(f"{shown(interval)} is not an interval: to run once, write at(...)")
-    _refuse_decorators(interval, '@every("10 minutes")')
+    amounts = {
+        "years": years,
+        "months": months,
+        "weeks": weeks,
+        "days": days,
+        "hours": hours,
+        "minutes": minutes,
+        "seconds": seconds,
+        "milliseconds": milliseconds,
+    }
+    interval = _interval_in_words(interval, amounts) or interval
+    _refuse_misuse("every", interval, keywords, [*amounts, *check.TIME])
     refuse_ambiguous(*(() if tz else (start, until)))
     rule = every_rule(interval, tz=tz, start=start, until=until, exclude=exclude)
     return _declared(rule, keywords)
@@ -139,9 +158,7 @@ def cron(
     **keywords: Unpack[Keywords],
 ) -> Recurrence:
     """Run by a five-field cron expression, or an alias such as "@daily" or "#hourly"."""
-    _refuse_crontab_fields(keywords, 'write the five fields as text, as in cron("30 9 * * mon")')
-    check.refuse_unknown(keywords, {*Keywords.__annotations__, *check.TIME, "second"})
-    _refuse_decorators(expression, '@cron("0 9 * * *")')
+    _refuse_misuse("cron", expression, keywords, ["second", *check.TIME])
     refuse_ambiguous(*(() if tz else (start, until)))
     rule = cron_rule(expression, second=second, tz=tz, start=start, until=until, exclude=exclude)
     return _declared(rule, keywords)
@@ -152,11 +169,7 @@ def at(
     moment: Moment | None = None, *, tz: Zone = None, **keywords: Unpack[Keywords]
 ) -> Recurrence:
     """Run once."""
-    _refuse_crontab_fields(
-        keywords, 'write at("2030-01-01 09:30"), or to repeat cron("30 9 * * *")'
-    )
-    check.refuse_unknown(keywords, {*Keywords.__annotations__, "tz"})
-    _refuse_decorators(moment, '@at("2030-01-01 09:00")')
+    _refuse_misuse("at", moment, keywords, ["tz"])
     refuse_ambiguous(None if tz else moment)
     return _declared(at_rule(moment, tz=tz), keywords)
 
@@ -188,9 +201,9 @@ def checked_recurrence(
     )
 
 
-def _interval_in_words(interval: object, keywords: Mapping[str, Any]) -> str:
+def _interval_in_words(interval: object, amounts: Mapping[str, Any]) -> str:
     """Read `minutes=5` as "5 minutes", so that the two cannot differ in meaning."""
-    amounts = {unit: keywords[unit] for unit in check.UNITS if unit in keywords}
+    amounts = {unit: amount for unit, amount in amounts.items() if amount is not None}
     for unit, amount in amounts.items():
         if interval is not None:
             raise InvalidSchedule(f"{shown(interval)} and {unit}= both say how often: keep one")
@@ -199,13 +212,13 @@ def _interval_in_words(interval: object, keywords: Mapping[str, Any]) -> str:
     return " ".join(f"{amount} {unit}" for unit, amount in amounts.items())
 
 
-def _refuse_crontab_fields(keywords: Mapping[str, Any], remedy: str) -> None:
+def _refuse_misuse(function: str, value: object, keywords: Keywords, others: list[str]) -> None:
+    """`others` names the function's own parameters, which a misspelt keyword may also be like."""
+    example, instead_of_fields = _ADVICE[function]
     for word in ("minute", "hour", "day", "day_of_week", "day_of_month", "month", "month_of_year"):
         if word in keywords:
-            raise InvalidSchedule(f"{word!r} is not a keyword here: {remedy}")
-
-
-def _refuse_decorators(value: object, example: str) -> None:
+            raise InvalidSchedule(f"{word!r} is not a keyword here: write {instead_of_fields}")
+    check.refuse_unknown(keywords, {*Keywords.__annotations__, *others})
     if isinstance(value, Recurrence):  # As a trigger of one's own, it would lose its keywords.
         raise InvalidSchedule(f"{shown(value)} is already a schedule: give the keywords to it")
     if value is None or (callable(value) and not hasattr(value, "next_after")):

@@ -15,7 +15,7 @@ from celery import VERSION, Celery, schedules
 from celery.beat import DEFAULT_MAX_INTERVAL
 from celery.utils.time import maybe_make_aware
 
-from anchorbeat.declare.recurrence import Recurrence
+from anchorbeat.declare.recurrence import Recurrence, at
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Policy, Polled
 from anchorbeat.triggers import crontab_rule, every_rule, rule_from_json
@@ -42,9 +42,11 @@ _as_written = attrgetter(*(f"_orig_{field}" for field in CRONTAB_FIELDS))
 
 
 def as_recurrence(value: Any, app: Celery) -> Recurrence:
-    """Read anything that may stand as a `schedule`."""
+    """Read anything that may stand as a `schedule`. A date or a datetime means once."""
     if isinstance(value, Recurrence):
         return value
+    if isinstance(value, date):
+        return at(value)
     if isinstance(value, int | float | timedelta):
         return Recurrence(every_rule(value), _LATEST)
     if hasattr(value, "next_after") or not hasattr(value, "is_due"):
@@ -68,17 +70,9 @@ def as_recurrence(value: Any, app: Celery) -> Recurrence:
 
 def sharing_key(value: Any) -> object:
     """Return a key under which to cache a number's or a plain crontab's rule, or else None."""
-    kind = type(value)
-    if kind is schedules.crontab:
-        if value.nowfun is not None or "tz" in value.__dict__:
-            return None
-        key = _as_written(value)
-        try:
-            hash(key)
-        except TypeError:  # A field was given as a list or a set.
-            return _fields(value)
-        return key
-    return value if kind is int or kind is float or kind is timedelta else None
+    if type(value) is schedules.crontab and value.nowfun is None and "tz" not in vars(value):
+        return repr(_as_written(value))  # A field may be a list or a set, which has no hash.
+    return value if type(value) in (int, float, timedelta) else None
 
 
 def _is_plain(value: Any, base: type) -> bool:

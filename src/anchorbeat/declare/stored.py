@@ -17,7 +17,7 @@ from dataclasses import fields
 from datetime import tzinfo
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 from kombu.utils import json as kombu_json
@@ -43,33 +43,29 @@ _ROW_KEYS = {"starting_deadline": "deadline", "deadline": "run_deadline"}
 _FIELDS = {_ROW_KEYS.get(field.name, field.name): field for field in fields(Policy)}
 
 
-class _UsualRow(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
-    """A row whose trigger has never changed. That is left as text, which many rows share."""
+class _Row(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+    """A row on its way to an `Entry`. Its trigger is left as text, which many rows share."""
 
     since: int
     task: str
     trigger: msgspec.Raw
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] | None = None
-    more: dict[str, Any] | None = None
+    more: dict[str, Any] = {}
 
 
-_read_usual_row = msgspec.json.Decoder(_UsualRow).decode
+_read_usual_row = msgspec.json.Decoder(_Row).decode
 
 
 def dump_entry(entry: Entry, rule: Rule) -> str:
     """Return the same text for the same entry, without its `since`. Defaults are left out."""
     policy = None if entry.policy is USUAL_POLICY else _unusual(entry.policy)
-    parts = [entry.task, _packed(rule.to_json()), entry.args]
-    if entry.options or entry.canvas or policy:
-        more = {"options": dict(entry.options), "canvas": entry.canvas, "policy": policy}
-        parts += [dict(entry.kwargs), {key: value for key, value in more.items() if value}]
-    elif entry.kwargs:
-        parts.append(dict(entry.kwargs))
-    elif not entry.args:
+    more = {"options": dict(entry.options), "canvas": entry.canvas, "policy": policy}
+    parts = [entry.task, _packed(rule.to_json()), entry.args, dict(entry.kwargs)]
+    parts.append({key: value for key, value in more.items() if value})
+    while not parts[-1]:
         parts.pop()
-    text: str = _encode(parts)
-    return text
+    return str(_encode(parts))
 
 
 def stamped(dumped: str, since: int, earlier: Earlier = (), born: int = 0) -> str:
@@ -93,10 +89,7 @@ def read_row(text: str) -> dict[str, Any]:
     stamp = since if isinstance(since, list) else (since, ())
     row = dict(zip(("since", "earlier", "born"), stamp, strict=False))
     row |= {"task": task, "trigger": _unpacked(trigger)}
-    if rest and rest[0]:
-        row["args"] = rest[0]
-    if len(rest) > 1 and rest[1]:
-        row["kwargs"] = rest[1]
+    row |= {key: value for key, value in zip(("args", "kwargs"), rest, strict=False) if value}
     return row | rest[2] if len(rest) > 2 else row
 
 
@@ -109,17 +102,45 @@ def version_of(text: str) -> str:
 
 def rule_of(text: str, zone: tzinfo) -> Rule:
     """Return a row's rule as it was declared. That of an entry just loaded is not parsed again."""
-    try:
-        return _read_trigger(bytes(_read_usual_row(text).trigger), zone)[0]
-    except (msgspec.DecodeError, UnicodeError):
-        return rule_from_json(read_row(text)["trigger"])
+    return _read_trigger(bytes(_parsed(text).trigger), zone)[0]
 
 
 def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
     try:
-        return _usual_entry(name, text, zone) or _entry(name, read_row(text), zone)
+        row = _parsed(text)
+        (rule, trigger), more = _read_trigger(bytes(row.trigger), zone), row.more
+        return Entry(
+            name,
+            trigger or rule.bind(name, zone),
+            sys.intern(row.task),
+            row.args,
+            row.kwargs or NOTHING,
+            dict(more["options"]) if "options" in more else NOTHING,
+            _policy(**more["policy"]) if "policy" in more else USUAL_POLICY,
+            more.get("canvas"),
+            instant(row.since),
+            True,
+            _earlier(more["earlier"], name, zone) if "earlier" in more else (),
+            born=instant(more["born"]) if "born" in more else 0,
+        )
     except UNREADABLE as error:
         raise CorruptRecord(str(error)) from error
+
+
+def _parsed(text: str) -> _Row:
+    """msgspec reads the usual row three times as fast as `read_row`, which takes all the others.
+
+    Those are rows of format 1, with earlier triggers, or with values that plain JSON lacks.
+    """
+    if "__type__" not in text:
+        try:
+            return _read_usual_row(text)
+        except (msgspec.DecodeError, UnicodeError):
+            pass
+    row = read_row(text)
+    trigger = msgspec.Raw(_encode(row["trigger"]))
+    args, kwargs = tuple(row.get("args", ())), dict(row.get("kwargs", ()))
+    return _Row(row["since"], row["task"], trigger, args, kwargs, more=row)
 
 
 def _packed(trigger: dict[str, Any]) -> Any:
@@ -134,29 +155,6 @@ def _unpacked(trigger: Any) -> Any:
     return trigger
 
 
-def _usual_entry(name: str, text: str, zone: tzinfo) -> Entry | None:
-    """Read a row as `_entry` does, but three times as fast. Return None if it is an unusual one."""
-    if "__type__" in text:
-        return None
-    try:
-        row = _read_usual_row(text)
-    except (msgspec.DecodeError, UnicodeError):
-        return None
-    (rule, trigger), more = _read_trigger(bytes(row.trigger), zone), row.more
-    return Entry(
-        name,
-        trigger or rule.bind(name, zone),
-        sys.intern(row.task),
-        row.args,
-        row.kwargs or NOTHING,
-        dict(more["options"]) if more and "options" in more else NOTHING,
-        _policy(**more["policy"]) if more and "policy" in more else USUAL_POLICY,
-        more.get("canvas") if more else None,
-        instant(row.since),
-        True,
-    )
-
-
 @lru_cache(maxsize=8192)
 def _read_trigger(text: bytes, zone: tzinfo) -> tuple[Rule, Trigger | None]:
     """Return the rule, and its trigger if that is the same for every entry."""
@@ -164,24 +162,10 @@ def _read_trigger(text: bytes, zone: tzinfo) -> tuple[Rule, Trigger | None]:
     return rule, None if rule.depends_on_name else rule.bind("", zone)
 
 
-def _entry(name: str, data: dict[str, Any], zone: tzinfo) -> Entry:
-    earlier = [
+def _earlier(rules: Earlier, name: str, zone: tzinfo) -> tuple[tuple[Trigger | None, int], ...]:
+    return tuple(
         (rule_from_json(rule).bind(name, zone) if rule else None, instant(since))
-        for rule, since in data.get("earlier", ())
-    ]
-    return Entry(
-        name,
-        rule_from_json(data["trigger"]).bind(name, zone),
-        sys.intern(data["task"]),
-        tuple(data.get("args", ())),
-        dict(data["kwargs"]) if "kwargs" in data else NOTHING,
-        dict(data["options"]) if "options" in data else NOTHING,
-        _policy(**data["policy"]) if "policy" in data else USUAL_POLICY,
-        data.get("canvas"),
-        instant(data["since"]),
-        stored=True,
-        earlier=tuple(earlier),
-        born=instant(data.get("born", 0)),
+        for rule, since in rules
     )
 
 
@@ -194,11 +178,5 @@ def _unusual(policy: Policy) -> dict[str, Any]:
 
 @lru_cache(maxsize=1024)
 def _policy(**values: Any) -> Policy:
-    for name, value in values.items():
-        # A row leaves defaults out, so an optional field has a value of its first type.
-        field = _FIELDS[name]
-        kind = get_args(field.type)[0] if field.default is None else type(field.default)
-        kind = str if name == "catch_up" else kind
-        if type(value) is not kind:
-            raise ValueError(f"{name} cannot be {value!r}")
-    return Policy(**{_FIELDS[name].name: value for name, value in values.items()})
+    checked = {_FIELDS[key].name: msgspec.convert(values[key], _FIELDS[key].type) for key in values}
+    return Policy(**checked)

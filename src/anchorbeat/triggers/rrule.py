@@ -252,7 +252,7 @@ def _in_every_nth(times: Times, unit: int, first: int, interval: int) -> Sequenc
     if not (periods := _periods_by_remainder(fields[:depth], interval).get(first)):
         return ()
     # `Times` only adds its fields up, so minutes or seconds may be counted from midnight.
-    hours, minutes, seconds = [*[(0,)] * (depth - 1), periods, *fields[depth:]]
+    hours, minutes, seconds = [(0,), (0,), periods, *fields[depth:]][-3:]
     return Times(hours, minutes, seconds, times.fraction)
 
 
