@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from functools import lru_cache, partial
+from itertools import takewhile
 from typing import Any
 
 from amqp import spec
@@ -120,11 +121,9 @@ class AmqpConnection(BrokerConnection):
         self._unroutable.clear()
 
     def _on_confirm(self, fault: str | None, tag: int, multiple: bool) -> None:
-        while self._unconfirmed:
-            first = next(iter(self._unconfirmed)) if multiple else tag
-            if first > tag or first not in self._unconfirmed:
-                return
-            outgoing, routing_key = self._unconfirmed.pop(first)
+        up_to_tag = takewhile(lambda each: each <= tag, self._unconfirmed)
+        for each in [*up_to_tag] if multiple else self._unconfirmed.keys() & [tag]:
+            outgoing, routing_key = self._unconfirmed.pop(each)
             if fault or routing_key in self._unroutable:
                 self.refuse(outgoing, f"The queue {routing_key!r} {fault or 'does not exist'}")
 

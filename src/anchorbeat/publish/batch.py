@@ -100,7 +100,8 @@ class Batch:
                     errors[outgoing] = held[outgoing.entry]
                 else:
                     queue = self._attempt(outgoing)
-                if broker.down:  # Also when an `apply_async` override has swallowed the error.
+                # The exception itself may have been swallowed, as by an `apply_async` override.
+                if broker.down:
                     raise broker.down
                 if outgoing in errors and errors[outgoing].kind not in _FINAL and not outgoing.item:
                     held[outgoing.entry] = errors[outgoing]
@@ -121,8 +122,6 @@ class Batch:
         """Return the queue that the message was routed to, or "" if there is not just one."""
         try:
             return self._send(outgoing)
-        except ConnectionLost:
-            raise
         except (Refused, StoreUnavailable) as refusal:
             self._broker.refuse(outgoing, str(refusal))
         except Exception as error:

@@ -1,7 +1,7 @@
 """A connection of our own to the broker, which can tell which messages have arrived."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -53,6 +53,13 @@ class BrokerConnection:
         if outgoing is not None:
             self.errors.setdefault(outgoing, SendError("refused", detail))
 
+    def refuse_all(self, messages: Iterable[OutgoingMessage | None], error: Exception) -> None:
+        """Put an error down to one request's messages, or raise it if the server is at fault."""
+        if not self.survives(error):
+            raise error
+        for outgoing in messages:
+            self.refuse(outgoing, describe_error(error))
+
     def in_doubt(self) -> list[OutgoingMessage | None]:
         """Return the runs whose messages have been handed over, and not yet confirmed."""
         return []
@@ -86,7 +93,7 @@ class BrokerConnection:
         """Make an attempt with nothing else under way, so that a failure is known to be its own."""
         if key in self._barred:
             raise Refused(*self._barred[key].args)
-        self.flush()
+        self.guarded(self.flush)
         try:
             self.guarded(attempt)
         except Refused as refusal:
@@ -99,10 +106,7 @@ class BrokerConnection:
             raise self.down
         try:
             return action()
-        except (Refused, *UNSENDABLE):
-            raise
-        except ConnectionLost as down:
-            self.down = down
+        except (Refused, ConnectionLost, *UNSENDABLE):
             raise
         except Exception as error:
             if self.survives(error):

@@ -7,8 +7,8 @@ from typing import Any
 
 from kombu import Connection
 
-from anchorbeat.model.message import OutgoingMessage, describe_error
-from anchorbeat.publish.connection import BrokerConnection, ConnectionLost, Refused, overlaid
+from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.publish.connection import BrokerConnection, Refused, overlaid
 
 _MOST_BYTES = 4 << 20
 # Errors about one key, as opposed to the whole server's being full, read-only or loading.
@@ -19,11 +19,6 @@ class RedisConnection(BrokerConnection):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._client = self.channel._create_client()
-        # The pool is this channel's own. Its first connection was made without our packer.
-        pool = self._client.connection_pool
-        pool.connection_kwargs["command_packer"] = _Packer()
-        pool.disconnect()
-        pool.reset()
         self._payloads: dict[str, list[str]] = defaultdict(list)
         self._senders: dict[str, list[OutgoingMessage | None]] = defaultdict(list)
         self._broadcasts: list[tuple[str, str, OutgoingMessage | None]] = []
@@ -60,10 +55,7 @@ class RedisConnection(BrokerConnection):
         senders = [[outgoing] for *_, outgoing in self._broadcasts] + list(self._senders.values())
         for reply, messages in zip(replies, senders, strict=True):
             if isinstance(reply, Exception):
-                if not any(mark in str(reply) for mark in _OF_ONE_KEY):
-                    raise ConnectionLost(describe_error(reply))
-                for outgoing in messages:
-                    self.refuse(outgoing, describe_error(reply))
+                self.refuse_all(messages, reply)
         for state in (self._payloads, self._senders, self._broadcasts, self._bindings):
             state.clear()
         self._bytes = 0
@@ -97,15 +89,3 @@ class RedisConnection(BrokerConnection):
     def survives(self, error: Exception) -> bool:
         # kombu raises AttributeError over a queue whose name is not text.
         return isinstance(error, AttributeError) or any(mark in str(error) for mark in _OF_ONE_KEY)
-
-
-class _Packer:
-    """Writes a Redis command in one piece. redis-py's own makes a system call every 6 KB."""
-
-    def pack(self, name: str, *arguments: object) -> list[bytes]:
-        parts = [
-            each if isinstance(each, bytes) else str(each).encode()
-            for each in (*name.split(), *arguments)
-        ]
-        framed = [b"$%d\r\n%b\r\n" % (len(part), part) for part in parts]
-        return [b"".join([b"*%d\r\n" % len(parts), *framed])]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from kombu import Connection
 
-from anchorbeat.model.message import OutgoingMessage, describe_error
-from anchorbeat.publish.connection import BrokerConnection, ConnectionLost, overlaid
+from anchorbeat.model.message import OutgoingMessage
+from anchorbeat.publish.connection import BrokerConnection, overlaid
 
 _MOST_MESSAGES = 10
 # Every queue and every imitation of SQS takes a request of this size.
@@ -68,16 +68,13 @@ class SqsConnection(BrokerConnection):
         try:
             reply = client.send_message_batch(QueueUrl=url, Entries=entries) if entries else {}
         except Exception as error:
-            if not self.survives(error):
-                raise
-            for each in messages:
-                self.refuse(each.outgoing, describe_error(error))
+            self.refuse_all((each.outgoing for each in messages), error)
             self._forget(url)
         else:
             for failed in reply.get("Failed", ()):
                 detail = f"{failed['Code']}: {failed.get('Message', '')}"
                 if not failed["SenderFault"]:
-                    raise ConnectionLost(detail)
+                    raise ConnectionError(detail)
                 self.refuse(messages[int(failed["Id"])].outgoing, detail)
         del self._waiting[key]
 
