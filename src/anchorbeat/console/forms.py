@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, tzinfo
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 from zoneinfo import available_timezones
 
-from anchorbeat.control.context import ControlContext, suggestion
+from anchorbeat.control.context import suggestion
 from anchorbeat.control.edit.validation import validate
 from anchorbeat.control.schedule import Schedule
 from anchorbeat.control.views import Effect
@@ -72,7 +72,10 @@ FIELDS = {
 }
 # The fields that together make the trigger.
 _WHEN = ("trigger", "zone", "start", "until")
+_OPTIONS = ("queue", "priority", "expires")
 _RUNS_SHOWN = 5
+# A start or an end, as `rule_to_text` writes it.
+_BOUND = r", %s (\d{4}-[^,]*)"
 
 # An entry with its trigger and its version.
 _Stored = tuple[Entry | None, Rule | None, str]
@@ -83,9 +86,8 @@ def allowed_tasks(schedule: Schedule) -> list[str]:
     """Return the app's own tasks, as far as `anchorbeat_allowed_tasks` lets forms choose them."""
     context = schedule._context
     context.as_written  # noqa: B018 - this imports the task modules
-    patterns = Settings.of(context.app).allowed_tasks
     own = (task for task in context.app.tasks if not task.startswith("celery."))
-    return sorted(task for task in own if _matches(task, patterns))
+    return sorted(task for task in own if _may_schedule(schedule, task))
 
 
 @cache
@@ -96,7 +98,7 @@ def zone_names() -> list[str]:
 
 def read_trigger(text: str, zone: str = "", start: str = "", until: str = "") -> Rule:
     """A zone in the text outranks the zone's own field, which a form may have filled in itself."""
-    tz = zone_of(_zone_text(zone)) if zone else None
+    tz = _zone(zone)
     try:
         split_zone(text)
     except InvalidSchedule:
@@ -123,16 +125,13 @@ class EntryForm:
     value. So does everything that has no field.
     """
 
-    def __init__(
-        self, schedule: Schedule, name: str | None, stored: _Stored, allowed: list[str]
-    ) -> None:
-        self._schedule, self._context, self._name = schedule, schedule._context, name
-        (self._old, self._old_rule, self._version), self._allowed = stored, allowed
-        self._call: tuple[str, Any, Recurrence] | None = None
-        self.initial = self._texts()
+    def __init__(self, schedule: Schedule, name: str | None, stored: _Stored = _NOT_STORED) -> None:
+        self._schedule, self._name = schedule, name
+        self._old, self._old_rule, _ = stored
+        self.initial = _texts(name or "", stored)
         # An entry that exists keeps its name, and is paused with the button on its page.
         self.fields = {k: f for k, f in FIELDS.items() if not (name and k in ("name", "paused"))}
-        self.tasks = sorted({*self._allowed, self.initial["task"]} - {""})
+        self.tasks = sorted({*allowed_tasks(schedule), self.initial["task"]} - {""})
         # What to show in the fields.
         self.values = dict(self.initial)
         # By field. What concerns the whole form is under "".
@@ -140,27 +139,26 @@ class EntryForm:
         # These two are filled in whenever the trigger can be read, whatever else is wrong.
         self.description = ""
         self.next_runs: list[datetime] = []
+        # The arguments for `Schedule.add`, once the data has passed every check.
+        self._call: tuple[str, Any, Recurrence] | None = None
 
     @classmethod
     def open(
         cls, schedule: Schedule, name: str | None = None, data: Mapping[str, str] | None = None
     ) -> "EntryForm":
-        stored = _NOT_STORED if name is None else _stored(schedule._context, name)
-        form = cls(schedule, name, stored, allowed_tasks(schedule))
+        form = cls(schedule, name, _NOT_STORED if name is None else _stored(schedule, name))
         if data is not None:
-            form.values |= {key: data[key] for key in form.fields if key in data}
-            form.values["version"] = "" if name is None else data.get("version", "")
+            form.fill(data)
             form._check()
         elif form._old_rule:
             form._preview(form._old_rule)
         return form
 
-    @classmethod
-    def as_sent(cls, schedule: Schedule, name: str, text: Callable[[str], str]) -> "EntryForm":
-        """Return a form that only shows what was typed, for when the store cannot be asked."""
-        form = cls(schedule, name or None, _NOT_STORED, [*allowed_tasks(schedule), text("task")])
-        form.values |= {key: text(key) for key in (*form.fields, "version")}
-        return form
+    def fill(self, data: Mapping[str, str]) -> "EntryForm":
+        """Show what was typed, without checking it."""
+        self.values |= {key: data[key] for key in self.fields if key in data}
+        self.values["version"] = data.get("version", "") if self._name else ""
+        return self
 
     @property
     def changed(self) -> list[str]:
@@ -177,81 +175,43 @@ class EntryForm:
         paused = self.values["paused"] == "yes" or None
         return self._schedule.add(*self._call, paused=paused, version=self.values["version"])
 
-    def _texts(self) -> dict[str, str]:
-        old, texts = self._old, dict.fromkeys([*FIELDS, "version"], "")
-        policy = old.policy if old else Policy()
-        texts |= {"name": self._name or "", "paused": "no"}
-        for key, keyword in _KEYWORDS.items():
-            text = keyword.to_text(policy)
-            # A field of one line would drop a line break, and so alter a text that nobody edited.
-            texts[key] = ("yes" if text else "no") if keyword.kind == "flag" else _one_line(text)
-        if old and self._old_rule:
-            text, texts["zone"] = trigger_fields(self._old_rule)
-            for key, word in (("start", "from"), ("until", "until")):
-                if key in self._old_rule.to_json() and (found := re.search(_BOUND % word, text)):
-                    text, texts[key] = text.replace(found[0], ""), found[1]
-            texts |= {"trigger": text, "task": old.task, "version": self._version}
-            texts |= {"args": _json(list(old.args)), "kwargs": _json(dict(old.kwargs))}
-            texts |= {key: _option_text(key, old.options.get(key)) for key in _OPTIONS}
-        return texts
-
     def _check(self) -> None:
-        old = self._old
+        context, old, task = self._schedule._context, self._old, self.values["task"].strip()
         if self.values["version"] != self.initial["version"]:
             self.errors[""] = (
                 "This entry has been changed since the page was opened, so nothing was saved. "
                 "Open it again, and redo the edit."
             )
         with self._blaming("name"):
-            if self._name is None and self._context.find(check.entry_name(self.name)):
+            if self._name is None and context.find(check.entry_name(self.name)):
                 raise InvalidSchedule(f"there is already an entry named {shown(self.name)}")
-        self._check_task()
-        rule = self._rule()
-        args = self._read("args", old.args if old else (), _args)
-        kwargs = self._read("kwargs", old.kwargs if old else {}, _kwargs)
-        options, policy = dict(old.options if old else {}), old.policy if old else Policy()
-        if "queue" in self.changed:
-            # An exchange or a routing key would go on leading to the queue that it had.
-            options = {k: v for k, v in options.items() if k not in ("exchange", "routing_key")}
-        for key in self.changed:
-            text = self.values[key].strip()
+        self._check_task(task)
+        changes = {}
+        for key in _READERS.keys() & self.changed:
             with self._blaming(key):
-                if key in _KEYWORDS:
-                    flags = {"yes": "true", "no": "false"} if _KEYWORDS[key].kind == "flag" else {}
-                    policy = replace(
-                        policy, **{key: _KEYWORDS[key].from_text(flags.get(text, text))}
-                    )
-                elif key in _OPTIONS:
-                    options.pop(key, None)
-                    options |= {key: _OPTIONS[key](text)} if text else {}
-        if self.errors or rule is None:
-            return
-        task = self.values["task"].strip()
-        target = old.canvas if old and old.canvas and task == old.task else task
-        call = self.name, target, Recurrence(rule, policy, None, args, kwargs, options)
-        try:
-            validate(self._context, *call)
-        except InvalidSchedule as error:
-            self.errors[""] = as_sentence(str(error).removeprefix(f"Entry {shown(self.name)}: "))
-        else:
-            self._call = call
+                changes[key] = _READERS[key](self.values[key].strip())
+        if (rule := self._rule()) and not self.errors:
+            target = old.canvas if old and old.canvas and task == old.task else task
+            call = self.name, target, _amended(old, rule, changes)
+            with self._blaming(""):
+                validate(context, *call)
+                self._call = call
 
-    def _check_task(self) -> None:
+    def _check_task(self, task: str) -> None:
         """An entry for a task that is not on offer, such as another app's, may only be retimed."""
-        task, old = self.values["task"].strip(), self._old
+        old, allowed = self._old, allowed_tasks(self._schedule)
         kept: dict[str, Any] = {"options": old.options if old else {}}
         if old and task == old.task:
             kept = {**(old.canvas or {}), **kept}
             # Celery keeps a canvas's steps among its keyword arguments, so these could name others.
             if old.canvas and "kwargs" in self.changed:
                 self.errors["kwargs"] = "These cannot be changed for a chain, group or chord."
-        elif task not in self._allowed:
-            hint = suggestion(task, self._allowed) if task else ""
+        elif task not in allowed:
+            hint = suggestion(task, allowed) if task else ""
             self.errors["task"] = f"Choose one of the tasks on offer.{hint}"
             return
-        patterns = Settings.of(self._context.app).allowed_tasks
-        for each in sorted(names_with_links({"task": task, **kept}).difference(self._allowed)):
-            if not _matches(each, patterns):
+        for each in sorted(names_with_links({"task": task, **kept}).difference(allowed)):
+            if not _may_schedule(self._schedule, each):
                 self.errors["task"] = f"{shown(each)} may not be scheduled from here."
             else:
                 for key in {"task", "args", "kwargs", "queue"}.intersection(self.changed):
@@ -261,15 +221,9 @@ class EntryForm:
         if self._old_rule and set(_WHEN).isdisjoint(self.changed):
             self._preview(self._old_rule)
             return self._old_rule
-        text, zone, start, until = (self.values[key].strip() for key in _WHEN)
-        with self._blaming("zone"):
-            zone_of(_zone_text(zone) or "UTC")
-        for key, moment in (("start", start), ("until", until)):
-            with self._blaming(key):
-                read_moment(moment or "2030-01-31", key, time_alone=key == "start")
         if self.errors.keys().isdisjoint(_WHEN):
             with self._blaming("trigger"):
-                self._preview(rule := read_trigger(text, zone, start, until))
+                self._preview(rule := read_trigger(*(self.values[key].strip() for key in _WHEN)))
                 if not self.next_runs:
                     raise InvalidSchedule(
                         f"{shown(self.description)} has passed: give a later time"
@@ -283,25 +237,50 @@ class EntryForm:
             Recurrence(rule), _RUNS_SHOWN, name=name
         )
 
-    def _read(self, key: str, stored: Any, read: Callable[[str], Any]) -> Any:
-        if key in self.changed:
-            with self._blaming(key):
-                text = self.values[key].strip()
-                if ":***@" in text:
-                    raise InvalidSchedule("a password in it is hidden as ***: type it again")
-                return read(text)
-        return stored
-
     @contextmanager
     def _blaming(self, key: str) -> Iterator[None]:
         try:
             yield
         except InvalidSchedule as error:
-            self.errors[key] = as_sentence(str(error))
+            self.errors[key] = as_sentence(str(error).removeprefix(f"Entry {shown(self.name)}: "))
 
 
-def _stored(context: ControlContext, name: str) -> _Stored:
+def _texts(name: str, stored: _Stored) -> dict[str, str]:
+    """Return what each field shows before the user has typed anything."""
+    old, rule, version = stored
+    texts = dict.fromkeys(FIELDS, "") | {"name": name, "paused": "no", "version": version}
+    for key, keyword in _KEYWORDS.items():
+        # A field of one line would drop a line break, and so alter a text that nobody edited.
+        text = " ".join(keyword.to_text(old.policy if old else Policy()).splitlines())
+        texts[key] = ("yes" if text else "no") if keyword.kind == "flag" else text
+    if old and rule:
+        when, texts["zone"] = trigger_fields(rule)
+        for key, word in (("start", "from"), ("until", "until")):
+            if key in rule.to_json() and (found := re.search(_BOUND % word, when)):
+                when, texts[key] = when.replace(found[0], ""), found[1]
+        texts |= {"trigger": when, "task": old.task}
+        texts |= {"args": _json(list(old.args)), "kwargs": _json(dict(old.kwargs))}
+        texts |= {key: _option_text(key, old.options.get(key)) for key in _OPTIONS}
+    return texts
+
+
+def _amended(old: Entry | None, rule: Rule, changes: Mapping[str, Any]) -> Recurrence:
+    """Return an entry's recurrence with the values of the fields that were changed."""
+    base = old or Recurrence(rule)
+    policy = replace(base.policy, **{key: changes[key] for key in changes.keys() & _KEYWORDS})
+    # An exchange or a routing key would go on leading to the queue that it had.
+    replaced = (changes.keys() & _OPTIONS) | (
+        {"exchange", "routing_key"} if "queue" in changes else set()
+    )
+    options = {key: value for key, value in base.options.items() if key not in replaced}
+    options |= {key: changes[key] for key in _OPTIONS if changes.get(key) not in (None, "")}
+    args, kwargs = changes.get("args", base.args), changes.get("kwargs", base.kwargs)
+    return Recurrence(rule, policy, None, args, kwargs, options)
+
+
+def _stored(schedule: Schedule, name: str) -> _Stored:
     """A row that cannot be read gives an empty form, with which to write it afresh."""
+    context = schedule._context
     if name in context.declared or context.in_code([name]):
         raise InvalidSchedule(f"Entry {shown(name)} is declared in code: change it there.")
     if (text := context.repository.get(ENTRIES, check.entry_name(name))) is None:
@@ -312,44 +291,41 @@ def _stored(context: ControlContext, name: str) -> _Stored:
     return entry, rule_from_json(read_row(text)["trigger"]), version_of(text)
 
 
-def _matches(task: str, patterns: frozenset[str] | None) -> bool:
+def _may_schedule(schedule: Schedule, task: str) -> bool:
+    patterns = Settings.of(schedule._context.app).allowed_tasks
     return patterns is None or any(fnmatchcase(task, pattern) for pattern in patterns)
 
 
-def _zone_text(zone: str) -> str:
+def _zone(text: str) -> tzinfo | None:
     """Take an offset as errors advise it and as people write it, such as UTC-05:00."""
-    return re.sub(r"(?i)^(?:UTC|GMT)(?=[+-]\d\d:\d\d$)", "", zone.strip())
+    name = re.sub(r"(?i)^(?:UTC|GMT)(?=[+-]\d\d:\d\d$)", "", text.strip())
+    return zone_of(name) if name else None
 
 
-def _priority(text: str) -> int:
-    if not (text.isdecimal() and len(text) <= 3 and int(text) <= 255):
+def _moment(key: str, text: str) -> object:
+    return text and read_moment(text, key, time_alone=key == "start")
+
+
+def _keyword(key: str, text: str) -> Any:
+    flags = {"yes": "true", "no": "false"} if _KEYWORDS[key].kind == "flag" else {}
+    return _KEYWORDS[key].from_text(flags.get(text, text))
+
+
+def _priority(text: str) -> int | None:
+    if text and not (text.isdecimal() and len(text) <= 3 and int(text) <= 255):
         raise InvalidSchedule(f"{shown(text)} is not a priority: use a whole number from 0 to 255")
-    return int(text)
+    return int(text) if text else None
 
 
-def _expiry(text: str) -> float:
-    seconds = duration(text, "expires") / SECOND
-    return int(seconds) if seconds.is_integer() else seconds
-
-
-# What turns the text of each sending option's field into its value.
-_OPTIONS: dict[str, Callable[[str], object]] = {
-    "queue": str,
-    "priority": _priority,
-    "expires": _expiry,
-}
-# A start or an end, as `rule_to_text` writes it.
-_BOUND = r", %s (\d{4}-[^,]*)"
+def _expiry(text: str) -> float | None:
+    seconds = duration(text, "expires") / SECOND if text else None
+    return int(seconds) if seconds and seconds.is_integer() else seconds
 
 
 def _option_text(key: str, value: object) -> str:
     if key == "expires" and isinstance(value, int | float) and value > 0:
         return str(Length(0, round(value * SECOND), False))
     return "" if value is None else str(value)
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.splitlines())
 
 
 def _args(text: str) -> tuple[Any, ...]:
@@ -361,6 +337,8 @@ def _kwargs(text: str) -> Mapping[str, Any]:
 
 
 def _parsed(text: str, kind: type, example: str) -> Any:
+    if ":***@" in text:
+        raise InvalidSchedule("a password in it is hidden as ***: type it again")
     try:
         value = decode(text) if text else kind()
     except json.JSONDecodeError as error:
@@ -379,6 +357,19 @@ def _json(value: Any) -> str:
     text = without_passwords(JSONEncoder(ensure_ascii=False).encode(value)) if value else ""
     return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
+
+# What turns a field's text into its value, or raises InvalidSchedule. The fields in `_WHEN` are
+# read here only so that a mistake is shown at the right one.
+_READERS: dict[str, Callable[[str], Any]] = {
+    "zone": _zone,
+    **{key: partial(_moment, key) for key in ("start", "until")},
+    "args": _args,
+    "kwargs": _kwargs,
+    "queue": str,
+    "priority": _priority,
+    "expires": _expiry,
+    **{key: partial(_keyword, key) for key in _KEYWORDS},
+}
 
 # The checks word their errors for a programmer. These put such an error in the terms of a form.
 _PLAIN_WORDS = {

@@ -296,12 +296,23 @@ def _remove_batch(request: Request, names: Sequence[str]) -> BatchResult:
 
 def entry_form(request: Request) -> EntryForm:
     """`entry` in the address is the one to edit. Without it, the form adds one."""
-    data = {key: values[-1] for key, values in request.form.items()} if request.is_post else None
-    form = EntryForm.open(request.schedule, request.text("entry") or None, data)
-    if not (request.is_post or request.text("entry")):
-        # A link may fill in the form for a new entry, as with any model in Django's admin.
-        form.values |= {key: request.text(key) for key in form.fields if key in request.query}
+    name = request.text("entry") or None
+    if request.is_post:
+        return EntryForm.open(request.schedule, name, _typed(request.form))
+    # A link may fill in the form for a new entry, as with any model in Django's admin.
+    form = EntryForm.open(request.schedule, name)
+    return form if name else form.fill(_typed(request.query))
+
+
+def entry_form_as_sent(request: Request) -> EntryForm:
+    """Return a form that only shows what was typed, for when the store cannot be asked."""
+    form = EntryForm(request.schedule, request.text("entry") or None).fill(_typed(request.form))
+    form.tasks = sorted({*form.tasks, request.text("task")} - {""})
     return form
+
+
+def _typed(arguments: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    return {key: values[-1] for key, values in arguments.items()}
 
 
 def _save(request: Request, name: str) -> Result:

@@ -14,8 +14,15 @@ from jinja2 import Environment, FileSystemLoader
 from markupsafe import Markup, escape
 
 from anchorbeat.console import display
-from anchorbeat.console.forms import EntryForm, allowed_tasks, in_plain_words, zone_names
-from anchorbeat.console.operations import OPERATIONS, chosen_filter, entry_form, outlook, perform
+from anchorbeat.console.forms import allowed_tasks, in_plain_words, zone_names
+from anchorbeat.console.operations import (
+    OPERATIONS,
+    chosen_filter,
+    entry_form,
+    entry_form_as_sent,
+    outlook,
+    perform,
+)
 from anchorbeat.console.request import EXPECTED, Failure, Request, act_once, new_token, receipt_of
 from anchorbeat.control import formatting
 from anchorbeat.control.read import upcoming
@@ -180,7 +187,7 @@ def _operation(key: str, request: Request) -> Response:
             raise
         # The store is down or the entry has gone, and what the user has typed must not be lost.
         failure = failure or Failure.of(error)
-        shown_ = EntryForm.as_sent(request.schedule, edited, request.text) if is_editing else []
+        shown_ = entry_form_as_sent(request) if is_editing else []
     # A hold on one entry needs no prefix.
     fields = {k: field for k, field in operation.fields.items() if not (name and k == "prefix")}
     template, title = ("edit.html" if is_editing else "confirm.html"), operation.label
