@@ -43,7 +43,7 @@ def test_a_fan_out_whose_items_were_all_skipped_is_a_skip():
 
 
 def test_a_trigger_that_hangs_does_not_keep_other_runs_from_history(monkeypatch):
-    monkeypatch.setattr("anchorbeat.beat.chores.health._TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr("anchorbeat.beat.chores.settler._TRIGGER_TIMEOUT_SECONDS", 0.05)
     rig, opened = Rig("09:59:50"), Event()
     rig.signals.is_on = True
     slow = every(Hourly(lambda: opened.wait(PATIENCE) or 1 / 0), deadline=60)

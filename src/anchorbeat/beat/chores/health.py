@@ -3,19 +3,15 @@
 The rules themselves are in `model/health.py`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from datetime import tzinfo
 from functools import partial
-from typing import TypeVar
 
 from anchorbeat.beat.context import Context
 from anchorbeat.model import health
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.clock import Backoff
-from anchorbeat.model.entry import Entry, Polled
+from anchorbeat.model.entry import Entry
 from anchorbeat.model.history import History
 from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.outcome import Outcome
@@ -42,13 +38,9 @@ from anchorbeat.store.tables import (
     note_key,
     read_index,
 )
-from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import MINUTE, SECOND, to_datetime
 
-T = TypeVar("T")
-
 _NEVER = 2**59
-_TIMEOUT_SECONDS = 1.0
 # While a receiver of `health_changed` keeps raising: how long to wait between attempts, and how
 # many of an entry's changes are kept for it.
 _AFTER_RAISING = Backoff(2 * SECOND, 5 * MINUTE)
@@ -56,30 +48,11 @@ _MOST_UNANNOUNCED = 20
 _ANNOUNCED_AT_ONCE = 500
 
 
-def will_read(tx: Transaction, name: str, entry: Entry | None) -> None:
-    tx.will_read(DEADLINES, name)
-    tx.will_read(FAILING, name)
-    if entry and (entry.policy.deadline or entry.policy.pause_after):
-        tx.will_read(PAUSES, name)
-
-
 def update(
-    context: Context,
-    tx: Transaction,
-    entry: Entry | None,
-    history: History,
-    ledger: Ledger,
-    now: int,
-) -> tuple[list[int], str]:
-    """Return the runs that are newly overdue, and the note of a pause that this has made."""
-    name, lateness = history.name, health.Lateness(None, [], None)
-    if entry and entry.policy.deadline:
-        lateness = _watch_deadline(tx, entry, history, ledger, now)
-    elif tx.peek(DEADLINES, name):
-        history.excused = None
-        tx.put(DEADLINES, name, None)
-    if entry is None:  # It is gone or cannot be read, so there is nothing to judge it by.
-        return [], ""
+    context: Context, tx: Transaction, entry: Entry, history: History, ledger: Ledger, now: int
+) -> list[int]:
+    """Index an entry's health, and note any change. Return the runs that are newly overdue."""
+    name, lateness = entry.name, _watch_deadline(tx, entry, history, ledger, now)
     troubles = health.troubles(ledger, entry)
     if bool(troubles) != bool(tx.peek(FAILING, name)):
         tx.put(FAILING, name, "1" if troubles else None)
@@ -94,7 +67,50 @@ def update(
             row = tx.get(HEALTH_CHANGES, name) or HealthChanges(entry.policy.schedule, [])
             changes = [*row.changes, (old, new, now, error)][-_MOST_UNANNOUNCED:]
             tx.put(HEALTH_CHANGES, name, row._replace(changes=changes))
-    return lateness.unreported, _pause_if_due(tx, entry, history, health.failures(ledger), now)
+    return lateness.unreported
+
+
+def _watch_deadline(
+    tx: Transaction, entry: Entry, history: History, ledger: Ledger, now: int
+) -> health.Lateness:
+    """Judge the entry's deadline, and index the entry by when it must be judged again."""
+    name = entry.name
+    if not entry.policy.deadline:
+        if tx.peek(DEADLINES, name):  # It has had one until now.
+            history.excused = None
+            tx.put(DEADLINES, name, None)
+        return health.Lateness(None, [], None)
+    row = tx.get(DEADLINES, name) or Deadline(entry.policy.schedule, now)
+    progress, pauses = tx.peek(PROGRESS, name), tx.peek(PAUSES, name) or ()
+    try:
+        lateness = health.judge_deadline(entry, history, ledger, progress, pauses, row.since, now)
+    except Exception:  # From the user's own trigger, which the loop reports.
+        lateness = health.Lateness(row.overdue, [], now + MINUTE)
+    due = lateness.next_check or _NEVER
+    tx.put(DEADLINES, name, Deadline(entry.policy.schedule, due, None, lateness.overdue))
+    return lateness
+
+
+def pause_if_due(tx: Transaction, entry: Entry, history: History, ledger: Ledger, now: int) -> str:
+    """Apply `pause_after`, and return the note of the pause if that makes one.
+
+    After a resume it takes as many failures again, so the history counts those already answered.
+    """
+    limit, failures = entry.policy.pause_after, health.failures(ledger)
+    history.paused_for = min(history.paused_for, failures)
+    has_failed = any(o.state in FAILURES or o.kind == "error" for o in history.fresh.values())
+    if not limit or failures < limit or not has_failed:
+        return ""
+    pauses = tx.get(PAUSES, entry.name) or ()
+    if in_force(pauses, now):
+        history.paused_for = failures
+    if failures - history.paused_for < limit:
+        return ""
+    history.paused_for = failures
+    note = f"{failures} failed run(s) in a row (pause_after={limit})"
+    tx.put(PAUSES, entry.name, (*pauses, Pause(now, note, by=AFTER_FAILURES)))
+    tx.put(INBOX, new_key(), Changed([entry.name], entry.policy.schedule))
+    return note
 
 
 def report_hanging(context: Context) -> None:
@@ -149,21 +165,6 @@ def _note_announced(name: str, told: Sequence[object], now: int, tx: Transaction
         tx.put(HEALTH_CHANGES, name, None)
 
 
-def _watch_deadline(
-    tx: Transaction, entry: Entry, history: History, ledger: Ledger, now: int
-) -> health.Lateness:
-    name = history.name
-    row = tx.get(DEADLINES, name) or Deadline(entry.policy.schedule, now)
-    progress, pauses = tx.peek(PROGRESS, name), tx.peek(PAUSES, name) or ()
-    try:
-        lateness = health.judge_deadline(entry, history, ledger, progress, pauses, row.since, now)
-    except Exception:  # From the user's own trigger, which the loop reports.
-        lateness = health.Lateness(row.overdue, [], now + MINUTE)
-    due = lateness.next_check or _NEVER
-    tx.put(DEADLINES, name, Deadline(entry.policy.schedule, due, None, lateness.overdue))
-    return lateness
-
-
 def signal(
     context: Context, entry: Entry | None, finished: Sequence[Outcome], overdue: Sequence[int]
 ) -> None:
@@ -212,80 +213,3 @@ def report(
     if paused:
         text = "Paused %r after %s. Its runs are skipped until someone resumes it"
         logger.warning(text, name, paused, extra={"event": "paused"})
-
-
-def _pause_if_due(tx: Transaction, entry: Entry, history: History, failures: int, now: int) -> str:
-    """Return the note of the pause, if it makes one. After a resume it takes as many again."""
-    limit, answered = entry.policy.pause_after, min(history.paused_for, failures)
-    history.paused_for = answered
-    has_failed = any(o.state in FAILURES or o.kind == "error" for o in history.fresh.values())
-    if not limit or failures < limit or not has_failed:
-        return ""
-    pauses = tx.get(PAUSES, entry.name) or ()
-    if in_force(pauses, now):
-        history.paused_for = failures
-    elif failures - answered >= limit:
-        history.paused_for = failures
-        note = f"{failures} failed run(s) in a row (pause_after={limit})"
-        tx.put(PAUSES, entry.name, (*pauses, Pause(now, note, by=AFTER_FAILURES)))
-        tx.put(INBOX, new_key(), Changed([entry.name], entry.policy.schedule))
-        return note
-    return ""
-
-
-def with_timeout(context: Context, entry: Entry | None) -> Entry | None:
-    """Return the entry with a trigger that raises TimeoutError where the user's own would hang.
-
-    Settling serves all entries, so it cannot wait for one of them.
-    """
-    if entry is None or not entry.has_own_trigger or isinstance(entry.trigger, Polled):
-        return entry
-    return replace(entry, trigger=_Timed(context, entry.trigger))
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Timed(Trigger):
-    context: Context
-    own: Trigger
-
-    @property
-    def zone(self) -> tzinfo:
-        return self.own.zone
-
-    @property
-    def fingerprint(self) -> str:
-        return self.own.fingerprint
-
-    def describe(self) -> str:
-        return self._ask(self.own.describe)
-
-    def after(self, instant: int) -> int | None:
-        return self._ask(lambda: self.own.after(instant))
-
-    def before(self, instant: int) -> int | None:
-        return self._ask(lambda: self.own.before(instant))
-
-    def count(self, after: int, until: int) -> int:
-        return self._ask(lambda: self.own.count(after, until))
-
-    def _ask(self, question: Callable[[], T]) -> T:
-        """Triggers of one class are not asked again while one of them has not answered."""
-        kind, unanswered = self.fingerprint, self.context.unanswered
-        if kind in unanswered:
-            raise TimeoutError
-        answer: Future[T] = Future()
-
-        def ask() -> Iterator[None]:
-            try:
-                try:
-                    value = question()
-                finally:
-                    del unanswered[kind]
-                answer.set_result(value)
-            except Exception as error:
-                answer.set_exception(error)
-            yield from ()
-
-        unanswered[kind] = job = self.context.offload(ask(), (_Timed, kind))
-        next(job, None)
-        return answer.result(_TIMEOUT_SECONDS)

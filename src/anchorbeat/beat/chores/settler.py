@@ -5,18 +5,21 @@ position has passed it, and the leader adds a record only before it moves that p
 record comes back, and a worker that finds none knows that the run is over.
 """
 
+import dataclasses
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 from msgspec.structs import replace
 
 from anchorbeat.beat.chores import health
 from anchorbeat.beat.context import Context
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.model.entry import Entry
+from anchorbeat.model.entry import Entry, Polled, WrappedTrigger
 from anchorbeat.model.health import TROUBLES
 from anchorbeat.model.history import History, take_in
 from anchorbeat.model.ledger import Ledger
@@ -28,6 +31,7 @@ from anchorbeat.store import END_OF_TIME, Cache, Transaction, runs
 from anchorbeat.store.tables import (
     DEADLINES,
     ENTRIES,
+    FAILING,
     GIVEN_UP,
     HEALTH_CHANGES,
     HISTORY,
@@ -37,6 +41,7 @@ from anchorbeat.store.tables import (
     PROGRESS,
     QUEUES,
     RUNS,
+    Note,
     index,
 )
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
@@ -45,10 +50,7 @@ PAGE = 500
 _SKIPPED_AT_ONCE = 2000
 # Well over the hour after which a Redis broker, by default, delivers a message again.
 _UNTRACKED_MEMORY = 3 * HOUR
-
-# A "whole" is one run of a fan-out, as opposed to its items, which have a record each. It is named
-# by its position and its request.
-Whole = tuple[int, str]
+_TRIGGER_TIMEOUT_SECONDS = 1.0
 
 
 @dataclass(slots=True)
@@ -61,9 +63,11 @@ class Work:
     progress: Progress | None = None
     # The name that has its history, which differs after a rename.
     owner: str = ""
-    # For each run of a fan-out: an item that is still unsettled after this work, or None if the run
-    # is then complete.
-    wholes: dict[Whole, RunKey | None] = field(default_factory=dict)
+    # A "whole" is one run of a fan-out, as opposed to its items, which have a record each. For each
+    # whole, this has an item that is still unsettled after this work, or None if there is none.
+    wholes: dict[RunKey, RunKey | None] = field(default_factory=dict)
+    # The outcomes and the overdue runs that signals have told of.
+    told: list[Outcome | int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -72,22 +76,26 @@ class Settled:
     overdue: list[int] = field(default_factory=list)
     # The note of the pause, if `pause_after` has just paused the entry.
     paused: str = ""
-    # The planned times of runs that succeeded or were skipped. A stored one-off is deleted once its
-    # run is among them.
-    done_with: set[int] = field(default_factory=set)
+    # Whether the entry is a stored one-off that has had its run, and so can be deleted.
+    is_spent: bool = False
 
 
 def may_have_work(context: Context, schedule: str) -> bool:
     """Return False if `settle` would find nothing, which this learns at a fraction of the cost."""
-    kinds = (RUNS, "ended"), (NOTES, "ended"), (DEADLINES, "watched"), (DEADLINES, "overdue")
-    indexes = [(codec, index(kind, schedule)) for codec, kind in kinds]
-    return context.repository.has_rows([*indexes, (HEALTH_CHANGES, index("changed", schedule))])
+    return context.repository.has_rows(
+        [
+            (RUNS, index("ended", schedule)),
+            (NOTES, index("ended", schedule)),
+            (DEADLINES, index("watched", schedule)),
+            (DEADLINES, index("overdue", schedule)),
+            (HEALTH_CHANGES, index("changed", schedule)),
+        ]
+    )
 
 
 def settle(context: Context, schedule: str) -> bool:
     """Settle a page of what has ended, and of the deadlines that are due. Say if more is left."""
     repository, cache, now = context.repository, Cache(), context.clock.now()
-    work: dict[str, Work] = defaultdict(Work)
     # Records are indexed by when they ended, on the worker's clock, which may be a little ahead of
     # ours. Looking further ahead than a second would find those that `_settle_record` has
     # postponed.
@@ -97,21 +105,20 @@ def settle(context: Context, schedule: str) -> bool:
     notes = repository.due_keys(
         NOTES, index("ended", schedule), cache, until=END_OF_TIME, limit=PAGE
     )
-    pages = [len(records), len(notes)]
+    deadlines = [
+        repository.due_keys(DEADLINES, index(kind, schedule), cache, until=now, limit=PAGE)
+        for kind in ("watched", "overdue")
+    ]
+    # Deadlines wait while more runs have ended: one of those may be the success that meets them.
+    judged = chain(*deadlines) if len(records) < PAGE else ()
+    work = defaultdict(Work, {name: Work() for name in judged})
     for key in records:
         work[key.name].records.append(key)
     for key in notes:
         work[key.name].notes.append(key)
-    for kind in (index("watched", schedule), index("overdue", schedule)):
-        names = repository.due_keys(DEADLINES, kind, cache, until=now, limit=PAGE)
-        pages.append(len(names))
-        # A success that has yet to be settled must not be taken for a missed deadline.
-        for name in names if len(records) < PAGE else ():
-            work.setdefault(name, Work())
-    if work:
-        _settle_all(context, schedule, work, cache, now)
+    _settle_all(context, schedule, work, cache, now)
     health.announce(context, schedule)
-    return PAGE in pages
+    return PAGE in (len(records), len(notes), *map(len, deadlines))
 
 
 def _settle_all(
@@ -121,88 +128,65 @@ def _settle_all(
     progress, stored = repository.get_from([PROGRESS, ENTRIES], list(work))
     for name, each in work.items():
         each.progress = progress.get(name)
-        each.owner = _present_name(context, name, each.progress)
+        each.owner = runs.present_name(repository, name, each.progress)
         text = stored.get(name) if each.owner == name else repository.get(ENTRIES, each.owner)
-        each.entry = context.entry(each.owner, text)
-        each.entry = health.with_timeout(context, each.entry)
+        each.entry = _with_timeout(context, context.entry(each.owner, text))
         each.wholes = _wholes(context, name, each)
-    jobs = [partial(_settle_entry, context, name, each, now) for name, each in work.items()]
-
-    # Signals go before the commit, so that a crash repeats them rather than loses them.
-    if context.signals.is_heard("run_finished") or context.signals.is_heard("run_overdue"):
-        told = repository.transact_all([partial(_rehearse, job) for job in jobs], cache)
-        for each, settled in zip(work.values(), told, strict=True):
-            health.signal(context, each.entry, settled.finished, settled.overdue)
-        jobs = [partial(_as_told, job, settled) for job, settled in zip(jobs, told, strict=True)]
-    results = repository.transact_all(jobs, cache)
-
-    spent = []
-    for (name, each), settled in zip(work.items(), results, strict=True):
+    jobs = [partial(_settle_and_signal, context, name, each, now) for name, each in work.items()]
+    results = dict(zip(work, repository.transact_all(jobs, cache), strict=True))
+    for name, settled in results.items():
         health.report(context, schedule, name, settled.finished, settled.overdue, settled.paused)
-        if name in stored and _is_spent(each, settled.done_with):
-            spent.append(partial(_delete_one_off, name, stored[name]))
+    spent = [name for name in stored if results[name].is_spent]
     # One-offs are deleted in a transaction of their own. A user's open transaction may have locked
     # such an entry's row, and that must not hold up the history of the others.
     with suppress(StoreUnavailable):
-        repository.transact_all(spent)
+        repository.transact_all([partial(_delete_one_off, name, stored[name]) for name in spent])
 
 
-def _present_name(context: Context, name: str, progress: Progress | None) -> str:
-    names = [name]
-    while progress and progress.renamed_to and progress.renamed_to not in names:
-        names.append(progress.renamed_to)
-        progress = context.repository.get(PROGRESS, progress.renamed_to)
-    return names[-1]
-
-
-def _is_spent(work: Work, done_with: set[int]) -> bool:
-    """Whether it is a stored one-off that has had its run."""
+def _is_spent(work: Work, ended: list[Outcome]) -> bool:
+    """Whether the entry is a stored one-off, and these outcomes leave it nothing to do."""
     entry, progress = work.entry, work.progress
     if not (entry and progress and entry.stored and entry.trigger.once):
         return False
+    skipped = {each.last for each in ended if each.is_skip and each.kind not in ("edited", "error")}
+    # An untracked run may still turn up, and need its entry to be sent again.
+    sent = (each for each in ended if each.is_finished and each.kind != "manual")
+    ended_well = {each.last for each in sent if each.state not in TROUBLES | {"untracked"}}
     # The run that has ended may belong to an earlier entry of the same name. The present entry must
     # then stay, since it has yet to run.
-    is_its_own = entry.trigger.before(progress.position + 1) in done_with
+    is_its_own = entry.trigger.before(progress.position + 1) in skipped | ended_well
     return is_its_own and entry.since <= progress.position
 
 
-def _wholes(context: Context, name: str, work: Work) -> dict[Whole, RunKey | None]:
+def _wholes(context: Context, name: str, work: Work) -> dict[RunKey, RunKey | None]:
     """Return each fan-out in the work, with an item that is not in it, if any."""
-    items: dict[Whole, set[RunKey]] = defaultdict(set)
-    for key in work.records:
-        if key.part and _is_passed(key, work.progress):
-            items[key.position, key.request].add(key)
-    for key in work.notes:
-        if not key.part:
-            items.setdefault((key.position, key.request), set())
+    items = {key for key in work.records if key.part and _is_passed(key, work.progress)}
+    wholes = {key._replace(part="") for key in items} | {key for key in work.notes if not key.part}
     # If the entry was renamed while a fan-out was going on, some of that run's items are under the
     # earlier name.
-    others, names = {}, runs.names_of(context.repository, work.owner) if items else []
-    for whole, keys in items.items():
-        pages = (
-            runs.records_of(context.repository, n, *whole, page=len(keys) + 1)
-            for n in sorted({name, *names})
-        )
-        others[whole] = next((key for page in pages for key, _ in page if key not in keys), None)
-    return others
+    names = sorted({name, *runs.names_of(context.repository, work.owner)}) if wholes else []
+
+    def item_left(whole: RunKey) -> RunKey | None:
+        run, page = (whole.position, whole.request), len(items) + 1
+        rows = chain(*(runs.records_of(context.repository, n, *run, page=page) for n in names))
+        return next((key for key, _ in rows if key not in items), None)
+
+    return {whole: item_left(whole) for whole in sorted(wholes)}
 
 
-def _rehearse(job: Callable[[Transaction], Settled], tx: Transaction) -> Settled:
-    """Return what a job would settle, and write nothing."""
-    settled = job(tx)
-    tx.abort()
+def _settle_and_signal(
+    context: Context, name: str, work: Work, now: int, tx: Transaction
+) -> Settled:
+    """Fire the signals before the commit, so that a crash repeats them rather than loses them.
+
+    A transaction that loses a race is called again, so `work` remembers what has been told.
+    """
+    settled = _settle_entry(context, name, work, now, tx)
+    finished = [each for each in settled.finished if each not in work.told]
+    overdue = [each for each in settled.overdue if each not in work.told]
+    work.told += [*finished, *overdue]
+    health.signal(context, work.entry, finished, overdue)
     return settled
-
-
-def _as_told(job: Callable[[Transaction], Settled], told: Settled, tx: Transaction) -> Settled:
-    """Settle nothing that signals have not told of. What has changed since has its turn next."""
-    settled = job(tx)
-    if all(each in told.finished for each in settled.finished) and (
-        set(settled.overdue) <= set(told.overdue)
-    ):
-        return settled
-    tx.abort()
-    return Settled()
 
 
 def _delete_one_off(name: str, definition: str, tx: Transaction) -> None:
@@ -218,11 +202,13 @@ def _settle_entry(context: Context, name: str, work: Work, now: int, tx: Transac
     entry, owner, settled = work.entry, work.owner, Settled()
     items_left = [key for key in work.wholes.values() if key]
     tx.will_read(RUNS, *items_left)
-    note_keys = [*work.notes, *(RunKey(name, *whole) for whole in work.wholes)]
+    note_keys = [*work.notes, *work.wholes]
     tx.will_read(HISTORY, owner, name)
     tx.will_read(NOTES, *note_keys)
     tx.will_read(LEDGERS, (owner, ""), *((owner, k.part) for k in work.records if not k.request))
-    health.will_read(tx, owner, entry)
+    is_watched = entry and (entry.policy.deadline or entry.policy.pause_after)
+    for codec in (DEADLINES, FAILING, PAUSES, PROGRESS) if is_watched else (DEADLINES, FAILING):
+        tx.will_read(codec, owner)
     if not all(tx.get(RUNS, key) for key in items_left):
         return settled  # Another settler has been at work, so look again whether a whole is over.
     history = tx.get(HISTORY, owner)
@@ -236,35 +222,36 @@ def _settle_entry(context: Context, name: str, work: Work, now: int, tx: Transac
     notes = {key: note for key in note_keys if (note := tx.get(NOTES, key))}
     for key in {*work.notes, *notes}:
         tx.put(NOTES, key, None)
-    for key, note in sorted(
+    for key, (outcome, schedule) in sorted(
         notes.items(), key=lambda pair: (pair[1].outcome.at, pair[1].outcome.last)
     ):
-        outcome = note.outcome._replace(name=owner)
         if rest := outcome.parts[_SKIPPED_AT_ONCE:]:  # Too many keys' ledgers for one commit.
-            history.add_items(outcome._replace(parts=outcome.parts[:_SKIPPED_AT_ONCE]))
-            tx.put(NOTES, key, note._replace(outcome=note.outcome._replace(parts=rest)))
-            continue
-        history.add(outcome)
-        if outcome.is_skip and outcome.kind not in ("edited", "error"):
-            settled.done_with.add(outcome.last)
+            history.add_items(outcome._replace(name=owner, parts=outcome.parts[:_SKIPPED_AT_ONCE]))
+            tx.put(NOTES, key, Note(outcome._replace(parts=rest), schedule))
+        else:
+            history.add(outcome._replace(name=owner))
     for key in sorted(work.records):
         _settle_record(context, tx, history, key, work, now)
     for whole, item_left in work.wholes.items():
-        history.sum_up(*whole, is_complete=item_left is None)
+        history.sum_up(whole.position, whole.request, is_complete=item_left is None)
 
-    for outcome in history.sent:
-        if outcome.is_finished and before.get((outcome.position, outcome.request)) != outcome.state:
-            settled.finished.append(outcome)
-            # An untracked run may still turn up, and need its entry to be sent again.
-            has_ended_well = outcome.state not in TROUBLES and outcome.state != "untracked"
-            if has_ended_well and outcome.kind in ("sent", "rerun", "backfill"):
-                settled.done_with.add(outcome.last)
-    if work.progress or entry:  # Otherwise all that was left of the entry has been deleted.
-        # If this process has been frozen, an old `now` would make newer runs look like the future.
-        own = _update_ledgers(tx, history, entry, context.clock.now())
-        settled.overdue, settled.paused = health.update(context, tx, entry, history, own, now)
-        history.trim(context.history_length)
-        tx.put(HISTORY, owner, history)
+    settled.finished = [
+        each
+        for each in history.sent
+        if each.is_finished and before.get((each.position, each.request)) != each.state
+    ]
+    settled.is_spent = _is_spent(work, [*settled.finished, *(n.outcome for n in notes.values())])
+    if not (entry or work.progress):  # All that was left of the entry has been deleted.
+        return settled
+    # If this process has been frozen, an old `now` would make newer runs look like the future.
+    own = _update_ledgers(tx, history, entry, context.clock.now())
+    if entry:
+        settled.overdue = health.update(context, tx, entry, history, own, now)
+        settled.paused = health.pause_if_due(tx, entry, history, own, now)
+    elif tx.peek(DEADLINES, owner):
+        tx.put(DEADLINES, owner, None)
+    history.trim(context.history_length)
+    tx.put(HISTORY, owner, history)
     return settled
 
 
@@ -336,9 +323,7 @@ def _how_long_to_keep(
 ) -> int:
     """A run that was given up may yet turn up, and can start only while its record is kept."""
     states = record.counts.keys()
-    if {"interrupted", "lost"} & states:
-        return context.memory
-    if any(step.may_return for step in record.steps.values()):
+    if {"interrupted", "lost"} & states or any(step.may_return for step in record.steps.values()):
         return context.memory
     if "untracked" not in states:
         return 0
@@ -350,3 +335,48 @@ def _how_long_to_keep(
         or (record.queue and tx.peek(QUEUES, record.queue))
     )
     return context.memory if may_turn_up else _UNTRACKED_MEMORY
+
+
+def _with_timeout(context: Context, entry: Entry | None) -> Entry | None:
+    """Settling serves all entries, so it cannot wait for a user's own trigger that hangs."""
+    if entry is None or not entry.has_own_trigger or isinstance(entry.trigger, Polled):
+        return entry
+    return dataclasses.replace(entry, trigger=_Timed(entry.trigger, context))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Timed(WrappedTrigger):
+    """Asks a trigger in a helper thread, and raises TimeoutError if it does not answer soon."""
+
+    context: Context
+
+    def after(self, instant: int) -> int | None:
+        return self._ask(partial(self.inner.after, instant))
+
+    def before(self, instant: int) -> int | None:
+        return self._ask(partial(self.inner.before, instant))
+
+    def count(self, after: int, until: int) -> int:
+        return self._ask(partial(self.inner.count, after, until)) or 0
+
+    def _ask(self, question: Callable[[], int | None]) -> int | None:
+        """Triggers of one class are not asked again while one of them has not answered."""
+        kind, unanswered = self.fingerprint, self.context.unanswered
+        if kind in unanswered:
+            raise TimeoutError
+        answer: Future[int | None] = Future()
+
+        def ask() -> Iterator[None]:
+            try:
+                try:
+                    value = question()
+                finally:
+                    del unanswered[kind]
+                answer.set_result(value)
+            except Exception as error:
+                answer.set_exception(error)
+            yield from ()
+
+        unanswered[kind] = job = self.context.offload(ask(), (_Timed, kind))
+        next(job, None)
+        return answer.result(_TRIGGER_TIMEOUT_SECONDS)
