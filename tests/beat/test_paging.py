@@ -14,7 +14,6 @@ from anchorbeat.beat.threads import Threads
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.store.tables import PROGRESS, RUNS
 from tests.beat.rig import Rig, instant, instants
-from tests.simulation.history import simulate
 
 PAGE = 4
 NAMES = [f"e{number:02}" for number in range(10 * PAGE)]
@@ -165,9 +164,3 @@ def test_pauses_that_end_together_are_waited_out_at_the_edge_of_a_page(rig_with)
     rig.run_until("10:04:45")  # They are loaded while still paused.
     rig.run_until("10:05:01")
     assert sorted(message.name for message in rig.broker.sent) == NAMES
-
-
-def test_the_promises_hold_when_a_page_is_one_entry(monkeypatch):
-    monkeypatch.setattr(working_set, "PAGE", 1)
-    for seed in range(20):
-        simulate(seed)

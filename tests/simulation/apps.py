@@ -12,6 +12,7 @@ ORIGIN = 1_800_000_000 * SECOND
 KEYS = "x", "y"
 # The shares of entries that have these.
 ACKS_LATE, FAN_OUT = 0.3, 0.2
+OVERLAPS = ["allow"] * 4 + ["skip", "wait", "replace"]
 _PERIODS = [20, 30, 40, 60, 60, 120, 300]
 _RENAMED = "-renamed"
 
@@ -34,7 +35,7 @@ def random_spec(rng, name, *, in_code):
         limit=rng.choice([1, 3, 1000, 1000]),
         grace=rng.choice([3, 15, 60]) * SECOND,
         jitter=rng.choice([0, 0, 0, 5, 40]) * SECOND,
-        overlap=rng.choice(["allow"] * 4 + ["skip", "wait", "replace"]),
+        overlap=rng.choice(OVERLAPS),
         acks_late=rng.random() < ACKS_LATE,
     )
     if not in_code:

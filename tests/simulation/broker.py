@@ -25,6 +25,11 @@ class Message(NamedTuple):
     def tag(self):
         return f"{self.token}/{self.retries}"
 
+    @property
+    def request(self):
+        """It is empty unless a person has sent the run."""
+        return self.header.key.request
+
     @classmethod
     def of(cls, outgoing, store, now, token):
         task_id, previous = outgoing.task_id(NAMESPACE), outgoing.run.previous_at
@@ -66,7 +71,7 @@ class Broker:
         """Their worker has not acknowledged them, and its connection is gone."""
         for message in messages:
             self._world.seen["stranded message"] += 1
-            self._world.runs_of(message.name).of(message).was_stranded = True
+            self._world.runs_with(message).of(message).was_stranded = True
         if self._requeues_at_once:
             self.queue[:0] = messages
         else:
@@ -92,4 +97,4 @@ class Broker:
     def _lose(self, message):
         self._world.seen["lost message"] += 1
         self._world.trace("broker loses", message[:5])
-        self._world.runs_of(message.name).of(message).was_lost = True
+        self._world.runs_with(message).of(message).was_lost = True

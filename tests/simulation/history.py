@@ -4,10 +4,11 @@ import logging
 from random import Random
 from unittest.mock import patch
 
-from anchorbeat.beat import dispatcher
+from anchorbeat.beat import dispatcher, working_set
 from anchorbeat.model.alerts import logger
 from anchorbeat.store.tables import RUNS
 from anchorbeat.triggers.instants import DAY, MINUTE, to_instant
+from tests.simulation import by_hand
 from tests.simulation.model import SECOND, SKEW, Broken, require
 from tests.simulation.world import World
 
@@ -26,8 +27,11 @@ def simulate(seed, *, is_traced=False):
     ):
         world = World(Random(seed), is_traced=is_traced)
         try:
-            # Small batches end between entries that are due together.
-            with patch.object(dispatcher, "BATCH", world.rng.choice([2, 3, 8, 2000])):
+            # Small batches and pages end between entries that are due together.
+            with (
+                patch.object(dispatcher, "BATCH", world.rng.choice([2, 3, 8, 2000])),
+                patch.object(working_set, "PAGE", world.rng.choice([1, 2000, 2000])),
+            ):
                 world.start_beat()
                 world.happen(_EVENTS)
                 _Calm(world).check()
@@ -84,6 +88,8 @@ class _Calm:
             world.done[name].check_windows(world.runs[name].may_have_had_a_rival)
             self._check_history(plan)
         world.check_what_was_done()
+        if world.rng.random() < by_hand.SHARE:
+            by_hand.close_gaps(world, self._pass)
         # Copies come while what was given up is remembered, and again when it is forgotten.
         world.broker.deliver_again(most=12)
         world.pass_time(SECOND)

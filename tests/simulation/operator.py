@@ -24,8 +24,8 @@ class Operator(Clock):
         self.now = self.uptime = lambda: world.now
         self.schedule, self._one_offs = self.with_code(declared), []
 
-    def with_code(self, declared):
-        return Schedule(app(), store=self._world.store, clock=self, declared=declared)
+    def with_code(self, declared, **more):
+        return Schedule(app(), store=self._world.store, clock=self, declared=declared, **more)
 
     def edit(self):
         """Add a stored entry, or give one a new trigger, schedule or arguments."""

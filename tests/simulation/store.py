@@ -38,6 +38,10 @@ class WatchedStore(MemoryStore):
         for change in compress(changes, applied.committed):
             for key in map(LEDGERS.key_of, change.put.get(LEDGERS.table, ())):
                 self._world.done_of(key[0]).has_changed = True
+            for text, row in change.put.get(NOTES.table, {}).items():
+                note = row and NOTES.load(NOTES.key_of(text), row[0]).outcome
+                if note and note.request and note.kind == "veto":
+                    self._world.by_hand_of(note.name).vetoed(note.last)
             for text, row in change.put.get(RUNS.table, {}).items():
                 key = RUNS.key_of(text)
                 if row and not (record := RUNS.load(key, row[0])).is_stand_in:
@@ -110,8 +114,8 @@ class WatchedStore(MemoryStore):
 
     def _watch_records(self, process, change):
         for text, row in change.put.get(RUNS.table, {}).items():
-            if row:
-                key = RUNS.key_of(text)
+            key = RUNS.key_of(text)
+            if row and not key.request:
                 record, runs = RUNS.load(key, row[0]), self._world.runs_of(key.name)
                 planned, item = record.planned or key.position, _ITEMS[key.part]
                 is_skipped = record.state is None and record.steps[0].worker

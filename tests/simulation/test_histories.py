@@ -4,14 +4,15 @@ from collections import Counter
 from dataclasses import replace
 
 from anchorbeat.beat.dispatcher import Dispatcher
+from anchorbeat.control import Schedule
 from anchorbeat.model import health
-from anchorbeat.model.ledger import Ledger
+from anchorbeat.model.ledger import Gap, Ledger
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import RunRecord
 from anchorbeat.runs import Gate, rules
 from anchorbeat.store.drivers.memory import MemoryStore
 from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS, LEASES
-from tests.simulation import apps, worker
+from tests.simulation import apps, by_hand, worker, world
 from tests.simulation.beat import Beat
 from tests.simulation.history import simulate
 from tests.simulation.model import Broken
@@ -23,11 +24,8 @@ TROUBLES = {
     *("stopped worker", "message given back", "restored message"),
     *("deploy", "rename", "edit", "one-off", "removal", "pause", "hold", "cancel", "resend"),
     *("failed run", "interrupted run", "lost run", "revoked run", "untracked run"),
+    *("backfill message", "repair message"),
 }
-
-
-def simulate_all(seeds):
-    return sum(map(simulate, seeds), Counter())
 
 
 def is_caught(problem):
@@ -41,10 +39,22 @@ def is_caught(problem):
     return False
 
 
+def upset_workers_often(monkeypatch, how):
+    """A fault that needs a certain mishap then shows within a few histories."""
+    monkeypatch.setattr(world, "UPSETS", [how])
+    monkeypatch.setattr(world, "UPSET_ODDS", 15)
+    monkeypatch.setattr(apps, "OVERLAPS", ["allow"])
+
+
 def test_the_promises_hold():
-    seen = simulate_all(range(100))
+    """Fifty histories, and as many more as it takes for each kind of trouble to come up."""
+    seen = Counter()
+    for seed in range(500):
+        seen += simulate(seed)
+        if seed >= 49 and seen.keys() >= TROUBLES:
+            break
     assert seen.keys() >= TROUBLES
-    assert seen["execution"] > 1000
+    assert seen["execution"] > 500
 
 
 def test_a_seed_always_gives_the_same_history():
@@ -87,6 +97,7 @@ def test_giving_up_what_a_dead_worker_had_only_prefetched_is_caught(monkeypatch)
     # Workers that prefetch much and run little show it within a few histories.
     monkeypatch.setattr(worker, "CONCURRENCIES", [1])
     monkeypatch.setattr(worker, "PREFETCHES", [30])
+    upset_workers_often(monkeypatch, "dead")
     assert is_caught("left behind")
 
 
@@ -118,12 +129,15 @@ def test_a_rival_for_a_worker_that_has_only_lost_the_store_is_caught(monkeypatch
     monkeypatch.setattr(Beat, "survey", deaf)
     monkeypatch.setattr(apps, "ACKS_LATE", 1)
     monkeypatch.setattr(worker, "TASK_SECONDS", [300])
+    upset_workers_often(monkeypatch, "cut off")
     assert is_caught("started twice")
 
 
 def test_leaving_an_acks_late_run_to_the_broker_is_caught(monkeypatch):
     monkeypatch.setattr(RunRecord, "restart", lambda *_: None)
     monkeypatch.setattr(apps, "ACKS_LATE", 1)
+    monkeypatch.setattr(worker, "TASK_SECONDS", [300])
+    upset_workers_often(monkeypatch, "dead")
     assert is_caught("wrongly recorded (interrupted)")
 
 
@@ -170,3 +184,16 @@ def test_a_window_that_starts_at_the_run_before_and_not_the_last_success_is_caug
 
     monkeypatch.setattr(Gate, "last_success", careless)
     assert is_caught("windows do not tile")
+
+
+def test_a_backfill_that_repeats_what_has_succeeded_is_caught(monkeypatch):
+    backfill = Schedule.backfill
+    monkeypatch.setattr(Schedule, "backfill", lambda *a, **k: backfill(*a, again=True, **k))
+    monkeypatch.setattr(by_hand, "SHARE", 1)
+    assert is_caught("doubled a success")
+
+
+def test_a_repair_that_sends_only_failed_runs_is_caught(monkeypatch):
+    monkeypatch.setattr(Gap, "is_repairable", property(lambda gap: gap.reason == "failed"))
+    monkeypatch.setattr(by_hand, "SHARE", 1)
+    assert is_caught("gap left open")

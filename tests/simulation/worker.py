@@ -27,7 +27,7 @@ class WatchedGate(Gate):
         worker, world = self._worker, self._world
         messages = [worker.tracker.tickets[delivery.id].message for delivery, _ in wanted]
         for message, (delivery, starts) in zip(messages, wanted, strict=True):
-            world.runs_of(message.name).asked(message, worker, world.now, starts=starts)
+            world.runs_with(message).asked(message, worker, world.now, starts=starts)
             if starts:
                 done = world.done_of(message.name)
                 worker.known_success[delivery] = done.last_success(message.planned, message.key)
@@ -127,7 +127,9 @@ class Worker(Process, ImitationWorker):
     def begin(self, ticket):
         world, message = self.world, ticket.message
         world.seen["execution"] += 1
-        execution = world.runs_of(message.name).started(message, self, world.now)
+        if not message.request:
+            world.by_hand_of(message.name).check_turned_up(message)
+        execution = world.runs_with(message).started(message, self, world.now)
         self.executions[ticket.delivery] = execution
         run = message.planned, message.key, message.previous
         world.done_of(message.name).started(
@@ -179,7 +181,7 @@ class Worker(Process, ImitationWorker):
             self._item(ticket).was_lost |= ticket.state == "new"
 
     def _item(self, ticket):
-        return self.world.runs_of(ticket.message.name).of(ticket.message)
+        return self.world.runs_with(ticket.message).of(ticket.message)
 
     def _disconnect(self):
         messages, self._unacknowledged = list(self._unacknowledged.values()), {}

@@ -10,12 +10,15 @@ from tests.beat.rig import entries
 from tests.simulation import apps
 from tests.simulation.beat import Beat
 from tests.simulation.broker import Broker
-from tests.simulation.model import SECOND, SKEW, Broken, Done, Plan, Runs
+from tests.simulation.model import SECOND, SKEW, Broken, ByHand, Done, Plan, Runs
 from tests.simulation.operator import Operator, app
 from tests.simulation.store import WatchedStore
 from tests.simulation.worker import Stranger, Worker
 
 _MOST_BEATS = _MOST_WORKERS = 3
+# How often something happens to a worker, where a tick has 60, and what that may be.
+UPSET_ODDS = 5
+UPSETS = ["dead", "frozen", "cut off"] * 3 + ["stopped"]
 
 
 class World:
@@ -35,6 +38,7 @@ class World:
         self.beats, self.late_writes, self.store_down_until = [], [], 0
         self.workers = [Worker(self), *[Stranger(self)] * (rng.random() < 0.15)]
         self.plans, self.runs, self.done, self._first_started = {}, {}, {}, {}
+        self.by_hand = {}
         codes = apps.random_versions(rng, self.schedules)
         self._versions = [
             (c, entries({n: apps.recurrence(s) for n, s in c.items()})) for c in codes
@@ -63,7 +67,7 @@ class World:
             self.broker.purge: 2,
             self.broker.deliver_again: 3,
             self.start_worker: 4,
-            self._upset_worker: 5,
+            self._upset_worker: UPSET_ODDS,
             self._sleep: 1,
             self._roll_back: 6 * self.may_roll_back,
         }
@@ -73,6 +77,13 @@ class World:
 
     def runs_of(self, name):
         return self.runs[apps.original_name(name)]
+
+    def by_hand_of(self, name):
+        return self.by_hand[apps.original_name(name)]
+
+    def runs_with(self, message):
+        """Return the part of the model that follows a message."""
+        return self.by_hand_of(message.name) if message.request else self.runs_of(message.name)
 
     def done_of(self, name):
         return self.done[apps.original_name(name)]
@@ -104,6 +115,7 @@ class World:
         name = apps.original_name(spec.name)
         plan = self.plans[name] = Plan(name, spec, is_stored=is_stored)
         self.runs[name], self.done[name] = Runs(plan), Done(plan)
+        self.by_hand[name] = ByHand(plan, self.runs[name], self.done[name])
         if self.seen["rollback"]:
             plan.blurred_until = max(other.blurred_until for other in self.plans.values())
             self.runs[name].rolled_back(self._snapshot[0])
@@ -236,7 +248,7 @@ class World:
     def _upset_worker(self):
         if workers := [worker for worker in self.workers if worker.reports]:
             worker = self.rng.choice(workers)
-            how = self.rng.choice(["dead", "frozen", "cut off"] * 3 + ["stopped"])
+            how = self.rng.choice(UPSETS)
             self.seen[f"{how} worker"] += 1
             self.trace(worker.label, "is", how)
             if how == "dead":

@@ -3,7 +3,8 @@
 `Plan` is told what users and deploys did to an entry and what its leaders sent and skipped, and
 checks promises 1, 3, 4, 9 and 10. `Runs` is told what the broker and the workers did and what was
 reported of that, and checks promises 2, 6, 7, 8 and 15. `Done` is told of each skip and ending, and
-checks promises 12 and 13.
+checks promises 12 and 13. `ByHand` is told what `backfill` and `repair` send, and checks that they
+repeat no success and leave out no gap.
 
 A store that goes back to a snapshot may break only this:
 
@@ -16,6 +17,7 @@ A store that goes back to a snapshot may break only this:
 All else is required, and no worker may drop the message of a run that has not been executed.
 """
 
+from tests.simulation.model.by_hand import ByHand
 from tests.simulation.model.done import Done
 from tests.simulation.model.plan import Plan
 from tests.simulation.model.runs import Runs
@@ -27,6 +29,7 @@ __all__ = [
     "SECOND",
     "SKEW",
     "Broken",
+    "ByHand",
     "Done",
     "Plan",
     "Runs",

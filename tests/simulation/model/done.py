@@ -98,7 +98,7 @@ class Done:
             if self._plan.was_removed(planned + 4 * SKEW):
                 require(run not in listed, "inherited gap", self._plan.name, planned)
             # A fan-out that was skipped as a whole is listed once, whatever some keys have done.
-            elif key and self._is_done(*run) and self._plan.is_skipped(planned):
+            elif key and self.is_done(*run) and self._plan.is_skipped(planned):
                 continue
             elif self._is_sure(planned) and not self._is_mixed(planned):
                 ours, theirs = wanted.get(run), listed.get(run)
@@ -132,11 +132,18 @@ class Done:
                 health == "failing" or not is_failing, "green although failing", self._plan.name
             )
 
+    def certain_gaps(self):
+        """Return the reason of each run and key that is in a gap beyond doubt."""
+        gaps = self._undone().items()
+        return {
+            run: why for run, why in gaps if self._is_sure(run[0]) and not self._is_mixed(run[0])
+        }
+
     def _undone(self):
         endings = ((p, key, why) for key, each in self._endings.items() for p, why in each.items())
-        return {(p, key): why for p, key, why in endings if not self._is_done(p, key)}
+        return {(p, key): why for p, key, why in endings if not self.is_done(p, key)}
 
-    def _is_done(self, planned, key):
+    def is_done(self, planned, key):
         done = self._successes[key]
         if self._policy.incremental:
             return planned <= max(done, default=0)

@@ -90,6 +90,8 @@ class Runs:
         self._running = []
         # Fan-outs that a rename has met half way. Each half is reported when it ends.
         self._split = set()
+        # Planned times that a person has sent again. How those runs end is for `ByHand` to check.
+        self.sent_by_hand = set()
         # Reports from this instant on are lost if the store has gone back in time.
         self._lost_from = FOREVER
         self._doubted_at = 0
@@ -174,7 +176,7 @@ class Runs:
         """Promise 6: the state is true. Promise 7: a run is not given up while it can be sent."""
         plan, items = self._plan, self._items_of(planned)
         self._states[planned].add(state)
-        if self._is_blurred(planned) or planned in self._split:
+        if self._is_blurred(planned) or planned in self._split | self.sent_by_hand:
             return
         is_true = {
             "succeeded": self._has_succeeded(planned),
