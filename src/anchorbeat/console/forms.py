@@ -85,7 +85,7 @@ _NOT_STORED = None, None, ""
 def allowed_tasks(schedule: Schedule) -> list[str]:
     """Return the app's own tasks, as far as `anchorbeat_allowed_tasks` lets forms choose them."""
     context = schedule._context
-    context.as_written  # noqa: B018 - this imports the task modules
+    context.declared  # noqa: B018 - this imports the task modules
     own = (task for task in context.app.tasks if not task.startswith("celery."))
     return sorted(task for task in own if _may_schedule(schedule, task))
 
@@ -183,7 +183,7 @@ class EntryForm:
                 "Open it again, and redo the edit."
             )
         with self._blaming("name"):
-            if self._name is None and context.find(check.entry_name(self.name)):
+            if self._name is None and context.existing([check.entry_name(self.name)]):
                 raise InvalidSchedule(f"there is already an entry named {shown(self.name)}")
         self._check_task(task)
         changes = {}

@@ -18,7 +18,6 @@ from anchorbeat.control.edit import edits, pausing
 from anchorbeat.control.formatting import clock_time, counted, log_change, some_of
 from anchorbeat.control.read.explaining import hold_in_words, since_and_why
 from anchorbeat.control.read.listing import Filter, matching_names, page_of
-from anchorbeat.control.read.snapshots import definitions
 from anchorbeat.control.send import by_hand
 from anchorbeat.control.views import EntryView
 from anchorbeat.errors import InvalidSchedule, UnknownEntry
@@ -220,7 +219,7 @@ def _run(request: Request, name: str) -> Result:
 
 def _run_batch(request: Request, names: Sequence[str]) -> BatchResult:
     context = request.schedule._context
-    found = {each.name: each for each, _ in definitions(context, names) if isinstance(each, Entry)}
+    found = {each.name: each for each, _ in context.definitions(names) if isinstance(each, Entry)}
     # `require` raises, with the reason why an entry cannot be sent.
     results = by_hand.run_now(context, [found.get(n) or context.require(n) for n in names])
     errors = {name: each for name, each in results.items() if isinstance(each, Exception)}

@@ -1,6 +1,6 @@
 """What every operation needs from the app and the store. Each is opened when first used."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import date, tzinfo
 from difflib import get_close_matches
@@ -16,26 +16,25 @@ from anchorbeat.app.schedulers import runs_periodic_tasks
 from anchorbeat.app.stores import open_in_session
 from anchorbeat.declare import declared_entries
 from anchorbeat.declare.decorating import decorated_tasks
-from anchorbeat.declare.entries import with_task_expiry
 from anchorbeat.declare.keywords import entry_name
 from anchorbeat.declare.stored import load_entry
 from anchorbeat.errors import CorruptRecord, InvalidSchedule, InvalidSetting, UnknownEntry, shown
 from anchorbeat.model.clock import Clock, StoreClock
-from anchorbeat.model.declared import DeclaredEntry, has_start_from_clock, with_first_start
+from anchorbeat.model.declared import DeclaredEntry, with_first_start
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher, describe_error
+from anchorbeat.model.stdlib import batches
 from anchorbeat.publish import CeleryPublisher
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.store import Cache, Repository, Transaction, upgrade
 from anchorbeat.store.drivers.base import Store
 from anchorbeat.store.tables import DECLARED, ENTRIES, FORMATS, META, Meta, check_format
-from anchorbeat.triggers.instants import SECOND
 
 Moment = date | str
 T = TypeVar("T")
 
-_NAMES_COMPARED = 1000
-_STARTS_LAST = 5 * SECOND
+# How many entries are read at once.
+PAGE = 1000
 
 
 class Damaged(NamedTuple):
@@ -64,7 +63,6 @@ class ControlContext:
             else StoreClock(clock, lambda: self._repository.now())
         )
         self._store, self._publisher, self._declared = store, publisher, declared
-        self._as_run: tuple[int, Mapping[str, Entry]] | None = None
 
     @cached_property
     def repository(self) -> Repository:
@@ -113,22 +111,6 @@ class ControlContext:
 
     @property
     def declared(self) -> Mapping[str, Entry]:
-        """The entries in the code, each with the `start` that the scheduler uses.
-
-        With `start=datetime.now()`, every process has another start, and the scheduler keeps the
-        first. So those starts are read from the store, at most every few seconds.
-        """
-        written, names = self.as_written, self._names_with_moving_start
-        if not names:
-            return written
-        if self._as_run is None or self.clock.uptime() - self._as_run[0] > _STARTS_LAST:
-            known = self.declarations(names).items()
-            kept = {name: with_first_start(written[name], row) for name, row in known}
-            self._as_run = self.clock.uptime(), {**written, **kept}
-        return self._as_run[1]
-
-    @property
-    def as_written(self) -> Mapping[str, Entry]:
         """The entries in the code. This imports the app's task modules."""
         if self._declared is None:
             self._declared = declared_entries(self.app)
@@ -136,7 +118,7 @@ class ControlContext:
 
     @cached_property
     def declared_names(self) -> list[str]:
-        return sorted(self.as_written)
+        return sorted(self.declared)
 
     @cached_property
     def settings(self) -> Settings:
@@ -157,18 +139,33 @@ class ControlContext:
         if self._store is not None or "_repository" in vars(self):
             self._repository.close()
 
-    def find(self, name: str) -> Entry | Damaged | None:
-        self.checked_format()
-        text = self.repository.get(ENTRIES, entry_name(name))
-        return self.declared.get(name) or (None if text is None else self.load(name, text))
+    def definitions(
+        self, names: Iterable[str], page: int = PAGE
+    ) -> Iterator[tuple[Entry | Damaged, str | None]]:
+        """Yield the entries with these names, and their rows. The code wins over the store."""
+        declared = self.declared
+        for some in batches(names, page):
+            rows = self.repository.get_many(
+                ENTRIES, [name for name in some if name not in declared]
+            )
+            # With `start=datetime.now()` each process has another start, and beat keeps the first.
+            known = self.declarations([name for name in some if name in declared])
+            for name in some:
+                if entry := declared.get(name):
+                    yield with_first_start(entry, known[name]) if name in known else entry, None
+                elif name in rows:
+                    yield self.load(name, rows[name]), rows[name]
+
+    def existing(self, names: Iterable[str]) -> set[str]:
+        """Return those of these names that an entry has."""
+        return {entry.name for entry, _ in self.definitions(names)}
 
     def require(self, name: str) -> Entry:
-        found = self.find(name)
-        if found is None:
-            raise self.unknown(name)
-        if isinstance(found, Damaged):
-            raise InvalidSchedule(f"Entry {shown(name)}: {found.problem}")
-        return found
+        for entry, _ in self.definitions([entry_name(name)]):
+            if isinstance(entry, Damaged):
+                raise InvalidSchedule(f"Entry {shown(name)}: {entry.problem}")
+            return entry
+        raise self.unknown(name)
 
     def load(self, name: str, text: str) -> Entry | Damaged:
         try:
@@ -179,8 +176,7 @@ class ControlContext:
         if entry.policy.problem:
             problem = f"its PeriodicTask cannot run: {entry.policy.problem}"
             return Damaged(name, problem, entry.policy.periodic_task_id)
-        # Only a process that has imported the tasks knows their settings.
-        return entry if self._declared is None else with_task_expiry(self.app, entry)
+        return entry
 
     @cached_property
     def protects_mirrored(self) -> bool:
@@ -223,21 +219,13 @@ class ControlContext:
             return UnknownEntry(f"The scheduler's code declares {shown(name)}, but not this app's.")
         # Of very many names, those that start the same way are the likeliest to be meant.
         prefixes = {"", name[: len(name) // 2], name[:-1]}
-        pages = (
-            islice(self.repository.scan(ENTRIES, prefix=p, page=_NAMES_COMPARED), _NAMES_COMPARED)
-            for p in prefixes
-        )
+        pages = (islice(self.repository.scan(ENTRIES, prefix=p, page=PAGE), PAGE) for p in prefixes)
         names = [*self.declared_names, *(stored for page in pages for stored, _ in page)]
         return UnknownEntry(f"No entry is named {shown(name)}.{suggestion(name, names)}")
 
     @cached_property
     def _repository(self) -> Repository:
         return open_client_repository(self.app, self._store)
-
-    @cached_property
-    def _names_with_moving_start(self) -> list[str]:
-        written = self.as_written.items()
-        return [name for name, entry in written if has_start_from_clock(DeclaredEntry.of(entry))]
 
     @cached_property
     def _decorated_names(self) -> set[str]:

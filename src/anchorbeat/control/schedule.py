@@ -53,12 +53,13 @@ from anchorbeat.control.views import (
 )
 from anchorbeat.declare import read_schedule
 from anchorbeat.declare.keywords import entry_name
-from anchorbeat.errors import NotSent, UnknownEntry, shown
+from anchorbeat.errors import AnchorbeatError, NotSent, UnknownEntry, shown
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.message import Publisher
+from anchorbeat.model.outcome import Outcome
 from anchorbeat.store import END_OF_TIME
 from anchorbeat.store.drivers.base import Store
 from anchorbeat.triggers.datetimes import read_end, read_instant
@@ -187,17 +188,13 @@ class Schedule:
 
     def run_now(self, name: str) -> OutcomeView:
         """Send one extra run from this process. The planned runs stay as they are."""
-        context, entry = self._context, self._to_send(name)
-        outcome = by_hand.run_now(context, [entry])[name]
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome_view(context, outcome, entry.trigger.zone)
+        entry = self._to_send(name)
+        return self._sent(entry, by_hand.run_now(self._context, [entry])[name])
 
     def rerun(self, name: str, scheduled_at: Moment) -> OutcomeView:
         """Execute a failed, interrupted or lost run again. Of a fan-out, only those items."""
-        context, entry = self._context, self._to_send(name)
-        outcome = by_hand.rerun(context, entry, scheduled_at)
-        return outcome_view(context, outcome, entry.trigger.zone)
+        entry = self._to_send(name)
+        return self._sent(entry, by_hand.rerun(self._context, entry, scheduled_at))
 
     def backfill(
         self,
@@ -215,7 +212,7 @@ class Schedule:
         Those that the scheduler or a backfill has sent before are left out, unless `again`.
         `progress` is told how many more runs have been dealt with.
         """
-        entry = self._context.require(name) if dry_run else self._to_send(name)
+        entry = self._checked().require(name) if dry_run else self._to_send(name)
         backfiller = Backfiller(self._context, entry, "again" if again else "unsent", start, until)
         sleep = sleep or self._context.clock.sleep
         return backfiller.plan() if dry_run else backfiller.send(progress, sleep)
@@ -234,7 +231,7 @@ class Schedule:
 
         Runs that someone chose to skip are left out, and so are those that are being repaired.
         """
-        entry = self._context.require(name) if dry_run else self._to_send(name)
+        entry = self._checked().require(name) if dry_run else self._to_send(name)
         backfiller = Backfiller(self._context, entry, "repair", start, until)
         sleep = sleep or self._context.clock.sleep
         return backfiller.plan() if dry_run else backfiller.send(progress, sleep)
@@ -420,7 +417,7 @@ class Schedule:
         Runs that are still owed, queued or running are in no gap. For a fan-out the answer has the
         gaps of every key, unless `key` chooses one.
         """
-        return gaps_view(self._context, self._context.require(name), start, until, key)
+        return gaps_view(self._context, self._checked().require(name), start, until, key)
 
     def status(self, *, max_lag: float = 60, needs_leader: bool = True) -> Status:
         """Return each schedule's leader, lag and backlog, what needs attention, and a verdict."""
@@ -521,3 +518,8 @@ class Schedule:
             )
         self._context.checked_format(may_upgrade=True)
         return self._context.require(name)
+
+    def _sent(self, entry: Entry, result: Outcome | AnchorbeatError) -> OutcomeView:
+        if isinstance(result, AnchorbeatError):
+            raise result
+        return outcome_view(self._context, result, entry.trigger.zone)

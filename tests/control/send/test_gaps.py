@@ -457,6 +457,42 @@ def test_a_repair_notices_another_that_began_in_the_middle_of_a_fan_out(world, m
     assert sorted(world.sent("job")) == ["11:00"] * 3 + ["12:00"] * 3
 
 
+@pytest.mark.parametrize("has_ended", [False, True])
+@pytest.mark.parametrize("call", ["repair", "rerun"])
+def test_two_calls_at_once_share_out_the_keys_of_a_large_fan_out(
+    world, monkeypatch, call, has_ended
+):
+    """A repair begins when the call's first batch has ended, so the run does not look busy."""
+    monkeypatch.setattr("anchorbeat.control.send.by_hand.AT_ONCE", 2)
+    world.declare("job", every("1 hour", for_each=lambda run: [(key, ()) for key in "abcde"]))
+    world.start()
+    world.until("11:00")
+    world.worker.error = lambda message: "Boom"
+    world.worker.work()
+    world.until("11:01")
+    world.worker.error = lambda message: None
+    world.publisher.messages.clear()
+    publish = world.publisher.publish
+
+    def publish_and_let_another_begin(*arguments):
+        monkeypatch.setattr(world.publisher, "publish", publish)
+        results = publish(*arguments)
+        world.worker.work()
+        world.until("11:02")
+        world.schedule.repair("job")
+        if has_ended:
+            world.worker.work()
+            world.until("11:03")
+        return results
+
+    monkeypatch.setattr(world.publisher, "publish", publish_and_let_another_begin)
+    getattr(world.schedule, call)("job", moment("11:00"))
+    world.worker.work()
+    world.until("11:05")
+    assert sorted(message.item_key for message in world.publisher.messages) == list("abcde")
+    assert not world.schedule.gaps("job") and world.schedule.get("job").health == "ok"
+
+
 def test_the_gap_of_a_key_is_not_sent_as_a_whole_run_once_for_each_has_gone():
     timeline, _ = started(cron("0 2 * * *", for_each=tenants))
     timeline.fail("job", times=1)

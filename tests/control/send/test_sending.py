@@ -3,7 +3,9 @@ import pytest
 from anchorbeat import InvalidSchedule, at, every
 from anchorbeat.errors import BrokerUnavailable, NotSent
 from anchorbeat.model.message import SendError
+from anchorbeat.runs import Ending
 from tests.beat.rig import clock_times
+from tests.beat.worker import delivery_of
 from tests.control.world import moment
 
 
@@ -158,6 +160,26 @@ def test_rerun_of_a_fan_out_sends_only_its_failed_items(world, by_backfill):
         assert world.schedule.rerun("a", moment("11:00")).detail == f"{len(failing)} messages"
     world.worker.work()
     assert "".join(message.key for message in world.worker.executed) == "xyzyzz"
+
+
+def test_rerun_of_a_fan_out_also_takes_the_keys_that_expired(world):
+    world.declare("a", every("1 hour", for_each=lambda run: [(key, []) for key in "xyz"]))
+    world.start()
+    world.until("11:00")
+    delivery, gate = delivery_of(world.publisher.queue.pop()), world.worker._gate
+    gate.exchange(wanted=[(delivery, True)])
+    gate.exchange([(delivery, Ending("expired", world.clock.now()))])
+    world.worker.error = lambda message: "Boom" * (message.key == "y")
+    world.worker.work()
+    world.until("11:02")
+    gaps = {gap.key: gap.reason for gap in world.schedule.gaps("a")}
+    assert sorted(gaps.values()) == ["expired", "failed"]
+    world.worker.error = lambda message: None
+    world.schedule.rerun("a", moment("11:00"))
+    world.worker.work()
+    world.until("11:03")
+    assert "".join(message.key for message in world.worker.executed) == "xyyz"
+    assert not world.schedule.gaps("a")
 
 
 def test_a_rerun_that_the_broker_refused_can_be_asked_for_again(world):

@@ -122,7 +122,7 @@ def hold(
     context: ControlContext, prefix: str, name: str | None, until: Moment | None, note: str, by: str
 ) -> bool:
     now, text = context.now(), _held_text(prefix, name)
-    if name is not None and not (context.declarations([name]) or context.find(name)):
+    if name is not None and not (context.declarations([name]) or context.existing([name])):
         raise context.unknown(name)
     end, is_exact = _end(context, until, now), name is not None
     wanted = Hold(text, now, checked_note(note), end, checked_note(by), is_exact)

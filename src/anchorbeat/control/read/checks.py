@@ -49,8 +49,8 @@ def problems(
     yield from ignored_keys(app)
     # This is the one check that reads a database unasked, and only if django-celery-beat is there.
     if may_query and "anchorbeat" in str(app.conf.beat_scheduler) and not runs_periodic_tasks(app):
-        yield from filter(None, [rows_not_run(open_repository(app), context.as_written)])
-    entries: list[Entry | Damaged] = list(context.as_written.values())
+        yield from filter(None, [rows_not_run(open_repository(app), context.declared)])
+    entries: list[Entry | Damaged] = list(context.declared.values())
     if stored:
         context.checked_format()
         for name, text in context.repository.scan(ENTRIES):

@@ -14,19 +14,17 @@ from anchorbeat.control.formatting import counted, some_of, span
 from anchorbeat.control.read.entry_views import hold_view, pause_view
 from anchorbeat.control.read.snapshots import (
     PHASES,
-    definitions,
     edited_names,
     holds_in_force,
+    indexed,
     indexes,
     snapshots,
-    walk,
 )
 from anchorbeat.control.views import QueueView, ReplicaView, ScheduleStatus, Status
 from anchorbeat.model.coordination import Heartbeat, Lease, broker_addresses, brokers_differ
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.health import TROUBLES
 from anchorbeat.model.pause import Pause, in_force
-from anchorbeat.model.stdlib import batches
 from anchorbeat.store import END_OF_TIME, runs
 from anchorbeat.store.tables import (
     ALL,
@@ -43,7 +41,6 @@ from anchorbeat.store.tables import (
     RUNS,
     STANDBYS,
     WORKERS,
-    index,
     read_index,
 )
 from anchorbeat.triggers.instants import SECOND, to_datetime
@@ -58,9 +55,9 @@ _LONGEST_UNSERVED = 300
 def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Status:
     repository, zone = context.repository, context.zone
     leases, store_now = dict(repository.scan(LEASES)), repository.now()
-    indexed = {*repository.indexes(PROGRESS), *repository.indexes(INBOX)} - {ALL}
+    in_use = {*repository.indexes(PROGRESS), *repository.indexes(INBOX)} - {ALL}
     declared = {entry.policy.schedule for entry in context.declared.values()}
-    names = {DEFAULT_SCHEDULE, *leases, *declared, *(read_index(name)[1] for name in indexed)}
+    names = {DEFAULT_SCHEDULE, *leases, *declared, *(read_index(name)[1] for name in in_use)}
     known = [_schedule_status(context, name, store_now) for name in sorted(names)]
     # Nobody has to lead a schedule that has no entries left.
     schedules = [
@@ -141,15 +138,9 @@ def _schedule_status(context: ControlContext, name: str, store_now: int) -> Sche
     if reached is None:
         return ScheduleStatus(name, leader, standbys, None, None, 0, 0)
     # The backlog is the entries that are due before the instant that the schedule has reached.
-    names = (
-        entry_name
-        for phase in ("next", "waiting")
-        for _, entry_name, _ in walk(
-            context.repository, PROGRESS, index(phase, name), until=reached
-        )
-    )
+    late = indexed(context.repository, PROGRESS, ("next", "waiting"), name, until=reached)
     behind, runs_owed, waiting_since, now = 0, 0, reached, context.clock.now()
-    for snapshot in snapshots(context, names, with_history=False):
+    for snapshot in snapshots(context, (key for _, key, _ in late), with_history=False):
         entry, (owed, oldest) = snapshot.entry, snapshot.owed(snapshot.now)
         if oldest is None or not isinstance(entry, Entry) or snapshot.pause or snapshot.hold:
             continue
@@ -164,12 +155,9 @@ def _schedule_status(context: ControlContext, name: str, store_now: int) -> Sche
 
 def _is_used(context: ControlContext, schedule: str) -> bool:
     """Whether any stored entry belongs to a schedule."""
-    repository = context.repository
-    listed = (row[1] for p in PHASES for row in walk(repository, PROGRESS, index(p, schedule)))
-    inbox = walk(repository, INBOX, index("changed", schedule), page=10)
-    names = chain(listed, (name for _, _, item in inbox if item for name in item.names))
-    entries = (entry for entry, _ in definitions(context, names, 10) if isinstance(entry, Entry))
-    return any(entry.policy.schedule == schedule for entry in entries)
+    listed = (name for _, name, _ in indexed(context.repository, PROGRESS, PHASES, schedule))
+    found = context.definitions(chain(listed, edited_names(context.repository, schedule)), 10)
+    return any(isinstance(each, Entry) and each.policy.schedule == schedule for each, _ in found)
 
 
 def _problems(
@@ -214,27 +202,25 @@ def count_failing(context: ControlContext) -> tuple[int, list[str]]:
     """Return how many entries are failing, and the first of their names."""
     repository, ended = context.repository, _unsettled_endings(context)
     listed = [name for name, _ in islice(repository.scan(FAILING), _MOST_CHECKED)]
-    unread = repository.count(FAILING) - len(listed) if len(listed) == _MOST_CHECKED else 0
     # The index can be wrong only about an entry with a run that has ended since beat last looked.
     known = {*listed, *repository.get_many(FAILING, list(ended))}
     changing = {name for name, has_failed in ended.items() if has_failed or name in known}
-    unread -= len(known) - len(listed)
-    found = [entry.name for entry, _ in definitions(context, known - changing)]
-    found += [each.entry.name for each in snapshots(context, changing) if each.troubles()]
+    found = context.existing(known - changing)
+    found |= {each.entry.name for each in snapshots(context, changing) if each.troubles()}
+    unread = repository.count(FAILING) - len(known) if len(listed) == _MOST_CHECKED else 0
     return len(found) + max(unread, 0), sorted(found)
 
 
 def count_overdue(context: ControlContext) -> tuple[int, list[str]]:
     """Return how many entries are overdue, and the first of their names."""
-    repository, now = context.repository, context.clock.now()
-    listed = list(islice(_late_by_index(context), _MOST_CHECKED))
-    unread = 0
-    if len(listed) == _MOST_CHECKED:
-        spans = _deadline_indexes(context, now)
-        total = sum(repository.count_due(DEADLINES, name, 0, end + 1)[0] for name, end in spans)
-        unread = max(total - len(listed), 0)
-    edited = [] if unread else islice(edited_names(repository), _MOST_UNSETTLED)
-    found = _overdue_among(context, {*listed, *edited})
+    total = sum(
+        context.repository.count_due(DEADLINES, index, 0, until + 1)[0]
+        for kind, until in _overdue_until(context)
+        for index in indexes(context.repository, DEADLINES, [kind])
+    )
+    unread = max(total - _MOST_CHECKED, 0)
+    names = set(islice(maybe_overdue(context), _MOST_CHECKED if unread else None))
+    found = sorted(s.entry.name for s in snapshots(context, names) if s.overdue() is not None)
     return len(found) + unread, found
 
 
@@ -246,51 +232,39 @@ def maybe_failing(context: ControlContext, prefix: str, after: str | None) -> It
 
 
 def maybe_overdue(context: ControlContext) -> Iterator[str]:
-    edited = set(islice(edited_names(context.repository), _MOST_UNSETTLED))
-    return chain(_late_by_index(context), _overdue_among(context, edited))
+    """Yield the names in the indexes, and then those whose edits the indexes have yet to follow."""
+    for kind, until in _overdue_until(context):
+        yield from (row[1] for row in indexed(context.repository, DEADLINES, [kind], until=until))
+    # Most entries have no deadline. Leaving those out here spares reading their histories.
+    edited = context.definitions(islice(edited_names(context.repository), _MOST_UNSETTLED))
+    yield from (each.name for each, _ in edited if isinstance(each, Entry) and each.policy.deadline)
+
+
+def _overdue_until(context: ControlContext) -> list[tuple[str, int]]:
+    """Return each kind of index of deadlines, and up to when its entries may be overdue."""
+    return [("overdue", END_OF_TIME), ("watched", context.clock.now())]
 
 
 def pauses_without_entry(context: ControlContext) -> dict[str, Pause]:
     """Return the pauses in force whose entry has left the code, or has yet to come."""
     repository, now = context.repository, context.clock.now()
     rows = repository.due(PAUSES, ALL, after=(now + 1, ""), limit=_MOST_CHECKED)
-    paused = {name: pauses for _, name, pauses in rows}
-    if len(rows) == _MOST_CHECKED:
+    names = {name for _, name, _ in rows}
+    if len(names) == _MOST_CHECKED:
         # There are too many to check each. A stored entry's pause is removed with it, so only the
-        # entries that have left the code need a look.
-        left = (name for name, _ in repository.scan(DECLARED) if name not in context.declared)
-        for names in batches(left, _MOST_CHECKED):
-            paused |= repository.get_many(PAUSES, names)
-    unknown = sorted(name for name in paused if name not in context.declared)
-    stored = repository.get_many(ENTRIES, unknown)
-    found = ((name, in_force(paused[name], now)) for name in unknown if name not in stored)
+        # entries that have been in the code need a look.
+        names.update(name for name, _ in repository.scan(DECLARED))
+    unknown = sorted(name for name in names if name not in context.declared)
+    paused, stored = repository.get_from([PAUSES, ENTRIES], unknown)
+    found = ((name, in_force(paused.get(name), now)) for name in unknown if name not in stored)
     return {name: pause for name, pause in found if pause}
 
 
 def _unsettled_endings(context: ControlContext) -> dict[str, bool]:
     """Return the entries with runs that have ended and are not in history, and if any failed."""
     repository, ended = context.repository, dict[str, bool]()
-    for listed_in in indexes(repository, RUNS, "ended"):
+    for listed_in in indexes(repository, RUNS, ["ended"]):
         for _, key, record in repository.due(RUNS, listed_in, limit=_MOST_UNSETTLED, reverse=True):
             if record:
                 ended[key.name] = ended.get(key.name, False) or record.state in TROUBLES
     return ended
-
-
-def _deadline_indexes(context: ControlContext, now: int) -> list[tuple[str, int]]:
-    """Return each index of deadlines, with the instant up to which its entries may be overdue."""
-    names = context.repository.indexes(DEADLINES)
-    return [(name, END_OF_TIME if read_index(name)[0] == "overdue" else now) for name in names]
-
-
-def _late_by_index(context: ControlContext) -> Iterator[str]:
-    for listed_in, until in _deadline_indexes(context, context.clock.now()):
-        for _, name, _ in walk(context.repository, DEADLINES, listed_in, until=until):
-            yield name
-
-
-def _overdue_among(context: ControlContext, names: set[str]) -> list[str]:
-    """Most entries have no deadline. Leaving those out first spares reading their histories."""
-    entries = (entry for entry, _ in definitions(context, sorted(names)))
-    watched = (each.name for each in entries if isinstance(each, Entry) and each.policy.deadline)
-    return [each.entry.name for each in snapshots(context, watched) if each.overdue() is not None]

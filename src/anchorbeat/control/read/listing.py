@@ -13,7 +13,7 @@ from itertools import groupby, islice, takewhile
 from sys import maxsize
 from typing import get_args
 
-from anchorbeat.control.context import ControlContext, Damaged, checked_text
+from anchorbeat.control.context import PAGE, ControlContext, Damaged, checked_text
 from anchorbeat.control.read.entry_views import entry_view, steps_of
 from anchorbeat.control.read.health import (
     count_failing,
@@ -22,7 +22,7 @@ from anchorbeat.control.read.health import (
     maybe_overdue,
     pauses_without_entry,
 )
-from anchorbeat.control.read.snapshots import PAGE, Snapshot, definitions, holds_in_force, snapshots
+from anchorbeat.control.read.snapshots import Snapshot, holds_in_force, snapshots
 from anchorbeat.control.views import Counts, Health, Page, State
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry
@@ -181,7 +181,7 @@ def _count_held(context: ControlContext) -> int:
     outer = tuple(p for p in prefixes if not any(p[:end] in prefixes for end in range(len(p))))
     names = {hold.prefix for hold in holds if hold.is_exact and not hold.prefix.startswith(outer)}
     under_prefixes = sum(_search(context, Search(prefix=prefix))[0] for prefix in outer)
-    return under_prefixes + sum(1 for _ in definitions(context, names))
+    return under_prefixes + len(context.existing(names))
 
 
 def _held_names(context: ControlContext, prefix: str, after: str | None) -> Iterator[str]:

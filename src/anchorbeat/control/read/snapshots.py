@@ -7,15 +7,16 @@ Beat may be down or behind, so both also take in what beat has not: edits that a
 inbox, and runs that are not yet part of the history.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import tzinfo
-from heapq import nlargest
+from heapq import merge, nlargest
+from operator import itemgetter
 from sys import maxsize
 from typing import Any, TypeVar
 
-from anchorbeat.control.context import ControlContext, Damaged
+from anchorbeat.control.context import PAGE, ControlContext, Damaged
 from anchorbeat.control.views import Health, State
 from anchorbeat.model import health
 from anchorbeat.model.declared import DeclaredEntry
@@ -33,7 +34,6 @@ from anchorbeat.store.tables import (
     ALL,
     DEADLINES,
     DECLARED,
-    ENTRIES,
     HISTORY,
     HOLDS,
     INBOX,
@@ -48,10 +48,8 @@ from anchorbeat.store.tables import (
 )
 from anchorbeat.triggers.base import Trigger
 
-K = TypeVar("K")
 V = TypeVar("V")
 
-PAGE = 1000
 # The indexes that list the entries which have a run to come.
 PHASES: tuple[Phase, ...] = ("next", "waiting", "held", "paused")
 
@@ -67,6 +65,8 @@ class Snapshot:
     # None for an entry in the code that no scheduler has seen with this trigger.
     progress: Progress | None
     pauses: Pauses
+    # The pause and the hold that are in force.
+    pause: Pause | None
     hold: Hold | None
     history: History
     ledger: Ledger
@@ -75,10 +75,6 @@ class Snapshot:
     state: State = "broken"
     next_run: int | None = None
     problem: str | None = None
-
-    @property
-    def pause(self) -> Pause | None:
-        return in_force(self.pauses, self.now)
 
     def look_ahead(self, after: int) -> None:
         """Work out the entry's next run after an instant, and its state."""
@@ -178,6 +174,20 @@ class Past:
         """Once an entry has lost its `for_each`, one key's run cannot be sent by itself."""
         return gap.is_repairable and (not part or self._entry.policy.for_each is not None)
 
+    def parts_done(self, planned: int) -> set[str]:
+        """Return the parts of the fan-out keys for which a run has succeeded."""
+        return {part for part, ledger in self.key_ledgers.items() if ledger.is_done(planned)}
+
+    def parts_sent_since(self, earlier: "Past", planned: int) -> set[str]:
+        """Return the parts of those keys of a run that have been sent since an earlier reading.
+
+        An item that has been settled meanwhile has no record, and is found only if it succeeded.
+        """
+        known = dict(earlier.records)
+        new = [(key, record) for key, record in self.records if key not in known]
+        sent = {key.item_part(r) for key, r in new if (r.planned or key.position) == planned}
+        return sent | (self.parts_done(planned) - earlier.parts_done(planned))
+
     def is_owed(self, planned: int) -> bool:
         """Whether the scheduler has yet to come to a run, and nobody has sent it in its stead."""
         progress, entry = self.progress, self._entry
@@ -191,20 +201,6 @@ class Past:
         assert self.progress
         before = self.progress.trigger(self._entry).before(owed)
         return before if before and before > self.progress.position else self.progress.last
-
-
-def definitions(
-    context: ControlContext, names: Iterable[str], page: int = PAGE
-) -> Iterator[tuple[Entry | Damaged, str | None]]:
-    """Yield the entries that have these names, with their rows. The code wins over the store."""
-    declared = context.declared
-    for some in batches(names, page):
-        rows = context.repository.get_many(ENTRIES, [name for name in some if name not in declared])
-        for name in some:
-            if name in declared:
-                yield declared[name], None
-            elif name in rows:
-                yield context.load(name, rows[name]), rows[name]
 
 
 def snapshot_of(context: ControlContext, name: str) -> Snapshot | None:
@@ -221,10 +217,10 @@ def snapshots(
 ) -> Iterator[Snapshot]:
     """Yield the entries that have these names. `at` is the time to look ahead from."""
     repository, holds = context.repository, holds_in_force(context)
-    for some in batches(definitions(context, names, page), page):
+    for some in batches(context.definitions(names, page), page):
         found, now = [entry.name for entry, _ in some], context.clock.now()
-        tables = repository.get_from([PROGRESS, PAUSES, DEADLINES, DECLARED], found)
-        positions, pauses, deadlines, declarations = tables
+        positions, pauses, deadlines = repository.get_from([PROGRESS, PAUSES, DEADLINES], found)
+        declarations = repository.get_many(DECLARED, [e.name for e, row in some if row is None])
         past = histories(repository, found) if with_history else {}
         done = repository.get_many(LEDGERS, [(name, "") for name in found if with_history])
         for entry, row in some:
@@ -241,7 +237,8 @@ def snapshots(
                 now,
                 _progress(readable, positions.get(name), declarations.get(name), now),
                 pauses.get(name, ()),
-                hold_on(name, holds, now),
+                in_force(pauses[name], now) if name in pauses else None,
+                hold_on(name, holds, now) if holds else None,
                 history,
                 ledgers[""],
                 deadlines.get(name),
@@ -291,34 +288,44 @@ def holds_in_force(context: ControlContext) -> list[Hold]:
     return [hold for _, hold in context.repository.scan(HOLDS) if hold.is_in_force(now)]
 
 
-def indexes(repository: Repository, codec: Codec[Any, Any], *kinds: str) -> list[str]:
-    """Return the indexes of these kinds, of every schedule."""
-    return [name for name in repository.indexes(codec) if read_index(name)[0] in kinds]
+def indexes(
+    repository: Repository, codec: Codec[Any, Any], kinds: Container[str], schedule: str = ""
+) -> list[str]:
+    """Return a table's indexes of these kinds, of one schedule or of all."""
+    parts = {index: read_index(index) for index in repository.indexes(codec)}
+    return [
+        index for index, (kind, of, _) in parts.items() if kind in kinds and schedule in ("", of)
+    ]
 
 
-def walk(
+def indexed(
     repository: Repository,
-    codec: Codec[K, V],
-    index: str,
+    codec: Codec[str, V],
+    kinds: Container[str],
+    schedule: str = "",
     *,
-    after: tuple[int, K] | None = None,
+    start: int = -END_OF_TIME,
     until: int = END_OF_TIME,
     page: int = 100,
-) -> Iterator[tuple[int, K, V | None]]:
-    """Yield the rows of an index in order, in pages that grow."""
-    while True:
-        rows = repository.due(codec, index, after=after, until=until, limit=page)
-        yield from rows
-        if len(rows) < page:
-            return
-        after, page = rows[-1][:2], min(2 * page, PAGE)
+) -> Iterator[tuple[int, str, V | None]]:
+    """Yield the rows of those indexes, by their instants and then their keys."""
+
+    def walk(index: str) -> Iterator[tuple[int, str, V | None]]:
+        after, limit = (start, ""), page
+        while True:
+            rows = repository.due(codec, index, after=after, until=until, limit=limit)
+            yield from rows
+            if len(rows) < limit:
+                return
+            after, limit = rows[-1][:2], min(2 * limit, PAGE)
+
+    return merge(*map(walk, indexes(repository, codec, kinds, schedule)), key=itemgetter(0, 1))
 
 
-def edited_names(repository: Repository) -> Iterator[str]:
+def edited_names(repository: Repository, schedule: str = "") -> Iterator[str]:
     """Yield the entries whose changes no leader has taken in, so that the indexes may be wrong."""
-    for index in repository.indexes(INBOX):
-        for _, _, item in walk(repository, INBOX, index, until=0, page=10):
-            yield from item.names if item else ()
+    for _, _, item in indexed(repository, INBOX, ["changed"], schedule, until=0, page=10):
+        yield from item.names if item else ()
 
 
 # The items of one fan-out have a record each, and must not crowd out the other entries.

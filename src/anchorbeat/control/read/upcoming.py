@@ -11,19 +11,17 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from heapq import merge
 from itertools import chain, islice, pairwise, takewhile
 
-from anchorbeat.control.context import ControlContext
+from anchorbeat.control.context import PAGE, ControlContext
 from anchorbeat.control.read.listing import names_under
 from anchorbeat.control.read.snapshots import (
-    PAGE,
     PHASES,
     edited_names,
+    indexed,
     indexes,
     planned_runs,
     snapshots,
-    walk,
 )
 from anchorbeat.control.views import ComingRun, Forecast, Slot, SlotEntries, SlotEntry
 from anchorbeat.model.entry import Entry
@@ -48,10 +46,8 @@ def coming_runs(
     best: list[tuple[int, str, Entry]] = []
 
     def is_wanted(planned: int, name: str) -> bool:
-        return planned <= until and (len(best) < limit or (planned, name) < best[-1][:2])
+        return planned <= until and bisect_left(best, (planned, name)) < limit
 
-    if limit < 1:
-        return []
     # The index lists each entry at its next run, so it cannot tell of earlier ones.
     if after < now or _has_few(context, prefix):
         names = names_under(context, prefix)
@@ -118,15 +114,11 @@ def _has_few(context: ControlContext, prefix: str) -> bool:
 
 
 def _indexed(
-    context: ControlContext, start: int | None = None, until: int = END_OF_TIME
+    context: ControlContext, start: int = -END_OF_TIME, until: int = END_OF_TIME
 ) -> Iterator[tuple[int, str]]:
     """Yield the instant and the name of each stored entry in the indexes, in that order."""
-    repository, after = context.repository, None if start is None else (start, "")
-    walks = [
-        (row[:2] for row in walk(repository, PROGRESS, index, after=after, until=until))
-        for index in indexes(repository, PROGRESS, *PHASES)
-    ]
-    return (row for row in merge(*walks) if row[1] not in context.declared)
+    rows = indexed(context.repository, PROGRESS, PHASES, start=start, until=until)
+    return ((due, name) for due, name, _ in rows if name not in context.declared)
 
 
 _QUARTER = 15 * MINUTE
@@ -174,7 +166,7 @@ def _sample(repository: Repository, now: int) -> Iterator[tuple[str, float]]:
     edges = sorted({-END_OF_TIME, now, *round_times, *(t + 1 for t in round_times), now + DAY})
     stretches = [
         (index, start, end, number)
-        for index in indexes(repository, PROGRESS, *PHASES)
+        for index in indexes(repository, PROGRESS, PHASES)
         for (start, end), number in zip(
             pairwise(edges), repository.count_due(PROGRESS, index, *edges), strict=True
         )

@@ -5,6 +5,7 @@ backfill, again    every run
 repair             the runs in the gaps, except those that someone chose to skip
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,8 +22,10 @@ from anchorbeat.control.send.by_hand import (
     BUSY_POLL_SECONDS,
     Overtaken,
     Request,
+    Sending,
     messages_of,
     refuse_across_rename,
+    send,
     without_when,
 )
 from anchorbeat.control.views import Backfill
@@ -77,9 +80,11 @@ class Backfiller:
             raise InvalidSchedule(
                 f"{to_datetime(latest, zone)} is in the future: only past runs can be sent"
             )
-        self._sent = self._vetoed = self._not_yielded = self._failures = 0
-        # Under `pause_after` and overlap control: a message of the run that was sent last.
+        # How many runs have been "sent", "vetoed" and "not_yielded".
+        self._tally = Counter[str]()
+        # For `pause_after`: a message of the run that was sent last, and the failed runs in a row.
         self._last: OutgoingMessage | None = None
+        self._failures = 0
 
     def plan(self) -> Backfill:
         """Count what would be sent, without asking `when` or `for_each`."""
@@ -121,10 +126,14 @@ class Backfiller:
                         self._send(request, past, some, publisher, sleep)
                         progress(len(some))
                         after = some[-1].planned
+                        if request.past is not past:  # It was overtaken during a fan-out.
+                            raise Overtaken
                     break
-        done = replace(plan, sent=self._sent, vetoed=self._vetoed, not_yielded=self._not_yielded)
-        left_out = done.runs - done.sent - done.vetoed - done.not_yielded
-        return replace(done, already_sent=max(left_out, 0))
+        left_out = max(plan.runs - self._tally.total(), 0)
+        counts = {fate: self._tally[fate] for fate in ("sent", "vetoed", "not_yielded")}
+        return Backfill(
+            plan.name, plan.runs, plan.first, plan.last, already_sent=left_out, **counts
+        )
 
     def _gaps(self, past: Past, after: int) -> list[tuple[str, Ledger, Gap]]:
         """Return the stretches to send, each with the part and the ledger of its fan-out key."""
@@ -189,21 +198,22 @@ class Backfiller:
         try:
             messages = messages if self._entry.is_plain else messages_of(run)
         except Vetoed:
-            self._vetoed += 1
+            self._tally["vetoed"] += 1
             if run.request and past.ledger.gap_at(run.planned):  # It is no longer to be repaired.
                 request.note(run, Outcome.of(run.entry.name, "veto", run.planned, run.position))
             return
         if is_fan_out and self._choice != "again":
             messages = [each for each in messages if _is_lacking(past, each, some[0].parts)]
             if some[0].parts and not messages:
-                self._not_yielded += 1
+                self._tally["not_yielded"] += 1
                 return
         # If only some keys lack the run, those that are left unsent still have their own gaps.
-        request.send(publisher, run, messages, sleep, is_whole=not some[0].parts)
-        if is_fan_out and run.request:
-            request.close_fan_out(run, {})
-        self._sent += len({each.planned for each in request.sent}) if messages else 1
-        self._last = request.sent[-1] if request.sent else None
+        sending = Sending(request, run, messages, is_whole=not some[0].parts)
+        send(self._context, publisher, [sending], sleep)
+        if sending.error:
+            raise sending.error
+        self._tally["sent"] += len({each.planned for each in sending.sent}) if messages else 1
+        self._last = sending.sent[-1] if sending.sent else None
 
     def _stop_after_failures(self, request: Request, sleep: Callable[[float], object]) -> None:
         """Where runs go one at a time, `pause_after` stops a backfill, and not the entry."""
@@ -220,9 +230,10 @@ class Backfiller:
         if outcome and self._failures >= policy.pause_after:
             planned = to_datetime(last.planned, self._entry.trigger.zone).isoformat(" ", "seconds")
             raise NotSent(
-                f"Stopped after sending {self._sent} run(s) of {shown(name)}, as {self._failures} "
-                f"in a row failed (pause_after={policy.pause_after}). The one for {planned} ended "
-                f"with: {outcome.first_error}. Mend the cause, and make the same call again."
+                f"Stopped after sending {self._tally['sent']} run(s) of {shown(name)}, as "
+                f"{self._failures} in a row failed (pause_after={policy.pause_after}). The one "
+                f"for {planned} ended with: {outcome.first_error}. Mend the cause, and make the "
+                "same call again."
             )
 
 

@@ -1,13 +1,18 @@
 """Publishing from the caller's process: an extra run now, or one that failed, again.
 
 Each message has its record in the store before it leaves, and loses it if the broker refuses it.
+
+Two people may ask for the same runs at once. So each commit of records also moves the entry's
+`History.last_by_hand`. A sender that finds it moved by someone else reads the entry's past again.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from uuid import uuid4
+
+from msgspec import structs
 
 from anchorbeat.control.context import ControlContext, Moment
 from anchorbeat.control.read.snapshots import Past
@@ -26,7 +31,6 @@ from anchorbeat.model.message import (
 )
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import AGAIN, FAILURES, RunKey, RunRecord, SentBy, part_of
-from anchorbeat.model.stdlib import batches
 from anchorbeat.store import Cache, Transaction, Writes, runs
 from anchorbeat.store.tables import (
     GIVEN_UP,
@@ -53,36 +57,31 @@ class Overtaken(NotSent):
 class Request:
     """One call's runs of one entry. They share a position, after that of the last request."""
 
-    def __init__(
-        self, context: ControlContext, entry: Entry, kind: SentBy, identity: str, last: int
-    ) -> None:
-        self.context, self.entry, self.id = context, entry, new_key()
-        self._kind, self.identity = kind, identity
+    def __init__(self, context: ControlContext, entry: Entry, kind: SentBy, last: int) -> None:
+        self.context, self.entry, self._kind, self.id = context, entry, kind, new_key()
         # A rollback of the caller's transaction cannot recall a message, so it must not undo the
         # message's record either.
         self.repository = context.writable.apart()
         self.position = max(context.clock.now(), last + 1, entry.born)
-        # The messages of the latest `send` that the broker has taken.
-        self.sent: list[OutgoingMessage] = []
-        # Set by `read_past`: `History.last_by_hand` as this request last saw it, and the records of
-        # the runs that were given up, by planned time and key.
-        self._last_by_hand: int | None = None
+        # `History.last_by_hand` as this request last saw it.
+        self.last_by_hand = last
+        # Set by `read_past`. The records of runs that were given up are by planned time and key.
+        self.past: Past | None = None
         self.given_up = defaultdict[tuple[int, str], list[RunKey]](list)
 
     @classmethod
     def for_all(
         cls, context: ControlContext, entries: Sequence[Entry], kind: SentBy
     ) -> list["Request"]:
-        identity = context.checked_format(may_upgrade=True).identity
         histories = context.writable.apart().get_many(HISTORY, [each.name for each in entries])
         last = {name: history.last_by_hand for name, history in histories.items()}
-        return [cls(context, each, kind, identity, last.get(each.name, 0)) for each in entries]
+        return [cls(context, each, kind, last.get(each.name, 0)) for each in entries]
 
     def read_past(self) -> Past:
-        """Return what was done. From now on, sending raises Overtaken if that is out of date."""
+        """Return what was done. From now on, `reserve` notices when that is out of date."""
         name = self.entry.name
-        self._last_by_hand = (self.repository.get(HISTORY, name) or History(name)).last_by_hand
-        past = Past(self.repository, self.entry, self.context.clock.now())
+        self.last_by_hand = (self.repository.get(HISTORY, name) or History(name)).last_by_hand
+        self.past = past = Past(self.repository, self.entry, self.context.clock.now())
         self.given_up.clear()
         for key, record in (*past.records, *runs.records_of(self.repository, name, codec=GIVEN_UP)):
             if record.state in FAILURES:
@@ -93,123 +92,37 @@ class Request:
         whose = self.id, self._kind
         return OutgoingMessage(self.entry, planned, self.position, previous, None, task_id, *whose)
 
-    def send(
-        self,
-        publisher: Publisher,
-        run: OutgoingMessage,
-        messages: Sequence[OutgoingMessage],
-        sleep: Callable[[float], object] | None = None,
-        *,
-        is_whole: bool = False,
-    ) -> int:
-        """Publish a run's messages, and return how many of them overlap control has held back.
-
-        With `sleep`, wait until those can go too. If a fan-out breaks off, its unsent items count
-        as lost, or with `is_whole` the run itself as failed, so that it is repaired as a whole.
-        """
-        self.sent, busy = [], 0
-        try:
-            for batch in batches(messages, AT_ONCE):
-                while (batch := self._deliver(publisher, batch)) and sleep:
-                    sleep(BUSY_POLL_SECONDS)
-                busy += len(batch)
-        except BaseException as error:
-            if self.entry.policy.for_each and run.request and self.sent:
-                lost = {} if is_whole else {"lost": len(messages) - len(self.sent)}
-                self.close_fan_out(run, lost, describe_error(error) if is_whole else "")
-            raise
-        return busy
-
-    def _deliver(
-        self, publisher: Publisher, messages: Sequence[OutgoingMessage]
-    ) -> list[OutgoingMessage]:
-        """Publish messages, and return those that overlap control holds back."""
-        busy, errors = Request.deliver_all(publisher, {self: messages})
-        for error in errors.values():
-            raise error
-        return busy
-
-    @staticmethod
-    def deliver_all(
-        publisher: Publisher, messages: Mapping["Request", Sequence[OutgoingMessage]]
-    ) -> tuple[list[OutgoingMessage], dict[OutgoingMessage, AnchorbeatError]]:
-        """Publish the messages of some requests as one batch, in a few round trips for all.
-
-        Return those that overlap control holds back, and the errors of those that failed.
-        """
-        publisher.connect()
-        first = next(iter(messages))
-        repository, cache, now = first.repository, Cache(), first.context.clock.now()
-        jobs = [partial(request._reserve, some, now) for request, some in messages.items()]
-        reserved = zip(messages, repository.transact_all(jobs, cache), strict=True)
-        senders, busy = dict[OutgoingMessage, Request](), list[OutgoingMessage]()
-        for request, (free, held_back, seen) in reserved:
-            request._last_by_hand = None if request._last_by_hand is None else seen
-            senders |= dict.fromkeys(free, request)
-            busy += held_back
-        if not senders:
-            return busy, {}
-        results: Sequence[str | SendError] = [SendError("outage")] * len(senders)
-        try:
-            results = publisher.publish([*senders], first.identity, now)
-        finally:
-            job = partial(_confirm, dict(zip(senders, results, strict=True)), now)
-            errors = repository.transact(job, cache)
-            for message, request in senders.items():
-                if message not in errors:
-                    request.sent.append(message)
-        return busy, errors
-
-    def close_fan_out(
-        self, run: OutgoingMessage, unsent: Mapping[str, int], error: str = ""
-    ) -> Outcome:
-        """Note that no more of a run's items will follow. `unsent` counts the others by state."""
-        busy = unsent.get("skipped")
-        left_out = f", and {busy} left out as still running" if busy else ""
-        detail = f"{'partly sent: ' if error else ''}{len(self.sent)} messages{left_out}"
-        outcome = Outcome.of(self.entry.name, run.kind, run.planned, self.position, detail)
-        counts = {state: count for state, count in unsent.items() if count}
-        return self.note(run, outcome._replace(error=error, counts=counts))._replace(state="queued")
-
-    def note(self, run: OutgoingMessage, outcome: Outcome) -> Outcome:
+    def note(self, run: OutgoingMessage, outcome: Outcome) -> None:
         """Leave an outcome of a run for beat to settle."""
         outcome, writes = outcome._replace(position=run.position, request=run.request), Writes()
         writes.put(NOTES, run.key, Note(outcome, self.entry.policy.schedule))
         self.repository.commit(writes)
-        return outcome
 
     def record(self, message: OutgoingMessage, now: int) -> RunRecord:
-        record = message.record(now)
-        record.task_id, record.item = (
-            message.task_id(self.context.settings.namespace),
-            message.item_key,
-        )
-        return record
+        task_id = message.task_id(self.context.settings.namespace)
+        return structs.replace(message.record(now), task_id=task_id, item=message.item_key)
 
-    def outcome(self, run: OutgoingMessage) -> Outcome:
-        return Outcome.of_record(run.key, self.record(run, self.context.clock.now()))
-
-    def _reserve(
+    def reserve(
         self, messages: Sequence[OutgoingMessage], now: int, tx: Transaction
-    ) -> tuple[list[OutgoingMessage], list[OutgoingMessage], int]:
-        name, is_exclusive = self.entry.name, self.entry.policy.overlap != "allow"
+    ) -> tuple[list[OutgoingMessage], list[OutgoingMessage], int] | None:
+        """Write the records of those messages that may go, unless another sender has been at work.
+
+        Return those messages, the ones that overlap control holds back, and `last_by_hand`.
+        """
+        name = self.entry.name
         keys = {(name, part_of(each.item_key)) for each in messages}
+        locks = keys if self.entry.policy.overlap != "allow" else ()
         tx.will_read(LEDGERS, *keys)
-        keys = keys if is_exclusive else set()
-        tx.will_read(LATEST, *keys)
+        tx.will_read(LATEST, *locks)
         tx.will_read(RUNS, *(key for each in messages for key in self._rivals(each)))
         history = tx.get(HISTORY, name) or History(name)
-        is_overtaken = self._last_by_hand not in (None, history.last_by_hand)
-        if is_overtaken and not self.sent:
-            raise Overtaken(
-                f"A run of {shown(name)} has just been sent by hand. "
-                "Look at its history, and try again if need be."
-            )
-        latest = [found for key in keys if (found := tx.peek(LATEST, key))]
+        if self.past and history.last_by_hand != self.last_by_hand:
+            return None
+        latest = [found for key in locks if (found := tx.peek(LATEST, key))]
         tx.will_read(RUNS, *(run for each in latest for run in (each.sent, each.taken) if run))
         free, busy = list[OutgoingMessage](), list[OutgoingMessage]()
         for message in filter(partial(self._is_wanted, tx), messages):
-            (free if not is_exclusive or self._may_go(tx, message, now) else busy).append(message)
+            (free if not locks or self._may_go(tx, message, now) else busy).append(message)
         for message in free:
             # A message that was given up may yet turn up. It must not start beside this one.
             for key in self._rivals(message):
@@ -222,8 +135,7 @@ class Request:
             # From here on a message of this request starts only if it has a record.
             history.last_by_hand = max(history.last_by_hand + 1, self.position)
             tx.put(HISTORY, name, history)
-        # A fan-out that has begun is finished first. The next run then finds that it is overtaken.
-        return free, busy, 0 if is_overtaken else history.last_by_hand
+        return free, busy, history.last_by_hand
 
     def _rivals(self, message: OutgoingMessage) -> list[RunKey]:
         """Return the keys under which the same run may have been sent."""
@@ -250,6 +162,124 @@ class Request:
         # Whatever the policy, each run of a backfill waits for the one before it.
         policy = replace(self.entry.policy, overlap="wait", pause_after=None)
         return runs.take_turn(tx, replace(message, entry=replace(self.entry, policy=policy)), now)
+
+
+class Sending:
+    """The messages of one run on their way, or those of several runs that have one each."""
+
+    def __init__(
+        self,
+        request: Request,
+        run: OutgoingMessage,
+        messages: list[OutgoingMessage],
+        *,
+        is_whole: bool = False,
+    ) -> None:
+        """If a fan-out breaks off, its unsent items count as lost.
+
+        With `is_whole` the run itself counts as failed instead, so that it is repaired as a whole.
+        """
+        self.request, self._run, self._total, self._is_whole = request, run, len(messages), is_whole
+        # The messages that are still to be tried, that the broker has taken, and that overlap
+        # control has held back.
+        self.pending = messages.copy()
+        self.sent, self.busy = list[OutgoingMessage](), list[OutgoingMessage]()
+        self.error: AnchorbeatError | None = None
+
+    def give_way(self) -> None:
+        """Another sender has been at work. Finish a fan-out without the items that it has taken."""
+        run, before = self._run, self.request.past
+        if not (before and self.sent):
+            raise Overtaken(
+                f"A run of {shown(run.entry.name)} has just been sent by hand. "
+                "Look at its history, and try again if need be."
+            )
+        taken = self.request.read_past().parts_sent_since(before, run.planned)
+        if not run.request.endswith(AGAIN):
+            self.pending = [each for each in self.pending if each.key.part not in taken]
+
+    def close(self, error: BaseException | None) -> None:
+        """Note that no more of a fan-out's items will follow."""
+        if self._run.entry.policy.for_each and self._run.request and (self.sent or not self._total):
+            self.request.note(self._run, self._whole(error))
+
+    def result(self) -> Outcome | AnchorbeatError:
+        """Return the run's outcome so far, or why it was not sent."""
+        run = self._run
+        if self.error or (self._total and not self.sent):
+            return self.error or NotSent(
+                f'Entry {shown(run.entry.name)} has overlap="skip", and a run of it is still '
+                "queued or running. Try again when that has finished."
+                if self.busy
+                else f"{label(run)} has turned up after all, and a worker has it."
+            )
+        if run.entry.policy.for_each:
+            return self._whole(None)._replace(state="queued")
+        return Outcome.of_record(
+            run.key, self.request.record(run, self.request.context.clock.now())
+        )
+
+    def _whole(self, error: BaseException | None) -> Outcome:
+        run, detail = self._run, f"{len(self.sent)} messages"
+        whole = Outcome.of(run.entry.name, run.kind, run.planned, run.position, detail)
+        if error and self._is_whole:
+            return whole._replace(detail=f"partly sent: {detail}", error=describe_error(error))
+        if error:
+            return whole._replace(counts=+Counter(lost=self._total - len(self.sent)))
+        left_out = f", and {len(self.busy)} left out as still running" if self.busy else ""
+        return whole._replace(detail=detail + left_out, counts=+Counter(skipped=len(self.busy)))
+
+
+def send(
+    context: ControlContext,
+    publisher: Publisher,
+    sendings: Sequence[Sending],
+    sleep: Callable[[float], object] | None = None,
+) -> None:
+    """Publish their messages. With `sleep`, wait for those that overlap control holds back."""
+    identity, failure = context.checked_format(may_upgrade=True).identity, None
+    try:
+        while going := [each for each in sendings if each.pending and not each.error]:
+            _send_batch(context, publisher, identity, going)
+            for each in going:
+                if sleep and each.busy:
+                    each.pending, each.busy = each.busy + each.pending, []
+                    sleep(BUSY_POLL_SECONDS)
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        for each in sendings:
+            each.close(each.error or failure)
+
+
+def _send_batch(
+    context: ControlContext, publisher: Publisher, identity: str, sendings: Sequence[Sending]
+) -> None:
+    """Publish the next messages of each, as one batch and in a few round trips for all."""
+    publisher.connect()
+    repository, cache, now = context.writable.apart(), Cache(), context.clock.now()
+    jobs = [partial(each.request.reserve, each.pending[:AT_ONCE], now) for each in sendings]
+    owners: dict[OutgoingMessage, Sending] = {}
+    for each, reserved in zip(sendings, repository.transact_all(jobs, cache), strict=True):
+        if reserved is None:
+            each.give_way()
+            continue
+        free, busy, each.request.last_by_hand = reserved
+        del each.pending[:AT_ONCE]
+        each.busy += busy
+        owners |= dict.fromkeys(free, each)
+    results: Sequence[str | SendError] = [SendError("outage")] * len(owners)
+    try:
+        results = publisher.publish([*owners], identity, now) if owners else []
+    finally:
+        job = partial(_confirm, dict(zip(owners, results, strict=True)), now)
+        errors = repository.transact(job, cache)
+        for message, each in owners.items():
+            if message in errors:
+                each.error = each.error or errors[message]
+            else:
+                each.sent.append(message)
 
 
 def _confirm(
@@ -280,29 +310,21 @@ def run_now(
     context: ControlContext, entries: Sequence[Entry]
 ) -> dict[str, Outcome | AnchorbeatError]:
     """Send an extra run of each entry. Return by name its outcome, or why it was not sent."""
-    results: dict[str, Outcome | AnchorbeatError] = {}
-    together: dict[Request, list[OutgoingMessage]] = {}
+    refused, sendings = dict[str, AnchorbeatError](), dict[str, Sending]()
     for request in Request.for_all(context, [*map(without_when, entries)], "manual"):
-        name, run = request.entry.name, request.run(context.clock.now(), None, str(uuid4()))
+        entry, run = request.entry, request.run(context.clock.now(), None, str(uuid4()))
         try:
-            if request.entry.policy.incremental:
-                refuse_across_rename(context, request.entry)
-            if request.entry.policy.for_each:
-                results[name] = _send(request, run, messages_of(run))
-            else:
-                together[request] = messages_of(run)
+            if entry.policy.incremental:
+                refuse_across_rename(context, entry)
+            sendings[entry.name] = Sending(request, run, messages_of(run))
         except AnchorbeatError as error:
-            results[name] = error
-    if together:
-        with context.publisher() as publisher:
-            busy, errors = Request.deliver_all(publisher, together)
-        for request, [run] in together.items():
-            result = request.outcome(run) if request.sent else _why_unsent(run, run in busy)
-            results[run.entry.name] = errors.get(run, result)
-    return results
+            refused[entry.name] = error
+    with context.publisher() as publisher:
+        send(context, publisher, [*sendings.values()])
+    return refused | {name: each.result() for name, each in sendings.items()}
 
 
-def rerun(context: ControlContext, entry: Entry, scheduled_at: Moment) -> Outcome:
+def rerun(context: ControlContext, entry: Entry, scheduled_at: Moment) -> Outcome | AnchorbeatError:
     [request] = Request.for_all(context, [without_when(entry)], "rerun")
     past = request.read_past()
     planned = _planned(past.history, read_instant(scheduled_at, entry.trigger.zone, "scheduled_at"))
@@ -316,20 +338,21 @@ def rerun(context: ControlContext, entry: Entry, scheduled_at: Moment) -> Outcom
         failed = {part_of(p.label) for p in (last.parts if last else ()) if p.state in FAILURES}
         failed |= {part for time, part in request.given_up if time == planned}
         # The rerun's success counts for the whole run, so it takes the keys that expired too.
-        for part, ledger in past.key_ledgers.items():
-            if any(g.first <= planned <= g.last and g.reason in TROUBLES for g in ledger.gaps):
-                failed.add(part)
-        failed -= {
+        failed |= {
             part
             for part, ledger in past.key_ledgers.items()
-            if ledger.is_done(planned) and last and last.kind == "sent"
+            if any(g.first <= planned <= g.last and g.reason in TROUBLES for g in ledger.gaps)
         }
+        failed -= past.parts_done(planned) if last and last.kind == "sent" else set()
         if not (messages := [each for each in messages if each.key.part in failed]):
             raise NotSent(
                 f"{label(run)} has no failed item that for_each still yields. To send the items "
                 "that have not succeeded, use repair."
             )
-    return _send(request, run, messages)
+    sending = Sending(request, run, messages)
+    with context.publisher() as publisher:
+        send(context, publisher, [sending])
+    return sending.result()
 
 
 def refuse_across_rename(context: ControlContext, entry: Entry) -> None:
@@ -366,25 +389,6 @@ def messages_of(run: OutgoingMessage) -> list[OutgoingMessage]:
 def label(message: OutgoingMessage) -> str:
     planned = to_datetime(message.planned, message.entry.trigger.zone)
     return f"The run of {shown(message.entry.name)} for {planned.isoformat(' ', 'seconds')}"
-
-
-def _send(request: Request, run: OutgoingMessage, messages: list[OutgoingMessage]) -> Outcome:
-    with request.context.publisher() as publisher:
-        busy = request.send(publisher, run, messages)
-    if messages and not request.sent:
-        raise _why_unsent(run, bool(busy))
-    if run.entry.policy.for_each:
-        return request.close_fan_out(run, {"skipped": busy})
-    return request.outcome(run)
-
-
-def _why_unsent(run: OutgoingMessage, is_busy: bool) -> NotSent:
-    return NotSent(
-        f'Entry {shown(run.entry.name)} has overlap="skip", and a run of it is still queued '
-        "or running. Try again when that has finished."
-        if is_busy
-        else f"{label(run)} has turned up after all, and a worker has it."
-    )
 
 
 def _planned(history: History, given: int) -> int:

@@ -20,7 +20,6 @@ from anchorbeat.control.edit.validation import ValidEntry, validate
 from anchorbeat.control.formatting import some_of
 from anchorbeat.control.read.checks import no_such_task
 from anchorbeat.control.read.entry_views import steps_of
-from anchorbeat.control.read.snapshots import definitions
 from anchorbeat.control.transfer.document import (
     PAYLOAD,
     Document,
@@ -166,7 +165,7 @@ class Import:
             job = partial(pausing.amend_pauses, context, dict(some), must_exist=False)
             paused += len(context.transact(job, dry_run=self._dry_run))
         others = amends.keys() - self._numbers["entries"].keys()
-        for name in sorted(others - {entry.name for entry, _ in definitions(context, others)}):
+        for name in sorted(others - context.existing(others)):
             self._warnings.append(
                 f"No entry is named {shown(name)}. Its pause applies once there is one."
             )
