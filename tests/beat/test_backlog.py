@@ -76,7 +76,7 @@ def test_a_new_leader_goes_on_where_a_catch_up_stopped(small_batches):
     first.close()
     rig.start(code)
     assert rig.sent("job") == list(range(instant("09:58:01"), instant("10:00") + 1, SECOND))
-    assert not rig.replicas[0].electors["default"].dispatcher.entries.backlog
+    assert not rig.replicas[0].electors["default"].dispatcher.entries.backlog.entries
 
 
 def test_a_refusing_queue_is_tried_with_backoff_and_loses_nothing(caplog):

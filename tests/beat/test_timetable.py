@@ -8,14 +8,15 @@ def test_it_agrees_with_a_sorted_dictionary():
     for _ in range(6000):
         name, due, roll = f"n{rng.randrange(50)}", rng.randrange(100), rng.random()
         if roll < 0.6:
+            timetable.discard(name)
             timetable.put(name, due, due)
             expected[name] = due
         elif roll < 0.9:
             timetable.discard(name)
             expected.pop(name, None)
         else:
-            first = min(((at, n, at) for n, at in expected.items() if at <= due), default=None)
-            assert timetable.pop(due) == first
-            expected.pop(first and first[1], None)
-        assert timetable.due_of(name) == expected.get(name)
+            runs = sorted((at, n, at) for n, at in expected.items() if at <= due)
+            assert list(timetable.take(due)) == runs
+            expected = {n: at for n, at in expected.items() if at > due}
+        assert timetable.due_of == expected
         assert timetable.next_due() == min(expected.values(), default=None)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from anchorbeat import at, every
-from anchorbeat.beat import loader, working_set
+from anchorbeat.beat import working_set
 from anchorbeat.cli import command
 from anchorbeat.cli.command import system_user
 
@@ -38,8 +38,7 @@ def test_a_run_by_hand_does_not_move_the_trigger(world, cli):
 
 
 def test_an_entry_added_just_before_a_burst_runs_with_it(world, cli, monkeypatch):
-    for module in (loader, working_set):
-        monkeypatch.setattr(module, "PAGE", PAGE)
+    monkeypatch.setattr(working_set, "PAGE", PAGE)
     nine = {"task": "shop.report", "trigger": {"cron": "0 9 * * *"}}
     rows = [{"name": f"t:{n}", **nine} for n in range(PAGE + 500)]
     world.until("2026-03-03 08:59:50")

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from anchorbeat import Schedule, cron, every
-from anchorbeat.beat.loader import PAGE
+from anchorbeat.beat.working_set import PAGE
 from anchorbeat.declare.stored import load_entry
 from anchorbeat.model.pause import in_force
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND

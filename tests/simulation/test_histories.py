@@ -65,7 +65,7 @@ def test_checkpointing_before_publishing_is_caught(monkeypatch):
     publish = Dispatcher._publish
 
     def checkpoint_first(dispatcher, messages, now):
-        dispatcher._unsaved.save(now)
+        dispatcher._save(now)
         return publish(dispatcher, messages, now)
 
     monkeypatch.setattr(Dispatcher, "_publish", checkpoint_first)

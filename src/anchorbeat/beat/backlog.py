@@ -8,20 +8,20 @@ always here, because that code may hang and so must not be called by the loop.
 A `BacklogEntry` is one such entry, and `Backlog` decides which of them has the next turn.
 """
 
-from collections.abc import Iterator, Sequence
-from enum import Enum, auto
+from collections.abc import Sequence
 from heapq import heappop, heappush
 from itertools import count
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.loader import LoadedEntry
 from anchorbeat.beat.planner import FanOut, Planner
+from anchorbeat.model.catch_up import Plan
 from anchorbeat.model.clock import Backoff
 from anchorbeat.model.entry import Polled
 from anchorbeat.model.health import STUCK_AFTER
 from anchorbeat.model.message import OutgoingMessage, SendError, Vetoed, describe_error
-from anchorbeat.model.outcome import Kind, Outcome, Reason
+from anchorbeat.model.outcome import Outcome, Reason
 from anchorbeat.model.pause import Hold, hold_on, in_force
 from anchorbeat.model.run import run_id
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
@@ -36,18 +36,13 @@ _LEAST_ATTEMPTS = 3
 _MOST_READY = 10_000
 
 
-class Status(Enum):
-    # It has more to send at once.
-    READY = auto()
-    UP_TO_DATE = auto()
-    # User code is at work, or has raised and has not yet had its few attempts.
-    ASKING = auto()
-    # The broker has refused it, or user code keeps raising.
-    RETRYING = auto()
-    # Its previous run has not finished.
-    BLOCKED = auto()
-    PAUSED = auto()
-    HELD = auto()
+# What an entry needs after a turn. The last three are also the names of indexes in the store.
+#   ready       it has more to send at once
+#   up to date  it owes nothing
+#   asking      user code is at work, or has raised and has not yet had its few attempts
+#   retrying    the broker has refused it, or user code keeps raising
+#   waiting     its previous run has not finished
+Status = Literal["ready", "up to date", "asking", "retrying", "waiting", "paused", "held"]
 
 
 class Turn(NamedTuple):
@@ -55,8 +50,7 @@ class Turn(NamedTuple):
     # When its first owed run is due or, while it is paused, when the pause ends.
     due: int | None
     # How long to wait before its next turn.
-    rest: int
-    has_moved: bool
+    rest: int = 0
 
 
 class BacklogEntry:
@@ -65,16 +59,18 @@ class BacklogEntry:
     def __init__(self, context: Context, loaded: LoadedEntry, notes: list[Outcome]) -> None:
         self._context, self.loaded, self._notes = context, loaded, notes
         self._planner = Planner(context, loaded)
+        # The last plan, unless the trigger has since raised or has yet to answer.
+        self._plan: Plan | None = None
         self._fan_out: FanOut | None = None
-        self.status, self.turns = Status.READY, 0
-        self._failures = self._idle_turns = 0
+        self.status: Status = "ready"
+        self.turns = self._failures = self._idle_turns = self.ticket = 0
         # Since when its first owed run has been held back, and whether that has made it failing.
         self._held_since: int | None = None
         self._is_failing = False
         # These describe the turn that is under way.
         self._error: SendError | None = None
         self._stopped: Turn | None = None
-        self._has_moved = self._has_progressed = False
+        self._has_progressed = False
         self._due = loaded.progress.due
 
     def offer(self, now: int, room: int, holds: Sequence[Hold]) -> list[OutgoingMessage]:
@@ -84,7 +80,7 @@ class BacklogEntry:
         # A new leader asks an `is_due` schedule before its wait is over, and it may then say yes.
         due = min(self._due or now, now) if isinstance(entry.trigger, Polled) else self._due or now
         if due <= now and hold_on(entry.name, holds, now):
-            self._stopped = Turn(Status.HELD, due, 0, True)
+            self._stopped = Turn("held", due)
             return []
         try:
             if self._fan_out is None:
@@ -98,7 +94,8 @@ class BacklogEntry:
                 return []
             return self._next_items(self._fan_out, now, room)
         except Exception as error:  # From its trigger.
-            self._planner.reset()
+            self._plan = None
+            self._planner.forget_answer()
             failed = SendError("failed", describe_error(error))
             self._hold_back(self.loaded.progress.position, failed, now)
             return []
@@ -106,19 +103,16 @@ class BacklogEntry:
     def note_result(self, message: OutgoingMessage, error: SendError | None, now: int) -> None:
         """Take note of what became of a message."""
         reason = self._reason_to_skip(message, error, now) if error else None
-        if fan_out := self._fan_out:
-            fan_out.note_result(message, error, reason)
-            self._has_progressed |= not error or reason is not None
-            if error and not reason:
-                self._hold_back(message.planned, error, now)
+        if self._fan_out:
+            self._fan_out.note_result(message, error, reason)
         elif self._error:
-            pass  # An earlier run is held back, so this one will be sent again, after it.
-        elif error and not reason:
+            return  # An earlier run is held back, so this one will be sent again, after it.
+        if error and not reason:
             self._hold_back(message.planned, error, now)
+        elif self._fan_out:
+            self._has_progressed = True
         else:
-            if error and reason:
-                self._note(reason, message, now, error.detail)
-            self._move_past(message.planned)
+            self._pass(message.planned, now, reason, error.detail if error else "")
 
     def finish(self, now: int) -> Turn:
         if self._fan_out and self._fan_out.is_complete:
@@ -126,34 +120,33 @@ class BacklogEntry:
         self._idle_turns = 0 if self._has_progressed else self._idle_turns + 1
         turn = self._stopped or self._turn(now)
         self._error = self._stopped = None
-        self._has_moved = self._has_progressed = False
-        self.status = turn.status
+        self.status, self._has_progressed = turn.status, False
         return turn
 
     def _turn(self, now: int) -> Turn:
-        error, is_moving = self._error, self._has_progressed
-        if error is None and not (self._fan_out or self._planner.is_asking):
-            due = self._planner.next_due if self._planner.is_current else self._due
-            is_done = self._planner.is_current and (due is None or due > now)
-            self._due = due
-            return Turn(Status.UP_TO_DATE if is_done else Status.READY, due, 0, self._has_moved)
+        error, is_moving, due = self._error, self._has_progressed, self._due or now
+        if error is None and (self._fan_out or self._planner.is_asking):
+            return Turn("asking", due, 0 if is_moving else _FOR_USER_CODE.rest(self._idle_turns))
         if error is None:
-            status, rest = Status.ASKING, 0 if is_moving else _FOR_USER_CODE.rest(self._idle_turns)
-        elif error.kind == "outage" or (self._fan_out and is_moving):
-            status, rest = Status.READY, 0
-        elif error.kind == "busy":
-            status, rest = Status.BLOCKED, _FOR_PREVIOUS_RUN.rest(self._idle_turns)
-        else:
-            self._failures += 1
-            is_early = error.kind == "failed" and self._failures < _LEAST_ATTEMPTS
-            status = Status.ASKING if is_early else Status.RETRYING
-            rest = _AFTER_ERROR.rest(self._failures)
-        return Turn(status, self._due or now, rest, self._has_moved)
+            plan, entry, progress = self._plan, self.loaded.entry, self.loaded.progress
+            if plan is None or (plan.runs and progress.position < entry.position_of(plan.runs[-1])):
+                return Turn("ready", self._due)
+            self._due = following = plan.next_due
+            return Turn(
+                "up to date" if following is None or following > now else "ready", following
+            )
+        if error.kind == "outage" or (self._fan_out and is_moving):
+            return Turn("ready", due)
+        if error.kind == "busy":
+            return Turn("waiting", due, _FOR_PREVIOUS_RUN.rest(self._idle_turns))
+        self._failures += 1
+        is_early = error.kind == "failed" and self._failures < _LEAST_ATTEMPTS
+        return Turn("asking" if is_early else "retrying", due, _AFTER_ERROR.rest(self._failures))
 
     def _due_runs(self, now: int, room: int) -> list[OutgoingMessage]:
         entry, progress = self.loaded.entry, self.loaded.progress
         one_at_a_time = entry.has_callbacks or entry.policy.overlap != "allow"
-        plan = self._planner.plan(now, 1 if one_at_a_time else room)
+        self._plan = plan = self._planner.plan(now, 1 if one_at_a_time else room)
         if plan is None:
             if self._planner.has_just_gone_silent():
                 self._delayed(progress.position, now, "its trigger has not answered for a minute")
@@ -162,7 +155,7 @@ class BacklogEntry:
             self._notes.append(skipped._replace(follows=progress.last, position=skipped.last))
             self._move_past(skipped.last)
         if plan.waits_for:
-            self._stopped = Turn(Status.PAUSED, plan.waits_for.until, 0, True)
+            self._stopped = Turn("paused", plan.waits_for.until)
         if plan.runs and not entry.has_own_trigger:
             self._due = entry.due(plan.runs[0])
         if isinstance(entry.trigger, Polled):
@@ -179,8 +172,7 @@ class BacklogEntry:
         try:
             messages = fan_out.next_messages(room)
         except Vetoed:
-            self._note("veto", run, now, "")
-            self._move_past(run.planned)
+            self._pass(run.planned, now, "veto", "")
             return []
         except Exception as raised:
             error = SendError("failed", describe_error(raised))
@@ -195,8 +187,8 @@ class BacklogEntry:
             # That the fan-out has begun is checkpointed before any item is sent. If this leader
             # dies half way, the next then knows to send the rest, however late.
             self.loaded.progress.begun = run.planned
-            self._has_moved = self._has_progressed = True
-            fan_out.put_back(messages)
+            self.loaded.is_changed = self._has_progressed = True
+            fan_out.unsent += messages
             return []
         if fan_out.has_just_gone_silent():
             detail = "its `when`, `for_each` or lazy argument has not answered for a minute"
@@ -224,9 +216,8 @@ class BacklogEntry:
             return False
         if self._failures * _AFTER_ERROR.longest > HOUR or isinstance(entry.trigger, Polled):
             return True
-        following = (
-            self._planner.next_due if entry.has_own_trigger else entry.trigger.after(planned)
-        )
+        next_due = self._plan.next_due if self._plan else None
+        following = next_due if entry.has_own_trigger else entry.trigger.after(planned)
         return following is not None and following <= now
 
     def _is_stopped(self, run: OutgoingMessage, now: int) -> bool:
@@ -256,76 +247,58 @@ class BacklogEntry:
         self._notes.append(outcome._replace(error=detail if is_lasting else ""))
         self._is_failing |= is_lasting
 
-    def _note(self, kind: Kind, message: OutgoingMessage, now: int, detail: str) -> None:
-        outcome = Outcome.of(message.entry.name, kind, message.planned, now, detail)
-        self._notes.append(outcome._replace(follows=self.loaded.progress.last))
+    def _pass(self, planned: int, now: int, skip: Reason | None, detail: str) -> None:
+        """Go on to the next run, since this one has been sent or is skipped."""
+        if skip:
+            outcome = Outcome.of(self.loaded.entry.name, skip, planned, now, detail)
+            self._notes.append(outcome._replace(follows=self.loaded.progress.last))
+        self._move_past(planned)
 
     def _move_past(self, planned: int) -> None:
         self.loaded.progress.move_past(self.loaded.entry, planned)
-        self._planner.passed(planned)
+        self._planner.forget_answer()
         self._fan_out, self._failures, self._held_since, self._is_failing = None, 0, None, False
-        self._has_moved = self._has_progressed = True
+        self.loaded.is_changed = self._has_progressed = True
 
 
 class Backlog:
     def __init__(self, context: Context, holds: Sequence[Hold], notes: list[Outcome]) -> None:
         self._context, self._holds, self._notes = context, holds, notes
-        self._entries: dict[str, BacklogEntry] = {}
-        # Entries take equal turns, the one that runs most often first: it has least time to lose.
-        self._ready: list[tuple[int, int, int, BacklogEntry]] = []
-        # A resting entry waits for a retry, which is timed by uptime. A sleeping entry waits for
-        # its next run, which is timed by the wall clock.
+        self.entries: dict[str, BacklogEntry] = {}
+        # Those whose turn is under way.
+        self.serving: dict[str, BacklogEntry] = {}
+        # Three heaps of (order, ticket, entry). Ready entries take equal turns, the one that runs
+        # most often first: it has least time to lose. A resting entry waits for a retry, which is
+        # timed by uptime. A sleeping entry waits for its next run, timed by the wall clock.
+        self._ready: list[tuple[tuple[int, int], int, BacklogEntry]] = []
         self._resting: list[tuple[int, int, BacklogEntry]] = []
         self._sleeping: list[tuple[int, int, BacklogEntry]] = []
-        self._serving: dict[str, BacklogEntry] = {}
-        # A heap cannot remove an item, so each item has a ticket number, and only an entry's latest
-        # ticket counts.
-        self._tickets: dict[str, int] = {}
-        self._numbers = count()
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        # A heap cannot remove an item, so only the one with an entry's latest ticket counts.
+        self._tickets = count()
 
     @property
     def is_swamped(self) -> bool:
         return len(self._ready) > _MOST_READY
 
-    def add(self, one: LoadedEntry, period: int = 0) -> None:
-        self._entries[one.entry.name] = behind = BacklogEntry(self._context, one, self._notes)
-        heappush(self._ready, (0, period, self._ticket(behind), behind))
+    def add(self, one: LoadedEntry, period: int = 0) -> BacklogEntry:
+        self.entries[one.entry.name] = behind = BacklogEntry(self._context, one, self._notes)
+        self._push(self._ready, (0, period), behind)
+        return behind
 
-    def take_over(self, one: LoadedEntry) -> None:
-        """Add an entry in the middle of its turn: a message from the timetable was not sent."""
-        self.discard(name := one.entry.name)
-        self._serving[name] = self._entries[name] = BacklogEntry(self._context, one, self._notes)
-
-    def is_blocked(self, name: str) -> bool:
-        return name in self._entries and self._entries[name].status is Status.BLOCKED
-
-    def wake(self, name: str) -> None:
-        behind = self._entries[name]
-        heappush(self._ready, (0, 0, self._ticket(behind), behind))
-
-    def discard(self, name: str) -> None:
-        self._entries.pop(name, None)
-        self._tickets.pop(name, None)
+    def wake(self, behind: BacklogEntry) -> None:
+        self._push(self._ready, (0, 0), behind)
 
     def wait(self) -> int | None:
         """Return the time until some entry wants a turn."""
-        if self._ready:
-            return 0
         clock = self._context.clock
         waits = [at - clock.uptime() for at, _, _ in self._resting[:1]]
         waits += [at - clock.now() for at, _, _ in self._sleeping[:1]]
-        return max(min(waits), 0) if waits else None
+        return 0 if self._ready else min((max(wait, 0) for wait in waits), default=None)
 
     def next_retry(self) -> int | None:
         """Return the uptime of the next turn that is not only to see whether a run has ended."""
         clock = self._context.clock
-        turns = [at for at, _, each in self._resting if each.status is not Status.BLOCKED]
+        turns = [at for at, _, each in self._resting if each.status != "waiting"]
         turns += [at - clock.now() + clock.uptime() for at, _, _ in self._sleeping[:1]]
         return min(turns, default=None)
 
@@ -334,53 +307,41 @@ class Backlog:
         return not (
             self._ready
             or (self._sleeping and self._sleeping[0][0] <= now)
-            or any(each.status is Status.ASKING for each in self._entries.values())
+            or any(each.status == "asking" for each in self.entries.values())
         )
 
     def oldest_due(self) -> int | None:
         """Return when the oldest run that waits for the scheduler was due."""
-        late = (each for each in self._entries.copy().values() if each.status is not Status.BLOCKED)
+        late = (each for each in self.entries.copy().values() if each.status != "waiting")
         return min(filter(None, (each.loaded.progress.due for each in late)), default=None)
 
     def offer(self, now: int, room: int) -> list[OutgoingMessage]:
+        """Begin the turns of as many entries as there is room for, and return their messages."""
         uptime, messages = self._context.clock.uptime(), list[OutgoingMessage]()
         for waiting, reached in (self._resting, uptime), (self._sleeping, now):
             while waiting and waiting[0][0] <= reached:
                 _, ticket, behind = heappop(waiting)
                 # One that was only waiting for something goes before those with much to send.
-                heappush(self._ready, (0, 0, ticket, behind))
+                heappush(self._ready, ((0, 0), ticket, behind))
         while self._ready and room > 0:
-            *_, ticket, behind = heappop(self._ready)
+            _, ticket, behind = heappop(self._ready)
             name = behind.loaded.entry.name
-            if self._tickets.get(name) == ticket:
-                self._serving[name] = behind
+            if self.entries.get(name) is behind and behind.ticket == ticket:
+                self.serving[name] = behind
                 offered = behind.offer(now, room, self._holds)
                 room -= max(len(offered), 1)
                 messages += offered
         return messages
 
-    def note_result(self, message: OutgoingMessage, result: str | SendError, now: int) -> None:
-        """Tell an entry whether its message was sent. This writes no history."""
-        error = result if isinstance(result, SendError) else None
-        self._serving[message.entry.name].note_result(message, error, now)
+    def queue(self, behind: BacklogEntry, turn: Turn) -> None:
+        """Give an entry whose turn has ended its next one."""
+        if turn.rest:
+            self._push(self._resting, self._context.clock.uptime() + turn.rest, behind)
+        elif turn.status not in ("up to date", "paused"):
+            self._push(self._ready, (behind.turns, 0), behind)
+        elif turn.due is not None:
+            self._push(self._sleeping, turn.due, behind)
 
-    def finish(self, now: int) -> Iterator[tuple[LoadedEntry, Turn]]:
-        """End the turns. Each entry is queued for another, unless the caller discards it."""
-        serving, self._serving = self._serving, {}
-        uptime = self._context.clock.uptime()
-        for name, behind in serving.items():
-            turn = behind.finish(now)
-            yield behind.loaded, turn
-            if self._entries.get(name) is not behind:
-                continue
-            ticket = self._ticket(behind)
-            if turn.rest:
-                heappush(self._resting, (uptime + turn.rest, ticket, behind))
-            elif turn.status not in (Status.UP_TO_DATE, Status.PAUSED):
-                heappush(self._ready, (behind.turns, 0, ticket, behind))
-            elif turn.due is not None:
-                heappush(self._sleeping, (turn.due, ticket, behind))
-
-    def _ticket(self, behind: BacklogEntry) -> int:
-        self._tickets[behind.loaded.entry.name] = ticket = next(self._numbers)
-        return ticket
+    def _push(self, heap: list[Any], order: object, behind: BacklogEntry) -> None:
+        behind.ticket = next(self._tickets)
+        heappush(heap, (order, behind.ticket, behind))

@@ -33,35 +33,33 @@ class Checkpointer:
         self._saved_at: int | None = None
         self._made_at = self._clock.uptime()
         # Set while it is unknown whether a write has been applied.
-        self._in_doubt: tuple[Checkpoint, Writes] | None = None
+        self.in_doubt: tuple[Checkpoint, Writes] | None = None
 
     @property
     def has_saved(self) -> bool:
-        return self._saved_at is not None and not self.is_in_doubt
+        return self._saved_at is not None and not self.in_doubt
 
     @property
-    def is_stale(self) -> bool:
-        """Whether to save even if no row has changed."""
-        has_moved = self.checkpoint.reached - self.saved.reached > 2 * RENEWAL
-        if has_moved or self.checkpoint.indexed_in != self.saved.indexed_in:
-            return True
-        return self._saved_at is None or self._clock.uptime() - self._saved_at >= RENEWAL
-
-    @property
-    def is_in_doubt(self) -> bool:
-        return self._in_doubt is not None
+    def is_needed(self) -> bool:
+        """Whether to save: there are rows to write, or the last checkpoint has gone stale."""
+        checkpoint, saved = self.checkpoint, self.saved
+        return (
+            bool(self.writes)
+            or checkpoint.reached - saved.reached > 2 * RENEWAL
+            or checkpoint.indexed_in != saved.indexed_in
+            or self._saved_at is None
+            or self._clock.uptime() - self._saved_at >= RENEWAL
+        )
 
     def save(self) -> None:
         """Commit. If the store is away, the next call makes the same write, and no other."""
-        checkpoint, writes = self._in_doubt or self._seal()
-        if not self._lease.commit(writes):
-            self._find_out_why(checkpoint)
-        self.saved, self._in_doubt, self._saved_at = checkpoint, None, self._clock.uptime()
-
-    def write_ahead(self, writes: Writes) -> None:
-        """Commit rows that do no harm if the next checkpoint never comes, or if written twice."""
-        if not self._lease.commit(self._guarded(writes)):
-            self._find_out_why(None)
+        if self.in_doubt is None:
+            checkpoint = self.checkpoint._replace(serial=self.saved.serial + 1)
+            self.writes.put(CHECKPOINTS, self.schedule, checkpoint)
+            self.in_doubt, self.writes = (checkpoint, self.writes), Writes()
+        checkpoint, writes = self.in_doubt
+        self.commit(writes, checkpoint)
+        self.saved, self.in_doubt, self._saved_at = checkpoint, None, self._clock.uptime()
 
     def confirm_lease(self) -> None:
         """Raise if another replica has taken over, or another schedule has taken an entry.
@@ -72,25 +70,22 @@ class Checkpointer:
         """
         age = self._clock.uptime() - (self._saved_at or self._made_at)
         if not self._lease.is_trusted or age >= TRUSTED:
-            self.write_ahead(Writes())
+            self.commit(Writes())
 
     def discard(self) -> None:
         """Forget what has not been written."""
         self.checkpoint, self.writes = self.saved, Writes()
 
-    def _seal(self) -> tuple[Checkpoint, Writes]:
-        checkpoint, writes = self.checkpoint._replace(serial=self.saved.serial + 1), self.writes
-        writes.put(CHECKPOINTS, self.schedule, checkpoint)
-        self._in_doubt, self.writes = (checkpoint, self._guarded(writes)), Writes()
-        return self._in_doubt
+    def commit(self, writes: Writes, attempted: Checkpoint | None = None) -> None:
+        """Write, unless the lease or the checkpoint has moved, or another schedule took an entry.
 
-    def _guarded(self, writes: Writes) -> Writes:
-        """Make the writes fail if the checkpoint has moved, or another schedule took an entry."""
+        Rows that go without a checkpoint must do no harm if that never comes, or if written twice.
+        """
         writes.expect(CHECKPOINTS, self.schedule, self.saved)
         writes.expect(HANDOVERS, self.schedule, self._handover)
-        return writes
-
-    def _find_out_why(self, attempted: Checkpoint | None) -> None:
+        if self._lease.commit(writes):
+            return
+        # Find out which expectation has failed. Renewing raises if it was the lease.
         self._lease.renew()
         found = self._repository.get_from([CHECKPOINTS, HANDOVERS], [self.schedule])
         stored, handover = (rows.get(self.schedule) for rows in found)
@@ -98,5 +93,5 @@ class Checkpointer:
             return  # An earlier attempt was applied, although its answer never came.
         if stored != self.saved or handover == self._handover:
             raise LeaseLost
-        self._handover, self._in_doubt = handover, None
+        self._handover, self.in_doubt = handover, None
         raise EntryTaken

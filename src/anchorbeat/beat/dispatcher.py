@@ -4,8 +4,8 @@ Most runs are on time and need exactly one message, so they go straight from the
 broker. In any other case the entry moves to the backlog until it has caught up.
 """
 
-from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 
 from anchorbeat.beat import handover, reconcile
 from anchorbeat.beat.checkpointer import Checkpointer
@@ -31,8 +31,7 @@ _STEP_ASIDE = 10 * SECOND
 _INBOX_ITEMS = 50
 _INBOX_NAMES = 2000
 
-# Messages that the broker has accepted, each with its queue.
-Sent = list[tuple[OutgoingMessage, str]]
+Errors = dict[OutgoingMessage, SendError]
 
 
 class Dispatcher:
@@ -46,7 +45,11 @@ class Dispatcher:
         self._context, self._checkpointer = context, checkpointer
         self.store_identity, self._schedule = store_identity, checkpointer.schedule
         self.entries = WorkingSet(context, checkpointer, cached_progress)
-        self._unsaved = Unsaved(context, checkpointer, self.entries)
+        self._reporter = Reporter(context, checkpointer.schedule)
+        # The batches that the broker has accepted since the last checkpoint. Each has its messages
+        # with their queues, and the time of sending. `_unsaved_since` is the uptime at the first.
+        self._unsaved: list[tuple[list[tuple[OutgoingMessage, str]], int]] = []
+        self._unsaved_since = 0
         self._has_more_changes = False
 
     @property
@@ -57,8 +60,8 @@ class Dispatcher:
         """Send one batch of what is due. What a server's outage stops stays owed."""
         # In a burst, several steps share one checkpoint. If an outage or another schedule has
         # delayed that checkpoint, or its answer was lost, it is written before anything else.
-        if self._unsaved.is_overdue or self._checkpointer.is_in_doubt:
-            self._unsaved.save(now)
+        if self._must_save() or self._checkpointer.in_doubt:
+            self._save(now)
         # Changes are read before anything is sent, so a pause made at the last moment still wins.
         self._has_more_changes = has_inbox and self._take_in_changes(now)
         self.entries.load(now)
@@ -68,18 +71,17 @@ class Dispatcher:
 
         # Runs that are on time go first. The backlog gets what is left of the batch.
         on_time = self._take_due(now)
-        errors = self._send_on_time(on_time, now)
+        errors = self._send(on_time, now)
         serves_backlog = not errors and not self.entries.has_due_runs(now)
         if serves_backlog:
-            late = self.entries.backlog.offer(now, BATCH - len(on_time))
-            errors = self._send_late(late, now)
+            errors = self._send(self.entries.backlog.offer(now, BATCH - len(on_time)), now)
         self.entries.end_turns(now)
 
         # The checkpoint follows the sending, so a crash repeats a message and never loses one.
         is_in_burst = not (errors or serves_backlog) and self.entries.has_due_runs(now)
-        if not is_in_burst or self._unsaved.is_overdue:
-            self._unsaved.save(now)
-        if outage := next((error for error in errors if error.kind == "outage"), None):
+        if not is_in_burst or self._must_save():
+            self._save(now)
+        if outage := next((error for error in errors.values() if error.kind == "outage"), None):
             raise BrokerUnavailable(outage.detail)
 
     def wait(self, now: int) -> int | None:
@@ -95,7 +97,8 @@ class Dispatcher:
         )
 
     def cached_progress(self) -> CachedProgress:
-        return self.entries.cached_progress(self.reached)
+        progress = {name: one.progress for name, one in self.entries.loaded.items()}
+        return CachedProgress(self.reached, progress)
 
     def _take_in_changes(self, now: int) -> bool:
         """Read the inbox, most urgent first, and return whether more is waiting there."""
@@ -106,7 +109,8 @@ class Dispatcher:
         items = context.repository.due(INBOX, inbox, until=until, limit=_INBOX_ITEMS)
         if not items:
             return False
-        self._unsaved.save(now)
+        self._save(now)
+        # `indexed` are new entries that their writer has already listed in the right place.
         taken, names, indexed = [], dict[str, None](), list[str]()
         for due, key, item in items:
             if len(names) + len(indexed) >= _INBOX_NAMES:
@@ -124,7 +128,7 @@ class Dispatcher:
         entries.reload([name for name in indexed if name not in names], now, is_indexed=True)
         for key in taken:
             self._checkpointer.writes.put(INBOX, key, None)
-        self._unsaved.save(now)
+        self._save(now)
         return len(taken) < len(items) or len(items) == _INBOX_ITEMS
 
     def _adopt(self, names: list[str], now: int) -> None:
@@ -139,12 +143,9 @@ class Dispatcher:
     def _take_due(self, now: int) -> list[OutgoingMessage]:
         """Take a batch of runs off the timetable, and return those that can simply be sent."""
         entries, messages = self.entries, list[OutgoingMessage]()
-        loaded, pop, holds = entries.loaded, entries.timetable.pop, entries.holds
+        loaded, holds = entries.loaded, entries.holds
         watched = self._context.clock.watching_since(now)
-        for _ in range(BATCH):
-            if (slot := pop(now)) is None:
-                break
-            due, name, planned = slot
+        for due, name, planned in islice(entries.timetable.take(now), BATCH):
             one = loaded[name]
             entry, progress, late = one.entry, one.progress, watched - due
             try:
@@ -158,7 +159,7 @@ class Dispatcher:
                     )
                     or planned <= entry.since
                     or (late > _STEP_ASIDE and is_due_again)
-                    or (one.pauses and _is_paused(one, planned))
+                    or (one.pauses and not all(each.is_before(planned) for each in one.pauses))
                     or (holds and hold_on(name, holds, now))
                 ):
                     entries.backlog.add(one, (following or planned) - planned)
@@ -173,51 +174,79 @@ class Dispatcher:
             messages.append(message)
         return messages
 
-    def _send_on_time(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
-        results = self._publish_in_turn(messages, now)
-        errors = [result for result in results if isinstance(result, SendError)]
-        behind: set[str] = set()
-        for message, result in zip(messages, results, strict=True) if errors else ():
-            name = message.entry.name
-            if isinstance(result, SendError) and name not in behind:
-                behind.add(name)
+    def _send(self, messages: list[OutgoingMessage], now: int) -> Errors:
+        """Publish messages, tell the backlog what became of them, and return those not sent."""
+        errors, backlog = self._out_of_turn(messages, now), self.entries.backlog
+        free = [each for each in messages if each not in errors] if errors else messages
+        if free:
+            errors |= self._publish(free, now)
+        for message in messages if errors or backlog.serving else ():
+            name, error = message.entry.name, errors.get(message)
+            if error and name not in backlog.serving:  # It came straight from the timetable.
                 self.entries.fall_behind(message)
-            if name in behind:
-                self.entries.backlog.note_result(message, result, now)
+            if name in backlog.serving:
+                backlog.serving[name].note_result(message, error, now)
         return errors
 
-    def _send_late(self, messages: list[OutgoingMessage], now: int) -> list[SendError]:
-        results = self._publish_in_turn(messages, now)
-        for message, result in zip(messages, results, strict=True):
-            self.entries.backlog.note_result(message, result, now)
-        return [result for result in results if isinstance(result, SendError)]
+    def _out_of_turn(self, messages: list[OutgoingMessage], now: int) -> Errors:
+        """Return the messages that `overlap` holds back behind an unfinished run."""
+        exclusive = [each for each in messages if each.entry.policy.overlap != "allow"]
+        jobs = [partial(runs.take_turn, message=each, now=now) for each in exclusive]
+        try:
+            answers = self._context.repository.transact_all(jobs) if jobs else []
+        except StoreUnavailable as error:
+            return dict.fromkeys(exclusive, SendError("refused", str(error)))
+        pairs = zip(exclusive, answers, strict=True)
+        return {message: SendError("busy") for message, may_go in pairs if not may_go}
 
-    def _publish_in_turn(
-        self, messages: list[OutgoingMessage], now: int
-    ) -> Sequence[str | SendError]:
-        """Publish messages, except those that `overlap` holds back behind an unfinished run."""
-        context, results = self._context, dict[OutgoingMessage, str | SendError]()
-        if exclusive := [each for each in messages if each.entry.policy.overlap != "allow"]:
-            try:
-                jobs = [partial(runs.take_turn, message=each, now=now) for each in exclusive]
-                pairs = zip(exclusive, context.repository.transact_all(jobs), strict=True)
-                results = {message: SendError("busy") for message, may_go in pairs if not may_go}
-            except StoreUnavailable as error:
-                results = dict.fromkeys(exclusive, SendError("refused", str(error)))
-        if not results:
-            return self._publish(messages, now)
-        free = [message for message in messages if message not in results]
-        results.update(zip(free, self._publish(free, now), strict=True))
-        return [results[message] for message in messages]
-
-    def _publish(self, messages: list[OutgoingMessage], now: int) -> Sequence[str | SendError]:
-        if not messages:
-            return []
+    def _publish(self, messages: list[OutgoingMessage], now: int) -> Errors:
         results = self._context.publisher.publish(messages, self.store_identity, now)
+        if not self._unsaved:
+            self._unsaved_since = self._context.clock.uptime()
         pairs = zip(messages, results, strict=True)
         if sent := [(message, queue) for message, queue in pairs if isinstance(queue, str)]:
-            self._unsaved.add(sent, now)
-        return results
+            self._unsaved.append((sent, now))
+        pairs = zip(messages, results, strict=True)
+        return {message: error for message, error in pairs if not isinstance(error, str)}
+
+    def _must_save(self) -> bool:
+        """Whether so much has been sent, or so long ago, that the checkpoint must not wait."""
+        is_old = self._context.clock.uptime() - self._unsaved_since >= _LONGEST_UNSAVED
+        return bool(self._unsaved) and (is_old or self._count_unsaved() >= _MOST_UNSAVED)
+
+    def _count_unsaved(self) -> int:
+        return sum(len(sent) for sent, _ in self._unsaved)
+
+    def _save(self, now: int) -> None:
+        """Write the record of each sent run, no later than its entry's new position."""
+        checkpointer, entries = self._checkpointer, self.entries
+        if checkpointer.in_doubt:
+            self._commit(now)
+        # A burst's records are written ahead, a batch at a time. In one commit they would lock
+        # the lease's row for so long that it could not be renewed.
+        is_burst = self._count_unsaved() > BATCH
+        for sent, sent_at in self._unsaved:
+            writes = Writes() if is_burst else checkpointer.writes
+            runs.add_queued(writes, sent, sent_at)
+            if is_burst:
+                checkpointer.commit(writes)
+        for outcome in entries.notes:
+            checkpointer.writes.put(NOTES, note_key(outcome), Note(outcome, self._schedule))
+        entries.stage()
+        reached = max(self.reached, entries.reached(now))
+        checkpointer.checkpoint = checkpointer.checkpoint._replace(reached=reached)
+        if checkpointer.is_needed or self._unsaved:
+            self._commit(now)
+        else:
+            entries.unload(now)
+
+    def _commit(self, now: int) -> None:
+        self._checkpointer.save()
+        messages = [message for sent, _ in self._unsaved for message, _ in sent]
+        self._reporter.report(messages, self.entries.notes, self.entries.loaded)
+        self._unsaved.clear()
+        self.entries.notes.clear()
+        self.entries.unload(now)
 
 
 def _is_one_message(one: LoadedEntry, following: int | None, now: int) -> bool:
@@ -230,63 +259,3 @@ def _is_one_message(one: LoadedEntry, following: int | None, now: int) -> bool:
     has_code = entry.has_callbacks or entry.has_own_trigger
     is_usual = not (has_code or progress.edit or progress.begun)
     return is_usual and (following is None or following > now + 2 * _LONGEST_UNSAVED)
-
-
-def _is_paused(one: LoadedEntry, planned: int) -> bool:
-    return not all(pause.is_before(planned) for pause in one.pauses)
-
-
-class Unsaved:
-    """What the leader has sent or skipped since its last checkpoint, and the writing of it."""
-
-    def __init__(self, context: Context, checkpointer: Checkpointer, entries: WorkingSet) -> None:
-        self._clock, self._checkpointer, self._entries = context.clock, checkpointer, entries
-        self._reporter = Reporter(context, checkpointer.schedule)
-        # Each batch with the time of its sending, and the uptime at the first of them.
-        self._batches: list[tuple[Sent, int]] = []
-        self._since = 0
-
-    @property
-    def is_overdue(self) -> bool:
-        """Whether so much has been sent, or so long ago, that the checkpoint must not wait."""
-        is_old = bool(self._batches) and self._clock.uptime() - self._since >= _LONGEST_UNSAVED
-        return is_old or self._count() >= _MOST_UNSAVED
-
-    def add(self, sent: Sent, now: int) -> None:
-        if not self._batches:
-            self._since = self._clock.uptime()
-        self._batches.append((sent, now))
-
-    def save(self, now: int) -> None:
-        """Write the record of each sent run, no later than its entry's new position."""
-        checkpointer, entries = self._checkpointer, self._entries
-        if checkpointer.is_in_doubt:
-            self._commit(now)
-        # A burst's records are written ahead, a batch at a time. In one commit they would lock
-        # the lease's row for so long that it could not be renewed.
-        is_burst = self._count() > BATCH
-        for sent, sent_at in self._batches:
-            writes = Writes() if is_burst else checkpointer.writes
-            runs.add_queued(writes, sent, sent_at)
-            if is_burst:
-                checkpointer.write_ahead(writes)
-        for outcome in entries.notes:
-            checkpointer.writes.put(NOTES, note_key(outcome), Note(outcome, checkpointer.schedule))
-        entries.stage()
-        reached = max(checkpointer.checkpoint.reached, entries.reached(now))
-        checkpointer.checkpoint = checkpointer.checkpoint._replace(reached=reached)
-        if checkpointer.writes or checkpointer.is_stale or self._batches:
-            self._commit(now)
-        else:
-            entries.unload(now)
-
-    def _commit(self, now: int) -> None:
-        self._checkpointer.save()
-        messages = [message for sent, _ in self._batches for message, _ in sent]
-        self._reporter.report(messages, self._entries.notes, self._entries.loaded)
-        self._batches.clear()
-        self._entries.notes.clear()
-        self._entries.unload(now)
-
-    def _count(self) -> int:
-        return sum(len(sent) for sent, _ in self._batches)

@@ -178,11 +178,11 @@ class Elector:
     def _ready_dispatcher(self, now: int) -> Dispatcher:
         context, checkpointer = self._context, self._checkpointer
         assert checkpointer is not None
-        if checkpointer.is_in_doubt and self.dispatcher is None:
+        if checkpointer.in_doubt and self.dispatcher is None:
             checkpointer.save()
             checkpointer.discard()
         before = checkpointer.checkpoint
-        if not checkpointer.is_in_doubt and (corrected := before.corrected(now)):
+        if not checkpointer.in_doubt and (corrected := before.corrected(now)):
             logger.error(
                 "The clock has been corrected: schedule %r had reached %s, and goes on from %s",
                 *(self.schedule, to_datetime(before.reached), to_datetime(corrected.reached)),

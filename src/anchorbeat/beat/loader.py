@@ -1,11 +1,11 @@
 """Reading entries from the store for the leader.
 
-The `progress` table is indexed by each entry's next run. A `Cursor` walks such an index a page at a
-time, so the leader reads only the entries that are due soon. The `Loader` turns the rows into
-`LoadedEntry` objects, and repairs rows that are missing or out of date.
+The `progress` table is indexed by each entry's next run, so the leader reads only the entries that
+are due soon. The `Loader` turns their rows into `LoadedEntry` objects, and repairs rows that are
+missing or out of date.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Pauses
 from anchorbeat.model.progress import Phase, Progress
-from anchorbeat.store import END_OF_TIME, Repository, runs
+from anchorbeat.store import Repository, runs
 from anchorbeat.store.codec import report_damage
 from anchorbeat.store.tables import (
     DEADLINES,
@@ -28,59 +28,7 @@ from anchorbeat.store.tables import (
     PAUSES,
     PROGRESS,
     Deadline,
-    index,
 )
-
-Place = tuple[int, str]
-
-# So many entries are loaded at a time.
-PAGE = 2000
-
-
-class Page(NamedTuple):
-    # `rows` leaves out the entries that the caller did not want. `size` counts those too.
-    rows: list[tuple[int, str, Progress | None]]
-    size: int
-    pauses: dict[str, Pauses]
-    definitions: dict[str, str]
-    end: Place
-
-
-class Cursor:
-    """A place in one index. Every row up to it has been loaded."""
-
-    def __init__(self, context: Context, schedule: str, size: int, phase: Phase) -> None:
-        self._context, self.phase, self._index = context, phase, index(phase, schedule)
-        self._size = size
-        self._after: Place | None = None
-
-    @property
-    def instant(self) -> int:
-        """Every row that is due before this has been loaded."""
-        return self._after[0] if self._after else -(2**55)
-
-    @property
-    def is_at_end(self) -> bool:
-        return self.instant > END_OF_TIME
-
-    def move_past(self, page: Page) -> None:
-        self._after = page.end
-
-    def rewind(self) -> None:
-        self._after = None
-
-    def page(self, until: int, is_unwanted: Callable[[str], object]) -> Page:
-        """Read the next page. The cursor stays where it is until `move_past`."""
-        repository, declared = self._context.repository, self._context.declared
-        listed = repository.due(
-            PROGRESS, self._index, after=self._after, until=until, limit=self._size
-        )
-        rows = [row for row in listed if not is_unwanted(row[1])]
-        names = [name for _, name, _ in rows]
-        pauses = repository.get_many(PAUSES, names)
-        definitions = repository.get_many(ENTRIES, [name for name in names if name not in declared])
-        end = listed[-1][:2] if len(listed) == self._size else (until + 1, "")
-        return Page(rows, len(listed), pauses, definitions, end)
 
 
 @dataclass(slots=True, eq=False)
@@ -91,7 +39,7 @@ class LoadedEntry:
     pauses: Pauses
     # Whether a run that is on time can simply be sent.
     is_plain: bool
-    # Whether loading has changed its progress, which has then to be written.
+    # Set when loading, or a turn in the backlog, has changed its progress, which must be written.
     is_changed: bool = False
 
 
@@ -134,10 +82,16 @@ class Loader:
         self._started = context.clock.now()
         self._earlier_zones = checkpointer.checkpoint.earlier_zones
 
-    def load(self, page: Page, phase: Phase, now: int) -> list[LoadedEntry]:
-        """Load rows of an index."""
-        rows, pauses, stored = page.rows, page.pauses, page.definitions
-        departed = self._departed([name for _, name, _ in rows], stored)
+    def load(
+        self, rows: Sequence[tuple[int, str, Progress | None]], phase: Phase, now: int
+    ) -> list[LoadedEntry]:
+        """Load the entries on a page of an index."""
+        context, names = self._context, [name for _, name, _ in rows]
+        pauses = context.repository.get_many(PAUSES, names)
+        stored = context.repository.get_many(
+            ENTRIES, [n for n in names if n not in context.declared]
+        )
+        departed = self._departed(names, stored)
         loaded = []
         for due, name, progress in rows:
             entry = self._ours(name, stored.get(name), progress, now, departed)
@@ -196,29 +150,24 @@ class Loader:
         self, name: str, text: str | None, progress: Progress | None, now: int, departed: set[str]
     ) -> Entry | None:
         """Return the entry if it is this schedule's. Take one that is gone out of the index."""
-        entry = self._context.entry(name, text)
-        if entry:
+        if entry := self._context.entry(name, text):
             zones = self._earlier_zones
             if zones and text and progress and progress.position < zones[-1][1] and entry.stored:
                 entry = self._with_earlier_zones(entry, text)
             return entry if entry.policy.schedule == self._schedule else None
-        if (
-            text is None
-            and progress
-            and progress.schedule == self._schedule
-            and not progress.renamed_to
-        ):
-            # Moving the position to now makes workers drop any run of the removed entry that was
-            # sent but never checkpointed.
-            position, until = max(now, progress.position), now + self._context.memory
-            spent = Progress(position, call=progress.call, phase="spent", due=until)
-            # Another version of the code has this entry. If that version leads again soon, as in a
-            # rolling deploy, it needs the progress to catch up.
-            if name in departed:
-                spent = replace(progress, phase="spent", due=now + ROLLOUT + 1)
-            self._checkpointer.writes.put(PROGRESS, name, spent)
-        elif progress and progress.schedule == self._schedule:
-            self._checkpointer.writes.put(PROGRESS, name, replace(progress, due=None))
+        if progress and progress.schedule == self._schedule:
+            if text is not None or progress.renamed_to:  # Its row is garbled, or has a new name.
+                row = replace(progress, due=None)
+            elif name in departed:
+                # Another version of the code has this entry. If that version leads again soon, as
+                # in a rolling deploy, it needs the progress to catch up.
+                row = replace(progress, phase="spent", due=now + ROLLOUT + 1)
+            else:
+                # Moving the position to now makes workers drop any run of the removed entry that
+                # was sent but never checkpointed.
+                position, until = max(now, progress.position), now + self._context.memory
+                row = Progress(position, call=progress.call, phase="spent", due=until)
+            self._checkpointer.writes.put(PROGRESS, name, row)
         return None
 
     def _with_earlier_zones(self, entry: Entry, text: str) -> Entry:
@@ -266,8 +215,7 @@ class Loader:
         if entry.since > latest and not entry.trigger.once:  # Stamped by a clock far ahead.
             entry = replace(entry, since=checkpoint.rewound_to or now, earlier=())
         if progress.position > latest and not entry.trigger.once:
-            position = checkpoint.rewound_to or now
-            progress = Progress(position, None, self._schedule)
+            progress = Progress(checkpoint.rewound_to or now, None, self._schedule)
         # Runs were sent after the time of the edit. Moving the position back to the edit would let
         # copies of those runs start, so the edit is dated after them.
         if progress.has_overtaken(entry):

@@ -30,12 +30,6 @@ Answer = Plan | tuple[bool, float]
 class Planner:
     def __init__(self, context: Context, loaded: LoadedEntry) -> None:
         self._context, self._loaded = context, loaded
-        # When the next run is due once the last plan's runs have been sent, and the last of those
-        # runs.
-        self.next_due: int | None = None
-        self._last_run: int | None = None
-        # Whether all of that plan has been carried out.
-        self.is_current = False
         self._call: Call[Answer] | None = None
         self._asked_with: Pauses = ()
         self._answer: Answer | None = None
@@ -49,27 +43,16 @@ class Planner:
 
     def plan(self, now: int, most: int) -> Plan | None:
         """Return None if there is no answer yet. Raise what the trigger raised."""
-        plan = self._begun(now) or self._ask(now, most)
-        self.is_current = plan is not None and not plan.runs
-        if plan:
-            self.next_due, self._last_run = plan.next_due, plan.runs[-1] if plan.runs else None
-        return plan
-
-    def passed(self, planned: int) -> None:
-        self._call = self._answer = None
-        self.is_current |= planned == self._last_run
-
-    def reset(self) -> None:
-        self._call = self._answer = None
-        self.is_current = False
-
-    def _begun(self, now: int) -> Plan | None:
-        """A fan-out that is partly sent is finished, however late, unless it is cancelled."""
         begun, pauses = self._loaded.progress.begun, self._loaded.pauses
         if begun is None or any(pause.cancels and pause.covers(begun) for pause in pauses):
-            return None
+            return self._ask(now, most)
+        # A fan-out that is partly sent is finished, however late, unless it is cancelled.
         pause = in_force(pauses, now)
         return Plan([], [] if pause else [begun], now, pause)
+
+    def forget_answer(self) -> None:
+        """Have the next plan ask the trigger again."""
+        self._call = self._answer = None
 
     def _ask(self, now: int, most: int) -> Plan | None:
         entry, progress, pauses = self._loaded.entry, self._loaded.progress, self._loaded.pauses
@@ -89,7 +72,7 @@ class Planner:
         # A schedule's `is_due` may answer yes only once for a run, so the answer is kept until that
         # run has been sent or skipped.
         if isinstance(answer, Plan) or not plan.runs:
-            self._call = self._answer = None
+            self.forget_answer()
         return plan
 
     def _answers(self, after: int, now: int, pauses: Pauses, most: int) -> Iterator[Answer]:
@@ -120,15 +103,17 @@ class FanOut:
         self._is_resumed = is_resumed
         self._is_exhausted = self.has_progressed = False
         self._raised: Exception | None = None
+        # Messages from the user's code that an earlier attempt may have sent, and those that are
+        # known to need sending, such as the ones that the broker has refused.
         self._unchecked: list[OutgoingMessage] = []
-        self._put_back: list[OutgoingMessage] = []
+        self.unsent: list[OutgoingMessage] = []
         self._sent = 0
         # The keys of the items that were skipped, by reason and detail.
         self._skipped = defaultdict[tuple[Reason, str], list[str]](list)
 
     @property
     def is_complete(self) -> bool:
-        return self._is_exhausted and not (self._put_back or self._unchecked)
+        return self._is_exhausted and not (self.unsent or self._unchecked)
 
     def has_just_gone_silent(self) -> bool:
         return not self._is_exhausted and self._call.has_just_gone_silent()
@@ -136,7 +121,7 @@ class FanOut:
     def next_messages(self, room: int) -> list[OutgoingMessage]:
         """Return those that are ready. Once all have gone, raise what the user's code did."""
         try:
-            while len(self._put_back) + len(self._unchecked) < room:
+            while len(self.unsent) + len(self._unchecked) < room:
                 if self._is_exhausted or self._raised or (message := self._call.next()) is None:
                     break
                 self._unchecked.append(message)
@@ -147,13 +132,10 @@ class FanOut:
             self._is_exhausted = True
         except Exception as error:
             self._raised = error
-        if self._raised and not (self._put_back or self._unchecked):
+        if self._raised and not (self.unsent or self._unchecked):
             raise self._raised
-        messages, self._put_back = self._put_back, []
+        messages, self.unsent = self.unsent, []
         return messages + self._not_yet_sent()
-
-    def put_back(self, messages: list[OutgoingMessage]) -> None:
-        self._put_back += messages
 
     def note_result(
         self, message: OutgoingMessage, error: SendError | None, skip: Reason | None
@@ -163,7 +145,7 @@ class FanOut:
         elif skip:
             self._skipped[skip, error.detail].append(message.item_key or "")
         else:
-            self._put_back.append(message)
+            self.unsent.append(message)
 
     def outcomes(self, now: int, error: str) -> Iterator[Outcome]:
         """Yield what the records of its messages do not say. `error` has cut it short."""

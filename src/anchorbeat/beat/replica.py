@@ -220,7 +220,7 @@ class Replica:
                 if self._clock.uptime() >= deadline:
                     return 0 if wait > SECOND // 10 else left()
                 for _ in range(min(len(entries.unprepared), _PREPARE_AT_ONCE)):
-                    entries.prepare(entries.unprepared.pop())
+                    entries.prepare_next()
         return left()
 
 

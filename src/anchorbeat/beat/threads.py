@@ -1,11 +1,11 @@
 """Helper threads, so that slow user code holds up neither the loop nor the process's exit."""
 
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from queue import SimpleQueue
-from threading import Semaphore, Thread
+from threading import Event, Semaphore, Thread
 from typing import Any, Generic, TypeVar
 
 from anchorbeat.beat.context import Context
@@ -20,8 +20,6 @@ _REST_SECONDS = 0.005
 
 T = TypeVar("T")
 
-_LONG_SILENCE = MINUTE
-
 
 class Threads:
     """Each kind of job has a pool of its own, so that one that hangs starves no other."""
@@ -33,45 +31,32 @@ class Threads:
 
     def offload(self, values: Iterator[Any], kind: Hashable = None) -> Iterator[Any]:
         """Yield the same values, and None whenever the next is not ready. Memory is bounded."""
-        job = _Job(values)
-        self._pools[kind].submit(job.produce)
+        ready, abandoned = deque[Any](), Event()
+        self._pools[kind].submit(partial(_produce, values, ready, abandoned))
         try:
             while True:
-                is_done = job.is_done  # Read first: its last values are there by then.
-                if job.ready:
-                    yield job.ready.popleft()
-                elif not is_done:
-                    yield None
-                elif job.error:
-                    raise job.error
-                else:
+                value = ready.popleft() if ready else None
+                if isinstance(value, StopIteration):
                     return
+                if isinstance(value, Exception):
+                    raise value
+                yield value
         finally:
-            job.is_abandoned = True
+            abandoned.set()
 
 
-class _Job:
-    """One offloaded iterator. Each field has only one writing thread, so it needs no lock."""
-
-    def __init__(self, values: Iterator[Any]) -> None:
-        self._values = values
-        self.ready: deque[Any] = deque()
-        self.error: Exception | None = None
-        self.is_done = self.is_abandoned = False
-
-    def produce(self) -> None:
-        try:
-            for value in () if self.is_abandoned else self._values:
-                while len(self.ready) >= _VALUES_AHEAD and not self.is_abandoned:
-                    time.sleep(_REST_SECONDS)
-                if self.is_abandoned:
-                    break
-                self.ready.append(value)
-        except BaseException as error:
-            self.error = error if isinstance(error, Exception) else RuntimeError(error)
-        finally:
-            self.is_done = True
-            getattr(self._values, "close", lambda: None)()
+def _produce(values: Iterator[Any], ready: deque[Any], abandoned: Event) -> None:
+    """Append an iterator's values, and then what it raises, which at its end is StopIteration."""
+    try:
+        while not abandoned.is_set():
+            if len(ready) < _VALUES_AHEAD:
+                ready.append(next(values))
+            else:
+                abandoned.wait(_REST_SECONDS)
+    except BaseException as error:
+        ready.append(error if isinstance(error, Exception) else RuntimeError(error))
+    finally:
+        getattr(values, "close", lambda: None)()
 
 
 class _Pool:
@@ -114,7 +99,8 @@ class Call(Generic[T]):
         return value
 
     def has_just_gone_silent(self) -> bool:
-        if self._heard_at is None or self._clock.uptime() - self._heard_at <= _LONG_SILENCE:
+        """Return True, once, when it has not answered for a minute."""
+        if self._heard_at is None or self._clock.uptime() - self._heard_at <= MINUTE:
             return False
         self._heard_at = None
         return True

@@ -5,23 +5,26 @@ is far off again. The index may list an entry too early, which only costs a read
 one too late.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from heapq import heappop, heappush
 
-from anchorbeat.beat.backlog import Backlog, Status
+from anchorbeat.beat.backlog import Backlog
 from anchorbeat.beat.checkpointer import Checkpointer
 from anchorbeat.beat.context import Context
-from anchorbeat.beat.loader import PAGE, CachedProgress, Cursor, LoadedEntry, Loader
+from anchorbeat.beat.loader import CachedProgress, LoadedEntry, Loader
 from anchorbeat.model.header import times_around
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Hold, hold_on
 from anchorbeat.model.progress import Phase
 from anchorbeat.store import END_OF_TIME
-from anchorbeat.store.tables import HOLDS, PROGRESS
+from anchorbeat.store.tables import HOLDS, PROGRESS, index
 from anchorbeat.triggers.instants import SECOND
 
+# So many entries are loaded at a time.
+PAGE = 2000
 # Beyond this many entries in memory, only those that are due already are loaded.
 MOST_LOADED = 110_000
 # A loaded entry takes about 1.6 KB, with its prepared message. The entries in the code are in
@@ -32,14 +35,14 @@ _MOST_STORED = 70_000
 _MOST_BEHIND = 20_000
 _PUT_OFF = 15 * SECOND
 
-_PHASES: dict[Status, Phase] = {
-    Status.BLOCKED: "waiting",
-    Status.HELD: "held",
-    Status.PAUSED: "paused",
-}
 
-# Due instant, entry name, planned instant.
-Slot = tuple[int, str, int]
+@dataclass(slots=True)
+class Cursor:
+    """A place in one of the schedule's indexes. Every row up to it has been loaded."""
+
+    phase: Phase
+    instant: int = -END_OF_TIME
+    name: str = ""
 
 
 class WorkingSet:
@@ -54,27 +57,24 @@ class WorkingSet:
         self.loaded: dict[str, LoadedEntry] = {}
         self.timetable, self.holds = Timetable(), list[Hold]()
         self.backlog = Backlog(context, self.holds, self.notes)
-        cursor = partial(Cursor, context, checkpointer.schedule, PAGE)
         phases: tuple[Phase, ...] = ("next", "waiting", "paused", "held")
-        self._cursors = [cursor(each) for each in phases]
-        self._next, self._waiting, self._paused, self._held = self._cursors
+        self._cursors = {phase: Cursor(phase) for phase in phases}
         # Walks the whole index in spare time, after the zone, tzdata or the clock has changed.
-        self._reindexing: Cursor | None = None
-        if checkpointer.checkpoint.indexed_in != context.zones:
-            self._reindexing = cursor("next")
+        is_indexed = checkpointer.checkpoint.indexed_in == context.zones
+        self._reindexing = None if is_indexed else Cursor("next")
         # The entries whose progress the next checkpoint writes, and those to unload after it.
         self._changed: set[LoadedEntry] = set()
         self._leaving: set[LoadedEntry] = set()
         # An entry whose next run is due after this is not kept.
         self._kept_until = 0
         self._rewind_at: int | None = None
-        self._has_holds = False
         # Those whose messages could be prepared in spare time.
         self.unprepared: set[LoadedEntry] = set()
+        self.read_holds(context.clock.now())
 
     def horizon(self, now: int) -> int:
         """Return the instant up to which an entry that changes must be in memory."""
-        return max(now + self._context.lookahead, self._next.instant)
+        return max(now + self._context.lookahead, self._cursors["next"].instant)
 
     def has_due_runs(self, now: int) -> bool:
         return (due := self.timetable.next_due()) is not None and due <= now
@@ -82,10 +82,10 @@ class WorkingSet:
     def reached(self, now: int) -> int:
         """Return the instant up to which every run has been sent, or is in the backlog."""
         due = self.timetable.next_due()
-        return min(now, self._next.instant - 1, now if due is None else due - 1)
+        return min(now, self._cursors["next"].instant - 1, now if due is None else due - 1)
 
     def wait(self, now: int) -> int | None:
-        if self._cursor_to_move(now) or self._may_reindex(now):
+        if self._cursor_to_move(now):
             return 0
         waits = [self.backlog.wait()]
         if (due := self.timetable.next_due()) is not None:
@@ -96,50 +96,43 @@ class WorkingSet:
         return min((wait for wait in waits if wait is not None), default=None)
 
     def is_caught_up(self, now: int) -> bool:
-        is_loaded = not self._reindexing and all(each.instant > now for each in self._cursors)
+        cursors = self._cursors.values()
+        is_loaded = not self._reindexing and all(each.instant > now for each in cursors)
         return is_loaded and not self.has_due_runs(now) and self.backlog.is_caught_up(now)
 
-    def cached_progress(self, reached: int) -> CachedProgress:
-        return CachedProgress(reached, {name: one.progress for name, one in self.loaded.items()})
-
     def read_holds(self, now: int) -> None:
-        holds = [hold for _, hold in self._context.repository.scan(HOLDS)]
-        self.holds[:] = [hold for hold in holds if hold.is_in_force(now)]
-        self._has_holds = True
-        self._held.rewind()
+        holds = self._context.repository.scan(HOLDS)
+        self.holds[:] = [hold for _, hold in holds if hold.is_in_force(now)]
+        self._cursors["held"] = Cursor("held")
 
     def load(self, now: int) -> None:
         """Load pages of the indexes: those that are due, or one that soon will be."""
-        if not self._has_holds or not all(hold.is_in_force(now) for hold in self.holds):
+        if not all(hold.is_in_force(now) for hold in self.holds):
             self.read_holds(now)
         if self._rewind_at is not None and self._context.clock.uptime() >= self._rewind_at:
             self._rewind_at = None
-            self._next.rewind()
-            self._waiting.rewind()
+            self._cursors |= {"next": Cursor("next"), "waiting": Cursor("waiting")}
         self._set_kept_until(now)
         rows = 0
         while rows < PAGE and (wanted := self._cursor_to_move(now)):
             rows += self._load_page(*wanted, now)
-        if self._reindexing and self._may_reindex(now):
-            self._load_page(self._reindexing, END_OF_TIME, now)
-            if self._reindexing.is_at_end:
+            if self._reindexing and self._reindexing.instant > END_OF_TIME:
                 checkpointer, zones = self._checkpointer, self._context.zones
                 checkpointer.checkpoint = checkpointer.checkpoint._replace(indexed_in=zones)
                 self._reindexing = None
 
     def reload(self, names: list[str], now: int, *, is_indexed: bool = False) -> None:
         """Take in entries that have changed. All that was sent must have been checkpointed."""
-        if not names:
-            return
         self._set_kept_until(now)
         found = {one.entry.name: one for one in self.loader.load_changed(names, now)}
         for name in names:
             old, new = self.loaded.get(name), found.get(name)
-            if old and new and name in self.backlog and not new.entry.stored:
+            behind = self.backlog.entries.get(name)
+            if old and new and behind and not new.entry.stored:
                 # An entry in the code can only have been paused or resumed. It keeps its place in
                 # the backlog, since it may be half way through a fan-out.
                 old.pauses = new.pauses
-                self.backlog.wake(name)
+                self.backlog.wake(behind)
                 continue
             if old:
                 self._drop(old)
@@ -164,8 +157,9 @@ class WorkingSet:
             progress.due = None
         self._leaving.add(one)
 
-    def prepare(self, one: LoadedEntry) -> None:
+    def prepare_next(self) -> None:
         """Work out ahead of time what sending an entry's next run will ask for."""
+        one = self.unprepared.pop()
         entry, progress = one.entry, one.progress
         self._context.publisher.prepare(entry)
         # If the trigger raises, it will again when the run is due, and is reported then.
@@ -174,41 +168,49 @@ class WorkingSet:
                 times_around(entry.trigger, planned, progress.last)
 
     def fall_behind(self, message: OutgoingMessage) -> None:
-        """Go back to before a run from the timetable that was not sent."""
+        """Go back to before a run from the timetable that was not sent, and begin a turn."""
         one = self.loaded[message.entry.name]
         progress = one.progress
         progress.position, progress.last, progress.call = message.planned - 1, message.previous, ""
         progress.phase, progress.due = "next", one.entry.due(message.planned)
         self.timetable.discard(one.entry.name)
         self._leaving.discard(one)
-        self.backlog.take_over(one)
+        self.backlog.serving[one.entry.name] = self.backlog.add(one)
 
     def end_turns(self, now: int) -> None:
         """Move each entry that has had a turn in the backlog to where it now belongs."""
-        is_crowded = len(self.backlog) > _MOST_BEHIND
-        for one, turn in self.backlog.finish(now):
-            progress, name = one.progress, one.entry.name
-            place = progress.phase, progress.due
-            if turn.status is Status.UP_TO_DATE and not one.entry.has_own_trigger:
-                self.backlog.discard(name)
+        backlog = self.backlog
+        is_crowded = len(backlog.entries) > _MOST_BEHIND
+        for name in list(backlog.serving):
+            behind = backlog.serving.pop(name)
+            one, turn = behind.loaded, behind.finish(now)
+            status, due, progress = turn.status, turn.due, one.progress
+            if status == "up to date" and not one.entry.has_own_trigger:
+                del backlog.entries[name]
                 self._admit(one, now)
                 continue
-            progress.phase, progress.due = _PHASES.get(turn.status, "next"), turn.due
-            if turn.has_moved or place != (progress.phase, progress.due):
-                self._changed.add(one)
-            is_put_off = is_crowded and turn.status in (Status.BLOCKED, Status.RETRYING)
-            # A paused entry is unloaded until its pause ends. But if the cursor over paused entries
-            # has already passed that time, it would never be loaded again, so it stays.
-            is_paused = turn.status is Status.PAUSED and not (
-                turn.due is not None and turn.due <= self._paused.instant
-            )
-            if is_put_off or is_paused or turn.status is Status.HELD:
-                self.backlog.discard(name)
-                self._changed.add(one)
-                self._leaving.add(one)
+            is_put_off = is_crowded and status in ("waiting", "retrying")
             # The cursors have passed this entry's place, so they must start again to find it.
             if is_put_off:
                 self._rewind_at = self._rewind_at or self._context.clock.uptime() + _PUT_OFF
+            # A paused entry is unloaded until its pause ends. But if the cursor over paused entries
+            # has already passed that time, it would never be loaded again, so it stays.
+            is_paused = status == "paused" and (
+                due is None or due > self._cursors["paused"].instant
+            )
+            if is_put_off or is_paused or status == "held":
+                del backlog.entries[name]
+                self._leaving.add(one)
+            else:
+                backlog.queue(behind, turn)
+            phase: Phase = status if status in ("waiting", "paused", "held") else "next"
+            if (
+                one.is_changed
+                or one in self._leaving
+                or (phase, due) != (progress.phase, progress.due)
+            ):
+                self._changed.add(one)
+            progress.phase, progress.due, one.is_changed = phase, due, False
 
     def stage(self) -> None:
         """Add the rows that have changed to the next checkpoint."""
@@ -223,7 +225,7 @@ class WorkingSet:
             self.loaded.pop(one.entry.name, None)
         self.unprepared -= self._leaving
         self._leaving.clear()
-        if self._next.instant > now:
+        if self._cursors["next"].instant > now:
             self.loader.cached_progress = None
 
     def _cursor_to_move(self, now: int) -> tuple[Cursor, int] | None:
@@ -235,42 +237,41 @@ class WorkingSet:
         lookahead, is_full = self._context.lookahead, len(self.loaded) >= self._room
         is_busy = self.has_due_runs(now)
         has_room = not (is_busy and len(self.loaded) > 5 * PAGE)
-        for cursor in self._cursors:
+        for cursor in self._cursors.values():
             if cursor.instant <= now and has_room:
                 return cursor, now if is_full else now + lookahead
             if cursor.instant <= now + lookahead * 2 // 3 and not (is_busy or is_full):
                 return cursor, now + lookahead
-        return None
-
-    def _may_reindex(self, now: int) -> bool:
-        is_busy = self._leaving or self.backlog.is_swamped or self.has_due_runs(now)
-        return self._reindexing is not None and not is_busy
+        return (self._reindexing, END_OF_TIME) if self._reindexing and not is_busy else None
 
     def _load_page(self, cursor: Cursor, until: int, now: int) -> int:
-        def is_loaded_or_held(name: str) -> object:
-            return name in self.loaded or hold_on(name, self.holds, now)
-
-        is_held = cursor is self._held
-        page = cursor.page(until, is_loaded_or_held if is_held else self.loaded.__contains__)
-        with self._context.loading():
-            found = self.loader.load(page, cursor.phase, now)
-            cursor.move_past(page)
-            self._set_kept_until(now)
-            for one in found:
-                self._admit(one, now, is_indexed=cursor.phase == "next")
-        return page.size
+        """Return the number of rows read. If the store fails, the cursor stays where it is."""
+        listed_in = index(cursor.phase, self._checkpointer.schedule)
+        page = self._context.repository.due(
+            PROGRESS, listed_in, after=(cursor.instant, cursor.name), until=until, limit=PAGE
+        )
+        rows = [row for row in page if row[1] not in self.loaded]
+        if cursor.phase == "held":
+            rows = [row for row in rows if not hold_on(row[1], self.holds, now)]
+        found = self.loader.load(rows, cursor.phase, now)
+        cursor.instant, cursor.name = page[-1][:2] if len(page) == PAGE else (until + 1, "")
+        self._set_kept_until(now)
+        for one in found:
+            self._admit(one, now, is_indexed=cursor.phase == "next")
+        return len(page)
 
     def _set_kept_until(self, now: int) -> None:
         """Keep entries for three lookaheads, so one that runs every minute is never unloaded."""
         soon = now + 3 * self._context.lookahead if len(self.loaded) < self._room else now
-        self._kept_until = max(soon, self._next.instant)
+        self._kept_until = max(soon, self._cursors["next"].instant)
 
     def _admit(self, one: LoadedEntry, now: int, *, is_indexed: bool = False) -> None:
         """Find an entry its place. If `is_indexed`, its row is written only if that is wrong."""
         entry, progress = one.entry, one.progress
         self.loaded[entry.name] = one
         listed_at, was_changed, one.is_changed = progress.due, one.is_changed, False
-        try:
+        # If the trigger raises, the backlog reports that, and keeps trying.
+        with suppress(Exception):
             if not (progress.begun or entry.has_own_trigger):
                 self.plan(one, progress.first_owed(entry), now)
                 is_listed = is_indexed and (listed_at == progress.due or listed_at is None)
@@ -279,8 +280,6 @@ class WorkingSet:
                 if one not in self._leaving:
                     self.unprepared.add(one)
                 return
-        except Exception:  # The backlog reports what a trigger raises, and keeps trying.
-            pass
         # An entry that was paused with no end is in no index, and has to be put back in one.
         if was_changed or progress.due is None:
             progress.due = progress.due or now
@@ -290,7 +289,7 @@ class WorkingSet:
     def _drop(self, one: LoadedEntry) -> None:
         del self.loaded[one.entry.name]
         self.timetable.discard(one.entry.name)
-        self.backlog.discard(one.entry.name)
+        self.backlog.entries.pop(one.entry.name, None)
         self._changed.discard(one)
         self._leaving.discard(one)
         self.unprepared.discard(one)
@@ -299,59 +298,43 @@ class WorkingSet:
 class Timetable:
     """The next run of each entry, in the order of sending. A tick costs only what is due.
 
-    It is a heap of instants, each with a list of its runs. With a heap of single runs, a burst
-    would cost n log n.
+    It is a heap of instants, each with its runs. With a heap of single runs, a burst would cost
+    n log n.
     """
 
     def __init__(self) -> None:
         self._instants: list[int] = []
-        self._slots: dict[int, list[Slot]] = {}
-        # The instant whose slots are in order, with the first at the end.
+        # For each of those instants, the planned time of each entry's run that is due then.
+        self._runs: dict[int, dict[str, int]] = {}
+        # The instant whose runs are in the order of their names, with the first at the end.
         self._sorted: int | None = None
-        # Each entry's present slot. Removing an entry only deletes it from here, which is cheap,
-        # and its slot in the lists above is ignored when it comes up.
-        self._current: dict[str, Slot] = {}
-        self._discarded = 0
+        self.due_of: dict[str, int] = {}
 
     def put(self, name: str, due: int, planned: int) -> None:
-        self._current[name] = slot = (due, name, planned)
-        if due in self._slots:
-            self._slots[due].append(slot)
-        else:
-            self._slots[due] = [slot]
+        """Add the run of an entry that has none here."""
+        if due not in self._runs:
+            self._runs[due] = {}
             heappush(self._instants, due)
+        self._runs[due][name] = planned
+        self.due_of[name] = due
         if due == self._sorted:
             self._sorted = None
 
     def discard(self, name: str) -> None:
-        self._discarded += self._current.pop(name, None) is not None
-        if self._discarded > len(self._current) + 1000:
-            self._instants, self._slots, self._discarded = [], {}, 0
-            for due, other, planned in list(self._current.values()):
-                self.put(other, due, planned)
+        if name in self.due_of:
+            del self._runs[self.due_of.pop(name)][name]
 
-    def due_of(self, name: str) -> int | None:
-        slot = self._current.get(name)
-        return slot[0] if slot else None
-
-    def pop(self, now: int) -> Slot | None:
-        """Take out the first run that is due."""
-        due = self.next_due()
-        if due is None or due > now:
-            return None
-        if due != self._sorted:
-            self._sorted = due
-            self._slots[due].sort(reverse=True)
-            self.next_due()  # Drops the void slots that have come to the end.
-        return self._current.pop(self._slots[due].pop()[1])
+    def take(self, now: int) -> Iterator[tuple[int, str, int]]:
+        """Take out the runs that are due, one by one: each instant, name and planned time."""
+        while (due := self.next_due()) is not None and due <= now:
+            if due != self._sorted:
+                self._sorted = due
+                self._runs[due] = dict(sorted(self._runs[due].items(), reverse=True))
+            name, planned = self._runs[due].popitem()
+            del self.due_of[name]
+            yield due, name, planned
 
     def next_due(self) -> int | None:
-        while self._instants:
-            due = self._instants[0]
-            slots = self._slots[due]
-            while slots:
-                if self._current.get(slots[-1][1]) is slots[-1]:
-                    return due
-                slots.pop()
-            del self._slots[heappop(self._instants)]
-        return None
+        while self._instants and not self._runs[self._instants[0]]:
+            del self._runs[heappop(self._instants)]
+        return self._instants[0] if self._instants else None

@@ -93,9 +93,10 @@ class StridingBeat:
         ended = self._worker.take_turn()
         # Other entries are left asleep, since an `is_due` schedule that is asked early may say yes.
         backlogs = [entries.backlog for entries in self._working_sets()]
-        waiting = [(each, name) for each in backlogs for name in ended if each.is_blocked(name)]
-        for backlog, name in waiting:
-            backlog.wake(name)
+        blocked = [(each, each.entries[n]) for each in backlogs for n in ended if n in each.entries]
+        waiting = [(backlog, behind) for backlog, behind in blocked if behind.status == "waiting"]
+        for backlog, behind in waiting:
+            backlog.wake(behind)
         return bool(waiting)
 
     def _settle(self) -> bool:
@@ -127,7 +128,7 @@ class StridingBeat:
         """The runs of a paused entry are all skipped, so one stride can pass them."""
         one = entries.loaded.get(name)
         pause = in_force(one.pauses, self._clock.instant) if one else None
-        return pause.until if pause else entries.timetable.due_of(name)
+        return pause.until if pause else entries.timetable.due_of.get(name)
 
     def _watch_new(self, entries: WorkingSet) -> None:
         for one in entries.unprepared:
