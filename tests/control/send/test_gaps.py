@@ -228,7 +228,8 @@ def test_two_repairs_at_once_send_no_run_twice():
     assert [run.scheduled_at.day for run in timeline.runs()[6:]] == [1, 3, 4, 2, 5, 6]
 
 
-def test_a_lost_run_that_turns_up_after_its_repair_does_not_start(world):
+@pytest.mark.parametrize("name", ["job", "renamed"])
+def test_a_lost_run_that_turns_up_after_its_repair_does_not_start(world, name):
     world.declare("job", every("1 hour"))
     world.start()
     world.until("11:00")
@@ -237,10 +238,14 @@ def test_a_lost_run_that_turns_up_after_its_repair_does_not_start(world):
     world.give_up("job", "lost")
     assert gaps(world.schedule, form="%H") == [("11", "11", 1, "lost")]
     world.until("11:01")
-    assert [world.schedule.repair("job").sent for _ in range(2)] == [1, 0]
+    if name != "job":
+        world.app.conf.beat_schedule = {}
+        world.declare(name, every("1 hour", renamed_from="job"))
+        world.start()
+    assert [world.schedule.repair(name).sent for _ in range(2)] == [1, 0]
     world.publisher.queue.append(message)
     world.worker.work()
-    assert len(world.worker.executed) == 1 and not world.schedule.gaps("job")
+    assert len(world.worker.executed) == 1 and not world.schedule.gaps(name)
 
 
 def test_an_untracked_run_is_listed_and_never_repaired(world):

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from uuid import uuid4
 
 from msgspec import structs
@@ -83,7 +84,10 @@ class Request:
         self.last_by_hand = (self.repository.get(HISTORY, name) or History(name)).last_by_hand
         self.past = past = Past(self.repository, self.entry, self.context.clock.now())
         self.given_up.clear()
-        for key, record in (*past.records, *runs.records_of(self.repository, name, codec=GIVEN_UP)):
+        # A run that was given up before a rename has its record under the entry's earlier name.
+        names = runs.names_of(self.repository, name)
+        given_up = (runs.records_of(self.repository, each, codec=GIVEN_UP) for each in names)
+        for key, record in chain(past.records, *given_up):
             if record.state in FAILURES:
                 self.given_up[record.planned or key.position, key.item_part(record)].append(key)
         return past
