@@ -6,6 +6,7 @@ import pytest
 
 from anchorbeat import cron, every
 from anchorbeat.model.message import SendError
+from anchorbeat.store.tables import PROGRESS
 from tests.beat.rig import Rig, clock_times, events, instants, leads
 
 OFTEN = every("5 minutes")
@@ -118,6 +119,24 @@ def test_an_entry_that_two_leaders_declare_in_the_middle_of_a_move_executes_once
     rig.start({"job": every("5 minutes", schedule="reports")}, ["reports"])
     rig.run_until("10:01")
     assert rig.executed("job") == instants("10:00")
+
+
+@pytest.mark.parametrize("owes_a_run", [False, True])
+def test_the_checkpoints_of_an_old_leader_do_not_move_an_entry_back(owes_a_run):
+    """In a rolling deploy, the leader of the old schedule goes on with code that has the entry."""
+    rig, on_reports = Rig("09:58"), every("5 minutes", schedule="reports")
+    rig.broker.setbacks["job"] = SendError("refused") if owes_a_run else None
+    old = rig.start({"job": on_reports, "stays": on_reports}, ["reports"])
+    rig.run_until("10:01")
+    rig.start({"job": OFTEN, "stays": on_reports}, ["default"])
+    rig.broker.setbacks.clear()
+    for time in ("10:02", "10:05", "10:10"):
+        rig.run_until(time)
+        assert leads(old) and rig.repository.get(PROGRESS, "job").schedule == "default"
+    assert rig.sent("stays") == instants("10:00", "10:05", "10:10")
+    rig.stop(old)
+    rig.run_until("10:15")
+    assert clock_times(rig.executed("job")) == ["10:00", "10:05", "10:10", "10:15"]
 
 
 def test_a_leader_that_wakes_from_a_stall_sends_nothing_of_an_entry_that_has_moved_away():

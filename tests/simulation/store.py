@@ -40,8 +40,8 @@ class WatchedStore(MemoryStore):
                 self._world.done_of(key[0]).has_changed = True
             for text, row in change.put.get(NOTES.table, {}).items():
                 note = row and NOTES.load(NOTES.key_of(text), row[0]).outcome
-                if note and note.request and note.kind == "veto":
-                    self._world.by_hand_of(note.name).vetoed(note.last)
+                if note and note.request:
+                    self._world.by_hand_of(note.name).noted(note.last, note.kind)
             for text, row in change.put.get(RUNS.table, {}).items():
                 key = RUNS.key_of(text)
                 if row and not (record := RUNS.load(key, row[0])).is_stand_in:

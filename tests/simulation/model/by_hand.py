@@ -54,11 +54,13 @@ class ByHand:
         self._sent.add(run)
         self._sent_in_call.add(run)
 
-    def vetoed(self, planned):
-        """The entry's `when` has said no to a run that beat had skipped without asking it."""
-        require(self._plan.policy.is_vetoed(planned), "unjust skip (veto)", planned)
-        for key in self._plan.policy.keys:
-            self._done.recorded(planned, key, "veto")
+    def noted(self, planned, kind):
+        """A fan-out has been sent to the keys that lacked it, if any did, or `when` has said no."""
+        self._runs.sent_by_hand.add(planned)
+        if kind == "veto":
+            require(self._plan.policy.is_vetoed(planned), "unjust skip (veto)", planned)
+            for key in self._plan.policy.keys:
+                self._done.recorded(planned, key, "veto")
 
     def asked(self, message, worker, now, *, starts):
         """No worker dies while runs are sent by hand, so it does not matter which one has it."""
