@@ -54,7 +54,6 @@ class Connection:
 
     def __init__(self, process):
         self._process, self._world = process, process.world
-        self.format1 = process.world.store.format1
 
     def __getattr__(self, name):
         value = getattr(self._world.store, name)

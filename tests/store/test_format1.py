@@ -1,6 +1,5 @@
 """What the first format left in a database, and a database that never had it."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -8,11 +7,10 @@ from sqlalchemy import create_engine, inspect
 from sqlalchemy.engine import make_url
 from sqlalchemy.pool import NullPool
 
-from anchorbeat.store.drivers.base import LONGEST_KEY, Change
-from tests.servers import wait_until
+from anchorbeat.store.drivers.base import END_OF_TIME, LONGEST_KEY
 from tests.store.apps import DjangoApp
 from tests.store.places import DATABASES, ENGINES, database, store_at
-from tests.store.rows import T, commit, get, plain, write
+from tests.store.rows import T, commit, get, write
 from tests.store.test_concurrency import in_processes
 
 ROWS = 1500
@@ -23,11 +21,6 @@ TABLES = {
     "heads": "scope {short}, name {short}, head BIGINT",
     "locks": "scope {short} PRIMARY KEY, taken BIGINT",
 }
-
-
-@pytest.fixture
-def old(store):
-    return store.format1
 
 
 @pytest.fixture
@@ -79,48 +72,26 @@ def test_several_processes_take_the_old_rows_over_at_once(used_url):
 
 @pytest.mark.parametrize("kind", ENGINES)
 def test_a_log_is_read_and_dropped(used_url):
-    old = store_at(used_url).format1
-    assert old.tail("log", 0, 5) == (3, [(2, "b"), (3, "c")])
-    assert (old.tail("log", 2, 5), old.tail("log", 0, 0)) == ((3, [(3, "c")]), (3, []))
-    old.drop_log("log")
-    assert old.tail("log", 0, 5) == (0, [])
-
-
-@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
-def test_a_commit_waits_for_the_older_release_and_counts_its_rows(kind, used_url):
     store = store_at(used_url)
-    assert store.format1.commit(Change()) and store.count(T) == ROWS
-    with ThreadPoolExecutor() as threads:
-        with database(used_url) as execute:
-            execute("UPDATE anchorbeat_locks SET taken = 1")
-            ours = threads.submit(store.format1.commit, Change({T: {"late": None}}))
-            waiting = "pg_locks WHERE NOT granted"
-            if kind == "mariadb":
-                waiting = "information_schema.processlist WHERE info LIKE 'INSERT%locks%'"
-            wait_until(lambda: execute(f"SELECT count(*) FROM {waiting}").scalar())
-            insert(execute, kind, "rows", [("t", "late", "old")])
-        assert ours.result() is False
-    assert store.format1.commit(Change({T: {"late": "old"}}, {T: plain({"ours": "new"})}))
-    assert store.count(T) == ROWS + 2
+    assert store.read_format1_log("log", 0, 5) == [(2, "b"), (3, "c")]
+    assert store.read_format1_log("log", 0, 1) == [(2, "b")]
+    assert store.read_format1_log("log", 2, 5) == [(3, "c")]
+    assert store.read_format1_log("log", END_OF_TIME, 5) == []
+    store.drop_format1(["log"])
+    assert store.read_format1_log("log", 0, 5) == []
 
 
 @pytest.mark.parametrize("kind", ["memory", *ENGINES])
-def test_where_there_was_no_format_1_it_is_empty(store, old):
-    old.drop_log("log")
-    old.drop_cells()
-    assert old.tail("log", 0, 5) == (0, [])
-    change = Change({T: {"a": None}}, {T: plain({"a": "1"})})
-    assert (old.commit(change), old.commit(change), get(store, "a")) == (True, False, ["1"])
+def test_where_there_was_no_format_1_it_is_empty(store):
+    store.drop_format1(["log"])
+    assert store.read_format1_log("log", 0, 5) == []
 
 
 @pytest.mark.parametrize("kind", DATABASES)
 def test_a_new_database_gets_no_unused_table(empty_url):
     store = store_at(empty_url)
     write(store, a="1")
-    old = store.format1
-    old.drop_cells()
-    old.drop_log("log")
-    assert old.commit(Change())
+    store.drop_format1(["log"])
     names = inspect(create_engine(empty_url, poolclass=NullPool)).get_table_names()
     assert sorted(names) == ["anchorbeat_counts", "anchorbeat_rows"]
 

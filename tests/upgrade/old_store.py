@@ -5,22 +5,9 @@ from datetime import UTC
 
 from anchorbeat.declare import make_entry
 from anchorbeat.model.run import run_id
-from anchorbeat.store.drivers.base import Change, Format1, LogPage, Table
+from anchorbeat.store.drivers.base import Change, Table
 from anchorbeat.triggers.instants import to_datetime
 from tests.beat.rig import NAMESPACE, Message, Rig, instant
-
-
-class _WithLogs(Format1):
-    def __init__(self, store):
-        super().__init__(store)
-        self.logs = {"changes": [], "journal": []}
-
-    def tail(self, log, after, limit):
-        records = list(enumerate(self.logs[log], 1))
-        return LogPage(len(records), records[after : after + limit])
-
-    def drop_log(self, log):
-        self.logs[log] = []
 
 
 def old_message(name, time, token="old", overlap="allow"):
@@ -37,13 +24,20 @@ class OldRig(Rig):
 
     def __init__(self, start, cursor_name=None):
         super().__init__(start)
-        self.store.format1 = _WithLogs(self.store)
+        self.logs = {"changes": [], "journal": []}
+        self.store.read_format1_log, self.store.drop_format1 = self._read_log, self._drop_logs
         self.put("meta", "format", 1)
         self.put("meta", "schedule:default", 1)
         self.put("schedules", "lease:default", {"holder": "old", "term": 1, "nonce": "4559b490"})
         cursor = [instant(start), cursor_name]
         checkpoint = {"format": 1, "cursor": cursor, "revision": 0, "digest": "", "high": None}
         self.put("schedules", "checkpoint:default", {**checkpoint, "serial": 9})
+
+    def _read_log(self, log, after, limit):
+        return list(enumerate(self.logs[log], 1))[after : after + limit]
+
+    def _drop_logs(self, logs):
+        self.logs |= {log: [] for log in logs}
 
     def put(self, table, key, data):
         text = data if isinstance(data, str) else json.dumps(data)
@@ -54,7 +48,7 @@ class OldRig(Rig):
         return dict(self.store.scan(Table(table), limit=10_000))
 
     def append(self, log, data):
-        self.store.format1.logs[log].append(json.dumps(data))
+        self.logs[log].append(json.dumps(data))
 
     def enrol(self, recurrences, since, *absence):
         for name, recurrence in recurrences.items():

@@ -9,7 +9,7 @@ from anchorbeat.declare import make_entry
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.store import Repository, upgrade
 from anchorbeat.store.tables import FORMAT, HISTORY, LEDGERS, PAUSES, PROGRESS
-from anchorbeat.store.upgrade import format1
+from anchorbeat.store.upgrade import paging
 from anchorbeat.triggers.instants import HOUR, MINUTE
 from tests.beat.rig import Crash, Rig, clock_times, events, instant, instants
 from tests.upgrade.old_store import OldRig
@@ -145,7 +145,7 @@ def busy_rig():
 
 def converted(rig):
     assert [table for table in OLD_TABLES if rig.rows(table)] == []
-    assert (set(rig.rows("meta")), rig.store.format1.logs["journal"]) == ({"format", "store"}, [])
+    assert (set(rig.rows("meta")), rig.logs["journal"]) == ({"format", "store"}, [])
     return rig.repository.get_from([PROGRESS, PAUSES, HISTORY], list("abcdef"))
 
 
@@ -164,7 +164,7 @@ class Interrupted:
 
 @pytest.mark.parametrize("event", ["killed", "overtaken"])
 def test_the_result_is_the_same_wherever_the_upgrade_is(event, monkeypatch):
-    monkeypatch.setattr(format1, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(paging, "ROWS_AT_ONCE", 2)
     undisturbed = busy_rig()
     undisturbed.restart(dict.fromkeys("abc", TEN)).chores.do_all()
     for calls in range(1, 1000):
@@ -216,10 +216,9 @@ def test_a_reader_leaves_the_older_beat_running():
 def test_a_store_that_never_had_format_1_is_never_asked_for_any_of_it():
     rig = Rig("10:00")
     rig.start({"tick": every("10 minutes", overlap="wait")})
-    rig.store.format1 = None
     rig.worker.is_away = True
     rig.run_until("10:12")
-    rig.worker.is_away, calls = False, rig.connection.calls["format1"]
+    rig.worker.is_away = False
     rig.run_until("10:30")
     assert clock_times(rig.executed("tick")) == ["10:10", "10:20", "10:30"]
-    assert calls == rig.connection.calls["format1"] == 1
+    assert [name for name in rig.connection.calls if "format1" in name] == []

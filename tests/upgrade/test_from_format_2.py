@@ -11,7 +11,7 @@ from anchorbeat.model.record import Latest
 from anchorbeat.store import upgrade
 from anchorbeat.store.drivers.base import Change
 from anchorbeat.store.tables import ALL, FORMATS, HISTORY, LATEST, LEDGERS, PAUSES
-from anchorbeat.store.upgrade import format2
+from anchorbeat.store.upgrade import paging
 from anchorbeat.triggers.instants import HOUR
 from tests.beat.rig import instant, instants
 from tests.control.world import World, moment
@@ -90,7 +90,7 @@ def test_a_new_worker_finds_the_last_success_before_the_store_is_converted():
 
 @pytest.mark.parametrize("is_applied", [False, True])
 def test_a_conversion_that_is_cut_short_anywhere_ends_the_same(is_applied, monkeypatch):
-    monkeypatch.setattr(format2, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(paging, "ROWS_AT_ONCE", 2)
 
     def converted(fails_at):
         world, calls = old_world(), []

@@ -7,17 +7,15 @@ from msgspec.json import Decoder
 
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.model.history import History
-from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.outcome import Outcome, Part
 from anchorbeat.model.pause import Pause, Pauses
 from anchorbeat.model.progress import Edit, Progress
-from anchorbeat.model.record import Instant, Latest, RunKey, RunRecord
+from anchorbeat.model.record import Instant, RunKey, RunRecord
 from anchorbeat.store.codec import dump_struct, dumps, instant, loads, optional_instant, unusual
 
-# A worker reads these rows for each task, so they use msgspec, which is fast and checks types. It
-# refuses NaN and lone surrogates, so rows with users' arguments or notes use `loads` instead.
-_decode_record, _decode_latest = Decoder(Instant | RunRecord).decode, Decoder(Latest).decode
-_decode_ledger = Decoder(Ledger).decode
+# A worker reads these rows for each task, so they use msgspec's decoders, which are fast and check
+# types. Those refuse NaN and lone surrogates, so rows with users' arguments or notes use `loads`.
+_decode_record = Decoder(Instant | RunRecord).decode
 # This union has plain ints, which are checked later: with `Instant` in it, msgspec 0.23 crashes.
 _decode_progress = Decoder(int | tuple[int, int | None]).decode
 # The fields that are stored. A row of format 2 has others too, which only the upgrade reads.
@@ -65,14 +63,6 @@ def dump_record(record: RunRecord) -> str:
 def load_record(_: RunKey, body: str) -> RunRecord:
     record: int | RunRecord = _decode_record(body)
     return RunRecord(record) if isinstance(record, int) else record
-
-
-def load_ledger(_: tuple[str, str], body: str) -> Ledger:
-    return _decode_ledger(body)
-
-
-def load_latest(_: tuple[str, str], body: str) -> Latest:
-    return _decode_latest(body)
 
 
 def load_pauses(_: str, body: str) -> Pauses:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Generic, TypeVar
 
 from msgspec import DecodeError, to_builtins
+from msgspec.json import decode
 
 from anchorbeat.errors import CorruptRecord, shown
 from anchorbeat.model.alerts import logger
@@ -16,7 +17,6 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_decode = json.JSONDecoder().raw_decode
 UNREADABLE = (
     *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError),
     *(CorruptRecord, DecodeError),  # In older msgspec, DecodeError is not a ValueError.
@@ -24,9 +24,11 @@ UNREADABLE = (
 
 
 def loads(body: str) -> Any:
-    """Do as `json.loads`, but skip its search for spaces, which is most of a short row's time."""
-    value, end = (None, -1) if body[:1].isspace() else _decode(body)
-    return value if end == len(body) else json.loads(body)
+    """Do as `json.loads`, but several times faster for all that msgspec can read."""
+    try:
+        return decode(body)
+    except (DecodeError, UnicodeError):  # It refuses NaN and lone surrogates.
+        return json.loads(body)
 
 
 def dump_struct(value: Any) -> str:
@@ -64,6 +66,11 @@ class Codec(Generic[K, V]):
         except UNREADABLE:
             report_damage(f"The row {shown(key)} of {self.table.name!r}", "It is passed over.")
             return None
+
+
+def text_table(name: str, **options: Any) -> Codec[str, str]:
+    """Describe a table whose values are the bodies themselves."""
+    return Codec(Table(name, **options), lambda _, body: body, lambda body: (body, None, 0))
 
 
 def report_damage(what: str, remedy: str) -> None:

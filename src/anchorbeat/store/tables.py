@@ -22,9 +22,11 @@ standbys, workers, queues, untracked_queues        signs of life
 import json
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 from uuid import uuid4
+
+from msgspec.json import Decoder
 
 from anchorbeat.errors import NewerFormat
 from anchorbeat.model.coordination import Checkpoint, Heartbeat, Lease, QueueReport, WorkerHeartbeat
@@ -36,9 +38,11 @@ from anchorbeat.model.pause import Hold, Pauses
 from anchorbeat.model.progress import Phase, Progress
 from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
 from anchorbeat.store import bodies
-from anchorbeat.store.codec import Codec, dump_struct, dumps
+from anchorbeat.store.codec import Codec, dump_struct, dumps, text_table
 from anchorbeat.store.drivers.base import END_OF_TIME, Row, Table
 from anchorbeat.store.search import terms_of_row
+
+Expiring = TypeVar("Expiring", Latest, Ledger)
 
 FORMAT = 3
 
@@ -59,6 +63,7 @@ def check_format(stored: object) -> None:
         )
 
 
+@lru_cache(maxsize=4096)
 def index(
     kind: Phase | Literal["queued", "resend", "ended", "changed", "watched", "overdue"],
     schedule: str,
@@ -104,11 +109,6 @@ def _run_key_of(text: str) -> RunKey:
     name, _, rest = text.rpartition(_SEPARATOR)
     request, _, part = rest[15:].partition(".")
     return RunKey(name, _LAST_POSITION - int(rest[:15], 16), request, part)
-
-
-def _pair_of(text: str) -> tuple[str, str]:
-    name, _, part = text.rpartition(_SEPARATOR)
-    return name, part
 
 
 class Meta(NamedTuple):
@@ -195,26 +195,22 @@ def _tuple(
     return Codec(Table(name, **options), lambda _, body: read(body), dump)
 
 
-def _text(name: str, **options: Any) -> Codec[str, str]:
-    return Codec(Table(name, **options), lambda _, body: body, lambda body: (body, None, 0))
-
-
 def _dump_progress(progress: Progress) -> Row:
     body, schedule, due = bodies.dump_progress(progress), progress.schedule, progress.due
     if due is None:
         return body, None, 0
-    return body, ALL if progress.phase == "spent" else _index(progress.phase, schedule), due
+    return body, ALL if progress.phase == "spent" else index(progress.phase, schedule), due
 
 
 def _dump_record(record: RunRecord) -> Row:
     body, schedule = bodies.dump_record(record), record.schedule
     if record.finished_at is not None:
-        return body, _index("ended", schedule), max(record.finished_at, record.expected_at)
+        return body, index("ended", schedule), max(record.finished_at, record.expected_at)
     if holder := record.holder:
         return body, worker_index(holder), record.sent_at
     if record.needs_resend:
-        return body, _index("resend", schedule), record.expected_at
-    return body, _index("queued", schedule, record.queue), record.expected_at or record.sent_at
+        return body, index("resend", schedule), record.expected_at
+    return body, index("queued", schedule, record.queue), record.expected_at or record.sent_at
 
 
 def queued_row(record: RunRecord, queue: str, delay: int = 0) -> Row:
@@ -224,7 +220,7 @@ def queued_row(record: RunRecord, queue: str, delay: int = 0) -> Row:
     """
     return (
         bodies.dump_record(record),
-        _index("queued", record.schedule, queue),
+        index("queued", record.schedule, queue),
         record.sent_at + delay,
     )
 
@@ -236,7 +232,7 @@ def _dump_history(history: History) -> Row:
 
 def _dump_note(note: Note) -> Row:
     body = dumps([note.schedule, bodies.dump_outcome(note.outcome)])
-    return body, _index("ended", note.schedule), note.outcome.at
+    return body, index("ended", note.schedule), note.outcome.at
 
 
 def _load_note(key: RunKey, body: str) -> Note:
@@ -254,9 +250,19 @@ def note_key(outcome: Outcome) -> RunKey:
     return RunKey(outcome.name, outcome.last, "", part)
 
 
-def _dump_expiring(value: Latest | Ledger) -> Row:
-    body = dump_struct(value)
-    return (body, None, 0) if value.expires_at is None else (body, ALL, value.expires_at)
+def _by_fan_out_key(name: str, kind: type[Expiring]) -> Codec[tuple[str, str], Expiring]:
+    """Keep a value for each entry and fan-out key. One that expires is indexed by that time."""
+    decode = Decoder(kind).decode
+
+    def dump(value: Expiring) -> Row:
+        body = dump_struct(value)
+        return (body, None, 0) if value.expires_at is None else (body, ALL, value.expires_at)
+
+    def key_of(text: str) -> tuple[str, str]:
+        entry, _, part = text.rpartition(_SEPARATOR)
+        return entry, part
+
+    return Codec(Table(name), lambda _, body: decode(body), dump, _SEPARATOR.join, key_of)
 
 
 def _dump_pauses(pauses: Pauses) -> Row:
@@ -269,18 +275,16 @@ def _dump_given_up(record: RunRecord) -> Row:
     return bodies.dump_record(record), ALL, record.expected_at
 
 
-_index = lru_cache(maxsize=4096)(index)
-
 # Two views of one table: `FORMATS` for its rows of plain text, and `META` for the row "store".
-FORMATS = _text("meta")
+FORMATS = text_table("meta")
 META: Codec[str, Meta] = _tuple("meta", Meta)
-ENTRIES = _text("entries", is_counted=True, terms=terms_of_row)
+ENTRIES = text_table("entries", is_counted=True, terms=terms_of_row)
 # Entries that share a trigger have equal bodies, so the decoded values are cached.
 DECLARED: Codec[str, DeclaredEntry] = _tuple("declared", DeclaredEntry, cached=2048)
 PAUSES: Codec[str, Pauses] = Codec(Table("paused"), bodies.load_pauses, _dump_pauses)
 HOLDS: Codec[str, Hold] = _tuple("holds", Hold)
 INBOX: Codec[str, Changed] = _tuple(
-    "inbox", Changed, lambda item: (_index("changed", item.schedule), item.due), is_ordered=False
+    "inbox", Changed, lambda item: (index("changed", item.schedule), item.due), is_ordered=False
 )
 PROGRESS: Codec[str, Progress] = Codec(
     Table("progress", is_ordered=False), bodies.load_progress, _dump_progress
@@ -292,20 +296,20 @@ NOTES = Codec(Table("notes"), _load_note, _dump_note, _run_key_text, _run_key_of
 HISTORY: Codec[str, History] = Codec(
     Table("outcomes", is_ordered=False), bodies.load_history, _dump_history
 )
-LATEST = Codec(Table("latest"), bodies.load_latest, _dump_expiring, _SEPARATOR.join, _pair_of)
-LEDGERS = Codec(Table("ledgers"), bodies.load_ledger, _dump_expiring, _SEPARATOR.join, _pair_of)
+LATEST = _by_fan_out_key("latest", Latest)
+LEDGERS = _by_fan_out_key("ledgers", Ledger)
 HEALTH_CHANGES: Codec[str, HealthChanges] = _tuple(
-    "health_changes", HealthChanges, lambda row: (_index("changed", row.schedule), row.due)
+    "health_changes", HealthChanges, lambda row: (index("changed", row.schedule), row.due)
 )
-FAILING = _text("failing", is_counted=True)
+FAILING = text_table("failing", is_counted=True)
 DEADLINES: Codec[str, Deadline] = _tuple(
     "deadlines",
     Deadline,
-    lambda row: (_index("watched" if row.overdue is None else "overdue", row.schedule), row.due),
+    lambda row: (index("watched" if row.overdue is None else "overdue", row.schedule), row.due),
 )
 # The id of a task whose celery-once lock is being taken, by a digest of the lock's key.
-LOCKING = _text("locking")
-RECEIPTS = _text("receipts")
+LOCKING = text_table("locking")
+RECEIPTS = text_table("receipts")
 MIRRORED: Codec[int, Mirrored] = Codec(
     Table("periodic_tasks"),
     lambda _, body: Mirrored(*json.loads(body)),
@@ -318,7 +322,7 @@ HEARTBEATS: Codec[str, Heartbeat] = _tuple("heartbeats", Heartbeat)
 CHECKPOINTS: Codec[str, Checkpoint] = _tuple("checkpoints", Checkpoint)
 # A random text for each schedule, which every checkpoint expects to be unchanged. A leader that
 # takes an entry over from another schedule changes it, so the other leader's checkpoint fails.
-HANDOVERS = _text("handovers")
+HANDOVERS = text_table("handovers")
 # Keyed by the schedule, a colon and the replica.
 STANDBYS: Codec[str, Heartbeat] = _tuple("standing_by", Heartbeat)
 # Keyed by `worker_key`.

@@ -1,9 +1,10 @@
 """Which store a `Schedule` uses at each call, given the caller's transaction."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from celery import Celery
@@ -13,7 +14,7 @@ from anchorbeat.app import stores
 from anchorbeat.app.django import isolation
 from anchorbeat.store import Cache, Repository, Transaction
 from anchorbeat.store.drivers.base import Change, Store
-from anchorbeat.store.drivers.pending import Pending, PendingStore, add_changes
+from anchorbeat.store.drivers.pending import PendingStore
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class DjangoRepository(Repository):
         if substitute := stores.substitute(self._app):
             return substitute
         if connection := self._awaited():
-            return PendingStore(self._undelayed(), _pending(connection, self._app))
+            return cast(Store, PendingStore(self._undelayed(), _pending(connection, self._app)))
         return self._undelayed()
 
     def apart(self) -> Repository:
@@ -47,10 +48,10 @@ class DjangoRepository(Repository):
     def transact_all(
         self, jobs: Sequence[Callable[[Transaction], T]], cache: Cache | None = None
     ) -> list[T]:
-        store = self.store
+        store: Any = self.store
         results = Repository(store).transact_all(jobs, cache)
-        if isinstance(store, PendingStore) and store.changes:
-            self._awaited().on_commit(_Edit(self._app, store.changes, jobs, cache, self._undelayed))
+        if isinstance(store, PendingStore) and not (writes := store.collected).is_empty:
+            self._awaited().on_commit(_Edit(self._app, writes, jobs, cache, self._undelayed))
         return results
 
     def after_commit(self, action: Callable[[], object]) -> None:
@@ -99,12 +100,12 @@ class DjangoRepository(Repository):
 class _Edit:
     """An edit that waits in Django's `on_commit` list.
 
-    The store may change before the commit, so its jobs are then run again. `changes` are what they
+    The store may change before the commit, so its jobs are then run again. `writes` are what they
     would have written at first, and only serve to show the caller its own writes meanwhile.
     """
 
     app: Celery
-    changes: list[Change]
+    writes: Change
     jobs: Sequence[Callable[[Transaction], Any]]
     cache: Cache | None
     store: Callable[[], Store]
@@ -124,13 +125,13 @@ class _Summary:
 
     callbacks: list[Any]
     length: int = 0
-    pending: dict[Celery, Pending] = field(default_factory=dict)
+    pending: dict[Celery, Change] = field(default_factory=lambda: defaultdict(Change))
 
 
 _summaries: WeakKeyDictionary[Any, _Summary] = WeakKeyDictionary()
 
 
-def _pending(connection: Any, app: Celery) -> Pending:
+def _pending(connection: Any, app: Celery) -> Change:
     """Return the rows that the edits waiting on a connection will write.
 
     Django replaces its list of callbacks at each commit and rollback, even to a savepoint. So a
@@ -141,6 +142,6 @@ def _pending(connection: Any, app: Celery) -> Pending:
         summary = _summaries[connection] = _Summary(connection.run_on_commit)
     for _, callback, _ in summary.callbacks[summary.length :]:
         if isinstance(callback, _Edit):
-            add_changes(summary.pending.setdefault(callback.app, {}), callback.changes)
+            summary.pending[callback.app].include_writes(callback.writes)
     summary.length = len(summary.callbacks)
-    return summary.pending.get(app, {})
+    return summary.pending[app]

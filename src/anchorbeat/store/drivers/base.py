@@ -46,6 +46,8 @@ class Table(NamedTuple):
 # A body, the name of its index (None for no index), and its instant there. Bulk writes are many,
 # so this is a plain tuple.
 Row = tuple[str, str | None, int]
+# By table and key, the bodies of some rows. None stands for a row that is absent.
+Bodies = dict[Table, dict[str, str | None]]
 
 
 class Due(NamedTuple):
@@ -61,11 +63,15 @@ class Change:
     """Writes that are applied together or not at all."""
 
     # Rows that must have exactly these bodies (None: be absent), or nothing is written.
-    expect: dict[Table, dict[str, str | None]] = field(default_factory=dict)
+    expect: Bodies = field(default_factory=dict)
     # Rows to write (None: to delete).
     put: dict[Table, dict[str, Row | None]] = field(default_factory=dict)
     # Rows to write after those, only where there is none. The others stay, and fail nothing.
     add: dict[Table, dict[str, Row]] = field(default_factory=dict)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.expect or self.put or self.add)
 
     def writes(self, table: Table) -> tuple[Mapping[str, Row | None], Mapping[str, Row]]:
         """Return what to put in a table and what to add to it, with no key in both."""
@@ -91,29 +97,41 @@ class Change:
                 else:
                     add.setdefault(key, row)
 
+    def include(self, later: "Change", stored: Bodies) -> bool:
+        """Add a change that is to be applied after this one, unless its expectations would fail.
 
-def merge_all(changes: Sequence[Change]) -> Change | None:
-    """Return one change that commits if and only if all of these would, with the same result.
-
-    It writes each row once, so a database can lock rows in order. Return None if one change
-    contradicts another, or expects a row that another only adds: that depends on what is stored.
-    """
-    if len(changes) == 1:
-        return changes[0]
-    merged = Change()
-    for change in changes:
-        for table, expected in change.expect.items():
-            put, add = merged.put.get(table, {}), merged.add.get(table, {})
-            before = merged.expect.setdefault(table, {})
-            for key, body in expected.items():
+        A row is taken to be as `stored` has it, or else as it is first expected. This change then
+        expects that, so it commits only if the answer was right.
+        """
+        relied_on = []
+        for table, expected in later.expect.items():
+            put, add = self.put.get(table, {}), self.add.get(table, {})
+            ours, known = self.expect.get(table, {}), stored.get(table, {})
+            for key, wanted in expected.items():
                 if key in put:
-                    row = put[key]
-                    if (row and row[0]) != body:
-                        return None
-                elif key in add or before.setdefault(key, body) != body:
-                    return None
-        merged.include_writes(change)
-    return merged
+                    body, row = None, put[key]
+                else:
+                    body = ours.get(key, known.get(key, wanted))
+                    row = add.get(key) if body is None else None
+                    relied_on.append((table, key, body))
+                if wanted != (row[0] if row else body):
+                    return False
+        for table, key, body in relied_on:
+            self.expect.setdefault(table, {})[key] = body
+        self.include_writes(later)
+        return True
+
+
+def merge(changes: Sequence[Change], stored: Bodies) -> tuple[Change, list[bool]]:
+    """Return one change with the effect of all these in turn, and which of them it includes.
+
+    It writes each row once, so a database can lock rows in order. `stored` has any rows that have
+    been read since an earlier attempt failed.
+    """
+    if len(changes) == 1 and not stored:
+        return changes[0], [True]
+    merged = Change()
+    return merged, [merged.include(change, stored) for change in changes]
 
 
 class Applied(NamedTuple):
@@ -151,41 +169,9 @@ class Matches(NamedTuple):
     keys: list[str]
 
 
-class LogPage(NamedTuple):
-    # The number of the last record ever appended, or 0.
-    head: int
-    records: list[tuple[int, str]]
-
-
-@dataclass
-class Format1:
-    """What format 1 kept besides rows. Only the upgrade uses it, as `store.format1`.
-
-    A log has records numbered 1, 2, 3 and so on. A cell is a single value that expires. This base
-    class has neither, and serves a store that can never have had format 1.
-    """
-
-    store: "Store"
-
-    def commit(self, change: Change) -> bool:
-        """Apply a change, but not during one of the older release's. Return whether it held."""
-        return self.store.apply([change], {}).committed[0]
-
-    def tail(self, log: str, after: int, limit: int) -> LogPage:
-        """Return the oldest kept records numbered above `after`. The limit may be 0."""
-        return LogPage(0, [])
-
-    def drop_log(self, log: str) -> None:
-        """Delete a log's records and its head."""
-
-    def drop_cells(self) -> None:
-        """Delete the cells, where the server does not let them expire by itself."""
-
-
 class Store(ABC):
     # Where the state is, for people. Never holds a password.
     location: str
-    format1: Format1
     # Whether a write locks the whole store, as in SQLite.
     has_one_writer = False
 
@@ -244,8 +230,20 @@ class Store(ABC):
         """Describe the server's settings that could lose our state, each with its remedy."""
         return []
 
+    def read_format1_log(self, log: str, after: int, limit: int) -> list[tuple[int, str]]:
+        """Return the oldest records after a number in a log of format 1, each with its number."""
+        return []
+
+    def drop_format1(self, logs: Sequence[str]) -> None:  # noqa: B027 - optional
+        """Delete what format 1 kept besides rows: its logs, and values that have yet to expire."""
+
     def close(self) -> None:  # noqa: B027 - optional
         """Drop the connections. A later call opens new ones."""
+
+
+def first_key(prefix: str, after: str | None) -> str:
+    """Return the lowest key that a scan may find. What follows a key is that key and a NUL."""
+    return prefix if after is None else max(prefix, after + "\0")
 
 
 def unavailable(location: str, error: BaseException, secrets: Iterable[object]) -> StoreUnavailable:

@@ -12,12 +12,12 @@ from anchorbeat.store.drivers.base import (
     Applied,
     Change,
     Due,
-    Format1,
     Matches,
     Row,
     Search,
     Store,
     Table,
+    first_key,
 )
 
 
@@ -55,7 +55,6 @@ class MemoryStore(Store):
         self._clock = clock or Clock().now
         self._lock = threading.RLock()
         self._tables: defaultdict[str, _Rows] = defaultdict(_Rows)
-        self.format1 = Format1(self)
 
     def now(self) -> int:
         return self._clock()
@@ -74,9 +73,7 @@ class MemoryStore(Store):
             kept = self._tables[table.name]
             if (keys := kept.sorted_keys) is None:
                 keys = kept.sorted_keys = sorted(kept.rows)
-            first = bisect_left(keys, prefix)
-            if after is not None:
-                first = bisect_right(keys, after, first)
+            first = bisect_left(keys, first_key(prefix, after))
             found = keys[first : first + limit]
             return [(key, kept.rows[key][0]) for key in found if key.startswith(prefix)]
 
@@ -129,13 +126,9 @@ class MemoryStore(Store):
         for table, expected in change.expect.items():
             if self._tables[table.name].bodies(list(expected)) != list(expected.values()):
                 return False
-        for table, rows in change.put.items():
-            kept = self._tables[table.name]
-            for key, row in rows.items():
-                kept.write(key, row)
-        for table, added in change.add.items():
-            kept = self._tables[table.name]
-            for key, row in added.items():
-                if key not in kept.rows:
+        for table in change.put | change.add:
+            kept, (put, add) = self._tables[table.name], change.writes(table)
+            for key, row in (*put.items(), *add.items()):
+                if key in put or key not in kept.rows:
                     kept.write(key, row)
         return True

@@ -5,49 +5,61 @@ the caller reads through this view, and so sees its own writes.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from anchorbeat.store.drivers.base import Applied, Change, Due, Matches, Search, Store, Table
+from anchorbeat.store.drivers.base import (
+    Applied,
+    Change,
+    Matches,
+    Row,
+    Search,
+    Store,
+    Table,
+    first_key,
+)
 
-# By table and key, the body that a row will have. None: it will be gone.
-Pending = dict[Table, dict[str, str | None]]
 
+@dataclass
+class PendingStore:
+    """Serves as a `Store`, but never writes: it only collects the changes."""
 
-class PendingStore(Store):
-    """Never writes: it only collects the changes. Indexes and counts are as they are stored."""
+    store: Store
+    # What earlier edits will write.
+    pending: Change
+    # What has been applied to this view.
+    collected: Change = field(default_factory=Change)
 
-    def __init__(self, store: Store, pending: Pending) -> None:
-        self._store, self._pending = store, pending
-        self.location = store.location
-        self.changes: list[Change] = []
+    def __getattr__(self, name: str) -> Any:
+        """All else, such as indexes and counts, is as it is stored."""
+        return getattr(self.store, name)
 
     def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
-        self.changes += (change for change in changes if change.put or change.add)
-        stored = self._store.apply([], read).bodies if read else {}
-        bodies = {
-            table: list(map(self._pending.get(table, {}).get, keys, stored[table]))
-            for table, keys in read.items()
-        }
+        for change in changes:
+            self.collected.include_writes(change)
+        bodies = self.store.apply([], read).bodies if read else {}
+        for table, keys in read.items():
+            rows = self.pending.put.get(table, {})
+            pending = {key: _body(rows[key]) for key in keys if key in rows}
+            bodies[table] = list(map(pending.get, keys, bodies[table]))
         return Applied([True] * len(changes), bodies)
 
     def scan(
         self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
-        pending = {
-            key: body
-            for key, body in self._pending.get(table, {}).items()
-            if key.startswith(prefix) and (after is None or key > after)
-        }
+        start, waiting = first_key(prefix, after), self.pending.put.get(table, {}).items()
+        pending = {k: _body(row) for k, row in waiting if k >= start and k.startswith(prefix)}
         gone = sum(body is None for body in pending.values())
-        stored = self._store.scan(table, prefix=prefix, after=after, limit=limit + gone)
+        stored = self.store.scan(table, prefix=prefix, after=after, limit=limit + gone)
         rows = (dict(stored) | pending).items()
         return sorted((key, body) for key, body in rows if body is not None)[:limit]
 
     def search(self, table: Table, search: Search) -> Matches:
-        pending, terms = self._pending.get(table, {}), table.terms
+        pending = {key: _body(row) for key, row in self.pending.put.get(table, {}).items()}
+        terms = table.terms
         assert terms
-        stored = self._store.search(table, search._replace(limit=search.limit + len(pending)))
-        old = zip(pending, self._store.apply([], {table: [*pending]}).bodies[table], strict=True)
+        stored = self.store.search(table, search._replace(limit=search.limit + len(pending)))
+        old = zip(pending, self.store.apply([], {table: [*pending]}).bodies[table], strict=True)
         replaced, new = (
             [key for key, body in rows if body and search.matches(key, terms(key, body))]
             for rows in (old, pending.items())
@@ -55,23 +67,6 @@ class PendingStore(Store):
         page = search.page_of([*(key for key in stored.keys if key not in pending), *new])
         return Matches(stored.total - len(replaced) + len(new), page.keys)
 
-    def now(self) -> int:
-        return self._store.now()
 
-    def scan_due(self, table: Table, index: str, **bounds: Any) -> list[Due]:
-        return self._store.scan_due(table, index, **bounds)
-
-    def count(self, table: Table) -> int:
-        return self._store.count(table)
-
-    def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
-        return self._store.count_due(table, index, edges)
-
-    def indexes(self, table: Table) -> list[str]:
-        return self._store.indexes(table)
-
-
-def add_changes(pending: Pending, changes: Sequence[Change]) -> None:
-    for change in changes:
-        for table, rows in change.put.items():
-            pending.setdefault(table, {}).update({key: row and row[0] for key, row in rows.items()})
+def _body(row: Row | None) -> str | None:
+    return row[0] if row else None

@@ -15,11 +15,13 @@ journal     a log of outcomes on their way into history
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from heapq import nsmallest
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from anchorbeat.errors import shown
+from msgspec import Struct, convert
+
 from anchorbeat.model.coordination import Checkpoint, Lease
 from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
@@ -27,53 +29,40 @@ from anchorbeat.model.history import History
 from anchorbeat.model.outcome import SENT, Outcome
 from anchorbeat.model.pause import Pause
 from anchorbeat.model.progress import Progress
+from anchorbeat.model.record import Instant
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store import tables
-from anchorbeat.store.codec import UNREADABLE, instant, optional_instant, report_damage
-from anchorbeat.store.drivers.base import Store, Table
-from anchorbeat.store.repository import Writes
+from anchorbeat.store.codec import Codec, instant, optional_instant, text_table
+from anchorbeat.store.drivers.base import END_OF_TIME, Table
+from anchorbeat.store.repository import Repository, Writes
+from anchorbeat.store.upgrade import paging
+from anchorbeat.store.upgrade.paging import Stage, by_pages
 from anchorbeat.triggers.instants import DAY
 
 T = TypeVar("T")
 
-META, SCHEDULES, STANDBYS = Table("meta"), Table("schedules"), Table("standbys")
-ROSTER, PAUSES, HISTORY = Table("roster"), Table("pauses"), Table("history")
-CHANGES, JOURNAL = "changes", "journal"
-
-_ROWS_AT_ONCE = 1000
 _RECORDS_AT_ONCE = 20
-
-
-def backlog_table(schedule: str) -> Table:
-    return Table(f"gaps:{schedule}")
+_REMOVED_MEMORY = 7 * DAY
 
 
 class Cursor(NamedTuple):
     """A place in a schedule's order of sending: by due instant, then by entry name."""
 
-    instant: int
+    instant: Instant
     # The last entry dealt with at that instant, or None when all have been.
     name: str | None = None
-
-    @classmethod
-    def of(cls, data: Any) -> "Cursor":
-        return cls(instant(data[0]), None if data[1] is None else str(data[1]))
 
     def edge(self, name: str) -> int:
         """Return the last due instant that has been passed for an entry."""
         return self.instant if self.name is None or name <= self.name else self.instant - 1
 
 
-class OldCheckpoint(NamedTuple):
+class OldCheckpoint(Struct):
     cursor: Cursor
     # The last record of `changes` that the cursor and the gaps take into account.
     revision: int
-    digest: str
-    high: int | None
-
-    @classmethod
-    def of(cls, data: Any) -> "OldCheckpoint":
-        cursor, high = Cursor.of(data["cursor"]), optional_instant(data["high"])
-        return cls(cursor, int(data["revision"]), str(data["digest"]), high)
+    digest: str = ""
+    high: Instant | None = None
 
 
 class Definition(NamedTuple):
@@ -100,111 +89,18 @@ class Definition(NamedTuple):
         fingerprint, _, jitter = stamp.rpartition("~")
         if not (fingerprint and jitter.isdecimal()):
             fingerprint, jitter = stamp, 0
-        left = (Cursor.of(absence[0]), instant(absence[1])) if absence else (None, None)
+        left = convert(absence, tuple[Cursor, Instant]) if absence else (None, None)
         return cls(instant(since), str(schedule), int(jitter), False, fingerprint, *left)
 
 
-def read_pause(data: Any) -> Pause:
-    return Pause(instant(data["at"]), str(data["note"]), optional_instant(data["until"]))
-
-
-def started(data: Any) -> list[str]:
-    """Return the entries that a record of `changes` says are new, or have a new trigger."""
-    return [str(name) for name in data["started"]]
-
-
-def read(load: Callable[[Any], T], text: str | None, what: str) -> T | None:
-    if text is None:
-        return None
-    try:
-        return load(json.loads(text))
-    except UNREADABLE:
-        report_damage(f"In format 1, {what}", "The upgrade passes it over.")
-        return None
-
-
-def read_page(
-    store: Store, table: Table, after: str | None = None, prefix: str = ""
-) -> dict[str, str]:
-    return dict(store.scan(table, prefix=prefix, after=after, limit=_ROWS_AT_ONCE))
-
-
-def rows(store: Store, table: Table, prefix: str) -> Iterator[tuple[str, str]]:
-    """Yield the rows under a prefix, and leave it out of their keys."""
-    after = None
-    while found := read_page(store, table, after, prefix):
-        yield from ((key.removeprefix(prefix), text) for key, text in found.items())
-        after = list(found)[-1]
-
-
-def log(store: Store, name: str, after: int, load: Callable[[Any], T]) -> Iterator[tuple[int, T]]:
-    while records := store.format1.tail(name, after, _RECORDS_AT_ONCE).records:
-        for number, text in records:
-            if record := read(load, text, f"record {number} of the log {name!r}"):
-                yield number, record
-        after = records[-1][0]
-
-
-# Kind, first and last planned instants, number of runs, when it was decided, detail and task id.
-Fields = tuple[Any, ...]
-
-
-class Journal:
-    """History in format 1: a row for each entry, and a log whose newest records are not in them.
-
-    Read it before the rows: an older beat may still be moving records from it into them.
-    """
-
-    def __init__(self) -> None:
-        self._outcomes: dict[str, list[tuple[int, Fields]]] = defaultdict(list)
-        # Name -> the last record that says that the entry is gone.
-        self.forgotten: dict[str, int] = {}
-
-    def read(self, store: Store) -> "Journal":
-        for number, (outcomes, gone) in log(store, JOURNAL, 0, _record):
-            for name, fields in outcomes:
-                self._outcomes[name].append((number, fields))
-            self.forgotten.update(dict.fromkeys(gone, number))
-        return self
-
-    def history(self, name: str, row: str | None) -> History:
-        """Return the history of an entry that exists. An earlier one may have had its name."""
-        folded, known = read(_row, row, f"the history of {shown(name)}") or (0, [])
-        if self.forgotten.get(name, 0) > folded:
-            folded, known = self.forgotten[name], []
-        return _history(name, known + self._after(name, folded))
-
-    def remains(self, name: str) -> History:
-        """Return what is still known of an entry that is gone."""
-        return _history(name, self._after(name, 0))
-
-    def _after(self, name: str, folded: int) -> list[Fields]:
-        return [fields for number, fields in self._outcomes.get(name, ()) if number > folded]
-
-
-def last_planned(history: History) -> int | None:
-    """Return the newest run that the scheduler has sent or skipped."""
-    sent = (each.last for each in history.sent if each.kind == "sent")
-    # A worker may also have skipped a run that was sent by hand.
-    skipped = (o.last for o in history.others if o.is_skip and o.detail != "by the worker")
-    return max([*sent, *skipped], default=None)
-
-
-def _history(name: str, known: list[Fields]) -> History:
-    history, dealt_with = History(name), None
-    for outcome in map(partial(_outcome, name), sorted(known, key=lambda f: (f[4], f[2]))):
-        history.add(outcome._replace(follows=dealt_with) if outcome.is_skip else outcome)
-        if outcome.kind == "sent" or outcome.is_skip:
-            dealt_with = outcome.last
-    return history
-
-
-def _outcome(name: str, fields: Fields) -> Outcome:
-    outcome = Outcome(name, *fields)._replace(position=fields[2])
-    if outcome.kind not in SENT:
+def _outcome(name: str, fields: Any) -> Outcome:
+    kind, first, last, runs, at, detail, task_id = fields
+    span = instant(first), instant(last), int(runs)
+    outcome = Outcome(name, kind, *span, instant(at), str(detail), task_id, position=last)
+    if kind not in SENT:
         return outcome
-    if outcome.kind != "sent":
-        outcome = outcome._replace(position=outcome.at, request=f"{outcome.last:x}")
+    if kind != "sent":
+        outcome = outcome._replace(position=at, request=f"{last:x}")
     # The detail of a fan-out starts with the number of its messages.
     items = outcome.detail.partition(" ")[0]
     if items.isdecimal() or outcome.runs > 1:
@@ -213,32 +109,86 @@ def _outcome(name: str, fields: Fields) -> Outcome:
     return outcome._replace(state="untracked")
 
 
-def _row(data: Any) -> tuple[int, list[Fields]]:
-    folded, sent, others = data
-    pairs = zip(sent[::2], sent[1::2], strict=True)
-    return int(folded), [*(_sent(*pair) for pair in pairs), *map(_checked, others)]
+def _sent(name: str, planned: Any, at: Any) -> Outcome:
+    return _outcome(name, ["sent", planned, planned, 1, at, "", None])
 
 
-def _record(data: Any) -> tuple[list[tuple[str, Fields]], list[str]]:
+def _load_history(name: str, body: str) -> tuple[int, list[Outcome]]:
+    """Return the number of the journal's last record that the row includes, and its outcomes."""
+    folded, sent, others = json.loads(body)
+    outcomes = [_sent(name, *pair) for pair in zip(sent[::2], sent[1::2], strict=True)]
+    return int(folded), outcomes + [_outcome(name, fields) for fields in others]
+
+
+def _journal_record(data: Any) -> tuple[list[Outcome], list[str]]:
+    """Return a record's outcomes, and the entries that it says are gone."""
     at, sent, others, gone = data
-    outcomes = [(str(name), _checked(fields)) for name, *fields in others]
-    for planned, names in sent:
-        fields = _sent(planned, at)
-        outcomes += [(str(name), fields) for name in names]
+    outcomes = [_outcome(str(name), fields) for name, *fields in others]
+    outcomes += [_sent(str(name), planned, at) for planned, names in sent for name in names]
     return outcomes, list(map(str, gone))
 
 
-def _sent(planned: Any, at: Any) -> Fields:
-    return "sent", instant(planned), planned, 1, instant(at), "", None
+def _pause(data: Any) -> Pause:
+    return Pause(instant(data["at"]), str(data["note"]), optional_instant(data["until"]))
 
 
-def _checked(fields: Any) -> Fields:
-    kind, first, last, runs, at, detail, task_id = fields
-    return str(kind), instant(first), instant(last), int(runs), instant(at), str(detail), task_id
+def _table(name: str, parse: Callable[[Any], T]) -> Codec[str, T]:
+    """Describe a table or a log, given what to make of its JSON."""
+    return Codec(Table(name), lambda _, body: parse(json.loads(body)), _never_written)
 
 
-_NAMES_AT_ONCE = 1000
-_REMOVED_MEMORY = 7 * DAY
+def _never_written(value: object) -> NoReturn:
+    raise NotImplementedError("Format 1 is only read and deleted")
+
+
+SCHEDULES = text_table("schedules")
+_CHECKPOINTS = _table("schedules", partial(convert, type=OldCheckpoint))
+_STORED, _ROSTER = _table("entries", Definition.stored), _table("roster", Definition.declared)
+_PAUSES = _table("pauses", _pause)
+_HISTORY = Codec(Table("history"), _load_history, _never_written)
+# Of a change, only this matters: the entries that are new, or have a new trigger.
+_CHANGES = _table("changes", lambda data: list(map(str, data["started"])))
+_JOURNAL = _table("journal", _journal_record)
+
+
+def _records(repository: Repository, log: Codec[str, T], after: int) -> Iterator[tuple[int, T]]:
+    while page := repository.store.read_format1_log(log.table.name, after, _RECORDS_AT_ONCE):
+        for number, body in page:
+            if record := log.read(str(number), body):
+                yield number, record
+        after = page[-1][0]
+
+
+class Journal:
+    """History in format 1: a row for each entry, and a log whose newest records are not in them."""
+
+    def __init__(self, repository: Repository) -> None:
+        # Name -> its outcomes, each with the number of its record.
+        self.outcomes: dict[str, list[tuple[int, Outcome]]] = defaultdict(list)
+        # Name -> the last record that says that the entry is gone.
+        self.forgotten: dict[str, int] = {}
+        for number, (outcomes, gone) in _records(repository, _JOURNAL, 0):
+            for outcome in outcomes:
+                self.outcomes[outcome.name].append((number, outcome))
+            self.forgotten.update(dict.fromkeys(gone, number))
+
+    def history(self, name: str, after: int = 0, known: Sequence[Outcome] = ()) -> History:
+        """Return the history that some outcomes make, together with the records after a number."""
+        later = [outcome for number, outcome in self.outcomes.get(name, ()) if number > after]
+        history, dealt_with = History(name), None
+        for outcome in sorted([*known, *later], key=lambda each: (each.at, each.last)):
+            history.add(outcome._replace(follows=dealt_with) if outcome.is_skip else outcome)
+            if outcome.kind == "sent" or outcome.is_skip:
+                dealt_with = outcome.last
+        return history
+
+
+def _last_planned(history: History) -> int | None:
+    """Return the newest run that the scheduler has sent or skipped."""
+    sent = (each.last for each in history.sent if each.kind == "sent")
+    # A worker may also have skipped a run that was sent by hand.
+    skipped = (o.last for o in history.others if o.is_skip and o.detail != "by the worker")
+    return max([*sent, *skipped], default=None)
 
 
 def ran_in_format_1(one_off: Entry, progress: Progress, now: int) -> bool:
@@ -250,71 +200,71 @@ def ran_in_format_1(one_off: Entry, progress: Progress, now: int) -> bool:
 
 
 class Converter:
-    """Each public method stages the page after a key, and returns its last key if it had any."""
+    def __init__(self, repository: Repository) -> None:
+        self._repository, self._now = repository, repository.now()
 
-    def __init__(self, store: Store, now: int) -> None:
-        self._store, self._now = store, now
+    def stages(self) -> list[Stage]:
+        """Declared entries come after the stored ones, as the code wins a name that both have."""
+        return [
+            self._schedules,
+            self._removed,
+            partial(by_pages, self._repository, _STORED, self._entries),
+            partial(by_pages, self._repository, _ROSTER, self._declared),
+            partial(by_pages, self._repository, _PAUSES, self._pauses),
+            self._delete_all,
+        ]
 
-    def schedules(self, writes: Writes, after: str | None) -> None:
+    def _schedules(self, writes: Writes, after: None) -> None:
         for name, old in self._checkpoints.items():
             reached = old.cursor.instant - (old.cursor.name is not None)
             writes.put(tables.CHECKPOINTS, name, Checkpoint(reached, 0, old.digest, high=old.high))
             writes.put(tables.LEASES, name, Lease(None, tables.new_key()))
 
-    def removed(self, writes: Writes, after: str | None) -> str | None:
+    def _removed(self, writes: Writes, after: str | None) -> str | None:
         """Keep the history of entries that are gone, such as one-offs that have run."""
-        names = sorted(name for name in self._journal.forgotten if name > (after or ""))
-        names = names[:_NAMES_AT_ONCE]
-        exist = self._get(ROSTER, names) | self._get(tables.ENTRIES.table, names)
-        for name in set(names) - exist.keys():
-            history = self._journal.remains(name)
+        later = (name for name in self._journal.forgotten if name > (after or ""))
+        names = nsmallest(paging.ROWS_AT_ONCE, later)
+        declared, stored = self._repository.get_from([text_table("roster"), tables.ENTRIES], names)
+        for name in set(names).difference(declared, stored):
+            history = self._journal.history(name)
             writes.put(tables.HISTORY, name, history)
-            call = str(last_planned(history) or "")
+            call = str(_last_planned(history) or "")
             spent = Progress(0, call=call, phase="spent", due=self._now + _REMOVED_MEMORY)
             writes.put(tables.PROGRESS, name, spent)
         return names[-1] if names else None
 
-    def stored(self, writes: Writes, after: str | None) -> str | None:
-        page = read_page(self._store, tables.ENTRIES.table, after)
-        self._put_entries(writes, dict(_definitions(page, is_stored=True)))
-        return next(reversed(page), None)
-
-    def declared(self, writes: Writes, after: str | None) -> str | None:
-        """These come after the stored entries, since the code wins a name that both have."""
-        page = read_page(self._store, ROSTER, after)
-        found = dict(_definitions(page, is_stored=False))
-        for name in self._get(tables.ENTRIES.table, [n for n, old in found.items() if old.left]):
-            del found[name]
+    def _declared(self, writes: Writes, page: dict[str, Definition]) -> None:
+        """An entry that has left the code gives way to a stored one that has its name."""
+        stored = self._repository.get_many(tables.ENTRIES, list(page))
+        found = {name: old for name, old in page.items() if not (old.left and name in stored)}
         for name, old in found.items():
             row = DeclaredEntry(
                 old.fingerprint, old.schedule, jitter=old.jitter, left_at=old.left_at
             )
             writes.put(tables.DECLARED, name, row)
-        self._put_entries(writes, found)
-        return next(reversed(page), None)
+        self._entries(writes, found)
 
-    def pauses(self, writes: Writes, after: str | None) -> str | None:
-        page = read_page(self._store, PAUSES, after)
-        for name, text in page.items():
-            if pause := read(read_pause, text, f"the pause of {shown(name)}"):
-                writes.put(tables.PAUSES, name, (pause,))
-        return next(reversed(page), None)
+    def _pauses(self, writes: Writes, page: dict[str, Pause]) -> None:
+        for name, pause in page.items():
+            writes.put(tables.PAUSES, name, (pause,))
 
-    def _put_entries(self, writes: Writes, found: dict[str, Definition]) -> None:
-        journal, gaps = self._journal, dict[str, str]()
-        histories = self._get(HISTORY, list(found))
-        for schedule in {old.schedule for old in found.values()}:
-            names = [name for name, old in found.items() if old.schedule == schedule]
-            gaps |= self._get(backlog_table(schedule), names)
-        for name, old in found.items():
-            history = journal.history(name, histories.get(name))
+    def _entries(self, writes: Writes, page: dict[str, Definition]) -> None:
+        """Give entries their history and their progress."""
+        rows, gaps = self._repository.get_many(_HISTORY, list(page)), dict[str, int]()
+        for schedule in {old.schedule for old in page.values()}:
+            names = [name for name, old in page.items() if old.schedule == schedule]
+            gaps |= self._repository.get_many(_table(f"gaps:{schedule}", instant), names)
+        for name, old in page.items():
+            folded, known = rows.get(name, (0, []))
+            if (gone := self._journal.forgotten.get(name, 0)) > folded:
+                folded, known = gone, []  # The row is that of an earlier entry with this name.
+            history = self._journal.history(name, folded, known)
             if history.sent or history.others:
                 writes.put(tables.HISTORY, name, history)
-            gap = read(instant, gaps.get(name), f"the backlog of {shown(name)}")
-            writes.put(tables.PROGRESS, name, self._progress(name, old, gap, history))
+            writes.put(tables.PROGRESS, name, self._progress(name, old, gaps.get(name), history))
 
     def _progress(self, name: str, old: Definition, gap: int | None, history: History) -> Progress:
-        last, checkpoint = last_planned(history), self._checkpoints.get(old.schedule)
+        last, checkpoint = _last_planned(history), self._checkpoints.get(old.schedule)
         cursor = old.left or (checkpoint.cursor if checkpoint else None)
         is_unseen = not old.fingerprint and name in self._unseen.get(old.schedule, ())
         if gap is not None:
@@ -335,37 +285,42 @@ class Converter:
             progress.phase, progress.due = "spent", old.left_at + ROLLOUT + 1
         return progress
 
-    def _get(self, table: Table, names: list[str]) -> dict[str, str]:
-        texts = self._store.apply([], {table: names}).bodies[table] if names else []
-        return {name: text for name, text in zip(names, texts, strict=True) if text is not None}
+    def _delete_all(self, writes: Writes, after: None) -> None:
+        """This commits as it goes. The rows that name the schedules go last, so it can resume."""
+        backlogs = [f"gaps:{schedule}" for schedule in self._names("meta", "schedule:")]
+        whole = [*backlogs, "roster", "pauses", "history", "standbys", "schedules"]
+        parts = [(text_table(name), "") for name in whole]
+        parts += [(tables.FORMATS, prefix) for prefix in ("folded", "stored:", "schedule:")]
+        for codec, prefix in parts:
+            for rows in batches(self._repository.scan(codec, prefix=prefix), paging.ROWS_AT_ONCE):
+                deletions = Writes()
+                for key, _ in rows:
+                    deletions.put(codec, key, None)
+                self._repository.commit(deletions)
+        self._repository.store.drop_format1([_CHANGES.table.name, _JOURNAL.table.name])
+
+    def _names(self, table: str, prefix: str) -> list[str]:
+        """Return the rest of each key that starts with a prefix."""
+        rows = self._repository.scan(text_table(table), prefix=prefix)
+        return [key.removeprefix(prefix) for key, _ in rows]
 
     @cached_property
     def _journal(self) -> Journal:
-        return Journal().read(self._store)
+        return Journal(self._repository)
 
     @cached_property
     def _checkpoints(self) -> dict[str, OldCheckpoint]:
         """Of each schedule that has been led. One that has lost its checkpoint goes on from now."""
-        head = self._store.format1.tail(CHANGES, 0, 0).head
-        lost = OldCheckpoint(Cursor(self._now), head, "", None)
-        found = {name: lost for name, _ in rows(self._store, META, "schedule:")}
-        for name, text in rows(self._store, SCHEDULES, "checkpoint:"):
-            what = f"the checkpoint of schedule {name!r}"
-            found[name] = read(OldCheckpoint.of, text, what) or lost
-        return found
+        lost = OldCheckpoint(Cursor(self._now), revision=END_OF_TIME)
+        led = self._names("meta", "schedule:") + self._names("schedules", "checkpoint:")
+        found = dict(self._repository.scan(_CHECKPOINTS, prefix="checkpoint:"))
+        return {name: found.get(f"checkpoint:{name}", lost) for name in led}
 
     @cached_property
     def _unseen(self) -> dict[str, set[str]]:
         """For each schedule, the entries that its leader had not yet heard were added or edited."""
         unseen = {}
         for schedule, checkpoint in self._checkpoints.items():
-            notices = log(self._store, CHANGES, checkpoint.revision, started)
+            notices = _records(self._repository, _CHANGES, checkpoint.revision)
             unseen[schedule] = {name for _, names in notices for name in names}
         return unseen
-
-
-def _definitions(page: dict[str, str], *, is_stored: bool) -> Iterator[tuple[str, Definition]]:
-    load = Definition.stored if is_stored else Definition.declared
-    for name, text in page.items():
-        if definition := read(load, text, f"the entry {shown(name)}"):
-            yield name, definition

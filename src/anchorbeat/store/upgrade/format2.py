@@ -4,58 +4,62 @@ Format 2 knew what was done only from short lists. What those have lost counts a
 never as a gap. The recent outcomes stay in history, from where each ledger takes them in when it is
 next read (`Ledger.update`), since only then is the entry's trigger at hand.
 
-Each function stages the page after a place, and returns the place that it has reached, or None.
 A worker of this release may be writing to the ledgers already, so they are added to, not replaced.
 """
 
 import json
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from anchorbeat.model.ledger import UNKNOWN_SKIP, Gap, Ledger
-from anchorbeat.model.pause import AFTER_FAILURES
+from anchorbeat.model.pause import AFTER_FAILURES, Pauses
+from anchorbeat.model.record import Latest
 from anchorbeat.store.codec import UNREADABLE, instant
-from anchorbeat.store.drivers.base import Store
-from anchorbeat.store.repository import Transaction
+from anchorbeat.store.repository import Repository, Transaction
 from anchorbeat.store.tables import ALL, ENTRIES, HISTORY, LATEST, LEDGERS, PAUSES
+from anchorbeat.store.upgrade import paging
+from anchorbeat.store.upgrade.paging import Stage, by_pages
 
-_ROWS_AT_ONCE = 1000
+
+def stages(repository: Repository) -> list[Stage]:
+    return [
+        partial(by_pages, repository, ENTRIES, _entries),
+        partial(by_pages, repository, PAUSES, _pauses),
+        partial(by_pages, repository, LATEST, _successes),
+        partial(_histories, repository),
+    ]
 
 
-def entries(store: Store, tx: Transaction, after: str | None) -> str | None:
+def _entries(tx: Transaction, page: dict[str, str]) -> None:
     """Write each entry again as it is, which makes the store index it for searching."""
-    names = [name for name, _ in store.scan(ENTRIES.table, after=after, limit=_ROWS_AT_ONCE)]
-    tx.will_read(ENTRIES, *names)
-    for name in names:
+    tx.will_read(ENTRIES, *page)
+    for name in page:
         tx.put(ENTRIES, name, tx.get(ENTRIES, name))
-    return names[-1] if names else None
 
 
-def pauses(store: Store, tx: Transaction, after: str | None) -> str | None:
+def _pauses(tx: Transaction, page: dict[str, Pauses]) -> None:
     """Format 2 told a pause by `pause_after` from a person's only by its note."""
-    rows = store.scan(PAUSES.table, after=after, limit=_ROWS_AT_ONCE)
-    for name, body in rows:
-        if " in a row (pause_after=" in body and (found := PAUSES.read(name, body)):
-            marked = (p._replace(by=AFTER_FAILURES * ("(pause_after=" in p.note)) for p in found)
+    for name, pauses in page.items():
+        if any(" in a row (pause_after=" in each.note for each in pauses):
+            marked = (p._replace(by=AFTER_FAILURES * ("(pause_after=" in p.note)) for p in pauses)
             tx.put(PAUSES, name, tuple(marked))
-    return rows[-1][0] if rows else None
 
 
-def successes(store: Store, tx: Transaction, after: str | None) -> str | None:
-    rows = store.scan(LATEST.table, after=after, limit=_ROWS_AT_ONCE)
-    tx.will_read(LEDGERS, *(LATEST.key_of(text) for text, _ in rows))
-    for text, body in rows:
-        key = LATEST.key_of(text)
-        if (latest := LATEST.read(key, body)) and latest.successes:
+def _successes(tx: Transaction, page: dict[tuple[str, str], Latest]) -> None:
+    tx.will_read(LEDGERS, *page)
+    for key, latest in page.items():
+        if latest.successes:
             ledger = tx.get(LEDGERS, key) or Ledger(expires_at=latest.expires_at)
             for planned in latest.successes:
                 ledger.succeed(planned, None)
             tx.put(LEDGERS, key, ledger)
-    return rows[-1][0] if rows else None
 
 
-def histories(store: Store, tx: Transaction, after: Any) -> tuple[int, str] | None:
-    rows = store.scan_due(HISTORY.table, ALL, after=after and tuple(after), limit=_ROWS_AT_ONCE)
+def _histories(repository: Repository, tx: Transaction, after: Any) -> tuple[int, str] | None:
+    """This table cannot be scanned by key, so it is read in the order of its index."""
+    start, limit = after and tuple(after), paging.ROWS_AT_ONCE
+    rows = repository.store.scan_due(HISTORY.table, ALL, after=start, limit=limit)
     tx.will_read(LEDGERS, *((row.key, "") for row in rows))
     for _, name, body in rows:
         ledger = tx.get(LEDGERS, (name, "")) or Ledger()

@@ -173,7 +173,7 @@ local head = math.max(tonumber(redis.call('GET', KEYS[2]) or 0), size)
 local first = math.max(tonumber(ARGV[1]), head - size) + 1
 local last, records = math.min(first + tonumber(ARGV[2]) - 1, head), {}
 if first <= last then records = redis.call('LRANGE', KEYS[1], first - head - 1, last - head - 1) end
-return {head, first, cjson.encode(records)}
+return cjson.encode({first, records})
 """)
 
 # ARGV: [changes, reads]. A change is [expectations, writes], each a list with an item for a table.

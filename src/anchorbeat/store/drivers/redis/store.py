@@ -4,7 +4,6 @@ import json
 import re
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -15,14 +14,12 @@ from anchorbeat.store.drivers.base import (
     Applied,
     Change,
     Due,
-    Format1,
-    LogPage,
     Matches,
-    Row,
     Search,
     Store,
     Table,
-    merge_all,
+    first_key,
+    merge,
     to_json,
 )
 from anchorbeat.store.drivers.redis import scripts
@@ -51,7 +48,6 @@ class RedisStore(Store):
         self._probe = [self._root + b"probe", self._root + b"absent"]
         self._server = Server(params, sentinel_options, self._root)
         self.location = self._server.location
-        self.format1 = _RedisFormat1(self, self._server, self._root)
 
     def now(self) -> int:
         seconds, microseconds = self._server.call("TIME")
@@ -59,18 +55,17 @@ class RedisStore(Store):
 
     def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
         """Try the changes as one first, which takes both ends a fraction of the time."""
-        if len(changes) > 1 and (merged := merge_all(changes)):
+        if len(changes) > 1:
+            merged, committed = merge(changes, {})
             [is_committed], bodies = self._apply([merged], read)
             if is_committed:
-                return Applied([True] * len(changes), bodies)
+                return Applied(committed, bodies)
         return self._apply(changes, read)
 
     def scan(
         self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
-        start = f"[{prefix}" if after is None or after < prefix else f"({after}"
-        # No text has the byte 0xFF, so this is above every key with the prefix.
-        end = b"(%b\xff" % prefix.encode() if prefix else b"+"
+        start, end = _span(prefix, after)
         return list(zip(*self._run(scripts.SCAN, table.name, start, end, limit), strict=True))
 
     def search(self, table: Table, search: Search) -> Matches:
@@ -144,23 +139,26 @@ class RedisStore(Store):
             "Set maxmemory-policy to noeviction, or anchorbeat_store_url to another server."
         ]
 
+    def read_format1_log(self, log: str, after: int, limit: int) -> list[tuple[int, str]]:
+        first, records = from_json(self._server.run(scripts.TAIL, self._log(log), after, limit))
+        return list(enumerate(records, int(first)))
+
+    def drop_format1(self, logs: Sequence[str]) -> None:
+        for log in logs:
+            self._server.call("DEL", *self._log(log))
+
     def close(self) -> None:
         self._server.close()
 
     def _search_keys(self, table: Table, search: Search) -> Matches:
         """With no text to look for, the sorted set of keys answers without a pass over them."""
-        order, prefix = self._key(b"index", table), search.prefix.encode()
-        low, high = b"[" + prefix, b"(%b\xff" % prefix
+        order, (low, high) = self._key(b"index", table), _span(search.prefix)
         total = self._server.call("ZLEXCOUNT", order, low, high)
-        if search.past is not None:
-            past = search.past.encode()
-            if search.reverse:
-                high = min(high, b"(" + past)
-            elif past >= prefix:
-                low = b"(" + past
-        command, *span = (
-            ("ZREVRANGEBYLEX", high, low) if search.reverse else ("ZRANGEBYLEX", low, high)
-        )
+        if search.reverse:
+            before = high if search.past is None else min(high, b"(" + search.past.encode())
+            command, *span = b"ZREVRANGEBYLEX", before, low
+        else:
+            command, *span = b"ZRANGEBYLEX", *_span(search.prefix, search.past)
         keys = self._server.call(command, order, *span, "LIMIT", 0, search.limit)
         return Matches(total, [key.decode(errors="replace") for key in keys])
 
@@ -175,65 +173,46 @@ class RedisStore(Store):
         return from_json(self._server.run(script, self._probe, *args))
 
     def _encode(self, change: Change) -> tuple[list[Any], list[Any]]:
-        writes = []
-        for table in change.put | change.add if change.add else change.put:
-            put, add = change.writes(table)
-            if put or add:
-                keys, rows = [*put, *add], [*put.values(), *add.values()]
-                columns = _columns(table, keys, rows)
-                writes.append((table.name, table.is_ordered, len(put), keys, *columns))
         expected = [
-            (table.name, list(rows), self._as_stored(table, rows))
+            (table.name, list(rows), [self._as_stored(table, *row) for row in rows.items()])
             for table, rows in change.expect.items()
         ]
-        return expected, writes
+        return expected, [_writes(change, table) for table in change.put | change.add]
 
-    def _as_stored(self, table: Table, rows: Mapping[str, str | None]) -> list[object]:
-        """List the bodies that the script is to compare with the stored ones.
+    def _as_stored(self, table: Table, key: str, body: str | None) -> object:
+        """Return a body as the script is to compare it with the stored one.
 
         A body that is not UTF-8 was read with replacement characters, and would never match. So
         that such a row can be mended, its original bytes are fetched and sent instead.
         """
-        exact: list[object] = []
-        for key, body in rows.items():
-            if body and "\N{REPLACEMENT CHARACTER}" in body:
-                stored = self._server.run(scripts.BODY, self._probe, table.name, key)
-                if stored and stored.decode(errors="replace") == body:
-                    quoted = json.dumps(stored.decode("latin-1"), ensure_ascii=False)
-                    exact.append(msgspec.Raw(quoted.encode("latin-1")))
-                    continue
-            exact.append(body)
-        return exact
+        if body and "\N{REPLACEMENT CHARACTER}" in body:
+            stored = self._server.run(scripts.BODY, self._probe, table.name, key)
+            if stored and stored.decode(errors="replace") == body:
+                quoted = json.dumps(stored.decode("latin-1"), ensure_ascii=False)
+                return msgspec.Raw(quoted.encode("latin-1"))
+        return body
 
     def _key(self, kind: bytes, table: Table) -> bytes:
         return b"%b%b:%b" % (self._root, kind, table.name.encode())
 
-
-@dataclass
-class _RedisFormat1(Format1):
-    server: Server
-    root: bytes
-
-    def tail(self, log: str, after: int, limit: int) -> LogPage:
-        head, first, records = self.server.run(scripts.TAIL, self._keys(log), after, limit)
-        return LogPage(head, list(enumerate(from_json(records), first)))
-
-    def drop_log(self, log: str) -> None:
-        self.server.call("DEL", *self._keys(log))
-
-    def _keys(self, log: str) -> list[bytes]:
-        return [self.root + kind + log.encode() for kind in (b"log:", b"head:")]
+    def _log(self, name: str) -> list[bytes]:
+        """Return the keys of a log of format 1: its records, and the number of the last."""
+        return [self._root + kind + name.encode() for kind in (b"log:", b"head:")]
 
 
-def _columns(table: Table, keys: list[str], rows: list[Row | None]) -> list[list[str | None]]:
-    """Return the bodies, the places (an instant's digits and then an index), and any terms."""
-    columns = [
-        [row and row[0] for row in rows],
-        [f"{row[2] + _OFFSET}{row[1]}" if row and row[1] is not None else None for row in rows],
-    ]
-    if terms := table.terms:
-        columns.append([row and terms(key, row[0]) for key, row in zip(keys, rows, strict=True)])
-    return columns
+def _writes(change: Change, table: Table) -> list[Any]:
+    """Return the arguments of `prepare` in the script. A place is an instant and then an index."""
+    put, add = change.writes(table)
+    rows = {**put, **add}
+    bodies = [row and row[0] for row in rows.values()]
+    places = [f"{r[2] + _OFFSET}{r[1]}" if r and r[1] is not None else None for r in rows.values()]
+    terms = table.terms and [row and table.terms(key, row[0]) for key, row in rows.items()]
+    return [table.name, table.is_ordered, len(put), list(rows), bodies, places, terms or False]
+
+
+def _span(prefix: str, after: str | None = None) -> tuple[bytes, bytes]:
+    """Return the bounds of a scan in a sorted set. No text has the byte 0xFF, so that ends it."""
+    return b"[" + first_key(prefix, after).encode(), b"(%b\xff" % prefix.encode()
 
 
 def _pack(instant: int) -> bytes:

@@ -16,14 +16,7 @@ from urllib.parse import quote, unquote
 from anchorbeat.errors import InvalidSetting
 from anchorbeat.model.stdlib import unpatched
 from anchorbeat.store.drivers.base import MOST_CONNECTIONS, TIMEOUT, unavailable
-from anchorbeat.store.drivers.sql.dialects import Dialect
-from anchorbeat.store.drivers.sql.session import (
-    DEADLINE,
-    Conflict,
-    Session,
-    UndoneConflict,
-    driver_error,
-)
+from anchorbeat.store.drivers.sql.session import DEADLINE, Conflict, Dialect, Session
 
 Result = TypeVar("Result")
 # Gives the absolute path for a relative one.
@@ -59,7 +52,7 @@ class Database(ABC):
             try:
                 return attempt()
             except Exception as error:
-                if not self.dialect.is_deadlock(driver_error(error)) or time.monotonic() > give_up:
+                if not self.dialect.is_deadlock(error) or time.monotonic() > give_up:
                     raise
 
 
@@ -103,34 +96,34 @@ class OwnDatabase(Database):
 
     def _attempt(self, work: Callable[[Session], Result]) -> Result:
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), _Pool())
-        session = pool.take()
-        try:
+        with pool.turn() as session:
             if session is not None:
                 answers, started = session.answers, time.monotonic()
                 try:
-                    return work(self._with_schema(session))
+                    return self._use(pool, session, work)
                 except Exception:
                     # A connection that died while idle fails at once, on the first statement.
                     # That is a read or a BEGIN, so it is safe to repeat on a new connection.
                     if session.answers > answers or time.monotonic() - started >= TIMEOUT:
                         raise
-                session.close()
-            session = _OwnSession(self.dialect)
-            session.open(self.connect)
-            return work(self._with_schema(session))
-        except BaseException:
-            if session is not None:
-                session.close()  # This rolls back, without waiting for a reply.
-                session = None
-            raise
-        finally:
-            pool.give(session)
+            return self._use(pool, _OwnSession(self.dialect), work)
 
-    def _with_schema(self, session: Session) -> Session:
-        find = self.dialect.find_schema
-        self.schema = self.schema or find(session, follows_set_path=self.follows_set_path)
-        session.schema = self.schema
-        return session
+    def _use(
+        self, pool: "_Pool", session: "_OwnSession", work: Callable[[Session], Result]
+    ) -> Result:
+        """Do the work, and keep the session for later unless anything has gone wrong."""
+        try:
+            if session.driver is None:
+                session.open(self.connect)
+            session.schema = self.schema = self.schema or self.dialect.find_schema(
+                session, follows_set_path=self.follows_set_path
+            )
+            result = work(session)
+        except BaseException:
+            session.close()  # This rolls back, without waiting for a reply.
+            raise
+        pool.idle.append((session, time.monotonic()))
+        return result
 
 
 def sqlite_file(name: str, resolve: Resolve, *, is_uri: bool) -> str:
@@ -156,10 +149,6 @@ class _OwnSession(Session):
     # A duplicate of the connection's socket, if the driver has no timeouts of its own.
     _watched: _socket.socket | None = None
 
-    def __init__(self, dialect: Dialect) -> None:
-        super().__init__(None, dialect.spell)
-        self.dialect = dialect
-
     def open(self, connect: Callable[[Callable[[Any], None]], Any]) -> None:
         self.driver = connect(self._watch)
         if self._watched:
@@ -183,9 +172,8 @@ class _OwnSession(Session):
         self.execute(self.dialect.begin_snapshot if snapshot else self.dialect.begin)
         try:
             yield
-        except Conflict as conflict:
-            end = "COMMIT" if isinstance(conflict, UndoneConflict) else "ROLLBACK"
-            self.execute([end, *self.dialect.after_transaction])
+        except Conflict:
+            self.execute(["ROLLBACK", *self.dialect.after_transaction])
             raise
         self.execute(["COMMIT", *self.dialect.after_transaction])
 
@@ -227,23 +215,25 @@ class _Pool:
         for _ in range(MOST_CONNECTIONS):
             self._turns.put(None)
 
-    def take(self) -> _OwnSession | None:
-        """Wait for a turn, which `give` ends. Return an idle session, if there is one."""
+    @contextmanager
+    def turn(self) -> Iterator[_OwnSession | None]:
+        """Wait until the caller may have a connection. Give an idle session, if there is one."""
         try:
             self._turns.get(timeout=TIMEOUT)
         except queue.Empty:
             raise TimeoutError(f"all {MOST_CONNECTIONS} connections are waiting") from None
+        try:
+            yield self._take_idle()
+        finally:
+            self._turns.put(None)
+
+    def _take_idle(self) -> _OwnSession | None:
         with suppress(IndexError):
             session, since = self.idle.pop()
             if time.monotonic() - since < _LONGEST_IDLE:
                 return session
             session.close()
         return None
-
-    def give(self, session: _OwnSession | None) -> None:
-        if session is not None:
-            self.idle.append((session, time.monotonic()))
-        self._turns.put(None)
 
 
 def _close_pool(pools: dict[int, _Pool]) -> None:

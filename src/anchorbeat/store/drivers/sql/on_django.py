@@ -86,20 +86,19 @@ class DjangoDatabase(BorrowedDatabase):
 
     def restore(self, row: Sequence[Any]) -> None:
         """Write a row from a dump, given all its columns. Its table will be counted afresh."""
-        self.fetch(f"{INSERT} {ONE_ROW} {self.dialect.writer.replace}", *row)
+        self.fetch(f"{INSERT} {ONE_ROW} {self.dialect.replace}", *row)
         self.fetch(f"DELETE FROM {COUNTS} WHERE scope = %s AND name = %s AND slot = 0", *row[:2])
 
-    def _borrow(self) -> BorrowedSession:
+    def _borrow(self, *, has_new_tables: bool = False) -> BorrowedSession:
         django = connections[self._alias]
         is_open = not django.get_autocommit()  # This connects, if need be.
-        return _DjangoSession(django, django.connection, self.dialect, is_open=is_open)
+        session = _DjangoSession(self.dialect, django.connection, is_open, connection=django)
+        name = django.settings_dict["NAME"]
+        if has_new_tables or name not in self._schemas:
+            self._schemas[name] = self.dialect.find_schema(session, follows_set_path=False)
+        session.schema = self._schemas[name]
+        return session
 
     def _own(self) -> AbstractContextManager[Database]:
         # A connection that stayed open would keep the test runner from dropping its database.
         return closing(own_database(self._alias, Path))
-
-    def _schema(self, session: BorrowedSession, *, afresh: bool) -> str:
-        name = session.connection.settings_dict["NAME"]
-        if afresh or name not in self._schemas:
-            self._schemas[name] = self.dialect.find_schema(session, follows_set_path=False)
-        return self._schemas[name]

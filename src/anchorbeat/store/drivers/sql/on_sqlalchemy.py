@@ -143,7 +143,7 @@ class _SqlAlchemyDatabase(BorrowedDatabase):
         self._database, self._session = own, session
         self.dialect, self.location = own.dialect, own.location
 
-    def _borrow(self) -> BorrowedSession:
+    def _borrow(self, *, has_new_tables: bool = False) -> BorrowedSession:
         session = self._session
         connection = session if isinstance(session, Connection) else session.connection()
         if DIALECTS.get(connection.dialect.name) is not self.dialect:
@@ -156,8 +156,9 @@ class _SqlAlchemyDatabase(BorrowedDatabase):
         if not connection.in_transaction():
             connection.begin()
         driver = connection.connection.dbapi_connection
-        is_open = not self.dialect.is_autocommit(driver)
-        borrowed = _SqlAlchemySession(connection, driver, self.dialect, is_open=is_open)
+        is_open = not _is_autocommit(driver)
+        schema = self._database.schema or self._database.run(lambda own: own.schema)
+        borrowed = _SqlAlchemySession(self.dialect, driver, is_open, schema, connection)
         # In SQLite, missing tables are created through the session. If it has another file open,
         # that would silently start a second schedule, so the files are compared first.
         if self.dialect.has_one_writer:
@@ -170,14 +171,22 @@ class _SqlAlchemyDatabase(BorrowedDatabase):
     def _own(self) -> AbstractContextManager[Database]:
         return nullcontext(self._database)
 
-    def _schema(self, session: BorrowedSession, *, afresh: bool) -> str:
-        return self._database.schema or self._database.run(lambda own: own.schema)
-
-    def _explain(self, cause: BaseException) -> AnchorbeatError:
+    def _explain(self, error: BaseException) -> AnchorbeatError:
         # The tables have just been created, and yet the session does not see them.
-        if self.dialect.is_missing(cause):
+        if self.dialect.is_missing(error):
             return _elsewhere(self.location)
-        return super()._explain(cause)
+        return super()._explain(error)
+
+
+def _is_autocommit(driver: Any) -> bool:
+    """Tell whether the next statement would commit by itself. Each driver has its own way."""
+    if hasattr(driver, "get_autocommit"):  # MySQL's drivers.
+        return bool(driver.get_autocommit())
+    if not hasattr(driver, "in_transaction"):  # PostgreSQL's.
+        return bool(driver.autocommit)
+    mode = getattr(driver, "autocommit", None)  # SQLite's has this from Python 3.12 on.
+    begins_itself = mode is not True and driver.isolation_level is not None
+    return not (begins_itself or driver.in_transaction)
 
 
 def _elsewhere(location: str) -> InvalidSetting:

@@ -1,12 +1,14 @@
 """Changes on PostgreSQL, through a function: one round trip, and plans that the server keeps.
 
-The function takes steps, one for each row, in the order for locking. A step has eight fields: its
+The function takes steps, one for each row, in the order for locking. A step has nine fields: its
 action, whether the table is counted, the table, the key, the expected body, and the row's body,
-index and instant. The row of a searchable table has its terms as a ninth. Bytes are in hex, a dash
-stands for none, and a question mark expects anything.
+index, instant and terms. Bytes are in hex, a dash stands for none, and a question mark expects
+anything.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from anchorbeat.store.drivers.base import Change, Table
 from anchorbeat.store.drivers.sql.session import (
@@ -17,11 +19,10 @@ from anchorbeat.store.drivers.sql.session import (
     SCHEMA,
     Conflict,
     Session,
-    index_prefix,
     statement_batches,
     text,
 )
-from anchorbeat.store.drivers.sql.writers import Found, Keys, Writer, tables_of
+from anchorbeat.store.drivers.sql.writers import Found, Keys, columns_of, tables_of
 
 # A changed function needs a new name, since releases share a database during a deploy.
 _NAME = f"{SCHEMA}anchorbeat_apply_2"
@@ -118,85 +119,70 @@ BEGIN
 END $function$"""
 
 
-class PostgreSQLWriter(Writer):
-    def __init__(self, scope: bytes) -> None:
-        super().__init__(scope)
-        self._call = f"SELECT {_NAME}(decode('{scope.hex()}', 'hex'), %s, %s)"
+@dataclass
+class PostgreSQLWriter:
+    session: Session
+    scope: bytes
 
-    def read(self, session: Session, keys: Keys) -> Found:
-        return _by_table(keys, self._read(session, _pairs(keys)))
+    def read(self, keys: Keys) -> Found:
+        return _by_table(keys, self._read(_pairs(keys)))
 
-    def write(self, session: Session, change: Change) -> None:
-        self._write(session, self._steps(session, change))
+    def commit(self, change: Change, keys: Keys) -> Found:
+        """Apply a change and then read rows, or raise Conflict."""
+        steps = [step for table in tables_of(change) for step in self._steps(table, change)]
+        pairs = _pairs(keys)
+        if len(steps) + len(pairs) <= _ROWS_AT_ONCE and sum(map(len, steps)) <= BATCH_BYTES:
+            return _by_table(keys, self._call(self.session.fetch_once, steps, pairs))
+        with self.session.transaction():
+            for batch in statement_batches(steps, _ROWS_AT_ONCE, map(len, steps)):
+                self._call(self.session.fetch, batch, [])
+            return self.read(keys)
 
-    def commit(self, session: Session, change: Change, keys: Keys) -> Found:
-        steps, pairs = self._steps(session, change), _pairs(keys)
-        joined = ";".join(steps)
-        if len(steps) + len(pairs) > _ROWS_AT_ONCE or len(joined) > BATCH_BYTES:
-            with session.transaction():
-                self._write(session, steps)
-                return _by_table(keys, self._read(session, pairs))
-        [[reply]] = session.fetch_once(self._call, joined, ";".join(pairs))
+    def _read(self, pairs: Sequence[str]) -> list[str]:
+        parts = statement_batches(pairs, _ROWS_AT_ONCE, map(len, pairs))
+        return [body for part in parts for body in self._call(self.session.fetch, [], part)]
+
+    def _call(
+        self, fetch: Callable[..., Sequence[Any]], steps: Sequence[str], pairs: Sequence[str]
+    ) -> list[str]:
+        statement = f"SELECT {_NAME}(decode('{self.scope.hex()}', 'hex'), %s, %s)"
+        [[reply]] = fetch(statement, ";".join(steps), ";".join(pairs))
         if reply is None:
             raise Conflict
-        return _by_table(keys, reply.split(","))
+        return str(reply).split(",")
 
-    def _read(self, session: Session, pairs: Sequence[str]) -> list[str]:
-        bodies = []
-        for batch in statement_batches(pairs, _ROWS_AT_ONCE, map(len, pairs)):
-            bodies += session.fetch(self._call, "", ";".join(batch))[0][0].split(",")
-        return bodies
+    def _steps(self, table: Table, change: Change) -> Iterator[str]:
+        expect, (put, add) = change.expect.get(table, {}), change.writes(table)
+        head = f"{table.is_counted:d},{table.name.encode().hex()}"
+        for key in sorted({*expect, *put, *add}):
+            written = "-,-,-,-"
+            if row := put.get(key) or add.get(key):
+                action = "put" if key in put else "add"
+                written = ",".join(map(_field, columns_of(self.scope, table, key, row)))
+            else:
+                action = "delete" if key in put else "keep"
+            expected = self._expected(table, key, expect[key]) if key in expect else "?"
+            yield f"{action},{head},{key.encode().hex()},{expected},{written}"
 
-    def _write(self, session: Session, steps: Sequence[str]) -> None:
-        for batch in statement_batches(steps, _ROWS_AT_ONCE, map(len, steps)):
-            if session.fetch(self._call, ";".join(batch), "")[0][0] is None:
-                raise Conflict
-
-    def _steps(self, session: Session, change: Change) -> list[str]:
-        steps = []
-        for table in tables_of(change):
-            expect, (put, add) = change.expect.get(table, {}), change.writes(table)
-            head = f"{table.is_counted:d},{table.name.encode().hex()}"
-            prefix = index_prefix(self._scope, table.name).hex()
-            for key in sorted({*expect, *put, *add}):
-                if key in put:
-                    row = put[key]
-                    action = "put" if row else "delete"
-                else:
-                    row = add.get(key)
-                    action = "add" if row else "keep"
-                if row is None:
-                    written = "-,-,-"
-                elif row[1] is None:
-                    written = f"{row[0].encode().hex()},-,-"
-                else:
-                    written = f"{row[0].encode().hex()},{prefix}{row[1].encode().hex()},{row[2]}"
-                if row and table.terms:
-                    written += f",{table.terms(key, row[0]).encode().hex()}"
-                expected = self._expected(session, table, key, expect) if key in expect else "?"
-                steps.append(f"{action},{head},{key.encode().hex()},{expected},{written}")
-        return steps
-
-    def _expected(
-        self, session: Session, table: Table, key: str, expect: Mapping[str, str | None]
-    ) -> str:
-        if (body := expect[key]) is None:
-            return "-"
-        if "\N{REPLACEMENT CHARACTER}" in body:
+    def _expected(self, table: Table, key: str, body: str | None) -> str:
+        if body and "\N{REPLACEMENT CHARACTER}" in body:
             # A body that is not UTF-8 was read with replacement characters, and would never
             # match. So that such a row can be mended, its original bytes are expected instead.
-            [stored] = self._read(session, _pairs({table: [key]}))
+            [stored] = self._read(_pairs({table: [key]}))
             if _body(stored) == body:
                 return stored
-        return body.encode().hex()
+        return "-" if body is None else body.encode().hex()
+
+
+def _field(value: bytes | int | None) -> str:
+    if isinstance(value, bytes):
+        return value.hex()
+    return "-" if value is None else str(value)
 
 
 def _pairs(keys: Keys) -> list[str]:
-    pairs: list[str] = []
-    for table, listed in keys.items():
-        name = table.name.encode().hex()
-        pairs += [f"{name},{key.encode().hex()}" for key in listed]
-    return pairs
+    names = {table: table.name.encode().hex() for table in keys}
+    return [f"{name},{key.encode().hex()}" for table, name in names.items() for key in keys[table]]
 
 
 def _by_table(keys: Keys, bodies: list[str]) -> Found:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
@@ -13,17 +12,18 @@ from anchorbeat.store.drivers.base import (
     END_OF_TIME,
     TIMEOUT,
     Applied,
+    Bodies,
     Change,
     Due,
-    Format1,
-    LogPage,
     Matches,
     Search,
     Store,
     Table,
-    merge_all,
+    first_key,
+    merge,
 )
 from anchorbeat.store.drivers.sql.database import Database
+from anchorbeat.store.drivers.sql.procedure import PostgreSQLWriter
 from anchorbeat.store.drivers.sql.session import (
     COUNTS,
     LONGEST_SCOPE,
@@ -34,7 +34,7 @@ from anchorbeat.store.drivers.sql.session import (
     index_prefix,
     text,
 )
-from anchorbeat.store.drivers.sql.writers import Keys
+from anchorbeat.store.drivers.sql.writers import Keys, MySQLWriter, SQLiteWriter
 
 # A table of up to this many rows is simply counted, so it is right even after edits by hand.
 _FEW_ROWS = 1000
@@ -43,11 +43,13 @@ _FEW_MATCHES = 20_000
 _COUNTED_AT_ONCE = 200_000
 _SPANS_AT_ONCE = 200
 _DELETED_AT_ONCE = 20_000
-# The rows of one log of format 1.
-_RECORDS = f"FROM {SCHEMA}anchorbeat_logs WHERE scope = %s AND name = %s"
-_HEAD = f"FROM {SCHEMA}anchorbeat_heads WHERE scope = %s AND name = %s"
+_SLOTS = f"FROM {COUNTS} WHERE scope = %s AND name = %s"
 
-Bodies = dict[Table, dict[str, str | None]]
+_WRITERS: dict[str, type[SQLiteWriter | PostgreSQLWriter]] = {
+    "sqlite": SQLiteWriter,
+    "mysql": MySQLWriter,
+    "postgresql": PostgreSQLWriter,
+}
 
 
 class SqlStore(Store):
@@ -60,14 +62,13 @@ class SqlStore(Store):
                 "Shorten one of them."
             )
         self._run, self._fetch, self._dialect = database.run, database.fetch, database.dialect
-        self._writer = self._dialect.writer(self._scope)
         self._in_table = f"FROM {ROWS} {self._dialect.by_key} WHERE scope = %s AND name = %s"
         self._in_index = f"FROM {ROWS} {self._dialect.by_due} WHERE due_index"
         self.location, self.has_one_writer = database.location, self._dialect.has_one_writer
-        self.format1 = _SqlFormat1(self, database, self._scope)
 
     def now(self) -> int:
-        return int(self._fetch(f"SELECT {self._dialect.now}")[0][0])
+        clock = self._dialect.now.format(local=time.time_ns() // 1000)
+        return int(self._fetch(f"SELECT {clock}")[0][0])
 
     def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
         return self._run(partial(self._apply, changes, read))
@@ -75,13 +76,12 @@ class SqlStore(Store):
     def scan(
         self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
-        # The first key after another is that key and a NUL. No text has the byte 0xFF.
-        start = prefix if after is None else max(prefix, after + "\0")
         statement = (
             f"SELECT `key`, value {self._in_table} AND `key` >= %s AND `key` < %s"
             f" ORDER BY `key` {self._dialect.limit}"
         )
-        bounds = start.encode(), prefix.encode() + b"\xff"
+        # No text has the byte 0xFF, so that ends the keys with the prefix.
+        bounds = first_key(prefix, after).encode(), prefix.encode() + b"\xff"
         rows = self._fetch(statement, self._scope, table.name.encode(), *bounds, limit)
         return [(text(key), text(value)) for key, value in rows]
 
@@ -113,7 +113,8 @@ class SqlStore(Store):
         limit: int,
         reverse: bool = False,
     ) -> list[Due]:
-        past, place = self._dialect.past(after[0], after[1].encode()) if after else ("true", [])
+        past = self._dialect.past.format(due=after[0]) if after else "true"
+        place = [after[1].encode()] if after else []
         statement = (
             f"SELECT due, `key`, value {self._in_index} = %s AND {past} AND due <= %s"
             f" ORDER BY {'due DESC, `key` DESC' if reverse else 'due, `key`'} {self._dialect.limit}"
@@ -122,7 +123,14 @@ class SqlStore(Store):
         return [Due(due, text(key), text(value)) for due, key, value in rows]
 
     def count(self, table: Table) -> int:
-        return self._run(partial(self._count, table.name.encode()))
+        ours = self._scope, table.name.encode()
+        first = f"SELECT 1 AS one {self._in_table} ORDER BY `key` {self._dialect.limit}"
+        [[few]] = self._fetch(f"SELECT count(*) FROM ({first}) AS few", *ours, _FEW_ROWS + 1)
+        if few <= _FEW_ROWS:
+            return int(few)
+        [[lowest, total]] = self._fetch(f"SELECT min(slot), sum(total) {_SLOTS}", *ours)
+        missed = 0 if lowest == 0 else self.database.run_apart(partial(self._fill_slot_0, ours))
+        return int(total or 0) + missed
 
     def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
         name = self._index(table, index)
@@ -145,146 +153,67 @@ class SqlStore(Store):
             start = bytes(found[0][0]) + b"\0"
         return names
 
+    def read_format1_log(self, log: str, after: int, limit: int) -> list[tuple[int, str]]:
+        statement = (
+            f"SELECT number, value FROM {SCHEMA}anchorbeat_logs"
+            " WHERE scope = %s AND name = %s AND number > %s ORDER BY 1 LIMIT %s"
+        )
+        given = self._scope, log.encode(), after, limit
+        records = self._fetch(statement, *given) if self._has_table("logs") else []
+        return [(number, text(record)) for number, record in records]
+
+    def drop_format1(self, logs: Sequence[str]) -> None:
+        """Format 1 had tables of its own for the logs, their heads, and values that expire."""
+        records = f"FROM {SCHEMA}anchorbeat_logs WHERE scope = %s AND name = %s"
+        for log in logs if self._has_table("logs") else ():
+            ours = self._scope, log.encode()
+            while first := self._fetch(f"SELECT min(number) {records}", *ours)[0][0]:
+                self._fetch(f"DELETE {records} AND number < %s", *ours, first + _DELETED_AT_ONCE)
+        for name in filter(self._has_table, ["heads", "cells"]):
+            self._fetch(f"DELETE FROM {SCHEMA}anchorbeat_{name} WHERE scope = %s", self._scope)
+
     def close(self) -> None:
         self.database.close()
 
     def _index(self, table: Table, index: str) -> bytes:
         return index_prefix(self._scope, table.name) + index.encode()
 
+    def _has_table(self, name: str) -> bool:
+        return bool(self._fetch(self._dialect.has_table.format(f"anchorbeat_{name}")))
+
     def _apply(self, changes: Sequence[Change], read: Keys, session: Session) -> Applied:
         """Try all the changes as one. After a conflict, read what they expect and try the rest."""
-        merged, committed = merge_all(changes), [True] * len(changes)
+        writer = _WRITERS[self._dialect.name](session, self._scope)
         stored: Bodies = {}
-        give_up = None
-        while merged is None or merged.expect or merged.put or merged.add:
-            if merged is not None:
-                with suppress(Conflict):
-                    return Applied(committed, self._writer.commit(session, merged, read))
-            # A later round reads only what the remaining changes expect. A change that has failed
+        give_up = time.monotonic() + TIMEOUT
+        merged, committed = merge(changes, stored)
+        while not merged.is_empty:
+            with suppress(Conflict):
+                return Applied(committed, writer.commit(merged, read))
+            # Only the rows that the remaining changes expect are read. A change that has failed
             # thus stays failed, and the rounds come to an end.
-            doubted = _expected_keys([merged] if stored and merged else changes)
-            for table, bodies in self._writer.read(session, doubted).items():
+            doubted = {table: list(rows) for table, rows in merged.expect.items()}
+            for table, bodies in writer.read(doubted).items():
                 stored.setdefault(table, {}).update(zip(doubted[table], bodies, strict=True))
-            tried, (merged, committed) = committed, _merge_given(changes, stored)
-            if committed == tried:
-                give_up = give_up or time.monotonic() + TIMEOUT
-                if time.monotonic() > give_up:
-                    raise TimeoutError("the expected rows keep changing")
-        return Applied(committed, self._writer.read(session, read))
+            tried, (merged, committed) = committed, merge(changes, stored)
+            if committed == tried and time.monotonic() > give_up:
+                raise TimeoutError("the expected rows keep changing")
+        return Applied(committed, writer.read(read))
 
-    def _count(self, name: bytes, session: Session) -> int:
-        ours = self._scope, name
-        first = f"SELECT 1 AS one {self._in_table} ORDER BY `key` {self._dialect.limit}"
-        [[few]] = session.fetch(f"SELECT count(*) FROM ({first}) AS few", *ours, _FEW_ROWS + 1)
-        if few <= _FEW_ROWS:
-            return int(few)
-        sums = f"SELECT min(slot), sum(total) FROM {COUNTS} WHERE scope = %s AND name = %s"
-        [[lowest, total]] = session.fetch(sums, *ours)
-        if lowest == 0:
-            return int(total)
-        if session.is_borrowed:
-            if not self._dialect.has_one_writer:
-                self.database.run_apart(partial(self._count, name))  # This fills slot 0.
-            return self._count_rows(name, session)
-        # Rows from format 1 or from a dump were not counted as they were written. So the first to
-        # ask counts the table, and puts the difference in slot 0. Until then the sum is not used.
-        with session.transaction(snapshot=True):
-            [[lowest, total]] = session.fetch(sums, *ours)
-            size = self._count_rows(name, session)
-        if lowest != 0:
-            ending = self._dialect.unless_present("scope, name, slot")
-            insert = f"INSERT INTO {COUNTS} VALUES (%s, %s, 0, %s) {ending}"
-            session.fetch(insert, *ours, size - int(total or 0))
-        return size
+    def _fill_slot_0(self, ours: tuple[bytes, bytes], session: Session) -> int:
+        """Return how many rows the writers' slots leave out, and keep that number in slot 0.
 
-    def _count_rows(self, name: bytes, session: Session) -> int:
-        """Count in pages, so that no statement outlasts its deadline."""
+        Rows from format 1 or from a dump were not counted as they were written. So the first to ask
+        counts the table. It does so in pages, so that no statement outlasts its deadline.
+        """
         rest, size, start = f"{self._in_table} AND `key` >= %s", 0, b""
         skip = f"SELECT `key` {rest} ORDER BY `key` {self._dialect.limit} OFFSET {_COUNTED_AT_ONCE}"
-        while found := session.fetch(skip, self._scope, name, start, 1):
-            size, start = size + _COUNTED_AT_ONCE, bytes(found[0][0])
-        return size + int(session.fetch(f"SELECT count(*) {rest}", self._scope, name, start)[0][0])
-
-
-def _merge_given(changes: Sequence[Change], stored: Bodies) -> tuple[Change, list[bool]]:
-    """Merge the changes that commit if the expected rows are as stored, and say which they are."""
-    merged, committed = Change(), []
-
-    def body_of(table: Table, key: str) -> str | None:
-        body = stored[table][key]
-        if key in merged.put.get(table, ()):
-            row = merged.put[table][key]
-        elif body is None:
-            row = merged.add.get(table, {}).get(key)
-        else:
-            return body
-        return row and row[0]
-
-    for change in changes:
-        expected = [(table, key) for table, rows in change.expect.items() for key in rows]
-        committed.append(all(body_of(t, key) == change.expect[t][key] for t, key in expected))
-        if committed[-1]:
-            for table, key in expected:
-                if key not in merged.put.get(table, ()):
-                    merged.expect.setdefault(table, {})[key] = stored[table][key]
-            merged.include_writes(change)
-    return merged, committed
-
-
-def _expected_keys(changes: Sequence[Change]) -> Mapping[Table, list[str]]:
-    keys: dict[Table, list[str]] = {}
-    for change in changes:
-        for table, rows in change.expect.items():
-            keys.setdefault(table, []).extend(rows)
-    return keys
-
-
-@dataclass
-class _SqlFormat1(Format1):
-    """Format 1 had the further tables `logs`, `heads`, `cells` and `locks`."""
-
-    database: Database
-    scope: bytes
-
-    def commit(self, change: Change) -> bool:
-        if not self._has("locks"):
-            return super().commit(change)
-        return self.database.run(partial(self._commit, change))
-
-    def tail(self, log: str, after: int, limit: int) -> LogPage:
-        fetch, ours = self.database.fetch, (self.scope, log.encode())
-        if not (self._has("heads") and (heads := fetch(f"SELECT head {_HEAD}", *ours))):
-            return LogPage(0, [])
-        page = f"SELECT number, value {_RECORDS} AND number BETWEEN %s AND %s ORDER BY 1 LIMIT %s"
-        records = fetch(page, *ours, after + 1, heads[0][0], limit)
-        return LogPage(heads[0][0], [(number, text(record)) for number, record in records])
-
-    def drop_log(self, log: str) -> None:
-        fetch, ours = self.database.fetch, (self.scope, log.encode())
-        if self._has("heads"):
-            while first := fetch(f"SELECT min(number) {_RECORDS}", *ours)[0][0]:
-                fetch(f"DELETE {_RECORDS} AND number < %s", *ours, first + _DELETED_AT_ONCE)
-            fetch(f"DELETE {_HEAD}", *ours)
-
-    def drop_cells(self) -> None:
-        if self._has("cells"):
-            self.database.fetch(
-                f"DELETE FROM {SCHEMA}anchorbeat_cells WHERE scope = %s", self.scope
-            )
-
-    def _has(self, table: str) -> bool:
-        query = self.database.dialect.has_table.format(f"anchorbeat_{table}")
-        return bool(self.database.fetch(query))
-
-    def _commit(self, change: Change, session: Session) -> bool:
-        """The older release's writers take turns by locking their namespace's row of `locks`."""
-        lock = f"INSERT INTO {SCHEMA}anchorbeat_locks VALUES (%s, 1)"
-        try:
-            with session.transaction():
-                session.fetch(f"{lock} {self.database.dialect.unless_present('scope')}", self.scope)
-                self.database.dialect.writer(self.scope).write(session, change)
-                # The older release keeps no counts, so its rows must be counted afresh.
-                session.fetch(f"DELETE FROM {COUNTS} WHERE scope = %s AND slot = 0", self.scope)
-        except Conflict:
-            return False
-        return True
+        with session.transaction(snapshot=True):
+            [[counted]] = session.fetch(f"SELECT sum(total) {_SLOTS} AND slot > 0", *ours)
+            while found := session.fetch(skip, *ours, start, 1):
+                size, start = size + _COUNTED_AT_ONCE, bytes(found[0][0])
+            size += session.fetch(f"SELECT count(*) {rest}", *ours, start)[0][0]
+        missed: int = size - int(counted or 0)
+        insert = f"INSERT INTO {COUNTS} VALUES (%s, %s, 0, %s) {self._dialect.keep}"
+        session.fetch(insert, *ours, missed)
+        return missed
