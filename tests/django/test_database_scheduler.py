@@ -45,8 +45,18 @@ def test_mirrored_entries(beside):
     beside(
         *("through_anchorbeat", "bad_rows", "copies_of_the_code", "killed_leader"),
         *("edit_before_write_back", "swapped_names", "name_taken_by_the_code", "large_table"),
-        *("enabled_while_away", "mended_row"),
+        *("enabled_while_away", "mended_row", "disabled_while_bad"),
     )
+
+
+def test_a_value_that_the_driver_cannot_decode_spoils_only_its_row(site, postgres_url):
+    site.needs("psycopg")  # psycopg2 reads it as the last day that Python has.
+    configure(site, OURS, postgres_url)
+    site.python("-m", "mysite.beside_dcb", "undecodable_values=infinity")
+
+
+def test_a_date_that_does_not_exist_spoils_only_its_row_in_sqlite(beside):
+    beside("undecodable_values=2030-02-31 00:00:00")
 
 
 SET_UP = """

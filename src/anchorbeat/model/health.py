@@ -45,6 +45,10 @@ def since_last_success(ledger: Ledger) -> list[Gap]:
 def troubles(ledger: Ledger, entry: Entry | None) -> list[Gap]:
     """Return the gaps that make an entry failing, oldest first. It is not failing without any."""
     recent = since_last_success(ledger)
+    # A bad row of django-celery-beat is in trouble without any run having failed. Disabling the row
+    # ends that trouble, and is noted as a pause of no runs.
+    disabled = max((g.last for g in recent if g.reason == "paused" and not g.runs), default=0)
+    recent = [gap for gap in recent if gap.runs or gap.reason != "error" or gap.last > disabled]
     if found := [gap for gap in recent if gap.reason in TROUBLES]:
         return found
     # A repair has mended the failures, but nobody has ended the pause that they caused.

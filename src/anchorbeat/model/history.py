@@ -265,7 +265,7 @@ def _is_fan_out(outcome: Outcome, entry: Entry | None) -> bool:
 def _gap_of(outcome: Outcome, *, is_fan_out: bool) -> Gap | None:
     """Return what an outcome says of its runs, where "succeeded" also counts as a reason."""
     first, last, kind, parts = outcome.first, outcome.last, outcome.kind, outcome.parts
-    if (kind == "delayed" and outcome.error) or (kind == "error" and not outcome.runs):
+    if (kind == "delayed" and outcome.error) or (kind in ("error", "paused") and not outcome.runs):
         return Gap(last, last, 0, kind, detail=outcome.detail)
     # A run that was sent by hand and met another says nothing new of its planned time.
     if outcome.is_skip and not (outcome.request and kind == "overlap"):

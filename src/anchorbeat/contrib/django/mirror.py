@@ -11,6 +11,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from hashlib import blake2b
+from typing import Any
 
 from anchorbeat.beat.lease import LeaseLost
 from anchorbeat.control.context import ControlContext
@@ -35,8 +36,8 @@ from anchorbeat.model.coordination import Lease
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, LONGEST_NAME, Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Pause, Pauses
-from anchorbeat.model.progress import Progress
 from anchorbeat.store import Transaction
+from anchorbeat.store.codec import Codec
 from anchorbeat.store.tables import (
     ENTRIES,
     FAILING,
@@ -58,12 +59,12 @@ _BAD_ROW = {"task": "anchorbeat.bad_row", "trigger": {"every": "1 day", "until":
 
 def record_of(row: TaskRow, declared: Container[str]) -> Mirrored:
     # A deploy may add the row's name to the code or take it out, and that changes what runs.
-    content = row[len(TIMING) : len(TIMING) + len(CONTENT)], row.name in declared
+    content = row[len(TIMING) : len(TIMING) + len(CONTENT)], row.name in declared, row.unreadable
     # Only a form refuses a blank name, and SQLite does not limit a name's length.
     is_usable = row.name.strip() and len(row.name) <= LONGEST_NAME
     name = row.name if is_usable else f"PeriodicTask {row.id}"
     timing = _digest(row[: len(TIMING)])
-    return Mirrored(name, timing, _digest(content), str(row.date_changed), row.enabled)
+    return Mirrored(name, timing, _digest(content), row.saved, row.enabled)
 
 
 def may_be_spent(row: TaskRow, now: datetime) -> bool:
@@ -99,13 +100,13 @@ class Batch:
         self._in_code = {*context.in_code(names), *(n for n in names if n in code_names)}
 
         self._entries: list[ValidEntry] = []
-        # The entries that start afresh from their row's last run, as new ones, and those that go.
-        self._restarted, self._removed = list[str](), list[str]()
+        # The rows to write or delete in the store before the entries are stored.
+        self._writes: list[tuple[Codec[Any, Any], Any, Any]] = []
+        self._notices = Notices()
         # The rows that were bad and now run, each with its entry's incarnation.
         self._mended: dict[str, int] = {}
         # By entry: None if its row is now disabled, or else the instant from which it is enabled.
         self._enabled_at: dict[str, int | None] = {}
-        self._moved: dict[str, Progress] = {}
         for pk in earlier.keys() & deleted:
             self._release(pk, earlier[pk])
         for row in rows:
@@ -119,15 +120,9 @@ class Batch:
         stored = tx.get(LEASES, DEFAULT_SCHEDULE)
         if not (stored and lease and stored.holder and stored.term == lease.term):
             raise LeaseLost
-        # Unlike `Schedule.remove`, this cancels no run that has been sent. Projects delete a
-        # one-off's row as soon as it is disabled, and its message may still be in the queue then.
-        notices = Notices()
-        for name in self._removed:
-            tx.delete(name, ENTRIES, *(() if name in self._in_code else (PAUSES, FAILING)))
-            notices.changed(name, DEFAULT_SCHEDULE)
-        notices.post(tx)
-        for name in self._restarted:
-            tx.delete(name, ENTRIES, *(() if name in self._mended else (FAILING,)))
+        for codec, key, value in self._writes:
+            tx.put(codec, key, value)
+        self._notices.post(tx)
         upsert(self._context, self._entries, tx)
         for valid in self._entries:
             # A mended row is still the same entry. As a new incarnation it would lose its gaps.
@@ -136,14 +131,20 @@ class Batch:
                 tx.put(ENTRIES, name, stamped(valid.dumped, since, born=self._mended[name]))
         amends = {name: partial(self._pauses, name, at) for name, at in self._enabled_at.items()}
         amend_pauses(self._context, amends, tx, must_exist=False)
-        for entry in (each.entry for each in self._entries if each.entry.policy.problem):
-            # This puts the cause into the entry's history, and makes it failing.
-            error = Outcome.of(entry.name, "error", self._now, self._now, entry.policy.problem)
-            tx.put(NOTES, note_key(error), Note(error._replace(runs=0), DEFAULT_SCHEDULE))
-        for name, progress in self._moved.items():
-            tx.put(PROGRESS, name, progress)
         for pk in (*self.records, *self._deleted):
             tx.put(MIRRORED, pk, self.records.get(pk))
+
+    def _delete(self, name: str, *codecs: Codec[str, Any]) -> None:
+        self._writes += [(codec, name, None) for codec in codecs]
+
+    def _remove(self, name: str) -> None:
+        """Unlike `Schedule.remove`, this cancels no run that has been sent.
+
+        Projects delete a one-off's row as soon as it is disabled, and its message may still be in
+        the queue then.
+        """
+        self._delete(name, ENTRIES, *(() if name in self._in_code else (PAUSES, FAILING)))
+        self._notices.changed(name, DEFAULT_SCHEDULE)
 
     def _is_spent(self, row: TaskRow, old: Mirrored | None) -> bool:
         """Whether django-celery-beat would disable the row now."""
@@ -158,7 +159,7 @@ class Batch:
     def _release(self, pk: int, old: Mirrored) -> None:
         """Undo what a row did under a name that it no longer has, unless another row has it now."""
         if old.name not in self._names and self._entry_of(pk, old.name):
-            self._removed.append(old.name)
+            self._remove(old.name)
         elif old.name in self._in_code:
             self._enabled_at.setdefault(self._code_names.get(old.name, old.name), self._now)
 
@@ -169,7 +170,7 @@ class Batch:
             self._entries.append(valid)
         elif self._entry_of(row.id, name) and (is_copy or not self._has_no_run_left(row.id, name)):
             # An entry that has had its last run stays, so that its history can still be seen.
-            self._removed.append(name)
+            self._remove(name)
         runs_as = self._code_names.get(name, name)
         if is_copy:
             self._move_position(row, runs_as, is_new=old is None)
@@ -212,18 +213,34 @@ class Batch:
                 data["trigger"] = {"at": to_datetime(self._now, context.zone).isoformat()}
             valid = validate(data)
         except Exception as error:  # Celery's schedules raise all sorts for a bad field.
-            if isinstance(error, Finished) or not row.enabled:
+            if isinstance(error, Finished) or not (row.enabled or entry):
                 return None
             problem = problem_of(name, error)
-            self.records[row.id] = record._replace(is_bad=True)
-            message = "The PeriodicTask %r cannot run: %s"
-            logger.error(message, name, problem, extra={"event": "bad-row"})
+            self._report_bad(row, name, problem)
             return validate({"name": name, **_BAD_ROW}, problem=problem)
         if not goes_on and name in self._stored:
-            self._restarted.append(name)
+            # The entry starts afresh from its row's last run, as a new one does.
+            self._delete(name, ENTRIES)
             if entry and not self._has_run_elsewhere(row, name):
                 self._mended[name] = entry.born
+            else:
+                self._delete(name, FAILING)
         return valid
+
+    def _report_bad(self, row: TaskRow, name: str, problem: str) -> None:
+        """Put the cause into the entry's history, which makes it failing.
+
+        A bad row that is disabled keeps its entry, and so its history. That gets a line for the
+        pause instead, which ends the failing (see `model.health.troubles`).
+        """
+        if row.enabled:
+            self.records[row.id] = self.records[row.id]._replace(is_bad=True)
+            message = "The PeriodicTask %r cannot run: %s"
+            logger.error(message, name, problem, extra={"event": "bad-row"})
+            line = Outcome.of(name, "error", self._now, self._now, problem)
+        else:
+            line = Outcome.of(name, "paused", self._now, self._now, ROW_DISABLED)
+        self._writes.append((NOTES, note_key(line), Note(line._replace(runs=0), DEFAULT_SCHEDULE)))
 
     def _move_position(self, row: TaskRow, name: str, *, is_new: bool) -> None:
         """Have an entry in the code go on from where django-celery-beat had got with its copy."""
@@ -232,7 +249,8 @@ class Batch:
         if self._is_taking_over and reached and progress and progress.schedule == DEFAULT_SCHEDULE:
             has_never_run = is_new and row.enabled and progress.last is None and not progress.edit
             if has_never_run or self._has_run_elsewhere(row, name):
-                self._moved[name] = replace(progress, position=reached, due=self._now)
+                moved = replace(progress, position=reached, due=self._now)
+                self._writes.append((PROGRESS, name, moved))
 
     def _reached(self, row: TaskRow) -> int | None:
         """Return the instant up to which django-celery-beat's scheduler would send nothing."""

@@ -18,7 +18,6 @@ column is ahead of the entry's position only if another scheduler has run the ro
 """
 
 import signal
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -30,7 +29,6 @@ from celery import Celery
 from django.apps import apps
 from django.conf import settings
 from django.db import connections, transaction
-from django.db.models import Count, F
 
 from anchorbeat.app.django.periodic_tasks import periodic_tasks
 from anchorbeat.app.schedulers import DATABASE_SCHEDULER, runs_periodic_tasks
@@ -43,6 +41,7 @@ from anchorbeat.control.transfer.django_celery_beat import (
     TaskRow,
     aware,
     read_rows,
+    with_text_columns,
 )
 from anchorbeat.errors import InvalidSetting, StoreUnavailable
 from anchorbeat.model.alerts import logger
@@ -135,9 +134,6 @@ class RowFollower:
         self._ready_for: Lease | None = None
         # A copy of the store's table `periodic_tasks`, which only the leader writes.
         self._known: dict[int, Mirrored] = {}
-        # Python's hash of each row when it last matched its record. That is several times quicker
-        # than the record's digests, which must be the same in every process.
-        self._hashes: dict[int, int] = {}
         # The ids of the rows that django-celery-beat once copied from `beat_schedule`, by name.
         self._copies: dict[str, int] = {}
         self._stamp: datetime | None = None
@@ -219,7 +215,7 @@ class RowFollower:
         return schedule != DEFAULT_SCHEDULE or lease is self._ready_for
 
     def _take_over(self, lease: Lease) -> None:
-        self._lease, self._swept_to, self._hashes = lease, 0, {}
+        self._lease, self._swept_to = lease, 0
         # A row under an entry's earlier name is a copy too, and must not also run. It stands for
         # that entry unless there is a row with the present name.
         names = {name: name for name in self._declared}
@@ -237,52 +233,45 @@ class RowFollower:
         """Compare the next page of rows, and after the last one look for deleted rows."""
         if not self._swept_to:
             self._sweep_at = self._clock.uptime() + _SWEEP_PERIOD
-        rows = read_rows(self._tasks.filter(pk__gt=self._swept_to or 0).order_by("pk")[:size])
+        rows = read_rows(self._tasks.filter(pk__gt=self._swept_to or 0), size)
         self._compare(rows)
         if len(rows) < size:
             self._remove_deleted()
-        self._swept_to = rows[-1].id if len(rows) == size else None
+        self._swept_to = rows[-1].id if len(rows) >= size else None
         return rows
 
     def _compare_saved(self, since: datetime) -> None:
         """Because of the margin, the query finds some rows again. Those are not read in full."""
-        saves = self._tasks.filter(date_changed__gte=since).values_list("pk", "date_changed")
-        known = self._known
-        self._compare_ids([pk for pk, at in saves if pk not in known or known[pk].saved != str(at)])
+        recent = with_text_columns(self._tasks.filter(date_changed__gte=since))
+        saves, known = recent.values_list("pk", "saved"), self._known
+        self._compare_ids([pk for pk, at in saves if pk not in known or known[pk].saved != at])
 
     def _compare_ids(self, ids: Collection[int]) -> None:
         for some in batches(ids, _PAGE):
             self._compare(read_rows(self._tasks.filter(pk__in=some)))
 
     def _remove_deleted(self) -> None:
-        """Have the database count the rows in each range of ids. List only ranges that differ."""
-        ranges = self._tasks.values_list(F("pk") - F("pk") % _PAGE).order_by()
-        counts, ids = dict(ranges.annotate(Count("pk"))), sorted(self._known)
-        start, deleted = 0, set()
-        while start < len(ids):
-            first = ids[start] - ids[start] % _PAGE
-            end = bisect_left(ids, first + _PAGE, start)
-            if counts.get(first) != end - start:
-                rows = self._tasks.filter(pk__gte=first, pk__lt=first + _PAGE)
-                deleted |= set(ids[start:end]).difference(rows.values_list("pk", flat=True))
-            start = end
-        for some in batches(deleted, _PAGE):
+        for some in batches(self._deleted_among(sorted(self._known)), _PAGE):
             self._compare([], deleted=some)
+
+    def _deleted_among(self, ids: Sequence[int]) -> list[int]:
+        """Have the database count the rows in a range of ids, and list only where that differs."""
+        rows = self._tasks.filter(pk__range=(ids[0], ids[-1])) if ids else self._tasks.none()
+        if len(ids) <= _PAGE:
+            return [*set(ids).difference(rows.values_list("pk", flat=True))]
+        if rows.count() == len(ids):
+            return []
+        return self._deleted_among(ids[: len(ids) // 2]) + self._deleted_among(ids[len(ids) // 2 :])
 
     def _compare(self, rows: Sequence[TaskRow], deleted: Collection[int] = ()) -> None:
         """Bring the entries of some rows up to date. Unchanged rows cost no call to the store."""
         now, is_taking_over = to_datetime(self._clock.now()), self._lease is not self._ready_for
         self._copies |= {name: row.id for row in rows if (name := self._code_names.get(row.name))}
-        # The last two columns are the ones that we write back.
-        hashes = {row.id: hash(row[:-2]) for row in rows}
         changed = [
             row
             for row in rows
             if (old := self._known.get(row.id)) is None
-            or (
-                self._hashes.get(row.id) != hashes[row.id]
-                and old[:-1] != record_of(row, self._code_names)[:-1]
-            )
+            or old._replace(is_bad=False) != record_of(row, self._code_names)
             # A new leader tries bad rows again, since its code may accept their arguments.
             or (is_taking_over if old.is_bad else may_be_spent(row, now))
         ]
@@ -294,11 +283,8 @@ class RowFollower:
             self._known |= batch.records
             for pk in deleted:
                 del self._known[pk]
-                self._hashes.pop(pk, None)
             if batch.spent:
                 self._disable(batch.spent)
-            hashes = {pk: each for pk, each in hashes.items() if pk not in batch.spent}
-        self._hashes |= hashes
 
     def _disable(self, spent: dict[int, str]) -> None:
         """Leave the rows as django-celery-beat would, so that enabling a one-off runs it again."""

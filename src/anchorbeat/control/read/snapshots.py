@@ -130,7 +130,9 @@ class Snapshot:
 
     def health(self) -> Health:
         if isinstance(self.entry, Damaged):
-            return "failing"
+            # A bad row of django-celery-beat stops failing when it is disabled.
+            is_disabled = self.entry.periodic_task_id and self.pause and not self.troubles()
+            return "unknown" if is_disabled else "failing"
         return health.health_of(self.ledger, self.entry, is_overdue=self.overdue() is not None)
 
 

@@ -4,9 +4,11 @@ The rows are read through Django's ORM, as plain tuples. That package's own sche
 used, because it writes to the rows as it reads them.
 """
 
+from collections import namedtuple
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 from celery import Celery, schedules
 
@@ -21,9 +23,6 @@ from anchorbeat.model.message import describe_error
 from anchorbeat.triggers import zone_of
 from anchorbeat.triggers.zones import zone_name
 
-# A `PeriodicTask` with its schedule, as a named tuple of `COLUMNS`.
-TaskRow = Any
-
 _ROUTING = ("queue", "exchange", "routing_key", "priority")
 _CRONTAB = tuple(f"crontab__{field}" for field in CRONTAB_FIELDS)
 _SOLAR = ("solar__event", "solar__latitude", "solar__longitude")
@@ -33,7 +32,13 @@ TIMING = (
     *(*_CRONTAB, "zone", *_SOLAR, "clocked__clocked_time"),
 )
 CONTENT = ("task", "args", "kwargs", "headers", "expire_seconds", "description", *_ROUTING)
-COLUMNS = (*TIMING, *CONTENT, "id", "name", "date_changed", "last_run_at", "total_run_count")
+_OTHERS = ("id", "name", "date_changed", "saved", "last_run_at", "total_run_count")
+_COLUMNS = (*TIMING, *CONTENT, *_OTHERS)
+
+# A `PeriodicTask` with its schedule. `unreadable` names the columns that could not be decoded, and
+# those are then None.
+TaskRow = Any
+_Row = cast(Any, namedtuple)("_Row", (*_COLUMNS, "unreadable"), defaults=[()])
 
 # Our time for a solar event and Celery's differ by up to this much. Whichever scheduler takes over
 # from the other must not take its own time for a second event.
@@ -60,13 +65,41 @@ def read(context: ControlContext, url: str | None) -> tuple[str, list[Foreign]]:
     ]
 
 
-def read_rows(tasks: Any) -> list[TaskRow]:
-    from django.db.models import CharField, ExpressionWrapper, F
+def read_rows(tasks: Any, limit: int | None = None) -> list[TaskRow]:
+    """Return a queryset's rows in the order of their ids.
 
-    # The zone is read as text. Its own field raises for a name that this machine does not know,
-    # and that would fail the query for every row.
-    zone = ExpressionWrapper(F("crontab__timezone"), CharField())
-    return list(tasks.annotate(zone=zone).values_list(*COLUMNS, named=True))
+    A database can hold values that Python cannot, such as PostgreSQL's time `infinity`, and one of
+    those fails the whole query. The rows are then halved until the bad one is read by itself.
+    """
+    from django.db import DataError
+
+    # Django's own converters raise the last two, as for MySQL's zero date or SQLite's 31 February.
+    undecodable = (DataError, AttributeError, ValueError)
+    tasks = with_text_columns(tasks).order_by("pk")
+    with suppress(*undecodable):
+        return [_Row(*values) for values in tasks.values_list(*_COLUMNS)[:limit]]
+    ids = list(tasks.values_list("pk", flat=True)[:limit])
+    if len(ids) > 1:
+        middle = ids[len(ids) // 2]
+        lower, upper = tasks.filter(pk__lt=middle), tasks.filter(pk__range=(middle, ids[-1]))
+        return read_rows(lower) + read_rows(upper)
+    found = {}
+    for column in _COLUMNS:
+        with suppress(*undecodable):
+            found[column] = tasks.filter(pk__in=ids).values_list(column, flat=True).first()
+    unreadable = tuple(column for column in _COLUMNS if column not in found)
+    # If the name is missing, the row has been deleted meanwhile.
+    return [_Row(*map(found.get, _COLUMNS), unreadable)] if found["name"] is not None else []
+
+
+def with_text_columns(tasks: Any) -> Any:
+    """Add `zone` and `saved`, which are columns as text, and so can be read whatever they hold."""
+    from django.db.models import CharField
+    from django.db.models.functions import Cast
+
+    return tasks.annotate(
+        zone=Cast("crontab__timezone", CharField()), saved=Cast("date_changed", CharField())
+    )
 
 
 def convert(context: ControlContext, name: str, row: TaskRow) -> dict[str, Any]:
@@ -74,6 +107,11 @@ def convert(context: ControlContext, name: str, row: TaskRow) -> dict[str, Any]:
 
     Raise Finished if it will not run again, and InvalidSchedule if it is bad.
     """
+    for column in row.unreadable:
+        raise InvalidSchedule(
+            f"its {column.rpartition('__')[2]} cannot be read: "
+            "set it to a real time between the years 1 and 9999, or to NULL"
+        )
     start, end = aware(row.start_time), aware(row.expires)
     # django-celery-beat counts a one-off's run at once, and disables the row a little later.
     if row.one_off and row.total_run_count:
@@ -131,9 +169,8 @@ def counted_from(row: TaskRow) -> datetime | None:
     if last_run := aware(row.last_run_at):
         return last_run + SOLAR_TOLERANCE if row.solar__event else last_run
     # Without USE_TZ, Django itself writes `date_changed` in the project's zone.
-    saved: datetime = row.date_changed
-    zone = saved.tzinfo or timezone.get_default_timezone()
-    return None if row.start_time else saved.replace(tzinfo=zone)
+    saved: datetime | None = None if row.start_time else row.date_changed
+    return saved and saved.replace(tzinfo=saved.tzinfo or timezone.get_default_timezone())
 
 
 def aware(moment: datetime | None) -> datetime | None:

@@ -418,6 +418,57 @@ def mended_row(traveller):
     assert gaps == [(minute(20), minute(20)), (minute(50), minute(60))], gaps
 
 
+def disabled_while_bad(traveller):
+    """It keeps its history and gaps in whatever order it is broken, disabled and mended."""
+    spoil, mend = partial(save, args="["), partial(save, args='["row"]')
+    off, on = partial(save, enabled=False), partial(save, enabled=True)
+    for before, after in [
+        ([spoil, off], [mend, on]),
+        ([spoil, off], [on, mend]),
+        ([spoil, off], [partial(mend, enabled=True)]),
+        ([off, spoil], [mend, on]),
+        ([partial(spoil, enabled=False)], [mend, on]),
+    ]:
+        world = World(traveller)
+        add(**cron("*/10"))
+        world.use(Ours).until(11).use(None).until(35).use(Ours).until(41)
+        for minutes, edit in enumerate([*before, None, *after], 43):
+            world.until(minutes, {minutes: edit or int}).beat.replica.chores.settle()
+            is_bad = rows.filter(enabled=True, args="[").exists()
+            if is_bad or not rows.get().enabled:
+                assert world.schedule.status().failing == is_bad, (before, after, minutes)
+                assert (world.schedule.get("row").health == "failing") == is_bad
+        world.until(61).beat.replica.chores.settle()
+        assert world.times() == [10, 35, 40, 50, 60], (before, after, world.times())
+        sent = {each.last for each in world.schedule.history("row") if each.kind == "sent"}
+        assert sent == {minute(n) for n in (10, 30, 40, 50, 60)}, (before, after, sent)
+        gaps = [(gap.first, gap.last) for gap in world.schedule.gaps("row").stretches]
+        assert gaps == [(minute(20), minute(20))], (before, after, gaps)
+
+
+def undecodable_values(traveller, value):
+    """A time that Python cannot hold makes its own row bad, and edits of others are followed."""
+    world, columns = World(traveller), ("expires", "start_time", "last_run_at", "date_changed")
+    for name in (*columns, "row"):
+        add(name, **every(2))
+    add("clocked_time", **once(50))
+    world.use(Ours).until(1)
+    update = "UPDATE django_celery_beat_{} SET {} = %s WHERE {}"
+    with connection.cursor() as cursor:
+        cursor.execute(update.format("clockedschedule", "clocked_time", "1 = 1"), [value])
+        for column in columns:
+            cursor.execute(update.format("periodictask", column, f"name = '{column}'"), [value])
+    add("added", **every(1))
+    world.until(2).use(Ours).until(4, {3: lambda: save(enabled=False)})
+    assert (world.times(), world.times("added")) == ([2], [2, 3, 4])
+    for name in (*columns, "clocked_time"):
+        assert f"{name} cannot be read" in world.schedule.get(name).problem
+    left_out = " ".join(world.schedule.export_from("django-celery-beat").left_out)
+    assert "'expires' is left out: its expires cannot be read" in left_out
+    rows.filter(name="expires").update(expires=None)
+    assert world.until(7).times("expires")[-1] == 6
+
+
 def killed_leader(traveller):
     """Its successor writes back what it had sent, and heeds the edits made in between."""
     world = World(traveller)
