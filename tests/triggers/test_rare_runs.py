@@ -9,6 +9,7 @@ from dateutil.rrule import rrulestr
 
 from anchorbeat import every
 from anchorbeat.triggers.instants import to_instant
+from anchorbeat.triggers.rrule import RuleCalendar
 from tests.triggers.asking import bound, instant, runs
 
 END = instant("9990-01-01")
@@ -32,12 +33,15 @@ def test_a_rule_goes_on_after_any_wait(rule, second_run):
     assert bound(recurrence).before(instant(second_run)) == instant("2020-01-01")
 
 
-def test_a_count_may_take_thousands_of_years():
+def test_a_count_is_found_without_visiting_each_day(monkeypatch):
+    days, times_on = [], RuleCalendar.times_on
+    monkeypatch.setattr(RuleCalendar, "times_on", lambda *a: days.append(a) or times_on(*a))
     rule = "FREQ=MINUTELY;INTERVAL=997;BYHOUR=9;BYMINUTE=0;COUNT=2000"
     trigger = bound(every(rule, start="2020-01-01 09:00"))
     last = datetime(2020, 1, 1, 9, tzinfo=UTC) + 1999 * timedelta(days=997)
     assert trigger.before(END) == to_instant(last)
     assert trigger.after(to_instant(last)) is None
+    assert len(days) < 5000  # The runs span two million days.
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -47,38 +47,35 @@ _on_shared_tasks: list[tuple[Any, Recurrence]] = []
 
 @noting_refusals
 def decorate(target: Any, recurrence: Recurrence) -> None:
-    for layer in _layers(target):
-        # `isinstance` would ask a proxy for its class, and so evaluate it.
-        kind = type(layer)
-        if issubclass(kind, PromiseProxy):
-            layer.__then__(_add, layer, _Mark(recurrence))
-            return
-        if issubclass(kind, Proxy):
-            if not _is_shared_task(layer):
-                raise InvalidSchedule(
-                    "this proxy is not a task: decorate an @app.task or a @shared_task"
-                )
-            _on_shared_tasks.append((layer, recurrence))
-            return
-        if issubclass(kind, Task):
-            _add(layer, _Mark(recurrence))
-            return
-    if isinstance(target, Signature):
+    inner = [target, *_layers(target)][-1]
+    # `isinstance` would ask a proxy for its class, and so evaluate it.
+    if issubclass(type(inner), PromiseProxy):
+        inner.__then__(_add, inner, _Mark(recurrence))
+    elif issubclass(type(inner), Proxy):
+        if not _is_shared_task(inner):
+            raise InvalidSchedule(
+                "this proxy is not a task: decorate an @app.task or a @shared_task"
+            )
+        _on_shared_tasks.append((inner, recurrence))
+    elif isinstance(inner, Task):
+        _add(inner, _Mark(recurrence))
+    elif isinstance(target, Signature):
         raise InvalidSchedule(
             f"a signature cannot be decorated: call app.add_periodic_task(schedule, {target!r})"
         )
     # Celery makes no task of what has no name, such as a `partial`.
-    if not (callable(target) and hasattr(target, "__dict__") and hasattr(target, "__name__")):
+    elif not (callable(target) and hasattr(target, "__dict__") and hasattr(target, "__name__")):
         raise InvalidSchedule(
             f"{shown(target)} cannot be scheduled: decorate a task, and give arguments as args="
         )
-    name = getattr(target, "__qualname__", type(target).__qualname__)
-    mark = _Mark(recurrence, label=f"{target.__module__}.{name}")
-    _add(target, mark)
-    _awaiting_task.add(mark)
-    # From now on, it matters whose task each function is.
-    _possible_owners.update(_state._get_active_apps())
-    _state.connect_on_app_finalize(_note_copies)
+    else:
+        name = getattr(target, "__qualname__", type(target).__qualname__)
+        mark = _Mark(recurrence, label=f"{target.__module__}.{name}")
+        _add(target, mark)
+        _awaiting_task.add(mark)
+        # From now on, it matters whose task each function is.
+        _possible_owners.update(_state._get_active_apps())
+        _state.connect_on_app_finalize(_note_copies)
 
 
 def decorated_tasks(app: Celery) -> Iterator[tuple[str, Recurrence]]:
@@ -95,10 +92,8 @@ def decorated_tasks(app: Celery) -> Iterator[tuple[str, Recurrence]]:
 
 def never_tasks() -> list[str]:
     """Name what was decorated, yet is a task of no app."""
-    if not _awaiting_task:
-        return []
-    for mark in _marks(*_everything_registered()):
-        _awaiting_task.discard(mark)
+    if _awaiting_task:
+        _awaiting_task.difference_update(_marks(*_everything_registered()))
     if _awaiting_task:
         gc.collect()  # A mark on a task of a discarded app is no mistake, and goes with it.
     return sorted({mark.label for mark in _awaiting_task})

@@ -8,6 +8,7 @@ add its type to `Keywords` for users' type checkers. A test checks that the thre
 
 import asyncio
 import inspect
+import re
 from collections.abc import (
     AsyncIterable,
     Awaitable,
@@ -106,12 +107,10 @@ def entry_name(value: object) -> str:
         raise InvalidSchedule(
             f"the name {shown(value)} has {len(value)} characters: use at most {LONGEST_NAME}"
         )
-    try:
-        value.encode()
-    except UnicodeEncodeError:
+    if not value.isascii() and re.search("[\ud800-\udfff]", value):
         raise InvalidSchedule(
             f"the name {shown(value)} is not valid Unicode: remove its lone surrogates"
-        ) from None
+        )
     return value
 
 

@@ -34,6 +34,7 @@ _USUAL_OPTIONS = {
 }
 # Real options that look like a slip for one of the above.
 _RARE_OPTIONS = {"exchange_type", "expiration", "expire_seconds", "retries", "stamped_headers"}
+_OUR_KEYWORDS = {*check.KEYWORDS} - {"schedule"}
 # Parts of an entry, which `add_periodic_task` files under options like any unknown keyword.
 _MISPLACED = {
     "options": "give what is in it directly, as in add_periodic_task(..., queue='mail')",
@@ -42,8 +43,8 @@ _MISPLACED = {
     "queue_name": "did you mean 'queue'?",
     "relative": "write schedule(..., relative=True)",
     "timezone": "write every(..., tz=...) or cron(..., tz=...)",
+    **{word: f"write every(..., {word}=...) or cron(..., {word}=...)" for word in _OUR_KEYWORDS},
 }
-_OUR_KEYWORDS = {*check.KEYWORDS} - {"schedule"}
 _LIKENESS = 0.75
 
 
@@ -112,8 +113,6 @@ def _remedy(key: object) -> str | None:
         return None
     if key in _MISPLACED:
         return _MISPLACED[key]
-    if key in _OUR_KEYWORDS:
-        return f"write every(..., {key}=...) or cron(..., {key}=...)"
     close = get_close_matches(key.lower(), _USUAL_OPTIONS | _OUR_KEYWORDS, n=1, cutoff=_LIKENESS)
     return f"did you mean {close[0]!r}?" if close else None
 

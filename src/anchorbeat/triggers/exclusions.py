@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, tzinfo
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from operator import itemgetter
 from typing import Any
 
@@ -37,13 +37,9 @@ class Exclusions:
     calendars: tuple[Foreign, ...]
 
     def applied_to(self, series: Series, clock: WallClock) -> Series:
-        merged: list[Span] = []
-        for first, last in sorted(_instants(*span, clock.zone) for span in self.spans):
-            if merged and first <= merged[-1][1] + 1:
-                merged[-1] = merged[-1][0], max(merged[-1][1], last)
-            else:
-                merged.append((first, last))
-        return _Excluding(series, merged, self.calendars, clock)
+        spans = sorted(_instants(*span, clock.zone) for span in self.spans)
+        reaching = accumulate(spans, lambda earlier, span: (span[0], max(earlier[1], span[1])))
+        return _Excluding(series, list(reaching), self.calendars, clock)
 
     def describe(self, zone: tzinfo) -> str:
         def local(end: date) -> str:
@@ -74,7 +70,8 @@ class Exclusions:
 @dataclass(frozen=True, slots=True)
 class _Excluding(Series):
     series: Series
-    # In order, without overlaps.
+    # In the order of their starts. A span that lies inside an earlier one is stretched to that
+    # one's end, so only the last span that starts before a run has to be looked at.
     spans: list[Span]
     calendars: tuple[Foreign, ...]
     clock: WallClock

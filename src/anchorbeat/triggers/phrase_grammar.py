@@ -48,7 +48,7 @@ _TIME = (
     rf"|\d\d?(?! (?:{UNIT}|{MONTH_NAME}|of|times|past|[ap]m) ))"
 )
 _TERM = rf"[\d.]+ (?:- )?{UNIT}"
-_CHOICES = {
+_AMBIGUOUS = {
     "bi (?:- )?weekly|biweekly": "write '2 weeks', or two days such as 'monday and thursday'",
     "(?:bi|semi) (?:- )?monthly|(?:bi|semi)monthly": "write '2 months' or '1st and 15th'",
     "bi (?:- )?annually|biannual(?:ly)?": "write '6 months' or '2 years'",
@@ -112,32 +112,25 @@ def _weekdays(tokens: Tokens, said: Clauses) -> bool:
 
 
 def _days(tokens: Tokens) -> frozenset[int]:
-    days: set[int] = set()
     tokens.take(f"from(?= {DAY_NAME} {TO} {DAY_NAME} )")
-    while True:
-        if match := tokens.take("(weekday|weekend)(?: days?)?"):
-            days.update(_DAY_GROUPS[match[1]])
-        else:
-            days |= _range(tokens, DAY_NAME, DAYS)
-        if not days or not (
-            tokens.peek(_ANY_DAY) or tokens.take(f"(?:{AND}|or)(?: on| every)?(?= {_ANY_DAY} )")
-        ):
-            return frozenset(days)
-
-
-def _range(tokens: Tokens, name: str, numbers: Mapping[str, int]) -> set[int]:
-    """Read a name, or a range of names that may wrap around."""
-    if not (match := tokens.take(f"({name})(?: {TO} ({name}))?")):
-        return set()
-    first, last, every = numbers[match[1]], numbers[match[2] or match[1]], set(numbers.values())
-    return {n for n in every if (n - first) % len(every) <= (last - first) % len(every)}
+    items = tokens.take_list(
+        f"({DAY_NAME})(?: {TO} ({DAY_NAME}))?|(weekday|weekend)(?: days?)?",
+        separator=f"(?:(?:{AND}|or)(?: on| every)? )?",
+    )
+    return frozenset(
+        day for item in items for day in _DAY_GROUPS.get(item[3]) or _range(item, DAYS)
+    )
 
 
 def _month_names(tokens: Tokens) -> frozenset[int]:
-    months = _range(tokens, MONTH_NAME, MONTHS)
-    while months and tokens.take(f"{AND}(?= {MONTH_NAME} )"):
-        months |= _range(tokens, MONTH_NAME, MONTHS)
-    return frozenset(months)
+    items = tokens.take_list(f"({MONTH_NAME})(?: {TO} ({MONTH_NAME}))?", separator=f"{AND} ")
+    return frozenset(month for item in items for month in _range(item, MONTHS))
+
+
+def _range(item: re.Match[str], numbers: Mapping[str, int]) -> set[int]:
+    """Return the numbers for a name, or for a range of names that may wrap around."""
+    first, last, every = numbers[item[1]], numbers[item[2] or item[1]], set(numbers.values())
+    return {n for n in every if (n - first) % len(every) <= (last - first) % len(every)}
 
 
 def _months(tokens: Tokens, said: Clauses) -> bool:
@@ -203,13 +196,11 @@ def _date(tokens: Tokens, said: Clauses, *, is_listed: bool) -> set[tuple[Pick, 
 
 def _places(tokens: Tokens, place: str) -> set[int]:
     places: set[int] = set()
-    while match := tokens.take(f"({place})(?: {TO} (?:the )?({place}))?"):
-        first, last = _place(match[1]), _place(match[2] or match[1])
+    for item in tokens.take_list(f"(({place})(?: {TO} (?:the )?({place}))?)", f"{AND}(?: the)? "):
+        first, last = _place(item[2]), _place(item[3] or item[2])
         if first > last or first * last <= 0 or max(-first, last) > 31:
-            raise InvalidSchedule(f"{match[0].strip()!r} is not in a month: use 1st to 31st")
+            raise InvalidSchedule(f"{item[1]!r} is not in a month: use 1st to 31st")
         places.update(range(first, last + 1))
-        if not tokens.take(f"{AND}(?: the)?(?= {place} )"):
-            break
     return places
 
 
@@ -231,18 +222,14 @@ def read_clauses(text: str) -> Clauses:
     tokens, said = Tokens(text), Clauses()
     tokens.take("(?:runs?|repeats?)")
     while tokens.rest:
+        for pattern, choices in _AMBIGUOUS.items():
+            if match := tokens.peek(pattern):
+                raise InvalidSchedule(f"{match[0].strip()!r} has more than one meaning: {choices}")
         if not any(clause(tokens, said) for clause in _CLAUSES):
             raise tokens.not_understood()
     if said == Clauses(count=said.count, skips_first=said.skips_first):
         raise tokens.not_understood()
     return said
-
-
-def _ambiguous(tokens: Tokens, said: Clauses) -> bool:
-    for pattern, choices in _CHOICES.items():
-        if match := tokens.peek(pattern):
-            raise InvalidSchedule(f"{match[0].strip()!r} has more than one meaning: {choices}")
-    return False
 
 
 def _offsets(tokens: Tokens, said: Clauses) -> bool:
@@ -262,8 +249,8 @@ def _window(tokens: Tokens, said: Clauses) -> bool:
         tokens.take(f"between ({_TIME}) (?:and|{TO}) ({_TIME})")
         or tokens.take(f"from ({_TIME}) {TO} ({_TIME})")
         or tokens.take(rf"({_FULL_TIME}|\d\d?) {TO} ({_FULL_TIME})")
+        or tokens.take(f"(?:(?:starting|beginning)(?: ,)?(?: at| from)?|from) ({_TIME})")
     )
-    match = match or tokens.take(f"(?:(?:starting|beginning)(?: ,)?(?: at| from)?|from) ({_TIME})")
     return bool(match and said.fill("window", list(match.groups())))
 
 
@@ -322,6 +309,6 @@ def _filler(tokens: Tokens, said: Clauses) -> bool:
 
 # Where two could start at the same word, the more specific is first.
 _CLAUSES: tuple[Callable[[Tokens, Clauses], bool], ...] = (
-    *(_ambiguous, _offsets, _window, _times, _part_of_day, _count, _next),
+    *(_offsets, _window, _times, _part_of_day, _count, _next),
     *(_dates, _months, _period, _weekdays, _filler),
 )

@@ -121,6 +121,13 @@ class Tokens:
             self.rest = self.rest[match.end() :]
         return match
 
+    def take_list(self, item: str, separator: str) -> list[re.Match[str]]:
+        """Move past a list. The separator includes its closing space, and has no groups."""
+        found: list[re.Match[str]] = []
+        while match := self.take(f"{separator if found else ''}(?:{item})"):
+            found.append(match)
+        return found
+
     def not_understood(self) -> NotUnderstood:
         if not self.rest:
             return NotUnderstood("it says no time")

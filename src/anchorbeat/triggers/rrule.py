@@ -10,7 +10,7 @@ of one year, once for all years that have the same calendar, and the rest is ari
 from array import array
 from calendar import isleap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from datetime import datetime, time
 from functools import lru_cache
@@ -97,8 +97,7 @@ class CalendarRule(Pattern):
 
     def runs(self, anchor: Anchor) -> Series:
         parts, day = self.parts, day_of(anchor.local)
-        times = self.times.times if self.times else _times(parts, anchor.local)
-        calendar = _RuleCalendar(parts, anchor.local, times)
+        calendar = RuleCalendar(parts, anchor.local, self.times)
         skipped_to = {"day": day + 1, "month": first_day_of(month_of(day) + 1)}
         first = max(to_reading(anchor.local), skipped_to.get(self.skips_first or "", day) * DAY)
         if calendar.after(first - 1, limit=first + LONGEST_WAIT) is None:
@@ -211,21 +210,40 @@ def _days_in_words(parts: Parts, unit: str) -> str:
     return f"{'on ' * bool(said)}{said} {months}".strip()
 
 
-class _RuleCalendar(Calendar):
-    def __init__(self, parts: Parts, origin: datetime, times: Sequence[int]) -> None:
-        self._parts, self._times = _completed(parts, origin), times
-        self._first_period = self._period(to_reading(origin))
+class RuleCalendar(Calendar):
+    """A day's *wait* is the number of periods from its midnight to one that INTERVAL keeps."""
+
+    def __init__(self, parts: Parts, origin: datetime, listed: ListedTimes | None) -> None:
+        self._parts, self._listed = _completed(parts, origin), listed
+        self._first_period, self._fraction = self._period(to_reading(origin)), origin.microsecond
+        times = _times(parts, origin)
+        # The hours say which period of a day a time is in. For shorter periods, so do the
+        # minutes, and then the seconds. The remaining fields are the same in every period.
+        fields = times.hours, times.minutes, times.seconds
+        depth = {"HOURLY": 1, "MINUTELY": 2, "SECONDLY": 3}.get(parts.freq, 0)
+        self._periods, self._rest = _periods_by_wait(fields[:depth], parts.interval), fields[depth:]
 
     def days_in(self, year: int) -> Sequence[int]:
         return _picked(self._parts, year)
 
+    def days(self, first: int, last: int, step: int = 1) -> Iterator[int]:
+        days, interval = super().days(first, last, step), self._parts.interval
+        if self._parts.freq in ("YEARLY", "MONTHLY", "WEEKLY"):
+            return days
+        # A shorter period picks every day by default, and may yet run on few. This passes over the
+        # others several times as fast as `times_on` would.
+        origin, per_day = self._first_period, self._period(DAY)
+        return (day for day in days if (origin - day * per_day) % interval in self._periods)
+
     def times_on(self, day: int) -> Sequence[int]:
-        parts, times = self._parts, self._times
-        # How many periods pass from midnight until the first that INTERVAL keeps.
-        wait = (self._first_period - self._period(day * DAY)) % parts.interval
-        if isinstance(times, Times) and parts.freq in _WITHIN_A_DAY:
-            return _in_every_nth(times, _WITHIN_A_DAY[parts.freq], wait, parts.interval)
-        return () if wait else times
+        wait = (self._first_period - self._period(day * DAY)) % self._parts.interval
+        if wait not in self._periods:
+            return ()
+        if self._listed:
+            return self._listed.times
+        # `Times` only adds its fields up, so minutes or seconds may be counted from midnight.
+        hours, minutes, seconds = [(0,), (0,), self._periods[wait], *self._rest][-3:]
+        return Times(hours, minutes, seconds, self._fraction)
 
     def nth(self, first: int, n: int) -> int:
         """Return the nth reading from the first on, or LATEST if the calendar ends before it."""
@@ -245,20 +263,9 @@ class _RuleCalendar(Calendar):
         return reading // _WITHIN_A_DAY.get(self._parts.freq, DAY)
 
 
-def _in_every_nth(times: Times, unit: int, first: int, interval: int) -> Sequence[int]:
-    """Return the times that fall in every nth hour, minute or second of a day, from a first one."""
-    fields = times.hours, times.minutes, times.seconds
-    depth = (HOUR, MINUTE, SECOND).index(unit) + 1
-    if not (periods := _periods_by_remainder(fields[:depth], interval).get(first)):
-        return ()
-    # `Times` only adds its fields up, so minutes or seconds may be counted from midnight.
-    hours, minutes, seconds = [(0,), (0,), periods, *fields[depth:]][-3:]
-    return Times(hours, minutes, seconds, times.fraction)
-
-
 @lru_cache(maxsize=1024)
-def _periods_by_remainder(fields: tuple[Sequence[int], ...], interval: int) -> dict[int, Any]:
-    """Number from midnight the hours, minutes or seconds that some fields allow, and group them."""
+def _periods_by_wait(fields: tuple[Sequence[int], ...], interval: int) -> dict[int, Any]:
+    """Return the periods of a day that the fields allow, numbered from midnight, for each wait."""
     periods, groups = [0], defaultdict[int, Any](lambda: array("i"))
     for numbers in fields:
         periods = [60 * period + number for period in periods for number in numbers]
