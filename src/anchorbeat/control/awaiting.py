@@ -5,7 +5,7 @@ import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import partial, wraps
 from itertools import islice
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -20,8 +20,7 @@ def awaitable(
 ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = await _in_thread(partial(_bound(self, method), *args, **kwargs))
-        return result
+        return await _in_thread(partial(_bound(self, method), *args, **kwargs))
 
     return call
 
@@ -39,9 +38,9 @@ def async_iterable(
     return iterate
 
 
-def _bound(schedule: Any, method: Callable[..., Any]) -> Any:
+def _bound(schedule: Any, method: Callable[..., T]) -> Callable[..., T]:
     """Look the method up by name, so that an override or a test's patch applies to both forms."""
-    return getattr(schedule._for_another_thread(), method.__name__)
+    return cast(Callable[..., T], getattr(schedule._for_another_thread(), method.__name__))
 
 
 async def _in_thread(call: Callable[[], T]) -> T:
@@ -51,5 +50,4 @@ async def _in_thread(call: Callable[[], T]) -> T:
 
     # Django keeps a database connection for each thread. `sync_to_async` picks the thread that has
     # the caller's, as Django's own async queries do.
-    result: T = await sync_to_async(call)()
-    return result
+    return await sync_to_async(call)()

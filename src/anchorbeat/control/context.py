@@ -47,6 +47,9 @@ class Damaged(NamedTuple):
 
 
 class ControlContext:
+    # Set under `Schedule.using`.
+    session: Any = None
+
     def __init__(
         self,
         app: Celery,
@@ -240,14 +243,9 @@ class SessionContext(ControlContext):
 
     def __init__(self, own: ControlContext, session: Any) -> None:
         self._own: ControlContext = own._own if isinstance(own, SessionContext) else own
-        self._session, self._apart = session, self._own._repository.apart()
+        self.session, self._apart = session, self._own._repository.apart()
         store = open_in_session(self._apart, session)
         super().__init__(own.app, store, own.clock, None, None)
-
-    def for_another_thread(self) -> "SessionContext":
-        """A `scoped_session` would give that thread another session, which nobody commits."""
-        is_scoped = any(kind.__name__ == "scoped_session" for kind in type(self._session).__mro__)
-        return SessionContext(self._own, self._session() if is_scoped else self._session)
 
     def checked_format(self, *, may_upgrade: bool = False) -> Meta:
         if self._apart.has_one_writer:  # Our own connection would wait for the session's.

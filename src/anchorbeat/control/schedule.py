@@ -88,7 +88,9 @@ class Schedule:
 
         The store must be in that database. Changes take effect when the session commits.
         """
-        return self._with(SessionContext(self._context, session))
+        other = copy(self)
+        other._context = SessionContext(self._context, session)
+        return other
 
     def add(
         self,
@@ -212,9 +214,8 @@ class Schedule:
         Those that the scheduler or a backfill has sent before are left out, unless `again`.
         `progress` is told how many more runs have been dealt with.
         """
-        entry = self._checked().require(name) if dry_run else self._to_send(name)
+        entry = self._to_send(name, dry_run=dry_run)
         backfiller = Backfiller(self._context, entry, "again" if again else "unsent", start, until)
-        sleep = sleep or self._context.clock.sleep
         return backfiller.plan() if dry_run else backfiller.send(progress, sleep)
 
     def repair(
@@ -231,9 +232,8 @@ class Schedule:
 
         Runs that someone chose to skip are left out, and so are those that are being repaired.
         """
-        entry = self._checked().require(name) if dry_run else self._to_send(name)
+        entry = self._to_send(name, dry_run=dry_run)
         backfiller = Backfiller(self._context, entry, "repair", start, until)
-        sleep = sleep or self._context.clock.sleep
         return backfiller.plan() if dry_run else backfiller.send(progress, sleep)
 
     def export(self) -> Document:
@@ -294,9 +294,18 @@ class Schedule:
         whole name, both in any case. `at` is the time to look ahead from. `finished=False` leaves
         out those that have no run left and are in no trouble.
         """
-        chosen = listing.Filter(prefix, search, health, state, finished, task)
         return [
-            entry_view(self._context, each) for each in self._matching(chosen, after, limit, at)
+            *self.scan(
+                prefix=prefix,
+                search=search,
+                task=task,
+                health=health,
+                state=state,
+                after=after,
+                limit=limit,
+                at=at,
+                finished=finished,
+            )
         ]
 
     def scan(
@@ -500,23 +509,19 @@ class Schedule:
         self._context.checked_format()
         return self._context
 
-    def _with(self, context: ControlContext) -> Self:
-        other = copy(self)
-        other._context = context
-        return other
-
     def _for_another_thread(self) -> Self:
-        if isinstance(self._context, SessionContext):
-            return self._with(self._context.for_another_thread())
-        return self
+        """A `scoped_session` would give that thread another session, which nobody commits."""
+        session = self._context.session
+        is_scoped = any(kind.__name__ == "scoped_session" for kind in type(session).__mro__)
+        return self.using(session()) if is_scoped else self
 
-    def _to_send(self, name: str) -> Entry:
-        if isinstance(self._context, SessionContext):
+    def _to_send(self, name: str, *, dry_run: bool = False) -> Entry:
+        if self._context.session is not None and not dry_run:
             raise NotSent(
                 f"A run of {shown(name)} cannot be sent in a transaction, since no rollback would "
                 "take it back. Commit first, and then make this call without using()."
             )
-        self._context.checked_format(may_upgrade=True)
+        self._context.checked_format(may_upgrade=not dry_run)
         return self._context.require(name)
 
     def _sent(self, entry: Entry, result: Outcome | AnchorbeatError) -> OutcomeView:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from anchorbeat.control.context import ControlContext, checked_text
+from anchorbeat.control.context import PAGE, ControlContext, checked_text
 from anchorbeat.control.edit.pausing import Notices, move_hold
 from anchorbeat.control.edit.upsert import declared_in_code, upsert
 from anchorbeat.control.edit.validation import ValidEntry, amended
@@ -23,7 +23,6 @@ from anchorbeat.store.tables import DECLARED, ENTRIES, HOLDS, PAUSES, PROGRESS
 # A callback for a progress bar, which is told how many more rows have been dealt with.
 Progressed = Callable[[int], object]
 
-ROWS_AT_ONCE = 1000
 BYTES_AT_ONCE = 2_000_000
 
 
@@ -130,9 +129,9 @@ def remove_many(
     progress: Progressed = unwatched,
 ) -> int:
     context.checked_format(may_upgrade=not dry_run)
-    rows, removed = context.repository.scan(ENTRIES, prefix=prefix, page=ROWS_AT_ONCE), 0
+    rows, removed = context.repository.scan(ENTRIES, prefix=prefix, page=PAGE), 0
     wanted = (name for name, text in rows if not (name in spared or context.is_mirrored(text)))
-    for names in batches(wanted, ROWS_AT_ONCE):
+    for names in batches(wanted, PAGE):
         removed += len(names if dry_run else remove(context, names, None))
         progress(len(names))
     return removed
@@ -159,7 +158,7 @@ def checked_batches(
     context: ControlContext, entries: Iterable[ValidEntry]
 ) -> Iterator[list[ValidEntry]]:
     """Yield batches that each fit one commit. Raise if the code declares any of their names."""
-    for batch in sized_batches(((e, len(e.dumped)) for e in entries), ROWS_AT_ONCE, BYTES_AT_ONCE):
+    for batch in sized_batches(((e, len(e.dumped)) for e in entries), PAGE, BYTES_AT_ONCE):
         for name in context.in_code(_names(batch)):
             is_own = any(each.entry.name == name for each in batch)
             raise declared_in_code(name, "overwritten" if is_own else "renamed")

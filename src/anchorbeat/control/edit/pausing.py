@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from anchorbeat.app.django import refuse_ambiguous
-from anchorbeat.control.context import ControlContext, Moment, checked_text
+from anchorbeat.control.context import PAGE, ControlContext, Moment, checked_text
 from anchorbeat.control.read.snapshots import snapshots
 from anchorbeat.control.views import Cancelled
 from anchorbeat.declare.keywords import entry_name
@@ -18,6 +18,7 @@ from anchorbeat.model.pause import (
     Pauses,
     extended,
     hold_key,
+    in_force,
     with_pause,
     without_pause,
 )
@@ -45,8 +46,6 @@ from anchorbeat.triggers.instants import to_datetime
 # The note of the pause that stands for a disabled row, be it imported or mirrored.
 ROW_DISABLED = "disabled in django-celery-beat"
 
-_ROWS_AT_ONCE = 1000
-
 # Gives an entry's pauses after a change, or None to leave them as they are.
 Amend = Callable[[Pauses], Pauses | None]
 
@@ -70,14 +69,9 @@ def resume(context: ControlContext, names: Sequence[str]) -> list[str]:
             raise InvalidSchedule(f"Entry {shown(name)} is {ROW_DISABLED}: enable its row there")
         return without_pause(now, pauses)
 
-    def job(tx: Transaction) -> list[str]:
-        # A pause that has outlived its entry can be lifted too. Any other name must be known.
-        resumed = amend_pauses(context, amends, tx, must_exist=False)
-        others = {name: amends[name] for name in amends.keys() - resumed}
-        return resumed + amend_pauses(context, others, tx, must_exist=True)
-
-    now, amends = context.now(), {entry_name(name): partial(amend, name) for name in names}
-    return context.transact(job)
+    now = context.now()
+    amends = {entry_name(name): partial(amend, name) for name in names}
+    return context.transact(partial(amend_pauses, context, amends, must_exist=True))
 
 
 def cancel(context: ControlContext, names: Sequence[str], *, dry_run: bool) -> list[Cancelled]:
@@ -104,7 +98,7 @@ def cancel(context: ControlContext, names: Sequence[str], *, dry_run: bool) -> l
     busy = runs.with_cancellable(repository, names)
     sent = ((name, key) for name in busy for key in runs.cancellable(repository, name))
     found = Counter[tuple[str, str]]()
-    for some in batches(sent, _ROWS_AT_ONCE):
+    for some in batches(sent, PAGE):
         fields = repository.transact_all([partial(cancel_one, key) for _, key in some])
         found.update((name, field) for (name, _), field in zip(some, fields, strict=True))
     for name, snapshot in before.items():
@@ -204,7 +198,9 @@ def amend_pauses(
     for name, amend in amends.items():
         text, known = tx.get(ENTRIES, name), tx.peek(DECLARED, name)
         entry = None if text is None else context.load(name, text)
-        if must_exist and not (entry or (known and known.left_at is None)):
+        # A pause that has outlived its entry still makes the name known, so that it can be lifted.
+        is_paused = in_force(tx.get(PAUSES, name), now)
+        if must_exist and not (entry or is_paused or (known and known.left_at is None)):
             entry = context.declared.get(name)
             if entry is None:
                 raise context.unknown(name)
@@ -243,21 +239,14 @@ class Notices:
 
     def __init__(self, *, of_removals: bool = False) -> None:
         self._of_removals = of_removals
-        self._changed: defaultdict[str, dict[str, None]] = defaultdict(dict)
-        self._indexed: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        # By schedule and `Changed.indexed_in`: the names, each with when the leader has to look.
+        self._dues = defaultdict[tuple[str, str], dict[str, int]](dict)
 
-    def changed(self, name: str, *schedules: str) -> None:
+    def changed(self, name: str, *schedules: str, due: int = 0, indexed_in: str = "") -> None:
         for schedule in schedules:
-            self._changed[schedule][name] = None
+            self._dues[schedule, indexed_in][name] = due
 
-    def indexed(self, name: str, schedule: str, due: int) -> None:
-        """Note a new entry, which a leader has no need to look at before it is due."""
-        self._indexed[schedule][name] = due
-
-    def post(self, writes: Writes, zones: str = "") -> None:
-        for schedule, names in self._changed.items():
-            writes.put(
-                INBOX, new_key(), Changed(list(names), schedule, is_removal=self._of_removals)
-            )
-        for schedule, dues in self._indexed.items():
-            writes.put(INBOX, new_key(), Changed(list(dues), schedule, min(dues.values()), zones))
+    def post(self, writes: Writes) -> None:
+        for (schedule, indexed_in), dues in self._dues.items():
+            item = Changed(list(dues), schedule, min(dues.values()), indexed_in, self._of_removals)
+            writes.put(INBOX, new_key(), item)

@@ -5,7 +5,6 @@ is none. So it may stay open in a user's own transaction without making beat wai
 """
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 from anchorbeat.control.context import ControlContext
@@ -37,28 +36,21 @@ from anchorbeat.store.tables import (
     RUNS,
 )
 from anchorbeat.triggers import rule_from_json
-from anchorbeat.triggers.instants import MINUTE, SECOND
+from anchorbeat.triggers.instants import SECOND
 
 # While no scheduler runs, an entry remembers this many changes of trigger.
 _MOST_EARLIER = 50
 
 
 def upsert(context: ControlContext, entries: Sequence[ValidEntry], tx: Transaction) -> list[Effect]:
-    names = [each.entry.name for each in entries]
-    renamed = [(e.entry.name, old) for e in entries if (old := e.entry.policy.renamed_from)]
-    names += [old for _, old in renamed]
-    tx.will_read(ENTRIES, *names)
-    tx.will_read(PROGRESS, *names)
-    if len(entries) == 1:  # These are then worth fetching on the chance, to save a round trip.
-        tx.will_read(DECLARED, *names)
-        tx.will_read(PAUSES, *names)
-    paused = [each.entry.name for each in entries if each.paused is not None]
-    tx.will_read(PAUSES, *paused, *chain.from_iterable(renamed))
-    tx.will_read(HOLDS, *(hold_key(old, is_exact=True) for _, old in renamed))
+    earlier = [old for each in entries if (old := each.entry.policy.renamed_from)]
+    names = [each.entry.name for each in entries] + earlier
+    for codec in (ENTRIES, PROGRESS, DECLARED, PAUSES):
+        tx.will_read(codec, *names)
+    tx.will_read(HOLDS, *(hold_key(old, is_exact=True) for old in earlier))
     job = _Upsert(context, tx)
-    job.fetch_leftovers(names)
     effects = list(map(job.store, entries))
-    job.notices.post(tx, zones_in_use(context.zone))
+    job.notices.post(tx)
     return effects
 
 
@@ -73,14 +65,7 @@ class _Upsert:
     def __init__(self, context: ControlContext, tx: Transaction) -> None:
         self._context, self._tx, self._now = context, tx, context.clock.now()
         self._imported, self.notices = context.names_imported(), Notices()
-        self._progress: dict[str, Progress] = {}
-
-    def fetch_leftovers(self, names: Sequence[str]) -> None:
-        """Only a name that has been in use can have a pause, or be in a leader's code."""
-        peek = self._tx.peek
-        self._progress = {name: found for name in names if (found := peek(PROGRESS, name))}
-        self._tx.will_read(PAUSES, *self._progress)
-        self._tx.will_read(DECLARED, *self._progress)
+        self._zones = zones_in_use(context.zone)
 
     def store(self, valid: ValidEntry) -> Effect:
         effect, entry = self._define(valid), valid.entry
@@ -95,29 +80,29 @@ class _Upsert:
         return "updated" if effect == "unchanged" else effect
 
     def _define(self, valid: ValidEntry) -> Effect:
-        tx, entry = self._tx, valid.entry
-        name, earlier_name = entry.name, entry.policy.renamed_from
-        self._refuse_if_in_code(name, "overwritten")
-        text = tx.get(ENTRIES, name)
-        if text is not None:
-            if not entry.since and has_definition(text, valid.dumped):
-                return "unchanged"
-            return self._replace(valid, name, text)
-        if earlier_name:
-            self._refuse_if_in_code(earlier_name, "renamed")
-            if (text := tx.get(ENTRIES, earlier_name)) is not None:
-                return self._replace(valid, earlier_name, text)
+        entry = valid.entry
+        # The entry takes the place of one that has its name, or else of one with its earlier name.
+        for name in filter(None, (entry.name, entry.policy.renamed_from)):
+            known = self._tx.peek(DECLARED, name)
+            if name in self._imported or (known and known.left_at is None):
+                raise declared_in_code(name, "overwritten" if name == entry.name else "renamed")
+            if (text := self._tx.get(ENTRIES, name)) is not None:
+                is_same = (
+                    name == entry.name and not entry.since and has_definition(text, valid.dumped)
+                )
+                return "unchanged" if is_same else self._replace(valid, name, text)
         return self._create(valid)
 
     def _create(self, valid: ValidEntry) -> Effect:
         entry, tx, now = valid.entry, self._tx, self._now
-        name, policy = entry.name, entry.policy
-        progress = self._progress.get(name)
-        inherited = self._progress.get(policy.renamed_from or "")
+        name, policy, earlier_name = entry.name, entry.policy, entry.policy.renamed_from or ""
+        progress = tx.peek(PROGRESS, name)
+        inherited = tx.peek(PROGRESS, earlier_name) if earlier_name else None
         if inherited and inherited.renamed_to:
             inherited = None
+        known = progress or inherited
         if entry.trigger.once:
-            if (known := progress or inherited) and self._as_loaded(valid).was_sent_as(known.call):
+            if known and self._as_loaded(valid).was_sent_as(known.call):
                 return self._restore(valid, known)
             if known and upgrade.ran_in_format_1(entry, known, now):
                 return "unchanged"
@@ -126,24 +111,31 @@ class _Upsert:
             since = self._one_off_since(known)
         else:
             since = min(inherited.position, now) if inherited else entry.since or now
+        if known is None:
+            return self._begin(valid, since)
         # An entry that is being renamed, or is moving here from the code, is still the same one.
-        left = tx.peek(DECLARED, name) if progress else None
-        is_successor = progress and not inherited and (left is None or left.has_lapsed(now))
-        born = max(now, progress.position + 1) if progress and is_successor else 0
+        left = tx.peek(DECLARED, name)
+        is_same = inherited or (left and not left.has_lapsed(now))
+        born = 0 if is_same else max(now, known.position + 1)
         tx.put(ENTRIES, name, stamped(valid.dumped, since, born=born))
-        if progress or inherited:
-            self._drop_stale_pauses(name)
-            self.notices.changed(name, policy.schedule)
-            if inherited and policy.renamed_from:
-                self.notices.changed(policy.renamed_from, policy.schedule)
-            return "added"
+        self._drop_stale_pauses(name)
+        self.notices.changed(name, policy.schedule)
+        if inherited:
+            self.notices.changed(earlier_name, policy.schedule)
+        return "added"
+
+    def _begin(self, valid: ValidEntry, since: int) -> Effect:
+        """Add an entry whose name has no past, and index it so that the leader need not."""
+        entry = valid.entry.stored_since(since)
         start = Progress.start(entry, since)
-        start.due = due = _first_due(entry, start, since)
-        tx.add(PROGRESS, name, start)
-        if due is None or policy.deadline:
-            self.notices.changed(name, policy.schedule)
-        else:
-            self.notices.indexed(name, policy.schedule, due)
+        start.due = start.first_due(entry)
+        self._tx.put(ENTRIES, entry.name, stamped(valid.dumped, since))
+        self._tx.add(PROGRESS, entry.name, start)
+        # The leader has no need to look at it before it is due, unless it has a deadline to watch.
+        due = 0 if entry.policy.deadline else start.due or 0
+        self.notices.changed(
+            entry.name, start.schedule, due=due, indexed_in=self._zones if due else ""
+        )
         return "added"
 
     def _restore(self, valid: ValidEntry, progress: Progress) -> Effect:
@@ -164,7 +156,7 @@ class _Upsert:
         """Store an entry in the place of one that has its name, or had its earlier name."""
         tx, entry, name = self._tx, valid.entry, valid.entry.name
         self._context.refuse_if_mirrored(old_name, text)
-        old, progress = self._context.load(old_name, text), self._progress.get(old_name)
+        old, progress = self._context.load(old_name, text), tx.peek(PROGRESS, old_name)
         schedules = {entry.policy.schedule, *([progress.schedule] if progress else [])}
         stamp: tuple[int, Earlier] | None = None
         if isinstance(old, Entry):
@@ -234,24 +226,11 @@ class _Upsert:
     def _drop_stale_pauses(self, name: str) -> None:
         """What was done to an earlier holder of the name must not stop a new one's runs."""
         pauses = self._tx.get(PAUSES, name) or ()
-        known = self._tx.peek(DECLARED, name) if name in self._progress else None
+        known = self._tx.peek(DECLARED, name)
         has_lapsed = known is not None and known.has_lapsed(self._now)
         kept = tuple(each for each in pauses if each.is_in_force(self._now) and not has_lapsed)
         if kept != pauses:
             self._tx.put(PAUSES, name, kept or None)
-
-    def _refuse_if_in_code(self, name: str, verb: str) -> None:
-        known = self._tx.peek(DECLARED, name) if name in self._progress else None
-        if name in self._imported or (known and known.left_at is None):
-            raise declared_in_code(name, verb)
-
-
-def _first_due(entry: Entry, start: Progress, since: int) -> int | None:
-    # Triggers cache their answers, so all the batches of one minute ask the same question.
-    planned = entry.trigger.after(since - since % MINUTE)
-    if planned is not None and planned > since and not entry.policy.immediately:
-        return entry.due(planned)
-    return start.first_due(entry.stored_since(since))
 
 
 def _earlier(old: Entry, row: dict[str, Any], until: int, progress: Progress | None) -> Earlier:

@@ -112,7 +112,10 @@ class Backfiller:
             already_sent=max(total - count + busy, 0),
         )
 
-    def send(self, progress: Callable[[int], object], sleep: Callable[[float], object]) -> Backfill:
+    def send(
+        self, progress: Callable[[int], object], sleep: Callable[[float], object] | None
+    ) -> Backfill:
+        sleep = sleep or self._context.clock.sleep
         plan, [request] = self.plan(), Request.for_all(self._context, [self._entry], "backfill")
         after, size = self._after, AT_ONCE if self._entry.is_plain else 1
         with self._context.publisher() as publisher:

@@ -11,8 +11,8 @@ from io import BytesIO
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
-from anchorbeat.control.context import ControlContext, Damaged
-from anchorbeat.control.edit.edits import ROWS_AT_ONCE, Progressed
+from anchorbeat.control.context import PAGE, ControlContext, Damaged
+from anchorbeat.control.edit.edits import Progressed
 from anchorbeat.control.edit.pausing import ROW_DISABLED
 from anchorbeat.control.formatting import with_commas
 from anchorbeat.control.read.entry_views import keywords
@@ -67,7 +67,7 @@ def entry_rows(
     context: ControlContext, warn: Callable[[str], object], progress: Progressed
 ) -> Iterator[Row]:
     repository, now = context.repository, context.clock.now()
-    for page in batches(repository.scan(ENTRIES, page=ROWS_AT_ONCE), ROWS_AT_ONCE):
+    for page in batches(repository.scan(ENTRIES, page=PAGE), PAGE):
         # A mirrored entry is left out, as its row in django-celery-beat's table is the original.
         found = {context.load(n, text): text for n, text in page if not context.is_mirrored(text)}
         entries = [each for each in found if not isinstance(each, Damaged)]

@@ -12,9 +12,9 @@ from functools import lru_cache, partial
 from tempfile import TemporaryFile
 from typing import Any, TypeVar
 
-from anchorbeat.control.context import ControlContext
+from anchorbeat.control.context import PAGE, ControlContext
 from anchorbeat.control.edit import edits, pausing
-from anchorbeat.control.edit.edits import ROWS_AT_ONCE, Progressed
+from anchorbeat.control.edit.edits import Progressed
 from anchorbeat.control.edit.upsert import upsert
 from anchorbeat.control.edit.validation import ValidEntry, validate
 from anchorbeat.control.formatting import some_of
@@ -161,7 +161,7 @@ class Import:
         """Pause names that need not exist yet, and return how many were not paused before."""
         context, now, paused = self._context, self._context.now(), 0
         amends = {n: partial(with_pause, p, now) for n, p in pauses.items() if p.is_in_force(now)}
-        for some in batches(amends.items(), ROWS_AT_ONCE):
+        for some in batches(amends.items(), PAGE):
             job = partial(pausing.amend_pauses, context, dict(some), must_exist=False)
             paused += len(context.transact(job, dry_run=self._dry_run))
         others = amends.keys() - self._numbers["entries"].keys()

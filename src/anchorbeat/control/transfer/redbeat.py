@@ -8,7 +8,7 @@ from typing import Any
 
 from celery import Celery
 
-from anchorbeat.control.context import ControlContext
+from anchorbeat.control.context import PAGE, ControlContext
 from anchorbeat.control.transfer.document import Row
 from anchorbeat.control.transfer.other_schedulers import Finished, Foreign, as_row
 from anchorbeat.declare import Recurrence, at, every
@@ -16,8 +16,6 @@ from anchorbeat.errors import InvalidSetting, SourceUnavailable
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.stdlib import batches
-
-_KEYS_AT_ONCE = 1000
 
 
 def read(context: ControlContext, url: str | None) -> tuple[str, list[Foreign]]:
@@ -38,7 +36,7 @@ def read(context: ControlContext, url: str | None) -> tuple[str, list[Foreign]]:
     try:
         keys = [*map(_text, client.zrange(conf.schedule_key, 0, -1))]
         copies = {*map(_text, client.smembers(conf.statics_key))}
-        for some in batches(keys, _KEYS_AT_ONCE):
+        for some in batches(keys, PAGE):
             pipeline = client.pipeline()
             for key in some:
                 pipeline.hmget(key, "definition", "meta")
