@@ -82,6 +82,22 @@ def test_run_finished_tells_of_each_run_once():
     assert heard == [("succeeded", "", first), ("failed", "Error", second)]
 
 
+def test_a_run_is_told_once_although_its_receiver_makes_the_settling_start_again():
+    rig = failing_at("10:00")
+    rig.start({"job": with_policy(every("hour"), pause_after=1)})
+    send = rig.signals.send
+
+    def pausing(signal, sender, **arguments):
+        if signal == "run_finished":
+            rig.operator.pause("job")
+        return send(signal, sender, **arguments)
+
+    rig.signals.send = pausing
+    rig.run_until("10:30")
+    assert len(rig.signals.of("run_finished")) == 1 and rig.states("job") == ["failed"]
+    assert [pause.by for pause in rig.operator.pauses("job")] == [""]
+
+
 @pytest.mark.parametrize("cause", ["fails", "is slow", "no worker", "never sent", "broker down"])
 def test_a_run_is_overdue_at_its_deadline_whatever_the_cause(cause):
     rig = failing_at(*["10:00"] * (cause == "fails"), start="09:59")

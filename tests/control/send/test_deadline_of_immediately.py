@@ -44,6 +44,12 @@ def test_it_is_overdue_until_a_later_run_succeeds(world, deploy, fate):
     assert health_at(world, "2026-03-03 00:01") == "ok"
 
 
+def test_it_is_still_waited_for_when_later_runs_have_been_sent(world, deploy):
+    deploy(cron("*/4 * * * *", deadline="10 minutes", immediately=True))
+    assert health_at(world, "10:10") != "overdue"
+    assert health_at(world, "10:11") == "overdue" and len(world.sent("a")) == 3
+
+
 def test_it_is_not_overdue_once_it_has_succeeded(world, deploy):
     deploy(BOTH)
     world.worker.work()
