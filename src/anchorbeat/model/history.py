@@ -72,7 +72,7 @@ class History:
         return None if is_planned and not is_edited else last
 
     def add_record(self, key: RunKey, record: RunRecord) -> None:
-        """Take in a run, or an item. A whole of items has no true state until it is summed up."""
+        """Add a run, or one item of a fan-out. A fan-out's state is right only after `sum_up`."""
         if record.is_stand_in:
             return
         if key.request:
@@ -192,13 +192,11 @@ def take_in(ledgers: dict[str, Ledger], history: History, entry: Entry | None, n
         _note(ledger, outcome, history, entry)
     for outcome in sorted(history.fresh.values(), key=attrgetter("at")):
         _note(own, outcome, history, entry)
-    # Older outcomes are missing after an upgrade, or if the ledger's row was lost. The upgrade
-    # knows a success only by its instant, without its period. A run's newest sending goes first
-    # here, so that it wins.
-    after, until = own.done[-1] if own.done else (0, 0)
+    # The ledger lacks the older outcomes after an upgrade, or if its row was lost, so any that it
+    # does not know are added too. The upgrade gives it a success only as an instant, which is why
+    # the time just before a success is looked up. A run's newest sending goes first, and so wins.
     for outcome in (*reversed(history.sent), *history.others):
-        if after + 1 < (last := outcome.last) <= until:  # As nearly all are.
-            continue
+        last = outcome.last
         is_known = own.is_done(last - (outcome.state == "succeeded")) or own.gap_at(last)
         if not is_known and last <= now + CLOCK_CORRECTION:
             _note(own, outcome, history, entry)
@@ -245,7 +243,7 @@ def _note(ledger: Ledger, outcome: Outcome, history: History, entry: Entry | Non
 def _previous(
     ledger: Ledger, outcome: Outcome, history: History, entry: Entry | None
 ) -> int | None:
-    """Return the planned time of the run before an outcome's first. Its record has no room."""
+    """Return the planned time of the run before an outcome's first, which no record holds."""
     planned, trigger = outcome.first, entry.trigger if entry else None
     with suppress(Exception):  # A user's own trigger.
         if trigger and (gap := ledger.gap_at(planned)):
@@ -257,7 +255,7 @@ def _previous(
 
 
 def _is_fan_out(outcome: Outcome, entry: Entry | None) -> bool:
-    """The entry may have left the code. Then only the note that counts the messages tells."""
+    """If the entry has left the code, only the sender's count of the messages shows a fan-out."""
     has_note = outcome.counts is not None and outcome.detail.endswith(" messages")
     return bool(entry and entry.policy.for_each) or has_note
 

@@ -167,8 +167,8 @@ def _wholes(context: Context, name: str, work: Work) -> dict[RunKey, RunKey | No
     names = sorted({name, *runs.names_of(context.repository, work.owner)}) if wholes else []
 
     def item_left(whole: RunKey) -> RunKey | None:
-        run, page = (whole.position, whole.request), len(items) + 1
-        rows = chain(*(runs.records_of(context.repository, n, *run, page=page) for n in names))
+        repository, run = context.repository, (whole.position, whole.request)
+        rows = chain(*(runs.records_of(repository, each, *run) for each in names))
         return next((key for key, _ in rows if key not in items), None)
 
     return {whole: item_left(whole) for whole in sorted(wholes)}
@@ -195,6 +195,7 @@ def _delete_one_off(name: str, definition: str, tx: Transaction) -> None:
 
 
 def _is_passed(key: RunKey, progress: Progress | None) -> bool:
+    """Whether a run's sending is on record, so that nobody will write its record again."""
     return bool(key.request) or progress is None or key.position <= progress.position
 
 
