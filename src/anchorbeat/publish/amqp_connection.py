@@ -1,6 +1,5 @@
 """RabbitMQ: publisher confirms, always on, awaited for a whole batch at a time."""
 
-from collections import OrderedDict
 from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Any
@@ -22,14 +21,14 @@ _ROUTING_AT_ONCE = ("direct", "topic", "fanout", "headers")
 
 
 class AmqpConnection(BrokerConnection):
+    """`unconfirmed` has each message's routing key, under its delivery tag."""
+
     def __init__(self, connection: Connection) -> None:
         self._amqp = connection.connection
         self._amqp.sock.settimeout(TIMEOUT)
         super().__init__(connection)
         self._unwritten = bytearray()
         self._frame = frame_writer(self._amqp, self)
-        # Delivery tag -> the run, and where its message was addressed.
-        self._unconfirmed: OrderedDict[int, tuple[OutgoingMessage | None, str]] = OrderedDict()
         self._unroutable: set[str] = set()
         self._good_exchanges: set[str] = set()
         # Exchanges that lead to a queue of ours, so that a message must reach one.
@@ -59,9 +58,6 @@ class AmqpConnection(BrokerConnection):
             self._await_confirms()
         except ChannelError as error:
             self._reopen(error)
-
-    def in_doubt(self) -> list[OutgoingMessage | None]:
-        return [outgoing for outgoing, _ in self._unconfirmed.values()]
 
     def ping(self) -> None:
         self.channel.basic_qos(0, 0, False)
@@ -105,7 +101,7 @@ class AmqpConnection(BrokerConnection):
             del self._unwritten[whole:]
             raise
         self._last_tag += 1
-        self._unconfirmed[self._last_tag] = (self.current, routing_key)
+        self.unconfirmed[self._last_tag] = [(routing_key, self.current)]
         if len(self._unwritten) >= _WRITE_BYTES:
             self._write_out()
 
@@ -116,14 +112,14 @@ class AmqpConnection(BrokerConnection):
 
     def _await_confirms(self) -> None:
         self._write_out()
-        while self._unconfirmed:
+        while self.unconfirmed:
             self._amqp.drain_events(timeout=TIMEOUT)
         self._unroutable.clear()
 
     def _on_confirm(self, fault: str | None, tag: int, multiple: bool) -> None:
-        up_to_tag = takewhile(lambda each: each <= tag, self._unconfirmed)
-        for each in [*up_to_tag] if multiple else self._unconfirmed.keys() & [tag]:
-            outgoing, routing_key = self._unconfirmed.pop(each)
+        up_to_tag = takewhile(lambda each: each <= tag, self.unconfirmed)
+        for each in [*up_to_tag] if multiple else self.unconfirmed.keys() & [tag]:
+            [(routing_key, outgoing)] = self.unconfirmed.pop(each)
             if fault or routing_key in self._unroutable:
                 self.refuse(outgoing, f"The queue {routing_key!r} {fault or 'does not exist'}")
 
@@ -137,7 +133,7 @@ class AmqpConnection(BrokerConnection):
             self.refuse(outgoing, describe_error(error))
             if isinstance(error, PreconditionFailed):
                 self._suspects.add(_identity(outgoing))
-        for state in (self._unconfirmed, self._good_exchanges, self._declared, self._unwritten):
+        for state in (self.unconfirmed, self._good_exchanges, self._declared, self._unwritten):
             state.clear()
         self._last_tag = 0
         self.channel.confirm_select()

@@ -110,7 +110,7 @@ class Batch:
         except (ConnectionLost, Refused) as error:
             broker.down = ConnectionLost(str(error))
             outage = SendError("outage", f"{broker.connection.as_uri()}: {error}")
-            unsent = [*filter(None, broker.in_doubt()), *messages[len(queues) :]]
+            unsent = [*broker.in_doubt(), *messages[len(queues) :]]
             errors |= dict.fromkeys(unsent, outage)
         if self._has_applied_canvas and self._calls:
             # A group subscribes to its results whatever it is told, and beat never reads them.

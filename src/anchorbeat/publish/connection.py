@@ -1,7 +1,8 @@
 """A connection of our own to the broker, which can tell which messages have arrived."""
 
 import struct
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -40,6 +41,9 @@ class BrokerConnection:
         self.current: OutgoingMessage | None = None
         # Why messages of this batch were not sent.
         self.errors: dict[OutgoingMessage, SendError] = {}
+        # The messages that have been handed over and not yet confirmed, by the request that carries
+        # them. Each is what the subclass needs to know of it, and its run.
+        self.unconfirmed = defaultdict[Any, list[tuple[Any, OutgoingMessage | None]]](list)
         self.down: ConnectionLost | None = None
         # The queues and exchanges that have been declared, and whether that outlasts the batch.
         self._declared: dict[tuple[type, str], bool] = {}
@@ -53,16 +57,16 @@ class BrokerConnection:
         if outgoing is not None:
             self.errors.setdefault(outgoing, SendError("refused", detail))
 
-    def refuse_all(self, messages: Iterable[OutgoingMessage | None], error: Exception) -> None:
+    def refuse_request(self, request: Any, error: Exception) -> None:
         """Put an error down to one request's messages, or raise it if the server is at fault."""
         if not self.survives(error):
             raise error
-        for outgoing in messages:
+        for _, outgoing in self.unconfirmed[request]:
             self.refuse(outgoing, describe_error(error))
 
-    def in_doubt(self) -> list[OutgoingMessage | None]:
-        """Return the runs whose messages have been handed over, and not yet confirmed."""
-        return []
+    def in_doubt(self) -> list[OutgoingMessage]:
+        """Return the runs whose messages may or may not have reached the broker."""
+        return [run for messages in self.unconfirmed.values() for _, run in messages if run]
 
     def ping(self) -> None:
         """Make a round trip that changes nothing, where the transport keeps a connection open."""

@@ -1,13 +1,13 @@
 """Redis: a batch is one round trip, with one LPUSH for each queue."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 from kombu import Connection
+from kombu.utils.encoding import safe_str
 
-from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.publish.connection import BrokerConnection, Refused, overlaid
 
 _MOST_BYTES = 4 << 20
@@ -16,12 +16,12 @@ _OF_ONE_KEY = ("WRONGTYPE", "permissions to access")
 
 
 class RedisConnection(BrokerConnection):
+    """`unconfirmed` has each message's JSON, under its list's key or a broadcast's number."""
+
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._client = self.channel._create_client()
-        self._payloads: dict[str, list[str]] = defaultdict(list)
-        self._senders: dict[str, list[OutgoingMessage | None]] = defaultdict(list)
-        self._broadcasts: list[tuple[str, str, OutgoingMessage | None]] = []
+        self._pipeline = self._client.pipeline(transaction=False)
         self._bindings: dict[str, Any] = {}
         self._bytes = 0
         self._last_pushes = deque[tuple[str, str]](maxlen=2)
@@ -38,41 +38,36 @@ class RedisConnection(BrokerConnection):
         return self._last_pushes[0] if len(self._last_pushes) == 1 else None
 
     def push(self, key: str, payload: str) -> None:
-        self._payloads[key].append(payload)
-        self._senders[key].append(self.current)
+        self.unconfirmed[key].append((payload, self.current))
         self._bytes += len(payload)
         if self._bytes > _MOST_BYTES:
             self.guarded(self.flush)
 
     def flush(self) -> None:
-        with self._client.pipeline(transaction=False) as pipeline:
-            # Events go first, so that a monitor hears "sent" before "received".
-            for topic, payload, _ in self._broadcasts:
-                pipeline.publish(topic, payload)
-            for key, payloads in self._payloads.items():
-                pipeline.lpush(key, *payloads)
-            replies = pipeline.execute(raise_on_error=False)
-        senders = [[outgoing] for *_, outgoing in self._broadcasts] + list(self._senders.values())
-        for reply, messages in zip(replies, senders, strict=True):
+        # Broadcasts are in the pipeline already, so a monitor hears "sent" before "received".
+        broadcasts = range(len(self._pipeline))
+        lists = [key for key in self.unconfirmed if isinstance(key, str)]
+        for key in lists:
+            self._pipeline.lpush(key, *(payload for payload, _ in self.unconfirmed[key]))
+        replies = self._pipeline.execute(raise_on_error=False)
+        for request, reply in zip((*broadcasts, *lists), replies, strict=True):
             if isinstance(reply, Exception):
-                self.refuse_all(messages, reply)
-        for state in (self._payloads, self._senders, self._broadcasts, self._bindings):
-            state.clear()
+                self.refuse_request(request, reply)
+        self.unconfirmed.clear()
+        self._bindings.clear()
         self._bytes = 0
-
-    def in_doubt(self) -> list[OutgoingMessage | None]:
-        pushes = [outgoing for messages in self._senders.values() for outgoing in messages]
-        return pushes + [outgoing for *_, outgoing in self._broadcasts]
 
     def ping(self) -> None:
         self._client.ping()
 
-    def _lpush(self, key: str, payload: str) -> None:
-        self._last_pushes.append((key, payload))
-        self.push(key, payload)
+    def _lpush(self, key: object, payload: str) -> None:
+        # The key may be an entry's routing key, of whatever type the user has given it.
+        self._last_pushes.append((safe_str(key), payload))
+        self.push(*self._last_pushes[-1])
 
     def _broadcast(self, topic: str, payload: str) -> None:
-        self._broadcasts.append((topic, payload, self.current))
+        self.unconfirmed[len(self._pipeline)] = [(payload, self.current)]
+        self._pipeline.publish(topic, payload)
 
     def _bindings_of(self, key: str) -> Any:
         """Return an exchange's bindings. Without any, kombu would silently drop the message."""

@@ -1,30 +1,23 @@
 """Amazon SQS: up to ten messages for one queue share a request."""
 
-from collections import defaultdict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from kombu import Connection
 
-from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.publish.connection import BrokerConnection, overlaid
 
 _MOST_MESSAGES = 10
 # Every queue and every imitation of SQS takes a request of this size.
 _MOST_BYTES = 256 * 1024
-
-
-class _Waiting(NamedTuple):
-    parameters: dict[str, Any]
-    size: int
-    outgoing: OutgoingMessage | None
+_PLAIN = {"MessageBody", "MessageGroupId", "MessageDeduplicationId"}
 
 
 class SqsConnection(BrokerConnection):
+    """`unconfirmed` has each message's parameters, under its botocore client and queue URL."""
+
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        # By botocore client and queue URL.
-        self._waiting: dict[tuple[Any, str], list[_Waiting]] = defaultdict(list)
         # kombu 5.5 shares these within a process, so ours would have the app's timeouts or give
         # the app ours.
         if isinstance(type(self.channel)._predefined_queue_clients, dict):
@@ -37,21 +30,20 @@ class SqsConnection(BrokerConnection):
         return overlaid(client, send_message=partial(self._push, client))
 
     def _push(self, client: Any, QueueUrl: str, **parameters: Any) -> None:
-        key, size = (client, QueueUrl), len(repr(parameters).encode())
+        key = client, QueueUrl
+        together = [parameters, *(each for each, _ in self.unconfirmed[key])]
         # SQS fails a whole request over one message's options, so such a message goes alone.
-        is_plain = parameters.keys() <= {"MessageBody", "MessageGroupId", "MessageDeduplicationId"}
-        if not is_plain or size + sum(each.size for each in self._waiting[key]) > _MOST_BYTES:
+        if not (
+            all(each.keys() <= _PLAIN for each in together)
+            and len(together) <= _MOST_MESSAGES
+            and len(repr(together).encode()) <= _MOST_BYTES
+        ):
             self._send(key)
-        self._waiting[key].append(_Waiting(parameters, size, self.current))
-        if not is_plain or size > _MOST_BYTES or len(self._waiting[key]) == _MOST_MESSAGES:
-            self._send(key)
+        self.unconfirmed[key].append((parameters, self.current))
 
     def flush(self) -> None:
-        for key in list(self._waiting):
+        for key in list(self.unconfirmed):
             self._send(key)
-
-    def in_doubt(self) -> list[OutgoingMessage | None]:
-        return [each.outgoing for messages in self._waiting.values() for each in messages]
 
     def survives(self, error: Exception) -> bool:
         response = getattr(error, "response", None)
@@ -63,20 +55,20 @@ class SqsConnection(BrokerConnection):
         return status < 500 and "Throttl" not in response.get("Error", {}).get("Code", "")
 
     def _send(self, key: tuple[Any, str]) -> None:
-        (client, url), messages = key, self._waiting[key]
-        entries = [{"Id": str(n), **each.parameters} for n, each in enumerate(messages)]
+        (client, url), messages = key, self.unconfirmed[key]
+        entries = [{"Id": str(n), **each} for n, (each, _) in enumerate(messages)]
         try:
             reply = client.send_message_batch(QueueUrl=url, Entries=entries) if entries else {}
         except Exception as error:
-            self.refuse_all((each.outgoing for each in messages), error)
+            self.refuse_request(key, error)
             self._forget(url)
         else:
             for failed in reply.get("Failed", ()):
                 detail = f"{failed['Code']}: {failed.get('Message', '')}"
                 if not failed["SenderFault"]:
                     raise ConnectionError(detail)
-                self.refuse(messages[int(failed["Id"])].outgoing, detail)
-        del self._waiting[key]
+                self.refuse(messages[int(failed["Id"])][1], detail)
+        del self.unconfirmed[key]
 
     def _forget(self, url: str) -> None:
         """The queue may have been deleted. kombu creates it again once it has no URL for it."""
