@@ -11,7 +11,7 @@ from celery.schedules import BaseSchedule
 
 from anchorbeat import every
 from anchorbeat.beat.threads import Threads
-from anchorbeat.declare import as_recurrence
+from anchorbeat.declare import read_schedule
 from anchorbeat.model.message import SendError
 from anchorbeat.triggers.instants import SECOND, to_datetime
 from tests.beat.rig import Rig, clock_times, instants, leads
@@ -52,7 +52,7 @@ class Says(BaseSchedule):
 def polled(rig, answer):
     app = Celery(set_as_current=False)
     app.now = lambda: to_datetime(rig.clock.now())
-    return as_recurrence(Says(answer), app)
+    return read_schedule(Says(answer), app)
 
 
 SLOW = {

@@ -6,7 +6,7 @@ import pytest
 from celery.schedules import crontab, schedule, solar
 
 from anchorbeat import InvalidSchedule
-from anchorbeat.declare import as_recurrence
+from anchorbeat.declare import read_schedule
 from anchorbeat.model.entry import Polled
 from anchorbeat.triggers import rule_from_json, rule_from_text, rule_to_text
 from anchorbeat.triggers.instants import DAY, HOUR, SECOND, to_datetime, to_instant
@@ -15,7 +15,7 @@ NEW_YEAR = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
 
 
 def trigger_of(value, app, name="n"):
-    return as_recurrence(value, app).rule.bind(name, app.timezone)
+    return read_schedule(value, app).rule.bind(name, app.timezone)
 
 
 def runs(trigger, count, instant=NEW_YEAR):
@@ -45,9 +45,9 @@ def test_without_utc_or_a_timezone_the_zone_is_the_machines(new_app):
 @pytest.mark.parametrize(("seconds", "grace"), [(300, 60), (10, 10)])
 def test_the_starting_deadline_is_for_crontabs_only(new_app, seconds, grace):
     app = new_app(beat_cron_starting_deadline=seconds)
-    policy = as_recurrence(crontab(), app).policy
+    policy = read_schedule(crontab(), app).policy
     assert (policy.starting_deadline, policy.grace) == (seconds * SECOND, grace * SECOND)
-    assert as_recurrence(60, app).policy.starting_deadline is None
+    assert read_schedule(60, app).policy.starting_deadline is None
 
 
 @pytest.mark.parametrize(
@@ -88,11 +88,11 @@ def test_a_crontab_on_a_shifted_clock_is_polled_and_a_plain_subclass_is_not(app)
 
 def test_what_is_code_cannot_be_stored(app):
     with pytest.raises(InvalidSchedule, match="declare it in beat_schedule"):
-        as_recurrence(AfterAnHour(1), app).rule.to_json()
+        read_schedule(AfterAnHour(1), app).rule.to_json()
 
 
 def test_a_solar_schedule_has_a_form_as_data_and_as_text(app):
-    rule = as_recurrence(solar("dusk_civil", -37.8, 144.96), app).rule
+    rule = read_schedule(solar("dusk_civil", -37.8, 144.96), app).rule
     assert rule.to_json() == {"solar": "dusk_civil", "latitude": -37.8, "longitude": 144.96}
     bounded = rule_from_json({**rule.to_json(), "until": "2026-01-02", "tz": "UTC"})
     assert bounded.bind("", UTC).count(NEW_YEAR, NEW_YEAR + 9 * DAY) == 2

@@ -9,7 +9,7 @@ from celery import Celery
 from celery.schedules import crontab
 
 from anchorbeat import cron, every
-from anchorbeat.declare import as_recurrence
+from anchorbeat.declare import read_schedule
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, to_datetime
 from tests.beat.rig import Rig, clock_times, instant, instants
 
@@ -37,7 +37,7 @@ def test_of_missed_runs_that_would_have_expired_at_most_the_newest_is_sent(
 
 
 def drawn(**fields):
-    return {"job": as_recurrence(crontab(**fields), Celery(set_as_current=False))}
+    return {"job": read_schedule(crontab(**fields), Celery(set_as_current=False))}
 
 
 def redrawn(first, second, at):

@@ -10,12 +10,10 @@
 from anchorbeat.declare.entries import make_entry
 from anchorbeat.declare.reading import declaration_problems, declared_entries
 from anchorbeat.declare.recurrence import Recurrence, at, cron, every
-from anchorbeat.declare.stock import as_recurrence
-from anchorbeat.declare.stock import as_recurrence as read_schedule
+from anchorbeat.declare.stock import read_schedule
 
 __all__ = [
     "Recurrence",
-    "as_recurrence",
     "at",
     "cron",
     "declaration_problems",

@@ -23,7 +23,7 @@ from anchorbeat.declare.entries import make_entry, with_task_expiry
 from anchorbeat.declare.handlers import swallowed_refusals
 from anchorbeat.declare.mistakes import calls, masks
 from anchorbeat.declare.recurrence import Recurrence
-from anchorbeat.declare.stock import as_recurrence, sharing_key
+from anchorbeat.declare.stock import read_schedule, sharing_key
 from anchorbeat.errors import InvalidSchedule, InvalidSetting, shown
 from anchorbeat.model.entry import BACKEND_CLEANUP, LONGEST_NAME, Entry
 from anchorbeat.settings import Settings, app_zone
@@ -160,7 +160,7 @@ class ItemReader:
     def _read(self, value: Any) -> Recurrence:
         """Celery's own schedules catch up as under stock beat, unless the app has a default."""
         shared = sharing_key(value)
-        recurrence = self._known.get(shared) or as_recurrence(value, self._app)
+        recurrence = self._known.get(shared) or read_schedule(value, self._app)
         if shared is not None:
             self._known[shared] = recurrence
         if recurrence is value or not self._catch_up:

@@ -41,7 +41,7 @@ CRONTAB_FIELDS = ("minute", "hour", "day_of_month", "month_of_year", "day_of_wee
 _as_written = attrgetter(*(f"_orig_{field}" for field in CRONTAB_FIELDS))
 
 
-def as_recurrence(value: Any, app: Celery) -> Recurrence:
+def read_schedule(value: Any, app: Celery) -> Recurrence:
     """Read anything that may stand as a `schedule`. A date or a datetime means once."""
     if isinstance(value, Recurrence):
         return value

@@ -35,7 +35,8 @@ YEARS_OF_EVERY_KIND = range(2001, 2029)
 EARLIEST = to_reading(datetime(1899, 1, 1))
 LATEST = to_reading(datetime(9999, 1, 1)) - 1
 
-# Each try after the first is at a time that the clocks skip, which they do about once a year.
+# `RealTime` has to try again whenever a reading falls in an hour that the clocks skip. A series
+# may have only such readings, about one a year, so the search needs an end.
 _MOST_TRIES = 2 * YEARS_SEARCHED
 
 
@@ -125,7 +126,7 @@ class Rule(ABC):
 
 
 class Anchor(NamedTuple):
-    """Where a pattern counts from."""
+    """Where a pattern counts from: its start as a local time and as an instant, and its clock."""
 
     clock: WallClock
     local: datetime
@@ -154,6 +155,8 @@ class Pattern(ABC):
 
 
 class Calendar(Series):
+    """Readings of a wall clock, given as some days of each year and some times of each day."""
+
     @abstractmethod
     def days_in(self, year: int) -> Sequence[int]:
         """Return the chosen days of a year, in order."""
@@ -186,7 +189,9 @@ class Calendar(Series):
 
     def days(self, first: int, last: int, step: int = 1) -> Iterator[int]:
         """Yield the chosen days from the first to the last, or backwards for a step of -1."""
-        for year in range(month_of(first) // 12, month_of(last) // 12 + 1)[::step]:
+        for year in range(month_of(first) // 12, month_of(min(last, LATEST // DAY)) // 12 + 1)[
+            ::step
+        ]:
             days = self.days_in(year)
             yield from days[bisect_left(days, first) : bisect_right(days, last)][::step]
 

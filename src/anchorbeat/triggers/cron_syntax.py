@@ -57,13 +57,14 @@ class Special(NamedTuple):
     spelling: str
     words: str
     # It is the nth of the month's days that fall on these weekdays, from the end if n is negative.
+    # Only in 15W is n a date, and the nearest of those days is meant.
     weekdays: Container[int]
     n: int
 
     def within(self, month: range) -> list[int]:
         """Return it as one of a month's days, or nothing if the month lacks it."""
         days = [day for day in month if weekday_of(day) in self.weekdays]
-        if self.spelling[0].isdigit() and self.spelling[-1] == "W":  # Here n is a date.
+        if self.spelling == f"{self.n}W":
             is_in_month = self.n <= len(month)
             return [min(days, key=lambda day: abs(day - month[self.n - 1]))] if is_in_month else []
         return (days if self.n > 0 else days[::-1])[abs(self.n) - 1 : abs(self.n)]

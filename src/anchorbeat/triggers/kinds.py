@@ -57,6 +57,7 @@ class Repeating(Rule):
         return self.pattern.to_json() | {key: value for key, value in given.items() if value}
 
 
+# The triggers that something still refers to, by all that decides their runs.
 _in_use: WeakValueDictionary[object, Trigger] = WeakValueDictionary()
 
 
@@ -76,7 +77,7 @@ class _RepeatingTrigger(Trigger):
     @cached_property
     def fingerprint(self) -> str:
         # `until` and `exclude` only take runs away, so a change to them keeps what is owed.
-        rule, anchor = self._rule, _anchor(self._rule.start or DEFAULT_ANCHOR, self.zone)
+        rule, anchor = self._rule, _anchor(self._rule.start, self.zone)
         identity = rule.pattern.identity(anchor), rule.start and anchor.instant
         return blake2b(repr(identity).encode(), digest_size=8).hexdigest()
 
@@ -95,7 +96,7 @@ class _RepeatingTrigger(Trigger):
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def describe(self) -> str:
-        rule, anchor = self._rule, _anchor(self._rule.start or DEFAULT_ANCHOR, self.zone)
+        rule, anchor = self._rule, _anchor(self._rule.start, self.zone)
         parts = [rule.pattern.describe(anchor)]
         if anchor.local.date() != DEFAULT_ANCHOR.date():
             parts.append(f"from {describe.moment(anchor.local)}")
@@ -115,7 +116,7 @@ class _RepeatingTrigger(Trigger):
 
     @cached_property
     def _runs(self) -> Series:
-        rule, anchor = self._rule, _anchor(self._rule.start or DEFAULT_ANCHOR, self.zone)
+        rule, anchor = self._rule, _anchor(self._rule.start, self.zone)
         runs = rule.pattern.runs(anchor)
         if rule.start or rule.until:
             last = last_instant_of(rule.until, self.zone) if rule.until else LATEST
@@ -124,7 +125,8 @@ class _RepeatingTrigger(Trigger):
 
 
 @lru_cache(maxsize=4096)
-def _anchor(start: datetime, zone: tzinfo) -> Anchor:
+def _anchor(start: datetime | None, zone: tzinfo) -> Anchor:
+    start = start or DEFAULT_ANCHOR
     local = start.astimezone(zone).replace(tzinfo=None, fold=0) if start.tzinfo else start
     return Anchor(wall_clock(zone), local, instant_of(start, zone))
 

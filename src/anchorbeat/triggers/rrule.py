@@ -215,13 +215,14 @@ class RuleCalendar(Calendar):
 
     def __init__(self, parts: Parts, origin: datetime, listed: ListedTimes | None) -> None:
         self._parts, self._listed = _completed(parts, origin), listed
-        self._first_period, self._fraction = self._period(to_reading(origin)), origin.microsecond
-        times = _times(parts, origin)
+        self._first_period = self._period(to_reading(origin))
+        self._times = times = _times(parts, origin)
         # The hours say which period of a day a time is in. For shorter periods, so do the
         # minutes, and then the seconds. The remaining fields are the same in every period.
         fields = times.hours, times.minutes, times.seconds
         depth = {"HOURLY": 1, "MINUTELY": 2, "SECONDLY": 3}.get(parts.freq, 0)
-        self._periods, self._rest = _periods_by_wait(fields[:depth], parts.interval), fields[depth:]
+        self._periods = _periods_by_wait(fields[:depth], parts.interval)
+        self._rest = fields[depth:]
 
     def days_in(self, year: int) -> Sequence[int]:
         return _picked(self._parts, year)
@@ -243,7 +244,7 @@ class RuleCalendar(Calendar):
             return self._listed.times
         # `Times` only adds its fields up, so minutes or seconds may be counted from midnight.
         hours, minutes, seconds = [(0,), (0,), self._periods[wait], *self._rest][-3:]
-        return Times(hours, minutes, seconds, self._fraction)
+        return Times(hours, minutes, seconds, self._times.fraction)
 
     def nth(self, first: int, n: int) -> int:
         """Return the nth reading from the first on, or LATEST if the calendar ends before it."""

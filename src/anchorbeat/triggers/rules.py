@@ -41,10 +41,11 @@ from anchorbeat.triggers.rrule_syntax import read_rrule
 from anchorbeat.triggers.solar import read_solar
 from anchorbeat.triggers.zones import looks_like_zone, zone_of
 
-# A rule with no start is tried from here, since a trigger may not look at the clock.
+# To see whether a rule has any run, it is asked for one after its start. This stands in for a
+# missing start, since this package never reads the clock.
 _TRIED_FROM = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
 
-# Errors advise such as cron('0 9 * * *'), and people paste that.
+# Our errors advise calls such as cron('0 9 * * *'), and people paste those into forms.
 _CALL = re.compile(r"(?i)(every|at|crontab|cron) ?\( ?(['\"]?)([^'\"]*)\2(?:, ?(second=.*))? ?\)")
 _SOLAR = re.compile(r"""solar ?\( ?['"]?(\w+)['"]?, ?([^ ,]+), ?([^ ,]+) ?\)""")
 _SECOND = re.compile(r"(?i),? second ?= ?['\"]?([^\s'\"]+)['\"]?$")
@@ -200,7 +201,7 @@ def _repeating(
         None
         if until is None or is_endless(until)
         else portable_end(read_moment(until, "until"), zone),
-        read_exclusions(exclude, exdates, zone),
+        None if exclude is None and not exdates else read_exclusions(exclude, exdates, zone),
     )
     if rule.until or rule.exclusions or isinstance(pattern, CalendarRule):
         _refuse_if_empty(rule)

@@ -15,7 +15,7 @@ from celery import Celery, schedules
 from anchorbeat.app.django.periodic_tasks import periodic_tasks
 from anchorbeat.control.context import ControlContext
 from anchorbeat.control.transfer.other_schedulers import Finished, Foreign, as_row
-from anchorbeat.declare import Recurrence, as_recurrence, at
+from anchorbeat.declare import Recurrence, at, read_schedule
 from anchorbeat.declare.stock import CRONTAB_FIELDS
 from anchorbeat.declare.stored import decode
 from anchorbeat.errors import InvalidSchedule, InvalidSetting, SourceUnavailable
@@ -188,7 +188,7 @@ def _is_zone_aware() -> bool:
 @lru_cache(maxsize=4096)
 def _crontab(app: Celery, *fields: str) -> Recurrence:
     """Many rows share a crontab, and reading one takes longer than the rest of the row."""
-    return as_recurrence(schedules.crontab(**dict(zip(CRONTAB_FIELDS, fields, strict=True))), app)
+    return read_schedule(schedules.crontab(**dict(zip(CRONTAB_FIELDS, fields, strict=True))), app)
 
 
 def _json(row: TaskRow, column: str, kind: type) -> Any:

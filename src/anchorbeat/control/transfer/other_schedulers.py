@@ -19,7 +19,7 @@ from anchorbeat.control.edit.upsert import upsert
 from anchorbeat.control.read.entry_views import keywords
 from anchorbeat.control.transfer.document import Document, Row
 from anchorbeat.control.transfer.importing import EXPIRED, problem_of, validate_row
-from anchorbeat.declare import as_recurrence
+from anchorbeat.declare import read_schedule
 from anchorbeat.declare.keywords import RESERVED_OPTIONS
 from anchorbeat.errors import InvalidSchedule, InvalidSetting, shown
 from anchorbeat.model.entry import BACKEND_CLEANUP
@@ -138,7 +138,7 @@ def as_row(
     if until and until < now:
         raise Finished(f"it expired at {until:%Y-%m-%d %H:%M %Z}")
     options = {key: value for key, value in call["options"].items() if key not in RESERVED_OPTIONS}
-    recurrence = as_recurrence(schedule, context.app)
+    recurrence = read_schedule(schedule, context.app)
     timing = recurrence.rule.to_json()
     row = {**call, "trigger": timing, "options": options}
     if "at" in timing:
