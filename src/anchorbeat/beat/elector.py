@@ -1,7 +1,7 @@
 """This replica's place at one named schedule: standing by, or leading."""
 
 import logging
-from functools import cached_property
+from functools import cached_property, partial
 
 from anchorbeat.beat import reconcile
 from anchorbeat.beat.checkpointer import Checkpointer, EntryTaken
@@ -43,17 +43,16 @@ _LONGEST_ROLLOUT = 5 * MINUTE
 class Elector:
     def __init__(self, context: Context, schedule: str, replica: str, started: int) -> None:
         self._context, self._started, self.schedule = context, started, schedule
-        self._replica = replica
+        self._replica, self._clock_subject = replica, f"the clock of schedule {schedule!r}"
         self.lease = LeaseKeeper(context, schedule, replica)
         self.dispatcher: Dispatcher | None = None
         self._checkpointer: Checkpointer | None = None
         self._is_reconciled = False
         self._store_identity = ""
         # The store may lose its latest writes, as Redis can in a failover. The last checkpoint that
-        # this replica has seen reveals that. What it remembers from when it last led then becomes
-        # `_cached_progress`, which keeps those runs from being sent again.
+        # this replica has seen reveals that. What it remembers from when it last led then keeps
+        # those runs from being sent again. It is dropped once the store is seen to be complete.
         self._last_seen: Checkpoint | None = None
-        self._remembered: CachedProgress | None = None
         self._cached_progress: CachedProgress | None = None
         # As a standby: the digest of the leader's entries, and which of ours it lacks, in words.
         self._compared_with: str | None = None
@@ -75,7 +74,7 @@ class Elector:
             self._acquire(heartbeat, now)
             return
         if checkpoint and not checkpoint.is_behind(self._last_seen):
-            self._last_seen, self._remembered = checkpoint, None
+            self._last_seen, self._cached_progress = checkpoint, None
         self.has_broker_conflict = bool(conflict)
         theirs = checkpoint.digest if checkpoint else ""
         if theirs and theirs != self._compared_with:
@@ -101,7 +100,7 @@ class Elector:
         except EntryTaken:
             self.drop_state()
         except LeaseLost:
-            self.lease.forget()
+            self.lease.held = None
             self._step_down("Lost the lease of schedule %r, and standing by", logging.WARNING)
 
     def make_way(self) -> None:
@@ -111,11 +110,10 @@ class Elector:
             self.leave()
 
     def leave(self, *, for_good: bool = False) -> None:
-        was_leading = self.lease.is_held
         try:
             self.lease.release(for_good=for_good)
         finally:
-            if was_leading:
+            if self._checkpointer:  # It was leading.
                 self._step_down("Gave up the lease of schedule %r", logging.INFO)
 
     def drop_state(self) -> None:
@@ -130,43 +128,20 @@ class Elector:
             self._compare_brokers(self._context.broker, [each.broker for each in standbys])
 
     def _acquire(self, heartbeat: Heartbeat | None, now: int) -> None:
-        context, schedule, last_seen = self._context, self.schedule, self._last_seen
+        context, schedule = self._context, self.schedule
         self._store_identity = upgrade.ensure_current(context.repository).identity
-        remembered = self._remembered
-        checkpoint, has_lost_writes, handover = Checkpoint(), False, None
         last_lease, copy_hold = context.repository.get(LEASES, schedule), _copy_hold(context, now)
-
-        def read_checkpoint(tx: Transaction) -> None:
-            nonlocal checkpoint, has_lost_writes, handover
-            tx.will_read(FORMATS, WOUND_UP)
-            tx.will_read(HANDOVERS, schedule)
-            has_lease = tx.peek(LEASES, schedule) is not None
-            # A schedule that was over has no rows left, although the store has lost nothing.
-            is_back = not has_lease and tx.peek(FORMATS, WOUND_UP) is not None
-            was_led = has_lease or (last_seen is not None and not is_back)
-            stored, handover = tx.get(CHECKPOINTS, schedule), tx.peek(HANDOVERS, schedule)
-            fresh = Checkpoint(now if was_led else 0, indexed_in=context.zones)
-            # A replica may remember its serial from before, so the new one must be higher.
-            checkpoint = stored or (fresh._replace(serial=now) if is_back else last_seen or fresh)
-            # Written back, so that the row is exactly what the leader's commits will expect.
-            tx.put(CHECKPOINTS, schedule, checkpoint)
-            if copy_hold:  # In the same commit as the lease, so that no run can leave first.
-                tx.put(HOLDS, "", copy_hold)
-            has_lost_writes = stored.is_behind(last_seen) if stored else was_led
-            if has_lost_writes:
-                # Without cached progress those runs are sent again, and so get new records.
-                lost_after = (stored.reached if stored else 0) if remembered else now
-                _note_lost_records(tx, lost_after, now)
-
-        if not self.lease.acquire(heartbeat, read_checkpoint):
+        found = self.lease.acquire(heartbeat, partial(self._read_checkpoint, copy_hold, now))
+        if found is None:
             return
-        self._cached_progress = remembered if has_lost_writes else None
+        self._checkpointer, has_lost_writes = found
         if has_lost_writes:
             report_damage(
                 f"The latest state of schedule {schedule!r}",
                 "The store has lost writes or gone back in time. What it lists now is what runs.",
             )
-        self._checkpointer = Checkpointer(context, self.lease, schedule, checkpoint, handover)
+        else:
+            self._cached_progress = None
         self._is_reconciled, self._compared_with = False, None
         self._report_unserved("")
         self._log("Leading schedule %r", "leading")
@@ -174,6 +149,32 @@ class Elector:
             logger.error("%s", hold.note, extra={"event": "store-copied"})
         self._compare_with_last_leader(last_lease, now)
         context.signals.send("leadership_gained", schedule)
+
+    def _read_checkpoint(
+        self, copy_hold: Hold | None, now: int, tx: Transaction
+    ) -> tuple[Checkpointer, bool]:
+        """Find where to go on from as the lease is taken, and whether the store has lost writes."""
+        context, schedule, last_seen = self._context, self.schedule, self._last_seen
+        tx.will_read(FORMATS, WOUND_UP)
+        tx.will_read(HANDOVERS, schedule)
+        has_lease = tx.peek(LEASES, schedule) is not None
+        # A schedule that was over has no rows left, although the store has lost nothing.
+        is_back = not has_lease and tx.peek(FORMATS, WOUND_UP) is not None
+        was_led = has_lease or (last_seen is not None and not is_back)
+        stored, handover = tx.get(CHECKPOINTS, schedule), tx.peek(HANDOVERS, schedule)
+        fresh = Checkpoint(now if was_led else 0, indexed_in=context.zones)
+        # A replica may remember its serial from before, so the new one must be higher.
+        checkpoint = stored or (fresh._replace(serial=now) if is_back else last_seen or fresh)
+        # Written back, so that the row is exactly what the leader's commits will expect.
+        tx.put(CHECKPOINTS, schedule, checkpoint)
+        if copy_hold:  # In the same commit as the lease, so that no run can leave first.
+            tx.put(HOLDS, "", copy_hold)
+        has_lost_writes = stored.is_behind(last_seen) if stored else was_led
+        if has_lost_writes:
+            # Without cached progress those runs are sent again, and so get new records.
+            lost_after = (stored.reached if stored else 0) if self._cached_progress else now
+            _note_lost_records(tx, lost_after, now)
+        return Checkpointer(context, self.lease, schedule, checkpoint, handover), has_lost_writes
 
     def _ready_dispatcher(self, now: int) -> Dispatcher:
         context, checkpointer = self._context, self._checkpointer
@@ -193,16 +194,15 @@ class Elector:
             self._cached_progress = (
                 None if corrected.high else CachedProgress(corrected.reached, {})
             )
-        if self.dispatcher is None:
-            with context.loading():
-                if not self._is_reconciled:
-                    started = min(self._started, now)
-                    since = max(started, checkpointer.checkpoint.reached)
-                    checkpointer.checkpoint = checkpointer.checkpoint.in_zones(context.zones, since)
-                    reconcile.reconcile(context, checkpointer, started, now, self._cached_progress)
-                    self._is_reconciled = True
-                wiring = context, checkpointer, self._store_identity, self._cached_progress
-                self.dispatcher = Dispatcher(*wiring)
+        if not self._is_reconciled:
+            started = min(self._started, now)
+            since = max(started, checkpointer.checkpoint.reached)
+            checkpointer.checkpoint = checkpointer.checkpoint.in_zones(context.zones, since)
+            reconcile.reconcile(context, checkpointer, started, now, self._cached_progress)
+            self._is_reconciled = True
+        self.dispatcher = self.dispatcher or Dispatcher(
+            context, checkpointer, self._store_identity, self._cached_progress
+        )
         return self.dispatcher
 
     def _live_standbys(self) -> list[Heartbeat]:
@@ -281,7 +281,7 @@ class Elector:
     def _step_down(self, message: str, level: int) -> None:
         if self._checkpointer:
             self._last_seen = self._checkpointer.saved
-        self._remembered = self.dispatcher.cached_progress() if self.dispatcher else None
+        self._cached_progress = self.dispatcher.cached_progress() if self.dispatcher else None
         self.dispatcher = self._checkpointer = None
         self._context.alerts.current.pop(self._clock_subject, None)
         self._log(message, "stepped-down", level)
@@ -289,10 +289,6 @@ class Elector:
 
     def _log(self, message: str, event: str, level: int = logging.INFO) -> None:
         logger.log(level, message, self.schedule, extra={"event": event})
-
-    @cached_property
-    def _clock_subject(self) -> str:
-        return f"the clock of schedule {self.schedule!r}"
 
     @cached_property
     def _digest(self) -> str:

@@ -10,6 +10,7 @@ when a standby has watched it stay the same for as long, in case that clock has 
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 from uuid import uuid4
 
 from anchorbeat.beat.context import Context
@@ -26,9 +27,13 @@ from anchorbeat.store.tables import (
 )
 from anchorbeat.triggers.instants import SECOND
 
+T = TypeVar("T")
+
 DURATION = 5 * SECOND
 RENEWAL = SECOND
+# A leader sends only while its last renewal is newer than this.
 TRUSTED = DURATION - SECOND
+# How much longer a one-shot tick with another broker stays listed as a standby.
 _TRACE = 15 * SECOND
 _CLOCK_READING_LASTS = 30 * SECOND
 
@@ -70,15 +75,18 @@ class LeaseKeeper:
         # saves a round trip. Before saying yes, the store is asked for its real time.
         return self._store_now() >= last.until and self._store_now(fresh=True) >= last.until
 
-    def acquire(self, last: Heartbeat | None, also: Callable[[Transaction], None]) -> bool:
-        """Take over, unless the holder's heartbeat has changed since it was found dead."""
+    def acquire(self, last: Heartbeat | None, also: Callable[[Transaction], T]) -> T | None:
+        """Take over, unless the holder's heartbeat has changed since it was found dead.
+
+        `also` runs in the same transaction. Return its result, or None if the lease was not won.
+        """
         self._store_now(fresh=True)
         broker, store = self._context.broker, self._repository.location
         new = Lease(self._replica, uuid4().hex[:12], broker, store=store)
         began = self._clock.uptime()
         schedule, heartbeat = self._schedule, self._heartbeat()
 
-        def take(tx: Transaction) -> Lease | None:
+        def take(tx: Transaction) -> tuple[Lease, T] | None:
             tx.will_read(LEASES, schedule)
             tx.will_read(CHECKPOINTS, schedule)
             if tx.get(HEARTBEATS, schedule) != last:
@@ -87,12 +95,11 @@ class LeaseKeeper:
             tx.put(LEASES, schedule, mine)
             tx.put(HEARTBEATS, schedule, heartbeat)
             tx.put(STANDBYS, self._standby_key, None)
-            also(tx)
-            return mine
+            return mine, also(tx)
 
-        if mine := self._repository.transact(take):
-            self.held, self._renewed_at = mine, began
-        return self.is_held
+        self.held, result = self._repository.transact(take) or (None, None)
+        self._renewed_at = began
+        return result
 
     def commit(self, writes: Writes) -> bool:
         """Write through the fence, which also renews the lease."""
@@ -126,9 +133,6 @@ class LeaseKeeper:
         listed = heartbeat._replace(until=heartbeat.until + longer, problem=self._problem)
         writes.put(STANDBYS, self._standby_key, listed)
         self._repository.commit(writes)
-
-    def forget(self) -> None:
-        self.held = None
 
     def release(self, *, for_good: bool = False) -> None:
         """Let a standby take over at once. A schedule that is over for good leaves no row."""

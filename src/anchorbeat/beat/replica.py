@@ -10,8 +10,9 @@ from anchorbeat.beat.chores.runner import Chores
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.elector import Elector
 from anchorbeat.beat.lease import RENEWAL, LeaseLost
+from anchorbeat.beat.working_set import WorkingSet
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, NewerFormat, StoreUnavailable
-from anchorbeat.model.clock import StoreClock
+from anchorbeat.model.clock import Backoff, StoreClock
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
 from anchorbeat.store import upgrade
 from anchorbeat.store.tables import (
@@ -37,7 +38,8 @@ _MAKE_WAY_AFTER = 20 * SECOND
 _DISCOVERY = 10 * SECOND
 # A one-shot tick that is kept this long, by slow user code say, takes on what has come due since.
 _LONG_PASS = 30 * SECOND
-_PREPARE_AT_ONCE = 100
+# Spare time is used in slices of this length, so that the lease and the inbox do not wait.
+_SLICE = SECOND // 10
 
 
 class Replica:
@@ -58,13 +60,11 @@ class Replica:
 
     def tick(self) -> int:
         """Do a bounded amount of work, and return the microseconds until there is more."""
-        now = self._clock.now()
-        sent = self._sent()
-        with self.context.loading():
-            wait = self.serve(now)
-        if wait and self._sent() > sent:
+        counted = self.context.tally.total()
+        wait = self.serve(self._clock.now())
+        if wait and self.context.tally.total() > counted:  # Runs have been sent or skipped.
             wait = max(wait, _GATHER)
-        if self._store_outage.is_ongoing:
+        if self._store_outage.error:
             return wait
         self.chores.start_those_due(is_busy=wait == 0)
         return self._prepare(wait) if wait >= _GATHER else wait
@@ -72,20 +72,25 @@ class Replica:
     def serve(self, now: int) -> int:
         """Do the part of a tick that cannot be put off: a batch for each schedule."""
         self._ticked_at = self._clock.uptime()
-        failures = self._broker_outage.failures
-        may_retry = self._broker_outage.is_ongoing and not self._broker_outage.rest()
         try:
             if self._follow_store_clock():
                 now = self._clock.now()
             changed = self._find_schedules()
             electors = list(self.electors.values())
-            wait = min(self._serve(each, now, each.schedule in changed) for each in electors)
+            with self.context.loading():
+                wait = min(self._serve(each, now, each.schedule in changed) for each in electors)
         except (StoreUnavailable, NewerFormat) as error:
             self.chores.recovery.note_store_failure()
-            return self._store_outage.note(error)
+            self._store_outage.note(error)
+            return self._store_outage.rest()
         self._store_outage.end()
-        if may_retry and self._broker_outage.failures == failures:
-            self._end_broker_outage()
+        if self._broker_outage.error and self._broker_outage.retry_at <= self._ticked_at:
+            # No schedule has met the outage again. But a standby sends nothing, so it must connect.
+            try:
+                self.context.publisher.connect()
+                self._broker_outage.end()
+            except BrokerUnavailable as error:
+                self._broker_outage.note(error)
         return wait
 
     def run_once(self, sleep: Callable[[float], None]) -> bool:
@@ -94,8 +99,8 @@ class Replica:
         now = self._clock.now()
         while True:
             wait = self.serve(now)
-            self._store_outage.raise_if_any()
-            self._broker_outage.raise_if_any()
+            if error := self._store_outage.error or self._broker_outage.error:
+                raise error
             leading = [each for each in self.electors.values() if each.lease.is_held]
             if all(each.dispatcher and each.dispatcher.is_caught_up(now) for each in leading):
                 break
@@ -121,6 +126,10 @@ class Replica:
                 with suppress(LeaseLost, StoreUnavailable):  # The loop finds out by itself.
                     elector.lease.renew()
 
+    def working_sets(self) -> list[WorkingSet]:
+        """Return the entries in memory, for each schedule that this replica leads."""
+        return [each.dispatcher.entries for each in self.electors.values() if each.dispatcher]
+
     def drop_state(self) -> None:
         for elector in self.electors.values():
             elector.drop_state()
@@ -134,15 +143,15 @@ class Replica:
     def _follow_store_clock(self) -> bool:
         """Return whether the time has jumped, and say so while this machine's clock is wrong."""
         has_jumped, error = self._clock.sync(), self._clock.error
-        if not error:
+        if error:
+            self.context.alerts.report(
+                "this machine's clock",
+                f"This machine's clock is {abs(error) / SECOND:,.0f} s "
+                f"{'ahead of' if error > 0 else 'behind'} the store's, so runs follow the store's. "
+                "Set the one that is wrong, and keep both in step with NTP.",
+            )
+        else:
             self.context.alerts.clear("this machine's clock")
-            return has_jumped
-        message = (
-            f"This machine's clock is {abs(error) / SECOND:,.0f} s "
-            f"{'ahead of' if error > 0 else 'behind'} the store's, so runs follow the store's. "
-            "Set the one that is wrong, and keep both in step with NTP."
-        )
-        self.context.alerts.report("this machine's clock", message)
         return has_jumped
 
     def _find_schedules(self) -> set[str]:
@@ -174,7 +183,8 @@ class Replica:
             elector.contend(now)
             if not elector.lease.is_held:
                 return POLL
-            self._broker_outage.restart()
+            # A new leader tries the broker at once, and gets its full time before it makes way.
+            self._broker_outage.began = self._broker_outage.retry_at = self._clock.uptime()
             return 0
         if elector.schedule in self._over:
             self.electors.pop(elector.schedule).leave(for_good=True)
@@ -187,41 +197,23 @@ class Replica:
             elector.lead(now, can_send=can_send, has_inbox=has_inbox)
         except BrokerUnavailable as error:
             self._broker_outage.note(error)
-            if self._broker_outage.duration() > _MAKE_WAY_AFTER:
+            if self._clock.uptime() - self._broker_outage.began > _MAKE_WAY_AFTER:
                 elector.make_way()
         if rest := self._broker_outage.rest() if may_send else _GATHER:
             return min(rest, POLL)
         wait = elector.dispatcher.wait(now) if elector.dispatcher else 0
         return POLL if wait is None else min(wait, POLL)
 
-    def _end_broker_outage(self) -> None:
-        """No schedule has met it again. But a standby sends nothing, so it has to connect."""
-        try:
-            self.context.publisher.connect()
-        except BrokerUnavailable as error:
-            self._broker_outage.note(error)
-        else:
-            self._broker_outage.end()
-
-    def _sent(self) -> int:
-        return sum(self.context.tally[schedule, "sent"] for schedule in self.electors)
-
     def _prepare(self, wait: int) -> int:
-        """Use spare time to prepare the messages of entries that have been loaded."""
+        """Use spare time to prepare the messages of loaded entries. Return what is left of it."""
         began = self._clock.uptime()
-        deadline = began + min(wait - _GATHER // 2, SECOND // 10)
-
-        def left() -> int:
-            return max(wait - (self._clock.uptime() - began), 0)
-
-        for elector in self.electors.values():
-            entries = elector.dispatcher.entries if elector.dispatcher else None
-            while entries and entries.unprepared:
-                if self._clock.uptime() >= deadline:
-                    return 0 if wait > SECOND // 10 else left()
-                for _ in range(min(len(entries.unprepared), _PREPARE_AT_ONCE)):
-                    entries.prepare_next()
-        return left()
+        deadline = began + min(wait - _GATHER // 2, _SLICE)
+        for entries in self.working_sets():
+            while entries.unprepared and self._clock.uptime() < deadline:
+                entries.prepare_next()
+            if entries.unprepared and wait > _SLICE:
+                return 0
+        return max(wait - (self._clock.uptime() - began), 0)
 
 
 class Outage:
@@ -229,41 +221,24 @@ class Outage:
 
     def __init__(self, context: Context, subject: str, longest_rest: int) -> None:
         self._clock, self._alerts = context.clock, context.alerts
-        self._subject, self._longest_rest = subject, longest_rest
-        self._error: AnchorbeatError | None = None
-        self._began = self._retry_at = self._rest = self.failures = 0
+        self._subject, self._backoff = subject, Backoff(SECOND // 50, longest_rest)
+        # The latest failure, or None while the server is well.
+        self.error: AnchorbeatError | None = None
+        self.began = self.retry_at = self._failures = 0
 
-    def note(self, error: AnchorbeatError) -> int:
-        """Count a failure, and return how long to rest."""
-        uptime = self._clock.uptime()
-        if self._error is None:
-            self._began, self._rest = uptime, SECOND // 50
-        self._error = error
-        self.failures += 1
-        self._rest = min(2 * self._rest, self._longest_rest)
-        self._retry_at = uptime + self._rest
+    def note(self, error: AnchorbeatError) -> None:
+        if self.error is None:
+            self.began, self._failures = self._clock.uptime(), 0
+        self.error = error
+        self._failures += 1
+        self.retry_at = self._clock.uptime() + self._backoff.rest(self._failures)
         message = f"Cannot use {self._subject}. Runs stay owed until it is back. {error}"
         self._alerts.report(self._subject, message)
-        return self._rest
 
     def end(self) -> None:
-        if self._error is not None:
-            self._error = None
-            self._alerts.clear(self._subject)
-
-    @property
-    def is_ongoing(self) -> bool:
-        return self._error is not None
-
-    def restart(self) -> None:
-        self._began = self._retry_at = self._clock.uptime()
+        self.error = None
+        self._alerts.clear(self._subject)
 
     def rest(self) -> int:
-        return max(self._retry_at - self._clock.uptime(), 0) if self._error else 0
-
-    def duration(self) -> int:
-        return self._clock.uptime() - self._began if self._error else 0
-
-    def raise_if_any(self) -> None:
-        if self._error is not None:
-            raise self._error
+        """Return the time until the server is to be tried again."""
+        return max(self.retry_at - self._clock.uptime(), 0) if self.error else 0

@@ -15,6 +15,7 @@ from anchorbeat.triggers.instants import to_datetime
 # A larger batch is summed up in one line: logging a run costs more than sending it.
 _MOST_LINES = 100
 _MOST_ERRORS_REMEMBERED = 100_000
+_FAILURES = ("error", "delayed")
 _LEVELS = {
     "error": logging.ERROR,
     "delayed": logging.ERROR,
@@ -38,8 +39,11 @@ class Reporter:
     ) -> None:
         self._context.on_sent(sent)
         self._report_sent(sent)
-        if self._errors:
-            self._forget_errors(sent, notes)
+        failed = {outcome.name for outcome in notes if outcome.kind in _FAILURES}
+        for name in {message.entry.name for message in sent} - failed if self._errors else ():
+            self._errors.pop(name, None)
+        if len(self._errors) > _MOST_ERRORS_REMEMBERED:
+            self._errors.clear()
         alike: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
         for outcome in notes:
             if outcome.is_skip or outcome.kind == "delayed":
@@ -70,15 +74,8 @@ class Reporter:
                 run, task_id = message.run, message.task_id(self._context.namespace)
                 self._signals.send("run_sent", run.name, run=run, task_id=task_id)
 
-    def _forget_errors(self, sent: Sequence[OutgoingMessage], notes: Sequence[Outcome]) -> None:
-        failed = {outcome.name for outcome in notes if outcome.kind in ("error", "delayed")}
-        for name in {message.entry.name for message in sent} - failed:
-            self._errors.pop(name, None)
-        if len(self._errors) > _MOST_ERRORS_REMEMBERED:
-            self._errors.clear()
-
     def _is_news(self, outcome: Outcome) -> bool:
-        if outcome.kind not in ("error", "delayed"):
+        if outcome.kind not in _FAILURES:
             return True
         previous, self._errors[outcome.name] = self._errors.get(outcome.name), outcome.detail
         return previous != outcome.detail
@@ -94,7 +91,7 @@ class Reporter:
             run = Run(name, to_datetime(outcome.last, loaded.entry.trigger.zone), None, None)
         else:
             run = Run.of(name, loaded.entry.trigger, outcome.last)
-        if kind in ("error", "delayed"):
+        if kind in _FAILURES:
             signals.send("send_failed", name, run=run, detail=detail)
         if outcome.is_skip:
             signals.send(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from amqp.exceptions import NotFound
@@ -26,23 +25,21 @@ class CeleryInspector(Inspector):
         self._app = app
 
     def survey(self, queues: Collection[str]) -> Survey:
-        def ask(connection: Connection) -> Survey:
+        def ask(connection: Connection, channel: Any) -> Survey:
             is_enabled = self._app.conf.worker_enable_remote_control
             can_ask = bool(is_enabled and connection.supports_exchange_type("fanout"))
-            answers = self._active_queues(connection) if can_ask else []
-            empty = frozenset(queue for queue in queues if _is_empty(connection, queue))
+            answers = self._active_queues(connection, channel) if can_ask else []
+            empty = frozenset(queue for queue in queues if _is_empty(channel, queue))
             return Survey(empty, answers, can_ask)
 
         return self._with_broker(ask)
 
     def redeliver(self, tags: Sequence[str]) -> None:
-        def restore(connection: Connection) -> None:
+        def restore(connection: Connection, channel: Any) -> None:
             # RabbitMQ does this by itself when a worker's connection closes. On Redis, kombu does
             # it only after the visibility timeout, which is an hour by default.
-            if connection.transport.driver_type == "redis":
-                with connection.channel() as channel:
-                    for tag in tags:
-                        channel.qos.restore_by_tag(tag)
+            for tag in tags if connection.transport.driver_type == "redis" else ():
+                channel.qos.restore_by_tag(tag)
 
         self._with_broker(restore)
 
@@ -59,17 +56,20 @@ class CeleryInspector(Inspector):
                 return {task_id for task_id, value in zip(task_ids, values, strict=True) if value}
         return {task_id for task_id in task_ids if backend.get_state(task_id) != states.PENDING}
 
-    def _with_broker(self, action: Callable[[Connection], T]) -> T:
+    def _with_broker(self, action: Callable[[Connection, Any], T]) -> T:
+        """Call `action` with a plain channel, since the publisher's own defers its writes."""
         with closing(open_connection(self._app)) as broker:
-            result: T = broker.guarded(partial(action, broker.connection))
+            connection = broker.connection
+            result: T = broker.guarded(lambda: action(connection, connection.channel()))
             return result
 
-    def _active_queues(self, connection: Connection) -> list[tuple[str, Collection[str]]]:
+    def _active_queues(
+        self, connection: Connection, channel: Any
+    ) -> list[tuple[str, Collection[str]]]:
         """This is `inspect().active_queues()`, kept off the app's pool, which has no timeouts."""
         mailbox: Any = self._app.control.mailbox(connection)
         mailbox._producer_pool = mailbox.producer_pool = None
-        with connection.channel() as channel:
-            replies = mailbox.multi_call("active_queues", timeout=_REPLY_SECONDS, channel=channel)
+        replies = mailbox.multi_call("active_queues", timeout=_REPLY_SECONDS, channel=channel)
         return [
             (worker, {queue["name"] for queue in queues})
             for reply in replies
@@ -77,12 +77,11 @@ class CeleryInspector(Inspector):
         ]
 
 
-def _is_empty(connection: Connection, queue: str) -> bool:
-    with connection.channel() as channel:
-        if isinstance(channel, virtual.Channel):
-            # This adds up Redis's lists for priorities. A passive declare would miss a key prefix.
-            return not channel._size(queue)
-        try:
-            return not channel.queue_declare(queue, passive=True).message_count
-        except NotFound:
-            return True
+def _is_empty(channel: Any, queue: str) -> bool:
+    if isinstance(channel, virtual.Channel):
+        # This adds up Redis's lists for priorities. A passive declare would miss a key prefix.
+        return not channel._size(queue)
+    try:
+        return not channel.queue_declare(queue, passive=True).message_count
+    except NotFound:  # RabbitMQ closes the channel over this, and py-amqp opens it again.
+        return True

@@ -1,11 +1,11 @@
 """A replica's state, for Prometheus. No label names an entry, so the series stay few."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from threading import Thread
 from time import sleep
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Histogram, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -51,19 +51,13 @@ def serve_metrics(replica: Replica, address: str, port: int) -> None:
     Thread(target=collector.keep_counting, name="anchorbeat-metrics", daemon=True).start()
 
 
-class _Counted(NamedTuple):
-    entries: int
-    backlog: int
-    overdue: int
-
-
 class ReplicaCollector(Collector):
     """A scrape reads only memory, so it is answered while the store is away."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica, self._context = replica, replica.context
-        self._counted: dict[str, _Counted] = {}
-        self._failing: int | None = None
+        # What `count` last read from the store.
+        self._counted: list[Metric] = []
         self._unfinished: Unfinished | None = None
         self._durations = Histogram(
             "anchorbeat_run_duration_seconds",
@@ -82,64 +76,60 @@ class ReplicaCollector(Collector):
             except Exception:
                 logger.exception("Unexpected error in counting entries. It will be tried again.")
             # Until the first tick, the replica does not know its schedules.
-            sleep(_REFRESH if self._counted else 0.2)
+            sleep(_REFRESH if self._counted and self._counted[0].samples else 0.2)
 
     def count(self) -> None:
         """Read from the store what a replica does not have in memory."""
         repository, electors = self._context.repository, self._replica.electors.copy()
-        entries, counted = self._entries(), {}
+        entries, backlog, overdue = self._entries(), Counter[str](), {}
         for name, elector in electors.items():
-            reached = elector.dispatcher.reached if elector.dispatcher else 0
-            behind = (index(phase, name) for phase in ("next", "waiting"))
-            backlog = sum(
-                repository.count_due(PROGRESS, each, 0, reached + 1)[0] for each in behind
+            [overdue[name]] = repository.count_due(
+                DEADLINES, index("overdue", name), 0, END_OF_TIME
             )
-            [overdue] = repository.count_due(DEADLINES, index("overdue", name), 0, END_OF_TIME)
-            counted[name] = _Counted(entries[name], backlog, overdue)
-        self._counted, self._failing = counted, repository.count(FAILING)
+            if reached := elector.dispatcher and elector.dispatcher.reached:
+                for listed_in in (index("next", name), index("waiting", name)):
+                    backlog[name] += repository.count_due(PROGRESS, listed_in, 0, reached + 1)[0]
+        self._counted = [
+            _gauge(
+                "entries", "Entries in the schedule", {name: entries[name] for name in electors}
+            ),
+            _gauge("backlog_entries", "Entries that are catching up, or waiting", backlog),
+            _gauge("overdue_entries", "Entries with a run that has missed its deadline", overdue),
+            GaugeMetricFamily(
+                "anchorbeat_failing_entries",
+                "Entries, of all schedules, whose latest finished run failed",
+                repository.count(FAILING),
+            ),
+        ]
         self._unfinished = count_unfinished(repository, self._context.clock.now(), repository.now())
 
     def collect(self) -> Iterator[Metric]:
-        def gauge(name: str, meaning: str, label: str = "schedule") -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"anchorbeat_{name}", meaning, labels=[label])
-
-        def counter(name: str, meaning: str, label: str) -> CounterMetricFamily:
-            return CounterMetricFamily(f"anchorbeat_{name}", meaning, labels=["schedule", label])
-
-        context = self._context
-        runs = counter("runs", "Messages sent and runs skipped", "outcome")
-        finished = counter("finished_runs", "Runs that have ended", "state")
-        leads = gauge("leader", "1 if this replica leads the schedule")
-        entries = gauge("entries", "Entries in the schedule")
-        lag = gauge("lag_seconds", "The age of the checkpoint, or of the oldest run owed")
-        backlog = gauge("backlog_entries", "Entries that are catching up, or waiting")
-        overdue = gauge("overdue_entries", "Entries with a run that has missed its deadline")
-        for name, elector in self._replica.electors.copy().items():
+        context, electors = self._context, self._replica.electors.copy()
+        now = context.clock.now()
+        runs = _counter("runs", "Messages sent and runs skipped", "outcome")
+        finished = _counter("finished_runs", "Runs that have ended", "state")
+        lags = {}
+        for name, elector in electors.items():
             for outcome in _OUTCOMES:
                 runs.add_metric([name, outcome], context.tally[name, outcome])
             for state in _FINAL_STATES:
                 finished.add_metric([name, state], context.tally[name, f"finished:{state}"])
-            leads.add_metric([name], elector.lease.is_trusted)
-            dispatcher, counted = elector.dispatcher, self._counted.get(name)
-            if counted:
-                entries.add_metric([name], counted.entries)
-                overdue.add_metric([name], counted.overdue)
-            if dispatcher and dispatcher.reached:
-                oldest = min(
-                    dispatcher.reached, dispatcher.entries.backlog.oldest_due() or END_OF_TIME
-                )
-                lag.add_metric([name], max(0, context.clock.now() - oldest) / SECOND)
-                backlog.add_metric([name], counted.backlog if counted else 0)
-        reachable = gauge("server_up", "0 while the server refuses or does not answer", "server")
-        for server in ("store", "broker"):
-            reachable.add_metric([server], f"the {server}" not in context.alerts.current)
-        yield from (runs, finished, leads, entries, lag, backlog, overdue, reachable)
-        yield from self._durations.collect()
-        if self._failing is not None:
-            meaning = "Entries, of all schedules, whose latest finished run failed"
-            yield GaugeMetricFamily("anchorbeat_failing_entries", meaning, self._failing)
+            if (dispatcher := elector.dispatcher) and dispatcher.reached:
+                oldest = dispatcher.entries.backlog.oldest_due() or END_OF_TIME
+                lags[name] = _age(min(dispatcher.reached, oldest), now)
+        leads = {name: elector.lease.is_trusted for name, elector in electors.items()}
+        up = {each: f"the {each}" not in context.alerts.current for each in ("store", "broker")}
+        yield from (
+            runs,
+            finished,
+            _gauge("leader", "1 if this replica leads the schedule", leads),
+            _gauge("lag_seconds", "The age of the checkpoint, or of the oldest run owed", lags),
+            _gauge("server_up", "0 while the server refuses or does not answer", up, "server"),
+            *self._durations.collect(),
+            *self._counted,
+        )
         if self._unfinished:
-            yield from _unfinished_metrics(self._unfinished, context.clock.now())
+            yield from _unfinished_metrics(self._unfinished, now)
 
     def _entries(self) -> Counter[str]:
         """Count a named schedule's entries by its indexes. The default one has all the rest."""
@@ -160,14 +150,31 @@ class ReplicaCollector(Collector):
 
 def _unfinished_metrics(unfinished: Unfinished, now: int) -> Iterator[Metric]:
     """These figures are for all schedules together, since schedules share queues and workers."""
-    meaning = "Runs that have been sent and have not ended"
-    states = GaugeMetricFamily("anchorbeat_unfinished_runs", meaning, labels=["state"])
-    for state in ("queued", "running", "retrying"):
-        states.add_metric([state], unfinished.states[state])
-    meaning = "How long the oldest run has waited on a queue that no worker serves"
-    unserved = GaugeMetricFamily("anchorbeat_unserved_queue_seconds", meaning, labels=["queue"])
-    for queue, (_, since) in unfinished.unserved.items():
-        unserved.add_metric([queue], max(now - since, 0) / SECOND)
-    meaning, age = "How long the oldest queued run has waited", now - unfinished.since["queued"]
-    yield GaugeMetricFamily("anchorbeat_oldest_queued_seconds", meaning, max(age, 0) / SECOND)
-    yield from (states, unserved)
+    states = {state: unfinished.states[state] for state in ("queued", "running", "retrying")}
+    yield _gauge("unfinished_runs", "Runs that have been sent and have not ended", states, "state")
+    yield _gauge(
+        "unserved_queue_seconds",
+        "How long the oldest run has waited on a queue that no worker serves",
+        {queue: _age(since, now) for queue, (_, since) in unfinished.unserved.items()},
+        "queue",
+    )
+    yield GaugeMetricFamily(
+        "anchorbeat_oldest_queued_seconds",
+        "How long the oldest queued run has waited",
+        _age(unfinished.since["queued"], now),
+    )
+
+
+def _age(instant: int, now: int) -> float:
+    return max(now - instant, 0) / SECOND
+
+
+def _gauge(name: str, meaning: str, values: Mapping[str, float], label: str = "schedule") -> Metric:
+    gauge = GaugeMetricFamily(f"anchorbeat_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        gauge.add_metric([key], value)
+    return gauge
+
+
+def _counter(name: str, meaning: str, label: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"anchorbeat_{name}", meaning, labels=["schedule", label])

@@ -78,11 +78,7 @@ def engine_context(
 
 
 class Runtime:
-    def __init__(self, replica: Replica, *publishers: CeleryPublisher) -> None:
-        self.replica, self._publishers, self._closed = replica, publishers, Event()
-
-    @classmethod
-    def load(cls, app: Celery) -> "Runtime":
+    def __init__(self, app: Celery) -> None:
         """Import the app's tasks, and read its entries."""
         settings, repository = Settings.of(app), open_repository(app)
         publisher = CeleryPublisher(app, settings.namespace, repository)
@@ -99,7 +95,8 @@ class Runtime:
         context.broker = broker_addresses(
             app.conf.broker_write_url, app.conf.broker_transport_options
         )
-        return cls(Replica(context, settings.schedules), publisher, spare)
+        self.replica = Replica(context, settings.schedules)
+        self._publishers, self._closed = (publisher, spare), Event()
 
     def start(self) -> "Runtime":
         """Check the store, and start the thread that renews leases."""

@@ -64,7 +64,7 @@ class StridingBeat:
         clock = self._clock
         self._stride(clock.instant)
         self._watched.clear()
-        for entries in self._working_sets():
+        for entries in self._replica.working_sets():
             entries.unprepared.update(entries.loaded.values())
         while clock.instant < end:
             self._stride(min([end, *(stop for stop in self._stops() if stop is not None)]))
@@ -92,7 +92,7 @@ class StridingBeat:
         """Give the worker a turn, and return whether a run that waited for it may now be sent."""
         ended = self._worker.take_turn()
         # Other entries are left asleep, since an `is_due` schedule that is asked early may say yes.
-        backlogs = [entries.backlog for entries in self._working_sets()]
+        backlogs = [entries.backlog for entries in self._replica.working_sets()]
         blocked = [(each, each.entries[n]) for each in backlogs for n in ended if n in each.entries]
         waiting = [(backlog, behind) for backlog, behind in blocked if behind.status == "waiting"]
         for backlog, behind in waiting:
@@ -115,7 +115,7 @@ class StridingBeat:
         """Yield the instants at which more may happen than a run being sent when it is due."""
         yield self._worker.next_ending()
         ends = [self._next_due(PAUSES, ALL)]
-        for entries in self._working_sets():
+        for entries in self._replica.working_sets():
             self._watch_new(entries)
             yield entries.backlog.next_retry()
             yield from (self._next_stop(entries, name) for name in self._watched)
@@ -139,7 +139,3 @@ class StridingBeat:
     def _next_due(self, codec: Codec[str, Any], index: str) -> int | None:
         rows = self._repository.due(codec, index, after=(self._clock.instant + 1, ""), limit=1)
         return rows[0][0] if rows else None
-
-    def _working_sets(self) -> list[WorkingSet]:
-        electors = self._replica.electors.values()
-        return [elector.dispatcher.entries for elector in electors if elector.dispatcher]

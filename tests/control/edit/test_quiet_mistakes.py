@@ -47,7 +47,7 @@ def test_beat_warns_of_mistakes_and_starts(world, caplog):
     world.app.conf.beat_schedule = {}
     world.app.add_periodic_task(60, world.report.s(), name="nested", options={"queue": "x"})
     world.declare("step", 60, chain(world.report.s(), world.report.s().set(queu="x")))
-    with caplog.at_level(logging.WARNING), closing(Runtime.load(world.app)):
+    with caplog.at_level(logging.WARNING), closing(Runtime(world.app)):
         nested, step = (r.message for r in caplog.records if r.event == "mistake")
     assert "add_periodic_task(..., queue=" in nested
     assert "did you mean 'queue'" in step
