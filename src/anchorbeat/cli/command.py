@@ -261,8 +261,6 @@ def _width(text: str) -> int:
 
 
 def _fitted(text: str, width: int, *, may_cut: bool) -> str:
-    if may_cut and _width(text) > width:
-        text = text[:width] + "…"
-        while _width(text) > width:
-            text = text[:-2] + "…"
-    return text + " " * (width - _width(text))
+    while may_cut and _width(text) > width:
+        text = text[: min(width, len(text) - 2)] + "…"
+    return text.ljust(width if text.isascii() else width + len(text) - _width(text))

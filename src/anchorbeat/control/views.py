@@ -425,9 +425,7 @@ class Status(View):
 def _plain(value: Any) -> Any:
     if isinstance(value, str):
         return without_passwords(value)
-    if value is None or isinstance(value, int):
-        return value
-    if isinstance(value, float) and math.isfinite(value):
+    if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, View):
         return value.to_json()

@@ -73,9 +73,10 @@ def failures(ledger: Ledger) -> int:
 def health_of(ledger: Ledger, entry: Entry | None, *, is_overdue: bool) -> Health:
     if is_overdue:
         return "overdue"
-    if troubles(ledger, entry):
+    recent = since_last_success(ledger) if ledger.gaps else []
+    if recent and troubles(ledger, entry):
         return "failing"
-    is_untracked = any(gap.reason == "untracked" for gap in since_last_success(ledger))
+    is_untracked = "untracked" in [gap.reason for gap in recent]
     return "unknown" if is_untracked or not ledger.done else "ok"
 
 
