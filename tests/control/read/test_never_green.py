@@ -326,6 +326,17 @@ def test_one_key_that_hangs_makes_its_fan_out_overdue_and_is_named(world):
     assert "It is waiting for the key 'b'." in world.schedule.explain("job").findings
 
 
+def test_a_backfill_sends_the_keys_that_a_fan_out_skipped(world):
+    with_slow_keys(world, lambda m: 15 * (m.key == "b" and not world.schedule.gaps("job")))
+    list(run_with_worker(world, 1))
+    assert gaps(world.schedule, form="%H:%M") == [("10:20", "10:20", 1, "overlap", "b")]
+    for sent in (1, 0):
+        assert world.schedule.backfill("job", "2026-03-02 10:10", "2026-03-02 10:50").sent == sent
+        assert [message.key for message in world.publisher.queue] == ["b"] * sent
+        world.worker.work()
+    assert not world.schedule.gaps("job")
+
+
 def test_keys_that_are_slow_in_turn_do_not_make_a_fan_out_overdue(world):
     def minutes(message):
         return 15 * ("abc"[message.planned // (HOUR // 6) % 3] == message.key)

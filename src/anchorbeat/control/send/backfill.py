@@ -144,11 +144,17 @@ class Backfiller:
         if self._choice == "repair":
             return [each for each in past.gaps(after, until) if past.is_repairable(*each)]
         if self._choice == "again":
-            gaps = [*filter(None, [runs_between(trigger, after, until)])]
-        else:
-            passed = past.progress.position if past.progress else after
-            gaps = past.ledger.unsent(after, until, passed, trigger)
-        return [("", past.ledger, gap) for gap in gaps]
+            whole = runs_between(trigger, after, until)
+            return [("", past.ledger, whole)] if whole else []
+        passed = past.progress.position if past.progress else after
+        unsent = past.ledger.unsent(after, until, passed, trigger)
+        # A fan-out may have been sent without some keys, as when those were still busy.
+        keys = past.gaps(after, until) if self._entry.policy.for_each else []
+        return [("", past.ledger, gap) for gap in unsent] + [
+            (part, ledger, gap)
+            for part, ledger, gap in keys
+            if part and gap.reason not in SENT_REASONS
+        ]
 
     def _busy(self, past: Past) -> set[int]:
         """Return the planned times of the runs that are left out because they have records."""
