@@ -157,7 +157,7 @@ def test_a_leader_workers_and_a_settler_do_not_deadlock(empty_url, monkeypatch):
         store.apply(changes, {state: chosen})
 
     def settle(_):
-        done = {row.key: row.body for row in store.scan_due(runs, "done", limit=300)}
+        done = {key: body for _, key, body in store.scan_due(runs, "done", limit=300)}
         commit(store, fence | {runs: done}, {runs: dict.fromkeys(done), U: plain(done)})
 
     def play(index):

@@ -182,7 +182,7 @@ def test_scans_follow_the_bytes_of_the_keys(store):
         assert scan(prefix=name) == [key for key in ordered if key.startswith(name)]
         assert scan(2, after=name) == ordered[ordered.index(name) + 1 :][:2]
         later = ordered[ordered.index(name) + 1 :]
-        assert [row.key for row in store.scan_due(T, "i", after=(0, name), limit=2)] == later[:2]
+        assert [key for _, key, _ in store.scan_due(T, "i", after=(0, name), limit=2)] == later[:2]
         assert scan(prefix="a", after=name) == [key for key in later if key.startswith("a")]
 
 

@@ -16,8 +16,6 @@ from anchorbeat.store.codec import UNREADABLE, Codec, K, V
 from anchorbeat.store.drivers.base import END_OF_TIME, Change, Matches, Search, Store, Table
 
 T = TypeVar("T")
-# The keys to read in the next round trip.
-Wanted = defaultdict[Table, set[str]]
 
 _MOST_ROUNDS = 200
 _MOST_CACHED = 20_000
@@ -33,6 +31,8 @@ class Cache:
 
     def __init__(self) -> None:
         self.bodies: defaultdict[Table, dict[str, str | None]] = defaultdict(dict)
+        # The keys to read in the next round trip.
+        self.wanted: defaultdict[Table, set[str]] = defaultdict(set)
 
     def guess(self, codec: Codec[K, V], key: K, value: V | None) -> None:
         body = None if value is None else codec.dump(value)[0]
@@ -47,6 +47,18 @@ class Cache:
     def trim(self) -> None:
         for table in [table for table, rows in self.bodies.items() if len(rows) > _MOST_CACHED]:
             del self.bodies[table]
+
+    def assume(self, change: Change) -> None:
+        """Take a change for committed, so that later transactions can build on it."""
+        for table, rows in change.put.items():
+            self.bodies[table].update({key: row[0] if row else None for key, row in rows.items()})
+
+    def doubt(self, changes: Iterable[Change]) -> None:
+        """Forget every row that some changes relied on or wrote, as they may have failed."""
+        for change in changes:
+            for table, rows in (*change.expect.items(), *change.put.items()):
+                for key in rows:
+                    self.bodies[table].pop(key, None)
 
 
 class Writes:
@@ -82,9 +94,9 @@ class _Unfetched(Exception):
 
 
 class Transaction(Writes):
-    def __init__(self, cache: Cache, wanted: Wanted) -> None:
+    def __init__(self, cache: Cache) -> None:
         super().__init__()
-        self._bodies, self._wanted = cache.bodies, wanted
+        self._bodies, self._wanted = cache.bodies, cache.wanted
         self.is_lacking = False
 
     def will_read(self, codec: Codec[K, Any], *keys: K) -> None:
@@ -118,7 +130,7 @@ class Transaction(Writes):
 
     def abort(self) -> None:
         """Commit nothing, and expect nothing."""
-        self.change.expect, self.change.put, self.change.add = {}, {}, {}
+        self.change = Change()
 
     def _body(self, table: Table, key: str) -> str | None:
         if key not in self._bodies[table]:
@@ -169,8 +181,7 @@ class Repository:
 
     def get_many(self, codec: Codec[K, V], keys: Sequence[K]) -> dict[K, V]:
         """Return the values of those keys that have one."""
-        found: dict[K, V] = self.get_from([codec], keys)[0]
-        return found
+        return self.get_from([codec], keys)[0]
 
     def get_from(self, codecs: Sequence[Codec[K, Any]], keys: Sequence[K]) -> list[dict[K, Any]]:
         """As `get_many`, from several tables in one round trip."""
@@ -228,8 +239,8 @@ class Repository:
     ) -> list[K]:
         """Return the first keys of an index, and leave their rows in a cache for transactions."""
         rows = self.store.scan_due(codec.table, index, until=until, limit=limit)
-        cache.bodies[codec.table].update({row.key: row.body for row in rows})
-        return [codec.key_of(row.key) for row in rows]
+        cache.bodies[codec.table].update({key: body for _, key, body in rows})
+        return [codec.key_of(key) for _, key, _ in rows]
 
     def count(self, codec: Codec[Any, Any]) -> int:
         assert codec.table.is_counted
@@ -251,16 +262,30 @@ class Repository:
     def transact_all(
         self, jobs: Sequence[Callable[[Transaction], T]], cache: Cache | None = None
     ) -> list[T]:
-        return _run_each(self.store, jobs, cache or Cache())
+        """Commit each job by itself, in as few round trips as all together need."""
+        cache, results = cache or Cache(), dict[int, T]()
+        for _ in range(_MOST_ROUNDS):
+            changes = {}
+            for number, job in enumerate(jobs):
+                if number not in results:
+                    transaction = Transaction(cache)
+                    with suppress(_Unfetched):
+                        results[number] = job(transaction)
+                        changes[number] = transaction.change
+                        cache.assume(transaction.change)
+            for number in _exchange(self.store, changes, cache):
+                del results[number]
+            if len(results) == len(jobs):
+                return [results[number] for number in range(len(jobs))]
+        raise StoreUnavailable("Other processes keep changing the same entries. Try again.")
 
     def transact_as_one(self, jobs: Sequence[Callable[[Transaction], T]], cache: Cache) -> list[T]:
         """Run the jobs in order in one transaction, which takes half the CPU of one for each.
 
         They must not abort, since that would also drop what the others have staged.
         """
-        wanted: Wanted = defaultdict(set)
         while True:
-            transaction, results = Transaction(cache, wanted), []
+            transaction, results = Transaction(cache), []
             for job in jobs:
                 try:
                     results.append(job(transaction))
@@ -268,74 +293,35 @@ class Repository:
                     transaction.is_lacking = False  # The next job may lack other rows.
             if len(results) == len(jobs):
                 break
-            _commit(self.store, [], wanted, cache)
-        _assume(cache, transaction.change)
-        if _commit(self.store, [transaction.change], wanted, cache):
-            # It lost a race. Now each job goes alone, so that a busy row holds up only its own.
-            return _run_each(self.store, jobs, cache, wanted)
-        return results
+            _exchange(self.store, {}, cache)
+        cache.assume(transaction.change)
+        has_lost = _exchange(self.store, {0: transaction.change}, cache)
+        # After a lost race each job goes alone, so that a busy row holds up only its own.
+        return self.transact_all(jobs, cache) if has_lost else results
 
     def commit(self, writes: Writes) -> bool:
         """Apply writes atomically, and return whether their expectations held."""
-        is_empty = not (writes or writes.change.expect)
-        return is_empty or self.store.apply([writes.change], {}).committed[0]
+        return writes.change.is_empty or self.store.apply([writes.change], {}).committed[0]
 
 
-def _run_each(
-    store: Store,
-    jobs: Sequence[Callable[[Transaction], T]],
-    cache: Cache,
-    wanted: Wanted | None = None,
-) -> list[T]:
-    """Commit each job by itself, in as few round trips as all together need."""
-    results: dict[int, T] = {}
-    wanted = wanted or defaultdict(set)
-    for _ in range(_MOST_ROUNDS):
-        tried: list[tuple[int, T, Change]] = []
-        for number, job in enumerate(jobs):
-            if number not in results:
-                transaction = Transaction(cache, wanted)
-                try:
-                    tried.append((number, job(transaction), transaction.change))
-                except _Unfetched:
-                    continue
-                _assume(cache, transaction.change)  # Later jobs of this round build on it.
-        lost = _commit(store, [change for *_, change in tried], wanted, cache)
-        results.update({n: result for n, result, change in tried if id(change) not in lost})
-        if len(results) == len(jobs):
-            return [results[number] for number in range(len(jobs))]
-    raise StoreUnavailable("Other processes keep changing the same entries. Try again.")
+def _exchange(store: Store, changes: dict[int, Change], cache: Cache) -> list[int]:
+    """Commit numbered changes and read the wanted rows, in one round trip.
 
-
-def _commit(store: Store, changes: list[Change], wanted: Wanted, cache: Cache) -> set[int]:
-    """Return the ids of the changes that lost a race. Their rows are wanted in the next round."""
-    changes = [change for change in changes if change.expect or change.put or change.add]
-    read = {table: list(keys) for table, keys in wanted.items()}
-    wanted.clear()
-    if not (changes or read):
-        return set()
+    Return the numbers of those that lost a race. Their rows are wanted in the next round.
+    """
+    changes = {number: change for number, change in changes.items() if not change.is_empty}
+    read = {table: list(keys) for table, keys in cache.wanted.items() if keys}
+    cache.wanted.clear()
     try:
-        committed, bodies = store.apply(changes, read)
+        committed, bodies = store.apply([*changes.values()], read) if changes or read else ([], {})
     except StoreUnavailable:
-        _forget(cache, changes)
+        cache.doubt(changes.values())
         raise
-    lost = [change for change, is_done in zip(changes, committed, strict=True) if not is_done]
-    _forget(cache, lost)
+    lost = [number for number, is_done in zip(changes, committed, strict=True) if not is_done]
+    cache.doubt(changes[number] for number in lost)
     for table, keys in read.items():
         cache.bodies[table].update(zip(keys, bodies[table], strict=True))
-    for change in lost:
-        for table, rows in change.expect.items():
-            wanted[table].update(set(rows).difference(cache.bodies[table]))
-    return set(map(id, lost))
-
-
-def _assume(cache: Cache, change: Change) -> None:
-    for table, rows in change.put.items():
-        cache.bodies[table].update({key: row[0] if row else None for key, row in rows.items()})
-
-
-def _forget(cache: Cache, changes: Iterable[Change]) -> None:
-    for change in changes:
-        for table in {*change.expect, *change.put}:
-            for key in (*change.expect.get(table, ()), *change.put.get(table, ())):
-                cache.bodies[table].pop(key, None)
+    for number in lost:
+        for table, rows in changes[number].expect.items():
+            cache.wanted[table].update(set(rows).difference(cache.bodies[table]))
+    return lost

@@ -48,14 +48,8 @@ class Table(NamedTuple):
 Row = tuple[str, str | None, int]
 # By table and key, the bodies of some rows. None stands for a row that is absent.
 Bodies = dict[Table, dict[str, str | None]]
-
-
-class Due(NamedTuple):
-    """A row as an index lists it: in order of the instant, and then of the key's bytes."""
-
-    due: int
-    key: str
-    body: str
+# A row as an index lists it: the instant, the key and the body, which is also their order.
+Due = tuple[int, str, str]
 
 
 @dataclass(slots=True)
@@ -90,12 +84,8 @@ class Change:
             for key in rows if self.add.get(table) else ():
                 self.add[table].pop(key, None)
         for table, added in later.add.items():
-            put, add = self.put.get(table, {}), self.add.setdefault(table, {})
-            for key, row in added.items():
-                if key in put:
-                    put[key] = put[key] or row
-                else:
-                    add.setdefault(key, row)
+            add = self.add.setdefault(table, {})
+            add.update({key: row for key, row in added.items() if key not in add})
 
     def include(self, later: "Change", stored: Bodies) -> bool:
         """Add a change that is to be applied after this one, unless its expectations would fail.
@@ -109,12 +99,11 @@ class Change:
             ours, known = self.expect.get(table, {}), stored.get(table, {})
             for key, wanted in expected.items():
                 if key in put:
-                    body, row = None, put[key]
+                    body = body_of(put[key])
                 else:
                     body = ours.get(key, known.get(key, wanted))
-                    row = add.get(key) if body is None else None
                     relied_on.append((table, key, body))
-                if wanted != (row[0] if row else body):
+                if wanted != (body_of(add.get(key)) if body is None else body):
                     return False
         for table, key, body in relied_on:
             self.expect.setdefault(table, {})[key] = body
@@ -239,6 +228,10 @@ class Store(ABC):
 
     def close(self) -> None:  # noqa: B027 - optional
         """Drop the connections. A later call opens new ones."""
+
+
+def body_of(row: Row | None) -> str | None:
+    return row[0] if row else None
 
 
 def first_key(prefix: str, after: str | None) -> str:

@@ -100,7 +100,7 @@ class MemoryStore(Store):
             first = 0 if after is None else bisect_right(places, after)
             span = range(first, bisect_left(places, (until + 1, "")))
             found = [places[at] for at in (span[::-1] if reverse else span)[:limit]]
-            return [Due(due, key, kept.rows[key][0]) for due, key in found]
+            return [(due, key, kept.rows[key][0]) for due, key in found]
 
     def count(self, table: Table) -> int:
         with self._lock:

@@ -12,10 +12,10 @@ from anchorbeat.store.drivers.base import (
     Applied,
     Change,
     Matches,
-    Row,
     Search,
     Store,
     Table,
+    body_of,
     first_key,
 )
 
@@ -40,7 +40,7 @@ class PendingStore:
         bodies = self.store.apply([], read).bodies if read else {}
         for table, keys in read.items():
             rows = self.pending.put.get(table, {})
-            pending = {key: _body(rows[key]) for key in keys if key in rows}
+            pending = {key: body_of(rows[key]) for key in keys if key in rows}
             bodies[table] = list(map(pending.get, keys, bodies[table]))
         return Applied([True] * len(changes), bodies)
 
@@ -48,14 +48,14 @@ class PendingStore:
         self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
     ) -> list[tuple[str, str]]:
         start, waiting = first_key(prefix, after), self.pending.put.get(table, {}).items()
-        pending = {k: _body(row) for k, row in waiting if k >= start and k.startswith(prefix)}
+        pending = {k: body_of(row) for k, row in waiting if k >= start and k.startswith(prefix)}
         gone = sum(body is None for body in pending.values())
         stored = self.store.scan(table, prefix=prefix, after=after, limit=limit + gone)
         rows = (dict(stored) | pending).items()
         return sorted((key, body) for key, body in rows if body is not None)[:limit]
 
     def search(self, table: Table, search: Search) -> Matches:
-        pending = {key: _body(row) for key, row in self.pending.put.get(table, {}).items()}
+        pending = {key: body_of(row) for key, row in self.pending.put.get(table, {}).items()}
         terms = table.terms
         assert terms
         stored = self.store.search(table, search._replace(limit=search.limit + len(pending)))
@@ -66,7 +66,3 @@ class PendingStore:
         )
         page = search.page_of([*(key for key in stored.keys if key not in pending), *new])
         return Matches(stored.total - len(replaced) + len(new), page.keys)
-
-
-def _body(row: Row | None) -> str | None:
-    return row[0] if row else None

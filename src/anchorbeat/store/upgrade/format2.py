@@ -60,7 +60,7 @@ def _histories(repository: Repository, tx: Transaction, after: Any) -> tuple[int
     """This table cannot be scanned by key, so it is read in the order of its index."""
     start, limit = after and tuple(after), paging.ROWS_AT_ONCE
     rows = repository.store.scan_due(HISTORY.table, ALL, after=start, limit=limit)
-    tx.will_read(LEDGERS, *((row.key, "") for row in rows))
+    tx.will_read(LEDGERS, *((name, "") for _, name, _ in rows))
     for _, name, body in rows:
         ledger = tx.get(LEDGERS, (name, "")) or Ledger()
         with suppress(*UNREADABLE):  # A garbled row is reported when it is next used.

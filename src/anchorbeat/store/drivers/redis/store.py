@@ -105,7 +105,7 @@ class RedisStore(Store):
         end = b"(" + _pack(until + 1)
         span = (b"ZREVRANGEBYLEX", end, start) if reverse else (b"ZRANGEBYLEX", start, end)
         page = self._run(scripts.SCAN_DUE, table.name, index, *span, limit)
-        return [Due(int(due) - _OFFSET, key, body) for due, key, body in zip(*page, strict=True)]
+        return [(int(due) - _OFFSET, key, body) for due, key, body in zip(*page, strict=True)]
 
     def count(self, table: Table) -> int:
         return int(self._server.call("HLEN", self._key(b"rows", table)))

@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
-from anchorbeat.errors import AnchorbeatError
-from anchorbeat.store.drivers.base import unavailable
 from anchorbeat.store.drivers.sql.database import Database, Result
-from anchorbeat.store.drivers.sql.session import COUNTS, Session, driver_error
+from anchorbeat.store.drivers.sql.session import COUNTS, Session
 
 
 @dataclass(repr=False, eq=False)
@@ -50,51 +48,32 @@ class BorrowedSession(Session):
 
 
 class BorrowedDatabase(Database):
-    """Borrows the app's connection at each call."""
+    """Borrows the app's connection at each call.
 
-    # The errors of the app's database library. Others, such as a test's guard, pass through.
-    _errors: tuple[type[Exception], ...]
+    Its `_errors` are those of the app's database library, so that others, such as a test's guard
+    against using the database, pass through.
+    """
 
     @abstractmethod
-    def _borrow(self, *, has_new_tables: bool = False) -> BorrowedSession:
-        """Return the app's connection. Tables that are new may be in another schema than before."""
+    def _borrow(self) -> BorrowedSession: ...
 
     @abstractmethod
     def _own(self) -> AbstractContextManager[Database]:
         """Give the same database, on connections of our own."""
 
-    def run(self, work: Callable[[Session], Result]) -> Result:
-        session = None
-        failures: tuple[type[Exception], ...] = (*self._errors, TimeoutError)
-        try:
-            session = self._borrow()
-            try:
-                return self._perform(session, work)
-            except self._errors as error:
-                if not self.dialect.is_missing(error):
-                    raise
-            self.run_apart(self.dialect.create)
-            session = self._borrow(has_new_tables=True)
-            # PostgreSQL remembers that our function was missing until it next opens a table.
-            self._perform(session, lambda each: each.fetch(f"SELECT 1 FROM {COUNTS} WHERE false"))
-            return self._perform(session, work)
-        except failures as error:
-            # Only the app can repeat its transaction, and it knows to by its library's error.
-            if session and session.in_app_transaction and self.dialect.is_deadlock(error):
-                raise
-            failure = self._explain(error)
-        raise failure
-
     def run_apart(self, work: Callable[[Session], Result]) -> Result:
         if self.dialect.has_one_writer:  # Another connection would wait for the app's.
-            return self._perform(self._borrow(), work)
+            return self.run(work)
         with self._own() as database:
             return database.run(work)
 
-    def _explain(self, error: BaseException) -> AnchorbeatError:
-        return unavailable(self.location, driver_error(error), [])
+    def _create_tables(self) -> None:
+        self.run_apart(self.dialect.create)
+        # PostgreSQL remembers that our function was missing until it next opens a table.
+        self._perform(lambda session: session.fetch(f"SELECT 1 FROM {COUNTS} WHERE false"))
 
-    def _perform(self, session: BorrowedSession, work: Callable[[Session], Result]) -> Result:
+    def _perform(self, work: Callable[[Session], Result]) -> Result:
+        session = self._borrow()
         if not session.in_app_transaction:
             return self._outlast_deadlocks(lambda: work(session))
         if self.dialect.has_one_writer:

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
-from anchorbeat.errors import InvalidSetting
+from anchorbeat.errors import AnchorbeatError, InvalidSetting
 from anchorbeat.model.stdlib import unpatched
 from anchorbeat.store.drivers.base import MOST_CONNECTIONS, TIMEOUT, unavailable
-from anchorbeat.store.drivers.sql.session import DEADLINE, Conflict, Dialect, Session
+from anchorbeat.store.drivers.sql.session import DEADLINE, Conflict, Dialect, Session, driver_error
 
 Result = TypeVar("Result")
 # Gives the absolute path for a relative one.
@@ -31,9 +31,35 @@ class Database(ABC):
     # Where the database is, for people. Never holds a password.
     location: str
 
+    # Passwords, which are masked in errors.
+    secrets: Sequence[object] = ()
+    # What counts as a failure of the store. Other errors pass through.
+    _errors: tuple[type[Exception], ...]
+
     @abstractmethod
+    def _perform(self, work: Callable[[Session], Result]) -> Result:
+        """Do the work on a connection, and let its errors through as they are."""
+
+    @abstractmethod
+    def _create_tables(self) -> None: ...
+
     def run(self, work: Callable[[Session], Result]) -> Result:
         """Do some work on a connection. Create the tables if it turns out to need them."""
+        try:
+            try:
+                return self._perform(work)
+            except self._errors as error:
+                if not self.dialect.is_missing(error):
+                    raise
+            self._create_tables()
+            return self._perform(work)
+        except self._errors as error:
+            # A deadlock gets here only in a transaction of the app's. Only the app can repeat
+            # that, and it knows to by its library's error.
+            if self.dialect.is_deadlock(error):
+                raise
+            failure = self._explain(error)
+        raise failure
 
     def run_apart(self, work: Callable[[Session], Result]) -> Result:
         """Do work that must neither commit the app's transaction nor leave it holding locks."""
@@ -45,6 +71,9 @@ class Database(ABC):
     def close(self) -> None:  # noqa: B027 - optional
         """Drop the connections that are ours."""
 
+    def _explain(self, error: BaseException) -> AnchorbeatError:
+        return unavailable(self.location, driver_error(error), self.secrets)
+
     def _outlast_deadlocks(self, attempt: Callable[[], Result]) -> Result:
         """Repeat work that the server rolled back. InnoDB takes locks that no order avoids."""
         give_up = time.monotonic() + DEADLINE
@@ -52,8 +81,10 @@ class Database(ABC):
             try:
                 return attempt()
             except Exception as error:
-                if not self.dialect.is_deadlock(error) or time.monotonic() > give_up:
+                if not self.dialect.is_deadlock(error):
                     raise
+                if time.monotonic() > give_up:
+                    raise TimeoutError(str(driver_error(error))) from None
 
 
 @dataclass(repr=False, eq=False)
@@ -63,11 +94,12 @@ class OwnDatabase(Database):
     # Returns a new connection of the driver's, in autocommit mode. It must pass the connection to
     # the function that it is given before it sends any statement, so that those have a deadline.
     connect: Callable[[Callable[[Any], None]], Any]
-    # Passwords, which are masked in errors.
-    secrets: Sequence[object]
+    secrets: Sequence[object] = ()
     named_schema: str = ""
     # Whether a `search_path` that is set on a new connection says where our tables are.
     follows_set_path: bool = False
+
+    _errors = (Exception,)  # Drivers and engine callbacks raise errors of their own.
 
     def __post_init__(self) -> None:
         self.schema = self.named_schema
@@ -76,23 +108,16 @@ class OwnDatabase(Database):
         self._pools: dict[int, _Pool] = {}
         weakref.finalize(self, _close_pool, self._pools)
 
-    def run(self, work: Callable[[Session], Result]) -> Result:
-        try:
-            with _no_fork() if self.dialect.has_one_writer else nullcontext():
-                try:
-                    return self._outlast_deadlocks(lambda: self._attempt(work))
-                except Exception as error:
-                    if not self.dialect.is_missing(error):
-                        raise
-                self.schema = self.named_schema
-                self._outlast_deadlocks(lambda: self._attempt(self.dialect.create))
-                return self._outlast_deadlocks(lambda: self._attempt(work))
-        except Exception as error:  # Drivers and engine callbacks raise errors of their own.
-            failure = unavailable(self.location, getattr(error, "orig", error), self.secrets)
-        raise failure
-
     def close(self) -> None:
         _close_pool(self._pools)
+
+    def _perform(self, work: Callable[[Session], Result]) -> Result:
+        with _no_fork() if self.dialect.has_one_writer else nullcontext():
+            return self._outlast_deadlocks(lambda: self._attempt(work))
+
+    def _create_tables(self) -> None:
+        self.schema = self.named_schema
+        self._perform(self.dialect.create)
 
     def _attempt(self, work: Callable[[Session], Result]) -> Result:
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), _Pool())

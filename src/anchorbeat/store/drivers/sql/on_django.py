@@ -67,7 +67,7 @@ class _DjangoSession(BorrowedSession):
 class DjangoDatabase(BorrowedDatabase):
     """Looks its alias up at each call: threads have a connection each, and tests another name."""
 
-    _errors = (Error,)
+    _errors = (Error, TimeoutError)
 
     def __init__(self, alias: str) -> None:
         self._alias, self.location = alias, f"django://{alias}"
@@ -89,15 +89,19 @@ class DjangoDatabase(BorrowedDatabase):
         self.fetch(f"{INSERT} {ONE_ROW} {self.dialect.replace}", *row)
         self.fetch(f"DELETE FROM {COUNTS} WHERE scope = %s AND name = %s AND slot = 0", *row[:2])
 
-    def _borrow(self, *, has_new_tables: bool = False) -> BorrowedSession:
+    def _borrow(self) -> BorrowedSession:
         django = connections[self._alias]
         is_open = not django.get_autocommit()  # This connects, if need be.
         session = _DjangoSession(self.dialect, django.connection, is_open, connection=django)
         name = django.settings_dict["NAME"]
-        if has_new_tables or name not in self._schemas:
+        if name not in self._schemas:
             self._schemas[name] = self.dialect.find_schema(session, follows_set_path=False)
         session.schema = self._schemas[name]
         return session
+
+    def _create_tables(self) -> None:
+        self._schemas.clear()  # They may be created in another schema than we had expected.
+        super()._create_tables()
 
     def _own(self) -> AbstractContextManager[Database]:
         # A connection that stayed open would keep the test runner from dropping its database.

@@ -137,13 +137,13 @@ class _SqlAlchemySession(BorrowedSession):
 
 
 class _SqlAlchemyDatabase(BorrowedDatabase):
-    _errors = (DBAPIError,)
+    _errors = (DBAPIError, TimeoutError)
 
     def __init__(self, own: OwnDatabase, session: Any) -> None:
         self._database, self._session = own, session
         self.dialect, self.location = own.dialect, own.location
 
-    def _borrow(self, *, has_new_tables: bool = False) -> BorrowedSession:
+    def _borrow(self) -> BorrowedSession:
         session = self._session
         connection = session if isinstance(session, Connection) else session.connection()
         if DIALECTS.get(connection.dialect.name) is not self.dialect:

@@ -120,7 +120,7 @@ class SqlStore(Store):
             f" ORDER BY {'due DESC, `key` DESC' if reverse else 'due, `key`'} {self._dialect.limit}"
         )
         rows = self._fetch(statement, self._index(table, index), *place, until, limit)
-        return [Due(due, text(key), text(value)) for due, key, value in rows]
+        return [(due, text(key), text(value)) for due, key, value in rows]
 
     def count(self, table: Table) -> int:
         ours = self._scope, table.name.encode()
