@@ -73,7 +73,11 @@ def commands(number):
             done = stage.project.run("schedule", *command.split())
             assert done.returncode == 0, done.stderr
 
-        return {f"{' '.join(each.split()[:2])} s": timed(run, each) for each in COMMANDS}
+        figures = {f"{' '.join(each.split()[:2])} s": timed(run, each) for each in COMMANDS}
+        # The store had every entry of that import. Under other names they all have to be written.
+        saved = stage.project.folder / "saved.json"
+        saved.write_text(saved.read_text().replace('"entry-', '"other-'))
+        return figures | {"import of new entries s": timed(run, "import saved.json")}
 
 
 def flower_of(stage):

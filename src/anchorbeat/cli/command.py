@@ -15,7 +15,7 @@ import sys
 import textwrap
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import wraps
 from io import StringIO
 from itertools import chain, count, islice
@@ -95,12 +95,11 @@ def _log_use(command_name: str, options: dict[str, Any]) -> None:
     """The line goes wherever the project sends its logs. If it sends them nowhere, to stderr."""
     source = options.get("scheduler") or getattr(options.get("file"), "name", "")
     subject = options.get("name") or options.get("prefix") or source or "all entries"
-    with ExitStack() as undo:
-        undo.callback(logger.setLevel, logger.level)
+    if logger.hasHandlers():
         logger.setLevel(logger.level or logging.INFO)
-        if not logger.hasHandlers():
-            log_to_terminal("INFO", undo)
-        log_change(system_user(), "the command line", command_name, subject)
+    else:
+        log_to_terminal("INFO")
+    log_change(system_user(), "the command line", command_name, subject)
 
 
 class _Handler(logging.Handler):
@@ -108,12 +107,9 @@ class _Handler(logging.Handler):
         warn(self.format(record))
 
 
-def log_to_terminal(level: str, undo: ExitStack) -> None:
+def log_to_terminal(level: str) -> None:
     handler = _Handler()
     handler.setFormatter(logging.Formatter("[%(asctime)s: %(levelname)s] %(message)s"))
-    undo.callback(logger.removeHandler, handler)
-    undo.callback(logger.setLevel, logger.level)
-    undo.callback(setattr, logger, "propagate", logger.propagate)
     logger.addHandler(handler)
     logger.setLevel(level)
     logger.propagate = False

@@ -149,8 +149,8 @@ def gaps(
 @click.option("-l", "--loglevel", type=_LEVELS, default="INFO", help="What to log.")
 def tick(_: Schedule, loglevel: str) -> None:
     """Send what is due and exit, for cron or a CronJob."""
+    log_to_terminal(loglevel.upper())
     with ExitStack() as undo:
-        log_to_terminal(loglevel.upper(), undo)
         # SIGTERM must unwind, so that the lease is given back.
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         undo.callback(signal.signal, signal.SIGTERM, before)

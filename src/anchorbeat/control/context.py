@@ -109,9 +109,6 @@ class ControlContext:
 
         return (self.repository if dry_run else self.writable).transact(checked, cache)
 
-    def after_commit(self, action: Callable[[], object]) -> None:
-        self.repository.after_commit(action)
-
     @property
     def declared(self) -> Mapping[str, Entry]:
         """The entries in the code. This imports the app's task modules."""
@@ -267,9 +264,6 @@ class SessionContext(ControlContext):
         """Checked each time: a session may outlive a rollback, or be bound to another database."""
         self.checked_format(may_upgrade=True)
         return self._repository
-
-    def after_commit(self, action: Callable[[], object]) -> None:
-        """Do nothing, since we never learn of the commit. The leader does the work instead."""
 
     @property
     def declared(self) -> Mapping[str, Entry]:

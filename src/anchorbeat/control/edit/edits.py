@@ -113,10 +113,12 @@ def remove(context: ControlContext, names: Sequence[str], version: str | None) -
         notices.changed(name, schedule, progress.schedule if progress else schedule)
         return True
 
-    if removed := context.transact(job):
-        # Until the caller's own transaction has committed, workers could not use rows that the
-        # cancelling has locked.
-        context.after_commit(partial(_cancel_unstarted, context, removed, context.clock.now()))
+    removed = context.transact(job)
+    # Until the caller's own transaction has committed, workers could not use rows that the
+    # cancelling has locked. We never learn of a session's commit, so the leader cancels for that.
+    if removed and context.session is None:
+        cancel = partial(_cancel_unstarted, context, removed, context.clock.now())
+        context.repository.after_commit(cancel)
     return removed
 
 

@@ -169,7 +169,7 @@ def _dumped(entry: Entry, rule: Rule) -> str:
 
 def _refuse_lossy(value: Any, part: str, depth: int) -> None:
     """Raise for whatever would come back from JSON as something else."""
-    if value is None or isinstance(value, str | int):
+    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
         return
     if depth > DEEPEST_NESTING:
         raise InvalidSchedule(f"{part} is nested more than {DEEPEST_NESTING} deep: flatten it")
@@ -195,10 +195,8 @@ def _refuse_lossy(value: Any, part: str, depth: int) -> None:
 
 
 def _survives(value: Any) -> bool:
-    if isinstance(value, float):
-        return math.isfinite(value)
     with suppress(TypeError, ValueError, ArithmeticError):  # Comparing a Decimal sNaN raises.
-        return bool(decode(JSONEncoder().encode(value)) == value)
+        return bool(decode(JSONEncoder(allow_nan=False).encode(value)) == value)
     return False
 
 

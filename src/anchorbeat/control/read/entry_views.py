@@ -30,7 +30,7 @@ from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.declare.stored import rule_of, version_of
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.model import canvas
-from anchorbeat.model.entry import USUAL_POLICY, Entry, Policy
+from anchorbeat.model.entry import Entry, Policy
 from anchorbeat.model.health import failures, since_last_success
 from anchorbeat.model.ledger import Gap, Ledger
 from anchorbeat.model.masking import with_masked_signatures
@@ -115,8 +115,6 @@ def _overdue_key(snapshot: Snapshot) -> str | None:
 
 def keywords(policy: Policy) -> dict[str, Any]:
     """Return the keywords that would declare a policy. Durations are in seconds."""
-    if policy is USUAL_POLICY:
-        return {}
     return {
         word: value / SECOND if word in DURATIONS else _named(value)
         for word, value in unusual(policy).items()
