@@ -33,6 +33,8 @@ POLL = SECOND // 2
 _GATHER = SECOND // 50
 # A loop that has been stuck for longer than this no longer has its leases renewed for it.
 _WEDGED = MINUTE
+# A lease that the loop has not renewed for this long is renewed by another thread.
+_NEGLECTED = 2 * RENEWAL + POLL
 _MAKE_WAY_AFTER = 20 * SECOND
 # How often to look which named schedules there are, apart from those that have changes.
 _DISCOVERY = 10 * SECOND
@@ -117,14 +119,17 @@ class Replica:
                 elector.lease.leave_trace()
         return bool(leading)
 
-    def keep_leases(self) -> None:
-        """Renew from another thread what a busy loop has not, unless the loop seems stuck."""
-        if self._clock.uptime() - self._ticked_at > _WEDGED:
-            return
-        for elector in list(self.electors.values()):
-            if elector.lease.is_held and elector.lease.age > RENEWAL + POLL + SECOND // 10:
+    def keep_leases(self) -> int:
+        """Renew from another thread what a busy loop has not, unless the loop seems stuck.
+
+        Return the time until a lease may next need that.
+        """
+        held = [each.lease for each in list(self.electors.values()) if each.lease.is_held]
+        for lease in held if self._clock.uptime() - self._ticked_at <= _WEDGED else ():
+            if lease.age >= _NEGLECTED:
                 with suppress(LeaseLost, StoreUnavailable):  # The loop finds out by itself.
-                    elector.lease.renew()
+                    lease.renew()
+        return max(_NEGLECTED - max((lease.age for lease in held), default=0), POLL)
 
     def working_sets(self) -> list[WorkingSet]:
         """Return the entries in memory, for each schedule that this replica leads."""

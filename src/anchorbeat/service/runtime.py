@@ -35,8 +35,6 @@ from anchorbeat.triggers import zone_of
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import SECOND
 
-_KEEPER_SECONDS = 1.0
-
 
 class CelerySignals(Signals):
     def is_heard(self, signal: str) -> bool:
@@ -116,8 +114,8 @@ class Runtime:
                 publisher.close()
 
     def _keep_leases(self) -> None:
-        while not self._closed.wait(_KEEPER_SECONDS):
-            self.replica.keep_leases()
+        while not self._closed.is_set():
+            self._closed.wait(self.replica.keep_leases() / SECOND)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from anchorbeat.beat.context import Context
 from anchorbeat.beat.elector import Elector
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.alerts import logger
-from anchorbeat.triggers.instants import SECOND
+from anchorbeat.triggers.instants import MINUTE, SECOND
 
 # Chores wait for a burst to end, but no longer than this.
 _LONGEST_DELAY = 10 * SECOND
@@ -35,7 +35,8 @@ class Chores:
         self._chores = [
             _Chore(self.recover, _RECOVERY_PERIOD),
             _Chore(self.settle, SECOND, self._may_have_to_settle),
-            _Chore(self._keep_house, 10 * SECOND),
+            _Chore(self._inspect, 10 * SECOND),
+            _Chore(self._sweep, MINUTE),
         ]
 
     def start_those_due(self, *, is_busy: bool) -> None:
@@ -86,11 +87,15 @@ class Chores:
             raise
         return False
 
-    def _keep_house(self) -> bool:
+    def _inspect(self) -> bool:
         led = self._led()
         for schedule in led:
             if elector := self._electors.get(schedule):
                 elector.watch_standbys()
         self._auditor.audit(led)
         health.report_hanging(self._context)
+        return False
+
+    def _sweep(self) -> bool:
+        led = self._led()
         return bool(led) and housekeeping.sweep(self._context, next(iter(led.values())))
