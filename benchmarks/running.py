@@ -85,8 +85,8 @@ def start_and_idle(scheduler):
         start_up = beat.cpu()
         time.sleep(2)
         cpu = beat.cpu()
-        time.sleep(30)
-        idle = (beat.cpu() - cpu) / 30
+        time.sleep(60)  # Some of our chores come only once a minute.
+        idle = (beat.cpu() - cpu) / 60
         return {"start-up CPU s": start_up, "idle CPU ms/s": idle * 1e3, "MB": beat.megabytes()}
 
 
