@@ -311,7 +311,7 @@ def entry_form_as_sent(request: Request) -> EntryForm:
 
 
 def _typed(arguments: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    return {key: values[-1] for key, values in arguments.items()}
+    return {key: values[-1] for key, values in arguments.items() if values}
 
 
 def _save(request: Request, name: str) -> Result:
