@@ -321,6 +321,22 @@ def test_a_fan_out_that_broke_off_is_finished_by_repair():
     assert not schedule.gaps("job")
 
 
+def test_a_repair_that_finds_every_key_done_closes_the_gap_and_counts_no_run():
+    is_broken = True
+
+    def one_tenant(run):
+        yield "a", ()
+        if is_broken:
+            raise OSError("the database has gone")
+
+    timeline, schedule = started(cron("0 2 * * *", for_each=one_tenant))
+    timeline.run_until("2026-03-01")
+    is_broken = False
+    done = schedule.repair("job")
+    timeline.run_for("1 second")
+    assert (done.sent, done.already_sent, gaps(schedule)) == (0, 1, [])
+
+
 def test_a_backfill_of_a_fan_out_that_is_cut_short_goes_on_from_there(world, monkeypatch):
     monkeypatch.setattr("anchorbeat.control.send.by_hand.AT_ONCE", 2)
     world.declare("job", every("1 hour", for_each=tenants))

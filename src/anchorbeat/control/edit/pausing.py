@@ -121,26 +121,22 @@ def hold(
     end, is_exact = _end(context, until, now), name is not None
     wanted = Hold(text, now, checked_note(note), end, checked_note(by), is_exact)
 
-    def job(tx: Transaction) -> bool:
-        current = tx.get(HOLDS, wanted.key)
-        new = extended(current, wanted) if current and current.is_in_force(now) else wanted
-        if new:
-            put_hold(context, tx, wanted.key, new)
-        return new is not None
-
-    return context.transact(job)
+    return context.transact(partial(_change_hold, context, wanted.key, wanted))
 
 
 def release(context: ControlContext, prefix: str, name: str | None) -> bool:
     key = hold_key(_held_text(prefix, name), is_exact=name is not None)
+    return context.transact(partial(_change_hold, context, key, None))
 
-    def job(tx: Transaction) -> bool:
-        current = tx.get(HOLDS, key)
-        if is_held := current is not None and current.is_in_force(context.now()):
-            put_hold(context, tx, key, None)
-        return is_held
 
-    return context.transact(job)
+def _change_hold(context: ControlContext, key: str, wanted: Hold | None, tx: Transaction) -> bool:
+    """Make or extend a hold, or with None end it. Return whether that has changed anything."""
+    stored = tx.get(HOLDS, key)
+    current = stored if stored and stored.is_in_force(context.now()) else None
+    new = (extended(current, wanted) or current) if current and wanted else wanted
+    if new != current:
+        put_hold(context, tx, key, new)
+    return new != current
 
 
 def put_hold(context: ControlContext, tx: Transaction, key: str, hold: Hold | None) -> None:

@@ -158,13 +158,15 @@ class _Upsert:
         self._context.refuse_if_mirrored(old_name, text)
         old, progress = self._context.load(old_name, text), tx.peek(PROGRESS, old_name)
         schedules = {entry.policy.schedule, *([progress.schedule] if progress else [])}
+        # From when runs are owed, and the earlier triggers. None means a fresh start from now.
         stamp: tuple[int, Earlier] | None = None
         if isinstance(old, Entry):
             row = read_row(text)
             schedules.add(old.policy.schedule)
             is_imported = entry.since and not entry.trigger.once
             if is_imported and not tx.peek(CHECKPOINTS, entry.policy.schedule):
-                # An imported entry brings its last run elsewhere, until a scheduler has led.
+                # The old scheduler may have sent more runs since an earlier import. So until our
+                # own has started, each import moves the time from which runs are owed.
                 stamp = entry.since, ()
             elif self._goes_on(old, valid):
                 stamp = old.since, row.get("earlier", ())
@@ -178,7 +180,8 @@ class _Upsert:
             tx.delete(old_name, ENTRIES, PAUSES)
             move_hold(self._context, tx, old_name, name)
         if stamp is None and entry.trigger.once:
-            # A one-off that keeps its time is known to be owed or sent, however long ago that is.
+            # Only a one-off that moves can be too old. If it keeps its time, the store still knows
+            # whether it has been sent, however long ago that time is.
             has_moved = not isinstance(old, Entry) or old.trigger != entry.trigger
             if has_moved and self._has_expired(entry):  # Its earlier time is not wanted either.
                 tx.delete(name, ENTRIES, PAUSES)
@@ -216,7 +219,8 @@ class _Upsert:
         return one_off.since < forgotten and one_off.trigger.before(forgotten) is not None
 
     def _one_off_since(self, progress: Progress | None) -> int:
-        # It starts from just before this, which must be past its name's last run by any clock.
+        # A one-off is owed from one microsecond before its `since`. That must be after the last run
+        # under its name, even if this machine's clock is behind the one that sent that run.
         return max(self._now, progress.position + 2) if progress else self._now
 
     def _as_loaded(self, valid: ValidEntry) -> Entry:
@@ -243,6 +247,6 @@ def _earlier(old: Entry, row: dict[str, Any], until: int, progress: Progress | N
         start = max(since, progress.position) if progress else since
         if trigger and end > start and trigger.count(start, end):
             kept.append((rule, since))
-        elif kept and kept[-1][0]:  # It only marks the end of the one before.
+        elif kept and kept[-1][0]:  # It owes no run, and is kept to say when the one before ended.
             kept.append((None, since))
     return [*kept[-_MOST_EARLIER:], (rules[-1], old.since)]

@@ -23,7 +23,7 @@ from anchorbeat.model.declared import DeclaredEntry
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.model.history import History, take_in
 from anchorbeat.model.ledger import Gap, Ledger
-from anchorbeat.model.message import describe_error
+from anchorbeat.model.message import OutgoingMessage, describe_error
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Hold, Pause, Pauses, hold_on, in_force
 from anchorbeat.model.progress import Phase, Progress
@@ -119,7 +119,8 @@ class Snapshot:
             return None
         since = entry.since if entry.stored else self.deadline.since if self.deadline else None
         with suppress(Exception):  # As above.
-            # It is judged on a copy of the history, and with nothing left to report.
+            # Judging changes the history, so it gets a copy. That says that all overdue runs have
+            # been reported, which spares listing them.
             known = replace(history, reported=self.now), self.ledger, self.progress, self.pauses
             return health.judge_deadline(entry, *known, since, self.now).overdue
         return self.deadline.overdue if self.deadline else None
@@ -190,19 +191,17 @@ class Past:
         sent = {key.item_part(r) for key, r in new if (r.planned or key.position) == planned}
         return sent | (self.parts_done(planned) - earlier.parts_done(planned))
 
-    def is_owed(self, planned: int) -> bool:
-        """Whether the scheduler has yet to come to a run, and nobody has sent it in its stead."""
+    def owed_run(self, planned: int) -> OutgoingMessage | None:
+        """Return a run as beat will send it, unless beat has passed it or it has been sent."""
         progress, entry = self.progress, self._entry
         if progress is None or planned <= progress.owed_after(entry):
-            return False
-        is_planned = progress.trigger(entry).after(planned - 1) == planned
-        return is_planned and entry.position_of(planned) not in self._recorded
-
-    def before_owed(self, owed: int) -> int | None:
-        """Return the planned time of the run before one that is owed."""
-        assert self.progress
-        before = self.progress.trigger(self._entry).before(owed)
-        return before if before and before > self.progress.position else self.progress.last
+            return None
+        trigger, position = progress.trigger(entry), entry.position_of(planned)
+        if trigger.after(planned - 1) != planned or position in self._recorded:
+            return None
+        before = trigger.before(planned)
+        previous = before if before and before > progress.position else progress.last
+        return OutgoingMessage(entry, planned, position, previous)
 
 
 def snapshot_of(context: ControlContext, name: str) -> Snapshot | None:

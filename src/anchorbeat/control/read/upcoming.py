@@ -59,6 +59,7 @@ def coming_runs(
     for entry, first in _first_runs(context, names, after, page):
         with suppress(Exception):  # A user's own trigger may raise.
             for planned in planned_runs(entry.trigger, first - 1):
+                # The index and the inbox may both have named the entry.
                 place = bisect_left(best, (planned, entry.name))
                 is_repeat = place < len(best) and best[place][:2] == (planned, entry.name)
                 if is_repeat or not is_wanted(planned, entry.name):

@@ -82,15 +82,17 @@ class Backfiller:
             )
         # How many runs have been "sent", "vetoed" and "not_yielded".
         self._tally = Counter[str]()
-        # For `pause_after`: a message of the run that was sent last, and the failed runs in a row.
-        self._last: OutgoingMessage | None = None
+        # For `pause_after`: the messages of the run that was sent last, and the failures in a row.
+        self._last: list[OutgoingMessage] = []
         self._failures = 0
 
     def plan(self) -> Backfill:
         """Count what would be sent, without asking `when` or `for_each`."""
         past = Past(self._context.repository, self._entry, self._context.clock.now())
         trigger, gaps = self._entry.trigger, self._gaps(past, self._after)
-        if self._entry.policy.for_each:  # Several keys may lack the same run.
+        # The gaps of several keys may hold the same run, so those runs are listed. Other gaps are
+        # only added up, since a range may have millions of runs.
+        if self._entry.policy.for_each:
             times = [run.planned for run in self._runs(gaps, set())]
             count, busy = len(times), len(self._busy(past).intersection(times))
         else:
@@ -133,9 +135,8 @@ class Backfiller:
                             raise Overtaken
                     break
         left_out = max(plan.runs - self._tally.total(), 0)
-        counts = {fate: self._tally[fate] for fate in ("sent", "vetoed", "not_yielded")}
         return Backfill(
-            plan.name, plan.runs, plan.first, plan.last, already_sent=left_out, **counts
+            plan.name, plan.runs, plan.first, plan.last, already_sent=left_out, **self._tally
         )
 
     def _gaps(self, past: Past, after: int) -> list[tuple[str, Ledger, Gap]]:
@@ -175,7 +176,9 @@ class Backfiller:
 
     def _message(self, request: Request, past: Past, run: _Run) -> OutgoingMessage:
         entry, planned = self._entry, run.planned
-        if past.is_owed(planned):
+        # Beat will send an owed run too. We send the very same message, so that a worker drops
+        # whichever of the two comes second.
+        if owed := past.owed_run(planned):
             if past.has_unseen_edit:
                 # Beat would take this run for one that it had sent before the edit, and send the
                 # old trigger's runs for the same period too.
@@ -183,9 +186,7 @@ class Backfiller:
                     f"Beat has yet to take in the new trigger of {shown(entry.name)}. Start it, "
                     "and try again."
                 )
-            # As the scheduler will send it, so that only the first of the two starts.
-            previous = past.before_owed(planned)
-            return OutgoingMessage(entry, planned, entry.position_of(planned), previous)
+            return owed
         # A task id that has been used has a result, which must not be taken for this run's.
         task_id = None if self._choice == "unsent" else str(uuid4())
         # Each run is a request of its own, so that it has its own line in history, and signal.
@@ -208,9 +209,11 @@ class Backfiller:
             messages = messages if self._entry.is_plain else messages_of(run)
         except Vetoed:
             self._tally["vetoed"] += 1
-            if run.request and past.ledger.gap_at(run.planned):  # It is no longer to be repaired.
+            # The veto becomes the reason of the run's gap, so that later repairs leave it alone.
+            if run.request and past.ledger.gap_at(run.planned):
                 request.note(run, Outcome.of(run.entry.name, "veto", run.planned, run.position))
             return
+        yields_nothing = not messages
         if is_fan_out and self._choice != "again":
             messages = [each for each in messages if _is_lacking(past, each, some[0].parts)]
             if some[0].parts and not messages:
@@ -221,15 +224,15 @@ class Backfiller:
         send(self._context, publisher, [sending], sleep)
         if sending.error:
             raise sending.error
-        self._tally["sent"] += len({each.planned for each in sending.sent}) if messages else 1
-        self._last = sending.sent[-1] if sending.sent else None
+        self._tally["sent"] += len({each.planned for each in sending.sent}) + yields_nothing
+        self._last = sending.sent
 
     def _stop_after_failures(self, request: Request, sleep: Callable[[float], object]) -> None:
         """Where runs go one at a time, `pause_after` stops a backfill, and not the entry."""
-        policy, last, self._last = self._entry.policy, self._last, None
+        policy, last, self._last = self._entry.policy, self._last, []
         if not (last and policy.pause_after and policy.overlap != "allow"):
             return
-        name, position, own, _ = last.key
+        name, position, own, _ = last[0].key
         while True:
             outcome = runs.history_of(request.repository, name).find(position, own)
             if outcome is None or outcome.is_finished:
@@ -237,7 +240,9 @@ class Backfiller:
             sleep(BUSY_POLL_SECONDS)
         self._failures = self._failures + 1 if outcome and outcome.state in FAILURES else 0
         if outcome and self._failures >= policy.pause_after:
-            planned = to_datetime(last.planned, self._entry.trigger.zone).isoformat(" ", "seconds")
+            planned = to_datetime(last[0].planned, self._entry.trigger.zone).isoformat(
+                " ", "seconds"
+            )
             raise NotSent(
                 f"Stopped after sending {self._tally['sent']} run(s) of {shown(name)}, as "
                 f"{self._failures} in a row failed (pause_after={policy.pause_after}). The one "
