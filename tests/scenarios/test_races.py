@@ -8,7 +8,8 @@ from anchorbeat import Schedule, at, every
 from anchorbeat.beat import dispatcher
 from anchorbeat.beat.checkpointer import Checkpointer
 from anchorbeat.model.message import SendError
-from anchorbeat.store.tables import ENTRIES, INBOX
+from anchorbeat.store import runs
+from anchorbeat.store.tables import ENTRIES, INBOX, Changed
 from anchorbeat.triggers.instants import SECOND
 from tests.beat.rig import Crash, Rig, clock_times, instants, with_policy
 from tests.control.world import new_app
@@ -149,6 +150,35 @@ def test_a_run_that_turns_up_after_a_rename_waits_for_the_one_that_is_running():
     assert rig.executed("old") == instants("11:00")
     rig.run_until("11:01:05")
     assert rig.executed("old") == instants("11:00", "10:00")
+
+
+def test_a_leader_that_froze_over_a_removal_spares_the_next_entry_of_that_name(monkeypatch):
+    def freeze(*arguments):
+        monkeypatch.undo()
+        rig.replicas.remove(frozen)
+        rig.start({})
+        rig.run_until("10:01:20")
+        rig.operator.add("job", every("minute"))
+        rig.worker.is_behind = False
+        rig.run_until("10:02:10")
+        rig.worker.is_behind = True
+        rig.run_until("10:03:01")
+        runs.cancel_unstarted(*arguments)
+
+    rig = Rig("09:59:30")
+    frozen = rig.start({})
+    rig.operator.add("job", every("minute"))
+    rig.worker.is_behind = True
+    rig.run_until("10:00:01")
+    rig.operator.remove("job")
+    removal = Changed(["job"], "default", is_removal=True)
+    rig.repository.transact(lambda tx: tx.put(INBOX, "removal", removal))
+    monkeypatch.setattr(runs, "cancel_unstarted", freeze)
+    frozen.tick()
+    rig.worker.is_behind = False
+    rig.run_until("10:03:10")
+    assert rig.executed("job") == instants("10:02", "10:03")
+    assert rig.states("job")[-2:] == ["succeeded", "succeeded"]
 
 
 def test_a_run_with_a_condition_that_fills_a_batch_is_passed_at_once(monkeypatch):

@@ -164,7 +164,8 @@ class Dispatcher:
                 ):
                     entries.backlog.add(one, (following or planned) - planned)
                     continue
-                message = OutgoingMessage(entry, planned, planned, progress.last)
+                task_id = one.next_task_id if one.prepared_for == planned else None
+                message = OutgoingMessage(entry, planned, planned, progress.last, None, task_id)
                 entries.plan(one, following, now)
             except Exception:
                 # The trigger has raised. The backlog asks it again, and reports the error.

@@ -41,6 +41,9 @@ class LoadedEntry:
     is_plain: bool
     # Set when loading, or a turn in the backlog, has changed its progress, which must be written.
     is_changed: bool = False
+    # The planned time of the run whose task id was derived in spare time, and that id.
+    prepared_for: int | None = None
+    next_task_id: str | None = None
 
 
 class CachedProgress(NamedTuple):

@@ -54,10 +54,8 @@ def reconcile(
     """Write what has changed. Each entry's rows change together, so this can be resumed."""
     schedule, entries = checkpointer.schedule, code_entries(context, checkpointer.schedule)
     known = dict(context.repository.scan(DECLARED, page=_ROWS_AT_ONCE))
-    first_seen = max(
-        checkpointer.checkpoint.reached, cached_progress.reached if cached_progress else 0
-    )
-    first_seen = max(first_seen, started)
+    remembered = cached_progress.reached if cached_progress else 0
+    first_seen = max(checkpointer.checkpoint.reached, remembered, started)
     changed = [
         entry
         for entry in entries

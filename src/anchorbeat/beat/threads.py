@@ -79,8 +79,7 @@ class _Pool:
             job = self._jobs.get()
             with suppress(Exception), self._around_job():  # The job hands over its own error.
                 job()
-            if self._started < MOST_THREADS:
-                self._idle.release()
+            self._idle.release()
 
 
 class Call(Generic[T]):

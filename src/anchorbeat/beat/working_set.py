@@ -19,6 +19,7 @@ from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Hold, hold_on
 from anchorbeat.model.progress import Phase
+from anchorbeat.model.run import run_id
 from anchorbeat.store import END_OF_TIME
 from anchorbeat.store.tables import HOLDS, PROGRESS, index
 from anchorbeat.triggers.instants import SECOND
@@ -166,6 +167,8 @@ class WorkingSet:
         with suppress(Exception):
             if (planned := entry.trigger.after(progress.position)) is not None:
                 times_around(entry.trigger, planned, progress.last)
+                one.next_task_id = run_id(self._context.namespace, entry.name, planned)
+                one.prepared_for = planned
 
     def fall_behind(self, message: OutgoingMessage) -> None:
         """Go back to before a run from the timetable that was not sent, and begin a turn."""

@@ -49,7 +49,7 @@ class OutgoingMessage:
     # The planned time of the run before. None leaves that to the trigger.
     previous: int | None = None
     item: Item | None = None
-    # Set only where the id cannot be derived from the rest.
+    # Set where the id cannot be derived from the rest, or has been derived ahead of time.
     fixed_id: str | None = None
     # For a run that is sent by hand.
     request: str = ""

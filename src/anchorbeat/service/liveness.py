@@ -1,22 +1,16 @@
 """A file whose time shows that this beat's loop is turning, whatever the servers are doing."""
 
-import time
 from pathlib import Path
 
 from anchorbeat.errors import InvalidSetting
 from anchorbeat.model.alerts import Alerts
 
-_SECONDS_BETWEEN = 1.0
-
 
 class LivenessFile:
     def __init__(self, path: str) -> None:
         self._path, self._alerts = Path(path).absolute(), Alerts()
-        self._touched_at = 0.0
 
     def refresh(self) -> None:
-        if time.monotonic() - self._touched_at < _SECONDS_BETWEEN:
-            return
         try:
             self.touch()
         except InvalidSetting as error:  # A full disk is no reason to stop sending.
@@ -25,7 +19,6 @@ class LivenessFile:
             self._alerts.clear("the liveness file")
 
     def touch(self) -> None:
-        self._touched_at = time.monotonic()
         try:
             if self._path.is_dir():
                 raise IsADirectoryError(0, "It is a folder")

@@ -90,14 +90,14 @@ class StridingBeat:
 
     def _work(self) -> bool:
         """Give the worker a turn, and return whether a run that waited for it may now be sent."""
-        ended = self._worker.take_turn()
+        ended, has_woken = self._worker.take_turn(), False
         # Other entries are left asleep, since an `is_due` schedule that is asked early may say yes.
-        backlogs = [entries.backlog for entries in self._replica.working_sets()]
-        blocked = [(each, each.entries[n]) for each in backlogs for n in ended if n in each.entries]
-        waiting = [(backlog, behind) for backlog, behind in blocked if behind.status == "waiting"]
-        for backlog, behind in waiting:
-            backlog.wake(behind)
-        return bool(waiting)
+        for entries in self._replica.working_sets():
+            for behind in map(entries.backlog.entries.get, ended):
+                if behind and behind.status == "waiting":
+                    entries.backlog.wake(behind)
+                    has_woken = True
+        return has_woken
 
     def _settle(self) -> bool:
         """History keeps only the newest skips, so they are collected on their way there."""
