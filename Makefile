@@ -11,8 +11,9 @@ demo: $(VENV)/.has-sql
 demo-page: $(VENV)/.has-sql $(VENV)/.has-flower
 	$(BIN)/python example_project/demo.py --flower $(PORT)
 
+# Tests with real processes mostly wait, so even two cores keep six of them going.
 test: $(VENV)/.has-test
-	$(BIN)/pytest -n 4 --dist loadgroup $(TESTS)
+	$(BIN)/pytest -n 6 --dist loadgroup $(TESTS)
 
 test-fast: $(VENV)/.has-test
 	$(BIN)/pytest -n 2 --dist worksteal --fast -rfE $(TESTS)

@@ -42,11 +42,20 @@ def _heavy_server_of(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keep the users of a heavy server on one xdist worker, so that it starts once."""
+    """Keep the users of a heavy server on one xdist worker, so that it starts once.
+
+    xdist hands out groups first, and then single tests in order. Those with Celery processes take
+    seconds each, so they go next. The quick ones then fill the time until the last has ended.
+    """
     for item in items:
         server = _heavy_server_of(item)
         if server and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(server))
+    items.sort(key=_is_quick)
+
+
+def _is_quick(item):
+    return "project" not in item.fixturenames and item.path.parent.name != "end_to_end"
 
 
 def pytest_collection_finish():

@@ -44,10 +44,13 @@ def note(what, **facts):
 def wait_for(condition, seconds=60):
     """Return the condition's first true value. The limit only ends a test that has failed."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, "The condition never came true"
-        time.sleep(0.05)
-    return value
+        # A costly condition, such as a command, must leave CPU to the processes that it waits for.
+        time.sleep(min(max(time.monotonic() - began, 0.05), 1))
 
 
 def sqlite_broker(folder):
@@ -160,7 +163,5 @@ def environment(variables):
     inherited = {name: value for name, value in os.environ.items() if "CELERY" not in name}
     own = {"PYTHONUNBUFFERED": "1", "C_FORCE_ROOT": "1"}
     merged = inherited | own | variables
-    if merged.get(START_METHOD, "fork") != "fork":
-        paths = [merged.get("PYTHONPATH"), str(Path(__file__).with_name("start_method"))]
-        merged["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    return merged
+    paths = [merged.get("PYTHONPATH"), str(Path(__file__).with_name("start_up"))]
+    return merged | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

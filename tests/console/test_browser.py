@@ -22,8 +22,11 @@ CONSOLES = {
     "sql": [("flower", "phone"), ("admin", "keyboard")],
 }
 STORES = [pytest.param(s, marks=pytest.mark.xdist_group(f"console-{s}")) for s in CONSOLES]
-# For a long test of code that both consoles share. It still runs in each, and at each width.
-on_one_store = pytest.mark.parametrize("visitors", STORES[:1], indirect=True, scope="module")
+# For a test of code that does not depend on the store. It still runs in each console, and at each
+# width. The two stores are served at the same time, so they should have about as many tests.
+on_redis, on_sql = (
+    pytest.mark.parametrize("visitors", [store], indirect=True, scope="module") for store in STORES
+)
 UNSERVED = {"options": {"queue": "unserved"}}
 SERIAL_NUMBERS = itertools.count(100)
 
@@ -93,6 +96,7 @@ def test_the_first_screen_says_what_is_wrong_and_leads_there(visitor):
     assert row.locator(".ab-error").bounding_box()["width"] > 150
 
 
+@on_sql
 def test_the_overview_shows_what_is_running_retrying_and_queued(visitor, shop, name, tmp_path):
     page, gate = visitor.page, tmp_path / "gate"
     shop.schedule.add(f"{name}a", "shop.wait", every("1 year", args=[str(gate)], immediately=True))
@@ -127,6 +131,7 @@ def test_the_overview_shows_what_is_running_retrying_and_queued(visitor, shop, n
     expect(page.locator("#done")).to_contain_text("nothing to cancel")
 
 
+@on_redis
 def test_a_list_is_searched_filtered_and_paged_to_its_end(visitor):
     page = visitor.page
     visitor.open(limit=10)
@@ -144,6 +149,7 @@ def test_a_list_is_searched_filtered_and_paged_to_its_end(visitor):
     assert visitor.names() == ["z chain", "z retried"]
 
 
+@on_sql
 def test_a_bulk_operation_reaches_the_selection_or_all_matches(visitor, shop):
     page = visitor.page
     visitor.open(search="user:", limit=5)
@@ -161,6 +167,7 @@ def test_a_bulk_operation_reaches_the_selection_or_all_matches(visitor, shop):
     expect(page.locator("#done")).to_have_text("Resumed 2 entries. For 1 there was nothing to do.")
 
 
+@on_sql
 def test_a_failed_run_leads_its_page_and_is_run_again(visitor, shop, name, tmp_path):
     page, needed, planned = visitor.page, tmp_path / "rates", soon(shop)
     daily = every("1 day", start=planned, tz="Asia/Tokyo", args=[str(needed)])
@@ -190,6 +197,7 @@ def test_a_failed_run_leads_its_page_and_is_run_again(visitor, shop, name, tmp_p
     assert [run["planned"] for run in runs] == [planned.timestamp()]
 
 
+@on_redis
 def test_gaps_are_shown_and_repaired(visitor, shop, name, tmp_path):
     page, needed, first = visitor.page, tmp_path / "rates", soon(shop)
     thrice = every(1, start=first, until=first + timedelta(seconds=2), args=[str(needed)])
@@ -208,6 +216,7 @@ def test_gaps_are_shown_and_repaired(visitor, shop, name, tmp_path):
     assert runs == [first.timestamp() + n for n in range(3)]
 
 
+@on_sql
 def test_the_failing_key_or_step_is_named_first_and_leads_to_its_task(visitor, shop):
     page = visitor.page
     visitor.open("z retried")
@@ -224,7 +233,7 @@ def test_the_failing_key_or_step_is_named_first_and_leads_to_its_task(visitor, s
     visitor.open("z chain")
 
 
-@on_one_store
+@on_redis
 def test_an_error_can_be_read_in_the_hosts_dark_theme_too(visitor):
     def brightness(selector, style):
         """A canvas turns any way of writing a colour into red, green and blue."""
@@ -247,6 +256,7 @@ def test_an_error_can_be_read_in_the_hosts_dark_theme_too(visitor):
         assert abs(brightness("#past .ab-error", "color") - background) > 90
 
 
+@on_redis
 def test_an_error_stays_while_later_runs_are_queued(visitor, shop, name):
     shop.schedule.add(name, "shop.charge", every("1 year", immediately=True))
     shop.latest(name, "failed")
@@ -259,6 +269,7 @@ def test_an_error_stays_while_later_runs_are_queued(visitor, shop, name):
     expect(visitor.page.locator("#trouble")).to_contain_text("The card has expired")
 
 
+@on_sql
 def test_next_runs_cover_any_hour_to_their_end(visitor, shop):
     page, daily = visitor.page, shop.schedule.get(USERS[0]).next_run
     visitor.open()
@@ -345,7 +356,7 @@ def test_a_form_stays_when_its_entry_has_gone_or_the_store_is_down(visitor, shop
     assert shop.schedule.get(name).description == "Typed with care"
 
 
-@on_one_store
+@on_redis
 def test_pause_hold_and_release_say_what_they_do_and_who_did_it(visitor, shop, name):
     page, schedule, year = visitor.page, shop.schedule, shop.schedule.now().year + 1
     schedule.add(name, "shop.ping", every("1 year", args=["saved"]))
@@ -384,7 +395,7 @@ def test_pause_hold_and_release_say_what_they_do_and_who_did_it(visitor, shop, n
         visitor.open()
 
 
-@on_one_store
+@on_redis
 def test_removing_an_entry_cancels_its_queued_runs(visitor, shop, name):
     shop.schedule.add(name, "shop.ping", every("1 year", options={"queue": name}))
     shop.schedule.run_now(name)
@@ -398,7 +409,7 @@ def test_removing_an_entry_cancels_its_queued_runs(visitor, shop, name):
     assert shop.project.notes("ran", entry=name) == []
 
 
-@on_one_store
+@on_redis
 def test_a_one_off_keeps_its_page_and_an_edit_fires_nothing(visitor, shop, name, tmp_path):
     page, needed = visitor.page, tmp_path / "rates"
     shop.schedule.add(name, "shop.fetch", at(soon(shop), args=["/missing"]))
@@ -449,7 +460,7 @@ def test_each_form_acts_once_when_pressed_twice_even_without_scripts(visitor, sh
     assert schedule.get(name).state == "paused"
 
 
-@on_one_store
+@on_redis
 def test_a_page_blames_the_server_only_when_it_does_not_answer(visitor):
     page = visitor.page
     visitor.open(search="user", limit=5)
@@ -488,7 +499,7 @@ def test_users_text_stays_text_and_does_not_widen_the_page(visitor, shop):
         shop.schedule.remove(text)
 
 
-@on_one_store
+@on_redis
 def test_flower_works_with_the_login_in_its_address(visitors, shop, name):
     visitor = Visitor(visitors["flower"].browser, shop, "flower", "phone", http_credentials=None)
     page, errors = visitor.page, []

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.project import Process, sqlite_broker
+from tests.project import Process, environment, sqlite_broker
 from tests.store.places import django_database
 
 SITE = Path(__file__).parent / "site"
@@ -74,7 +74,7 @@ class Site:
             pytest.skip(f"{module} is not installed")
 
     def _environment(self):
-        return {k: v for k, v in os.environ.items() if not k.startswith("PYTEST")} | self.variables
+        return {k: v for k, v in environment(self.variables).items() if not k.startswith("PYTEST")}
 
 
 @pytest.fixture

@@ -13,9 +13,10 @@ VARIABLES = {"redis_url": "SHOP_REDIS_URL", "rabbitmq_url": "SHOP_RABBITMQ_URL"}
 
 
 @pytest.mark.parametrize(
-    ("server", "method"), [(None, "spawn"), (None, "fork"), *((each, "fork") for each in VARIABLES)]
+    ("server", "method"), [(None, "spawn"), *((each, "fork") for each in VARIABLES)]
 )
 def test_the_demo_catches_up_what_a_killed_beat_missed(request, server, method):
+    """With no server, both the queue and the state are in SQLite. With RabbitMQ, the state is."""
     variables = {VARIABLES[server]: request.getfixturevalue(server)} if server else {}
     variables = environment(variables | {START_METHOD: method})
     output = subprocess.check_output([sys.executable, DEMO], env=variables, text=True)

@@ -1,5 +1,6 @@
 """Real deploys: from 0.1.0 by the steps in the changelog, and from 0.2.0 in any order."""
 
+import compileall
 import io
 import json
 import os
@@ -65,6 +66,7 @@ def released(version, folder):
     folder /= "released"
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
+    compileall.compile_dir(folder, quiet=2)  # Under PYTHONDONTWRITEBYTECODE each process would.
     return {"PYTHONPATH": str(folder / "src")}
 
 

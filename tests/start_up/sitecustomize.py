@@ -1,0 +1,24 @@
+"""Python imports this as it starts, in the processes that have this folder on their PYTHONPATH."""
+
+import gc
+import os
+import sys
+
+# The tests start hundreds of short-lived processes. At the usual threshold, the garbage collector
+# takes about a seventh of the time that each needs for its imports.
+gc.set_threshold(50_000)
+
+# This gives billiard another default start method, in the way that it chooses spawn on macOS.
+method = os.environ.get("ANCHORBEAT_TEST_START_METHOD", "fork")
+if method != "fork":
+    from importlib.metadata import version
+
+    # Without this, an older Celery's spawned pool runs no task at all, so its users set it too.
+    if version("celery").startswith(("5.5.", "5.6.")):
+        os.environ["FORKED_BY_MULTIPROCESSING"] = "1"
+
+    # These pools start no process, and must patch the standard library before billiard imports it.
+    if not {"gevent", "eventlet"} & set(sys.orig_argv):
+        from billiard import context
+
+        context._default_context._default_context = context._concrete_contexts[method]
