@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 from celery import chain
 
@@ -15,3 +17,17 @@ def test_publishing_returns_each_queue(rig, redis_url, settings):
     entries.append(rig.entry(task="celery.chain", canvas=chain(task.si(), task.si())))
     assert [message.result for message in rig.publish(*entries)] == ["celery", "mail", "mail", ""]
     assert [message.headers[HEADER]["version"] for message in rig.drain("mail")] == [VERSION] * 2
+
+
+def test_nothing_is_kept_of_an_entry_that_beat_has_let_go(rig, redis_url):
+    class Argument(dict):
+        """A plain dict cannot have a weak reference."""
+
+    rig = rig(redis_url)
+    rig.task()
+    entries = [rig.entry(args=(Argument(),)) for _ in range(2)]
+    assert [message.result for message in rig.publish(*entries)] == ["celery"] * 2
+    # The first message's arguments stay with the template that was learnt from it.
+    argument = weakref.ref(entries[1].args[0])
+    entries.clear()
+    assert argument() is None

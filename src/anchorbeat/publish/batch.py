@@ -32,7 +32,7 @@ from anchorbeat.model.header import (
 from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
 from anchorbeat.publish.connection import UNSENDABLE, BrokerConnection, ConnectionLost, Refused
 from anchorbeat.publish.envelope import NAME_HEADER, Blanks, Envelope, encode_fields
-from anchorbeat.publish.intercept import celery_sender, intercept
+from anchorbeat.publish.intercept import intercept
 from anchorbeat.publish.overrides import Overrides, fields_of, first_calls, overrides_apply_async
 from anchorbeat.publish.prepared import OWN_NAME, PreparedCalls, arguments
 from anchorbeat.publish.redis_connection import RedisConnection
@@ -83,7 +83,7 @@ class Batch:
         # seeing the message there.
         is_watched = (
             any(signal.receivers for signal in _PUBLISH_SIGNALS)
-            or getattr(celery_sender(app), "__module__", "") != "celery.app.amqp"
+            or getattr(app.amqp.send_task_message, "__module__", "") != "celery.app.amqp"
             or not is_celerys_own(Producer, "publish")
         )
         self._redis = broker if isinstance(broker, RedisConnection) and not is_watched else None
@@ -267,7 +267,8 @@ class Batch:
         if message.sent_event and (header := (options.get("headers") or {}).get(HEADER)):
             message.sent_event["kwargs"] = labelled(message.sent_event["kwargs"], header)
         # kombu's own retry could deliver one token twice, and so run the task twice.
-        celery_sender(self._app)(self._broker.producer, name, message, **options | {"retry": False})
+        options = {**options, "retry": False}
+        self._app.amqp.send_task_message(self._broker.producer, name, message, **options)
 
     def _headers(
         self, outgoing: OutgoingMessage, task_id: str, token: str, options: Mapping[str, Any]

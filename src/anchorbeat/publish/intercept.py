@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import update_wrapper
 from typing import Any
 
 from celery import Celery
@@ -16,21 +17,18 @@ class _SenderSwitch:
     """Stands in for `app.amqp.send_task_message`. Other threads pass straight through."""
 
     def __init__(self, send: Callable[..., Any]) -> None:
-        self.send = send
+        self._send = send
+        # It takes the sender's `__module__`, by which a batch tells whether that is Celery's own.
+        update_wrapper(self, send, updated=())
 
     def __call__(self, producer: Any, name: str, message: Any, **options: Any) -> Any:
         interceptor = _interceptor.get()
         if interceptor is None:
-            return self.send(producer, name, message, **options)
-        # A signal receiver may send tasks of its own, which are none of our business.
+            return self._send(producer, name, message, **options)
+        # The interceptor itself goes on to the real sender, and so does a signal receiver that
+        # sends tasks of its own.
         with _intercepted_by(None):
             return interceptor(name, message, options)
-
-
-def celery_sender(app: Celery) -> Callable[..., Any]:
-    """Return the function that fires the publish signals and hands a message to kombu."""
-    send = app.amqp.send_task_message
-    return send.send if isinstance(send, _SenderSwitch) else send
 
 
 def intercept(app: Celery, sender: Sender, call: Callable[[], object]) -> None:
