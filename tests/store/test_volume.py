@@ -59,9 +59,8 @@ def test_the_count_of_a_big_table_follows_every_kind_of_write(
         assert (store.count(T), len(statements)) == (before + growth, 2)
 
 
-@pytest.mark.parametrize("kind", DATABASES)
-def test_a_read_is_one_statement(empty_url, watched_store):
-    store, statements = watched_store(empty_url)
+def test_a_read_is_one_statement_on_postgresql(postgres_url, watched_store):
+    store, statements = watched_store(postgres_url)
     assert store.apply([], {T: ["a"], U: ["b"]}).bodies == {T: [None], U: [None]}
     assert len(statements) == 1
 

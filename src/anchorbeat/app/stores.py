@@ -46,47 +46,57 @@ _CELERY_PROGRAMS = {"celery.bin.celery", "celery.apps.beat", "celery.apps.worker
 substitute: Callable[[Any], Store | None] = lambda app: None  # noqa: E731
 
 
+@contextmanager
+def _naming_extras() -> Iterator[None]:
+    """Say what to install when a library is missing, or so old that it lacks a name."""
+    try:
+        yield
+    except ImportError as error:
+        library = str(error.name).partition(".")[0]
+        if library not in _LIBRARIES:
+            raise
+        raise InvalidSetting(
+            f"The store needs {library}. Run: pip install {_LIBRARIES[library]}"
+        ) from None
+
+
 def open_repository(app: Any, store: Store | None = None) -> Repository:
     """Return the state that is kept in the app's store, or in the one that is given."""
     return Repository((substitute(app) or open_store(app)) if store is None else store)
 
 
+@_naming_extras()
 def open_store(app: Any) -> Store:
     """Return the store at `anchorbeat_store_url`, or else in the result backend's server.
 
     Nothing connects until the store is used. Raise NoStore if the app has neither.
     """
-    url, namespace, prefix = _store_url(app), _namespace(app), _global_keyprefix(app)
     if alias := django_alias(app):
         from anchorbeat.store.drivers.sql.on_django import own_database
 
         return SqlStore(own_database(alias, partial(_resolve, app=app)), scope_of(app))
-    if url is None:
-        backend = app.backend_cls or app.conf.result_backend
-        if store := _open_backend(app, app, backend, prefix, namespace):
-            return store
-        problem = f"The result backend ({_kind(backend)}) cannot" if backend else "No backend can"
-        raise NoStore(
-            f"{problem} keep the schedule's state. Add this line to the Celery settings, with the "
-            f'URL of a Redis server or an SQL database: {_spelled(app)} = "redis://localhost:6379/0"'
-        )
-
-    if url == "memory://":
-        return _shared_memory(prefix, namespace)
-    backend = f"db+{url}" if _BARE_SQL.match(url) else url
-    if store := _open_backend(app, _app_for(url, app), backend, prefix, namespace):
+    if (url := _store_url(app)) == "memory://":
+        return _shared_memory(scope_of(app))
+    backend = url or app.backend_cls or app.conf.result_backend
+    if store := _open_backend(app, _app_for(url, app) if url else app, backend):
         return store
-    raise InvalidSetting(
-        f"{_spelled(app)} cannot be {_kind(url)}. Give a URL that starts with redis://, rediss://, "
-        "redis+socket://, sentinel://, postgresql://, mysql://, sqlite:// or file://, "
-        "or django:// for Django's database."
+    if url:
+        raise InvalidSetting(
+            f"{_spelled(app)} cannot be {_kind(url)}. Give a URL that starts with redis://, "
+            "rediss://, redis+socket://, sentinel://, postgresql://, mysql://, sqlite:// or "
+            "file://, or django:// for Django's database."
+        )
+    problem = f"The result backend ({_kind(backend)}) cannot" if backend else "No backend can"
+    raise NoStore(
+        f"{problem} keep the schedule's state. Add this line to the Celery settings, with the "
+        f'URL of a Redis server or an SQL database: {_spelled(app)} = "redis://localhost:6379/0"'
     )
 
 
+@_naming_extras()
 def open_in_session(repository: Repository, session: Any) -> Store:
     """Return the store on an SQLAlchemy session of the app's, in its transaction."""
-    with _naming_extras():
-        from anchorbeat.store.drivers.sql.on_sqlalchemy import on_sqlalchemy
+    from anchorbeat.store.drivers.sql.on_sqlalchemy import on_sqlalchemy
 
     return on_sqlalchemy(repository.store, session)
 
@@ -102,6 +112,7 @@ def django_database(alias: str) -> "DjangoDatabase":
     return DjangoDatabase(alias)
 
 
+@_naming_extras()
 def django_alias(app: Any) -> str | None:
     """Return the key of Django's DATABASES that has the state, if one has."""
     backend = (url := _store_url(app)) or app.backend_cls or app.conf.result_backend
@@ -111,8 +122,7 @@ def django_alias(app: Any) -> str | None:
     if not backend or "://" in str(backend):
         return None
     if str(backend).startswith("django"):
-        with _naming_extras():
-            _set_up_django()
+        _set_up_django()
     backend_class, _, family = _find_backend(backend, app)
     if _DJANGO not in family:
         return None
@@ -122,8 +132,7 @@ def django_alias(app: Any) -> str | None:
 
 
 def _checked_alias(app: Any, alias: str) -> str:
-    with _naming_extras():
-        from django.conf import settings
+    from django.conf import settings
 
     if not (settings.configured or os.environ.get("DJANGO_SETTINGS_MODULE")):
         raise InvalidSetting(
@@ -139,36 +148,34 @@ def _checked_alias(app: Any, alias: str) -> str:
     return alias
 
 
-def _open_backend(app: Any, reader: Any, backend: Any, prefix: str, namespace: str) -> Store | None:
+def _open_backend(app: Any, reader: Any, backend: Any) -> Store | None:
     """Return a store beside a backend's results, or None if that kind cannot keep state.
 
     `reader` is the app whose connection settings apply.
     """
-    with _naming_extras():
-        # Celery would report a missing library as a bad backend.
-        if str(backend).startswith(("db+", "database+")):
-            import_module("sqlalchemy")
-        elif str(backend).startswith(("redis", "sentinel")):
-            import_module("redis")
-        backend_class, url, family = _find_backend(backend, reader)
-        if _REDIS in family:
-            from anchorbeat.store.drivers.redis.store import RedisStore
+    # Celery would report a missing library as a bad backend.
+    if str(backend).startswith(("db+", "database+")):
+        import_module("sqlalchemy")
+    elif str(backend).startswith(("redis", "sentinel")):
+        import_module("redis")
+    backend_class, url, family = _find_backend(backend, reader)
+    if _REDIS in family:
+        from anchorbeat.store.drivers.redis.store import RedisStore
 
-            options = reader.conf.result_backend_transport_options or {}
-            params = _redis_params(reader, backend_class, url)
-            return RedisStore(params, options if _SENTINEL in family else None, prefix, namespace)
-        if family.isdisjoint({_DATABASE, _FILES}):
-            return None
+        options = reader.conf.result_backend_transport_options or {}
+        params = _redis_params(reader, backend_class, url)
+        sentinel_options = options if _SENTINEL in family else None
+        return RedisStore(params, sentinel_options, _global_keyprefix(app), _namespace(app))
+    if family.isdisjoint({_DATABASE, _FILES}):
+        return None
 
-        from anchorbeat.store.drivers.sql import on_sqlalchemy
+    from anchorbeat.store.drivers.sql.on_sqlalchemy import of_backend, of_folder
 
-        resolve = partial(_resolve, app=app)
-        if _FILES in family:
-            return SqlStore(on_sqlalchemy.of_folder(url, resolve), scope_of(app))
-        callback = symbol_by_name(reader.conf.get("database_engine_callback"))
-        return SqlStore(
-            on_sqlalchemy.of_backend(reader.conf, url, callback, resolve), scope_of(app)
-        )
+    resolve = partial(_resolve, app=app)
+    if _FILES in family:
+        return SqlStore(of_folder(url, resolve), scope_of(app))
+    callback = symbol_by_name(reader.conf.get("database_engine_callback"))
+    return SqlStore(of_backend(reader.conf, url, callback, resolve), scope_of(app))
 
 
 def _redis_params(app: Any, backend_class: Any, url: str | None) -> dict[str, Any]:
@@ -197,8 +204,10 @@ def _find_backend(backend: Any, app: Any) -> tuple[Any, str | None, set[str]]:
 
 
 def _store_url(app: Any) -> str | None:
+    """Return `anchorbeat_store_url` as Celery would have it for a result backend."""
     url = Settings.of(app).store_url or ("django://" if runs_periodic_tasks(app) else None)
-    return url and re.sub(r"^[\w+]+://", lambda scheme: scheme[0].lower(), url)
+    url = url and re.sub(r"^[\w+]+://", lambda scheme: scheme[0].lower(), url)
+    return f"db+{url}" if url and _BARE_SQL.match(url) else url
 
 
 def _namespace(app: Any) -> str:
@@ -221,20 +230,6 @@ def _set_up_django() -> None:
             django.setup()
 
 
-@contextmanager
-def _naming_extras() -> Iterator[None]:
-    """Say what to install when a library is missing, or so old that it lacks a name."""
-    try:
-        yield
-    except ImportError as error:
-        library = str(error.name).partition(".")[0]
-        if library not in _LIBRARIES:
-            raise
-        raise InvalidSetting(
-            f"The store needs {library}. Run: pip install {_LIBRARIES[library]}"
-        ) from None
-
-
 def _app_for(url: str, app: Any) -> Any:
     """Return a blank app with which to parse `anchorbeat_store_url`.
 
@@ -255,7 +250,7 @@ def _global_keyprefix(app: Any) -> str:
 
 
 @cache
-def _shared_memory(prefix: str, namespace: str) -> MemoryStore:
+def _shared_memory(scope: str) -> MemoryStore:
     return MemoryStore()
 
 

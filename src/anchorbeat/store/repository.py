@@ -9,11 +9,21 @@ effects. In return, many transactions can share each round trip.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.store.codec import UNREADABLE, Codec, K, V
-from anchorbeat.store.drivers.base import END_OF_TIME, Change, Matches, Search, Store, Table
+from anchorbeat.store.drivers.base import (
+    END_OF_TIME,
+    Bodies,
+    Change,
+    Matches,
+    Search,
+    Store,
+    Table,
+    body_of,
+)
 
 T = TypeVar("T")
 
@@ -22,6 +32,7 @@ _MOST_CACHED = 20_000
 _LARGEST_PAGE = 5000
 
 
+@dataclass
 class Cache:
     """The bodies that rows were last seen to have, or are guessed to have.
 
@@ -29,10 +40,9 @@ class Cache:
     a stale cache or a bad guess costs a round trip and nothing else.
     """
 
-    def __init__(self) -> None:
-        self.bodies: defaultdict[Table, dict[str, str | None]] = defaultdict(dict)
-        # The keys to read in the next round trip.
-        self.wanted: defaultdict[Table, set[str]] = defaultdict(set)
+    bodies: Bodies = field(default_factory=lambda: defaultdict(dict))
+    # The keys to read in the next round trip.
+    wanted: dict[Table, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def guess(self, codec: Codec[K, V], key: K, value: V | None) -> None:
         body = None if value is None else codec.dump(value)[0]
@@ -56,8 +66,8 @@ class Cache:
     def doubt(self, changes: Iterable[Change]) -> None:
         """Forget every row that some changes relied on or wrote, as they may have failed."""
         for change in changes:
-            for table, rows in (*change.expect.items(), *change.put.items()):
-                for key in rows:
+            for table in {*change.expect, *change.put}:
+                for key in (*change.expect.get(table, ()), *change.put.get(table, ())):
                     self.bodies[table].pop(key, None)
 
 
@@ -118,8 +128,7 @@ class Transaction(Writes):
         """Return a row's value. The transaction commits only if it still has that value."""
         table, text = codec.table, codec.key_text(key)
         if text in (written := self.change.put.get(table, {})):
-            row = written[text]
-            return codec.read(key, row[0] if row else None)
+            return codec.read(key, body_of(written[text]))
         body = self._body(table, text)
         self.change.expect.setdefault(table, {})[text] = body
         return codec.read(key, body)

@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from traceback import walk_stack
 from types import FrameType
@@ -47,10 +48,6 @@ def has_begun() -> bool:
     return hasattr(getattr(utils, "_TestState", None), "saved_data")
 
 
-def is_called_by_celery() -> bool:
-    return _is_called_by("celery.fixups.django")
-
-
 def state_alias(app: Celery) -> str | None:
     """Return the database that has the state, or will have it in tests."""
     return stores.django_alias(app) or (DEFAULT_DB_ALIAS if _is_testing() else None)
@@ -64,22 +61,20 @@ def _test_store(app: Celery) -> Store | None:
     if not _is_testing():
         return None
     alias = state_alias(app) or DEFAULT_DB_ALIAS
-    if _is_test_database(connections[alias]) and _is_allowed(connections[alias]):
+    if _is_open_to_test(connections[alias]):
         return stores.open_on_django(app, alias)
     return _memory_of(_current_test()).setdefault(stores.scope_of(app), MemoryStore())
 
 
-def _is_test_database(connection: Any) -> bool:
+def _is_open_to_test(connection: Any) -> bool:
+    """Whether the connection leads to a test database, and the running test may use it."""
     name = connection.settings_dict["NAME"]
-    return connection.vendor in VENDORS and name != _real_names.get(connection.alias, name)
-
-
-def _is_allowed(connection: Any) -> bool:
-    try:
-        connection.cursor().close()
-    except (AssertionError, RuntimeError):  # How SimpleTestCase and pytest-django forbid it.
+    if connection.vendor not in VENDORS or name == _real_names.get(connection.alias, name):
         return False
-    return True
+    with suppress(AssertionError, RuntimeError):  # How SimpleTestCase and pytest-django forbid it.
+        connection.cursor().close()
+        return True
+    return False
 
 
 def _current_test() -> object:
@@ -114,13 +109,13 @@ def _clear_on_flush(connection: Any, **_: Any) -> None:
         def flush_ours_too(statements: list[str]) -> None:
             flush(statements)
             # Other code calls this method too, to empty only some tables of its own.
-            if _is_called_by("django.core.management.commands.flush"):
+            if is_called_by("django.core.management.commands.flush"):
                 stores.django_database(connection.alias).clear()
 
         operations.execute_sql_flush = flush_ours_too
 
 
-def _is_called_by(module: str) -> bool:
+def is_called_by(module: str) -> bool:
     return any(frame.f_globals.get("__name__") == module for frame in _frames())
 
 

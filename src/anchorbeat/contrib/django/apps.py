@@ -88,7 +88,7 @@ def check_schedule(app_configs: Any = None, **_: Any) -> list[checks.Warning]:
     if app_configs and not any(each.label == "anchorbeat" for each in app_configs):
         return []
     # Celery runs Django's checks before it imports the tasks, and drops what they find.
-    if isolation.is_called_by_celery():
+    if isolation.is_called_by("celery.fixups.django"):
         return []
     try:
         # Every management command runs this, and many must work without the database.

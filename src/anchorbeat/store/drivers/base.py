@@ -205,7 +205,7 @@ class Store(ABC):
 
     @abstractmethod
     def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
-        """Return the number of rows from each edge up to just before the next."""
+        """Return the number of rows from each of up to 900 edges to just before the next."""
 
     @abstractmethod
     def indexes(self, table: Table) -> list[str]:

@@ -1,9 +1,10 @@
 """A store inside the process, on any clock: for tests and examples."""
 
 import threading
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from anchorbeat.model.clock import Clock
@@ -21,31 +22,32 @@ from anchorbeat.store.drivers.base import (
 )
 
 
+@dataclass
 class _Rows:
     """One table. Python sorts text in the same order as the servers sort its UTF-8 bytes."""
 
-    def __init__(self) -> None:
-        self.rows: dict[str, Row] = {}
-        self.indexes: dict[str, list[tuple[int, str]]] = {}
-        # Sorted when a scan needs it.
-        self.sorted_keys: list[str] | None = None
+    rows: dict[str, Row] = field(default_factory=dict)
+    # Both lists are sorted. A place is a row's index, its instant there, and its key.
+    keys: list[str] = field(default_factory=list)
+    places: list[tuple[str, int, str]] = field(default_factory=list)
 
-    def bodies(self, keys: Sequence[str]) -> list[str | None]:
+    def bodies(self, keys: Iterable[str]) -> list[str | None]:
         return [row and row[0] for row in map(self.rows.get, keys)]
 
+    def rank(self, index: str, due: int, key: str = "") -> int:
+        """Return how many places come before one."""
+        return bisect_left(self.places, (index, due, key))
+
     def write(self, key: str, row: Row | None) -> None:
-        old = self.rows.pop(key, None)
-        if old and old[1] is not None:
-            places = self.indexes[old[1]]
-            del places[bisect_left(places, (old[2], key))]
-            if not places:
-                del self.indexes[old[1]]
+        if old := self.rows.pop(key, None):
+            del self.keys[bisect_left(self.keys, key)]
+            if old[1] is not None:
+                del self.places[self.rank(old[1], old[2], key)]
         if row:
             self.rows[key] = row
+            insort(self.keys, key)
             if row[1] is not None:
-                insort(self.indexes.setdefault(row[1], []), (row[2], key))
-        if not (old and row):
-            self.sorted_keys = None
+                insort(self.places, (row[1], row[2], key))
 
 
 class MemoryStore(Store):
@@ -71,10 +73,8 @@ class MemoryStore(Store):
     ) -> list[tuple[str, str]]:
         with self._lock:
             kept = self._tables[table.name]
-            if (keys := kept.sorted_keys) is None:
-                keys = kept.sorted_keys = sorted(kept.rows)
-            first = bisect_left(keys, first_key(prefix, after))
-            found = keys[first : first + limit]
+            first = bisect_left(kept.keys, first_key(prefix, after))
+            found = kept.keys[first : first + limit]
             return [(key, kept.rows[key][0]) for key in found if key.startswith(prefix)]
 
     def search(self, table: Table, search: Search) -> Matches:
@@ -96,11 +96,10 @@ class MemoryStore(Store):
     ) -> list[Due]:
         with self._lock:
             kept = self._tables[table.name]
-            places = kept.indexes.get(index, [])
-            first = 0 if after is None else bisect_right(places, after)
-            span = range(first, bisect_left(places, (until + 1, "")))
-            found = [places[at] for at in (span[::-1] if reverse else span)[:limit]]
-            return [(due, key, kept.rows[key][0]) for due, key in found]
+            start = (after[0], first_key("", after[1])) if after else (-END_OF_TIME, "")
+            span = range(kept.rank(index, *start), kept.rank(index, until + 1))
+            found = [kept.places[at] for at in (span[::-1] if reverse else span)[:limit]]
+            return [(due, key, kept.rows[key][0]) for _, due, key in found]
 
     def count(self, table: Table) -> int:
         with self._lock:
@@ -108,13 +107,12 @@ class MemoryStore(Store):
 
     def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
         with self._lock:
-            places = self._tables[table.name].indexes.get(index, [])
-            ranks = [bisect_left(places, (edge, "")) for edge in edges]
+            ranks = [self._tables[table.name].rank(index, edge) for edge in edges]
             return [max(0, end - start) for start, end in pairwise(ranks)]
 
     def indexes(self, table: Table) -> list[str]:
         with self._lock:
-            return sorted(self._tables[table.name].indexes)
+            return list(dict.fromkeys(index for index, _, _ in self._tables[table.name].places))
 
     def hazards(self) -> list[str]:
         return [
@@ -124,7 +122,7 @@ class MemoryStore(Store):
 
     def _commit(self, change: Change) -> bool:
         for table, expected in change.expect.items():
-            if self._tables[table.name].bodies(list(expected)) != list(expected.values()):
+            if self._tables[table.name].bodies(expected) != list(expected.values()):
                 return False
         for table in change.put | change.add:
             kept, (put, add) = self._tables[table.name], change.writes(table)

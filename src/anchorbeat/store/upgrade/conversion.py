@@ -76,10 +76,7 @@ def _stages(repository: Repository) -> list[Stage]:
 
     An older standby may take a lease just as the format is raised, so leases are ended again.
     """
-
-    def end_leases(tx: Transaction, after: None) -> None:
-        _end_leases(repository, tx)
-
+    end_leases = partial(_end_leases, repository)
     from_format_1 = format1.Converter(repository).stages()
     return [end_leases, *from_format_1, *format2.stages(repository), end_leases]
 
@@ -96,7 +93,7 @@ def _take_step(stages: list[Stage], bookmark: str, tx: Transaction) -> bool:
     return is_last
 
 
-def _end_leases(repository: Repository, writes: Writes) -> None:
+def _end_leases(repository: Repository, writes: Writes, after: None = None) -> None:
     """A sitting leader checks its lease with each write, and not the format."""
     for key, _ in repository.scan(format1.SCHEDULES, prefix="lease:"):
         writes.put(format1.SCHEDULES, key, None)

@@ -33,7 +33,7 @@ from anchorbeat.model.record import Instant
 from anchorbeat.model.stdlib import batches
 from anchorbeat.store import tables
 from anchorbeat.store.codec import Codec, instant, optional_instant, text_table
-from anchorbeat.store.drivers.base import END_OF_TIME, Table
+from anchorbeat.store.drivers.base import END_OF_TIME, Change, Table
 from anchorbeat.store.repository import Repository, Writes
 from anchorbeat.store.upgrade import paging
 from anchorbeat.store.upgrade.paging import Stage, by_pages
@@ -293,10 +293,8 @@ class Converter:
         parts += [(tables.FORMATS, prefix) for prefix in ("folded", "stored:", "schedule:")]
         for codec, prefix in parts:
             for rows in batches(self._repository.scan(codec, prefix=prefix), paging.ROWS_AT_ONCE):
-                deletions = Writes()
-                for key, _ in rows:
-                    deletions.put(codec, key, None)
-                self._repository.commit(deletions)
+                deletion = Change(put={codec.table: {key: None for key, _ in rows}})
+                self._repository.store.apply([deletion], {})
         self._repository.store.drop_format1([_CHANGES.table.name, _JOURNAL.table.name])
 
     def _names(self, table: str, prefix: str) -> list[str]:

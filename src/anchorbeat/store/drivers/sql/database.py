@@ -7,10 +7,10 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from urllib.parse import quote, unquote
 
 from anchorbeat.errors import AnchorbeatError, InvalidSetting
@@ -26,15 +26,15 @@ Resolve = Callable[[str], Path]
 _LONGEST_IDLE = 60
 
 
+@dataclass(repr=False, eq=False)
 class Database(ABC):
     dialect: Dialect
     # Where the database is, for people. Never holds a password.
     location: str
-
     # Passwords, which are masked in errors.
-    secrets: Sequence[object] = ()
+    secrets: Sequence[object]
     # What counts as a failure of the store. Other errors pass through.
-    _errors: tuple[type[Exception], ...]
+    _errors: ClassVar[tuple[type[Exception], ...]]
 
     @abstractmethod
     def _perform(self, work: Callable[[Session], Result]) -> Result:
@@ -89,12 +89,9 @@ class Database(ABC):
 
 @dataclass(repr=False, eq=False)
 class OwnDatabase(Database):
-    dialect: Dialect
-    location: str
     # Returns a new connection of the driver's, in autocommit mode. It must pass the connection to
     # the function that it is given before it sends any statement, so that those have a deadline.
     connect: Callable[[Callable[[Any], None]], Any]
-    secrets: Sequence[object] = ()
     named_schema: str = ""
     # Whether a `search_path` that is set on a new connection says where our tables are.
     follows_set_path: bool = False
@@ -105,7 +102,7 @@ class OwnDatabase(Database):
         self.schema = self.named_schema
         # A forked child gets a pool of its own. It also keeps its parent's, because closing those
         # connections would end them for the parent too.
-        self._pools: dict[int, _Pool] = {}
+        self._pools: dict[int, queue.LifoQueue[_OwnSession]] = {}
         weakref.finalize(self, _close_pool, self._pools)
 
     def close(self) -> None:
@@ -120,35 +117,44 @@ class OwnDatabase(Database):
         self._perform(self.dialect.create)
 
     def _attempt(self, work: Callable[[Session], Result]) -> Result:
-        pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), _Pool())
-        with pool.turn() as session:
-            if session is not None:
-                answers, started = session.answers, time.monotonic()
+        pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), self._new_pool())
+        try:
+            session = pool.get(timeout=TIMEOUT)
+        except queue.Empty:
+            raise TimeoutError(f"all {MOST_CONNECTIONS} connections are waiting") from None
+        try:
+            started = time.monotonic()
+            if session.driver and started - session.used_at < _LONGEST_IDLE:
                 try:
-                    return self._use(pool, session, work)
+                    return self._use(session, work)
                 except Exception:
                     # A connection that died while idle fails at once, on the first statement.
                     # That is a read or a BEGIN, so it is safe to repeat on a new connection.
-                    if session.answers > answers or time.monotonic() - started >= TIMEOUT:
+                    if session.used_at >= started or time.monotonic() - started >= TIMEOUT:
                         raise
-            return self._use(pool, _OwnSession(self.dialect), work)
+            session.close()
+            return self._use(session, work)
+        finally:
+            pool.put(session)
 
-    def _use(
-        self, pool: "_Pool", session: "_OwnSession", work: Callable[[Session], Result]
-    ) -> Result:
-        """Do the work, and keep the session for later unless anything has gone wrong."""
+    def _use(self, session: "_OwnSession", work: Callable[[Session], Result]) -> Result:
         try:
             if session.driver is None:
                 session.open(self.connect)
             session.schema = self.schema = self.schema or self.dialect.find_schema(
                 session, follows_set_path=self.follows_set_path
             )
-            result = work(session)
+            return work(session)
         except BaseException:
             session.close()  # This rolls back, without waiting for a reply.
             raise
-        pool.idle.append((session, time.monotonic()))
-        return result
+
+    def _new_pool(self) -> "queue.LifoQueue[_OwnSession]":
+        """The session that was used last is lent first, so the others connect only if need be."""
+        pool: queue.LifoQueue[_OwnSession] = queue.LifoQueue()
+        for _ in range(MOST_CONNECTIONS):
+            pool.put(_OwnSession(self.dialect))
+        return pool
 
 
 def sqlite_file(name: str, resolve: Resolve, *, is_uri: bool) -> str:
@@ -169,8 +175,8 @@ def sqlite_file(name: str, resolve: Resolve, *, is_uri: bool) -> str:
 class _OwnSession(Session):
     """One connection, on which each statement commits by itself unless in a `transaction`."""
 
-    # How many statements have, or may have, taken effect.
-    answers = 0
+    # When a statement last took effect, or may have.
+    used_at = 0.0
     # A duplicate of the connection's socket, if the driver has no timeouts of its own.
     _watched: _socket.socket | None = None
 
@@ -188,7 +194,7 @@ class _OwnSession(Session):
             if self._watched:
                 self._watched.recv(1, _socket.MSG_PEEK)
                 self.fetch("SELECT 1")
-        self.answers += 1
+        self.used_at = time.monotonic()
         return self.fetch(statement, *parameters)
 
     @contextmanager
@@ -208,6 +214,7 @@ class _OwnSession(Session):
             self._watched.close()
         with suppress(Exception):
             self.driver.close()
+        self.driver = self._watched = None
 
     def _watch(self, driver: Any) -> None:
         if self.dialect.needs_watchdog:
@@ -226,45 +233,17 @@ class _OwnSession(Session):
             # The watchdog removes the deadline when it shuts the socket down.
             if self._watched and _deadlines().pop(self._watched, None) is None:
                 raise TimeoutError(f"no answer within {DEADLINE} s")
-        self.answers += 1
+        self.used_at = time.monotonic()
         return rows
 
 
-class _Pool:
-    """Lends sessions to the threads of one process. It takes no lock, so signals are safe."""
-
-    def __init__(self) -> None:
-        # Each with the time at which it was given back.
-        self.idle: list[tuple[_OwnSession, float]] = []
-        self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for _ in range(MOST_CONNECTIONS):
-            self._turns.put(None)
-
-    @contextmanager
-    def turn(self) -> Iterator[_OwnSession | None]:
-        """Wait until the caller may have a connection. Give an idle session, if there is one."""
-        try:
-            self._turns.get(timeout=TIMEOUT)
-        except queue.Empty:
-            raise TimeoutError(f"all {MOST_CONNECTIONS} connections are waiting") from None
-        try:
-            yield self._take_idle()
-        finally:
-            self._turns.put(None)
-
-    def _take_idle(self) -> _OwnSession | None:
-        with suppress(IndexError):
-            session, since = self.idle.pop()
-            if time.monotonic() - since < _LONGEST_IDLE:
-                return session
-            session.close()
-        return None
-
-
-def _close_pool(pools: dict[int, _Pool]) -> None:
-    with suppress(KeyError, IndexError):
+def _close_pool(pools: "dict[int, queue.LifoQueue[_OwnSession]]") -> None:
+    """Close the connections of this process that no thread is using."""
+    with ExitStack() as taken, suppress(KeyError, queue.Empty):
         while True:
-            pools[os.getpid()].idle.pop()[0].close()
+            session = pools[os.getpid()].get_nowait()
+            taken.callback(pools[os.getpid()].put, session)
+            session.close()
 
 
 # PostgreSQL's drivers would wait for ever on a silent server. So each process has a watchdog

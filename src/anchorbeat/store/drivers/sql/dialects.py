@@ -229,6 +229,9 @@ _MYSQL = Dialect(
         " value = VALUES(value), due_index = VALUES(due_index), due = VALUES(due),"
         " terms = VALUES(terms)"
     ),
+    delete="DELETE r",
+    skip_locked="FOR UPDATE SKIP LOCKED",
+    rows_at_once=5000,
     # A table, a column or an index.
     missing="1146|1054|1176",
     # 1213 is a deadlock. 1020 and 1412 say that a row, or one of our tables, is newer than the

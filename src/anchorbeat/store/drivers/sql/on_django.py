@@ -29,7 +29,7 @@ def own_database(alias: str, resolve: Resolve) -> OwnDatabase:
     port = f":{given['PORT']}" if given["PORT"] else ""
     location = f"{django.vendor}://{given['HOST']}{port}/{(given | changes)['NAME']}"
     connect = partial(_connect, lambda: type(django)(given | changes, alias))
-    return OwnDatabase(dialect, location, connect, [given["PASSWORD"]])
+    return OwnDatabase(dialect, location, [given["PASSWORD"]], connect)
 
 
 def _connect(new_wrapper: Callable[[], Any], watch: Callable[[Any], None]) -> Any:
@@ -70,8 +70,8 @@ class DjangoDatabase(BorrowedDatabase):
     _errors = (Error, TimeoutError)
 
     def __init__(self, alias: str) -> None:
-        self._alias, self.location = alias, f"django://{alias}"
-        self.dialect = dialect_of(connections[alias].vendor)
+        super().__init__(dialect_of(connections[alias].vendor), f"django://{alias}", secrets=())
+        self._alias = alias
         self._schemas: dict[str, str] = {}
 
     def set_up(self) -> None:

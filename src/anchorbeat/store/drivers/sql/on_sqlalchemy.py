@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 from sqlalchemy import create_engine, event
@@ -31,14 +32,14 @@ def of_backend(conf: Any, text: str | None, callback: Any, resolve: Resolve) -> 
     dialect, options = dialect_of(url.get_backend_name()), conf.get("database_engine_options") or {}
     if dialect.has_one_writer and url.query.get("mode") != "memory":
         url = url.set(database=sqlite_file(url.database or "", resolve, is_uri="uri" in url.query))
-    engine, callbacks = _create_engine(url, options), [callback] if callback else []
+    engine = _create_engine(url, options)
+    # The user's engine callback may use the network, which merely opening a store must not. So it
+    # is called before the first connection.
+    configure = cache(lambda: callback and callback(engine))
 
     def connect(watch: Callable[[Any], None]) -> Any:
         _watch.set(watch)
-        # The user's engine callback may use the network, which merely opening a store must not.
-        if callbacks:
-            callback(engine)
-            callbacks.clear()
+        configure()
         pooled = engine.raw_connection()
         # SQLAlchemy must forget the connection. Otherwise a forked child's copy of its pool would
         # roll back and close the parent's connection when it is garbage collected.
@@ -53,7 +54,7 @@ def of_backend(conf: Any, text: str | None, callback: Any, resolve: Resolve) -> 
     schema = (conf.get("database_table_schemas") or {}).get("task")
     schema = (engine.get_execution_options().get("schema_translate_map") or {}).get(schema, schema)
     # Only the engine callback can have set a `search_path` on a connection that is ours alone.
-    return OwnDatabase(dialect, location, connect, secrets, schema or "", follows_set_path=True)
+    return OwnDatabase(dialect, location, secrets, connect, schema or "", follows_set_path=True)
 
 
 def of_folder(url: str | None, resolve: Resolve) -> OwnDatabase:
@@ -140,8 +141,8 @@ class _SqlAlchemyDatabase(BorrowedDatabase):
     _errors = (DBAPIError, TimeoutError)
 
     def __init__(self, own: OwnDatabase, session: Any) -> None:
+        super().__init__(own.dialect, own.location, own.secrets)
         self._database, self._session = own, session
-        self.dialect, self.location = own.dialect, own.location
 
     def _borrow(self) -> BorrowedSession:
         session = self._session

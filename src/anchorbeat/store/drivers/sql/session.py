@@ -85,6 +85,11 @@ class Dialect:
         "ON CONFLICT (scope, name, `key`) DO UPDATE SET value = excluded.value,"
         " due_index = excluded.due_index, due = excluded.due, terms = excluded.terms"
     )
+    # How to delete from the table called `r`, and how to pass over rows that others have locked.
+    delete: str = "DELETE"
+    skip_locked: str = ""
+    # The most rows in one INSERT. Older versions of SQLite take 999 parameters.
+    rows_at_once: int = 128
 
     # Patterns for the codes of errors, as `_code` gives them.
     missing: str

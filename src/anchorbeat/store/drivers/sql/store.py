@@ -7,7 +7,6 @@ from functools import partial
 from itertools import pairwise
 
 from anchorbeat.errors import InvalidSetting
-from anchorbeat.model.stdlib import batches
 from anchorbeat.store.drivers.base import (
     END_OF_TIME,
     TIMEOUT,
@@ -41,8 +40,6 @@ _FEW_ROWS = 1000
 # Up to this many matches of a search are simply fetched, and sorted here.
 _FEW_MATCHES = 20_000
 _COUNTED_AT_ONCE = 200_000
-_SPANS_AT_ONCE = 200
-_DELETED_AT_ONCE = 20_000
 _SLOTS = f"FROM {COUNTS} WHERE scope = %s AND name = %s"
 
 _WRITERS: dict[str, type[SQLiteWriter | PostgreSQLWriter]] = {
@@ -61,7 +58,7 @@ class SqlStore(Store):
                 f"The namespace and global_keyprefix, {scope!r}, exceed {LONGEST_SCOPE} bytes. "
                 "Shorten one of them."
             )
-        self._run, self._fetch, self._dialect = database.run, database.fetch, database.dialect
+        self._fetch, self._dialect = database.fetch, database.dialect
         self._in_table = f"FROM {ROWS} {self._dialect.by_key} WHERE scope = %s AND name = %s"
         self._in_index = f"FROM {ROWS} {self._dialect.by_due} WHERE due_index"
         self.location, self.has_one_writer = database.location, self._dialect.has_one_writer
@@ -71,7 +68,7 @@ class SqlStore(Store):
         return int(self._fetch(f"SELECT {clock}")[0][0])
 
     def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
-        return self._run(partial(self._apply, changes, read))
+        return self.database.run(partial(self._apply, changes, read))
 
     def scan(
         self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
@@ -133,13 +130,10 @@ class SqlStore(Store):
         return int(total or 0) + missed
 
     def count_due(self, table: Table, index: str, edges: Sequence[int]) -> list[int]:
-        name = self._index(table, index)
-        count = f"(SELECT count(*) {self._in_index} = %s AND due >= %s AND due < %s)"
-        counts: list[int] = []
-        for batch in batches(pairwise(edges), _SPANS_AT_ONCE):
-            parameters = [part for span in batch for part in (name, *span)]
-            counts += self._fetch(f"SELECT {', '.join([count] * len(batch))}", *parameters)[0]
-        return counts
+        count = f"(SELECT count(*) {self._in_index} = %s AND due >= {{:d}} AND due < {{:d}})"
+        counts = [count.format(*span) for span in pairwise(edges)]
+        names = [self._index(table, index)] * len(counts)
+        return [*self._fetch(f"SELECT {', '.join(counts)}", *names)[0]] if counts else []
 
     def indexes(self, table: Table) -> list[str]:
         statement = (
@@ -163,13 +157,8 @@ class SqlStore(Store):
         return [(number, text(record)) for number, record in records]
 
     def drop_format1(self, logs: Sequence[str]) -> None:
-        """Format 1 had tables of its own for the logs, their heads, and values that expire."""
-        records = f"FROM {SCHEMA}anchorbeat_logs WHERE scope = %s AND name = %s"
-        for log in logs if self._has_table("logs") else ():
-            ours = self._scope, log.encode()
-            while first := self._fetch(f"SELECT min(number) {records}", *ours)[0][0]:
-                self._fetch(f"DELETE {records} AND number < %s", *ours, first + _DELETED_AT_ONCE)
-        for name in filter(self._has_table, ["heads", "cells"]):
+        """Format 1 had tables for its logs, for their heads, and for values that expire."""
+        for name in filter(self._has_table, ["logs", "heads", "cells"]):
             self._fetch(f"DELETE FROM {SCHEMA}anchorbeat_{name} WHERE scope = %s", self._scope)
 
     def close(self) -> None:

@@ -7,8 +7,7 @@ wait for each other. An absent row is locked by inserting it, and deleted again 
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby, product
-from operator import itemgetter
+from itertools import chain, product
 from typing import Any
 
 from anchorbeat.model.stdlib import batches
@@ -26,7 +25,7 @@ from anchorbeat.store.drivers.sql.session import (
 Keys = Mapping[Table, Sequence[str]]
 Found = dict[Table, list[str | None]]
 
-# Below SQLite's old limit on parameters, and the length at which MariaDB makes a list a join.
+# Below the limit that older versions of SQLite have on parameters.
 _KEYS_AT_ONCE = 900
 INSERT = f"INSERT INTO {ROWS} (scope, name, `key`, value, due_index, due, terms) VALUES "
 ONE_ROW = "(%s, %s, %s, %s, %s, %s, %s)"
@@ -52,27 +51,8 @@ class SQLiteWriter:
     session: Session
     scope: bytes
 
-    _skip_locked = ""
-    _delete = "DELETE"
-    _rows_at_once = _KEYS_AT_ONCE // ONE_ROW.count("%s")
-
     def read(self, keys: Keys) -> Found:
-        wanted = [(table, key) for table, listed in keys.items() for key in listed]
-        found = {}
-        for some in batches(wanted, _KEYS_AT_ONCE):
-            selects, parameters = [], []
-            for table, pairs in groupby(some, itemgetter(0)):
-                source, given = self._among(table, [key.encode() for _, key in pairs])
-                # Every process starts with a read. Naming the newest column makes that read fail
-                # on an older table, which is then altered before the app's transaction has used it.
-                selects.append(f"SELECT name, `key`, value, terms IS NULL {source}")
-                parameters += given
-            for name, key, value, _ in self.session.fetch(" UNION ALL ".join(selects), *parameters):
-                found[name, key] = text(value)
-        return {
-            table: [found.get((table.name.encode(), key.encode())) for key in listed]
-            for table, listed in keys.items()
-        }
+        return {table: [*map(self._select(table, keys[table]).get, keys[table])] for table in keys}
 
     def commit(self, change: Change, keys: Keys) -> Found:
         """Apply a change and then read rows, or raise Conflict."""
@@ -106,7 +86,7 @@ class SQLiteWriter:
                 if has_written:
                     raise Conflict
                 for each, (_, inserted) in locked.items():
-                    self._for_keys(self._delete, each, inserted)
+                    self._for_keys(dialect.delete, each, inserted)
                 return False
         for table, (stored, inserted) in locked.items():
             put, add = change.writes(table)
@@ -114,7 +94,9 @@ class SQLiteWriter:
             kept |= {key: row for key, row in add.items() if key not in stored}
             gone = [key for key, row in put.items() if not row and key in stored]
             self._insert(table, kept, dialect.replace)
-            self._for_keys(self._delete, table, gone + [key for key in inserted if key not in kept])
+            self._for_keys(
+                dialect.delete, table, gone + [key for key in inserted if key not in kept]
+            )
             if table.is_counted and (growth := len(kept.keys() - stored.keys()) - len(gone)):
                 self._count(table, growth)
         return True
@@ -124,8 +106,13 @@ class SQLiteWriter:
     ) -> tuple[dict[str, str], list[str]]:
         """Lock rows. Return the bodies of those that exist, and the keys inserted to lock them."""
         # In SQLite, the transaction has locked the whole file already.
-        rows = self._for_keys("SELECT `key`, value", table, keys)
-        return {text(key): text(value) for key, value in rows}, []
+        return self._select(table, keys), []
+
+    def _select(self, table: Table, keys: Sequence[str]) -> dict[str, str]:
+        # Every process starts with a read. Naming the newest column makes that read fail on an
+        # older table, which is then altered before the app's transaction has used it.
+        rows = self._for_keys("SELECT `key`, value, terms IS NULL", table, keys)
+        return {text(key): text(value) for key, value, _ in rows}
 
     def _insert(self, table: Table, rows: Mapping[str, Any], ending: str) -> None:
         scope, name = self.scope, table.name.encode()
@@ -136,7 +123,9 @@ class SQLiteWriter:
         self._insert_values(values, ending)
 
     def _insert_values(self, values: list[tuple[Any, ...]], ending: str) -> None:
-        for batch in statement_batches(values, self._rows_at_once, (len(v[3]) for v in values)):
+        for batch in statement_batches(
+            values, self.session.dialect.rows_at_once, (len(v[3]) for v in values)
+        ):
             marks = ", ".join([ONE_ROW] * len(batch))
             self.session.fetch(f"{INSERT} {marks} {ending}", *chain.from_iterable(batch))
 
@@ -146,37 +135,30 @@ class SQLiteWriter:
         slots = f"SELECT slot FROM {COUNTS} {self.session.dialect.by_key} {ours}"
         # One at a time: at REPEATABLE READ, locking a range would keep others from adding a slot.
         for [slot] in fetch(f"{slots} > 0", *name):
-            if fetch(f"{slots} = %s {self._skip_locked}", *name, slot):
+            if fetch(f"{slots} = %s {self.session.dialect.skip_locked}", *name, slot):
                 fetch(f"UPDATE {COUNTS} SET total = total + %s {ours} = %s", growth, *name, slot)
                 return
         new_slot = 1 + secrets.randbits(62)
         fetch(f"INSERT INTO {COUNTS} VALUES (%s, %s, %s, %s)", *name, new_slot, growth)
 
-    def _for_keys(self, verb: str, table: Table, keys: list[str], ending: str = "") -> list[Any]:
+    def _for_keys(
+        self, verb: str, table: Table, keys: Sequence[str], ending: str = ""
+    ) -> list[Any]:
         rows: list[Any] = []
         for batch in batches(map(str.encode, keys), _KEYS_AT_ONCE):
-            source, parameters = self._exactly(table, batch)
+            source, parameters = self._among(table, batch)
             rows += self.session.fetch(f"{verb} {source} {ending}", *parameters)
         return rows
 
     def _among(self, table: Table, keys: list[bytes]) -> tuple[str, list[bytes]]:
-        """Return a FROM clause for some rows, and its parameters."""
-        source = (
-            f"FROM {ROWS} AS r {self.session.dialect.by_key}"
-            f" WHERE scope = %s AND name = %s AND `key` IN ({', '.join(['%s'] * len(keys))})"
-        )
+        """Return a FROM clause that touches no other rows than these, and its parameters."""
+        marks = ", ".join(["%s"] * len(keys))
+        source = f"FROM {ROWS} WHERE scope = %s AND name = %s AND `key` IN ({marks})"
         return source, [self.scope, table.name.encode(), *keys]
-
-    # As `_among`, for a statement that locks, and so must touch no other rows than these.
-    _exactly = _among
 
 
 class MySQLWriter(SQLiteWriter):
-    _skip_locked = "FOR UPDATE SKIP LOCKED"
-    _delete = "DELETE r"
-    _rows_at_once = 5000
-
-    def _exactly(self, table: Table, keys: list[bytes]) -> tuple[str, list[bytes]]:
+    def _among(self, table: Table, keys: list[bytes]) -> tuple[str, list[bytes]]:
         # Given a list, the server may scan instead, and wait for each locked row that it passes.
         wanted = "SELECT %s AS wanted" + " UNION ALL SELECT %s" * (len(keys) - 1)
         source = (
@@ -199,8 +181,8 @@ class MySQLWriter(SQLiteWriter):
         stored = {text(key): text(value) for key, value, is_blank in rows if not is_blank}
         inserted = [text(key) for key, _, is_blank in rows if is_blank]
         if self.session.in_app_transaction:
-            seen = zip(keys, self.read({table: keys})[table], strict=True)
-            stale = {key for key, body in seen if body != stored.get(key)} - {*inserted}
+            seen = self._select(table, keys)
+            stale = {key for key in keys if seen.get(key) != stored.get(key)} - {*inserted}
             if stale and shared:
                 return self._lock(table, keys, shared=False)
             self._touch(table, sorted(stale))
