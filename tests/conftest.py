@@ -4,10 +4,15 @@ import compileall
 import gc
 import itertools
 import os
+import sqlite3
 import sys
+from contextlib import suppress
 
 import pytest
 from celery import _state
+from celery.app import base
+from sqlalchemy import event
+from sqlalchemy.pool import Pool
 
 from tests.fast import WithoutProcesses
 from tests.project import Project
@@ -19,6 +24,28 @@ _REDIS_DATABASES = 1024
 _redis_databases = itertools.cycle(range(1, _REDIS_DATABASES))
 
 
+@event.listens_for(Pool, "connect")
+def _skip_flushes(connection, _):
+    """Like the tests' database servers, SQLite does without what only a power cut needs."""
+    if isinstance(connection, sqlite3.Connection):
+        with suppress(sqlite3.Error):  # Some tests open a file that is locked, or is no database.
+            connection.execute("PRAGMA synchronous = OFF")
+
+
+def _compile_built_in_tasks_once():
+    """Each app compiles an argument check for each of Celery's own tasks, and tests make many."""
+    compile_check, checks = base.head_from_fun, {}
+
+    def head_from_fun(function, **options):
+        if getattr(function, "__module__", None) != "celery.app.builtins":
+            return compile_check(function, **options)
+        if function.__code__ not in checks:
+            checks[function.__code__] = compile_check(function, **options)
+        return checks[function.__code__]
+
+    base.head_from_fun = head_from_fun
+
+
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="skip the tests that start a process")
 
@@ -28,6 +55,7 @@ def pytest_configure(config):
     compileall.compile_dir(config.rootpath / "src", quiet=2)
     sys.dont_write_bytecode = False  # And pytest would rewrite every test's assertions each time.
     gc.set_threshold(200_000, 100)  # Tests make very many objects, and few cycles.
+    _compile_built_in_tasks_once()
     if config.getoption("fast"):
         config.pluginmanager.register(WithoutProcesses())
 

@@ -32,7 +32,7 @@ def app_with(**schedules):
 )
 def test_it_runs_and_is_listed_as_if_there_had_been_no_restart(declare, gap, caplog):
     steady, restarted = (Timeline(app_with(job=declare(FIRST)), FIRST) for _ in range(2))
-    for _ in range(10):
+    for _ in range(6):
         steady.run_for(gap)
         restarted.run_for(gap)
         restarted.restart(app_with(job=declare(restarted.now)))

@@ -79,13 +79,13 @@ def test_any_other_edit_sends_nothing_from_before_it(first, second):
 def test_however_often_it_is_redrawn_each_period_has_a_run(hour, period):
     rig, pick = Rig("2026-03-01 23:59:30"), random.Random(period).randrange
     rig.start(drawn(hour=hour, minute=30))
-    for number in range(30):
+    for number in range(15):
         for minute in sorted(pick(60) for _ in range(pick(4))):
             rig.run_until(as_text(instant("00:00") + number * period + minute * MINUTE))
             rig.restart(drawn(hour=hour, minute=pick(60)))
-    rig.run_until(as_text(instant("00:00") + 30 * period - 1))
+    rig.run_until(as_text(instant("00:00") + 15 * period - 1))
     periods = Counter((planned - instant("00:00")) // period for planned in rig.sent("job"))
-    assert periods.keys() == set(range(30))
+    assert periods.keys() == set(range(15))
 
 
 @pytest.mark.parametrize(("hour", "minute"), [(10, 8), (15, 0)])

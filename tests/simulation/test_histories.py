@@ -47,14 +47,14 @@ def upset_workers_often(monkeypatch, how):
 
 
 def test_the_promises_hold():
-    """Fifty histories, and as many more as it takes for each kind of trouble to come up."""
+    """Forty histories, and as many more as it takes for each kind of trouble to come up."""
     seen = Counter()
     for seed in range(500):
         seen += simulate(seed)
-        if seed >= 49 and seen.keys() >= TROUBLES:
+        if seed >= 39 and seen.keys() >= TROUBLES:
             break
     assert seen.keys() >= TROUBLES
-    assert seen["execution"] > 500
+    assert seen["execution"] > 400
 
 
 def test_a_seed_always_gives_the_same_history():

@@ -196,12 +196,9 @@ def test_a_search_follows_every_write(store, monkeypatch):
         commit(store, put={table: plain(rows)})
         bodies |= rows
     for needles in ([], ["a"], ["a", " "], ["\0"], ["%"], ["é"], ["_"], ["10"], ["absent"]):
+        matches = [k for k, body in bodies.items() if body and all(n in body for n in needles)]
         for prefix, past, reverse in product(["", "15"], [None, "1", "155", "a"], [False, True]):
-            found = sorted(
-                (k for k, body in bodies.items() if body and all(n in body for n in needles)),
-                reverse=reverse,
-            )
-            found = [key for key in found if key.startswith(prefix)]
+            found = sorted((key for key in matches if key.startswith(prefix)), reverse=reverse)
             rest = [key for key in found if past is None or (key < past if reverse else key > past)]
             search = Search(needles, prefix, past, reverse, limit=7)
             assert store.search(table, search) == (len(found), rest[:7])

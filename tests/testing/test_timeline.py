@@ -42,6 +42,7 @@ def test_long_strides_send_what_a_beat_that_stops_at_every_run_does():
     }
     rig = Rig("09:00")
     rig.worker.duration = lambda message: 12 * MINUTE
+    rig.least_retry_wait = MINUTE // 60
     rig.start(code)
     rig.run_until("09:41")
     durations = dict.fromkeys(code, "12 minutes")

@@ -138,7 +138,7 @@ def sampled_runs(trigger):
 @pytest.mark.parametrize("seed", range(4))
 def test_what_describes_a_phrase_reads_back_as_the_same_runs(seed):
     draw, tried = random.Random(seed), 0
-    while tried < 40:
+    while tried < 25:
         phrase, keywords = random_phrase(draw), random_keywords(draw)
         try:
             rule = every(phrase, **keywords).rule

@@ -167,6 +167,7 @@ def test_the_result_is_the_same_wherever_the_upgrade_is(event, monkeypatch):
     monkeypatch.setattr(paging, "ROWS_AT_ONCE", 2)
     undisturbed = busy_rig()
     undisturbed.restart(dict.fromkeys("abc", TEN)).chores.do_all()
+    expected = converted(undisturbed)
     for calls in range(1, 1000):
         rig = busy_rig()
 
@@ -182,7 +183,7 @@ def test_the_result_is_the_same_wherever_the_upgrade_is(event, monkeypatch):
         except Crash:
             assert rig.broker.sent == []
         rig.restart(dict.fromkeys("abc", TEN)).chores.do_all()
-        assert converted(rig) == converted(undisturbed)
+        assert converted(rig) == expected
         assert sorted((m.name, m.planned) for m in rig.broker.sent) == [
             (name, instant("10:00")) for name in "abcdef"
         ]
