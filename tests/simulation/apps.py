@@ -12,6 +12,8 @@ ORIGIN = 1_800_000_000 * SECOND
 KEYS = "x", "y"
 # The shares of entries that have these.
 ACKS_LATE, FAN_OUT = 0.3, 0.2
+# The share of apps with an entry that cannot be sent.
+POISONED = 0.1
 OVERLAPS = ["allow"] * 4 + ["skip", "wait", "replace"]
 _PERIODS = [20, 30, 40, 60, 60, 120, 300]
 _RENAMED = "-renamed"
@@ -57,7 +59,7 @@ def random_versions(rng, schedules):
         replace(random_spec(rng, name, in_code=True), schedule=rng.choice(schedules))
         for name in "abc"[: rng.randint(1, 3)]
     ]
-    if rng.random() < 0.1:
+    if rng.random() < POISONED:
         specs.append(Spec("z", ORIGIN, 60 * SECOND, poison=rng.choice(["message", "code"])))
     renames, versions = rng.random() < 0.2, []
     for number in range(3):

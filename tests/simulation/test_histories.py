@@ -42,7 +42,8 @@ def is_caught(problem):
 def upset_workers_often(monkeypatch, how):
     """A fault that needs a certain mishap then shows within a few histories."""
     monkeypatch.setattr(world, "UPSETS", [how])
-    monkeypatch.setattr(world, "UPSET_ODDS", 15)
+    monkeypatch.setattr(world, "FAVOURED", ["upset_worker", "start_worker"])
+    monkeypatch.setattr(world, "DANGERS", [0.002])
     monkeypatch.setattr(apps, "OVERLAPS", ["allow"])
 
 
@@ -69,6 +70,7 @@ def test_checkpointing_before_publishing_is_caught(monkeypatch):
         return publish(dispatcher, messages, now)
 
     monkeypatch.setattr(Dispatcher, "_publish", checkpoint_first)
+    monkeypatch.setattr(world, "DANGERS", [0.03])
     assert is_caught("vanished")
 
 
@@ -114,6 +116,7 @@ def test_sending_a_fan_out_that_an_edit_has_dropped_is_caught(monkeypatch):
 
     monkeypatch.setattr(Progress, "follow_edit", keep_one)
     monkeypatch.setattr(apps, "FAN_OUT", 1)
+    monkeypatch.setattr(world, "FAVOURED", ["deploy"])
     assert is_caught("stray run")
 
 
@@ -138,6 +141,7 @@ def test_leaving_an_acks_late_run_to_the_broker_is_caught(monkeypatch):
     monkeypatch.setattr(apps, "ACKS_LATE", 1)
     monkeypatch.setattr(worker, "TASK_SECONDS", [300])
     upset_workers_often(monkeypatch, "dead")
+    monkeypatch.setattr(world, "FAVOURED", ["start_worker"])
     assert is_caught("wrongly recorded (interrupted)")
 
 
@@ -161,11 +165,13 @@ def test_taking_the_period_from_the_new_trigger_after_an_edit_is_caught(monkeypa
         return outcomes
 
     monkeypatch.setattr(Progress, "follow_edit", forgetful)
+    monkeypatch.setattr(world, "FAVOURED", ["edit", "deploy"])
     assert is_caught("periods do not tile")
 
 
 def test_an_entry_that_stays_green_when_its_runs_cannot_be_sent_is_caught(monkeypatch):
     monkeypatch.setattr(health, "TROUBLES", health.TROUBLES - {"error", "delayed"})
+    monkeypatch.setattr(apps, "POISONED", 1)
     assert is_caught("green although failing")
 
 

@@ -16,8 +16,10 @@ from tests.simulation.store import WatchedStore
 from tests.simulation.worker import Stranger, Worker
 
 _MOST_BEATS = _MOST_WORKERS = 3
-# How often something happens to a worker, where a tick has 60, and what that may be.
-UPSET_ODDS = 5
+# A test that looks for one fault changes these, so that it needs few histories. They are: events,
+# by name, that come three times as often, the chances that a call goes wrong, and workers' mishaps.
+FAVOURED = ()
+DANGERS = [0.002, 0.006, 0.02]
 UPSETS = ["dead", "frozen", "cut off"] * 3 + ["stopped"]
 
 
@@ -30,7 +32,7 @@ class World:
             zones_in_use(app_zone(app())),
         )
         # The chance that something goes wrong at any one call.
-        self.danger = rng.choice([0.002, 0.006, 0.02])
+        self.danger = rng.choice(DANGERS)
         self.has_skew, self.may_roll_back = rng.random() < 0.7, rng.random() < 0.2
         self.schedules = ["default", "reports"] if rng.random() < 0.2 else ["default"]
         self.names_schedules = rng.random() < 0.5
@@ -67,10 +69,12 @@ class World:
             self.broker.purge: 2,
             self.broker.deliver_again: 3,
             self.start_worker: 4,
-            self._upset_worker: UPSET_ODDS,
+            self._upset_worker: 5,
             self._sleep: 1,
             self._roll_back: 6 * self.may_roll_back,
         }
+        for event in self._odds:
+            self._odds[event] *= 3 if event.__name__.strip("_") in FAVOURED else 1
 
     def plan_of(self, name):
         return self.plans[apps.original_name(name)]

@@ -162,6 +162,19 @@ class Interrupted:
         return getattr(self._store, name)
 
 
+class Killed(Interrupted):
+    """Only writes are counted, since a kill between two of them always leaves the same store."""
+
+    def __getattr__(self, name):
+        if name == "drop_format1":
+            return super().__getattr__(name)
+        return getattr(self._store, name)
+
+    def apply(self, changes, read):
+        apply = super().__getattr__("apply") if changes else self._store.apply
+        return apply(changes, read)
+
+
 @pytest.mark.parametrize("event", ["killed", "overtaken"])
 def test_the_result_is_the_same_wherever_the_upgrade_is(event, monkeypatch):
     monkeypatch.setattr(paging, "ROWS_AT_ONCE", 2)
@@ -177,7 +190,8 @@ def test_the_result_is_the_same_wherever_the_upgrade_is(event, monkeypatch):
         def overtaken(rig=rig):
             rig.start(dict.fromkeys("abc", TEN))
 
-        store = Interrupted(rig.store, calls, {"killed": killed, "overtaken": overtaken}[event])
+        way, happening = (Killed, killed) if event == "killed" else (Interrupted, overtaken)
+        store = way(rig.store, calls, happening)
         try:
             upgrade.ensure_current(Repository(store))
         except Crash:
@@ -189,7 +203,7 @@ def test_the_result_is_the_same_wherever_the_upgrade_is(event, monkeypatch):
         ]
         if store.calls_left > 0:
             break
-    assert 50 < calls < 999
+    assert 20 < calls < 999
 
 
 def test_the_older_leader_is_stopped_by_the_first_commit():

@@ -80,14 +80,14 @@ def test_a_later_until_neither_repeats_nor_loses_nor_invents_runs(
 ):
     world.start()
     world.schedule.add("a", world.report, every("1 hour", until=moment(first_until)))
-    world.until("11:10")
+    world.until("11:10", step=600)
     if beat_is_down:
         world.stop()
-    world.until("13:30")
+    world.until("13:30", step=600)
     world.schedule.add("a", world.report, every("1 hour", until=moment("14:30")))
     if beat_is_down:
         world.start()
-    world.until("15:30")
+    world.until("15:30", step=600)
     assert world.sent("a") == expected
 
 
