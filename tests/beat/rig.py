@@ -311,7 +311,7 @@ class Rig:
             rows = repository.due(codec, index(kind, schedule), after=(now + 1, ""), limit=1)
             dues += [due for due, *_ in rows]
         waits = [max(due - now, 1) for due in dues if due is not None]
-        return min([*waits, max(entries.backlog.wait() or HOUR, self.least_retry_wait)])
+        return min([*waits, max(min(entries.backlog.wait() or HOUR, HOUR), self.least_retry_wait)])
 
 
 def leads(replica):

@@ -1,6 +1,7 @@
 from random import Random
 
 from anchorbeat.beat.working_set import Timetable
+from anchorbeat.store import END_OF_TIME
 
 
 def test_it_agrees_with_a_sorted_dictionary():
@@ -19,4 +20,4 @@ def test_it_agrees_with_a_sorted_dictionary():
             assert list(timetable.take(due)) == runs
             expected = {n: at for n, at in expected.items() if at > due}
         assert timetable.due_of == expected
-        assert timetable.next_due() == min(expected.values(), default=None)
+        assert timetable.next_due() == min(expected.values(), default=END_OF_TIME)

@@ -24,6 +24,7 @@ from anchorbeat.model.message import OutgoingMessage, SendError, Vetoed, describ
 from anchorbeat.model.outcome import Outcome, Reason
 from anchorbeat.model.pause import Hold, hold_on, in_force
 from anchorbeat.model.run import run_id
+from anchorbeat.store import END_OF_TIME
 from anchorbeat.triggers.instants import HOUR, MINUTE, SECOND
 
 _AFTER_ERROR = Backoff(SECOND // 8, 15 * SECOND)
@@ -148,7 +149,7 @@ class BacklogEntry:
         one_at_a_time = entry.has_callbacks or entry.policy.overlap != "allow"
         self._plan = plan = self._planner.plan(now, 1 if one_at_a_time else room)
         if plan is None:
-            if self._planner.has_just_gone_silent():
+            if self._planner.call and self._planner.call.has_just_gone_silent():
                 self._delayed(progress.position, now, "its trigger has not answered for a minute")
             return []
         for skipped in [part for skip in plan.skipped for part in progress.split(entry, skip)]:
@@ -288,12 +289,12 @@ class Backlog:
     def wake(self, behind: BacklogEntry) -> None:
         self._push(self._ready, (0, 0), behind)
 
-    def wait(self) -> int | None:
+    def wait(self) -> int:
         """Return the time until some entry wants a turn."""
         clock = self._context.clock
         waits = [at - clock.uptime() for at, _, _ in self._resting[:1]]
         waits += [at - clock.now() for at, _, _ in self._sleeping[:1]]
-        return 0 if self._ready else min((max(wait, 0) for wait in waits), default=None)
+        return 0 if self._ready else max(min(waits, default=END_OF_TIME), 0)
 
     def next_retry(self) -> int | None:
         """Return the uptime of the next turn that is not only to see whether a run has ended."""

@@ -84,7 +84,7 @@ class Dispatcher:
         if outage := next((error for error in errors.values() if error.kind == "outage"), None):
             raise BrokerUnavailable(outage.detail)
 
-    def wait(self, now: int) -> int | None:
+    def wait(self, now: int) -> int:
         """Return the time until there is more to do. Zero means that a full batch is waiting."""
         return 0 if self._has_more_changes else self.entries.wait(now)
 

@@ -30,16 +30,14 @@ Answer = Plan | tuple[bool, float]
 class Planner:
     def __init__(self, context: Context, loaded: LoadedEntry) -> None:
         self._context, self._loaded = context, loaded
-        self._call: Call[Answer] | None = None
+        # For a trigger of the user's own: the question that it has been asked, and its answer.
+        self.call: Call[Answer] | None = None
         self._asked_with: Pauses = ()
         self._answer: Answer | None = None
 
     @property
     def is_asking(self) -> bool:
-        return self._call is not None and self._answer is None
-
-    def has_just_gone_silent(self) -> bool:
-        return self._call is not None and self._call.has_just_gone_silent()
+        return self.call is not None and self._answer is None
 
     def plan(self, now: int, most: int) -> Plan | None:
         """Return None if there is no answer yet. Raise what the trigger raised."""
@@ -52,20 +50,20 @@ class Planner:
 
     def forget_answer(self) -> None:
         """Have the next plan ask the trigger again."""
-        self._call = self._answer = None
+        self.call = self._answer = None
 
     def _ask(self, now: int, most: int) -> Plan | None:
         entry, progress, pauses = self._loaded.entry, self._loaded.progress, self._loaded.pauses
         if not entry.has_own_trigger:
             return catch_up.plan(entry, progress.owed_after(entry), now, pauses, most)
         trigger = entry.trigger
-        if self._call is None or (self._asked_with != pauses and not isinstance(trigger, Polled)):
+        if self.call is None or (self._asked_with != pauses and not isinstance(trigger, Polled)):
             # Triggers of one class share threads.
             kind = trigger.describe() if isinstance(trigger, Polled) else trigger.fingerprint
             job = self._answers(progress.position, now, pauses, most)
-            self._call = Call(self._context, job, kind)
+            self.call = Call(self._context, job, kind)
             self._answer, self._asked_with = None, pauses
-        answer = self._answer = self._answer or self._call.next()
+        answer = self._answer = self._answer or self.call.next()
         if answer is None:
             return None
         plan = answer if isinstance(answer, Plan) else self._polled_plan(*answer, now)

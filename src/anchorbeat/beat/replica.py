@@ -206,8 +206,7 @@ class Replica:
                 elector.make_way()
         if rest := self._broker_outage.rest() if may_send else _GATHER:
             return min(rest, POLL)
-        wait = elector.dispatcher.wait(now) if elector.dispatcher else 0
-        return POLL if wait is None else min(wait, POLL)
+        return min(elector.dispatcher.wait(now), POLL) if elector.dispatcher else 0
 
     def _prepare(self, wait: int) -> int:
         """Use spare time to prepare the messages of loaded entries. Return what is left of it."""

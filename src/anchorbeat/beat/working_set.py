@@ -78,23 +78,20 @@ class WorkingSet:
         return max(now + self._context.lookahead, self._cursors["next"].instant)
 
     def has_due_runs(self, now: int) -> bool:
-        return (due := self.timetable.next_due()) is not None and due <= now
+        return self.timetable.next_due() <= now
 
     def reached(self, now: int) -> int:
         """Return the instant up to which every run has been sent, or is in the backlog."""
-        due = self.timetable.next_due()
-        return min(now, self._cursors["next"].instant - 1, now if due is None else due - 1)
+        return min(now, self._cursors["next"].instant - 1, self.timetable.next_due() - 1)
 
-    def wait(self, now: int) -> int | None:
+    def wait(self, now: int) -> int:
         if self._cursor_to_move(now):
             return 0
-        waits = [self.backlog.wait()]
-        if (due := self.timetable.next_due()) is not None:
-            # A wait of 0 means that a burst is going on. If the next run only came due while this
-            # step was running, the wait is 1 instead, so that the replica rests a moment and more
-            # runs can join its batch.
-            waits.append(max(due - self._context.clock.now(), int(due > now)))
-        return min((wait for wait in waits if wait is not None), default=None)
+        due = self.timetable.next_due()
+        # A wait of 0 means that a burst is going on. If the next run only came due while this step
+        # was running, the wait is 1 instead, so that the replica rests a moment and more runs can
+        # join its batch.
+        return min(self.backlog.wait(), max(due - self._context.clock.now(), int(due > now)))
 
     def is_caught_up(self, now: int) -> bool:
         cursors = self._cursors.values()
@@ -329,7 +326,7 @@ class Timetable:
 
     def take(self, now: int) -> Iterator[tuple[int, str, int]]:
         """Take out the runs that are due, one by one: each instant, name and planned time."""
-        while (due := self.next_due()) is not None and due <= now:
+        while (due := self.next_due()) <= now:
             if due != self._sorted:
                 self._sorted = due
                 self._runs[due] = dict(sorted(self._runs[due].items(), reverse=True))
@@ -337,7 +334,7 @@ class Timetable:
             del self.due_of[name]
             yield due, name, planned
 
-    def next_due(self) -> int | None:
+    def next_due(self) -> int:
         while self._instants and not self._runs[self._instants[0]]:
             del self._runs[heappop(self._instants)]
-        return self._instants[0] if self._instants else None
+        return self._instants[0] if self._instants else END_OF_TIME

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from anchorbeat.beat.chores import housekeeping
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.replica import Replica
 from anchorbeat.beat.working_set import WorkingSet
@@ -11,7 +10,7 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import in_force
 from anchorbeat.store.codec import Codec
-from anchorbeat.store.tables import ALL, DEADLINES, ENTRIES, INBOX, NOTES, PAUSES
+from anchorbeat.store.tables import ALL, DEADLINES, INBOX, NOTES, PAUSES
 from anchorbeat.testing.worker import TimelineWorker
 from anchorbeat.triggers.instants import DAY
 
@@ -45,35 +44,23 @@ class StridingBeat:
         self, context: Context, clock: StridingClock, worker: TimelineWorker, skips: list[Outcome]
     ) -> None:
         context.lookahead = _LOOKAHEAD
-        self._replica, self._repository = Replica(context), context.repository
+        self.replica, self._repository = Replica(context), context.repository
         self._clock, self._worker, self._skips = clock, worker, skips
         # The entries at each of whose runs the clock stops.
         self._watched: set[str] = set()
-
-    def close(self) -> None:
-        self._replica.close()
-
-    def names_in_use(self) -> set[str]:
-        """Return the names of all entries, and of their tasks."""
-        context = self._replica.context
-        stored = (context.entry(*row) for row in self._repository.scan(ENTRIES))
-        entries = [*context.declared.values(), *filter(None, stored)]
-        return {name for entry in entries for name in (entry.name, entry.task)}
 
     def run_until(self, end: int) -> None:
         clock = self._clock
         self._stride(clock.instant)
         self._watched.clear()
-        for entries in self._replica.working_sets():
+        for entries in self.replica.working_sets():
             entries.unprepared.update(entries.loaded.values())
         while clock.instant < end:
             self._stride(min([end, *(stop for stop in self._stops() if stop is not None)]))
         self._worker.record_uneventful()
         self._stride(end)
-        for elector in self._replica.electors.values():
-            identity = elector.dispatcher.store_identity if elector.dispatcher else None
-            while identity and housekeeping.sweep(self._replica.context, identity):
-                pass
+        while self.replica.chores.sweep():
+            pass
 
     def _stride(self, until: int) -> None:
         clock = self._clock
@@ -82,17 +69,19 @@ class StridingBeat:
         clock.instant, is_busy = until, True
         self._work()
         while is_busy:
-            is_busy = self._replica.serve(until) == 0
+            is_busy = self.replica.serve(until) == 0
             is_busy |= self._work()
             # Settling may pause an entry, and a receiver of its signals may change anything.
-            is_busy = is_busy or self._settle() or self._work() or self._has_changes()
+            is_busy = (
+                is_busy or self._settle() or self._work() or bool(self._repository.indexes(INBOX))
+            )
         clock.stride_began = until
 
     def _work(self) -> bool:
         """Give the worker a turn, and return whether a run that waited for it may now be sent."""
         ended, has_woken = self._worker.take_turn(), False
         # Other entries are left asleep, since an `is_due` schedule that is asked early may say yes.
-        for entries in self._replica.working_sets():
+        for entries in self.replica.working_sets():
             for behind in map(entries.backlog.entries.get, ended):
                 if behind and behind.status == "waiting":
                     entries.backlog.wake(behind)
@@ -102,20 +91,17 @@ class StridingBeat:
     def _settle(self) -> bool:
         """History keeps only the newest skips, so they are collected on their way there."""
         notes = dict(self._repository.scan(NOTES))
-        has_more = self._replica.chores.settle()
+        has_more = self.replica.chores.settle()
         left = self._repository.get_many(NOTES, list(notes))
         skips = (n.outcome for key, n in notes.items() if n.outcome.is_skip and key not in left)
         self._skips += sorted(skips, key=lambda skip: (skip.at, skip.last))
         return has_more
 
-    def _has_changes(self) -> bool:
-        return bool(self._repository.indexes(INBOX))
-
     def _stops(self) -> Iterator[int | None]:
         """Yield the instants at which more may happen than a run being sent when it is due."""
         yield self._worker.next_ending()
         ends = [self._next_due(PAUSES, ALL)]
-        for entries in self._replica.working_sets():
+        for entries in self.replica.working_sets():
             self._watch_new(entries)
             yield entries.backlog.next_retry()
             yield from (self._next_stop(entries, name) for name in self._watched)

@@ -119,8 +119,9 @@ class Timeline:
         if name not in {run.name for run in self._worker.runs} | {s.name for s in self._skips}:
             raise schedule.unknown(name)
 
-    def _check_durations(self, in_use: set[str]) -> None:
+    def _check_durations(self) -> None:
         """A key that matches nothing is a typo, or is for an entry that the test adds later."""
+        in_use = {name for entry in self.schedule.scan() for name in (entry.name, entry.task)}
         self._unmatched -= in_use | self._app.tasks.keys()
         for key in sorted(self._unmatched):
             problem = f"durations has {shown(key)}, which names no entry or task."
@@ -143,7 +144,7 @@ class Timeline:
 
     def _stop(self, until: int) -> None:
         if self._beat:
-            self._beat.close()
+            self._beat.replica.close()
         self._beat, clock, worker = None, self._clock, self._worker
         worker.work()
         while clock.instant < until:
@@ -161,7 +162,7 @@ class Timeline:
         with patch.object(app, "now", lambda: self.now), queueing:
             self._beat.run_until(clock.instant)
             if self._unmatched and clock.instant < end:
-                self._check_durations(self._beat.names_in_use())
+                self._check_durations()
             if clock.instant < end:
                 self._beat.run_until(end)
         runs[first:] = sorted(runs[first:], key=attrgetter("_sent_at"))

@@ -36,7 +36,7 @@ class Chores:
             _Chore(self.recover, _RECOVERY_PERIOD),
             _Chore(self.settle, SECOND, self._may_have_to_settle),
             _Chore(self._inspect, 10 * SECOND),
-            _Chore(self._sweep, MINUTE),
+            _Chore(self.sweep, MINUTE),
         ]
 
     def start_those_due(self, *, is_busy: bool) -> None:
@@ -96,6 +96,6 @@ class Chores:
         health.report_hanging(self._context)
         return False
 
-    def _sweep(self) -> bool:
+    def sweep(self) -> bool:
         led = self._led()
         return bool(led) and housekeeping.sweep(self._context, next(iter(led.values())))
