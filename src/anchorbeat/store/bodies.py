@@ -76,13 +76,10 @@ def load_pauses(_: str, body: str) -> Pauses:
 def dump_outcome(outcome: Outcome) -> list[Any]:
     """Write the other times as offsets from the planned time, which halves the row's length."""
     name, kind, _, last, _, at, _, _, state, began, ended, worker = outcome[:12]
-    more = {}
-    if outcome != _usual_outcome(name, kind, last, at, state, began, ended, worker):
-        more = unusual(outcome)
-        for field in ("position", "started_at", "finished_at", "state", "worker"):
-            more.pop(field, None)
-        if (outcome.first, outcome.runs, outcome.position) != (last, 1, last):
-            more |= {"first": outcome.first, "runs": outcome.runs, "position": outcome.position}
+    usual, more = _usual_outcome(name, kind, last, at, state, began, ended, worker), {}
+    if outcome != usual:
+        compared = zip(Outcome._fields, outcome, usual, strict=True)
+        more = {field: value for field, value, expected in compared if value != expected}
     return [
         kind,
         last,

@@ -88,7 +88,7 @@ def optional_instant(value: Any) -> int | None:
 
 
 def unusual(value: Any) -> dict[str, Any]:
-    """Return the fields of a dataclass or a named tuple that differ from their defaults."""
+    """Return the fields of a dataclass that differ from their defaults."""
     kind: type = type(value)
     return {
         name: given
@@ -99,8 +99,6 @@ def unusual(value: Any) -> dict[str, Any]:
 
 @cache
 def _defaults(kind: Any) -> list[tuple[str, Any]]:
-    if hasattr(kind, "_field_defaults"):
-        return list(kind._field_defaults.items())
     return [
         (each.name, each.default if each.default_factory is MISSING else each.default_factory())
         for each in fields(kind)

@@ -266,7 +266,10 @@ class Converter:
     def _progress(self, name: str, old: Definition, gap: int | None, history: History) -> Progress:
         last, checkpoint = _last_planned(history), self._checkpoints.get(old.schedule)
         cursor = old.left or (checkpoint.cursor if checkpoint else None)
-        is_unseen = not old.fingerprint and name in self._unseen.get(old.schedule, ())
+        # Whether it was added or edited at run time, and its leader had not yet heard of that.
+        is_unseen = (
+            checkpoint and not old.fingerprint and self._started.get(name, 0) > checkpoint.revision
+        )
         if gap is not None:
             position = gap
         elif cursor is None or is_unseen or old.is_one_off:  # That was deleted with its run.
@@ -315,10 +318,8 @@ class Converter:
         return {name: found.get(f"checkpoint:{name}", lost) for name in led}
 
     @cached_property
-    def _unseen(self) -> dict[str, set[str]]:
-        """For each schedule, the entries that its leader had not yet heard were added or edited."""
-        unseen = {}
-        for schedule, checkpoint in self._checkpoints.items():
-            notices = _records(self._repository, _CHANGES, checkpoint.revision)
-            unseen[schedule] = {name for _, names in notices for name in names}
-        return unseen
+    def _started(self) -> dict[str, int]:
+        """For entries that were lately added or given a new trigger: the last record of that."""
+        oldest = min((each.revision for each in self._checkpoints.values()), default=END_OF_TIME)
+        notices = _records(self._repository, _CHANGES, oldest)
+        return {name: number for number, names in notices for name in names}

@@ -5,12 +5,12 @@ Nothing is set on that connection, so its own timeouts and isolation level apply
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
-from anchorbeat.store.drivers.sql.database import Database, Result
+from anchorbeat.store.drivers.sql.database import Database, OwnDatabase, Result
 from anchorbeat.store.drivers.sql.session import COUNTS, Session
 
 
@@ -47,6 +47,7 @@ class BorrowedSession(Session):
             raise
 
 
+@dataclass(repr=False, eq=False)
 class BorrowedDatabase(Database):
     """Borrows the app's connection at each call.
 
@@ -54,17 +55,17 @@ class BorrowedDatabase(Database):
     against using the database, pass through.
     """
 
-    @abstractmethod
-    def _borrow(self) -> BorrowedSession: ...
+    # Gives the same database, on connections of our own.
+    own: Callable[[], OwnDatabase]
 
     @abstractmethod
-    def _own(self) -> AbstractContextManager[Database]:
-        """Give the same database, on connections of our own."""
+    def _borrow(self) -> BorrowedSession: ...
 
     def run_apart(self, work: Callable[[Session], Result]) -> Result:
         if self.dialect.has_one_writer:  # Another connection would wait for the app's.
             return self.run(work)
-        with self._own() as database:
+        # A connection that stayed open would keep a test runner from dropping its database.
+        with closing(self.own()) as database:
             return database.run(work)
 
     def _create_tables(self) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from django.db import Error, connections
 
 from anchorbeat.store.drivers.sql.borrowed import BorrowedDatabase, BorrowedSession
-from anchorbeat.store.drivers.sql.database import Database, OwnDatabase, Resolve, sqlite_file
+from anchorbeat.store.drivers.sql.database import OwnDatabase, Resolve, sqlite_file
 from anchorbeat.store.drivers.sql.dialects import dialect_of
 from anchorbeat.store.drivers.sql.session import COUNTS, ROWS, send
 from anchorbeat.store.drivers.sql.writers import INSERT, ONE_ROW
@@ -70,7 +69,8 @@ class DjangoDatabase(BorrowedDatabase):
     _errors = (Error, TimeoutError)
 
     def __init__(self, alias: str) -> None:
-        super().__init__(dialect_of(connections[alias].vendor), f"django://{alias}", secrets=())
+        dialect, own = dialect_of(connections[alias].vendor), partial(own_database, alias, Path)
+        super().__init__(dialect, f"django://{alias}", secrets=(), own=own)
         self._alias = alias
         self._schemas: dict[str, str] = {}
 
@@ -102,7 +102,3 @@ class DjangoDatabase(BorrowedDatabase):
     def _create_tables(self) -> None:
         self._schemas.clear()  # They may be created in another schema than we had expected.
         super()._create_tables()
-
-    def _own(self) -> AbstractContextManager[Database]:
-        # A connection that stayed open would keep the test runner from dropping its database.
-        return closing(own_database(self._alias, Path))

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -16,7 +16,7 @@ from sqlalchemy.pool import NullPool
 from anchorbeat.errors import AnchorbeatError, InvalidSetting, shown
 from anchorbeat.store.drivers.base import Store
 from anchorbeat.store.drivers.sql.borrowed import BorrowedDatabase, BorrowedSession
-from anchorbeat.store.drivers.sql.database import Database, OwnDatabase, Resolve, sqlite_file
+from anchorbeat.store.drivers.sql.database import OwnDatabase, Resolve, sqlite_file
 from anchorbeat.store.drivers.sql.dialects import DIALECTS, dialect_of
 from anchorbeat.store.drivers.sql.store import SqlStore
 
@@ -141,11 +141,11 @@ class _SqlAlchemyDatabase(BorrowedDatabase):
     _errors = (DBAPIError, TimeoutError)
 
     def __init__(self, own: OwnDatabase, session: Any) -> None:
-        super().__init__(own.dialect, own.location, own.secrets)
-        self._database, self._session = own, session
+        super().__init__(own.dialect, own.location, own.secrets, lambda: own)
+        self._session = session
 
     def _borrow(self) -> BorrowedSession:
-        session = self._session
+        session, own = self._session, self.own()
         connection = session if isinstance(session, Connection) else session.connection()
         if DIALECTS.get(connection.dialect.name) is not self.dialect:
             raise _elsewhere(self.location)
@@ -158,19 +158,16 @@ class _SqlAlchemyDatabase(BorrowedDatabase):
             connection.begin()
         driver = connection.connection.dbapi_connection
         is_open = not _is_autocommit(driver)
-        schema = self._database.schema or self._database.run(lambda own: own.schema)
+        schema = own.schema or own.run(lambda connected: connected.schema)
         borrowed = _SqlAlchemySession(self.dialect, driver, is_open, schema, connection)
         # In SQLite, missing tables are created through the session. If it has another file open,
         # that would silently start a second schedule, so the files are compared first.
         if self.dialect.has_one_writer:
             file = os.fsdecode(borrowed.fetch("PRAGMA database_list")[0][2])
-            ours = self._database.fetch("PRAGMA database_list")[0][2]
+            ours = own.fetch("PRAGMA database_list")[0][2]
             if not (file and os.path.samefile(file, ours)):
                 raise _elsewhere(self.location)
         return borrowed
-
-    def _own(self) -> AbstractContextManager[Database]:
-        return nullcontext(self._database)
 
     def _explain(self, error: BaseException) -> AnchorbeatError:
         # The tables have just been created, and yet the session does not see them.
