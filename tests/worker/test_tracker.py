@@ -118,5 +118,5 @@ def test_over_tcp_a_request_to_start_does_not_wait_behind_the_last_ending(monkey
     monkeypatch.setattr(channel, "_HAS_ABSTRACT_SOCKETS", False)
     listener = channel.Listener()
     channel.send(listener.address, "an ending", 1)
-    with channel._connections(listener.address).get() as connection:
+    with channel._connections(listener.address)[0]._socket as connection:
         assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

@@ -7,6 +7,7 @@ from uuid import uuid4
 
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.coordination import WORKER_SILENCE, QueueReport, WorkerHeartbeat
+from anchorbeat.model.header import Header
 from anchorbeat.model.ledger import Ledger
 from anchorbeat.runs import rules
 from anchorbeat.runs.rules import Delivery, Ending, Verdict
@@ -84,7 +85,13 @@ class Gate:
         if {delivery.header.store for delivery, _ in wanted} - {self._meta and self._meta.identity}:
             self._renew()  # It may be a new store.
         self._cache.trim()
-        self._repository.transact_as_one([partial(self._read_turns, wanted)], self._cache)
+        new = [delivery.header for delivery, _ in wanted if delivery.id not in self._held]
+        if taking_turns := [header for header in new if header.overlap != "allow"]:
+            self._repository.transact(partial(_read_turns, taking_turns), self._cache)
+        for header in new:
+            # A new message usually finds the record as its sender wrote it, which the header
+            # tells. Guessing that saves reading the row first.
+            self._cache.guess(RUNS, header.key, rules.queued_record(header))
         jobs: list[Callable[[Transaction], Any]] = [
             partial(rules.finish, delivery=delivery, worker=self.name, ending=ending)
             for delivery, ending in ended
@@ -92,12 +99,8 @@ class Gate:
         ]
         first_verdict = len(jobs)
         for delivery, starts in wanted:
-            header, queue = delivery.header, delivery.queue
-            if delivery.id not in self._held:
-                # A new message usually finds the record as its sender wrote it, which the header
-                # tells. Guessing that saves reading the row first.
-                self._cache.guess(RUNS, header.key, rules.queued_record(header))
-            self._reached[queue] = max(header.sent_at, self._reached.get(queue, 0))
+            queue = delivery.queue
+            self._reached[queue] = max(delivery.header.sent_at, self._reached.get(queue, 0))
             jobs.append(partial(self._take, delivery, starts))
         asked = [delivery.id for delivery, _ in wanted]
         self._held.update(asked)  # The store may apply this although its answer never comes.
@@ -168,14 +171,6 @@ class Gate:
         self._repository.transact_all([partial(disown, key=key) for key in keys], cache)
         self._audited_at = self._clock.uptime()
 
-    def _read_turns(self, wanted: Sequence[tuple[Delivery, bool]], tx: Transaction) -> None:
-        """Read afresh what the sender of a run under overlap control has changed."""
-        for delivery, _ in wanted:
-            if delivery.header.overlap != "allow" and delivery.id not in self._held:
-                tx.read_afterwards(LATEST, rules.latest_key(delivery.header))
-                tx.read_afterwards(LEDGERS, rules.latest_key(delivery.header))
-                tx.read_afterwards(PROGRESS, delivery.header.key.name)
-
     def _take(self, delivery: Delivery, starts: bool, tx: Transaction) -> Verdict:
         header = delivery.header
         if not self._is_ours(delivery):
@@ -186,3 +181,11 @@ class Gate:
 
     def _is_ours(self, delivery: Delivery) -> bool:
         return self._meta is not None and delivery.header.store == self._meta.identity
+
+
+def _read_turns(headers: Iterable[Header], tx: Transaction) -> None:
+    """Read afresh what the sender of a run under overlap control has changed."""
+    for header in headers:
+        tx.read_afterwards(LATEST, rules.latest_key(header))
+        tx.read_afterwards(LEDGERS, rules.latest_key(header))
+        tx.read_afterwards(PROGRESS, header.key.name)

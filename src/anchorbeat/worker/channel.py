@@ -2,20 +2,21 @@
 
 The main process listens on a private socket, whose address travels with each task. So a pool
 process needs nothing from a fork, and no connection to the store. Threads and greenlets connect in
-the same way. A message is one line: the address's secret key, then JSON. The standard library's
-`multiprocessing.connection` would do the same, but it blocks all of gevent's greenlets as it reads.
+the same way. A message is one line: the address's secret key, a space and JSON. The standard
+library's `multiprocessing.connection` would do the same, but it blocks all of gevent's greenlets as
+it reads.
 """
 
-import json
 import secrets
 import selectors
 import socket
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from queue import LifoQueue
+from threading import Lock
 from typing import Any
+
+from msgspec.json import decode, encode
 
 # Where to connect, and the key.
 Address = tuple[Any, bytes]
@@ -59,8 +60,9 @@ class Listener:
         for each in (self._socket, self.wakeup.reader):
             self._selector.register(each, selectors.EVENT_READ)
 
-    def receive(self, seconds: float) -> Iterator[tuple[socket.socket, Any]]:
-        """Wait for messages or the wakeup. Yield each message with the connection to reply on."""
+    def receive(self, seconds: float) -> list[tuple[socket.socket, Any]]:
+        """Wait for messages or the wakeup. Return each message with the connection to reply on."""
+        messages = []
         for ready, _ in self._selector.select(seconds):
             connection: Any = ready.fileobj
             if connection is self._socket:
@@ -68,59 +70,85 @@ class Listener:
             elif connection is self.wakeup.reader:
                 self.wakeup.clear()
             else:
-                for line in self._read_lines(connection, ready.data):
-                    yield connection, json.loads(line[len(self._key) :].decode())
+                try:
+                    messages += self._read(connection, ready.data)
+                except OSError:
+                    self._selector.unregister(connection)
+                    connection.close()
+        return messages
 
-    def _read_lines(self, connection: socket.socket, buffer: bytearray) -> list[bytearray]:
-        """Hang up if the other end has gone, or does not know the key."""
-        data = b""
-        with suppress(OSError):
-            data = connection.recv(65536)
+    def _read(self, connection: socket.socket, buffer: bytearray) -> list[Any]:
+        """Return the whole messages that have come. `buffer` keeps the start of the next one."""
+        data, messages = connection.recv(65536), []
         *lines, buffer[:] = (buffer + data).split(b"\n")
-        has_key = all(secrets.compare_digest(line[: len(self._key)], self._key) for line in lines)
-        if data and has_key and len(buffer) < _LONGEST_LINE:
-            return lines
-        self._selector.unregister(connection)
-        connection.close()
-        return []
+        if not data or len(buffer) > _LONGEST_LINE:
+            raise ConnectionError("The other end has gone, or is no pool process")
+        for line in lines:
+            key, _, message = line.partition(b" ")
+            if not secrets.compare_digest(key, self._key):
+                raise PermissionError("The other end does not know the key")
+            messages.append((connection, decode(message)))
+        return messages
 
 
 def reply(connection: socket.socket, message: Any) -> None:
     with suppress(OSError):  # The task has stopped waiting, and the pool will say so.
-        connection.sendall(json.dumps(message).encode() + b"\n")
+        connection.sendall(encode(message) + b"\n")
 
 
 def send(address: Address, message: Any, seconds: float, *, has_reply: bool = False) -> Any:
     """Send a message from the pool, and return the reply. That is None if none comes in time."""
-    (place, key), idle = address, _connections(address)
-    connection, is_reusable, line = idle.get(), False, b""
-    try:
-        with suppress(OSError):
-            if connection is None:
-                is_local = isinstance(place, bytes)
-                connection = socket.socket(socket.AF_UNIX if is_local else socket.AF_INET)
-                if not is_local:
-                    # An ending gets no reply. TCP would hold back the next task's request until
-                    # that ending has been acknowledged, which takes 40 ms or more.
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection.connect(place)
+    connections = _connections(address)
+    for connection in connections:
+        if not connection.lock.locked():
+            break
+    else:
+        connection = secrets.choice(connections)
+    with connection.lock:
+        try:
+            return connection.exchange(message, seconds, has_reply)
+        except OSError:
+            return None
+
+
+class _Connection:
+    """The pool's end. It connects when it is first used, and again after a failure."""
+
+    def __init__(self, address: Address) -> None:
+        self._place, self._key = address
+        self.lock = Lock()
+        self._socket: socket.socket | None = None
+
+    def exchange(self, message: Any, seconds: float, has_reply: bool) -> Any:
+        # The socket is kept only after a whole exchange. Otherwise a reply that comes late would
+        # be taken for the next task's.
+        connection, self._socket, line = self._socket or self._connect(), None, b""
+        try:
             if connection.gettimeout() != seconds:
                 connection.settimeout(seconds)
-            connection.sendall(key + json.dumps(message).encode() + b"\n")
-            while has_reply and not line.endswith(b"\n") and (data := connection.recv(4096)):
+            connection.sendall(b"%b %b\n" % (self._key, encode(message)))
+            while has_reply and not line.endswith(b"\n"):
+                if not (data := connection.recv(4096)):
+                    raise ConnectionError("The main process has gone")
                 line += data
-            is_reusable = not has_reply or line.endswith(b"\n")
-    finally:
-        if connection and not is_reusable:  # A late reply would be taken for the next task's.
+        except BaseException:
             connection.close()
-        idle.put(connection if is_reusable else None)
-    return json.loads(line.decode()) if has_reply and is_reusable else None
+            raise
+        self._socket = connection
+        return decode(line) if has_reply else None
+
+    def _connect(self) -> socket.socket:
+        if isinstance(self._place, bytes):
+            connection = socket.socket(socket.AF_UNIX)
+            connection.connect(self._place)
+        else:
+            connection = socket.create_connection(self._place)
+            # An ending gets no reply. TCP would hold back the next task's request until that
+            # ending has been acknowledged, which takes 40 ms or more.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
 
 
 @cache
-def _connections(address: Address) -> "LifoQueue[socket.socket | None]":
-    """Return this process's idle connections. None stands for one that has yet to be made."""
-    idle: LifoQueue[socket.socket | None] = LifoQueue()
-    for _ in range(_MOST_CONNECTIONS):
-        idle.put(None)
-    return idle
+def _connections(address: Address) -> list[_Connection]:
+    return [_Connection(address) for _ in range(_MOST_CONNECTIONS)]

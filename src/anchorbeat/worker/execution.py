@@ -1,15 +1,16 @@
 """What happens around a scheduled task's body, in whichever process or thread runs it."""
 
-import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
+from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 from uuid import uuid4
 
-from celery import current_task, signals, states
+from celery import current_app, current_task, signals, states
+from celery.app.trace import _localized, fast_trace_task
 from celery.exceptions import Retry, TaskError
 
 from anchorbeat.declare.mistakes import unawaited_problem
@@ -28,18 +29,18 @@ Permit = tuple[channel.Address, str, float]
 
 # The main process always answers sooner than this, unless it has died or stands still.
 PATIENCE_SECONDS = 60.0
+_UNAWAITED = CoroutineType, AsyncGeneratorType
 _clock = Clock()
 
 
 @dataclass(slots=True)
 class _Execution:
     task_id: str
+    # What Celery makes `task.request` from. Its tracer adds the message's chain and chord.
+    request: dict[str, Any]
     fields: Fields
     started_at: int
-    # Set when Celery's tracer has found the task.
     task: Any = None
-    request: Any = None
-    had_chain: bool = False
     # Whether it has sent a retry or a replacement of itself, and a later step of its canvas.
     has_successor: bool = False
     has_sent_step: bool = False
@@ -80,7 +81,7 @@ def execute(permit: Permit | None, trace: Callable[..., Any], *arguments: Any) -
     imports it by itself. A task that may not start has touched no result and fired no signal, and
     this then returns a string, "drop" or "give back". A worker with no store gives no permit.
     """
-    _, task_id, request, *_ = arguments
+    name, task_id, request = arguments[:3]
     fields = fields_of(request) or {}
     if permit:
         address, delivery_id, patience = permit
@@ -89,10 +90,13 @@ def execute(permit: Permit | None, trace: Callable[..., Any], *arguments: Any) -
         if answer != "start":
             return answer
         fields["last_success_at"] = last_success and to_datetime(last_success).isoformat()
-    _connect_signals()
-    execution = _Execution(task_id, fields, _clock.now())
+    execution = _Execution(task_id, request, fields, _clock.now())
     token = _current.set(execution)
     try:
+        # Each of Celery's two tracers has its own way to find the task. A `task_prerun` receiver
+        # would be told it, but would cost every task of the worker, scheduled or not.
+        execution.task = (_localized[0] if trace is fast_trace_task else current_app.tasks)[name]
+        _follow(execution.task)
         outcome = has_failed, value, _ = trace(*arguments)
         if execution.state is None:
             # Celery failed before it came to the body, or knows that the task has succeeded before.
@@ -110,40 +114,38 @@ def execute(permit: Permit | None, trace: Callable[..., Any], *arguments: Any) -
 
 
 @cache
-def _connect_signals() -> None:
-    """Not before the first scheduled task, since receivers cost every other task a little."""
-    signals.task_prerun.connect(_on_prerun)
-    signals.task_postrun.connect(_on_postrun)
-    signals.before_task_publish.connect(_on_publish)
+def _follow(task: Any) -> None:
+    """Put our hooks on a task when it first runs as a scheduled one, since they cost a little."""
+    signals.task_postrun.connect(_on_postrun, weak=False)
+    signals.before_task_publish.connect(_on_publish, weak=False)
+    _follow_replacements(task)
+    _follow_results(task.backend.__class__)
 
 
-def _on_prerun(task: Any, **_: Any) -> None:
-    # The signal comes again for each task that this one calls with `apply()`.
-    if (execution := _current.get()) and execution.task is None:
-        execution.task, execution.request = task, task.request
-        execution.had_chain = bool(execution.request.chain)
-        _follow_replacements(task)
-        _follow_results(task.backend.__class__)
-
-
-def _on_postrun(task: Any, state: str | None = None, retval: Any = None, **_: Any) -> None:
-    # The tracer's own result would call a task failed whose result could not be stored.
-    if (execution := _current.get()) and execution.request is task.request:
+def _on_postrun(task_id: str, state: str | None = None, retval: Any = None, **_: Any) -> None:
+    # The tracer's own result would call a task failed whose result could not be stored. The signal
+    # also comes for each task that this one calls with `apply()`.
+    if (execution := _current.get()) and execution.task_id == task_id:
         execution.state, execution.result = state, retval
 
 
 def _ending(execution: _Execution) -> Ending:
     task, state, result = execution.task, execution.state, execution.result
-    # A task can end its chain early, by clearing `request.chain`.
-    continues = execution.has_sent_step or not execution.had_chain
-    ending = Ending("succeeded", _clock.now(), "", execution.started_at, None, continues)
-    ending = ending._replace(added=execution.added)
+    # A task can end its chain early, by clearing `request.chain`. A member of a chord may send
+    # nothing either, but that is because the last one to end sends the body.
+    continues = execution.has_sent_step or bool(execution.request.get("chord"))
+    ending = Ending(
+        "succeeded", _clock.now(), "", execution.started_at, None, continues, False, execution.added
+    )
     if isinstance(result, Retry):
         error = describe_error(result.exc) if result.exc else ""
         return ending._replace(state="retrying", error=error, eta=_eta(result.when, ending.at))
     if execution.has_successor and state in (states.SUCCESS, states.IGNORED):
         return ending._replace(state="retrying")
-    if _was_never_awaited(execution):
+    # No line of an `async def` has run if its result is still to be awaited. Only the result tells,
+    # since a decorator or the pool may have awaited it. If results are kept, Celery has failed to
+    # serialize that by now, and `returned` has it.
+    if isinstance(result, _UNAWAITED) or isinstance(execution.returned, _UNAWAITED):
         logger.error("%s", unawaited_problem(task))
         return ending._replace(state="failed", error=unawaited_problem(task))
     if state == states.SUCCESS:
@@ -174,16 +176,6 @@ def _ending_by_ignore(ending: Ending, state: str | None, result: Any) -> Ending:
     return ending._replace(state="revoked", error="The task raised Ignore")
 
 
-def _was_never_awaited(execution: _Execution) -> bool:
-    """Whether the task is an `async def` of which no line has run.
-
-    Only its result tells, since a decorator or the pool may have awaited it. If results are kept,
-    Celery has already failed to serialize that.
-    """
-    results = execution.result, execution.returned
-    return any(inspect.iscoroutine(each) or inspect.isasyncgen(each) for each in results)
-
-
 def _eta(when: object, now: int) -> int | None:
     if isinstance(when, datetime):
         return to_instant(when) if when.tzinfo else None
@@ -192,20 +184,19 @@ def _eta(when: object, now: int) -> int | None:
 
 def _on_publish(headers: dict[str, Any], body: Any, **_: Any) -> None:
     """Keep a retry in its run, whatever headers the user gives it, and note what else is sent."""
-    if (execution := _current.get()) is None or execution.request is None:
+    if (execution := _current.get()) is None:
         return
     request, message = execution.request, headers if "id" in headers else body
-    if message["id"] == request.id and message.get("retries", 0) > request.retries:
+    is_chunk = request.get("task") == "celery.chunks"
+    if message["id"] == execution.task_id and message.get("retries", 0) > request.get("retries", 0):
         headers[HEADER], execution.has_successor = execution.fields, True
     elif isinstance(fields := headers.get(HEADER), dict) and header.is_for(fields, message["id"]):
         execution.has_sent_step = True
-    elif request.task == "celery.chunks" or (
-        request.chord and request.group == message.get("group")
-    ):
+    elif is_chunk or (request.get("chord") and request.get("group") == message.get("group")):
         # This is a chunk, or a member from `add_to_chord()`, whose failure must fail the run. The
         # rest of a chord waits for the new member, but nothing waits for a chunk.
         number, fields = _new_step_number(), execution.fields
-        later = [] if request.task == "celery.chunks" else fields.get("later", [])
+        later = [] if is_chunk else fields.get("later", [])
         added = range(number, number + 1)
         headers[HEADER] = header.for_added_step(fields, message["id"], number, added, later)
         execution.added += (number,)
@@ -216,7 +207,6 @@ def _new_step_number() -> int:
     return uuid4().int >> 80
 
 
-@cache
 def _follow_replacements(task: Any) -> None:
     """Make what `task.replace()` sends belong to the same run: Celery would drop our header."""
     send: Callable[[Any], Any] = task.on_replace

@@ -19,7 +19,7 @@ from anchorbeat.worker.channel import Listener, reply
 from anchorbeat.worker.tracker import Host, Timings, Tracker
 
 _CLOSING_SECONDS = 10
-_GATHER_SECONDS_A_TASK, _LONGEST_GATHER_SECONDS = 0.001, 0.005
+_GATHER_SECONDS_A_TASK, _LONGEST_GATHER_SECONDS = 0.002, 0.008
 
 
 class TrackerThread:
