@@ -60,9 +60,10 @@ _read_usual_row = msgspec.json.Decoder(_Row).decode
 def dump_entry(entry: Entry, rule: Rule) -> str:
     """Return the same text for the same entry, without its `since`. Defaults are left out."""
     policy = None if entry.policy is USUAL_POLICY else _unusual(entry.policy)
-    more = {"options": dict(entry.options), "canvas": entry.canvas, "policy": policy}
-    parts = [entry.task, _packed(rule.to_json()), entry.args, dict(entry.kwargs)]
-    parts.append({key: value for key, value in more.items() if value})
+    parts = [entry.task, _packed(rule.to_json()), entry.args, dict(entry.kwargs or ())]
+    if entry.options or entry.canvas or policy:
+        more = {"options": dict(entry.options), "canvas": entry.canvas, "policy": policy}
+        parts.append({key: value for key, value in more.items() if value})
     while not parts[-1]:
         parts.pop()
     return str(_encode(parts))

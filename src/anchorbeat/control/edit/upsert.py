@@ -36,7 +36,7 @@ from anchorbeat.store.tables import (
     RUNS,
 )
 from anchorbeat.triggers import rule_from_json
-from anchorbeat.triggers.instants import SECOND
+from anchorbeat.triggers.instants import MINUTE, SECOND
 
 # While no scheduler runs, an entry remembers this many changes of trigger.
 _MOST_EARLIER = 50
@@ -126,9 +126,14 @@ class _Upsert:
 
     def _begin(self, valid: ValidEntry, since: int) -> Effect:
         """Add an entry whose name has no past, and index it so that the leader need not."""
-        entry = valid.entry.stored_since(since)
+        entry = valid.entry
         start = Progress.start(entry, since)
-        start.due = start.first_due(entry)
+        # Triggers cache their answers, so all the batches of one minute ask the same question.
+        planned = entry.trigger.after(since - since % MINUTE)
+        if planned is not None and planned > since and not entry.policy.immediately:
+            start.due = entry.due(planned)
+        else:
+            start.due = start.first_due(entry.stored_since(since))
         self._tx.put(ENTRIES, entry.name, stamped(valid.dumped, since))
         self._tx.add(PROGRESS, entry.name, start)
         # The leader has no need to look at it before it is due, unless it has a deadline to watch.
