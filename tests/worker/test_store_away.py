@@ -133,6 +133,18 @@ def blocks():
     assert "time limit" not in worker.log
 
 
+def test_a_run_with_a_short_time_limit_starts_although_the_store_is_always_slow(
+    project, redis_server, redis_url
+):
+    project.write(TASKS, broker=redis_url, backend=redis_url)
+    sender = Sender(project)
+    sender.send("work", time_limit=2)
+    with Proxy(redis_server) as store:
+        store.delay(0.3)  # More than a tenth of the limit.
+        project.worker(pool="prefork", concurrency=1, STORE=store.through(redis_url))
+        assert_each_ran_once(project, sender, 1)
+
+
 def test_other_tasks_pass_on_a_quorum_queue_whose_prefetch_cannot_grow(
     project, rabbitmq_url, redis_server, redis_url
 ):

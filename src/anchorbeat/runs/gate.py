@@ -67,10 +67,10 @@ class Gate:
         if self._meta and self._clock.uptime() - self._audited_at >= _AUDIT_PERIOD:
             self._audit()
 
-    def stay_alive(self, repository: Repository, **facts: Any) -> None:
+    def stay_alive(self, repository: Repository) -> None:
         """Only say that this worker lives. For another thread, with its own connections."""
         if self._meta:
-            beat = self._heartbeat._replace(until=repository.now() + WORKER_SILENCE, **facts)
+            beat = self._heartbeat._replace(until=repository.now() + WORKER_SILENCE)
             repository.transact(lambda tx: tx.put(WORKERS, worker_key(self.name), beat))
 
     def exchange(

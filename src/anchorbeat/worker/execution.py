@@ -27,8 +27,6 @@ from anchorbeat.worker import channel
 # Where to ask for permission, for which delivery, and how many seconds to wait for the answer.
 Permit = tuple[channel.Address, str, float]
 
-# The main process always answers sooner than this, unless it has died or stands still.
-PATIENCE_SECONDS = 60.0
 _UNAWAITED = CoroutineType, AsyncGeneratorType
 _clock = Clock()
 

@@ -6,6 +6,7 @@ passes it on its way to the pool, so no scheduled task starts without asking.
 """
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +30,7 @@ from anchorbeat.model.record import StepState
 from anchorbeat.runs import Ending
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.worker.channel import Wakeup, reply
-from anchorbeat.worker.execution import PATIENCE_SECONDS, Permit, execute, fields_of, is_executing
+from anchorbeat.worker.execution import Permit, execute, fields_of, is_executing
 from anchorbeat.worker.received import Received
 from anchorbeat.worker.thread import TrackerThread
 from anchorbeat.worker.tracker import Action, Answer, Ticket, Timings
@@ -40,10 +41,8 @@ _VERDICT_SECONDS = 0.5
 _LONGEST_TURN = 20_000
 # How long a worker with faulty settings keeps a message before it gives it back.
 _KEEP_SECONDS = 10
-# The time that a task waits for permission counts towards its time limit. If the wait takes more
-# than this share of the limit, the task goes back to the broker and gets its full time later.
-_SHARE_OF_LIMIT = 0.1
-_SHORTEST_PATIENCE_SECONDS = 0.2
+# The tracker always answers a task within a minute, unless its process has died or stands still.
+_SHORTEST_PATIENCE_SECONDS, _LONGEST_PATIENCE_SECONDS = 0.2, 60.0
 # The attribute by which a message that Celery has been given leads back to its ticket.
 _TICKET = "anchorbeat_ticket"
 
@@ -262,8 +261,19 @@ class Guard(bootsteps.Step):
         options["error_callback"] = partial(self._on_error, ticket, options["error_callback"])
         pool = self._consumer.pool.options
         limits = [options.get(name) or pool.get(name) for name in ("timeout", "soft_timeout")]
-        waits = [max(each * _SHARE_OF_LIMIT, _SHORTEST_PATIENCE_SECONDS) for each in limits if each]
-        return self._thread.listener.address, ticket.delivery.id, min([PATIENCE_SECONDS, *waits])
+        patience = self._patience(min(filter(None, limits), default=math.inf))
+        return self._thread.listener.address, ticket.delivery.id, patience
+
+    def _patience(self, time_limit: float) -> float:
+        """Return how many seconds a task may wait in the pool for its permission.
+
+        The wait counts towards the task's time limit. So after a tenth of that limit the task goes
+        back to the broker, and gets its full time later. With a store that is always slower than
+        that it would never start, so it then waits for a few calls, up to half of its limit.
+        """
+        few_calls = 3 * min(self._tracker.call_times.copy(), default=0) / SECOND
+        wait = max(time_limit / 10, min(few_calls, time_limit / 2), _SHORTEST_PATIENCE_SECONDS)
+        return min(wait, _LONGEST_PATIENCE_SECONDS)
 
     def _on_result(self, ticket: Ticket, callback: Callable[[Any], Any], result: Any) -> Any:
         if not isinstance(result, str):

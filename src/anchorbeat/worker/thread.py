@@ -50,10 +50,9 @@ class TrackerThread:
         """Have a method of the tracker called. This is for any thread, and does not block."""
         self._inbox.append((method, arguments))
         # With tickets, the thread wakes up often by itself.
-        if is_urgent or not self.tracker.tickets:
-            was_urgent, self._is_urgent = self._is_urgent, True
-            if not was_urgent:
-                self.listener.wakeup.set()
+        if (is_urgent or not self.tracker.tickets) and not self._is_urgent:
+            self._is_urgent = True
+            self.listener.wakeup.set()
 
     def close(self, **_: Any) -> None:
         """Record the last endings, and give up what has not started."""

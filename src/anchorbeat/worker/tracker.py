@@ -16,6 +16,7 @@ No task starts without permission. So a run goes back to `queued` only if it nev
 or if the pool reports that it did not use it.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -126,6 +127,8 @@ class Tracker:
         # Whether the last call to the store failed, and since when no call has been answered.
         self.has_failed = False
         self._unanswered_since: int | None = None
+        # How long each of the last few answered calls took.
+        self.call_times = deque[int](maxlen=8)
         self.heartbeat_at = self._cancels_at = 0
         # Name of another worker -> when it last gave a message back for want of the store.
         self._cut_off: dict[str, int] = {}
@@ -236,8 +239,9 @@ class Tracker:
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
+        began = self._clock.uptime()
         if self._unanswered_since is None:
-            self._unanswered_since = self._clock.uptime()
+            self._unanswered_since = began
         try:
             with self._during_calls():
                 yield
@@ -245,6 +249,7 @@ class Tracker:
             self.has_failed = True
             raise
         self.has_failed, self._unanswered_since = False, None
+        self.call_times.append(self._clock.uptime() - began)
 
     def _heartbeat_if_due(self) -> None:
         uptime = self._clock.uptime()
