@@ -86,8 +86,6 @@ class PreparedCalls:
 
 def _without_start(options: Mapping[str, Any]) -> tuple[Mapping[str, Any], timedelta | str | None]:
     """Take out a usual `countdown` or `eta`. Entries that differ only there share a template."""
-    if not options:
-        return options, None
     rest = dict(options)
     countdown, eta = rest.pop("countdown", None) or 0, rest.pop("eta", None)
     if isinstance(countdown, int | float) and countdown >= 0 and isinstance(eta, datetime | None):

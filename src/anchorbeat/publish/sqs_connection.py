@@ -61,7 +61,8 @@ class SqsConnection(BrokerConnection):
             reply = client.send_message_batch(QueueUrl=url, Entries=entries) if entries else {}
         except Exception as error:
             self.refuse_request(key, error)
-            self._forget(url)
+            # The queue may have been deleted. kombu creates it again once it has no URL for it.
+            self.channel._queue_cache.clear()
         else:
             for failed in reply.get("Failed", ()):
                 detail = f"{failed['Code']}: {failed.get('Message', '')}"
@@ -69,9 +70,3 @@ class SqsConnection(BrokerConnection):
                     raise ConnectionError(detail)
                 self.refuse(messages[int(failed["Id"])][1], detail)
         del self.unconfirmed[key]
-
-    def _forget(self, url: str) -> None:
-        """The queue may have been deleted. kombu creates it again once it has no URL for it."""
-        cache = self.channel._queue_cache
-        for name in [name for name, known in cache.items() if known == url]:
-            del cache[name]

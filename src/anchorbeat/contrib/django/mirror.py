@@ -69,10 +69,9 @@ def record_of(row: TaskRow, declared: Container[str]) -> Mirrored:
 
 def may_be_spent(row: TaskRow, now: datetime) -> bool:
     """Whether a row may have come to its end without having changed."""
-    if not (row.enabled and (row.expires or _is_one_off(row))):
-        return False
     end, clocked = aware(row.expires), aware(row.clocked__clocked_time)
-    return bool((end and end <= now) or (clocked <= now if clocked else row.one_off))
+    has_passed = clocked <= now if clocked else row.one_off
+    return bool(row.enabled and (has_passed or (end and end <= now)))
 
 
 class Batch:
@@ -104,7 +103,7 @@ class Batch:
         self._writes: list[tuple[Codec[Any, Any], Any, Any]] = []
         self._notices = Notices()
         # The rows that were bad and now run, each with its entry's incarnation.
-        self._mended: dict[str, int] = {}
+        self._mended: list[tuple[ValidEntry, int]] = []
         # By entry: None if its row is now disabled, or else the instant from which it is enabled.
         self._enabled_at: dict[str, int | None] = {}
         for pk in earlier.keys() & deleted:
@@ -124,11 +123,10 @@ class Batch:
             tx.put(codec, key, value)
         self._notices.post(tx)
         upsert(self._context, self._entries, tx)
-        for valid in self._entries:
+        for valid, born in self._mended:
             # A mended row is still the same entry. As a new incarnation it would lose its gaps.
-            if (name := valid.entry.name) in self._mended and (text := tx.get(ENTRIES, name)):
-                since = read_row(text)["since"]
-                tx.put(ENTRIES, name, stamped(valid.dumped, since, born=self._mended[name]))
+            if text := tx.get(ENTRIES, name := valid.entry.name):
+                tx.put(ENTRIES, name, stamped(valid.dumped, read_row(text)["since"], born=born))
         amends = {name: partial(self._pauses, name, at) for name, at in self._enabled_at.items()}
         amend_pauses(self._context, amends, tx, must_exist=False)
         for pk in (*self.records, *self._deleted):
@@ -222,7 +220,7 @@ class Batch:
             # The entry starts afresh from its row's last run, as a new one does.
             self._delete(name, ENTRIES)
             if entry and not self._has_run_elsewhere(row, name):
-                self._mended[name] = entry.born
+                self._mended.append((valid, entry.born))
             else:
                 self._delete(name, FAILING)
         return valid
