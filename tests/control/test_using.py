@@ -108,7 +108,7 @@ def test_what_cannot_work_is_refused_at_once():
     schedule = Schedule(new_app(anchorbeat_store_url="memory://"))
     with pytest.raises(InvalidSetting, match="not the session's database"):
         schedule.using(orm.Session())
-    with pytest.raises(TypeError, match="cannot take an AsyncSession"):
+    with pytest.raises(TypeError, match=r"not 'AsyncSession'.*schedule\.aadd"):
         schedule.using(AsyncSession())
     with pytest.raises(TypeError, match="Session or Connection, not 'Engine'"):
         schedule.using(create_engine("sqlite://"))

@@ -61,7 +61,7 @@ class Cache:
     def assume(self, change: Change) -> None:
         """Take a change for committed, so that later transactions can build on it."""
         for table, rows in change.put.items():
-            self.bodies[table].update({key: row[0] if row else None for key, row in rows.items()})
+            self.bodies[table].update({key: row and row[0] for key, row in rows.items()})
 
     def doubt(self, changes: Iterable[Change]) -> None:
         """Forget every row that some changes relied on or wrote, as they may have failed."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -52,6 +52,7 @@ class DjangoRepository(Repository):
         results = Repository(store).transact_all(jobs, cache)
         if isinstance(store, PendingStore) and not (writes := store.collected).is_empty:
             self._awaited().on_commit(_Edit(self._app, writes, jobs, cache, self._undelayed))
+            store.pending.include_writes(writes)
         return results
 
     def after_commit(self, action: Callable[[], object]) -> None:
@@ -116,32 +117,22 @@ class _Edit:
         Repository(self.store()).transact_all(self.jobs, self.cache)
 
 
-@dataclass
-class _Summary:
-    """The rows that waiting edits will write, from the first `length` of the `on_commit` list.
-
-    Without it, each of a thousand edits in one transaction would go through all the earlier ones.
-    """
-
-    callbacks: list[Any]
-    length: int = 0
-    pending: dict[Celery, Change] = field(default_factory=lambda: defaultdict(Change))
-
-
-_summaries: WeakKeyDictionary[Any, _Summary] = WeakKeyDictionary()
+# For each connection: its list of callbacks, and by app the rows that the edits in it will write.
+# Without this, each of a thousand edits in one transaction would go through all the earlier ones.
+_summaries: WeakKeyDictionary[Any, tuple[list[Any], dict[Celery, Change]]] = WeakKeyDictionary()
 
 
 def _pending(connection: Any, app: Celery) -> Change:
-    """Return the rows that the edits waiting on a connection will write.
+    """Return the rows that the edits waiting on a connection will write. A new edit adds its own.
 
     Django replaces its list of callbacks at each commit and rollback, even to a savepoint. So a
     summary is valid for as long as the list is the same object.
     """
-    summary = _summaries.get(connection)
-    if summary is None or summary.callbacks is not connection.run_on_commit:
-        summary = _summaries[connection] = _Summary(connection.run_on_commit)
-    for _, callback, _ in summary.callbacks[summary.length :]:
-        if isinstance(callback, _Edit):
-            summary.pending[callback.app].include_writes(callback.writes)
-    summary.length = len(summary.callbacks)
-    return summary.pending[app]
+    callbacks, pending = _summaries.get(connection, ([], {}))
+    if callbacks is not connection.run_on_commit:
+        callbacks, pending = connection.run_on_commit, defaultdict(Change)
+        _summaries[connection] = callbacks, pending
+        for _, callback, _ in callbacks:
+            if isinstance(callback, _Edit):
+                pending[callback.app].include_writes(callback.writes)
+    return pending[app]

@@ -40,9 +40,6 @@ class Database(ABC):
     def _perform(self, work: Callable[[Session], Result]) -> Result:
         """Do the work on a connection, and let its errors through as they are."""
 
-    @abstractmethod
-    def _create_tables(self) -> None: ...
-
     def run(self, work: Callable[[Session], Result]) -> Result:
         """Do some work on a connection. Create the tables if it turns out to need them."""
         try:
@@ -71,6 +68,9 @@ class Database(ABC):
     def close(self) -> None:  # noqa: B027 - optional
         """Drop the connections that are ours."""
 
+    def _create_tables(self) -> None:
+        self._perform(self.dialect.create)
+
     def _explain(self, error: BaseException) -> AnchorbeatError:
         return unavailable(self.location, driver_error(error), self.secrets)
 
@@ -92,14 +92,14 @@ class OwnDatabase(Database):
     # Returns a new connection of the driver's, in autocommit mode. It must pass the connection to
     # the function that it is given before it sends any statement, so that those have a deadline.
     connect: Callable[[Callable[[Any], None]], Any]
-    named_schema: str = ""
+    # That of our tables. Unless the settings name it, the first connection looks it up.
+    schema: str = ""
     # Whether a `search_path` that is set on a new connection says where our tables are.
     follows_set_path: bool = False
 
     _errors = (Exception,)  # Drivers and engine callbacks raise errors of their own.
 
     def __post_init__(self) -> None:
-        self.schema = self.named_schema
         # A forked child gets a pool of its own. It also keeps its parent's, because closing those
         # connections would end them for the parent too.
         self._pools: dict[int, queue.LifoQueue[_OwnSession]] = {}
@@ -111,10 +111,6 @@ class OwnDatabase(Database):
     def _perform(self, work: Callable[[Session], Result]) -> Result:
         with _no_fork() if self.dialect.has_one_writer else nullcontext():
             return self._outlast_deadlocks(lambda: self._attempt(work))
-
-    def _create_tables(self) -> None:
-        self.schema = self.named_schema
-        self._perform(self.dialect.create)
 
     def _attempt(self, work: Callable[[Session], Result]) -> Result:
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), self._new_pool())

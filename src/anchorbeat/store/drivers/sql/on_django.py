@@ -98,7 +98,3 @@ class DjangoDatabase(BorrowedDatabase):
             self._schemas[name] = self.dialect.find_schema(session, follows_set_path=False)
         session.schema = self._schemas[name]
         return session
-
-    def _create_tables(self) -> None:
-        self._schemas.clear()  # They may be created in another schema than we had expected.
-        super()._create_tables()

@@ -20,7 +20,6 @@ from anchorbeat.store.drivers.sql.database import OwnDatabase, Resolve, sqlite_f
 from anchorbeat.store.drivers.sql.dialects import DIALECTS, dialect_of
 from anchorbeat.store.drivers.sql.store import SqlStore
 
-_ASYNC = ("AsyncSession", "AsyncConnection", "async_scoped_session")
 _DRIVER_PACKAGES = {"MySQLdb": "mysqlclient", "psycopg": "'psycopg[binary]'"}
 # While a thread connects: the function that puts its new connection under the watchdog.
 _watch: ContextVar[Callable[[Any], None]] = ContextVar("watch")
@@ -112,15 +111,11 @@ def on_sqlalchemy(store: Store, session: Any) -> SqlStore:
     """
     from sqlalchemy import orm  # It is slow to import, and only `using()` needs it.
 
-    # Known by name, since importing them needs greenlet.
-    if any(kind.__name__ in _ASYNC for kind in type(session).__mro__):
-        raise TypeError(
-            f"using() cannot take an {type(session).__name__}. Give it a Session or a Connection, "
-            "or commit first and then await the call without using(), as in schedule.aadd(...)."
-        )
     if not isinstance(session, orm.Session | orm.scoped_session | Connection):
         raise TypeError(
-            f"Expected an SQLAlchemy Session or Connection, not {shown(type(session).__name__)}."
+            f"Expected an SQLAlchemy Session or Connection, not {shown(type(session).__name__)}. "
+            "With an async one, commit first and then await the call without using(), as in "
+            "schedule.aadd(...)."
         )
     if not (isinstance(store, SqlStore) and isinstance(store.database, OwnDatabase)):
         raise _elsewhere(store.location)
