@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import copy
 from datetime import datetime
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -108,7 +109,7 @@ class Schedule:
         entry has changed since.
         """
         valid = validate(self._context, name, task, trigger, paused)
-        return edits.add(self._context, valid, version)
+        return self._context.transact(partial(edits.add, self._context, valid, version))
 
     def add_many(
         self, entries: Iterable[tuple[str, TaskLike, TriggerLike]], *, paused: bool | None = None
@@ -121,7 +122,9 @@ class Schedule:
 
         A new trigger that names no zone keeps the entry's. `version` is as in `add`.
         """
-        return edits.update(self._context, entry_name(name), changes, version)
+        return self._context.transact(
+            partial(edits.update, self._context, entry_name(name), changes, version)
+        )
 
     def remove(self, name: str, *, version: str | None = None) -> bool:
         """Delete a stored entry with its pause and history. Return whether there was one."""

@@ -27,17 +27,10 @@ def test_so_is_one_inside_a_canvas(world):
     assert warning.endswith("'shop.pnig'. Did you mean 'shop.ping'?")
 
 
-def test_arguments_may_be_json_in_a_text(world):
-    texts = {"args": "[42]", "kwargs": '{"full": true}', "options": '{"queue": "mail"}'}
-    world.schedule.import_(document(HOURLY | texts))
-    [row] = world.schedule.export().entries
-    assert [row[key] for key in texts] == [[42], {"full": True}, {"queue": "mail"}]
-
-
-@pytest.mark.parametrize("text", ["['a']", "(42,)"])
-def test_python_in_a_text_is_refused_with_the_cause(world, text):
-    with pytest.raises(InvalidSchedule, match=r'"args" is the text .* not JSON'):
-        world.schedule.import_(document(HOURLY | {"args": text}))
+@pytest.mark.parametrize(("key", "text"), [("args", "[42]"), ("kwargs", '{"full": true}')])
+def test_arguments_in_a_text_are_refused(world, key, text):
+    with pytest.raises(InvalidSchedule, match=f"Row 1 .* {key}=.* is not"):
+        world.schedule.import_(document(HOURLY | {key: text}))
 
 
 @pytest.mark.parametrize("is_running", [False, True])

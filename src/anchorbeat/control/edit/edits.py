@@ -30,12 +30,9 @@ def unwatched(rows: int) -> None:
     """Stand in for a progress bar."""
 
 
-def add(context: ControlContext, valid: ValidEntry, version: str | None) -> Effect:
-    def job(tx: Transaction) -> Effect:
-        _refuse_stale(context, tx, valid.entry.name, version)
-        return upsert(context, [valid], tx)[0]
-
-    return context.transact(job)
+def add(context: ControlContext, valid: ValidEntry, version: str | None, tx: Transaction) -> Effect:
+    _refuse_stale(context, tx, valid.entry.name, version)
+    return upsert(context, [valid], tx)[0]
 
 
 def add_many(
@@ -64,20 +61,20 @@ def add_many(
 
 
 def update(
-    context: ControlContext, name: str, changes: Mapping[str, Any], version: str | None
+    context: ControlContext,
+    name: str,
+    changes: Mapping[str, Any],
+    version: str | None,
+    tx: Transaction,
 ) -> Effect:
-    def job(tx: Transaction) -> Effect:
-        for codec in (PAUSES, PROGRESS, DECLARED):
-            tx.will_read(codec, name)
-        text = tx.get(ENTRIES, name)
-        _refuse_stale(context, tx, name, version)
-        if text is None:
-            if context.declarations([name]) or name in context.declared:
-                raise declared_in_code(name, "changed")
-            raise context.unknown(name)
+    for codec in (PAUSES, PROGRESS, DECLARED):
+        tx.will_read(codec, name)
+    text = tx.get(ENTRIES, name)
+    _refuse_stale(context, tx, name, version)
+    if text is not None:
         return upsert(context, [amended(context, name, text, changes)], tx)[0]
-
-    return context.transact(job)
+    is_in_code = context.declarations([name]) or name in context.declared
+    raise declared_in_code(name, "changed") if is_in_code else context.unknown(name)
 
 
 def remove(context: ControlContext, names: Sequence[str], version: str | None) -> list[str]:
@@ -162,8 +159,7 @@ def checked_batches(
     """Yield batches that each fit one commit. Raise if the code declares any of their names."""
     for batch in sized_batches(((e, len(e.dumped)) for e in entries), PAGE, BYTES_AT_ONCE):
         for name in context.in_code(_names(batch)):
-            is_own = any(each.entry.name == name for each in batch)
-            raise declared_in_code(name, "overwritten" if is_own else "renamed")
+            raise declared_in_code(name, "overwritten or renamed")
         yield batch
 
 

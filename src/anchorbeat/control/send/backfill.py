@@ -23,6 +23,7 @@ from anchorbeat.control.send.by_hand import (
     Overtaken,
     Request,
     Sending,
+    label,
     messages_of,
     refuse_across_rename,
     send,
@@ -240,13 +241,10 @@ class Backfiller:
             sleep(BUSY_POLL_SECONDS)
         self._failures = self._failures + 1 if outcome and outcome.state in FAILURES else 0
         if outcome and self._failures >= policy.pause_after:
-            planned = to_datetime(last[0].planned, self._entry.trigger.zone).isoformat(
-                " ", "seconds"
-            )
             raise NotSent(
                 f"Stopped after sending {self._tally['sent']} run(s) of {shown(name)}, as "
-                f"{self._failures} in a row failed (pause_after={policy.pause_after}). The one "
-                f"for {planned} ended with: {outcome.first_error}. Mend the cause, and make the "
+                f"{self._failures} in a row failed (pause_after={policy.pause_after}). "
+                f"{label(last[0])} ended with: {outcome.first_error}. Mend the cause, and make the "
                 "same call again."
             )
 

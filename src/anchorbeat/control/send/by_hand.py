@@ -93,8 +93,15 @@ class Request:
         return past
 
     def run(self, planned: int, previous: int | None, task_id: str | None) -> OutgoingMessage:
-        whose = self.id, self._kind
-        return OutgoingMessage(self.entry, planned, self.position, previous, None, task_id, *whose)
+        return OutgoingMessage(
+            self.entry,
+            planned,
+            self.position,
+            previous,
+            fixed_id=task_id,
+            request=self.id,
+            kind=self._kind,
+        )
 
     def note(self, run: OutgoingMessage, outcome: Outcome) -> None:
         """Leave an outcome of a run for beat to settle."""
@@ -413,15 +420,13 @@ def _refuse_unless_failed(past: Past, run: OutgoingMessage) -> Outcome | None:
         state = "succeeded"
     if planned in past.unfinished and state not in ("running", "retrying"):
         state = "queued"
-    if state is None:
+    if state not in FAILURES:
         times = [each.last for each in past.ledger.gaps if each.reason in FAILURES]
         latest = to_datetime(times[-1], run.entry.trigger.zone).isoformat(" ") if times else ""
         hint = f" Its latest failed run is for {latest}." if times else ""
-        raise NotSent(f"{label(run)} is not on record as failed.{hint}")
-    if state not in FAILURES:
         raise NotSent(
-            f"{label(run)} is recorded as {state}. Only a failed, interrupted or lost run is "
-            "rerun. Use repair for one that was skipped, and to repeat any other, backfill it "
-            "with again=True (or --again)."
+            f"{label(run)} is {f'recorded as {state}' if state else 'not on record as failed'}."
+            f"{hint} Only a failed, interrupted or lost run is rerun. Use repair for one that was "
+            "skipped, and to repeat any other, backfill it with again=True (or --again)."
         )
     return last

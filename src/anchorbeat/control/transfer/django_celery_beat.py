@@ -107,6 +107,8 @@ def convert(context: ControlContext, name: str, row: TaskRow) -> dict[str, Any]:
 
     Raise Finished if it will not run again, and InvalidSchedule if it is bad.
     """
+    from django.conf import settings
+
     for column in row.unreadable:
         raise InvalidSchedule(
             f"its {column.rpartition('__')[2]} cannot be read: "
@@ -123,7 +125,9 @@ def convert(context: ControlContext, name: str, row: TaskRow) -> dict[str, Any]:
         schedule = schedules.schedule(timedelta(**{row.interval__period: row.interval__every}))
     elif row.crontab__minute is not None:
         schedule = _crontab(context.app, *(getattr(row, column) for column in _CRONTAB))
-        zone = zone_name(zone_of(row.zone)) if _is_zone_aware() else None
+        # With this setting off, django-celery-beat runs every crontab in the app's zone.
+        is_aware = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
+        zone = zone_name(zone_of(row.zone)) if is_aware else None
     elif row.solar__event is not None:
         schedule = schedules.solar(*(getattr(row, column) for column in _SOLAR))
     elif clocked := aware(row.clocked__clocked_time):
@@ -176,13 +180,6 @@ def counted_from(row: TaskRow) -> datetime | None:
 def aware(moment: datetime | None) -> datetime | None:
     """Without USE_TZ the times are naive, and django-celery-beat takes them to be in UTC."""
     return moment and moment.replace(tzinfo=moment.tzinfo or UTC)
-
-
-def _is_zone_aware() -> bool:
-    """With this setting off, django-celery-beat runs every crontab in the app's zone."""
-    from django.conf import settings
-
-    return bool(getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True))
 
 
 @lru_cache(maxsize=4096)

@@ -25,7 +25,6 @@ from anchorbeat.control.transfer.document import (
     Document,
     Row,
     Source,
-    json_object,
     read_sections,
 )
 from anchorbeat.control.views import Effect, Imported
@@ -210,7 +209,7 @@ def validate_row(context: ControlContext, row: Row, **internal: Any) -> ValidEnt
     if "starting_deadline" in row:
         internal["starting_deadline"] = duration(row["starting_deadline"], "starting_deadline")
     policy = replace(policy, **internal) if internal else policy
-    payload = _value(row, "args"), _value(row, "kwargs"), _value(row, "options")
+    payload = row.get("args"), row.get("kwargs"), row.get("options")
     recurrence = checked_recurrence(rule_from_json(row["trigger"]), policy, None, *payload)
     task = check.mapping("canvas", row.get("canvas")) or row["task"]
     valid = validate(context, row["name"], task, recurrence)
@@ -224,18 +223,3 @@ def validate_row(context: ControlContext, row: Row, **internal: Any) -> ValidEnt
 def _shared_policy(**keywords: Any) -> Policy:
     """Most rows of a large file have the same few keywords, which are then checked only once."""
     return check.amended(USUAL_POLICY, keywords)
-
-
-def _value(row: Row, key: str) -> Any:
-    """Accept a list or a dict that is JSON inside a text, as django-celery-beat keeps them."""
-    value = row.get(key)
-    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{", "("))):
-        return value
-    try:
-        return json.loads(value, object_pairs_hook=json_object)
-    except (ValueError, RecursionError):
-        example = '[42, "a"]' if key == "args" else '{"a": 42}'
-        raise InvalidSchedule(
-            f'"{key}" is the text {shown(value)}, which is not JSON: '
-            f"write it like {example}, with no quotes around it"
-        ) from None
