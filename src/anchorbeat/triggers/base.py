@@ -300,6 +300,19 @@ class RealTime(Series):
             instant = max(instant + 2 * DAY, reading - DAY)
         return None
 
+    # Beat asks for the run before each that it sends. The general search is ten times slower.
+    def before(self, instant: int) -> int | None:
+        for _ in range(_MOST_TRIES):
+            spans = self.clock.steady_spans(instant - 2 * DAY - 1, instant - 1)
+            for after, until, offset in reversed([*spans]):
+                reading = self.readings.before(until + offset + 1)
+                if reading is not None and reading - offset > after:
+                    return reading - offset
+            if (reading := self.readings.before(instant - DAY)) is None:
+                break
+            instant = min(instant - 2 * DAY, reading + DAY)
+        return None
+
     def count(self, after: int, until: int) -> int:
         spans = self.clock.steady_spans(after, until)
         return sum(self.readings.count(low + offset, high + offset) for low, high, offset in spans)
