@@ -40,7 +40,9 @@ def use_everything(store):
     assert commit(store, put={SEARCHED: {"a": ("1", None, 0)}})
     assert store.search(SEARCHED, Search(["1"], limit=1)) == (1, ["a"])
     assert (store.count(T), store.count_due(T, "i", [0, 5])) == (1, [1])
+    assert store.has_rows([(T, "j"), (T, "i")])
     assert commit(store, put={T: {"a": None}})
+    assert not store.has_rows([(T, "j"), (T, "i")])
     assert store.now() and store.hazards() == []
 
 

@@ -166,6 +166,17 @@ return cjson.encode(counts)
 """,
 )
 
+# ARGV: pairs of a table and an index. EXISTS would do, but a user's permissions need not have it.
+HAS_ROWS = Script(
+    _SHARED,
+    """
+for i = 1, #ARGV, 2 do
+  if redis.call('ZCARD', due_key(ARGV[i], ARGV[i + 1])) > 0 then return 'true' end
+end
+return 'false'
+""",
+)
+
 # KEYS: the list that holds a log of format 1, the number of its last record. ARGV: after, limit.
 TAIL = Script("""
 local size = redis.call('LLEN', KEYS[1])

@@ -118,9 +118,8 @@ class RedisStore(Store):
         return [name.decode(errors="replace") for name in names]
 
     def has_rows(self, indexes: Sequence[tuple[Table, str]]) -> bool:
-        """Redis deletes a sorted set with its last member, so one command answers for all."""
-        keys = (b"%b:%b" % (self._key(b"due", table), index.encode()) for table, index in indexes)
-        return bool(self._server.call("EXISTS", *keys))
+        names = (name for table, index in indexes for name in (table.name, index))
+        return bool(self._run(scripts.HAS_ROWS, *names))
 
     def hazards(self) -> list[str]:
         try:
