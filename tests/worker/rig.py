@@ -27,7 +27,7 @@ from anchorbeat.model import coordination
 Guard.timings = Guard.timings._replace(heartbeat=300_000, look_for_cancels=200_000)
 gate.WORKER_SILENCE = recovery.WORKER_SILENCE = recovery._PATIENCE = 1_500_000
 coordination.TIME_TO_REPORT = recovery.TIME_TO_REPORT = 1_500_000
-runner._RECOVERY_PERIOD, lease.DURATION, inspector._REPLY_SECONDS = 300_000, 1_500_000, 0.5
+runner._RECOVERY_PERIOD, lease.DURATION, inspector._REPLY_SECONDS = 300_000, 2_000_000, 0.5
 """
 
 

@@ -1,7 +1,7 @@
 """This replica's place at one named schedule: standing by, or leading."""
 
 import logging
-from functools import cached_property, partial
+from functools import partial
 
 from anchorbeat.beat import reconcile
 from anchorbeat.beat.checkpointer import Checkpointer, EntryTaken
@@ -9,7 +9,6 @@ from anchorbeat.beat.context import Context
 from anchorbeat.beat.dispatcher import Dispatcher
 from anchorbeat.beat.lease import DURATION, RENEWAL, LeaseKeeper, LeaseLost
 from anchorbeat.beat.loader import CachedProgress
-from anchorbeat.model import declared
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.coordination import (
     Checkpoint,
@@ -59,7 +58,7 @@ class Elector:
         self._lacking = ""
         # The uptime since which the leader has not been doing this app's work.
         self._unserved_since: int | None = None
-        self._abstain_until: int | None = None
+        self._abstain_until = 0
         # Whether it has met a replica with another broker, in a way that no move explains.
         self.has_broker_conflict = False
 
@@ -69,8 +68,7 @@ class Elector:
         found = context.repository.get_from([HEARTBEATS, CHECKPOINTS], [schedule])
         heartbeat, checkpoint = (rows.get(schedule) for rows in found)
         conflict = self._compare_brokers(heartbeat.broker if heartbeat else (), [context.broker])
-        abstains = self._abstain_until and context.clock.uptime() < self._abstain_until
-        if self.lease.is_free(heartbeat) and not abstains:
+        if self.lease.is_free(heartbeat) and context.clock.uptime() >= self._abstain_until:
             self._acquire(heartbeat, now)
             return
         if checkpoint and not checkpoint.is_behind(self._last_seen):
@@ -80,8 +78,7 @@ class Elector:
         if theirs and theirs != self._compared_with:
             if self._compared_with is None:
                 self._log("Standing by for schedule %r", "standby")
-            is_same = theirs == self._digest
-            self._lacking = "" if is_same else reconcile.introduce(context, schedule, now)
+            self._lacking = reconcile.introduce(context, schedule, now)
             self._compared_with = theirs
         difference, ours = self._lacking, context.default_queue
         if heartbeat and heartbeat.queue not in ("", ours):
@@ -289,10 +286,6 @@ class Elector:
 
     def _log(self, message: str, event: str, level: int = logging.INFO) -> None:
         logger.log(level, message, self.schedule, extra={"event": event})
-
-    @cached_property
-    def _digest(self) -> str:
-        return declared.digest(reconcile.code_entries(self._context, self.schedule))
 
 
 def _copy_hold(context: Context, now: int) -> Hold | None:

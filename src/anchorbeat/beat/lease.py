@@ -33,7 +33,7 @@ DURATION = 5 * SECOND
 RENEWAL = SECOND
 # A leader sends only while its last renewal is newer than this.
 TRUSTED = DURATION - SECOND
-# How much longer a one-shot tick with another broker stays listed as a standby.
+# How much longer a standby with a problem stays listed, since it may be a one-shot tick that exits.
 _TRACE = 15 * SECOND
 _CLOCK_READING_LASTS = 30 * SECOND
 
@@ -48,8 +48,10 @@ class LeaseKeeper:
         self._schedule, self._replica = schedule, replica
         self._standby_key = f"{schedule}:{replica}"
         self.held: Lease | None = None
-        self._renewed_at = self._clock_read_at = self._stood_by_at = -_CLOCK_READING_LASTS
-        self._store_offset, self._problem = 0, ""
+        self._renewed_at = self._clock_read_at = -_CLOCK_READING_LASTS
+        self._store_offset = 0
+        # The uptime at which it last listed itself as a standby, if it is to delete that row.
+        self.listed_at: int | None = None
         self._watched: tuple[Heartbeat | None, int] = (None, 0)
 
     @property
@@ -118,21 +120,14 @@ class LeaseKeeper:
 
     def stand_by(self, problem: str) -> None:
         """Show in `status` that this replica could take over, and why it is of no use if so."""
-        self._problem = problem
-        if self._clock.uptime() - self._stood_by_at >= 2 * RENEWAL:
-            self._list_as_standby(0)
-            self._stood_by_at = self._clock.uptime()
-
-    def leave_trace(self) -> None:
-        """As a one-shot tick that is about to exit: stay listed until the leader has had a look."""
-        self._list_as_standby(_TRACE)
-        self._stood_by_at = -_CLOCK_READING_LASTS
-
-    def _list_as_standby(self, longer: int) -> None:
-        heartbeat, writes = self._heartbeat(), Writes()
-        listed = heartbeat._replace(until=heartbeat.until + longer, problem=self._problem)
-        writes.put(STANDBYS, self._standby_key, listed)
-        self._repository.commit(writes)
+        if self.listed_at is None or self._clock.uptime() - self.listed_at >= 2 * RENEWAL:
+            heartbeat, writes = self._heartbeat(), Writes()
+            until = heartbeat.until + (_TRACE if problem else 0)
+            writes.put(
+                STANDBYS, self._standby_key, heartbeat._replace(until=until, problem=problem)
+            )
+            self._repository.commit(writes)
+            self.listed_at = self._clock.uptime()
 
     def release(self, *, for_good: bool = False) -> None:
         """Let a standby take over at once. A schedule that is over for good leaves no row."""
@@ -144,7 +139,7 @@ class LeaseKeeper:
             if for_good:
                 writes.delete(schedule, CHECKPOINTS, HANDOVERS)
                 writes.put(FORMATS, WOUND_UP, "1")
-        elif self._stood_by_at > -_CLOCK_READING_LASTS:
+        elif self.listed_at is not None:
             writes.put(STANDBYS, self._standby_key, None)
         self._repository.commit(writes)
 

@@ -40,7 +40,7 @@ _ROWS_AT_ONCE = 5000
 _MOST_START_CHANGES = 3
 
 
-def code_entries(context: Context, schedule: str) -> list[Entry]:
+def _code_entries(context: Context, schedule: str) -> list[Entry]:
     return [entry for entry in context.declared.values() if entry.policy.schedule == schedule]
 
 
@@ -52,7 +52,7 @@ def reconcile(
     cached_progress: CachedProgress | None,
 ) -> None:
     """Write what has changed. Each entry's rows change together, so this can be resumed."""
-    schedule, entries = checkpointer.schedule, code_entries(context, checkpointer.schedule)
+    schedule, entries = checkpointer.schedule, _code_entries(context, checkpointer.schedule)
     known = dict(context.repository.scan(DECLARED, page=_ROWS_AT_ONCE))
     remembered = cached_progress.reached if cached_progress else 0
     first_seen = max(checkpointer.checkpoint.reached, remembered, started)
@@ -138,7 +138,7 @@ def introduce(context: Context, schedule: str, now: int) -> str:
 
     Return words that name them, or nothing if the leader has them all.
     """
-    unserved, entries = list[str](), code_entries(context, schedule)
+    unserved, entries = list[str](), _code_entries(context, schedule)
     for some in batches(entries, _ROWS_AT_ONCE):
         known, writes = context.repository.get_many(DECLARED, [e.name for e in some]), Writes()
         for entry in some:

@@ -27,8 +27,11 @@ from anchorbeat.store.tables import (
 )
 from anchorbeat.triggers.instants import MINUTE, SECOND
 
-# How often the store is asked for changes, and for a free lease.
+# How often a standby asks whether the lease is free, and a leader in trouble tries again.
 POLL = SECOND // 2
+# How often an idle leader asks for changes. If a run is due within a second, it sleeps until then
+# instead, since waking up is most of what an idle process costs.
+_IDLE_POLL = 3 * SECOND // 4
 # The least rest after a batch, so that runs spread thinly by jitter still share round trips.
 _GATHER = SECOND // 50
 # A loop that has been stuck for longer than this no longer has its leases renewed for it.
@@ -115,8 +118,8 @@ class Replica:
             sleep(POLL / SECOND)
             self.chores.recover()
         for elector in self.electors.values():
-            if elector.has_broker_conflict and not elector.lease.is_held:
-                elector.lease.leave_trace()
+            if elector.has_broker_conflict:  # It stays listed until the leader has had a look.
+                elector.lease.listed_at = None
         return bool(leading)
 
     def keep_leases(self) -> int:
@@ -206,7 +209,8 @@ class Replica:
                 elector.make_way()
         if rest := self._broker_outage.rest() if may_send else _GATHER:
             return min(rest, POLL)
-        return min(elector.dispatcher.wait(now), POLL) if elector.dispatcher else 0
+        wait = elector.dispatcher.wait(now) if elector.dispatcher else 0
+        return wait if wait <= SECOND else _IDLE_POLL
 
     def _prepare(self, wait: int) -> int:
         """Use spare time to prepare the messages of loaded entries. Return what is left of it."""

@@ -37,7 +37,7 @@ class _Entry(beat.ScheduleEntry):
 
 class Scheduler(beat.Scheduler):
     Entry = _Entry
-    max_interval: float = 0.5
+    max_interval: float = 1.0
     # Under `worker -B`, the process that this one must not outlive.
     worker_pid: int | None = None
 

@@ -14,6 +14,8 @@ from anchorbeat.triggers.instants import MINUTE, SECOND
 
 # Chores wait for a burst to end, but no longer than this.
 _LONGEST_DELAY = 10 * SECOND
+# Under a second, so that an idle leader settles each time that it wakes up.
+_SETTLING_PERIOD = SECOND * 7 // 10
 _RECOVERY_PERIOD = 5 * SECOND
 
 
@@ -34,7 +36,7 @@ class Chores:
         self.recovery, self._auditor = Recovery(context), housekeeping.Auditor(context)
         self._chores = [
             _Chore(self.recover, _RECOVERY_PERIOD),
-            _Chore(self.settle, SECOND, self._may_have_to_settle),
+            _Chore(self.settle, _SETTLING_PERIOD, self._may_have_to_settle),
             _Chore(self._inspect, 10 * SECOND),
             _Chore(self.sweep, MINUTE),
         ]

@@ -76,6 +76,8 @@ _COUNT_RUNS = """
 class DatabaseScheduler(Scheduler):
     _follower: "RowFollower | None" = None
     _is_asked_to_stop = False
+    # SIGTERM does not cut this scheduler's sleep short, and a standby is waiting for it to stop.
+    max_interval = 0.5
 
     def tick(self, *_: Any, **__: Any) -> float:
         wait = super().tick()
