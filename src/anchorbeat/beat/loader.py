@@ -210,9 +210,6 @@ class Loader:
     def _loaded(self, entry: Entry, progress: Progress, pauses: Pauses, now: int) -> LoadedEntry:
         # If this is set, an earlier leader died in the middle of renaming the entry.
         progress.is_being_renamed = False
-        has_more = progress.edit or progress.begun or entry.trigger.once
-        if entry.since <= progress.position <= now and not has_more:  # As nearly all are.
-            return LoadedEntry(entry, progress, pauses, entry.is_plain)
         checkpoint, before = self._checkpointer.checkpoint, (progress.position, progress.edit)
         latest = max(now, checkpoint.reached) + CLOCK_CORRECTION
         if entry.since > latest and not entry.trigger.once:  # Stamped by a clock far ahead.
