@@ -46,7 +46,7 @@ def parts(entry):
 @pytest.mark.parametrize("recurrence", RECURRENCES)
 def test_a_row_gives_the_entry_that_was_stored(recurrence):
     for name in "one", "another":
-        entry = make_entry(name, "task", recurrence, ZONE, stored=True).stored_since(5)
+        entry = replace(make_entry(name, "task", recurrence, ZONE, stored=True), since=5)
         text = stored.stamped(stored.dump_entry(entry, recurrence.rule), 5)
         in_format_1 = json.dumps(stored.read_row(text), cls=stored.JSONEncoder)
         for row in text, in_format_1:

@@ -1,14 +1,14 @@
 from celery import chain, chord, group, signature
 
 from anchorbeat.model import canvas
-from anchorbeat.model.header import HEADER
+from anchorbeat.model.header import HEADER, stamped
 
 HEADERS = {HEADER: {"id": "id", "entry": "job"}}
 A, B, C, D = map(signature, "abcd")
 
 
 def stamped_options(original):
-    return [task["options"] for task in canvas.tasks(canvas.stamped(original, "id", HEADERS))]
+    return [task["options"] for task in canvas.tasks(stamped(original, "id", HEADERS))]
 
 
 def test_every_sending_of_a_run_has_the_same_ids_and_the_last_task_has_the_runs():

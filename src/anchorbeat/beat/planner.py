@@ -165,9 +165,13 @@ class FanOut:
             yield Outcome.of(name, "error", planned, now, error)
         elif has_items and (self._sent or error or not self._skipped):
             detail = f"{'partly sent: ' if error else ''}{self._sent} messages"
-            whole = Outcome.of(name, "sent", planned, now, detail)
-            whole = whole._replace(counts=Counter(p.state for p in unsent), parts=few(unsent))
-            yield whole._replace(error=error, position=self.run.position)
+            yield Outcome.of(
+                *(name, "sent", planned, now, detail),
+                counts=Counter(part.state for part in unsent),
+                parts=few(unsent),
+                error=error,
+                position=self.run.position,
+            )
 
     def _not_yet_sent(self) -> list[OutgoingMessage]:
         messages, self.has_progressed = self._unchecked, False

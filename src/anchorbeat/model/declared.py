@@ -78,12 +78,11 @@ def with_first_start(entry: Entry, known: DeclaredEntry) -> Entry:
     A start that is read from the clock is later in every process, so each restart would put off the
     next run. Such an entry keeps the start that it had first. Any other start is taken as written.
     """
-    if has_start_from_clock(known):
-        row, trigger = DeclaredEntry.of(entry), entry.trigger
-        if has_start_from_clock(row) and row.start != known.start:
-            with suppress(InvalidSchedule):
-                rule = rule_from_json(trigger.outline() | {"start": known.start})
-                return replace(entry, trigger=rule.bind(entry.name, trigger.zone))
+    row, trigger = DeclaredEntry.of(entry), entry.trigger
+    if row.start != known.start and has_start_from_clock(row) and has_start_from_clock(known):
+        with suppress(InvalidSchedule):
+            rule = rule_from_json(trigger.outline() | {"start": known.start})
+            return replace(entry, trigger=rule.bind(entry.name, trigger.zone))
     return entry
 
 

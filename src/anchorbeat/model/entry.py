@@ -8,6 +8,7 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, Final, Literal
 
+from anchorbeat.model.canvas import tasks
 from anchorbeat.model.run import Run
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import MINUTE, SECOND
@@ -75,9 +76,6 @@ class Polled(Trigger):
     def after(self, instant: int) -> None:
         return None
 
-    def before(self, instant: int) -> None:
-        return None
-
     def count(self, after: int, until: int) -> int:
         return 0
 
@@ -142,18 +140,14 @@ class Entry:
         kwargs = {key: value() if is_lazy(value) else value for key, value in self.kwargs.items()}
         return replace(self, args=args, kwargs=kwargs)
 
-    def stored_since(self, since: int) -> "Entry":
-        """Return it as a stored entry whose runs are owed after an instant."""
-        payload = self.task, self.args, self.kwargs, self.options
-        return Entry(self.name, self.trigger, *payload, self.policy, self.canvas, since, True)
-
     @property
     def call(self) -> str:
         """A digest of a one-off's time and tasks, by which it is recognised after its run.
 
         The arguments are left out, so that editing them does not send the one-off again.
         """
-        return _digest((self.trigger.fingerprint, self.task, _task_names(self.canvas)))
+        steps = [step["task"] for step in tasks(self.canvas)] if self.canvas else []
+        return _digest((self.trigger.fingerprint, self.task, steps))
 
     def was_sent_as(self, call: str) -> bool:
         """Whether a digest is this one-off's. Format 2 included the arguments, with sorted keys."""
@@ -202,15 +196,6 @@ class Entry:
 def is_lazy(value: Any) -> bool:
     """Whether it is Celery's BeatLazyFunc, which is known by name since the core has no Celery."""
     return callable(value) and any(kind.__name__ == "BeatLazyFunc" for kind in type(value).__mro__)
-
-
-def _task_names(canvas: Any) -> list[Any]:
-    """Return a canvas with only the names of its tasks left."""
-    if not isinstance(canvas, Mapping):
-        return [_task_names(step) for step in canvas or ()]
-    parts = canvas["kwargs"] if canvas.get("subtask_type") else {}
-    steps = [parts.get(key) for key in ("tasks", "header", "body")]
-    return [canvas.get("task"), _task_names(steps)]
 
 
 def _sorted(value: Any) -> Any:

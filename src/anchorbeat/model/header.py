@@ -25,13 +25,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
+from itertools import count
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from anchorbeat.model.canvas import Signature, steps_of, with_ids
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Overlap
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.record import RunKey, SentBy, part_of
-from anchorbeat.model.run import Run
+from anchorbeat.model.run import Run, derived_id
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.instants import to_instant
 
@@ -83,10 +85,45 @@ def without_own(fields: Fields) -> Fields:
     return {k: v for k, v in fields.items() if k not in ("entry", "id", "token", "key")}
 
 
-def for_step(fields: Fields, task_id: str, step: int, steps: int, later: list[int]) -> Fields:
-    """Return the header of one task in a canvas."""
-    own = {"id": task_id, "run": fields["id"], "step": step, "steps": steps, "later": later}
-    return {**fields, **own}
+def stamped(canvas: Mapping[str, Any], task_id: str, headers: Mapping[str, Any]) -> Signature:
+    """Return a copy in which every id derives from the run's, and every task has our headers.
+
+    As with `apply_async(task_id=...)`, the run's id names a group itself, else the last task.
+    """
+    copy = with_ids(canvas, task_id, (derived_id(f"{task_id}/{n}") for n in count()))
+    steps = list(steps_of(copy, []))
+    numbers = {id(task): number for number, (task, _) in enumerate(steps)}
+    for number, (task, later) in enumerate(steps):
+        options, needing_it = task["options"], [numbers[id(other)] for other in later]
+        own = {**headers[HEADER], "id": options["task_id"], "run": headers[HEADER]["id"]}
+        own |= {"step": number, "steps": len(steps), "later": needing_it}
+        options["headers"] = {**headers, **(options.get("headers") or {}), HEADER: own}
+    return copy
+
+
+def stamp_replacement(canvas: Signature, fields: Fields, retries: int, first_number: int) -> None:
+    """Make the tasks that replace a task part of its run.
+
+    The last of them goes on with the replaced task's step, as its next attempt. The others get new
+    steps, numbered from `first_number`.
+    """
+
+    def replaces_it(task: Signature) -> bool:
+        # The rest of the task's chain is in the canvas too, and keeps the header that it has.
+        options = task["options"]
+        known_as = (options.get("headers") or {}).get(HEADER, {}).get("id", "")
+        return bool(options.get("task_id") != known_as or known_as == fields["id"])
+
+    steps = [(task, later) for task, later in steps_of(canvas, []) if replaces_it(task)]
+    step, added = fields.get("step", 0), range(first_number, first_number + len(steps) - 1)
+    numbers = {id(task): number for (task, _), number in zip(steps, [*added, step], strict=True)}
+    for task, later in steps:
+        needing_it = [numbers[id(other)] for other in later if id(other) in numbers]
+        needing_it += fields.get("later", [])
+        options = task["options"]
+        own = for_added_step(fields, options.get("task_id"), numbers[id(task)], added, needing_it)
+        own |= {"replaces": step, "attempt": fields.get("attempt", 0) + retries + 1}
+        options["headers"] = {**(options.get("headers") or {}), HEADER: own}
 
 
 def for_added_step(

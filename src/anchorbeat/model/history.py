@@ -77,19 +77,17 @@ class History:
             return
         if key.request:
             self.last_by_hand = max(self.last_by_hand, key.position)
-        if not key.part:
-            self.add(Outcome.of_record(key, record))
-            return
-        self.fresh_items.append(
-            (key.item_part(record), record.item, Outcome.of_record(key, record))
-        )
-        whole = self.find(key.position, key.request)
-        if whole is None:
-            whole = Outcome.of(
-                key.name, record.kind, record.planned or key.position, record.sent_at
+        outcome = Outcome.of_record(key, record)
+        if key.part:
+            self.fresh_items.append((key.item_part(record), record.item, outcome))
+            whole = self.find(key.position, key.request) or Outcome.of(
+                *(key.name, record.kind, outcome.last, record.sent_at),
+                state="queued",
+                position=key.position,
+                request=key.request,
             )
-            whole = whole._replace(state="queued", position=key.position, request=key.request)
-        self._replace(whole.with_item(key, record))
+            outcome = whole.with_item(outcome, record)
+        self.add(outcome)
 
     def add(self, outcome: Outcome) -> None:
         if outcome.kind not in SENT:
@@ -124,8 +122,11 @@ class History:
             self.sent.remove(whole)
             self.fresh.pop((position, request), None)
             kind: Kind = "covered" if COVERED in states else "overlap"
-            skipped = Outcome.of(whole.name, kind, whole.last, at, BY_WORKER)
-            self.add(skipped._replace(request=request, parts=whole.parts))
+            self.add(
+                Outcome.of(
+                    whole.name, kind, whole.last, at, BY_WORKER, request=request, parts=whole.parts
+                )
+            )
         else:
             self._replace(whole._replace(state=overall(states) or "succeeded", finished_at=at))
 
@@ -143,7 +144,8 @@ class History:
         self.fresh[outcome.position, outcome.request] = outcome
         if earlier := self.find(outcome.position, outcome.request):
             self.sent.remove(earlier)
-        insort(self.sent, outcome, key=_place)
+        # The runs of one backfill share a position, and are ordered by their planned times.
+        insort(self.sent, outcome, key=attrgetter("position", "last"))
 
     def _add_other(self, outcome: Outcome) -> None:
         if outcome.parts and outcome.detail != BY_WORKER:
@@ -166,11 +168,6 @@ class History:
             and (earlier.kind, earlier.detail) == (later.kind, later.detail)
             and later.follows == earlier.last
         )
-
-
-def _place(outcome: Outcome) -> tuple[int, int]:
-    """The runs of one backfill share a position."""
-    return outcome.position, outcome.last
 
 
 def take_in(ledgers: dict[str, Ledger], history: History, entry: Entry | None, now: int) -> None:

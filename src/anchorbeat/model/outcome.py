@@ -88,9 +88,13 @@ class Outcome(NamedTuple):
     retries: Sequence[Sequence[Any]] = ()
 
     @classmethod
-    def of(cls, name: str, kind: Kind, planned: int, at: int, detail: str = "") -> "Outcome":
+    def of(
+        cls, name: str, kind: Kind, planned: int, at: int, detail: str = "", **fields: Any
+    ) -> "Outcome":
+        """Return the outcome of one planned time. `fields` are any of the others."""
         runs = 0 if kind in ("delayed", "edited", "removed") else 1
-        return cls(name, kind, planned, planned, runs, at, detail, position=planned)
+        usual = cls(name, kind, planned, planned, runs, at, detail, position=planned)
+        return usual._replace(**fields)
 
     @classmethod
     def of_record(cls, key: RunKey, record: RunRecord) -> "Outcome":
@@ -99,8 +103,9 @@ class Outcome(NamedTuple):
             at = record.finished_at or record.sent_at
             is_covered = any(step.error == COVERED for step in record.steps.values())
             kind: Kind = "covered" if is_covered else "overlap"
-            skipped = cls.of(key.name, kind, planned, at, BY_WORKER)
-            return skipped._replace(task_id=record.task_id, request=key.request)
+            return cls.of(
+                key.name, kind, planned, at, BY_WORKER, task_id=record.task_id, request=key.request
+            )
         steps = list(record.steps.values())
         worst, detail = next((step for step in steps if step.state == state), None), ""
         if state == "retrying":  # The next attempt may have reached a worker already.
@@ -146,9 +151,8 @@ class Outcome(NamedTuple):
         task_id = run_id(namespace, self.name, self.position) if is_derived else self.task_id
         return self._replace(name=name, task_id=task_id)
 
-    def with_item(self, key: RunKey, record: RunRecord) -> "Outcome":
-        """Count one more item of a fan-out."""
-        item = Outcome.of_record(key, record)
+    def with_item(self, item: "Outcome", record: RunRecord) -> "Outcome":
+        """Count one more item of a fan-out, given its own outcome and its record."""
         state = record.state or (COVERED if item.kind == COVERED else "skipped")
         counts = Counter(self.counts) + Counter([state]) - Counter([record.recorded_as or ""])
         label = record.item or ""

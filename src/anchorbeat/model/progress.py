@@ -1,6 +1,6 @@
 """How far the scheduler has got with one entry."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -56,21 +56,14 @@ class Progress:
             return cls(since - 1, None, entry.policy.schedule, Edit(since, (since,)))
         return cls(since - (entry.stored and entry.trigger.once), None, entry.policy.schedule)
 
-    def first_due(self, entry: Entry) -> int | None:
-        """Return when the first run that is owed is due."""
-        planned = self.trigger(entry).after(self.owed_after(entry))
-        return None if planned is None else entry.due(planned)
-
     def first_owed(self, entry: Entry) -> int | None:
-        """Return the planned time of the first run that is owed, by the entry's own trigger."""
-        trigger, after, due = entry.trigger, self.owed_after(entry), self.due
-        # Entries that have never run differ in their positions, but many have one place in the
-        # index. Asked about that place, a trigger that they share has its answers ready.
-        if self.last is None and due is not None and after < due and not entry.policy.jitter:
-            earlier = trigger.before(due)
-            if earlier is None or earlier <= after:
-                after = due - 1
-        return trigger.after(after)
+        """Return the planned time of the first run that is owed."""
+        return self.trigger(entry).after(self.owed_after(entry))
+
+    def first_due(self, entry: Entry) -> int | None:
+        """Return when that run is due."""
+        planned = self.first_owed(entry)
+        return None if planned is None else entry.due(planned)
 
     def trigger(self, entry: Entry) -> Trigger:
         """Return the trigger that plans the entry's runs from here on."""
@@ -203,13 +196,6 @@ class _Edited(WrappedTrigger):
         at, kept = self.edit
         index = bisect_right(kept, instant)
         return kept[index] if index < len(kept) else self.inner.after(max(instant, at))
-
-    def before(self, instant: int) -> int | None:
-        at, kept = self.edit
-        if instant > at and (run := self.inner.before(instant)) is not None and run > at:
-            return run
-        index = bisect_left(kept, instant)
-        return kept[index - 1] if index else None
 
     def count(self, after: int, until: int) -> int:
         at, kept = self.edit

@@ -1,6 +1,7 @@
 """A run: one entry at one planned instant, and the task id that it is sent under."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from hashlib import sha1
@@ -38,11 +39,10 @@ class Run:
         previous: int | None = None,
     ) -> "Run":
         def neighbour(ask: Callable[[int], int | None]) -> datetime | None:
-            try:
-                instant = ask(planned)
-            except InvalidSchedule:  # A user's trigger that fails elsewhere must not cost this run.
-                return None
-            return optional_datetime(instant, trigger.zone)
+            # A user's trigger that fails at another time must not cost this run.
+            with suppress(InvalidSchedule):
+                return optional_datetime(ask(planned), trigger.zone)
+            return None
 
         scheduled_at = to_datetime(planned, trigger.zone)
         previous_at = neighbour(trigger.before if previous is None else lambda _: previous)

@@ -19,7 +19,6 @@ from kombu.exceptions import EncodeError, SerializerNotInstalled
 
 from anchorbeat.app.task_locks import TaskCall, is_lock_refusal
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.model import canvas
 from anchorbeat.model.header import (
     HEADER,
     Fields,
@@ -27,6 +26,7 @@ from anchorbeat.model.header import (
     own_fields,
     shared_fields,
     sharing_key,
+    stamped,
     without_own,
 )
 from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
@@ -169,7 +169,7 @@ class Batch:
         """Send the first task of a chain, or every task of a group."""
         assert outgoing.entry.canvas is not None
         headers = self._headers(outgoing, task_id, token, outgoing.entry.options)
-        whole = canvas.stamped(outgoing.entry.canvas, task_id, headers)
+        whole = stamped(outgoing.entry.canvas, task_id, headers)
         steps, is_group = whole["kwargs"]["tasks"], whole["subtask_type"] == "group"
         if not is_group:
             for step in steps[1:]:
@@ -234,7 +234,7 @@ class Batch:
         headers = self._headers(outgoing, task_id, token, options)
         if entry.canvas:
             self._has_applied_canvas = True
-            steps = canvas.stamped(entry.canvas, task_id, headers)
+            steps = stamped(entry.canvas, task_id, headers)
             calls = first_calls(app, steps, args, kwargs)
             rest = {name: value for name, value in options.items() if name != "headers"}
             apply = partial(app.signature(steps).apply_async, args, dict(kwargs), **rest)

@@ -29,7 +29,7 @@ from anchorbeat.app.task_locks import (
 )
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model import canvas
-from anchorbeat.model.header import HEADER, Fields, Header
+from anchorbeat.model.header import HEADER, Fields, Header, stamped
 from anchorbeat.model.history import History
 from anchorbeat.model.message import OutgoingMessage
 from anchorbeat.model.outcome import Outcome
@@ -212,7 +212,7 @@ class _AbandonedLocks:
 
         def is_holders(key: RunKey, run: Outcome | RunRecord) -> bool:
             task_id = run.task_id or run_id(self._namespace, key.name, key.position, item)
-            tasks = canvas.tasks(canvas.stamped(steps, task_id, {HEADER: fields})) if steps else ()
+            tasks = canvas.tasks(stamped(steps, task_id, {HEADER: fields})) if steps else ()
             return holder == task_id or any(holder == t["options"]["task_id"] for t in tasks)
 
         # History keeps a run for longer if the entry is rare, and `given_up` if it is frequent.

@@ -74,6 +74,11 @@ def present_name(repository: Repository, name: str, progress: Progress | None) -
     return names[-1]
 
 
+def is_passed(key: RunKey, progress: Progress | None) -> bool:
+    """Whether a run's sending is on record, so that nobody will write its record again."""
+    return bool(key.request) or progress is None or key.position <= progress.position
+
+
 def cancellable(repository: Repository, name: str) -> Iterator[RunKey]:
     """Yield an entry's runs that may yet start or go on, also under its earlier names."""
     for each in names_of(repository, name):
@@ -222,12 +227,11 @@ def history_of(
         settled = history.find(key.position, key.request)
         if key.part or not (settled and settled.is_finished) or record.recorded_as:
             history.add_record(key, record)
-    wholes = {(each.position, each.request) for each in outcomes if each.kind in SENT}
-    wholes |= {(key.position, key.request) for key, _ in records if key.part}
+    wholes = {RunKey(name, each.position, each.request) for each in outcomes if each.kind in SENT}
+    wholes |= {RunKey(name, key.position, key.request) for key, _ in records if key.part}
     progress = repository.get(PROGRESS, name) if wholes else None
-    for position, request in sorted(wholes):
-        is_sent = bool(request) or progress is None or position <= progress.position
-        history.sum_up(position, request, is_complete=has_all and is_sent)
+    for run in sorted(wholes):
+        history.sum_up(run.position, run.request, is_complete=has_all and is_passed(run, progress))
     del history.sent[:-length], history.others[:-length]
     return history
 

@@ -14,7 +14,7 @@ from celery.app.trace import _localized, fast_trace_task
 from celery.exceptions import Retry, TaskError
 
 from anchorbeat.declare.mistakes import unawaited_problem
-from anchorbeat.model import canvas, header
+from anchorbeat.model import header
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.header import HEADER, Fields
@@ -212,7 +212,7 @@ def _follow_replacements(task: Any) -> None:
     def on_replace(replacement: Any) -> Any:
         if fields := fields_of(task.request):
             fields = {**fields, "id": task.request.id}
-            canvas.stamp_replacement(replacement, fields, task.request.retries, _new_step_number())
+            header.stamp_replacement(replacement, fields, task.request.retries, _new_step_number())
             if execution := _current.get():
                 execution.has_successor = True
         return send(replacement)

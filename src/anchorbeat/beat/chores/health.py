@@ -6,6 +6,8 @@ The rules themselves are in `model/health.py`.
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
+from typing import Any
 
 from anchorbeat.beat.context import Context
 from anchorbeat.model import health
@@ -131,8 +133,10 @@ def report_hanging(context: Context) -> None:
         is_overtaken = name in progress and (progress[name].last or 0) > position
         if is_overtaken and last_success < position and name not in failing:
             what = "a run" if record.item is None else f"the key {record.item!r}"
-            note = Outcome.of(name, "error", position, now, f"{what} has not ended for a day")
-            writes.put(NOTES, note_key(note), Note(note._replace(runs=0), record.schedule))
+            note = Outcome.of(
+                name, "error", position, now, f"{what} has not ended for a day", runs=0
+            )
+            writes.put(NOTES, note_key(note), Note(note, record.schedule))
     repository.commit(writes)
 
 
@@ -146,13 +150,15 @@ def announce(context: Context, schedule: str) -> None:
         return
     repository, now = context.repository, context.clock.now()
     listed = index("changed", schedule)
+
+    def tell(name: str, change: Sequence[Any]) -> bool:
+        old, new, since, error = change
+        return context.signals.send(
+            "health_changed", name, old=old, new=new, since=to_datetime(since), error=error
+        )
+
     for _, name, row in repository.due(HEALTH_CHANGES, listed, until=now, limit=_ANNOUNCED_AT_ONCE):
-        send, told = partial(context.signals.send, "health_changed", name), list[object]()
-        for change in row.changes if row else ():
-            old, new, since, error = change
-            if not send(old=old, new=new, since=to_datetime(since), error=error):
-                break
-            told.append(change)
+        told = list(takewhile(partial(tell, name), row.changes if row else ()))
         repository.transact(partial(_note_announced, name, told, now))
 
 

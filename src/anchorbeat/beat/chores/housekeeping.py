@@ -11,7 +11,7 @@ from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import RunKey
 from anchorbeat.store import Cache, Transaction, Writes, runs
-from anchorbeat.store.codec import Codec
+from anchorbeat.store.codec import Codec, K, V
 from anchorbeat.store.tables import (
     ALL,
     DECLARED,
@@ -55,8 +55,8 @@ def sweep(context: Context, store_identity: str) -> bool:
     expired = [(each, key, cache.last_seen(each, key)) for each in _EXPIRING for key in due[each]]
     expired += [(HOLDS, key, h) for key, h in repository.scan(HOLDS) if not h.is_in_force(now)]
     jobs = [
-        partial(_restore_identity, store_identity),
-        *(partial(delete_unchanged, *row) for row in expired),
+        partial(replace_unchanged, META, "store", None, Meta(store_identity)),  # If it is lost.
+        *(partial(replace_unchanged, *row, None) for row in expired),
         *(partial(_expire_ledger, key, now) for key in due[LEDGERS]),
     ]
     for name in due[PROGRESS]:
@@ -66,14 +66,12 @@ def sweep(context: Context, store_identity: str) -> bool:
     return any(len(page) == _PAGE for page in due.values())
 
 
-def _restore_identity(identity: str, tx: Transaction) -> None:
-    if tx.peek(META, "store") is None:
-        tx.put(META, "store", Meta(identity))
-
-
-def delete_unchanged(codec: Codec[Any, Any], key: Any, seen: Any, tx: Transaction) -> None:
+def replace_unchanged(
+    codec: Codec[K, V], key: K, seen: V | None, new: V | None, tx: Transaction
+) -> None:
+    """Write a row, or delete it, unless another process has changed it since it was read."""
     if tx.get(codec, key) == seen:
-        tx.put(codec, key, None)
+        tx.put(codec, key, new)
 
 
 def _expire_ledger(key: tuple[str, str], now: int, tx: Transaction) -> None:
@@ -158,8 +156,8 @@ def _pass_sent_runs(
 ) -> None:
     """Move the position past what was being sent as an entry left, so that it can be settled."""
     if progress.begun:
-        whole = Outcome.of(name, "sent", progress.begun, now, "partly sent")
-        whole = whole._replace(error="The entry left the code while this run was being sent")
+        error = "The entry left the code while this run was being sent"
+        whole = Outcome.of(name, "sent", progress.begun, now, "partly sent", error=error)
         tx.put(NOTES, note_key(whole), Note(whole, progress.schedule))
     sent = max([progress.begun or 0, *(key.position for key in running if not key.request)])
     if sent > progress.position:

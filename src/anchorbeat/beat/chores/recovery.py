@@ -17,7 +17,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Literal, NamedTuple
 
-from anchorbeat.beat.chores import housekeeping
+from anchorbeat.beat.chores.housekeeping import replace_unchanged
 from anchorbeat.beat.chores.resender import LONG_PATIENCE, PAGE, Resender
 from anchorbeat.beat.context import Context
 from anchorbeat.errors import BrokerUnavailable
@@ -164,7 +164,9 @@ class Recovery:
         for key in sorted({*holders, *workers} - {worker_key(each.worker) for each in live}):
             worker, census = workers.get(key), take_census() if holders else None
             if worker is None or worker.suspected_at is None:
-                repository.transact(partial(_suspect, key, worker, store_now))
+                silent = worker or WorkerHeartbeat(f"#{key}", store_now - WORKER_SILENCE)
+                suspect = silent._replace(suspected_at=store_now)
+                repository.transact(partial(replace_unchanged, WORKERS, key, worker, suspect))
             elif worker.is_dead(store_now, failed_at):
                 presence = self._presence(worker, census) if holders else "dead"
                 if presence:
@@ -264,7 +266,7 @@ class Recovery:
             message = "Worker %r has gone, holding %d run(s)"
             logger.warning(message, worker.hostname, len(held), extra={"event": "worker-lost"})
         if len(held) < PAGE:
-            repository.transact(partial(housekeeping.delete_unchanged, WORKERS, key, worker))
+            repository.transact(partial(replace_unchanged, WORKERS, key, worker, None))
 
     def _look_for_lost_runs(self, queues: list[tuple[str, str]], census: _Census, now: int) -> None:
         """Judge the overdue runs of each pair of a schedule and a queue."""
@@ -280,12 +282,6 @@ class Recovery:
             if records := {key: record for _, key, record in rows if record}:
                 _judge(self._context, records, queue, evidence)
         repository.commit(marks)
-
-
-def _suspect(key: str, seen: WorkerHeartbeat | None, store_now: int, tx: Transaction) -> None:
-    if tx.get(WORKERS, key) == seen:
-        silent = seen or WorkerHeartbeat(f"#{key}", store_now - WORKER_SILENCE)
-        tx.put(WORKERS, key, silent._replace(suspected_at=store_now))
 
 
 def _judge(

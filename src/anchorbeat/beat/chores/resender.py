@@ -100,8 +100,6 @@ class Resender:
     ) -> Results | None:
         """Return None while user code is at work. A record that has no result cannot be sent."""
         context = self._context
-        if context.spare_publisher is None:
-            return {}
         try:
             messages = self._messages(run, entry, records)
         except StoreUnavailable:
@@ -120,7 +118,9 @@ class Resender:
             return dict.fromkeys(records, _NOT_NOW)
         results: Results = {ids.pop(task_id).key: _UNTRACKED for task_id in known}
         messages = list(ids.values())
-        sent = context.spare_publisher.publish(messages, store_identity, context.clock.now())
+        # Without threads, as in the test kit, there is no need for a second publisher.
+        publisher = context.spare_publisher or context.publisher
+        sent = publisher.publish(messages, store_identity, context.clock.now())
         if count := sum(isinstance(result, str) for result in sent):
             text = "Sent %d message(s) of %r again, since no living worker had them"
             logger.warning(text, count, entry.name, extra={"event": "resent"})

@@ -116,15 +116,7 @@ def settle(context: Context, schedule: str) -> bool:
         work[key.name].records.append(key)
     for key in notes:
         work[key.name].notes.append(key)
-    _settle_all(context, schedule, work, cache, now)
-    health.announce(context, schedule)
-    return PAGE in (len(records), len(notes), *map(len, deadlines))
 
-
-def _settle_all(
-    context: Context, schedule: str, work: dict[str, Work], cache: Cache, now: int
-) -> None:
-    repository = context.repository
     progress, stored = repository.get_from([PROGRESS, ENTRIES], list(work))
     for name, each in work.items():
         each.progress = progress.get(name)
@@ -132,6 +124,7 @@ def _settle_all(
         text = stored.get(name) if each.owner == name else repository.get(ENTRIES, each.owner)
         each.entry = _with_timeout(context, context.entry(each.owner, text))
         each.wholes = _wholes(context, name, each)
+
     jobs = [partial(_settle_and_signal, context, name, each, now) for name, each in work.items()]
     results = dict(zip(work, repository.transact_all(jobs, cache), strict=True))
     for name, settled in results.items():
@@ -141,6 +134,8 @@ def _settle_all(
     # such an entry's row, and that must not hold up the history of the others.
     with suppress(StoreUnavailable):
         repository.transact_all([partial(_delete_one_off, name, stored[name]) for name in spent])
+    health.announce(context, schedule)
+    return PAGE in (len(records), len(notes), *map(len, deadlines))
 
 
 def _is_spent(work: Work, ended: list[Outcome]) -> bool:
@@ -160,7 +155,7 @@ def _is_spent(work: Work, ended: list[Outcome]) -> bool:
 
 def _wholes(context: Context, name: str, work: Work) -> dict[RunKey, RunKey | None]:
     """Return each fan-out in the work, with an item that is not in it, if any."""
-    items = {key for key in work.records if key.part and _is_passed(key, work.progress)}
+    items = {key for key in work.records if key.part and runs.is_passed(key, work.progress)}
     wholes = {key._replace(part="") for key in items} | {key for key in work.notes if not key.part}
     # If the entry was renamed while a fan-out was going on, some of that run's items are under the
     # earlier name.
@@ -192,11 +187,6 @@ def _settle_and_signal(
 def _delete_one_off(name: str, definition: str, tx: Transaction) -> None:
     if tx.get(ENTRIES, name) == definition:
         tx.delete(name, ENTRIES, PAUSES)
-
-
-def _is_passed(key: RunKey, progress: Progress | None) -> bool:
-    """Whether a run's sending is on record, so that nobody will write its record again."""
-    return bool(key.request) or progress is None or key.position <= progress.position
 
 
 def _settle_entry(context: Context, name: str, work: Work, now: int, tx: Transaction) -> Settled:
@@ -297,7 +287,7 @@ def _settle_record(
     record = tx.get(RUNS, key)
     if record and record.finished_at is None:
         return
-    if record and not _is_passed(key, work.progress):
+    if record and not runs.is_passed(key, work.progress):
         # Its sending has not been checkpointed, or the rest of its fan-out is still to be sent.
         age = max(now - (record.finished_at or now), 0)
         record.expected_at = now + SECOND + min(SECOND // 4 + age // 2, MINUTE)

@@ -5,6 +5,7 @@ is none. So it may stay open in a user's own transaction without making beat wai
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from anchorbeat.control.context import ControlContext
@@ -133,7 +134,7 @@ class _Upsert:
         if planned is not None and planned > since and not entry.policy.immediately:
             start.due = entry.due(planned)
         else:
-            start.due = start.first_due(entry.stored_since(since))
+            start.due = start.first_due(replace(entry, since=since))
         self._tx.put(ENTRIES, entry.name, stamped(valid.dumped, since))
         self._tx.add(PROGRESS, entry.name, start)
         # The leader has no need to look at it before it is due, unless it has a deadline to watch.

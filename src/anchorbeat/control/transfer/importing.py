@@ -215,7 +215,7 @@ def validate_row(context: ControlContext, row: Row, **internal: Any) -> ValidEnt
     valid = validate(context, row["name"], task, recurrence)
     if row.get("owed_after"):
         since = min(read_instant(row["owed_after"], context.zone), context.clock.now())
-        return valid._replace(entry=valid.entry.stored_since(since))
+        return valid._replace(entry=replace(valid.entry, since=since))
     return valid
 
 
