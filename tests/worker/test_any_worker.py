@@ -155,7 +155,7 @@ def test_a_pool_process_is_not_forked_while_the_store_has_sqlite_locked(project,
         is_writing.set()
         time.sleep(0.05)
         is_writing.clear()
-        write(*arguments)
+        return write(*arguments)
 
     writers.SQLiteWriter.write = write_slowly
     os.register_at_fork(before=lambda: is_writing.wait(0.5))
