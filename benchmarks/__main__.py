@@ -10,6 +10,7 @@ from benchmarks import (
     bursts,
     django_beat_faults,
     django_rows,
+    features,
     gaps,
     interfaces,
     peers,
@@ -22,7 +23,7 @@ from benchmarks import (
 from benchmarks.chart import PANELS, chart
 from benchmarks.large_store import SIZE
 
-MEASURES = {**bursts.MEASURES, **running.MEASURES, **interfaces.MEASURES}
+MEASURES = {**bursts.MEASURES, **running.MEASURES, **interfaces.MEASURES, **features.MEASURES}
 MEASURES |= {**publishing.MEASURES, **workers.MEASURES, **peers.MEASURES}
 MEASURES |= {**django_beat_faults.MEASURES, **django_rows.MEASURES, **gaps.MEASURES}
 MEASURES |= {**scale.SHARING, **reading.MEASURES, **scale.USING_UP}

@@ -21,12 +21,12 @@ YEAR = 365 * 288
 class Past:
     """A 5-minute entry whose past runs are written as ended, for beat's own code to settle."""
 
-    def __init__(self, stage, runs):
+    def __init__(self, stage, runs, name="job"):
         stage.write()
-        self.schedule, self.repository = Schedule(stage.app), stage.repository
-        self.schedule.add("job", "noop", every("5 minutes"))
+        self.schedule, self.repository, self._name = Schedule(stage.app), stage.repository, name
+        self.schedule.add(name, "noop", every("5 minutes"))
         self._context = engine_context(stage.app, self.repository, publisher=None)
-        position = self.repository.get(PROGRESS, "job").position
+        position = self.repository.get(PROGRESS, name).position
         self._planned = position - position % PERIOD - runs * PERIOD
 
     def live(self, runs, fails_every):
@@ -37,7 +37,7 @@ class Past:
                 has_failed = planned // PERIOD % fails_every == 0
                 step = Step("failed", error="OSError: no") if has_failed else Step("succeeded")
                 record = RunRecord(planned, steps={0: step}, finished_at=planned)
-                writes.put(RUNS, RunKey("job", planned), record)
+                writes.put(RUNS, RunKey(self._name, planned), record)
             self.repository.commit(writes)
             while settler.settle(self._context, "default"):
                 pass

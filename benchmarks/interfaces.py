@@ -1,38 +1,25 @@
 """What people wait for: `Schedule`, the command line, the web pages and the test kit."""
 
-import json
 import subprocess
 import sys
 import time
 from functools import partial
-from pathlib import Path
 from statistics import median
-from urllib.request import ProxyHandler, build_opener
+from urllib.parse import urlencode
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 from celery import Celery
 
 from anchorbeat import Schedule, cron, every
-from anchorbeat.app.stores import open_repository
-from anchorbeat.model.stdlib import batches
-from anchorbeat.store.tables import INBOX
 from anchorbeat.testing import Timeline
+from benchmarks.large_store import STORES, shared
 from benchmarks.running import mixed_entries
 from benchmarks.stage import Stage, timed
-from tests.project import wait_for
 from tests.servers import free_port
 
+# Those that read or write many entries. `features` times the others.
 COMMANDS = [
     "list",
-    "list --prefix entry-99",
-    "show entry-4",
-    "next",
-    "status",
-    "history",
-    "pause entry-4",
-    "resume entry-4",
-    "run entry-4",
-    "add new noop --every 1h",
-    "remove new",
     "backfill entry-4 --from 2025-01-01 --until 2026-01-01 --yes",
     "check",
     "export saved.json",
@@ -50,21 +37,6 @@ def filled(stage, number):
     return schedule
 
 
-def calls(number, setup=lambda stage: None):
-    with Stage() as stage:
-        setup(stage)
-        schedule = filled(stage, number)
-        actions = {
-            "add": lambda i: schedule.add(f"new-{i}", "noop", cron("#daily")),
-            "pause": lambda i: schedule.pause(f"entry-{i}"),
-            "show": lambda i: schedule.explain(f"entry-{i}"),
-        }
-        return {
-            f"{name} ms": median(timed(action, i) for i in range(50)) * 1e3
-            for name, action in actions.items()
-        }
-
-
 def commands(number):
     with Stage() as stage:
         filled(stage, number)
@@ -80,49 +52,35 @@ def commands(number):
         return figures | {"import of new entries s": timed(run, "import saved.json")}
 
 
-def flower_of(stage):
-    """Start Flower, and return a function that gives the milliseconds that a page takes."""
-    port, opener = free_port(), build_opener(ProxyHandler({}))
-    process = stage.project.start("schedule", "flower", "--address=127.0.0.1", f"--port={port}")
+def start_flower(stage):
+    """Return a function that gets a page, or sends it a form and follows the redirect."""
+    port, opener = free_port(), build_opener(ProxyHandler({}), HTTPCookieProcessor())
+    options = "--address=127.0.0.1", f"--port={port}"
+    process = stage.project.start("schedule", "flower", *options, FLOWER_UNAUTHENTICATED_API="1")
     process.wait_for_log("Visit me")
     time.sleep(3)
 
-    def fetch(path):
-        with opener.open(f"http://127.0.0.1:{port}/{path}") as page:
-            page.read()
+    def fetch(path, form=None):
+        body = form and urlencode(form).encode()
+        with opener.open(f"http://127.0.0.1:{port}/{path}", body) as page:
+            text = page.read().decode()
+        assert "It failed" not in text
+        return text
 
-    return lambda path: timed(fetch, path) * 1e3
-
-
-def overview(number):
-    """The target is 200 ms with 1,000,000 entries, once beat has taken them in."""
-    with Stage() as stage:
-        stage.write()
-        schedule, repository = Schedule(stage.app), open_repository(stage.app)
-        for some in batches(mixed_entries(number), 50_000):
-            schedule.add_many(some)
-        for i in range(100):
-            schedule.pause(f"entry-{i}")
-        stage.beat()
-        stage.ready()
-        wait_for(lambda: not repository.indexes(INBOX), seconds=1800)
-        fetch = flower_of(stage)
-        times = [fetch("schedule") for _ in range(20)]
-        others = {"paused": "?state=paused", "next runs": "/next", "forecast": "/forecast"}
-        others["search"] = "?search=y-9999"
-        return {
-            "median ms": median(times),
-            "slowest ms": max(times),
-            **{f"{name} ms": fetch(f"schedule{path}") for name, path in others.items()},
-        }
+    fetch.process = process
+    return fetch
 
 
-def admin(number, setup=lambda stage: None):
-    with Stage() as stage:
-        setup(stage)
-        filled(stage, number)
-        script = Path(__file__).with_name("django_admin.py")
-        return json.loads(subprocess.check_output([sys.executable, script, stage.project.folder]))
+def overview(store):
+    """The target is 200 ms with 1,000,000 entries."""
+    stage = shared(store)
+    with stage.leader():
+        fetch = start_flower(stage)
+        times = [timed(fetch, "schedule") * 1e3 for _ in range(20)]
+        others = {"next runs": "/next", "forecast": "/forecast", "search": "?search=y-9999"}
+        figures = {f"{k} ms": timed(fetch, f"schedule{path}") * 1e3 for k, path in others.items()}
+        fetch.process.kill()
+    return {"median ms": median(times), "slowest ms": max(times), **figures}
 
 
 def test_kit():
@@ -149,18 +107,8 @@ def plug_in():
 
 
 MEASURES = {
-    "calls": {
-        f"{store}, {number:,}": partial(calls, number, *setup)
-        for store, setup in (("Redis", ()), ("PostgreSQL", (Stage.use_postgresql,)))
-        for number in (100, 100_000)
-    },
     "commands": {f"{number:,}": partial(commands, number) for number in (100, 100_000)},
-    "admin": {
-        f"{store}, {number:,}": partial(admin, number, *setup)
-        for store, setup in (("Redis", ()), ("PostgreSQL", (Stage.use_postgresql,)))
-        for number in (100, 100_000)
-    },
-    "overview": {f"{number:,}": partial(overview, number) for number in (100_000, 1_000_000)},
+    "overview": {store: partial(overview, store) for store in STORES},
     "test-kit": {"a year": test_kit},
     "plug-in": {"import": plug_in},
 }

@@ -9,10 +9,11 @@ from statistics import median
 from anchorbeat.store.tables import CHECKPOINTS, PROGRESS, index
 from anchorbeat.triggers.instants import SECOND
 from benchmarks import bursts, running
-from benchmarks.large_store import STORES, due_together, shared, to_use_up
+from benchmarks.large_store import STORES, LargeStore, due_together, shared, to_use_up
 from benchmarks.stage import OURS, Stage, timed
 from tests.project import wait_for
 
+_ADDED = 100_000
 _LEAD_SECONDS = 18
 # The hours that are skipped must owe nothing but the stored entries' runs.
 _CAUGHT_UP = """
@@ -22,11 +23,12 @@ app.conf.result_expires = None
 
 
 def adding(store):
-    stage = shared(store)
-    return {
-        "added a second": stage.number / stage.adding_seconds,
-        "store bytes an entry": stage.bytes / stage.number,
-    }
+    """Into a store of its own, so that each round measures again."""
+    with LargeStore(store, _ADDED) as stage:
+        return {
+            "added a second": _ADDED / stage.adding_seconds,
+            "store bytes an entry": stage.bytes / _ADDED,
+        }
 
 
 def idle(store):
