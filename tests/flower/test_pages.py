@@ -107,7 +107,7 @@ def test_an_edit_or_a_removal_from_an_old_page_is_refused(site):
     old = site.schedule.get("shared").version
     site.schedule.update("shared", args=[1])
     answer = site.flower.post("/schedule/edit?entry=shared", {"version": old, "args": "[2]"})
-    assert (answer.status, "has been changed since" in answer.text) == (400, True)
+    assert (answer.status, "has been changed meanwhile" in answer.text) == (409, True)
     assert site.flower.change("remove", "shared", version=old).status == 409
     assert site.schedule.get("shared").args == (1,)
 

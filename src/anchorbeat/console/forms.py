@@ -119,21 +119,32 @@ def trigger_fields(rule: Rule) -> tuple[str, str]:
 
 
 class EntryForm:
-    """Adds an entry or, given a name, edits that one. `data` is checked, and not yet saved.
+    """Adds an entry or, given a name, edits that one.
 
     A field that is missing from the data, or that comes back as it was shown, keeps its stored
     value. So does everything that has no field.
     """
 
-    def __init__(self, schedule: Schedule, name: str | None, stored: _Stored = _NOT_STORED) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        name: str | None,
+        data: Mapping[str, str],
+        stored: _Stored = _NOT_STORED,
+    ) -> None:
+        """Show `data` without checking it. To read the entry and check the data, use `open`."""
         self._schedule, self._name = schedule, name
         self._old, self._old_rule, _ = stored
         self.initial = _texts(name or "", stored)
         # An entry that exists keeps its name, and is paused with the button on its page.
         self.fields = {k: f for k, f in FIELDS.items() if not (name and k in ("name", "paused"))}
-        self.tasks = sorted({*allowed_tasks(schedule), self.initial["task"]} - {""})
         # What to show in the fields.
-        self.values = dict(self.initial)
+        self.values = self.initial | {key: data[key] for key in self.fields if key in data}
+        if name and data:
+            self.values["version"] = data.get("version", "")
+        self.tasks = sorted(
+            {*allowed_tasks(schedule), self.initial["task"], self.values["task"]} - {""}
+        )
         # By field. What concerns the whole form is under "".
         self.errors: dict[str, str] = {}
         # These two are filled in whenever the trigger can be read, whatever else is wrong.
@@ -146,19 +157,14 @@ class EntryForm:
     def open(
         cls, schedule: Schedule, name: str | None = None, data: Mapping[str, str] | None = None
     ) -> "EntryForm":
-        form = cls(schedule, name, _NOT_STORED if name is None else _stored(schedule, name))
+        form = cls(
+            schedule, name, data or {}, _NOT_STORED if name is None else _stored(schedule, name)
+        )
         if data is not None:
-            form.fill(data)
             form._check()
         elif form._old_rule:
             form._preview(form._old_rule)
         return form
-
-    def fill(self, data: Mapping[str, str]) -> "EntryForm":
-        """Show what was typed, without checking it."""
-        self.values |= {key: data[key] for key in self.fields if key in data}
-        self.values["version"] = data.get("version", "") if self._name else ""
-        return self
 
     @property
     def changed(self) -> list[str]:
@@ -171,17 +177,13 @@ class EntryForm:
     def save(self) -> Effect:
         """Store the entry. Raise StaleEdit if it has changed since the form was first shown."""
         if self._call is None:
-            raise InvalidSchedule(" ".join(self.errors.values()) or "The form has no data.")
+            why = self.errors.get("", "Correct what is marked below.")
+            raise InvalidSchedule(f"Nothing was saved. {why}")
         paused = self.values["paused"] == "yes" or None
         return self._schedule.add(*self._call, paused=paused, version=self.values["version"])
 
     def _check(self) -> None:
         context, old, task = self._schedule._context, self._old, self.values["task"].strip()
-        if self.values["version"] != self.initial["version"]:
-            self.errors[""] = (
-                "This entry has been changed since the page was opened, so nothing was saved. "
-                "Open it again, and redo the edit."
-            )
         with self._blaming("name"):
             if self._name is None and context.existing([check.entry_name(self.name)]):
                 raise InvalidSchedule(f"there is already an entry named {shown(self.name)}")

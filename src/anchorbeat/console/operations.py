@@ -7,21 +7,20 @@ operation has a page that says what will happen, and only that page's button cha
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from anchorbeat.console import display
 from anchorbeat.console.forms import EntryForm, Field
-from anchorbeat.console.request import EXPECTED, Failure, Receipt, Request
-from anchorbeat.control.context import checked_text
+from anchorbeat.console.request import EXPECTED, Receipt, Request
 from anchorbeat.control.edit import edits, pausing
-from anchorbeat.control.formatting import clock_time, counted, log_change, some_of
+from anchorbeat.control.formatting import clock_time, counted, some_of
 from anchorbeat.control.read.explaining import hold_in_words, since_and_why
-from anchorbeat.control.read.listing import Filter, matching_names, page_of
 from anchorbeat.control.send import by_hand
 from anchorbeat.control.views import EntryView
 from anchorbeat.errors import InvalidSchedule, UnknownEntry
 from anchorbeat.model.entry import Entry
+from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.stdlib import batches
 from anchorbeat.triggers import zone_of
 from anchorbeat.triggers.datetimes import read_instant
@@ -29,8 +28,8 @@ from anchorbeat.triggers.instants import to_datetime
 
 # What an operation did, in words, and whether that changed anything.
 Result = tuple[str, bool]
-# What it did to a batch of entries: the names of those that it changed, and the errors of others.
-BatchResult = tuple[list[str], list[Exception]]
+# For each entry that an operation was given, by name: its result, or the error that prevented it.
+Results = Mapping[str, Result | Exception]
 
 _MOST_NAMED = 5
 _AT_ONCE = 250
@@ -43,26 +42,24 @@ class Operation(NamedTuple):
     label: str
     # Django's admin has each as `anchorbeat.<permission>_entry`. Flower grants all or none.
     permission: str
-    # Makes the change to the entry of that name.
-    act: Callable[[Request, str], Result]
+    # Makes the change to the entries with these names. If it raises, it has changed none of them.
+    act: Callable[[Request, Sequence[str]], Results]
     # What it does to any entry. Its page says this first.
     meaning: str = ""
     # Yields what else its page should say, given the entry's present state.
-    outlook: Callable[[Request, str], Iterator[str]] = lambda request, name: iter(())
+    outlook: Callable[[Request, str], Iterable[str]] = lambda request, name: ()
     # Whether the top of an entry's page offers it. None if its buttons stand elsewhere.
     suits: Callable[[EntryView], object] | None = None
     # What its page asks for.
     fields: Mapping[str, Field] = {}
     # If it can be applied to a selection from the list: the result, with {} for "3 entries".
     bulk_result: str = ""
-    # Makes the change to a batch of a selection. If it refuses the batch, it has changed nothing.
-    act_on_batch: Callable[[Request, Sequence[str]], BatchResult] | None = None
 
 
-def chosen_filter(request: Request) -> Filter:
-    health, state = (cast(Any, request.text(word) or None) for word in ("health", "state"))
-    search, task = request.text("search").strip(), request.text("task").strip()
-    return Filter("", search, health, state, task=task)
+def chosen_filters(request: Request) -> dict[str, Any]:
+    """Return what the list is filtered by, as keywords for `Schedule.page` and `Schedule.scan`."""
+    typed = {key: request.text(key).strip() for key in ("search", "task", "health", "state")}
+    return {key: text for key, text in typed.items() if text}
 
 
 def outlook(request: Request, operation: Operation) -> list[str]:
@@ -72,8 +69,7 @@ def outlook(request: Request, operation: Operation) -> list[str]:
     if after := request.text("after"):
         return [f"This goes on with the matches that come after {after!r}.", operation.meaning]
     if request.text("all"):
-        context, chosen = request.schedule._context, chosen_filter(request)
-        page = page_of(context, chosen, None, _MOST_NAMED, reverse=False)
+        page = request.schedule.page(**chosen_filters(request), limit=_MOST_NAMED)
         names, total, is_exact = [e.name for e in page.entries], page.total, page.is_total_exact
     else:
         names = [*_selection(request)]
@@ -86,29 +82,35 @@ def outlook(request: Request, operation: Operation) -> list[str]:
 def perform(request: Request, key: str, name: str) -> Receipt:
     """Apply an operation to the entry of that name, or else to the list's selection."""
     operation = OPERATIONS[key]
-    if not _is_for_selection(request, operation):
-        words, has_changed = operation.act(request, name)
-        if has_changed:
-            _log(request, key, [name or f"{request.text('prefix')}*"], words)
-        return Receipt(words, "good" if has_changed else "warn", "" if key == "remove" else name)
-    reached, changed, errors, stop, last = 0, 0, list[Exception](), "", ""
+    if _is_for_selection(request, operation):
+        return _perform_on_selection(request, key)
+    if isinstance(result := operation.act(request, [name])[name], Exception):
+        raise result
+    words, has_changed = result
+    request.log(key, _changes({name or f"{request.text('prefix')}*": result}))
+    return Receipt(words, "good" if has_changed else "warn", "" if key == "remove" else name)
+
+
+def _perform_on_selection(request: Request, key: str) -> Receipt:
+    operation, results, stop = OPERATIONS[key], dict[str, Result | Exception](), ""
     deadline = time.monotonic() + _LONGEST_REQUEST
     try:
         for batch in batches(_selection(request), _AT_ONCE):
-            if last and request.text("all") and time.monotonic() > deadline:
+            if results and request.text("all") and time.monotonic() > deadline:
                 stop = "A page cannot wait for more."
                 break
-            for names, (done, failed) in _in_parts(request, operation, batch):
-                _log(request, key, done, operation.bulk_result.format("this entry"))
-                reached, changed, last = reached + len(names), changed + len(done), names[-1]
-                errors += failed
+            for some in _in_parts(request, operation, batch):
+                request.log(key, _changes(some))
+                results |= some
     except EXPECTED as error:
-        if not last:
+        if not results:
             raise
         # An outage would stop the rest too, and the user must still learn what was done.
         stop = str(error)
+    changed, last = len(_changes(results)), max(results, default="")
+    errors = [each for each in results.values() if isinstance(each, Exception)]
     words = operation.bulk_result.format(counted(changed, "entry", "entries"))
-    if unchanged := reached - changed - len(errors):
+    if unchanged := len(results) - changed - len(errors):
         words += f" For {unchanged:,} there was nothing to do."
     if errors:
         words += f" It failed for {len(errors):,}. {' '.join(map(str, errors[:_MOST_NAMED]))}"
@@ -118,16 +120,13 @@ def perform(request: Request, key: str, name: str) -> Receipt:
     return Receipt(words, tone, stopped_after=last if stop and request.text("all") else "")
 
 
-def _in_parts(
-    request: Request, operation: Operation, names: Sequence[str]
-) -> Iterator[tuple[Sequence[str], BatchResult]]:
+def _in_parts(request: Request, operation: Operation, names: Sequence[str]) -> Iterator[Results]:
     """Act on a batch. One entry can get it refused, so it is then halved until that is found."""
-    assert operation.act_on_batch
     try:
-        yield names, operation.act_on_batch(request, names)
+        yield operation.act(request, names)
     except (InvalidSchedule, UnknownEntry) as error:
         if len(names) == 1:
-            yield names, ([], [error])
+            yield {names[0]: error}
         else:
             yield from _in_parts(request, operation, names[: len(names) // 2])
             yield from _in_parts(request, operation, names[len(names) // 2 :])
@@ -140,18 +139,32 @@ def _is_for_selection(request: Request, operation: Operation) -> bool:
 def _selection(request: Request) -> Iterable[str]:
     """Return the names that were ticked in the list, or its matches as they are needed."""
     if request.text("all"):
-        after = checked_text(request.text("after")) or None
-        return matching_names(request.schedule._context, chosen_filter(request), after)
+        after = request.text("after") or None
+        return (
+            entry.name for entry in request.schedule.scan(**chosen_filters(request), after=after)
+        )
     if not request.form.get("selected"):
         raise InvalidSchedule("No entry is selected. Tick some in the list, or “Select all”.")
     # The names are percent-encoded, since a browser would alter the line breaks in a form's value.
     return dict.fromkeys(map(unquote, request.form["selected"]))
 
 
-def _log(request: Request, key: str, subjects: Sequence[str], words: str) -> None:
-    for subject in subjects:
-        log_change(request.user, request.host, key, subject)
-    request.log(key, subjects, words)
+def _changes(results: Results) -> dict[str, str]:
+    """Return what was done, in words, to each entry that has changed."""
+    return {name: each[0] for name, each in results.items() if isinstance(each, tuple) and each[1]}
+
+
+def _singly(act: Callable[[Request, str], Result]) -> Callable[[Request, Sequence[str]], Results]:
+    """Adapt an operation that the list does not offer, and so is only ever given one name."""
+    return lambda request, names: {name: act(request, name) for name in names}
+
+
+def _results(names: Sequence[str], changed: Sequence[str], done: str, not_done: str) -> Results:
+    """The words may have {!r} for the entry's name."""
+    return {
+        name: (done.format(name), True) if name in changed else (not_done.format(name), False)
+        for name in names
+    }
 
 
 def _entry(request: Request, name: str) -> EntryView:
@@ -165,15 +178,9 @@ def _note_and_end(request: Request) -> dict[str, Any]:
     return {"note": request.text("note").strip(), "until": until, "by": request.user}
 
 
-def _pause(request: Request, name: str) -> Result:
-    has_changed = request.schedule.pause(name, **_note_and_end(request))
-    pause = _entry(request, name).pause
-    state = f"It has been paused {since_and_why(pause)}" if pause else "The pause has ended."
-    return state if has_changed else f"Nothing was changed. {state}", has_changed
-
-
-def _pause_batch(request: Request, names: Sequence[str]) -> BatchResult:
-    return pausing.pause(request.schedule._context, names, **_note_and_end(request)), []
+def _pause(request: Request, names: Sequence[str]) -> Results:
+    changed = pausing.pause(request.schedule._context, names, **_note_and_end(request))
+    return _results(names, changed, "Paused.", "Nothing was changed: it was paused for that long.")
 
 
 def _pause_outlook(request: Request, name: str) -> Iterator[str]:
@@ -181,13 +188,9 @@ def _pause_outlook(request: Request, name: str) -> Iterator[str]:
         yield f"It has been paused {since_and_why(pause)}"
 
 
-def _resume(request: Request, name: str) -> Result:
-    has_changed = request.schedule.resume(name)
-    return "Resumed." if has_changed else "Nothing was changed: it was not paused.", has_changed
-
-
-def _resume_batch(request: Request, names: Sequence[str]) -> BatchResult:
-    return pausing.resume(request.schedule._context, names), []
+def _resume(request: Request, names: Sequence[str]) -> Results:
+    changed = pausing.resume(request.schedule._context, names)
+    return _results(names, changed, "Resumed.", "Nothing was changed: it was not paused.")
 
 
 def _hold(request: Request, name: str) -> Result:
@@ -212,18 +215,20 @@ def _release(request: Request, name: str) -> Result:
     return "Released." if has_changed else "Nothing was changed: it was not held.", has_changed
 
 
-def _run(request: Request, name: str) -> Result:
-    outcome = request.schedule.run_now(name)
-    return f"One run has been sent, for {clock_time(outcome.last)}. {outcome.detail}".strip(), True
-
-
-def _run_batch(request: Request, names: Sequence[str]) -> BatchResult:
+def _run(request: Request, names: Sequence[str]) -> Results:
     context = request.schedule._context
     found = {each.name: each for each, _ in context.definitions(names) if isinstance(each, Entry)}
     # `require` raises, with the reason why an entry cannot be sent.
-    results = by_hand.run_now(context, [found.get(n) or context.require(n) for n in names])
-    errors = {name: each for name, each in results.items() if isinstance(each, Exception)}
-    return [name for name in names if name not in errors], [*errors.values()]
+    entries = {name: found.get(name) or context.require(name) for name in names}
+    return {
+        name: each if isinstance(each, Exception) else _sent(each, entries[name])
+        for name, each in by_hand.run_now(context, [*entries.values()]).items()
+    }
+
+
+def _sent(outcome: Outcome, entry: Entry) -> Result:
+    planned = clock_time(to_datetime(outcome.last, entry.trigger.zone))
+    return f"One run has been sent, for {planned}. {outcome.detail}".strip(), True
 
 
 def _run_outlook(request: Request, name: str) -> Iterator[str]:
@@ -274,23 +279,14 @@ def _repair(request: Request, name: str, *, dry_run: bool = False) -> Result:
     return f"{counted(done.sent, 'run')} {fate} sent, planned for {times}.", True
 
 
-def _cancel(request: Request, name: str, *, dry_run: bool = False) -> Result:
-    cancelled = request.schedule.cancel(name, dry_run=dry_run)
-    return cancelled.summary, bool(cancelled)
-
-
-def _cancel_batch(request: Request, names: Sequence[str]) -> BatchResult:
+def _cancel(request: Request, names: Sequence[str]) -> Results:
     results = pausing.cancel(request.schedule._context, names, dry_run=False)
-    return [cancelled.name for cancelled in results if cancelled], []
+    return {cancelled.name: (cancelled.summary, bool(cancelled)) for cancelled in results}
 
 
-def _remove(request: Request, name: str) -> Result:
-    has_changed = request.schedule.remove(name, version=request.text("version") or None)
-    return f"{name!r} has been removed." if has_changed else f"{name!r} was gone.", has_changed
-
-
-def _remove_batch(request: Request, names: Sequence[str]) -> BatchResult:
-    return edits.remove(request.schedule._context, names, None), []
+def _remove(request: Request, names: Sequence[str]) -> Results:
+    gone = edits.remove(request.schedule._context, names, request.text("version") or None)
+    return _results(names, gone, "{!r} has been removed.", "{!r} was gone.")
 
 
 def entry_form(request: Request) -> EntryForm:
@@ -299,15 +295,14 @@ def entry_form(request: Request) -> EntryForm:
     if request.is_post:
         return EntryForm.open(request.schedule, name, _typed(request.form))
     # A link may fill in the form for a new entry, as with any model in Django's admin.
-    form = EntryForm.open(request.schedule, name)
-    return form if name else form.fill(_typed(request.query))
+    if name is None:
+        return EntryForm(request.schedule, None, _typed(request.query))
+    return EntryForm.open(request.schedule, name)
 
 
 def entry_form_as_sent(request: Request) -> EntryForm:
     """Return a form that only shows what was typed, for when the store cannot be asked."""
-    form = EntryForm(request.schedule, request.text("entry") or None).fill(_typed(request.form))
-    form.tasks = sorted({*form.tasks, request.text("task")} - {""})
-    return form
+    return EntryForm(request.schedule, request.text("entry") or None, _typed(request.form))
 
 
 def _typed(arguments: Mapping[str, Sequence[str]]) -> dict[str, str]:
@@ -316,10 +311,6 @@ def _typed(arguments: Mapping[str, Sequence[str]]) -> dict[str, str]:
 
 def _save(request: Request, name: str) -> Result:
     form = entry_form(request)
-    if form.errors:
-        raise Failure(
-            400, "Nothing was saved", form.errors.get("", "Correct what is marked below.")
-        )
     effect, changed = form.save(), (form.fields[key].label for key in form.changed)
     words = {"added": "Added.", "updated": f"Changed {', '.join(changed)}."}
     return words.get(effect, "Nothing was changed: it was so already."), effect in words
@@ -339,12 +330,11 @@ OPERATIONS = {
         _run_outlook,
         suits=lambda entry: not entry.problem,
         bulk_result="Sent a run of {}.",
-        act_on_batch=_run_batch,
     ),
     "rerun": Operation(
         "Rerun",
         "run",
-        _rerun,
+        _singly(_rerun),
         "The run is executed again, for the same period and with the present arguments. "
         "Of a fan-out, only the keys that failed are.",
         _rerun_outlook,
@@ -352,10 +342,10 @@ OPERATIONS = {
     "repair": Operation(
         "Repair",
         "run",
-        _repair,
+        _singly(_repair),
         "Each run in the gaps is sent once, oldest first. Runs that someone chose to skip, such "
         "as by a pause, are left out.",
-        lambda request, name: iter([_repair(request, name, dry_run=True)[0]]),
+        lambda request, name: [_repair(request, name, dry_run=True)[0]],
     ),
     "pause": Operation(
         "Pause",
@@ -367,7 +357,6 @@ OPERATIONS = {
         suits=lambda entry: not entry.pause,
         fields=_UNTIL_AND_NOTE,
         bulk_result="Paused {}.",
-        act_on_batch=_pause_batch,
     ),
     "resume": Operation(
         "Resume",
@@ -377,12 +366,11 @@ OPERATIONS = {
         _pause_outlook,
         suits=lambda entry: entry.pause,
         bulk_result="Resumed {}.",
-        act_on_batch=_resume_batch,
     ),
     "hold": Operation(
         "Hold",
         "pause",
-        _hold,
+        _singly(_hold),
         "Nothing is sent until the hold ends. The runs stay owed, and are then sent as missed "
         "runs. A hold that is given again with a later end is extended.",
         _held,
@@ -395,7 +383,7 @@ OPERATIONS = {
     "release": Operation(
         "Release",
         "pause",
-        _release,
+        _singly(_release),
         "The hold ends, and the runs that it kept back are sent as missed runs.",
         _held,
         suits=lambda entry: entry.hold and entry.hold.name,
@@ -405,13 +393,14 @@ OPERATIONS = {
         "pause",
         _cancel,
         "Runs that are owed, queued or running are cancelled. Later runs go on as planned.",
-        lambda request, name: iter([_cancel(request, name, dry_run=True)[0]]),
+        lambda request, name: [request.schedule.cancel(name, dry_run=True).summary],
         suits=lambda entry: True,
         bulk_result="Cancelled the runs of {}.",
-        act_on_batch=_cancel_batch,
     ),
-    "add": Operation("Add entry", "add", _save),
-    "edit": Operation("Edit", "change", _save, suits=lambda entry: entry.source == "stored"),
+    "add": Operation("Add entry", "add", _singly(_save)),
+    "edit": Operation(
+        "Edit", "change", _singly(_save), suits=lambda entry: entry.source == "stored"
+    ),
     "remove": Operation(
         "Remove",
         "delete",
@@ -420,6 +409,5 @@ OPERATIONS = {
         "This cannot be undone.",
         suits=lambda entry: entry.source == "stored",
         bulk_result="Removed {}.",
-        act_on_batch=_remove_batch,
     ),
 }

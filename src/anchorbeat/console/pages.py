@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import datetime, tzinfo
 from functools import partial
 from hashlib import sha256
@@ -17,7 +16,7 @@ from anchorbeat.console import display
 from anchorbeat.console.forms import allowed_tasks, in_plain_words, zone_names
 from anchorbeat.console.operations import (
     OPERATIONS,
-    chosen_filter,
+    chosen_filters,
     entry_form,
     entry_form_as_sent,
     outlook,
@@ -56,24 +55,31 @@ def respond(request: Request, page: str) -> Response:
     if page in _FORMS:
         # Both addresses lead to one form, so the permission must follow what that form will do.
         page = "edit" if request.text("entry") else "add"
+    needed = OPERATIONS[page].permission if page in OPERATIONS else "view"
+    if needed not in request.permissions and page not in _ASSETS:
+        detail = f"This needs the permission anchorbeat.{needed}_entry."
+        return _failed(request, page, request.refusal or Failure(403, "Not allowed", detail))
     try:
-        needed = OPERATIONS[page].permission if page in OPERATIONS else "view"
-        if needed not in request.permissions and page not in _ASSETS:
-            detail = f"This needs the permission anchorbeat.{needed}_entry."
-            raise request.refusal or Failure(403, "Not allowed", detail)
         return PAGES[page](request)
     except EXPECTED as error:
-        failure = Failure.of(error)
-        title = "" if page == "forecast" else failure.headline
-        return _render(request, "failure.html", title, failure=failure)
+        return _failed(request, page, Failure.of(error))
+
+
+def _failed(request: Request, page: str, failure: Failure) -> Response:
+    """The forecast is fetched into a page that is already open, so it has no title."""
+    return _render(
+        request, "failure.html", "" if page == "forecast" else failure.headline, failure=failure
+    )
 
 
 def list_page(request: Request) -> Page:
-    chosen = asdict(chosen_filter(request))
-    del chosen["finished"]
-    after, before = request.text("after") or None, request.text("before") or None
-    chosen |= {"after": after, "before": before, "last": bool(request.text("last"))}
-    return request.schedule.page(**chosen, limit=_number(request, "limit", 50, 1, 1000))
+    return request.schedule.page(
+        **chosen_filters(request),
+        after=request.text("after") or None,
+        before=request.text("before") or None,
+        last=bool(request.text("last")),
+        limit=_number(request, "limit", 50, 1, 1000),
+    )
 
 
 def explanation_of(request: Request) -> Explanation:
@@ -154,44 +160,51 @@ def _next_runs(request: Request) -> Response:
 
 def _operation(key: str, request: Request) -> Response:
     """Show an operation's form, or carry it out. If that fails, the form stays as it was sent."""
-    operation, failure, is_editing = OPERATIONS[key], None, key in _FORMS
+    if not request.is_post or request.text("preview"):
+        return _form(request, key)
     # The form's own "name" field names a new entry, so the one being edited is called "entry".
-    edited = request.text("entry") if is_editing else ""
-    name = edited or (request.text("name").strip() if key == "add" else request.text("name"))
-    if request.is_post and not request.text("preview"):
-        try:
-            done, receipt = act_once(request, partial(perform, request, key, name))
-            if receipt.failure:
-                raise Failure(*receipt.failure)
-        except EXPECTED as error:
-            failure = Failure.of(error)
-        else:
-            page = "entry" if receipt.name else "overview"
-            page = page if "view" in request.permissions else key
-            query = {"name": receipt.name, "done": done, **_list_query(request, key)}
-            if receipt.stopped_after:
-                # The same form comes next, for the rest, so that no entry is acted on twice.
-                page = key
-                query |= {field: request.text(field) for field in operation.fields}
-                query |= {"all": "1", "after": receipt.stopped_after}
-            return Response("", 303, headers={"Location": _link(request, page, **query).unescape()})
-    values: dict[str, Any] = {
-        "token": new_token(request.schedule),
-        "operation": operation,
-        "name": edited,
-    }
+    name = request.text("entry" if key == "edit" else "name")
     try:
-        shown_ = entry_form(request) if is_editing else outlook(request, operation)
+        act = partial(perform, request, key, name.strip() if key == "add" else name)
+        done, receipt = act_once(request, act)
+    except EXPECTED as error:
+        return _form(request, key, Failure.of(error))
+    if receipt.failure:
+        return _form(request, key, Failure(*receipt.failure))
+    page = "entry" if receipt.name else "overview"
+    query = {"name": receipt.name, "done": done, **_list_query(request, key)}
+    if receipt.stopped_after:
+        # The same form comes next, for the rest, so that no entry is acted on twice.
+        query |= {field: request.text(field) for field in OPERATIONS[key].fields}
+        query |= {"all": "1", "after": receipt.stopped_after}
+    if receipt.stopped_after or "view" not in request.permissions:
+        page = key
+    return Response("", 303, headers={"Location": _link(request, page, **query).unescape()})
+
+
+def _form(request: Request, key: str, failure: Failure | None = None) -> Response:
+    operation, is_editing = OPERATIONS[key], key in _FORMS
+    try:
+        form = entry_form(request) if is_editing else outlook(request, operation)
     except EXPECTED as error:
         if not (failure or (is_editing and request.is_post)):
             raise
         # The store is down or the entry has gone, and what the user has typed must not be lost.
         failure = failure or Failure.of(error)
-        shown_ = entry_form_as_sent(request) if is_editing else []
-    # A hold on one entry needs no prefix.
-    fields = {k: field for k, field in operation.fields.items() if not (name and k == "prefix")}
-    template, title = ("edit.html" if is_editing else "confirm.html"), operation.label
-    return _render(request, template, title, **values, form=shown_, fields=fields, failure=failure)
+        form = entry_form_as_sent(request) if is_editing else []
+    name = request.text("entry" if is_editing else "name")
+    return _render(
+        request,
+        "edit.html" if is_editing else "confirm.html",
+        operation.label,
+        token=new_token(request.schedule),
+        operation=operation,
+        name=name,
+        form=form,
+        # A hold on one entry needs no prefix.
+        fields={k: field for k, field in operation.fields.items() if not (name and k == "prefix")},
+        failure=failure,
+    )
 
 
 def _asset(text: str, kind: str, request: Request) -> Response:

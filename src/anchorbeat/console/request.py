@@ -1,6 +1,7 @@
 """What a host tells the console about a request, and how a form is made to act only once."""
 
 import json
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from celery.exceptions import ImproperlyConfigured
 
 from anchorbeat.control import Schedule
+from anchorbeat.control.formatting import log_change
 from anchorbeat.control.views import EntryView
 from anchorbeat.errors import (
     AnchorbeatError,
@@ -42,21 +44,21 @@ _STATUSES: dict[type[Exception], tuple[int, str]] = {
 # A form can be sent for this many seconds after it was shown. Its receipt is kept twice as long,
 # so that a repeat is recognised also by a web server whose clock differs.
 _TOKEN_LASTS = 86_400
+# The time at which it was shown, and a random part.
+_TOKEN = "[0-9]{10}[0-9a-f]{16}"
 # For how many seconds the second press of a button waits to learn what the first one did.
 _PATIENCE = 20
 
 
-class Failure(AnchorbeatError):
-    """An error with an HTTP status, and words for the visitor."""
+class Failure(NamedTuple):
+    """Why a request cannot be answered: an HTTP status, and words for the visitor."""
 
-    def __init__(self, status: int, headline: str, detail: str) -> None:
-        super().__init__(f"{headline}. {detail}")
-        self.status, self.headline, self.detail = status, headline, detail
+    status: int
+    headline: str
+    detail: str
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
-        if isinstance(error, Failure):
-            return error
         status, headline = next(v for kind, v in _STATUSES.items() if isinstance(error, kind))
         return cls(status, headline, str(error))
 
@@ -98,8 +100,10 @@ class Request(ABC):
         """Return the address at which an entry that mirrors a database row is edited."""
         return None
 
-    def log(self, operation: str, subjects: Sequence[str], words: str) -> None:  # noqa: B027
-        """Record a change to some entries in the host's own log, if it keeps one."""
+    def log(self, operation: str, changes: Mapping[str, str]) -> None:
+        """Log each entry that an operation has changed. `changes` says how, by the entry's name."""
+        for subject in changes:
+            log_change(self.user, self.host, operation, subject)
 
 
 class Receipt(NamedTuple):
@@ -136,11 +140,9 @@ def act_once(request: Request, act: Callable[[], Receipt]) -> tuple[str, Receipt
     """
     repository, token = request.schedule._context.writable, request.text("token")
     now = request.schedule.now().timestamp()
-    if not (len(token) == 26 and token.isascii() and token.isalnum() and token[:10].isdecimal()):
-        token = "0"
-    if abs(now - int(token[:10])) > _TOKEN_LASTS:
-        raise Failure(
-            400, "Nothing was changed", "The form was too old. Check it, and send it again."
+    if not re.fullmatch(_TOKEN, token) or abs(now - int(token[:10])) > _TOKEN_LASTS:
+        raise InvalidSchedule(
+            "Nothing was changed, as the form was too old. Check it, and send it again."
         )
     # Someone who goes back to a form and alters it means another change, with the same token.
     content = json.dumps([request.query, request.form], sort_keys=True)
@@ -164,8 +166,7 @@ def act_once(request: Request, act: Callable[[], Receipt]) -> tuple[str, Receipt
     try:
         receipt = act()
     except EXPECTED as error:
-        failure = Failure.of(error)
-        receipt = Receipt("", failure=(failure.status, failure.headline, failure.detail))
+        receipt = Receipt("", failure=Failure.of(error))
     # If the store fails just now, the change has still been made, and must not look refused.
     with suppress(StoreUnavailable):
         repository.transact(lambda tx: tx.put(RECEIPTS, key, json.dumps(receipt)))
@@ -174,6 +175,6 @@ def act_once(request: Request, act: Callable[[], Receipt]) -> tuple[str, Receipt
 
 def receipt_of(request: Request, key: str) -> Receipt | None:
     """The address holds only a receipt's key, so a link cannot put words of its own on a page."""
-    is_key = len(key) == 42 and key.isascii() and key.isalnum()
+    is_key = re.fullmatch(_TOKEN + "[0-9a-f]{16}", key)
     body = request.schedule._context.repository.get(RECEIPTS, key) if is_key else None
     return Receipt(*json.loads(body)) if body else None

@@ -147,6 +147,6 @@ class Json(_Handler, BaseApiHandler):
         except EXPECTED as error:
             failure = Failure.of(error)
             self.set_status(failure.status)
-            kind, answer = "text/plain", clean(str(failure))
+            kind, answer = "text/plain", clean(f"{failure.headline}. {failure.detail}")
         self.set_header("Content-Type", f"{kind}; charset=UTF-8")
         self.finish(answer)

@@ -80,9 +80,9 @@ def test_a_stale_edit_and_a_taken_name_are_refused(world):
     world.schedule.add("a", world.report, every("1 hour"))
     opened, checked = EntryForm.open(world.schedule, "a").values, edited(world, args="[1]")
     world.schedule.add("a", world.report, every("2 hours"))
-    assert "has been changed" in EntryForm.open(world.schedule, "a", opened).errors[""]
-    with pytest.raises(StaleEdit):
-        checked.save()
+    for form in (EntryForm.open(world.schedule, "a", opened), checked):
+        with pytest.raises(StaleEdit, match="has been changed"):
+            form.save()
     version = EntryForm.open(world.schedule, "a").values["version"]
     assert list(EntryForm.open(world.schedule, data=NEW | {"version": version}).errors) == ["name"]
 

@@ -1,6 +1,6 @@
 """The admin's side of the console: its permissions, its addresses and its log of changes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +50,9 @@ class _Request(Request):
         row = entry.periodic_task_id
         return self._other_page("django_celery_beat_periodictask_change", row) if row else None
 
-    def log(self, operation: str, subjects: Sequence[str], words: str) -> None:
+    def log(self, operation: str, changes: Mapping[str, str]) -> None:
+        """Write to the admin's own log too."""
+        super().log(operation, changes)
         LogEntry.objects.bulk_create(
             LogEntry(
                 user=self.account,
@@ -61,7 +63,7 @@ class _Request(Request):
                 action_flag={"add": ADDITION, "remove": DELETION}.get(operation, CHANGE),
                 change_message=clean(words),
             )
-            for subject in subjects
+            for subject, words in changes.items()
         )
 
     def _other_page(self, view: str, *parts: object) -> str | None:

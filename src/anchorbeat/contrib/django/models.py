@@ -68,9 +68,6 @@ class RecurrenceField(models.Field):
         value = super().value_from_object(obj)
         return _as_text(value) if isinstance(value, Recurrence) else value
 
-    def value_to_string(self, obj: models.Model) -> Any:
-        return self.value_from_object(obj)
-
     def validate(self, value: Any, model_instance: models.Model) -> None:
         super().validate(value, model_instance)
         if value:

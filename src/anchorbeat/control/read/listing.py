@@ -100,15 +100,6 @@ def matching(
     return islice(filter(chosen.passes, found), limit)
 
 
-def matching_names(
-    context: ControlContext, chosen: Filter, after: str | None = None
-) -> Iterable[str]:
-    """Yield the names that pass a filter, reading no more of each entry than it takes to tell."""
-    if chosen.health or chosen.state:
-        return (each.entry.name for each in matching(context, chosen, after))
-    return _candidates(context, chosen, chosen.query._replace(past=after, limit=PAGE))
-
-
 def page_of(
     context: ControlContext, chosen: Filter, past: str | None, limit: int, *, reverse: bool
 ) -> Page:
