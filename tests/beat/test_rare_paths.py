@@ -58,7 +58,7 @@ def test_a_trigger_that_hangs_does_not_keep_other_runs_from_history(monkeypatch)
         rig.worker.work()
         settler.settle(replica.context, "default")
         assert [each.state for each in rig.repository.get(HISTORY, "fine").sent] == ["succeeded"]
-        assert len(replica.context.unanswered) == 1
+        assert [answer.done() for answer, _ in replica.context.asked.values()] == [False]
     finally:
         opened.set()
 

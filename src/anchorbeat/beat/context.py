@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -86,10 +87,10 @@ class Context:
     # function that is given each batch of messages once it has been checkpointed.
     may_send: Callable[[str], bool] = lambda schedule: True
     on_sent: Callable[[Sequence[OutgoingMessage]], object] = lambda messages: None
-    # The calls that chores have made to users' own triggers and that have not returned, by the
-    # trigger's fingerprint. Such a trigger is not called again meanwhile, so one that hangs takes
-    # up only one thread.
-    unanswered: dict[str, Iterator[None]] = field(default_factory=dict)
+    # The answer to the last question that a chore has put to a user's own trigger, and the job that
+    # works it out, by the trigger's fingerprint. A trigger is not asked again until it has
+    # answered, so one that hangs takes up only one thread.
+    asked: dict[str, tuple[Future[int | None], Iterator[None]]] = field(default_factory=dict)
 
     def entry(self, name: str, stored: str | None) -> Entry | None:
         """Return the entry of a name, given its row if it has one. The code wins over the store."""

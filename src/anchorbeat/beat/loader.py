@@ -202,8 +202,8 @@ class Loader:
             last = remembered.last
         elif entry.has_own_trigger or progress.phase != "next":
             return
-        elif (last := entry.trigger.before(reached + 1)) is not None and entry.due(last) > reached:
-            last = entry.trigger.before(last)
+        else:
+            last = entry.last_due_before(reached + 1)
         if last is not None and progress.position < entry.position_of(last) <= reached:
             progress.move_past(entry, last)
 

@@ -87,7 +87,7 @@ def _reasons_to_skip(
     entry: Entry, after: int, now: int, pauses: Pauses, pause: Pause | None
 ) -> Iterator[tuple[int, Reason, str]]:
     """Yield how far to skip, and why. `pause` is the one over the first owed run, if any."""
-    newest = _last_due_before(entry, now + 1) or after
+    newest = entry.last_due_before(now + 1) or after
     if pause and pause.cancels:
         yield pause.until or now, "cancelled", pause.note
     elif pause:
@@ -112,7 +112,7 @@ def _missed(
             following = trigger.after(pause.until or now)
         return following is not None and entry.due(following) <= now
 
-    missed = _last_due_before(entry, now - policy.grace)
+    missed = entry.last_due_before(now - policy.grace)
     if missed is not None and (missed := min(missed, newest)) > after:
         if policy.catch_up in ("all", None):
             if (expired := _last_expired(entry, missed, now)) is not None:
@@ -135,13 +135,6 @@ def _missed(
         yield newest - 1, "overlap", ""
 
 
-def _last_due_before(entry: Entry, instant: int) -> int | None:
-    planned = entry.trigger.before(instant)
-    if planned is not None and entry.due(planned) >= instant:
-        return entry.trigger.before(planned)
-    return planned
-
-
 def _last_expired(entry: Entry, missed: int, now: int) -> int | None:
     """Return the last missed run whose message, had it left on time, would have expired by now."""
     expires = entry.options.get("expires", entry.task_expires)
@@ -149,7 +142,7 @@ def _last_expired(entry: Entry, missed: int, now: int) -> int | None:
     # Celery takes 0 for no expiry, and a date is the same for every run.
     if not isinstance(seconds, int | float) or not 0 < seconds * SECOND < now:
         return None
-    expired = _last_due_before(entry, now - round(seconds * SECOND))
+    expired = entry.last_due_before(now - round(seconds * SECOND))
     return None if expired is None else min(expired, missed)
 
 

@@ -167,8 +167,6 @@ class Entry:
 
     @property
     def lazy_arguments(self) -> list[Any]:
-        if self.stored:
-            return []
         return [value for value in (*self.args, *self.kwargs.values()) if is_lazy(value)]
 
     @property
@@ -187,6 +185,13 @@ class Entry:
         # A delay that looks random, and on which every process agrees.
         digest = blake2b(f"{planned}:{self.name}".encode(), digest_size=8).digest()
         return planned + int.from_bytes(digest) % (longest + 1)
+
+    def last_due_before(self, instant: int) -> int | None:
+        """Return the planned time of the last run that is sent before an instant."""
+        planned = self.trigger.before(instant)
+        if planned is not None and self.due(planned) >= instant:
+            return self.trigger.before(planned)
+        return planned
 
     def position_of(self, planned: int) -> int:
         """Return a run's place among the entry's runs. A late one-off's is when it was added."""

@@ -124,19 +124,16 @@ def _forget(
     if progress and entry:
         is_back |= not entry.trigger.once or progress.first_due(entry) is not None
     kept_until = declared.left_at + _KEPT_AFTER_LEAVING if declared and declared.left_at else 0
-    if progress and now < kept_until and not is_back:
-        _pass_sent_runs(tx, name, progress, running, now)
-        progress.phase, progress.due = "spent", kept_until
-        tx.put(PROGRESS, name, progress)
-        tx.delete(name, PAUSES, FAILING)
-        return
-    if progress and (is_back or running):
+    if progress and (is_back or running or now < kept_until):
         progress.phase, progress.due = "spent", now + HOUR
-        if not is_back:  # A run that it was in the middle of sending can now be settled.
-            progress.position, progress.begun = max(progress.position, now), None
-        tx.put(PROGRESS, name, progress)
-        if entry and is_back:
+        if not is_back:
+            _pass_sent_runs(tx, name, progress, running, now)
+            if now < kept_until:
+                progress.due = kept_until
+                tx.delete(name, PAUSES, FAILING)
+        elif entry:
             tx.put(INBOX, new_key(), Changed([name], entry.policy.schedule))
+        tx.put(PROGRESS, name, progress)
         return
     tx.delete(name, PROGRESS, DECLARED, PAUSES, HEALTH_CHANGES)
     # After a rename, the old name's ledger leads workers to the new one and expires by itself, so

@@ -21,8 +21,8 @@ _RECOVERY_PERIOD = 5 * SECOND
 
 @dataclass(eq=False)
 class _Chore:
-    # Does a bounded amount of work, and returns whether more is waiting.
-    work: Callable[[], bool]
+    # Does a bounded amount of work, and returns True if more is waiting.
+    work: Callable[[], bool | None]
     period: int
     # Asked in the loop, because waking a thread that finds nothing costs more than the question.
     may_have_work: Callable[[], bool] = lambda: True
@@ -80,23 +80,21 @@ class Chores:
         dispatchers = ((each.schedule, each.dispatcher) for each in list(self._electors.values()))
         return {schedule: one.store_identity for schedule, one in dispatchers if one}
 
-    def recover(self) -> bool:
+    def recover(self) -> None:
         led = self._led()
         try:
             self.recovery.run(list(led), next(iter(led.values()), ""))
         except StoreUnavailable:
             self.recovery.note_store_failure()
             raise
-        return False
 
-    def _inspect(self) -> bool:
+    def _inspect(self) -> None:
         led = self._led()
         for schedule in led:
             if elector := self._electors.get(schedule):
                 elector.watch_standbys()
         self._auditor.audit(led)
         health.report_hanging(self._context)
-        return False
 
     def sweep(self) -> bool:
         led = self._led()

@@ -352,22 +352,19 @@ class _Timed(WrappedTrigger):
 
     def _ask(self, question: Callable[[], int | None]) -> int | None:
         """Triggers of one class are not asked again while one of them has not answered."""
-        kind, unanswered = self.fingerprint, self.context.unanswered
-        if kind in unanswered:
+        kind, asked = self.fingerprint, self.context.asked
+        if kind in asked and not asked[kind][0].done():
             raise TimeoutError
         answer: Future[int | None] = Future()
 
         def ask() -> Iterator[None]:
             try:
-                try:
-                    value = question()
-                finally:
-                    del unanswered[kind]
-                answer.set_result(value)
+                answer.set_result(question())
             except Exception as error:
                 answer.set_exception(error)
             yield from ()
 
-        unanswered[kind] = job = self.context.offload(ask(), (_Timed, kind))
+        job = self.context.offload(ask(), (_Timed, kind))
+        asked[kind] = answer, job
         next(job, None)
         return answer.result(_TRIGGER_TIMEOUT_SECONDS)
