@@ -241,11 +241,13 @@ def test_other_tools_forms_are_read(recurrence, chosen, times):
 @pytest.mark.parametrize(
     ("declare", "text", "advice"),
     [
-        (cron, "@every 1h30m", "every('1 hour 30 minutes')"),
-        (cron, "rate(5 minutes)", "every('5 minutes')"),
+        (cron, "@every 1h30m", "every('@every 1h30m')"),
+        (cron, "rate(5 minutes)", "every('rate(5 minutes)')"),
         (cron, "Mon..Fri *-*-* 09:00:00", "cron('00 09 * * MON-FRI')"),
-        (every, "*-02~03 8:00:30", "cron('00 8 L-2 02 *', second='30')"),
+        (every, "*-02~03 8:00:30", "cron('*-02~03 8:00:30')"),
+        (cron, "*-02~03 8:00:30", "cron('00 8 L-2 02 *', second='30')"),
         (cron, "weekday at 9am", "every('weekday at 9am')"),
+        (cron, "last friday of the month", "every('last friday of the month')"),
         (cron, "0 9 * * 1-5 /usr/bin/backup", "command, leave it out"),
     ],
 )

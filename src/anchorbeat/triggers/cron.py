@@ -40,11 +40,9 @@ from anchorbeat.triggers.cron_syntax import (
     read_field,
     without_hashes,
 )
-from anchorbeat.triggers.intervals import read_length
 
 _LONGEST_EXPRESSION = 1000
 _CRON = re.compile(r"@(?!EVERY| ?\d)|#|CRON ?\(|.*\*|[\dH?,/()-]+ [\dH#?,/()-]+( \S+){3}")
-_COMMAND = re.compile(r"(?:^| )[.~]?/|[>$|_]|\.[A-Z]")
 _WIDELY_READ = re.compile(r"\*(/\d+)?|(,?(\d+(-\d+|#\d|L)?|LW?)\b)+")
 _WRAPPED = re.compile(r"CRON ?\( ?(.*?) ?\)")
 _HASHED_DATES = {"WEEKLY": "* * H", "MONTHLY": "H * *", "YEARLY": "H H *", "ANNUALLY": "H H *"}
@@ -168,11 +166,13 @@ def _read_cron(expression: str, second: str, is_celerys: bool) -> Cron:
     cron = Cron(_ALIASES.get(text, text), _tidied(second), is_celerys)
     try:
         if len(cron.expression.split()) != len(FIELDS):
-            raise InvalidSchedule(_about_length(expression, text))
+            raise InvalidSchedule(_about_length(text))
         cron.for_entry(None)._read()
         _check_hashed_dates(cron)
     except InvalidSchedule as error:
-        raise InvalidSchedule(f"cron({shown(expression)}): {error}") from None
+        in_every = f". For words, a length or a calendar rule, write every({shown(expression)})"
+        advice = "" if looks_like_cron(text) else in_every
+        raise InvalidSchedule(f"cron({shown(expression)}): {error}{advice}") from None
     return cron
 
 
@@ -197,13 +197,9 @@ def _unwrapped(text: str) -> str:
     return next((each.expression for each in found if not each.bounds), match[1])
 
 
-def _about_length(expression: str, text: str) -> str:
+def _about_length(text: str) -> str:
     if (fields := len(text.split())) > len(FIELDS):
         return f"it has {fields} fields, which tools read differently: {_in_five(text)}"
-    if "FREQ=" in text:
-        return f"it is a calendar rule: write every({shown(expression)})"
-    if length := read_length(expression):
-        return f"it is a length of time: write every({str(length)!r})"
     if systemd := from_systemd(text):
         return f"it is from systemd: write {systemd}"
     if fields == 1 and text[0] in "@#":
@@ -212,8 +208,6 @@ def _about_length(expression: str, text: str) -> str:
 
 
 def _in_five(text: str) -> str:
-    if _COMMAND.search(text.split(maxsplit=len(FIELDS))[-1]):
-        return "if the rest is a command, leave it out"
     tools: dict[str, list[str]] = {}
     for each in equivalents(text.split()):
         with suppress(InvalidSchedule):
@@ -221,7 +215,8 @@ def _in_five(text: str) -> str:
             tools.setdefault(str(each), []).append(each.tool)
     advice = [f"if it is from {' or '.join(names)}, write {call}" for call, names in tools.items()]
     return "; ".join(advice) or (
-        "write five, with weekdays by name, since Quartz and AWS count Sunday as 1. "
+        "if the rest is a command, leave it out. "
+        "Otherwise write five, with weekdays by name, since Quartz and AWS count Sunday as 1. "
         "Give seconds as second=, and years as start= and until="
     )
 

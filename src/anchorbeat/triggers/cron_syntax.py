@@ -167,8 +167,6 @@ def _between(field: Field, low: str, high: str) -> list[int]:
 def _number(field: Field, text: str) -> int:
     if text in field.names:
         return field.names[text]
-    if text == "R":
-        _refuse(field, text, "a random value would differ in every process, so use H")
     if not text.isdecimal() or int(text) not in field.values:
         named = f", or a name such as {next(iter(field.names))[:3]}" if field.names else ""
         _refuse(field, text, f"use {field.values[0]} to {field.values[-1]}{named}")

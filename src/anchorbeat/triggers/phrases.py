@@ -17,11 +17,9 @@ from anchorbeat.triggers.datetimes import DEFAULT_ANCHOR, portable
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_local, to_reading
 from anchorbeat.triggers.intervals import Interval, Length
 from anchorbeat.triggers.phrase_grammar import ALL_DAYS, Clauses, read_clauses
-from anchorbeat.triggers.phrase_tokens import NotUnderstood
 from anchorbeat.triggers.rrule import CalendarRule, ListedTimes, Parts
 from anchorbeat.triggers.rrule_syntax import MOST_COUNTED
 
-_LONGEST_PHRASE = 1000
 _SHORTEST_MONTH = 28
 _ONE_DAY = Length(0, DAY, on_calendar=True)
 
@@ -32,8 +30,6 @@ _ONE_HOUR = Length(0, HOUR, on_calendar=False)
 def read_phrase(value: str, start: date | None) -> Interval | CalendarRule:
     """Raise NotUnderstood for a text that is no phrase."""
     text = " ".join(value.split())
-    if len(text) > _LONGEST_PHRASE:
-        raise NotUnderstood("it is too long")
     said, times = _read(text)
     if length := _length_alone(said):
         return Interval(length)
@@ -213,8 +209,6 @@ def _steps(length: Length, said: Clauses) -> ListedTimes:
         words += f" at {describe.listed([f':{n:02}' for n in said.offsets])}"
     if said.window:
         words += f" from {_shown(first)} to {_shown(last)}"
-    if not times:
-        raise InvalidSchedule("no run falls in its window: widen it")
     # As in cron: hours that are named keep to the wall clock, and other steps to real time.
     in_real_time = step < HOUR or not said.window
     return ListedTimes(words, tuple(sorted({at % DAY for at in times})), in_real_time)

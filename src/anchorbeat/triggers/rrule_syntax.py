@@ -13,7 +13,6 @@ from anchorbeat.triggers.zones import zone_of
 DAY_CODES = ("MO", "TU", "WE", "TH", "FR", "SA", "SU")
 MOST_COUNTED = 10_000
 
-_LONGEST_RULE = 10_000
 # Each part's lowest and highest number. Where negative ones count from the end, zero is invalid.
 _LIMITS = {
     "INTERVAL": (1, 10_000),
@@ -34,10 +33,8 @@ _BY_DAY = re.compile(rf"([+-]?(?:[1-4]?[1-9]|[1-5]0|5[1-3]))?({'|'.join(DAY_CODE
 
 def read_rrule(value: str) -> tuple[CalendarRule, dict[str, Any]] | None:
     """If a text is a rule, return it, and as keywords what DTSTART, UNTIL and EXDATE say."""
-    if "FREQ" not in value[:_LONGEST_RULE].upper():
+    if "FREQ" not in value.upper():
         return None
-    if len(value) > _LONGEST_RULE:
-        raise InvalidSchedule(f"it is too long: use at most {_LONGEST_RULE:,} characters")
     rules, starts, excluded = [], [], []
     for line in re.sub(r"\s*([;,=:])\s*", r"\1", value).split():
         head = match[1] if (match := _HEAD.match(line)) else ""

@@ -12,8 +12,6 @@ from datetime import UTC, date, datetime
 from functools import lru_cache
 from typing import Any
 
-from dateutil.rrule import rrulebase
-
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import Pattern, Rule
@@ -72,12 +70,21 @@ _VAGUE_ZONE = re.compile(
     r"[ECMP][SD]?T|A[ECW][SD]T|[BIJ]ST|[CEW]EST|Eastern|Central|Mountain|Pacific", re.IGNORECASE
 )
 _LONGEST_SEARCHED = 300
+_LONGEST_RULE = 10_000
 _BOUND = re.compile(
     rf"(?: ?, ?| )(?:(from|starting|until|ending|except)(?: on| at| from| the end of)? (?={_DATE})"
     r"|(counted) from )",
     re.IGNORECASE,
 )
 _KEYWORDS = {"until": "until", "ending": "until", "except": "exclude"}
+
+# A dateutil `rrule` is not taken as an object. Without a dtstart it starts when it is made, and
+# nothing shows whether it was given one.
+_USE_INSTEAD = (
+    "use seconds, a timedelta, a length such as '10 minutes' or 'PT1H', a phrase such as "
+    "'monday at 9am' or 'last weekday of the month', an RFC 5545 rule as text, "
+    "or an object with next_after"
+)
 
 
 def every_rule(value: object, **keywords: Any) -> Rule:
@@ -88,7 +95,8 @@ def every_rule(value: object, **keywords: Any) -> Rule:
         return _from_text(value, keywords)
     if callable(getattr(value, "next_after", None)) and not isinstance(value, type):
         return _repeating(OwnPattern(Foreign(value)), **keywords)
-    raise InvalidSchedule(f"{shown(value)} is not an interval: {_remedy(value)}")
+    remedy = "to run once, write at(...)" if isinstance(value, date) else _USE_INSTEAD
+    raise InvalidSchedule(f"{shown(value)} is not an interval: {remedy}")
 
 
 def cron_rule(expression: object, *, second: Any = None, **keywords: Any) -> Rule:
@@ -96,15 +104,7 @@ def cron_rule(expression: object, *, second: Any = None, **keywords: Any) -> Rul
     if isinstance(expression, str) and (len(expression.split()) not in (1, 5) or "=" in expression):
         text, written = split_zone(expression)
         expression, keywords = text, _merged(expression, written, keywords)
-    try:
-        pattern = read_cron(expression, second)
-    except InvalidSchedule:
-        if isinstance(expression, str) and _is_phrase(expression):
-            raise InvalidSchedule(
-                f"cron({shown(expression)}): it is in words: write every({shown(expression)})"
-            ) from None
-        raise
-    return _repeating(pattern, **keywords)
+    return _repeating(read_cron(expression, second), **keywords)
 
 
 def crontab_rule(fields: Iterable[Collection[int]], *, tz: Any = None) -> Rule:
@@ -140,11 +140,15 @@ def _from_text(value: str, given: dict[str, Any]) -> Rule:
     keywords = _merged(value, written, given)
     if length := read_length(text):
         return _repeating(Interval(length), **keywords)
+    if len(text) > _LONGEST_RULE:
+        raise InvalidSchedule(
+            f"{shown(text)} is not an interval: use at most {_LONGEST_RULE:,} characters"
+        )
     start = _start(keywords.get("start"))
     try:
         pattern, written = read_rrule(text) or (read_phrase(text, start), {})
     except NotUnderstood as error:
-        remedy = _other_kind(text) or f"{error}; {_remedy(value)}"
+        remedy = _other_kind(text) or f"{error}; {_USE_INSTEAD}"
         raise InvalidSchedule(f"{shown(value)} is not an interval: {remedy}") from None
     except InvalidSchedule as error:
         raise InvalidSchedule(f"every({shown(text)}): {error}") from None
@@ -224,33 +228,11 @@ def _refuse_if_empty(rule: Repeating) -> None:
         )
 
 
-def _is_phrase(text: str) -> bool:
-    try:
-        return isinstance(read_phrase(text, None), CalendarRule)
-    except InvalidSchedule:
-        return False
-
-
 def _other_kind(text: str) -> str | None:
     """Return advice for a text that was given to `every()`, but is meant for `at()` or `cron()`."""
     if _ONE_OFF.fullmatch(text):
         return f"to run once, write at({shown(text)})"
-    if systemd := from_systemd(text):
-        return f"it is from systemd, so write {systemd}"
     return f"it looks like cron, so write cron({shown(text)})" if looks_like_cron(text) else None
-
-
-def _remedy(value: object) -> str:
-    if isinstance(value, date):
-        return "to run once, write at(...)"
-    if isinstance(value, rrulebase):
-        # Without a dtstart it starts when it is made, and nothing shows whether it was given one.
-        return "write the rule as text, as in every('FREQ=WEEKLY;BYDAY=MO', start='09:00')"
-    return (
-        "use seconds, a timedelta, a length such as '10 minutes' or 'PT1H', a phrase such as "
-        "'monday at 9am' or 'last weekday of the month', an RFC 5545 rule, "
-        "or an object with next_after"
-    )
 
 
 # What makes each kind of rule, and the keys that go with it.
