@@ -108,8 +108,6 @@ def _given(app: Any) -> dict[str, tuple[str, Any]]:
 @cache
 def _recognize(spelling: str, plain: str) -> str | None:
     """Return the field that a setting is for, or None if the setting is someone else's."""
-    if not plain.startswith(_PREFIX[0]):
-        return None
     known = [_PREFIX + name for name in _READERS]
     if plain in known:
         return plain.removeprefix(_PREFIX)

@@ -78,16 +78,15 @@ def mistyped_options(app: Celery, task: str, options: Mapping[str, Any]) -> Iter
 
 def task_problems(app: Celery, name: str) -> Iterator[str]:
     task = app.tasks.get(name)
-    if task is None or not is_called_as_it_is(task):
+    # A task class with a `__call__` of its own may await the function, or iterate over it.
+    if task is None or type(task).__call__ is not Task.__call__:
         return
-    if is_async(task_body(task)) and is_celerys_pool(app.conf.worker_pool):
+    body = task_body(task)
+    is_async = inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body)
+    if is_async and _is_celerys_pool(app.conf.worker_pool):
         yield f"{unawaited_problem(task)}, and name that pool in the setting worker_pool"
-    elif inspect.isgeneratorfunction(task_body(task)):
+    elif inspect.isgeneratorfunction(body):
         yield f"{name} has a yield, so calling it runs none of its code: return a list"
-
-
-def is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
 def unawaited_problem(task: Task) -> str:
@@ -97,14 +96,9 @@ def unawaited_problem(task: Task) -> str:
     )
 
 
-def is_celerys_pool(pool: str | type) -> bool:
+def _is_celerys_pool(pool: str | type) -> bool:
     path = ALIASES.get(pool) or pool if isinstance(pool, str) else pool.__module__
     return path.startswith("celery.concurrency.")
-
-
-def is_called_as_it_is(task: Task) -> bool:
-    """Tell whether a task's class lacks a `__call__` of its own, which might await it."""
-    return type(task).__call__ is Task.__call__
 
 
 @lru_cache(maxsize=1024)
@@ -188,9 +182,8 @@ def sending_problems(app: Celery, task: Task | None, call: Call) -> Iterator[str
         yield f"{call.task} cannot be routed: {describe_error(error)}"
     serializer = options.get("serializer") or app.conf.task_serializer
     # Celery dumps pydantic models itself, and an override may convert anything.
-    if task and type(task).apply_async is not Task.apply_async:
-        return
-    if any(hasattr(value, "model_dump") for value in (*args, *kwargs.values())):
+    has_override = task and type(task).apply_async is not Task.apply_async
+    if has_override or any(hasattr(value, "model_dump") for value in (*args, *kwargs.values())):
         return
     try:
         serialization.dumps((args, kwargs), serializer)

@@ -31,21 +31,18 @@ from anchorbeat.settings import Settings, app_zone
 
 def declared_entries(app: Celery) -> dict[str, Entry]:
     """Import the app's task modules and return its entries, or raise for the first problem."""
-
-    def stop(problem: InvalidSchedule) -> None:
-        raise problem
-
-    return _read(app, stop)
+    entries, problems = _read(app)
+    if problems:
+        raise problems[0]
+    return entries
 
 
 def declaration_problems(app: Celery) -> list[str]:
     """Return every reason that `declared_entries` has to raise."""
-    problems: list[InvalidSchedule] = []
     try:
-        _read(app, problems.append)
+        return [str(problem) for problem in _read(app)[1]]
     except InvalidSchedule as problem:  # Raised while importing, so the rest cannot be read.
-        problems.append(problem)
-    return [str(problem) for problem in problems]
+        return [str(problem)]
 
 
 def ignored_keys(app: Celery) -> Iterator[str]:
@@ -61,7 +58,7 @@ def ignored_keys(app: Celery) -> Iterator[str]:
         yield f"Entry {shown(name)}: anchorbeat does not know the key {shown(key)}, and ignores it"
 
 
-def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, Entry]:
+def _read(app: Celery) -> tuple[dict[str, Entry], list[InvalidSchedule]]:
     import_tasks(app)
     app.finalize()
     items = app.conf.beat_schedule or {}
@@ -69,6 +66,7 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
         raise InvalidSchedule(f"beat_schedule is {shown(items)}: use a dict of entries by name")
     zone = app_zone(app)
     entries: dict[str, Entry] = {}
+    problems: list[InvalidSchedule] = []
 
     def add(label: Any, read: Callable[..., Entry], *parts: Any) -> None:
         try:
@@ -77,7 +75,8 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
             cause = str(error) if isinstance(error, InvalidSchedule) else repr(error)
             problem = InvalidSchedule(f"Entry {shown(_label_of(label, parts[0]))}: {cause}")
             problem.__cause__ = error
-            return report(problem)
+            problems.append(problem)
+            return
         for lazy in () if entry.is_plain else entry.lazy_arguments:
             # Beat calls lazy arguments on threads, with one pool for each underlying function.
             lazy.__wrapped__ = getattr(lazy, "_func", lazy.__call__)
@@ -85,8 +84,7 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
         if first is not entry:
             tasks = " and ".join(dict.fromkeys([first.task, entry.task]))
             message = f"Two entries are named {shown(entry.name)} (for {tasks})"
-            report(InvalidSchedule(f"{message}: give each its own with name="))
-        return None
+            problems.append(InvalidSchedule(f"{message}: give each its own with name="))
 
     read_item = ItemReader(app, zone).entry
     for key, item in items.items():
@@ -96,16 +94,15 @@ def _read(app: Celery, report: Callable[[InvalidSchedule], None]) -> dict[str, E
     if BACKEND_CLEANUP not in entries and _results_need_cleaning(app):
         nightly = {"schedule": crontab(minute=0, hour=4), "options": {"expires": 12 * 3600}}
         add(BACKEND_CLEANUP, read_item, {"task": BACKEND_CLEANUP, **nightly})
-    for message in (*_rename_problems(entries), *swallowed_refusals(app)):
-        report(InvalidSchedule(message))
-    for label in never_tasks():
-        report(
-            InvalidSchedule(
-                f"{label} has a schedule but is not a task: add @app.task or @shared_task (or "
-                "register the class), and use functools.wraps in any decorator between the two"
-            )
+    problems += map(InvalidSchedule, (*_rename_problems(entries), *swallowed_refusals(app)))
+    problems += [
+        InvalidSchedule(
+            f"{label} has a schedule but is not a task: add @app.task or @shared_task (or "
+            "register the class), and use functools.wraps in any decorator between the two"
         )
-    return entries
+        for label in never_tasks()
+    ]
+    return entries, problems
 
 
 def _rename_problems(entries: Mapping[str, Entry]) -> Iterator[str]:
