@@ -20,7 +20,6 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from celery import Celery, Task, _state, shared_task
-from celery.canvas import Signature
 from celery.exceptions import NotRegistered
 from celery.local import PromiseProxy, Proxy
 
@@ -59,14 +58,11 @@ def decorate(target: Any, recurrence: Recurrence) -> None:
         _on_shared_tasks.append((inner, recurrence))
     elif isinstance(inner, Task):
         _add(inner, _Mark(recurrence))
-    elif isinstance(target, Signature):
-        raise InvalidSchedule(
-            f"a signature cannot be decorated: call app.add_periodic_task(schedule, {target!r})"
-        )
-    # Celery makes no task of what has no name, such as a `partial`.
+    # Celery makes no task of what has no name, such as a `partial` or a signature.
     elif not (callable(target) and hasattr(target, "__dict__") and hasattr(target, "__name__")):
         raise InvalidSchedule(
-            f"{shown(target)} cannot be scheduled: decorate a task, and give arguments as args="
+            f"{shown(target)} cannot be scheduled: decorate a task, and give arguments as args=. "
+            "For a signature, call app.add_periodic_task(schedule, signature)"
         )
     else:
         name = getattr(target, "__qualname__", type(target).__qualname__)

@@ -45,15 +45,14 @@ def make_entry(
         task = target["task"]
         args += check.arguments(target.get("args"))
         if target.get("kwargs"):
-            kwargs = {**_unrolled(target)["kwargs"], **kwargs}
+            kwargs = {**_unrolled(target["kwargs"]), **kwargs}
         if target.get("options"):
             options = check.sending_options({**target["options"], **options})
     else:
         raise InvalidSchedule(f"{shown(target)} is not a task: use a task, its name or a signature")
     trigger = recurrence.rule.bind(name, zone)
     entry = Entry(name, trigger, task, args, kwargs, options, recurrence.policy, stored=stored)
-    if entry.policy.immediately or entry.policy.renamed_from or entry.policy.deadline:
-        _refuse_unworkable(entry)
+    _refuse_unworkable(entry)
     return _with_canvas(entry) if task in CANVASES else entry
 
 
@@ -63,17 +62,13 @@ def with_task_expiry(app: Celery, entry: Entry) -> Entry:
 
 
 def _refuse_unworkable(entry: Entry) -> None:
-    policy, is_polled = entry.policy, isinstance(entry.trigger, Polled)
+    policy, trigger = entry.policy, entry.trigger
     if policy.renamed_from == entry.name:
         raise InvalidSchedule("renamed_from= is its own name: give the name that it had before")
-    if policy.immediately and entry.trigger.once:
+    if policy.immediately and (trigger.once or isinstance(trigger, Polled)):
         raise InvalidSchedule(
-            "immediately=True would make a one-off run twice: remove it, or give the present time"
-        )
-    if policy.immediately and is_polled:
-        raise InvalidSchedule(
-            "immediately=True cannot work with a schedule whose own is_due decides: "
-            "remove it, or use every() or cron()"
+            "immediately=True would make a one-off run twice, and cannot work with a schedule "
+            "whose own is_due decides: remove it, or use every() or cron()"
         )
     if policy.deadline and policy.deadline <= policy.jitter:
         raise InvalidSchedule(
@@ -83,26 +78,26 @@ def _refuse_unworkable(entry: Entry) -> None:
 
 def _with_canvas(entry: Entry) -> Entry:
     kind, keys = CANVASES[entry.task]
-    rest = dict(_unrolled({"kwargs": entry.kwargs})["kwargs"])
+    rest = _unrolled(entry.kwargs)
     parts = {key: rest.pop(key) for key in keys if key in rest}
-    if kind == "chord" and not parts.get("body"):
-        raise InvalidSchedule("the chord has no body: write chord(header, body), or use a group")
-    if not parts.get(keys[0]):
-        raise InvalidSchedule(f"the {kind} is empty: give it at least one task")
+    if not parts.get(keys[0]) or (kind == "chord" and not parts.get("body")):
+        raise InvalidSchedule(
+            f"the {kind} is empty or has no body: "
+            "give it at least one task, and write a chord as chord(header, body)"
+        )
     canvas = Signature(entry.task, kwargs=parts, subtask_type=kind)
     return replace(entry, kwargs=rest, canvas=canvas)
 
 
-def _unrolled(signature: Mapping[str, Any]) -> dict[str, Any]:
+def _unrolled(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy in which the generators that Celery reads lazily have become lists."""
 
     def unroll(value: Any) -> Any:
         if isinstance(value, Signature):
-            return _unrolled(value)
+            return {**value, "kwargs": _unrolled(value.get("kwargs") or {})}
         has_steps = type(value) in (list, tuple) and any(isinstance(v, Signature) for v in value)
         if has_steps or isinstance(value, _regen):
             return [unroll(item) for item in value]
         return value
 
-    kwargs = signature.get("kwargs") or {}
-    return {**signature, "kwargs": {key: unroll(value) for key, value in kwargs.items()}}
+    return {key: unroll(value) for key, value in kwargs.items()}

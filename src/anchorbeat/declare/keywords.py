@@ -101,11 +101,10 @@ def amended(policy: Policy, keywords: Mapping[str, Any]) -> Policy:
 
 
 def entry_name(value: object) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise InvalidSchedule(f"{shown(value)} cannot be a name: use a text that is not blank")
-    if len(value) > LONGEST_NAME:
+    if not isinstance(value, str) or not value.strip() or len(value) > LONGEST_NAME:
         raise InvalidSchedule(
-            f"the name {shown(value)} has {len(value)} characters: use at most {LONGEST_NAME}"
+            f"{shown(value)} cannot be a name: "
+            f"use a text that is not blank, of at most {LONGEST_NAME} characters"
         )
     if not value.isascii() and re.search("[\ud800-\udfff]", value):
         raise InvalidSchedule(
@@ -115,8 +114,6 @@ def entry_name(value: object) -> str:
 
 
 def arguments(value: Any) -> tuple[Any, ...]:
-    if type(value) in (tuple, list):
-        return tuple(value)
     if not value and not isinstance(value, int | float):
         return ()
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
@@ -143,13 +140,6 @@ def sending_options(value: Any) -> Mapping[str, Any]:
 
 def _invalid(keyword: str, value: object, wanted: str) -> InvalidSchedule:
     return InvalidSchedule(f"{keyword}={shown(value)} is not valid: use {wanted}")
-
-
-def _renamed_from(value: object) -> str:
-    try:
-        return entry_name(value)
-    except InvalidSchedule as error:
-        raise InvalidSchedule(f"renamed_from: {error}") from None
 
 
 def _callback(keyword: str, value: Any) -> Any:
@@ -300,7 +290,7 @@ _ROWS = [
         "text",
         "Renamed from",
         "The entry's earlier name.",
-        check=_renamed_from,
+        check=entry_name,
         in_forms=False,
     ),
     Keyword(

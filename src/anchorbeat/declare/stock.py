@@ -51,9 +51,11 @@ def read_schedule(value: Any, app: Celery) -> Recurrence:
         return Recurrence(every_rule(value), _LATEST)
     if hasattr(value, "next_after") or not hasattr(value, "is_due"):
         return Recurrence(every_rule(value))
-    if isinstance(value, type) or not hasattr(value, "now"):
+    lacks_is_due = getattr(value.is_due, "__func__", None) is schedules.BaseSchedule.is_due
+    if isinstance(value, type) or not hasattr(value, "now") or lacks_is_due:
         raise InvalidSchedule(
-            f"{shown(value)} is not a schedule: use an instance of a Celery schedule class"
+            f"{shown(value)} is not a schedule: "
+            "use an instance of a Celery schedule class that has an is_due method"
         )
     value.app = app  # As stock beat does: the schedule's clock and zone are the app's.
     if _is_plain(value, schedules.schedule):
@@ -63,8 +65,6 @@ def read_schedule(value: Any, app: Celery) -> Recurrence:
     if _is_plain(value, schedules.solar) and not clock_shift(value):
         solar = {"solar": value.event, "latitude": value.lat, "longitude": value.lon}
         return Recurrence(rule_from_json(solar), _LATEST)
-    if getattr(value.is_due, "__func__", None) is schedules.BaseSchedule.is_due:
-        raise InvalidSchedule(f"{shown(value)} never says that it is due: give it an is_due method")
     return Recurrence(PolledRule(value), _LATEST)
 
 
@@ -107,11 +107,8 @@ def _crontab(value: Any, app: Celery) -> Rule:
         zone = now.tzinfo
     else:
         zone = value.remaining_delta(value.maybe_make_aware(now))[0].tzinfo
-    return crontab_rule(_fields(value), tz=_other_than_apps(zone, app))
-
-
-def _fields(value: Any) -> tuple[frozenset[int], ...]:
-    return tuple(frozenset(getattr(value, field)) for field in CRONTAB_FIELDS)
+    fields = (getattr(value, field) for field in CRONTAB_FIELDS)
+    return crontab_rule(fields, tz=_other_than_apps(zone, app))
 
 
 def _other_than_apps(zone: tzinfo, app: Celery) -> tzinfo | None:

@@ -43,15 +43,11 @@ _MONTHS = {
 def read_moment(value: object, what: str, *, time_alone: bool = False) -> date:
     """Return a datetime, or a date if that is all there is."""
     moment = _parsed(value, what) if isinstance(value, str) else value
-    if isinstance(moment, time):
-        if not time_alone:
-            raise InvalidSchedule(
-                f"{what}={shown(value)} has no date: write it as '2030-01-31 09:00'"
-            )
+    if isinstance(moment, time) and time_alone:
         moment = datetime.combine(DEFAULT_ANCHOR, moment)
     if not isinstance(moment, date):
         raise InvalidSchedule(
-            f"{what}={shown(value)} is not a date or time that can be read in only one way: "
+            f"{what}={shown(value)} has no date, or cannot be read in exactly one way: "
             "write the year first, a 24-hour time and no zone's name, "
             "as in '2030-01-31' or '2030-01-31 21:00'"
         )

@@ -6,6 +6,7 @@ A length is read from a number, a timedelta, ISO 8601 or words. The runs of an `
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import time, timedelta
 from decimal import Decimal
@@ -104,16 +105,13 @@ def read_length(value: object) -> Length | None:
 
 def duration(value: object, what: str) -> int:
     """Return the microseconds of a keyword such as `grace`."""
-    try:
-        length = read_length(value)
-    except InvalidSchedule as error:
-        raise InvalidSchedule(f"{what}={error}") from None
-    if length is None or length.months:
-        raise InvalidSchedule(
-            f"{what}={shown(value)} is not a fixed length of time: "
-            "use seconds, a timedelta, or words such as '5 minutes' or '30 days'"
-        )
-    return length.microseconds
+    with suppress(InvalidSchedule):
+        if (length := read_length(value)) and not length.months:
+            return length.microseconds
+    raise InvalidSchedule(
+        f"{what}={shown(value)} is not a fixed length of time, above zero and up to {_MOST_YEARS} "
+        "years: use seconds, a timedelta, or words such as '5 minutes' or '30 days'"
+    )
 
 
 @lru_cache(maxsize=4096)
