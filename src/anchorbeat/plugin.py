@@ -44,10 +44,9 @@ def tie_beat_to_worker(sender: Any, **_: Any) -> None:
 
 class _LoadedOnUse(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        from anchorbeat.cli import COMMANDS
+        from anchorbeat.cli import GROUP
 
-        for command in COMMANDS:
-            self.add_command(command)
+        self.commands = GROUP.commands
         return super().parse_args(ctx, args)
 
 

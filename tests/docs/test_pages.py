@@ -14,7 +14,7 @@ from celery.utils.dispatch import Signal
 
 import anchorbeat
 from anchorbeat import errors, signals
-from anchorbeat.cli import COMMANDS
+from anchorbeat.cli import GROUP
 from anchorbeat.declare.keywords import Keywords
 from anchorbeat.model.outcome import SENT, SKIPS
 from anchorbeat.model.record import RunState
@@ -68,7 +68,7 @@ NAMES = {
     "declaring.md": [*Keywords.__annotations__],
     "guarantees.md": get_args(RunState),
     "overlap.md": names_in(signals, lambda value: isinstance(value, Signal)),
-    "command-line.md": [*(command.name for command in COMMANDS), *SENT, *SKIPS],
+    "command-line.md": [*GROUP.commands, *SENT, *SKIPS],
     "architecture.md": [
         codec.table.name for codec in vars(tables).values() if isinstance(codec, Codec)
     ],
@@ -84,7 +84,7 @@ def test_every_name_has_its_place(page):
 def test_commands_are_typed_as_they_must_be(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "schedule.json").touch()
-    commands = {command.name: command for command in COMMANDS if command.name != "flower"}
+    commands = {name: command for name, command in GROUP.commands.items() if name != "flower"}
     pattern = rf"^[$* ]*celery -A \w+ schedule ((?:{'|'.join(commands)})\b.*)"
     lines = [line for page in PAGES for line in re.findall(pattern, page.read_text(), re.M)]
     assert lines

@@ -1,8 +1,6 @@
 """The subcommands of `celery schedule`: thin views over `Schedule`."""
 
 from anchorbeat.cli import changing, reading, sending  # noqa: F401
-from anchorbeat.cli.command import COMMANDS
+from anchorbeat.cli.command import GROUP
 
-__all__ = ["COMMANDS"]
-
-COMMANDS.append(sending.flower)
+__all__ = ["GROUP"]

@@ -16,6 +16,7 @@ from anchorbeat.cli.command import (
     current_app,
     everything_option,
     fail,
+    prefix_option,
     progress_bar,
     system_user,
     wants_json,
@@ -51,10 +52,11 @@ def _option(keyword: Keyword) -> Callable[[Callable[..., None]], Callable[..., N
     word = keyword.name.replace("_", "-")
     if keyword.kind == "flag":
         return click.option(f"--{word}/--no-{word}", default=None, help=keyword.help)
-    is_count = keyword.kind == "count"
-    metavar = "N" if is_count else "|".join(keyword.choices) or keyword.kind.upper()
     return click.option(
-        f"--{word}", metavar=metavar, type=int if is_count else str, help=keyword.help
+        f"--{word}",
+        metavar="|".join(keyword.choices) or keyword.kind.upper(),
+        type=int if keyword.kind == "count" else str,
+        help=keyword.help,
     )
 
 
@@ -194,7 +196,6 @@ def _outlook(schedule: Schedule, name: str) -> str:
 _note = click.option("-m", "--note", default="", help="Why, for whoever finds it so.")
 _until = click.option("--until", metavar="TIME", help="When it ends. A date is its whole day.")
 _by = click.option("--by", default=system_user, help="Who does it. The default is your user name.")
-_prefix = click.option("--prefix", default="", help="Only entries whose names start so.")
 _name = click.option("--name", help="Only the entry with exactly this name.")
 
 
@@ -224,7 +225,7 @@ def resume(schedule: Schedule, name: str) -> None:
 
 
 @command("hold", is_change=True)
-@_prefix
+@prefix_option
 @_name
 @_note
 @_until
@@ -244,7 +245,7 @@ def hold(
 
 
 @command("release", is_change=True)
-@_prefix
+@prefix_option
 @_name
 def release(schedule: Schedule, prefix: str, name: str | None) -> None:
     """End a hold. Owed runs follow their catch_up."""

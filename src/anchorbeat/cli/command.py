@@ -13,7 +13,6 @@ import os
 import shutil
 import sys
 import textwrap
-import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
 from functools import wraps
@@ -22,6 +21,7 @@ from itertools import chain, count, islice
 from typing import Any, NoReturn, TextIO
 
 import click
+import wcwidth
 from celery import Celery
 from celery.exceptions import ImproperlyConfigured
 
@@ -37,9 +37,10 @@ from anchorbeat.model.stdlib import batches
 FAILED = 1
 UNAVAILABLE = 69
 
-# Each subcommand, once its module has been imported.
-COMMANDS: list[click.Command] = []
+# Has each subcommand, once its module has been imported.
+GROUP = click.Group()
 
+prefix_option = click.option("--prefix", default="", help="Only entries whose names start so.")
 everything_option = click.option(
     "--everything", is_flag=True, help="Confirm that every stored entry is meant."
 )
@@ -74,10 +75,9 @@ def command(
             if is_change and not options.get("dry_run"):
                 _log_use(name, options)
 
-        made = click.command(name)(invoke)
+        made = GROUP.command(name)(invoke)
         if json_help:
             made.params.append(click.Option(["--json", "as_json"], is_flag=True, help=json_help))
-        COMMANDS.append(made)
         return made
 
     return decorate
@@ -156,10 +156,12 @@ _LINES_AT_ONCE = 200
 _ROWS_MEASURED = 1000
 
 
-def say(text: str = "", **style: Any) -> None:
+def say(*lines: str, **style: Any) -> None:
     is_styled = style and not click.get_current_context().obj.no_color
     if not wants_json():
-        write_lines([click.style(clean(text), **style) if is_styled else clean(text)])
+        write_lines(
+            click.style(clean(text), **style) if is_styled else clean(text) for text in lines
+        )
 
 
 def warn(text: str) -> None:
@@ -196,14 +198,14 @@ def write_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
 def print_paragraph(text: str, label: str = "", **style: Any) -> None:
     """Print indented text, which on a terminal is wrapped. An empty text prints nothing."""
     first = _GUTTER + label
-    for line in textwrap.wrap(
+    lines = textwrap.wrap(
         clean(text),
         _columns() or sys.maxsize,
         initial_indent=first,
         subsequent_indent=" " * len(first),
         break_on_hyphens=False,
-    ):
-        say(line, **style)
+    )
+    say(*lines, **style)
 
 
 def print_facts(facts: dict[str, str]) -> None:
@@ -229,7 +231,7 @@ def print_table(
         return
     is_long = len(table) > _ROWS_MEASURED
     filled = [n for n in range(len(header)) if is_long or any(row[n] for row in table[1:])]
-    widths = {n: max(_width(row[n]) for row in table) for n in filled}
+    widths = {n: max(wcwidth.width(row[n]) for row in table) for n in filled}
     cut = [n for n in filled if header[n] in shorten and _columns()]
     excess = sum(widths.values()) + len(_GUTTER) * (len(filled) - 1) - _columns()
     for _ in range(excess if cut else 0):
@@ -248,15 +250,8 @@ def _columns() -> int:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else 0
 
 
-def _width(text: str) -> int:
-    """Count the screen's columns: two for a Chinese character, and none for an accent."""
-    if text.isascii():
-        return len(text)
-    visible = (char for char in text if unicodedata.category(char) not in ("Mn", "Me"))
-    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in visible)
-
-
 def _fitted(text: str, width: int, *, may_cut: bool) -> str:
-    while may_cut and _width(text) > width:
-        text = text[: min(width, len(text) - 2)] + "…"
-    return text.ljust(width if text.isascii() else width + len(text) - _width(text))
+    """Widths are in the screen's columns: two for a Chinese character, and none for an accent."""
+    if may_cut and wcwidth.width(text) > width:
+        text = wcwidth.clip(text, 0, width - 1).rstrip() + "…"
+    return wcwidth.ljust(text, width)

@@ -10,6 +10,7 @@ import click
 from anchorbeat.cli.command import (
     FAILED,
     command,
+    prefix_option,
     print_facts,
     print_json,
     print_paragraph,
@@ -33,11 +34,10 @@ from anchorbeat.triggers.instants import SECOND, to_datetime
 _HOW_MANY = click.IntRange(1, 100_000)
 
 _at_option = click.option("--at", metavar="TIME", help="Look ahead from this time, not from now.")
-_prefix_option = click.option("--prefix", default="", help="Only names that start with this.")
 
 
 @command("list")
-@_prefix_option
+@prefix_option
 @click.option("--search", default="", help="Only names, descriptions or tasks that contain this.")
 @click.option("--task", default="", help="Only the entries of this task, by its whole name.")
 @click.option(
@@ -99,17 +99,17 @@ def show(schedule: Schedule, name: str) -> None:
         print_facts(_facts(entry, now))
     _print_findings(explanation.findings)
     if explanation.next_runs:
-        say()
+        say("")
         _print_times("Next runs", explanation.next_runs, now)
     if explanation.history:
-        say()
+        say("")
         _print_outcomes(explanation.history, now, with_names=False)
 
 
 @command("next")
 @click.argument("expression", required=False)
 @click.option("-n", "--limit", type=_HOW_MANY, metavar="N", default=10, help="How many runs.")
-@_prefix_option
+@prefix_option
 @_at_option
 @click.option("--tz", metavar="ZONE", help="The expression's zone, if not the app's.")
 @click.option("--name", default="", help="The entry name that hashed cron fields go by.")
@@ -209,7 +209,7 @@ def _facts(entry: EntryView, now: datetime) -> dict[str, str]:
 
 def _print_findings(findings: Sequence[str]) -> None:
     if findings:
-        say()
+        say("")
     for finding in findings:
         print_paragraph(finding)
 
@@ -263,11 +263,9 @@ def status(schedule: Schedule, max_lag: str, lag_only: bool) -> None:
     for each in report.schedules:
         _print_schedule(each, schedule.now(), report.problems)
     _print_runs(report)
-    say()
-    for warning in (warnings := [*_warnings(report)]):
-        say(warning, fg="yellow")
-    for problem in report.problems:
-        say(problem, fg="red")
+    warnings = [*_warnings(report)]
+    say("", *warnings, fg="yellow")
+    say(*report.problems, fg="red")
     if not report.healthy:
         raise click.exceptions.Exit(FAILED)
     replicas = (one for each in report.schedules for one in (each.leader, *each.standbys) if one)
@@ -297,8 +295,7 @@ def check(schedule: Schedule, remote: tuple[str, ...], stored: bool) -> None:
     """Find mistakes in the entries and settings, with no server."""
     problems = schedule.check(remote=remote, stored=stored)
     print_json({"ok": not problems, "problems": problems})
-    for problem in problems:
-        say(problem)
+    say(*problems)
     if problems:
         say(f"{counted(len(problems), 'problem')}.", fg="red")
         raise click.exceptions.Exit(FAILED)
@@ -320,8 +317,7 @@ def _warnings(report: Status) -> Iterator[str]:
 def _print_runs(report: Status) -> None:
     age = f", the oldest for {span(report.oldest_queued_seconds)}" if report.queued else ""
     unserved = (f"{q.name or 'unknown'} ({counted(q.runs, 'run')})" for q in report.unserved_queues)
-    say()
-    say("Unfinished runs", bold=True)
+    say("", "Unfinished runs", bold=True)
     print_facts(
         {
             "Queued": f"{report.queued:,}{age}",
@@ -336,8 +332,7 @@ def _print_schedule(schedule: ScheduleStatus, now: datetime, problems: tuple[str
     leader, behind = schedule.leader, schedule.entries_behind
     runs = counted(schedule.runs_owed, "run")
     owed = f"{runs} owed by {counted(behind, 'entry', 'entries')}"
-    say()
-    say(f"Schedule {schedule.name!r}", bold=True)
+    say("", f"Schedule {schedule.name!r}", bold=True)
     print_facts(
         {
             "Leader": leader.name if leader else "none",

@@ -12,6 +12,7 @@ import click
 
 from anchorbeat.app.schedulers import runs_periodic_tasks
 from anchorbeat.cli.command import (
+    GROUP,
     answer,
     command,
     current_app,
@@ -108,12 +109,14 @@ def _send_range(
     if not dry_run:
         with progress_bar("Runs", result.sent) as bar:
             result = send(progress=bar.update)
-    vetoed = f" Its `when` said no to {result.vetoed:,}." if result.vetoed else ""
-    copies = f" Left out {result.already_sent:,} {left_out}." if result.already_sent else ""
-    if result.not_yielded:
-        copies += f" Left out {result.not_yielded:,} whose keys `for_each` no longer yields."
     verb = "Would send" if dry_run else "Sent"
-    answer(f"{verb} {counted(result.sent, 'run')}.{vetoed}{copies}", result)
+    not_sent = (
+        (result.vetoed, "Its `when` said no to {:,}."),
+        (result.already_sent, f"Left out {{:,}} {left_out}."),
+        (result.not_yielded, "Left out {:,} whose keys `for_each` no longer yields."),
+    )
+    reasons = " ".join(words.format(number) for number, words in not_sent if number)
+    answer(f"{verb} {counted(result.sent, 'run')}. {reasons}", result)
 
 
 @command("gaps")
@@ -165,7 +168,7 @@ def tick(_: Schedule, loglevel: str) -> None:
             fail("This schedule is shared with an environment that has another broker.")
 
 
-@click.command("flower", context_settings={"ignore_unknown_options": True})
+@GROUP.command("flower", context_settings={"ignore_unknown_options": True})
 @click.argument("options", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def flower(context: click.Context, options: tuple[str, ...]) -> None:

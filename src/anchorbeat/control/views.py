@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import date, datetime
 from typing import Any, Literal
 
 from anchorbeat.control.formatting import counted
 from anchorbeat.declare.recurrence import Recurrence
-from anchorbeat.errors import InvalidSchedule
 from anchorbeat.model.health import Health as Health
 from anchorbeat.model.masking import MASKS, with_masked_signatures, without_passwords
 from anchorbeat.model.outcome import SKIPS, Kind
@@ -93,20 +91,24 @@ class OutcomeView(View):
 
 
 @dataclass(frozen=True)
-class PauseView(View):
+class StopView(View):
+    """What a pause and a hold have in common: when it began and ends, why, and who gave it."""
+
     at: datetime
     note: str
     until: datetime | None = None
     by: str = ""
 
 
-@dataclass(frozen=True)
-class HoldView(View):
+class PauseView(StopView):
+    """Runs are skipped while it lasts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HoldView(StopView):
+    """Runs stay owed while it lasts."""
+
     prefix: str
-    at: datetime
-    note: str
-    until: datetime | None
-    by: str = ""
     # Set for a hold on exactly one entry. `prefix` is then that name too.
     name: str | None = None
 
@@ -430,9 +432,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, View):
         return value.to_json()
     if isinstance(value, Recurrence):
-        with suppress(InvalidSchedule):  # Its keywords and arguments are fields of their own.
-            return _plain(value.rule.to_json())
-        return None
+        return _plain(value.rule.to_json())  # Its keywords and arguments are fields of their own.
     if isinstance(value, date):
         return value.isoformat()
     if isinstance(value, Mapping):

@@ -129,7 +129,9 @@ def pause_view(pause: Pause, zone: tzinfo) -> PauseView:
 
 def hold_view(hold: Hold, zone: tzinfo) -> HoldView:
     until, name = optional_datetime(hold.until, zone), hold.prefix if hold.is_exact else None
-    return HoldView(hold.prefix, to_datetime(hold.at, zone), hold.note, until, hold.by, name)
+    return HoldView(
+        to_datetime(hold.at, zone), hold.note, until, hold.by, prefix=hold.prefix, name=name
+    )
 
 
 def steps_of(entry: Entry) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from anchorbeat.control.read.entry_views import (
     with_task_states,
 )
 from anchorbeat.control.read.snapshots import Snapshot, outcomes_of, planned_runs, snapshot_of
-from anchorbeat.control.views import EntryView, Explanation, HoldView, OutcomeView, PauseView
+from anchorbeat.control.views import EntryView, Explanation, HoldView, OutcomeView, StopView
 from anchorbeat.model.entry import Entry, Polled
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 
@@ -77,7 +77,7 @@ def hold_in_words(hold: HoldView) -> str:
     return f"{whose} have been held {since_and_why(hold)}"
 
 
-def since_and_why(stop: PauseView | HoldView) -> str:
+def since_and_why(stop: StopView) -> str:
     until = f", until {_time(stop.until)}" if stop.until else ""
     by = f", by {stop.by}" if stop.by else ""
     return f"since {_time(stop.at)}{until}{by}{f': {stop.note}' if stop.note else '.'}"
