@@ -242,10 +242,9 @@ def _outcome_in_words(outcome: OutcomeView) -> str:
     if not outcome.state:
         return what
     counts = ", ".join(f"{number:,} {state}" for state, number in outcome.counts.items())
-    backend = outcome.task_state if outcome.state == "untracked" else None
     part = next((part.label for part in outcome.parts if part.error == outcome.error), None)
-    error = f"{part}: {outcome.error}" if part and outcome.error else outcome.task_error
-    more = "; ".join(filter(None, (counts, backend, error)))
+    error = f"{part}: {outcome.error}" if part and outcome.error else outcome.error
+    more = "; ".join(filter(None, (counts, error)))
     return f"{what}: {outcome.state} ({more})" if more else f"{what}: {outcome.state}"
 
 

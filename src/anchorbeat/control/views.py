@@ -64,7 +64,7 @@ class OutcomeView(View):
     # The kind and the detail, in words.
     summary: str
     task_id: str | None
-    # The state and the error in Celery's terms. For an untracked run, from the result backend.
+    # `state` in Celery's terms, such as "SUCCESS", and `error` again.
     task_state: str | None = None
     task_error: str | None = None
     # The rest is for runs that were sent.

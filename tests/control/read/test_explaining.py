@@ -1,9 +1,6 @@
-import threading
-
 import pytest
 
 from anchorbeat import at, cron, every
-from anchorbeat.control.read import entry_views
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.model.message import SendError
 from anchorbeat.store.tables import RUNS
@@ -103,7 +100,6 @@ def test_a_run_by_hand_counts(world):
 
 @pytest.fixture
 def untracked(world):
-    world.app.conf.result_backend = "cache+memory://"
     world.declare("a", every("1 hour"))
     world.start()
     world.until("11:01")
@@ -113,15 +109,7 @@ def untracked(world):
     return world.publisher.messages[0].task_id("shop")
 
 
-def test_the_backend_is_asked_of_an_untracked_run(world, untracked):
-    world.app.backend.mark_as_failure(untracked, KeyError("iban"))
-    assert "in state FAILURE, with KeyError: 'iban'" in findings(world)
-
-
-def test_a_backend_that_hangs_is_not_waited_for(world, untracked, monkeypatch):
-    released = threading.Event()
-    monkeypatch.setattr(type(world.app.backend), "get_task_meta", lambda *a, **k: released.wait())
-    monkeypatch.setattr(entry_views, "TIMEOUT", 0.05)
+def test_an_untracked_run_is_shown_with_its_task_id(world, untracked):
+    assert "Its workers do not report what became of it." in findings(world)
     [outcome] = world.schedule.explain("a").history
-    released.set()
-    assert (outcome.state, outcome.task_state) == ("untracked", None)
+    assert (outcome.state, outcome.task_id) == ("untracked", untracked)

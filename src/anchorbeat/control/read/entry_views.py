@@ -1,14 +1,9 @@
 """An entry, its outcomes and its gaps, as `get`, `list`, `history` and `gaps` show them."""
 
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from datetime import tzinfo
 from functools import partial
-from threading import Thread
 from typing import Any
-
-from celery import Celery
 
 from anchorbeat.app.django import refuse_ambiguous
 from anchorbeat.control.context import ControlContext, Damaged, Moment
@@ -34,7 +29,6 @@ from anchorbeat.model.entry import Entry, Policy
 from anchorbeat.model.health import failures, since_last_success
 from anchorbeat.model.ledger import Gap, Ledger
 from anchorbeat.model.masking import with_masked_signatures
-from anchorbeat.model.message import describe_error
 from anchorbeat.model.outcome import Kind, Outcome
 from anchorbeat.model.pause import Hold, Pause
 from anchorbeat.model.record import part_of
@@ -149,9 +143,6 @@ def _recurrence(entry: Entry, row: str | None, zone: tzinfo) -> Recurrence | Non
     return None
 
 
-# Seconds that the result backend gets to answer. Its own timeouts run to minutes.
-TIMEOUT = 2.0
-
 _WORDS: dict[Kind, str] = {
     "sent": "sent",
     "manual": "sent by hand",
@@ -224,26 +215,6 @@ def _task_id(namespace: str, outcome: Outcome) -> str | None:
     )
     # A fan-out's detail counts its messages, and a single run's names its attempt.
     return derived if is_one and outcome.detail.partition(" ")[0] in ("", "attempt") else None
-
-
-def with_task_states(app: Celery, outcomes: Sequence[OutcomeView]) -> list[OutcomeView]:
-    """Add what the result backend knows of untracked runs, as far as it answers in time."""
-    answered = list(outcomes)
-
-    def ask() -> None:
-        with suppress(Exception):
-            for number, outcome in enumerate(outcomes):
-                # An `rpc://` backend is not persistent. Asking it would only create a queue.
-                if outcome.task_id and outcome.state == "untracked" and app.backend.persistent:
-                    meta = app.backend.get_task_meta(outcome.task_id, cache=False)
-                    result = meta.get("result")
-                    error = describe_error(result) if isinstance(result, BaseException) else None
-                    answered[number] = replace(outcome, task_state=meta["status"], task_error=error)
-
-    asking = Thread(target=ask, name="anchorbeat-results", daemon=True)
-    asking.start()
-    asking.join(TIMEOUT)
-    return answered.copy()  # The thread may still be writing to the list.
 
 
 def _named(value: Any) -> Any:

@@ -12,7 +12,6 @@ from anchorbeat.control.read.entry_views import (
     entry_view,
     gaps_view,
     outcome_view,
-    with_task_states,
 )
 from anchorbeat.control.read.snapshots import Snapshot, outcomes_of, planned_runs, snapshot_of
 from anchorbeat.control.views import EntryView, Explanation, HoldView, OutcomeView, StopView
@@ -42,7 +41,7 @@ def explain(context: ControlContext, name: str, runs: int, outcomes: int) -> Exp
     snapshot = snapshot_of(context, name)
     zone = snapshot.zone if snapshot else context.zone
     known = [outcome_view(context, each, zone) for each in outcomes_of(context, name, snapshot)]
-    history = tuple(with_task_states(context.app, known[:outcomes]))
+    history = tuple(known[:outcomes])
     if snapshot is None:
         if not known:
             raise context.unknown(name)
@@ -53,7 +52,7 @@ def explain(context: ControlContext, name: str, runs: int, outcomes: int) -> Exp
     findings = (
         *_stops(view),
         *_trouble(entry, snapshot, view),
-        *_latest_runs(entry, snapshot, [*history, *known[outcomes:]]),
+        *_latest_runs(entry, snapshot, known),
         *_gaps(context, entry, view),
         *_outlook(context, entry, snapshot),
     )
@@ -146,11 +145,8 @@ def _latest_planned(entry: Entry, now: int, history: Sequence[OutcomeView]) -> i
 
 
 def _ending(outcome: OutcomeView) -> str:
-    if outcome.state == "untracked" and outcome.task_state not in (None, "PENDING"):
-        error = f", with {outcome.task_error}" if outcome.task_error else "."
-        return f"The result backend has its task in state {outcome.task_state}{error}"
-    if outcome.state == "failed" and outcome.task_error:
-        return f"Its task failed with {outcome.task_error}"
+    if outcome.state == "failed" and outcome.error:
+        return f"Its task failed with {outcome.error}"
     return _STATES.get(outcome.state or "", "")
 
 
