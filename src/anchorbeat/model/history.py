@@ -186,9 +186,9 @@ def take_in(ledgers: dict[str, Ledger], history: History, entry: Entry | None, n
         ledger = ledgers.setdefault(part, Ledger())
         if part and not (outcome.state == "succeeded" and ledger.is_done(outcome.last)):
             ledger.keep_key(key, now)
-        _note(ledger, outcome, history, entry)
+        _note(ledger, own, outcome, history, entry)
     for outcome in sorted(history.fresh.values(), key=attrgetter("at")):
-        _note(own, outcome, history, entry)
+        _note(own, own, outcome, history, entry)
     # The ledger lacks the older outcomes after an upgrade, or if its row was lost, so any that it
     # does not know are added too. The upgrade gives it a success only as an instant, which is why
     # the time just before a success is looked up. A run's newest sending goes first, and so wins.
@@ -196,13 +196,18 @@ def take_in(ledgers: dict[str, Ledger], history: History, entry: Entry | None, n
         last = outcome.last
         is_known = own.is_done(last - (outcome.state == "succeeded")) or own.gap_at(last)
         if not is_known and last <= now + CLOCK_CORRECTION:
-            _note(own, outcome, history, entry)
+            _note(own, own, outcome, history, entry)
     for ledger in ledgers.values():
         ledger.tidy(trigger)
 
 
-def _note(ledger: Ledger, outcome: Outcome, history: History, entry: Entry | None) -> None:
-    """Add one outcome to a ledger. For a key's ledger, that is the outcome of its own message."""
+def _note(
+    ledger: Ledger, own: Ledger, outcome: Outcome, history: History, entry: Entry | None
+) -> None:
+    """Add one outcome to a ledger, which is the entry's `own` or that of a fan-out key.
+
+    For a key's ledger, the outcome is that of the key's message.
+    """
     planned, trigger = outcome.last, entry.trigger if entry else None
     is_of_key = ledger.expires_at is not None
     gap = _gap_of(outcome, is_fan_out=not is_of_key and _is_fan_out(outcome, entry))
@@ -213,7 +218,7 @@ def _note(ledger: Ledger, outcome: Outcome, history: History, entry: Entry | Non
     if gap.reason in ("succeeded", "covered"):
         is_incremental = entry and entry.policy.incremental and gap.reason == "succeeded"
         if not (ledger.is_done(planned - 1) and ledger.is_done(planned)):
-            previous = _previous(ledger, outcome, history, entry) if gap.runs else None
+            previous = _previous(ledger, own, outcome, history, entry) if gap.runs else None
             ledger.succeed(planned, 0 if is_incremental else previous)
         return
     old = ledger.gap_at(planned)
@@ -229,7 +234,7 @@ def _note(ledger: Ledger, outcome: Outcome, history: History, entry: Entry | Non
     elif outcome.request and old is None and outcome.kind != "backfill":
         gap = replace(gap, runs=0)  # It is an extra run, or repeats one. No trigger planned it.
     elif gap.runs:
-        previous = outcome.follows or _previous(ledger, outcome, history, entry)
+        previous = outcome.follows or _previous(ledger, own, outcome, history, entry)
         planner = trigger_of(json.dumps(outcome.rule)) if outcome.rule else trigger
         rule = old.rule if old and outcome.request else ledger.rule_for(gap, planner)
         gap = replace(gap, previous=previous, rule=rule)
@@ -238,13 +243,15 @@ def _note(ledger: Ledger, outcome: Outcome, history: History, entry: Entry | Non
 
 
 def _previous(
-    ledger: Ledger, outcome: Outcome, history: History, entry: Entry | None
+    ledger: Ledger, own: Ledger, outcome: Outcome, history: History, entry: Entry | None
 ) -> int | None:
     """Return the planned time of the run before an outcome's first, which no record holds."""
     planned, trigger = outcome.first, entry.trigger if entry else None
+    # A fan-out that was skipped as a whole has its gap only in the entry's own ledger.
+    knowing = ledger if ledger.gap_at(planned) else own
     with suppress(Exception):  # A user's own trigger.
-        if trigger and (gap := ledger.gap_at(planned)):
-            for _, previous in ledger.runs_of(gap, trigger, planned - 1, planned):
+        if trigger and (gap := knowing.gap_at(planned)):
+            for _, previous in knowing.runs_of(gap, trigger, planned - 1, planned):
                 return previous
         if entry and not outcome.request and (earlier := history.run_before(entry, planned)):
             return earlier

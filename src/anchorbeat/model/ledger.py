@@ -186,7 +186,10 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
         are still owed. A run in between of which nothing is known counts as sent.
         """
         copy, since = replace(self, gaps=[*self.gaps]), self.since or until + 1
-        for start, end in ((after, min(since - 1, until)), (max(passed, since, after), until)):
+        # The first run covers its whole period, although a later trigger may plan runs inside it.
+        first = self.gap_at(since)
+        begins = first.previous if first and first.previous else since - 1
+        for start, end in ((after, min(begins, until)), (max(passed, since, after), until)):
             if start < end and (gap := runs_between(trigger, start, end)):
                 copy.add(gap, trigger, overwrites=False)
         # The skips that an earlier release remembered have bounds, but no counts.

@@ -406,6 +406,31 @@ def test_repair_adds_no_run_between_those_that_an_edit_kept():
     assert [run.previous_at.day for run in timeline.runs()[-3:]] == [1, 2, 3]
 
 
+def test_a_backfill_leaves_out_the_period_of_a_first_run_that_an_earlier_trigger_planned():
+    timeline, _ = started(cron("0 2 * * *"))
+    timeline.fail("job", times=1)
+    timeline.run_until("2026-03-01 03:00")
+    timeline.restart(app_with(job=cron("0 2,14 * * *")))
+    schedule = timeline.schedule
+    schedule.backfill("job", "2026-02-28", "2026-03-01")
+    schedule.repair("job")
+    periods = [f"{run.previous_at:%d %H} to {run.scheduled_at:%d %H}" for run in timeline.runs()]
+    assert periods[1:] == ["27 14 to 28 02", "28 02 to 01 02"]
+
+
+def test_a_key_that_fails_in_a_backfill_is_repaired_with_the_same_period():
+    timeline, _ = started(cron("0 2 * * *", for_each=tenants, catch_up="none"))
+    timeline.run_until("2026-03-01")
+    timeline.down_until("2026-03-02")
+    timeline.restart()
+    timeline.restart(app_with(job=cron("0 2,14 * * *", for_each=tenants)))
+    schedule = timeline.schedule
+    timeline.fail("job", when=lambda run: run.key == "b", times=1)
+    sent_by(timeline, lambda: schedule.backfill("job", "2026-03-01", "2026-03-02"))
+    assert sent_by(timeline, lambda: schedule.repair("job")) == ["02b"]
+    assert {run.previous_at for run in timeline.runs()[3:]} == {moment("2026-03-01 02:00")}
+
+
 def test_keys_are_remembered_through_a_long_pause_and_forgotten_once_they_have_left():
     keys = ["a", "b"]
     timeline, schedule = started(cron("0 2 * * *", for_each=lambda run: [(k, ()) for k in keys]))
