@@ -80,7 +80,7 @@ class OutgoingMessage:
 
 
 class Publisher(Protocol):
-    def connect(self) -> None:
+    def connect(self) -> object:
         """Be connected, or raise BrokerUnavailable."""
 
     def prepare(self, entry: Entry) -> None:

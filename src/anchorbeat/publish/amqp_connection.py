@@ -107,8 +107,7 @@ class AmqpConnection(BrokerConnection):
 
     def _write_out(self) -> None:
         frames, self._unwritten = self._unwritten, bytearray()
-        if frames:
-            self._amqp.transport.write(frames)
+        self._amqp.transport.write(frames)
 
     def _await_confirms(self) -> None:
         self._write_out()

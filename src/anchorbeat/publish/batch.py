@@ -6,7 +6,7 @@ Every path ends in `Batch._hand_over`, but for an envelope, which goes straight 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 from uuid import uuid4
@@ -19,6 +19,7 @@ from kombu.exceptions import EncodeError, SerializerNotInstalled
 
 from anchorbeat.app.task_locks import TaskCall, is_lock_refusal
 from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model.canvas import Signature
 from anchorbeat.model.header import (
     HEADER,
     Fields,
@@ -75,7 +76,6 @@ class Batch:
         # envelope also uses it as kombu's delivery tag.
         self._token_prefix, self._numbers = str(uuid4())[:-6], count()
         self._shared_fields: dict[object, tuple[Fields, str]] = {}
-        self._is_overridden = cache(overrides_apply_async)
         self._store_outage: StoreUnavailable | None = None
         self._has_applied_canvas = False
         self._is_hooked = calls is not None and is_hooked()
@@ -122,7 +122,10 @@ class Batch:
         """Return the queue that the message was routed to, or "" if there is not just one."""
         try:
             return self._send(outgoing)
-        except (Refused, StoreUnavailable) as refusal:
+        except StoreUnavailable as outage:
+            self._store_outage = outage
+            self._broker.refuse(outgoing, str(outage))
+        except Refused as refusal:
             self._broker.refuse(outgoing, str(refusal))
         except Exception as error:
             self._broker.errors[outgoing] = _send_error(error)
@@ -138,7 +141,8 @@ class Batch:
                 return send_through_hook(self._app, entry, apply)
             return apply(entry.options)
         if entry.canvas:
-            self._send_canvas(outgoing, calls, task_id, token)
+            headers = self._headers(outgoing, task_id, token, entry.options)
+            self._send_canvas(outgoing, calls, stamped(entry.canvas, task_id, headers), token)
             return ""
         [call] = calls
         template, kwargs = call.template, call.kwargs
@@ -164,12 +168,9 @@ class Batch:
         return bool(call.start and detect_quorum_queues(self._app, driver)[0])
 
     def _send_canvas(
-        self, outgoing: OutgoingMessage, calls: Sequence[Call], task_id: str, token: str
+        self, outgoing: OutgoingMessage, calls: Sequence[Call], whole: Signature, token: str
     ) -> None:
         """Send the first task of a chain, or every task of a group."""
-        assert outgoing.entry.canvas is not None
-        headers = self._headers(outgoing, task_id, token, outgoing.entry.options)
-        whole = stamped(outgoing.entry.canvas, task_id, headers)
         steps, is_group = whole["kwargs"]["tasks"], whole["subtask_type"] == "group"
         if not is_group:
             for step in steps[1:]:
@@ -177,8 +178,10 @@ class Batch:
             calls = [replace(calls[0], chain=steps[:0:-1], encoded=None)]
         for index, call in enumerate(calls):
             fields, route = fields_of(steps[index]), call.template.fixed_route
-            varying = call.times() | ({"group": task_id, "group_index": index} if is_group else {})
-            self._send_call(outgoing, call, route, fields["id"], token, varying, fields)
+            place = {"group": fields["run"], "group_index": index} if is_group else {}
+            self._send_call(
+                outgoing, call, route, fields["id"], token, call.times() | place, fields
+            )
 
     def _send_call(
         self,
@@ -242,21 +245,16 @@ class Batch:
             task = app.tasks.get(entry.task)
             calls = [(TaskCall(task, task_id, args, kwargs), headers[HEADER])]
             # An override may publish by a way of its own, so it is given our headers.
-            given = {**options, "headers": headers} if self._is_overridden(task) else options
+            given = {**options, "headers": headers} if overrides_apply_async(task) else options
             apply = apply_call(app, entry.task, args, kwargs, given, task_id)
-        if not any(self._is_overridden(call.task) for call, _ in calls):
+        if not any(overrides_apply_async(call.task) for call, _ in calls):
             intercept(app, publish, apply)
         elif self._store_outage:
             # Overrides need the store, which has already failed once in this batch. Trying it
             # again for each message would take seconds every time.
             raise self._store_outage
-        else:
-            try:
-                if not self._overrides.send(self._broker, outgoing, calls, apply, publish):
-                    return ""
-            except StoreUnavailable as error:
-                self._store_outage = error
-                raise
+        elif not self._overrides.send(self._broker, outgoing, calls, apply, publish):
+            return ""
         if calls and not queues:
             declined = SendError("declined", "the task's apply_async published nothing")
             self._broker.errors.setdefault(outgoing, declined)

@@ -1,7 +1,7 @@
 """Catching what `apply_async` is about to publish, however it was called or overridden."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import update_wrapper
 from typing import Any
@@ -35,7 +35,13 @@ def intercept(app: Celery, sender: Sender, call: Callable[[], object]) -> None:
     """Make a call, and give `sender` each message that it would publish in this thread."""
     if not isinstance(app.amqp.send_task_message, _SenderSwitch):
         app.amqp.send_task_message = _SenderSwitch(app.amqp.send_task_message)
-    with _intercepted_by(sender), _never_eager(app):
+    with _intercepted_by(sender), ExitStack() as undo:
+        if app.conf.task_always_eager:
+            # `apply_async` would run the task right here, so the setting is masked for the call.
+            # Under a namespace Celery looks the prefixed spelling up first, so that one is masked.
+            mask = {app.conf._to_keys("task_always_eager")[0]: False}
+            app.conf.maps.insert(0, mask)
+            undo.callback(app.conf.maps.remove, mask)
         call()
 
 
@@ -46,18 +52,3 @@ def _intercepted_by(sender: Sender | None) -> Iterator[None]:
         yield
     finally:
         _interceptor.reset(token)
-
-
-@contextmanager
-def _never_eager(app: Celery) -> Iterator[None]:
-    """Turn off `task_always_eager`, under which `apply_async` would run the task right here."""
-    if not app.conf.task_always_eager:
-        yield
-        return
-    # Under a namespace the prefixed spelling is looked up first, so that is the one to mask.
-    key = app.conf._to_keys("task_always_eager")[0]
-    app.conf.maps.insert(0, mask := {key: False})
-    try:
-        yield
-    finally:
-        app.conf.maps.remove(mask)

@@ -38,7 +38,8 @@ from anchorbeat.model.run import run_id
 from anchorbeat.publish.connection import BrokerConnection, Refused
 from anchorbeat.publish.intercept import Sender, intercept
 from anchorbeat.runs import rules
-from anchorbeat.store import Repository, Writes
+from anchorbeat.store import Repository
+from anchorbeat.store.codec import Codec
 from anchorbeat.store.runs import records_of
 from anchorbeat.store.tables import GIVEN_UP, HISTORY, LEDGERS, LOCKING, RUNS
 
@@ -146,23 +147,17 @@ class Overrides:
         Those locks do not name their holder. If a note is already there, its sender died between
         taking the lock and publishing, and nothing else would ever free that lock.
         """
-        left, writes = self._repository.get_many(LOCKING, list(calls)), Writes()
-        for key, call in calls.items():
-            if key in left and (
-                left[key] == call.task_id
-                or not any(records_of(self._repository, outgoing.entry.name, page=2))
+        for key, task_id in self._repository.get_many(LOCKING, list(calls)).items():
+            if task_id == calls[key].task_id or not any(
+                records_of(self._repository, outgoing.entry.name, page=2)
             ):
-                release_lock(call)
-            writes.put(LOCKING, key, call.task_id)
-        self._repository.commit(writes)
+                release_lock(calls[key])
+        self._repository.put_many(LOCKING, {key: call.task_id for key, call in calls.items()})
 
     def _forget_locking(self, calls: dict[str, TaskCall]) -> None:
-        writes = Writes()
-        for key, call in calls.items():
-            if call not in self._unreleased:
-                writes.put(LOCKING, key, None)
+        settled = {key: None for key, call in calls.items() if call not in self._unreleased}
         with suppress(StoreUnavailable):  # The send has had its outcome.
-            self._repository.commit(writes)
+            self._repository.put_many(LOCKING, settled)
 
     def _release(self, *calls: TaskCall) -> None:
         """Free the locks of these calls, and any that could not be freed before."""
@@ -227,7 +222,7 @@ class _AbandonedLocks:
         if not ended:
             return False
         # It may have turned up since, or a backfill may have sent it again under the same id.
-        records = self._repository.get_many(RUNS, ended + self._keys(outgoing, has_ended=False))
+        records = self._repository.get_many(RUNS, ended + self._keys(outgoing, RUNS))
         return all(_is_over(run) for key, run in records.items() if is_holders(key, run))
 
     def _abandoned_last_run(self, outgoing: OutgoingMessage) -> RunKey | None:
@@ -245,24 +240,25 @@ class _AbandonedLocks:
         else:
             return None
         is_abandoned = _is_over(run) and _ABANDONED & {run.state, *(run.counts or ())}
-        return key if is_abandoned and not self._keys(outgoing, has_ended=False) else None
+        return key if is_abandoned and not self._keys(outgoing, RUNS) else None
 
     def _history(self, name: str) -> History:
         return self._repository.get(HISTORY, name) or History(name)
 
     def _given_up(self, outgoing: OutgoingMessage) -> dict[RunKey, RunRecord]:
         """They are read afresh, since one may have turned up."""
-        return self._repository.get_many(GIVEN_UP, self._keys(outgoing, has_ended=True))
+        return self._repository.get_many(GIVEN_UP, self._keys(outgoing, GIVEN_UP))
 
-    def _keys(self, outgoing: OutgoingMessage, *, has_ended: bool) -> list[RunKey]:
-        by_item = self._earlier_keys(outgoing.key._replace(part=""), has_ended)
+    def _keys(self, outgoing: OutgoingMessage, codec: Codec[RunKey, RunRecord]) -> list[RunKey]:
+        by_item = self._earlier_keys(outgoing.key._replace(part=""), codec)
         return by_item.get(part_of(outgoing.item_key), [])
 
-    def _list_earlier_keys(self, run: RunKey, has_ended: bool) -> dict[str, list[RunKey]]:
+    def _list_earlier_keys(
+        self, run: RunKey, codec: Codec[RunKey, RunRecord]
+    ) -> dict[str, list[RunKey]]:
         """Return the records of the entry's other runs, by the parts that their items give."""
         by_item = defaultdict(list)
         for name in (run.name, *self._history(run.name).earlier_names):
-            codec = GIVEN_UP if has_ended else RUNS
             for key, record in records_of(self._repository, name, codec=codec):
                 if key._replace(part="") != run:
                     # A backfill's part also tells its runs apart.

@@ -34,13 +34,14 @@ class CeleryPublisher:
         self._broker: BrokerConnection | None = None
         self._checked_at = 0.0
 
-    def connect(self) -> None:
+    def connect(self) -> BrokerConnection:
         if self._broker and time.monotonic() - self._checked_at < _IDLE_SECONDS:
-            return
+            return self._broker
         if self._broker and not self._broker.answers():
             self.close()
         self._broker = self._broker or open_connection(self._app)
         self._checked_at = time.monotonic()
+        return self._broker
 
     def close(self) -> None:
         broker, self._broker = self._broker, None
@@ -60,11 +61,9 @@ class CeleryPublisher:
         self, messages: Sequence[OutgoingMessage], store: str, now: int
     ) -> list[str | SendError]:
         try:
-            self.connect()
+            broker = self.connect()
         except BrokerUnavailable as error:
             return [SendError("outage", str(error))] * len(messages)
-        broker = self._broker
-        assert broker is not None
         batch = Batch(self._app, self._namespace, broker, self._calls, self._overrides, store, now)
         # Without this, Redis's result backend would subscribe to every result.
         with denied_join_result() if self._calls else nullcontext():

@@ -71,13 +71,12 @@ class RedisConnection(BrokerConnection):
 
     def _bindings_of(self, key: str) -> Any:
         """Return an exchange's bindings. Without any, kombu would silently drop the message."""
-        if key not in self._bindings:
+        if not self._bindings.get(key):
             self._bindings[key] = self._client.smembers(key)
         if not self._bindings[key]:
             # Redis may have been restarted. Both we and kombu remember what has been declared.
             self._declared.clear()
             self.channel.state.clear()
-            del self._bindings[key]
             raise Refused(f"No queue is bound to the exchange ({key!r} is empty)")
         return self._bindings[key]
 

@@ -43,8 +43,6 @@ CELERY_HEADERS = {
     *("eta", "expires", "retries", "timelimit", "ignore_result", "replaced_task_nesting"),
     *("argsrepr", "kwargsrepr", "stamped_headers", "stamps", "compression"),
 }
-_PROPERTIES = {"correlation_id", "reply_to"}
-_CANVAS = {"callbacks", "errbacks", "chain", "chord"}
 _EVENT = {"uuid", "root_id", "parent_id", "name", "args", "kwargs", "retries", "eta", "expires"}
 
 BEAT_HEADER = "celery_beat_task"
@@ -58,8 +56,8 @@ def _has_known_fields(message: Any, options: Mapping[str, Any]) -> bool:
     parts = [
         (options, ROUTE_OPTIONS),
         (headers, CELERY_HEADERS),
-        (properties, _PROPERTIES),
-        (canvas, _CANVAS),
+        (properties, {"correlation_id", "reply_to"}),
+        (canvas, {"callbacks", "errbacks", "chain", "chord"}),
         (event or {}, _EVENT),
     ]
     return not more and all(part.keys() <= known for part, known in parts)

@@ -7,7 +7,7 @@ effects. In return, many transactions can share each round trip.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -307,6 +307,13 @@ class Repository:
         has_lost = _exchange(self.store, {0: transaction.change}, cache)
         # After a lost race each job goes alone, so that a busy row holds up only its own.
         return self.transact_all(jobs, cache) if has_lost else results
+
+    def put_many(self, codec: Codec[K, V], rows: Mapping[K, V | None]) -> None:
+        """Write or delete rows in one commit, whatever they hold now."""
+        writes = Writes()
+        for key, value in rows.items():
+            writes.put(codec, key, value)
+        self.commit(writes)
 
     def commit(self, writes: Writes) -> bool:
         """Apply writes atomically, and return whether their expectations held."""

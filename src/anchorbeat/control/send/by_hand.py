@@ -32,7 +32,7 @@ from anchorbeat.model.message import (
 )
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import AGAIN, FAILURES, RunKey, RunRecord, SentBy, part_of
-from anchorbeat.store import Cache, Transaction, Writes, runs
+from anchorbeat.store import Cache, Transaction, runs
 from anchorbeat.store.tables import (
     GIVEN_UP,
     HISTORY,
@@ -105,9 +105,8 @@ class Request:
 
     def note(self, run: OutgoingMessage, outcome: Outcome) -> None:
         """Leave an outcome of a run for beat to settle."""
-        outcome, writes = outcome._replace(position=run.position, request=run.request), Writes()
-        writes.put(NOTES, run.key, Note(outcome, self.entry.policy.schedule))
-        self.repository.commit(writes)
+        outcome = outcome._replace(position=run.position, request=run.request)
+        self.repository.put_many(NOTES, {run.key: Note(outcome, self.entry.policy.schedule)})
 
     def record(self, message: OutgoingMessage, now: int) -> RunRecord:
         task_id = message.task_id(self.context.settings.namespace)
