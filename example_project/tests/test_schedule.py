@@ -6,9 +6,11 @@ from shop import books, signup, tasks
 from shop.celery import app
 
 
-def timeline(start):
+def timeline(start, *, paused=("remind-unpaid", "sync-orders")):
+    """Frequent entries are paused, so that months pass quickly. One has 43,200 runs a day."""
     beat = Timeline(app, start)
-    beat.schedule.pause("import-payments")  # It would send 43,200 runs a day.
+    for name in ("import-payments", *paused):
+        beat.schedule.pause(name)
     beat.fail("fetch-rates")
     return beat
 
@@ -53,7 +55,7 @@ def test_only_a_tenant_who_has_not_subscribed_is_reminded_of_the_trial():
 
 
 def test_every_order_is_synced_once_whatever_fails_or_is_missed():
-    beat = timeline("2026-01-01 01:30")
+    beat = timeline("2026-01-01 01:30", paused=())
     beat.fail("sync-orders", when=lambda run: run.scheduled_at.hour in (4, 5))
     beat.run_until("2026-01-01 08:30")
     beat.down_until("2026-01-01 12:30")
@@ -65,7 +67,7 @@ def test_every_order_is_synced_once_whatever_fails_or_is_missed():
 
 
 def test_a_sync_that_keeps_failing_calls_for_help_at_its_deadline(caplog):
-    beat = timeline("2026-03-02 08:30")
+    beat = timeline("2026-03-02 08:30", paused=())
     beat.fail("sync-orders", times=2)
     beat.run_until("2026-03-02 10:29")
     assert beat.schedule.get("sync-orders").health == "failing"
@@ -86,8 +88,6 @@ def test_an_entry_that_fails_three_times_is_paused():
 
 def test_a_month_that_one_tenant_was_not_billed_for_is_found_and_repaired():
     beat = timeline("2026-01-30")
-    for name in ("remind-unpaid", "sync-orders"):  # A timeline follows these run by run.
-        beat.schedule.pause(name)
     beat.fail("close-month", when=lambda run: run.key == "teahouse", times=1)
     beat.run_until("2026-02-27")
     [gap] = beat.schedule.gaps("close-month")

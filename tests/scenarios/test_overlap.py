@@ -35,9 +35,10 @@ def test_skip_leaves_no_pile_for_a_worker_that_returns():
     rig = Rig("09:59:30")
     rig.worker.is_away, rig.worker.duration = True, lambda _: 10 * SECOND
     rig.start({"job": every("minute", overlap="skip")})
+    rig.stride = 30 * SECOND
     rig.run_until("10:59:30")
     assert len(rig.broker.queue) == 1
-    rig.worker.is_away = False
+    rig.worker.is_away, rig.stride = False, 5 * SECOND
     rig.run_until("10:59:59")
     assert len(rig.executed("job")) == 1
     rig.run_until("11:00")
