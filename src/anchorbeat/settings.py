@@ -91,12 +91,12 @@ def _system_zones(folders: tuple[str, ...]) -> str:
 def _given(app: Any) -> dict[str, tuple[str, Any]]:
     """Return the spelling and the value of each of our settings that has a value."""
     app.conf.get("result_backend")  # Celery loads its configuration on the first read.
-    outer = re.compile(rf"^(celery|{re.escape((app.namespace or 'celery').rstrip('_'))})_", re.I)
+    namespace = (app.namespace or "celery").rstrip("_")
     given: dict[str, tuple[str, Any]] = {}
     for layer in reversed(app.conf.maps):
         found: dict[str, tuple[str, Any]] = {}
         for spelling in layer:
-            if name := _recognize(spelling, outer.sub("", str(spelling)).lower()):
+            if name := _recognize(spelling, namespace):
                 other, value = found.setdefault(name, (spelling, layer[spelling]))
                 if other != spelling and value != layer[spelling]:
                     raise InvalidSetting(f"{other} and {spelling} disagree. Remove one of them.")
@@ -106,8 +106,9 @@ def _given(app: Any) -> dict[str, tuple[str, Any]]:
 
 
 @cache
-def _recognize(spelling: str, plain: str) -> str | None:
+def _recognize(spelling: str, namespace: str) -> str | None:
     """Return the field that a setting is for, or None if the setting is someone else's."""
+    plain = re.sub(rf"^(celery|{re.escape(namespace)})_", "", str(spelling), flags=re.I).lower()
     known = [_PREFIX + name for name in _READERS]
     if plain in known:
         return plain.removeprefix(_PREFIX)
