@@ -120,9 +120,10 @@ def test_a_form_that_is_altered_and_sent_again_is_a_new_change(world):
     assert world.schedule.get("a").hold.until.day == 2
 
 
-def test_an_operation_acts_on_the_entry_that_its_page_names(world):
+def test_removing_names_the_entry_that_has_gone(world):
     world.schedule.add_many((name, world.report, 60) for name in "ab")
-    assert press(world, "remove", name="a", entry="b") == "'a' has been removed."
+    assert press(world, "remove", name="a") == "'a' has been removed."
+    assert [entry.name for entry in world.schedule.list()] == ["b"]
 
 
 def test_masked_arguments_stay_masked_outside_the_edit_form(world):
@@ -130,7 +131,7 @@ def test_masked_arguments_stay_masked_outside_the_edit_form(world):
     for page in ("entry", "run"):
         body = visit(world, page, name="a").body
         assert ("hunter2" in body, "&lt;card&gt;" in body) == (False, True)
-    assert "hunter2" in visit(world, "edit", entry="a").body
+    assert "hunter2" in visit(world, "edit", name="a").body
 
 
 def test_a_link_can_fill_in_the_form_for_a_new_entry(world):

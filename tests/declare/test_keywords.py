@@ -8,7 +8,7 @@ from anchorbeat import InvalidSchedule, every
 from anchorbeat.declare.keywords import KEYWORDS, Keywords
 from anchorbeat.model.entry import Policy
 
-TEXTS = {"count": "3", "duration": "90", "flag": "on", "text": "42"}
+TEXTS = {"count": "3", "duration": "90", "flag": "yes", "text": "42"}
 
 
 def test_the_table_the_policy_and_the_types_agree():

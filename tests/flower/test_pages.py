@@ -42,7 +42,7 @@ def test_only_the_edit_form_shows_arguments_that_celery_masks(site):
         text = site.flower.get(path, name="masked", search="masked").text
         assert "masked" in text and "SECRET" not in text
     assert "(hidden)" in site.flower.get("/schedule/entry", name="masked").text
-    assert "SECRET" in site.flower.get("/schedule/edit", entry="masked").text
+    assert "SECRET" in site.flower.get("/schedule/edit", name="masked").text
     site.schedule.remove("masked")
 
 
@@ -106,7 +106,7 @@ def test_an_edit_or_a_removal_from_an_old_page_is_refused(site):
     site.schedule.add("shared", "shop.report", every("1 day"))
     old = site.schedule.get("shared").version
     site.schedule.update("shared", args=[1])
-    answer = site.flower.post("/schedule/edit?entry=shared", {"version": old, "args": "[2]"})
+    answer = site.flower.post("/schedule/edit?name=shared", {"version": old, "args": "[2]"})
     assert (answer.status, "has been changed meanwhile" in answer.text) == (409, True)
     assert site.flower.change("remove", "shared", version=old).status == 409
     assert site.schedule.get("shared").args == (1,)
@@ -144,10 +144,10 @@ def test_bad_requests_say_what_is_wrong(site):
         (flower.get("/schedule", limit="²"), 400, "limit is '²': use 1 to 1000"),
         (flower.get("/schedule", health="sick"), 400, "use one of ok, failing"),
         (flower.get("/schedule/next", at="noon"), 400, "at is 'noon'"),
-        (flower.get("/schedule/edit", entry="nightly"), 400, "declared in code"),
+        (flower.get("/schedule/edit", name="nightly"), 400, "declared in code"),
         (flower.change("remove", "nightly"), 400, "code"),
-        (flower.post("/schedule/edit", {"task": "celery.map"}), 400, "one of the tasks on offer"),
-        (flower.post("/schedule/edit", {"trigger": "biweekly", "preview": 1}), 200, "2 weeks"),
+        (flower.post("/schedule/add", {"task": "celery.map"}), 400, "one of the tasks on offer"),
+        (flower.post("/schedule/add", {"trigger": "biweekly", "preview": 1}), 200, "2 weeks"),
         (flower.post("/schedule/hold", {"until": "2001-01-01"}), 400, "has passed"),
         (flower.change("rerun", "nightly", planned="2001-01-01"), 409, "not on record as failed"),
         (flower.change("pause", "nightly", note="x" * 5000), 400, "cannot be a note"),

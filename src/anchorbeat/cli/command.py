@@ -195,24 +195,23 @@ def write_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
             raise click.ClickException(f"Cannot write the output: {error.strerror}") from None
 
 
-def print_paragraph(text: str, label: str = "", **style: Any) -> None:
-    """Print indented text, which on a terminal is wrapped. An empty text prints nothing."""
+def print_paragraphs(*texts: str, label: str = "", **style: Any) -> None:
+    """Print indented texts, which on a terminal are wrapped. An empty text prints nothing."""
     first = _GUTTER + label
-    lines = textwrap.wrap(
-        clean(text),
+    wrapper = textwrap.TextWrapper(
         _columns() or sys.maxsize,
         initial_indent=first,
         subsequent_indent=" " * len(first),
         break_on_hyphens=False,
     )
-    say(*lines, **style)
+    say(*(line for text in texts for line in wrapper.wrap(clean(text))), **style)
 
 
 def print_facts(facts: dict[str, str]) -> None:
     """Print labelled values, leaving out the empty ones."""
     width = max(map(len, facts)) + len(_GUTTER)
     for label, value in facts.items():
-        print_paragraph(value, label.ljust(width))
+        print_paragraphs(value, label=label.ljust(width))
 
 
 def print_table(

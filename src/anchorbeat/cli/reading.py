@@ -13,7 +13,7 @@ from anchorbeat.cli.command import (
     prefix_option,
     print_facts,
     print_json,
-    print_paragraph,
+    print_paragraphs,
     print_table,
     say,
     wants_json,
@@ -149,8 +149,7 @@ def next_(
 
 def _print_times(title: str, times: Iterable[datetime], now: datetime) -> None:
     say(title, bold=True)
-    for time in times:
-        print_paragraph(dated(time, now))
+    print_paragraphs(*(dated(time, now) for time in times))
 
 
 @command("history")
@@ -210,8 +209,7 @@ def _facts(entry: EntryView, now: datetime) -> dict[str, str]:
 def _print_findings(findings: Sequence[str]) -> None:
     if findings:
         say("")
-    for finding in findings:
-        print_paragraph(finding)
+        print_paragraphs(*findings)
 
 
 def _print_outcomes(outcomes: Sequence[OutcomeView], now: datetime, *, with_names: bool) -> None:
@@ -342,6 +340,5 @@ def _print_schedule(schedule: ScheduleStatus, now: datetime, problems: tuple[str
         }
     )
     for replica in filter(None, (leader, *schedule.standbys)):
-        for trouble in replica.troubles:
-            if trouble not in problems:
-                print_paragraph(f"{replica.name}: {trouble}", fg="yellow")
+        troubles = (f"{replica.name}: {each}" for each in replica.troubles if each not in problems)
+        print_paragraphs(*troubles, fg="yellow")

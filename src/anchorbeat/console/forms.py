@@ -251,10 +251,9 @@ def _texts(name: str, stored: _Stored) -> dict[str, str]:
     """Return what each field shows before the user has typed anything."""
     old, rule, version = stored
     texts = dict.fromkeys(FIELDS, "") | {"name": name, "paused": "no", "version": version}
-    for key, keyword in _KEYWORDS.items():
-        # A field of one line would drop a line break, and so alter a text that nobody edited.
-        text = " ".join(keyword.to_text(old.policy if old else Policy()).splitlines())
-        texts[key] = ("yes" if text else "no") if keyword.kind == "flag" else text
+    policy = old.policy if old else Policy()
+    # A field of one line would drop a line break, and so alter a text that nobody edited.
+    texts |= {key: " ".join(each.to_text(policy).splitlines()) for key, each in _KEYWORDS.items()}
     if old and rule:
         when, texts["zone"] = trigger_fields(rule)
         for key, word in (("start", "from"), ("until", "until")):
@@ -306,11 +305,6 @@ def _zone(text: str) -> tzinfo | None:
 
 def _moment(key: str, text: str) -> object:
     return text and read_moment(text, key, time_alone=key == "start")
-
-
-def _keyword(key: str, text: str) -> Any:
-    flags = {"yes": "true", "no": "false"} if _KEYWORDS[key].kind == "flag" else {}
-    return _KEYWORDS[key].from_text(flags.get(text, text))
 
 
 def _priority(text: str) -> int | None:
@@ -370,7 +364,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "queue": str,
     "priority": _priority,
     "expires": _expiry,
-    **{key: partial(_keyword, key) for key in _KEYWORDS},
+    **{key: keyword.from_text for key, keyword in _KEYWORDS.items()},
 }
 
 # The checks word their errors for a programmer. These put such an error in the terms of a form.

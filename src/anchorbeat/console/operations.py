@@ -79,11 +79,12 @@ def outlook(request: Request, operation: Operation) -> list[str]:
     return [f"This applies to {subject}.", operation.meaning]
 
 
-def perform(request: Request, key: str, name: str) -> Receipt:
-    """Apply an operation to the entry of that name, or else to the list's selection."""
+def perform(request: Request, key: str) -> Receipt:
+    """Apply an operation to the entry that the request names, or else to the list's selection."""
     operation = OPERATIONS[key]
     if _is_for_selection(request, operation):
         return _perform_on_selection(request, key)
+    name = request.text("name").strip() if key == "add" else request.text("name")
     if isinstance(result := operation.act(request, [name])[name], Exception):
         raise result
     words, has_changed = result
@@ -289,9 +290,8 @@ def _remove(request: Request, names: Sequence[str]) -> Results:
     return _results(names, gone, "{!r} has been removed.", "{!r} was gone.")
 
 
-def entry_form(request: Request) -> EntryForm:
-    """`entry` in the address is the one to edit. Without it, the form adds one."""
-    name = request.text("entry") or None
+def entry_form(request: Request, name: str | None) -> EntryForm:
+    """Return the form that edits the entry of that name or, without a name, that adds one."""
     if request.is_post:
         return EntryForm.open(request.schedule, name, _typed(request.form))
     # A link may fill in the form for a new entry, as with any model in Django's admin.
@@ -300,17 +300,17 @@ def entry_form(request: Request) -> EntryForm:
     return EntryForm.open(request.schedule, name)
 
 
-def entry_form_as_sent(request: Request) -> EntryForm:
+def entry_form_as_sent(request: Request, name: str | None) -> EntryForm:
     """Return a form that only shows what was typed, for when the store cannot be asked."""
-    return EntryForm(request.schedule, request.text("entry") or None, _typed(request.form))
+    return EntryForm(request.schedule, name, _typed(request.form))
 
 
 def _typed(arguments: Mapping[str, Sequence[str]]) -> dict[str, str]:
     return {key: values[-1] for key, values in arguments.items() if values}
 
 
-def _save(request: Request, name: str) -> Result:
-    form = entry_form(request)
+def _save(request: Request, name: str | None) -> Result:
+    form = entry_form(request, name)
     effect, changed = form.save(), (form.fields[key].label for key in form.changed)
     words = {"added": "Added.", "updated": f"Changed {', '.join(changed)}."}
     return words.get(effect, "Nothing was changed: it was so already."), effect in words
@@ -397,7 +397,7 @@ OPERATIONS = {
         suits=lambda entry: True,
         bulk_result="Cancelled the runs of {}.",
     ),
-    "add": Operation("Add entry", "add", _singly(_save)),
+    "add": Operation("Add entry", "add", _singly(lambda request, _: _save(request, None))),
     "edit": Operation(
         "Edit", "change", _singly(_save), suits=lambda entry: entry.source == "stored"
     ),

@@ -52,9 +52,6 @@ class Response(NamedTuple):
 
 def respond(request: Request, page: str) -> Response:
     """Answer a request. This reads the store, so a host with an event loop calls it in a thread."""
-    if page in _FORMS:
-        # Both addresses lead to one form, so the permission must follow what that form will do.
-        page = "edit" if request.text("entry") else "add"
     needed = OPERATIONS[page].permission if page in OPERATIONS else "view"
     if needed not in request.permissions and page not in _ASSETS:
         detail = f"This needs the permission anchorbeat.{needed}_entry."
@@ -162,11 +159,8 @@ def _operation(key: str, request: Request) -> Response:
     """Show an operation's form, or carry it out. If that fails, the form stays as it was sent."""
     if not request.is_post or request.text("preview"):
         return _form(request, key)
-    # The form's own "name" field names a new entry, so the one being edited is called "entry".
-    name = request.text("entry" if key == "edit" else "name")
     try:
-        act = partial(perform, request, key, name.strip() if key == "add" else name)
-        done, receipt = act_once(request, act)
+        done, receipt = act_once(request, partial(perform, request, key))
     except EXPECTED as error:
         return _form(request, key, Failure.of(error))
     if receipt.failure:
@@ -184,15 +178,16 @@ def _operation(key: str, request: Request) -> Response:
 
 def _form(request: Request, key: str, failure: Failure | None = None) -> Response:
     operation, is_editing = OPERATIONS[key], key in _FORMS
+    # The entry that the page is about. In the form for a new entry, "name" is only a field.
+    name = None if key == "add" else request.text("name")
     try:
-        form = entry_form(request) if is_editing else outlook(request, operation)
+        form = entry_form(request, name) if is_editing else outlook(request, operation)
     except EXPECTED as error:
         if not (failure or (is_editing and request.is_post)):
             raise
         # The store is down or the entry has gone, and what the user has typed must not be lost.
         failure = failure or Failure.of(error)
-        form = entry_form_as_sent(request) if is_editing else []
-    name = request.text("entry" if is_editing else "name")
+        form = entry_form_as_sent(request, name) if is_editing else []
     return _render(
         request,
         "edit.html" if is_editing else "confirm.html",
@@ -228,8 +223,6 @@ def _number(request: Request, key: str, default: int, least: int, most: int) -> 
 
 
 def _link(request: Request, page: str, /, **query: object) -> Markup:
-    if page == "edit" and "name" in query:
-        query["entry"] = query.pop("name")
     return escape(request.address(page, {key: value for key, value in query.items() if value}))
 
 

@@ -223,14 +223,17 @@ class Keyword:
         """Return what `Policy` keeps for a form's field. An empty field means the default."""
         if not (text := text.strip()):
             return self.default
-        if self.kind == "flag":  # A browser sends "on" for a ticked box.
-            return self.read({"on": True, "true": True, "false": False}.get(text.lower(), text))
+        if self.kind == "flag":
+            return self.read({"yes": True, "no": False}.get(text, text))
         is_number = self.kind != "text" and text.isdecimal() and len(text) < 20
         return self.read(int(text) if is_number else text)
 
     def to_text(self, policy: Policy) -> str:
         """Return what a form's field shows, which `from_text` reads back."""
-        if not (value := getattr(policy, self.name)):
+        value = getattr(policy, self.name)
+        if self.kind == "flag":
+            return "yes" if value else "no"
+        if not value:
             return ""
         return str(Length(0, value, False) if self.kind == "duration" else value)
 

@@ -31,7 +31,7 @@ class Admin(TestCase):
         return self.client.post(LIST + address, {"token": new_token(schedule), **data})
 
     def edit(self, **changes):
-        return self.send("edit/?entry=a", version=schedule.get("a").version, **changes)
+        return self.send("edit/?name=a", version=schedule.get("a").version, **changes)
 
     def test_each_operation_needs_its_own_permission_and_is_logged(self):
         for verb, request in (
@@ -57,10 +57,11 @@ class Admin(TestCase):
     def test_adding_and_editing_do_not_stand_in_for_each_other(self):
         before = schedule.list()
         self.lack("change")
-        assert self.client.get(LIST + "add/?entry=a").status_code == 403
-        self.send("add/?entry=a", version=schedule.get("a").version, args="[1]")
+        assert self.client.get(LIST + "edit/?name=a").status_code == 403
+        over_a = NEW | {"name": "a", "version": schedule.get("a").version}
+        assert self.send("add/?name=a", **over_a).status_code == 400
         self.lack("add")
-        self.send("edit/", **NEW)
+        assert self.send("edit/", **NEW).status_code == 404
         assert schedule.list() == before
 
     def test_sending_failed_runs_again_needs_the_permission_to_run(self):
@@ -83,7 +84,7 @@ class Admin(TestCase):
         assert self.send("pause/?name=a").status_code == 403
 
     def test_an_entry_in_code_is_neither_changed_nor_deleted(self):
-        for address in ("edit/?entry=in+code", "in code/delete/"):
+        for address in ("edit/?name=in+code", "in code/delete/"):
             self.assertContains(self.send(address, args="[1]"), "in code", status_code=400)
         answer = self.send("remove/", selected=["a", "in%20code"])
         self.assertContains(self.client.get(answer.headers["Location"]), "1 entry. It failed for 1")
