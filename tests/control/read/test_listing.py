@@ -3,6 +3,7 @@ import json
 import pytest
 
 from anchorbeat import at, cron, every
+from anchorbeat.control.context import ControlContext
 from anchorbeat.errors import InvalidSchedule
 from tests.control.world import moment
 
@@ -36,6 +37,21 @@ def test_a_page_reads_only_its_own_rows(world, monkeypatch):
     monkeypatch.setattr(world.store, "scan", counting)
     assert len(world.schedule.list(after="n1500", limit=10)) == 10
     assert len(read) == 10
+
+
+def test_entries_that_have_never_run_are_not_read_to_find_those_that_are_ok(world, monkeypatch):
+    world.schedule.add_many((f"n{n:04}", "t", every("1 year")) for n in range(600))
+    world.schedule.add("plain", world.report, every("1 hour"))
+    world.declare("fan", every("1 hour", for_each=lambda run: [(k, (k,)) for k in "xy"]))
+    world.start()
+    world.until("11:00:30")
+    world.stop()
+    world.worker.work()
+    read, load = [], ControlContext.load
+    monkeypatch.setattr(ControlContext, "load", lambda *a: read.append(a[1]) or load(*a))
+    assert names(world.schedule.list(health="ok")) == ["fan", "plain"]
+    assert names(world.schedule.page(health="ok", last=True).entries) == ["fan", "plain"]
+    assert set(read) == {"plain"}
 
 
 def test_states_and_counts(world):

@@ -5,7 +5,7 @@ those indexes up to date, and beat may be down, so an index only names candidate
 hundred are each checked against their entry. More than that are counted as the index has them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import merge
 from itertools import chain, islice
 
@@ -25,6 +25,7 @@ from anchorbeat.model.coordination import Heartbeat, Lease, broker_addresses, br
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.health import TROUBLES
 from anchorbeat.model.pause import Pause, in_force
+from anchorbeat.model.stdlib import batches
 from anchorbeat.store import END_OF_TIME, runs
 from anchorbeat.store.tables import (
     ALL,
@@ -36,6 +37,7 @@ from anchorbeat.store.tables import (
     HEARTBEATS,
     INBOX,
     LEASES,
+    LEDGERS,
     PAUSES,
     PROGRESS,
     RUNS,
@@ -229,6 +231,14 @@ def maybe_failing(context: ControlContext, prefix: str, after: str | None) -> It
     lately = sorted(name for name, has_failed in _unsettled_endings(context).items() if has_failed)
     listed = context.repository.scan(FAILING, prefix=prefix, after=after)
     return merge(lately, (name for name, _ in listed))
+
+
+def maybe_ok(context: ControlContext, names: Iterable[str]) -> Iterator[str]:
+    """Leave out the entries that have never finished a run, which is quicker than judging them."""
+    ended = _unsettled_endings(context)
+    for some in batches(names, _MOST_CHECKED):
+        ledgers = context.repository.get_many(LEDGERS, [(name, "") for name in some])
+        yield from (name for name in some if (name, "") in ledgers or name in ended)
 
 
 def maybe_overdue(context: ControlContext) -> Iterator[str]:

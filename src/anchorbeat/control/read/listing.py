@@ -19,6 +19,7 @@ from anchorbeat.control.read.health import (
     count_failing,
     count_overdue,
     maybe_failing,
+    maybe_ok,
     maybe_overdue,
     pauses_without_entry,
 )
@@ -96,7 +97,10 @@ def matching(
     least = _SPARSE_PAGE if chosen.health or chosen.state else 1
     page = max(min(limit or PAGE, PAGE), least)
     query = chosen.query._replace(past=past, reverse=reverse, limit=page)
-    found = snapshots(context, _candidates(context, chosen, query), page, at=at)
+    names = _candidates(context, chosen, query)
+    found = snapshots(
+        context, maybe_ok(context, names) if chosen.health == "ok" else names, page, at=at
+    )
     return islice(filter(chosen.passes, found), limit)
 
 
