@@ -9,16 +9,22 @@ A `Calendar` chooses readings of a wall clock: first the days, then the times of
 or `RealTime` turns those readings into instants. The two differ only when the clocks change.
 `Bounded` cuts off the ends of any series.
 
+Reading a large store makes and hashes several of these values for each entry. The common ones are
+therefore msgspec structs, which do that in C. A struct cannot inherit from `ABC`, so only the type
+checker enforces the abstract methods.
+
 Days are numbered from 1 January 1970, and months from January of the year 0.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from functools import lru_cache
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_local, to_reading
@@ -40,7 +46,7 @@ LATEST = to_reading(datetime(9999, 1, 1)) - 1
 _MOST_TRIES = 2 * YEARS_SEARCHED
 
 
-class Series(ABC):
+class Series:
     """An ordered set of instants, or of readings of a wall clock."""
 
     __slots__ = ()
@@ -107,7 +113,7 @@ class Trigger(Series):
         return {}
 
 
-class Rule(ABC):
+class Rule:
     """A checked declaration that still lacks what only its entry knows."""
 
     __slots__ = ()
@@ -133,8 +139,10 @@ class Anchor(NamedTuple):
     instant: int
 
 
-class Pattern(ABC):
+class Pattern:
     """The part of a rule that repeats: an interval, a cron expression or a calendar rule."""
+
+    __slots__ = ()
 
     def for_entry(self, name: str) -> "Pattern":
         """Return the pattern with whatever depends on the entry's name filled in."""
@@ -234,8 +242,7 @@ def day_of(local: datetime) -> int:
     return to_reading(local) // DAY
 
 
-@dataclass(frozen=True, slots=True)
-class Bounded(Series):
+class Bounded(Series, Struct, frozen=True):
     """The part of a series between two bounds, both included."""
 
     series: Series
@@ -255,8 +262,7 @@ class Bounded(Series):
         return self.series.count(after, until) if after < until else 0
 
 
-@dataclass(frozen=True, slots=True)
-class FixedTimes(Series):
+class FixedTimes(Series, Struct, frozen=True):
     """Each time runs once: at the end of a gap that skips it, or the first time it is shown."""
 
     readings: Series
@@ -281,8 +287,7 @@ class FixedTimes(Series):
         return count(highest(after), highest(until)) - merged
 
 
-@dataclass(frozen=True, slots=True)
-class RealTime(Series):
+class RealTime(Series, Struct, frozen=True):
     """A time runs whenever the clock shows it: twice in a repeated hour, and never in a gap."""
 
     readings: Series

@@ -9,6 +9,8 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
+from msgspec import Struct
+
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
 from anchorbeat.triggers.base import (
@@ -62,8 +64,7 @@ _ALIASES = {
 }
 
 
-@dataclass(frozen=True)
-class Cron(Pattern):
+class Cron(Pattern, Struct, frozen=True):
     # Five fields in capitals, with one space between them.
     expression: str
     second: str = "0"

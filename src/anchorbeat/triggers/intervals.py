@@ -7,7 +7,6 @@ A length is read from a number, a timedelta, ISO 8601 or words. The runs of an `
 import math
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import time, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -15,6 +14,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dateutil.relativedelta import relativedelta
+from msgspec import Struct
 
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.triggers import describe
@@ -186,8 +186,7 @@ def _checked(terms: Terms, value: object) -> Length:
     raise InvalidSchedule(f"{shown(value)} {remedy}")
 
 
-@dataclass(frozen=True)
-class Interval(Pattern):
+class Interval(Pattern, Struct, frozen=True):
     length: Length
 
     def runs(self, anchor: Anchor) -> Series:
@@ -224,8 +223,7 @@ class Interval(Pattern):
         return {"every": str(self.length)}
 
 
-@dataclass(frozen=True, slots=True)
-class _Steps(Series):
+class _Steps(Series, Struct, frozen=True):
     origin: int
     step: int
 
@@ -246,8 +244,7 @@ class _Steps(Series):
         return (instant - self.origin) // self.step
 
 
-@dataclass(frozen=True, slots=True)
-class _MonthSteps(_Steps):
+class _MonthSteps(_Steps, frozen=True):
     """Each step is some months longer."""
 
     months: int

@@ -5,12 +5,14 @@ One-offs are all different, and there may be a million of them, so they are kept
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, tzinfo
 from functools import cached_property, lru_cache
 from hashlib import blake2b
 from typing import Any
 from weakref import WeakValueDictionary
+
+from msgspec import Struct, field
 
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.triggers import describe
@@ -30,8 +32,7 @@ from anchorbeat.triggers.instants import to_datetime
 from anchorbeat.triggers.zones import wall_clock, zone_name
 
 
-@dataclass(frozen=True, slots=True)
-class Repeating(Rule):
+class Repeating(Rule, Struct, frozen=True):
     pattern: Pattern
     zone: tzinfo | None = None
     start: datetime | None = None
@@ -44,8 +45,8 @@ class Repeating(Rule):
 
     def bind(self, name: str, zone: tzinfo) -> Trigger:
         pattern = self.pattern.for_entry(name)
-        key = pattern, self.zone or zone, self.start, self.until, self.exclusions
-        return _in_use.get(key) or _in_use.setdefault(key, _RepeatingTrigger(Repeating(*key)))
+        rule = Repeating(pattern, self.zone or zone, self.start, self.until, self.exclusions)
+        return _in_use.get(rule) or _in_use.setdefault(rule, _RepeatingTrigger(rule))
 
     def to_json(self) -> dict[str, Any]:
         given = {
@@ -58,7 +59,7 @@ class Repeating(Rule):
 
 
 # The triggers that something still refers to, by all that decides their runs.
-_in_use: WeakValueDictionary[object, Trigger] = WeakValueDictionary()
+_in_use: WeakValueDictionary[Repeating, Trigger] = WeakValueDictionary()
 
 
 @dataclass(eq=False)
@@ -131,8 +132,7 @@ def _anchor(start: datetime | None, zone: tzinfo) -> Anchor:
     return Anchor(wall_clock(zone), local, instant_of(start, zone))
 
 
-@dataclass(frozen=True, slots=True)
-class OneOff(Rule):
+class OneOff(Rule, Struct, frozen=True):
     moment: datetime
     zone: tzinfo | None
 
@@ -145,8 +145,7 @@ class OneOff(Rule):
         return {**data, "tz": zone_name(self.zone)} if self.zone else data
 
 
-@dataclass(frozen=True, slots=True)
-class _Once(Trigger):
+class _Once(Trigger, Struct, frozen=True):
     instant: int
     zone: tzinfo = field()
 
