@@ -106,10 +106,13 @@ def rule_of(text: str, zone: tzinfo) -> Rule:
     return _read_trigger(bytes(_parsed(text).trigger), zone)[0]
 
 
-def load_entry(name: str, text: str, zone: tzinfo) -> Entry:
+def load_entry(name: str, text: str, zone: tzinfo, trigger: Trigger | None = None) -> Entry:
+    """A caller that already has the row's trigger may pass it, which saves most of the work."""
     try:
         row = _parsed(text)
-        (rule, trigger), more = _read_trigger(bytes(row.trigger), zone), row.more
+        more = row.more
+        if trigger is None:
+            rule, trigger = _read_trigger(bytes(row.trigger), zone)
         return Entry(
             name,
             trigger or rule.bind(name, zone),

@@ -135,7 +135,7 @@ def json_object(pairs: list[tuple[str, Any]]) -> Any:
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {shown(key)} is given twice in {shown(mapping)}")
     try:
-        return object_hook(mapping)
+        return object_hook(mapping) if "__type__" in mapping else mapping
     except (ValueError, TypeError, AttributeError, ArithmeticError):
         return mapping  # It is refused later, when its row is known.
 

@@ -1,16 +1,17 @@
 """Importing a document. Every row is checked before the first is written.
 
 A file may have millions of entries, so the checked ones wait in a temporary file. Only their names
-stay in memory.
+stay in memory, and their triggers, which many entries share and which are slow to make again.
 """
 
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
 from tempfile import TemporaryFile
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from anchorbeat.control.context import PAGE, ControlContext
 from anchorbeat.control.edit import edits, pausing
@@ -38,6 +39,7 @@ from anchorbeat.model.pause import Pause, with_pause
 from anchorbeat.model.stdlib import batches
 from anchorbeat.store.tables import ENTRIES
 from anchorbeat.triggers import duration, rule_from_json
+from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.datetimes import read_end, read_instant
 
 T = TypeVar("T")
@@ -65,13 +67,16 @@ class Import:
         self._numbers = defaultdict[str, dict[str, int]](dict)
         # The names of the entries that have each task.
         self._users = defaultdict[str, list[str]](list)
+        # The triggers of the entries that have been checked and not yet written, by name.
+        self._triggers: dict[str, Trigger] = {}
         self._warnings: list[str] = []
 
     def run(self, source: Source, progress: Progressed) -> Imported:
         context, prefix, dry_run = self._context, self._prefix, self._dry_run
         context.checked_format(may_upgrade=not dry_run)
-        effects, sections, pauses = Counter[Effect](), {}, {}
-        with TemporaryFile("w+") as spool:
+        effects, sections, pauses, lines = Counter[Effect](), {}, {}, 0
+        # Each line of the spool is a batch. A binary file lets threads take a whole line each.
+        with TemporaryFile() as spool, ThreadPoolExecutor(2, "anchorbeat-import") as pool:
             for key, value in read_sections(source):
                 sections[key] = value
                 if key == "entries":
@@ -79,7 +84,8 @@ class Import:
                         context, self._each(key, value, self._entry)
                     ):
                         rows = [(each.entry.name, each.dumped, each.entry.since) for each in batch]
-                        print(json.dumps(rows), file=spool)
+                        spool.write(f"{json.dumps(rows)}\n".encode())
+                        lines += 1
                         progress(len(batch))
                 elif key == "pauses":
                     pauses = dict(self._each(key, value, self._pause))
@@ -87,9 +93,11 @@ class Import:
             # Pauses go first, so that no entry has a run between its own write and its pause's.
             paused = self._store_pauses(pauses)
             spool.seek(0)
-            for rows in map(json.loads, spool):
-                effects.update(self._store_entries(rows))
-                progress(len(rows))
+            # With two threads, one prepares its batch while the store is busy with the other's.
+            each_of = pool.map if _may_write_from_threads(context) else map
+            for stored in each_of(self._store_batch, [spool] * lines):
+                effects.update(stored)
+                progress(len(stored))
         if prefix is not None:
             effects["removed"] = edits.remove_many(
                 context, prefix, self._numbers["entries"], dry_run=dry_run
@@ -126,6 +134,7 @@ class Import:
             self._context.app.loader.import_default_modules()
         valid = validate_row(self._context, row)
         edits.refuse_outside(self._prefix, row["name"])
+        self._triggers[row["name"]] = valid.entry.trigger
         for task in {*steps_of(valid.entry)} or {valid.entry.task}:
             self._users[task].append(row["name"])
         return valid
@@ -170,12 +179,14 @@ class Import:
             )
         return paused
 
-    def _store_entries(self, rows: list[tuple[str, str, int]]) -> list[Effect]:
-        context = self._context
+    def _store_batch(self, spool: IO[bytes]) -> list[Effect]:
+        """Write the next batch that waits in the spool."""
+        context, zone, rows = self._context, self._context.zone, json.loads(spool.readline())
+        triggers = {name: self._triggers.pop(name) for name, _, _ in rows}
         # Making an entry of a row again is slow, and is needless if the store has that very row.
-        stored = context.repository.get_many(ENTRIES, [name for name, _, _ in rows])
+        stored = context.repository.get_many(ENTRIES, list(triggers))
         changed = [
-            ValidEntry(load_entry(name, stamped(dumped, since), context.zone), dumped)
+            ValidEntry(load_entry(name, stamped(dumped, since), zone, triggers[name]), dumped)
             for name, dumped, since in rows
             if since or not has_definition(stored.get(name, ""), dumped)
         ]
@@ -186,6 +197,12 @@ class Import:
             if effect == "expired"
         ]
         return effects + ["unchanged"] * (len(rows) - len(changed))
+
+
+def _may_write_from_threads(context: ControlContext) -> bool:
+    """A session or a Django transaction belongs to the caller's thread. SQLite has one writer."""
+    repository = context.repository
+    return repository.apart() is repository and not (context.session or repository.has_one_writer)
 
 
 def problem_of(name: str, error: Exception) -> str:
