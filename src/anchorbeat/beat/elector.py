@@ -18,7 +18,7 @@ from anchorbeat.model.coordination import (
     brokers_differ,
 )
 from anchorbeat.model.pause import Hold
-from anchorbeat.store import Transaction, Writes, upgrade
+from anchorbeat.store import Transaction, upgrade
 from anchorbeat.store.codec import report_damage
 from anchorbeat.store.tables import (
     CHECKPOINTS,
@@ -204,13 +204,10 @@ class Elector:
 
     def _live_standbys(self) -> list[Heartbeat]:
         """Return the standbys, and delete the rows of any that have died, of whatever schedule."""
-        repository, dead = self._context.repository, Writes()
+        repository = self._context.repository
         rows = list(repository.scan(STANDBYS))
         now = repository.now() if rows else 0
-        for key, heartbeat in rows:
-            if heartbeat.until <= now:
-                dead.put(STANDBYS, key, None)
-        repository.commit(dead)
+        repository.put_many(STANDBYS, {key: None for key, h in rows if h.until <= now})
         return [h for key, h in rows if h.until > now and key == f"{self.schedule}:{h.replica}"]
 
     def _report_unserved(self, difference: str) -> str:

@@ -121,12 +121,11 @@ class LeaseKeeper:
     def stand_by(self, problem: str) -> None:
         """Show in `status` that this replica could take over, and why it is of no use if so."""
         if self.listed_at is None or self._clock.uptime() - self.listed_at >= 2 * RENEWAL:
-            heartbeat, writes = self._heartbeat(), Writes()
+            heartbeat = self._heartbeat()
             until = heartbeat.until + (_TRACE if problem else 0)
-            writes.put(
-                STANDBYS, self._standby_key, heartbeat._replace(until=until, problem=problem)
+            self._repository.put_many(
+                STANDBYS, {self._standby_key: heartbeat._replace(until=until, problem=problem)}
             )
-            self._repository.commit(writes)
             self.listed_at = self._clock.uptime()
 
     def release(self, *, for_good: bool = False) -> None:

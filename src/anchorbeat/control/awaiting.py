@@ -5,7 +5,7 @@ import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import partial, wraps
 from itertools import islice
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -20,7 +20,9 @@ def awaitable(
 ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await _in_thread(partial(_bound(self, method), *args, **kwargs))
+        # The method is looked up by name, so that an override or a patch applies to both forms.
+        bound: Callable[..., T] = getattr(self._for_another_thread(), method.__name__)
+        return await _in_thread(partial(bound, *args, **kwargs))
 
     return call
 
@@ -30,17 +32,12 @@ def async_iterable(
 ) -> Callable[Concatenate[S, P], AsyncIterator[T]]:
     @wraps(method)
     async def iterate(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
-        items = await _in_thread(partial(_bound(self, method), *args, **kwargs))
+        items = await awaitable(method)(self, *args, **kwargs)
         while some := await _in_thread(lambda: list(islice(items, _AT_ONCE))):
             for item in some:
                 yield item
 
     return iterate
-
-
-def _bound(schedule: Any, method: Callable[..., T]) -> Callable[..., T]:
-    """Look the method up by name, so that an override or a test's patch applies to both forms."""
-    return cast(Callable[..., T], getattr(schedule._for_another_thread(), method.__name__))
 
 
 async def _in_thread(call: Callable[[], T]) -> T:

@@ -11,7 +11,6 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from hashlib import blake2b
-from typing import Any
 
 from anchorbeat.beat.lease import LeaseLost
 from anchorbeat.control.context import ControlContext
@@ -36,8 +35,7 @@ from anchorbeat.model.coordination import Lease
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, LONGEST_NAME, Entry
 from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import Pause, Pauses
-from anchorbeat.store import Transaction
-from anchorbeat.store.codec import Codec
+from anchorbeat.store import Transaction, Writes
 from anchorbeat.store.tables import (
     ENTRIES,
     FAILING,
@@ -100,7 +98,7 @@ class Batch:
 
         self._entries: list[ValidEntry] = []
         # The rows to write or delete in the store before the entries are stored.
-        self._writes: list[tuple[Codec[Any, Any], Any, Any]] = []
+        self._writes = Writes()
         self._notices = Notices()
         # The rows that were bad and now run, each with its entry's incarnation.
         self._mended: list[tuple[ValidEntry, int]] = []
@@ -119,8 +117,8 @@ class Batch:
         stored = tx.get(LEASES, DEFAULT_SCHEDULE)
         if not (stored and lease and stored.holder and stored.term == lease.term):
             raise LeaseLost
-        for codec, key, value in self._writes:
-            tx.put(codec, key, value)
+        # The transaction may be run again, so it starts from a copy.
+        tx.change.put = {table: dict(rows) for table, rows in self._writes.change.put.items()}
         self._notices.post(tx)
         upsert(self._context, self._entries, tx)
         for valid, born in self._mended:
@@ -132,16 +130,13 @@ class Batch:
         for pk in (*self.records, *self._deleted):
             tx.put(MIRRORED, pk, self.records.get(pk))
 
-    def _delete(self, name: str, *codecs: Codec[str, Any]) -> None:
-        self._writes += [(codec, name, None) for codec in codecs]
-
     def _remove(self, name: str) -> None:
         """Unlike `Schedule.remove`, this cancels no run that has been sent.
 
         Projects delete a one-off's row as soon as it is disabled, and its message may still be in
         the queue then.
         """
-        self._delete(name, ENTRIES, *(() if name in self._in_code else (PAUSES, FAILING)))
+        self._writes.delete(name, ENTRIES, *(() if name in self._in_code else (PAUSES, FAILING)))
         self._notices.changed(name, DEFAULT_SCHEDULE)
 
     def _is_spent(self, row: TaskRow, old: Mirrored | None) -> bool:
@@ -218,11 +213,11 @@ class Batch:
             return validate({"name": name, **_BAD_ROW}, problem=problem)
         if not goes_on and name in self._stored:
             # The entry starts afresh from its row's last run, as a new one does.
-            self._delete(name, ENTRIES)
+            self._writes.delete(name, ENTRIES)
             if entry and not self._has_run_elsewhere(row, name):
                 self._mended.append((valid, entry.born))
             else:
-                self._delete(name, FAILING)
+                self._writes.delete(name, FAILING)
         return valid
 
     def _report_bad(self, row: TaskRow, name: str, problem: str) -> None:
@@ -238,7 +233,7 @@ class Batch:
             line = Outcome.of(name, "error", self._now, self._now, problem)
         else:
             line = Outcome.of(name, "paused", self._now, self._now, ROW_DISABLED)
-        self._writes.append((NOTES, note_key(line), Note(line._replace(runs=0), DEFAULT_SCHEDULE)))
+        self._writes.put(NOTES, note_key(line), Note(line._replace(runs=0), DEFAULT_SCHEDULE))
 
     def _move_position(self, row: TaskRow, name: str, *, is_new: bool) -> None:
         """Have an entry in the code go on from where django-celery-beat had got with its copy."""
@@ -247,8 +242,7 @@ class Batch:
         if self._is_taking_over and reached and progress and progress.schedule == DEFAULT_SCHEDULE:
             has_never_run = is_new and row.enabled and progress.last is None and not progress.edit
             if has_never_run or self._has_run_elsewhere(row, name):
-                moved = replace(progress, position=reached, due=self._now)
-                self._writes.append((PROGRESS, name, moved))
+                self._writes.put(PROGRESS, name, replace(progress, position=reached, due=self._now))
 
     def _reached(self, row: TaskRow) -> int | None:
         """Return the instant up to which django-celery-beat's scheduler would send nothing."""

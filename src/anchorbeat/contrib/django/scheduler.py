@@ -285,8 +285,7 @@ class RowFollower:
             self._known |= batch.records
             for pk in deleted:
                 del self._known[pk]
-            if batch.spent:
-                self._disable(batch.spent)
+            self._disable(batch.spent)
 
     def _disable(self, spent: dict[int, str]) -> None:
         """Leave the rows as django-celery-beat would, so that enabling a one-off runs it again."""
