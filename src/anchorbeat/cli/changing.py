@@ -48,12 +48,12 @@ def _json(_: click.Context, __: click.Parameter, text: str | None) -> Any:
         raise click.BadParameter(f"this is not JSON: {error}") from None
 
 
-def _option(keyword: Keyword) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _option(keyword: Keyword) -> click.Option:
     word = keyword.name.replace("_", "-")
     if keyword.kind == "flag":
-        return click.option(f"--{word}/--no-{word}", default=None, help=keyword.help)
-    return click.option(
-        f"--{word}",
+        return click.Option([f"--{word}/--no-{word}"], default=None, help=keyword.help)
+    return click.Option(
+        [f"--{word}"],
         metavar="|".join(keyword.choices) or keyword.kind.upper(),
         type=int if keyword.kind == "count" else str,
         help=keyword.help,
@@ -61,35 +61,30 @@ def _option(keyword: Keyword) -> Callable[[Callable[..., None]], Callable[..., N
 
 
 _ENTRY_OPTIONS = [
-    click.option("--every", metavar="INTERVAL", help="Such as '10 minutes' or 'weekday'."),
-    click.option("--cron", metavar="EXPRESSION", help="Such as '0 9 * * 1-5'."),
-    click.option("--at", metavar="TIME", help="Once, such as '2030-01-31 09:00'."),
-    click.option("--tz", metavar="ZONE", help="The trigger's zone, if not the app's."),
-    click.option("--start", metavar="TIME", help="No run before this."),
-    click.option("--until", metavar="TIME", help="No run after this."),
-    click.option(
-        "--exclude", metavar="DATE", multiple=True, help="No run on this day. Repeatable."
+    click.Option(["--every"], metavar="INTERVAL", help="Such as '10 minutes' or 'weekday'."),
+    click.Option(["--cron"], metavar="EXPRESSION", help="Such as '0 9 * * 1-5'."),
+    click.Option(["--at"], metavar="TIME", help="Once, such as '2030-01-31 09:00'."),
+    click.Option(["--tz"], metavar="ZONE", help="The trigger's zone, if not the app's."),
+    click.Option(["--start"], metavar="TIME", help="No run before this."),
+    click.Option(["--until"], metavar="TIME", help="No run after this."),
+    click.Option(
+        ["--exclude"], metavar="DATE", multiple=True, help="No run on this day. Repeatable."
     ),
-    click.option("--args", metavar="JSON", callback=_json, help="Such as '[42]'."),
-    click.option("--kwargs", metavar="JSON", callback=_json, help="""Such as '{"full": true}'."""),
-    click.option(
-        "--options", metavar="JSON", callback=_json, help="""Such as '{"queue": "mail"}'."""
+    click.Option(["--args"], metavar="JSON", callback=_json, help="Such as '[42]'."),
+    click.Option(
+        ["--kwargs"], metavar="JSON", callback=_json, help="""Such as '{"full": true}'."""
+    ),
+    click.Option(
+        ["--options"], metavar="JSON", callback=_json, help="""Such as '{"queue": "mail"}'."""
     ),
     *map(_option, _STORABLE),
-    click.option("--remote", is_flag=True, help="Accept a task that only another app has."),
+    click.Option(["--remote"], is_flag=True, help="Accept a task that only another app has."),
 ]
 
 
-def _entry_options(function: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_ENTRY_OPTIONS):
-        function = option(function)
-    return function
-
-
-@command("add", is_change=True)
+@command("add", is_change=True, shared=_ENTRY_OPTIONS)
 @click.argument("name")
 @click.argument("task")
-@_entry_options
 @click.option("--paused", is_flag=True, help="Pause it in the same step.")
 def add(
     schedule: Schedule, /, name: str, task: str, paused: bool, remote: bool, **options: Any
@@ -101,10 +96,9 @@ def add(
     _warn_if_never_led()
 
 
-@command("update", is_change=True)
+@command("update", is_change=True, shared=_ENTRY_OPTIONS)
 @click.argument("name")
 @click.option("--task", metavar="NAME", help="Another task.")
-@_entry_options
 @click.option("--unset", type=click.Choice(_OPTIONAL), multiple=True, help="Drop a keyword.")
 def update(
     schedule: Schedule, /, name: str, unset: tuple[str, ...], remote: bool, **options: Any

@@ -47,11 +47,16 @@ everything_option = click.option(
 
 
 def command(
-    name: str, json_help: str | None = "Print JSON.", *, is_change: bool = False
+    name: str,
+    json_help: str | None = "Print JSON.",
+    *,
+    is_change: bool = False,
+    shared: Sequence[click.Option] = (),
 ) -> Callable[[Callable[..., None]], click.Command]:
     """Make a subcommand of a function that takes the schedule.
 
     Without `json_help` it has no --json. With `is_change`, each use is logged with the user's name.
+    `shared` are options that it has in common with another command.
     """
 
     def decorate(function: Callable[..., None]) -> click.Command:
@@ -76,6 +81,7 @@ def command(
                 _log_use(name, options)
 
         made = GROUP.command(name)(invoke)
+        made.params += shared
         if json_help:
             made.params.append(click.Option(["--json", "as_json"], is_flag=True, help=json_help))
         return made
