@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
+from sys import maxsize
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from anchorbeat.model.history import DEFAULT_LENGTH, History
 from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.model.outcome import SENT
+from anchorbeat.model.outcome import SENT, Outcome
 from anchorbeat.model.pause import in_force
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import FAILURES, Latest, RunKey, RunRecord, part_of
@@ -35,6 +36,8 @@ from anchorbeat.store.tables import (
     queued_row,
     read_index,
 )
+
+Records = Sequence[tuple[RunKey, RunRecord]]
 
 # A weekend without workers may leave very many records. History shows only the newest.
 _MOST_UNSETTLED = 2000
@@ -199,17 +202,42 @@ def history_of(
     repository: Repository,
     name: str,
     length: int = DEFAULT_LENGTH,
-    records: Sequence[tuple[RunKey, RunRecord]] | None = None,
+    records: Records | None = None,
 ) -> History:
     """Return an entry's history, together with the runs and notes that are not yet part of it.
 
     `records` are the entry's, newest first, if the caller has read them all.
     """
     # Records and notes are read first: if one is settled meanwhile, it is found twice, not never.
-    names, has_all = names_of(repository, name), True
+    unsettled = _unsettled(repository, names_of(repository, name), records)
+    history = repository.get(HISTORY, name) or History(name)
+    _add_unsettled(repository, history, *unsettled)
+    del history.sent[:-length], history.others[:-length]
+    return history
+
+
+def histories(repository: Repository, names: Sequence[str]) -> dict[str, History]:
+    """As `history_of`, with one read of the histories. An entry with no outcome is left out."""
+    busy = with_rows(repository, RUNS, names) | with_rows(repository, NOTES, names)
+    unsettled = {name: _unsettled(repository, [name]) for name in busy}
+    found = repository.get_many(HISTORY, names)
+    for name, rows in unsettled.items():
+        _add_unsettled(repository, found.setdefault(name, History(name)), *rows)
+    # A run that was sent before a rename has its record under the earlier name, which only the
+    # history tells. Those few entries are read again.
+    earlier = {old: name for name, history in found.items() for old in history.earlier_names}
+    busy |= {earlier[old] for old in with_rows(repository, RUNS, list(earlier))}
+    renamed = busy.intersection(earlier.values())
+    return found | {name: history_of(repository, name, maxsize) for name in renamed}
+
+
+def _unsettled(
+    repository: Repository, names: Sequence[str], records: Records | None = None
+) -> tuple[Records, list[Outcome], bool]:
+    """Return the records and notes under an entry's names, and whether no record is left out."""
+    has_all = records is not None
     if records is None:
         records = [*islice(chain(*(records_of(repository, n) for n in names)), _MOST_UNSETTLED)]
-        has_all = len(records) < _MOST_UNSETTLED
     outcomes = [
         note.outcome
         for each in names
@@ -218,7 +246,17 @@ def history_of(
         )
         if key.name == each
     ]
-    history = repository.get(HISTORY, name) or History(name)
+    return records, outcomes, has_all or len(records) < _MOST_UNSETTLED
+
+
+def _add_unsettled(
+    repository: Repository,
+    history: History,
+    records: Records,
+    outcomes: list[Outcome],
+    has_all: bool,
+) -> None:
+    name = history.name
     known = {(each.kind, each.last) for each in history.others}
     for outcome in sorted(outcomes, key=lambda each: (each.at, each.last)):
         if (outcome.kind, outcome.last) not in known:
@@ -232,8 +270,6 @@ def history_of(
     progress = repository.get(PROGRESS, name) if wholes else None
     for run in sorted(wholes):
         history.sum_up(run.position, run.request, is_complete=has_all and is_passed(run, progress))
-    del history.sent[:-length], history.others[:-length]
-    return history
 
 
 def forget_outcomes(writes: Writes, name: str) -> None:

@@ -5,6 +5,7 @@ import pytest
 from anchorbeat import at, cron, every
 from anchorbeat.control.context import ControlContext
 from anchorbeat.errors import InvalidSchedule
+from anchorbeat.store.tables import HISTORY
 from tests.control.world import moment
 
 
@@ -273,3 +274,15 @@ def test_a_fan_out_has_counts_and_its_failures(world):
     [run] = world.schedule.history("a")
     assert (run.state, run.counts, run.task_id) == ("failed", {"succeeded": 2, "failed": 1}, None)
     assert [(part.label, part.error) for part in run.parts if part.error] == [("y", "Oops")]
+
+
+def test_a_page_reads_the_histories_once_however_many_runs_are_unfinished(world, monkeypatch):
+    world.schedule.add_many((f"e{n}", world.report, "1 year") for n in range(50))
+    for n in range(50):
+        world.schedule.run_now(f"e{n}")
+    reads, apply = [], world.store.apply
+    monkeypatch.setattr(
+        world.store, "apply", lambda changes, read: reads.extend(read) or apply(changes, read)
+    )
+    assert [entry.last.state for entry in world.schedule.list(limit=50)] == ["queued"] * 50
+    assert reads.count(HISTORY.table) == 1

@@ -7,7 +7,7 @@ Beat may be down or behind, so both also take in what beat has not: edits that a
 inbox, and runs that are not yet part of the history.
 """
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import tzinfo
@@ -222,7 +222,7 @@ def snapshots(
         found, now = [entry.name for entry, _ in some], context.clock.now()
         positions, pauses, deadlines = repository.get_from([PROGRESS, PAUSES, DEADLINES], found)
         declarations = repository.get_many(DECLARED, [e.name for e, row in some if row is None])
-        past = histories(repository, found) if with_history else {}
+        past = runs.histories(repository, found) if with_history else {}
         done = repository.get_many(LEDGERS, [(name, "") for name in found if with_history])
         for entry, row in some:
             name, readable = entry.name, entry if isinstance(entry, Entry) else None
@@ -272,16 +272,6 @@ def outcomes_of(context: ControlContext, name: str, snapshot: Snapshot | None) -
     # Only a snapshot leaves out the runs of an earlier entry that had the same name.
     history = snapshot.history if snapshot else runs.history_of(context.repository, name, maxsize)
     return history.outcomes
-
-
-def histories(repository: Repository, names: Sequence[str]) -> dict[str, History]:
-    """Read many histories at once. Those with runs that beat has yet to add are read singly."""
-    unsettled = runs.with_rows(repository, RUNS, names) | runs.with_rows(repository, NOTES, names)
-    found = repository.get_many(HISTORY, [name for name in names if name not in unsettled])
-    # A run that was sent before a rename has its record under the earlier name.
-    earlier = {old: name for name, history in found.items() for old in history.earlier_names}
-    unsettled |= {earlier[old] for old in runs.with_rows(repository, RUNS, list(earlier))}
-    return found | {name: runs.history_of(repository, name, maxsize) for name in unsettled}
 
 
 def holds_in_force(context: ControlContext) -> list[Hold]:
@@ -348,6 +338,6 @@ def recent_outcomes(repository: Repository, limit: int) -> list[Outcome]:
         times += [(at, key.name) for at, key, _ in notes]
     times += [row[:2] for row in repository.due(HISTORY, ALL, limit=max(limit, 1), reverse=True)]
     names = list(dict.fromkeys(name for _, name in sorted(times, reverse=True)))[:limit]
-    found = (each for some in batches(names, PAGE) for each in histories(repository, some).values())
-    outcomes = (outcome for history in found for outcome in history.outcomes)
+    pages = (runs.histories(repository, some) for some in batches(names, PAGE))
+    outcomes = (each for found in pages for history in found.values() for each in history.outcomes)
     return nlargest(limit, outcomes, key=lambda each: (each.at, each.last, each.name))
