@@ -7,7 +7,6 @@ from threading import Barrier
 import pytest
 from sqlalchemy import create_engine, orm
 
-from anchorbeat.app.stores import django_database
 from anchorbeat.errors import InvalidSetting, StoreUnavailable
 from anchorbeat.store.codec import Codec
 from anchorbeat.store.drivers.sql.on_sqlalchemy import on_sqlalchemy
@@ -238,12 +237,11 @@ def test_on_sqlite_nobody_writes_between_an_edits_read_and_its_write(open_app, u
 
 
 @pytest.mark.parametrize("kind", DATABASES)
-def test_a_migration_makes_the_tables(empty_url):
+def test_the_first_read_makes_the_tables(empty_url):
     with closing(DjangoApp(empty_url)) as app:
-        django_database("default").set_up()
-        assert app.execute("SELECT count(due) FROM anchorbeat_rows") == [(0,)]
+        get(app.open_store(), "a")
+        assert app.execute("SELECT count(due), count(terms) FROM anchorbeat_rows") == [(0, 0)]
         write(app.open_store(), a="1")
-        django_database("default").set_up()
         assert listed(store_at("django://default")) == [("a", "1")]
 
 

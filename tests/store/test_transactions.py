@@ -50,7 +50,7 @@ def test_after_a_lost_race_each_job_takes_effect_once(repository):
 @pytest.mark.parametrize("stored", [None, "there"])
 def test_a_row_that_is_assumed_absent_is_still_checked(repository, stored):
     def job(tx):
-        tx.assume_absent(TEXTS, "a")
+        tx.cache.guess(TEXTS, "a", None)
         return tx.get(TEXTS, "a")
 
     repository.transact(lambda tx: tx.put(TEXTS, "a", stored))

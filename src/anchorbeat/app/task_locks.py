@@ -44,9 +44,8 @@ def lock_holder(call: TaskCall) -> str | None:
 
 def release_lock(call: TaskCall) -> None:
     """Free the lock that this call is known to have taken."""
-    task = call.task
-    if _is_from("celery_once", task):
-        task.once_backend.clear_lock(task.get_key(call.args, call.kwargs))
+    if key := anonymous_lock(call):
+        call.task.once_backend.clear_lock(key)
     release_leftover_lock(call)
 
 

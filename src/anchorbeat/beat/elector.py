@@ -301,13 +301,13 @@ def _copy_hold(context: Context, now: int) -> Hold | None:
     if not led or now - max(led)[0] < _LONGEST_FAILOVER:
         return None
     last = leases[max(led)[1]]
-    if last.store == repository.location or not brokers_differ(last.broker, context.broker):
+    if last.store == repository.store.location or not brokers_differ(last.broker, context.broker):
         return None
     note = (
         "Nothing is sent, because this store seems to be a copy. Its last leader used "
         f"{last.store or 'a store'} with the broker {' or '.join(last.broker)}, and this beat uses "
-        f"{repository.location} with {' or '.join(context.broker)}. If both have really moved, "
-        "confirm it with `celery schedule release`, which sends the runs that are owed."
+        f"{repository.store.location} with {' or '.join(context.broker)}. If both have really "
+        "moved, confirm it with `celery schedule release`, which sends the runs that are owed."
     )
     return Hold("", now, note, by="beat", is_for_copy=True)
 

@@ -83,7 +83,7 @@ class LeaseKeeper:
         `also` runs in the same transaction. Return its result, or None if the lease was not won.
         """
         self._store_now(fresh=True)
-        broker, store = self._context.broker, self._repository.location
+        broker, store = self._context.broker, self._repository.store.location
         new = Lease(self._replica, uuid4().hex[:12], broker, store=store)
         began = self._clock.uptime()
         schedule, heartbeat = self._schedule, self._heartbeat()

@@ -173,7 +173,7 @@ def _warn_if_never_led() -> None:
     with suppress(NoStore), closing(open_repository(current_app())) as repository:
         if not (wants_json() or any(repository.scan(LEASES, page=1))):
             _warning(
-                f"anchorbeat has not run on {repository.location} yet, and no other "
+                f"anchorbeat has not run on {repository.store.location} yet, and no other "
                 f"scheduler sends stored entries. {HOW_TO_CHOOSE}"
             )
 

@@ -252,7 +252,7 @@ class SessionContext(ControlContext):
         seen = self._repository.get(META, "store")
         if seen is None or seen.identity != meta.identity:
             raise InvalidSetting(
-                f"The schedule is kept in {self._apart.location}, which is not the session's "
+                f"The schedule is kept in {self._apart.store.location}, which is not the session's "
                 "database. Set anchorbeat_store_url to the database that the session uses."
                 + ("" if seen else " If the store is newer than the transaction, begin another.")
             )

@@ -348,7 +348,7 @@ def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int)
     may_skip = header.overlap == "skip" and delivery.begins_run and not record.recorded_as
     if latest.taken:
         # That run has usually ended and its record is gone, so a guess saves a round trip.
-        tx.assume_absent(RUNS, latest.taken)
+        tx.cache.guess(RUNS, latest.taken, None)
         other = tx.get(RUNS, latest.taken)
         if other and not other.is_finished:
             return "overlap" if may_skip else "wait"

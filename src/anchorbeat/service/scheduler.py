@@ -50,7 +50,7 @@ class Scheduler(beat.Scheduler):
         with self._exiting_on_mistakes():
             if problems := override_problems(type(self)):
                 raise InvalidSetting(" ".join(problems))
-            self._settings, self._location = Settings.of(app), open_repository(app).location
+            self._settings, self._location = Settings.of(app), open_repository(app).store.location
         # Made by the first tick: the banner's instance has none, and `beat_init` may add entries.
         self._runtime: Runtime | None = None
         self._liveness: LivenessFile | None = None

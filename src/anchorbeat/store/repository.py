@@ -71,11 +71,11 @@ class Cache:
                     self.bodies[table].pop(key, None)
 
 
+@dataclass(eq=False)
 class Writes:
     """One atomic commit, from a writer that already knows what it expects."""
 
-    def __init__(self) -> None:
-        self.change = Change()
+    change: Change = field(default_factory=Change, init=False)
 
     def __bool__(self) -> bool:
         return bool(self.change.put or self.change.add)
@@ -103,26 +103,21 @@ class _Unfetched(Exception):
     """The transaction will be called again, once the rows that it lacks are there."""
 
 
+@dataclass(eq=False)
 class Transaction(Writes):
-    def __init__(self, cache: Cache) -> None:
-        super().__init__()
-        self._bodies, self._wanted = cache.bodies, cache.wanted
-        self.is_lacking = False
+    cache: Cache
+    # Whether `will_read` has named a row that is not in the cache.
+    is_lacking: bool = False
 
     def will_read(self, codec: Codec[K, Any], *keys: K) -> None:
         """Have rows fetched together, rather than one round trip at a time."""
-        if missing := set(map(codec.key_text, keys)).difference(self._bodies[codec.table]):
-            self._wanted[codec.table] |= missing
+        if missing := set(map(codec.key_text, keys)).difference(self.cache.bodies[codec.table]):
+            self.cache.wanted[codec.table] |= missing
             self.is_lacking = True
-
-    def assume_absent(self, codec: Codec[K, Any], key: K) -> None:
-        """Guess that a row does not exist. That saves a round trip, or costs one if it does."""
-        if codec.key_text(key) not in self._wanted[codec.table]:
-            self._bodies[codec.table].setdefault(codec.key_text(key), None)
 
     def read_afterwards(self, codec: Codec[K, Any], key: K) -> None:
         """Have a row read into the cache in the round trip that commits."""
-        self._wanted[codec.table].add(codec.key_text(key))
+        self.cache.wanted[codec.table].add(codec.key_text(key))
 
     def get(self, codec: Codec[K, V], key: K) -> V | None:
         """Return a row's value. The transaction commits only if it still has that value."""
@@ -142,21 +137,17 @@ class Transaction(Writes):
         self.change = Change()
 
     def _body(self, table: Table, key: str) -> str | None:
-        if key not in self._bodies[table]:
-            self._wanted[table].add(key)
+        if key not in self.cache.bodies[table]:
+            self.cache.wanted[table].add(key)
             raise _Unfetched
         if self.is_lacking:
             raise _Unfetched
-        return self._bodies[table][key]
+        return self.cache.bodies[table][key]
 
 
+@dataclass(repr=False, eq=False)
 class Repository:
-    def __init__(self, store: Store) -> None:
-        self.store = store
-
-    @property
-    def location(self) -> str:
-        return self.store.location
+    store: Store
 
     @property
     def has_one_writer(self) -> bool:
@@ -240,8 +231,7 @@ class Repository:
         rows = self.store.scan_due(
             codec.table, index, after=start, until=until, limit=limit, reverse=reverse
         )
-        key_of, read = codec.key_of, codec.read
-        return [(due, (key := key_of(text)), read(key, body)) for due, text, body in rows]
+        return [(due, key := codec.key_of(text), codec.read(key, body)) for due, text, body in rows]
 
     def due_keys(
         self, codec: Codec[K, Any], index: str, cache: Cache, *, until: int, limit: int

@@ -55,6 +55,4 @@ def _spellings(text: str) -> str:
 
 def _normalized(text: str) -> str:
     """Give one spelling to texts that differ only in case, spacing or Unicode's normal form."""
-    if text.isascii() and text.isprintable() and "  " not in text:
-        return text.lower()
     return printable(_SPACES.sub(" ", unicodedata.normalize("NFKC", text.casefold())))

@@ -71,10 +71,10 @@ class DjangoRepository(Repository):
 
         We do not open Django's. Outside a request, as in Flower's threads, nothing would close it.
         """
-        if self._alias:
-            connection = connections[self._alias]
-            if connection.connection is not None or isolation.has_begun():
-                return self._borrowed
+        if self._alias and (
+            connections[self._alias].connection is not None or isolation.has_begun()
+        ):
+            return self._borrowed
         return self._own
 
     def _awaited(self) -> Any:

@@ -73,14 +73,13 @@ def set_up_store(using: str, **_: Any) -> None:
     # django-tenants also migrates whenever a tenant is saved, perhaps in a transaction.
     if has_state and connection.vendor in isolation.VENDORS and connection.get_autocommit():
         try:
-            stores.django_database(using).set_up()
-        except StoreUnavailable as error:
-            # The role that migrates may have no rights to tables that the app's role has made.
-            logger.warning("The schedule's tables were not checked: %s", error)
-        # An older format is left for beat to upgrade, as the older beat may still be running.
-        with suppress(StoreUnavailable):
+            # The first read creates any table that is missing. An older format is left for beat to
+            # upgrade, as the older beat may still be running.
             repository = stores.open_repository(app, stores.open_on_django(app, using))
             upgrade.ensure_current(repository, may_upgrade=False)
+        except StoreUnavailable as error:
+            # The role that migrates may have no rights to tables that the app's role has made.
+            logger.warning("The schedule's store was not checked: %s", error)
 
 
 def check_schedule(app_configs: Any = None, **_: Any) -> list[checks.Warning]:

@@ -101,7 +101,7 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
         healthy=not problems,
         problems=tuple(problems),
         namespace=context.settings.namespace,
-        store=repository.location,
+        store=repository.store.location,
         schedules=tuple(schedules),
         failing=failing,
         failing_names=tuple(failing_names[:_MOST_NAMED]),

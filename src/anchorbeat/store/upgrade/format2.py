@@ -41,9 +41,11 @@ def _entries(tx: Transaction, page: dict[str, str]) -> None:
 def _pauses(tx: Transaction, page: dict[str, Pauses]) -> None:
     """Format 2 told a pause by `pause_after` from a person's only by its note."""
     for name, pauses in page.items():
-        if any(" in a row (pause_after=" in each.note for each in pauses):
-            marked = (p._replace(by=AFTER_FAILURES * ("(pause_after=" in p.note)) for p in pauses)
-            tx.put(PAUSES, name, tuple(marked))
+        marked = (
+            each._replace(by=AFTER_FAILURES) if " in a row (pause_after=" in each.note else each
+            for each in pauses
+        )
+        tx.put(PAUSES, name, tuple(marked))
 
 
 def _successes(tx: Transaction, page: dict[tuple[str, str], Latest]) -> None:

@@ -206,7 +206,6 @@ class _OwnSession(Session):
 
     def close(self) -> None:
         if self._watched:
-            _deadlines().pop(self._watched, None)
             self._watched.close()
         with suppress(Exception):
             self.driver.close()

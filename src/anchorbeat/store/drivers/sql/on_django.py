@@ -74,10 +74,6 @@ class DjangoDatabase(BorrowedDatabase):
         self._alias = alias
         self._schemas: dict[str, str] = {}
 
-    def set_up(self) -> None:
-        """Create what is missing. If nothing is, this needs no right to create anything."""
-        self.fetch(f"SELECT terms FROM {ROWS} WHERE false")
-
     def clear(self) -> None:
         """Delete every namespace's state."""
         if "anchorbeat_rows" in connections[self._alias].introspection.table_names():
