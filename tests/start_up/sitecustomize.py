@@ -4,14 +4,15 @@ import gc
 import os
 import sys
 
-# The tests start hundreds of short-lived processes. At the usual threshold, the garbage collector
-# takes about a seventh of the time that each needs for its imports.
-gc.set_threshold(50_000)
-
-# If Flower is installed, every `celery` command imports it, with Tornado and all that they need.
-# That is a tenth of their start, so the commands that have no use for Flower do not find it.
-if sys.orig_argv[1:3] == ["-m", "celery"] and "flower" not in sys.orig_argv:
-    sys.modules["flower"] = None
+# The tests start hundreds of short-lived processes, and these two steps shorten each start. The
+# benchmarks start theirs with the same helper, and must measure them as users have them.
+if "PYTEST_CURRENT_TEST" in os.environ:
+    # At the usual threshold, the garbage collector takes a seventh of the time of the imports.
+    gc.set_threshold(50_000)
+    # If Flower is installed, every `celery` command imports it, with Tornado and all that they
+    # need. So the commands that have no use for Flower do not find it.
+    if sys.orig_argv[1:3] == ["-m", "celery"] and "flower" not in sys.orig_argv:
+        sys.modules["flower"] = None
 
 # This gives billiard another default start method, in the way that it chooses spawn on macOS.
 method = os.environ.get("ANCHORBEAT_TEST_START_METHOD", "fork")
