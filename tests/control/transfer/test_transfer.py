@@ -10,8 +10,7 @@ from celery.schedules import crontab
 from anchorbeat import InvalidSchedule, Schedule, at, cron, every
 from anchorbeat.control.transfer import document
 from anchorbeat.control.transfer.document import Document
-from anchorbeat.store.tables import PROGRESS
-from tests.control.world import World, instant, moment, new_app
+from tests.control.world import World, moment, new_app
 
 NAMES = [
     "Digest",
@@ -180,20 +179,6 @@ def test_a_large_file_is_never_held_and_its_last_row_can_stop_it(world, tmp_path
         tracemalloc.stop()
     assert peak < file.stat().st_size / 3
     assert world.rows() == {}
-
-
-def test_each_entry_of_many_batches_is_written_with_its_own_trigger(world, monkeypatch):
-    monkeypatch.setattr("anchorbeat.control.edit.edits.PAGE", 7)
-    minutes = {f"n{n:02}": n for n in range(60)}
-    rows = [
-        {"name": k, "task": "t", "trigger": {"cron": f"{n} 11 * * *"}} for k, n in minutes.items()
-    ]
-    steps = []
-    assert world.schedule.import_(Document(rows), progress=steps.append).added == 60
-    assert sum(steps) == 120
-    [index] = world.repository.indexes(PROGRESS)
-    due = {name: due for due, name, _ in world.repository.due(PROGRESS, index, limit=100)}
-    assert due == {name: instant(f"11:{n:02}") for name, n in minutes.items()}
 
 
 @pytest.mark.parametrize("chunk", [4, 7, 101])

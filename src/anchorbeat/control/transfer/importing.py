@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from tempfile import TemporaryFile
 from typing import IO, Any, TypeVar
 
@@ -33,7 +33,7 @@ from anchorbeat.declare import keywords as check
 from anchorbeat.declare.recurrence import checked_recurrence
 from anchorbeat.declare.stored import has_definition, load_entry, stamped
 from anchorbeat.errors import InvalidSchedule, shown
-from anchorbeat.model.entry import USUAL_POLICY
+from anchorbeat.model.entry import USUAL_POLICY, Policy
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.pause import Pause, with_pause
 from anchorbeat.model.stdlib import batches
@@ -218,7 +218,11 @@ def validate_row(context: ControlContext, row: Row, **internal: Any) -> ValidEnt
     for key in ("task", "trigger"):
         if not row.get(key):
             raise InvalidSchedule(f'it has no "{key}"')
-    policy = check.amended(USUAL_POLICY, row)
+    words = {key: value for key, value in row.items() if key in check.KEYWORDS}
+    try:
+        policy = _shared_policy(**words)
+    except TypeError:  # A value that cannot be hashed, which is then refused with its name.
+        policy = check.amended(USUAL_POLICY, words)
     if "starting_deadline" in row:
         internal["starting_deadline"] = duration(row["starting_deadline"], "starting_deadline")
     policy = replace(policy, **internal) if internal else policy
@@ -230,3 +234,9 @@ def validate_row(context: ControlContext, row: Row, **internal: Any) -> ValidEnt
         since = min(read_instant(row["owed_after"], context.zone), context.clock.now())
         return valid._replace(entry=replace(valid.entry, since=since))
     return valid
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _shared_policy(**keywords: Any) -> Policy:
+    """Most rows of a large file have the same few keywords, which are then checked only once."""
+    return check.amended(USUAL_POLICY, keywords)
