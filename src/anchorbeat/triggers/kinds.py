@@ -5,8 +5,7 @@ One-offs are all different, and there may be a million of them, so they are kept
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import UTC, date, datetime, tzinfo
+from datetime import date, datetime, tzinfo
 from functools import cached_property, lru_cache
 from hashlib import blake2b
 from typing import Any
@@ -44,9 +43,9 @@ class Repeating(Rule, Struct, frozen=True):
         return self.pattern.for_entry("") is not self.pattern
 
     def bind(self, name: str, zone: tzinfo) -> Trigger:
-        pattern = self.pattern.for_entry(name)
-        rule = Repeating(pattern, self.zone or zone, self.start, self.until, self.exclusions)
-        return _in_use.get(rule) or _in_use.setdefault(rule, _RepeatingTrigger(rule))
+        pattern, zone = self.pattern.for_entry(name), self.zone or zone
+        rule = Repeating(pattern, zone, self.start, self.until, self.exclusions)
+        return _in_use.get(rule) or _in_use.setdefault(rule, _RepeatingTrigger(rule, zone))
 
     def to_json(self) -> dict[str, Any]:
         given = {
@@ -62,18 +61,14 @@ class Repeating(Rule, Struct, frozen=True):
 _in_use: WeakValueDictionary[Repeating, Trigger] = WeakValueDictionary()
 
 
-@dataclass(eq=False)
-class _RepeatingTrigger(Trigger):
+class _RepeatingTrigger(Trigger, Struct, eq=False, dict=True, weakref=True):
     """There is one for each distinct rule, so triggers compare and hash by identity.
 
     Nothing is worked out until it is needed: an import, for one, never asks for a run.
     """
 
     _rule: Repeating
-
-    @property
-    def zone(self) -> tzinfo:
-        return self._rule.zone or UTC
+    zone: tzinfo = field()
 
     @cached_property
     def fingerprint(self) -> str:
