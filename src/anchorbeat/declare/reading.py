@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta, tzinfo
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -23,9 +24,9 @@ from anchorbeat.declare.entries import make_entry, with_task_expiry
 from anchorbeat.declare.handlers import swallowed_refusals
 from anchorbeat.declare.mistakes import calls, masks
 from anchorbeat.declare.recurrence import Recurrence
-from anchorbeat.declare.stock import read_schedule, sharing_key
+from anchorbeat.declare.stock import read_schedule
 from anchorbeat.errors import InvalidSchedule, InvalidSetting, shown
-from anchorbeat.model.entry import BACKEND_CLEANUP, LONGEST_NAME, Entry
+from anchorbeat.model.entry import BACKEND_CLEANUP, LONGEST_NAME, CatchUp, Entry
 from anchorbeat.settings import Settings, app_zone
 
 
@@ -86,7 +87,10 @@ def _read(app: Celery) -> tuple[dict[str, Entry], list[InvalidSchedule]]:
             message = f"Two entries are named {shown(entry.name)} (for {tasks})"
             problems.append(InvalidSchedule(f"{message}: give each its own with name="))
 
-    read_item = ItemReader(app, zone).entry
+    catch_up = None
+    with suppress(InvalidSetting):  # Whoever uses the entries reads the settings too.
+        catch_up = Settings.of(app).catch_up
+    read_item = partial(_read_item, app, zone, catch_up)
     for key, item in items.items():
         add(key, read_item, item)
     for task, recurrence in decorated_tasks(app):
@@ -144,50 +148,33 @@ _STOPPING_KEYS = {
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 
 
-class ItemReader:
-    """Reads one app's items. Equal schedules are only worked out once."""
-
-    def __init__(self, app: Celery, zone: tzinfo) -> None:
-        self._app, self._zone = app, zone
-        self._catch_up = None
-        with suppress(InvalidSetting):  # Whoever uses the entries reads the settings too.
-            self._catch_up = Settings.of(app).catch_up
-        self._known: dict[object, Recurrence] = {}
-
-    def _read(self, value: Any) -> Recurrence:
-        """Celery's own schedules catch up as under stock beat, unless the app has a default."""
-        shared = sharing_key(value)
-        recurrence = self._known.get(shared) or read_schedule(value, self._app)
-        if shared is not None:
-            self._known[shared] = recurrence
-        if recurrence is value or not self._catch_up:
-            return recurrence
-        return replace(recurrence, policy=replace(recurrence.policy, catch_up=self._catch_up))
-
-    def entry(self, key: Any, item: Any) -> Entry:
-        item = _checked(item)
-        value, options = item["schedule"], dict(check.mapping("options", item.get("options")))
-        if item.get("relative") and isinstance(value, int | float | timedelta):
-            value = schedules.schedule(value, relative=True)
-        recurrence = self._read(value)
-        _refuse_time_keywords(options)
-        if "expire_seconds" in options:  # The only spelling that django-celery-beat honours.
-            options.setdefault("expires", options.pop("expire_seconds"))
-        if recurrence is not value:  # Stock beat ran this entry, so it must not stop start-up.
-            options = {k: v for k, v in options.items() if k not in check.RESERVED_OPTIONS}
-        # `add_periodic_task` files every keyword that it does not know under options.
-        given = {k: options.pop(k) for k in [*options] if k in _POLICY_KEYS} | dict(item)
-        ours = {_POLICY_KEYS[k]: given[k] for k in given if k in _POLICY_KEYS}
-        merged = Recurrence(
-            recurrence.rule,
-            check.amended(recurrence.policy, ours),
-            args=recurrence.args + check.arguments(item.get("args")),
-            kwargs={**check.mapping("kwargs", item.get("kwargs")), **recurrence.kwargs},
-            options=check.sending_options({**options, **recurrence.options}),
-        )
-        entry = make_entry(_name(key, item["task"], recurrence), item["task"], merged, self._zone)
-        is_made_up = _is_generated(key, entry.task) and not recurrence.name
-        return _without_secrets(entry) if is_made_up and masks(self._app, entry) else entry
+def _read_item(app: Celery, zone: tzinfo, catch_up: CatchUp | None, key: Any, item: Any) -> Entry:
+    item = _checked(item)
+    value, options = item["schedule"], dict(check.mapping("options", item.get("options")))
+    if item.get("relative") and isinstance(value, int | float | timedelta):
+        value = schedules.schedule(value, relative=True)
+    recurrence = read_schedule(value, app)
+    # Celery's own schedules catch up as under stock beat, unless the app has a default.
+    if catch_up and recurrence is not value:
+        recurrence = replace(recurrence, policy=replace(recurrence.policy, catch_up=catch_up))
+    _refuse_time_keywords(options)
+    if "expire_seconds" in options:  # The only spelling that django-celery-beat honours.
+        options.setdefault("expires", options.pop("expire_seconds"))
+    if recurrence is not value:  # Stock beat ran this entry, so it must not stop start-up.
+        options = {k: v for k, v in options.items() if k not in check.RESERVED_OPTIONS}
+    # `add_periodic_task` files every keyword that it does not know under options.
+    given = {k: options.pop(k) for k in [*options] if k in _POLICY_KEYS} | dict(item)
+    ours = {_POLICY_KEYS[k]: given[k] for k in given if k in _POLICY_KEYS}
+    merged = Recurrence(
+        recurrence.rule,
+        check.amended(recurrence.policy, ours),
+        args=recurrence.args + check.arguments(item.get("args")),
+        kwargs={**check.mapping("kwargs", item.get("kwargs")), **recurrence.kwargs},
+        options=check.sending_options({**options, **recurrence.options}),
+    )
+    entry = make_entry(_name(key, item["task"], recurrence), item["task"], merged, zone)
+    is_made_up = _is_generated(key, entry.task) and not recurrence.name
+    return _without_secrets(entry) if is_made_up and masks(app, entry) else entry
 
 
 def _checked(item: Any) -> Mapping[str, Any]:

@@ -8,7 +8,6 @@ beat does.
 from dataclasses import dataclass, field
 from datetime import date, timedelta, tzinfo
 from hashlib import sha256
-from operator import attrgetter
 from typing import Any, NoReturn
 
 from celery import VERSION, Celery, schedules
@@ -38,7 +37,6 @@ _ZONED_CRONTAB = "django_celery_beat.tzcrontab"
 # do for a zone whose offset has changed by half an hour since then.
 _RECENT_MONDAY = date(2024, 1, 1)
 CRONTAB_FIELDS = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
-_as_written = attrgetter(*(f"_orig_{field}" for field in CRONTAB_FIELDS))
 
 
 def read_schedule(value: Any, app: Celery) -> Recurrence:
@@ -66,13 +64,6 @@ def read_schedule(value: Any, app: Celery) -> Recurrence:
         solar = {"solar": value.event, "latitude": value.lat, "longitude": value.lon}
         return Recurrence(rule_from_json(solar), _LATEST)
     return Recurrence(PolledRule(value), _LATEST)
-
-
-def sharing_key(value: Any) -> object:
-    """Return a key under which to cache a number's or a plain crontab's rule, or else None."""
-    if type(value) is schedules.crontab and value.nowfun is None and "tz" not in vars(value):
-        return repr(_as_written(value))  # A field may be a list or a set, which has no hash.
-    return value if type(value) in (int, float, timedelta) else None
 
 
 def _is_plain(value: Any, base: type) -> bool:
