@@ -16,8 +16,6 @@ from anchorbeat.store.codec import dump_struct, dumps, instant, loads, optional_
 # A worker reads these rows for each task, so they use msgspec's decoders, which are fast and check
 # types. Those refuse NaN and lone surrogates, so rows with users' arguments or notes use `loads`.
 _decode_record = Decoder(Instant | RunRecord).decode
-# This union has plain ints, which are checked later: with `Instant` in it, msgspec 0.23 crashes.
-_decode_progress = Decoder(int | tuple[int, int | None]).decode
 # The fields that are stored. A row of format 2 has others too, which only the upgrade reads.
 _HISTORY_FIELDS = {each.name for each in fields(History) if each.compare}
 
@@ -36,11 +34,9 @@ def dump_progress(progress: Progress) -> str:
 
 
 def load_progress(_: str, body: str) -> Progress:
-    if "{" not in body:
-        usual = _decode_progress(body)
-        position, last = (usual, usual) if isinstance(usual, int) else usual
-        return Progress(instant(position), optional_instant(last))
     data = loads(body)
+    if isinstance(data, int):
+        data = [data, data]
     more = data[2] if len(data) > 2 else {}
     edit = more.get("edit")
     return Progress(
@@ -76,10 +72,9 @@ def load_pauses(_: str, body: str) -> Pauses:
 def dump_outcome(outcome: Outcome) -> list[Any]:
     """Write the other times as offsets from the planned time, which halves the row's length."""
     name, kind, _, last, _, at, _, _, state, began, ended, worker = outcome[:12]
-    usual, more = _usual_outcome(name, kind, last, at, state, began, ended, worker), {}
-    if outcome != usual:
-        compared = zip(Outcome._fields, outcome, usual, strict=True)
-        more = {field: value for field, value, expected in compared if value != expected}
+    usual = _usual_outcome(name, kind, last, at, state, began, ended, worker)
+    compared = zip(Outcome._fields, outcome, usual, strict=True)
+    more = {field: value for field, value, expected in compared if value != expected}
     return [
         kind,
         last,
@@ -97,21 +92,15 @@ def load_outcome(name: str, data: list[Any]) -> Outcome:
     if not isinstance(kind, str):
         raise TypeError(kind)
     began, ended = None if began is None else began + last, None if ended is None else ended + last
-    outcome = Outcome._make(
-        _usual_outcome(name, kind, instant(last), at + last, state, began, ended, worker)
-    )
+    outcome = _usual_outcome(name, kind, instant(last), at + last, state, began, ended, worker)
     if "parts" in more:
         more["parts"] = tuple(Part(*part) for part in more["parts"])
     return outcome._replace(**more) if more else outcome
 
 
-def _usual_outcome(name: str, kind: str, last: int, at: int, *ending: Any) -> tuple[Any, ...]:
-    """Return the fields that an outcome has if it is one plain run.
-
-    It is a bare tuple for speed: adding a run to a history reads and rewrites thirty outcomes.
-    """
-    rest = "", None, (), last, "", None, "", None, ()
-    return name, kind, last, last, 1, at, "", None, *ending, *rest
+def _usual_outcome(name: str, kind: Any, last: int, at: int, *ending: Any) -> Outcome:
+    """Return the outcome of one plain run. A row names only the fields that differ from it."""
+    return Outcome(name, kind, last, last, 1, at, "", None, *ending, position=last)
 
 
 def dump_history(history: History) -> str:

@@ -112,11 +112,7 @@ class MemoryStore(Store):
 
     def indexes(self, table: Table) -> list[str]:
         with self._lock:
-            rows, names, first = self._tables[table.name], list[str](), 0
-            while first < len(rows.places):  # One search for each name, however many rows it has.
-                names.append(rows.places[first][0])
-                first = rows.rank(names[-1], 2 * END_OF_TIME)
-            return names
+            return sorted({index for index, _, _ in self._tables[table.name].places})
 
     def hazards(self) -> list[str]:
         return [

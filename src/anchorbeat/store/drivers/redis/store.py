@@ -19,7 +19,6 @@ from anchorbeat.store.drivers.base import (
     Store,
     Table,
     first_key,
-    merge,
     to_json,
 )
 from anchorbeat.store.drivers.redis import scripts
@@ -54,13 +53,11 @@ class RedisStore(Store):
         return int(seconds) * 1_000_000 + int(microseconds)
 
     def apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
-        """Try the changes as one first, which takes both ends a fraction of the time."""
-        if len(changes) > 1:
-            merged, committed = merge(changes, {})
-            [is_committed], bodies = self._apply([merged], read)
-            if is_committed:
-                return Applied(committed, bodies)
-        return self._apply(changes, read)
+        reads = [(table.name, list(keys)) for table, keys in read.items()]
+        request = to_json([list(map(self._encode, changes)), reads])
+        committed, bodies = self._run(scripts.APPLY, request)
+        # Lua sends an empty list as {}.
+        return Applied(list(committed), dict(zip(read, map(list, bodies), strict=True)))
 
     def scan(
         self, table: Table, *, prefix: str = "", after: str | None = None, limit: int
@@ -160,13 +157,6 @@ class RedisStore(Store):
             command, *span = b"ZRANGEBYLEX", *_span(search.prefix, search.past)
         keys = self._server.call(command, order, *span, "LIMIT", 0, search.limit)
         return Matches(total, [key.decode(errors="replace") for key in keys])
-
-    def _apply(self, changes: Sequence[Change], read: Mapping[Table, Sequence[str]]) -> Applied:
-        reads = [(table.name, list(keys)) for table, keys in read.items()]
-        request = to_json([list(map(self._encode, changes)), reads])
-        committed, bodies = self._run(scripts.APPLY, request)
-        # Lua sends an empty list as {}.
-        return Applied(list(committed), dict(zip(read, map(list, bodies), strict=True)))
 
     def _run(self, script: Script, *args: bytes | str | int) -> Any:
         return from_json(self._server.run(script, self._probe, *args))
