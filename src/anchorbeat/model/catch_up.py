@@ -1,7 +1,9 @@
 """Which of an entry's overdue runs are to be sent, and which are not."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
 from anchorbeat.model.entry import Entry, Policy
@@ -148,11 +150,4 @@ def _last_expired(entry: Entry, missed: int, now: int) -> int | None:
 
 def _nth(trigger: Trigger, after: int, until: int, n: int) -> int:
     """Return the nth run after an instant, by halving: there may be billions to pass."""
-    while trigger.after(after) != until:
-        middle = (after + until + 1) // 2
-        runs = trigger.count(after, middle)
-        if runs >= n:
-            until = trigger.before(middle + 1) or middle
-        else:
-            after, n = middle, n - runs
-    return until
+    return after + bisect_left(range(after, until), n, key=partial(trigger.count, after))

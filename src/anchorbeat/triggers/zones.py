@@ -104,8 +104,6 @@ class WallClock:
         return reading - old if reading < at + old else max(reading - new, at)
 
     def changes(self, after: int, until: int) -> list[ClockChange]:
-        if isinstance(self.zone, timezone):  # A fixed offset has none, so no day needs a look.
-            return []
         near = map(self._change_near, range(after // DAY + 1, until // DAY + 2, 3))
         return [c for c in near if c.old_offset != c.new_offset and after < c.at <= until]
 
