@@ -1,21 +1,18 @@
 """RabbitMQ: publisher confirms, always on, awaited for a whole batch at a time."""
 
-from functools import lru_cache, partial
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from amqp import spec
 from amqp.exceptions import ChannelError, PreconditionFailed
-from amqp.method_framing import frame_writer
-from amqp.serialization import dumps
 from kombu import Connection, Queue
 
 from anchorbeat.model.message import OutgoingMessage, describe_error
 from anchorbeat.publish.connection import TIMEOUT, BrokerConnection, Refused
 
-_METHOD_FRAME = 1
-# Small enough that the broker works on one part while the next is built.
-_WRITE_BYTES = 32_768
+# The bytes that a frame of headers has besides the message's properties.
+_FRAME_OVERHEAD = 20
 # Other types may hand back a message that they have taken, as the delayed-message plug-in does.
 _ROUTING_AT_ONCE = ("direct", "topic", "fanout", "headers")
 
@@ -27,8 +24,6 @@ class AmqpConnection(BrokerConnection):
         self._amqp = connection.connection
         self._amqp.sock.settimeout(TIMEOUT)
         super().__init__(connection)
-        self._unwritten = bytearray()
-        self._frame = frame_writer(self._amqp, self)
         self._unroutable: set[str] = set()
         self._good_exchanges: set[str] = set()
         # Exchanges that lead to a queue of ours, so that a message must reach one.
@@ -41,12 +36,6 @@ class AmqpConnection(BrokerConnection):
         self.channel.events["basic_nack"].add(partial(self._on_confirm, "refused the message"))
         self.channel.events["basic_return"].add(self._on_return)
         self.channel.confirm_select()
-
-    def write(self, frames: bytes) -> None:
-        """Take the frames that py-amqp's frame writer would write to the socket."""
-        if len(frames) > self._amqp.frame_max:  # The broker would close the connection.
-            raise ValueError(f"The message's headers exceed {self._amqp.frame_max} bytes")
-        self._unwritten += frames
 
     def declare(self, entity: Any) -> None:
         if isinstance(entity, Queue) and getattr(entity.exchange, "type", "") in _ROUTING_AT_ONCE:
@@ -74,12 +63,12 @@ class AmqpConnection(BrokerConnection):
         if exchange in self._good_exchanges and not (
             self._suspects and _identity(self.current) in self._suspects
         ):
-            self._enqueue(message, exchange, routing_key, mandatory)
+            self._write(message, exchange, routing_key, mandatory)
             return
 
         def send_alone() -> None:
             self._suspects.discard(_identity(self.current))
-            self._enqueue(message, exchange, routing_key, mandatory)
+            self._write(message, exchange, routing_key, mandatory)
             self._await_confirms()
 
         # RabbitMQ closes the channel over a bad exchange or a bad message, and the others in flight
@@ -92,25 +81,17 @@ class AmqpConnection(BrokerConnection):
             raise
         self._good_exchanges.add(exchange)
 
-    def _enqueue(self, message: Any, exchange: str, routing_key: str, mandatory: bool) -> None:
-        address = _address(exchange, routing_key, mandatory)
-        channel, whole = self.channel.channel_id, len(self._unwritten)
-        try:
-            self._frame(_METHOD_FRAME, channel, spec.Basic.Publish, address, message)
-        except ValueError:
-            del self._unwritten[whole:]
-            raise
+    def _write(self, message: Any, exchange: str, routing_key: str, mandatory: bool) -> None:
+        # Headers must fit into one frame, or the broker closes the whole connection.
+        if len(message._serialize_properties()) + _FRAME_OVERHEAD > self._amqp.frame_max:
+            raise ValueError(f"The message's headers exceed {self._amqp.frame_max} bytes")
+        # py-amqp's `basic_publish` would also read the broker's answers to earlier messages.
+        address = 0, exchange, routing_key, mandatory, False
+        self.channel.send_method(spec.Basic.Publish, "Bssbb", address, message)
         self._last_tag += 1
         self.unconfirmed[self._last_tag] = [(routing_key, self.current)]
-        if len(self._unwritten) >= _WRITE_BYTES:
-            self._write_out()
-
-    def _write_out(self) -> None:
-        frames, self._unwritten = self._unwritten, bytearray()
-        self._amqp.transport.write(frames)
 
     def _await_confirms(self) -> None:
-        self._write_out()
         while self.unconfirmed:
             self._amqp.drain_events(timeout=TIMEOUT)
         self._unroutable.clear()
@@ -132,7 +113,7 @@ class AmqpConnection(BrokerConnection):
             self.refuse(outgoing, describe_error(error))
             if isinstance(error, PreconditionFailed):
                 self._suspects.add(_identity(outgoing))
-        for state in (self.unconfirmed, self._good_exchanges, self._declared, self._unwritten):
+        for state in (self.unconfirmed, self._good_exchanges, self._declared):
             state.clear()
         self._last_tag = 0
         self.channel.confirm_select()
@@ -140,8 +121,3 @@ class AmqpConnection(BrokerConnection):
 
 def _identity(outgoing: OutgoingMessage | None) -> tuple[str, str | None] | None:
     return (outgoing.entry.name, outgoing.item_key) if outgoing else None
-
-
-@lru_cache(maxsize=1024)
-def _address(exchange: str, routing_key: str, mandatory: bool) -> bytes:
-    return bytes(dumps("Bssbb", (0, exchange, routing_key, mandatory, False)))
