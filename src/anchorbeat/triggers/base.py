@@ -56,10 +56,7 @@ class Series:
         """Return the first run strictly after an instant."""
 
     def before(self, instant: int) -> int | None:
-        """Return the last run strictly before an instant.
-
-        This searches with `after`, in a handful of steps. A series with a direct way overrides it.
-        """
+        """Return the last run strictly before an instant, by a search with `after`."""
 
         def run_after(earlier: int) -> int | None:
             try:
@@ -180,13 +177,6 @@ class Calendar(Series):
                 return day * DAY + times[index]
         return None
 
-    def before(self, instant: int) -> int | None:
-        for day in self.days(EARLIEST // DAY, instant // DAY, step=-1):
-            times = self.times_on(day)
-            if index := bisect_left(times, instant - day * DAY):
-                return day * DAY + times[index - 1]
-        return None
-
     def count(self, after: int, until: int) -> int:
         whole_days = sum(len(self.times_on(d)) for d in self.days(after // DAY, until // DAY - 1))
         return whole_days - self._count_since_midnight(after) + self._count_since_midnight(until)
@@ -195,13 +185,11 @@ class Calendar(Series):
         day, time = divmod(reading, DAY)
         return bisect_right(self.times_on(day), time) if day in self.days(day, day) else 0
 
-    def days(self, first: int, last: int, step: int = 1) -> Iterator[int]:
-        """Yield the chosen days from the first to the last, or backwards for a step of -1."""
-        for year in range(month_of(first) // 12, month_of(min(last, LATEST // DAY)) // 12 + 1)[
-            ::step
-        ]:
+    def days(self, first: int, last: int) -> Iterator[int]:
+        """Yield the chosen days from the first to the last."""
+        for year in range(month_of(first) // 12, month_of(min(last, LATEST // DAY)) // 12 + 1):
             days = self.days_in(year)
-            yield from days[bisect_left(days, first) : bisect_right(days, last)][::step]
+            yield from days[bisect_left(days, first) : bisect_right(days, last)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,10 +241,6 @@ class Bounded(Series, Struct, frozen=True):
         run = self.series.after(max(instant, self.first - 1)) if instant < self.last else None
         return run if run is not None and run <= self.last else None
 
-    def before(self, instant: int) -> int | None:
-        run = self.series.before(min(instant, self.last + 1)) if instant > self.first else None
-        return run if run is not None and run >= self.first else None
-
     def count(self, after: int, until: int) -> int:
         after, until = max(after, self.first - 1), min(until, self.last)
         return self.series.count(after, until) if after < until else 0
@@ -270,10 +254,6 @@ class FixedTimes(Series, Struct, frozen=True):
 
     def after(self, instant: int) -> int | None:
         reading = self.readings.after(self.clock.highest_reading(instant))
-        return None if reading is None else self.clock.first_reaches(reading)
-
-    def before(self, instant: int) -> int | None:
-        reading = self.readings.before(self.clock.highest_reading(instant - 1) + 1)
         return None if reading is None else self.clock.first_reaches(reading)
 
     def count(self, after: int, until: int) -> int:
@@ -303,19 +283,6 @@ class RealTime(Series, Struct, frozen=True):
             if (reading := self.readings.after(instant + DAY)) is None:
                 break
             instant = max(instant + 2 * DAY, reading - DAY)
-        return None
-
-    # Beat asks for the run before each that it sends. The general search is ten times slower.
-    def before(self, instant: int) -> int | None:
-        for _ in range(_MOST_TRIES):
-            spans = self.clock.steady_spans(instant - 2 * DAY - 1, instant - 1)
-            for after, until, offset in reversed([*spans]):
-                reading = self.readings.before(until + offset + 1)
-                if reading is not None and reading - offset > after:
-                    return reading - offset
-            if (reading := self.readings.before(instant - DAY)) is None:
-                break
-            instant = min(instant - 2 * DAY, reading + DAY)
         return None
 
     def count(self, after: int, until: int) -> int:

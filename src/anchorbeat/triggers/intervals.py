@@ -230,9 +230,6 @@ class _Steps(Series, Struct, frozen=True):
     def after(self, instant: int) -> int:
         return self._nth(self._index(instant) + 1)
 
-    def before(self, instant: int) -> int:
-        return self._nth(self._index(instant - 1))
-
     def count(self, after: int, until: int) -> int:
         return self._index(until) - self._index(after)
 

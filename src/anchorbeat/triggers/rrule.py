@@ -227,8 +227,8 @@ class RuleCalendar(Calendar):
     def days_in(self, year: int) -> Sequence[int]:
         return _picked(self._parts, year)
 
-    def days(self, first: int, last: int, step: int = 1) -> Iterator[int]:
-        days, interval = super().days(first, last, step), self._parts.interval
+    def days(self, first: int, last: int) -> Iterator[int]:
+        days, interval = super().days(first, last), self._parts.interval
         if self._parts.freq in ("YEARLY", "MONTHLY", "WEEKLY"):
             return days
         # A shorter period picks every day by default, and may yet run on few. This passes over the
