@@ -245,7 +245,7 @@ class SessionContext(ControlContext):
         super().__init__(own.app, store, own.clock, None, None)
 
     def checked_format(self, *, may_upgrade: bool = False) -> Meta:
-        if self._apart.has_one_writer:  # Our own connection would wait for the session's.
+        if self._apart.store.has_one_writer:  # Our own connection would wait for the session's.
             return super().checked_format(may_upgrade=may_upgrade)
         # Setting the store up in the session's transaction would hold beat up until that ends.
         meta = upgrade.ensure_current(self._apart, may_upgrade=may_upgrade)

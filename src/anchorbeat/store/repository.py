@@ -149,11 +149,6 @@ class Transaction(Writes):
 class Repository:
     store: Store
 
-    @property
-    def has_one_writer(self) -> bool:
-        """Whether a write locks the whole store, as in SQLite."""
-        return self.store.has_one_writer
-
     def now(self) -> int:
         """Return the store's clock."""
         return self.store.now()

@@ -202,7 +202,9 @@ class Import:
 def _may_write_from_threads(context: ControlContext) -> bool:
     """A session or a Django transaction belongs to the caller's thread. SQLite has one writer."""
     repository = context.repository
-    return repository.apart() is repository and not (context.session or repository.has_one_writer)
+    return repository.apart() is repository and not (
+        context.session or repository.store.has_one_writer
+    )
 
 
 def problem_of(name: str, error: Exception) -> str:
