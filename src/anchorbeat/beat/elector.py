@@ -10,6 +10,7 @@ from anchorbeat.beat.dispatcher import Dispatcher
 from anchorbeat.beat.lease import DURATION, RENEWAL, LeaseKeeper, LeaseLost
 from anchorbeat.beat.loader import CachedProgress
 from anchorbeat.model.alerts import logger
+from anchorbeat.model.clock import StoreClock
 from anchorbeat.model.coordination import (
     Checkpoint,
     Heartbeat,
@@ -40,10 +41,12 @@ _LONGEST_ROLLOUT = 5 * MINUTE
 
 
 class Elector:
-    def __init__(self, context: Context, schedule: str, replica: str, started: int) -> None:
+    def __init__(
+        self, context: Context, clock: StoreClock, schedule: str, replica: str, started: int
+    ) -> None:
         self._context, self._started, self.schedule = context, started, schedule
         self._replica, self._clock_subject = replica, f"the clock of schedule {schedule!r}"
-        self.lease = LeaseKeeper(context, schedule, replica)
+        self.lease = LeaseKeeper(context, clock, schedule, replica)
         self.dispatcher: Dispatcher | None = None
         self._checkpointer: Checkpointer | None = None
         self._is_reconciled = False
@@ -77,7 +80,7 @@ class Elector:
         theirs = checkpoint.digest if checkpoint else ""
         if theirs and theirs != self._compared_with:
             if self._compared_with is None:
-                self._log("Standing by for schedule %r", "standby")
+                logger.info("Standing by for schedule %r", schedule, extra={"event": "standby"})
             self._lacking = reconcile.introduce(context, schedule, now)
             self._compared_with = theirs
         difference, ours = self._lacking, context.default_queue
@@ -87,10 +90,12 @@ class Elector:
 
     def lead(self, now: int, *, can_send: bool, has_inbox: bool) -> None:
         """Keep the lease, and have the dispatcher send one batch."""
+        checkpointer = self._checkpointer
+        assert checkpointer is not None
         try:
             if not self.lease.is_trusted or (not can_send and self.lease.age >= RENEWAL):
                 self.lease.renew()
-            dispatcher = self._ready_dispatcher(now)
+            dispatcher = self._ready_dispatcher(checkpointer, now)
             self._watch_clock(dispatcher.reached, now)
             if can_send and self.lease.is_trusted:
                 dispatcher.step(now, has_inbox=has_inbox)
@@ -98,7 +103,9 @@ class Elector:
             self.drop_state()
         except LeaseLost:
             self.lease.held = None
-            self._step_down("Lost the lease of schedule %r, and standing by", logging.WARNING)
+            self._step_down(
+                checkpointer, "Lost the lease of schedule %r, and standing by", logging.WARNING
+            )
 
     def make_way(self) -> None:
         """Hand over to a standby, if there is one: it may be able to reach the broker."""
@@ -111,7 +118,9 @@ class Elector:
             self.lease.release(for_good=for_good)
         finally:
             if self._checkpointer:  # It was leading.
-                self._step_down("Gave up the lease of schedule %r", logging.INFO)
+                self._step_down(
+                    self._checkpointer, "Gave up the lease of schedule %r", logging.INFO
+                )
 
     def drop_state(self) -> None:
         """Forget everything that the next step can read again from the store."""
@@ -141,7 +150,7 @@ class Elector:
             self._cached_progress = None
         self._is_reconciled, self._compared_with = False, None
         self._report_unserved("")
-        self._log("Leading schedule %r", "leading")
+        logger.info("Leading schedule %r", schedule, extra={"event": "leading"})
         if (hold := context.repository.get(HOLDS, "")) and hold.is_for_copy:
             logger.error("%s", hold.note, extra={"event": "store-copied"})
         self._compare_with_last_leader(last_lease, now)
@@ -152,8 +161,6 @@ class Elector:
     ) -> tuple[Checkpointer, bool]:
         """Find where to go on from as the lease is taken, and whether the store has lost writes."""
         context, schedule, last_seen = self._context, self.schedule, self._last_seen
-        tx.will_read(FORMATS, WOUND_UP)
-        tx.will_read(HANDOVERS, schedule)
         has_lease = tx.peek(LEASES, schedule) is not None
         # A schedule that was over has no rows left, although the store has lost nothing.
         is_back = not has_lease and tx.peek(FORMATS, WOUND_UP) is not None
@@ -173,9 +180,7 @@ class Elector:
             _note_lost_records(tx, lost_after, now)
         return Checkpointer(context, self.lease, schedule, checkpoint, handover), has_lost_writes
 
-    def _ready_dispatcher(self, now: int) -> Dispatcher:
-        context, checkpointer = self._context, self._checkpointer
-        assert checkpointer is not None
+    def _ready_dispatcher(self, checkpointer: Checkpointer, now: int) -> Dispatcher:
         if checkpointer.in_doubt and self.dispatcher is None:
             checkpointer.save()
             checkpointer.discard()
@@ -194,11 +199,11 @@ class Elector:
         if not self._is_reconciled:
             started = min(self._started, now)
             since = max(started, checkpointer.checkpoint.reached)
-            checkpointer.checkpoint = checkpointer.checkpoint.in_zones(context.zones, since)
-            reconcile.reconcile(context, checkpointer, started, now, self._cached_progress)
+            checkpointer.checkpoint = checkpointer.checkpoint.in_zones(self._context.zones, since)
+            reconcile.reconcile(self._context, checkpointer, started, now, self._cached_progress)
             self._is_reconciled = True
         self.dispatcher = self.dispatcher or Dispatcher(
-            context, checkpointer, self._store_identity, self._cached_progress
+            self._context, checkpointer, self._store_identity, self._cached_progress
         )
         return self.dispatcher
 
@@ -223,8 +228,7 @@ class Elector:
             "In a rolling deploy this ends once this version leads. If the leader is a different "
             "app, give each app its own anchorbeat_namespace."
         )
-        if self._unserved_since is None:
-            self._unserved_since = uptime
+        self._unserved_since = self._unserved_since or uptime
         if uptime - self._unserved_since < _LONGEST_ROLLOUT:
             context.alerts.report(subject, message, logging.WARNING)
             return ""
@@ -272,17 +276,13 @@ class Elector:
         elif reached <= now:
             self._context.alerts.clear(self._clock_subject)
 
-    def _step_down(self, message: str, level: int) -> None:
-        if self._checkpointer:
-            self._last_seen = self._checkpointer.saved
+    def _step_down(self, checkpointer: Checkpointer, message: str, level: int) -> None:
+        self._last_seen = checkpointer.saved
         self._cached_progress = self.dispatcher.cached_progress() if self.dispatcher else None
         self.dispatcher = self._checkpointer = None
         self._context.alerts.current.pop(self._clock_subject, None)
-        self._log(message, "stepped-down", level)
+        logger.log(level, message, self.schedule, extra={"event": "stepped-down"})
         self._context.signals.send("leadership_lost", self.schedule)
-
-    def _log(self, message: str, event: str, level: int = logging.INFO) -> None:
-        logger.log(level, message, self.schedule, extra={"event": event})
 
 
 def _copy_hold(context: Context, now: int) -> Hold | None:

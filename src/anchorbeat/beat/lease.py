@@ -14,6 +14,7 @@ from typing import TypeVar
 from uuid import uuid4
 
 from anchorbeat.beat.context import Context
+from anchorbeat.model.clock import StoreClock
 from anchorbeat.model.coordination import Heartbeat, Lease
 from anchorbeat.store import Transaction, Writes
 from anchorbeat.store.tables import (
@@ -35,7 +36,6 @@ RENEWAL = SECOND
 TRUSTED = DURATION - SECOND
 # How much longer a standby with a problem stays listed, since it may be a one-shot tick that exits.
 _TRACE = 15 * SECOND
-_CLOCK_READING_LASTS = 30 * SECOND
 
 
 class LeaseLost(Exception):
@@ -43,13 +43,12 @@ class LeaseLost(Exception):
 
 
 class LeaseKeeper:
-    def __init__(self, context: Context, schedule: str, replica: str) -> None:
-        self._context, self._repository, self._clock = context, context.repository, context.clock
+    def __init__(self, context: Context, clock: StoreClock, schedule: str, replica: str) -> None:
+        self._context, self._repository, self._clock = context, context.repository, clock
         self._schedule, self._replica = schedule, replica
         self._standby_key = f"{schedule}:{replica}"
         self.held: Lease | None = None
-        self._renewed_at = self._clock_read_at = -_CLOCK_READING_LASTS
-        self._store_offset = 0
+        self._renewed_at = -DURATION
         # The uptime at which it last listed itself as a standby, if it is to delete that row.
         self.listed_at: int | None = None
         self._watched: tuple[Heartbeat | None, int] = (None, 0)
@@ -75,22 +74,21 @@ class LeaseKeeper:
             return True
         # While the leader is well, our estimate of the store's time is enough to say no, which
         # saves a round trip. Before saying yes, the store is asked for its real time.
-        return self._store_now() >= last.until and self._store_now(fresh=True) >= last.until
+        return self._clock.store_now() >= last.until and self._repository.now() >= last.until
 
     def acquire(self, last: Heartbeat | None, also: Callable[[Transaction], T]) -> T | None:
         """Take over, unless the holder's heartbeat has changed since it was found dead.
 
         `also` runs in the same transaction. Return its result, or None if the lease was not won.
         """
-        self._store_now(fresh=True)
+        # If the store's clock has stepped, a heartbeat dated by an old reading may be dead at once.
+        self._clock.sync(at_once=True)
         broker, store = self._context.broker, self._repository.store.location
         new = Lease(self._replica, uuid4().hex[:12], broker, store=store)
         began = self._clock.uptime()
         schedule, heartbeat = self._schedule, self._heartbeat()
 
         def take(tx: Transaction) -> tuple[Lease, T] | None:
-            tx.will_read(LEASES, schedule)
-            tx.will_read(CHECKPOINTS, schedule)
             if tx.get(HEARTBEATS, schedule) != last:
                 return None
             mine = new.following(tx.get(LEASES, schedule), self._clock.now())
@@ -121,11 +119,7 @@ class LeaseKeeper:
     def stand_by(self, problem: str) -> None:
         """Show in `status` that this replica could take over, and why it is of no use if so."""
         if self.listed_at is None or self._clock.uptime() - self.listed_at >= 2 * RENEWAL:
-            heartbeat = self._heartbeat()
-            until = heartbeat.until + (_TRACE if problem else 0)
-            self._repository.put_many(
-                STANDBYS, {self._standby_key: heartbeat._replace(until=until, problem=problem)}
-            )
+            self._repository.put_many(STANDBYS, {self._standby_key: self._heartbeat(problem)})
             self.listed_at = self._clock.uptime()
 
     def release(self, *, for_good: bool = False) -> None:
@@ -142,15 +136,13 @@ class LeaseKeeper:
             writes.put(STANDBYS, self._standby_key, None)
         self._repository.commit(writes)
 
-    def _heartbeat(self) -> Heartbeat:
-        context, until = self._context, self._store_now() + DURATION
-        alerts = list(context.alerts.current.values())
-        sends_to = context.broker, context.default_queue
-        return Heartbeat(self._replica, until, self._clock.now(), alerts, *sends_to)
-
-    def _store_now(self, *, fresh: bool = False) -> int:
-        if fresh or self._clock.uptime() - self._clock_read_at >= _CLOCK_READING_LASTS:
-            now = self._repository.now()
-            self._clock_read_at = self._clock.uptime()
-            self._store_offset = now - self._clock_read_at
-        return self._clock.uptime() + self._store_offset
+    def _heartbeat(self, problem: str = "") -> Heartbeat:
+        return Heartbeat(
+            self._replica,
+            until=self._clock.store_now() + DURATION + (_TRACE if problem else 0),
+            clock=self._clock.now(),
+            alerts=list(self._context.alerts.current.values()),
+            broker=self._context.broker,
+            queue=self._context.default_queue,
+            problem=problem,
+        )

@@ -183,7 +183,9 @@ class Replica:
         for schedule in sorted(wanted - self.electors.keys()):
             if self._served is None or schedule in self._served:
                 started = self._clock.now() - (self._clock.uptime() - self._started_at)
-                self.electors[schedule] = Elector(self.context, schedule, self.name, started)
+                self.electors[schedule] = Elector(
+                    self.context, self._clock, schedule, self.name, started
+                )
         return changed
 
     def _serve(self, elector: Elector, now: int, has_inbox: bool) -> int:

@@ -41,9 +41,10 @@ class StoreClock(Clock):
 
     def __init__(self, own: Clock, read_store: Callable[[], int]) -> None:
         self._own, self._read_store = own, read_store
-        # The uptime of the last reading, and the right time minus the uptime.
+        # The uptime of the last reading.
         self._read_at: int | None = None
-        self._base = 0
+        # What to add to the uptime to get the right time, and to get the store's own.
+        self._base = self._store_base = 0
 
     def now(self) -> int:
         own = self._own.now()
@@ -51,6 +52,10 @@ class StoreClock(Clock):
             return own
         expected = self._own.uptime() + self._base
         return own if abs(own - expected) <= TOLERANCE else expected
+
+    def store_now(self) -> int:
+        """Estimate the store's own time, which may be up to `TOLERANCE` away from `now`."""
+        return self._own.uptime() + self._store_base
 
     def uptime(self) -> int:
         return self._own.uptime()
@@ -61,14 +66,14 @@ class StoreClock(Clock):
     def sleep(self, seconds: float) -> None:
         self._own.sleep(seconds)
 
-    def sync(self) -> bool:
+    def sync(self, *, at_once: bool = False) -> bool:
         """Read the store's clock now and then, and at once if this machine's clock has stepped.
 
         Return whether that has changed the time.
         """
         began, before = self._own.uptime(), self._own.now()
-        has_stepped = abs(before - self.error - began - self._base) > TOLERANCE
-        if self._read_at is not None and began - self._read_at < _READING_LASTS and not has_stepped:
+        at_once |= abs(before - self.error - began - self._base) > TOLERANCE
+        if self._read_at is not None and began - self._read_at < _READING_LASTS and not at_once:
             return False
         store = self._read_store()
         uptime, after, assumed = self._own.uptime(), self._own.now(), self.now()
@@ -77,6 +82,7 @@ class StoreClock(Clock):
         least, most = after - store - (uptime - began) - TOLERANCE, after - store + TOLERANCE
         self.error = next(each for each in (0, self.error, after - store) if least <= each <= most)
         self._base, self._read_at = after - self.error - uptime, uptime
+        self._store_base = store - uptime
         return abs(after - self.error - assumed) > TOLERANCE
 
 
