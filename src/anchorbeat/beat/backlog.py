@@ -191,7 +191,7 @@ class BacklogEntry:
             self.loaded.is_changed = self._has_progressed = True
             fan_out.unsent += messages
             return []
-        if fan_out.has_just_gone_silent():
+        if not fan_out.is_exhausted and fan_out.call.has_just_gone_silent():
             detail = "its `when`, `for_each` or lazy argument has not answered for a minute"
             self._delayed(run.planned, now, detail)
         return messages

@@ -30,14 +30,10 @@ class Checkpointer:
         self.saved = checkpoint
         # The checkpoint and the rows that the next `save` writes.
         self.checkpoint, self.writes = checkpoint, Writes()
-        self._saved_at: int | None = None
-        self._made_at = self._clock.uptime()
+        # The uptime of the last save. It starts out stale, so that a new leader saves at once.
+        self._saved_at = self._clock.uptime() - RENEWAL
         # Set while it is unknown whether a write has been applied.
         self.in_doubt: tuple[Checkpoint, Writes] | None = None
-
-    @property
-    def has_saved(self) -> bool:
-        return self._saved_at is not None and not self.in_doubt
 
     @property
     def is_needed(self) -> bool:
@@ -47,7 +43,6 @@ class Checkpointer:
             bool(self.writes)
             or checkpoint.reached - saved.reached > 2 * RENEWAL
             or checkpoint.indexed_in != saved.indexed_in
-            or self._saved_at is None
             or self._clock.uptime() - self._saved_at >= RENEWAL
         )
 
@@ -68,8 +63,7 @@ class Checkpointer:
         stall it is not enough that the lease could be renewed: a deploy may have moved an entry
         away meanwhile, and this leader would send a run of its old trigger.
         """
-        age = self._clock.uptime() - (self._saved_at or self._made_at)
-        if not self._lease.is_trusted or age >= TRUSTED:
+        if not self._lease.is_trusted or self._clock.uptime() - self._saved_at >= TRUSTED:
             self.commit(Writes())
 
     def discard(self) -> None:

@@ -47,9 +47,8 @@ class Dispatcher:
         self.entries = WorkingSet(context, checkpointer, cached_progress)
         self._reporter = Reporter(context, checkpointer.schedule)
         # The batches that the broker has accepted since the last checkpoint. Each has its messages
-        # with their queues, and the time of sending. `_unsaved_since` is the uptime at the first.
-        self._unsaved: list[tuple[list[tuple[OutgoingMessage, str]], int]] = []
-        self._unsaved_since = 0
+        # with their queues, the time of sending, and the uptime then.
+        self._unsaved: list[tuple[list[tuple[OutgoingMessage, str]], int, int]] = []
         self._has_more_changes = False
 
     @property
@@ -91,7 +90,7 @@ class Dispatcher:
     def is_caught_up(self, now: int) -> bool:
         """Whether all that is due has been sent, but for what waits on a queue or on a task."""
         return (
-            self._checkpointer.has_saved
+            not self._checkpointer.in_doubt
             and not self._has_more_changes
             and self.entries.is_caught_up(now)
         )
@@ -202,31 +201,29 @@ class Dispatcher:
 
     def _publish(self, messages: list[OutgoingMessage], now: int) -> Errors:
         results = self._context.publisher.publish(messages, self.store_identity, now)
-        if not self._unsaved:
-            self._unsaved_since = self._context.clock.uptime()
         pairs = zip(messages, results, strict=True)
         if sent := [(message, queue) for message, queue in pairs if isinstance(queue, str)]:
-            self._unsaved.append((sent, now))
+            self._unsaved.append((sent, now, self._context.clock.uptime()))
         pairs = zip(messages, results, strict=True)
         return {message: error for message, error in pairs if not isinstance(error, str)}
 
     def _must_save(self) -> bool:
         """Whether so much has been sent, or so long ago, that the checkpoint must not wait."""
-        is_old = self._context.clock.uptime() - self._unsaved_since >= _LONGEST_UNSAVED
-        return bool(self._unsaved) and (is_old or self._count_unsaved() >= _MOST_UNSAVED)
+        ages = (self._context.clock.uptime() - uptime for _, _, uptime in self._unsaved)
+        return max(ages, default=0) >= _LONGEST_UNSAVED or self._count_unsaved() >= _MOST_UNSAVED
 
     def _count_unsaved(self) -> int:
-        return sum(len(sent) for sent, _ in self._unsaved)
+        return sum(len(sent) for sent, _, _ in self._unsaved)
 
     def _save(self, now: int) -> None:
         """Write the record of each sent run, no later than its entry's new position."""
         checkpointer, entries = self._checkpointer, self.entries
         if checkpointer.in_doubt:
-            self._commit(now)
+            self._commit()
         # A burst's records are written ahead, a batch at a time. In one commit they would lock
         # the lease's row for so long that it could not be renewed.
         is_burst = self._count_unsaved() > BATCH
-        for sent, sent_at in self._unsaved:
+        for sent, sent_at, _ in self._unsaved:
             writes = Writes() if is_burst else checkpointer.writes
             runs.add_queued(writes, sent, sent_at)
             if is_burst:
@@ -234,20 +231,20 @@ class Dispatcher:
         for outcome in entries.notes:
             checkpointer.writes.put(NOTES, note_key(outcome), Note(outcome, self._schedule))
         entries.stage()
-        reached = max(self.reached, entries.reached(now))
-        checkpointer.checkpoint = checkpointer.checkpoint._replace(reached=reached)
+        checkpointer.checkpoint = checkpointer.checkpoint._replace(
+            reached=max(self.reached, entries.reached(now)),
+            indexed_in=self._context.zones if entries.is_reindexed else "",
+        )
         if checkpointer.is_needed or self._unsaved:
-            self._commit(now)
-        else:
-            entries.unload(now)
+            self._commit()
+        entries.unload(now)
 
-    def _commit(self, now: int) -> None:
+    def _commit(self) -> None:
         self._checkpointer.save()
-        messages = [message for sent, _ in self._unsaved for message, _ in sent]
+        messages = [message for sent, _, _ in self._unsaved for message, _ in sent]
         self._reporter.report(messages, self.entries.notes, self.entries.loaded)
         self._unsaved.clear()
         self.entries.notes.clear()
-        self.entries.unload(now)
 
 
 def _is_one_message(one: LoadedEntry, following: int | None, now: int) -> bool:

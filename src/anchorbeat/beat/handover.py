@@ -38,17 +38,16 @@ from anchorbeat.store.tables import (
 
 def take(context: Context, name: str, schedule: str) -> Progress | None:
     """Take an entry from its schedule, whose leader's next commit then fails, if it has one."""
-    token, now = new_key(), context.clock.now()
 
     def move(tx: Transaction) -> Progress | None:
         progress = tx.get(PROGRESS, name)
         if progress and progress.schedule != schedule:
             if tx.get(LEASES, progress.schedule):
-                tx.put(HANDOVERS, progress.schedule, token)
+                tx.put(HANDOVERS, progress.schedule, new_key())
             # Should this leader die now, the next must see that the entry has moved.
             if declared := tx.get(DECLARED, name):
                 tx.put(DECLARED, name, declared._replace(schedule=schedule))
-            progress.schedule, progress.due = schedule, now
+            progress.schedule, progress.due = schedule, context.clock.now()
             tx.put(PROGRESS, name, progress)
         return progress
 
@@ -89,7 +88,8 @@ def rename(context: Context, writes: Writes, old: str, entry: Entry, now: int) -
             tx.put(HOLDS, hold.key, None)
             tx.put(HOLDS, hold_key(new, is_exact=True), hold._replace(prefix=new))
         if history := tx.get(HISTORY, old):
-            history = _renamed(history, new, context.namespace)
+            sent = [outcome.renamed(new, context.namespace) for outcome in history.sent]
+            history = replace(history, name=new, sent=sent)
             tx.put(FAILING, new, "1" if troubles(ledger, entry) else None)
         history = history or tx.get(HISTORY, new) or History(new)
         history.earlier_names = sorted({*history.earlier_names, old} - {new})
@@ -148,11 +148,6 @@ def _precedence(tx: Transaction, key: RunKey) -> tuple[bool, int]:
     """The turn is with the run that has not ended, even if a later one has come and gone."""
     record = tx.get(RUNS, key)
     return bool(record and not record.is_finished), key.position
-
-
-def _renamed(history: History, name: str, namespace: str) -> History:
-    sent = [outcome.renamed(name, namespace) for outcome in history.sent]
-    return replace(history, name=name, sent=sent)
 
 
 def forget(context: Context, names: Sequence[str], inbox_key: str, now: int) -> None:

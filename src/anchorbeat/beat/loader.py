@@ -83,7 +83,6 @@ class Loader:
         # How far the schedule had got when this leader began, or 0 if it is the first.
         self._reached = checkpointer.checkpoint.reached
         self._started = context.clock.now()
-        self._earlier_zones = checkpointer.checkpoint.earlier_zones
 
     def load(
         self, rows: Sequence[tuple[int, str, Progress | None]], phase: Phase, now: int
@@ -106,9 +105,7 @@ class Loader:
             progress.phase, progress.due = phase, due
             if self.cached_progress:
                 self._skip_already_sent(entry, progress, self.cached_progress)
-            one = self._loaded(entry, progress, pauses.get(name, ()), now)
-            one.is_changed |= progress.position != before
-            loaded.append(one)
+            loaded.append(self._loaded(entry, progress, before, pauses.get(name, ()), now))
         return loaded
 
     def load_changed(self, names: list[str], now: int) -> list[LoadedEntry]:
@@ -140,8 +137,8 @@ class Loader:
             if entry.policy.deadline or name in watched:
                 since = entry.since if entry.stored else None
                 writes.put(DEADLINES, name, Deadline(schedule, 0, since))
-            loaded.append(one := self._loaded(entry, progress, pauses.get(name, ()), now))
-            one.is_changed |= progress is not found.get(name)
+            before = progress.position if progress is found.get(name) else None
+            loaded.append(self._loaded(entry, progress, before, pauses.get(name, ()), now))
         return loaded
 
     def _departed(self, names: list[str], stored: Mapping[str, str]) -> set[str]:
@@ -154,7 +151,7 @@ class Loader:
     ) -> Entry | None:
         """Return the entry if it is this schedule's. Take one that is gone out of the index."""
         if entry := self._context.entry(name, text):
-            zones = self._earlier_zones
+            zones = self._checkpointer.checkpoint.earlier_zones
             if zones and text and progress and progress.position < zones[-1][1] and entry.stored:
                 entry = self._with_earlier_zones(entry, text)
             return entry if entry.policy.schedule == self._schedule else None
@@ -179,7 +176,7 @@ class Loader:
         Otherwise a time that has passed in the new zone, and was never planned, would be sent.
         """
         spans, since = list(entry.earlier), entry.since
-        for zone, until in self._earlier_zones:
+        for zone, until in self._checkpointer.checkpoint.earlier_zones:
             if until > since and not entry.trigger.once:
                 spans.append((self._context.read_trigger(entry.name, text, zone), since))
                 since = until
@@ -207,10 +204,18 @@ class Loader:
         if last is not None and progress.position < entry.position_of(last) <= reached:
             progress.move_past(entry, last)
 
-    def _loaded(self, entry: Entry, progress: Progress, pauses: Pauses, now: int) -> LoadedEntry:
+    def _loaded(
+        self,
+        entry: Entry,
+        progress: Progress,
+        stored_position: int | None,
+        pauses: Pauses,
+        now: int,
+    ) -> LoadedEntry:
+        """`stored_position` is the position in the entry's row, or None if the progress is new."""
         # If this is set, an earlier leader died in the middle of renaming the entry.
         progress.is_being_renamed = False
-        checkpoint, before = self._checkpointer.checkpoint, (progress.position, progress.edit)
+        checkpoint, before = self._checkpointer.checkpoint, (stored_position, progress.edit)
         latest = max(now, checkpoint.reached) + CLOCK_CORRECTION
         if entry.since > latest and not entry.trigger.once:  # Stamped by a clock far ahead.
             entry = replace(entry, since=checkpoint.rewound_to or now, earlier=())

@@ -96,10 +96,10 @@ class FanOut:
 
     def __init__(self, context: Context, run: OutgoingMessage, *, is_resumed: bool) -> None:
         self._repository, self.run = context.repository, run
-        self._call = Call(context, expand(run), user_functions(run.entry))
+        self.call = Call(context, expand(run), user_functions(run.entry))
         # An earlier attempt has sent some items, which have records until the run is over.
         self._is_resumed = is_resumed
-        self._is_exhausted = self.has_progressed = False
+        self.is_exhausted = self.has_progressed = False
         self._raised: Exception | None = None
         # Messages from the user's code that an earlier attempt may have sent, and those that are
         # known to need sending, such as the ones that the broker has refused.
@@ -111,23 +111,20 @@ class FanOut:
 
     @property
     def is_complete(self) -> bool:
-        return self._is_exhausted and not (self.unsent or self._unchecked)
-
-    def has_just_gone_silent(self) -> bool:
-        return not self._is_exhausted and self._call.has_just_gone_silent()
+        return self.is_exhausted and not (self.unsent or self._unchecked)
 
     def next_messages(self, room: int) -> list[OutgoingMessage]:
         """Return those that are ready. Once all have gone, raise what the user's code did."""
         try:
             while len(self.unsent) + len(self._unchecked) < room:
-                if self._is_exhausted or self._raised or (message := self._call.next()) is None:
+                if self.is_exhausted or self._raised or (message := self.call.next()) is None:
                     break
                 self._unchecked.append(message)
                 # Without `for_each` there is only this message. Finishing now lets one checkpoint
                 # hold both its record and the entry's new position.
-                self._is_exhausted = message.item is None
+                self.is_exhausted = message.item is None
         except StopIteration:
-            self._is_exhausted = True
+            self.is_exhausted = True
         except Exception as error:
             self._raised = error
         if self._raised and not (self.unsent or self._unchecked):

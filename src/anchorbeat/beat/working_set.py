@@ -62,7 +62,7 @@ class WorkingSet:
         self._cursors = {phase: Cursor(phase) for phase in phases}
         # Walks the whole index in spare time, after the zone, tzdata or the clock has changed.
         is_indexed = checkpointer.checkpoint.indexed_in == context.zones
-        self._reindexing = None if is_indexed else Cursor("next")
+        self._reindexing = Cursor("next", END_OF_TIME + 1) if is_indexed else Cursor("next")
         # The entries whose progress the next checkpoint writes, and those to unload after it.
         self._changed: set[LoadedEntry] = set()
         self._leaving: set[LoadedEntry] = set()
@@ -72,6 +72,11 @@ class WorkingSet:
         # Those whose messages could be prepared in spare time.
         self.unprepared: set[LoadedEntry] = set()
         self.read_holds(context.clock.now())
+
+    @property
+    def is_reindexed(self) -> bool:
+        """Whether every entry's place in the index was worked out under the present zones."""
+        return self._reindexing.instant > END_OF_TIME
 
     def horizon(self, now: int) -> int:
         """Return the instant up to which an entry that changes must be in memory."""
@@ -95,7 +100,7 @@ class WorkingSet:
 
     def is_caught_up(self, now: int) -> bool:
         cursors = self._cursors.values()
-        is_loaded = not self._reindexing and all(each.instant > now for each in cursors)
+        is_loaded = self.is_reindexed and all(each.instant > now for each in cursors)
         return is_loaded and not self.has_due_runs(now) and self.backlog.is_caught_up(now)
 
     def read_holds(self, now: int) -> None:
@@ -114,10 +119,6 @@ class WorkingSet:
         rows = 0
         while rows < PAGE and (wanted := self._cursor_to_move(now)):
             rows += self._load_page(*wanted, now)
-            if self._reindexing and self._reindexing.instant > END_OF_TIME:
-                checkpointer, zones = self._checkpointer, self._context.zones
-                checkpointer.checkpoint = checkpointer.checkpoint._replace(indexed_in=zones)
-                self._reindexing = None
 
     def reload(self, names: list[str], now: int, *, is_indexed: bool = False) -> None:
         """Take in entries that have changed. All that was sent must have been checkpointed."""
@@ -242,7 +243,7 @@ class WorkingSet:
                 return cursor, now if is_full else now + lookahead
             if cursor.instant <= now + lookahead * 2 // 3 and not (is_busy or is_full):
                 return cursor, now + lookahead
-        return (self._reindexing, END_OF_TIME) if self._reindexing and not is_busy else None
+        return None if is_busy or self.is_reindexed else (self._reindexing, END_OF_TIME)
 
     def _load_page(self, cursor: Cursor, until: int, now: int) -> int:
         """Return the number of rows read. If the store fails, the cursor stays where it is."""
