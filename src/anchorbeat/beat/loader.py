@@ -137,7 +137,7 @@ class Loader:
             if entry.policy.deadline or name in watched:
                 since = entry.since if entry.stored else None
                 writes.put(DEADLINES, name, Deadline(schedule, 0, since))
-            before = progress.position if progress is found.get(name) else None
+            before = found[name].position if progress is found.get(name) else None
             loaded.append(self._loaded(entry, progress, before, pauses.get(name, ()), now))
         return loaded
 
