@@ -5,9 +5,9 @@ from contextlib import suppress
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.runs import Delivery, Gate
 from anchorbeat.store import Repository
-from anchorbeat.testing.worker import ImitationWorker, Task
 from anchorbeat.worker.tracker import Ticket, Timings
 from tests.beat.rig import Crash
+from tests.beat.worker import ImitationWorker, Task
 from tests.simulation.broker import QUEUE
 from tests.simulation.model import FOREVER, SECOND
 from tests.simulation.process import Connection, Process

@@ -7,7 +7,6 @@ from anchorbeat.beat.context import Context
 from anchorbeat.beat.replica import Replica
 from anchorbeat.beat.working_set import WorkingSet
 from anchorbeat.model.clock import Clock
-from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.pause import in_force
 from anchorbeat.store.codec import Codec
 from anchorbeat.store.tables import ALL, DEADLINES, INBOX, NOTES, PAUSES
@@ -40,12 +39,10 @@ class StridingClock(Clock):
 
 
 class StridingBeat:
-    def __init__(
-        self, context: Context, clock: StridingClock, worker: TimelineWorker, skips: list[Outcome]
-    ) -> None:
+    def __init__(self, context: Context, clock: StridingClock, worker: TimelineWorker) -> None:
         context.lookahead = _LOOKAHEAD
         self.replica, self._repository = Replica(context), context.repository
-        self._clock, self._worker, self._skips = clock, worker, skips
+        self._clock, self._worker = clock, worker
         # The entries at each of whose runs the clock stops.
         self._watched: set[str] = set()
 
@@ -79,7 +76,7 @@ class StridingBeat:
 
     def _work(self) -> bool:
         """Give the worker a turn, and return whether a run that waited for it may now be sent."""
-        ended, has_woken = self._worker.take_turn(), False
+        ended, has_woken = self._worker.work(), False
         # Other entries are left asleep, since an `is_due` schedule that is asked early may say yes.
         for entries in self.replica.working_sets():
             for behind in map(entries.backlog.entries.get, ended):
@@ -94,7 +91,7 @@ class StridingBeat:
         has_more = self.replica.chores.settle()
         left = self._repository.get_many(NOTES, list(notes))
         skips = (n.outcome for key, n in notes.items() if n.outcome.is_skip and key not in left)
-        self._skips += sorted(skips, key=lambda skip: (skip.at, skip.last))
+        self._worker.skips += sorted(skips, key=lambda skip: (skip.at, skip.last))
         return has_more
 
     def _stops(self) -> Iterator[int | None]:

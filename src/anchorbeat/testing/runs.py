@@ -14,19 +14,14 @@ from anchorbeat.triggers.instants import optional_datetime, to_datetime
 
 
 class SentRun:
-    """One message. Its fields are worked out when asked for, as a year has very many."""
+    """One message. Its costly fields are worked out when asked for, as a year has very many."""
 
     def __init__(self, message: OutgoingMessage, sent_at: int) -> None:
+        self.name = message.entry.name
+        self.task = message.entry.task
+        self.key = message.item_key
         self._message, self._sent_at = message, sent_at
         self._last_success: int | None = None
-
-    @property
-    def name(self) -> str:
-        return self._message.entry.name
-
-    @property
-    def task(self) -> str:
-        return self._message.entry.task
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -41,20 +36,16 @@ class SentRun:
         return dict(self._message.entry.options)
 
     @property
-    def key(self) -> str | None:
-        return self._message.item_key
-
-    @property
     def scheduled_at(self) -> datetime:
         return to_datetime(self._message.planned, self._message.entry.trigger.zone)
 
     @property
     def previous_at(self) -> datetime | None:
-        return self._run.previous_at
+        return self._message.run.previous_at
 
     @property
     def next_at(self) -> datetime | None:
-        return self._run.next_at
+        return self._message.run.next_at
 
     @property
     def last_success_at(self) -> datetime | None:
@@ -68,10 +59,6 @@ class SentRun:
     def __repr__(self) -> str:
         key = "" if self.key is None else f" [{self.key!r}]"
         return f"<SentRun {self.name!r}{key} for {self.scheduled_at}, sent {self.sent_at}>"
-
-    @cached_property
-    def _run(self) -> Run:
-        return self._message.run
 
     @cached_property
     def _arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -102,5 +89,5 @@ def call_task(
     """
     if isinstance(run, SentRun):
         args, kwargs = run.args if args is None else args, run.kwargs if kwargs is None else kwargs
-        run = replace(run._run, last_success_at=run.last_success_at)
+        run = replace(run._message.run, last_success_at=run.last_success_at)
     return task.apply(args, kwargs, headers={HEADER: for_run(run)}, throw=True).result

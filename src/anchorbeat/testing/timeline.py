@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
+from itertools import chain
 from operator import attrgetter
 from unittest.mock import patch
 
@@ -13,7 +14,6 @@ from anchorbeat.control import Schedule
 from anchorbeat.control.context import Moment, suggestion
 from anchorbeat.errors import UnknownEntry, shown
 from anchorbeat.model.message import describe_error
-from anchorbeat.model.outcome import Outcome
 from anchorbeat.service.runtime import engine_context
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.store.drivers.memory import MemoryStore
@@ -41,10 +41,8 @@ class Timeline:
         self._store = MemoryStore(self._clock.now)
         self._repository = open_repository(app, self._store)
         spans = {name: duration(span, "durations") for name, span in (durations or {}).items()}
-        self._durations, self._unmatched = spans, set(spans)
-        self._skips: list[Outcome] = []
-        settings = Settings.of(app)
-        self._worker = TimelineWorker(self._repository, self._clock, settings, spans, self._skips)
+        self._unmatched = set(spans)
+        self._worker = TimelineWorker(self._repository, self._clock, Settings.of(app), spans)
         self._beat: StridingBeat | None = None
         self.restart()
 
@@ -67,7 +65,7 @@ class Timeline:
         self._refuse_unknown(name)
         return [
             Skip(o.name, o.kind, self._moment(o.first), self._moment(o.last), o.runs, o.detail)
-            for o in self._skips
+            for o in self._worker.skips
             if name in (None, o.name)
         ]
 
@@ -116,7 +114,7 @@ class Timeline:
         schedule = self.schedule
         if name is None or schedule.get(name) or schedule.history(name, limit=1):
             return
-        if name not in {run.name for run in self._worker.runs} | {s.name for s in self._skips}:
+        if not any(each.name == name for each in chain(self._worker.runs, self._worker.skips)):
             raise schedule.unknown(name)
 
     def _check_durations(self) -> None:
@@ -125,14 +123,14 @@ class Timeline:
         self._unmatched -= in_use | self._app.tasks.keys()
         for key in sorted(self._unmatched):
             problem = f"durations has {shown(key)}, which names no entry or task."
-            if meant := suggestion(key, sorted(in_use - self._durations.keys())):
+            if meant := suggestion(key, sorted(in_use - self._worker.durations.keys())):
                 raise UnknownEntry(problem + meant)
             warnings.warn(f"{problem} It applies once there is one.", stacklevel=4)
         self._unmatched.clear()
 
     def _wait_for_worker(self) -> None:
         """Let time pass until a run ends, as it would while a backfill waits for its turn."""
-        if self._worker.take_turn():
+        if self._worker.work():
             return
         ending = self._worker.next_ending()
         if ending is None or self._worker.is_queueing:
@@ -155,7 +153,7 @@ class Timeline:
         app, clock, runs = self._app, self._clock, self._worker.runs
         if self._beat is None:
             context = engine_context(app, self._repository, self._worker, clock=clock)
-            self._beat = StridingBeat(context, clock, self._worker, self._skips)
+            self._beat = StridingBeat(context, clock, self._worker)
         first = len(runs)
         queueing = patch.object(self._worker, "is_queueing", True)
         # Celery's own schedule classes ask the app for the time.
