@@ -1,5 +1,6 @@
 """A real worker, with no line about anchorbeat in its set-up, runs each run once and records it."""
 
+import json
 import os
 import signal
 from collections import Counter
@@ -312,3 +313,22 @@ def test_a_failure_that_is_not_acknowledged_runs_again_if_the_broker_brings_it_b
         assert_endings(sender, {"fails once": ("failed", "AssertionError")})
         broker.lpush("celery", message)
     assert_endings(sender, {"fails once": ("succeeded", "")})
+
+
+def test_a_chain_goes_on_after_a_step_that_celery_knows_to_have_succeeded(project, redis_url):
+    settings = {"task_acks_late": True, "worker_deduplicate_successful_tasks": True}
+    project.write(TASKS, broker=redis_url, backend=redis_url, **settings)
+    sender = Sender(project)
+    first, second = (sender.app.signature("mark", (label,)) for label in ("first", "second"))
+    sender.send("chain", canvas=first | second.set(queue="elsewhere"))
+    with closing(Redis.from_url(redis_url)) as broker:
+        # A worker has sent the second step, stored its result, and died before it acknowledged.
+        message = json.loads(broker.lpop("celery"))
+        task_id = message["headers"]["id"]
+        result = {"status": "SUCCESS", "result": 1, "children": [[["second", None], None]]}
+        sender.app.backend.set(sender.app.backend.get_key_for_task(task_id), json.dumps(result))
+        message["properties"]["delivery_info"]["redelivered"] = True
+        broker.lpush("celery", json.dumps(message))
+    project.worker()
+    wait_for(lambda: [run for run in sender.runs("chain") if run.counts.get("succeeded")])
+    assert (sender.states("chain"), labels(project)) == (["running"], [])

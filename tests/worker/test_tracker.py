@@ -1,6 +1,8 @@
 """The tracker's decisions on an injected clock, and the channel that the pool reaches it by."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -112,6 +114,15 @@ def test_the_channel_needs_its_key_and_never_passes_on_a_late_reply(monkeypatch,
     channel.reply(connection, "start")
     assert message == "first"
     assert channel.send(listener.address, "second", 0.01, has_reply=True) is None
+
+
+def test_a_task_does_not_outwait_its_patience_for_a_free_connection():
+    listener = channel.Listener()
+    with ThreadPoolExecutor() as pool, ExitStack() as other_tasks:
+        for connection in channel._connections(listener.address):
+            other_tasks.enter_context(connection.lock)
+        asking = pool.submit(channel.send, listener.address, "may I?", 0.01, has_reply=True)
+        assert asking.result(10) is None
 
 
 def test_over_tcp_a_request_to_start_does_not_wait_behind_the_last_ending(monkeypatch):

@@ -104,11 +104,16 @@ def send(address: Address, message: Any, seconds: float, *, has_reply: bool = Fa
             break
     else:
         connection = secrets.choice(connections)
-    with connection.lock:
-        try:
-            return connection.exchange(message, seconds, has_reply)
-        except OSError:
-            return None
+    # The task that has this connection may have a much longer time limit, and so more patience.
+    # An ending waits for its turn however long that takes, since it cannot be sent again.
+    if not connection.lock.acquire(timeout=seconds if has_reply else -1):
+        return None
+    try:
+        return connection.exchange(message, seconds, has_reply)
+    except OSError:
+        return None
+    finally:
+        connection.lock.release()
 
 
 class _Connection:

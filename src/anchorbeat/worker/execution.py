@@ -100,6 +100,8 @@ def execute(permit: Permit | None, trace: Callable[..., Any], *arguments: Any) -
             # Celery failed before it came to the body, or knows that the task has succeeded before.
             execution.state = states.FAILURE if has_failed else states.SUCCESS
             execution.result = getattr(value, "exception", None)
+            # The attempt that succeeded has sent the next step, which must still be expected.
+            execution.has_sent_step = not has_failed
         return outcome
     except BaseException as error:
         if execution.state is None:
