@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from anchorbeat.errors import AnchorbeatError, InvalidSchedule
     from anchorbeat.model.run import Run
     from anchorbeat.service.scheduler import Scheduler
-    from anchorbeat.worker import current_run
+    from anchorbeat.worker.execution import current_run
 
 __all__ = [
     "AnchorbeatError",
@@ -34,7 +34,7 @@ _HOMES = {
     "Scheduler": "service.scheduler",
     "at": "declare",
     "cron": "declare",
-    "current_run": "worker",
+    "current_run": "worker.execution",
     "every": "declare",
 }
 

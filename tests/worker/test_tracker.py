@@ -60,13 +60,13 @@ def worker():
 
 def test_a_run_that_had_permission_and_left_no_word_is_untracked(worker):
     worker.start()
-    worker.tracker.release(worker.id)
+    worker.tracker.report(worker.id, worker.ending("untracked"))
     assert [worker.state_after(0), worker.state_after(1)] == ["running", "untracked"]
 
 
 def test_the_tasks_report_may_come_after_the_pool_has_let_go(worker):
     worker.start()
-    worker.tracker.release(worker.id)
+    worker.tracker.report(worker.id, worker.ending("untracked"))
     worker.state_after(0)
     worker.tracker.report(worker.id, worker.ending("succeeded"))
     assert worker.state_after(1) == "succeeded"

@@ -46,9 +46,14 @@ Fields = dict[str, Any]
 def shared_fields(message: OutgoingMessage, store: str, sent_at: int) -> Fields:
     """Return the fields that are the same for the messages that have one `sharing_key`."""
     policy = message.entry.policy
-    times = times_around(message.entry.trigger, message.planned, message.previous)
-    fields = {"version": VERSION, **times, "overlap": policy.overlap}
-    fields |= {"store": store, "schedule": policy.schedule, "sent_at": sent_at}
+    fields = {
+        "version": VERSION,
+        **times_around(message.entry.trigger, message.planned, message.previous),
+        "overlap": policy.overlap,
+        "store": store,
+        "schedule": policy.schedule,
+        "sent_at": sent_at,
+    }
     if policy.incremental:
         fields["incremental"] = True
     if message.entry.born:
@@ -94,9 +99,15 @@ def stamped(canvas: Mapping[str, Any], task_id: str, headers: Mapping[str, Any])
     steps = list(steps_of(copy, []))
     numbers = {id(task): number for number, (task, _) in enumerate(steps)}
     for number, (task, later) in enumerate(steps):
-        options, needing_it = task["options"], [numbers[id(other)] for other in later]
-        own = {**headers[HEADER], "id": options["task_id"], "run": headers[HEADER]["id"]}
-        own |= {"step": number, "steps": len(steps), "later": needing_it}
+        options = task["options"]
+        own = {
+            **headers[HEADER],
+            "id": options["task_id"],
+            "run": headers[HEADER]["id"],
+            "step": number,
+            "steps": len(steps),
+            "later": [numbers[id(other)] for other in later],
+        }
         options["headers"] = {**headers, **(options.get("headers") or {}), HEADER: own}
     return copy
 
@@ -141,18 +152,19 @@ def for_run(run: Run) -> Fields:
 
 
 def run_of(fields: Mapping[str, Any]) -> Run:
-    def moment(text: str) -> datetime:
-        parsed = datetime.fromisoformat(text)
-        return parsed.astimezone(ZoneInfo(fields["zone"]) if fields["zone"] else planned.tzinfo)
-
     planned = datetime.fromisoformat(fields["scheduled_at"])
+    zone = ZoneInfo(fields["zone"]) if fields["zone"] else planned.tzinfo
     previous_at, next_at, last_success_at = (
-        moment(text) if (text := fields.get(name)) else None
+        datetime.fromisoformat(text).astimezone(zone) if (text := fields.get(name)) else None
         for name in ("previous_at", "next_at", "last_success_at")
     )
-    scheduled_at = moment(fields["scheduled_at"])
     return Run(
-        fields["entry"], scheduled_at, previous_at, next_at, fields.get("key"), last_success_at
+        fields["entry"],
+        planned.astimezone(zone),
+        previous_at,
+        next_at,
+        fields.get("key"),
+        last_success_at,
     )
 
 

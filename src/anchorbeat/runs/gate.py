@@ -1,5 +1,6 @@
 """One worker's dealings with the store. Any number of deliveries share each round trip."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -51,7 +52,7 @@ class Gate:
         self._held: set[str] = set()
         self._audited_at = clock.uptime()
         # Queue -> when the newest run received from it was sent.
-        self._reached: dict[str, int] = {}
+        self._reached = defaultdict[str, int](int)
 
     def heartbeat(
         self, queues: Iterable[str] = (), cut_off: Iterable[str] = (), **facts: Any
@@ -99,16 +100,18 @@ class Gate:
         ]
         first_verdict = len(jobs)
         for delivery, starts in wanted:
-            queue = delivery.queue
-            self._reached[queue] = max(delivery.header.sent_at, self._reached.get(queue, 0))
+            self._reached[delivery.queue] = max(
+                delivery.header.sent_at, self._reached[delivery.queue]
+            )
+            self._held.add(delivery.id)  # The store may apply this although its answer never comes.
             jobs.append(partial(self._take, delivery, starts))
-        asked = [delivery.id for delivery, _ in wanted]
-        self._held.update(asked)  # The store may apply this although its answer never comes.
         verdicts = self._repository.transact_as_one(jobs, self._cache)[first_verdict:]
         for delivery, _ in ended:
             self._cache.forget(RUNS, delivery.header.key)
-        self._held -= {delivery.id for delivery, _ in ended} - set(asked)
-        self._held -= {i for i, verdict in zip(asked, verdicts, strict=True) if verdict in _DROP}
+            self._held.discard(delivery.id)
+        self._held -= {
+            d.id for (d, _), verdict in zip(wanted, verdicts, strict=True) if verdict in _DROP
+        }
         return verdicts
 
     def last_success(self, delivery: Delivery) -> int | None:
@@ -117,8 +120,7 @@ class Gate:
         ledger = (self._cache.last_seen(LEDGERS, key) or Ledger()).of_incarnation(header.born)
         ledgers = [ledger]
         if ledger.renamed_to:
-            found = self._repository.transact(lambda tx: [*rules.ledgers_of(tx, header)])
-            ledgers = [each for _, each in found]
+            ledgers = self._repository.transact(lambda tx: [*rules.ledgers_of(tx, header).values()])
         # This worker may have been deployed before the beat that converts the store.
         if not self._is_converted and (latest := self._repository.get(LATEST, key)):
             for planned in latest.successes:
@@ -130,8 +132,7 @@ class Gate:
 
     def cancelled(self, running: Sequence[Delivery]) -> list[Delivery]:
         """Return those that should be stopped."""
-        keys = [delivery.header.key for delivery in running]
-        records = self._repository.get_many(RUNS, keys)
+        records = self._repository.get_many(RUNS, [delivery.header.key for delivery in running])
         return [d for d in running if (found := records.get(d.header.key)) and found.is_cancelled]
 
     def was_cancelled(self, delivery: Delivery) -> bool:
@@ -158,7 +159,7 @@ class Gate:
             beat = self._heartbeat._replace(until=now + WORKER_SILENCE)
             tx.put(WORKERS, worker_key(self.name), beat)
             for queue in beat.queues:
-                tx.put(QUEUES, queue, QueueReport(self._reached.get(queue, 0), now + _QUEUE_MEMORY))
+                tx.put(QUEUES, queue, QueueReport(self._reached[queue], now + _QUEUE_MEMORY))
 
         if self._meta:
             self._repository.transact(write)
@@ -172,11 +173,10 @@ class Gate:
         self._audited_at = self._clock.uptime()
 
     def _take(self, delivery: Delivery, starts: bool, tx: Transaction) -> Verdict:
-        header = delivery.header
         if not self._is_ours(delivery):
             return "untracked"
         if starts:  # The task will be told its `last_success_at`.
-            tx.read_afterwards(LEDGERS, rules.latest_key(header))
+            tx.read_afterwards(LEDGERS, rules.latest_key(delivery.header))
         return rules.take(tx, delivery, self.name, self._clock.now(), starts=starts)
 
     def _is_ours(self, delivery: Delivery) -> bool:

@@ -6,7 +6,7 @@ late it comes. The exception is a message whose record the store is known to hav
 back in time: it may be a real run, so it starts.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal, NamedTuple
@@ -207,31 +207,31 @@ def latest_key(header: Header) -> tuple[str, str]:
     return header.key.name, part_of(header.item)
 
 
-def ledgers_of(tx: Transaction, header: Header) -> Iterator[tuple[tuple[str, str], Ledger]]:
-    """Yield the ledger of a run's name and key, then those of the names that the entry got since.
+def ledgers_of(tx: Transaction, header: Header) -> dict[tuple[str, str], Ledger]:
+    """Return the ledger of a run's name and key, then those of the names that the entry got since.
 
-    Nothing is yielded for the run of an entry that has been removed, as its name may be in new use.
+    There are none for the run of an entry that has been removed, as its name may be in new use.
     """
-    (name, part), names = latest_key(header), set[str]()
+    (name, part), found = latest_key(header), {}
     ledger = tx.get(LEDGERS, (name, part))
     if ledger is None and part:  # A new key learns of a rename from the entry's own ledger.
         ledger = Ledger(renamed_to=(tx.get(LEDGERS, (name, "")) or Ledger()).renamed_to)
     ledger = (ledger or Ledger()).of_incarnation(header.born)
     while ledger and not ledger.is_before_birth(header.key.position, header.sent_at):
-        yield (name, part), ledger
-        names.add(name)
-        if (name := ledger.renamed_to) in ("", *names):
-            return
+        found[name, part] = ledger
+        if not (name := ledger.renamed_to) or (name, part) in found:
+            break
         # Under the new name, a fan-out key may have no ledger yet, and gets an empty one. The
         # entry's own ledger was copied by the rename, so if that is missing the entry has been
         # deleted since, and the loop ends.
         ledger = tx.get(LEDGERS, (name, part)) or (Ledger() if part else None)
+    return found
 
 
 def _add_success(tx: Transaction, header: Header) -> None:
     # An incremental run has covered everything up to its time. An extra run has no period.
     previous = 0 if header.incremental else None if header.kind == "manual" else header.previous
-    for key, ledger in ledgers_of(tx, header):
+    for key, ledger in ledgers_of(tx, header).items():
         ledger.succeed(header.planned, previous)
         if header.item is not None:
             ledger.keep_key(header.item, max(header.planned, header.sent_at), header.period)
@@ -240,7 +240,7 @@ def _add_success(tx: Transaction, header: Header) -> None:
 
 def _is_covered(tx: Transaction, header: Header, now: int) -> bool:
     """Whether a success of an incremental entry has done this run's work, or a later run's."""
-    ledgers = [ledger for _, ledger in ledgers_of(tx, header)]
+    ledgers = list(ledgers_of(tx, header).values())
     if not ledgers:  # With no last success to start from, it would copy everything again.
         return True
     if header.key.request.endswith(AGAIN) or ledgers[0].is_ahead_of(max(now, header.sent_at)):

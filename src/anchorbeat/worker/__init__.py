@@ -9,7 +9,3 @@ A scheduled message goes this way:
 4. In the pool, that asks the tracker over the `channel` whether it may start, runs the task once
    the store has it as running, and reports how it ended.
 """
-
-from anchorbeat.worker.execution import current_run
-
-__all__ = ["current_run"]

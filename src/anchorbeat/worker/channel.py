@@ -11,6 +11,7 @@ import secrets
 import selectors
 import socket
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from threading import Lock
@@ -60,9 +61,8 @@ class Listener:
         for each in (self._socket, self.wakeup.reader):
             self._selector.register(each, selectors.EVENT_READ)
 
-    def receive(self, seconds: float) -> list[tuple[socket.socket, Any]]:
-        """Wait for messages or the wakeup. Return each message with the connection to reply on."""
-        messages = []
+    def receive(self, seconds: float) -> Iterator[tuple[socket.socket, Any]]:
+        """Wait for messages or the wakeup. Yield each message with the connection to reply on."""
         for ready, _ in self._selector.select(seconds):
             connection: Any = ready.fileobj
             if connection is self._socket:
@@ -71,15 +71,14 @@ class Listener:
                 self.wakeup.clear()
             else:
                 try:
-                    messages += self._read(connection, ready.data)
+                    yield from self._read(connection, ready.data)
                 except OSError:
                     self._selector.unregister(connection)
                     connection.close()
-        return messages
 
-    def _read(self, connection: socket.socket, buffer: bytearray) -> list[Any]:
-        """Return the whole messages that have come. `buffer` keeps the start of the next one."""
-        data, messages = connection.recv(65536), []
+    def _read(self, connection: socket.socket, buffer: bytearray) -> Iterator[Any]:
+        """Yield the whole messages that have come. `buffer` keeps the start of the next one."""
+        data = connection.recv(65536)
         *lines, buffer[:] = (buffer + data).split(b"\n")
         if not data or len(buffer) > _LONGEST_LINE:
             raise ConnectionError("The other end has gone, or is no pool process")
@@ -87,8 +86,7 @@ class Listener:
             key, _, message = line.partition(b" ")
             if not secrets.compare_digest(key, self._key):
                 raise PermissionError("The other end does not know the key")
-            messages.append((connection, decode(message)))
-        return messages
+            yield connection, decode(message)
 
 
 def reply(connection: socket.socket, message: Any) -> None:

@@ -33,7 +33,6 @@ _clock = Clock()
 
 @dataclass(slots=True)
 class _Execution:
-    task_id: str
     # What Celery makes `task.request` from. Its tracer adds the message's chain and chord.
     request: dict[str, Any]
     fields: Fields
@@ -69,7 +68,7 @@ def current_run() -> Run | None:
 def is_executing(task_id: str) -> bool:
     """Whether the caller is within the scheduled task that has this id."""
     execution = _current.get()
-    return execution is not None and execution.task_id == task_id
+    return execution is not None and execution.request["id"] == task_id
 
 
 def execute(permit: Permit | None, trace: Callable[..., Any], *arguments: Any) -> Any:
@@ -79,7 +78,7 @@ def execute(permit: Permit | None, trace: Callable[..., Any], *arguments: Any) -
     imports it by itself. A task that may not start has touched no result and fired no signal, and
     this then returns a string, "drop" or "give back". A worker with no store gives no permit.
     """
-    name, task_id, request = arguments[:3]
+    name, _, request = arguments[:3]
     fields = fields_of(request) or {}
     if permit:
         address, delivery_id, patience = permit
@@ -88,7 +87,7 @@ def execute(permit: Permit | None, trace: Callable[..., Any], *arguments: Any) -
         if answer != "start":
             return answer
         fields["last_success_at"] = last_success and to_datetime(last_success).isoformat()
-    execution = _Execution(task_id, request, fields, _clock.now())
+    execution = _Execution(request, fields, _clock.now())
     token = _current.set(execution)
     try:
         # Each of Celery's two tracers has its own way to find the task. A `task_prerun` receiver
@@ -125,7 +124,7 @@ def _follow(task: Any) -> None:
 def _on_postrun(task_id: str, state: str | None = None, retval: Any = None, **_: Any) -> None:
     # The tracer's own result would call a task failed whose result could not be stored. The signal
     # also comes for each task that this one calls with `apply()`.
-    if (execution := _current.get()) and execution.task_id == task_id:
+    if (execution := _current.get()) and execution.request["id"] == task_id:
         execution.state, execution.result = state, retval
 
 
@@ -188,7 +187,7 @@ def _on_publish(headers: dict[str, Any], body: Any, **_: Any) -> None:
         return
     request, message = execution.request, headers if "id" in headers else body
     is_chunk = request.get("task") == "celery.chunks"
-    if message["id"] == execution.task_id and message.get("retries", 0) > request.get("retries", 0):
+    if message["id"] == request["id"] and message.get("retries", 0) > request.get("retries", 0):
         headers[HEADER], execution.has_successor = execution.fields, True
     elif isinstance(fields := headers.get(HEADER), dict) and header.is_for(fields, message["id"]):
         execution.has_sent_step = True
@@ -228,7 +227,7 @@ def _follow_results(kind: Any) -> None:
     store: Callable[..., Any] = kind.store_result
 
     def store_result(backend: Any, task_id: str, result: Any, state: str, *a: Any, **k: Any) -> Any:
-        if (execution := _current.get()) and execution.task_id == task_id:
+        if (execution := _current.get()) and execution.request["id"] == task_id:
             execution.stored = state, result
             if state == states.SUCCESS:
                 execution.returned = result

@@ -216,11 +216,11 @@ class Guard(bootsteps.Step):
             received.give_back(self._tracker.has_failed)
         elif action == "hand over":
             # A stale message stays with the broker, which delivers it again.
-            state, error = ("queued", "") if received.is_stale else self._hand_over(ticket)
-            if state:
-                self._post(self._tracker.report, ticket.delivery.id, _ending(state, error))
+            ending = _ending("queued") if received.is_stale else self._hand_over(ticket)
+            if ending:
+                self._post(self._tracker.report, ticket.delivery.id, ending)
 
-    def _hand_over(self, ticket: Ticket) -> tuple[StepState | None, str]:
+    def _hand_over(self, ticket: Ticket) -> Ending | None:
         """Let Celery go on with a message. If that is the last to be seen of it, say why."""
         received, message = ticket.message, ticket.message.message
         if ticket.will_ask:
@@ -232,12 +232,14 @@ class Guard(bootsteps.Step):
         except Exception as error:
             self._consumer.on_invalid_task(None, message, error)
         if not ticket.will_ask:
-            return "untracked", ""
+            return _ending("untracked")
         if received.request or not message.acknowledged:
-            return None, ""
+            return None
         if received.task is None:
-            return "failed", f"NotRegistered: the worker has no task {ticket.delivery.task!r}"
-        return "failed", "Celery could not read its message. The worker's log says why"
+            return _ending(
+                "failed", f"NotRegistered: the worker has no task {ticket.delivery.task!r}"
+            )
+        return _ending("failed", "Celery could not read its message. The worker's log says why")
 
     # From Celery to its pool, and back.
 
@@ -277,7 +279,7 @@ class Guard(bootsteps.Step):
 
     def _on_result(self, ticket: Ticket, callback: Callable[[Any], Any], result: Any) -> Any:
         if not isinstance(result, str):
-            self._post(self._tracker.release, ticket.delivery.id)
+            self._post(self._tracker.report, ticket.delivery.id, _ending("untracked"))
             return callback(result)
         # The task did not begin, and Celery must not take that for a result.
         request = ticket.message.request
@@ -297,14 +299,15 @@ class Guard(bootsteps.Step):
             else isinstance(error, TimeLimitExceeded) and not is_acknowledged
         )
         cause = _ending(
-            "interrupted" if is_death or may_return else "failed", describe_error(error)
+            "interrupted" if is_death or may_return else "failed",
+            describe_error(error),
+            may_return=bool(may_return),
         )
-        cause = cause._replace(may_return=bool(may_return))
         try:
             callback(info)  # First, since it may revoke or retry the task, which is then the cause.
         finally:
             self._post(self._tracker.explain, ticket.delivery.id, cause)
-            self._post(self._tracker.release, ticket.delivery.id)
+            self._post(self._tracker.report, ticket.delivery.id, _ending("untracked"))
 
     def _on_revoked(self, request: Any, expired: bool, terminated: bool, **_: Any) -> None:
         error = "Terminated" if terminated else ""
@@ -312,7 +315,7 @@ class Guard(bootsteps.Step):
 
     def _on_retry(self, sender: Any, request: Any, einfo: Any, **_: Any) -> None:
         # Celery also sends this, with no error, when it stops a task and leaves it to the broker.
-        stopped = _ending("interrupted")._replace(may_return=bool(sender.acks_late))
+        stopped = _ending("interrupted", may_return=bool(sender.acks_late))
         self._explain(request, _ending("retrying") if einfo else stopped)
 
     def _explain(self, request: Any, cause: Ending) -> None:
@@ -329,5 +332,5 @@ class Guard(bootsteps.Step):
         self._thread.close()
 
 
-def _ending(state: StepState, error: str = "") -> Ending:
-    return Ending(state, _clock.now(), error)
+def _ending(state: StepState, error: str = "", *, may_return: bool = False) -> Ending:
+    return Ending(state, _clock.now(), error, may_return=may_return)

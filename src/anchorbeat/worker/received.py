@@ -16,9 +16,15 @@ from anchorbeat.runs import Delivery
 
 # The header's field in which a worker that cannot use the store leaves its name.
 _GIVEN_BACK_BY = "given_back_by"
-_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode", "expiration")
-# Without its group, a message for a FIFO queue of SQS would join the queue's default one.
-_SQS_PROPERTIES = ("MessageGroupId",)
+# What a message that is given back keeps.
+_PROPERTIES = (
+    "correlation_id",
+    "reply_to",
+    "priority",
+    "delivery_mode",
+    "expiration",
+    "MessageGroupId",  # Without it, a message for a FIFO queue of SQS would join the default group.
+)
 _WHY_SKIPPED = {
     "overlap": "Skipped: the previous run had not finished",
     "covered": "Skipped: another run has covered its time",
@@ -122,7 +128,7 @@ class Received:
         if is_cut_off:
             self.fields[_GIVEN_BACK_BY] = self._consumer.hostname
         headers = message.headers | self._unlabelled
-        properties = {name: message.properties.get(name) for name in _PROPERTIES + _SQS_PROPERTIES}
+        properties = {name: message.properties.get(name) for name in _PROPERTIES}
         properties["expiration"] = properties["expiration"] and int(properties["expiration"]) / 1000
         try:
             with self._consumer.app.producer_or_acquire() as producer:

@@ -90,7 +90,7 @@ class Ticket:
     @property
     def is_skipped(self) -> bool:
         """Whether the store has recorded the run as skipped. The verdict is then the reason."""
-        return self.verdict not in (None, "start", "untracked", "wait", "copy")
+        return self.verdict in ("overlap", "covered")
 
 
 class Host(Protocol):
@@ -158,16 +158,19 @@ class Tracker:
         return ticket
 
     def report(self, delivery_id: str, ending: Ending) -> None:
-        """Note how a delivery has ended, on the word of the pool or the consumer."""
-        if (ticket := self.tickets.get(delivery_id)) and ending.state == "interrupted":
-            self._end_soon(ticket, ending)  # Celery may be about to say that it was the cause.
-        elif ticket:
-            self._end(ticket, ending)
+        """Note how a delivery has ended, on the word of the pool or the consumer.
 
-    def release(self, delivery_id: str) -> None:
-        """Note that the pool is done with a task, whose own report may still be on its way."""
-        if ticket := self.tickets.get(delivery_id):
-            self._end_soon(ticket, Ending("untracked", self._clock.now()))
+        Two endings wait a moment for a better account. After "interrupted", Celery may say that it
+        was the cause. "untracked" only says that the pool is done with a task, whose own report may
+        be on its way or have come already.
+        """
+        ticket = self.tickets.get(delivery_id)
+        if ticket is None or ticket.state == "ended":
+            return
+        if ending.state not in ("interrupted", "untracked") or not ticket.will_ask:
+            self._end(ticket, ending)
+        elif ending.state == "interrupted" or ticket.ending is None:
+            ticket.ending, ticket.end_at = ending, self._clock.uptime() + self._timings.explanation
 
     def explain(self, delivery_id: str, cause: Ending) -> None:
         """Note that Celery has discarded a task, has lost it, or has told it to stop."""
@@ -213,8 +216,13 @@ class Tracker:
         for ticket in self.tickets.values():
             ending = Ending("queued", now)
             if ticket.state == "running":
-                ending = Ending("interrupted", now, "Its worker shut down", ticket.started_at)
-                ending = ending._replace(may_return=ticket.delivery.acks_late)
+                ending = Ending(
+                    "interrupted",
+                    now,
+                    "Its worker shut down",
+                    ticket.started_at,
+                    may_return=ticket.delivery.acks_late,
+                )
             self._end(ticket, ticket.cause or ticket.ending or ending)
         self._exchange()
         self._gate.leave()
@@ -222,11 +230,6 @@ class Tracker:
     def _end(self, ticket: Ticket, ending: Ending) -> None:
         if ticket.state != "ended":
             ticket.state, ticket.ending = "ended", ending
-
-    def _end_soon(self, ticket: Ticket, ending: Ending) -> None:
-        """End a ticket so unless a better account comes. The task's own beats "untracked"."""
-        if ticket.state != "ended" and (ticket.ending is None or ending.state != "untracked"):
-            ticket.ending, ticket.end_at = ending, self._clock.uptime() + self._timings.explanation
 
     def _give_back(self, ticket: Ticket) -> None:
         if ticket.state == "asking":
