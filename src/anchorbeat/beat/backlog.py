@@ -8,7 +8,7 @@ always here, because that code may hang and so must not be called by the loop.
 A `BacklogEntry` is one such entry, and `Backlog` decides which of them has the next turn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import count
 from typing import Any, Literal, NamedTuple
@@ -113,11 +113,15 @@ class BacklogEntry:
         elif self._fan_out:
             self._has_progressed = True
         else:
-            self._pass(message.planned, now, reason, error.detail if error else "")
+            name, planned = message.entry.name, message.planned
+            skips = (
+                [Outcome.of(name, reason, planned, now, error.detail)] if error and reason else []
+            )
+            self._move_past(planned, skips)
 
     def finish(self, now: int) -> Turn:
         if self._fan_out and self._fan_out.is_complete:
-            self._conclude(self._fan_out, now, "")
+            self._move_past(self._fan_out.run.planned, self._fan_out.outcomes(now, ""))
         self._idle_turns = 0 if self._has_progressed else self._idle_turns + 1
         turn = self._stopped or self._turn(now)
         self._error = self._stopped = None
@@ -153,8 +157,7 @@ class BacklogEntry:
                 self._delayed(progress.position, now, "its trigger has not answered for a minute")
             return []
         for skipped in [part for skip in plan.skipped for part in progress.split(entry, skip)]:
-            self._notes.append(skipped._replace(follows=progress.last, position=skipped.last))
-            self._move_past(skipped.last)
+            self._move_past(skipped.last, [skipped._replace(position=skipped.last)])
         if plan.waits_for:
             self._stopped = Turn("paused", plan.waits_for.until)
         if plan.runs and not entry.has_own_trigger:
@@ -173,12 +176,12 @@ class BacklogEntry:
         try:
             messages = fan_out.next_messages(room)
         except Vetoed:
-            self._pass(run.planned, now, "veto", "")
+            self._move_past(run.planned, [Outcome.of(run.entry.name, "veto", run.planned, now)])
             return []
         except Exception as raised:
             error = SendError("failed", describe_error(raised))
             if self._is_hopeless(run.planned, now):
-                self._conclude(fan_out, now, error.detail)
+                self._move_past(run.planned, fan_out.outcomes(now, error.detail))
             else:
                 self._fan_out = None
                 self._hold_back(run.planned, error, now)
@@ -195,11 +198,6 @@ class BacklogEntry:
             detail = "its `when`, `for_each` or lazy argument has not answered for a minute"
             self._delayed(run.planned, now, detail)
         return messages
-
-    def _conclude(self, fan_out: FanOut, now: int, error: str) -> None:
-        last = self.loaded.progress.last
-        self._notes += [outcome._replace(follows=last) for outcome in fan_out.outcomes(now, error)]
-        self._move_past(fan_out.run.planned)
 
     def _reason_to_skip(
         self, message: OutgoingMessage, error: SendError, now: int
@@ -248,14 +246,9 @@ class BacklogEntry:
         self._notes.append(outcome._replace(error=detail if is_lasting else ""))
         self._is_failing |= is_lasting
 
-    def _pass(self, planned: int, now: int, skip: Reason | None, detail: str) -> None:
-        """Go on to the next run, since this one has been sent or is skipped."""
-        if skip:
-            outcome = Outcome.of(self.loaded.entry.name, skip, planned, now, detail)
-            self._notes.append(outcome._replace(follows=self.loaded.progress.last))
-        self._move_past(planned)
-
-    def _move_past(self, planned: int) -> None:
+    def _move_past(self, planned: int, outcomes: Iterable[Outcome]) -> None:
+        """Go on from a run that has been sent or skipped, noting what its records do not say."""
+        self._notes += [each._replace(follows=self.loaded.progress.last) for each in outcomes]
         self.loaded.progress.move_past(self.loaded.entry, planned)
         self._planner.forget_answer()
         self._fan_out, self._failures, self._held_since, self._is_failing = None, 0, None, False

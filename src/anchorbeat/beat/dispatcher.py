@@ -137,7 +137,6 @@ class Dispatcher:
         ours = (context.declared[name] for name, row in known.items() if row.left_at is not None)
         if free := [entry for entry in ours if entry.policy.schedule == self._schedule]:
             reconcile.declare(context, self._checkpointer, free, known, now, now)
-            self._checkpointer.save()
 
     def _take_due(self, now: int) -> list[OutgoingMessage]:
         """Take a batch of runs off the timetable, and return those that can simply be sent."""

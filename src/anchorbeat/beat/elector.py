@@ -197,10 +197,10 @@ class Elector:
                 None if corrected.high else CachedProgress(corrected.reached, {})
             )
         if not self._is_reconciled:
-            started = min(self._started, now)
-            since = max(started, checkpointer.checkpoint.reached)
+            since = max(min(self._started, now), checkpointer.checkpoint.reached)
             checkpointer.checkpoint = checkpointer.checkpoint.in_zones(self._context.zones, since)
-            reconcile.reconcile(self._context, checkpointer, started, now, self._cached_progress)
+            remembered = self._cached_progress.reached if self._cached_progress else 0
+            reconcile.reconcile(self._context, checkpointer, max(since, remembered), now)
             self._is_reconciled = True
         self.dispatcher = self.dispatcher or Dispatcher(
             self._context, checkpointer, self._store_identity, self._cached_progress

@@ -8,7 +8,7 @@ from functools import partial
 from anchorbeat.beat import handover
 from anchorbeat.beat.checkpointer import Checkpointer
 from anchorbeat.beat.context import Context
-from anchorbeat.beat.loader import CachedProgress, rebuilt_progress
+from anchorbeat.beat.loader import rebuilt_progress
 from anchorbeat.model import declared
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
@@ -44,18 +44,13 @@ def _code_entries(context: Context, schedule: str) -> list[Entry]:
     return [entry for entry in context.declared.values() if entry.policy.schedule == schedule]
 
 
-def reconcile(
-    context: Context,
-    checkpointer: Checkpointer,
-    started: int,
-    now: int,
-    cached_progress: CachedProgress | None,
-) -> None:
-    """Write what has changed. Each entry's rows change together, so this can be resumed."""
+def reconcile(context: Context, checkpointer: Checkpointer, first_seen: int, now: int) -> None:
+    """Write what has changed. Each entry's rows change together, so this can be resumed.
+
+    New entries and new triggers take effect from `first_seen`.
+    """
     schedule, entries = checkpointer.schedule, _code_entries(context, checkpointer.schedule)
     known = dict(context.repository.scan(DECLARED, page=_ROWS_AT_ONCE))
-    remembered = cached_progress.reached if cached_progress else 0
-    first_seen = max(checkpointer.checkpoint.reached, remembered, started)
     changed = [
         entry
         for entry in entries
@@ -65,7 +60,6 @@ def reconcile(
     ]
     for some in batches(changed, _ROWS_AT_ONCE):
         declare(context, checkpointer, some, known, first_seen, now)
-        checkpointer.save()
     ours = {name for entry in entries for name in (entry.name, entry.policy.renamed_from)}
     gone = [
         name
@@ -75,7 +69,6 @@ def reconcile(
     _hint_at_renames(context, gone, [each for each in changed if each.name not in known])
     for names in batches(gone, _ROWS_AT_ONCE):
         _depart(context, checkpointer, names, known, now)
-        checkpointer.save()
     checkpointer.checkpoint = checkpointer.checkpoint._replace(digest=declared.digest(entries))
 
 
@@ -87,7 +80,7 @@ def declare(
     first_seen: int,
     now: int,
 ) -> None:
-    """Stage the rows of entries that are new, changed, renamed, or back after an absence."""
+    """Write the rows of entries that are new, changed, renamed, or back after an absence."""
     writes, schedule = checkpointer.writes, checkpointer.schedule
     names = [entry.name for entry in entries]
     found, shadowed = context.repository.get_from([PROGRESS, ENTRIES], names)
@@ -131,6 +124,7 @@ def declare(
         writes.put(PROGRESS, name, _indexed(entry, progress, now))
         if row.deadline or (before and before.deadline):
             writes.put(DEADLINES, name, Deadline(schedule, 0, since))
+    checkpointer.save()
 
 
 def introduce(context: Context, schedule: str, now: int) -> str:
@@ -268,6 +262,7 @@ def _depart(
         if name not in context.declared:
             removed = Outcome.of(name, "removed", now, now, "not in the code")
             writes.put(NOTES, note_key(removed), Note(removed, schedule))
+    checkpointer.save()
 
 
 def _hint_at_renames(context: Context, gone: list[str], new: list[Entry]) -> None:
