@@ -242,8 +242,9 @@ def print_table(
     for _ in range(excess if cut else 0):
         widest = max(cut, key=widths.__getitem__)
         widths[widest] -= widths[widest] > _NARROWEST
+    fit = {n: _fitted if n in cut else wcwidth.ljust for n in filled}
     lines = (
-        _GUTTER.join([_fitted(row[n], widths[n], may_cut=n in cut) for n in filled]).rstrip()
+        _GUTTER.join([fit[n](row[n], widths[n]) for n in filled]).rstrip()
         for row in chain(table, rest)
     )
     say(next(lines), bold=True)
@@ -255,8 +256,8 @@ def _columns() -> int:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else 0
 
 
-def _fitted(text: str, width: int, *, may_cut: bool) -> str:
-    """Widths are in the screen's columns: two for a Chinese character, and none for an accent."""
-    if may_cut and wcwidth.width(text) > width:
+def _fitted(text: str, width: int) -> str:
+    """Cut or pad to a number of the screen's columns. A Chinese character takes two of them."""
+    if wcwidth.width(text) > width:
         text = wcwidth.clip(text, 0, width - 1).rstrip() + "…"
     return wcwidth.ljust(text, width)
