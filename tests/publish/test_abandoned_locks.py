@@ -15,7 +15,7 @@ from anchorbeat.runs import Delivery, Gate
 from anchorbeat.store import Writes
 from anchorbeat.store.tables import LATEST, META, RUNS, Meta
 from anchorbeat.triggers.instants import MINUTE
-from tests.beat.rig import HandClock
+from tests.beat.rig import HandClock, HeardSignals
 from tests.publish.rig import PLANNED, STORE
 from tests.publish.test_overrides import each_package, locking  # noqa: F401
 
@@ -72,7 +72,8 @@ class Sender:
         for argument in freeing:
             self.task.on_success(None, None, [argument], {})
             self.task.after_return("SUCCESS", None, None, [argument], {}, None)
-        context = Context("rig", self.repository, None, {self.entry.name: self.entry}, None)
+        declared = {self.entry.name: self.entry}
+        context = Context("rig", self.repository, None, declared, None, signals=HeardSignals())
         context.history_length, context.clock = self.history_length, HandClock(planned + MINUTE)
         settle(context, "default")
 

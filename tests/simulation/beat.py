@@ -22,7 +22,7 @@ class Beat(Process, Signals):
         self.code, self._chores, declared = code, [], dict(declared)  # A leader may change it.
         self._publisher, self._resender = _Publisher(self), _Publisher(self, resends=True)
         wiring = NAMESPACE, Repository(Connection(self)), self._publisher, declared, read_entry
-        context = Context(*wiring, world.zones, self, self, self, self._resender)
+        context = Context(*wiring, world.zones, self, self, self._resender, signals=self)
         context.offload = self._offload
         self.replica = Replica(context, world.schedules if world.names_schedules else None)
 

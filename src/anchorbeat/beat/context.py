@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from anchorbeat.model.alerts import Alerts
 from anchorbeat.model.clock import Clock
@@ -36,15 +36,14 @@ class Inspector:
         """Put messages that a dead worker never acknowledged back in their queues."""
 
 
-class Signals:
-    """Fires `anchorbeat.signals`. This one has no receivers."""
+class Signals(Protocol):
+    """Fires `anchorbeat.signals`, by name."""
 
     def is_heard(self, signal: str) -> bool:
-        return False
+        """Whether the signal has any receivers."""
 
     def send(self, signal: str, sender: str, **arguments: Any) -> bool:
         """Return whether no receiver raised."""
-        return True
 
 
 @dataclass(slots=True)
@@ -58,7 +57,7 @@ class Context:
     # Stands for the app's zone and the version of tzdata.
     zones: str = "unknown"
     clock: Clock = field(default_factory=Clock)
-    signals: Signals = field(default_factory=Signals)
+    signals: Signals = field(kw_only=True)
     # For finding lost runs and sending them again, away from the loop.
     inspector: Inspector = field(default_factory=Inspector)
     spare_publisher: Publisher | None = None

@@ -82,14 +82,20 @@ class Runtime:
         publisher = CeleryPublisher(app, settings.namespace, repository)
         spare = CeleryPublisher(app, settings.namespace, repository, shares_process=True)
         with _loading():
-            context = engine_context(app, repository, publisher)
+            context = engine_context(
+                app,
+                repository,
+                publisher,
+                inspector=CeleryInspector(app),
+                spare_publisher=spare,
+                offload=Threads(partial(_as_user_code, app)).offload,
+                loading=_loading,
+            )
             # These last as long as the process, and a pass over a million entries takes seconds.
             # Nothing is frozen later on: the garbage of that moment would stay for ever.
             gc.freeze()
-        context.inspector, context.spare_publisher = CeleryInspector(app), spare
         for mistake in (*ignored_keys(app), *quiet_mistakes(app, context.declared.values())):
             logger.warning("%s", mistake, extra={"event": "mistake"})
-        context.offload, context.loading = Threads(partial(_as_user_code, app)).offload, _loading
         context.broker = broker_addresses(
             app.conf.broker_write_url, app.conf.broker_transport_options
         )

@@ -93,9 +93,6 @@ class Scheduler(beat.Scheduler):
             self._is_ticking = False
         return min(wait / SECOND, self.max_interval)
 
-    def should_sync(self) -> bool:
-        return False  # Every batch is checkpointed as it is sent.
-
     def close(self) -> None:
         self._exit_code = self._exit_code or 0
         # SIGTERM calls this in the middle of a tick, and again once the tick has been unwound.
