@@ -131,7 +131,7 @@ def test_a_newer_format_is_refused_and_left_untouched(shop, kind, url, request):
     shop.repository.transact(lambda tx: tx.put(FORMATS, "format", str(FORMAT + 1)))
     before = dump(kind, url, server)
     for attempt in [
-        lambda: Runtime(shop.app).start(),
+        lambda: Runtime(shop.app),
         lambda: shop.replica.run_once(lambda seconds: None),
         lambda: shop.schedule.add(*stored_entries(shop.app)[0]),
         lambda: shop.schedule.remove("once"),

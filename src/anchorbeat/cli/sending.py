@@ -157,7 +157,7 @@ def tick(_: Schedule, loglevel: str) -> None:
         # SIGTERM must unwind, so that the lease is given back.
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         undo.callback(signal.signal, signal.SIGTERM, before)
-        own = undo.enter_context(closing(Runtime(current_app()).start()))
+        own = undo.enter_context(closing(Runtime(current_app())))
         if runs_periodic_tasks(current_app()):
             from anchorbeat.contrib.django.scheduler import RowFollower
 

@@ -77,7 +77,7 @@ def engine_context(
 
 class Runtime:
     def __init__(self, app: Celery) -> None:
-        """Import the app's tasks, and read its entries."""
+        """Import the app's tasks, read its entries, check the store and start renewing leases."""
         settings, repository = Settings.of(app), open_repository(app)
         publisher = CeleryPublisher(app, settings.namespace, repository)
         spare = CeleryPublisher(app, settings.namespace, repository, shares_process=True)
@@ -101,16 +101,11 @@ class Runtime:
         )
         self.replica = Replica(context, settings.schedules)
         self._publishers, self._closed = (publisher, spare), Event()
-
-    def start(self) -> "Runtime":
-        """Check the store, and start the thread that renews leases."""
-        repository = self.replica.context.repository
         with suppress(StoreUnavailable):  # The loop reports an outage, and outlives it.
             check_format(repository.get(FORMATS, "format"))
             for hazard in repository.hazards():
                 logger.warning("%s", hazard, extra={"event": "hazard"})
         Thread(target=self._keep_leases, name="anchorbeat-lease", daemon=True).start()
-        return self
 
     def close(self) -> None:
         if not self._closed.is_set():

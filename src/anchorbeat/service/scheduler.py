@@ -120,7 +120,7 @@ class Scheduler(beat.Scheduler):
         self.setup_schedule()
         if self.schedule:  # Filled by `add` and `update_from_dict`.
             self.app.conf.beat_schedule.update(self.schedule)
-        runtime, settings = Runtime(self.app).start(), self._settings
+        runtime, settings = Runtime(self.app), self._settings
         if periodic_tasks() is not None and not runs_periodic_tasks(self.app):
             context = runtime.replica.context
             Thread(target=_watch_rows, args=[context], name="anchorbeat-rows", daemon=True).start()

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
-from itertools import chain
 from operator import attrgetter
 from unittest.mock import patch
 
@@ -114,7 +113,7 @@ class Timeline:
         schedule = self.schedule
         if name is None or schedule.get(name) or schedule.history(name, limit=1):
             return
-        if not any(each.name == name for each in chain(self._worker.runs, self._worker.skips)):
+        if name not in {r.name for r in self._worker.runs} | {s.name for s in self._worker.skips}:
             raise schedule.unknown(name)
 
     def _check_durations(self) -> None:
