@@ -186,10 +186,9 @@ def test_scans_follow_the_bytes_of_the_keys(store):
         assert scan(prefix="a", after=name) == [key for key in later if key.startswith("a")]
 
 
-def test_a_search_follows_every_write(store, monkeypatch):
-    monkeypatch.setattr("anchorbeat.store.drivers.sql.store._FEW_MATCHES", 500)
+def test_a_search_follows_every_write(store):
     table, draw, bodies = Table("found", terms=lambda _, body: body), random.Random(1), {}
-    # With this many rows, some share a bucket on Redis, and SQL counts its matches apart.
+    # With this many rows, some share a bucket on Redis.
     keys = [*NAMES, *map(str, range(100, 1700))]
     for share in (1, 0.2):
         rows = {k: draw.choice([None, *NAMES[:9], "é%"]) for k in keys if draw.random() < share}

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -35,8 +34,8 @@ class DeclaredEntry(NamedTuple):
 
     @classmethod
     def of(cls, entry: Entry) -> "DeclaredEntry":
-        policy = entry.policy
-        return _shared(entry.trigger, policy.schedule, policy.jitter, policy.deadline)
+        policy, rule = entry.policy, entry.trigger.outline() or None
+        return cls(entry.trigger.fingerprint, policy.schedule, rule, policy.jitter, policy.deadline)
 
     @property
     def start(self) -> str | None:
@@ -55,11 +54,6 @@ class DeclaredEntry(NamedTuple):
         with suppress(InvalidSchedule):
             return rule_from_json(self.rule).bind("", UTC)
         return None
-
-
-@lru_cache(maxsize=4096)
-def _shared(trigger: Trigger, schedule: str, jitter: int, deadline: int | None) -> DeclaredEntry:
-    return DeclaredEntry(trigger.fingerprint, schedule, trigger.outline() or None, jitter, deadline)
 
 
 def digest(entries: Iterable[Entry]) -> str:

@@ -1,7 +1,7 @@
 """Asking the broker, the workers and the result backend about runs that nobody has reported."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
 from typing import Any, TypeVar
 
 from amqp.exceptions import NotFound
@@ -49,11 +49,8 @@ class CeleryInspector(Inspector):
         if isinstance(backend, DisabledBackend | RPCBackend):
             return set()
         if isinstance(backend, BaseKeyValueStoreBackend):
-            with suppress(NotImplementedError):
-                keys = list(map(backend.get_key_for_task, task_ids))
-                found = backend.mget(keys)
-                values = map(found.get, keys) if isinstance(found, Mapping) else found
-                return {task_id for task_id, value in zip(task_ids, values, strict=True) if value}
+            # Unlike `get_state`, this does not decode the result, which may be pickled.
+            return {each for each in task_ids if backend.get(backend.get_key_for_task(each))}
         return {task_id for task_id in task_ids if backend.get_state(task_id) != states.PENDING}
 
     def _with_broker(self, action: Callable[[Connection, Any], T]) -> T:

@@ -98,9 +98,13 @@ def load_outcome(name: str, data: list[Any]) -> Outcome:
     return outcome._replace(**more) if more else outcome
 
 
-def _usual_outcome(name: str, kind: Any, last: int, at: int, *ending: Any) -> Outcome:
+def _usual_outcome(
+    name: str, kind: Any, last: int, at: int, state: Any, began: Any, ended: Any, worker: str
+) -> Outcome:
     """Return the outcome of one plain run. A row names only the fields that differ from it."""
-    return Outcome(name, kind, last, last, 1, at, "", None, *ending, position=last)
+    return Outcome(
+        name, kind, last, last, 1, at, "", None, state, began, ended, worker, position=last
+    )
 
 
 def dump_history(history: History) -> str:

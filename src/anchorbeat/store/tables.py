@@ -175,14 +175,12 @@ def _tuple(
     name: str,
     kind: Any,
     place: Callable[[Any], tuple[str, int]] | None = None,
-    cached: int = 0,
     **options: Any,
 ) -> Codec[str, Any]:
     """Keep a named tuple as an object. A field that a later release adds is ignored."""
     types = {field: hint for field, hint in kind.__annotations__.items() if hint in (int, str)}
 
-    @lru_cache(maxsize=cached)
-    def read(body: str) -> Any:
+    def load(_: str, body: str) -> Any:
         value = kind(**{k: v for k, v in json.loads(body).items() if k in kind._fields})
         if any(type(getattr(value, field)) is not hint for field, hint in types.items()):
             raise ValueError
@@ -192,7 +190,7 @@ def _tuple(
         listed_in, due = place(value) if place else (None, 0)
         return dumps(value._asdict()), listed_in, due
 
-    return Codec(Table(name, **options), lambda _, body: read(body), dump)
+    return Codec(Table(name, **options), load, dump)
 
 
 def _dump_progress(progress: Progress) -> Row:
@@ -279,8 +277,7 @@ def _dump_given_up(record: RunRecord) -> Row:
 FORMATS = text_table("meta")
 META: Codec[str, Meta] = _tuple("meta", Meta)
 ENTRIES = text_table("entries", is_counted=True, terms=terms_of_row)
-# Entries that share a trigger have equal bodies, so the decoded values are cached.
-DECLARED: Codec[str, DeclaredEntry] = _tuple("declared", DeclaredEntry, cached=2048)
+DECLARED: Codec[str, DeclaredEntry] = _tuple("declared", DeclaredEntry)
 PAUSES: Codec[str, Pauses] = Codec(Table("paused"), bodies.load_pauses, _dump_pauses)
 HOLDS: Codec[str, Hold] = _tuple("holds", Hold)
 INBOX: Codec[str, Changed] = _tuple(

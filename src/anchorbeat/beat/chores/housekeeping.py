@@ -81,7 +81,6 @@ def _expire_ledger(key: tuple[str, str], now: int, tx: Transaction) -> None:
     And a customer who has left may never have got their last invoice. That gap stays for as far
     back as the entry's own record is complete.
     """
-    tx.will_read(LEDGERS, key, (key[0], ""))
     ledger, own = tx.get(LEDGERS, key), tx.peek(LEDGERS, (key[0], ""))
     if ledger is None or (ledger.expires_at or now + 1) > now:
         return
@@ -113,9 +112,6 @@ def _forget(
     tx: Transaction,
 ) -> None:
     """Delete all that is left of an entry that is gone, or of a one-off that has had its run."""
-    tx.will_read(DECLARED, name)
-    tx.will_read(ENTRIES, name)
-    tx.will_read(META, "store")
     progress, declared, text = tx.get(PROGRESS, name), tx.get(DECLARED, name), tx.get(ENTRIES, name)
     if progress != seen:
         return

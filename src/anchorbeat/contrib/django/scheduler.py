@@ -41,7 +41,6 @@ from anchorbeat.control.transfer.django_celery_beat import (
     TaskRow,
     aware,
     read_rows,
-    with_text_columns,
 )
 from anchorbeat.errors import InvalidSetting, StoreUnavailable
 from anchorbeat.model.alerts import logger
@@ -176,7 +175,9 @@ class RowFollower:
         if lease is not self._ready_for:
             self._take_over(lease)
         elif stamp != self._stamp:
-            self._compare_saved(since=min(filter(None, [self._stamp, stamp])) - _STAMP_MARGIN)
+            since = min(filter(None, [self._stamp, stamp])) - _STAMP_MARGIN
+            saved = self._tasks.filter(date_changed__gte=since)
+            self._compare_ids(saved.values_list("pk", flat=True))
             self._remove_deleted()
             # The admin's actions use `update()` and then move the stamp. A sweep finds those rows,
             # and in a small table its first page is all of them.
@@ -241,12 +242,6 @@ class RowFollower:
             self._remove_deleted()
         self._swept_to = rows[-1].id if len(rows) >= size else None
         return rows
-
-    def _compare_saved(self, since: datetime) -> None:
-        """Because of the margin, the query finds some rows again. Those are not read in full."""
-        recent = with_text_columns(self._tasks.filter(date_changed__gte=since))
-        saves, known = recent.values_list("pk", "saved"), self._known
-        self._compare_ids([pk for pk, at in saves if pk not in known or known[pk].saved != at])
 
     def _compare_ids(self, ids: Collection[int]) -> None:
         for some in batches(ids, _PAGE):

@@ -70,8 +70,6 @@ class Change:
     def writes(self, table: Table) -> tuple[Mapping[str, Row | None], Mapping[str, Row]]:
         """Return what to put in a table and what to add to it, with no key in both."""
         put, add = self.put.get(table, {}), self.add.get(table, {})
-        if not put or not add or put.keys().isdisjoint(add):
-            return put, add
         return (
             {key: row or add.get(key) for key, row in put.items()},
             {key: row for key, row in add.items() if key not in put},
@@ -117,8 +115,6 @@ def merge(changes: Sequence[Change], stored: Bodies) -> tuple[Change, list[bool]
     It writes each row once, so a database can lock rows in order. `stored` has any rows that have
     been read since an earlier attempt failed.
     """
-    if len(changes) == 1 and not stored:
-        return changes[0], [True]
     merged = Change()
     return merged, [merged.include(change, stored) for change in changes]
 

@@ -37,8 +37,6 @@ from anchorbeat.store.drivers.sql.writers import Keys, MySQLWriter, SQLiteWriter
 
 # A table of up to this many rows is simply counted, so it is right even after edits by hand.
 _FEW_ROWS = 1000
-# Up to this many matches of a search are simply fetched, and sorted here.
-_FEW_MATCHES = 20_000
 _COUNTED_AT_ONCE = 200_000
 _SLOTS = f"FROM {COUNTS} WHERE scope = %s AND name = %s"
 
@@ -88,10 +86,6 @@ class SqlStore(Store):
         matching += f" AND {self._dialect.terms_contain}" * len(search.needles)
         given = [self._scope, table.name.encode(), prefix, prefix + b"\xff"]
         given += [needle.encode() for needle in search.needles]
-        # Most searches have few matches, and then one pass over the table finds them all.
-        some = self._fetch(f"SELECT `key` {matching} LIMIT {_FEW_MATCHES + 1}", *given)
-        if len(some) <= _FEW_MATCHES:
-            return search.page_of([text(key) for [key] in some])
         [[total]] = self._fetch(f"SELECT count(*) {matching}", *given)
         if search.past is not None:
             matching += f" AND `key` {'<' if search.reverse else '>'} %s"
