@@ -9,7 +9,7 @@ from anchorbeat.model.header import Header
 from anchorbeat.model.record import StepState
 from anchorbeat.runs import Delivery, Ending, Gate
 from anchorbeat.store import END_OF_TIME, Repository
-from anchorbeat.worker.tracker import Action, Answer, Ticket, Timings, Tracker
+from anchorbeat.worker.tracker import Action, Ticket, Timings, Tracker
 
 QUEUE = "celery"
 # For a clock that stands still while the worker works: nothing is put off until a later moment.
@@ -74,18 +74,13 @@ class ImitationWorker:
 
     def act(self, ticket: Ticket, action: Action) -> None:
         self._has_news = True
+        self._asking.discard(ticket)
         if action == "hand over":
             self._prefetched.append(ticket)
+        elif action == "start":
+            self.tasks[ticket] = self.begin(ticket)
         elif action == "terminate":
             self.tasks[ticket] = Task(0, "revoked", "Terminated")
-
-    def answer(self, ticket: Ticket, answer: Answer) -> None:
-        self._has_news = True
-        self._asking.remove(ticket)
-        if answer == "start":
-            self.tasks[ticket] = self.begin(ticket)
-        elif answer == "give back":
-            self.act(ticket, answer)
 
     def clean_up(self, ticket: Ticket) -> None:
         """These tasks have neither locks nor results."""

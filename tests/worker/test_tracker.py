@@ -35,8 +35,6 @@ class Worker:
     def act(self, ticket, action):
         self.told.append(action)
 
-    answer = act
-
     def describe(self):
         return {"queues": ["celery"]}
 

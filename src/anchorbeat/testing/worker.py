@@ -19,7 +19,7 @@ from anchorbeat.settings import Settings
 from anchorbeat.store import END_OF_TIME, Repository, Writes
 from anchorbeat.store.tables import LEDGERS, RUNS
 from anchorbeat.testing.runs import SentRun
-from anchorbeat.worker.tracker import Action, Answer, Ticket, Timings, Tracker
+from anchorbeat.worker.tracker import Action, Ticket, Timings, Tracker
 
 _QUEUE = "celery"
 # The clock stands still while the worker works, so nothing is put off until a later moment. Nothing
@@ -135,9 +135,6 @@ class TimelineWorker:
         elif action == "drop" and ticket.verdict in ("overlap", "covered"):
             skip = Outcome.of(run.name, ticket.verdict, run._message.planned, now, "by the worker")
             self.skips.append(skip)
-
-    def answer(self, ticket: Ticket, answer: Answer) -> None:
-        """There is no pool, so no task has to ask again before it starts."""
 
     def clean_up(self, ticket: Ticket) -> None:
         """These tasks have neither locks nor results."""

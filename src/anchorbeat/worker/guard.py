@@ -33,7 +33,7 @@ from anchorbeat.worker.channel import Wakeup, reply
 from anchorbeat.worker.execution import Permit, execute, fields_of, is_executing
 from anchorbeat.worker.received import Received
 from anchorbeat.worker.thread import TrackerThread
-from anchorbeat.worker.tracker import Action, Answer, Ticket, Timings
+from anchorbeat.worker.tracker import Action, Ticket, Timings
 
 # Without an event loop, the consumer waits this long for a verdict before it goes on without one.
 _VERDICT_SECONDS = 0.5
@@ -149,6 +149,10 @@ class Guard(bootsteps.Step):
     # What the tracker asks of its host, from its own thread.
 
     def act(self, ticket: Ticket, action: Action) -> None:
+        if ticket.message.asker and action != "terminate":
+            reply(ticket.message.asker, (action, ticket.last_success))
+            if action != "drop":  # A drop goes on to the consumer, which logs the reason.
+                return
         if action == "terminate" and not self._consumer.hub:
             ticket.message.terminate()  # The consumer may be waiting for the place that this frees.
             return
@@ -157,9 +161,6 @@ class Guard(bootsteps.Step):
             decided.set()
         elif len(self._actions) == 1:
             self._wake_consumer()
-
-    def answer(self, ticket: Ticket, answer: Answer) -> None:
-        reply(ticket.message.asker, (answer, ticket.last_success))
 
     def clean_up(self, ticket: Ticket) -> None:
         if ticket.is_skipped:

@@ -30,15 +30,15 @@ from anchorbeat.runs import Delivery, Ending, Gate, Verdict
 from anchorbeat.triggers.instants import MINUTE, SECOND
 
 State = Literal["new", "admitted", "asking", "running", "ended"]
-# What the consumer is to do with a message:
+# What the host is to do with a message:
 #   hand over   let Celery have it
+#   start       tell its task, which has asked for permission, that it has it
 #   drop        acknowledge it without running it. The ticket's verdict says why
 #   set aside   it has to wait, so prefetch one more message in its place
 #   give back   put it at the end of its queue
 #   terminate   stop its task, which is running
-Action = Literal["hand over", "drop", "set aside", "give back", "terminate"]
-# What a task that has asked for permission is told.
-Answer = Literal["start", "drop", "give back"]
+# A task that has asked waits in the pool for one of "start", "drop" and "give back".
+Action = Literal["hand over", "start", "drop", "set aside", "give back", "terminate"]
 
 
 class Timings(NamedTuple):
@@ -98,8 +98,6 @@ class Host(Protocol):
 
     def act(self, ticket: Ticket, action: Action) -> None: ...
 
-    def answer(self, ticket: Ticket, answer: Answer) -> None: ...
-
     def clean_up(self, ticket: Ticket) -> None:
         """Do for a run that will not reach its end what its task would have done there."""
 
@@ -147,7 +145,7 @@ class Tracker:
             self._cut_off[given_back_by] = ticket.received_at
 
     def ask(self, delivery_id: str) -> Ticket | None:
-        """Note that the pool wants to start a task. The host will be given the answer.
+        """Note that the pool wants to start a task. The answer comes as the ticket's next action.
 
         Return None if the worker has given the message up already, so that it may not start.
         """
@@ -232,10 +230,7 @@ class Tracker:
             ticket.state, ticket.ending = "ended", ending
 
     def _give_back(self, ticket: Ticket) -> None:
-        if ticket.state == "asking":
-            self._host.answer(ticket, "give back")
-        else:
-            self._host.act(ticket, "give back")
+        self._host.act(ticket, "give back")
         self._end(ticket, Ending("queued", self._clock.now()))
         if not ticket.is_on_record:
             del self.tickets[ticket.delivery.id]
@@ -308,14 +303,9 @@ class Tracker:
                 ticket.state = "admitted"
             else:
                 ticket.state, ticket.started_at = "running", self._clock.now()
-            if is_new:
-                host.act(ticket, "hand over")
-            else:
-                host.answer(ticket, "start")
+            host.act(ticket, "hand over" if is_new else "start")
         elif ticket.verdict != "wait":
             del self.tickets[ticket.delivery.id]
-            if not is_new:
-                host.answer(ticket, "drop")
             host.act(ticket, "drop")
         elif is_new and uptime - ticket.received_at < self._timings.longest_wait:
             if not ticket.ask_at:
