@@ -154,12 +154,18 @@ class _Calm:
         return self._world.store.rows().keys() & _PASSING_TABLES
 
     def _pass(self, span):
+        """Let time pass, and then let beat work until it has nothing to do but wait."""
         world, beat = self._world, self._beat
         world.pass_time(span)
+        busy_at = world.now
         for _ in range(2000):
             wait, had_messages = beat.tick(), bool(world.broker.queue)
             beat.do_chores()
-            if wait >= SECOND // 4 and not had_messages and not world.broker.queue:
+            if not wait or had_messages or world.broker.queue:
+                busy_at = world.now
+            # Each entry that waits for its previous run looks four times a second. If two do so at
+            # different moments, beat never rests for that long, although it has nothing to send.
+            elif wait >= SECOND // 4 or world.now - busy_at >= 5 * SECOND:
                 return
             world.pass_time(wait)
         raise Broken("the backlog never ends")
