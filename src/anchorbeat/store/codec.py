@@ -44,18 +44,15 @@ def dump_struct(value: Any) -> str:
         return json.dumps(plain, ensure_ascii=False).encode(errors="replace").decode()
 
 
-def _itself(key: Any) -> Any:
-    return key
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class Codec(Generic[K, V]):
     table: Table
     load: Callable[[K, str], V]
     # Gives the body, and the row's place in an index.
     dump: Callable[[V], Row]
-    key_text: Callable[[K], str] = _itself
-    key_of: Callable[[str], K] = _itself
+    # By default a key is its own text.
+    key_text: Callable[[K], str] = str
+    key_of: Callable[[str], Any] = str
 
     def read(self, key: K, body: str | None) -> V | None:
         """A row that cannot be read is logged, and counts as absent."""

@@ -7,11 +7,10 @@ stay in memory, and their triggers, which many entries share and which are slow 
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
 from tempfile import TemporaryFile
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from anchorbeat.control.context import PAGE, ControlContext
 from anchorbeat.control.edit import edits, pausing
@@ -74,9 +73,8 @@ class Import:
     def run(self, source: Source, progress: Progressed) -> Imported:
         context, prefix, dry_run = self._context, self._prefix, self._dry_run
         context.checked_format(may_upgrade=not dry_run)
-        effects, sections, pauses, lines = Counter[Effect](), {}, {}, 0
-        # Each line of the spool is a batch. A binary file lets threads take a whole line each.
-        with TemporaryFile() as spool, ThreadPoolExecutor(2, "anchorbeat-import") as pool:
+        effects, sections, pauses = Counter[Effect](), {}, {}
+        with TemporaryFile("w+") as spool:  # Each of its lines is a batch.
             for key, value in read_sections(source):
                 sections[key] = value
                 if key == "entries":
@@ -84,8 +82,7 @@ class Import:
                         context, self._each(key, value, self._entry)
                     ):
                         rows = [(each.entry.name, each.dumped, each.entry.since) for each in batch]
-                        spool.write(f"{json.dumps(rows)}\n".encode())
-                        lines += 1
+                        print(json.dumps(rows), file=spool)
                         progress(len(batch))
                 elif key == "pauses":
                     pauses = dict(self._each(key, value, self._pause))
@@ -93,9 +90,7 @@ class Import:
             # Pauses go first, so that no entry has a run between its own write and its pause's.
             paused = self._store_pauses(pauses)
             spool.seek(0)
-            # With two threads, one prepares its batch while the store is busy with the other's.
-            each_of = pool.map if _may_write_from_threads(context) else map
-            for stored in each_of(self._store_batch, [spool] * lines):
+            for stored in map(self._store_batch, map(json.loads, spool)):
                 effects.update(stored)
                 progress(len(stored))
         if prefix is not None:
@@ -179,9 +174,9 @@ class Import:
             )
         return paused
 
-    def _store_batch(self, spool: IO[bytes]) -> list[Effect]:
-        """Write the next batch that waits in the spool."""
-        context, zone, rows = self._context, self._context.zone, json.loads(spool.readline())
+    def _store_batch(self, rows: list[tuple[str, str, int]]) -> list[Effect]:
+        """Write entries that have been checked. Each comes as its name, its row and its `since`."""
+        context, zone = self._context, self._context.zone
         triggers = {name: self._triggers.pop(name) for name, _, _ in rows}
         # Making an entry of a row again is slow, and is needless if the store has that very row.
         stored = context.repository.get_many(ENTRIES, list(triggers))
@@ -197,14 +192,6 @@ class Import:
             if effect == "expired"
         ]
         return effects + ["unchanged"] * (len(rows) - len(changed))
-
-
-def _may_write_from_threads(context: ControlContext) -> bool:
-    """A session or a Django transaction belongs to the caller's thread. SQLite has one writer."""
-    repository = context.repository
-    return repository.apart() is repository and not (
-        context.session or repository.store.has_one_writer
-    )
 
 
 def problem_of(name: str, error: Exception) -> str:
