@@ -431,6 +431,14 @@ def test_a_key_that_fails_in_a_backfill_is_repaired_with_the_same_period():
     assert {run.previous_at for run in timeline.runs()[3:]} == {moment("2026-03-01 02:00")}
 
 
+def test_a_repair_leaves_out_the_periods_of_earlier_runs_that_ended_after_its_own():
+    late = ledger.Gap(60, 60, 1, "failed", previous=10)
+    others = [ledger.Gap(40, 40, 1, "untracked", previous=20)]
+    extra_run = (49, 50)
+    known = ledger.Ledger(done=[(10, 20), extra_run], gaps=[*others, late])
+    assert known.trimmed(late).previous == 40
+
+
 def test_keys_are_remembered_through_a_long_pause_and_forgotten_once_they_have_left():
     keys = ["a", "b"]
     timeline, schedule = started(cron("0 2 * * *", for_each=lambda run: [(k, ()) for k in keys]))

@@ -166,7 +166,8 @@ class Backfiller:
 
     def _runs(self, gaps: list[tuple[str, Ledger, Gap]], busy: set[int]) -> Iterator[_Run]:
         def runs_of(part: str, ledger: Ledger, gap: Gap) -> Iterator[tuple[_Run, str]]:
-            for planned, previous in ledger.runs_of(gap, self._entry.trigger):
+            own = gap if self._choice == "again" else ledger.trimmed(gap)
+            for planned, previous in ledger.runs_of(own, self._entry.trigger):
                 yield _Run(planned, previous, bool(part) or gap.reason in SENT_REASONS), part
 
         merged = merge(*(runs_of(*each) for each in gaps), key=lambda pair: pair[0].planned)
