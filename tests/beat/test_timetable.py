@@ -19,5 +19,5 @@ def test_it_agrees_with_a_sorted_dictionary():
             runs = sorted((at, n, at) for n, at in expected.items() if at <= due)
             assert list(timetable.take(due)) == runs
             expected = {n: at for n, at in expected.items() if at > due}
-        assert timetable.due_of == expected
+        assert {name: due for due, name, _ in timetable.runs.values()} == expected
         assert timetable.next_due() == min(expected.values(), default=END_OF_TIME)

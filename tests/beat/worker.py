@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.header import Header
 from anchorbeat.model.record import StepState
-from anchorbeat.runs import Delivery, Ending, Gate
+from anchorbeat.runs.gate import Gate
+from anchorbeat.runs.rules import Delivery, Ending
 from anchorbeat.store import END_OF_TIME, Repository
 from anchorbeat.worker.tracker import Action, Ticket, Timings, Tracker
 

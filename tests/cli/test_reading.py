@@ -3,7 +3,7 @@ import json
 import click
 
 from anchorbeat import every
-from anchorbeat.runs import Gate
+from anchorbeat.runs.gate import Gate
 
 
 def test_trouble_shows_in_status_list_and_history(world, cli):

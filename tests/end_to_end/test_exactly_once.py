@@ -19,7 +19,7 @@ ENTRIES = [f"{overlap} {n}" for overlap in ("allow", "skip", "wait") for n in ra
 
 SOURCE = f"""
 import random, signal
-from anchorbeat.publish import CeleryPublisher
+from anchorbeat.publish.publisher import CeleryPublisher
 
 publish = CeleryPublisher.publish
 

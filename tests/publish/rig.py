@@ -8,7 +8,7 @@ from celery import Celery
 from anchorbeat.app.stores import open_repository
 from anchorbeat.model.entry import Entry, Policy
 from anchorbeat.model.message import OutgoingMessage
-from anchorbeat.publish import CeleryPublisher
+from anchorbeat.publish.publisher import CeleryPublisher
 from anchorbeat.triggers import every_rule
 from anchorbeat.triggers.instants import MINUTE
 

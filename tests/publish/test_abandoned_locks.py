@@ -10,8 +10,9 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.model.header import HEADER, Header
 from anchorbeat.model.message import Item, OutgoingMessage
 from anchorbeat.model.record import Latest, Step
-from anchorbeat.publish import CeleryPublisher
-from anchorbeat.runs import Delivery, Gate
+from anchorbeat.publish.publisher import CeleryPublisher
+from anchorbeat.runs.gate import Gate
+from anchorbeat.runs.rules import Delivery
 from anchorbeat.store import Writes
 from anchorbeat.store.tables import LATEST, META, RUNS, Meta
 from anchorbeat.triggers.instants import MINUTE

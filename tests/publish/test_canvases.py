@@ -5,7 +5,7 @@ from celery import chain, group, signature
 from celery.canvas import _chain
 
 from anchorbeat.model.header import HEADER
-from anchorbeat.publish import CeleryPublisher
+from anchorbeat.publish.publisher import CeleryPublisher
 from tests.publish.rig import errors
 from tests.publish.test_same_as_apply_async import by_arguments, comparable, exact
 

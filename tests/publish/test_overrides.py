@@ -14,7 +14,8 @@ from anchorbeat.app.stores import open_repository
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.header import HEADER, Header
 from anchorbeat.model.run import run_id
-from anchorbeat.runs import Delivery, Ending, Gate
+from anchorbeat.runs.gate import Gate
+from anchorbeat.runs.rules import Delivery, Ending
 from anchorbeat.store.tables import META, Meta
 from tests.publish.rig import PLANNED, STORE, errors
 from tests.servers import Proxy

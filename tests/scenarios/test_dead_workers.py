@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from anchorbeat import every
-from anchorbeat.runs import Ending, Gate
+from anchorbeat.runs.gate import Gate
+from anchorbeat.runs.rules import Ending
 from anchorbeat.triggers.instants import HOUR, SECOND
 from tests.beat.rig import Rig, clock_times
 from tests.beat.worker import delivery_of

@@ -9,7 +9,8 @@ from anchorbeat.model import health
 from anchorbeat.model.ledger import Gap, Ledger
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import RunRecord
-from anchorbeat.runs import Gate, rules
+from anchorbeat.runs import rules
+from anchorbeat.runs.gate import Gate
 from anchorbeat.store.drivers.memory import MemoryStore
 from anchorbeat.store.tables import CHECKPOINTS, HANDOVERS, LEASES
 from tests.simulation import apps, by_hand, worker, world

@@ -3,7 +3,8 @@
 from contextlib import suppress
 
 from anchorbeat.errors import StoreUnavailable
-from anchorbeat.runs import Delivery, Gate
+from anchorbeat.runs.gate import Gate
+from anchorbeat.runs.rules import Delivery
 from anchorbeat.store import Repository
 from anchorbeat.worker.tracker import Ticket, Timings
 from tests.beat.rig import Crash

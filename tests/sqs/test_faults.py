@@ -24,7 +24,7 @@ QUEUES = ["plain", "ordered.fifo", "patient"]
 SOURCE = f"""
 import signal
 from kombu import Queue
-from anchorbeat.publish import CeleryPublisher
+from anchorbeat.publish.publisher import CeleryPublisher
 
 publish = CeleryPublisher.publish
 

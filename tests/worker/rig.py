@@ -7,7 +7,7 @@ from anchorbeat.app.stores import open_repository
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.entry import Entry, Policy
 from anchorbeat.model.message import OutgoingMessage, SendError
-from anchorbeat.publish import CeleryPublisher
+from anchorbeat.publish.publisher import CeleryPublisher
 from anchorbeat.store.runs import history_of
 from anchorbeat.store.tables import META, Meta
 from anchorbeat.triggers import every_rule

@@ -8,7 +8,8 @@ import pytest
 
 from anchorbeat import every
 from anchorbeat.model.header import Header
-from anchorbeat.runs import Delivery, Ending, Gate
+from anchorbeat.runs.gate import Gate
+from anchorbeat.runs.rules import Delivery, Ending
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.worker import channel
 from anchorbeat.worker.tracker import Ticket, Tracker

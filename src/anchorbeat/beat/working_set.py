@@ -297,45 +297,28 @@ class WorkingSet:
 
 
 class Timetable:
-    """The next run of each entry, in the order of sending. A tick costs only what is due.
-
-    It is a heap of instants, each with its runs. With a heap of single runs, a burst would cost
-    n log n.
-    """
+    """The next run of each entry, in the order of sending. A tick costs only what is due."""
 
     def __init__(self) -> None:
-        self._instants: list[int] = []
-        # For each of those instants, the planned time of each entry's run that is due then.
-        self._runs: dict[int, dict[str, int]] = {}
-        # The instant whose runs are in the order of their names, with the first at the end.
-        self._sorted: int | None = None
-        self.due_of: dict[str, int] = {}
+        # A run is the instant at which it is due, its entry's name and its planned time.
+        self.runs: dict[str, tuple[int, str, int]] = {}
+        # A heap cannot remove an item, so one that is not in `runs` is dropped when it comes up.
+        self._heap: list[tuple[int, str, int]] = []
 
     def put(self, name: str, due: int, planned: int) -> None:
-        """Add the run of an entry that has none here."""
-        if due not in self._runs:
-            self._runs[due] = {}
-            heappush(self._instants, due)
-        self._runs[due][name] = planned
-        self.due_of[name] = due
-        if due == self._sorted:
-            self._sorted = None
+        self.runs[name] = run = due, name, planned
+        heappush(self._heap, run)
 
     def discard(self, name: str) -> None:
-        if name in self.due_of:
-            del self._runs[self.due_of.pop(name)][name]
+        self.runs.pop(name, None)
 
     def take(self, now: int) -> Iterator[tuple[int, str, int]]:
-        """Take out the runs that are due, one by one: each instant, name and planned time."""
-        while (due := self.next_due()) <= now:
-            if due != self._sorted:
-                self._sorted = due
-                self._runs[due] = dict(sorted(self._runs[due].items(), reverse=True))
-            name, planned = self._runs[due].popitem()
-            del self.due_of[name]
-            yield due, name, planned
+        """Take out the runs that are due, one by one."""
+        while self.next_due() <= now:
+            _, name, _ = heappop(self._heap)
+            yield self.runs.pop(name)
 
     def next_due(self) -> int:
-        while self._instants and not self._runs[self._instants[0]]:
-            del self._runs[heappop(self._instants)]
-        return self._instants[0] if self._instants else END_OF_TIME
+        while self._heap and self.runs.get(self._heap[0][1]) is not self._heap[0]:
+            heappop(self._heap)
+        return self._heap[0][0] if self._heap else END_OF_TIME

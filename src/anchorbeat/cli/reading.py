@@ -20,6 +20,7 @@ from anchorbeat.cli.command import (
     warn,
 )
 from anchorbeat.control import Schedule
+from anchorbeat.control.context import PAGE
 from anchorbeat.control.formatting import clock_time, counted, dated, distance, some_of, span
 from anchorbeat.control.read.explaining import hold_in_words, since_and_why
 from anchorbeat.control.read.listing import Filter
@@ -28,6 +29,7 @@ from anchorbeat.control.views import EntryView, Health, OutcomeView, ScheduleSta
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.masking import with_masked_signatures
+from anchorbeat.model.stdlib import read_ahead
 from anchorbeat.triggers import duration, rule_from_text
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
@@ -68,7 +70,7 @@ def list_(
     hides_some = not (chosen.finished or chosen.health or chosen.state)
     print_table(
         ("NAME", "TRIGGER", "NEXT RUN", "", "LAST RUN", "HEALTH", "DESCRIPTION"),
-        (_list_row(each, now) for each in page or found),
+        (_list_row(each, now) for each in page or read_ahead(found, PAGE)),
         shorten={"NAME", "TRIGGER", "DESCRIPTION"},
         if_empty="No entries. --all includes finished ones." if hides_some else "No entries.",
     )

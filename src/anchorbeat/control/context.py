@@ -24,7 +24,7 @@ from anchorbeat.model.declared import DeclaredEntry, with_first_start
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher, describe_error
 from anchorbeat.model.stdlib import batches
-from anchorbeat.publish import CeleryPublisher
+from anchorbeat.publish.publisher import CeleryPublisher
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.store import Cache, Repository, Transaction, upgrade
 from anchorbeat.store.drivers.base import Store

@@ -159,7 +159,7 @@ def _unpacked(trigger: Any) -> Any:
     return trigger
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=4096)
 def _read_trigger(text: bytes, zone: tzinfo) -> tuple[Rule, Trigger | None]:
     """Return the rule, and its trigger if that is the same for every entry."""
     rule = rule_from_json(_unpacked(loads(text.decode())))

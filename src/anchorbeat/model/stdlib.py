@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -26,6 +27,15 @@ def sized_batches(sized: Iterable[tuple[T, int]], most: int, room: int) -> Itera
             batch, total = [], 0
     if batch:
         yield batch
+
+
+def read_ahead(items: Iterator[T], size: int) -> Iterator[T]:
+    """Yield the same items, while a thread fetches the next batch of them from a server."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(list, islice(items, size))
+        while batch := coming.result():
+            coming = thread.submit(list, islice(items, size))
+            yield from batch
 
 
 def unpatched(module: str, name: str) -> Any:

@@ -15,7 +15,3 @@ same result:
 The `*connection` modules batch the messages for each kind of broker. Every use of Celery's and
 kombu's publishing internals is in this package.
 """
-
-from anchorbeat.publish.publisher import CeleryPublisher
-
-__all__ = ["CeleryPublisher"]

@@ -28,7 +28,7 @@ from anchorbeat.store.tables import (
     index,
     read_index,
 )
-from anchorbeat.triggers.instants import SECOND
+from anchorbeat.triggers.instants import SECOND, seconds_since
 
 _OUTCOMES = ("sent", "delayed", *get_args(Reason))
 _FINAL_STATES = [state for state in get_args(RunState) if state not in UNFINISHED]
@@ -116,7 +116,7 @@ class ReplicaCollector(Collector):
                 finished.add_metric([name, state], context.tally[name, f"finished:{state}"])
             if (dispatcher := elector.dispatcher) and dispatcher.reached:
                 oldest = dispatcher.entries.backlog.oldest_due() or END_OF_TIME
-                lags[name] = _age(min(dispatcher.reached, oldest), now)
+                lags[name] = seconds_since(min(dispatcher.reached, oldest), now)
         leads = {name: elector.lease.is_trusted for name, elector in electors.items()}
         up = {each: f"the {each}" not in context.alerts.current for each in ("store", "broker")}
         yield from (
@@ -155,18 +155,14 @@ def _unfinished_metrics(unfinished: Unfinished, now: int) -> Iterator[Metric]:
     yield _gauge(
         "unserved_queue_seconds",
         "How long the oldest run has waited on a queue that no worker serves",
-        {queue: _age(since, now) for queue, (_, since) in unfinished.unserved.items()},
+        {queue: seconds_since(since, now) for queue, (_, since) in unfinished.unserved.items()},
         "queue",
     )
     yield GaugeMetricFamily(
         "anchorbeat_oldest_queued_seconds",
         "How long the oldest queued run has waited",
-        _age(unfinished.since["queued"], now),
+        seconds_since(unfinished.since["queued"], now),
     )
-
-
-def _age(instant: int, now: int) -> float:
-    return max(now - instant, 0) / SECOND
 
 
 def _gauge(name: str, meaning: str, values: Mapping[str, float], label: str = "schedule") -> Metric:

@@ -26,7 +26,7 @@ from anchorbeat.model.alerts import logger
 from anchorbeat.model.coordination import broker_addresses
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher
-from anchorbeat.publish import CeleryPublisher
+from anchorbeat.publish.publisher import CeleryPublisher
 from anchorbeat.service.inspector import CeleryInspector
 from anchorbeat.settings import Settings, app_zone, zones_in_use
 from anchorbeat.store import Repository

@@ -111,7 +111,8 @@ class StridingBeat:
         """The runs of a paused entry are all skipped, so one stride can pass them."""
         one = entries.loaded.get(name)
         pause = in_force(one.pauses, self._clock.instant) if one else None
-        return pause.until if pause else entries.timetable.due_of.get(name)
+        run = entries.timetable.runs.get(name)
+        return pause.until if pause else run and run[0]
 
     def _watch_new(self, entries: WorkingSet) -> None:
         for one in entries.unprepared:

@@ -14,7 +14,8 @@ from anchorbeat.model.entry import Entry
 from anchorbeat.model.ledger import Ledger
 from anchorbeat.model.message import OutgoingMessage, SendError
 from anchorbeat.model.outcome import Outcome
-from anchorbeat.runs import Delivery, Ending, Gate
+from anchorbeat.runs.gate import Gate
+from anchorbeat.runs.rules import Delivery, Ending
 from anchorbeat.settings import Settings
 from anchorbeat.store import END_OF_TIME, Repository, Writes
 from anchorbeat.store.tables import LEDGERS, RUNS

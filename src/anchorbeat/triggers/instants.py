@@ -28,6 +28,11 @@ def optional_datetime(instant: int | None, zone: tzinfo) -> datetime | None:
     return None if instant is None else to_datetime(instant, zone)
 
 
+def seconds_since(instant: int, now: int) -> float:
+    """Return an age, which is 0 if another machine's clock has put the instant in the future."""
+    return max(now - instant, 0) / SECOND
+
+
 def to_reading(local: datetime) -> int:
     return (local - _LOCAL_EPOCH) // MICROSECOND
 

@@ -78,11 +78,11 @@ class _RepeatingTrigger(Trigger, Struct, eq=False, dict=True, weakref=True):
         return blake2b(repr(identity).encode(), digest_size=8).hexdigest()
 
     # The many entries that share a trigger ask it the same question, one after another.
-    @lru_cache(maxsize=16384)  # noqa: B019
+    @lru_cache(maxsize=4096)  # noqa: B019
     def after(self, instant: int) -> int | None:
         return self._runs.after(instant)
 
-    @lru_cache(maxsize=16384)  # noqa: B019
+    @lru_cache(maxsize=4096)  # noqa: B019
     def before(self, instant: int) -> int | None:
         return self._runs.before(instant)
 
@@ -90,7 +90,7 @@ class _RepeatingTrigger(Trigger, Struct, eq=False, dict=True, weakref=True):
     def count(self, after: int, until: int) -> int:
         return self._runs.count(after, until) if after < until else 0
 
-    @lru_cache(maxsize=4096)  # noqa: B019
+    @lru_cache(maxsize=1024)  # noqa: B019
     def describe(self) -> str:
         rule, anchor = self._rule, _anchor(self._rule.start, self.zone)
         parts = [rule.pattern.describe(anchor)]

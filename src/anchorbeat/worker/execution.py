@@ -20,7 +20,7 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.model.header import HEADER, Fields
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.run import Run
-from anchorbeat.runs import Ending
+from anchorbeat.runs.rules import Ending
 from anchorbeat.triggers.instants import SECOND, to_datetime, to_instant
 from anchorbeat.worker import channel
 

@@ -27,7 +27,7 @@ from anchorbeat.model.clock import Clock
 from anchorbeat.model.header import HEADER
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.record import StepState
-from anchorbeat.runs import Ending
+from anchorbeat.runs.rules import Ending
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.worker.channel import Wakeup, reply
 from anchorbeat.worker.execution import Permit, execute, fields_of, is_executing

@@ -12,7 +12,7 @@ from anchorbeat.model import header
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.header import HEADER, Header
 from anchorbeat.model.message import describe_error
-from anchorbeat.runs import Delivery
+from anchorbeat.runs.rules import Delivery
 
 # The header's field in which a worker that cannot use the store leaves its name.
 _GIVEN_BACK_BY = "given_back_by"

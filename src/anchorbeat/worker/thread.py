@@ -13,7 +13,8 @@ from anchorbeat.errors import AnchorbeatError
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.stdlib import unpatched
-from anchorbeat.runs import Ending, Gate
+from anchorbeat.runs.gate import Gate
+from anchorbeat.runs.rules import Ending
 from anchorbeat.triggers.instants import SECOND
 from anchorbeat.worker.channel import Listener, reply
 from anchorbeat.worker.tracker import Host, Timings, Tracker

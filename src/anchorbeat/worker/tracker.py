@@ -26,7 +26,8 @@ from anchorbeat.errors import AnchorbeatError
 from anchorbeat.model.alerts import Alerts
 from anchorbeat.model.clock import Clock
 from anchorbeat.model.coordination import WORKER_HEARTBEAT
-from anchorbeat.runs import Delivery, Ending, Gate, Verdict
+from anchorbeat.runs.gate import Gate
+from anchorbeat.runs.rules import Delivery, Ending, Verdict
 from anchorbeat.triggers.instants import MINUTE, SECOND
 
 State = Literal["new", "admitted", "asking", "running", "ended"]

@@ -6,7 +6,7 @@ import pytest
 from anchorbeat import InvalidSchedule, at, every
 from anchorbeat.errors import UnknownEntry
 from anchorbeat.model.message import SendError
-from anchorbeat.runs import Ending
+from anchorbeat.runs.rules import Ending
 from anchorbeat.store.tables import WORKERS
 from anchorbeat.triggers.instants import HOUR
 from tests.beat.worker import delivery_of

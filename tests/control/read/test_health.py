@@ -4,7 +4,7 @@ from anchorbeat import every
 from anchorbeat.beat.replica import Replica
 from anchorbeat.control.read import health
 from anchorbeat.model.message import SendError
-from anchorbeat.runs import Gate
+from anchorbeat.runs.gate import Gate
 from anchorbeat.service.runtime import engine_context
 from anchorbeat.triggers.instants import HOUR
 from tests.control.world import moment

@@ -10,7 +10,7 @@ from anchorbeat.errors import NotSent
 from anchorbeat.model.message import SendError
 from anchorbeat.model.outcome import Reason
 from anchorbeat.model.record import UNFINISHED, RunState
-from anchorbeat.runs import Ending
+from anchorbeat.runs.rules import Ending
 from anchorbeat.store.tables import LEDGERS
 from anchorbeat.testing import Timeline
 from anchorbeat.triggers.instants import DAY, HOUR

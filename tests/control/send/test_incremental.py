@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from anchorbeat import every
-from anchorbeat.runs import Delivery
+from anchorbeat.runs.rules import Delivery
 from anchorbeat.testing import Timeline
 from tests.beat.worker import delivery_of
 from tests.control.send.test_gaps import app_with, gaps, started, tenants

@@ -3,7 +3,7 @@ import pytest
 from anchorbeat import InvalidSchedule, at, every
 from anchorbeat.errors import BrokerUnavailable, NotSent
 from anchorbeat.model.message import SendError
-from anchorbeat.runs import Ending
+from anchorbeat.runs.rules import Ending
 from tests.beat.rig import clock_times
 from tests.beat.worker import delivery_of
 from tests.control.world import moment

@@ -37,7 +37,7 @@ class Chores:
         self._chores = [
             _Chore(self.recover, _RECOVERY_PERIOD),
             _Chore(self.settle, _SETTLING_PERIOD, self._may_have_to_settle),
-            _Chore(self._inspect, 10 * SECOND),
+            _Chore(self._inspect, 15 * SECOND),
             _Chore(self.sweep, MINUTE),
         ]
 

@@ -45,7 +45,7 @@ from anchorbeat.store.tables import (
     WORKERS,
     read_index,
 )
-from anchorbeat.triggers.instants import SECOND, to_datetime
+from anchorbeat.triggers.instants import seconds_since, to_datetime
 
 START_ONE = "Start one with: celery beat -S anchorbeat.Scheduler"
 
@@ -86,7 +86,7 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
     problems += sorted({each.problem for each in standbys if each.problem})
     unfinished = runs.count_unfinished(repository, now, store_now)
     unserved = tuple(
-        QueueView(name, waiting, _seconds(since, now))
+        QueueView(name, waiting, seconds_since(since, now))
         for name, (waiting, since) in sorted(unfinished.unserved.items())
     )
     problems += [
@@ -113,15 +113,11 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
         queued=unfinished.states["queued"],
         running=unfinished.states["running"],
         retrying=unfinished.states["retrying"],
-        oldest_queued_seconds=_seconds(unfinished.since["queued"], now),
-        oldest_running_seconds=_seconds(unfinished.since["running"], now),
-        oldest_retrying_seconds=_seconds(unfinished.since["retrying"], now),
+        oldest_queued_seconds=seconds_since(unfinished.since["queued"], now),
+        oldest_running_seconds=seconds_since(unfinished.since["running"], now),
+        oldest_retrying_seconds=seconds_since(unfinished.since["retrying"], now),
         unserved_queues=unserved,
     )
-
-
-def _seconds(since: int, now: int) -> float:
-    return max(now - since, 0) / SECOND
 
 
 def leader_and_reached(
@@ -151,7 +147,7 @@ def _schedule_status(context: ControlContext, name: str, store_now: int) -> Sche
         # after its time is late only from then on.
         if entry.policy.overlap != "wait":
             waiting_since = min(waiting_since, max(entry.due(oldest), entry.position_of(oldest)))
-    moment, lag = to_datetime(reached, context.zone), _seconds(waiting_since, now)
+    moment, lag = to_datetime(reached, context.zone), seconds_since(waiting_since, now)
     return ScheduleStatus(name, leader, standbys, moment, lag, behind, runs_owed)
 
 

@@ -4,13 +4,11 @@ It is not the backend's own client, which waits two minutes for a reply and repe
 leader must notice a silent server within its lease, and a commit must never be sent twice.
 """
 
-import os
 import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from threading import Lock
 from typing import Any
 
 import redis
@@ -48,7 +46,7 @@ class Server:
             params["redis_connect_func"] = partial(_connect_as, name)
         self._key, self._secrets = key, [params.get("password"), params.get("ssl_password")]
         new_pool: Any = partial(
-            redis.BlockingConnectionPool, max_connections=MOST_CONNECTIONS - 1, timeout=TIMEOUT
+            redis.BlockingConnectionPool, max_connections=MOST_CONNECTIONS, timeout=TIMEOUT
         )
         self._pool: Any
         self._cluster: Any = None
@@ -67,11 +65,10 @@ class Server:
             self._nodes = [(params["host"], int(params["port"]))]
             scheme = "rediss" if "ssl_cert_reqs" in params else "redis"
             self.location = f"{scheme}://{params['host']}:{params['port']}/{params['db']}"
-        self._params, self._pid, self._using_own = params, os.getpid(), Lock()
+        self._params = params
         self._direct: Any = redis.Redis(connection_pool=self._pool)
         try:
-            # It does not connect yet.
-            self._own = self._pool.connection_class(**self._pool.connection_kwargs)
+            self._pool.connection_class(**self._pool.connection_kwargs)  # It does not connect yet.
         except TypeError:
             raise InvalidSetting(
                 f"redis-py does not know one of the options for {self.location}. "
@@ -99,7 +96,6 @@ class Server:
 
     def close(self) -> None:
         self._pool.disconnect()
-        self._own.disconnect()
         if cluster := self._cluster:
             self._cluster = None
             cluster.disconnect_connection_pools()
@@ -113,28 +109,7 @@ class Server:
             return cluster.execute_command(*command, target_nodes=node)
         if isinstance(self._pool, _MasterPool):
             self._pool.follow_master()
-        elif self._pid == os.getpid() and self._using_own.acquire(blocking=False):
-            try:
-                return self._send_on_own(*command)
-            except BaseException:
-                self._own.disconnect()  # A reply may still come, and must not answer the next.
-                raise
-            finally:
-                self._using_own.release()
         return self._direct.execute_command(*command)
-
-    def _send_on_own(self, *command: Any) -> Any:
-        """Use the one connection that we keep, which takes half the CPU of borrowing from the pool.
-
-        The pool serves other threads meanwhile, and processes that were forked from this one.
-        """
-        self._own.connect()
-        try:
-            self._own.can_read()
-        except redis.ConnectionError:  # The server has closed it since. Sending connects again.
-            self._own.disconnect()
-        self._own.send_command(*command)
-        return self._direct.parse_response(self._own, command[0])
 
     def _look_for_cluster(self) -> None:
         """Learn of the other nodes at once: if this one fails later, it cannot redirect us."""
