@@ -10,12 +10,12 @@ when a standby has watched it stay the same for as long, in case that clock has 
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 from uuid import uuid4
 
 from anchorbeat.beat.context import Context
 from anchorbeat.model.clock import StoreClock
 from anchorbeat.model.coordination import Heartbeat, Lease
+from anchorbeat.model.stdlib import T
 from anchorbeat.store import Transaction, Writes
 from anchorbeat.store.tables import (
     CHECKPOINTS,
@@ -27,8 +27,6 @@ from anchorbeat.store.tables import (
     WOUND_UP,
 )
 from anchorbeat.triggers.instants import SECOND
-
-T = TypeVar("T")
 
 DURATION = 5 * SECOND
 RENEWAL = SECOND

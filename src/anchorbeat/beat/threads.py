@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from queue import SimpleQueue
 from threading import Event, Semaphore, Thread
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from anchorbeat.beat.context import Context
+from anchorbeat.model.stdlib import T
 from anchorbeat.triggers.instants import MINUTE
 
 # The most threads for each kind of job. There is a limit because each thread may hold one of the
@@ -17,8 +18,6 @@ MOST_THREADS = 32
 
 _VALUES_AHEAD = 2000
 _REST_SECONDS = 0.005
-
-T = TypeVar("T")
 
 
 class Threads:

@@ -276,7 +276,7 @@ def _amended(old: Entry | None, rule: Rule, changes: Mapping[str, Any]) -> Recur
     options = {key: value for key, value in base.options.items() if key not in replaced}
     options |= {key: changes[key] for key in _OPTIONS if changes.get(key) not in (None, "")}
     args, kwargs = changes.get("args", base.args), changes.get("kwargs", base.kwargs)
-    return Recurrence(rule, policy, None, args, kwargs, options)
+    return Recurrence(rule, policy, None, tuple(args), kwargs, options)
 
 
 def _stored(schedule: Schedule, name: str) -> _Stored:
@@ -324,10 +324,6 @@ def _option_text(key: str, value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _args(text: str) -> tuple[Any, ...]:
-    return tuple(_parsed(text, list, 'a list, such as [42, "pdf"]'))
-
-
 def _kwargs(text: str) -> Mapping[str, Any]:
     return check.mapping("kwargs", _parsed(text, dict, 'an object, such as {"tenant": 42}'))
 
@@ -359,7 +355,7 @@ def _json(value: Any) -> str:
 _READERS: dict[str, Callable[[str], Any]] = {
     "zone": _zone,
     **{key: partial(_moment, key) for key in ("start", "until")},
-    "args": _args,
+    "args": partial(_parsed, kind=list, example='a list, such as [42, "pdf"]'),
     "kwargs": _kwargs,
     "queue": str,
     "priority": _priority,

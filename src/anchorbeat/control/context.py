@@ -6,7 +6,7 @@ from datetime import date, tzinfo
 from difflib import get_close_matches
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from celery import Celery
 
@@ -23,7 +23,7 @@ from anchorbeat.model.clock import Clock, StoreClock
 from anchorbeat.model.declared import DeclaredEntry, with_first_start
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.message import Publisher, describe_error
-from anchorbeat.model.stdlib import batches
+from anchorbeat.model.stdlib import T, batches
 from anchorbeat.publish.publisher import CeleryPublisher
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.store import Cache, Repository, Transaction, upgrade
@@ -31,7 +31,6 @@ from anchorbeat.store.drivers.base import Store
 from anchorbeat.store.tables import DECLARED, ENTRIES, FORMATS, META, Meta, check_format
 
 Moment = date | str
-T = TypeVar("T")
 
 # How many entries are read at once.
 PAGE = 1000

@@ -8,15 +8,15 @@ import inspect
 from collections.abc import Callable
 from functools import wraps
 from traceback import walk_stack
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec
 
 from celery import Celery
 from celery.utils.dispatch import Signal
 
 from anchorbeat.errors import InvalidSchedule
+from anchorbeat.model.stdlib import T
 
 P = ParamSpec("P")
-T = TypeVar("T")
 
 _REFUSALS = "_anchorbeat_refusals"
 

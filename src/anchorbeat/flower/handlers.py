@@ -6,7 +6,7 @@ from base64 import b64decode
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlencode
 
 from flower.api import BaseApiHandler
@@ -19,8 +19,7 @@ from anchorbeat.console.operations import OPERATIONS
 from anchorbeat.console.request import EXPECTED, Failure, Request
 from anchorbeat.control.formatting import clean
 from anchorbeat.control.views import View
-
-T = TypeVar("T")
+from anchorbeat.model.stdlib import T
 
 
 @dataclass(kw_only=True)

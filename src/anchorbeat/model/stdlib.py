@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, TypeVar
 
+# For any generic function. Python 3.11 cannot yet declare one in place.
 T = TypeVar("T")
 
 

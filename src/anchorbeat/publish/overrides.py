@@ -261,8 +261,7 @@ class _AbandonedLocks:
         for name in (run.name, *self._history(run.name).earlier_names):
             for key, record in records_of(self._repository, name, codec=codec):
                 if key._replace(part="") != run:
-                    # A backfill's part also tells its runs apart.
-                    by_item[part_of(record.item) if key.request else key.part].append(key)
+                    by_item[key.item_part(record)].append(key)
         return by_item
 
 

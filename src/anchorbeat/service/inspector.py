@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any
 
 from amqp.exceptions import NotFound
 from celery import Celery, states
@@ -13,9 +13,8 @@ from kombu.transport import virtual
 
 from anchorbeat.beat.context import Inspector
 from anchorbeat.model.coordination import Survey
+from anchorbeat.model.stdlib import T
 from anchorbeat.publish.connect import open_connection
-
-T = TypeVar("T")
 
 _REPLY_SECONDS = 1.0
 

@@ -10,9 +10,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from anchorbeat.errors import StoreUnavailable
+from anchorbeat.model.stdlib import T
 from anchorbeat.store.codec import UNREADABLE, Codec, K, V
 from anchorbeat.store.drivers.base import (
     END_OF_TIME,
@@ -24,8 +25,6 @@ from anchorbeat.store.drivers.base import (
     Table,
     body_of,
 )
-
-T = TypeVar("T")
 
 _MOST_ROUNDS = 200
 _MOST_CACHED = 20_000

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from celery import Celery
@@ -12,11 +12,10 @@ from django.db import DEFAULT_DB_ALIAS, connections
 
 from anchorbeat.app import stores
 from anchorbeat.app.django import isolation
+from anchorbeat.model.stdlib import T
 from anchorbeat.store import Cache, Repository, Transaction
 from anchorbeat.store.drivers.base import Change, Store
 from anchorbeat.store.drivers.pending import PendingStore
-
-T = TypeVar("T")
 
 
 class DjangoRepository(Repository):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from tempfile import TemporaryFile
-from typing import Any, TypeVar
+from typing import Any
 
 from anchorbeat.control.context import PAGE, ControlContext
 from anchorbeat.control.edit import edits, pausing
@@ -35,13 +35,11 @@ from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import USUAL_POLICY, Policy
 from anchorbeat.model.message import describe_error
 from anchorbeat.model.pause import Pause, with_pause
-from anchorbeat.model.stdlib import batches
+from anchorbeat.model.stdlib import T, batches
 from anchorbeat.store.tables import ENTRIES
 from anchorbeat.triggers import duration, rule_from_json
 from anchorbeat.triggers.base import Trigger
 from anchorbeat.triggers.datetimes import read_end, read_instant
-
-T = TypeVar("T")
 
 EXPIRED = "its time is further back than anchorbeat_claim_ttl, so it may have run already"
 

@@ -18,7 +18,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from heapq import nsmallest
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 from msgspec import Struct, convert
 
@@ -30,7 +30,7 @@ from anchorbeat.model.outcome import SENT, Outcome
 from anchorbeat.model.pause import Pause
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import Instant
-from anchorbeat.model.stdlib import batches
+from anchorbeat.model.stdlib import T, batches
 from anchorbeat.store import tables
 from anchorbeat.store.codec import Codec, instant, optional_instant, text_table
 from anchorbeat.store.drivers.base import END_OF_TIME, Change, Table
@@ -38,8 +38,6 @@ from anchorbeat.store.repository import Repository, Writes
 from anchorbeat.store.upgrade import paging
 from anchorbeat.store.upgrade.paging import Stage, by_pages
 from anchorbeat.triggers.instants import DAY
-
-T = TypeVar("T")
 
 _RECORDS_AT_ONCE = 20
 _REMOVED_MEMORY = 7 * DAY
