@@ -59,7 +59,8 @@ class Elector:
         # As a standby: the digest of the leader's entries, and which of ours it lacks, in words.
         self._compared_with: str | None = None
         self._lacking = ""
-        # The uptime since which the leader has not been doing this app's work.
+        # As a standby: our uptime when we first saw that the leader lacks some of our entries, or
+        # has another default queue. If that outlasts a rolling deploy, it is logged as an error.
         self._unserved_since: int | None = None
         self._abstain_until = 0
         # Whether it has met a replica with another broker, in a way that no move explains.

@@ -234,7 +234,9 @@ def _report_new_start(entry: Entry, progress: Progress, changes: int, now: int) 
 
 def _indexed(entry: Entry, progress: Progress, now: int) -> Progress:
     progress.schedule, progress.renamed_to, progress.due = entry.policy.schedule, "", now
-    if not entry.has_own_trigger:  # That is only ever asked away from the loop.
+    # A trigger that the user wrote may hang, so only helper threads call it. Such an entry is
+    # indexed as due now.
+    if not entry.has_own_trigger:
         with suppress(Exception):
             progress.due = progress.first_due(entry)
     return progress

@@ -33,7 +33,8 @@ Results = Mapping[str, Result | Exception]
 
 _MOST_NAMED = 5
 _AT_ONCE = 250
-# In seconds. Web servers commonly end a request after 30.
+# Web servers commonly end a request after 30 seconds. A bulk operation or a repair therefore stops
+# after this many seconds, while the page can still say how far it got.
 _LONGEST_REQUEST = 15
 
 

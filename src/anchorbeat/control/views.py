@@ -346,7 +346,8 @@ class Backfill(View):
     runs: int
     first: datetime | None
     last: datetime | None
-    # In a dry run, how many would be sent if `when` said yes to all.
+    # Runs that were sent. A dry run does not call `when`, so it counts the runs that would be sent
+    # if `when` said yes to all of them.
     sent: int = 0
     # Runs that `when` said no to.
     vetoed: int = 0

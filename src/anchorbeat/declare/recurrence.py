@@ -54,7 +54,8 @@ class Recurrence:
     args: tuple[Any, ...] = field(default=(), hash=False)
     kwargs: Mapping[str, Any] = field(default_factory=lambda: check.NOTHING, hash=False)
     options: Mapping[str, Any] = field(default_factory=lambda: check.NOTHING, hash=False)
-    # The keywords that the user has written, so that `update` can tell a default from a choice.
+    # The keywords that the user has written. When `Schedule.update` is given this as the new
+    # trigger, it applies these even if their values are the defaults.
     given: frozenset[str] = field(default=frozenset(), compare=False)
     # Django's templates call whatever is callable, unless they are told this.
     do_not_call_in_templates = True
@@ -106,7 +107,7 @@ def _refuse_change(recurrence: Recurrence, name: str, value: object) -> None:
     raise FrozenInstanceError(f"cannot assign to field {name!r}")
 
 
-# A frozen dataclass may not define this in its body.
+# `dataclass(frozen=True)` raises if the class defines `__setattr__`, so ours is set afterwards.
 Recurrence.__setattr__ = _refuse_change  # type: ignore[assignment,method-assign]
 
 

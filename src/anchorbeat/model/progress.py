@@ -144,7 +144,9 @@ class Progress:
         died. That is too late to drop.
         """
         taken_in = self.edit.at if self.edit else self.position
-        at = max(at, taken_in)  # In a rolling deploy, an older process may lead after a newer one.
+        # In a rolling deploy, an older process may lead after a newer one, and date its edit before
+        # what the newer one has already sent or applied. The edit must not reach back that far.
+        at = max(at, taken_in)
         owed: list[int] = (
             [run for run in self.edit.kept if run > self.position] if self.edit else []
         )

@@ -120,7 +120,8 @@ def part_of(key: str | None) -> str:
     """Return a short stand-in for a fan-out key, which may be long."""
     if key is None:
         return ""
-    # A note that was typed in a Latin-1 terminal has lone surrogates, and gets a digest too.
+    # `note_key` also passes an outcome's detail through here, which may quote text that a user
+    # typed. Text from a Latin-1 terminal can hold lone surrogates, which plain UTF-8 refuses.
     return blake2b(key.encode(errors="surrogatepass"), digest_size=10).hexdigest()
 
 
@@ -267,7 +268,9 @@ class RunRecord(Struct, omit_defaults=True):
     def give_up(self, state: Missing, now: int, error: str = "") -> None:
         """End every step that is waiting for a worker."""
         for step in self._steps_in(_WAITING):
-            if step.awaits_restart:  # It has begun, so it is not one that never arrived.
+            if step.awaits_restart:
+                # This step began once and its process died, so it ends as "interrupted". "lost" or
+                # "untracked" would hide that the task has partly run.
                 step.move("give up", "interrupted", step.error)
             else:
                 step.move("give up", state, error)

@@ -17,7 +17,8 @@ from anchorbeat.model.message import OutgoingMessage, SendError, describe_error
 # Seconds that the broker may stay silent.
 TIMEOUT = 3.0
 
-# What is raised over a message's own arguments, headers or properties.
+# These errors mean that one message's arguments, headers or properties cannot be encoded. The fault
+# is in that message, so the connection is not taken to be lost.
 UNSENDABLE = (TypeError, ValueError, FrameSyntaxError, struct.error)
 
 

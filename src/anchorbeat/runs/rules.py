@@ -241,7 +241,9 @@ def _add_success(tx: Transaction, header: Header) -> None:
 def _is_covered(tx: Transaction, header: Header, now: int) -> bool:
     """Whether a success of an incremental entry has done this run's work, or a later run's."""
     ledgers = list(ledgers_of(tx, header).values())
-    if not ledgers:  # With no last success to start from, it would copy everything again.
+    if not ledgers:
+        # The entry has been removed, and its last success with it. The task would have no point to
+        # start from and would do all its work again, so the run counts as covered.
         return True
     if header.key.request.endswith(AGAIN) or ledgers[0].is_ahead_of(max(now, header.sent_at)):
         return False
@@ -274,7 +276,8 @@ def _revive(tx: Transaction, record: RunRecord, header: Header) -> None:
     """A worker has news of a step, so undo what was concluded from its silence, if anything."""
     if record.recorded_as:
         tx.put(GIVEN_UP, header.key, None)
-        record.expected_at = 0  # That was when it would have been forgotten.
+        # In a record that was given up, `expected_at` is when the record is to be deleted.
+        record.expected_at = 0
     record.reopen(header.later)
 
 
@@ -353,7 +356,8 @@ def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int)
         if other and not other.is_finished:
             return "overlap" if may_skip else "wait"
         if may_skip and not header.key.request and latest.taken.overtakes(header.key, now):
-            return "overlap"  # It has lain in the queue while a newer run came and went.
+            # A newer run has started and ended while this run waited in the queue.
+            return "overlap"
     latest.taken = header.key
     if header.item is not None:
         latest.keep_key(max(header.planned, header.sent_at), header.period)

@@ -38,7 +38,8 @@ class Wakeup:
         self._writer.setblocking(False)
 
     def set(self) -> None:
-        with suppress(BlockingIOError):  # It has been set often enough.
+        # If the socket is full, the reader has unread bytes and will wake up anyway.
+        with suppress(BlockingIOError):
             self._writer.send(b"!")
 
     def clear(self) -> None:

@@ -102,7 +102,9 @@ class Received:
 
     def drop(self, verdict: str) -> None:
         """Acknowledge a copy or a skipped run without running it, and say why."""
-        if not self.request:  # Otherwise that is done when the pool has let go of it.
+        # If Celery has already made a request of the message, the message is acknowledged later,
+        # when the pool is done with that request.
+        if not self.request:
             self._acknowledge()
         if verdict == "copy":
             logger.info("Dropped a copy of %s", self, extra={"event": "copy"})
@@ -157,7 +159,8 @@ class Received:
 
     def store_skip(self, verdict: str) -> None:
         """Give the run a final state in the result backend, where someone may be waiting on it."""
-        with suppress(Exception):  # The skip is on record; the backend's outage is Celery's news.
+        # The store already has the skip, so a failure of the result backend is ignored here.
+        with suppress(Exception):
             if not self.task.ignore_result:
                 self.task.backend.mark_as_revoked(self.delivery.task_id, _WHY_SKIPPED[verdict])
 

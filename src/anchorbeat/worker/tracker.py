@@ -192,7 +192,8 @@ class Tracker:
             self._exchange()
             self._look_for_cancels()
         except AnchorbeatError as error:
-            if self.tickets:  # A worker that gets no scheduled task is never troubled.
+            # A worker that holds no scheduled message does not need the store, so it logs nothing.
+            if self.tickets:
                 message = f"Giving scheduled tasks back until the store can be used. {error}"
                 self._alerts.report("the store", message)
         else:

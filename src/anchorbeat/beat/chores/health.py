@@ -78,7 +78,8 @@ def _watch_deadline(
     """Judge the entry's deadline, and index the entry by when it must be judged again."""
     name = entry.name
     if not entry.policy.deadline:
-        if tx.peek(DEADLINES, name):  # It has had one until now.
+        if tx.peek(DEADLINES, name):
+            # The entry had a deadline until an edit removed it, so what was kept for it is cleared.
             history.excused = None
             tx.put(DEADLINES, name, None)
         return health.Lateness(None, [], None)

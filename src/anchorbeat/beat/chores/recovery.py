@@ -138,7 +138,9 @@ class Recovery:
         self._surveyed_at = 0
 
     def note_store_failure(self) -> None:
-        self._store_failed_at = END_OF_TIME  # The next round that reaches the store dates it.
+        # The store's clock cannot be read while the store is away. The next round that reaches the
+        # store replaces this value with the store's time.
+        self._store_failed_at = END_OF_TIME
 
     def run(self, schedules: Sequence[str], store_identity: str) -> None:
         repository, clock = self._repository, self._context.clock
@@ -214,7 +216,8 @@ class Recovery:
         if worker.until == 0:  # It has said that it shuts down.
             return "dead"
         if census is None:
-            return "answers"  # Without the broker, nobody can tell that it would not.
+            # The broker is away, so the worker cannot be asked. It is taken to be alive.
+            return "answers"
         if (since := self._unanswered_since.get(worker.worker)) is not None:
             # A busy worker may miss one survey.
             return "dead" if self._surveyed_at - since >= TIME_TO_REPORT // 2 else None

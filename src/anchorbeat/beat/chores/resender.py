@@ -92,7 +92,9 @@ class Resender:
                 if record:  # The runs of a backfill differ only in their planned times.
                     wanted[key._replace(part=str(record.planned))][key] = record
         self._calls = {run: call for run, call in self._calls.items() if run in wanted}
-        # An answer is only for the items that were asked for. Any others have their turn later.
+        # A helper thread may still be building a run's messages, for the records that it was given.
+        # Such a run keeps that set of records, since a record that was marked later would get no
+        # message and seem unsendable. The later records are sent in a later round.
         return wanted | {run: records for run, (records, _) in self._calls.items()}
 
     def _send(

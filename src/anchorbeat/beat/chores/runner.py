@@ -14,7 +14,8 @@ from anchorbeat.triggers.instants import MINUTE, SECOND
 
 # Chores wait for a burst to end, but no longer than this.
 _LONGEST_DELAY = 10 * SECOND
-# Under a second, so that an idle leader settles each time that it wakes up.
+# An idle leader wakes up every 0.75 seconds (`_IDLE_POLL` in `replica.py`). This period is a little
+# shorter, so that settling is due at each of those wake-ups.
 _SETTLING_PERIOD = SECOND * 7 // 10
 _RECOVERY_PERIOD = 5 * SECOND
 

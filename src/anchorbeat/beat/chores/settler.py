@@ -201,7 +201,9 @@ def _settle_entry(context: Context, name: str, work: Work, now: int, tx: Transac
     for codec in (DEADLINES, FAILING, PAUSES, PROGRESS) if is_watched else (DEADLINES, FAILING):
         tx.will_read(codec, owner)
     if not all(tx.get(RUNS, key) for key in items_left):
-        return settled  # Another settler has been at work, so look again whether a whole is over.
+        # Another settler has settled some of these fan-out items since we read them. Nothing is
+        # written now, and a later round checks again whether the fan-out has ended.
+        return settled
     history = tx.get(HISTORY, owner)
     if history is None:
         progress = tx.get(PROGRESS, owner)

@@ -152,7 +152,9 @@ def _ending(outcome: OutcomeView) -> str:
 
 def _gaps(context: ControlContext, entry: Entry, view: EntryView) -> Iterator[str]:
     """Health follows only the newest runs, so an entry that is "ok" may still lack older ones."""
-    is_listable = not isinstance(entry.trigger, Polled)  # Otherwise `repair` cannot help.
+    # A polled schedule cannot list its past runs, so `repair` could not send them and is not
+    # suggested.
+    is_listable = not isinstance(entry.trigger, Polled)
     if view.health == "ok" and is_listable and (lacking := gaps_view(context, entry).repairable):
         yield (
             f"It still has gaps: {counted(lacking, 'earlier run has', 'earlier runs have')} not "

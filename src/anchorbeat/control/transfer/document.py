@@ -224,7 +224,8 @@ class _JsonStream:
 
     def _read(self) -> bool:
         """Read on, and drop what has been parsed. Return False at the end of the file."""
-        # A value that is cut short is parsed again from its start, so the unparsed text is doubled.
+        # When the text ends in the middle of a JSON value, the parser starts that value again.
+        # Reading as much again as is still unparsed keeps those restarts few for a large value.
         wanted = 1 + (len(self._text) - self._at) // _CHUNK
         try:
             more = "".join(islice(self._chunks, wanted))

@@ -27,7 +27,8 @@ def read(context: ControlContext, url: str | None) -> tuple[str, list[Foreign]]:
     try:
         client = get_redis(app)
         location = f"{without_passwords(conf.redis_url)}, under the prefix {conf.key_prefix!r}"
-    except (ValueError, AttributeError):  # Their messages may quote a password.
+    except (ValueError, AttributeError):
+        # The error's text may quote a password from the URL, so `from None` hides it.
         raise InvalidSetting(
             "RedBeat's Redis is not known: set redbeat_redis_url, or give a URL such as "
             "--url redis://localhost:6379/0"

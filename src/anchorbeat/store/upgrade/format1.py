@@ -270,7 +270,8 @@ class Converter:
         )
         if gap is not None:
             position = gap
-        elif cursor is None or is_unseen or old.is_one_off:  # That was deleted with its run.
+        elif cursor is None or is_unseen or old.is_one_off:
+            # Format 1 deleted a one-off when it sent the run, so one that is still here is unsent.
             position = old.since
         else:
             # The cursor passed runs when they were due, which jitter makes later than planned.
@@ -280,7 +281,8 @@ class Converter:
         position = max(position, old.since)
         if last is not None and not old.since < last <= position:
             last = None
-        # An entry may be listed too early. The leader loads it and puts that right.
+        # The entry is indexed as due just after its position, which may be before its real next
+        # run. That is harmless: the leader loads the entry, and indexes it by the right time.
         progress = Progress(position, last, old.schedule, due=position + 1)
         if old.left_at is not None:
             progress.phase, progress.due = "spent", old.left_at + ROLLOUT + 1
