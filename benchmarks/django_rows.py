@@ -99,7 +99,7 @@ def table_size():
     return min(SIZE.entries, 100_000)
 
 
-def burst(scheduler, patience=300):
+def burst(scheduler, patience=20):
     """If patience runs out, the rate is that of the messages that have left by then."""
     number = table_size() // 10
     with Site(scheduler) as site:

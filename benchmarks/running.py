@@ -77,17 +77,22 @@ def finished_runs(setup=lambda stage: None, entries=300, seconds=10):
         return {"beat's CPU µs a run": cpu / finished * 1e6, "store bytes a run": grown / finished}
 
 
-def start_and_idle(scheduler):
-    with Stage() as stage:
-        stage.write(idle_entries(100_000))
-        beat = stage.beat(scheduler)
-        stage.ready()
-        start_up = beat.cpu()
+def start_and_idle(number):
+    """They start one after the other, and then idle side by side through the same minute."""
+    with Stage() as ours, Stage() as theirs:
+        beats, figures = {}, {}
+        for name, stage, scheduler in ("anchorbeat", ours, OURS), ("RedBeat", theirs, REDBEAT):
+            stage.write(idle_entries(number))
+            beats[name] = beat = stage.beat(scheduler)
+            stage.ready()
+            figures[f"start-up CPU s, {name}"] = beat.cpu()
         time.sleep(2)
-        cpu = beat.cpu()
+        before = {name: beat.cpu() for name, beat in beats.items()}
         time.sleep(60)  # Some of our chores come only once a minute.
-        idle = (beat.cpu() - cpu) / 60
-        return {"start-up CPU s": start_up, "idle CPU ms/s": idle * 1e3, "MB": beat.megabytes()}
+        for name, beat in beats.items():
+            figures[f"idle CPU ms/s, {name}"] = (beat.cpu() - before[name]) / 60 * 1e3
+            figures[f"MB, {name}"] = beat.megabytes()
+        return figures
 
 
 def mixed_entries(number):
@@ -151,10 +156,7 @@ MEASURES = {
         "RedBeat": partial(steady, REDBEAT, 1000, 10),
     },
     "sustained": {"10,000 a second": partial(steady, OURS, 10_000, 60)},
-    "start-up": {
-        "anchorbeat": partial(start_and_idle, OURS),
-        "RedBeat": partial(start_and_idle, REDBEAT),
-    },
+    "start-up": {f"{n:,}": partial(start_and_idle, n) for n in (10_000, 100_000)},
     "finished-runs": {
         "Redis": finished_runs,
         "PostgreSQL": partial(finished_runs, Stage.use_postgresql),
