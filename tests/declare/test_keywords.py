@@ -25,6 +25,17 @@ def test_a_field_reads_back_what_it_shows(name):
     assert row.from_text(row.to_text(replace(Policy(), **{name: value}))) == value
 
 
+@pytest.mark.parametrize("value", [7, " ", "caf\udce9"])
+def test_a_bad_earlier_name_is_refused_with_its_keyword(value):
+    with pytest.raises(InvalidSchedule, match=r"^renamed_from=.* cannot be a name"):
+        every(60, renamed_from=value)
+
+
+def test_a_list_in_a_text_is_told_to_lose_its_quotes():
+    with pytest.raises(InvalidSchedule, match=r"args='\[42\]' .* no quotes around a list"):
+        every(60, args="[42]")
+
+
 def test_a_description_is_plain_text():
     class Safe(str):
         pass

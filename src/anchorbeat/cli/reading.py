@@ -67,10 +67,12 @@ def list_(
     # Without a limit there may be millions, so they are printed as they are read.
     found = schedule._matching(chosen, after, limit, at)
     page = [*found] if limit else []
+    # A filter may go through the whole store for one batch, and Ctrl-C cannot stop another thread.
+    is_filtered = chosen.health or chosen.state or chosen.query.needles
     hides_some = not (chosen.finished or chosen.health or chosen.state)
     print_table(
         ("NAME", "TRIGGER", "NEXT RUN", "", "LAST RUN", "HEALTH", "DESCRIPTION"),
-        (_list_row(each, now) for each in page or read_ahead(found, PAGE)),
+        (_list_row(e, now) for e in page or (found if is_filtered else read_ahead(found, PAGE))),
         shorten={"NAME", "TRIGGER", "DESCRIPTION"},
         if_empty="No entries. --all includes finished ones." if hides_some else "No entries.",
     )

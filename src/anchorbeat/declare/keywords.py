@@ -22,6 +22,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from difflib import get_close_matches
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal, TypedDict, get_args
 
@@ -100,15 +101,17 @@ def amended(policy: Policy, keywords: Mapping[str, Any]) -> Policy:
     return replace(policy, **changes) if changes else policy
 
 
-def entry_name(value: object) -> str:
+def entry_name(value: object, label: str = "") -> str:
+    """An error starts with `label`, which can say where the name was given."""
     if not isinstance(value, str) or not value.strip() or len(value) > LONGEST_NAME:
         raise InvalidSchedule(
-            f"{shown(value)} cannot be a name: "
+            f"{label}{shown(value)} cannot be a name: "
             f"use a text that is not blank, of at most {LONGEST_NAME} characters"
         )
     if not value.isascii() and re.search("[\ud800-\udfff]", value):
         raise InvalidSchedule(
-            f"the name {shown(value)} is not valid Unicode: remove its lone surrogates"
+            f"{label}{shown(value)} cannot be a name, as it is not valid Unicode: "
+            "remove its lone surrogates"
         )
     return value
 
@@ -117,7 +120,10 @@ def arguments(value: Any) -> tuple[Any, ...]:
     if not value and not isinstance(value, int | float):
         return ()
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-        raise InvalidSchedule(f"args={shown(value)} is not a list: write [{shown(value)}]")
+        raise InvalidSchedule(
+            f"args={shown(value)} is not a list: put no quotes around a list, "
+            f"and if this is the only argument, write [{shown(value)}]"
+        )
     return tuple(value)
 
 
@@ -293,7 +299,7 @@ _ROWS = [
         "text",
         "Renamed from",
         "The entry's earlier name.",
-        check=entry_name,
+        check=partial(entry_name, label="renamed_from="),
         in_forms=False,
     ),
     Keyword(

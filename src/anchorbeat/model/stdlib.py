@@ -31,12 +31,17 @@ def sized_batches(sized: Iterable[tuple[T, int]], most: int, room: int) -> Itera
 
 
 def read_ahead(items: Iterator[T], size: int) -> Iterator[T]:
-    """Yield the same items, while a thread fetches the next batch of them from a server."""
+    """Yield the same items, while a thread fetches the next batch of them from a server.
+
+    The caller's own thread fetches the first batch, so a few items need no second connection. A
+    caller that stops early has to wait for the batch that is being fetched.
+    """
+    batch = list(islice(items, size))
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(list, islice(items, size))
-        while batch := coming.result():
+        while batch:
             coming = thread.submit(list, islice(items, size))
             yield from batch
+            batch = coming.result()
 
 
 def unpatched(module: str, name: str) -> Any:

@@ -43,7 +43,7 @@ def add_many(
     dry_run: bool = False,
 ) -> Counter[Effect]:
     """With a prefix, all entries must be under it, and the other stored ones there are removed."""
-    for each in entries if prefix else ():
+    for each in entries:
         refuse_outside(prefix, each.entry.name)
     names, effects = Counter(_names(entries)), Counter[Effect]()
     for name, uses in names.items():

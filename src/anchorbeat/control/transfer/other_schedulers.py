@@ -103,7 +103,11 @@ def _remark_on(context: ControlContext, row: Row, *, is_enabled: bool) -> str:
     entry = valid.entry
     if (first := entry.trigger.after(entry.since or now)) is not None:
         is_behind = first <= now and not context.repository.get(ENTRIES, entry.name)
-        return "These are overdue, and the latest run of each will be sent at once" * is_behind
+        return (
+            "These are overdue, and the latest run of each will be sent at once"
+            if is_behind
+            else ""
+        )
     if not (is_enabled and entry.trigger.once):
         raise Finished
     # The source would still send a one-off whose time has passed.
