@@ -211,3 +211,20 @@ def test_runs_that_come_due_during_a_batch_are_gathered_into_the_next():
     rig.clock.advance(1000)
     assert replica.tick() > 0
     assert len(rig.sent("dense")) == 1
+
+
+def test_an_idle_leader_settles_each_time_that_it_wakes_up():
+    def in_another_thread(values, kind):
+        """The job has not ended when the loop first asks, but has long before it next wakes."""
+        done = list(values)
+        yield None
+        yield from done
+
+    rig = Rig("10:00")
+    replica = rig.start({"job": every(1)}, offload=in_another_thread)
+    for _ in range(8):
+        rig.clock.advance(SECOND)
+        replica.tick()
+        assert replica.context.tally["default", "finished:succeeded"] == len(rig.executed("job"))
+        rig.worker.work()
+    assert len(rig.executed("job")) == 8

@@ -28,6 +28,7 @@ class _Chore:
     # Asked in the loop, because waking a thread that finds nothing costs more than the question.
     may_have_work: Callable[[], bool] = lambda: True
     due: int = 0
+    # Its latest job, which yields None for as long as it is running.
     job: Iterator[None] | None = None
 
 
@@ -45,13 +46,14 @@ class Chores:
     def start_those_due(self, *, is_busy: bool) -> None:
         uptime = self._context.clock.uptime()
         for chore in self._chores:
+            # This is asked first, so that a job that has ended does not cost its chore a turn.
+            is_running = chore.job is not None and next(chore.job, False) is None
             is_due = uptime >= chore.due + _LONGEST_DELAY * is_busy
-            if chore.job is None and is_due and self._led():
+            if is_due and not is_running and self._led():
                 chore.due = uptime + chore.period
                 if chore.may_have_work():
                     chore.job = self._context.offload(self._job(chore), chore)
-            if chore.job and next(chore.job, False) is False:
-                chore.job = None
+                    next(chore.job, None)  # This starts it.
 
     def do_all(self) -> None:
         """Do them here and now, as a process that is about to exit must."""
