@@ -1,4 +1,4 @@
-from datetime import UTC
+from datetime import UTC, timedelta
 from random import Random
 
 import pytest
@@ -76,3 +76,18 @@ def test_billions_of_missed_runs_are_counted_without_being_listed():
     [outcome] = catch_up.skips(entry, instant("00:00"), now)
     assert outcome.last == now - 1061 * SECOND
     assert outcome.runs == (outcome.last - instant("00:00")) // SECOND
+
+
+def test_the_limit_does_not_make_an_own_trigger_count_its_missed_runs_many_times():
+    class Minutely:
+        calls = 0
+
+        def next_after(self, moment):
+            self.calls += 1
+            return moment.replace(second=0, microsecond=0) + timedelta(minutes=1)
+
+    own, start = Minutely(), instant("08:00")
+    entry = make_entry("job", "task", every(own, catch_up_limit=10), UTC)
+    [skip] = catch_up.skips(entry, start, start + 2000 * MINUTE + 30 * SECOND)
+    assert (skip.kind, skip.runs, skip.last) == ("limit", 1989, start + 1989 * MINUTE)
+    assert own.calls < 4 * 2000

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from datetime import timedelta
-from functools import partial
 from typing import NamedTuple
 
 from anchorbeat.model.entry import Entry, Policy
@@ -121,9 +120,13 @@ def _missed(
                 # Each message gets a fresh expiry, so the worker would not drop these.
                 expired -= not is_superseded(expired)
                 yield expired, "missed", "older than its `expires`"
-            if (excess := trigger.count(after, missed) - policy.catch_up_limit) > 0:
+            if trigger.count(after, missed) > policy.catch_up_limit:
                 limit = f"catch_up_limit={policy.catch_up_limit}"
-                yield _nth(trigger, after, missed, excess), "limit", limit
+                yield (
+                    _last_over_limit(trigger, after, missed, policy.catch_up_limit),
+                    "limit",
+                    limit,
+                )
         elif policy.catch_up == "none":
             yield missed, "missed", 'catch_up="none"'
         elif is_superseded(missed):
@@ -148,6 +151,11 @@ def _last_expired(entry: Entry, missed: int, now: int) -> int | None:
     return None if expired is None else min(expired, missed)
 
 
-def _nth(trigger: Trigger, after: int, until: int, n: int) -> int:
-    """Return the nth run after an instant, by halving: there may be billions to pass."""
-    return after + bisect_left(range(after, until), n, key=partial(trigger.count, after))
+def _last_over_limit(trigger: Trigger, after: int, until: int, limit: int) -> int:
+    """Return the run just before the newest `limit` runs, by halving: there may be billions.
+
+    Each step counts the runs that would be kept, which soon are few. Counting those to skip would
+    ask a user's own trigger for all of them in each of some forty steps.
+    """
+    instants = range(after, until)
+    return after + bisect_left(instants, True, key=lambda at: trigger.count(at, until) <= limit)
