@@ -157,5 +157,6 @@ def _last_over_limit(trigger: Trigger, after: int, until: int, limit: int) -> in
     Each step counts the runs that would be kept, which soon are few. Counting those to skip would
     ask a user's own trigger for all of them in each of some forty steps.
     """
-    instants = range(after, until)
-    return after + bisect_left(instants, True, key=lambda at: trigger.count(at, until) <= limit)
+    return after + bisect_left(
+        range(after, until), True, key=lambda instant: trigger.count(instant, until) <= limit
+    )
