@@ -70,6 +70,6 @@ def test_a_leader_hears_of_a_tick_with_another_broker():
     assert not tick.run_once(sleep)
     assert tick.electors["default"].has_broker_conflict
     tick.close()
-    rig.clock.advance(11 * SECOND)
+    rig.clock.advance(16 * SECOND)  # A leader looks at its standbys every 15 seconds.
     rig.settle()
     assert "redis://production" in "".join(leader.context.alerts.current.values())

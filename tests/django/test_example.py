@@ -101,6 +101,7 @@ def test_the_demo_lets_a_customer_sign_in_and_keeps_an_edit_by_staff(project):
         staff.goto("/admin/tenants/tenant/1/change/")
         staff.get_by_label("Name").fill("patisserie")
         press(staff, "Save")
+        expect(staff.locator(".messagelist")).to_contain_text("patisserie")
         customer.reload()
         expect(customer.locator("h1")).to_have_text("patisserie")
         expect(customer.locator("#next")).to_contain_text("11:00 E")

@@ -90,7 +90,7 @@ class Server:
             self.prepare()
         self.process = self.spawn(self.command())
         with suppress(TimeoutError):
-            wait_until(lambda: self.process.poll() is not None or self.answers(), 120)
+            wait_until(lambda: self.process.poll() is not None or self.answers(), 300)
             if self.process.poll() is None:
                 return self
         raise RuntimeError(f"{type(self).__name__} did not start:\n{self.log()[-3000:]}")
