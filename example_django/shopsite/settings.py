@@ -58,6 +58,12 @@ else:
     database = {"ENGINE": "django.db.backends.sqlite3", "NAME": DATA / "shop.sqlite3"}
     if django.VERSION >= (5, 1):  # Wait for beat's writes, rather than fail.
         database["OPTIONS"] = {"transaction_mode": "IMMEDIATE"}
+    else:  # Older versions lack that option, and begin their transactions in this method.
+        from django.db.backends.sqlite3.base import DatabaseWrapper
+
+        DatabaseWrapper._start_transaction_under_autocommit = lambda self: self.cursor().execute(
+            "BEGIN IMMEDIATE"
+        )
 DATABASES = {"default": database}
 
 CELERY_BEAT_SCHEDULER = "anchorbeat.Scheduler"
