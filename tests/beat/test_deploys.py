@@ -139,6 +139,15 @@ def test_the_checkpoints_of_an_old_leader_do_not_move_an_entry_back(owes_a_run):
     assert clock_times(rig.executed("job")) == ["10:00", "10:05", "10:10", "10:15"]
 
 
+def test_a_leader_sends_nothing_of_an_entry_that_has_moved_away_a_moment_before():
+    rig = Rig("09:58")
+    rig.start({"job": every("5 minutes", schedule="reports")}, ["reports"])
+    rig.run_until("09:59:59.900")
+    rig.start({"job": every("1 hour", start="00:30")}, ["default"])
+    rig.run_until("10:00:10")
+    assert rig.sent("job") == []
+
+
 def test_a_leader_that_wakes_from_a_stall_sends_nothing_of_an_entry_that_has_moved_away():
     rig = Rig("09:58")
     old = rig.start({"job": every("5 minutes", schedule="reports")}, ["reports"])

@@ -126,6 +126,10 @@ class _Calm:
                 oldest, since = front, since if front == oldest else world.now
                 require(world.now - since < 12 * MINUTE, "vanished", plan.name, owed)
                 self._pass(min(SECOND + world.now - since, MINUTE))
+                # After so long a step, beat looks at the queue just as it has filled it. A real one
+                # looks every few seconds, and so also sees it empty.
+                if world.now - since > 2 * MINUTE:
+                    self._pass(6 * SECOND)
 
     def _wind_up(self):
         """Promise 11: with every entry gone, the store soon has nothing left of their runs."""

@@ -158,7 +158,7 @@ class Worker(Process, ImitationWorker):
             self._unacknowledged.pop(ticket, None)
             if ticket.verdict == "copy":
                 self.world.seen["dropped copy"] += 1
-                self._item(ticket).was_dropped = True
+                self._item(ticket).dropped_as.add(ticket.message.name)
         elif action == "give back":
             self.world.seen["message given back"] += 1
             self.world.trace(self.label, "gives back", ticket.message[:5])

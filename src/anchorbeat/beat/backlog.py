@@ -113,11 +113,8 @@ class BacklogEntry:
         elif self._fan_out:
             self._has_progressed = True
         else:
-            name, planned = message.entry.name, message.planned
-            skips = (
-                [Outcome.of(name, reason, planned, now, error.detail)] if error and reason else []
-            )
-            self._move_past(planned, skips)
+            skips = [message.outcome(reason, now, error.detail)] if error and reason else []
+            self._move_past(message.planned, skips)
 
     def finish(self, now: int) -> Turn:
         if self._fan_out and self._fan_out.is_complete:
@@ -157,7 +154,8 @@ class BacklogEntry:
                 self._delayed(progress.position, now, "its trigger has not answered for a minute")
             return []
         for skipped in [part for skip in plan.skipped for part in progress.split(entry, skip)]:
-            self._move_past(skipped.last, [skipped._replace(position=skipped.last)])
+            position = entry.position_of(skipped.last)
+            self._move_past(skipped.last, [skipped._replace(position=position)])
         if plan.waits_for:
             self._stopped = Turn("paused", plan.waits_for.until)
         if plan.runs and not entry.has_own_trigger:
@@ -176,7 +174,7 @@ class BacklogEntry:
         try:
             messages = fan_out.next_messages(room)
         except Vetoed:
-            self._move_past(run.planned, [Outcome.of(run.entry.name, "veto", run.planned, now)])
+            self._move_past(run.planned, [run.outcome("veto", now)])
             return []
         except Exception as raised:
             error = SendError("failed", describe_error(raised))
@@ -242,7 +240,8 @@ class BacklogEntry:
     def _delayed(self, planned: int, now: int, detail: str, *, is_lasting: bool = True) -> None:
         """Note that a run is still owed. If that has lasted, the entry is failing."""
         planned = max(planned, self.loaded.progress.position + 1) if is_lasting else planned
-        outcome = Outcome.of(self.loaded.entry.name, "delayed", planned, now, detail)
+        entry = self.loaded.entry
+        outcome = Outcome.of(entry.name, "delayed", entry.position_of(planned), now, detail)
         self._notes.append(outcome._replace(error=detail if is_lasting else ""))
         self._is_failing |= is_lasting
 

@@ -31,6 +31,7 @@ from anchorbeat.store.tables import (
     PAUSES,
     PROGRESS,
     RUNS,
+    Changed,
     new_key,
     prefix_of,
 )
@@ -44,6 +45,9 @@ def take(context: Context, name: str, schedule: str) -> Progress | None:
         if progress and progress.schedule != schedule:
             if tx.get(LEASES, progress.schedule):
                 tx.put(HANDOVERS, progress.schedule, new_key())
+                # That leader reads its inbox before it sends. Emptying it takes a commit, so it
+                # learns of the move before it can send one more run by its own code.
+                tx.put(INBOX, new_key(), Changed([], progress.schedule))
             # Should this leader die now, the next must see that the entry has moved.
             if declared := tx.get(DECLARED, name):
                 tx.put(DECLARED, name, declared._replace(schedule=schedule))
@@ -173,15 +177,16 @@ def forget(context: Context, names: Sequence[str], inbox_key: str, now: int) -> 
 def _forget(
     context: Context, names: Sequence[str], inbox_key: str, now: int, tx: Transaction
 ) -> None:
-    for codec in (HISTORY, ENTRIES, DEADLINES):
+    for codec in (HISTORY, ENTRIES, DEADLINES, PROGRESS):
         tx.will_read(codec, *names)
     tx.will_read(LEDGERS, *((name, "") for name in names))
     for name in names if tx.get(INBOX, inbox_key) else ():
         history, successor = tx.get(HISTORY, name), context.entry(name, tx.peek(ENTRIES, name))
         # A run of the removed entry may still be going. An empty ledger of a later incarnation
         # stays, so that the worker does not credit that run's success to a new entry of this name.
-        ledger = tx.get(LEDGERS, (name, "")) or Ledger()
-        tx.put(LEDGERS, (name, ""), ledger.of_incarnation(successor.born if successor else now))
+        ledger, progress = tx.get(LEDGERS, (name, "")) or Ledger(), tx.peek(PROGRESS, name)
+        born = successor.born if successor else progress.position + 1 if progress else now
+        tx.put(LEDGERS, (name, ""), ledger.of_incarnation(born))
         if history or tx.peek(DEADLINES, name):
             runs.forget_outcomes(tx, name)
         if history:

@@ -144,14 +144,13 @@ class FanOut:
 
     def outcomes(self, now: int, error: str) -> Iterator[Outcome]:
         """Yield what the records of its messages do not say. `error` has cut it short."""
-        name, planned = self.run.entry.name, self.run.planned
         has_items = self.run.entry.policy.for_each is not None
         unsent: list[Part] = []
         for (reason, detail), keys in self._skipped.items():
             state = "failed" if reason == "error" else "skipped"
             parts = tuple(Part(key, state, None, detail) for key in keys if has_items)
             what = f"{len(keys)} of its messages" if has_items else ""
-            skip = Outcome.of(name, reason, planned, now, ": ".join(filter(None, [what, detail])))
+            skip = self.run.outcome(reason, now, ": ".join(filter(None, [what, detail])))
             unsent += parts
             # If every item was skipped for one reason, so was the run, and no key needs naming.
             is_whole = len(self._skipped) == 1 and not (self._sent or self._is_resumed)
@@ -159,15 +158,12 @@ class FanOut:
                 parts=() if is_whole else tuple(p._replace(error="") for p in parts)
             )
         if error and not (self._sent or self._is_resumed):
-            yield Outcome.of(name, "error", planned, now, error)
+            yield self.run.outcome("error", now, error)
         elif has_items and (self._sent or error or not self._skipped):
             detail = f"{'partly sent: ' if error else ''}{self._sent} messages"
-            yield Outcome.of(
-                *(name, "sent", planned, now, detail),
-                counts=Counter(part.state for part in unsent),
-                parts=few(unsent),
-                error=error,
-                position=self.run.position,
+            counts = Counter(part.state for part in unsent)
+            yield self.run.outcome(
+                "sent", now, detail, counts=counts, parts=few(unsent), error=error
             )
 
     def _not_yet_sent(self) -> list[OutgoingMessage]:

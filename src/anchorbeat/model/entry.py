@@ -122,8 +122,9 @@ class Entry:
     earlier: Final[tuple[tuple[Trigger | None, int], ...]] = ()
     # The `expires` of its task, which Celery applies unless the options have their own.
     task_expires: Final[Any] = None
-    # Its incarnation: when a stored entry was added under a name that had been in use, or else 0.
-    # It inherits nothing from runs that were sent before then.
+    # Its incarnation: for a stored entry that took a name which had been in use, the first position
+    # that its own runs can have, or else 0. It inherits nothing from runs with an earlier position.
+    # Positions decide, and not times of sending, since those come from another machine's clock.
     born: Final[int] = 0
     # Whether a run can be sent without asking user code or looking at the run before it.
     is_plain: bool = field(init=False)

@@ -56,7 +56,7 @@ class History:
         )
 
     def run_before(self, entry: Entry, planned: int) -> int | None:
-        """Return `previous_at` for a past run, where the entry's trigger can no longer tell it."""
+        """Return `previous_at` for a run of format 2, where the trigger can no longer tell it."""
         runs = (
             each.last
             for each in (*self.sent, *self.others)
@@ -124,7 +124,11 @@ class History:
             kind: Kind = "covered" if COVERED in states else "overlap"
             self.add(
                 Outcome.of(
-                    whole.name, kind, whole.last, at, BY_WORKER, request=request, parts=whole.parts
+                    *(whole.name, kind, whole.last, at, BY_WORKER),
+                    position=position,
+                    request=request,
+                    parts=whole.parts,
+                    follows=whole.follows,
                 )
             )
         else:
@@ -145,7 +149,8 @@ class History:
         if earlier := self.find(outcome.position, outcome.request):
             self.sent.remove(earlier)
         # The runs of one backfill share a position, and are ordered by their planned times.
-        insort(self.sent, outcome, key=attrgetter("position", "last"))
+        kept = outcome._replace(follows=None) if outcome.is_finished else outcome
+        insort(self.sent, kept, key=attrgetter("position", "last"))
 
     def _add_other(self, outcome: Outcome) -> None:
         if outcome.parts and outcome.detail != BY_WORKER:
@@ -178,7 +183,7 @@ def take_in(ledgers: dict[str, Ledger], history: History, entry: Entry | None, n
     trigger = entry.trigger if entry else None
     own = ledgers[""] = (ledgers.get("") or Ledger()).of_incarnation(entry.born if entry else 0)
     for outcomes in (history.sent, history.others) if own.born else ():
-        outcomes[:] = [each for each in outcomes if not own.is_before_birth(*each.origin)]
+        outcomes[:] = [each for each in outcomes if not own.is_before_birth(each.position)]
     for ledger in ledgers.values():
         if ledger.is_ahead_of(now):
             ledger.rewind(planned_before(trigger, planned_before(trigger, now + 1) or now) or now)
@@ -211,7 +216,7 @@ def _note(
     planned, trigger = outcome.last, entry.trigger if entry else None
     is_of_key = ledger.expires_at is not None
     gap = _gap_of(outcome, is_fan_out=not is_of_key and _is_fan_out(outcome, entry))
-    if gap is None or ledger.is_before_birth(*outcome.origin):
+    if gap is None or ledger.is_before_birth(outcome.position):
         return
     if gap.runs and not outcome.request and not is_of_key:
         ledger.since = min(gap.first, ledger.since or gap.first)
@@ -234,7 +239,7 @@ def _note(
     elif outcome.request and old is None and outcome.kind != "backfill":
         gap = replace(gap, runs=0)  # It is an extra run, or repeats one. No trigger planned it.
     elif gap.runs:
-        previous = outcome.follows or _previous(ledger, own, outcome, history, entry)
+        previous = _previous(ledger, own, outcome, history, entry)
         planner = trigger_of(json.dumps(outcome.rule)) if outcome.rule else trigger
         rule = old.rule if old and outcome.request else ledger.rule_for(gap, planner)
         gap = replace(gap, previous=previous, rule=rule)
@@ -245,7 +250,10 @@ def _note(
 def _previous(
     ledger: Ledger, own: Ledger, outcome: Outcome, history: History, entry: Entry | None
 ) -> int | None:
-    """Return the planned time of the run before an outcome's first, which no record holds."""
+    """Return the planned time of the run before an outcome's first."""
+    # A run that is sent by hand may have another period than the gap that it was to close.
+    if outcome.follows and not outcome.request:
+        return outcome.follows
     planned, trigger = outcome.first, entry.trigger if entry else None
     # A fan-out that was skipped as a whole has its gap only in the entry's own ledger.
     knowing = ledger if ledger.gap_at(planned) else own

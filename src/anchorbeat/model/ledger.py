@@ -114,9 +114,9 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
         """Return this ledger, or an empty one if its name has since gone to another entry."""
         return Ledger(born=born) if born > self.born else self
 
-    def is_before_birth(self, position: int, sent_at: int) -> bool:
+    def is_before_birth(self, position: int) -> bool:
         """Whether a run belongs to an entry that had the name before this one."""
-        return position < self.born and sent_at <= self.born
+        return position < self.born
 
     def is_done(self, planned: int) -> bool:
         index = bisect_left(self.done, planned, key=_until)
@@ -152,19 +152,6 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
             while planned < part.last:
                 previous, planned = planned, min(series.after(planned) or part.last, part.last)
                 yield planned, previous
-
-    def trimmed(self, gap: Gap) -> Gap:
-        """Return a gap whose first period starts after the other runs that lie at its beginning.
-
-        A gap's `previous` is worked out when its run ends. If the runs just before it were planned
-        by an earlier trigger and had not ended by then, it reaches back over their periods.
-        """
-        start = gap.previous
-        others = [(each.previous, each.last) for each in self.gaps if each.is_solid]
-        for after, until in sorted([*self.done, *others], key=_until):
-            if start and after and after <= start < until < gap.first:
-                start = until
-        return replace(gap, previous=start)
 
     def succeed(self, planned: int, previous: int | None) -> None:
         """Add a run's period. The gaps in it are closed by the next `tidy`."""

@@ -10,7 +10,9 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 from anchorbeat.model.entry import Entry
+from anchorbeat.model.ledger import planned_before
 from anchorbeat.model.masking import without_passwords
+from anchorbeat.model.outcome import Kind, Outcome
 from anchorbeat.model.record import RunKey, RunRecord, SentBy, part_of
 from anchorbeat.model.run import Run, derived_id, run_id
 
@@ -74,9 +76,15 @@ class OutgoingMessage:
             namespace, self.entry.name, instant, item.key if item else None
         )
 
+    def outcome(self, kind: Kind, at: int, detail: str = "", **fields: Any) -> Outcome:
+        """Return a line for history about its run as a whole. `fields` are any of the others."""
+        line = Outcome.of(self.entry.name, kind, self.planned, at, detail, **fields)
+        return line._replace(position=self.position, request=self.request)
+
     def record(self, sent_at: int) -> RunRecord:
         planned = None if self.planned == self.position else self.planned
-        return RunRecord(sent_at, self.entry.policy.schedule, self.kind, planned)
+        previous = self.previous or planned_before(self.entry.trigger, self.planned)
+        return RunRecord(sent_at, self.entry.policy.schedule, self.kind, planned, previous)
 
 
 class Publisher(Protocol):

@@ -75,10 +75,11 @@ class Outcome(NamedTuple):
     # in history, the skip of some of a fan-out's items names them all.
     counts: Mapping[str, int] | None = None
     parts: tuple[Part, ...] = ()
-    # As in the key of its records.
+    # As in the key of its records. For a skip, the position that its last run would have had.
     position: int = 0
     request: str = ""
-    # For skipped runs: the planned time of the run before them, so that stretches can be joined.
+    # The planned time of the run before `first`. The ledger learns from it where the period starts.
+    # History keeps it only for skipped runs, so that their stretches can be joined.
     follows: int | None = None
     # For runs that a pause skipped: who paused the entry.
     by: str = ""
@@ -104,7 +105,11 @@ class Outcome(NamedTuple):
             is_covered = any(step.error == COVERED for step in record.steps.values())
             kind: Kind = "covered" if is_covered else "overlap"
             return cls.of(
-                key.name, kind, planned, at, BY_WORKER, task_id=record.task_id, request=key.request
+                *(key.name, kind, planned, at, BY_WORKER),
+                task_id=record.task_id,
+                position=key.position,
+                request=key.request,
+                follows=record.previous,
             )
         steps = list(record.steps.values())
         worst, detail = next((step for step in steps if step.state == state), None), ""
@@ -125,13 +130,9 @@ class Outcome(NamedTuple):
             few(parts),
             key.position,
             key.request,
+            record.previous,
             retries=record.retries,
         )
-
-    @property
-    def origin(self) -> tuple[int, int]:
-        """Its position, and when beat sent or skipped it, or 0 if that is not known."""
-        return self.position, 0 if self.detail == BY_WORKER else self.at
 
     @property
     def is_skip(self) -> bool:
@@ -166,6 +167,7 @@ class Outcome(NamedTuple):
             started_at=min(filter(None, [self.started_at, item.started_at]), default=None),
             finished_at=max(filter(None, [self.finished_at, item.finished_at]), default=None),
             counts=counts,
+            follows=item.follows,
             parts=few([*others, Part(label, state, item.task_id, item.error)]),
         )
 

@@ -187,8 +187,11 @@ class RunRecord(Struct, omit_defaults=True):
     sent_at: Instant
     schedule: str = DEFAULT_SCHEDULE
     kind: SentBy = "sent"
-    # Given only where they cannot be derived from the record's key.
+    # This and `task_id` are given only where they cannot be derived from the record's key.
     planned: Instant | None = None
+    # The run's `previous_at`. After an edit of the trigger nothing else can tell it, and a run that
+    # is sent again or repaired must have the same period. Records of format 2 lack it.
+    previous: Instant | None = None
     task_id: str | None = None
     # The fan-out key.
     item: str | None = None

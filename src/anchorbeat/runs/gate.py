@@ -125,7 +125,7 @@ class Gate:
         if not self._is_converted and (latest := self._repository.get(LATEST, key)):
             for planned in latest.successes:
                 ledger.succeed(planned, None)
-        if ledger.is_before_birth(header.key.position, header.sent_at):
+        if ledger.is_before_birth(header.key.position):
             return None
         times = (each.success_before(header.planned, header.previous) for each in ledgers)
         return max(filter(None, times), default=None)

@@ -200,7 +200,7 @@ def was_received(tx: Transaction, header: Header) -> bool:
 def queued_record(header: Header) -> RunRecord:
     """Return the record that the sender writes for a message."""
     planned = None if header.planned == header.key.position else header.planned
-    return RunRecord(header.sent_at, header.schedule, header.kind, planned)
+    return RunRecord(header.sent_at, header.schedule, header.kind, planned, header.previous)
 
 
 def latest_key(header: Header) -> tuple[str, str]:
@@ -217,7 +217,7 @@ def ledgers_of(tx: Transaction, header: Header) -> dict[tuple[str, str], Ledger]
     if ledger is None and part:  # A new key learns of a rename from the entry's own ledger.
         ledger = Ledger(renamed_to=(tx.get(LEDGERS, (name, "")) or Ledger()).renamed_to)
     ledger = (ledger or Ledger()).of_incarnation(header.born)
-    while ledger and not ledger.is_before_birth(header.key.position, header.sent_at):
+    while ledger and not ledger.is_before_birth(header.key.position):
         found[name, part] = ledger
         if not (name := ledger.renamed_to) or (name, part) in found:
             break
@@ -267,7 +267,7 @@ def _without_record(tx: Transaction, header: Header) -> RunRecord | None:
     if passed is None or key.position <= passed:
         meta = tx.get(META, "store") or Meta("")
         has_ended = passed is not None or key.position <= meta.forgotten
-        if has_ended and not meta.lost_after < header.sent_at <= meta.lost_until:
+        if has_ended and not any(after < header.sent_at <= until for after, until in meta.losses):
             return None
     return None if _is_undecided(tx, key) else queued_record(header)
 
@@ -348,7 +348,10 @@ def _take_turn(tx: Transaction, delivery: Delivery, record: RunRecord, now: int)
         return "start"
     if is_being_renamed:  # Beat has copied the lock to the new name, which would miss this run.
         return "wait"
-    may_skip = header.overlap == "skip" and delivery.begins_run and not record.recorded_as
+    # A backfill's run waits under any policy. Its sender has reported it as sent, and if it is from
+    # before the entry was first seen, no gap would remain to say that it was left out.
+    may_skip = header.overlap == "skip" and header.kind != "backfill"
+    may_skip &= delivery.begins_run and not record.recorded_as
     if latest.taken:
         # That run has usually ended and its record is gone, so a guess saves a round trip.
         tx.cache.guess(RUNS, latest.taken, None)

@@ -11,7 +11,7 @@ from anchorbeat.model.outcome import Outcome, Part
 from anchorbeat.model.pause import Pause, Pauses
 from anchorbeat.model.progress import Edit, Progress
 from anchorbeat.model.record import Instant, RunKey, RunRecord
-from anchorbeat.store.codec import dump_struct, dumps, instant, loads, optional_instant, unusual
+from anchorbeat.store.codec import dumps, instant, loads, optional_instant, unusual
 
 # A worker reads these rows for each task, so they use msgspec's decoders, which are fast and check
 # types. Those refuse NaN and lone surrogates, so rows with users' arguments or notes use `loads`.
@@ -51,12 +51,8 @@ def load_progress(_: str, body: str) -> Progress:
     )
 
 
-def dump_record(record: RunRecord) -> str:
-    is_as_sent = not record.steps and record == RunRecord(record.sent_at)
-    return str(record.sent_at) if is_as_sent else dump_struct(record)
-
-
 def load_record(_: RunKey, body: str) -> RunRecord:
+    """In format 2, the row of a run that has only been sent is just the time of its sending."""
     record: int | RunRecord = _decode_record(body)
     return RunRecord(record) if isinstance(record, int) else record
 

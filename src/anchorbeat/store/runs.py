@@ -147,7 +147,8 @@ def add_queued(writes: Writes, sent: Sequence[tuple[OutgoingMessage, str]], sent
     alike: dict[object, Row] = {}
     for message, queue in sent:
         entry = message.entry
-        kind = (queue, entry.delay) if message.position == message.planned else message
+        period = message.previous or (id(entry.trigger), message.planned)
+        kind = (queue, entry.delay, period) if message.position == message.planned else message
         if (row := alike.get(kind)) is None:
             row = alike[kind] = queued_row(message.record(sent_at), queue, entry.delay)
         rows[RUNS.key_text(message.key)] = row

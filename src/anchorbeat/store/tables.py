@@ -20,7 +20,7 @@ standbys, workers, queues, untracked_queues        signs of life
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
@@ -120,6 +120,12 @@ class Meta(NamedTuple):
     # of the runs that were sent between these two instants.
     lost_after: int = 0
     lost_until: int = 0
+    # The same for the rollbacks before that one, whose messages may still be in a queue.
+    earlier_losses: Sequence[Sequence[int]] = ()
+
+    @property
+    def losses(self) -> list[Sequence[int]]:
+        return [*self.earlier_losses, (self.lost_after, self.lost_until)]
 
 
 class Changed(NamedTuple):
@@ -201,7 +207,7 @@ def _dump_progress(progress: Progress) -> Row:
 
 
 def _dump_record(record: RunRecord) -> Row:
-    body, schedule = bodies.dump_record(record), record.schedule
+    body, schedule = dump_struct(record), record.schedule
     if record.finished_at is not None:
         return body, index("ended", schedule), max(record.finished_at, record.expected_at)
     if holder := record.holder:
@@ -217,7 +223,7 @@ def queued_row(record: RunRecord, queue: str, delay: int = 0) -> Row:
     A worker can rebuild this body from the message's header, so it need not read the row first.
     """
     return (
-        bodies.dump_record(record),
+        dump_struct(record),
         index("queued", record.schedule, queue),
         record.sent_at + delay,
     )
@@ -270,7 +276,7 @@ def _dump_pauses(pauses: Pauses) -> Row:
 
 
 def _dump_given_up(record: RunRecord) -> Row:
-    return bodies.dump_record(record), ALL, record.expected_at
+    return dump_struct(record), ALL, record.expected_at
 
 
 # Two views of one table: `FORMATS` for its rows of plain text, and `META` for the row "store".

@@ -1,6 +1,7 @@
 """What is kept must not grow with the changes of the past."""
 
 from anchorbeat import at, cron, every
+from anchorbeat.triggers.instants import SECOND
 
 
 def test_endless_churn_leaves_nothing(world):
@@ -46,6 +47,21 @@ def test_a_removed_entrys_history_does_not_pass_to_the_next_of_its_name(world):
     world.until("11:15")
     assert [(each.name, each.kind) for each in world.schedule.history()] == [("gone", "removed")]
     assert world.schedule.list(health="failing") == []
+
+
+def test_nor_does_it_pass_if_the_clients_clock_is_behind_the_leaders(world):
+    world.start()
+    world.worker.error = lambda message: "Boom"
+    world.schedule.add("back", "t", every("1 hour"))
+    world.stop()
+    world.until("11:00:30")
+    world.start()
+    world.worker.work()
+    world.clock.wall -= SECOND
+    world.schedule.remove("back")
+    world.schedule.add("back", "t", every("1 hour"))
+    assert world.sent("back") == ["11:00"]
+    assert not world.schedule.gaps("back") and world.schedule.get("back").health == "unknown"
 
 
 def test_a_pause_that_was_lifted_does_not_swallow_a_one_off_moved_before_it(world):

@@ -9,9 +9,11 @@ from anchorbeat import InvalidSchedule, at, cron, every
 from anchorbeat.errors import BrokerUnavailable, NotSent, UnknownEntry
 from anchorbeat.model import ledger
 from anchorbeat.model.message import SendError
-from anchorbeat.store.tables import LEDGERS
+from anchorbeat.model.record import RunKey
+from anchorbeat.store.tables import LEDGERS, RUNS
 from anchorbeat.testing import Timeline
-from tests.beat.rig import instants
+from anchorbeat.triggers.instants import DAY, MINUTE
+from tests.beat.rig import clock_times, instant, instants
 from tests.control.world import moment, new_app
 
 
@@ -431,12 +433,45 @@ def test_a_key_that_fails_in_a_backfill_is_repaired_with_the_same_period():
     assert {run.previous_at for run in timeline.runs()[3:]} == {moment("2026-03-01 02:00")}
 
 
-def test_a_repair_leaves_out_the_periods_of_earlier_runs_that_ended_after_its_own():
-    late = ledger.Gap(60, 60, 1, "failed", previous=10)
-    others = [ledger.Gap(40, 40, 1, "untracked", previous=20)]
-    extra_run = (49, 50)
-    known = ledger.Ledger(done=[(10, 20), extra_run], gaps=[*others, late])
-    assert known.trimmed(late).previous == 40
+@pytest.mark.parametrize("ending", ["failed", "lost"])
+def test_a_repair_has_the_runs_own_period_although_earlier_runs_have_not_ended(world, ending):
+    """The run at 11:00 was planned by the old trigger, and is still going during the repair."""
+    world.start()
+    world.schedule.add("job", "t", every("1 hour"))
+    world.worker.duration = lambda message: DAY * (message.planned == instant("11:00"))
+    world.worker.error = lambda message: "Boom"
+    world.until("11:05")
+    world.worker.work()
+    world.schedule.update("job", trigger=cron("0 12 * * *"))
+    world.stop()  # So that beat does not take the worker for dead while the clock jumps.
+    world.until("12:00")
+    world.worker.work()
+    world.start()
+    if ending == "failed":
+        world.worker.work()
+    else:
+        key = RunKey("job", instant("12:00"))
+        record = world.repository.get(RUNS, key)
+        record.give_up("lost", world.clock.now())
+        world.repository.put_many(RUNS, {key: record})
+    world.until("12:00:02", step=1)  # Beat settles it.
+    assert world.schedule.repair("job").sent == 1
+    _, original, repaired = world.publisher.sent
+    assert original.previous == repaired.previous == instant("11:00")
+
+
+def test_a_backfills_run_waits_for_one_that_took_the_turn_while_it_was_queued(world):
+    world.declare("job", every("1 hour", overlap="skip"))
+    world.start()
+    world.until("11:00")
+    [late] = world.publisher.queue
+    world.give_up("job", "lost")
+    assert world.schedule.backfill("job", "2026-03-02 09:00", "2026-03-02 09:00").sent == 1
+    world.worker.duration = lambda message: MINUTE * (message is late)
+    world.worker.work()
+    world.clock.advance(MINUTE)
+    world.worker.work()
+    assert clock_times(each.planned for each in world.worker.executed) == ["11:00", "09:00"]
 
 
 def test_keys_are_remembered_through_a_long_pause_and_forgotten_once_they_have_left():

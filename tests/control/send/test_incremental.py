@@ -43,8 +43,8 @@ def test_a_run_by_hand_while_beat_is_down_covers_the_runs_that_are_caught_up(for
     assert windows(timeline, for_each and "b") == [
         *((None, "10:00"), ("10:00", "10:12"), ("10:12", "10:15"), ("10:15", "10:20"))
     ]
-    skips = [(o.kind, f"{o.last:%H:%M}") for o in schedule.history("job") if o.is_skip]
-    assert skips == [("covered", "10:10"), ("covered", "10:05")]
+    [skip] = [each for each in schedule.history("job") if each.is_skip]
+    assert (skip.kind, f"{skip.first:%H:%M}", f"{skip.last:%H:%M}") == ("covered", "10:05", "10:10")
     assert not schedule.gaps("job") and schedule.get("job").health == "ok"
 
 

@@ -50,6 +50,7 @@ class ByHand:
         run = message.planned, message.key
         require(run not in self._sent_in_call, "sent twice by hand", self._plan.name, *run)
         require(not self._done.is_done(*run), "doubled a success", self._plan.name, *run)
+        self._plan.check_period(message.planned, message.previous)
         self._runs.sent_by_hand.add(message.planned)
         self._sent.add(run)
         self._sent_in_call.add(run)

@@ -110,6 +110,9 @@ class Plan:
         self._published.setdefault(planned, len(self._published))
         if not is_first or min(planned, tick_began) <= self.blurred_until:
             return
+        # A leader that froze as it was about to send may have missed an edit, and been replaced.
+        if tick_began <= self.orders.editions[-1].at and planned not in self.sent:
+            self._unordered.add(planned)
         # A fan-out is on record as begun before its first message leaves, and is then finished.
         if planned not in self._begun:
             lag = 0 if self.is_stored else LEASE

@@ -59,7 +59,9 @@ class Item:
     # Whether the broker has lost one of its messages, or keeps one back for hours.
     was_lost: bool = False
     was_stranded: bool = False
-    was_dropped: bool = False
+    # The entry's name in the last message that a leader sent, and in each that a worker dropped.
+    sent_as: str = ""
+    dropped_as: set = field(default_factory=set)
     is_skipped: bool = False
     # Whether its own record has had an end. A fan-out's state shows only that of its worst item.
     has_ended: bool = False
@@ -253,7 +255,8 @@ class Runs:
         for (planned, _), item in list(self._items.items()):
             for execution in item.executions:
                 plan.check_period(planned, execution.message.previous)
-            if item.was_dropped and not (item.executions or item.is_skipped):
+            # If the run was sent again under a new name, a message with the old one is a copy.
+            if item.sent_as in item.dropped_as and not (item.executions or item.is_skipped):
                 require(self._may_go_unrun(planned, item), "dropped a real run", plan.name, planned)
 
     def may_have_had_a_rival(self, planned, key):

@@ -1,6 +1,5 @@
 """Sending again the runs that `recovery` has marked. Their messages are built from the entry."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -149,18 +148,13 @@ class Resender:
         is_moved = (
             entry.trigger.once and not key.request and entry.position_of(planned) > key.position
         )
-        if is_moved or (key.position < entry.born and record.sent_at <= entry.born):
+        if is_moved or key.position < entry.born:
             yield []  # Another entry has taken its name.
             return
-        # Uncut, or a backlog of later runs would push out the one before this.
-        history = runs.history_of(self._repository, entry.name, sys.maxsize)
-        if key.name != entry.name:  # Unfinished runs stay under the name that they were sent with.
-            history.sent += runs.history_of(self._repository, key.name, sys.maxsize).sent
-        previous = history.run_before(entry, planned)
         # Its `when` has said yes already.
         entry = replace(entry, name=key.name, policy=replace(entry.policy, when=None))
         run = OutgoingMessage(
-            entry, planned, key.position, previous, request=key.request, kind=record.kind
+            entry, planned, key.position, record.previous, request=key.request, kind=record.kind
         )
         found = {each.key: each for each in expand(run) if each.key in records}
         yield [replace(each, fixed_id=records[key].task_id) for key, each in found.items()]

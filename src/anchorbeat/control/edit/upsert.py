@@ -117,7 +117,7 @@ class _Upsert:
         # An entry that is being renamed, or is moving here from the code, is still the same one.
         left = tx.peek(DECLARED, name)
         is_same = inherited or (left and not left.has_lapsed(now))
-        born = 0 if is_same else max(now, known.position + 1)
+        born = 0 if is_same else max(since, known.position + 1)
         tx.put(ENTRIES, name, stamped(valid.dumped, since, born=born))
         self._drop_stale_pauses(name)
         self.notices.changed(name, policy.schedule)

@@ -38,7 +38,6 @@ from anchorbeat.model.message import (
     Publisher,
     Vetoed,
 )
-from anchorbeat.model.outcome import Outcome
 from anchorbeat.model.record import AGAIN, FAILURES, part_of
 from anchorbeat.model.stdlib import batches
 from anchorbeat.store import runs
@@ -166,8 +165,7 @@ class Backfiller:
 
     def _runs(self, gaps: list[tuple[str, Ledger, Gap]], busy: set[int]) -> Iterator[_Run]:
         def runs_of(part: str, ledger: Ledger, gap: Gap) -> Iterator[tuple[_Run, str]]:
-            own = gap if self._choice == "again" else ledger.trimmed(gap)
-            for planned, previous in ledger.runs_of(own, self._entry.trigger):
+            for planned, previous in ledger.runs_of(gap, self._entry.trigger):
                 yield _Run(planned, previous, bool(part) or gap.reason in SENT_REASONS), part
 
         merged = merge(*(runs_of(*each) for each in gaps), key=lambda pair: pair[0].planned)
@@ -213,7 +211,7 @@ class Backfiller:
             self._tally["vetoed"] += 1
             # The veto becomes the reason of the run's gap, so that later repairs leave it alone.
             if run.request and past.ledger.gap_at(run.planned):
-                request.note(run, Outcome.of(run.entry.name, "veto", run.planned, run.position))
+                request.note(run, run.outcome("veto", run.position))
             return
         yields_nothing = not messages
         if is_fan_out and self._choice != "again":

@@ -105,7 +105,6 @@ class Request:
 
     def note(self, run: OutgoingMessage, outcome: Outcome) -> None:
         """Leave an outcome of a run for beat to settle."""
-        outcome = outcome._replace(position=run.position, request=run.request)
         self.repository.put_many(NOTES, {run.key: Note(outcome, self.entry.policy.schedule)})
 
     def record(self, message: OutgoingMessage, now: int) -> RunRecord:
@@ -231,7 +230,7 @@ class Sending:
 
     def _whole(self, error: BaseException | None) -> Outcome:
         run, detail = self._run, f"{len(self.sent)} messages"
-        whole = Outcome.of(run.entry.name, run.kind, run.planned, run.position, detail)
+        whole = run.outcome(run.kind, run.position, detail)
         if error and self._is_whole:
             return whole._replace(detail=f"partly sent: {detail}", error=describe_error(error))
         if error:
