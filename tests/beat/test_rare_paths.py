@@ -68,7 +68,7 @@ def test_a_leader_hears_of_a_tick_with_another_broker():
     leader = rig.start({}, broker=("redis://staging",))
     tick = rig.spawn({}, broker=("redis://production",))
     assert not tick.run_once(sleep)
-    assert tick.electors["default"].has_broker_conflict
+    assert tick.electors["default"].broker_conflict
     tick.close()
     rig.clock.advance(16 * SECOND)  # A leader looks at its standbys every 15 seconds.
     rig.settle()

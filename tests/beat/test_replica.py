@@ -1,14 +1,16 @@
 """Leading and standing by, outages, signals, the one-shot tick, and what a tick costs."""
 
 import cProfile
+from contextlib import nullcontext
 
 import pytest
 
 from anchorbeat import every
 from anchorbeat.errors import BrokerUnavailable, StoreUnavailable
 from anchorbeat.model.message import SendError
+from anchorbeat.store.tables import CHECKPOINTS
 from anchorbeat.triggers.instants import HOUR, SECOND
-from tests.beat.rig import Broker, Rig, clock_times, events, instant, instants, leads
+from tests.beat.rig import Broker, HandClock, Rig, clock_times, events, instant, instants, leads
 
 CODE = {"job": every("minute")}
 
@@ -228,3 +230,31 @@ def test_an_idle_leader_settles_each_time_that_it_wakes_up():
         assert replica.context.tally["default", "finished:succeeded"] == len(rig.executed("job"))
         rig.worker.work()
     assert len(rig.executed("job")) == 8
+
+
+def test_a_one_shot_tick_follows_a_step_of_the_clock_that_it_finds_as_it_takes_the_lease():
+    def put_the_stores_clock_right():
+        rig.clock.wall = machine.wall
+        return nullcontext()
+
+    rig = Rig("09:59:30")
+    run_once(rig)
+    rig.skip_to("10:00:30")
+    machine = HandClock(rig.clock.now())
+    rig.clock.wall += HOUR
+    tick = rig.spawn(CODE, clock=machine, loading=put_the_stores_clock_right)
+    assert tick.run_once(lambda seconds: machine.advance(round(seconds * SECOND)))
+    assert clock_times(rig.sent("job")) == ["10:00"]
+
+
+def test_a_lost_checkpoint_is_dated_by_the_clock_as_it_is_when_the_lease_is_taken():
+    rig, machine = Rig("10:00"), HandClock(instant("10:00"))
+    leader = rig.start(CODE)
+    rig.clock.wall += HOUR
+    standby = rig.spawn(CODE, clock=machine)
+    standby.context.clock.sync()
+    rig.clock.wall -= HOUR
+    rig.stop(leader)
+    rig.write(CHECKPOINTS, "default", None)
+    standby.tick()
+    assert rig.repository.get(CHECKPOINTS, "default").reached == instant("10:00")

@@ -83,3 +83,17 @@ def test_a_standby_whose_work_is_not_done_for_five_minutes_is_an_error(name, que
     rig.stop(leader)
     rig.run_until("10:06")
     assert not problems(rig, "theirs")
+
+
+@pytest.mark.parametrize("broker", [OLD, NEW])
+def test_a_killed_standby_is_listed_no_longer_for_having_had_a_problem(broker):
+    def standbys():
+        status = Schedule(new_app(), store=rig.store, clock=rig.clock, declared={}).status()
+        return status.schedules[0].standbys
+
+    rig = Rig("10:00")
+    rig.start(CODE, broker=OLD)
+    rig.replicas.remove(rig.start(CODE, broker=broker))
+    assert standbys() and bool(problems(rig, "staging")) == (broker == NEW)
+    rig.run_until("10:00:05")
+    assert not standbys() and not problems(rig, "staging")

@@ -45,7 +45,8 @@ class Elector:
         self, context: Context, clock: StoreClock, schedule: str, replica: str, started: int
     ) -> None:
         self._context, self._started, self.schedule = context, started, schedule
-        self._replica, self._clock_subject = replica, f"the clock of schedule {schedule!r}"
+        self._replica, self._clock = replica, clock
+        self._clock_subject = f"the clock of schedule {schedule!r}"
         self.lease = LeaseKeeper(context, clock, schedule, replica)
         self.dispatcher: Dispatcher | None = None
         self._checkpointer: Checkpointer | None = None
@@ -63,8 +64,8 @@ class Elector:
         # has another default queue. If that outlasts a rolling deploy, it is logged as an error.
         self._unserved_since: int | None = None
         self._abstain_until = 0
-        # Whether it has met a replica with another broker, in a way that no move explains.
-        self.has_broker_conflict = False
+        # The problem, if it has met a replica with another broker and no move explains that.
+        self.broker_conflict = ""
 
     def contend(self, now: int) -> None:
         """Take the lease if it is free, and otherwise be ready to."""
@@ -73,11 +74,11 @@ class Elector:
         heartbeat, checkpoint = (rows.get(schedule) for rows in found)
         conflict = self._compare_brokers(heartbeat.broker if heartbeat else (), [context.broker])
         if self.lease.is_free(heartbeat) and context.clock.uptime() >= self._abstain_until:
-            self._acquire(heartbeat, now)
+            self._acquire(heartbeat)
             return
         if checkpoint and not checkpoint.is_behind(self._last_seen):
             self._last_seen, self._cached_progress = checkpoint, None
-        self.has_broker_conflict = bool(conflict)
+        self.broker_conflict = conflict
         theirs = checkpoint.digest if checkpoint else ""
         if theirs and theirs != self._compared_with:
             if self._compared_with is None:
@@ -134,9 +135,13 @@ class Elector:
         if self.lease.is_held:
             self._compare_brokers(self._context.broker, [each.broker for each in standbys])
 
-    def _acquire(self, heartbeat: Heartbeat | None, now: int) -> None:
+    def _acquire(self, heartbeat: Heartbeat | None) -> None:
         context, schedule = self._context, self.schedule
         self._store_identity = upgrade.ensure_current(context.repository).identity
+        # The store's clock may have stepped since it was last read. A heartbeat that is dated by
+        # the old reading may then be dead at once, and the time at which this tick began is wrong.
+        self._clock.sync(at_once=True)
+        now = self._clock.now()
         last_lease, copy_hold = context.repository.get(LEASES, schedule), _copy_hold(context, now)
         found = self.lease.acquire(heartbeat, partial(self._read_checkpoint, copy_hold, now))
         if found is None:
@@ -252,18 +257,18 @@ class Elector:
         return self._context.alerts.current.get(subject, "")
 
     def _compare_with_last_leader(self, last: Lease | None, now: int) -> None:
-        ours = self._context.broker
-        self.has_broker_conflict = False
-        if last is None or not brokers_differ(last.broker, ours):
-            return
-        if problem := Lease(None, "", ours).following(last, now).alternation(self.schedule, now):
-            self.has_broker_conflict = True
-            logger.error("%s", problem, extra={"event": "broker-changed"})
-        else:
+        """Log a change of broker. It is a conflict if leaders with two brokers take turns."""
+        ours, theirs = self._context.broker, last.broker if last else ()
+        has_changed = brokers_differ(theirs, ours)
+        alternation = Lease(None, "", ours).following(last, now).alternation(self.schedule, now)
+        self.broker_conflict = alternation if alternation and has_changed else ""
+        if self.broker_conflict:
+            logger.error("%s", self.broker_conflict, extra={"event": "broker-changed"})
+        elif has_changed:
             logger.warning(
                 "Schedule %r was sent to %s, and is now sent to %s. Unless the broker has moved, "
                 "give each environment its own anchorbeat_namespace.",
-                *(self.schedule, " or ".join(last.broker), " or ".join(ours)),
+                *(self.schedule, " or ".join(theirs), " or ".join(ours)),
                 extra={"event": "broker-changed"},
             )
 

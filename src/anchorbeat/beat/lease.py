@@ -32,8 +32,8 @@ DURATION = 5 * SECOND
 RENEWAL = SECOND
 # A leader sends only while its last renewal is newer than this.
 TRUSTED = DURATION - SECOND
-# How much longer a standby with a problem stays listed, since it may be a one-shot tick that exits.
-_TRACE = 15 * SECOND
+# A leader looks at its standbys every 15 seconds, so it sees a row that lasts this long.
+_UNTIL_NOTICED = 20 * SECOND
 
 
 class LeaseLost(Exception):
@@ -48,7 +48,7 @@ class LeaseKeeper:
         self.held: Lease | None = None
         self._renewed_at = -DURATION
         # The uptime at which it last listed itself as a standby, if it is to delete that row.
-        self.listed_at: int | None = None
+        self._listed_at: int | None = None
         self._watched: tuple[Heartbeat | None, int] = (None, 0)
 
     @property
@@ -79,8 +79,6 @@ class LeaseKeeper:
 
         `also` runs in the same transaction. Return its result, or None if the lease was not won.
         """
-        # If the store's clock has stepped, a heartbeat dated by an old reading may be dead at once.
-        self._clock.sync(at_once=True)
         broker, store = self._context.broker, self._repository.store.location
         new = Lease(self._replica, uuid4().hex[:12], broker, store=store)
         began = self._clock.uptime()
@@ -116,9 +114,15 @@ class LeaseKeeper:
 
     def stand_by(self, problem: str) -> None:
         """Show in `status` that this replica could take over, and why it is of no use if so."""
-        if self.listed_at is None or self._clock.uptime() - self.listed_at >= 2 * RENEWAL:
+        if self._listed_at is None or self._clock.uptime() - self._listed_at >= 2 * RENEWAL:
             self._repository.put_many(STANDBYS, {self._standby_key: self._heartbeat(problem)})
-            self.listed_at = self._clock.uptime()
+            self._listed_at = self._clock.uptime()
+
+    def stay_listed(self, problem: str) -> None:
+        """As a standby that is about to exit, leave a problem for the leader and `status`."""
+        heartbeat = self._heartbeat(problem, lasts=_UNTIL_NOTICED)
+        self._repository.put_many(STANDBYS, {self._standby_key: heartbeat})
+        self._listed_at = None
 
     def release(self, *, for_good: bool = False) -> None:
         """Let a standby take over at once. A schedule that is over for good leaves no row."""
@@ -130,14 +134,14 @@ class LeaseKeeper:
             if for_good:
                 writes.delete(schedule, CHECKPOINTS, HANDOVERS)
                 writes.put(FORMATS, WOUND_UP, "1")
-        elif self.listed_at is not None:
+        elif self._listed_at is not None:
             writes.put(STANDBYS, self._standby_key, None)
         self._repository.commit(writes)
 
-    def _heartbeat(self, problem: str = "") -> Heartbeat:
+    def _heartbeat(self, problem: str = "", lasts: int = DURATION) -> Heartbeat:
         return Heartbeat(
             self._replica,
-            until=self._clock.store_now() + DURATION + (_TRACE if problem else 0),
+            until=self._clock.store_now() + lasts,
             clock=self._clock.now(),
             alerts=list(self._context.alerts.current.values()),
             broker=self._context.broker,

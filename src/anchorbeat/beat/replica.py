@@ -110,7 +110,8 @@ class Replica:
             if all(each.dispatcher and each.dispatcher.is_caught_up(now) for each in leading):
                 break
             sleep(min(wait, _GATHER) / SECOND)
-            if self._clock.now() - now > _LONG_PASS:
+            # If the clock has stepped back, what was due by the old time must not be sent.
+            if not now <= self._clock.now() <= now + _LONG_PASS:
                 now = self._clock.now()
         self.chores.do_all()
         # User code that builds a lost run again is waited for. After a minute it is given up.
@@ -118,8 +119,8 @@ class Replica:
             sleep(POLL / SECOND)
             self.chores.recover()
         for elector in self.electors.values():
-            if elector.has_broker_conflict:  # It stays listed until the leader has had a look.
-                elector.lease.listed_at = None
+            if elector.broker_conflict and not elector.lease.is_held:
+                elector.lease.stay_listed(elector.broker_conflict)
         return bool(leading)
 
     def keep_leases(self) -> int:

@@ -164,7 +164,7 @@ def tick(_: Schedule, loglevel: str) -> None:
             undo.callback(RowFollower(current_app(), own.replica).close)
         if not own.replica.run_once(time.sleep):
             logger.info("Another scheduler leads, so there is nothing to do")
-        if any(elector.has_broker_conflict for elector in own.replica.electors.values()):
+        if any(elector.broker_conflict for elector in own.replica.electors.values()):
             fail("This schedule is shared with an environment that has another broker.")
 
 
