@@ -34,6 +34,7 @@ def steps(job):
         "failing": listing("health", "failing"),
         "healthy": listing("health", "ok"),
         "finished": listing("state", "finished"),
+        "broken": listing("state", "broken"),
         "status": (lambda s: s.status(), "status", None, None),
         "next runs": (lambda s: s.upcoming(), "next", "next", {}),
         "an entry": (lambda s: s.explain(job), f"show {job}", "entry", {"name": job}),

@@ -10,7 +10,7 @@ from anchorbeat.model.pause import Pause
 from anchorbeat.model.record import Latest
 from anchorbeat.store import upgrade
 from anchorbeat.store.drivers.base import Change
-from anchorbeat.store.tables import ALL, FORMATS, HISTORY, LATEST, LEDGERS, PAUSES
+from anchorbeat.store.tables import ALL, FORMATS, HISTORY, LATEST, LEDGERS, PAUSES, PROGRESS
 from anchorbeat.store.upgrade import paging
 from anchorbeat.triggers.instants import HOUR
 from tests.beat.rig import instant, instants
@@ -113,3 +113,19 @@ def test_a_conversion_that_is_cut_short_anywhere_ends_the_same(is_applied, monke
 
     whole, calls = converted(0)
     assert calls > 20 and all(converted(number)[0] == whole for number in range(1, calls + 1))
+
+
+def test_an_entry_that_had_finished_is_found_among_many():
+    world = old_world()
+    world.start()
+    world.schedule.add_many((f"n{n}", "t", every("1 year")) for n in range(1100))
+    world.schedule.add("over", "t", every("1 day", until="2020-01-01"))
+    world.until("10:02")
+    world.stop()
+    unindexed = PROGRESS.dump(world.repository.get(PROGRESS, "over"))[0], None, 0
+    world.store.apply([Change(put={PROGRESS.table: {"over": unindexed}})], {})
+    assert world.schedule.list(state="finished") == []
+    world.repository.put_many(FORMATS, {"format": "2"})
+    world.start()
+    world.until("10:04")
+    assert [entry.name for entry in world.schedule.list(state="finished")] == ["over"]

@@ -200,9 +200,14 @@ def _tuple(
 
 
 def _dump_progress(progress: Progress) -> Row:
+    """The entries that beat has no run to send for share one index, so that a client can list them.
+
+    A spent entry is there at the time of its deletion. Any other is there at the end of time: its
+    trigger has ended, its row is garbled, or its owed runs wait for a pause that has no end.
+    """
     body, schedule, due = bodies.dump_progress(progress), progress.schedule, progress.due
     if due is None:
-        return body, None, 0
+        return body, ALL, END_OF_TIME
     return body, ALL if progress.phase == "spent" else index(progress.phase, schedule), due
 
 

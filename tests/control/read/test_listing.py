@@ -5,7 +5,7 @@ import pytest
 from anchorbeat import at, cron, every
 from anchorbeat.control.context import ControlContext
 from anchorbeat.errors import InvalidSchedule
-from anchorbeat.store.tables import HISTORY
+from anchorbeat.store.tables import ENTRIES, HISTORY
 from tests.control.world import moment
 
 
@@ -53,6 +53,55 @@ def test_entries_that_have_never_run_are_not_read_to_find_those_that_are_ok(worl
     assert names(world.schedule.list(health="ok")) == ["fan", "plain"]
     assert names(world.schedule.page(health="ok", last=True).entries) == ["fan", "plain"]
     assert set(read) == {"plain"}
+
+
+def test_entries_with_no_run_left_are_found_without_reading_the_others(world, monkeypatch):
+    def found(state):
+        listed = names(world.schedule.list(state=state))
+        assert names(world.schedule.page(state=state, last=True).entries) == listed
+        return listed
+
+    until_eleven = every("1 hour", until="2026-03-02 11:30")
+    world.schedule.add_many((f"n{n:04}", "t", every("1 year")) for n in range(1100))
+    world.schedule.add_many((name, "t", every("1 hour")) for name in ("edited", "garbled", "gone"))
+    world.schedule.add("ends", "t", until_eleven)
+    world.schedule.add("never", "t", every("1 day", until="2020-01-01"))
+    world.schedule.add("once", "t", at("2026-03-02 11:00"))
+    world.declare("in code", until_eleven)
+    read, load = [], ControlContext.load
+    monkeypatch.setattr(ControlContext, "load", lambda *a: read.append(a[1]) or load(*a))
+    assert found("finished") == ["never"]
+
+    world.start()
+    world.repository.put_many(ENTRIES, {"garbled": "["})
+    world.schedule.remove("gone")
+    world.until("11:01")
+    world.stop()
+    assert found("finishing") == ["ends", "in code", "once"]
+    assert found("broken") == ["garbled"]
+
+    # Beat is down, so no index knows of these changes.
+    world.worker.work()
+    world.schedule.update("edited", until="2026-03-02 11:30")
+    world.schedule.update("ends", until=None)
+    assert found("finished") == ["edited", "in code", "never", "once"]
+    assert found("finishing") == []
+    assert not [name for name in read if name.startswith("n0")]
+
+
+def test_many_entries_are_listed_by_the_state_that_they_will_have(world):
+    world.schedule.add_many((f"n{n:04}", "t", every("1 year")) for n in range(1100))
+    world.schedule.add("ends", "t", every("1 day", until="2026-03-10"))
+    assert names(world.schedule.list(state="finished", at="2026-04-01")) == ["ends"]
+
+
+def test_an_entry_is_not_finished_while_its_last_run_is_owed(world):
+    world.schedule.add("ends", "t", every("1 hour", until="2026-03-02 11:30"))
+    world.until("12:00")
+    [entry] = world.schedule.list(finished=False)
+    assert (entry.state, entry.next_run) == ("active", moment("11:00"))
+    world.start()
+    assert world.schedule.get("ends").state == "finishing"
 
 
 def test_states_and_counts(world):

@@ -1,7 +1,8 @@
 """Entries from the code and from the store, as one list in the order of their names.
 
 The store filters by prefix, search text and task. An entry's health and state are worked out from
-several rows, so a filter on those takes a snapshot of each candidate and tests that.
+several rows, so a filter on those takes a snapshot of each candidate and tests that. Where few
+entries are likely to pass, an index names the candidates.
 """
 
 from bisect import bisect_left, bisect_right
@@ -23,20 +24,28 @@ from anchorbeat.control.read.health import (
     maybe_overdue,
     pauses_without_entry,
 )
-from anchorbeat.control.read.snapshots import Snapshot, holds_in_force, snapshots
+from anchorbeat.control.read.snapshots import (
+    Snapshot,
+    edited_names,
+    holds_in_force,
+    indexed,
+    snapshots,
+)
 from anchorbeat.control.views import Counts, Health, Page, State
 from anchorbeat.errors import InvalidSchedule, shown
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.pause import in_force
 from anchorbeat.store import END_OF_TIME, Search
 from anchorbeat.store.search import needles_for, terms_of, terms_of_row
-from anchorbeat.store.tables import ALL, ENTRIES, PAUSES
+from anchorbeat.store.tables import ALL, ENTRIES, PAUSES, PROGRESS
 
 # A filter on health or state may pass over many entries, at a round trip for each page.
 _SPARSE_PAGE = 200
 # Counting by health or state reads each entry, so a page's total stops here.
 _MOST_COUNTED = 1000
 _MOST_NAMES_AT_ONCE = 200_000
+# The states in which beat has no run to send for an entry.
+_ENDED = ("finishing", "finished", "broken")
 
 
 @dataclass(frozen=True)
@@ -97,7 +106,7 @@ def matching(
     least = _SPARSE_PAGE if chosen.health or chosen.state else 1
     page = max(min(limit or PAGE, PAGE), least)
     query = chosen.query._replace(past=past, reverse=reverse, limit=page)
-    names = _candidates(context, chosen, query)
+    names = _candidates(context, chosen, query, at)
     found = snapshots(
         context, maybe_ok(context, names) if chosen.health == "ok" else names, page, at=at
     )
@@ -145,7 +154,9 @@ def counts(context: ControlContext) -> Counts:
     )
 
 
-def _candidates(context: ControlContext, chosen: Filter, query: Search) -> Iterable[str]:
+def _candidates(
+    context: ControlContext, chosen: Filter, query: Search, at: int | None
+) -> Iterable[str]:
     """Return names in the query's order. They include all that pass the filter, and maybe more."""
     prefix, past = query.prefix, query.past
     after = None if query.reverse else past
@@ -159,6 +170,10 @@ def _candidates(context: ControlContext, chosen: Filter, query: Search) -> Itera
         names = (name for name, pauses in rows if in_force(pauses, context.clock.now()))
     elif chosen.state == "held":
         names = _held_names(context, prefix, after)
+    # No index can say which entries will have finished by some other time.
+    elif chosen.state in _ENDED and at is None and _have_few_ended(context):
+        listed = (name for _, name, _ in indexed(context.repository, PROGRESS, [ALL]))
+        names = sorted({*context.declared, *edited_names(context.repository), *listed})
     elif query.needles or query.reverse:
         return _searched_names(context, query)
     else:
@@ -166,6 +181,15 @@ def _candidates(context: ControlContext, chosen: Filter, query: Search) -> Itera
     if query.reverse:
         return sorted((name for name in names if past is None or name < past), reverse=True)
     return (name for name in names if name > (past or "") and name.startswith(prefix))
+
+
+def _have_few_ended(context: ControlContext) -> bool:
+    """Whether the index of entries with no run to send is a shorter way than reading every entry.
+
+    That index also has the names that were removed lately, which may outnumber the entries.
+    """
+    [listed] = context.repository.count_due(PROGRESS, ALL, 0, END_OF_TIME + 1)
+    return context.repository.count(ENTRIES) > max(listed, PAGE)
 
 
 def _count_held(context: ControlContext) -> int:

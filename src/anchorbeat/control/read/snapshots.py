@@ -82,11 +82,11 @@ class Snapshot:
         if isinstance(entry, Damaged):
             self.problem = entry.problem
             return
-        # A one-off is still to come until it has been sent, even if its time has passed.
-        if entry.trigger.once and self.progress and after <= self.now:
-            after = min(after, self.progress.owed_after(entry))
         try:
             planned = entry.trigger.after(after)
+            # An entry's last runs are still to come until they have been sent, however late.
+            if planned is None and self.progress and after <= self.now:
+                planned = self.progress.first_owed(entry)
             # A one-off waits for the end of a pause. Other runs inside a pause are skipped.
             if pause is None or (pause.until and entry.trigger.once):
                 self.next_run = planned

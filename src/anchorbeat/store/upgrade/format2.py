@@ -8,6 +8,7 @@ A worker of this release may be writing to the ledgers already, so they are adde
 """
 
 import json
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,8 +17,20 @@ from anchorbeat.model.ledger import UNKNOWN_SKIP, Gap, Ledger
 from anchorbeat.model.pause import AFTER_FAILURES, Pauses
 from anchorbeat.model.record import Latest
 from anchorbeat.store.codec import UNREADABLE, instant
+from anchorbeat.store.drivers.base import END_OF_TIME
 from anchorbeat.store.repository import Repository, Transaction
-from anchorbeat.store.tables import ALL, ENTRIES, HISTORY, LATEST, LEDGERS, PAUSES
+from anchorbeat.store.tables import (
+    ALL,
+    ENTRIES,
+    HISTORY,
+    INBOX,
+    LATEST,
+    LEDGERS,
+    PAUSES,
+    PROGRESS,
+    Changed,
+    new_key,
+)
 from anchorbeat.store.upgrade import paging
 from anchorbeat.store.upgrade.paging import Stage, by_pages
 
@@ -32,10 +45,20 @@ def stages(repository: Repository) -> list[Stage]:
 
 
 def _entries(tx: Transaction, page: dict[str, str]) -> None:
-    """Write each entry again as it is, which makes the store index it for searching."""
+    """Write each entry again as it is, which makes the store index it for searching.
+
+    Format 2 listed an entry with no run left in no index. Only a leader can tell which those are,
+    so each is asked to look at all its entries again, when it has nothing to send.
+    """
     tx.will_read(ENTRIES, *page)
+    tx.will_read(PROGRESS, *page)
+    by_schedule = defaultdict[str, list[str]](list)
     for name in page:
         tx.put(ENTRIES, name, tx.get(ENTRIES, name))
+        if progress := tx.peek(PROGRESS, name):
+            by_schedule[progress.schedule].append(name)
+    for schedule, names in by_schedule.items():
+        tx.put(INBOX, new_key(), Changed(names, schedule, END_OF_TIME))
 
 
 def _pauses(tx: Transaction, page: dict[str, Pauses]) -> None:
