@@ -1,5 +1,6 @@
 """A trigger, an `is_due` or a lazy argument that is slow delays only its own entry."""
 
+from asyncio import CancelledError
 from datetime import timedelta
 from threading import Event, current_thread, main_thread
 from time import sleep
@@ -10,6 +11,7 @@ from celery.beat import BeatLazyFunc
 from celery.schedules import BaseSchedule
 
 from anchorbeat import every
+from anchorbeat.beat.chores import settler
 from anchorbeat.beat.threads import Threads
 from anchorbeat.declare import read_schedule
 from anchorbeat.model.message import SendError
@@ -85,6 +87,46 @@ def test_other_entries_are_on_time_and_the_slow_one_follows(kind):
         rig.clock.advance(SECOND // 10)
         rig.settle()
     assert len(rig.sent("slow")) == 1 and not gate.in_loop
+
+
+RAISING = {
+    **SLOW,
+    "when": lambda rig, code: every("hour", when=lambda run: code()),
+    "for_each": lambda rig, code: every("hour", for_each=lambda run: code()),
+}
+
+
+@pytest.mark.parametrize("error", [SystemExit, CancelledError])
+@pytest.mark.parametrize("kind", RAISING)
+def test_an_exit_in_user_code_is_reported_like_any_error(kind, error):
+    def code():
+        raise error("no settings")
+
+    rig = Rig("09:59:59")
+    replica = rig.start({"job": RAISING[kind](rig, code)}, offload=Threads().offload)
+    for _ in range(1000):
+        if rig.history("job"):
+            break
+        sleep(0.005)
+        rig.clock.advance(SECOND // 10)
+        rig.settle()
+    assert f"{error.__name__}: no settings" in rig.history("job")[0].detail and leads(replica)
+
+
+@pytest.mark.parametrize("error", [SystemExit, CancelledError])
+def test_a_trigger_that_has_exited_once_is_asked_again_by_the_settler(error):
+    errors = [error("no settings")]
+
+    def code():
+        if errors:
+            raise errors.pop()
+
+    rig = Rig("10:30")
+    context = rig.spawn({"job": every(Hourly(code))}, offload=Threads().offload).context
+    trigger = settler._with_timeout(context, context.declared["job"]).trigger
+    with pytest.raises(RuntimeError, match=f"{error.__name__}: no settings"):
+        trigger.after(rig.clock.now())
+    assert [trigger.after(rig.clock.now())] == instants("11:00")
 
 
 def test_the_publisher_gets_a_fresh_plain_value_for_each_message():

@@ -9,6 +9,7 @@ from threading import Event, Semaphore, Thread
 from typing import Any, Generic
 
 from anchorbeat.beat.context import Context
+from anchorbeat.model.message import describe_error
 from anchorbeat.model.stdlib import T
 from anchorbeat.triggers.instants import MINUTE
 
@@ -53,9 +54,17 @@ def _produce(values: Iterator[Any], ready: deque[Any], abandoned: Event) -> None
             else:
                 abandoned.wait(_REST_SECONDS)
     except BaseException as error:
-        ready.append(error if isinstance(error, Exception) else RuntimeError(error))
+        ready.append(as_ordinary(error))
     finally:
         getattr(values, "close", lambda: None)()
+
+
+def as_ordinary(error: BaseException) -> Exception:
+    """Make an error that user code raised in a helper thread safe to raise in another thread.
+
+    There a `SystemExit`, or asyncio's `CancelledError`, would pass every handler and end it.
+    """
+    return error if isinstance(error, Exception) else RuntimeError(describe_error(error))
 
 
 class _Pool:

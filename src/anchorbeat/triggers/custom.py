@@ -58,7 +58,11 @@ class _Asked(Series):
 
     def after(self, instant: int) -> int | None:
         asked = to_datetime(instant, self.zone)
-        answer = self.source.next_after(asked)
+        try:
+            answer = self.source.next_after(asked)
+        except SystemExit as error:
+            # Clients ask triggers too, and `schedule status` must not exit with the trigger's code.
+            raise RuntimeError(f"SystemExit: {error}") from error
         if answer is None:
             return None
         is_aware = isinstance(answer, datetime) and answer.utcoffset() is not None

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -6,6 +7,7 @@ from anchorbeat import at, cron, every
 from anchorbeat.control.context import ControlContext
 from anchorbeat.errors import InvalidSchedule
 from anchorbeat.store.tables import ENTRIES, HISTORY
+from tests.beat.test_slow_code import Hourly
 from tests.control.world import moment
 
 
@@ -102,6 +104,12 @@ def test_an_entry_is_not_finished_while_its_last_run_is_owed(world):
     assert (entry.state, entry.next_run) == ("active", moment("11:00"))
     world.start()
     assert world.schedule.get("ends").state == "finishing"
+
+
+def test_a_trigger_that_exits_is_broken_and_does_not_end_the_caller(world):
+    world.declare("exits", every(Hourly(lambda: sys.exit("no settings"))))
+    [entry] = world.schedule.list(state="broken")
+    assert "SystemExit: no settings" in entry.problem
 
 
 def test_states_and_counts(world):

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from anchorbeat.beat.chores import health
 from anchorbeat.beat.context import Context
+from anchorbeat.beat.threads import as_ordinary
 from anchorbeat.errors import StoreUnavailable
 from anchorbeat.model.entry import Entry, Polled, WrappedTrigger
 from anchorbeat.model.health import TROUBLES
@@ -362,8 +363,8 @@ class _Timed(WrappedTrigger):
         def ask() -> Iterator[None]:
             try:
                 answer.set_result(question())
-            except Exception as error:
-                answer.set_exception(error)
+            except BaseException as error:
+                answer.set_exception(as_ordinary(error))
             yield from ()
 
         job = self.context.offload(ask(), (_Timed, kind))
