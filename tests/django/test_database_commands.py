@@ -59,3 +59,17 @@ def test_either_of_two_roles_may_run_a_migrate_that_has_nothing_to_do(site, post
         for table in ("rows", "counts"):
             execute(f"ALTER TABLE anchorbeat_{table} OWNER TO {app}")
     assert "not checked" in site.configure(postgres_url, database={"USER": owner}).manage("migrate")
+
+
+def test_migrate_leaves_an_older_format_to_beat_without_a_word(site):
+    """A deploy migrates before it starts the new beat, so every upgrade comes this way."""
+    script = f"""{_COMMANDS}
+from anchorbeat.contrib.django import schedule
+from anchorbeat.store.tables import FORMATS
+run("migrate", verbosity=0)
+repository = schedule._context.repository
+repository.put_many(FORMATS, {{"format": "2"}})
+run("migrate", verbosity=0)
+print("Format", repository.get(FORMATS, "format"))
+"""
+    assert site.configure().python("-c", script).strip() == "Format 2"

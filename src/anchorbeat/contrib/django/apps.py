@@ -21,6 +21,7 @@ from anchorbeat.model.alerts import logger
 from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.message import describe_error
 from anchorbeat.store import upgrade
+from anchorbeat.store.tables import FORMATS
 
 _REMOTE = "use --remote."
 # A model of django-celery-beat -> the column by which a `PeriodicTask` depends on one of its rows.
@@ -73,10 +74,11 @@ def set_up_store(using: str, **_: Any) -> None:
     # django-tenants also migrates whenever a tenant is saved, perhaps in a transaction.
     if has_state and connection.vendor in isolation.VENDORS and connection.get_autocommit():
         try:
-            # The first read creates any table that is missing. An older format is left for beat to
-            # upgrade, as the older beat may still be running.
+            # The first read creates any table that is missing. A store that has a format is left as
+            # it is. A deploy migrates while the older beat still runs, and the new one upgrades it.
             repository = stores.open_repository(app, stores.open_on_django(app, using))
-            upgrade.ensure_current(repository, may_upgrade=False)
+            if repository.get(FORMATS, "format") is None:
+                upgrade.ensure_current(repository)
         except StoreUnavailable as error:
             # The role that migrates may have no rights to tables that the app's role has made.
             logger.warning("The schedule's store was not checked: %s", error)
