@@ -5,13 +5,17 @@ import multiprocessing
 import random
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
 
 import pytest
 from sqlalchemy import event
 
 from anchorbeat.app.stores import open_store
 from anchorbeat.store.drivers.base import Change, Table
+from anchorbeat.store.drivers.sql import database
 from tests.store.places import DURABLE, ENGINES, EVERY, before_statements, new_app, store_at
 from tests.store.rows import T, U, commit, get, plain, write
 
@@ -194,3 +198,41 @@ def test_an_open_transaction_holds_up_only_its_own_rows(empty_url, monkeypatch):
     rows = plain(dict.fromkeys(map(str, range(1, 5002)), "x"))
     assert commit(store, {T: {"fence": "1"}}, {U: rows})
     assert (during, other.count(U)) == ([2, True], 5002)
+
+
+def interrupt(store):
+    raise KeyboardInterrupt
+
+
+def use_the_store(store):
+    store.count(T)
+
+
+@pytest.mark.parametrize("handler", [interrupt, use_the_store])
+def test_a_signal_at_any_moment_of_a_call_blocks_no_later_one(tmp_path, handler):
+    """Python runs a signal's handler when a function starts, or when one in C has returned."""
+
+    def signal_at(moment):
+        store, moments = store_at(f"sqlite:///{tmp_path}/state.db"), count()
+        store.count(T)
+
+        def profile(frame, event, _):
+            if event in ("call", "c_return") and next(moments) == moment:
+                handler(store)
+
+        with suppress(KeyboardInterrupt):
+            sys.setprofile(profile)  # Python unsets it if it raises.
+            store.count(T)
+            sys.setprofile(None)
+        assert store.count(T) == 0
+        store.close()
+        assert not database._sqlite_work  # The next fork would wait for it.
+        return next(moments) > moment
+
+    def signal_at_each():
+        tried.append(next(moment for moment in count() if not signal_at(moment)))
+
+    tried, thread = [], threading.Thread(target=signal_at_each, daemon=True)
+    thread.start()
+    thread.join(30)
+    assert tried and tried[0] > 10

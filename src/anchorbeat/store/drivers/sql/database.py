@@ -2,7 +2,7 @@
 
 import _socket
 import os
-import queue
+import random
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -24,6 +24,8 @@ Resolve = Callable[[str], Path]
 
 # Seconds. Firewalls and load balancers forget quiet connections without telling either end.
 _LONGEST_IDLE = 60
+# Seconds. A caller that finds every connection in use looks again within this time.
+_LONGEST_REST = 0.05
 
 
 @dataclass(repr=False, eq=False)
@@ -102,7 +104,7 @@ class OwnDatabase(Database):
     def __post_init__(self) -> None:
         # A forked child gets a pool of its own. It also keeps its parent's, because closing those
         # connections would end them for the parent too.
-        self._pools: dict[int, queue.LifoQueue[_OwnSession]] = {}
+        self._pools: dict[int, list[_OwnSession]] = {}
         weakref.finalize(self, _close_pool, self._pools)
 
     def close(self) -> None:
@@ -114,10 +116,7 @@ class OwnDatabase(Database):
 
     def _attempt(self, work: Callable[[Session], Result]) -> Result:
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), self._new_pool())
-        try:
-            session = pool.get(timeout=TIMEOUT)
-        except queue.Empty:
-            raise TimeoutError(f"all {MOST_CONNECTIONS} connections are waiting") from None
+        session = _take_session(pool)
         try:
             started = time.monotonic()
             if session.driver and started - session.used_at < _LONGEST_IDLE:
@@ -131,7 +130,7 @@ class OwnDatabase(Database):
             session.close()
             return self._use(session, work)
         finally:
-            pool.put(session)
+            pool.append(session)
 
     def _use(self, session: "_OwnSession", work: Callable[[Session], Result]) -> Result:
         try:
@@ -145,12 +144,8 @@ class OwnDatabase(Database):
             session.close()  # This rolls back, without waiting for a reply.
             raise
 
-    def _new_pool(self) -> "queue.LifoQueue[_OwnSession]":
-        """The session that was used last is lent first, so the others connect only if need be."""
-        pool: queue.LifoQueue[_OwnSession] = queue.LifoQueue()
-        for _ in range(MOST_CONNECTIONS):
-            pool.put(_OwnSession(self.dialect))
-        return pool
+    def _new_pool(self) -> "list[_OwnSession]":
+        return [_OwnSession(self.dialect) for _ in range(MOST_CONNECTIONS)]
 
 
 def sqlite_file(name: str, resolve: Resolve, *, is_uri: bool) -> str:
@@ -232,12 +227,28 @@ class _OwnSession(Session):
         return rows
 
 
-def _close_pool(pools: "dict[int, queue.LifoQueue[_OwnSession]]") -> None:
+def _take_session(pool: list[_OwnSession]) -> _OwnSession:
+    """Take the session that was used last, so that the others connect only if need be.
+
+    A pool is a plain list, whose `pop` and `append` need no lock. A signal's handler can run at
+    almost any moment, and may raise or use the store itself. If that happened while its thread
+    held the lock of a `queue.Queue`, every later call would wait for ever.
+    """
+    give_up = time.monotonic() + TIMEOUT
+    while time.monotonic() < give_up:
+        with suppress(IndexError):
+            return pool.pop()
+        # The rest is random, or callers that came together would all look again together.
+        time.sleep(random.uniform(0, _LONGEST_REST))
+    raise TimeoutError(f"all {MOST_CONNECTIONS} connections are waiting")
+
+
+def _close_pool(pools: dict[int, list[_OwnSession]]) -> None:
     """Close the connections of this process that no thread is using."""
-    with ExitStack() as taken, suppress(KeyError, queue.Empty):
+    with ExitStack() as taken, suppress(LookupError):
         while True:
-            session = pools[os.getpid()].get_nowait()
-            taken.callback(pools[os.getpid()].put, session)
+            session = pools[os.getpid()].pop()
+            taken.callback(pools[os.getpid()].append, session)
             session.close()
 
 
@@ -269,15 +280,17 @@ def _watchdog(deadlines: dict[Any, float]) -> None:
 # SQLite keeps a table of its file locks in the process's memory. A pool process that is forked in
 # the middle of our statement inherits that table, and finds the database locked for as long as it
 # lives. So a fork waits for the work that is going on, and no new work begins until it is done.
-_forking = unpatched("_thread", "allocate_lock")()
+# The lock is reentrant because a signal's handler may use the store while its thread holds it.
+_forking = unpatched("_thread", "RLock")()
 _sqlite_work: set[object] = set()
 
 
 @contextmanager
 def _no_fork() -> Iterator[None]:
-    with _forking:
-        _sqlite_work.add(work := object())
+    work = object()
     try:
+        with _forking:
+            _sqlite_work.add(work)
         yield
     finally:
         _sqlite_work.discard(work)
