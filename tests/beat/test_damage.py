@@ -132,6 +132,20 @@ def test_after_a_rollback_what_is_listed_is_what_runs(caplog):
     assert line.levelname == "ERROR"
 
 
+def test_a_run_whose_record_a_rollback_has_lost_still_starts_after_a_second_rollback():
+    rig = Rig("09:59")
+    rig.worker.is_behind = True
+    rig.start({"job": every("hour")})
+    for lost_at, noticed_by in (("10:00:05", "10:01"), ("10:02", "10:03")):
+        snapshot = rig.rows()
+        rig.run_until(lost_at)
+        rig.restore(snapshot)
+        rig.run_until(noticed_by)
+    rig.worker.is_behind = False
+    rig.run_until("10:05")
+    assert rig.executed("job") == instants("10:00")
+
+
 def test_a_garbled_stored_entry_is_reported_and_the_others_run(caplog):
     rig = Rig("09:55")
     for name in ("bad", "good"):

@@ -1,6 +1,7 @@
 """A share of the seeded histories, and the broken products that they must expose."""
 
-from collections import Counter
+import subprocess
+import sys
 from dataclasses import replace
 
 from anchorbeat.beat.dispatcher import Dispatcher
@@ -48,15 +49,17 @@ def upset_workers_often(monkeypatch, how):
     monkeypatch.setattr(apps, "OVERLAPS", ["allow"])
 
 
-def test_the_promises_hold():
-    """Forty histories, and as many more as it takes for each kind of trouble to come up."""
-    seen = Counter()
-    for seed in range(500):
-        seen += simulate(seed)
-        if seed >= 39 and seen.keys() >= TROUBLES:
-            break
-    assert seen.keys() >= TROUBLES
-    assert seen["execution"] > 400
+def test_the_promises_hold_in_a_few_histories():
+    assert sum(simulate(seed)["execution"] for seed in range(8)) > 50
+
+
+def test_the_promises_hold_in_a_hundred_histories_with_every_kind_of_trouble(pytestconfig):
+    command = [sys.executable, "-m", "tests.simulation", "--histories=100", "--jobs=1"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    summary, *counts = done.stdout.splitlines()
+    assert summary.startswith("100 of 100 histories")
+    assert {line.split(maxsplit=1)[1] for line in counts} >= TROUBLES
 
 
 def test_a_seed_always_gives_the_same_history():

@@ -31,6 +31,7 @@ from anchorbeat.store.tables import (
     META,
     STANDBYS,
     WOUND_UP,
+    Meta,
 )
 from anchorbeat.triggers.instants import MINUTE, SECOND, to_datetime
 
@@ -38,6 +39,8 @@ from anchorbeat.triggers.instants import MINUTE, SECOND, to_datetime
 _LONGEST_FAILOVER = 2 * MINUTE
 # A rolling deploy leaves the leader with other code than a standby's for less than this.
 _LONGEST_ROLLOUT = 5 * MINUTE
+# So many spans of lost writes are remembered.
+_MOST_LOSSES = 100
 
 
 class Elector:
@@ -321,7 +324,6 @@ def _copy_hold(context: Context, now: int) -> Hold | None:
 def _note_lost_records(tx: Transaction, after: int, until: int) -> None:
     """Tell workers that a message sent in a span may be a real run although it has no record."""
     if meta := tx.get(META, "store"):
-        # The leaders of several schedules may each find out about the same loss. If the span on
-        # record overlaps this one, the two are joined.
-        after = min(after, meta.lost_after) if meta.lost_until > after else after
-        tx.put(META, "store", meta._replace(lost_after=after, lost_until=until))
+        # Each leader that finds out about a loss adds its own span, and there may be a second loss.
+        earlier = meta.losses[-_MOST_LOSSES:]
+        tx.put(META, "store", Meta(meta.identity, meta.forgotten, after, until, earlier))

@@ -80,7 +80,12 @@ class History:
         outcome = Outcome.of_record(key, record)
         if key.part:
             self.fresh_items.append((key.item_part(record), record.item, outcome))
-            whole = self.find(key.position, key.request) or Outcome.of(
+            whole = self.find(key.position, key.request)
+            # An item that was given up has turned up after its run has left the history. A new line
+            # would have the state of this item alone, and so hide the others' failures.
+            if whole is None and record.recorded_as:
+                return
+            whole = whole or Outcome.of(
                 *(key.name, record.kind, outcome.last, record.sent_at),
                 state="queued",
                 position=key.position,
