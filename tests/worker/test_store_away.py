@@ -47,12 +47,13 @@ def test_other_tasks_pass_while_the_store_is_away_and_it_may_return_slow(
         project.wait_for_notes("ordinary")
         assert not project.notes("scheduled")
 
+        # A slow store is waited for, so an ordinary task now takes its turn behind the runs.
         store.restore()
         store.delay(0.6)
         sender.app.send_task("work", ["ordinary"], ignore_result=True)
-        project.wait_for_notes("ordinary", 2)
         project.wait_for_notes("scheduled")
         store.restore()
+        project.wait_for_notes("ordinary", 2)
         assert_each_ran_once(project, sender, 50)
         worker.terminate()
         assert worker.wait(30) == 0
