@@ -3,6 +3,7 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
 
@@ -122,6 +123,13 @@ def test_a_task_does_not_outwait_its_patience_for_a_free_connection():
             other_tasks.enter_context(connection.lock)
         asking = pool.submit(channel.send, listener.address, "may I?", 0.01, has_reply=True)
         assert asking.result(10) is None
+
+
+def test_the_waits_for_a_free_connection_and_for_the_reply_share_its_patience(monkeypatch):
+    busy = Mock(**{"lock.locked.return_value": True})
+    monkeypatch.setattr(channel, "_connections", lambda address: [busy])
+    channel.send(("", b""), "may I?", 10, has_reply=True)
+    assert busy.lock.acquire.call_args.kwargs["timeout"] + busy.exchange.call_args.args[1] == 10
 
 
 def test_over_tcp_a_request_to_start_does_not_wait_behind_the_last_ending(monkeypatch):

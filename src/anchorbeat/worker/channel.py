@@ -103,6 +103,7 @@ def send(address: Address, message: Any, seconds: float, *, has_reply: bool = Fa
             break
     else:
         connection = secrets.choice(connections)
+        seconds /= 2  # It waits for its turn and then for the reply, within one time limit.
     # The task that has this connection may have a much longer time limit, and so more patience.
     # An ending waits for its turn however long that takes, since it cannot be sent again.
     if not connection.lock.acquire(timeout=seconds if has_reply else -1):
