@@ -1,11 +1,8 @@
 import json
-from threading import current_thread
 
 import click
-import pytest
 
 from anchorbeat import every
-from anchorbeat.control.context import ControlContext
 from anchorbeat.runs.gate import Gate
 
 
@@ -46,22 +43,6 @@ def test_a_long_list_is_printed_before_it_has_all_been_read(world, cli, monkeypa
     events.clear()
     assert [line.split("  ")[0] for line in cli("list").splitlines()[1:]] == names
     assert "wr" in "".join(events)
-
-
-@pytest.mark.parametrize(
-    ("entries", "filters"), [(3, []), (2100, ["--state", "active"]), (2100, ["--task", "t"])]
-)
-def test_a_short_or_filtered_list_is_read_in_the_main_thread(
-    world, cli, monkeypatch, entries, filters
-):
-    """Only there can a task module set a signal's handler, and Ctrl-C end a long search."""
-    world.schedule.add_many((f"e{n}", "t", every(60)) for n in range(entries))
-    threads, load = set(), ControlContext.load
-    monkeypatch.setattr(
-        ControlContext, "load", lambda *row: threads.add(current_thread()) or load(*row)
-    )
-    assert len(cli("list", *filters).splitlines()) == 1 + entries
-    assert threads == {current_thread()}
 
 
 def test_list_filters_by_task_and_show_obeys_celerys_masks(world, cli):

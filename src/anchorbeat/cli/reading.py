@@ -20,7 +20,6 @@ from anchorbeat.cli.command import (
     warn,
 )
 from anchorbeat.control import Schedule
-from anchorbeat.control.context import PAGE
 from anchorbeat.control.formatting import clock_time, counted, dated, distance, some_of, span
 from anchorbeat.control.read.explaining import hold_in_words, since_and_why
 from anchorbeat.control.read.listing import Filter
@@ -29,7 +28,6 @@ from anchorbeat.control.views import EntryView, Health, OutcomeView, ScheduleSta
 from anchorbeat.declare.recurrence import Recurrence
 from anchorbeat.model.entry import Entry
 from anchorbeat.model.masking import with_masked_signatures
-from anchorbeat.model.stdlib import read_ahead
 from anchorbeat.triggers import duration, rule_from_text
 from anchorbeat.triggers.instants import SECOND, to_datetime
 
@@ -67,12 +65,10 @@ def list_(
     # Without a limit there may be millions, so they are printed as they are read.
     found = schedule._matching(chosen, after, limit, at)
     page = [*found] if limit else []
-    # A filter may go through the whole store for one batch, and Ctrl-C cannot stop another thread.
-    is_filtered = chosen.health or chosen.state or chosen.query.needles
     hides_some = not (chosen.finished or chosen.health or chosen.state)
     print_table(
         ("NAME", "TRIGGER", "NEXT RUN", "", "LAST RUN", "HEALTH", "DESCRIPTION"),
-        (_list_row(e, now) for e in page or (found if is_filtered else read_ahead(found, PAGE))),
+        (_list_row(e, now) for e in page or found),
         shorten={"NAME", "TRIGGER", "DESCRIPTION"},
         if_empty="No entries. --all includes finished ones." if hides_some else "No entries.",
     )

@@ -3,7 +3,6 @@
 import importlib
 import sys
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -28,20 +27,6 @@ def sized_batches(sized: Iterable[tuple[T, int]], most: int, room: int) -> Itera
             batch, total = [], 0
     if batch:
         yield batch
-
-
-def read_ahead(items: Iterator[T], size: int) -> Iterator[T]:
-    """Yield the same items, while a thread fetches the next batch of them from a server.
-
-    The caller's own thread fetches the first batch, so a few items need no second connection. A
-    caller that stops early has to wait for the batch that is being fetched.
-    """
-    batch = list(islice(items, size))
-    with ThreadPoolExecutor(1) as thread:
-        while batch:
-            coming = thread.submit(list, islice(items, size))
-            yield from batch
-            batch = coming.result()
 
 
 def unpatched(module: str, name: str) -> Any:
