@@ -87,28 +87,26 @@ def remove(context: ControlContext, names: Sequence[str], version: str | None) -
         for codec in (ENTRIES, PROGRESS, DECLARED):
             tx.will_read(codec, *map(entry_name, names))
         tx.will_read(HOLDS, *(hold_key(name, is_exact=True) for name in names))
-        notices = Notices(of_removals=True)
-        removed = [name for name in names if delete(tx, name, notices)]
+        notices, removed = Notices(of_removals=True), []
+        for name in names:
+            _refuse_stale(context, tx, name, version)
+            text, known = tx.get(ENTRIES, name), tx.peek(DECLARED, name)
+            is_in_code = known.left_at is None if known else name in context.names_imported()
+            if text is None:
+                if is_in_code:
+                    raise declared_in_code(name, "removed")
+                continue
+            context.refuse_if_mirrored(name, text)
+            tx.put(ENTRIES, name, None)
+            if not is_in_code:  # Where the code has taken the name over, the pause is its entry's.
+                tx.put(PAUSES, name, None)
+                move_hold(context, tx, name, None)
+            entry, progress = context.load(name, text), tx.peek(PROGRESS, name)
+            schedule = entry.policy.schedule if isinstance(entry, Entry) else DEFAULT_SCHEDULE
+            notices.changed(name, schedule, progress.schedule if progress else schedule)
+            removed.append(name)
         notices.post(tx)
         return removed
-
-    def delete(tx: Transaction, name: str, notices: Notices) -> bool:
-        _refuse_stale(context, tx, name, version)
-        text, known = tx.get(ENTRIES, name), tx.peek(DECLARED, name)
-        is_in_code = known.left_at is None if known else name in context.names_imported()
-        if text is None:
-            if is_in_code:
-                raise declared_in_code(name, "removed")
-            return False
-        context.refuse_if_mirrored(name, text)
-        tx.put(ENTRIES, name, None)
-        if not is_in_code:  # Where the code has taken the name over, the pause is its entry's.
-            tx.put(PAUSES, name, None)
-            move_hold(context, tx, name, None)
-        entry, progress = context.load(name, text), tx.peek(PROGRESS, name)
-        schedule = entry.policy.schedule if isinstance(entry, Entry) else DEFAULT_SCHEDULE
-        notices.changed(name, schedule, progress.schedule if progress else schedule)
-        return True
 
     removed = context.transact(job)
     # Until the caller's own transaction has committed, workers could not use rows that the

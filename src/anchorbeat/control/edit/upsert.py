@@ -6,10 +6,11 @@ is none. So it may stay open in a user's own transaction without making beat wai
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from anchorbeat.control.context import ControlContext
-from anchorbeat.control.edit.pausing import Notices, move_hold
+from anchorbeat.control.edit.pausing import Amend, Notices, amend_pauses, move_hold
 from anchorbeat.control.edit.validation import ValidEntry
 from anchorbeat.control.views import Effect
 from anchorbeat.declare.stored import (
@@ -52,7 +53,19 @@ def upsert(context: ControlContext, entries: Sequence[ValidEntry], tx: Transacti
     job = _Upsert(context, tx)
     effects = list(map(job.store, entries))
     job.notices.post(tx)
-    return effects
+    now = context.clock.now()
+    pause, resume = partial(with_pause, Pause(now), now), partial(without_pause, now)
+    # A one-off that has had its run, or is too old, has not been stored and so gets no pause.
+    amends: dict[str, Amend] = {
+        each.entry.name: pause if each.paused else resume
+        for each in entries
+        if each.paused is not None and tx.get(ENTRIES, each.entry.name) is not None
+    }
+    changed = set(amend_pauses(context, amends, tx, must_exist=False))
+    return [
+        "updated" if effect == "unchanged" and each.entry.name in changed else effect
+        for each, effect in zip(entries, effects, strict=True)
+    ]
 
 
 def declared_in_code(name: str, verb: str) -> InvalidSchedule:
@@ -69,18 +82,6 @@ class _Upsert:
         self._zones = zones_in_use(context.zone)
 
     def store(self, valid: ValidEntry) -> Effect:
-        effect, entry = self._define(valid), valid.entry
-        if valid.paused is None or self._tx.get(ENTRIES, entry.name) is None:
-            return effect
-        now, pauses = self._now, self._tx.get(PAUSES, entry.name) or ()
-        wanted = with_pause(Pause(now), now, pauses) if valid.paused else without_pause(now, pauses)
-        if wanted is None:
-            return effect
-        self._tx.put(PAUSES, entry.name, wanted)
-        self.notices.changed(entry.name, entry.policy.schedule)
-        return "updated" if effect == "unchanged" else effect
-
-    def _define(self, valid: ValidEntry) -> Effect:
         entry = valid.entry
         # The entry takes the place of one that has its name, or else of one with its earlier name.
         for name in filter(None, (entry.name, entry.policy.renamed_from)):
