@@ -125,8 +125,7 @@ class Dispatcher:
         self._adopt([name for name in names if name in context.declared], now)
         entries.reload(list(names), now)
         entries.reload([name for name in indexed if name not in names], now, is_indexed=True)
-        for key in taken:
-            self._checkpointer.writes.put(INBOX, key, None)
+        self._checkpointer.writes.put_many(INBOX, dict.fromkeys(taken))
         self._save(now)
         return len(taken) < len(items) or len(items) == _INBOX_ITEMS
 

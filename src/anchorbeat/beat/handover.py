@@ -177,8 +177,7 @@ def forget(context: Context, names: Sequence[str], inbox_key: str, now: int) -> 
 def _forget(
     context: Context, names: Sequence[str], inbox_key: str, now: int, tx: Transaction
 ) -> None:
-    for codec in (HISTORY, ENTRIES, DEADLINES, PROGRESS):
-        tx.will_read(codec, *names)
+    tx.will_read_from([HISTORY, ENTRIES, DEADLINES, PROGRESS], names)
     tx.will_read(LEDGERS, *((name, "") for name in names))
     for name in names if tx.get(INBOX, inbox_key) else ():
         history, successor = tx.get(HISTORY, name), context.entry(name, tx.peek(ENTRIES, name))

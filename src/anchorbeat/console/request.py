@@ -153,9 +153,7 @@ def act_once(request: Request, act: Callable[[], Receipt]) -> tuple[str, Receipt
     def claim(tx: Transaction) -> bool:
         if tx.get(RECEIPTS, key):
             return False
-        tx.put(RECEIPTS, key, json.dumps(_UNFINISHED))
-        for old in expired:
-            tx.put(RECEIPTS, old, None)
+        tx.put_many(RECEIPTS, dict.fromkeys(expired) | {key: json.dumps(_UNFINISHED)})
         return True
 
     if not repository.transact(claim):

@@ -7,7 +7,7 @@ effects. In return, many transactions can share each round trip.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -88,6 +88,11 @@ class Writes:
         row = None if value is None else codec.dump(value)
         self.change.put.setdefault(codec.table, {})[codec.key_text(key)] = row
 
+    def put_many(self, codec: Codec[K, V], rows: Mapping[K, V | None]) -> None:
+        """Write several rows of a table. Those whose value is None are deleted."""
+        for key, value in rows.items():
+            self.put(codec, key, value)
+
     def delete(self, key: K, *codecs: Codec[K, Any]) -> None:
         """Delete a key's row in each of several tables."""
         for codec in codecs:
@@ -113,6 +118,11 @@ class Transaction(Writes):
         if missing := set(map(codec.key_text, keys)).difference(self.cache.bodies[codec.table]):
             self.cache.wanted[codec.table] |= missing
             self.is_lacking = True
+
+    def will_read_from(self, codecs: Iterable[Codec[K, Any]], keys: Collection[K]) -> None:
+        """As `will_read`, for the same keys in several tables."""
+        for codec in codecs:
+            self.will_read(codec, *keys)
 
     def read_afterwards(self, codec: Codec[K, Any], key: K) -> None:
         """Have a row read into the cache in the round trip that commits."""
@@ -295,8 +305,7 @@ class Repository:
     def put_many(self, codec: Codec[K, V], rows: Mapping[K, V | None]) -> None:
         """Write or delete rows in one commit, whatever they hold now."""
         writes = Writes()
-        for key, value in rows.items():
-            writes.put(codec, key, value)
+        writes.put_many(codec, rows)
         self.commit(writes)
 
     def commit(self, writes: Writes) -> bool:

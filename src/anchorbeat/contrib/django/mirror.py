@@ -127,8 +127,7 @@ class Batch:
                 tx.put(ENTRIES, name, stamped(valid.dumped, read_row(text)["since"], born=born))
         amends = {name: partial(self._pauses, name, at) for name, at in self._enabled_at.items()}
         amend_pauses(self._context, amends, tx, must_exist=False)
-        for pk in (*self.records, *self._deleted):
-            tx.put(MIRRORED, pk, self.records.get(pk))
+        tx.put_many(MIRRORED, dict.fromkeys(self._deleted) | self.records)
 
     def _remove(self, name: str) -> None:
         """Unlike `Schedule.remove`, this cancels no run that has been sent.

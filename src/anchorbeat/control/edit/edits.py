@@ -67,8 +67,7 @@ def update(
     version: str | None,
     tx: Transaction,
 ) -> Effect:
-    for codec in (PAUSES, PROGRESS, DECLARED):
-        tx.will_read(codec, name)
+    tx.will_read_from([PAUSES, PROGRESS, DECLARED], [name])
     text = tx.get(ENTRIES, name)
     _refuse_stale(context, tx, name, version)
     if text is not None:
@@ -84,8 +83,7 @@ def remove(context: ControlContext, names: Sequence[str], version: str | None) -
     """
 
     def job(tx: Transaction) -> list[str]:
-        for codec in (ENTRIES, PROGRESS, DECLARED):
-            tx.will_read(codec, *map(entry_name, names))
+        tx.will_read_from([ENTRIES, PROGRESS, DECLARED], [*map(entry_name, names)])
         tx.will_read(HOLDS, *(hold_key(name, is_exact=True) for name in names))
         notices, removed = Notices(of_removals=True), []
         for name in names:

@@ -188,8 +188,7 @@ def amend_pauses(
     An entry is looked for in the store before the code. So an operator can pause it even while a
     bad deploy keeps the task modules from being imported.
     """
-    for codec in (ENTRIES, PAUSES, DECLARED, PROGRESS):
-        tx.will_read(codec, *amends)
+    tx.will_read_from([ENTRIES, PAUSES, DECLARED, PROGRESS], amends)
     notices, changed, now = Notices(), [], context.now()
     for name, amend in amends.items():
         text, known = tx.get(ENTRIES, name), tx.peek(DECLARED, name)

@@ -47,8 +47,7 @@ _MOST_EARLIER = 50
 def upsert(context: ControlContext, entries: Sequence[ValidEntry], tx: Transaction) -> list[Effect]:
     earlier = [old for each in entries if (old := each.entry.policy.renamed_from)]
     names = [each.entry.name for each in entries] + earlier
-    for codec in (ENTRIES, PROGRESS, DECLARED, PAUSES):
-        tx.will_read(codec, *names)
+    tx.will_read_from([ENTRIES, PROGRESS, DECLARED, PAUSES], names)
     tx.will_read(HOLDS, *(hold_key(old, is_exact=True) for old in earlier))
     job = _Upsert(context, tx)
     effects = list(map(job.store, entries))

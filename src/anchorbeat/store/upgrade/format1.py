@@ -26,14 +26,14 @@ from anchorbeat.model.coordination import Checkpoint, Lease
 from anchorbeat.model.declared import ROLLOUT, DeclaredEntry
 from anchorbeat.model.entry import DEFAULT_SCHEDULE, Entry
 from anchorbeat.model.history import History
-from anchorbeat.model.outcome import SENT, Outcome
+from anchorbeat.model.outcome import BY_WORKER, SENT, Outcome
 from anchorbeat.model.pause import Pause
 from anchorbeat.model.progress import Progress
 from anchorbeat.model.record import Instant
 from anchorbeat.model.stdlib import T, batches
 from anchorbeat.store import tables
 from anchorbeat.store.codec import Codec, instant, optional_instant, text_table
-from anchorbeat.store.drivers.base import END_OF_TIME, Change, Table
+from anchorbeat.store.drivers.base import END_OF_TIME, Table
 from anchorbeat.store.repository import Repository, Writes
 from anchorbeat.store.upgrade import paging
 from anchorbeat.store.upgrade.paging import Stage, by_pages
@@ -185,7 +185,7 @@ def _last_planned(history: History) -> int | None:
     """Return the newest run that the scheduler has sent or skipped."""
     sent = (each.last for each in history.sent if each.kind == "sent")
     # A worker may also have skipped a run that was sent by hand.
-    skipped = (o.last for o in history.others if o.is_skip and o.detail != "by the worker")
+    skipped = (o.last for o in history.others if o.is_skip and o.detail != BY_WORKER)
     return max([*sent, *skipped], default=None)
 
 
@@ -243,8 +243,7 @@ class Converter:
         self._entries(writes, found)
 
     def _pauses(self, writes: Writes, page: dict[str, Pause]) -> None:
-        for name, pause in page.items():
-            writes.put(tables.PAUSES, name, (pause,))
+        writes.put_many(tables.PAUSES, {name: (pause,) for name, pause in page.items()})
 
     def _entries(self, writes: Writes, page: dict[str, Definition]) -> None:
         """Give entries their history and their progress."""
@@ -296,8 +295,7 @@ class Converter:
         parts += [(tables.FORMATS, prefix) for prefix in ("folded", "stored:", "schedule:")]
         for codec, prefix in parts:
             for rows in batches(self._repository.scan(codec, prefix=prefix), paging.ROWS_AT_ONCE):
-                deletion = Change(put={codec.table: {key: None for key, _ in rows}})
-                self._repository.store.apply([deletion], {})
+                self._repository.put_many(codec, {key: None for key, _ in rows})
         self._repository.store.drop_format1([_CHANGES.table.name, _JOURNAL.table.name])
 
     def _names(self, table: str, prefix: str) -> list[str]:

@@ -50,8 +50,7 @@ def _entries(tx: Transaction, page: dict[str, str]) -> None:
     Format 2 listed an entry with no run left in no index. Only a leader can tell which those are,
     so each is asked to look at all its entries again, when it has nothing to send.
     """
-    tx.will_read(ENTRIES, *page)
-    tx.will_read(PROGRESS, *page)
+    tx.will_read_from([ENTRIES, PROGRESS], page)
     by_schedule = defaultdict[str, list[str]](list)
     for name in page:
         tx.put(ENTRIES, name, tx.get(ENTRIES, name))
