@@ -71,6 +71,9 @@ class Context:
     memory: int = 7 * DAY
     # How far ahead entries are loaded.
     lookahead: int = 30 * SECOND
+    # Given the time of a tick, returns the instant by which a run's lateness is judged. The test
+    # kit passes days in one tick, and a run that fell due during those days is not late.
+    watching_since: Callable[[int], int] = lambda now: now
     # Runs an iterator away from the loop, yielding None while its next value is not ready.
     # Jobs of one kind share threads. By default they run in the loop, as the test kit wants.
     offload: Callable[[Iterator[Any], Hashable], Iterator[Any]] = lambda values, kind: values

@@ -141,7 +141,7 @@ class Dispatcher:
         """Take a batch of runs off the timetable, and return those that can simply be sent."""
         entries, messages = self.entries, list[OutgoingMessage]()
         loaded, holds = entries.loaded, entries.holds
-        watched = self._context.clock.watching_since(now)
+        watched = self._context.watching_since(now)
         for due, name, planned in islice(entries.timetable.take(now), BATCH):
             one = loaded[name]
             entry, progress, late = one.entry, one.progress, watched - due

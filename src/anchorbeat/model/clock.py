@@ -23,10 +23,6 @@ class Clock:
     def uptime(self) -> int:
         return time.monotonic_ns() // 1000
 
-    def watching_since(self, now: int) -> int:
-        """Return the instant from which a run counts as on time. The test kit takes long steps."""
-        return now
-
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
@@ -59,9 +55,6 @@ class StoreClock(Clock):
 
     def uptime(self) -> int:
         return self._own.uptime()
-
-    def watching_since(self, now: int) -> int:
-        return self._own.watching_since(now)
 
     def sleep(self, seconds: float) -> None:
         self._own.sleep(seconds)

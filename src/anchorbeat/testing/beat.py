@@ -1,46 +1,24 @@
 """The real engine, in long strides from one instant at which something happens to the next."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from anchorbeat.beat.context import Context
 from anchorbeat.beat.replica import Replica
 from anchorbeat.beat.working_set import WorkingSet
-from anchorbeat.model.clock import Clock
 from anchorbeat.model.pause import in_force
 from anchorbeat.store.codec import Codec
 from anchorbeat.store.tables import ALL, DEADLINES, INBOX, NOTES, PAUSES
-from anchorbeat.testing.worker import TimelineWorker
+from anchorbeat.testing.worker import StridingClock, TimelineWorker
 from anchorbeat.triggers.instants import DAY
 
 # Every entry stays in memory, where the time of its next run can be seen.
 _LOOKAHEAD = 500 * 365 * DAY
 
 
-class StridingClock(Clock):
-    """Moves in long strides, and has the engine treat each as time that it spent awake."""
-
-    def __init__(self, now: int, wait_for_worker: Callable[[], None]) -> None:
-        self.stride_began = self.instant = now
-        self._wait_for_worker = wait_for_worker
-
-    def sleep(self, seconds: float) -> None:
-        """A client sleeps only until a run has ended, so the timeline goes straight on to that."""
-        self._wait_for_worker()
-
-    def now(self) -> int:
-        return self.instant
-
-    def uptime(self) -> int:
-        return self.instant
-
-    def watching_since(self, now: int) -> int:
-        return self.stride_began
-
-
 class StridingBeat:
     def __init__(self, context: Context, clock: StridingClock, worker: TimelineWorker) -> None:
-        context.lookahead = _LOOKAHEAD
+        context.lookahead, context.watching_since = _LOOKAHEAD, clock.watching_since
         self.replica, self._repository = Replica(context), context.repository
         self._clock, self._worker = clock, worker
         # The entries at each of whose runs the clock stops.

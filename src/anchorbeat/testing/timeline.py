@@ -16,9 +16,9 @@ from anchorbeat.model.message import describe_error
 from anchorbeat.service.runtime import engine_context
 from anchorbeat.settings import Settings, app_zone
 from anchorbeat.store.drivers.memory import MemoryStore
-from anchorbeat.testing.beat import StridingBeat, StridingClock
+from anchorbeat.testing.beat import StridingBeat
 from anchorbeat.testing.runs import SentRun, Skip
-from anchorbeat.testing.worker import Failure, TimelineWorker
+from anchorbeat.testing.worker import Failure, StridingClock, TimelineWorker
 from anchorbeat.triggers import duration, every_rule
 from anchorbeat.triggers.datetimes import read_end, read_instant
 from anchorbeat.triggers.instants import to_datetime
@@ -119,8 +119,7 @@ class Timeline:
     def _check_durations(self) -> None:
         """A key that matches nothing is a typo, or is for an entry that the test adds later."""
         in_use = {name for entry in self.schedule.scan() for name in (entry.name, entry.task)}
-        self._unmatched -= in_use | self._app.tasks.keys()
-        for key in sorted(self._unmatched):
+        for key in sorted(self._unmatched - in_use - self._app.tasks.keys()):
             problem = f"durations has {shown(key)}, which names no entry or task."
             if meant := suggestion(key, sorted(in_use - self._worker.durations.keys())):
                 raise UnknownEntry(problem + meant)

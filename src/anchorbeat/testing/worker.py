@@ -1,4 +1,7 @@
-"""A worker that makes the real decisions, about tasks that only take time and may fail."""
+"""A worker that makes the real decisions, about tasks that only take time and may fail.
+
+The clock that it shares with the timeline's beat is here too.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +31,27 @@ _QUEUE = "celery"
 _TIMINGS = Timings(heartbeat=END_OF_TIME, ask_again=0, look_for_cancels=0, longest_wait=END_OF_TIME)
 
 
+class StridingClock(Clock):
+    """Moves in long strides, and has the engine treat each as time that it spent awake."""
+
+    def __init__(self, now: int, wait_for_worker: Callable[[], None]) -> None:
+        self.stride_began = self.instant = now
+        self._wait_for_worker = wait_for_worker
+
+    def sleep(self, seconds: float) -> None:
+        """A client sleeps only until a run has ended, so the timeline goes straight on to that."""
+        self._wait_for_worker()
+
+    def now(self) -> int:
+        return self.instant
+
+    def uptime(self) -> int:
+        return self.instant
+
+    def watching_since(self, now: int) -> int:
+        return self.stride_began
+
+
 @dataclass(slots=True)
 class Failure:
     """Which of an entry's runs are still to fail."""
@@ -52,7 +76,7 @@ class TimelineWorker:
     def __init__(
         self,
         repository: Repository,
-        clock: Clock,
+        clock: StridingClock,
         settings: Settings,
         durations: Mapping[str, int],
     ) -> None:
@@ -92,7 +116,7 @@ class TimelineWorker:
     def publish(
         self, messages: Sequence[OutgoingMessage], store: str, now: int
     ) -> list[str | SendError]:
-        self._store, began = store, self._clock.watching_since(now)
+        self._store, began = store, self._clock.stride_began
         is_eventful = cache(self.is_eventful)
         for message in messages:
             entry, sent_at = message.entry, now
