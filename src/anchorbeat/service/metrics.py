@@ -1,8 +1,9 @@
 """A replica's state, for Prometheus. No label names an entry, so the series stay few."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from threading import Thread
 from time import sleep
 from typing import get_args
@@ -58,7 +59,6 @@ class ReplicaCollector(Collector):
         self._replica, self._context = replica, replica.context
         # What `count` last read from the store.
         self._counted: list[Metric] = []
-        self._unfinished: Unfinished | None = None
         self._durations = Histogram(
             "anchorbeat_run_duration_seconds",
             "From a run's start to its end",
@@ -89,6 +89,7 @@ class ReplicaCollector(Collector):
             if reached := elector.dispatcher and elector.dispatcher.reached:
                 for listed_in in (index("next", name), index("waiting", name)):
                     backlog[name] += repository.count_due(PROGRESS, listed_in, 0, reached + 1)[0]
+        now = self._context.clock.now()
         self._counted = [
             _gauge(
                 "entries", "Entries in the schedule", {name: entries[name] for name in electors}
@@ -100,36 +101,38 @@ class ReplicaCollector(Collector):
                 "Entries, of all schedules, whose latest finished run failed",
                 repository.count(FAILING),
             ),
+            *_unfinished_metrics(count_unfinished(repository, now, repository.now()), now),
         ]
-        self._unfinished = count_unfinished(repository, self._context.clock.now(), repository.now())
 
     def collect(self) -> Iterator[Metric]:
         context, electors = self._context, self._replica.electors.copy()
-        now = context.clock.now()
-        runs = _counter("runs", "Messages sent and runs skipped", "outcome")
-        finished = _counter("finished_runs", "Runs that have ended", "state")
-        lags = {}
+        now, lags = context.clock.now(), {}
         for name, elector in electors.items():
-            for outcome in _OUTCOMES:
-                runs.add_metric([name, outcome], context.tally[name, outcome])
-            for state in _FINAL_STATES:
-                finished.add_metric([name, state], context.tally[name, f"finished:{state}"])
             if (dispatcher := elector.dispatcher) and dispatcher.reached:
                 oldest = dispatcher.entries.backlog.oldest_due() or END_OF_TIME
                 lags[name] = seconds_since(min(dispatcher.reached, oldest), now)
         leads = {name: elector.lease.is_trusted for name, elector in electors.items()}
         up = {each: f"the {each}" not in context.alerts.current for each in ("store", "broker")}
         yield from (
-            runs,
-            finished,
+            self._counter("runs", "Messages sent and runs skipped", "outcome", _OUTCOMES),
+            self._counter(
+                "finished_runs", "Runs that have ended", "state", _FINAL_STATES, "finished:"
+            ),
             _gauge("leader", "1 if this replica leads the schedule", leads),
             _gauge("lag_seconds", "The age of the checkpoint, or of the oldest run owed", lags),
             _gauge("server_up", "0 while the server refuses or does not answer", up, "server"),
             *self._durations.collect(),
             *self._counted,
         )
-        if self._unfinished:
-            yield from _unfinished_metrics(self._unfinished, now)
+
+    def _counter(
+        self, name: str, meaning: str, label: str, values: Sequence[str], prefix: str = ""
+    ) -> Metric:
+        """Return the tally for each schedule and value. The tally's keys have the `prefix`."""
+        counter = CounterMetricFamily(f"anchorbeat_{name}", meaning, labels=["schedule", label])
+        for schedule, value in product(self._replica.electors.copy(), values):
+            counter.add_metric([schedule, value], self._context.tally[schedule, prefix + value])
+        return counter
 
     def _entries(self) -> Counter[str]:
         """Count a named schedule's entries by its indexes. The default one has all the rest."""
@@ -170,7 +173,3 @@ def _gauge(name: str, meaning: str, values: Mapping[str, float], label: str = "s
     for key, value in values.items():
         gauge.add_metric([key], value)
     return gauge
-
-
-def _counter(name: str, meaning: str, label: str) -> CounterMetricFamily:
-    return CounterMetricFamily(f"anchorbeat_{name}", meaning, labels=["schedule", label])
