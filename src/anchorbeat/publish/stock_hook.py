@@ -4,6 +4,7 @@ That is where Sentry starts a trace for each run, and opens the check-in of a be
 """
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
 from math import ceil
@@ -29,13 +30,13 @@ def is_hooked() -> bool:
 
 def send_through_hook(app: Celery, entry: Entry, send: Callable[[dict[str, Any]], str]) -> str:
     """Call `send` with the entry's options as the tools have changed them. Return its result."""
-    outcomes: list[str | Exception] = [""]
+    sent = Future[str]()
 
     def apply_async(changed: Any, **_: Any) -> None:
         try:
-            outcomes.append(send(changed.options))
+            sent.set_result(send(changed.options))
         except Exception as error:  # `apply_entry` would only log it, and the run would be lost.
-            outcomes.append(error)
+            sent.set_exception(error)
 
     options = {**entry.options, "headers": _Headers(entry)}
     stock_entry = beat.ScheduleEntry(
@@ -50,9 +51,7 @@ def send_through_hook(app: Celery, entry: Entry, send: Callable[[dict[str, Any]]
     )
     # These two attributes are all that `apply_entry` and its wrappers use of a scheduler.
     beat.Scheduler.apply_entry(SimpleNamespace(app=app, apply_async=apply_async), stock_entry)
-    if isinstance(outcome := outcomes[-1], Exception):
-        raise outcome
-    return outcome
+    return sent.result() if sent.done() else ""  # A tool may have chosen not to go on.
 
 
 class _Headers(dict[str, Any]):

@@ -1,6 +1,5 @@
 """The model field for a recurrence, and the model that the admin's permissions belong to."""
 
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -22,9 +21,7 @@ class _Parsing(DeferredAttribute):
     """Text that is assigned becomes a recurrence. Bad text is left for `full_clean` to report."""
 
     def __set__(self, instance: models.Model, value: Any) -> None:
-        with suppress(ValidationError):
-            value = self.field.to_python(value)
-        vars(instance)[self.field.attname] = value
+        vars(instance)[self.field.attname] = self.field.from_db_value(value)
 
 
 class RecurrenceField(models.Field):

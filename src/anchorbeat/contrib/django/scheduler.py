@@ -46,7 +46,6 @@ from anchorbeat.errors import InvalidSetting, StoreUnavailable
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.coordination import Lease
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
-from anchorbeat.model.masking import without_passwords
 from anchorbeat.model.message import OutgoingMessage, describe_error
 from anchorbeat.model.stdlib import batches
 from anchorbeat.service.runtime import Runtime
@@ -203,8 +202,9 @@ class RowFollower:
                 work()
             alerts.clear(_SUBJECT)
         except Exception as error:
-            cause = without_passwords(describe_error(error))
-            alerts.report(_SUBJECT, f"Cannot follow {_SUBJECT}, and trying again: {cause}")
+            alerts.report(
+                _SUBJECT, f"Cannot follow {_SUBJECT}, and trying again: {describe_error(error)}"
+            )
             connections.close_all()
 
     def _may_send(self, schedule: str) -> bool:

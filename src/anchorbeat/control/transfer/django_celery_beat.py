@@ -72,10 +72,15 @@ def read_rows(tasks: Any, limit: int | None = None) -> list[TaskRow]:
     those fails the whole query. The rows are then halved until the bad one is read by itself.
     """
     from django.db import DataError
+    from django.db.models import CharField
+    from django.db.models.functions import Cast
 
     # Django's own converters raise the last two, as for MySQL's zero date or SQLite's 31 February.
     undecodable = (DataError, AttributeError, ValueError)
-    tasks = with_text_columns(tasks).order_by("pk")
+    # These two are read as text, which works whatever the columns hold.
+    tasks = tasks.order_by("pk").annotate(
+        zone=Cast("crontab__timezone", CharField()), saved=Cast("date_changed", CharField())
+    )
     with suppress(*undecodable):
         return [_Row(*values) for values in tasks.values_list(*_COLUMNS)[:limit]]
     ids = list(tasks.values_list("pk", flat=True)[:limit])
@@ -90,16 +95,6 @@ def read_rows(tasks: Any, limit: int | None = None) -> list[TaskRow]:
     unreadable = tuple(column for column in _COLUMNS if column not in found)
     # If the name is missing, the row has been deleted meanwhile.
     return [_Row(*map(found.get, _COLUMNS), unreadable)] if found["name"] is not None else []
-
-
-def with_text_columns(tasks: Any) -> Any:
-    """Add `zone` and `saved`, which are columns as text, and so can be read whatever they hold."""
-    from django.db.models import CharField
-    from django.db.models.functions import Cast
-
-    return tasks.annotate(
-        zone=Cast("crontab__timezone", CharField()), saved=Cast("date_changed", CharField())
-    )
 
 
 def convert(context: ControlContext, name: str, row: TaskRow) -> dict[str, Any]:
