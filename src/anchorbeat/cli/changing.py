@@ -290,12 +290,9 @@ def import_(
     FILE may be - for standard input, and is taken whole or not at all. With --from, whatever
     cannot be carried over is named and left out, and the other scheduler's data is only read.
     """
-    if scheduler and not file:
-        _import(schedule, schedule.export_from(scheduler, url=url), dry_run)
-    elif file and not scheduler and url is None:
-        _import(schedule, file, dry_run)
-    else:
+    if bool(file) == bool(scheduler) or (file and url is not None):
         raise click.UsageError("Give either a FILE or --from. --url goes with --from redbeat.")
+    _import(schedule, file or schedule.export_from(scheduler or "", url=url), dry_run)
 
 
 @command("sync", is_change=True)

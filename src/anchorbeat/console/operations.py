@@ -294,19 +294,15 @@ def _remove(request: Request, names: Sequence[str]) -> Results:
 def entry_form(request: Request, name: str | None) -> EntryForm:
     """Return the form that edits the entry of that name or, without a name, that adds one."""
     if request.is_post:
-        return EntryForm.open(request.schedule, name, _typed(request.form))
+        return EntryForm.open(request.schedule, name, field_texts(request.form))
     # A link may fill in the form for a new entry, as with any model in Django's admin.
     if name is None:
-        return EntryForm(request.schedule, None, _typed(request.query))
+        return EntryForm(request.schedule, None, field_texts(request.query))
     return EntryForm.open(request.schedule, name)
 
 
-def entry_form_as_sent(request: Request, name: str | None) -> EntryForm:
-    """Return a form that only shows what was typed, for when the store cannot be asked."""
-    return EntryForm(request.schedule, name, _typed(request.form))
-
-
-def _typed(arguments: Mapping[str, Sequence[str]]) -> dict[str, str]:
+def field_texts(arguments: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Return the text of each field."""
     return {key: values[-1] for key, values in arguments.items() if values}
 
 

@@ -13,12 +13,12 @@ from jinja2 import Environment, FileSystemLoader
 from markupsafe import Markup, escape
 
 from anchorbeat.console import display
-from anchorbeat.console.forms import allowed_tasks, in_plain_words, zone_names
+from anchorbeat.console.forms import EntryForm, allowed_tasks, in_plain_words, zone_names
 from anchorbeat.console.operations import (
     OPERATIONS,
     chosen_filters,
     entry_form,
-    entry_form_as_sent,
+    field_texts,
     outlook,
     perform,
 )
@@ -187,7 +187,7 @@ def _form(request: Request, key: str, failure: Failure | None = None) -> Respons
             raise
         # The store is down or the entry has gone, and what the user has typed must not be lost.
         failure = failure or Failure.of(error)
-        form = entry_form_as_sent(request, name) if is_editing else []
+        form = EntryForm(request.schedule, name, field_texts(request.form)) if is_editing else []
     return _render(
         request,
         "edit.html" if is_editing else "confirm.html",

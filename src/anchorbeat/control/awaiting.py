@@ -7,9 +7,10 @@ from functools import partial, wraps
 from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from anchorbeat.model.stdlib import T
+
 P = ParamSpec("P")
 S = TypeVar("S")
-T = TypeVar("T")
 
 # How many items of an iterator are fetched with each visit to a thread.
 _AT_ONCE = 500

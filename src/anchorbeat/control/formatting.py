@@ -6,8 +6,8 @@ from itertools import chain, pairwise
 
 from anchorbeat.model.alerts import logger
 from anchorbeat.model.masking import printable, without_passwords
+from anchorbeat.triggers.describe import WEEKDAYS
 
-_WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 _UNITS = (("y", 365.25 * 86400, 2), ("d", 86400, 2), ("h", 3600, 2), ("min", 60, 1.5))
 
 
@@ -19,7 +19,7 @@ def clean(text: str) -> str:
 def clock_time(moment: datetime) -> str:
     """Write "Thu 2030-01-31 09:00 CET". `strftime` would take a tenth of a long listing's time."""
     time = moment.time().isoformat("seconds" if moment.second or moment.microsecond else "minutes")
-    return f"{_WEEKDAYS[moment.weekday()]} {moment.date()} {time} {moment.tzname()}"
+    return f"{WEEKDAYS[moment.isoweekday()][:3]} {moment.date()} {time} {moment.tzname()}"
 
 
 def span(seconds: float) -> str:

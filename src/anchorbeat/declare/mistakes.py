@@ -52,10 +52,7 @@ def quiet_mistakes(app: Celery, entries: Iterable[Entry]) -> Iterator[str]:
     """Yield each mistake once, with the first entry that has it: there may be a million."""
     seen = set()
     for entry in entries:
-        calls = [(entry.task, entry.options)]
-        if entry.canvas:
-            calls += [(s["task"], s.get("options") or {}) for s in canvas.tasks(entry.canvas)]
-        for task, options in calls:
+        for task, options in options_by_task(entry):
             if (key := (task, *options)) not in seen:
                 seen.add(key)
                 for problem in (*task_problems(app, task), *mistyped_options(app, task, options)):
@@ -153,10 +150,8 @@ class Call(NamedTuple):
 
 def argument_problems(app: Celery, entry: Entry) -> Iterator[str]:
     """Check the options, and the arguments of those tasks that this process has."""
-    for call in calls(entry) if entry.canvas else ():
-        yield from _option_problems(app, call.task, call.options)
-    if entry.options:
-        yield from _option_problems(app, entry.task, entry.options)
+    for task_name, options in options_by_task(entry):
+        yield from _option_problems(app, task_name, options)
     if entry.policy.for_each:
         return  # A fan-out's items add arguments, which are not known yet.
     for call in calls(entry):
@@ -208,6 +203,12 @@ def calls(entry: Entry) -> Iterator[Call]:
     for step, passed in canvas.inputs(entry.canvas, entry.args):
         args = (*passed, *(step.get("args") or ()))
         yield Call(step["task"], args, step.get("kwargs") or {}, step.get("options") or {})
+
+
+def options_by_task(entry: Entry) -> list[tuple[str, Mapping[str, Any]]]:
+    """Return the entry's own sending options, and those of each step of its canvas."""
+    steps = canvas.tasks(entry.canvas) if entry.canvas else ()
+    return [(entry.task, entry.options), *((s["task"], s.get("options") or {}) for s in steps)]
 
 
 def masks(app: Celery, entry: Entry) -> dict[str, str]:

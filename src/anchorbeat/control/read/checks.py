@@ -20,7 +20,13 @@ from anchorbeat.app.schedulers import (
 from anchorbeat.app.stores import open_repository
 from anchorbeat.control.context import ControlContext, Damaged, suggestion
 from anchorbeat.declare import declaration_problems
-from anchorbeat.declare.mistakes import argument_problems, calls, sending_problems, task_problems
+from anchorbeat.declare.mistakes import (
+    argument_problems,
+    calls,
+    options_by_task,
+    sending_problems,
+    task_problems,
+)
 from anchorbeat.declare.reading import ignored_keys
 from anchorbeat.errors import InvalidSetting, shown
 from anchorbeat.model.entry import Entry, Polled
@@ -87,9 +93,8 @@ def _of(context: ControlContext, entry: Entry, remote: Collection[str]) -> Itera
             yield no_such_task(app, call.task)
         yield from task_problems(app, call.task)
         yield from sending_problems(app, task, call)
-        yield from _expiry_problems(context, call.options)
-    if entry.canvas:
-        yield from _expiry_problems(context, entry.options)
+    for _, options in options_by_task(entry):
+        yield from _expiry_problems(context, options)
     yield from argument_problems(app, entry)
     if isinstance(entry.trigger, Polled) or (entry.stored and entry.trigger.once):
         return

@@ -5,12 +5,11 @@ several rows, so a filter on those takes a snapshot of each candidate and tests 
 entries are likely to pass, an index names the candidates.
 """
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from heapq import merge
-from itertools import groupby, islice, takewhile
+from itertools import groupby, islice
 from sys import maxsize
 from typing import get_args
 
@@ -44,8 +43,6 @@ _SPARSE_PAGE = 200
 # Counting by health or state reads each entry, so a page's total stops here.
 _MOST_COUNTED = 1000
 _MOST_NAMES_AT_ONCE = 200_000
-# The states in which beat has no run to send for an entry.
-_ENDED = ("finishing", "finished", "broken")
 
 
 @dataclass(frozen=True)
@@ -86,9 +83,7 @@ def names_under(
     context: ControlContext, prefix: str, after: str | None = None, page: int = PAGE
 ) -> Iterator[str]:
     """Yield in order the names that start with a prefix."""
-    names = context.declared_names
-    first = max(bisect_left(names, prefix), bisect_right(names, after or ""))
-    in_code = takewhile(lambda name: name.startswith(prefix), islice(names, first, None))
+    in_code = (n for n in context.declared_names if n.startswith(prefix) and n > (after or ""))
     stored = context.repository.scan(ENTRIES, prefix=prefix, after=after, page=page)
     return _distinct(merge(in_code, (name for name, _ in stored)))
 
@@ -171,7 +166,7 @@ def _candidates(
     elif chosen.state == "held":
         names = _held_names(context, prefix, after)
     # No index can say which entries will have finished by some other time.
-    elif chosen.state in _ENDED and at is None and _have_few_ended(context):
+    elif chosen.state in ("finishing", "finished", "broken") and at is None and _few_ended(context):
         listed = (name for _, name, _ in indexed(context.repository, PROGRESS, [ALL]))
         names = sorted({*context.declared, *edited_names(context.repository), *listed})
     elif query.needles or query.reverse:
@@ -183,7 +178,7 @@ def _candidates(
     return (name for name in names if name > (past or "") and name.startswith(prefix))
 
 
-def _have_few_ended(context: ControlContext) -> bool:
+def _few_ended(context: ControlContext) -> bool:
     """Whether the index of entries with no run to send is a shorter way than reading every entry.
 
     That index also has the names that were removed lately, which may outnumber the entries.

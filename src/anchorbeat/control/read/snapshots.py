@@ -14,7 +14,7 @@ from datetime import tzinfo
 from heapq import merge, nlargest
 from operator import itemgetter
 from sys import maxsize
-from typing import Any, TypeVar
+from typing import Any
 
 from anchorbeat.control.context import PAGE, ControlContext, Damaged
 from anchorbeat.control.views import Health, State
@@ -29,7 +29,7 @@ from anchorbeat.model.pause import Hold, Pause, Pauses, hold_on, in_force
 from anchorbeat.model.progress import Phase, Progress
 from anchorbeat.model.stdlib import batches
 from anchorbeat.store import END_OF_TIME, Repository, runs
-from anchorbeat.store.codec import Codec
+from anchorbeat.store.codec import Codec, V
 from anchorbeat.store.tables import (
     ALL,
     DEADLINES,
@@ -47,8 +47,6 @@ from anchorbeat.store.tables import (
     read_index,
 )
 from anchorbeat.triggers.base import Trigger
-
-V = TypeVar("V")
 
 # The indexes that list the entries which have a run to come.
 PHASES: tuple[Phase, ...] = ("next", "waiting", "held", "paused")

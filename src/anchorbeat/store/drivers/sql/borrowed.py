@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
-from anchorbeat.store.drivers.sql.database import Database, OwnDatabase, Result
+from anchorbeat.model.stdlib import T
+from anchorbeat.store.drivers.sql.database import Database, OwnDatabase
 from anchorbeat.store.drivers.sql.session import COUNTS, Session
 
 
@@ -61,7 +62,7 @@ class BorrowedDatabase(Database):
     @abstractmethod
     def _borrow(self) -> BorrowedSession: ...
 
-    def run_apart(self, work: Callable[[Session], Result]) -> Result:
+    def run_apart(self, work: Callable[[Session], T]) -> T:
         if self.dialect.has_one_writer:  # Another connection would wait for the app's.
             return self.run(work)
         # A connection that stayed open would keep a test runner from dropping its database.
@@ -73,7 +74,7 @@ class BorrowedDatabase(Database):
         # PostgreSQL remembers that our function was missing until it next opens a table.
         self._perform(lambda session: session.fetch(f"SELECT 1 FROM {COUNTS} WHERE false"))
 
-    def _perform(self, work: Callable[[Session], Result]) -> Result:
+    def _perform(self, work: Callable[[Session], T]) -> T:
         session = self._borrow()
         if not session.in_app_transaction:
             return self._outlast_deadlocks(lambda: work(session))

@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 from urllib.parse import quote, unquote
 
 from anchorbeat.errors import AnchorbeatError, InvalidSetting
-from anchorbeat.model.stdlib import unpatched
+from anchorbeat.model.stdlib import T, unpatched
 from anchorbeat.store.drivers.base import MOST_CONNECTIONS, TIMEOUT, unavailable
 from anchorbeat.store.drivers.sql.session import DEADLINE, Conflict, Dialect, Session, driver_error
 
-Result = TypeVar("Result")
 # Gives the absolute path for a relative one.
 Resolve = Callable[[str], Path]
 
@@ -39,10 +38,10 @@ class Database(ABC):
     _errors: ClassVar[tuple[type[Exception], ...]]
 
     @abstractmethod
-    def _perform(self, work: Callable[[Session], Result]) -> Result:
+    def _perform(self, work: Callable[[Session], T]) -> T:
         """Do the work on a connection, and let its errors through as they are."""
 
-    def run(self, work: Callable[[Session], Result]) -> Result:
+    def run(self, work: Callable[[Session], T]) -> T:
         """Do some work on a connection. Create the tables if it turns out to need them."""
         try:
             try:
@@ -60,7 +59,7 @@ class Database(ABC):
             failure = self._explain(error)
         raise failure
 
-    def run_apart(self, work: Callable[[Session], Result]) -> Result:
+    def run_apart(self, work: Callable[[Session], T]) -> T:
         """Do work that must neither commit the app's transaction nor leave it holding locks."""
         return self.run(work)
 
@@ -76,7 +75,7 @@ class Database(ABC):
     def _explain(self, error: BaseException) -> AnchorbeatError:
         return unavailable(self.location, driver_error(error), self.secrets)
 
-    def _outlast_deadlocks(self, attempt: Callable[[], Result]) -> Result:
+    def _outlast_deadlocks(self, attempt: Callable[[], T]) -> T:
         """Repeat work that the server rolled back. InnoDB takes locks that no order avoids."""
         give_up = time.monotonic() + DEADLINE
         while True:
@@ -110,11 +109,11 @@ class OwnDatabase(Database):
     def close(self) -> None:
         _close_pool(self._pools)
 
-    def _perform(self, work: Callable[[Session], Result]) -> Result:
+    def _perform(self, work: Callable[[Session], T]) -> T:
         with _no_fork() if self.dialect.has_one_writer else nullcontext():
             return self._outlast_deadlocks(lambda: self._attempt(work))
 
-    def _attempt(self, work: Callable[[Session], Result]) -> Result:
+    def _attempt(self, work: Callable[[Session], T]) -> T:
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), self._new_pool())
         session = _take_session(pool)
         try:
@@ -132,7 +131,7 @@ class OwnDatabase(Database):
         finally:
             pool.append(session)
 
-    def _use(self, session: "_OwnSession", work: Callable[[Session], Result]) -> Result:
+    def _use(self, session: "_OwnSession", work: Callable[[Session], T]) -> T:
         try:
             if session.driver is None:
                 session.open(self.connect)

@@ -15,12 +15,10 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import cache
 from hashlib import blake2b
-from typing import Any, TypeVar
+from typing import Any
 
-from anchorbeat.model.stdlib import sized_batches
+from anchorbeat.model.stdlib import T, sized_batches
 from anchorbeat.store.drivers.base import TIMEOUT
-
-Item = TypeVar("Item")
 
 # Statements are put together before anything is connected, so a session fills the schema in.
 SCHEMA = "<schema>"
@@ -172,9 +170,7 @@ def index_prefix(scope: bytes, table: str) -> bytes:
     return blake2b(b"%b\xff%b" % (scope, table.encode()), digest_size=12).digest()
 
 
-def statement_batches(
-    items: Sequence[Item], most: int, sizes: Iterable[int]
-) -> Iterator[Sequence[Item]]:
+def statement_batches(items: Sequence[T], most: int, sizes: Iterable[int]) -> Iterator[Sequence[T]]:
     """Split items so that no statement has too many of them, or too many bytes."""
     return sized_batches(zip(items, sizes, strict=True), most, BATCH_BYTES)
 
