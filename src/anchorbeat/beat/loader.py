@@ -25,6 +25,7 @@ from anchorbeat.store.tables import (
     DEADLINES,
     DECLARED,
     ENTRIES,
+    FAILING,
     PAUSES,
     PROGRESS,
     Deadline,
@@ -168,6 +169,8 @@ class Loader:
                 position, until = max(now, progress.position), now + self._context.memory
                 row = Progress(position, call=progress.call, phase="spent", due=until)
             self._checkpointer.writes.put(PROGRESS, name, row)
+            if text is not None:
+                self._checkpointer.writes.put(FAILING, name, "garbled")
         return None
 
     def _with_earlier_zones(self, entry: Entry, text: str) -> Entry:

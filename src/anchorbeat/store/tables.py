@@ -309,6 +309,7 @@ LEDGERS = _by_fan_out_key("ledgers", Ledger)
 HEALTH_CHANGES: Codec[str, HealthChanges] = _tuple(
     "health_changes", HealthChanges, lambda row: (index("changed", row.schedule), row.due)
 )
+# The value is "garbled" if the leader could not read the entry's row. Otherwise it means nothing.
 FAILING = text_table("failing", is_counted=True)
 DEADLINES: Codec[str, Deadline] = _tuple(
     "deadlines",

@@ -11,7 +11,7 @@ from anchorbeat.model.message import SendError
 from anchorbeat.model.outcome import Reason
 from anchorbeat.model.record import UNFINISHED, RunState
 from anchorbeat.runs.rules import Ending
-from anchorbeat.store.tables import LEDGERS
+from anchorbeat.store.tables import ENTRIES, LEDGERS
 from anchorbeat.testing import Timeline
 from anchorbeat.triggers.instants import DAY, HOUR
 from tests.beat.rig import events
@@ -446,3 +446,14 @@ def test_a_repair_that_is_cancelled_leaves_the_runs_failed_and_to_be_repaired(fo
     timeline.run_for("1 hour")
     assert schedule.get("job").health == "failing" and gaps(schedule) == before
     assert schedule.repair("job").sent == 3
+
+
+def test_an_entry_that_beat_cannot_read_is_counted_as_failing_until_it_is_mended(world):
+    world.schedule.add("job", world.report, every("1 hour"))
+    world.start()
+    world.repository.put_many(ENTRIES, {"job": "["})
+    world.until("11:01")
+    assert world.schedule.status().failing_names == ("job",)
+    assert [entry.name for entry in world.schedule.list(health="failing")] == ["job"]
+    world.schedule.add("job", world.report, every("1 hour"))
+    assert (world.schedule.counts().failing, world.schedule.list(health="failing")) == (0, [])

@@ -199,12 +199,18 @@ _MOST_UNSETTLED = 2000
 def count_failing(context: ControlContext) -> tuple[int, list[str]]:
     """Return how many entries are failing, and the first of their names."""
     repository, ended = context.repository, _unsettled_endings(context)
-    listed = [name for name, _ in islice(repository.scan(FAILING), _MOST_CHECKED)]
-    # The index can be wrong only about an entry with a run that has ended since beat last looked.
+    listed = dict(islice(repository.scan(FAILING), _MOST_CHECKED))
+    # The index can be wrong only about an entry with a run that has ended since beat last looked,
+    # or with a garbled row that has been mended since.
     known = {*listed, *repository.get_many(FAILING, list(ended))}
     changing = {name for name, has_failed in ended.items() if has_failed or name in known}
+    changing |= {name for name, why in listed.items() if why == "garbled"}
     found = context.existing(known - changing)
-    found |= {each.entry.name for each in snapshots(context, changing) if each.troubles()}
+    found |= {
+        each.entry.name
+        for each in snapshots(context, changing)
+        if each.troubles() or each.health() == "failing"
+    }
     unread = repository.count(FAILING) - len(known) if len(listed) == _MOST_CHECKED else 0
     return len(found) + max(unread, 0), sorted(found)
 
