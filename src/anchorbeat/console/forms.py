@@ -324,10 +324,6 @@ def _option_text(key: str, value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _kwargs(text: str) -> Mapping[str, Any]:
-    return check.mapping("kwargs", _parsed(text, dict, 'an object, such as {"tenant": 42}'))
-
-
 def _parsed(text: str, kind: type, example: str) -> Any:
     if ":***@" in text:
         raise InvalidSchedule("a password in it is hidden as ***: type it again")
@@ -356,7 +352,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "zone": _zone,
     **{key: partial(_moment, key) for key in ("start", "until")},
     "args": partial(_parsed, kind=list, example='a list, such as [42, "pdf"]'),
-    "kwargs": _kwargs,
+    "kwargs": partial(_parsed, kind=dict, example='an object, such as {"tenant": 42}'),
     "queue": str,
     "priority": _priority,
     "expires": _expiry,
