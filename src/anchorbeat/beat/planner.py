@@ -101,9 +101,7 @@ class FanOut:
         self._is_resumed = is_resumed
         self.is_exhausted = self.has_progressed = False
         self._raised: Exception | None = None
-        # Messages from the user's code that an earlier attempt may have sent, and those that are
-        # known to need sending, such as the ones that the broker has refused.
-        self._unchecked: list[OutgoingMessage] = []
+        # The messages that are new from the user's code, or that the broker has not taken.
         self.unsent: list[OutgoingMessage] = []
         self._sent = 0
         # The keys of the items that were skipped, by reason and detail.
@@ -111,15 +109,15 @@ class FanOut:
 
     @property
     def is_complete(self) -> bool:
-        return self.is_exhausted and not (self.unsent or self._unchecked)
+        return self.is_exhausted and not self.unsent
 
     def next_messages(self, room: int) -> list[OutgoingMessage]:
         """Return those that are ready. Once all have gone, raise what the user's code did."""
         try:
-            while len(self.unsent) + len(self._unchecked) < room:
+            while len(self.unsent) < room:
                 if self.is_exhausted or self._raised or (message := self.call.next()) is None:
                     break
-                self._unchecked.append(message)
+                self.unsent.append(message)
                 # Without `for_each` there is only this message. Finishing now lets one checkpoint
                 # hold both its record and the entry's new position.
                 self.is_exhausted = message.item is None
@@ -127,10 +125,9 @@ class FanOut:
             self.is_exhausted = True
         except Exception as error:
             self._raised = error
-        if self._raised and not (self.unsent or self._unchecked):
+        if self._raised and not self.unsent:
             raise self._raised
-        messages, self.unsent = self.unsent, []
-        return messages + self._not_yet_sent()
+        return self._not_yet_sent()
 
     def note_result(
         self, message: OutgoingMessage, error: SendError | None, skip: Reason | None
@@ -167,12 +164,13 @@ class FanOut:
             )
 
     def _not_yet_sent(self) -> list[OutgoingMessage]:
-        messages, self.has_progressed = self._unchecked, False
+        """Take the waiting messages, and leave out those that an earlier attempt has sent."""
+        messages, self.has_progressed = self.unsent, False
         try:
             keys = [message.key for message in messages] if self._is_resumed else []
             recorded = self._repository.get_many(RUNS, keys)
         except StoreUnavailable:  # The loop reports it.
             return []
-        self._unchecked, self.has_progressed = [], bool(recorded)
+        self.unsent, self.has_progressed = [], bool(recorded)
         self._sent += len(recorded)
         return [each for each in messages if each.key not in recorded] if recorded else messages
