@@ -195,7 +195,7 @@ class RowFollower:
             rest = max(_POLL_SECONDS - (self._clock.uptime() - began) / SECOND, _POLL_SECONDS / 5)
 
     def _reporting_errors(self, work: Callable[[], None]) -> None:
-        """A replica's alert is logged once, and makes `schedule status` fail while it lasts."""
+        """A replica's alert is logged once, and `schedule status` shows it while it lasts."""
         alerts = self._replica.context.alerts
         try:
             with suppress(StoreUnavailable, LeaseLost):  # The loop reports those.
@@ -248,17 +248,12 @@ class RowFollower:
             self._compare(read_rows(self._tasks.filter(pk__in=some)))
 
     def _remove_deleted(self) -> None:
-        for some in batches(self._deleted_among(sorted(self._known)), _PAGE):
-            self._compare([], deleted=some)
-
-    def _deleted_among(self, ids: Sequence[int]) -> list[int]:
-        """Have the database count the rows in a range of ids, and list only where that differs."""
-        rows = self._tasks.filter(pk__range=(ids[0], ids[-1])) if ids else self._tasks.none()
-        if len(ids) <= _PAGE:
-            return [*set(ids).difference(rows.values_list("pk", flat=True))]
-        if rows.count() == len(ids):
-            return []
-        return self._deleted_among(ids[: len(ids) // 2]) + self._deleted_among(ids[len(ids) // 2 :])
+        """This follows every save, so a large table's ids are listed only if its count is wrong."""
+        rows = self._tasks.filter(pk__lte=max(self._known, default=0))
+        if len(self._known) <= _PAGE or rows.count() != len(self._known):
+            deleted = self._known.keys() - rows.values_list("pk", flat=True)
+            for some in batches(sorted(deleted), _PAGE):
+                self._compare([], deleted=some)
 
     def _compare(self, rows: Sequence[TaskRow], deleted: Collection[int] = ()) -> None:
         """Bring the entries of some rows up to date. Unchanged rows cost no call to the store."""
