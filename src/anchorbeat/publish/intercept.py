@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any
 
 from celery import Celery
@@ -13,28 +13,25 @@ Sender = Callable[[str, Any, dict[str, Any]], None]
 _interceptor: ContextVar[Sender | None] = ContextVar("anchorbeat_sender", default=None)
 
 
-class _SenderSwitch:
-    """Stands in for `app.amqp.send_task_message`. Other threads pass straight through."""
-
-    def __init__(self, send: Callable[..., Any]) -> None:
-        self._send = send
-        # It takes the sender's `__module__`, by which a batch tells whether that is Celery's own.
-        update_wrapper(self, send, updated=())
-
-    def __call__(self, producer: Any, name: str, message: Any, **options: Any) -> Any:
-        interceptor = _interceptor.get()
-        if interceptor is None:
-            return self._send(producer, name, message, **options)
-        # The interceptor itself goes on to the real sender, and so does a signal receiver that
-        # sends tasks of its own.
-        with _intercepted_by(None):
-            return interceptor(name, message, options)
+def _switch(
+    send: Callable[..., Any], /, producer: Any, name: str, message: Any, **options: Any
+) -> Any:
+    """Stands in for `app.amqp.send_task_message`, which is `send`. Other threads pass through."""
+    interceptor = _interceptor.get()
+    if interceptor is None:
+        return send(producer, name, message, **options)
+    # The interceptor itself goes on to the real sender, and so does a signal receiver that sends
+    # tasks of its own.
+    with _intercepted_by(None):
+        return interceptor(name, message, options)
 
 
 def intercept(app: Celery, sender: Sender, call: Callable[[], object]) -> None:
     """Make a call, and give `sender` each message that it would publish in this thread."""
-    if not isinstance(app.amqp.send_task_message, _SenderSwitch):
-        app.amqp.send_task_message = _SenderSwitch(app.amqp.send_task_message)
+    send = app.amqp.send_task_message
+    if getattr(send, "func", None) is not _switch:
+        # It takes the sender's `__module__`, by which a batch tells whether that is Celery's own.
+        app.amqp.send_task_message = update_wrapper(partial(_switch, send), send, updated=())
     with _intercepted_by(sender), ExitStack() as undo:
         if app.conf.task_always_eager:
             # `apply_async` would run the task right here, so the setting is masked for the call.

@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from celery import Celery
+from kombu.utils.functional import LRUCache
 
 from anchorbeat.model import canvas
 from anchorbeat.model.entry import Entry
@@ -33,7 +34,8 @@ class PreparedCalls:
     def __init__(self, app: Celery) -> None:
         self._app = app
         self._always_apply_async = Settings.of(app).always_apply_async
-        self._templates: dict[tuple[str, bytes], TaskTemplate | None] = {}
+        # By task and options. There is a limit, since each entry may have options of its own.
+        self._templates: dict[tuple[str, bytes], TaskTemplate | None] = LRUCache(_MOST_TEMPLATES)
         self._kept = WeakKeyDictionary[Entry, list[Call]]()
 
     def get(self, entry: Entry, item: Item | None) -> list[Call]:
@@ -76,8 +78,6 @@ class PreparedCalls:
         except Exception:  # Options that cannot be compared are not shared.
             return None
         if key not in self._templates:
-            if len(self._templates) >= _MOST_TEMPLATES:  # Each entry may have options of its own.
-                self._templates.clear()
             # Lazy arguments stay as they are here: they are called once, for the real message.
             args, kwargs = _with_item(entry, item)
             self._templates[key] = TaskTemplate.of(self._app, entry.task, options, args, kwargs)

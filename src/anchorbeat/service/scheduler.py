@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from threading import Thread
 from typing import Any
 
@@ -18,7 +19,7 @@ from anchorbeat.beat.context import Context
 from anchorbeat.declare import Recurrence
 from anchorbeat.errors import AnchorbeatError, InvalidSetting
 from anchorbeat.model.alerts import logger
-from anchorbeat.service.liveness import LivenessFile
+from anchorbeat.service import liveness
 from anchorbeat.service.runtime import Runtime, close_stale_connections
 from anchorbeat.service.spawning import original_app
 from anchorbeat.settings import Settings
@@ -53,7 +54,7 @@ class Scheduler(beat.Scheduler):
             self._settings, self._location = Settings.of(app), open_repository(app).store.location
         # Made by the first tick: the banner's instance has none, and `beat_init` may add entries.
         self._runtime: Runtime | None = None
-        self._liveness: LivenessFile | None = None
+        self._liveness_file: Path | None = None
 
     @property
     def info(self) -> str:
@@ -83,8 +84,8 @@ class Scheduler(beat.Scheduler):
         try:
             close_stale_connections()
             wait = self._runtime.replica.tick()
-            if self._liveness:
-                self._liveness.refresh()
+            if self._liveness_file:
+                liveness.refresh(self._liveness_file, self._runtime.replica.context.alerts)
         except Exception:
             logger.exception("Unexpected error. Going back to the checkpoint.")
             self._runtime.replica.drop_state()
@@ -115,8 +116,8 @@ class Scheduler(beat.Scheduler):
 
     def _start(self) -> Runtime:
         if self._settings.liveness_file:
-            self._liveness = LivenessFile(self._settings.liveness_file)
-            self._liveness.touch()
+            self._liveness_file = Path(self._settings.liveness_file).absolute()
+            liveness.touch(self._liveness_file)
         self.setup_schedule()
         if self.schedule:  # Filled by `add` and `update_from_dict`.
             self.app.conf.beat_schedule.update(self.schedule)
