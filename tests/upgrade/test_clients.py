@@ -74,7 +74,7 @@ def test_many_processes_may_meet_the_old_store_at_once(kind, request):
     def meet(_):
         repository = open_repository(shop.app)
         try:
-            return upgrade.ensure_current(repository)
+            return upgrade.ensure_current(repository).identity
         finally:
             repository.close()
 

@@ -5,9 +5,10 @@ import re
 import site
 import sqlite3
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -41,6 +42,9 @@ _LIBRARIES = {"redis": "'celery[redis]'", "sqlalchemy": "'sqlalchemy>=1.4.24'", 
 _BARE_SQL = re.compile(r"(sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://")
 # A process that has imported one of these finds the app just as beat does.
 _CELERY_PROGRAMS = {"celery.bin.celery", "celery.apps.beat", "celery.apps.worker"}
+
+# For `memory://`: every client of one namespace in this process shares a store.
+_memory_stores = defaultdict[str, MemoryStore](MemoryStore)
 
 # Gives the store to use in place of an app's own. The Django app sets it, for the project's tests.
 substitute: Callable[[Any], Store | None] = lambda app: None  # noqa: E731
@@ -76,7 +80,7 @@ def open_store(app: Any) -> Store:
 
         return SqlStore(own_database(alias, partial(_resolve, app=app)), scope_of(app))
     if (url := _store_url(app)) == "memory://":
-        return _shared_memory(scope_of(app))
+        return _memory_stores[scope_of(app)]
     backend = url or app.backend_cls or app.conf.result_backend
     if store := _open_backend(app, _app_for(url, app) if url else app, backend):
         return store
@@ -247,11 +251,6 @@ def _global_keyprefix(app: Any) -> str:
     """Return the prefix as Celery puts it on the keys of results."""
     prefix: str = (app.conf.result_backend_transport_options or {}).get("global_keyprefix") or ""
     return f"{prefix}_" if prefix and prefix[-1] not in ":_-." else prefix
-
-
-@cache
-def _shared_memory(scope: str) -> MemoryStore:
-    return MemoryStore()
 
 
 def _kind(backend: Any) -> str:

@@ -25,7 +25,7 @@ def prepare_for_spawning(app: Celery) -> None:
         keys: dict[str, Any] = type(app).__reduce_keys__(app)
         if origins := _origins(app):
             changes = {
-                name: _without_ours(value) if str(name).lower().endswith("_schedule") else value
+                name: without_ours(value) if str(name).lower().endswith("_schedule") else value
                 for name, value in keys["changes"].items()
             }
             keys["changes"] = {**changes, _ORIGINS: origins}
@@ -59,7 +59,8 @@ def _origins(app: Celery) -> list[tuple[str, str]]:
     ]
 
 
-def _without_ours(entries: Any) -> Any:
+def without_ours(entries: Any) -> Any:
+    """Return a `beat_schedule` without the items that only our scheduler can run."""
     if not isinstance(entries, Mapping):
         return entries
     return {

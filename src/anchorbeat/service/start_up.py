@@ -1,16 +1,15 @@
 """What is checked as a beat or a worker starts, whichever scheduler it was given."""
 
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from celery import Celery, bootsteps
 from celery.app.defaults import DEFAULTS
 
 from anchorbeat.app.schedulers import HOW_TO_CHOOSE, is_ours, runs_periodic_tasks, scheduler_class
-from anchorbeat.declare import Recurrence
 from anchorbeat.declare.decorating import decorated_tasks
 from anchorbeat.errors import shown
 from anchorbeat.model.alerts import logger
+from anchorbeat.service.spawning import without_ours
 
 _OUR_NAMES = {
     "anchorbeat",
@@ -44,10 +43,9 @@ def check_scheduler(app: Celery, scheduler: Any) -> None:
         )
     if is_ours(kind):
         return
+    items = app.conf.beat_schedule or {}
     names = {recurrence.name or task for task, recurrence in decorated_tasks(app)}
-    for name, item in (app.conf.beat_schedule or {}).items():
-        if isinstance(item, Mapping) and isinstance(item.get("schedule"), Recurrence):
-            names.add(name)
+    names |= items.keys() - without_ours(items).keys()
     if not names:
         return
     problem = (

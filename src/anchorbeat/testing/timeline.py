@@ -8,13 +8,13 @@ from unittest.mock import patch
 
 from celery import Celery
 
-from anchorbeat.app.stores import open_repository
 from anchorbeat.control import Schedule
 from anchorbeat.control.context import Moment, suggestion
 from anchorbeat.errors import UnknownEntry, shown
 from anchorbeat.model.message import describe_error
 from anchorbeat.service.runtime import engine_context
 from anchorbeat.settings import Settings, app_zone
+from anchorbeat.store import Repository
 from anchorbeat.store.drivers.memory import MemoryStore
 from anchorbeat.testing.beat import StridingBeat
 from anchorbeat.testing.runs import SentRun, Skip
@@ -37,8 +37,7 @@ class Timeline:
     ) -> None:
         self._app, self._zone = app, app_zone(app)
         self._clock = StridingClock(read_instant(start, self._zone, "start"), self._wait_for_worker)
-        self._store = MemoryStore(self._clock.now)
-        self._repository = open_repository(app, self._store)
+        self._repository = Repository(MemoryStore(self._clock.now))
         spans = {name: duration(span, "durations") for name, span in (durations or {}).items()}
         self._unmatched = set(spans)
         self._worker = TimelineWorker(self._repository, self._clock, Settings.of(app), spans)
@@ -52,7 +51,9 @@ class Timeline:
     @property
     def schedule(self) -> Schedule:
         """A Schedule whose changes are made in this timeline, at its present time."""
-        return Schedule(self._app, store=self._store, clock=self._clock, publisher=self._worker)
+        return Schedule(
+            self._app, store=self._repository.store, clock=self._clock, publisher=self._worker
+        )
 
     def runs(self, name: str | None = None) -> list[SentRun]:
         """Return all that has been sent, or one entry's part of it, in the order of sending."""
