@@ -15,7 +15,7 @@ from anchorbeat.store.tables import LATEST, PROGRESS, RUNS
 KEY = RunKey("job", 1)
 ROWS = [
     (RUNS, RunRecord(2**50)),
-    (RUNS, RunRecord(5, "s", "manual", 1, "t", "i", {0: Step("running", "w", error="é")}, 3, 4)),
+    (RUNS, RunRecord(5, "s", "manual", 1, 2, "t", "i", {0: Step("running", "w", error="é")}, 3, 4)),
     (LATEST, Latest([1, 2], KEY, KEY, 4)),
     (PROGRESS, Progress(2, 1)),
     (PROGRESS, Progress(2, 1, edit=Edit(1, (2,)))),
