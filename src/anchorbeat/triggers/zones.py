@@ -104,7 +104,9 @@ class WallClock:
         return reading - old if reading < at + old else max(reading - new, at)
 
     def changes(self, after: int, until: int) -> list[ClockChange]:
-        near = map(self._change_near, range(after // DAY + 1, until // DAY + 2, 3))
+        """Return the changes in (after, until]. UTC and other fixed offsets need no search."""
+        days = range(after // DAY + 1, until // DAY + 2, 3)
+        near = () if isinstance(self.zone, timezone) else map(self._change_near, days)
         return [c for c in near if c.old_offset != c.new_offset and after < c.at <= until]
 
     def steady_spans(self, after: int, until: int) -> Iterator[tuple[int, int, int]]:
@@ -112,8 +114,7 @@ class WallClock:
         for change in self.changes(after + 1, until):
             yield after, change.at - 1, change.old_offset
             after = change.at - 1
-        at, old, new = self._change_near(until // DAY)
-        yield after, until, old if until < at else new
+        yield after, until, self._offset(until)
 
     @lru_cache(maxsize=65536)  # noqa: B019
     def _change_near(self, day: int) -> ClockChange:
