@@ -14,7 +14,7 @@ from celery.app import base
 from sqlalchemy import event
 from sqlalchemy.pool import Pool
 
-from tests.fast import WithoutProcesses
+from tests.fast import OnlyOutcomes, WithoutProcesses
 from tests.project import Project
 from tests.servers import MariaDB, MissingServer, PgBouncer, PostgreSQL, RabbitMQ, Redis
 
@@ -58,6 +58,8 @@ def pytest_configure(config):
     _compile_built_in_tasks_once()
     if config.getoption("fast"):
         config.pluginmanager.register(WithoutProcesses())
+        if hasattr(config, "workerinput"):
+            config.pluginmanager.register(OnlyOutcomes())
 
 
 def _heavy_server_of(item):
@@ -91,7 +93,7 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-def pytest_runtest_logfinish():
+def pytest_runtest_teardown():
     """Celery copies each `@app.task` into all later apps, so each test would slow down the next."""
     offers = _state._on_app_finalizers
     offers -= {each for each in offers if each.__qualname__.startswith("Celery.task.")}

@@ -7,6 +7,7 @@ import os
 import subprocess
 
 import pytest
+from _pytest.runner import runtestprotocol
 
 _STARTS = [(subprocess.Popen, "__init__"), (os, "fork"), (os, "forkpty")]
 
@@ -22,3 +23,16 @@ class WithoutProcesses:
             for owner, name in _STARTS:
                 patch.setattr(owner, name, _skip)
             return (yield)
+
+
+class OnlyOutcomes:
+    """Have an xdist worker report how each test ended, and not each step that went well.
+
+    It would send six messages for each test, and for a quick test they cost as much as the test.
+    """
+
+    def pytest_runtest_protocol(self, item, nextitem):
+        for report in runtestprotocol(item, log=False, nextitem=nextitem):
+            if report.when == "call" or not report.passed:
+                item.ihook.pytest_runtest_logreport(report=report)
+        return True

@@ -163,10 +163,18 @@ class Connection:
         self.store, self.calls, self.is_down = store, Counter(), False
 
     def __getattr__(self, name):
-        if self.is_down:
-            raise StoreUnavailable("Connection refused")
-        self.calls[name] += 1
-        return getattr(self.store, name)
+        """Make a method when it is first used. A failed lookup costs more than most calls."""
+
+        def call(*arguments, **keywords):
+            if self.is_down:
+                raise StoreUnavailable("Connection refused")
+            self.calls[name] += 1
+            return getattr(self.store, name)(*arguments, **keywords)
+
+        if not callable(value := getattr(self.store, name)):
+            return value
+        setattr(self, name, call)
+        return call
 
 
 class HeardSignals(Signals):
