@@ -14,7 +14,7 @@ from celery import Celery
 from anchorbeat.app.stores import open_repository
 from anchorbeat.store.tables import CHECKPOINTS
 from anchorbeat.triggers.instants import HOUR
-from tests.project import wait_for
+from tests.project import environment, wait_for
 
 ADD = "from proj import app; import anchorbeat as a; a.Schedule(app).add('a', 't', a.every(60))"
 OWN_APP = "from celery import Celery; app = Celery('shop', backend='db+sqlite:///state.db')"
@@ -25,7 +25,7 @@ def python(folder, *arguments, **variables):
     return subprocess.run(
         [sys.executable, *arguments],
         cwd=folder,
-        env=os.environ | variables,
+        env=environment(variables),
         capture_output=True,
         text=True,
     )

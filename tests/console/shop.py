@@ -1,6 +1,5 @@
 """A Django shop with entries in every kind of trouble, and a person who looks at it in Chromium."""
 
-import os
 import sys
 import time
 from urllib.parse import quote, urlencode
@@ -9,7 +8,7 @@ from celery import chain, signature
 
 from anchorbeat import Schedule, every
 from tests.flower.rig import LOGIN, Flower
-from tests.project import Process, wait_for
+from tests.project import Process, environment, wait_for
 from tests.servers import free_port
 from tests.servers.process import find_program
 from tests.store.places import django_database
@@ -185,9 +184,9 @@ class Shop:
 
     def _django(self, *arguments, **variables):
         folder = self.project.folder
-        environment = os.environ | self.variables | variables | {"PYTHONUNBUFFERED": "1"}
+        variables = environment(self.variables | variables)
         command = [sys.executable, "-m", "django", *arguments]
-        process = Process(command, folder / f"{arguments[0]}.log", cwd=folder, env=environment)
+        process = Process(command, folder / f"{arguments[0]}.log", cwd=folder, env=variables)
         self.project.processes.append(process)
         return process
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 from tests.console.shop import launch_browser
-from tests.project import Process, sqlite_broker, wait_for
+from tests.project import Process, environment, sqlite_broker, wait_for
 from tests.servers import free_port
 
 EXAMPLE = Path(__file__).parents[2] / "example_django"
@@ -45,7 +45,7 @@ def migrated(project, **variables):
     path = os.pathsep.join(filter(None, [str(EXAMPLE), os.environ.get("PYTHONPATH")]))
     variables |= {"PYTHONPATH": path, "SHOP_DATA": str(project.folder)}
     manage = [sys.executable, EXAMPLE / "manage.py", "migrate"]
-    subprocess.run(manage, env=os.environ | variables, check=True, capture_output=True)
+    subprocess.run(manage, env=environment(variables), check=True, capture_output=True)
     return variables
 
 
@@ -114,7 +114,7 @@ def test_the_demo_lets_a_customer_sign_in_and_keeps_an_edit_by_staff(project):
 
 
 def test_the_examples_own_tests_pass(project):
-    variables = os.environ | {"SHOP_DATA": str(project.folder)}
+    variables = environment({"SHOP_DATA": str(project.folder)})
     command = [sys.executable, "manage.py", "test"]
     done = subprocess.run(command, cwd=EXAMPLE, env=variables, capture_output=True, text=True)
     assert done.returncode == 0 and "Ran 5 tests" in done.stderr, done.stderr
