@@ -54,6 +54,7 @@ def pytest_configure(config):
     # Where PYTHONDONTWRITEBYTECODE is set, as in many containers, each process would compile it.
     compileall.compile_dir(config.rootpath / "src", quiet=2)
     sys.dont_write_bytecode = False  # And pytest would rewrite every test's assertions each time.
+    os.environ["ANCHORBEAT_TEST_QUICK_START"] = "1"  # For start_up/sitecustomize.py.
     gc.set_threshold(200_000, 100)  # Tests make very many objects, and few cycles.
     _compile_built_in_tasks_once()
     if config.getoption("fast"):

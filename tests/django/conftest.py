@@ -74,8 +74,8 @@ class Site:
             pytest.skip(f"{module} is not installed")
 
     def _environment(self):
-        """Some tests run pytest in the site, which must not take itself for an xdist worker."""
-        return {k: v for k, v in environment(self.variables).items() if "XDIST" not in k}
+        """With pytest's variables, anchorbeat would take the whole process for a single test."""
+        return {k: v for k, v in environment(self.variables).items() if not k.startswith("PYTEST")}
 
 
 @pytest.fixture

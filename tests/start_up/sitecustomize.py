@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 # The tests start hundreds of short-lived processes, and these steps shorten each start. The
 # benchmarks start theirs with the same helper, and must measure them as users have them.
-if "PYTEST_CURRENT_TEST" in os.environ:
+if "ANCHORBEAT_TEST_QUICK_START" in os.environ:
     # At the usual threshold, the garbage collector takes a seventh of the time of the imports.
     gc.set_threshold(50_000)
     # A process that ends would free its modules object by object: a quarter of a command's time.
