@@ -6,8 +6,11 @@ import pytest
 
 from anchorbeat import every
 from anchorbeat.beat import handover
+from anchorbeat.model.ledger import Ledger
+from anchorbeat.model.record import part_of
+from anchorbeat.store.tables import LEDGERS
 from anchorbeat.triggers.instants import MINUTE
-from tests.beat.rig import Crash, Rig, clock_times, with_policy
+from tests.beat.rig import Crash, Rig, clock_times, instants, with_policy
 
 
 def code(name, renamed_from=None, **keywords):
@@ -43,6 +46,19 @@ def test_a_run_of_an_earlier_name_waits_for_one_of_the_present_name(names, keywo
     assert running(rig) == ["11:00"]
     rig.run_until("11:01:05")
     assert running(rig) == ["09:00"]
+
+
+def test_a_keys_first_run_under_the_earlier_name_is_told_of_a_success_under_the_new_one():
+    rig, keys = Rig("08:59"), {"overlap": "allow", "for_each": lambda run: [("key", ())]}
+    rig.worker.is_behind = True
+    rig.start(code("old", **keys))
+    rig.run_until("09:00:05")
+    rig.restart(code("new", "old", **keys))
+    backfilled = Ledger(done=[tuple(instants("07:00", "08:00"))])
+    rig.repository.put_many(LEDGERS, {("new", part_of("key")): backfilled})
+    rig.worker.is_behind = False
+    rig.run_until("09:01")
+    assert list(rig.worker.last_success.values()) == instants("08:00")
 
 
 @pytest.mark.parametrize("overlap", ["wait", "skip", "replace"])

@@ -126,10 +126,6 @@ class _Calm:
                 oldest, since = front, since if front == oldest else world.now
                 require(world.now - since < 12 * MINUTE, "vanished", plan.name, owed)
                 self._pass(min(SECOND + world.now - since, MINUTE))
-                # After so long a step, beat looks at the queue just as it has filled it. A real one
-                # looks every few seconds, and so also sees it empty.
-                if world.now - since > 2 * MINUTE:
-                    self._pass(6 * SECOND)
 
     def _wind_up(self):
         """Promise 11: with every entry gone, the store soon has nothing left of their runs."""
@@ -164,6 +160,9 @@ class _Calm:
         busy_at = world.now
         for _ in range(2000):
             wait, had_messages = beat.tick(), bool(world.broker.queue)
+            # Workers take a message within moments. Without that, beat's chores would find the
+            # queue full whenever they come right after a tick, and never see it empty.
+            world.pass_time(0)
             beat.do_chores()
             if not wait or had_messages or world.broker.queue:
                 busy_at = world.now

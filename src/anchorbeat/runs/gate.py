@@ -117,9 +117,11 @@ class Gate:
     def last_success(self, delivery: Delivery) -> int | None:
         """Return the planned time of the newest earlier success, as of the last exchange."""
         header, key = delivery.header, rules.latest_key(delivery.header)
-        ledger = (self._cache.last_seen(LEDGERS, key) or Ledger()).of_incarnation(header.born)
+        found = self._cache.last_seen(LEDGERS, key)
+        ledger = (found or Ledger()).of_incarnation(header.born)
         ledgers = [ledger]
-        if ledger.renamed_to:
+        # A fan-out key that has no ledger learns of a rename from the entry's own.
+        if (found or self._cache.last_seen(LEDGERS, (header.key.name, "")) or ledger).renamed_to:
             ledgers = self._repository.transact(lambda tx: [*rules.ledgers_of(tx, header).values()])
         # This worker may have been deployed before the beat that converts the store.
         if not self._is_converted and (latest := self._repository.get(LATEST, key)):
@@ -177,6 +179,7 @@ class Gate:
             return "untracked"
         if starts:  # The task will be told its `last_success_at`.
             tx.read_afterwards(LEDGERS, rules.latest_key(delivery.header))
+            tx.read_afterwards(LEDGERS, (delivery.header.key.name, ""))
         return rules.take(tx, delivery, self.name, self._clock.now(), starts=starts)
 
     def _is_ours(self, delivery: Delivery) -> bool:

@@ -227,7 +227,7 @@ def _settle_entry(context: Context, name: str, work: Work, now: int, tx: Transac
     for key in sorted(work.records):
         _settle_record(context, tx, history, key, work, now)
     # An item that had been given up may have turned up, and be running, since the work was chosen.
-    going_on = {key._replace(part="") for key in work.records if key.part and tx.get(RUNS, key)}
+    going_on = {k._replace(part="") for k in work.records if k.part and tx.get(RUNS, k) is not None}
     for whole, item_left in work.wholes.items():
         is_complete = item_left is None and whole not in going_on
         history.sum_up(whole.position, whole.request, is_complete=is_complete)
