@@ -88,7 +88,8 @@ def test_a_schedule_with_its_own_is_due_keeps_its_interval_under_a_wrong_clock(w
 def test_a_slow_answer_is_not_taken_for_a_wrong_clock():
     own = HandClock(DAY)
     clock = StoreClock(own, lambda: [own.now(), own.advance(MINUTE)][0])
-    assert not clock.sync() and clock.now() == own.now()
+    clock.sync()
+    assert clock.error == 0 and clock.now() == own.now()
 
 
 def deploy(world, zone):

@@ -14,7 +14,7 @@ from anchorbeat.beat.working_set import WorkingSet
 from anchorbeat.errors import AnchorbeatError, BrokerUnavailable, NewerFormat, StoreUnavailable
 from anchorbeat.model.clock import Backoff, StoreClock
 from anchorbeat.model.entry import DEFAULT_SCHEDULE
-from anchorbeat.store import upgrade
+from anchorbeat.store import END_OF_TIME, upgrade
 from anchorbeat.store.tables import (
     ALL,
     DEADLINES,
@@ -66,7 +66,7 @@ class Replica:
     def tick(self) -> int:
         """Do a bounded amount of work, and return the microseconds until there is more."""
         counted = self.context.tally.total()
-        wait = self.serve(self._clock.now())
+        wait = self.serve()
         if wait and self.context.tally.total() > counted:  # Runs have been sent or skipped.
             wait = max(wait, _GATHER)
         if self._store_outage.error:
@@ -74,12 +74,15 @@ class Replica:
         self.chores.start_those_due(is_busy=wait == 0)
         return self._prepare(wait) if wait >= _GATHER else wait
 
-    def serve(self, now: int) -> int:
-        """Do the part of a tick that cannot be put off: a batch for each schedule."""
+    def serve(self, until: int = END_OF_TIME) -> int:
+        """Do the part of a tick that cannot be put off: a batch for each schedule.
+
+        A one-shot tick gives `until`, so that it ends although further runs keep coming due.
+        """
         self._ticked_at = self._clock.uptime()
         try:
-            if self._follow_store_clock():
-                now = self._clock.now()
+            self._follow_store_clock()
+            now = min(until, self._clock.now())
             changed = self._find_schedules()
             electors = list(self.electors.values())
             with self.context.loading():
@@ -149,10 +152,10 @@ class Replica:
             for elector in self.electors.values():
                 elector.leave()
 
-    def _follow_store_clock(self) -> bool:
-        """Return whether the time has jumped, and say so while this machine's clock is wrong."""
-        has_jumped, error = self._clock.sync(), self._clock.error
-        if error:
+    def _follow_store_clock(self) -> None:
+        """Compare this machine's clock with the store's, and report for as long as it is wrong."""
+        self._clock.sync()
+        if error := self._clock.error:
             self.context.alerts.report(
                 "this machine's clock",
                 f"This machine's clock is {abs(error) / SECOND:,.0f} s "
@@ -161,7 +164,6 @@ class Replica:
             )
         else:
             self.context.alerts.clear("this machine's clock")
-        return has_jumped
 
     def _find_schedules(self) -> set[str]:
         """Have an elector for each schedule to serve, and return those that have changes."""

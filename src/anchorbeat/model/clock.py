@@ -59,24 +59,23 @@ class StoreClock(Clock):
     def sleep(self, seconds: float) -> None:
         self._own.sleep(seconds)
 
-    def sync(self, *, at_once: bool = False) -> bool:
+    def sync(self, *, at_once: bool = False) -> None:
         """Read the store's clock now and then, and at once if this machine's clock has stepped.
 
-        Return whether that has changed the time.
+        That may make `now` jump, so a time that was read earlier must be read again.
         """
         began, before = self._own.uptime(), self._own.now()
         at_once |= abs(before - self.error - began - self._base) > TOLERANCE
         if self._read_at is not None and began - self._read_at < _READING_LASTS and not at_once:
-            return False
+            return
         store = self._read_store()
-        uptime, after, assumed = self._own.uptime(), self._own.now(), self.now()
+        uptime, after = self._own.uptime(), self._own.now()
         # The store read its clock at some point in the round trip, which may have been slow. An
         # error that still fits is kept, so that the time does not wobble with each reading.
         least, most = after - store - (uptime - began) - TOLERANCE, after - store + TOLERANCE
         self.error = next(each for each in (0, self.error, after - store) if least <= each <= most)
         self._base, self._read_at = after - self.error - uptime, uptime
         self._store_base = store - uptime
-        return abs(after - self.error - assumed) > TOLERANCE
 
 
 class Backoff(NamedTuple):
