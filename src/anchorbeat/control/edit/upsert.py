@@ -38,7 +38,7 @@ from anchorbeat.store.tables import (
     RUNS,
 )
 from anchorbeat.triggers import rule_from_json
-from anchorbeat.triggers.instants import MINUTE, SECOND
+from anchorbeat.triggers.instants import SECOND
 
 # While no scheduler runs, an entry remembers this many changes of trigger.
 _MOST_EARLIER = 50
@@ -129,12 +129,8 @@ class _Upsert:
         """Add an entry whose name has no past, and index it so that the leader need not."""
         entry = valid.entry
         start = Progress.start(entry, since)
-        # Triggers cache their answers, so all the batches of one minute ask the same question.
-        planned = entry.trigger.after(since - since % MINUTE)
-        if planned is not None and planned > since and not entry.policy.immediately:
-            start.due = entry.due(planned)
-        else:
-            start.due = start.first_due(replace(entry, since=since))
+        # Only a one-off's run depends on `since`: if its time has passed, it is owed from then.
+        start.due = start.first_due(replace(entry, since=since) if entry.trigger.once else entry)
         self._tx.put(ENTRIES, entry.name, stamped(valid.dumped, since))
         self._tx.add(PROGRESS, entry.name, start)
         # The leader has no need to look at it before it is due, unless it has a deadline to watch.
