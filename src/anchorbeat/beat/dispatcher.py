@@ -226,8 +226,9 @@ class Dispatcher:
             runs.add_queued(writes, sent, sent_at)
             if is_burst:
                 checkpointer.commit(writes)
-        for outcome in entries.notes:
-            checkpointer.writes.put(NOTES, note_key(outcome), Note(outcome, self._schedule))
+        checkpointer.writes.put_many(
+            NOTES, {note_key(each): Note(each, self._schedule) for each in entries.notes}
+        )
         entries.stage()
         checkpointer.checkpoint = checkpointer.checkpoint._replace(
             reached=max(self.reached, entries.reached(now)),

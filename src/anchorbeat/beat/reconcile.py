@@ -118,8 +118,7 @@ def declare(
                 row = row._replace(start_changes=changes, last_run=progress.last)
                 outcomes += _report_new_start(entry, progress, changes, now)
             since = first_seen if outcomes or before.deadline is None else None
-            for outcome in outcomes:
-                writes.put(NOTES, note_key(outcome), Note(outcome, schedule))
+            writes.put_many(NOTES, {note_key(each): Note(each, schedule) for each in outcomes})
         writes.put(DECLARED, name, row)
         writes.put(PROGRESS, name, _indexed(entry, progress, now))
         if row.deadline or (before and before.deadline):

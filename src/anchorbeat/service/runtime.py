@@ -88,6 +88,9 @@ class Runtime:
                 publisher,
                 inspector=CeleryInspector(app),
                 spare_publisher=spare,
+                broker=broker_addresses(
+                    app.conf.broker_write_url, app.conf.broker_transport_options
+                ),
                 offload=Threads(partial(_as_user_code, app)).offload,
                 loading=_loading,
             )
@@ -96,9 +99,6 @@ class Runtime:
             gc.freeze()
         for mistake in (*ignored_keys(app), *quiet_mistakes(app, context.declared.values())):
             logger.warning("%s", mistake, extra={"event": "mistake"})
-        context.broker = broker_addresses(
-            app.conf.broker_write_url, app.conf.broker_transport_options
-        )
         self.replica = Replica(context, settings.schedules)
         self._publishers, self._closed = (publisher, spare), Event()
         with suppress(StoreUnavailable):  # The loop reports an outage, and outlives it.
