@@ -27,27 +27,27 @@ class _Rows:
     """One table. Python sorts text in the same order as the servers sort its UTF-8 bytes."""
 
     rows: dict[str, Row] = field(default_factory=dict)
-    # Both lists are sorted. A place is a row's index, its instant there, and its key.
+    # All the lists are sorted. Each index has its own, of the instants and keys of its rows.
     keys: list[str] = field(default_factory=list)
-    places: list[tuple[str, int, str]] = field(default_factory=list)
+    places: dict[str, list[tuple[int, str]]] = field(default_factory=lambda: defaultdict(list))
 
     def bodies(self, keys: Iterable[str]) -> list[str | None]:
         return [row and row[0] for row in map(self.rows.get, keys)]
 
     def rank(self, index: str, due: int, key: str = "") -> int:
-        """Return how many places come before one."""
-        return bisect_left(self.places, (index, due, key))
+        """Return how many places of an index come before one."""
+        return bisect_left(self.places[index], (due, key))
 
     def write(self, key: str, row: Row | None) -> None:
         if old := self.rows.pop(key, None):
             del self.keys[bisect_left(self.keys, key)]
             if old[1] is not None:
-                del self.places[self.rank(old[1], old[2], key)]
+                del self.places[old[1]][self.rank(old[1], old[2], key)]
         if row:
             self.rows[key] = row
             insort(self.keys, key)
             if row[1] is not None:
-                insort(self.places, (row[1], row[2], key))
+                insort(self.places[row[1]], (row[2], key))
 
 
 class MemoryStore(Store):
@@ -98,8 +98,8 @@ class MemoryStore(Store):
             kept = self._tables[table.name]
             start = (after[0], first_key("", after[1])) if after else (-END_OF_TIME, "")
             span = range(kept.rank(index, *start), kept.rank(index, until + 1))
-            found = [kept.places[at] for at in (span[::-1] if reverse else span)[:limit]]
-            return [(due, key, kept.rows[key][0]) for _, due, key in found]
+            found = [kept.places[index][at] for at in (span[::-1] if reverse else span)[:limit]]
+            return [(due, key, kept.rows[key][0]) for due, key in found]
 
     def count(self, table: Table) -> int:
         with self._lock:
@@ -112,7 +112,7 @@ class MemoryStore(Store):
 
     def indexes(self, table: Table) -> list[str]:
         with self._lock:
-            return sorted({index for index, _, _ in self._tables[table.name].places})
+            return sorted(name for name, rows in self._tables[table.name].places.items() if rows)
 
     def hazards(self) -> list[str]:
         return [
