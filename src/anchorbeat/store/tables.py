@@ -19,7 +19,6 @@ leases, heartbeats, checkpoints, handovers         one row for each schedule
 standbys, workers, queues, untracked_queues        signs of life
 """
 
-import json
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -38,7 +37,7 @@ from anchorbeat.model.pause import Hold, Pauses
 from anchorbeat.model.progress import Phase, Progress
 from anchorbeat.model.record import Latest, RunKey, RunRecord, part_of
 from anchorbeat.store import bodies
-from anchorbeat.store.codec import Codec, dump_struct, dumps, text_table
+from anchorbeat.store.codec import Codec, dump_struct, dumps, loads, text_table
 from anchorbeat.store.drivers.base import END_OF_TIME, Row, Table
 from anchorbeat.store.search import terms_of_row
 
@@ -187,7 +186,7 @@ def _tuple(
     types = {field: hint for field, hint in kind.__annotations__.items() if hint in (int, str)}
 
     def load(_: str, body: str) -> Any:
-        value = kind(**{k: v for k, v in json.loads(body).items() if k in kind._fields})
+        value = kind(**{k: v for k, v in loads(body).items() if k in kind._fields})
         if any(type(getattr(value, field)) is not hint for field, hint in types.items()):
             raise ValueError
         return value
@@ -245,7 +244,7 @@ def _dump_note(note: Note) -> Row:
 
 
 def _load_note(key: RunKey, body: str) -> Note:
-    schedule, outcome = json.loads(body)
+    schedule, outcome = loads(body)
     return Note(bodies.load_outcome(key.name, outcome), str(schedule))
 
 
@@ -321,7 +320,7 @@ LOCKING = text_table("locking")
 RECEIPTS = text_table("receipts")
 MIRRORED: Codec[int, Mirrored] = Codec(
     Table("periodic_tasks"),
-    lambda _, body: Mirrored(*json.loads(body)),
+    lambda _, body: Mirrored(*loads(body)),
     lambda row: (dumps(row), None, 0),
     str,
     int,
