@@ -1,5 +1,6 @@
 """Real servers, started when a test first asks for one."""
 
+import atexit
 import compileall
 import gc
 import itertools
@@ -32,12 +33,13 @@ def _skip_flushes(connection, _):
             connection.execute("PRAGMA synchronous = OFF")
 
 
-def _compile_built_in_tasks_once():
-    """Each app compiles an argument check for each of Celery's own tasks, and tests make many."""
+def _compile_common_tasks_once():
+    """Each app compiles an argument check for each task, and hundreds of apps have these."""
     compile_check, checks = base.head_from_fun, {}
+    modules = {"celery.app.builtins", "tests.control.world"}
 
     def head_from_fun(function, **options):
-        if getattr(function, "__module__", None) != "celery.app.builtins":
+        if getattr(function, "__module__", None) not in modules:
             return compile_check(function, **options)
         if function.__code__ not in checks:
             checks[function.__code__] = compile_check(function, **options)
@@ -56,7 +58,7 @@ def pytest_configure(config):
     sys.dont_write_bytecode = False  # And pytest would rewrite every test's assertions each time.
     os.environ["ANCHORBEAT_TEST_QUICK_START"] = "1"  # For start_up/sitecustomize.py.
     gc.set_threshold(200_000, 100)  # Tests make very many objects, and few cycles.
-    _compile_built_in_tasks_once()
+    _compile_common_tasks_once()
     if config.getoption("fast"):
         config.pluginmanager.register(WithoutProcesses())
         if hasattr(config, "workerinput"):
@@ -92,6 +94,7 @@ def _is_quick(item):
 def pytest_collection_finish():
     """Spare the garbage collector a walk over every imported module, again and again."""
     gc.freeze()
+    atexit.register(gc.freeze)  # And over all that the tests have left, as the process ends.
 
 
 def pytest_runtest_teardown():

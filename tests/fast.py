@@ -33,6 +33,8 @@ class OnlyOutcomes:
 
     def pytest_runtest_protocol(self, item, nextitem):
         for report in runtestprotocol(item, log=False, nextitem=nextitem):
+            if report.passed:
+                report.keywords, report.sections = {}, []
             if report.when == "call" or not report.passed:
                 item.ihook.pytest_runtest_logreport(report=report)
         return True

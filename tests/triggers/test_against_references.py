@@ -178,10 +178,15 @@ def test_ordinary_cron_dates_agree_with_croniter():
         agree(bound(cron(expression)), expected, expected[0] - 1, expected[-1], chance)
 
 
+@cache
+def weekday_nearest_to(target, year, month):
+    length = monthrange(year, month)[1]
+    weekdays = [n for n in range(1, length + 1) if date(year, month, n).weekday() < 5]
+    return min(weekdays, key=lambda n: abs(n - target)) if target <= length else None
+
+
 def nearest_weekday(target, day):
-    length = monthrange(day.year, day.month)[1]
-    weekdays = [n for n in range(1, length + 1) if day.replace(day=n).weekday() < 5]
-    return target <= length and day.day == min(weekdays, key=lambda n: abs(n - target))
+    return day.day == weekday_nearest_to(target, day.year, day.month)
 
 
 def is_last(day, step):
