@@ -4,6 +4,8 @@ import os
 import subprocess
 import time
 
+from anchorbeat.model.alerts import Alerts
+from anchorbeat.service import liveness
 from tests.project import wait_for
 from tests.servers import free_port
 
@@ -45,3 +47,13 @@ def test_a_file_that_cannot_be_written_stops_start_up(project):
     beat = project.write("", anchorbeat_liveness_file="missing/alive").beat()
     assert beat.wait(60) == 1
     assert "missing/alive', cannot be written (No such file" in beat.log
+
+
+def test_a_folder_in_place_of_the_file_is_an_alert_until_it_is_gone(tmp_path):
+    path, alerts = tmp_path / "alive", Alerts()
+    path.mkdir()
+    liveness.refresh(path, alerts)
+    assert "cannot be written (Is a directory)" in alerts.current["the liveness file"]
+    path.rmdir()
+    liveness.refresh(path, alerts)
+    assert path.is_file() and not alerts.current

@@ -8,8 +8,7 @@ from anchorbeat.model.alerts import Alerts
 
 def touch(path: Path) -> None:
     try:
-        if path.is_dir():
-            raise IsADirectoryError(0, "It is a folder")
+        path.open("a").close()  # Unlike `touch`, this fails if the path is a folder.
         path.touch()
     except OSError as error:
         raise InvalidSetting(

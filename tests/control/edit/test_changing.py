@@ -335,3 +335,20 @@ def test_a_typical_row_is_short(world):
     trigger = cron("30 9 * * 1-5", tz="America/Los_Angeles", args=[1234567])
     world.schedule.add("a", "shop.tasks.send_digest", trigger)
     assert len(world.repository.get(ENTRIES, "a")) <= 110
+
+
+def test_adding_pauses_and_resumes_with_or_without_another_change(world):
+    def add(paused, **triggers):
+        entries = [(name, "t", every(trigger)) for name, trigger in triggers.items()]
+        return world.schedule.add_many(entries, paused=paused)
+
+    world.start()
+    assert add(True, a="1 minute") == {"added": 1}
+    assert add(True, a="1 minute", b="1 minute") == {"unchanged": 1, "added": 1}
+    assert add(None, a="1 minute", b="2 minutes") == {"unchanged": 1, "updated": 1}
+    world.until("10:02:30")
+    assert not world.sent("a") and not world.sent("b")
+    assert add(False, a="1 minute", b="4 minutes") == {"updated": 2}
+    assert add(False, a="1 minute") == {"unchanged": 1}
+    world.until("10:04")
+    assert (world.sent("a"), world.sent("b")) == (["10:03", "10:04"], ["10:04"])
