@@ -126,6 +126,7 @@ class BacklogEntry:
         return turn
 
     def _turn(self, now: int) -> Turn:
+        """Say what the entry needs next, from what has happened in this turn."""
         error, is_moving, due = self._error, self._has_progressed, self._due or now
         if error is None and (self._fan_out or self._planner.is_asking):
             return Turn("asking", due, 0 if is_moving else _FOR_USER_CODE.rest(self._idle_turns))
@@ -146,6 +147,7 @@ class BacklogEntry:
         return Turn("asking" if is_early else "retrying", due, _AFTER_ERROR.rest(self._failures))
 
     def _due_runs(self, now: int, room: int) -> list[OutgoingMessage]:
+        """Ask the planner, record the runs that it skips, and return those that it would send."""
         entry, progress = self.loaded.entry, self.loaded.progress
         one_at_a_time = entry.has_callbacks or entry.policy.overlap != "allow"
         self._plan = plan = self._planner.plan(now, 1 if one_at_a_time else room)
@@ -170,6 +172,7 @@ class BacklogEntry:
         return [OutgoingMessage(entry, run, entry.position_of(run), last) for run, last in pairs]
 
     def _next_items(self, fan_out: FanOut, now: int, room: int) -> list[OutgoingMessage]:
+        """Return the messages that the user's code has ready, and deal with whatever it raised."""
         run = fan_out.run
         try:
             messages = fan_out.next_messages(room)
@@ -208,6 +211,7 @@ class BacklogEntry:
         return "error" if error.kind == "invalid" or is_hopeless else None
 
     def _is_hopeless(self, planned: int, now: int) -> bool:
+        """Whether to give up on a run whose user code keeps raising. See `_LEAST_ATTEMPTS`."""
         entry = self.loaded.entry
         if self._failures + 1 < _LEAST_ATTEMPTS:
             return False
@@ -218,19 +222,22 @@ class BacklogEntry:
         return following is not None and following <= now
 
     def _is_stopped(self, run: OutgoingMessage, now: int) -> bool:
+        """Whether the entry has been paused, or this run cancelled, since its fan-out began."""
         pauses = self.loaded.pauses
         return bool(in_force(pauses, now)) or any(
             p.cancels and p.covers(run.position) for p in pauses
         )
 
     def _hold_back(self, planned: int, error: SendError, now: int) -> None:
+        """Keep a run owed, to be tried again. History says so at first, and after a minute."""
         is_own = error.kind in ("refused", "failed")
         if is_own and not (self._failures or self._error):
             self._delayed(planned, now, error.detail, is_lasting=False)
         self._error, self._held_since = error, self._held_since or now
-        # A hiccup is no failure, and an outage is the whole schedule's, which `status` reports.
-        # Waiting for the run before is usual too, until the entry is a day behind: then that run
-        # hangs, or each run takes longer than the interval.
+        # The entry becomes failing only if its own trouble lasts for a minute. An outage does not
+        # count, since it stops every entry and `status` reports it. Nor does waiting for the run
+        # before, until the entry is a day behind: then that run hangs, or each run takes longer
+        # than the interval.
         behind = now - self.loaded.entry.position_of(planned)
         is_trouble = is_own or (error.kind == "busy" and behind >= STUCK_AFTER)
         if is_trouble and now - self._held_since >= MINUTE and not self._is_failing:
@@ -274,11 +281,13 @@ class Backlog:
         return len(self._ready) > _MOST_READY
 
     def add(self, one: LoadedEntry, period: int = 0) -> BacklogEntry:
+        """Of the entries that are added together, the one with the shortest `period` goes first."""
         self.entries[one.entry.name] = behind = BacklogEntry(self._context, one, self._notes)
         self._push(self._ready, (0, period), behind)
         return behind
 
     def wake(self, behind: BacklogEntry) -> None:
+        """Give an entry its next turn at once, whatever it was waiting for."""
         self._push(self._ready, (0, 0), behind)
 
     def wait(self) -> int:

@@ -171,12 +171,14 @@ class Elector:
         """Find where to go on from as the lease is taken, and whether the store has lost writes."""
         context, schedule, last_seen = self._context, self.schedule, self._last_seen
         has_lease = tx.peek(LEASES, schedule) is not None
-        # A schedule that was over has no rows left, although the store has lost nothing.
+        # A schedule that has no entries left has its lease and checkpoint deleted on purpose. If it
+        # is used again, their absence must not be taken for lost writes.
         is_back = not has_lease and tx.peek(FORMATS, WOUND_UP) is not None
         was_led = has_lease or (last_seen is not None and not is_back)
         stored, handover = tx.get(CHECKPOINTS, schedule), tx.peek(HANDOVERS, schedule)
         fresh = Checkpoint(now if was_led else 0, indexed_in=context.zones)
-        # A replica may remember its serial from before, so the new one must be higher.
+        # Other replicas may remember the serial of the deleted checkpoint, and would take a lower
+        # one for a rollback of the store. So a schedule that is back counts on from the time.
         checkpoint = stored or (fresh._replace(serial=now) if is_back else last_seen or fresh)
         # Written back, so that the row is exactly what the leader's commits will expect.
         tx.put(CHECKPOINTS, schedule, checkpoint)

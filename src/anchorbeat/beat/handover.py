@@ -38,7 +38,11 @@ from anchorbeat.store.tables import (
 
 
 def take(context: Context, name: str, schedule: str) -> Progress | None:
-    """Take an entry from its schedule, whose leader's next commit then fails, if it has one."""
+    """Move an entry's progress to this schedule, and return it.
+
+    The leader of the entry's earlier schedule may still have it in memory. Changing that schedule's
+    row in `handovers` makes that leader's next commit fail, so that it reads its entries again.
+    """
 
     def move(tx: Transaction) -> Progress | None:
         progress = tx.get(PROGRESS, name)
@@ -149,7 +153,7 @@ def forwarding(context: Context, entry: Entry, position: int, now: int) -> Progr
 
 
 def _precedence(tx: Transaction, key: RunKey) -> tuple[bool, int]:
-    """The turn is with the run that has not ended, even if a later one has come and gone."""
+    """Rank two runs that both hold an overlap lock. An unfinished one wins, or else the later."""
     record = tx.get(RUNS, key)
     return bool(record and not record.is_finished), key.position
 

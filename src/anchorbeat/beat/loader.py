@@ -188,6 +188,7 @@ class Loader:
         return replace(entry, since=since, earlier=tuple(spans))
 
     def _restart(self, entry: Entry, now: int) -> Progress:
+        """Return the progress of an entry that has no row: it is new, or its row has been lost."""
         if entry.stored and (entry.since > self._reached or entry.trigger.once):
             return Progress.start(entry, entry.since)
         reached = min(self._reached or self._started, now)

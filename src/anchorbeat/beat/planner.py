@@ -100,6 +100,7 @@ class FanOut:
         # An earlier attempt has sent some items, which have records until the run is over.
         self._is_resumed = is_resumed
         self.is_exhausted = self.has_progressed = False
+        # What the user's code raised. It is passed on once the earlier messages have been sent.
         self._raised: Exception | None = None
         # The messages that are new from the user's code, or that the broker has not taken.
         self.unsent: list[OutgoingMessage] = []

@@ -105,7 +105,8 @@ def declare(
         elif not before and progress and progress.last and not (progress.call or name in shadowed):
             report_damage(f"What is known of {name!r}", "It is taken to be unchanged.")
             before = row
-        if before and before.has_lapsed(now):  # A pause was meant for the entry that has gone.
+        # After a long absence this counts as a new entry, which the old one's pause must not stop.
+        if before and before.has_lapsed(now):
             writes.put(PAUSES, name, None)
         since: int | None = first_seen
         if progress is None or before is None:
@@ -170,13 +171,13 @@ def _take_in(
 
 
 def _is_in_use(known: dict[str, DeclaredEntry], entry: Entry) -> bool:
-    """Whether the entry's earlier name has been running, rather than the entry itself."""
+    """Whether the store still has the entry under its `renamed_from`, so that it must be moved."""
     earlier, own = known.get(entry.policy.renamed_from or ""), known.get(entry.name)
     return earlier is not None and (own is None or earlier.left_at is None)
 
 
 def _start(entry: Entry, earlier: Progress | None, first_seen: int) -> Progress:
-    """A position never goes back: copies of the runs before it must stay closed."""
+    """Start afresh, but after any earlier position, by which workers drop copies of older runs."""
     return Progress.start(entry, max(first_seen, earlier.position + 1) if earlier else first_seen)
 
 

@@ -56,7 +56,8 @@ class Replica:
         self.chores = Chores(context, self.electors)
         declared = {entry.policy.schedule for entry in context.declared.values()}
         self._always_served = set(served or {DEFAULT_SCHEDULE, *declared})
-        # Schedules that have a lease and nothing else. Whoever leads one deletes its last rows.
+        # Schedules whose entries and runs are all gone, so that only a lease and a checkpoint are
+        # left. Whichever replica leads one deletes those.
         self._over: set[str] = set()
         self._started_at = self._ticked_at = self._clock.uptime()
         self._discovered_at: int | None = None

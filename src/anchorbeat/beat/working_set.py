@@ -169,7 +169,11 @@ class WorkingSet:
                 one.prepared_for = planned
 
     def fall_behind(self, message: OutgoingMessage) -> None:
-        """Go back to before a run from the timetable that was not sent, and begin a turn."""
+        """Move an entry to the backlog, because a run from the timetable could not be sent.
+
+        Its position was advanced when the run was taken, so that is undone. The entry starts in the
+        middle of a turn, so that the backlog deals with the error as with one of its own messages.
+        """
         one = self.loaded[message.entry.name]
         progress = one.progress
         progress.position, progress.last, progress.call = message.planned - 1, message.previous, ""
@@ -267,7 +271,11 @@ class WorkingSet:
         self._kept_until = max(soon, self._cursors["next"].instant)
 
     def _admit(self, one: LoadedEntry, now: int, *, is_indexed: bool = False) -> None:
-        """Find an entry its place. If `is_indexed`, its row is written only if that is wrong."""
+        """Put an entry in the timetable or in the backlog, or have it unloaded if it is far off.
+
+        `is_indexed` says that the index of next runs lists the entry already. Its row is then
+        written again only if it is listed at the wrong time.
+        """
         entry, progress = one.entry, one.progress
         self.loaded[entry.name] = one
         listed_at, was_changed, one.is_changed = progress.due, one.is_changed, False

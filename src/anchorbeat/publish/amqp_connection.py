@@ -13,7 +13,8 @@ from anchorbeat.publish.connection import TIMEOUT, BrokerConnection, Refused
 
 # The bytes that a frame of headers has besides the message's properties.
 _FRAME_OVERHEAD = 20
-# Other types may hand back a message that they have taken, as the delayed-message plug-in does.
+# The types of exchange that return a message only if it has reached no queue. The delayed-message
+# plug-in also returns those that it keeps for later, so other types are not asked to return any.
 _ROUTING_AT_ONCE = ("direct", "topic", "fanout", "headers")
 
 

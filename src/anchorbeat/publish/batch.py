@@ -53,7 +53,7 @@ _PUBLISH_SIGNALS = (signals.before_task_publish, signals.after_task_publish, sig
 _INVALID = (EncodeError, SerializerNotInstalled, QueueNotFound, *UNSENDABLE)
 # Errors after which a run is not tried again.
 _FINAL = ("invalid", "declined")
-# For one template. A routing function may give each message a route of its own.
+# A template has an envelope for each route, and a routing function may never give one twice.
 _MOST_ENVELOPES = 1000
 
 

@@ -114,7 +114,8 @@ class Overrides:
                     raise
 
         broker.guarded(broker.flush)
-        # What is sent by hand has a record already, and is sent again if it is lost.
+        # A run that is sent by hand needs no note of its locks. It has its record before it is
+        # published, so if its sender dies, beat sends it again and frees the lock first.
         locks = [] if outgoing.request else [(anonymous_lock(call), call) for call, _ in calls]
         noted = {part_of(lock): call for lock, call in locks if lock}
         try:
@@ -134,7 +135,8 @@ class Overrides:
             self._forget_locking(noted)
             broker.answers()  # If the broker has gone too, this is an outage and not a bad entry.
             raise
-        # This is not under `finally`, since a process that is exiting must leave its notes.
+        # This is not under `finally`: after SystemExit a lock may be held with nothing published,
+        # and the next sender needs the note to free it.
         self._forget_locking(noted)
         return bool(new)
 
@@ -156,7 +158,7 @@ class Overrides:
 
     def _forget_locking(self, calls: dict[str, TaskCall]) -> None:
         settled = {key: None for key, call in calls.items() if call not in self._unreleased}
-        with suppress(StoreUnavailable):  # The send has had its outcome.
+        with suppress(StoreUnavailable):  # That must not hide how the sending went.
             self._repository.put_many(LOCKING, settled)
 
     def _release(self, *calls: TaskCall) -> None:
@@ -246,7 +248,7 @@ class _AbandonedLocks:
         return self._repository.get(HISTORY, name) or History(name)
 
     def _given_up(self, outgoing: OutgoingMessage) -> dict[RunKey, RunRecord]:
-        """They are read afresh, since one may have turned up."""
+        """Only their keys are cached: a run that was given up may have started since."""
         return self._repository.get_many(GIVEN_UP, self._keys(outgoing, GIVEN_UP))
 
     def _keys(self, outgoing: OutgoingMessage, codec: Codec[RunKey, RunRecord]) -> list[RunKey]:
@@ -266,5 +268,5 @@ class _AbandonedLocks:
 
 
 def _is_over(run: Outcome | RunRecord) -> bool:
-    """What is untracked may still be running, on a worker that does not report."""
+    """An untracked run does not count: a worker that does not report may still be running it."""
     return run.is_finished and "untracked" not in (run.state, *(run.counts or ()))

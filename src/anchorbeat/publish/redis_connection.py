@@ -10,6 +10,7 @@ from kombu.utils.encoding import safe_str
 
 from anchorbeat.publish.connection import BrokerConnection, Refused, overlaid
 
+# Once its messages take this much, a batch is sent in more than one round trip.
 _MOST_BYTES = 4 << 20
 # Errors about one key, as opposed to the whole server's being full, read-only or loading.
 _OF_ONE_KEY = ("WRONGTYPE", "permissions to access")

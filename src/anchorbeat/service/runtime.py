@@ -144,5 +144,5 @@ def _as_user_code(app: Celery) -> Iterator[None]:
 def close_stale_connections() -> None:
     """Close this thread's Django connections: by its next run, a kept one may have gone stale."""
     if database := sys.modules.get("django.db"):
-        with suppress(Exception):  # A connection that will not close is the next query's news.
+        with suppress(Exception):  # If a connection is broken, the next query reports it.
             database.connections.close_all()

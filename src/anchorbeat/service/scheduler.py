@@ -52,7 +52,8 @@ class Scheduler(beat.Scheduler):
             if problems := override_problems(type(self)):
                 raise InvalidSetting(" ".join(problems))
             self._settings, self._location = Settings.of(app), open_repository(app).store.location
-        # Made by the first tick: the banner's instance has none, and `beat_init` may add entries.
+        # The first tick makes this. Celery also builds a scheduler only to print its banner, and a
+        # receiver of `beat_init` may still add entries.
         self._runtime: Runtime | None = None
         self._liveness_file: Path | None = None
 

@@ -39,7 +39,9 @@ class StridingBeat:
 
     def _stride(self, until: int) -> None:
         clock = self._clock
-        if until == clock.instant + 1:  # What a pause or a hold has kept back is late.
+        # A stride of one microsecond is the end of a pause or a hold (see `_stops`). The runs that
+        # it has kept back are late by the whole of it, as they would be under a real beat.
+        if until == clock.instant + 1:
             clock.stride_began = until
         clock.instant, is_busy = until, True
         self._work()
