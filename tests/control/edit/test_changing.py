@@ -352,3 +352,21 @@ def test_adding_pauses_and_resumes_with_or_without_another_change(world):
     assert add(False, a="1 minute") == {"unchanged": 1}
     world.until("10:04")
     assert (world.sent("a"), world.sent("b")) == (["10:03", "10:04"], ["10:04"])
+
+
+def test_an_entry_that_is_added_paused_owes_nothing_from_the_time_that_adding_took(
+    world, monkeypatch
+):
+    def ticking():
+        world.clock.advance(1)
+        return now()
+
+    now = world.clock.now
+    world.start()
+    with monkeypatch.context() as patch:
+        patch.setattr(world.clock, "now", ticking)
+        world.schedule.add("a", "t", every("1 hour", immediately=True), paused=True)
+    world.until("10:01")
+    world.schedule.resume("a")
+    world.until("10:02")
+    assert not world.sent("a")

@@ -52,8 +52,8 @@ def upsert(context: ControlContext, entries: Sequence[ValidEntry], tx: Transacti
     job = _Upsert(context, tx)
     effects = list(map(job.store, entries))
     job.notices.post(tx)
-    now = context.clock.now()
-    pause, resume = partial(with_pause, Pause(now), now), partial(without_pause, now)
+    # A pause starts at the same instant as its new entry, so that no run can fall between the two.
+    pause, resume = partial(with_pause, Pause(job.now), job.now), partial(without_pause, job.now)
     # A one-off that has had its run, or is too old, has not been stored and so gets no pause.
     amends: dict[str, Amend] = {
         each.entry.name: pause if each.paused else resume
@@ -76,7 +76,7 @@ def declared_in_code(name: str, verb: str) -> InvalidSchedule:
 
 class _Upsert:
     def __init__(self, context: ControlContext, tx: Transaction) -> None:
-        self._context, self._tx, self._now = context, tx, context.clock.now()
+        self._context, self._tx, self.now = context, tx, context.clock.now()
         self._imported, self.notices = context.names_imported(), Notices()
         self._zones = zones_in_use(context.zone)
 
@@ -95,7 +95,7 @@ class _Upsert:
         return self._create(valid)
 
     def _create(self, valid: ValidEntry) -> Effect:
-        entry, tx, now = valid.entry, self._tx, self._now
+        entry, tx, now = valid.entry, self._tx, self.now
         name, policy, earlier_name = entry.name, entry.policy, entry.policy.renamed_from or ""
         progress = tx.peek(PROGRESS, name)
         inherited = tx.peek(PROGRESS, earlier_name) if earlier_name else None
@@ -190,7 +190,7 @@ class _Upsert:
                 return "expired"
             self._drop_stale_pauses(name)
         if stamp is None:
-            since = self._one_off_since(progress) if entry.trigger.once else self._now
+            since = self._one_off_since(progress) if entry.trigger.once else self.now
             stamp = since, ()
             if isinstance(old, Entry):
                 since = max(since, old.since + 1) if entry.trigger.once else since
@@ -202,7 +202,7 @@ class _Upsert:
 
     def _goes_on(self, old: Entry, valid: ValidEntry) -> bool:
         """Whether the new entry plans the same runs as the old up to now, and so owes the same."""
-        before, after, now = old.trigger, valid.entry.trigger, self._now
+        before, after, now = old.trigger, valid.entry.trigger, self.now
         if before.fingerprint != after.fingerprint:
             return False
         if after.once:  # Once its time has come, another task makes another run.
@@ -217,13 +217,13 @@ class _Upsert:
 
         An imported one-off has a `since` if the export knew that it was still owed then.
         """
-        forgotten = self._now - round(self._context.settings.claim_ttl * SECOND)
+        forgotten = self.now - round(self._context.settings.claim_ttl * SECOND)
         return one_off.since < forgotten and one_off.trigger.before(forgotten) is not None
 
     def _one_off_since(self, progress: Progress | None) -> int:
         # A one-off is owed from one microsecond before its `since`. That must be after the last run
         # under its name, even if this machine's clock is behind the one that sent that run.
-        return max(self._now, progress.position + 2) if progress else self._now
+        return max(self.now, progress.position + 2) if progress else self.now
 
     def _as_loaded(self, valid: ValidEntry) -> Entry:
         """Return the entry as beat will see it, with its tuples as lists."""
@@ -233,8 +233,8 @@ class _Upsert:
         """What was done to an earlier holder of the name must not stop a new one's runs."""
         pauses = self._tx.get(PAUSES, name) or ()
         known = self._tx.peek(DECLARED, name)
-        has_lapsed = known is not None and known.has_lapsed(self._now)
-        kept = tuple(each for each in pauses if each.is_in_force(self._now) and not has_lapsed)
+        has_lapsed = known is not None and known.has_lapsed(self.now)
+        kept = tuple(each for each in pauses if each.is_in_force(self.now) and not has_lapsed)
         if kept != pauses:
             self._tx.put(PAUSES, name, kept or None)
 
