@@ -1,6 +1,7 @@
 """What every server has: a folder, a port, and a process that is stopped by its id."""
 
 import glob
+import itertools
 import os
 import pwd
 import random
@@ -29,10 +30,23 @@ def find_program(name, *folders):
     raise MissingServer(f"{name} is not installed")
 
 
+def _own_ports():
+    """Return this process's share of the ports, in an order that another run does not have.
+
+    A port looks free until its server has started, and while that is down. So no two xdist workers
+    share any, none is soon handed out again, and all are below those of outgoing connections.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(10_000 + worker, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    return itertools.cycle(random.SystemRandom().sample(ports, 500))
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    """Pick below the ports of outgoing connections, so none takes it while a server is down."""
     while True:
-        port = random.SystemRandom().randrange(10_000, 32_000)
+        port = next(_PORTS)
         with socket.socket() as probe, suppress(OSError):
             probe.bind((HOST, port))
             return port
