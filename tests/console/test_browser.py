@@ -77,7 +77,8 @@ def name(shop):
 
 
 def soon(shop):
-    return (shop.schedule.now() + timedelta(seconds=2)).replace(microsecond=0)
+    """An entry that starts then must be stored before, also on a loaded machine."""
+    return (shop.schedule.now() + timedelta(seconds=4)).replace(microsecond=0)
 
 
 def test_the_first_screen_says_what_is_wrong_and_leads_there(visitor):

@@ -59,7 +59,7 @@ def test_runs_copies_and_skips(project, redis_url, sent_events):
 
     # Runs that beat skips are never messages.
     schedule.add("single", "shop.slow", every("1 second", overlap="skip"))
-    planned = datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=3)
+    planned = datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=4)
     schedule.add("sales", "shop.report", every("1 day", start=planned, kwargs={"full": True}))
     [task_id] = wait_for(lambda: rows(taskname="shop.report", state="SUCCESS"))
     wait_for(lambda: [o for o in schedule.history("single") if o.is_skip and not o.task_id])

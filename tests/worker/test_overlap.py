@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from anchorbeat import Schedule, at
 from tests.project import wait_for
 from tests.servers import Proxy
 from tests.worker.rig import IMPATIENT, Sender, history, runs
@@ -151,15 +152,14 @@ if os.getenv("MORE"):
 
 def test_purged_runs_are_sent_again_if_they_are_the_newest(project, rabbitmq_url, redis_url):
     entries = """
-from datetime import UTC, datetime, timedelta
-
 declare("wait", overlap="wait")
 declare("skip", overlap="skip")
 declare("allow")
-soon = datetime.now(UTC) + timedelta(seconds=3)
-app.conf.beat_schedule["once"] = {"task": "work", "schedule": at(soon)}
 """
     project.write(IMPATIENT + TASKS + entries, broker=rabbitmq_url, backend=redis_url, **KEEP_ALL)
+    # A one-off in the code would not run at all if beat took until after its time to start.
+    schedule = Schedule(project.app())
+    schedule.add("once", "work", at(schedule.now()))
     project.beat()
     wait_for(lambda: len(runs(project, "allow")) > 4 and runs(project, "once"))
     assert project.app().control.purge() > 7
