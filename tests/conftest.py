@@ -77,8 +77,9 @@ def _heavy_server_of(item):
 def pytest_collection_modifyitems(items):
     """Keep the users of a heavy server on one xdist worker, so that it starts once.
 
-    xdist hands out groups first, and then single tests in order. Those with Celery processes take
-    seconds each, so they go next. The quick ones then fill the time until the last has ended.
+    xdist hands out groups first, and then single tests in order. Those with Celery processes or
+    the simulation take seconds each, so they go next. The quick ones then fill the time until the
+    last has ended.
     """
     for item in items:
         server = _heavy_server_of(item)
@@ -88,7 +89,8 @@ def pytest_collection_modifyitems(items):
 
 
 def _is_quick(item):
-    return "project" not in item.fixturenames and item.path.parent.name != "end_to_end"
+    slow_folders = "end_to_end", "simulation"
+    return "project" not in item.fixturenames and item.path.parent.name not in slow_folders
 
 
 def pytest_collection_finish():
