@@ -89,6 +89,8 @@ class Context:
     # function that is given each batch of messages once it has been checkpointed.
     may_send: Callable[[str], bool] = lambda schedule: True
     on_sent: Callable[[Sequence[OutgoingMessage]], object] = lambda messages: None
+    # Why it cannot tell whether they are up to date, if that has lasted. `status` then fails.
+    problem: str = ""
     # The answer to the last question that a chore has put to a user's own trigger, and the job that
     # works it out, by the trigger's fingerprint. A trigger is not asked again until it has
     # answered, so one that hangs takes up only one thread.

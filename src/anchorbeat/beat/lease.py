@@ -146,5 +146,5 @@ class LeaseKeeper:
             alerts=list(self._context.alerts.current.values()),
             broker=self._context.broker,
             queue=self._context.default_queue,
-            problem=problem,
+            problem=problem or self._context.problem,
         )

@@ -164,7 +164,8 @@ class Heartbeat(NamedTuple):
     broker: tuple[str, ...] = ()
     # The default queue of its app.
     queue: str = ""
-    # Set by a standby whose work the leader does not do, as it is another app. `status` fails.
+    # Why work is not being done, which makes `status` fail. A standby sets it if the leader is
+    # another app, and a leader if it cannot read django-celery-beat's rows.
     problem: str = ""
 
 

@@ -189,20 +189,22 @@ class RowFollower:
         self._context.app.set_current()
         rest = _POLL_SECONDS / 5
         while not self._closed.wait(rest):
-            began = self._active_at = self._clock.uptime()
+            began = self._clock.uptime()
             with self._stepping:
                 self._reporting_errors(self.step)
             rest = max(_POLL_SECONDS - (self._clock.uptime() - began) / SECOND, _POLL_SECONDS / 5)
 
     def _reporting_errors(self, work: Callable[[], None]) -> None:
         """A replica's alert is logged once, and `schedule status` shows it while it lasts."""
-        alerts = self._replica.context.alerts
+        beat = self._replica.context
         try:
             with suppress(StoreUnavailable, LeaseLost):  # The loop reports those.
                 work()
-            alerts.clear(_SUBJECT)
+            self._active_at = self._active_at and self._clock.uptime()
+            beat.alerts.clear(_SUBJECT)
+            beat.problem = ""
         except Exception as error:
-            alerts.report(
+            beat.alerts.report(
                 _SUBJECT, f"Cannot follow {_SUBJECT}, and trying again: {describe_error(error)}"
             )
             connections.close_all()
@@ -213,8 +215,11 @@ class RowFollower:
         if self._active_at is None and lease is not self._ready_for:
             self.step()
         elif self._active_at and self._clock.uptime() - self._active_at > MINUTE:
-            problem = f"Cannot follow {_SUBJECT}: the database has not answered for a minute."
-            self._replica.context.alerts.report(_SUBJECT, problem)
+            # Rows that are added meanwhile do not run, and those that are disabled go on running.
+            beat = self._replica.context
+            silence = f"Cannot follow {_SUBJECT}: the database has not answered for a minute."
+            beat.problem = beat.alerts.current.get(_SUBJECT, silence)
+            beat.alerts.report(_SUBJECT, beat.problem)
         return schedule != DEFAULT_SCHEDULE or lease is self._ready_for
 
     def _take_over(self, lease: Lease) -> None:

@@ -82,8 +82,10 @@ def status(context: ControlContext, max_lag: float, needs_leader: bool) -> Statu
     alive = (worker for _, worker in repository.scan(WORKERS) if worker.until > store_now)
     now, holds = context.clock.now(), holds_in_force(context)
     problems += [hold.note for hold in holds if hold.is_for_copy]
-    standbys = (each for _, each in repository.scan(STANDBYS) if each.until > store_now)
-    problems += sorted({each.problem for each in standbys if each.problem})
+    replicas = chain(repository.scan(HEARTBEATS), repository.scan(STANDBYS))
+    problems += sorted(
+        {one.problem for _, one in replicas if one.problem and one.until > store_now}
+    )
     unfinished = runs.count_unfinished(repository, now, store_now)
     unserved = tuple(
         QueueView(name, waiting, seconds_since(since, now))

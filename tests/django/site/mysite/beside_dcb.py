@@ -10,6 +10,7 @@ import sys
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from unittest.mock import patch
 
 import django
 import time_machine
@@ -528,6 +529,33 @@ def large_table(traveller):
     world.beat.follower.step()
     assert "7 minutes" in world.schedule.get("last").trigger
     assert (world.schedule.get("r3098").state, world.schedule.get("r3099")) == ("paused", None)
+
+
+def unreadable_table(traveller):
+    """The leader goes on with what it last read, but must not be taken for healthy."""
+    world = World(traveller)
+    add(**every(1))
+    ours = world.use(Ours).beat
+    with patch("threading.Thread.start"):  # The test takes the thread's steps.
+        ours.follower.start()
+
+    def problems_at(seconds):
+        traveller.move_to(START + timedelta(seconds=seconds))
+        ours.follower._reporting_errors(ours.follower.step)
+        for _ in range(3):
+            ours.replica.serve()
+            ours.replica.keep_leases()
+            traveller.shift(1)
+        return world.schedule.status().problems
+
+    with connection.cursor() as cursor:
+        cursor.execute("ALTER TABLE django_celery_beat_periodictasks RENAME TO moved")
+    assert problems_at(30) == ()
+    [problem] = problems_at(70)
+    assert "Cannot follow" in problem and "no such table" in problem and len(world.times()) == 1
+    with connection.cursor() as cursor:
+        cursor.execute("ALTER TABLE moved RENAME TO django_celery_beat_periodictasks")
+    assert problems_at(80) == ()
 
 
 if __name__ == "__main__":
