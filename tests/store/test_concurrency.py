@@ -16,6 +16,7 @@ from sqlalchemy import event
 from anchorbeat.app.stores import open_store
 from anchorbeat.store.drivers.base import Change, Table
 from anchorbeat.store.drivers.sql import database
+from tests.project import wait_for
 from tests.store.places import DURABLE, ENGINES, EVERY, before_statements, new_app, store_at
 from tests.store.rows import T, U, commit, get, plain, write
 
@@ -124,6 +125,7 @@ from gevent import monkey, pool
 monkey.patch_all()
 from anchorbeat.store.drivers.redis import server
 from anchorbeat.store.drivers.sql import database
+from tests.project import wait_for
 from tests.store.places import store_at
 from tests.store.rows import T, commit, plain
 
@@ -236,3 +238,31 @@ def test_a_signal_at_any_moment_of_a_call_blocks_no_later_one(tmp_path, handler)
     thread.start()
     thread.join(30)
     assert tried and tried[0] > 10
+
+
+def test_callers_that_wait_for_a_connection_are_served_in_order(monkeypatch):
+    """Otherwise, among many greenlets, an unlucky one times out although the store is well."""
+    monkeypatch.setattr(database, "TIMEOUT", 30)
+    pool, served = database._Pool(None), []
+    taken = [pool.take() for _ in range(database.MOST_CONNECTIONS)]
+
+    def call(number):
+        session = pool.take()
+        served.append(number)
+        pool.give_back(session)
+
+    with ThreadPoolExecutor(10) as threads:
+        for number in range(10):
+            threads.submit(call, number)
+            wait_for(lambda number=number: len(pool._waiting) > number)
+        pool.give_back(taken[0])
+    assert served == list(range(10))
+
+
+def test_a_caller_gives_up_if_no_connection_comes_back(monkeypatch):
+    monkeypatch.setattr(database, "TIMEOUT", 0.01)
+    pool = database._Pool(None)
+    pool.idle.clear()
+    with pytest.raises(TimeoutError, match="connections are waiting"):
+        pool.take()
+    assert not pool._waiting

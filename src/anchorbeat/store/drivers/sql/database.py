@@ -2,7 +2,7 @@
 
 import _socket
 import os
-import random
+import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -23,8 +23,6 @@ Resolve = Callable[[str], Path]
 
 # Seconds. Firewalls and load balancers forget quiet connections without telling either end.
 _LONGEST_IDLE = 60
-# Seconds. A caller that finds every connection in use looks again within this time.
-_LONGEST_REST = 0.05
 
 
 @dataclass(repr=False, eq=False)
@@ -103,7 +101,7 @@ class OwnDatabase(Database):
     def __post_init__(self) -> None:
         # A forked child gets a pool of its own. It also keeps its parent's, because closing those
         # connections would end them for the parent too.
-        self._pools: dict[int, list[_OwnSession]] = {}
+        self._pools: dict[int, _Pool] = {}
         weakref.finalize(self, _close_pool, self._pools)
 
     def close(self) -> None:
@@ -114,8 +112,9 @@ class OwnDatabase(Database):
             return self._outlast_deadlocks(lambda: self._attempt(work))
 
     def _attempt(self, work: Callable[[Session], T]) -> T:
-        pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), self._new_pool())
-        session = _take_session(pool)
+        pools = self._pools
+        pool = pools.get(os.getpid()) or pools.setdefault(os.getpid(), _Pool(self.dialect))
+        session = pool.take()
         try:
             started = time.monotonic()
             if session.driver and started - session.used_at < _LONGEST_IDLE:
@@ -129,7 +128,7 @@ class OwnDatabase(Database):
             session.close()
             return self._use(session, work)
         finally:
-            pool.append(session)
+            pool.give_back(session)
 
     def _use(self, session: "_OwnSession", work: Callable[[Session], T]) -> T:
         try:
@@ -142,9 +141,6 @@ class OwnDatabase(Database):
         except BaseException:
             session.close()  # This rolls back, without waiting for a reply.
             raise
-
-    def _new_pool(self) -> "list[_OwnSession]":
-        return [_OwnSession(self.dialect) for _ in range(MOST_CONNECTIONS)]
 
 
 def sqlite_file(name: str, resolve: Resolve, *, is_uri: bool) -> str:
@@ -226,28 +222,54 @@ class _OwnSession(Session):
         return rows
 
 
-def _take_session(pool: list[_OwnSession]) -> _OwnSession:
-    """Take the session that was used last, so that the others connect only if need be.
+class _Pool:
+    """One process's sessions. Callers that find them all in use are woken in the order they came.
 
-    A pool is a plain list, whose `pop` and `append` need no lock. A signal's handler can run at
-    almost any moment, and may raise or use the store itself. If that happened while its thread
-    held the lock of a `queue.Queue`, every later call would wait for ever.
+    A signal's handler can run at almost any moment, and may raise or use the store itself. If that
+    happened while its thread held the lock of a `queue.Queue`, every later call would wait for
+    ever. So callers share no lock here, only two lists, whose methods need none.
     """
-    give_up = time.monotonic() + TIMEOUT
-    while time.monotonic() < give_up:
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.idle = [_OwnSession(dialect) for _ in range(MOST_CONNECTIONS)]
+        # A lock for each caller that is waiting. Releasing it wakes that caller.
+        self._waiting: list[threading.Lock] = []
+
+    def take(self) -> _OwnSession:
+        """Take the session that was used last, so that the others connect only if need be."""
+        give_up, has_waited = time.monotonic() + TIMEOUT, False
+        while True:
+            with suppress(IndexError):
+                return self.idle.pop()
+            if (seconds := give_up - time.monotonic()) <= 0:
+                raise TimeoutError(f"all {MOST_CONNECTIONS} connections are waiting")
+            # A caller that was woken, and found that a newcomer had been quicker, keeps its turn.
+            self._wait(seconds, place=0 if has_waited else len(self._waiting))
+            has_waited = True
+
+    def give_back(self, session: _OwnSession) -> None:
+        self.idle.append(session)
         with suppress(IndexError):
-            return pool.pop()
-        # The rest is random, or callers that came together would all look again together.
-        time.sleep(random.uniform(0, _LONGEST_REST))
-    raise TimeoutError(f"all {MOST_CONNECTIONS} connections are waiting")
+            self._waiting.pop(0).release()
+
+    def _wait(self, seconds: float, place: int) -> None:
+        lock = threading.Lock()
+        lock.acquire()
+        try:
+            self._waiting.insert(place, lock)
+            if not self.idle:  # A session may have come back before this caller was on the list.
+                lock.acquire(timeout=seconds)
+        finally:
+            with suppress(ValueError):
+                self._waiting.remove(lock)
 
 
-def _close_pool(pools: dict[int, list[_OwnSession]]) -> None:
+def _close_pool(pools: dict[int, _Pool]) -> None:
     """Close the connections of this process that no thread is using."""
     with ExitStack() as taken, suppress(LookupError):
         while True:
-            session = pools[os.getpid()].pop()
-            taken.callback(pools[os.getpid()].append, session)
+            session = pools[os.getpid()].idle.pop()
+            taken.callback(pools[os.getpid()].give_back, session)
             session.close()
 
 
