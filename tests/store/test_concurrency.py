@@ -266,3 +266,25 @@ def test_a_caller_gives_up_if_no_connection_comes_back(monkeypatch):
     with pytest.raises(TimeoutError, match="connections are waiting"):
         pool.take()
     assert not pool._waiting
+
+
+PATCHED_LATE = """
+import os
+from anchorbeat.store.drivers.sql import database
+import eventlet
+
+eventlet.monkey_patch()
+if not os.fork():
+    os._exit(0)
+
+def work():
+    with database._no_fork():
+        pass
+
+with eventlet.Timeout(20):
+    eventlet.spawn(work).wait()
+"""
+
+
+def test_sqlite_can_be_used_after_a_fork_if_eventlet_patches_after_our_import():
+    subprocess.run([sys.executable, "-W", "ignore", "-c", PATCHED_LATE], check=True)

@@ -323,7 +323,12 @@ def _wait_for_sqlite() -> None:
         unpatched("time", "sleep")(0.001)
 
 
+def _resume_sqlite() -> None:
+    """The lock is looked up each time: eventlet replaces every reentrant lock when it patches."""
+    _forking.release()
+
+
 if hasattr(os, "register_at_fork"):  # Windows does not fork.
     os.register_at_fork(
-        before=_wait_for_sqlite, after_in_parent=_forking.release, after_in_child=_forking.release
+        before=_wait_for_sqlite, after_in_parent=_resume_sqlite, after_in_child=_resume_sqlite
     )
