@@ -188,7 +188,9 @@ def _forget(
         # A run of the removed entry may still be going. An empty ledger of a later incarnation
         # stays, so that the worker does not credit that run's success to a new entry of this name.
         ledger, progress = tx.get(LEDGERS, (name, "")) or Ledger(), tx.peek(PROGRESS, name)
-        born = successor.born if successor else progress.position + 1 if progress else now
+        # The removed entry's newest run may be one that was sent by hand, past its position.
+        newest = max(progress.position if progress else now, history.last_by_hand if history else 0)
+        born = successor.born if successor else newest + 1
         tx.put(LEDGERS, (name, ""), ledger.of_incarnation(born))
         if history or tx.peek(DEADLINES, name):
             runs.forget_outcomes(tx, name)

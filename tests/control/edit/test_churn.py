@@ -1,5 +1,7 @@
 """What is kept must not grow with the changes of the past."""
 
+import pytest
+
 from anchorbeat import at, cron, every
 from anchorbeat.triggers.instants import SECOND
 
@@ -62,6 +64,25 @@ def test_nor_does_it_pass_if_the_clients_clock_is_behind_the_leaders(world):
     world.schedule.add("back", "t", every("1 hour"))
     assert world.sent("back") == ["11:00"]
     assert not world.schedule.gaps("back") and world.schedule.get("back").health == "unknown"
+
+
+@pytest.mark.parametrize("error", [None, "Boom"])
+def test_nor_does_a_run_by_hand_that_ends_later_pass_to_an_entry_in_the_code(world, error):
+    world.start()
+    world.schedule.add("job", world.report, every("1 day"))
+    world.until("10:02")
+    world.worker.duration, world.worker.error = lambda message: 10 * SECOND, lambda message: error
+    world.schedule.run_now("job")
+    world.worker.work()
+    world.until("10:02:01")
+    world.schedule.remove("job")
+    world.until("10:02:11", step=1)
+    world.worker.work()
+    world.until("10:02:20", step=1)
+    world.declare("job", every("1 day"))
+    world.start()
+    assert world.schedule.get("job").health == "unknown"
+    assert [each.kind for each in world.schedule.history("job")] == ["removed"]
 
 
 def test_a_pause_that_was_lifted_does_not_swallow_a_one_off_moved_before_it(world):
