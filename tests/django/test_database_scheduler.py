@@ -46,6 +46,7 @@ def test_mirrored_entries(beside):
         *("through_anchorbeat", "bad_rows", "copies_of_the_code", "killed_leader"),
         *("edit_before_write_back", "swapped_names", "name_taken_by_the_code", "large_table"),
         *("enabled_while_away", "mended_row", "disabled_while_bad", "unreadable_table"),
+        "bad_row_under_a_used_name",
     )
 
 

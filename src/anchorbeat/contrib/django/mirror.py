@@ -209,7 +209,10 @@ class Batch:
                 return None
             problem = problem_of(name, error)
             self._report_bad(row, name, problem)
-            return validate({"name": name, **_BAD_ROW}, problem=problem)
+            # If the name has been in use, the entry drops what history says from before its start.
+            # So it must start no later than the line that has just been written about it.
+            start = to_datetime(self._now).isoformat()
+            return validate({"name": name, **_BAD_ROW, "owed_after": start}, problem=problem)
         if not goes_on and name in self._stored:
             # The entry starts afresh from its row's last run, as a new one does.
             self._writes.delete(name, ENTRIES)

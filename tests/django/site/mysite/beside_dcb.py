@@ -10,6 +10,7 @@ import sys
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import count
 from unittest.mock import patch
 
 import django
@@ -370,6 +371,16 @@ def bad_rows(traveller):
     # There is no worker here, so no run of the mended row has succeeded yet.
     assert (world.times("mended"), world.schedule.status().failing) == ([3, 4], 1)
     assert world.schedule.get("args is not JSON").health == "failing"
+
+
+def bad_row_under_a_used_name(traveller):
+    """As on a real machine, time passes between two readings of the clock."""
+    world, ticks = World(traveller), count()
+    world.now = lambda: Clock.now(world) + next(ticks)
+    add(**every(1))
+    world.use(Ours).until(2).until(3, {3: rows.all().delete})
+    world.until(5, {4: lambda: add(args="[", **every(1))}).beat.replica.chores.settle()
+    assert world.schedule.status().failing_names == ("row",)
 
 
 def copies_of_the_code(traveller):
