@@ -181,7 +181,7 @@ def forget(context: Context, names: Sequence[str], inbox_key: str, now: int) -> 
 def _forget(
     context: Context, names: Sequence[str], inbox_key: str, now: int, tx: Transaction
 ) -> None:
-    tx.will_read_from([HISTORY, ENTRIES, DEADLINES, PROGRESS], names)
+    tx.will_read_from([HISTORY, ENTRIES, DEADLINES, FAILING, PROGRESS], names)
     tx.will_read(LEDGERS, *((name, "") for name in names))
     for name in names if tx.get(INBOX, inbox_key) else ():
         history, successor = tx.get(HISTORY, name), context.entry(name, tx.peek(ENTRIES, name))
@@ -192,7 +192,7 @@ def _forget(
         newest = max(progress.position if progress else now, history.last_by_hand if history else 0)
         born = successor.born if successor else newest + 1
         tx.put(LEDGERS, (name, ""), ledger.of_incarnation(born))
-        if history or tx.peek(DEADLINES, name):
+        if history or tx.peek(DEADLINES, name) or tx.peek(FAILING, name):
             runs.forget_outcomes(tx, name)
         if history:
             is_back = tx.peek(ENTRIES, name) is not None

@@ -112,8 +112,8 @@ class Loader:
     def load_changed(self, names: list[str], now: int) -> list[LoadedEntry]:
         """Load entries by name, whatever state their rows are in."""
         context, schedule, writes = self._context, self._schedule, self._checkpointer.writes
-        tables = context.repository.get_from([ENTRIES, PROGRESS, PAUSES, DEADLINES], names)
-        stored, found, pauses, watched = tables
+        tables = context.repository.get_from([ENTRIES, PROGRESS, PAUSES, DEADLINES, FAILING], names)
+        stored, found, pauses, watched, failing = tables
         loaded, renamed, departed = [], set(), self._departed(names, stored)
         # Removed entries come last, since one of the others may be the same entry under a new name.
         for name in sorted(names, key=lambda name: name not in stored):
@@ -135,7 +135,8 @@ class Loader:
                 if progress is None:
                     continue
             progress = progress or self._restart(entry, now)
-            if entry.policy.deadline or name in watched:
+            # This has the settler judge the entry's health again, which a mended row needs too.
+            if entry.policy.deadline or name in watched or failing.get(name) == "garbled":
                 since = entry.since if entry.stored else None
                 writes.put(DEADLINES, name, Deadline(schedule, 0, since))
             before = found[name].position if progress is found.get(name) else None

@@ -11,7 +11,7 @@ from anchorbeat.model.message import SendError
 from anchorbeat.model.outcome import Reason
 from anchorbeat.model.record import UNFINISHED, RunState
 from anchorbeat.runs.rules import Ending
-from anchorbeat.store.tables import ENTRIES, LEDGERS
+from anchorbeat.store.tables import ENTRIES, FAILING, LEDGERS
 from anchorbeat.testing import Timeline
 from anchorbeat.triggers.instants import DAY, HOUR
 from tests.beat.rig import events
@@ -457,3 +457,21 @@ def test_an_entry_that_beat_cannot_read_is_counted_as_failing_until_it_is_mended
     assert [entry.name for entry in world.schedule.list(health="failing")] == ["job"]
     world.schedule.add("job", world.report, every("1 hour"))
     assert (world.schedule.counts().failing, world.schedule.list(health="failing")) == (0, [])
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_beats_own_count_of_failing_entries_drops_a_garbled_one_that_is_dealt_with(
+    world, is_removed
+):
+    """The metric is the size of this index, and must not wait for the entry's next run."""
+    world.schedule.add("job", world.report, every("1 hour"))
+    world.start()
+    world.repository.put_many(ENTRIES, {"job": "["})
+    world.until("11:01")
+    assert world.repository.count(FAILING) == 1
+    if is_removed:
+        world.schedule.remove("job")
+    else:
+        world.schedule.add("job", world.report, every("1 hour"))
+    world.until("11:03")
+    assert world.repository.count(FAILING) == 0
