@@ -15,7 +15,7 @@ from celery.app import base
 from sqlalchemy import event
 from sqlalchemy.pool import Pool
 
-from tests.fast import OnlyOutcomes, WithoutProcesses
+from tests import fast
 from tests.project import Project
 from tests.servers import MariaDB, MissingServer, PgBouncer, PostgreSQL, RabbitMQ, Redis
 
@@ -49,7 +49,7 @@ def _compile_common_tasks_once():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fast", action="store_true", help="skip the tests that start a process")
+    parser.addoption("--fast", action="store_true", help="start no process, and sample the sweeps")
 
 
 def pytest_configure(config):
@@ -60,9 +60,10 @@ def pytest_configure(config):
     gc.set_threshold(200_000, 100)  # Tests make very many objects, and few cycles.
     _compile_common_tasks_once()
     if config.getoption("fast"):
-        config.pluginmanager.register(WithoutProcesses())
+        fast.is_on = True
+        config.pluginmanager.register(fast.WithoutProcesses())
         if hasattr(config, "workerinput"):
-            config.pluginmanager.register(OnlyOutcomes())
+            config.pluginmanager.register(fast.OnlyOutcomes())
 
 
 def _heavy_server_of(item):

@@ -1,6 +1,7 @@
 """`pytest --fast` skips each test at the moment it would start a process.
 
 Every server and the browser is a process too, so no list or marker has to be kept.
+It also thins out the long sweeps, which pass their cases through `sampled`.
 """
 
 import os
@@ -10,6 +11,14 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 _STARTS = [(subprocess.Popen, "__init__"), (os, "fork"), (os, "forkpty")]
+
+# This is set from the command line, before any test module is imported.
+is_on = False
+
+
+def sampled(cases):
+    """Return all the cases of a sweep, or under `--fast` the first and then every fifth."""
+    return list(cases)[:: 5 if is_on else 1]
 
 
 def _skip(*_, **__):

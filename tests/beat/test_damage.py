@@ -8,6 +8,7 @@ from anchorbeat.model.record import RunKey
 from anchorbeat.store import tables
 from anchorbeat.triggers.instants import MINUTE
 from tests.beat.rig import Rig, clock_times, events, instant, instants
+from tests.fast import sampled
 
 CODE = {"job": every("10 minutes"), "other": every("10 minutes", overlap="wait")}
 ALL_RUNS = ["10:00", "10:10", "10:20", "10:30"]
@@ -45,7 +46,7 @@ ROWS = {
 def test_a_damaged_row_costs_no_later_run_and_repeats_none(row, restarts):
     """Each row gets each text once: half of them with a restart, and half without."""
     texts = RUBBISH[: -1 if row == "format" else None]
-    for text in [None, *texts[restarts::2]]:
+    for text in sampled([*texts[restarts::2], None]):
         rig = Rig("10:05")
         rig.stride = 10 * MINUTE
         rig.start(CODE)

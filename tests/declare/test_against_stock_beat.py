@@ -14,6 +14,7 @@ from celery.schedules import crontab, schedule, solar
 from anchorbeat.declare import declared_entries
 from anchorbeat.testing import Timeline
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, SECOND, to_datetime, to_instant
+from tests.fast import sampled
 
 knows_clock_changes = pytest.mark.skipif(
     celery.VERSION < (5, 5, 3), reason="stock beat 5.5.0 is itself an hour off after a clock change"
@@ -21,7 +22,7 @@ knows_clock_changes = pytest.mark.skipif(
 
 START = to_instant(datetime(2026, 1, 7, 10, 17, 23, tzinfo=UTC))
 END = START + 365 * DAY
-ZONES = ["UTC", "Europe/Berlin", "America/New_York", "Asia/Kolkata", "Australia/Sydney"]
+ZONES = ["Europe/Berlin", "UTC", "America/New_York", "Asia/Kolkata", "Australia/Sydney"]
 
 
 class StockBeat(beat.Scheduler):
@@ -80,7 +81,7 @@ def sparse_crontab(pick):
     return crontab(minute=minute, hour=pick([0, 1, 2, 3, 9, 23, "23-0", "*/12"]), **days)
 
 
-@pytest.mark.parametrize("zone", ZONES)
+@pytest.mark.parametrize("zone", sampled(ZONES))
 @knows_clock_changes
 def test_crontabs_agree_except_while_the_clocks_change(new_app, zone):
     app = on_fake_clock(new_app(timezone=zone))

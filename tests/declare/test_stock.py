@@ -10,6 +10,7 @@ from anchorbeat.declare import read_schedule
 from anchorbeat.model.entry import Polled
 from anchorbeat.triggers import rule_from_json, rule_from_text, rule_to_text
 from anchorbeat.triggers.instants import DAY, HOUR, SECOND, to_datetime, to_instant
+from tests.fast import sampled
 
 NEW_YEAR = to_instant(datetime(2026, 1, 1, tzinfo=UTC))
 
@@ -102,7 +103,7 @@ def test_a_solar_schedule_has_a_form_as_data_and_as_text(app):
 
 
 @pytest.mark.parametrize(
-    "place", [(48.85, 2.35), (-37.8, 144.96), (0, -180), (0, 180), (78.2, 15.6), (90, 0)]
+    "place", sampled([(48.85, 2.35), (-37.8, 144.96), (0, -180), (90, 0), (78.2, 15.6), (0, 180)])
 )
 @pytest.mark.parametrize("event", ["sunrise", "solar_noon", "dusk_civil"])
 def test_a_solar_run_is_the_same_from_wherever_it_is_asked(app, event, place):

@@ -10,6 +10,7 @@ from anchorbeat.model.entry import Entry, Policy
 from anchorbeat.model.pause import Pause
 from anchorbeat.triggers.instants import DAY, MINUTE, SECOND
 from tests.beat.rig import instant, instants
+from tests.fast import sampled
 
 HOURLY = every("hour").rule.bind("job", UTC)
 
@@ -57,7 +58,7 @@ def test_a_one_off_is_sent_however_late_unless_it_says_otherwise():
 
 def test_the_limit_agrees_with_listing_the_runs():
     rng = Random(1)
-    for _ in range(200):
+    for _ in sampled(range(200)):
         limit, period = rng.randint(1, 30), rng.randint(1, 90)
         recurrence = every(period, catch_up_limit=limit, jitter=rng.choice([0, 20, 500]))
         entry, after = make_entry("job", "task", recurrence, UTC), instant("08:00")

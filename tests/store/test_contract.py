@@ -15,6 +15,7 @@ from anchorbeat.store.drivers.base import (
     Table,
 )
 from anchorbeat.store.drivers.memory import MemoryStore
+from tests.fast import sampled
 from tests.store.places import BORROWED, EVERY
 from tests.store.rows import T, U, commit, get, listed, plain, write
 
@@ -148,7 +149,7 @@ def test_random_batches_agree_with_the_memory_store(store):
         expect = some(lambda: draw.choice([None, "", "x"]))
         return Change(expect, some(lambda: draw.choice([None, row()])), some(row))
 
-    for _ in range(100):
+    for _ in sampled(range(100)):
         changes, read = [change() for _ in range(draw.randrange(5))], dict.fromkeys(tables, keys)
         assert store.apply(changes, read) == model.apply(changes, read)
         table = draw.choice(tables)

@@ -15,6 +15,7 @@ from dateutil.rrule import rrulestr
 
 from anchorbeat import cron, every
 from anchorbeat.triggers.instants import DAY, HOUR, MINUTE, to_datetime, to_instant
+from tests.fast import sampled
 from tests.triggers.asking import bound
 
 # A zone, and a year in which its clocks changed. Apia lost a whole day, and Troll moves two hours.
@@ -96,7 +97,7 @@ def field(chance, size, likely):
     return text, frozenset(numbers)
 
 
-@pytest.mark.parametrize(("zone", "year"), ZONES)
+@pytest.mark.parametrize(("zone", "year"), sampled(ZONES))
 def test_cron_across_clock_changes(zone, year):
     chance = random.Random(zone)
     for minutes in minutes_around_changes(zone, year) * 5:
@@ -115,7 +116,7 @@ def test_cron_across_clock_changes(zone, year):
         agree(trigger, expected, minutes[0][0], minutes[-1][0], chance)
 
 
-@pytest.mark.parametrize(("zone", "year"), ZONES)
+@pytest.mark.parametrize(("zone", "year"), sampled(ZONES))
 def test_intervals_across_clock_changes(zone, year):
     chance = random.Random(zone)
     for minutes in minutes_around_changes(zone, year) * 4:
@@ -131,7 +132,7 @@ def test_intervals_across_clock_changes(zone, year):
         agree(trigger, expected, minutes[0][0], minutes[-1][0], chance)
 
 
-@pytest.mark.parametrize(("zone", "year"), ZONES)
+@pytest.mark.parametrize(("zone", "year"), sampled(ZONES))
 def test_calendar_rules_and_exclusions_across_clock_changes(zone, year):
     chance = random.Random(zone)
     for minutes in minutes_around_changes(zone, year) * 2:
@@ -157,7 +158,7 @@ def utc(moments):
 
 def test_months_are_counted_from_the_anchor():
     chance = random.Random(1)
-    for _ in range(30):
+    for _ in sampled(range(30)):
         start = datetime(2020, chance.choice([1, 3, 8]), chance.choice([1, 15, 29, 30, 31]), 9)
         months, days = chance.choice([1, 2, 3, 12, 18]), chance.choice([0, 0, 1, 15])
         steps = (relativedelta(months=n * months, days=n * days) for n in range(60))
@@ -168,7 +169,7 @@ def test_months_are_counted_from_the_anchor():
 
 def test_ordinary_cron_dates_agree_with_croniter():
     chance = random.Random(2)
-    for _ in range(100):
+    for _ in sampled(range(100)):
         day = chance.choice(["*", "*/2", "1", "13,28", "1-7", "10-20/3", "L", "25-3"])
         month = chance.choice(["*", "*", "*/3", "2", "NOV-FEB", "1,7"])
         weekday = chance.choice(["*", "*", "*/2", "0", "7", "MON-FRI", "5-7", "FRI-MON"])
@@ -238,7 +239,7 @@ RULES = [
 ]
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", sampled(RULES))
 def test_calendar_rules_agree_with_dateutil_walking_from_the_start(rule):
     chance = random.Random(rule)
     for interval in (1, 2, 5, 7):

@@ -10,6 +10,7 @@ from dateutil.rrule import rrulestr
 from anchorbeat import every
 from anchorbeat.triggers.instants import to_instant
 from anchorbeat.triggers.rrule import RuleCalendar
+from tests.fast import sampled
 from tests.triggers.asking import bound, instant, runs
 
 END = instant("9990-01-01")
@@ -44,7 +45,7 @@ def test_a_count_is_found_without_visiting_each_day(monkeypatch):
     assert len(days) < 5000  # The runs span two million days.
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", sampled(range(40)))
 def test_long_intervals_agree_with_dateutil(seed):
     draw = random.Random(seed)
     frequency, *filters = draw.choice(

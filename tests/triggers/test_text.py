@@ -10,6 +10,7 @@ import pytest
 
 from anchorbeat import InvalidSchedule, at, cron, every
 from anchorbeat.triggers import crontab_rule, rule_from_text, rule_to_text
+from tests.fast import sampled
 from tests.triggers.asking import instant
 
 LINES = Path(__file__).with_name("schedules.txt").read_text("utf-8").splitlines()
@@ -135,7 +136,7 @@ def sampled_runs(trigger):
     return found
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", sampled(range(4)))
 def test_what_describes_a_phrase_reads_back_as_the_same_runs(seed):
     draw, tried = random.Random(seed), 0
     while tried < 25:
@@ -153,7 +154,7 @@ def test_what_describes_a_phrase_reads_back_as_the_same_runs(seed):
 
 def test_shuffled_words_are_read_or_refused():
     draw, words = random.Random(0), " ".join(text for text, _ in SCHEDULES).split()
-    for _ in range(1000):
+    for _ in sampled(range(1000)):
         with suppress(InvalidSchedule):
             rule = rule_from_text(" ".join(draw.choices(words, k=draw.randint(1, 5))))
             text = rule_to_text(rule)

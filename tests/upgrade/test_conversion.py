@@ -12,6 +12,7 @@ from anchorbeat.store.tables import FORMAT, HISTORY, LEDGERS, PAUSES, PROGRESS
 from anchorbeat.store.upgrade import paging
 from anchorbeat.triggers.instants import HOUR, MINUTE
 from tests.beat.rig import Crash, Rig, clock_times, events, instant, instants
+from tests.fast import sampled
 from tests.upgrade.old_store import OldRig
 
 TEN = every("10 minutes")
@@ -181,7 +182,7 @@ def test_the_result_is_the_same_wherever_the_upgrade_is(event, monkeypatch):
     undisturbed = busy_rig()
     undisturbed.restart(dict.fromkeys("abc", TEN)).chores.do_all()
     expected = converted(undisturbed)
-    for calls in range(1, 1000):
+    for calls in sampled(range(1, 1000)):
         rig = busy_rig()
 
         def killed():
@@ -203,7 +204,7 @@ def test_the_result_is_the_same_wherever_the_upgrade_is(event, monkeypatch):
         ]
         if store.calls_left > 0:
             break
-    assert 20 < calls < 999
+    assert 20 < calls < 990
 
 
 def test_the_older_leader_is_stopped_by_the_first_commit():
