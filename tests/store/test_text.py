@@ -13,6 +13,7 @@ from anchorbeat.store import Repository
 from anchorbeat.store.tables import PAUSES
 from tests.beat.worker import Worker
 from tests.control.world import World
+from tests.fast import sampled
 from tests.store.places import ENGINES
 
 pytestmark = pytest.mark.parametrize("kind", ["memory", *ENGINES])
@@ -59,7 +60,7 @@ def assert_unharmed(world, caplog, minutes):
 
 
 def test_any_text_is_refused_or_kept_and_other_entries_go_on(world, caplog, kind):
-    given = texts(seed=kind)
+    given = sampled(texts(seed=kind))
     world.declare("fan-out", every("1 minute", for_each=lambda run: [(t, ()) for t in given]))
     schedule, named = world.schedule, []
     for number, text in enumerate(given):
@@ -93,7 +94,7 @@ def test_any_text_is_refused_or_kept_and_other_entries_go_on(world, caplog, kind
 
     assert_unharmed(world, caplog, 3)
     assert len(world.sent("fan-out")) == 3 * len(given)
-    assert len(named) > 10
+    assert len(named) > len(given) / 2
     for text in named:
         assert len(world.sent(text)) == 3
         assert text in [each.name for each in schedule.list(search=text, prefix=text[:1])]

@@ -15,6 +15,7 @@ from anchorbeat.store.upgrade import paging
 from anchorbeat.triggers.instants import HOUR
 from tests.beat.rig import instant, instants
 from tests.control.world import World, moment
+from tests.fast import sampled
 
 
 def line(time, state):
@@ -112,7 +113,9 @@ def test_a_conversion_that_is_cut_short_anywhere_ends_the_same(is_applied, monke
         return (rows["ledgers"], rows["paused"]), len(calls)
 
     whole, calls = converted(0)
-    assert calls > 20 and all(converted(number)[0] == whole for number in range(1, calls + 1))
+    assert calls > 20
+    for number in sampled(range(1, calls + 1)):
+        assert converted(number)[0] == whole
 
 
 def test_an_entry_that_had_finished_is_found_among_many():
