@@ -112,8 +112,9 @@ class OwnDatabase(Database):
             return self._outlast_deadlocks(lambda: self._attempt(work))
 
     def _attempt(self, work: Callable[[Session], T]) -> T:
-        pools = self._pools
-        pool = pools.get(os.getpid()) or pools.setdefault(os.getpid(), _Pool(self.dialect))
+        pool = self._pools.get(os.getpid()) or self._pools.setdefault(
+            os.getpid(), _Pool(self.dialect)
+        )
         session = pool.take()
         try:
             started = time.monotonic()
