@@ -95,6 +95,36 @@ def troubled(schedule, health):
     return names
 
 
+@pytest.mark.parametrize("overlap", ["allow", "wait"])
+def test_an_entry_is_not_ok_while_no_beat_sends_what_it_owes(world, overlap):
+    for name in ("owes", "paused", "held"):
+        world.schedule.add(name, "t", every("1 hour", overlap=overlap))
+    world.start()
+    world.until("11:00")
+    world.worker.work()
+    world.schedule.pause("paused")
+    world.schedule.hold("held")
+    world.stop()
+    world.until("12:04")
+    assert world.schedule.get("owes").health == "ok"
+    world.until("12:06")
+    assert [each.name for each in world.schedule.list(health="unknown")] == ["owes"]
+    assert [each.name for each in world.schedule.list(health="ok")] == ["held", "paused"]
+    world.start()
+    world.worker.work()
+    assert world.schedule.get("owes").health == "ok"
+
+
+def test_an_entry_whose_runs_wait_for_a_long_one_stays_ok(world):
+    world.schedule.add("job", "t", every("1 hour", overlap="wait"))
+    world.start()
+    world.until("11:00")
+    world.worker.work()
+    world.worker.is_behind = True
+    world.until("13:10", step=600)
+    assert world.sent("job") == ["11:00", "12:00"] and world.schedule.get("job").health == "ok"
+
+
 @pytest.mark.parametrize("is_caught_up", [True, False])
 def test_failing_follows_the_latest_run_whether_or_not_beat_has_seen_it_end(world, is_caught_up):
     def run(time, fails):

@@ -47,9 +47,12 @@ from anchorbeat.store.tables import (
     read_index,
 )
 from anchorbeat.triggers.base import Trigger
+from anchorbeat.triggers.instants import MINUTE
 
 # The indexes that list the entries which have a run to come.
 PHASES: tuple[Phase, ...] = ("next", "waiting", "held", "paused")
+# A deploy may leave a schedule without a beat for a shorter time.
+_LONGEST_UNSENT = 5 * MINUTE
 
 
 @dataclass(slots=True)
@@ -132,7 +135,19 @@ class Snapshot:
             # A bad row of django-celery-beat stops failing when it is disabled.
             is_disabled = self.entry.periodic_task_id and self.pause and not self.troubles()
             return "unknown" if is_disabled else "failing"
-        return health.health_of(self.ledger, self.entry, is_overdue=self.overdue() is not None)
+        found = health.health_of(self.ledger, self.entry, is_overdue=self.overdue() is not None)
+        return "unknown" if found == "ok" and self._is_neglected(self.entry) else found
+
+    def _is_neglected(self, entry: Entry) -> bool:
+        """Whether a run has long been due and nothing keeps it back, as when no beat is running.
+
+        Only beat records trouble, so without this the entry would stay "ok" for the whole outage.
+        """
+        is_queuing = entry.policy.overlap == "wait" and not all(
+            each.is_finished for each in self.history.sent
+        )
+        is_kept_back = self.pause or self.hold or is_queuing
+        return not is_kept_back and self.owed(self.now - _LONGEST_UNSENT)[0] > 0
 
 
 class Past:
