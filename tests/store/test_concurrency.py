@@ -234,10 +234,17 @@ def test_a_signal_at_any_moment_of_a_call_blocks_no_later_one(tmp_path, handler)
     def signal_at_each():
         tried.append(next(moment for moment in count() if not signal_at(moment)))
 
-    tried, thread = [], threading.Thread(target=signal_at_each, daemon=True)
+    def call_afterwards():
+        """A reentrant lock that the other thread has left held would block only this one."""
+        thread = threading.Thread(target=signal_at_each, daemon=True)
+        thread.start()
+        thread.join()
+        counted.append(store_at(f"sqlite:///{tmp_path}/state.db").count(T))
+
+    tried, counted, thread = [], [], threading.Thread(target=call_afterwards, daemon=True)
     thread.start()
     thread.join(30)
-    assert tried and tried[0] > 10
+    assert counted == [0] and tried[0] > 10
 
 
 def test_callers_that_wait_for_a_connection_are_served_in_order(monkeypatch):

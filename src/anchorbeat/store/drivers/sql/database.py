@@ -302,16 +302,23 @@ def _watchdog(deadlines: dict[Any, float]) -> None:
 # SQLite keeps a table of its file locks in the process's memory. A pool process that is forked in
 # the middle of our statement inherits that table, and finds the database locked for as long as it
 # lives. So a fork waits for the work that is going on, and no new work begins until it is done.
-# The lock is reentrant because a signal's handler may use the store while its thread holds it.
-_forking = unpatched("_thread", "RLock")()
+#
+# Each side first enters itself in its own set, and then looks at the other's. A lock would not do:
+# on Python 3.14, a signal's handler that raises just as `with` has taken a lock leaves it held.
+_forking_threads: set[int] = set()
 _sqlite_work: set[object] = set()
+_thread_id = unpatched("_thread", "get_ident")
 
 
 @contextmanager
 def _no_fork() -> Iterator[None]:
     work = object()
     try:
-        with _forking:
+        _sqlite_work.add(work)
+        # A signal's handler may use the store in the forking thread, which cannot wait for itself.
+        while _forking_threads - {_thread_id()}:
+            _sqlite_work.discard(work)
+            unpatched("time", "sleep")(0.001)
             _sqlite_work.add(work)
         yield
     finally:
@@ -319,17 +326,22 @@ def _no_fork() -> Iterator[None]:
 
 
 def _wait_for_sqlite() -> None:
-    _forking.acquire()
+    _forking_threads.add(_thread_id())
     while _sqlite_work:
         unpatched("time", "sleep")(0.001)
 
 
-def _resume_sqlite() -> None:
-    """The lock is looked up each time: eventlet replaces every reentrant lock when it patches."""
-    _forking.release()
+def _resume_in_parent() -> None:
+    _forking_threads.discard(_thread_id())
+
+
+def _resume_in_child() -> None:
+    """The parent's other threads do not exist here, so they would never leave the sets."""
+    _forking_threads.clear()
+    _sqlite_work.clear()
 
 
 if hasattr(os, "register_at_fork"):  # Windows does not fork.
     os.register_at_fork(
-        before=_wait_for_sqlite, after_in_parent=_resume_sqlite, after_in_child=_resume_sqlite
+        before=_wait_for_sqlite, after_in_parent=_resume_in_parent, after_in_child=_resume_in_child
     )
