@@ -187,7 +187,8 @@ class Ledger(Struct, array_like=True, omit_defaults=True):
         """
         copy, since = replace(self, gaps=[*self.gaps]), self.since or until + 1
         # The first run covers its whole period, although a later trigger may plan runs inside it.
-        first = self.gap_at(since)
+        # If an edit has dropped that run, the next one's period starts at the same point.
+        first = next((g for g in self.gaps if g.runs and g.first <= since <= g.last), None)
         begins = first.previous if first and first.previous else since - 1
         for start, end in ((after, min(begins, until)), (max(passed, since, after), until)):
             if start < end and (gap := runs_between(trigger, start, end)):

@@ -172,7 +172,9 @@ class Progress:
         if self.begun not in kept:
             self.begun = None
         dropped = sorted(set(owed).difference(kept))
-        outcome = Outcome.of(entry.name, "edited", at, now, "the trigger changed")
+        outcome = Outcome.of(
+            entry.name, "edited", at, now, "the trigger changed", follows=self.last
+        )
         if first is not None and dropped:
             first = first if total > len(owed) else dropped[0]
             outcome = outcome._replace(first=first, last=dropped[-1], runs=total - len(kept))

@@ -460,6 +460,20 @@ def test_a_repair_has_the_runs_own_period_although_earlier_runs_have_not_ended(w
     assert original.previous == repaired.previous == instant("11:00")
 
 
+def test_a_backfill_stays_out_of_the_first_period_although_an_edit_dropped_the_first_run(world):
+    world.schedule.add("job", "t", every("1 hour"))
+    world.until("11:05")
+    world.schedule.update("job", trigger=cron("15 10,12 * * *"))
+    world.schedule.pause("job")
+    world.start()
+    world.until("12:20")
+    world.schedule.resume("job")
+    world.until("12:21")
+    world.schedule.backfill("job", "2026-03-02 10:00", "2026-03-02 12:15")
+    periods = [(each.previous, each.planned) for each in world.publisher.sent]
+    assert periods == [tuple(instants("10:00", "12:15"))]
+
+
 def test_a_backfills_run_waits_for_one_that_took_the_turn_while_it_was_queued(world):
     world.declare("job", every("1 hour", overlap="skip"))
     world.start()
