@@ -288,11 +288,11 @@ DIFFERENCES = {
         {1: lambda: add(**cron("2")), 9: lambda: save(last_run_at=minute(-90))},
         ([2, 9], [2]),
     ),
-    "An interval keeps its phase": (
+    "An interval does not drift": (
         {1: lambda: add(last_run_at=minute(-12), **every(10))},
         ([1, 11, 21], [1, 8, 18, 28]),
     ),
-    "A write that moves no stamp": (
+    "A write that bypasses `save()`": (
         {1: lambda: add(**cron("*")), 3: lambda: rows.update(enabled=False)},
         ([2, 3, 4, 5], [2]),
     ),
