@@ -9,6 +9,7 @@ from anchorbeat.store.drivers.base import Change, Table
 from anchorbeat.store.drivers.memory import MemoryStore
 from anchorbeat.store.tables import (
     CHECKPOINTS,
+    DECLARED,
     HANDOVERS,
     LEASES,
     LEDGERS,
@@ -77,6 +78,10 @@ class WatchedStore(MemoryStore):
     def schedule_of(self, name):
         progress = Repository(self).get(PROGRESS, name)
         return progress and progress.schedule
+
+    def is_declared(self, name):
+        row = Repository(self).get(DECLARED, name)
+        return row is not None and row.left_at is None
 
     def restore(self, rows):
         self._tables.clear()

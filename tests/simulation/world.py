@@ -142,6 +142,10 @@ class World:
                 self.seen["rename"] += bool(plan.spec) and plan.spec.name != spec.name
                 plan.edited(spec, began - SKEW, self.now)
             elif not (spec or plan.is_stored) and plan.spec and plan.spec.schedule == schedule:
+                # A new leader takes several checkpoints to compare its code with the store. If it
+                # dies before it has come to this entry, the entry has never left.
+                if self.store.is_declared(plan.spec.name):
+                    continue
                 plan.edited(None, self.now, self.now)
 
     def notice_rollback(self, *schedules):
