@@ -1,5 +1,6 @@
 """Which deliveries a worker starts: copies, redeliveries, retries and the steps of a canvas."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from anchorbeat import every
 from anchorbeat.runs.gate import Gate
 from anchorbeat.runs.rules import Ending
+from anchorbeat.store import Repository
 from anchorbeat.triggers.instants import HOUR, MINUTE
 from tests.beat.rig import Rig, instant
 from tests.beat.worker import delivery_of
@@ -246,3 +248,20 @@ def test_a_run_takes_its_turn_with_one_read_and_one_commit(monkeypatch):
         taken = len(trips)
         gate.exchange([(delivery, Ending("succeeded", rig.clock.now()))])
     assert taken == 2
+
+
+@pytest.mark.parametrize("keywords", [{}, {"immediately": True}, {"schedule": "reports"}])
+def test_a_worker_takes_a_new_message_in_one_call_to_the_store(keywords):
+    """It guesses the record from the header, which has been through JSON as on a real broker."""
+    rig = Rig("09:59")
+    rig.worker.is_behind = True
+    rig.start({"job": every("hour", **keywords)})
+    rig.run_until("11:00")
+    gate = Gate(Repository(rig.worker_connection), "another@host", rig.clock)
+    gate.heartbeat()
+    assert len(rig.broker.sent) >= 2
+    for message in rig.broker.sent:
+        delivery = delivery_of(message._replace(header=json.loads(json.dumps(message.header))))
+        rig.worker_connection.calls.clear()
+        assert gate.exchange(wanted=[(delivery, False)]) == ["start"]
+        assert rig.worker_connection.calls == {"apply": 1}

@@ -84,7 +84,7 @@ class OutgoingMessage:
     def record(self, sent_at: int) -> RunRecord:
         planned = None if self.planned == self.position else self.planned
         previous = self.previous or planned_before(self.entry.trigger, self.planned)
-        return RunRecord(sent_at, self.entry.policy.schedule, self.kind, planned, previous)
+        return RunRecord.queued(sent_at, self.entry.policy.schedule, self.kind, planned, previous)
 
 
 class Publisher(Protocol):

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Set
 from hashlib import blake2b
 from operator import attrgetter
+from sys import intern
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
@@ -210,6 +211,18 @@ class RunRecord(Struct, omit_defaults=True):
     recorded_as: RunState | None = None
     # The last few attempts that ended in a retry: the number of each, when it ended, and its error.
     retries: tuple[tuple[int, Instant, str], ...] = ()
+
+    @classmethod
+    def queued(
+        cls, sent_at: int, schedule: str, kind: SentBy, planned: int | None, previous: int | None
+    ) -> "RunRecord":
+        """Return the record of a run that has just been sent.
+
+        A worker saves a round trip by guessing this row, so it must get the very text that the
+        sender did. msgspec leaves out a default only if it is the same object, and a schedule's
+        name that was read from JSON is not, unless it is interned.
+        """
+        return cls(sent_at, intern(schedule), kind, planned, previous)
 
     @classmethod
     def stand_in(cls, sent_at: int, schedule: str, now: int) -> "RunRecord":

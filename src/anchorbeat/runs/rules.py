@@ -200,7 +200,7 @@ def was_received(tx: Transaction, header: Header) -> bool:
 def queued_record(header: Header) -> RunRecord:
     """Return the record that the sender writes for a message."""
     planned = None if header.planned == header.key.position else header.planned
-    return RunRecord(header.sent_at, header.schedule, header.kind, planned, header.previous)
+    return RunRecord.queued(header.sent_at, header.schedule, header.kind, planned, header.previous)
 
 
 def latest_key(header: Header) -> tuple[str, str]:
