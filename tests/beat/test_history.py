@@ -3,7 +3,8 @@
 import pytest
 
 from anchorbeat import at, every
-from anchorbeat.model.history import DEFAULT_LENGTH
+from anchorbeat.model.history import DEFAULT_LENGTH, History
+from anchorbeat.model.outcome import Outcome
 from anchorbeat.store.tables import HISTORY, RUNS
 from anchorbeat.triggers.instants import DAY, SECOND
 from tests.beat.rig import Crash, Rig, instant, instants
@@ -144,3 +145,13 @@ def test_named_schedules_that_come_and_go_leave_nothing():
         rig.settle()
     assert {name: len(rows) for name, rows in rig.rows().items()} == before | {"meta": 3}
     assert list(replica.electors) == ["default"]
+
+
+def test_an_edit_that_drops_a_run_is_not_joined_to_one_that_dropped_none():
+    history, last = History("job"), instant("10:00")
+    history.add(Outcome.of("job", "edited", last, last, follows=last))
+    history.add(Outcome.of("job", "edited", instant("10:07"), last + 1, follows=last, runs=1))
+    assert [(each.first, each.runs) for each in history.others] == [
+        (last, 0),
+        (instant("10:07"), 1),
+    ]

@@ -146,6 +146,15 @@ def test_a_rename_leaves_the_turn_with_a_run_that_came_late_and_still_runs():
     assert list(rig.worker.running) == [late]
 
 
+def test_the_row_of_an_earlier_name_expires_although_a_change_has_named_it_since():
+    rig = Rig("09:59")
+    rig.start({"old": every("1 day")})
+    rig.restart({"new": with_policy(every("1 day"), renamed_from="old")})
+    rig.operator.pause("old")
+    rig.run_until("2026-03-11 00:00")
+    assert rig.rows()["progress"].keys() == {"new"}
+
+
 def test_a_rename_that_is_not_declared_is_pointed_out(caplog):
     rig = Rig("01:59")
     rig.start({"old": NIGHTLY})

@@ -142,5 +142,5 @@ class _Publisher:
             world.runs_of(message.name).resent(message, self.began, copies)
         else:
             world.plan_of(message.name).published(message.planned, self.began, world.now)
-            world.runs_of(message.name).of(message).sent_as = message.name
+            world.runs_of(message.name).of(message).sent_as.add(message.name)
         world.broker.put(message)

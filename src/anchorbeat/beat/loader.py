@@ -158,8 +158,10 @@ class Loader:
                 entry = self._with_earlier_zones(entry, text)
             return entry if entry.policy.schedule == self._schedule else None
         if progress and progress.schedule == self._schedule:
-            if text is not None or progress.renamed_to:  # Its row is garbled, or has a new name.
+            if text is not None:  # Its row is garbled.
                 row = replace(progress, due=None)
+            elif progress.renamed_to:  # The row leads to the new name until it expires.
+                row = replace(progress, phase="spent", due=now + self._context.memory)
             elif name in departed:
                 # Another version of the code has this entry. If that version leads again soon, as
                 # in a rolling deploy, it needs the progress to catch up.

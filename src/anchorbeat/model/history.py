@@ -174,7 +174,7 @@ class History:
     def _continues(self, earlier: Outcome, later: Outcome) -> bool:
         """Whether two outcomes are one unbroken stretch of runs, skipped for one reason."""
         return (
-            later.is_skip
+            (earlier.is_skip and later.is_skip)
             and (earlier.kind, earlier.detail) == (later.kind, later.detail)
             and later.follows == earlier.last
         )

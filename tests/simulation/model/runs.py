@@ -59,8 +59,8 @@ class Item:
     # Whether the broker has lost one of its messages, or keeps one back for hours.
     was_lost: bool = False
     was_stranded: bool = False
-    # The entry's name in the last message that a leader sent, and in each that a worker dropped.
-    sent_as: str = ""
+    # The entry's name in each message that a leader has sent, and in each that a worker dropped.
+    sent_as: set = field(default_factory=set)
     dropped_as: set = field(default_factory=set)
     is_skipped: bool = False
     # Whether its own record has had an end. A fan-out's state shows only that of its worst item.
@@ -157,7 +157,9 @@ class Runs:
                         or other.message.key != message.key
                         or other.message.planned == planned
                     )
-                    require(is_apart or other.may_seem_dead or is_blurred, "overlapping", *what)
+                    # A worker may also fall silent between getting its permission and using it.
+                    seems_dead = other.may_seem_dead or item.askers[-1][1] < worker.was_silent_at
+                    require(is_apart or seems_dead or is_blurred, "overlapping", *what)
         if new.is_tracked and not (
             item.askers[:-1] or self._states[planned] or self._is_blurred(planned)
         ):
@@ -255,8 +257,9 @@ class Runs:
         for (planned, _), item in list(self._items.items()):
             for execution in item.executions:
                 plan.check_period(planned, execution.message.previous)
-            # If the run was sent again under a new name, a message with the old one is a copy.
-            if item.sent_as in item.dropped_as and not (item.executions or item.is_skipped):
+            # If the run was sent under two names, the messages with one of them are copies.
+            was_dropped = item.dropped_as and item.dropped_as >= item.sent_as
+            if was_dropped and not (item.executions or item.is_skipped):
                 require(self._may_go_unrun(planned, item), "dropped a real run", plan.name, planned)
 
     def may_have_had_a_rival(self, planned, key):
