@@ -5,7 +5,14 @@ from functools import partial
 from tests.servers import wait_until
 from tests.store.places import store_at
 from tests.store.rows import T, get, listed, write
-from tests.store.test_failures import WRITE, assert_recovered, failure, succeeds, used
+from tests.store.test_failures import (
+    WRITE,
+    assert_interrupted_reply_is_dropped,
+    assert_recovered,
+    failure,
+    succeeds,
+    used,
+)
 from tests.store.test_opening import REDIS_COMMANDS, use_everything
 
 
@@ -41,6 +48,11 @@ def test_a_slot_that_is_half_moved_is_neither_read_nor_written(cluster):
         assert store.count(T) == 1
     assert cluster.master_of(root("moved")) is not before
     assert_recovered(store)
+
+
+def test_the_reply_to_an_interrupted_call_is_not_taken_for_the_next_ones(cluster):
+    store = store_at(cluster.masters[0].url, anchorbeat_namespace="interrupted")
+    assert_interrupted_reply_is_dropped(store)
 
 
 def test_a_failover_of_the_node_that_the_url_names(cluster):

@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from threading import Event
+from unittest.mock import patch
 
 import pytest
+import redis
 from sqlalchemy import event
 from sqlalchemy.engine import make_url
 
@@ -286,3 +288,17 @@ def test_a_redis_that_may_evict_is_a_hazard(policy, memory, loss):
         hazards = store_at(server.url).hazards()
     assert len(hazards) == bool(loss)
     assert all(loss in hazard and policy in hazard and "noeviction" in hazard for hazard in hazards)
+
+
+def assert_interrupted_reply_is_dropped(store):
+    """A signal comes between a command and its reply, which is still on its way at the next."""
+    write(store, a="first", b="second")
+    with patch.object(redis.Connection, "can_read", return_value=False):
+        interrupting = patch.object(redis.Redis, "parse_response", side_effect=SystemExit)
+        with interrupting, pytest.raises(SystemExit):
+            get(store, "a")
+        assert get(store, "b") == ["second"]
+
+
+def test_the_reply_to_an_interrupted_call_is_not_taken_for_the_next_ones(redis_url):
+    assert_interrupted_reply_is_dropped(store_at(redis_url))

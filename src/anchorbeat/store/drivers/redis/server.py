@@ -106,7 +106,11 @@ class Server:
         if cluster := self._cluster:
             # Given a node, the client follows redirections but repeats nothing that timed out.
             node = cluster.get_node_from_key(self._key)
-            return cluster.execute_command(*command, target_nodes=node)
+            try:
+                return cluster.execute_command(*command, target_nodes=node)
+            except (KeyboardInterrupt, SystemExit):
+                self.close()  # A reply may still come, and this client ignores our `retry`.
+                raise
         if isinstance(self._pool, _MasterPool):
             self._pool.follow_master()
         return self._direct.execute_command(*command)
@@ -181,7 +185,10 @@ def _impatient(seconds: float) -> dict[str, Any]:
     return {
         "socket_timeout": seconds,
         "socket_connect_timeout": seconds,
-        "retry": Retry(NoBackoff(), 0),
+        # Nothing is tried again. But for the errors named here, redis-py closes the connection
+        # before it lends it out again. After a signal's exception in the middle of a call, the next
+        # caller would otherwise take that call's reply for its own.
+        "retry": Retry(NoBackoff(), 0, (BaseException,)),  # type: ignore[arg-type, unused-ignore]
         "health_check_interval": 0,
         # Not every server or proxy speaks the newer protocol. redis-py 4 has no such option.
         **({"protocol": 2} if int(redis.__version__.partition(".")[0]) >= 5 else {}),
