@@ -421,7 +421,8 @@ def test_a_one_off_keeps_its_page_and_an_edit_fires_nothing(visitor, shop, name,
     visitor.type("Arguments", f'["{needed}"]')
     visitor.use("Save")
     visitor.confirm("Rerun")
-    wait_for(lambda: shop.schedule.get(name) is None or shop.schedule.get(name).health == "ok")
+    # Beat deletes a one-off a moment after its run has succeeded.
+    wait_for(lambda: (entry := shop.schedule.get(name)) is None or entry.health == "ok")
     visitor.open(name)
     expect(page.locator("#history")).to_contain_text("succeeded")
     assert len(shop.project.notes("fetched", entry=name)) == 1
