@@ -1,30 +1,13 @@
 """Run many histories, on every core: python -m tests.simulation --histories 10000"""
 
 import argparse
-import gc
 import os
 import sys
-import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from tests.simulation.history import simulate
-from tests.simulation.model import Broken
-
-
-def attempt(seed):
-    """Return what came up in a history, its problem if it has one, and its CPU time."""
-    began = time.process_time()
-    try:
-        return simulate(seed), None, time.process_time() - began
-    except (Broken, Exception) as error:
-        return Counter(), f"Seed {seed}: {error!r}", time.process_time() - began
-
-
-def spare_the_collector():
-    """A history makes very many objects, and the imported modules never become garbage."""
-    gc.freeze()
-    gc.set_threshold(50_000)
+# A pool process that is not forked can import no function from this module.
+from tests.simulation.history import attempt, simulate, spare_the_collector
 
 
 def main():

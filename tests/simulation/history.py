@@ -1,6 +1,9 @@
 """A history's course: trouble, then calm in which all must come right, then days later."""
 
+import gc
 import logging
+import time
+from collections import Counter
 from random import Random
 from unittest.mock import patch
 
@@ -39,6 +42,21 @@ def simulate(seed, *, is_traced=False):
             error.add_note(f"Repeat it with: python -m tests.simulation --seed {seed} --trace")
             raise
     return +world.seen
+
+
+def attempt(seed):
+    """Return what came up in a history, its problem if it has one, and its CPU time."""
+    began = time.process_time()
+    try:
+        return simulate(seed), None, time.process_time() - began
+    except (Broken, Exception) as error:
+        return Counter(), f"Seed {seed}: {error!r}", time.process_time() - began
+
+
+def spare_the_collector():
+    """A history makes very many objects, and the imported modules never become garbage."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _raise_again(*_, **__):
