@@ -66,6 +66,16 @@ SLOW = {
 }
 
 
+def tick_until(rig, condition):
+    """User code runs in real threads, so each step of the clock also gives them a moment."""
+    for _ in range(1000):
+        if condition():
+            break
+        sleep(0.005)
+        rig.clock.advance(SECOND // 10)
+        rig.settle()
+
+
 @pytest.mark.parametrize("kind", SLOW)
 def test_other_entries_are_on_time_and_the_slow_one_follows(kind):
     rig, gate = Rig("09:59:59"), Gate()
@@ -80,12 +90,7 @@ def test_other_entries_are_on_time_and_the_slow_one_follows(kind):
     assert [each["run"].name for each in rig.signals.of("send_failed")] == ["slow"]
 
     gate.opened.set()
-    for _ in range(1000):
-        if rig.sent("slow"):
-            break
-        sleep(0.005)
-        rig.clock.advance(SECOND // 10)
-        rig.settle()
+    tick_until(rig, lambda: rig.sent("slow"))
     assert len(rig.sent("slow")) == 1 and not gate.in_loop
 
 
@@ -104,12 +109,7 @@ def test_an_exit_in_user_code_is_reported_like_any_error(kind, error):
 
     rig = Rig("09:59:59")
     replica = rig.start({"job": RAISING[kind](rig, code)}, offload=Threads().offload)
-    for _ in range(1000):
-        if rig.history("job"):
-            break
-        sleep(0.005)
-        rig.clock.advance(SECOND // 10)
-        rig.settle()
+    tick_until(rig, lambda: rig.history("job"))
     assert f"{error.__name__}: no settings" in rig.history("job")[0].detail and leads(replica)
 
 

@@ -199,8 +199,9 @@ def _settle_entry(context: Context, name: str, work: Work, now: int, tx: Transac
     tx.will_read(NOTES, *note_keys)
     tx.will_read(LEDGERS, (owner, ""), *((owner, k.part) for k in work.records if not k.request))
     is_watched = entry and (entry.policy.deadline or entry.policy.pause_after)
-    for codec in (DEADLINES, FAILING, PAUSES, PROGRESS) if is_watched else (DEADLINES, FAILING):
-        tx.will_read(codec, owner)
+    tx.will_read_from(
+        (DEADLINES, FAILING, PAUSES, PROGRESS) if is_watched else (DEADLINES, FAILING), [owner]
+    )
     if not all(tx.get(RUNS, key) for key in items_left):
         # Another settler has settled some of these fan-out items since we read them. Nothing is
         # written now, and a later round checks again whether the fan-out has ended.

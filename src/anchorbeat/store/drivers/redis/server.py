@@ -185,8 +185,8 @@ def _impatient(seconds: float) -> dict[str, Any]:
     return {
         "socket_timeout": seconds,
         "socket_connect_timeout": seconds,
-        # Nothing is tried again. But for the errors named here, redis-py closes the connection
-        # before it lends it out again. After a signal's exception in the middle of a call, the next
+        # Nothing is tried again. Naming every exception here makes redis-py close the connection
+        # whenever a call raises. After a signal's exception in the middle of a call, the next
         # caller would otherwise take that call's reply for its own.
         "retry": Retry(NoBackoff(), 0, (BaseException,)),  # type: ignore[arg-type, unused-ignore]
         "health_check_interval": 0,
